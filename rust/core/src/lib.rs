@@ -1,0 +1,5 @@
+//! Kernels under every dataset: the sample order, ranged reads and the tar scanner.
+#![forbid(unsafe_code)]
+
+pub mod order;
+pub mod ranges;

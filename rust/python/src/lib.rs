@@ -1,0 +1,14 @@
+//! `stoker._native`: thin bindings, one file for each family of kernels.
+
+use pyo3::prelude::*;
+
+mod order;
+mod ranges;
+mod support;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    order::register(module)?;
+    ranges::register(module)?;
+    Ok(())
+}

@@ -1,0 +1,18 @@
+"""The Rust kernels. Each section is one file under rust/python/src."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.columns import Bytes, Ints
+from stoker.storage.files import Files
+
+# order
+
+def permute(indices: Ints, lengths: Ints | int, keys: NDArray[np.uint64] | int) -> Ints: ...
+def mix(keys: NDArray[np.uint64] | int, values: Ints | int, count: int) -> NDArray[np.uint64]: ...
+
+# ranges
+
+def read_ranges(
+    files: Files, numbers: Ints, starts: Ints, lengths: Ints, out: Bytes
+) -> tuple[int, int] | None: ...

@@ -1,0 +1,75 @@
+"""Stoker's exceptions, and the wording that several layers share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class StokerError(Exception):
+    """The base of every error that Stoker raises on purpose."""
+
+
+class DataError(StokerError, ValueError):
+    """A file or a record is damaged, or past a stated limit."""
+
+
+class StorageError(StokerError, OSError):
+    """Bytes could not be read or stored. `on_error` never skips this."""
+
+
+class SourceNotFoundError(StorageError, FileNotFoundError):
+    """A path, pattern or URL names no file."""
+
+
+class OptionError(StokerError, ValueError, TypeError):
+    """An argument is unknown, or its value cannot be used."""
+
+
+class FieldError(StokerError, KeyError, ValueError):
+    """A name is not one of the dataset's fields."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class StateError(StokerError, ValueError):
+    """A saved state does not belong to this data or this version."""
+
+
+class MissingExtraError(StokerError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[object], limit: int = 40) -> str:
+    """A one-line complaint about a mistyped name, with the near match and the valid ones."""
+    names = [str(choice) for choice in valid]
+    folded = {choice.casefold(): choice for choice in names}
+    near = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names[:limit]) or 'none'}{more}."
+
+
+def check_choice(option: str, value: object, valid: Iterable[object]) -> None:
+    """Refuses a `value` that is not among the `valid` ones."""
+    choices = list(valid)
+    if value not in choices:
+        raise OptionError(unknown(option, value, choices))
+
+
+def check_count(option: str, value: Any, least: int = 1) -> int:
+    """`value` as an int; refuses anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise OptionError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def require(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs {module}, which could not be imported ({error}). "
+            f"Install it, or install Stoker with its {extra!r} extra."
+        ) from error

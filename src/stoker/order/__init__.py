@@ -1,0 +1,1 @@
+"""The sample order: pure arithmetic that knows neither files nor values."""

@@ -1,0 +1,33 @@
+"""How work is carried out. Nothing here may change what comes out."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Stage: TypeAlias = Literal["read", "decode", "function", "transfer"]
+
+
+class Runtime:
+    """Runs everything on the calling thread. A loader passes its own, backed by its threads."""
+
+    def spread(self, count: int, work: Callable[[int, int], object], grain: int = 1) -> None:
+        """Calls `work(start, stop)` on pieces that cover `range(count)`, perhaps in parallel.
+
+        A piece holds at least `grain` items, if there are that many. Choose it so that a piece
+        takes a millisecond or more.
+        """
+        work(0, count)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Memory for a large array that goes into a batch as it is."""
+        return np.empty(shape, dtype)
+
+    def timed(self, stage: Stage) -> AbstractContextManager[None]:
+        """Counts the time inside the block towards a stage of the loader's statistics."""
+        return nullcontext()
+
+
+INLINE = Runtime()
