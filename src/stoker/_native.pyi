@@ -16,3 +16,10 @@ def mix(keys: NDArray[np.uint64] | int, values: Ints | int, count: int) -> NDArr
 def read_ranges(
     files: Files, numbers: Ints, starts: Ints, lengths: Ints, out: Bytes
 ) -> tuple[int, int] | None: ...
+
+# image
+
+def resize_pixels(
+    pictures: list[Bytes], plan: NDArray[np.float64], output: object, out: Bytes
+) -> None: ...
+def force_portable(portable: bool) -> None: ...

@@ -2,12 +2,14 @@
 
 use pyo3::prelude::*;
 
+mod image;
 mod order;
 mod ranges;
 mod support;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    image::register(module)?;
     order::register(module)?;
     ranges::register(module)?;
     Ok(())

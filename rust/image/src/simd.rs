@@ -1,0 +1,89 @@
+//! The choice of instruction set. Every choice gives the same bytes.
+
+/// Which instructions the kernels may use. It claims AVX2 only on a processor that has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Simd {
+    avx2: bool,
+}
+
+impl Simd {
+    pub const PORTABLE: Self = Self { avx2: false };
+
+    /// The best that this processor offers.
+    pub fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        let avx2 = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("movbe");
+        #[cfg(not(target_arch = "x86_64"))]
+        let avx2 = false;
+        Self { avx2 }
+    }
+
+    /// Whether AVX2, BMI1, BMI2 and MOVBE may be used.
+    pub fn avx2(self) -> bool {
+        self.avx2
+    }
+
+    /// Runs portable code, compiled once more for the wider instructions. Only what is inlined
+    /// gains from them, so `work` and all that it calls should be `#[inline(always)]`.
+    #[inline(always)]
+    pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        #[cfg(target_arch = "x86_64")]
+        if self.avx2 {
+            #[target_feature(enable = "avx2,bmi1,bmi2,movbe")]
+            fn wide<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            // SAFETY: `avx2` is set only by `detect`, which found these features.
+            return unsafe { wide(work) };
+        }
+        work()
+    }
+}
+
+/// Calls `avx2::NAME` where `$simd` allows it, and `portable::NAME` elsewhere.
+macro_rules! dispatch {
+    ($simd:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        match $simd.avx2() {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `Simd` claims AVX2 only after detecting it.
+            true => unsafe { avx2::$name($($argument),*) },
+            _ => portable::$name($($argument),*),
+        }
+    };
+}
+pub(crate) use dispatch;
+
+/// Moves between arrays and vectors. They compile to single unaligned loads and stores.
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86 {
+    use std::arch::x86_64::{__m128i, __m256i};
+
+    use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+
+    #[inline(always)]
+    pub fn load<T: Pod>(from: &[T], at: usize) -> __m256i {
+        pod_read_unaligned(cast_slice(&from[at..at + 32 / size_of::<T>()]))
+    }
+
+    #[inline(always)]
+    pub fn load_half<T: Pod>(from: &[T], at: usize) -> __m128i {
+        pod_read_unaligned(cast_slice(&from[at..at + 16 / size_of::<T>()]))
+    }
+
+    #[inline(always)]
+    pub fn store<T: Pod, V: Pod>(to: &mut [T], at: usize, vector: V) {
+        cast_slice_mut(&mut to[at..at + size_of::<V>() / size_of::<T>()])
+            .copy_from_slice(bytes_of(&vector));
+    }
+}
+
+/// The first `length` items of a reused buffer, which grows if it must. Old contents remain.
+pub(crate) fn scratch<T: Copy + Default>(buffer: &mut Vec<T>, length: usize) -> &mut [T] {
+    if buffer.len() < length {
+        buffer.resize(length, T::default());
+    }
+    &mut buffer[..length]
+}

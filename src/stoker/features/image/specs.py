@@ -1,0 +1,80 @@
+"""WebDataset's image specs, with its shapes, types and dtypes. It never applies EXIF rotation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stoker.columns import Blobs, Column
+from stoker.errors import check_choice, require
+from stoker.features.base import Context, Feature, Kind
+from stoker.features.image.feature import MAX_PIXELS, Image
+
+_MODES: dict[str, Any] = {"l": "L", "rgb": "RGB", "rgba": "RGBA"}
+_SPECS = {
+    f"{library}{name}{bits}": (library, mode, "uint8" if bits else "float32")
+    for library in ("", "torch", "pil")
+    for name, mode in _MODES.items()
+    for bits in (("",) if library == "pil" else ("8", ""))
+}
+_SPECS |= {"torch": _SPECS["torchrgb"], "pil": _SPECS["pilrgb"]}
+
+
+def from_spec(spec: str) -> Feature:
+    """The feature for a spec such as "rgb8", "torchrgb" or "pil"."""
+    name = spec.lower() if isinstance(spec, str) else spec
+    check_choice("image_decode", name, _SPECS)
+    library, mode, dtype = _SPECS[name]
+    if library == "pil":
+        return PillowImage(mode)
+    return SpecImage(Image(mode, dtype=dtype, orient=False), torch=library == "torch")
+
+
+@dataclass(frozen=True)
+class SpecImage(Feature):
+    """Pictures in a layout that does not follow the dataset's format. Grey has no channel axis."""
+
+    image: Image
+    torch: bool
+
+    @property
+    def kind(self) -> Kind:
+        return "exact"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        pictures = self.image.decode(column, replace(context, channels_first=self.torch))
+        if isinstance(pictures, list):
+            return [None if picture is None else self._finish(picture) for picture in pictures]
+        return self._finish(pictures)
+
+    def pictures(self, column: Column) -> Iterator[Blobs]:
+        return self.image.pictures(column)
+
+    def _finish(self, array: Any) -> Any:
+        if self.image.mode == "L":
+            array = array.squeeze(-3 if self.torch else -1)
+        return require("torch", "torch").from_numpy(array) if self.torch else array
+
+
+@dataclass(frozen=True)
+class PillowImage(Feature):
+    """Pictures as `PIL.Image.Image` objects, in `mode` or as stored."""
+
+    mode: str | None = "RGB"
+
+    @property
+    def kind(self) -> Kind:
+        return "objects"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        from stoker.features.image import pillow
+
+        def read(data: bytes) -> Any:
+            image = pillow.load(data, MAX_PIXELS)
+            return pillow.convert(image, self.mode or image.mode)
+
+        return context.each(Blobs.of(column), read)
+
+    def pictures(self, column: Column) -> Iterator[Blobs]:
+        return Image().pictures(column)
