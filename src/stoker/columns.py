@@ -17,7 +17,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -200,9 +200,7 @@ def split(column: Column) -> list[Any]:
             return column
         case Ragged():
             bounds = column.offsets.tolist()
-            pieces = (
-                take(column.values, slice(*pair)) for pair in zip(bounds, bounds[1:], strict=False)
-            )
+            pieces = (take(column.values, slice(*pair)) for pair in pairwise(bounds))
             return [piece if hasattr(piece, "shape") else split(piece) for piece in pieces]
         case Nullable():
             return scatter(split(column.values), column.valid)

@@ -1,0 +1,84 @@
+"""The folder where Stoker keeps what it derives from data, and safe ways to write there."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from stoker.errors import StokerError, StorageError
+
+
+def cache_root() -> Path:
+    from platformdirs import user_cache_dir
+
+    return Path(os.environ.get("STOKER_CACHE") or user_cache_dir("stoker")).expanduser().absolute()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes the folder of a cache entry, and explains a failure to write there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except StokerError:
+        raise
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror}. Free some space, or set STOKER_CACHE "
+            "to a folder that can be written."
+        ) from error
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The sole right, among processes, to make a cache entry. Look for it again once inside."""
+    from filelock import FileLock
+
+    with writing(path), FileLock(f"{path}.lock"):
+        yield
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole or not at all. The caller holds `locked(path)`.
+
+    The temporary name is fixed, so the next writer clears up after one that was killed.
+    """
+    temporary = Path(f"{path}.partial")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def progress(description: str, total: int | None, unit: str = "B") -> Any:
+    """A progress bar that shows only on a terminal or in a notebook, and only for slow work."""
+    return _bar()(
+        desc=description,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        delay=1,
+        leave=False,
+        disable=None,
+    )
+
+
+@cache
+def _bar() -> Any:
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # The monitor is a thread that would outlive the bar.
+
+    Bar.set_lock(threading.RLock())  # The default lock is a named semaphore.
+    return Bar

@@ -1,0 +1,121 @@
+"""Indexes: named arrays and a little JSON in one cached, memory-mapped file.
+
+The file holds the arrays, each at a multiple of 64 bytes; then a JSON footer that says where they
+are; then the footer's length (u64), its CRC-32 (u32) and `_MAGIC`, whose last byte is the version
+of this container. Each kind of index has a version of its own, which is part of the file's name.
+An index that is missing, stale, cut or of another version is built again from the data.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import shutil
+import struct
+import tempfile
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, BinaryIO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.storage.cache import cache_root, locked, replacing
+from stoker.storage.files import Files, digest
+
+_MAGIC = b"STOKERI\x01"
+_TRAILER = struct.Struct("<QI8s")
+
+
+class IndexWriter:
+    """Collects arrays piece by piece on disk, so building takes no more memory than one piece."""
+
+    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+        self._folder, self._cleanup = folder, cleanup
+        self._spills: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
+
+    def append(self, name: str, values: NDArray[Any]) -> None:
+        """Adds to the flat array `name`, whose dtype is that of its first piece."""
+        if name not in self._spills:
+            file = self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+            self._spills[name] = file, values.dtype
+        spill, dtype = self._spills[name]
+        spill.write(np.ascontiguousarray(values.astype(dtype, casting="safe", copy=False)).data)
+
+    def finish(self, file: BinaryIO, footer: dict[str, Any]) -> None:
+        arrays = {}
+        for name, (spill, dtype) in self._spills.items():
+            file.write(bytes(-file.tell() % 64))
+            arrays[name] = dtype.str, spill.tell() // dtype.itemsize, file.tell()
+            spill.seek(0)
+            shutil.copyfileobj(spill, file, 1 << 20)
+            spill.close()
+        text = json.dumps({**footer, "arrays": arrays}).encode()
+        file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC))
+
+
+# `build(files, writer, **options)` appends arrays and returns the index's JSON `meta`. It must
+# be picklable, because an index is pickled as the way to get it.
+Build: TypeAlias = Callable[..., dict[str, Any]]
+
+
+class Index:
+    """`index[name]` is a read-only array, and `index.meta` what the builder returned."""
+
+    def __init__(self, path: Path, recipe: tuple[Any, ...]) -> None:
+        self.path, self._recipe = path, recipe
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        size, checksum, magic = _TRAILER.unpack(data[-_TRAILER.size :])
+        text = data[-_TRAILER.size - size : -_TRAILER.size] if magic == _MAGIC else b""
+        if zlib.crc32(text) != checksum:
+            raise ValueError("damaged footer")
+        self.footer: dict[str, Any] = json.loads(text)
+        self.meta: dict[str, Any] = self.footer["meta"]
+        self._arrays = {
+            name: np.frombuffer(data, dtype, count, offset)
+            for name, (dtype, count, offset) in self.footer["arrays"].items()
+        }
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._arrays[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_index, self._recipe
+
+
+def find_index(
+    kind: str, version: int, files: Files, build: Build, options: dict[str, Any] | None = None
+) -> Index | None:
+    """The cached index, if there is a fresh one."""
+    try:
+        index = Index(_path(kind, version, files, options), (kind, version, files, build, options))
+    except (OSError, ValueError, struct.error):
+        return None
+    return index if index.footer["stamp"] == files.version_digest() else None
+
+
+def open_index(
+    kind: str, version: int, files: Files, build: Build, options: dict[str, Any] | None = None
+) -> Index:
+    """The index of these files with these JSON options: cached, or built by one process of many."""
+    recipe = kind, version, files, build, options
+    if index := find_index(*recipe):
+        return index
+    path = _path(kind, version, files, options)
+    with locked(path), ExitStack() as cleanup:
+        if index := find_index(*recipe):
+            return index
+        writer = IndexWriter(path.parent, cleanup)
+        meta = build(files, writer, **(options or {}))
+        about = {"kind": kind, "source": files.label(0), "files": len(files)}
+        with replacing(path) as file:
+            writer.finish(file, {**about, "stamp": files.version_digest(), "meta": meta})
+        return Index(path, recipe)
+
+
+def _path(kind: str, version: int, files: Files, options: dict[str, Any] | None) -> Path:
+    name = digest(files.place_digest().encode(), json.dumps(options or {}, sort_keys=True).encode())
+    return cache_root() / "indexes" / f"{kind}-v{version}-{name}"

@@ -1,0 +1,104 @@
+"""Files on this machine's file systems."""
+
+import errno
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from stoker import _native
+from stoker.columns import Bytes, Ints, offsets_of
+from stoker.errors import StorageError
+from stoker.runtime import Runtime
+from stoker.storage.files import Files
+
+_PIECE_BYTES = 2 << 20
+# Network file systems give these errors for a moment and then recover.
+_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
+_RETRY_DELAYS = (0.02, 0.1, 0.5)
+
+
+def changed(files: Files, number: int) -> StorageError:
+    return StorageError(
+        f"{files.label(number)} has changed since it was indexed. Open the dataset again."
+    )
+
+
+def _unreadable(files: Files, number: int, code: int | None) -> StorageError:
+    return StorageError(
+        f"{files.label(number)} cannot be read: {os.strerror(code or errno.EIO)}. "
+        "Restore the file or its permissions, or open the dataset again."
+    )
+
+
+@dataclass(frozen=True)
+class LocalStore:
+    """Reads with `pread`. A memory map would end the process if a file were cut during a run."""
+
+    remote = False
+
+    def read(
+        self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
+    ) -> Bytes:
+        offsets = offsets_of(lengths)
+        out = np.empty(offsets[-1], np.uint8)
+
+        def read_piece(start: int, stop: int) -> None:
+            ranges = numbers[start:stop], starts[start:stop], lengths[start:stop]
+            piece = out[offsets[start] : offsets[stop]]
+            delays = iter(_RETRY_DELAYS)
+            while failure := _native.read_ranges(files, *ranges, piece):
+                number, code = failure
+                if code not in _PASSING or (delay := next(delays, None)) is None:
+                    raise _unreadable(files, number, code) if code else changed(files, number)
+                time.sleep(delay)
+
+        runtime.spread(len(numbers), read_piece, len(numbers) * _PIECE_BYTES // (len(out) + 1) + 1)
+        return out
+
+    def open(self, files: Files, number: int) -> BinaryIO:
+        try:
+            return open(self.local_path(files, number), "rb")
+        except PermissionError as error:
+            raise _unreadable(files, number, error.errno) from error
+
+    def local_path(self, files: Files, number: int) -> str:
+        path = files.path(number)
+        try:
+            now = os.stat(path)
+        except OSError as error:
+            raise _unreadable(files, number, error.errno) from error
+        if (now.st_size, now.st_mtime_ns) != (files.sizes[number], files.stamps[number]):
+            raise changed(files, number)
+        return path
+
+
+LOCAL = LocalStore()
+
+
+def walk(
+    folder: str, above: frozenset[tuple[int, int]] = frozenset()
+) -> Iterator[tuple[str, int, int]]:
+    """Path, size and time of each file in a folder, then of those in its sub-folders, by name.
+
+    Links are followed, except one that leads back to a folder above it.
+    """
+    status = os.stat(folder)
+    identity = status.st_dev, status.st_ino
+    if identity in above:
+        return
+    with os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    folders = []
+    for entry in entries:
+        if entry.is_dir():
+            folders.append(entry.path)
+        elif entry.is_file() or not (entry.name.startswith(".") or os.path.exists(entry.path)):
+            status = entry.stat()  # Raises for a broken link, which may well be lost data.
+            yield entry.path, status.st_size, status.st_mtime_ns
+    for path in folders:
+        if os.path.basename(path) != ".git":
+            yield from walk(path, above | {identity})

@@ -1,0 +1,92 @@
+"""From what the user typed to a list of files."""
+
+import difflib
+import glob
+import os
+import stat
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from stoker.columns import Blobs, offsets_of
+from stoker.errors import OptionError, SourceNotFoundError, StorageError
+from stoker.storage.compression import spool
+from stoker.storage.files import Files, Store
+from stoker.storage.local import LOCAL, walk
+
+MAX_BRACE_NAMES = 2_000_000
+
+
+def locate(sources: Sequence[str]) -> Files:
+    """The files that paths, folders, globs and brace patterns name, in the order given."""
+    if not sources or not all(sources):
+        raise OptionError(
+            "The source is empty. Pass a file, a folder, a pattern or a list of them."
+        )
+    paths = [os.path.abspath(os.path.expanduser(path.removeprefix("file://"))) for path in sources]
+    folder = os.path.join(paths[0], "") if len(paths) == 1 and os.path.isdir(paths[0]) else None
+    try:
+        files = collect(LOCAL, (found for path in paths for found in _list(path)), folder)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+    if not len(files):
+        raise SourceNotFoundError(f"There are no files in {', '.join(sources)}.")
+    return files
+
+
+def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:
+    """Files from (path, size, stamp). Their root is `folder`, or else the deepest common one."""
+    paths, numbers, prefix = bytearray(), array("q"), folder
+    for path, size, stamp in found:
+        prefix = path[: path.rfind("/") + 1] if prefix is None else prefix
+        while not path.startswith(prefix):
+            prefix = prefix[: prefix.rfind("/", 0, -1) + 1]
+        encoded = os.fsencode(path)
+        paths += encoded
+        numbers.extend((len(encoded), size, stamp))
+    lengths, sizes, stamps = np.frombuffer(numbers, np.int64).reshape(-1, 3).T.copy()
+    root = os.fsencode(prefix or "")
+    starts = offsets_of(lengths)[:-1] + len(root)
+    names = Blobs(np.frombuffer(paths, np.uint8), starts, lengths - len(root))
+    return Files(store, root, names, sizes, stamps, is_folder=folder is not None)
+
+
+def expand_braces(pattern: str) -> list[str]:
+    try:
+        names = list(islice(braceexpand(pattern, escape=False), MAX_BRACE_NAMES + 1))
+    except UnbalancedBracesError:
+        raise OptionError(f"The braces in {pattern} do not pair up.") from None
+    if len(names) > MAX_BRACE_NAMES:
+        raise OptionError(f"{pattern} names more than the limit of {MAX_BRACE_NAMES:,} files.")
+    return names
+
+
+def _list(pattern: str) -> Iterator[tuple[str, int, int]]:
+    # A name that exists is taken as it is, even with braces or brackets in it.
+    for name in [pattern] if os.path.exists(pattern) else expand_braces(pattern):
+        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        if not matches:
+            raise SourceNotFoundError(f"No file matches {name}.{_near_match(name)}")
+        for path in matches:
+            status = os.stat(path)
+            if stat.S_ISDIR(status.st_mode):
+                if "**" not in name:  # Such a pattern lists what is inside by itself.
+                    yield from walk(path)
+                continue
+            if stat.S_ISFIFO(status.st_mode):
+                path = spool(path)
+                status = os.stat(path)
+            yield path, status.st_size, status.st_mtime_ns
+
+
+def _near_match(path: str) -> str:
+    folder, name = os.path.split(path)
+    while not os.path.isdir(folder):
+        folder, name = os.path.split(folder)
+    near = difflib.get_close_matches(name, list(islice(glob.iglob("*", root_dir=folder), 5000)), 1)
+    return f" Did you mean {os.path.join(folder, near[0])}?" if near and near != [name] else ""
