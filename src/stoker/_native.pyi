@@ -1,9 +1,12 @@
 """The Rust kernels. Each section is one file under rust/python/src."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Bytes, Ints
+from stoker.columns import Blobs, Bytes, Ints
 from stoker.storage.files import Files
 
 # order
@@ -23,3 +26,14 @@ def resize_pixels(
     pictures: list[Bytes], plan: NDArray[np.float64], output: object, out: Bytes
 ) -> None: ...
 def force_portable(portable: bool) -> None: ...
+
+# strings
+
+def to_strings(values: Blobs) -> list[str | None]: ...
+def to_integers(values: Blobs) -> tuple[Ints, list[int]]: ...
+
+# tar
+
+def scan_tar(
+    read: Callable[[int, int], bytes], size: int, allow_missing_end: bool
+) -> dict[str, Any]: ...

@@ -3,3 +3,5 @@
 
 pub mod order;
 pub mod ranges;
+pub mod samples;
+pub mod tar;

@@ -5,12 +5,16 @@ use pyo3::prelude::*;
 mod image;
 mod order;
 mod ranges;
+mod strings;
 mod support;
+mod tar;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     image::register(module)?;
     order::register(module)?;
     ranges::register(module)?;
+    strings::register(module)?;
+    tar::register(module)?;
     Ok(())
 }

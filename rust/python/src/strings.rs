@@ -1,0 +1,40 @@
+use numpy::PyArray1;
+use pyo3::prelude::*;
+
+use crate::support::PyBlobs;
+
+/// Each value as UTF-8 text, or `None` where it is not.
+#[pyfunction]
+fn to_strings<'py>(py: Python<'py>, values: PyBlobs<'py>) -> PyResult<Bound<'py, PyAny>> {
+    let texts = values
+        .slices()?
+        .into_iter()
+        .map(|value| str::from_utf8(value).ok());
+    texts.collect::<Vec<_>>().into_pyobject(py)
+}
+
+/// Each value as a decimal integer, and the places of those that are not.
+#[pyfunction]
+fn to_integers<'py>(
+    py: Python<'py>,
+    values: PyBlobs<'py>,
+) -> PyResult<(Bound<'py, PyArray1<i64>>, Vec<usize>)> {
+    let mut bad = Vec::new();
+    let parse = |(index, value): (usize, &[u8])| {
+        let text = str::from_utf8(value).unwrap_or_default();
+        text.trim_start_matches('\u{feff}')
+            .trim()
+            .parse()
+            .unwrap_or_else(|_| {
+                bad.push(index);
+                0
+            })
+    };
+    let numbers = PyArray1::from_iter(py, values.slices()?.into_iter().enumerate().map(parse));
+    Ok((numbers, bad))
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(to_strings, module)?)?;
+    module.add_function(wrap_pyfunction!(to_integers, module)?)
+}

@@ -1,0 +1,49 @@
+"""Which feature a file's extension calls for."""
+
+from dataclasses import dataclass, field
+
+from stoker.features.base import Feature, Raw
+from stoker.features.image import Image, from_spec
+from stoker.features.serialized import Gzipped, Serialized
+from stoker.features.text import Integer, Json, Text
+
+IMAGE = (
+    *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"),
+    *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi"),
+)
+
+_PLAIN: dict[str, Feature] = {
+    **dict.fromkeys(("txt", "text", "transcript"), Text()),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), Integer()),
+    **dict.fromkeys(("json", "jsn"), Json()),
+    **dict.fromkeys(("mp", "msg"), Serialized("msgpack")),
+    **dict.fromkeys(("ten", "tb"), Serialized("tenbin")),
+    **{name: Serialized(name) for name in ("npy", "npz", "cbor")},
+}
+_RUNS_CODE: dict[str, Feature] = {
+    **dict.fromkeys(("pkl", "pickle", "pyd"), Serialized("pickle")),
+    "pth": Serialized("torch"),
+}
+
+
+@dataclass(frozen=True)
+class Decoders:
+    """The default decoders of a WebDataset, by the last extension of a field's name."""
+
+    image: Feature = field(default_factory=Image)
+    allow_pickle: bool = False
+
+    def feature(self, name: str) -> Feature:
+        rest, _, extension = name.lower().rpartition(".")
+        if extension == "gz":
+            return Gzipped(self.feature(rest))
+        if extension in IMAGE:
+            return self.image
+        if extension in _RUNS_CODE and self.allow_pickle:
+            return _RUNS_CODE[extension]
+        return _PLAIN.get(extension, Raw())
+
+
+def image_feature(image_decode: str | None) -> Feature:
+    """The feature for pictures: the default, or that of a WebDataset image spec."""
+    return Image() if image_decode is None else from_spec(image_decode)

@@ -1,0 +1,57 @@
+"""Values that are stored as text."""
+
+import json
+from dataclasses import dataclass
+
+from stoker import _native
+from stoker.columns import Blobs, Column
+from stoker.features.base import Context, Feature, Kind
+
+
+@dataclass(frozen=True)
+class Text(Feature):
+    """UTF-8 text, as `str`."""
+
+    def decode(self, column: Column, context: Context) -> Column:
+        texts = _native.to_strings(Blobs.of(column))
+        if None in texts:
+            for index in (index for index, text in enumerate(texts) if text is None):
+                context.reject(index, "not UTF-8 text. Decode it with stoker.Raw() for the bytes")
+        return texts
+
+
+@dataclass(frozen=True)
+class Name(Feature):
+    """A file name. Bytes that are not UTF-8 are kept as `os.fsdecode` keeps them."""
+
+    def decode(self, column: Column, context: Context) -> Column:
+        names = _native.to_strings(column)
+        return (
+            [name.decode(errors="surrogateescape") for name in column] if None in names else names
+        )
+
+
+@dataclass(frozen=True)
+class Integer(Feature):
+    """A whole number in decimal text, as int64."""
+
+    def decode(self, column: Column, context: Context) -> Column:
+        texts = Blobs.of(column)
+        numbers, bad = _native.to_integers(texts)
+        for index in bad:
+            context.reject(
+                index, f"{texts[index][:40]!r} is not an integer. Decode it with stoker.Text()"
+            )
+        return numbers
+
+
+@dataclass(frozen=True)
+class Json(Feature):
+    """A JSON document, as plain Python objects under every format."""
+
+    @property
+    def kind(self) -> Kind:
+        return "objects"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        return context.each(column, json.loads)

@@ -1,0 +1,66 @@
+"""What a format gives the engine: a source of rows with random access."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from stoker.columns import Column, Ints
+from stoker.features.base import Feature
+from stoker.order.lanes import Blocks
+from stoker.runtime import Runtime
+from stoker.storage.files import Files
+
+
+class Reject(Protocol):
+    def __call__(self, index: int, reason: str, field: str | None = None) -> None:
+        """Reports `rows[index]` as bad. Any placeholder may stand in its place in the columns."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What a source may use while it reads."""
+
+    reject: Reject
+    runtime: Runtime
+
+
+class Source(ABC):
+    """Rows of one format. A source is immutable, picklable and safe to read from many threads."""
+
+    features: Mapping[str, Feature]
+    # The files that the rows come from; None for data in memory, which overrides `identity`.
+    files: Files | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        """Encoded columns (see `stoker.columns`) of those fields, for rows in any order.
+
+        Rows may repeat, and there may be none. The columns can reach the user as they are, so
+        each array is either fresh or read-only.
+        """
+
+    def describe(self, row: int) -> str:
+        """The file and the record, for messages."""
+        return f"row {row}"
+
+    def identity(self) -> Any:
+        """JSON that tells this data from other data, wherever it lies. Saved states hold it."""
+        return [len(self), None if self.files is None else self.files.content_digest()]
+
+    def blocks(self, fields: Sequence[str]) -> Blocks | None:
+        """The runs of rows that are read as a whole, where a single row is dear to reach."""
+        return None
+
+
+def locate_rows(starts: Ints, rows: Ints) -> tuple[Ints, Ints]:
+    """The part (a file, say) of each row and the row's number in it, given the parts' starts."""
+    parts = np.searchsorted(starts, rows, "right") - 1
+    return parts, rows - starts[parts]

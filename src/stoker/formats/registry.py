@@ -1,0 +1,116 @@
+"""The table of formats, and how the right one is found for some files."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import pkgutil
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.errors import OptionError, check_choice, unknown
+from stoker.features import extensions
+from stoker.formats.splits import select_split
+from stoker.storage.compression import plain_name
+from stoker.storage.files import Files
+
+log = logging.getLogger("stoker")
+
+# "x.tfrecord-00000-of-00004" has the suffix "tfrecord".
+_SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
+_NOT_DATA = re.compile(
+    r"(^|/)(\.|__MACOSX/|(readme|licen[cs]e)(\.txt|\.md)?$|(thumbs\.db|desktop\.ini|_success)$)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    # `opener(files, **options)` returns a `Source`, and its keyword parameters are the format's
+    # options; it handles `split` itself if it has that parameter. As "module:function" it is
+    # imported on first use.
+    opener: str | Callable[..., Any]
+    suffixes: Sequence[str] = ()
+    # A folder that holds all the files of one entry is of this format; the opener gets all of it.
+    markers: Sequence[Sequence[str]] = ()
+
+    def load(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.opener) if isinstance(self.opener, str) else self.opener
+
+    def marks(self, files: Files) -> bool:
+        return files.is_folder and any(
+            all(files.find(name) is not None for name in names) for names in self.markers
+        )
+
+
+FORMATS: dict[str, Format] = {
+    "webdataset": Format("stoker.formats.tar:open_tar", ["tar"]),
+    "images": Format("stoker.formats.folder:open_images", extensions.IMAGE),
+}
+
+
+def register_format(name: str, opener: Callable[..., Any], *, suffixes: Sequence[str] = ()) -> None:
+    """Teaches `stoker.open` a format. `opener(files, **options)` returns a `Source`."""
+    FORMATS[name] = Format(opener, [suffix.lower().lstrip(".") for suffix in suffixes])
+
+
+def suffix_of(name: str) -> str:
+    base = _SHARD_NUMBER.sub("", plain_name(name.rpartition("/")[2]))
+    return base.rpartition(".")[2] if "." in base else ""
+
+
+def choose(files: Files, name: str | None) -> tuple[str, Files]:
+    """The format, by name, by marker files or by the suffix with most bytes; and its files."""
+    if name is not None:
+        check_choice("format", name, FORMATS)
+    for candidate, format in FORMATS.items():
+        if name in (None, candidate) and format.marks(files):
+            return candidate, files
+    if name is not None and not files.is_folder:
+        return name, files
+    by_suffix = {suffix: key for key, format in FORMATS.items() for suffix in format.suffixes}
+    if name is not None:
+        by_suffix |= dict.fromkeys(FORMATS[name].suffixes, name)
+    kinds = [
+        None if len(files) > 1 and _NOT_DATA.search(file) else by_suffix.get(suffix_of(file), "")
+        for file in files.each_name()
+    ]
+    weights: Counter[str] = Counter()
+    for kind, size in zip(kinds, files.sizes.tolist(), strict=True):
+        if kind:
+            weights[kind] += size
+    if name is None and not weights:
+        raise OptionError(
+            f"The format of {files.label(0)} is not known from its name. Pass format= with one "
+            f"of: {', '.join(FORMATS)}."
+        )
+    name = name or weights.most_common(1)[0][0]
+    # A named format whose suffix no file has takes the files of no known suffix.
+    wanted = name if name in weights else ""
+    if wanted not in kinds:
+        raise OptionError(f"There are no files of the format {name!r} in {files.root}.")
+    if others := [number for number, kind in enumerate(kinds) if kind not in (wanted, None)]:
+        log.warning(
+            "Reading %s as %r and leaving out %d other file(s), such as %s.",
+            *(files.root, name, len(others), files.name(others[0])),
+        )
+    return name, files.take(number for number, kind in enumerate(kinds) if kind == wanted)
+
+
+def open_files(files: Files, name: str | None, split: str | None, options: dict[str, Any]) -> Any:
+    name, files = choose(files, name)
+    opener = FORMATS[name].load()
+    check_options(opener, options, name)
+    if "split" in inspect.signature(opener).parameters:
+        return opener(files, split=split, **options)
+    return opener(select_split(files, split), **options)
+
+
+def check_options(opener: Callable[..., Any], options: dict[str, Any], format: str) -> None:
+    valid = list(inspect.signature(opener).parameters)[1:]
+    for option in options:
+        if option not in valid:
+            raise OptionError(unknown(f"{format} option", option, valid))

@@ -1,0 +1,182 @@
+"""WebDataset shards: tar files whose members are grouped into samples by name."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker.columns import Blobs, Column, Ints, offsets_of, runs, take, with_nulls
+from stoker.errors import DataError, FieldError, OptionError, StokerError, unknown
+from stoker.features.base import Feature
+from stoker.features.extensions import Decoders, image_feature
+from stoker.features.text import Name
+from stoker.formats.base import Reading, Source, locate_rows
+from stoker.storage.cache import progress
+from stoker.storage.compression import expand
+from stoker.storage.files import Files
+from stoker.storage.index import IndexWriter, open_index
+
+KEY = "__key__"
+_INDEX_VERSION = 1
+_BLOCK = 512
+_MAX_FIELDS = 4096
+
+log = logging.getLogger("stoker")
+
+
+def open_tar(
+    files: Files,
+    *,
+    image_decode: str | None = None,
+    merge: Mapping[str, Sequence[str]] | None = None,
+    allow_pickle: bool = False,
+    allow_missing_end: bool = False,
+    compression: str | None = "infer",
+) -> TarSource:
+    decoders = Decoders(image_feature(image_decode), allow_pickle)
+    return TarSource(expand(files, compression), decoders, merge, allow_missing_end)
+
+
+class TarSource(Source):
+    """The index takes 16 bytes a sample and 10 a member, besides the keys:
+
+    - `shards`: the first sample of each shard, then the number of samples;
+    - `members` and `key_ends`: each sample's first member and first key byte, then the totals;
+    - `field`, `block`, `size`: each member's extension, content offset in blocks, and length.
+    """
+
+    files: Files
+
+    def __init__(
+        self,
+        files: Files,
+        decoders: Decoders,
+        merge: Mapping[str, Sequence[str]] | None = None,
+        allow_missing_end: bool = False,
+    ) -> None:
+        self.files = files
+        self.index = open_index(
+            "tar", _INDEX_VERSION, files, _build, {"allow_missing_end": allow_missing_end}
+        )
+        extensions = self.index.meta["fields"]
+        self._parts = _fields(extensions, merge or {})
+        self.features: dict[str, Feature] = {KEY: Name()}
+        for name, parts in self._parts.items():
+            kinds = [decoders.feature(extensions[part]) for part in parts]
+            if any(kind != kinds[0] for kind in kinds):
+                raise OptionError(f"merge joins members of different kinds in {name!r}.")
+            self.features[name] = kinds[0]
+        if skipped := self.index.meta["skipped"]:
+            log.warning(
+                "Left out %d tar member(s) that are hidden, have no extension or are not "
+                "regular files, such as %s.",
+                skipped,
+                self.index.meta["first_skipped"],
+            )
+
+    def __len__(self) -> int:
+        return int(self.index["shards"][-1])
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        index = self.index
+        stored = [name for name in fields if name != KEY]
+        first = index["members"][rows]
+        counts = index["members"][rows + 1] - first
+        members, owners = runs(first, counts), np.repeat(np.arange(len(rows)), counts)
+        parts = index["field"][members]
+        chosen = np.full((len(stored), len(rows)), -1)
+        for wanted, name in zip(chosen, stored, strict=True):
+            for part in reversed(self._parts[name]):  # The first one listed wins.
+                found = parts == part
+                wanted[owners[found]] = members[found]
+        valid = chosen >= 0
+        members = chosen[valid]
+        shards = locate_rows(index["shards"], rows)[0][np.nonzero(valid)[1]]
+        starts = index["block"][members].astype(np.int64) * _BLOCK
+        values = self.files.read(shards, starts, index["size"][members], reading.runtime)
+        bounds = offsets_of(valid.sum(axis=1))
+        columns = {
+            name: with_nulls(take(values, slice(bounds[i], bounds[i + 1])), valid[i])
+            for i, name in enumerate(stored)
+        }
+        return {name: self.keys(rows) if name == KEY else columns[name] for name in fields}
+
+    def keys(self, rows: Ints) -> Blobs:
+        starts = self.index["key_ends"][rows]
+        lengths = self.index["key_ends"][rows + 1] - starts
+        return Blobs.packed(self.index["keys"][runs(starts, lengths)], offsets_of(lengths))
+
+    def describe(self, row: int) -> str:
+        rows = np.array([row])
+        shard = int(locate_rows(self.index["shards"], rows)[0][0])
+        return f"{self.files.label(shard)}, key {self.keys(rows)[0].decode(errors='replace')!r}"
+
+
+def _fields(extensions: list[str], merge: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+    """Each field with the numbers of the extensions that it is read from."""
+    merged = {}
+    for name, wanted in merge.items():
+        choices = [
+            item.lower() for item in (wanted.split(";") if isinstance(wanted, str) else wanted)
+        ]
+        merged[name] = [extensions.index(item) for item in choices if item in extensions]
+        if not merged[name]:
+            raise FieldError(unknown("extension", ";".join(choices), extensions))
+    used = {part for parts in merged.values() for part in parts}
+    plain = {name: [part] for part, name in enumerate(extensions) if part not in used}
+    if clash := merged.keys() & {KEY, *plain}:
+        raise OptionError(f"merge would hide the field {clash.pop()!r}. Choose another name.")
+    return plain | merged
+
+
+def _scan(files: Files, shard: int, allow_missing_end: bool) -> dict[str, Any]:
+    with files.open(shard) as file:
+
+        def read(offset: int, length: int) -> bytes:
+            file.seek(offset)
+            return file.read(length)
+
+        try:
+            return _native.scan_tar(read, int(files.sizes[shard]), allow_missing_end)
+        except StokerError:
+            raise
+        except ValueError as error:
+            raise DataError(f"{files.label(shard)}: {error}.") from None
+
+
+def _build(files: Files, writer: IndexWriter, allow_missing_end: bool) -> dict[str, Any]:
+    fields: dict[str, int] = {}
+    meta: dict[str, Any] = {"skipped": 0, "first_skipped": None}
+    totals = dict.fromkeys(("shards", "members", "key_ends"), 0)
+
+    def append_ends(name: str, lengths: Any) -> None:
+        ends = offsets_of(lengths) + totals[name]
+        writer.append(name, ends[1:])
+        totals[name] = int(ends[-1])
+
+    for name in totals:
+        writer.append(name, np.zeros(1, np.int64))
+    with progress("Indexing", int(files.sizes.sum())) as bar:
+        for shard in range(len(files)):
+            found = _scan(files, shard, allow_missing_end)
+            numbers = [fields.setdefault(name, len(fields)) for name in found["fields"]]
+            if len(fields) > _MAX_FIELDS:
+                raise DataError(
+                    f"{files.label(shard)}: the shards are past the limit of {_MAX_FIELDS} fields. "
+                    "All that follows a name's first dot is its field, so keep dots out of keys."
+                )
+            append_ends("shards", [len(found["key_lengths"])])
+            append_ends("members", np.bincount(found["sample"]))
+            append_ends("key_ends", found["key_lengths"])
+            writer.append("field", np.array(numbers, np.uint16)[found["field"]])
+            for name in ("block", "size", "keys"):
+                writer.append(name, found[name])
+            if found["skipped"] and not meta["skipped"]:
+                meta["first_skipped"] = f"{found['first_skipped']!r} in {files.label(shard)}"
+            meta["skipped"] += found["skipped"]
+            bar.update(int(files.sizes[shard]))
+    return {"fields": list(fields), **meta}

@@ -1,0 +1,57 @@
+"""A shuffle for data in which a single row is dear to reach, so blocks of rows are read whole.
+
+The blocks are permuted and that sequence is cut into lanes of equal row count. Rows are permuted
+within the part of a block that lies in one lane, and the lanes take turns. So only one block a
+lane is in use at a time, and when the lanes are a multiple of the ranks, each belongs to one rank.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from stoker.columns import Ints, offsets_of
+from stoker.order.keys import key_of, mix, permute
+
+# The memory that one process gives to blocks. The default number of lanes is chosen to fit.
+BLOCK_MEMORY = 1 << 30
+_MOST_LANES_A_RANK = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    starts: Ints  # The first row of each block, then the number of rows. Blocks may be empty.
+    largest_bytes: int
+    total_bytes: int
+
+
+def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
+    """Lanes for sources that are read side by side; 0, a true shuffle, if they fit in memory."""
+    if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2:
+        return 0
+    # A lane holds two blocks while it passes from one to the next.
+    fitting = BLOCK_MEMORY // (2 * sum(part.largest_bytes for part in blocks))
+    useful = max(len(part.starts) - 1 for part in blocks) // world_size
+    return world_size * max(1, min(fitting, useful, _MOST_LANES_A_RANK))
+
+
+@lru_cache(maxsize=512)
+def _shuffled_blocks(blocks: Blocks, key: int) -> tuple[Ints, Ints]:
+    count = len(blocks.starts) - 1
+    order = permute(np.arange(count), count, key_of(key, "blocks"))
+    return order, offsets_of(np.diff(blocks.starts)[order])
+
+
+def lane_rows(positions: Ints, blocks: Blocks, lanes: int, key: int) -> Ints:
+    """The row at each position of the lane shuffle."""
+    order, starts = _shuffled_blocks(blocks, key)
+    short, longer = divmod(int(starts[-1]), lanes)
+    turn, lane = np.divmod(positions, lanes)
+    lane_start = lane * short + np.minimum(lane, longer)
+    lane_stop = lane_start + short + (lane < longer)
+    place = lane_start + turn
+    block = np.searchsorted(starts, place, "right") - 1
+    start = np.maximum(starts[block], lane_start)
+    stop = np.minimum(starts[block + 1], lane_stop)
+    place = start + permute(place - start, stop - start, mix(key, start))
+    return blocks.starts[order[block]] + place - starts[block]
