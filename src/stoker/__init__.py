@@ -1,1 +1,35 @@
-"""Fast, exactly resumable data loading for machine-learning training."""
+"""Fast, exactly resumable data loading for machine-learning training.
+
+The names listed here, `stoker.extend` and `stoker.compat` are the public API. Every other module
+is private and may change.
+"""
+
+from stoker.dataset.dataset import Dataset
+from stoker.dataset.opening import open
+from stoker.errors import DataError, StateError, StokerError, StorageError
+from stoker.features.base import Raw
+from stoker.features.image import Image, RandomCrop
+from stoker.features.nested import Sequence, Struct
+from stoker.features.text import Text
+from stoker.features.values import ClassLabel, Value
+from stoker.loader.batch import Batch
+from stoker.loader.loader import Loader
+
+__all__ = [
+    "Batch",
+    "ClassLabel",
+    "DataError",
+    "Dataset",
+    "Image",
+    "Loader",
+    "RandomCrop",
+    "Raw",
+    "Sequence",
+    "StateError",
+    "StokerError",
+    "StorageError",
+    "Struct",
+    "Text",
+    "Value",
+    "open",
+]

@@ -1,0 +1,1 @@
+"""The immutable `Dataset`, and the tree of views beneath it."""

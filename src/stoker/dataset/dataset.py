@@ -1,0 +1,151 @@
+"""`Dataset`, the public face of a tree of nodes."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker import tensors
+from stoker.columns import Ints
+from stoker.dataset.mapping import Map
+from stoker.dataset.node import Node, Request, Table, check_fields
+from stoker.dataset.scan import scan
+from stoker.dataset.views import Keep, Rename, Select, as_range
+from stoker.errors import OptionError
+from stoker.features.base import Feature
+from stoker.storage.cache import progress
+from stoker.tensors.base import Formatter, format_fields
+
+# Rows read at a time by a plain loop. Few, because a row can be a video.
+_CHUNK_ROWS = 64
+
+
+class Dataset:
+    """Rows with random access. Every method returns a new view; `stoker.open` makes the first."""
+
+    def __init__(self, node: Node, formatter: Formatter | None = None) -> None:
+        self._node = node
+        self._formatter = formatter or Formatter()
+
+    def _with(self, node: Node) -> Dataset:
+        return Dataset(node, self._formatter)
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """Each field's feature. After `map`, asking runs the function on the first row."""
+        if self._node.maps and len(self):
+            return self._read(np.zeros(1, np.int64)).features
+        return dict(self._node.features)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A row by its number, a column by its name, or a batch by a slice or row numbers."""
+        if isinstance(key, str):
+            return self.select_columns([key])[:][key]
+        if not isinstance(key, slice | Iterable) or getattr(key, "ndim", 1) == 0:
+            return self.__getitems__([operator.index(key)])[0]
+        table = self._read(np.asarray(self._rows(key), np.int64))
+        return format_fields(self._formatter, table.batch(), table.features)
+
+    def __getitems__(self, rows: Iterable[int]) -> list[dict[str, Any]]:
+        """Several rows at once. torch's `DataLoader` looks for this method."""
+        table = self._read(np.asarray(self._rows(rows), np.int64))
+        return [format_fields(self._formatter, row, table.features) for row in table.rows()]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self), _CHUNK_ROWS):
+            yield from self.__getitems__(range(start, min(start + _CHUNK_ROWS, len(self))))
+
+    def _read(self, rows: Ints) -> Table:
+        # The system's entropy, unlike any generator's state, is not copied by `fork`.
+        keys = np.frombuffer(os.urandom(8 * len(rows)), np.uint64)
+        table = self._node.decoded(
+            Request(rows, keys, channels_first=self._formatter.channels_first)
+        )
+        table.raise_first_fault()
+        return table
+
+    def _rows(self, key: slice | Iterable[int]) -> Ints | range:
+        count = len(self)
+        if isinstance(key, slice):
+            return range(count)[key]
+        if isinstance(key, range) and key and 0 <= key[0] < count and 0 <= key[-1] < count:
+            return key
+        rows = np.asarray(key if hasattr(key, "__array__") else list(key))
+        if rows.dtype == bool and rows.shape == (count,):
+            return np.flatnonzero(rows)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise OptionError("Rows are whole numbers, a slice, or one boolean for every row.")
+        if rows.size and not -count <= int(rows.min()) <= int(rows.max()) < count:
+            worst = rows.max() if rows.max() >= count else rows.min()
+            raise IndexError(f"Row {worst} is out of range for {count:,} rows.")
+        return rows.astype(np.int64) % max(count, 1)
+
+    def _names(self, names: str | Iterable[str]) -> list[str]:
+        chosen = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        if not self._node.maps:  # A function may add fields, so those are checked when it runs.
+            check_fields(chosen, self._node.features)
+        return chosen
+
+    def select(self, rows: slice | Iterable[int]) -> Dataset:
+        """These rows, in this order."""
+        return self._with(Select(self._node, as_range(self._rows(rows))))
+
+    def select_columns(self, names: str | Iterable[str]) -> Dataset:
+        """These fields. The others are not read."""
+        return self._with(Keep(self._node, self._names(names)))
+
+    def rename_columns(self, mapping: Mapping[str, str]) -> Dataset:
+        self._names(mapping)
+        node = Rename(self._node, dict(mapping))
+        node.renamed(dict.fromkeys(mapping if self._node.maps else self._node.features))
+        return self._with(node)
+
+    def decode(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> Dataset:
+        """Overrides how fields decode, each with a feature, a function or a dict of those."""
+        return self._with(self._node.decoding({**(fields or {}), **named}))
+
+    def filter(
+        self,
+        fn: Callable[[dict[str, Any]], Any],
+        columns: Sequence[str] | None = None,
+        *,
+        batched: bool = False,
+    ) -> Dataset:
+        """The rows for which `fn` is true. It runs now, on a dict of `columns` alone."""
+        data = self if columns is None else self.select_columns(columns)
+        kept = []
+        with progress("Filtering", len(self), " rows") as bar:
+            for table in scan(data._node, self._formatter.channels_first):
+                table.raise_first_fault()
+                if batched:
+                    verdicts = fn(format_fields(self._formatter, table.batch(), table.features))
+                else:
+                    rows = (format_fields(self._formatter, r, table.features) for r in table.rows())
+                    verdicts = [bool(fn(row)) for row in rows]
+                kept.append(np.asarray(verdicts, bool))
+                if kept[-1].shape != table.slots.shape:
+                    raise OptionError("A batched filter must return one boolean a row.")
+                bar.update(len(table.slots))
+        return self.select(np.concatenate(kept) if kept else [])
+
+    def map(self, fn: Callable[..., Any], batched: bool = False, random: bool = False) -> Dataset:
+        """Calls `fn` on each row, or each batch, as it is read; its dict updates the fields.
+
+        With `random=True` the call is `fn(sample, rng)`, with a NumPy generator of its own.
+        """
+        return self._with(Map(self._node, fn, batched, random, self._formatter))
+
+    def with_format(self, type: str | None = "numpy", **tensor_kwargs: Any) -> Dataset:
+        """Gives arrays as "numpy", "torch" or "jax"."""
+        return Dataset(self._node, tensors.formatter(type or "numpy", tensor_kwargs))
+
+    def __repr__(self) -> str:
+        fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())
+        return f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}"

@@ -1,0 +1,32 @@
+"""Several tables as one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Column, Ints, Nullable
+from stoker.dataset.node import Table
+
+
+def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
+    """One table from tables in the same stage of decoding, each with the places of its request's
+    rows in the whole. A field that a part lacks is null there; the first part's feature counts."""
+    faults = {int(places[s]): fault for table, places in parts for s, fault in table.faults.items()}
+    filled = [(table, places) for table, places in parts if len(table.slots)] or parts[:1]
+    tables = [table for table, _ in filled]
+    features = {name: feature for table in tables for name, feature in table.features.items()}
+    for table in reversed(tables):
+        features |= table.features
+    slots = np.concatenate([places[table.slots] for table, places in filled])
+    joined = {name: columns.concat([_column(table, name) for table in tables]) for name in features}
+    if len(tables) > 1:
+        order = np.argsort(slots, kind="stable")
+        joined, slots = columns.take(joined, order), slots[order]
+    return Table(joined, features, slots, faults, {name for t in tables for name in t.encoded})
+
+
+def _column(table: Table, name: str) -> Column:
+    if name in table.columns:
+        return table.columns[name]
+    return Nullable([], np.zeros(len(table.slots), bool))

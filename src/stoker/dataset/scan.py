@@ -1,0 +1,31 @@
+"""One pass over all rows, in order."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from stoker.columns import nbytes
+from stoker.dataset.node import Node, Request, Table
+from stoker.order.keys import key_of, mix
+
+_CHUNK_BYTES = 32 << 20
+_MOST_ROWS = 1 << 16
+
+
+def scan(
+    node: Node,
+    channels_first: bool = False,
+    *,
+    fields: Sequence[str] | None = None,
+    decode: bool = True,
+) -> Iterator[Table]:
+    """Tables of consecutive rows, sized by their memory. Every pass draws the same numbers."""
+    start, count = 0, 8
+    while start < len(node):
+        rows = np.arange(start, min(start + count, len(node)))
+        request = Request(rows, mix(key_of("scan"), rows), fields, channels_first=channels_first)
+        table = node.decoded(request) if decode else node.fetch(request)
+        start += len(rows)
+        fitting = count * _CHUNK_BYTES // (nbytes(table.columns) + 1) + 1
+        count = min(4 * count, fitting, _MOST_ROWS)
+        yield table

@@ -1,0 +1,1 @@
+"""From a dataset to a stream of batches: steps, executors, state and statistics."""

@@ -1,0 +1,71 @@
+"""Keeps a bounded number of tasks in flight, and hands out their batches in order."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from concurrent.futures import Future
+
+from stoker.loader.executors import Result, Run
+from stoker.loader.maker import Made, Maker, Task
+from stoker.loader.state import Cursor
+
+# Small batches are made several to a task, so that Python's cost for each task is spread thin.
+_TASK_SECONDS = 0.01
+_TASK_BYTES = 4 << 20
+_MOST_STEPS = 256
+# Beyond `prefetch`, each further worker gets a task of its own while they fit in this.
+_EXTRA_BYTES = 256 << 20
+
+
+class Feed:
+    """The rest of one epoch, from a cursor on."""
+
+    def __init__(self, run: Run, maker: Maker, cursor: Cursor, prefetch: int, workers: int) -> None:
+        self._run, self._steps, self._cursor = run, maker.steps, cursor
+        self._prefetch, self._workers = prefetch, workers
+        # A user's function sees one batch at a time, and no more ahead than was asked for.
+        self._most_steps = 1 if maker.node.maps or not prefetch else _MOST_STEPS
+        self._unsent = cursor.position
+        self._flying: deque[Future[Result]] = deque()
+        self._ready: deque[Made | Exception] = deque()
+        self._steps_a_task, self._ahead = 1, prefetch
+        self._pid, self._closed = os.getpid(), False
+
+    @property
+    def alive(self) -> bool:
+        return not self._closed and self._pid == os.getpid()
+
+    def next(self) -> Made:
+        if not self._ready:
+            self._send(max(self._ahead, 1))
+            result = self._flying[0].result()
+            self._flying.popleft()
+            self._ready.extend(result.made)
+            self._adapt(result)
+            self._send(self._ahead)
+        made = self._ready.popleft()
+        if isinstance(made, Exception):
+            raise made
+        return made
+
+    def _adapt(self, result: Result) -> None:
+        room = min(_TASK_SECONDS / (result.seconds + 1e-9), _TASK_BYTES / (result.nbytes + 1), 4)
+        self._steps_a_task = min(max(int(len(result.made) * room), 1), self._most_steps)
+        if self._prefetch:
+            extra = min(self._workers - 1, _EXTRA_BYTES // (result.nbytes + 1))
+            self._ahead = self._prefetch + extra
+
+    def _send(self, wanted: int) -> None:
+        while len(self._flying) < wanted and (left := self._steps.count(self._unsent)):
+            count = min(self._steps_a_task, left)
+            task = Task(self._cursor.order, self._cursor.epoch, self._unsent, count)
+            self._flying.append(self._run.submit(task))
+            self._unsent += count * self._steps.stride
+
+    def close(self) -> None:
+        if self.alive:
+            self._closed = True
+            self._run.close()
+            self._flying.clear()
+            self._ready.clear()

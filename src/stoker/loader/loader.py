@@ -1,0 +1,187 @@
+"""`Loader`: a cursor over epochs, and the batches at it."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Self, get_args
+
+from stoker.dataset.dataset import Dataset
+from stoker.errors import DataError, OptionError, check_choice, check_count
+from stoker.loader import state as states
+from stoker.loader.batch import Batch
+from stoker.loader.executors import executor_class
+from stoker.loader.feed import Feed
+from stoker.loader.maker import Made, Maker, OnError
+from stoker.loader.ranks import default_threads, find_rank
+from stoker.loader.state import Cursor, Order
+from stoker.loader.stats import Clock
+from stoker.loader.steps import Last, Steps
+from stoker.order.lanes import choose_lanes
+from stoker.tensors.base import Formatter, format_fields
+
+log = logging.getLogger("stoker")
+
+
+class Loader:
+    """Batches of a dataset. Each loop runs to the end of an epoch, from where the last one left.
+
+    `batch_size` is per rank, and every rank takes the same number of steps.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        last: Last = "short",
+        on_error: OnError = "raise",
+        max_errors: int = 1000,
+        lanes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int | None = None,
+        prefetch: int = 2,
+        device: Any = None,
+        executor: str = "threads",
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise OptionError(f"Pass a dataset from stoker.open, not a {type(data).__name__}.")
+        check_choice("last", last, get_args(Last))
+        check_choice("on_error", on_error, get_args(OnError))
+        rank, world_size = find_rank(rank, world_size)
+        steps = Steps(len(data), check_count("batch_size", batch_size), rank, world_size, last)
+        if not steps.count():
+            raise OptionError(
+                f'last="drop" leaves no step: one takes {steps.stride:,} rows, of {len(data):,}.'
+                if len(data)
+                else "The dataset has no rows."
+            )
+        if lanes is None:
+            lanes = choose_lanes(data._node.blocks_in_use(), world_size) if shuffle else 0
+        order = Order(operator.index(seed), bool(shuffle), check_count("lanes", lanes, 0))
+        formatter = _on_device(data._formatter, device)
+        self._cursor = Cursor(order)
+        self._steps = steps
+        self._maker = Maker(data._node, steps, on_error, formatter.channels_first)
+        self._max_errors = check_count("max_errors", max_errors, 0)
+        self._prefetch = check_count("prefetch", prefetch, 0)
+        self._workers = default_threads() if threads is None else check_count("threads", threads)
+        self._clock = Clock()
+        self._executor = executor_class(executor)(
+            self._maker, partial(_finish, formatter), self._workers, self._clock
+        )
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._bad: set[str] = set()
+        self._counts = {"batches": 0, "samples": 0, "left_out": 0, "wait_seconds": 0.0}
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        return self._steps.count()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of an epoch, unless it is the current one."""
+        if check_count("epoch", epoch, 0) != self._cursor.epoch:
+            self._cursor = Cursor(self._cursor.order, int(epoch))
+
+    def __iter__(self) -> Iterator[Batch]:
+        feed, expected = None, None
+        try:
+            while True:
+                start = time.perf_counter()
+                # The cursor may have been moved from outside, or the process forked.
+                if feed is None or self._cursor is not expected or not feed.alive:
+                    if feed is not None:
+                        feed.close()
+                    run = self._executor.start()
+                    feed = Feed(run, self._maker, self._cursor, self._prefetch, self._workers)
+                    self._feeds.add(feed)
+                batch = self._deliver(feed.next())
+                cursor = self._cursor
+                position = cursor.position + self._steps.stride
+                expected = self._cursor = self._settled(
+                    Cursor(cursor.order, cursor.epoch, position)
+                )
+                self._counts["wait_seconds"] += time.perf_counter() - start
+                yield batch
+                del batch
+                if expected.epoch != cursor.epoch:
+                    return
+        finally:
+            if feed is not None:
+                feed.close()
+
+    def _settled(self, cursor: Cursor) -> Cursor:
+        """The end of an epoch is the start of the next, so no loop is ever empty."""
+        return (
+            cursor if self._steps.count(cursor.position) else Cursor(cursor.order, cursor.epoch + 1)
+        )
+
+    def _deliver(self, made: Made) -> Batch:
+        for reason in made.left_out:
+            self._bad.add(reason)
+            if len(self._bad) > self._max_errors:
+                raise DataError(
+                    f"More than max_errors={self._max_errors} samples are bad. Mend the data, or "
+                    f"raise max_errors. The last one: {reason}"
+                )
+            log.warning("Left out a bad sample: %s", reason)
+        batch = Batch(made.values)
+        batch.ids, batch.valid = made.ids, made.valid
+        self._counts["batches"] += 1
+        self._counts["samples"] += len(made.ids)
+        self._counts["left_out"] += len(made.left_out)
+        return batch
+
+    @cached_property
+    def _identity(self) -> str:
+        return states.identity_of(self._maker.node)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What was delivered so far, as small JSON. It is the same on every rank."""
+        return states.save(self._cursor, self._steps.rows, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, on any number of ranks. Its seed, shuffle and lanes win."""
+        self._cursor = self._settled(states.load(state, self._steps.rows, self._identity))
+
+    def stats(self) -> dict[str, Any]:
+        return {**self._counts, "stage_seconds": dict(self._clock.seconds)}
+
+    def close(self) -> None:
+        """Stops all background work. A later loop starts it again, at the same position."""
+        for feed in list(self._feeds):
+            feed.close()
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+
+def _on_device(formatter: Formatter, device: Any) -> Formatter:
+    if device is None:
+        return formatter
+    if formatter.name == "numpy":
+        raise OptionError(
+            'device needs tensors. Call with_format("torch") or "jax" on the dataset.'
+        )
+    return replace(formatter, device=device)  # type: ignore[call-arg]
+
+
+def _finish(formatter: Formatter, made: Made) -> None:
+    made.values = format_fields(formatter, made.values, made.features)

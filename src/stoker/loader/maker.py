@@ -1,0 +1,149 @@
+"""Batches as a pure function of a task, so that any thread, process or machine can make them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import columns
+from stoker.columns import Ints
+from stoker.dataset.merge import merge
+from stoker.dataset.node import Node, Request, Shuffle, Table
+from stoker.errors import DataError
+from stoker.features.base import Feature
+from stoker.loader.state import Order
+from stoker.loader.steps import Steps
+from stoker.order.keys import key_of, mix, permute, salted
+from stoker.runtime import Runtime
+
+OnError: TypeAlias = Literal["raise", "skip", "replace"]
+_MOST_SUBSTITUTES = 256
+
+
+@dataclass(frozen=True)
+class Task:
+    """`count` consecutive steps, the first of which starts at position `start`."""
+
+    order: Order
+    epoch: int
+    start: int
+    count: int
+
+    @property
+    def shuffle(self) -> Shuffle | None:
+        order = self.order
+        return (
+            Shuffle(key_of("order", order.seed, self.epoch), order.lanes) if order.shuffle else None
+        )
+
+
+@dataclass
+class Made:
+    """One step's batch."""
+
+    values: dict[str, Any]
+    features: dict[str, Feature]
+    ids: Ints
+    valid: NDArray[np.bool_]
+    left_out: list[str] = field(default_factory=list)  # Why, for each bad sample.
+
+
+@dataclass(frozen=True)
+class Maker:
+    node: Node
+    steps: Steps
+    on_error: OnError
+    channels_first: bool
+
+    def request(self, task: Task, positions: Ints, runtime: Runtime) -> Request:
+        shuffle = task.shuffle
+        rows = self.node.arrange(positions % self.steps.rows, shuffle)
+        keys = mix(key_of("sample", task.order.seed, task.epoch), positions)
+        return Request(rows, keys, None, shuffle, self.channels_first, runtime)
+
+    def make(self, task: Task, runtime: Runtime) -> list[Made | Exception]:
+        """The task's batches. An error takes the place of its step, and ends the list."""
+        try:
+            return [*self._make(task, runtime)]
+        except Exception as error:
+            if task.count == 1:
+                return [error]
+        made: list[Made | Exception] = []
+        for step in range(task.count):
+            start = task.start + step * self.steps.stride
+            made += self.make(replace(task, start=start, count=1), runtime)
+            if isinstance(made[-1], Exception):
+                break
+        return made
+
+    def _make(self, task: Task, runtime: Runtime) -> list[Made]:
+        positions, offsets = self.steps.positions(task.start, task.count)
+        request = self.request(task, positions, runtime)
+        table = self.node.decoded(request)
+        if self.on_error == "raise":
+            table.raise_first_fault()
+        real = positions < self.steps.rows
+        cuts = np.searchsorted(table.slots, offsets).tolist()
+        made = []
+        with runtime.timed("decode"):
+            for (start, stop), cut in zip(pairwise(offsets.tolist()), pairwise(cuts), strict=True):
+                part = Table(
+                    columns.take(table.columns, slice(*cut)),
+                    table.features,
+                    table.slots[slice(*cut)],
+                )
+                ids, valid = request.rows[start:stop], real[start:stop]
+                if len(part.slots) == stop - start:
+                    made.append(Made(part.batch(), part.features, ids, valid))
+                    continue
+                part.slots = part.slots - start
+                part.faults = {s - start: f for s, f in table.faults.items() if start <= s < stop}
+                step = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
+                made.append(self._mend(part, step, positions[start:stop], valid))
+        return made
+
+    def _mend(
+        self, table: Table, request: Request, positions: Ints, real: NDArray[np.bool_]
+    ) -> Made:
+        """A batch from a table with bad rows. Substitutes are written into `request.rows`."""
+        bad = np.array(sorted(table.faults))
+        left_out = [_reason(table.faults[slot]) for slot in bad.tolist() if real[slot]]
+        valid = real.copy()
+        valid[bad] = False
+        if self.on_error == "replace" or not len(table.slots):
+            wanted = bad if self.on_error == "replace" else bad[:1]
+            parts = self._substitutes(request, positions, wanted, table.faults[bad[0]])
+            table = merge([(table, np.arange(len(valid))), *parts])
+            if self.node.batchwise and self.on_error == "replace":
+                table = self.node.decoded(request)
+        slots = table.slots
+        return Made(table.batch(), table.features, request.rows[slots], valid[slots], left_out)
+
+    def _substitutes(
+        self, request: Request, positions: Ints, wanted: Ints, fault: Exception
+    ) -> list[tuple[Table, Ints]]:
+        """A good row for each wanted slot, which depends on nothing but the slot's position."""
+        count, shuffle = self.steps.rows, request.shuffle
+        parts = []
+        for attempt in range(-1 if shuffle and shuffle.lanes else 0, min(count, _MOST_SUBSTITUTES)):
+            keys = request.keys[wanted]
+            if shuffle and attempt < 0:  # The next row of the lane is likely in memory already.
+                chosen = (positions[wanted] + shuffle.lanes) % count
+            else:
+                chosen = permute(np.full(len(wanted), attempt), count, salted(keys, "substitute"))
+            request.rows[wanted] = self.node.arrange(chosen, shuffle)
+            table = self.node.decoded(replace(request, rows=request.rows[wanted], keys=keys))
+            parts.append((table, wanted))
+            wanted = wanted[sorted(table.faults)]
+            if not len(wanted):
+                return parts
+        raise DataError(f"No good sample was found to stand in for a bad one: {_reason(fault)}")
+
+
+def _reason(fault: Exception) -> str:
+    text = str(fault) if isinstance(fault, DataError) else repr(fault)
+    return " ".join([text, *getattr(fault, "__notes__", [])])

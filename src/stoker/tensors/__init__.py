@@ -1,0 +1,19 @@
+"""Arrays to torch or JAX, and to the device."""
+
+from typing import Any
+
+from stoker.errors import check_choice
+from stoker.tensors.base import Formatter
+from stoker.tensors.jax import JaxFormatter
+from stoker.tensors.torch import TorchFormatter
+
+_FORMATTERS: dict[str, type[Formatter]] = {
+    "numpy": Formatter,
+    "torch": TorchFormatter,
+    "jax": JaxFormatter,
+}
+
+
+def formatter(name: str, options: dict[str, Any]) -> Formatter:
+    check_choice("format", name, _FORMATTERS)
+    return _FORMATTERS[name].create(options)

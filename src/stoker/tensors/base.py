@@ -1,0 +1,80 @@
+"""The walk over a row or a batch that every tensor format shares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import DataError, OptionError, require, unknown
+from stoker.features.base import Feature, Kind
+
+
+@dataclass(frozen=True)
+class Formatter:
+    """The NumPy format, which changes nothing. A subclass's fields are its options."""
+
+    name: ClassVar[str] = "numpy"
+    channels_first: ClassVar[bool] = False
+
+    @classmethod
+    def create(cls, options: dict[str, Any]) -> Self:
+        valid = [field.name for field in fields(cls)]
+        for option in options:
+            if option not in valid:
+                raise OptionError(unknown(f"{cls.name} option", option, valid))
+        require(cls.name, cls.name)
+        return cls(**options)
+
+    def __call__(self, value: Any, feature: Feature, field: str) -> Any:
+        return value
+
+
+@dataclass(frozen=True)
+class TensorFormatter(Formatter):
+    def __call__(self, value: Any, feature: Feature, field: str) -> Any:
+        kind = feature.kind
+        if kind == "objects" or value is None or isinstance(value, str | bytes):
+            return value
+        if isinstance(value, np.ndarray | np.generic | bool | int | float):
+            array = np.asarray(value)
+            if array.dtype.kind in "biufc":
+                return self.from_array(array, kind, field)
+            if array.dtype.kind in "mM":
+                return self.from_array(array.view(np.int64), "exact", field)
+            return self(array.tolist(), feature, field) if array.ndim else array.item()
+        if isinstance(value, dict):
+            return {key: self(item, feature.child(key), field) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            if set(map(type, value)) <= {str, bytes}:
+                return value
+            return self.from_list([self(item, feature, field) for item in value])
+        return self.from_other(value)
+
+    def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
+        raise NotImplementedError
+
+    def from_list(self, items: list[Any]) -> Any:
+        return items
+
+    def from_other(self, value: Any) -> Any:
+        return value
+
+
+def narrowed(array: NDArray[Any], dtype: Any, field: str, remedy: str) -> NDArray[Any]:
+    """Integers as another integer type; a value that does not fit is an error."""
+    if array.size and not np.can_cast(array.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for value in (int(array.min()), int(array.max())):
+            if not limits.min <= value <= limits.max:
+                raise DataError(f"Field {field!r}: {value} does not fit {limits.dtype}. {remedy}")
+    return array.astype(dtype, copy=False)
+
+
+def format_fields(
+    formatter: Formatter, values: dict[str, Any], features: Mapping[str, Feature]
+) -> dict[str, Any]:
+    return {name: formatter(value, features[name], name) for name, value in values.items()}
