@@ -1,0 +1,62 @@
+"""python -m benchmarks [WORKLOAD ...]: runs Stoker beside its peers, and prints tables."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import pkgutil
+import shutil
+from pathlib import Path
+
+from benchmarks import harness
+
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+
+def find_workloads() -> dict[str, harness.Workload]:
+    """Modules here import only NumPy and the standard library at the top."""
+    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f"benchmarks.{n}") for n in names if n != "__main__"]
+    return {one.name: one for module in modules for one in getattr(module, "WORKLOADS", ())}
+
+
+def main() -> None:
+    workloads = find_workloads()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["w1"], help=", ".join(workloads))
+    parser.add_argument("--only", help="contenders to run, separated by commas")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--work", type=Path, default=harness.ROOT / "target" / "benchmarks")
+    parser.add_argument("--json", type=Path, help="a file to add every round's rates to")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    for name in options.workloads:
+        if name not in workloads:
+            parser.error(f"unknown workload {name!r}; choose from {', '.join(workloads)}")
+        workload = workloads[name]
+        if options.serve:
+            return harness.serve(workload.contenders[options.serve], options.work)
+        folder = options.work.absolute() / (workload.folder or name)
+        if not (ready := folder / "prepared").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            workload.prepare(folder)
+            ready.touch()
+        for cache in folder.glob(f"cache-{name}-*"):
+            shutil.rmtree(cache)
+        names = options.only.split(",") if options.only else list(workload.contenders)
+        scores = harness.measure(workload, names, folder, options.rounds)
+        print(harness.report(workload, scores), flush=True)
+        if options.json:
+            saved = json.loads(options.json.read_text()) if options.json.exists() else {}
+            saved[name] = {key: dataclasses.asdict(score) for key, score in scores.items()}
+            options.json.write_text(json.dumps(saved, indent=1))
+
+
+if __name__ == "__main__":
+    main()

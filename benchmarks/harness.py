@@ -1,0 +1,168 @@
+"""Runs contenders in processes of their own, taking turns, and compares them within each round.
+
+A machine's speed drifts from minute to minute, so a ratio is the median over rounds of the ratio
+within a round. The first epoch is not timed, so start-up cost is left out for everyone. A separate
+start with an empty cache gives the time to the first batch, imports included, and the peak memory.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("STOKER_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+# Runs one epoch, yielding the number of items in each batch as it arrives.
+Epoch = Callable[[], Iterable[int]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    # Imports what it needs and sets up, given the workload's folder.
+    build: Callable[[Path], Epoch]
+    # A "reference" is shown but is no peer: a hand-written loop or a limit, say.
+    role: Literal["stoker", "peer", "reference"] = "peer"
+    tensorflow: bool = False  # Runs in TensorFlow's own environment.
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    unit: str
+    # Writes the data into a folder; it is called once for that folder.
+    prepare: Callable[[Path], None]
+    contenders: dict[str, Contender]
+    folder: str | None = None  # Workloads that name the same folder share their data.
+    # Surrounds the whole run, for example with a server.
+    around: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+@dataclass
+class Score:
+    role: str
+    first_batch: float
+    memory: int
+    rates: list[float] = field(default_factory=list)
+
+
+def tensorflow_python() -> str:
+    return os.environ.get("STOKER_TF_PYTHON", str(ROOT / ".venv-tf" / "bin" / "python"))
+
+
+def serve(contender: Contender, folder: Path) -> None:
+    """The contender's side: one epoch for each line of input, and one line of JSON about it."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    start = time.perf_counter()
+    epoch = contender.build(folder)
+    while True:
+        first, items = None, 0
+        for count in epoch():
+            first = first or time.perf_counter() - start
+            items += count
+        print(json.dumps([items / (time.perf_counter() - start), first]), file=replies)
+        if not sys.stdin.readline():
+            return
+        start = time.perf_counter()
+
+
+class Player:
+    def __init__(self, workload: Workload, name: str, folder: Path) -> None:
+        contender = workload.contenders[name]
+        python = tensorflow_python() if contender.tensorflow else sys.executable
+        self.log = folder / f"{workload.name}-{name}.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [python, "-m", "benchmarks", workload.name, "--serve", name, "--work", folder],
+                cwd=ROOT,
+                env=os.environ | {"STOKER_CACHE": str(folder / f"cache-{workload.name}-{name}")},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+
+    def reply(self) -> list[float]:
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"see {self.log}")
+        return json.loads(line)
+
+    def epoch(self) -> float:
+        print(file=self.process.stdin, flush=True)
+        return self.reply()[0]
+
+    def peak_memory_in_epoch(self) -> int:
+        """Proportional set size of the process and its workers, so shared pages count once."""
+        import select
+
+        import psutil
+
+        print(file=self.process.stdin, flush=True)
+        parent, peak = psutil.Process(self.process.pid), 0
+        while True:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sizes = [one.memory_full_info() for one in (parent, *parent.children(True))]
+                peak = max(peak, sum(getattr(size, "pss", size.uss) for size in sizes))
+            if select.select([self.process.stdout], [], [], 0.02)[0]:
+                self.reply()
+                return peak
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
+        try:
+            self.process.wait(20)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+
+
+def measure(workload: Workload, names: list[str], folder: Path, rounds: int) -> dict[str, Score]:
+    scores, players = {}, {}
+    with workload.around(folder), contextlib.ExitStack() as stack:
+        # Memory is measured with one contender alive, or they would share their libraries' pages.
+        for name in names:
+            try:
+                with contextlib.closing(Player(workload, name, folder)) as player:
+                    first_batch = player.reply()[1]
+                    memory = player.peak_memory_in_epoch()
+                scores[name] = Score(workload.contenders[name].role, first_batch, memory)
+            except (RuntimeError, OSError) as error:
+                print(f"{name} did not run: {error}", file=sys.stderr)
+        for name in scores:
+            players[name] = stack.enter_context(contextlib.closing(Player(workload, name, folder)))
+        for player in players.values():
+            player.reply()
+        for _ in range(rounds):
+            for name, player in players.items():
+                time.sleep(0.2)  # Lets the last contender's prefetching come to rest.
+                scores[name].rates.append(player.epoch())
+    return scores
+
+
+def report(workload: Workload, scores: dict[str, Score]) -> str:
+    def ratio(ours: Score, theirs: Score) -> str:
+        pairs = zip(ours.rates, theirs.rates, strict=True)
+        return f"{statistics.median(a / b for a, b in pairs):.2f}"
+
+    ours = {name: score for name, score in scores.items() if score.role == "stoker"}
+    head = ["Contender", "Role", f"{workload.unit}/s", "Range", "Memory, MB", "First batch, s"]
+    rows = [head + [f"{name} / this" for name in ours], ["---"] * (len(head) + len(ours))]
+    for name, score in sorted(scores.items(), key=lambda item: -statistics.median(item[1].rates)):
+        digits = 1 if max(score.rates) < 100 else 0
+        low, rate, high = (
+            f"{pick(score.rates):,.{digits}f}" for pick in (min, statistics.median, max)
+        )
+        cells = [name, score.role, rate, f"{low} to {high}", f"{score.memory / 1e6:,.0f}"]
+        rows.append([*cells, f"{score.first_batch:.2f}", *(ratio(o, score) for o in ours.values())])
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"{workload.name}: {workload.title} ({CORES} cores)\n\n{table}\n"

@@ -1,0 +1,41 @@
+//! Any bytes give an error or members that lie inside the archive, however the reads are cut.
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use stoker_core::tar::{Error, Scanner};
+
+type Found = Vec<(u32, u16, u32, u32)>;
+
+fn scan(archive: &[u8], stingy: bool) -> Result<Found, Error> {
+    let mut scanner = Scanner::new(archive.len() as u64);
+    let mut chunk = if stingy { &[][..] } else { archive };
+    while let Some((offset, least)) = scanner.feed(chunk)? {
+        chunk = &archive[offset as usize..][..least as usize];
+    }
+    let samples = scanner.finish(true)?;
+    let found = samples.members.iter().map(|member| {
+        assert!(member.block as usize * 512 + member.size as usize <= archive.len());
+        assert!((member.sample as usize) < samples.key_lengths.len());
+        assert!((member.field as usize) < samples.fields.len());
+        (member.sample, member.field, member.block, member.size)
+    });
+    Ok(found.collect())
+}
+
+/// Gives every block that asks for it a right checksum, which mutation alone would rarely find.
+fn seal(archive: &mut [u8]) {
+    for block in archive
+        .chunks_exact_mut(512)
+        .filter(|block| block[155] == b' ')
+    {
+        block[148..156].fill(b' ');
+        let sum: u32 = block.iter().map(|&byte| u32::from(byte)).sum();
+        block[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
+    }
+}
+
+fuzz_target!(|data: &[u8]| {
+    let mut archive = data.to_vec();
+    seal(&mut archive);
+    assert_eq!(scan(&archive, false), scan(&archive, true));
+});

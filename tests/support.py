@@ -1,0 +1,99 @@
+"""Fixtures that tests write for themselves, and ways to compare what a loader gives."""
+
+import io
+import subprocess
+import sys
+import tarfile
+import textwrap
+
+import numpy as np
+import PIL.Image
+
+import stoker
+from stoker.extend import Source
+from stoker.order.lanes import Blocks
+
+
+def write_tar(path, members, format=tarfile.PAX_FORMAT, mode="w"):
+    """`members` is a dict, or pairs, of name and bytes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode, format=format) as tar:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def picture(seed=0, size=(48, 32), format="JPEG", **options):
+    """A smooth random picture, `size` being (width, height), as the bytes of a file."""
+    coarse = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    file = io.BytesIO()
+    PIL.Image.fromarray(coarse).resize(size).save(file, format, **options)
+    return file.getvalue()
+
+
+def write_shards(folder, count=24, shards=2, bad=()):
+    """Shards train-000.tar and on, of `jpg` and `cls`. The class is the row; `bad` rows are cut."""
+    for shard, rows in enumerate(np.array_split(np.arange(count), shards)):
+        members = {}
+        for row in rows.tolist():
+            image = picture(row, (48 + row % 7, 32 + row % 5))
+            members[f"{row:05}.jpg"] = image[:-200] if row in bad else image
+            members[f"{row:05}.cls"] = b"%d" % row
+        write_tar(folder / f"train-{shard:03}.tar", members)
+    return str(folder / "train-*.tar")
+
+
+class Numbers(Source):
+    """Row i is {"x": i}. Rows in `bad` are rejected; `block` makes it a source with blocks."""
+
+    def __init__(self, count, bad=(), block=None):
+        self.count, self.bad, self.block = count, list(bad), block
+        self.features = {"x": stoker.Value("int64")}
+
+    def __len__(self):
+        return self.count
+
+    def read(self, rows, fields, reading):
+        for index in np.flatnonzero(np.isin(rows, self.bad)).tolist():
+            reading.reject(index, "it is bad", "x")
+        return {name: rows.copy() for name in fields}
+
+    def blocks(self, fields):
+        if self.block is None:
+            return None
+        starts = np.append(np.arange(0, self.count, self.block), self.count)
+        return Blocks(starts, 1 << 26, len(starts) << 30)
+
+
+def numbers(count, **options):
+    return stoker.open(Numbers(count, **options))
+
+
+def ranks(data, batch_size, world_size, **options):
+    return [
+        stoker.Loader(data, batch_size, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+
+
+def plain(value):
+    """A batch or a row as nested Python values with their dtypes, to compare with `==`."""
+    if isinstance(value, stoker.Batch):
+        return plain(dict(value)), value.ids.tolist(), value.valid.tolist()
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "dtype"):
+        return str(value.dtype), tuple(value.shape), value.tolist()
+    return value
+
+
+def run_python(code, *arguments, **options):
+    """What a script prints. It must exit cleanly."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
