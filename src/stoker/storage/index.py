@@ -9,7 +9,6 @@ An index that is missing, stale, cut or of another version is built again from t
 from __future__ import annotations
 
 import json
-import mmap
 import shutil
 import struct
 import tempfile
@@ -24,6 +23,7 @@ from numpy.typing import NDArray
 
 from stoker.storage.cache import cache_root, locked, replacing
 from stoker.storage.files import Files, digest
+from stoker.storage.mapped import map_file
 
 _MAGIC = b"STOKERI\x01"
 _TRAILER = struct.Struct("<QI8s")
@@ -66,10 +66,9 @@ class Index:
 
     def __init__(self, path: Path, recipe: tuple[Any, ...]) -> None:
         self.path, self._recipe = path, recipe
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = map_file(path)
         size, checksum, magic = _TRAILER.unpack(data[-_TRAILER.size :])
-        text = data[-_TRAILER.size - size : -_TRAILER.size] if magic == _MAGIC else b""
+        text = bytes(data[-_TRAILER.size - size : -_TRAILER.size]) if magic == _MAGIC else b""
         if zlib.crc32(text) != checksum:
             raise ValueError("damaged footer")
         self.footer: dict[str, Any] = json.loads(text)

@@ -1,0 +1,28 @@
+"""Memory maps that hold no file descriptor, so that a blend may have thousands of indexes.
+
+`mmap.mmap` keeps one open for each map until Python 3.13 and its `trackfd=False`.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
+
+
+def map_file(path: Path) -> memoryview:
+    """A file's bytes, read-only. The map ends when nothing refers to them any more."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), str(path))
+    data = (ctypes.c_ubyte * size).from_address(address)
+    # Not at exit, when other threads may still be reading.
+    weakref.finalize(data, _libc.munmap, address, size).atexit = False
+    return memoryview(data).cast("B").toreadonly()
