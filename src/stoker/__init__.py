@@ -4,6 +4,7 @@ The names listed here, `stoker.extend` and `stoker.compat` are the public API. E
 is private and may change.
 """
 
+from stoker.dataset.blending import blend
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.opening import open
 from stoker.errors import DataError, StateError, StokerError, StorageError
@@ -31,5 +32,6 @@ __all__ = [
     "Struct",
     "Text",
     "Value",
+    "blend",
     "open",
 ]

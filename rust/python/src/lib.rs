@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 mod image;
+mod mixing;
 mod order;
 mod ranges;
 mod strings;
@@ -12,6 +13,7 @@ mod tar;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     image::register(module)?;
+    mixing::register(module)?;
     order::register(module)?;
     ranges::register(module)?;
     strings::register(module)?;

@@ -23,7 +23,18 @@ def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
     if len(tables) > 1:
         order = np.argsort(slots, kind="stable")
         joined, slots = columns.take(joined, order), slots[order]
-    return Table(joined, features, slots, faults, {name for t in tables for name in t.encoded})
+    encoded = {name for table in tables for name in table.encoded}
+    return Table(joined, features, slots, faults, encoded, origins=_origins(parts))
+
+
+def _origins(parts: Sequence[tuple[Table, Ints]]) -> Ints | None:
+    """Where parts share a place, the last one counts."""
+    if parts[0][0].origins is None:
+        return None
+    origins = np.empty((2, max(places.max(initial=-1) for _, places in parts) + 1), np.int64)
+    for table, places in parts:
+        origins[:, places] = table.origins
+    return origins
 
 
 def _column(table: Table, name: str) -> Column:

@@ -15,7 +15,7 @@ from stoker.errors import DataError, FieldError, unknown
 from stoker.features import base as features
 from stoker.features.base import Context, Feature
 from stoker.formats.base import Source
-from stoker.order.keys import Keys, permute, salted
+from stoker.order.keys import Keys, key_of, permute, salted
 from stoker.order.lanes import Blocks, lane_rows
 from stoker.runtime import INLINE, Runtime
 
@@ -25,6 +25,13 @@ class Shuffle(NamedTuple):
 
     key: int
     lanes: int = 0
+    # What the key was made of, for a node whose order goes on from one epoch to the next.
+    seed: int = 0
+    epoch: int = 0
+
+    @classmethod
+    def of(cls, seed: int, epoch: int, lanes: int) -> Shuffle:
+        return cls(key_of("order", seed, epoch), lanes, seed, epoch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +55,8 @@ class Table:
     faults: dict[int, Exception] = field(default_factory=dict)  # By the place of a bad row.
     encoded: set[str] = field(default_factory=set)  # The fields that are not decoded yet.
     seek: Any = None
+    # From a blend: `origins[:, place]` is the source and source row at a place in the request.
+    origins: Ints | None = None
 
     def drop(self, faults: Mapping[int, Exception]) -> None:
         """Moves the rows at these indices from the columns to the faults."""
@@ -129,6 +138,11 @@ class Node(ABC):
     def batchwise(self) -> bool:
         """Whether a row's values can depend on the other rows of its request."""
         return any(child.batchwise for child in self.children)
+
+    @property
+    def blended(self) -> bool:
+        """Whether what a row holds depends on `Request.shuffle`."""
+        return False
 
     @property
     def blocks(self) -> Blocks | None:
@@ -218,6 +232,10 @@ class View(Node):
 
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
         return replace(self, child=self.child.decoding(overrides))
+
+    @property
+    def blended(self) -> bool:
+        return self.child.blended
 
     @property
     def blocks(self) -> Blocks | None:

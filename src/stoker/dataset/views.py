@@ -30,6 +30,10 @@ class Select(View):
             return replace(request, rows=rows.start + request.rows * rows.step, shuffle=None)
         return replace(request, rows=rows[request.rows], shuffle=None)
 
+    @property
+    def blended(self) -> bool:
+        return False
+
     def identity(self) -> Any:
         rows = self.rows
         if isinstance(rows, range):

@@ -13,3 +13,6 @@ class Batch(dict[str, Any]):
 
     ids: Ints
     valid: NDArray[np.bool_]  # False for filler and substitutes.
+    # From a blend: the number of each sample's dataset, and its row there.
+    sources: Ints | None = None
+    source_ids: Ints | None = None

@@ -140,6 +140,8 @@ class Loader:
             log.warning("Left out a bad sample: %s", reason)
         batch = Batch(made.values)
         batch.ids, batch.valid = made.ids, made.valid
+        if made.origins is not None:
+            batch.sources, batch.source_ids = made.origins
         self._counts["batches"] += 1
         self._counts["samples"] += len(made.ids)
         self._counts["left_out"] += len(made.left_out)

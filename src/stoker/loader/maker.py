@@ -36,9 +36,7 @@ class Task:
     @property
     def shuffle(self) -> Shuffle | None:
         order = self.order
-        return (
-            Shuffle(key_of("order", order.seed, self.epoch), order.lanes) if order.shuffle else None
-        )
+        return Shuffle.of(order.seed, self.epoch, order.lanes) if order.shuffle else None
 
 
 @dataclass
@@ -50,6 +48,7 @@ class Made:
     ids: Ints
     valid: NDArray[np.bool_]
     left_out: list[str] = field(default_factory=list)  # Why, for each bad sample.
+    origins: Ints | None = None  # Of a blend: the samples' sources, and their rows there.
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,11 @@ class Maker:
                     table.features,
                     table.slots[slice(*cut)],
                 )
+                if table.origins is not None:
+                    part.origins = table.origins[:, start:stop]
                 ids, valid = request.rows[start:stop], real[start:stop]
                 if len(part.slots) == stop - start:
-                    made.append(Made(part.batch(), part.features, ids, valid))
+                    made.append(Made(part.batch(), part.features, ids, valid, [], part.origins))
                     continue
                 part.slots = part.slots - start
                 part.faults = {s - start: f for s, f in table.faults.items() if start <= s < stop}
@@ -121,7 +122,9 @@ class Maker:
             if self.node.batchwise and self.on_error == "replace":
                 table = self.node.decoded(request)
         slots = table.slots
-        return Made(table.batch(), table.features, request.rows[slots], valid[slots], left_out)
+        ids = request.rows[slots]
+        origins = None if table.origins is None else table.origins[:, slots]
+        return Made(table.batch(), table.features, ids, valid[slots], left_out, origins)
 
     def _substitutes(
         self, request: Request, positions: Ints, wanted: Ints, fault: Exception

@@ -1,0 +1,91 @@
+//! Blends and packs.
+
+use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use stoker_core::{blend, pack};
+
+use crate::support::detached;
+
+type Ints<'py> = PyReadonlyArray1<'py, i64>;
+type NewInts<'py> = Bound<'py, PyArray1<i64>>;
+
+/// Below this many bytes, handing the GIL over costs more than writing them.
+const WORTH_DETACHING: usize = 1 << 20;
+
+#[pyfunction]
+fn blend_draws<'py>(
+    py: Python<'py>,
+    slots: PyReadonlyArray1<'py, u64>,
+    offsets: PyReadonlyArray1<'py, u64>,
+    lanes: u32,
+    key: u64,
+) -> PyResult<(NewInts<'py>, NewInts<'py>)> {
+    let (slots, offsets) = (slots.as_slice()?, offsets.as_slice()?);
+    let sound = lanes > 0 && offsets.first() == Some(&0) && offsets.is_sorted();
+    let total = offsets.last().filter(|&&total| sound && total < 1 << 63);
+    if !total.is_some_and(|total| slots.iter().all(|slot| slot < total)) {
+        return Err(PyValueError::new_err("a slot is outside its blend"));
+    }
+    let draws = blend::draws(slots, offsets, lanes.into(), key);
+    Ok((
+        PyArray1::from_iter(py, draws.iter().map(|draw| draw.0 as i64)),
+        PyArray1::from_iter(py, draws.iter().map(|draw| draw.1 as i64)),
+    ))
+}
+
+#[pyfunction]
+fn best_fit<'py>(py: Python<'py>, sizes: Ints<'py>, length: i64) -> PyResult<NewInts<'py>> {
+    let sizes = sizes.as_slice()?;
+    let packs = detached(py, || pack::best_fit(sizes, length))?;
+    let packs = packs.ok_or_else(|| PyValueError::new_err("a piece does not fit a pack"))?;
+    Ok(PyArray1::from_vec(py, packs))
+}
+
+fn write(py: Python<'_>, bytes: usize, work: impl FnOnce() -> Option<()> + Send) -> PyResult<()> {
+    let done = if bytes < WORTH_DETACHING {
+        work()
+    } else {
+        detached(py, work)?
+    };
+    done.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
+}
+
+#[pyfunction]
+fn copy_runs<'py>(
+    py: Python<'py>,
+    source: PyReadonlyArray1<'py, u8>,
+    starts: Ints<'py>,
+    sizes: Ints<'py>,
+    places: Ints<'py>,
+    mut out: PyReadwriteArray1<'py, u8>,
+) -> PyResult<()> {
+    let (source, starts, out) = (source.as_slice()?, starts.as_slice()?, out.as_slice_mut()?);
+    let (sizes, places) = (sizes.as_slice()?, places.as_slice()?);
+    write(py, out.len(), || {
+        pack::copy_runs(source, starts, sizes, places, out)
+    })
+}
+
+#[pyfunction]
+fn count_runs<'py>(
+    py: Python<'py>,
+    firsts: Ints<'py>,
+    step: i32,
+    sizes: Ints<'py>,
+    places: Ints<'py>,
+    mut out: PyReadwriteArray1<'py, i32>,
+) -> PyResult<()> {
+    let (firsts, out) = (firsts.as_slice()?, out.as_slice_mut()?);
+    let (sizes, places) = (sizes.as_slice()?, places.as_slice()?);
+    write(py, size_of_val(out), || {
+        pack::count_runs(firsts, step, sizes, places, out)
+    })
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(blend_draws, module)?)?;
+    module.add_function(wrap_pyfunction!(best_fit, module)?)?;
+    module.add_function(wrap_pyfunction!(copy_runs, module)?)?;
+    module.add_function(wrap_pyfunction!(count_runs, module)?)
+}

@@ -1,0 +1,160 @@
+"""Gives sources that differ in fields and features the same ones, so that their rows can mix."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import Column, Nullable, Ragged
+from stoker.dataset.mapping import Mapped
+from stoker.dataset.node import Node, Request, Table, View, check_fields
+from stoker.errors import OptionError
+from stoker.features import nested
+from stoker.features.base import Feature
+from stoker.features.values import Value
+from stoker.order.keys import mix
+
+_MOST_PROBES = 64
+
+
+@dataclass(frozen=True)
+class Mixed(Mapped):
+    """Values that sources decoded in different ways."""
+
+
+def unite(sources: Sequence[Mapping[str, Feature]]) -> dict[str, Feature]:
+    """Every field of any source, with a feature that can batch the decoded values of them all."""
+    names = dict.fromkeys(name for own in sources for name in own)
+    return {name: _common([own[name] for own in sources if name in own]) for name in names}
+
+
+def _common(features: Sequence[Any]) -> Feature:
+    first = features[0]
+    if all(feature == first for feature in features):
+        return first
+    if any(type(feature) is not type(first) for feature in features):
+        return Mixed(first)
+    if isinstance(first, nested.Sequence):
+        length = first.length if len({one.length for one in features}) == 1 else None
+        return replace(first, feature=_common([one.feature for one in features]), length=length)
+    if isinstance(first, Value):
+        return replace(first, dtype=_widest([one.dtype for one in features]))
+    return Mixed(first) if isinstance(first, nested.Struct) else first
+
+
+def _widest(dtypes: Sequence[str | None]) -> str | None:
+    """The type that holds every value exactly, if all are whole numbers or all are floats."""
+    kinds = {None if name is None else np.dtype(name).kind for name in dtypes}
+    for family in ({"i", "u"}, {"f"}):
+        if kinds <= family and (widest := np.result_type(*dtypes)).kind in family:
+            return widest.name
+    return None
+
+
+def _conformed(column: Column, own: Feature, common: Feature) -> Column:
+    if isinstance(column, Nullable):
+        return Nullable(_conformed(column.values, own, common), column.valid)
+    if isinstance(column, np.ndarray):
+        widen = isinstance(common, Value) and common.dtype
+        return column.astype(widen, copy=False) if widen else column
+    if isinstance(common, Mixed):
+        return own.rows(column)
+    if isinstance(common, nested.Sequence) and isinstance(own, nested.Sequence):
+        lists = Ragged.of(column)
+        return Ragged(_conformed(lists.values, own.feature, common.feature), lists.offsets)
+    return column
+
+
+def _probed(node: Node) -> Mapping[str, Feature]:
+    """The fields of a node, with those that its functions add to the first good row."""
+    for row in range(min(len(node), _MOST_PROBES) if node.maps else 0):
+        rows = np.array([row])
+        table = node.decoded(Request(rows, mix(0, rows)))
+        if len(table.slots):
+            return table.features
+    return node.features
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    own: Sequence[Mapping[str, Feature]]  # Of each source.
+
+    @classmethod
+    def of(cls, sources: Sequence[Node]) -> Schema:
+        return cls([_probed(source) for source in sources])
+
+    @cached_property
+    def features(self) -> Mapping[str, Feature]:
+        return unite(self.own)
+
+
+@dataclass(frozen=True, eq=False)
+class Member(View):
+    """One source of a blend, decoded. The fields that it lacks are null."""
+
+    schema: Schema
+    number: int
+
+    @property
+    def features(self) -> Mapping[str, Feature]:
+        return self.schema.features
+
+    def forward(self, request: Request) -> Request:
+        if request.fields is None:
+            return request
+        check_fields(request.fields, self.features)
+        own = self.schema.own[self.number]
+        return replace(request, fields=[name for name in request.fields if name in own])
+
+    def fetch(self, request: Request) -> Table:
+        table = self.child.decoded(self.forward(request))
+        # A function may add a field to some rows only, which the first row did not show.
+        features = {**self.features, **table.features, **self.features}
+        columns, count = {}, len(table.slots)
+        for name in features if request.fields is None else request.fields:
+            if name not in table.columns:
+                columns[name] = Nullable([], np.zeros(count, bool))
+            elif (own := table.features[name]) == features[name] or not count:
+                columns[name] = table.columns[name]
+            else:
+                columns[name] = _conformed(table.columns[name], own, features[name])
+        return Table(columns, {name: features[name] for name in columns}, table.slots, table.faults)
+
+
+@dataclass(frozen=True, eq=False)
+class Tag(View):
+    """Adds a field that holds the same number in every row."""
+
+    name: str
+    number: int
+    feature: Feature = Value("int64")  # noqa: RUF009
+
+    @property
+    def features(self) -> Mapping[str, Feature]:
+        return {**self.child.features, self.name: self.feature}
+
+    def forward(self, request: Request) -> Request:
+        if request.fields is None:
+            return request
+        return replace(request, fields=[name for name in request.fields if name != self.name])
+
+    def fetch(self, request: Request) -> Table:
+        table = super().fetch(request)
+        if self.name in table.columns:
+            raise OptionError(
+                f"Source {self.number} has a field {self.name!r}. Choose another source_field."
+            )
+        table.columns[self.name] = np.full(len(table.slots), self.number)
+        table.features[self.name] = self.feature
+        table.encoded.add(self.name)
+        table.keep(request.fields)
+        return table
+
+    def decoding(self, overrides: Mapping[str, Any]) -> Node:
+        others = dict(overrides)
+        feature = self.feature.override(others.pop(self.name, self.feature))
+        return replace(self, child=self.child.decoding(others), feature=feature)
