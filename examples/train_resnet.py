@@ -1,9 +1,9 @@
 """Trains a ResNet-18 on tar shards (`jpg`, `cls`) or an image folder, with exact resume.
 
-    python examples/train_resnet.py 'train-{000..146}.tar' --checkpoint resnet.pt
-    torchrun --nproc-per-node 8 examples/train_resnet.py 'train-{000..146}.tar' --checkpoint resnet.pt
+    python examples/train_resnet.py 'train-*.tar' --checkpoint resnet.pt
+    torchrun --nproc-per-node 8 examples/train_resnet.py 'train-*.tar' --checkpoint resnet.pt
 
-Stop it at any time and run it again, on any number of GPUs: it goes on from the checkpoint's sample.
+Stop it at any time and run it again, on any number of GPUs: it goes on from the checkpoint.
 """
 
 import argparse

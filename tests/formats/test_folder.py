@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+
+import stoker
+from stoker import extend
+from stoker.formats import registry
+
+from support import picture
+
+
+def write(root, *names):
+    for seed, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(picture(seed, format="PNG" if "png" in name.lower() else "JPEG"))
+    return root
+
+
+def test_a_folder_agrees_with_torchvision(tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    write(
+        tmp_path,
+        "dog/b.JPG",
+        "dog/a/deep.png",
+        "dog/c.jpeg",
+        "Zebra/1.jpg",
+        "cat/10.jpg",
+        "cat/9.PNG",
+    )
+    (tmp_path / "linked").symlink_to(tmp_path / "cat")
+    data, expected = stoker.open(tmp_path), ImageFolder(tmp_path)
+    assert list(data.features["label"].names) == expected.classes
+    for row, (image, label) in zip(data, expected, strict=True):
+        assert np.array_equal(row["image"], image) and row["label"] == label
+
+
+def test_what_is_not_a_picture_is_left_out_aloud(tmp_path, caplog):
+    write(
+        tmp_path,
+        "cat/a.jpg",
+        "cat/._a.jpg",
+        ".ipynb_checkpoints/a.jpg",
+        "README.md",
+        "cat/Thumbs.db",
+    )
+    (tmp_path / "cat" / "loop").symlink_to(tmp_path)
+    assert stoker.open(tmp_path).features["label"].names == ("cat",) and not caplog.text
+    write(tmp_path, "cat/b.heic")
+    assert len(stoker.open(tmp_path)) == 1 and "cat/b.heic" in caplog.text
+    (tmp_path / "cat" / "lost.jpg").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(stoker.StorageError, match=r"lost.jpg"):
+        stoker.open(tmp_path)
+
+
+def test_labels_for_files_patterns_and_given_classes(tmp_path):
+    write(tmp_path, "cat/a.jpg", "dog/b.jpg", "loose[1].jpg")
+    assert list(stoker.open(tmp_path / "loose[1].jpg").features) == ["image"]
+    assert list(stoker.open(tmp_path / "cat").features) == ["image"]
+    assert stoker.open(tmp_path)["label"] == [None, 0, 1]
+    assert stoker.open(tmp_path / "*/*.jpg")["label"].tolist() == [0, 1]
+    assert stoker.open(tmp_path / "*/*.jpg", classes=["dog", "emu", "cat"])["label"].tolist() == [
+        2,
+        0,
+    ]
+    with pytest.raises(ValueError, match="Did you mean 'cats'"):
+        stoker.open(tmp_path, classes=["cats", "dog"])
+
+
+def test_splits_are_never_taken_for_classes(tmp_path):
+    write(tmp_path, "train/cat/a.jpg", "train/dog/b.jpg", "val/cat/c.jpg")
+    assert stoker.open(tmp_path, split="train").features["label"].names == ("cat", "dog")
+    with pytest.raises(ValueError, match="holds the splits train, val"):
+        stoker.open(tmp_path)
+    with pytest.raises(ValueError, match="Did you mean 'train'"):
+        stoker.open(tmp_path, split="trian")
+
+
+def test_a_changed_or_empty_file_is_named(tmp_path):
+    data = stoker.open(write(tmp_path, "a.jpg", "b.jpg"))
+    (tmp_path / "b.jpg").write_bytes(b"")
+    with pytest.raises(stoker.StorageError, match=r"b.jpg has changed"):
+        data[1]
+    with pytest.raises(stoker.DataError, match=r"b.jpg, field 'image'"):
+        stoker.open(tmp_path)[1]
+
+
+def test_mistyped_formats_and_options(tmp_path):
+    write(tmp_path, "a.jpg", "b.unknown")
+    for source, options, message in [
+        (tmp_path, {"format": "image"}, "Did you mean 'images'"),
+        (tmp_path, {"image_decoder": "rgb"}, "Did you mean 'image_decode'. Valid: image_decode"),
+        (tmp_path / "b.unknown", {}, "Pass format="),
+        (3, {}, "cannot be opened"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            stoker.open(source, **options)
+    assert stoker.open(tmp_path / "b.unknown", format="images")[0]["image"].shape == (32, 48, 3)
+
+
+def test_a_format_of_the_users(tmp_path, monkeypatch):
+    class Whole(extend.Source):
+        def __init__(self, files, *, field="body"):
+            self.files, self.features = files, {field: stoker.Text()}
+
+        def __len__(self):
+            return len(self.files)
+
+        def read(self, rows, fields, reading):
+            return dict.fromkeys(fields, self.files.read_whole(rows))
+
+    monkeypatch.setattr(registry, "FORMATS", dict(registry.FORMATS))
+    extend.register_format("notes", Whole, suffixes=[".note"])
+    (tmp_path / "a.note").write_text("hello")
+    assert stoker.open(tmp_path, field="note")[:] == {"note": ["hello"]}

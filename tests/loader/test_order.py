@@ -1,0 +1,184 @@
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import stoker
+
+from support import numbers, plain, ranks, write_shards
+
+LAST = st.sampled_from(["short", "drop", "pad"])
+
+
+def noisy(count, **options):
+    return numbers(count, **options).map(lambda _, rng: {"noise": rng.random()}, random=True)
+
+
+def samples(epochs, start=0):
+    """What each rank delivered, put back into the order of the epoch's sequence."""
+    world = len(epochs)
+    flat = [
+        [
+            (int(row), *(float(batch[name][i]) for name in batch))
+            for batch in batches
+            for i, row in enumerate(batch.ids)
+            if batch.valid[i]
+        ]
+        for batches in epochs
+    ]
+    total = sum(map(len, flat))
+    return [flat[(start + position) % world][position // world] for position in range(total)]
+
+
+@settings(max_examples=120)
+@given(
+    st.integers(1, 150),
+    st.integers(1, 12),
+    st.integers(1, 6),
+    LAST,
+    st.booleans(),
+    st.integers(1, 3),
+)
+def test_each_row_once_and_equal_steps(count, size, world, last, shuffle, threads):
+    assume(last != "drop" or count >= size * world)
+    loaders = ranks(numbers(count), size, world, shuffle=shuffle, last=last, threads=threads)
+    epochs = [list(loader) for loader in loaders]
+    steps = count // (size * world) if last == "drop" else -(-count // (size * world))
+    assert {len(epoch) for epoch in epochs} == {len(loader) for loader in loaders} == {steps}
+    rows = [row for row, _ in samples(epochs)]
+    assert len(rows) == len(set(rows)) == (steps * size * world if last == "drop" else count)
+    assert shuffle or rows == sorted(rows)
+    for batch in (batch for epoch in epochs for batch in epoch):
+        assert batch["x"].tolist() == batch.ids.tolist()
+        assert len(batch.ids) == size or (last == "short" and 1 <= len(batch.ids) < size)
+        assert batch.valid.all() or last == "pad" or len(batch.ids) == 1
+
+
+@settings(max_examples=120)
+@given(
+    st.integers(1, 90),
+    st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 3)),
+    st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 3)),
+    st.sampled_from(["short", "pad"]),
+    st.sampled_from([None, 7]),
+    st.sampled_from([numbers, noisy]),
+    st.data(),
+)
+def test_resume_on_any_world_size_gives_the_same_values(count, old, new, last, block, make, draw):
+    data = make(count, block=block)
+    first = ranks(data, *old[:2], threads=old[2], shuffle=True, seed=3, last=last)
+    whole = stoker.Loader(data, 1000, shuffle=True, seed=3, lanes=first[0].state_dict()["lanes"])
+    expected = samples([list(whole)])
+    stop = draw.draw(st.integers(0, len(first[0]) - 1))
+    before = samples([list(islice(loader, stop)) for loader in first])
+    states = [json.dumps(loader.state_dict()) for loader in first]
+    assert len(set(states)) == 1
+    second = ranks(data, *new[:2], threads=new[2], seed=99, last=last)
+    for loader in second:
+        loader.load_state_dict(json.loads(states[0]))
+    rest = [list(loader) for loader in second]
+    assert len({len(epoch) for epoch in rest}) == 1
+    assert before + samples(rest, len(before)) == expected
+    assert samples([list(loader) for loader in second]) == samples([list(whole)])
+
+
+@pytest.fixture(scope="module")
+def crops(tmp_path_factory):
+    data = stoker.open(write_shards(tmp_path_factory.mktemp("shards"), count=32))
+    return data.decode(jpg=stoker.Image(size=12, crop="random", flip=0.5))
+
+
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 4), st.integers(0, 3))
+def test_pixels_depend_on_neither_batch_ranks_nor_threads(crops, size, world, threads, prefetch):
+    def pixels(loaders):
+        batches = [batch for loader in loaders for batch in loader]
+        return {
+            row: image.tobytes()
+            for batch in batches
+            for row, image in zip(batch.ids[batch.valid], batch["jpg"][batch.valid], strict=True)
+        }
+
+    options = {"shuffle": True, "threads": threads, "prefetch": prefetch}
+    assert pixels(ranks(crops, size, world, **options)) == pixels(ranks(crops, 32, 1, shuffle=True))
+
+
+def test_epochs_and_seeds_differ(crops):
+    loader = stoker.Loader(crops, 32)
+    (first,), (second,) = loader, loader
+    (other,) = stoker.Loader(crops, 32, seed=1)
+    assert len({batch["jpg"].tobytes() for batch in (first, second, other)}) == 3
+    orders = set()
+    for seed in range(3):
+        loader = stoker.Loader(numbers(50), 50, shuffle=True, seed=seed)
+        orders |= {batch.ids.tobytes() for _ in range(3) for batch in loader}
+    assert len(orders) == 9
+
+
+def test_each_random_operation_has_its_own_numbers():
+    data = noisy(20).map(lambda _, rng: {"more": rng.random()}, random=True)
+    (batch,) = stoker.Loader(data, 20)
+    assert len({*batch["noise"], *batch["more"]}) == 40
+
+
+def test_one_tar_feeds_four_ranks_eight_different_samples_each(tmp_path):
+    data = stoker.open(write_shards(tmp_path, count=32, shards=1)).select_columns("cls")
+    shares = [np.concatenate([b["cls"] for b in one]) for one in ranks(data, 4, 4, shuffle=True)]
+    assert [len(share) for share in shares] == [8] * 4
+    assert sorted(np.concatenate(shares)) == list(range(32))
+
+
+def test_state_after_three_of_twelve_gives_the_other_nine():
+    whole, first, second = (stoker.Loader(numbers(12), 1, shuffle=True) for _ in range(3))
+    list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert plain(list(second)) == plain(list(whole)[3:])
+
+
+@pytest.mark.parametrize("last", ["short", "drop", "pad"])
+def test_state_after_the_last_batch_starts_a_whole_epoch(last):
+    loader = stoker.Loader(numbers(10), 3, shuffle=True, last=last)
+    inside = [loader.state_dict() for _ in loader][-1]
+    assert inside == loader.state_dict()
+    resumed = stoker.Loader(numbers(10), 3, last=last)
+    resumed.load_state_dict(inside)
+    following = list(resumed)
+    assert len(following) == len(loader) and plain(following) == plain(list(loader))
+
+
+def test_a_rest_too_small_for_the_new_world_is_dropped():
+    old = stoker.Loader(numbers(10), 2, last="drop")
+    list(islice(old, 4))
+    new = stoker.Loader(numbers(10), 2, last="drop", rank=0, world_size=2)
+    new.load_state_dict(old.state_dict())
+    assert new.epoch == 1 and len(list(new)) == 2
+
+
+def test_break_and_set_epoch():
+    loader, whole = (stoker.Loader(numbers(12), 2, shuffle=True) for _ in range(2))
+    epochs = [plain(list(whole)) for _ in range(4)]
+    assert plain(next(iter(loader))) == epochs[0][0]
+    loader.set_epoch(0)
+    assert plain(list(loader)) == epochs[0][1:]
+    next(iter(loader))
+    loader.set_epoch(3)
+    assert plain(list(loader)) == epochs[3]
+
+
+def test_a_state_loaded_inside_a_loop_takes_effect_at_once():
+    loader = stoker.Loader(numbers(6), 1)
+    batches = iter(loader)
+    next(batches)
+    state = loader.state_dict()
+    next(batches), next(batches)
+    loader.load_state_dict(state)
+    assert [int(batch.ids[0]) for batch in batches] == [1, 2, 3, 4, 5]
+
+
+def test_resuming_reads_nothing_before_the_position():
+    """Replaying 10^15 rows would never end."""
+    loader = stoker.Loader(numbers(10**15), 4, shuffle=True)
+    loader.load_state_dict(loader.state_dict() | {"position": 10**15 - 4})
+    assert [len(batch.ids) for batch in loader] == [4]

@@ -1,0 +1,68 @@
+import os
+import shutil
+
+import pytest
+
+import stoker
+
+from support import numbers, write_shards, write_tar
+
+
+def load(state, data):
+    loader = stoker.Loader(data, 2)
+    loader.load_state_dict(state)
+    return loader
+
+
+def state_of(data):
+    loader = stoker.Loader(data, 2, shuffle=True)
+    next(iter(loader))
+    return loader.state_dict()
+
+
+def test_moved_files_and_other_decoding_are_the_same_data(tmp_path):
+    state = state_of(stoker.open(write_shards(tmp_path / "a")))
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    os.utime(tmp_path / "b" / "train-000.tar", (0, 0))
+    data = stoker.open(tmp_path / "b").decode(jpg=stoker.Raw()).map(lambda _: {"y": 1})
+    assert load(state, data.select_columns("y")).state_dict() == state
+
+
+def test_other_data_is_refused(tmp_path):
+    a, b = (write_tar(tmp_path / f"{name}.tar", {f"{name}.txt": b"x"}) for name in "ab")
+    pairs = [
+        (stoker.open([a, b]), stoker.open([b, a])),
+        (numbers(10), numbers(11)),
+        (numbers(10).select([1, 2, 5]), numbers(10).select([1, 2, 6])),
+        (
+            numbers(10).filter(lambda row: row["x"] < 5),
+            numbers(10).filter(lambda row: row["x"] > 4),
+        ),
+    ]
+    for saved, other in pairs:
+        with pytest.raises(stoker.StateError, match="other data"):
+            load(state_of(saved), other)
+
+
+def test_one_selection_has_one_identity():
+    data = numbers(10)
+    spellings = range(2, 8, 2), [2, 4, 6], slice(2, 7, 2), [-8, -6, -4]
+    assert len({state_of(data.select(rows))["identity"] for rows in spellings}) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "Upgrade"),
+        ({"algorithm": 2}, "Upgrade"),
+        ({"position": -1}, "damaged"),
+        ({"position": 11}, "damaged"),
+        ({"epoch": "1"}, "damaged"),
+        ({"seed": None}, "damaged"),
+    ],
+)
+def test_bad_states_are_refused(change, message):
+    with pytest.raises(stoker.StateError, match=message):
+        load(state_of(numbers(10)) | change, numbers(10))
+    with pytest.raises(stoker.StateError, match="not a loader's state"):
+        load({}, numbers(10))

@@ -1,0 +1,66 @@
+import pickle
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import stoker
+from stoker import _native
+
+from support import write_shards, write_tar
+
+
+def indexes(cache):
+    return [path for path in (cache / "indexes").iterdir() if not path.suffix]
+
+
+def test_the_index_is_small_reused_and_never_beside_the_data(tmp_path, cache, monkeypatch):
+    members = {f"{key:06}.{field}": b"" for key in range(1000) for field in ("a", "b", "c", "d")}
+    path = write_tar(tmp_path / "x.tar", members)
+    stoker.open(path)
+    (index,) = indexes(cache)
+    assert index.stat().st_size < 1000 * (64 + 6) and list(tmp_path.iterdir()) == [path]
+    monkeypatch.delattr(_native, "scan_tar")
+    assert stoker.open(path)[999]["__key__"] == "000999"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-30], lambda b: b.replace(b'"cls"', b'"cLs"')]
+)
+def test_a_damaged_index_is_built_again(tmp_path, cache, damage):
+    stoker.open(write_shards(tmp_path))
+    (index,) = indexes(cache)
+    index.write_bytes(damage(index.read_bytes()))
+    assert stoker.open(tmp_path)["cls"].tolist() == list(range(24))
+
+
+def test_ranks_that_start_together_scan_once(tmp_path, cache):
+    code = (
+        "import sys, stoker\n"
+        "scan = stoker._native.scan_tar\n"
+        "stoker._native.scan_tar = lambda *arguments: print('scan') or scan(*arguments)\n"
+        "print('ready', flush=True); input()\n"
+        "print(len(stoker.open(sys.argv[1])))"
+    )
+    path = write_tar(tmp_path / "x.tgz", {f"{key}.txt": b"" for key in range(3000)}, mode="w:gz")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    ranks = [subprocess.Popen([sys.executable, "-c", code, path], **pipes) for _ in range(4)]
+    assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 4
+    for rank in ranks:
+        rank.stdin.write("\n")
+    assert sorted(rank.communicate()[0] for rank in ranks) == ["3000\n"] * 3 + ["scan\n3000\n"]
+
+
+def test_a_pickle_is_small_and_works_without_the_cache(tmp_path, cache):
+    path = write_tar(tmp_path / "x.tgz", {f"{key}.txt": b"" for key in range(3000)}, mode="w:gz")
+    pickled = pickle.dumps(stoker.open(path))
+    shutil.rmtree(cache)
+    assert len(pickled) < 4000 and pickle.loads(pickled)[-1] == {"__key__": "2999", "txt": ""}
+
+
+def test_a_cache_that_cannot_be_written_names_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(stoker.StorageError, match="set STOKER_CACHE"):
+        stoker.open(write_shards(tmp_path))

@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from support import write_shards
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, capture_output=True, text=True, env=env)
+
+
+def test_the_main_job(tmp_path):
+    assert "Epoch 0: 1,024 images" in run("feed_images.py", "--epochs", 1).stdout
+    assert "Epoch 2: 23 images" in run("feed_images.py", write_shards(tmp_path, bad=[1])).stdout
+    failed = run("feed_images.py", tmp_path / "absent")
+    assert failed.returncode == 1 and failed.stderr.startswith("No file matches")
+
+
+def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
+    common = [write_shards(tmp_path, bad=[5]), "--size", 32, "--batch-size", 9, "--epochs", 2]
+    for name, more in (("whole", []), ("parts", ["--stop-at", 4]), ("parts", [])):
+        done = run("train_resnet.py", *common, "--checkpoint", tmp_path / f"{name}.pt", *more)
+        assert done.returncode == 0, done.stderr
+    whole, parts = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "parts"))
+    assert whole["step"] == parts["step"] == 6
+    torch.testing.assert_close(whole["model"], parts["model"], rtol=0, atol=0)
