@@ -97,6 +97,8 @@ class _ThreadRun:
 
 _EXECUTORS = {
     "threads": "stoker.loader.executors:Threads",
+    "processes": "stoker.loader.processes:Processes",
+    "ray": "stoker.loader.ray:Ray",
 }
 
 

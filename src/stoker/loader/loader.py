@@ -15,10 +15,11 @@ from stoker.dataset.dataset import Dataset
 from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.loader import state as states
 from stoker.loader.batch import Batch
+from stoker.loader.cores import default_threads
 from stoker.loader.executors import executor_class
 from stoker.loader.feed import Feed
 from stoker.loader.maker import Made, Maker, OnError
-from stoker.loader.ranks import default_threads, find_rank
+from stoker.loader.ranks import Seat
 from stoker.loader.state import Cursor, Order
 from stoker.loader.stats import Clock
 from stoker.loader.steps import Last, Steps
@@ -47,6 +48,7 @@ class Loader:
         lanes: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        process_group: Any = None,
         threads: int | None = None,
         prefetch: int = 2,
         device: Any = None,
@@ -56,34 +58,62 @@ class Loader:
             raise OptionError(f"Pass a dataset from stoker.open, not a {type(data).__name__}.")
         check_choice("last", last, get_args(Last))
         check_choice("on_error", on_error, get_args(OnError))
-        rank, world_size = find_rank(rank, world_size)
-        steps = Steps(len(data), check_count("batch_size", batch_size), rank, world_size, last)
-        if not steps.count():
-            raise OptionError(
-                f'last="drop" leaves no step: one takes {steps.stride:,} rows, of {len(data):,}.'
-                if len(data)
-                else "The dataset has no rows."
-            )
-        if lanes is None:
-            lanes = choose_lanes(data._node.blocks_in_use(), world_size) if shuffle else 0
-        order = Order(operator.index(seed), bool(shuffle), check_count("lanes", lanes, 0))
-        formatter = _on_device(data._formatter, device)
+        self._seat = Seat.of(rank, world_size, process_group).refreshed()
+        self._free_lanes = lanes is None and bool(shuffle)
+        order = Order(operator.index(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
+        self._formatter = _on_device(data._formatter, device)
         self._cursor = Cursor(order)
-        self._steps = steps
-        self._maker = Maker(data._node, steps, on_error, formatter.channels_first)
+        steps = Steps(len(data), check_count("batch_size", batch_size), *self._seat.place, last)
+        self._maker = Maker(data._node, steps, on_error, self._formatter.channels_first)
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
-        self._workers = default_threads() if threads is None else check_count("threads", threads)
+        self._threads = None if threads is None else check_count("threads", threads)
+        self._executor_class = executor_class(executor)
         self._clock = Clock()
-        self._executor = executor_class(executor)(
-            self._maker, partial(_finish, formatter), self._workers, self._clock
-        )
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._bad: set[str] = set()
         self._counts = {"batches": 0, "samples": 0, "left_out": 0, "wait_seconds": 0.0}
+        self._equip(steps)
+
+    def _equip(self, steps: Steps) -> None:
+        """Sets up all that depends on the rank and the world size."""
+        if not steps.count():
+            raise OptionError(
+                f'last="drop" leaves no step: one takes {steps.stride:,} rows, of {steps.rows:,}.'
+                if steps.rows
+                else "The dataset has no rows."
+            )
+        self._steps, self._maker = steps, replace(self._maker, steps=steps)
+        if self._free_lanes and not self._counts["batches"]:
+            lanes = choose_lanes(self._maker.node.blocks_in_use(), steps.world_size)
+            self._cursor = replace(self._cursor, order=replace(self._cursor.order, lanes=lanes))
+        self._cursor = self._settled(self._cursor)
+        self._workers = self._threads or default_threads()
+        self._executor = self._executor_class(
+            self._maker, partial(_finish, self._formatter), self._workers, self._clock
+        )
+
+    def _follow_job(self) -> None:
+        """Takes up the rank in a job that has formed since the loader was made."""
+        self._seat = self._seat.refreshed()
+        steps = replace(self._steps, **self._seat.place._asdict())
+        if steps != self._steps:
+            self.close()
+            self._equip(steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on from the same position, with no work under way."""
+        self._follow_job()
+        return {**vars(self), "_clock": None, "_executor": None, "_feeds": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _clock=Clock(), _feeds=weakref.WeakSet())
+        self._counts = dict(self._counts)
+        self._equip(self._steps)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
+        self._follow_job()
         return self._steps.count()
 
     @property
@@ -97,6 +127,7 @@ class Loader:
             self._cursor = Cursor(self._cursor.order, int(epoch))
 
     def __iter__(self) -> Iterator[Batch]:
+        self._follow_job()
         feed, expected = None, None
         try:
             while True:
@@ -153,11 +184,14 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """What was delivered so far, as small JSON. It is the same on every rank."""
+        self._follow_job()
         return states.save(self._cursor, self._steps.rows, self._identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Its seed, shuffle and lanes win."""
+        self._follow_job()
         self._cursor = self._settled(states.load(state, self._steps.rows, self._identity))
+        self._free_lanes = False
 
     def stats(self) -> dict[str, Any]:
         return {**self._counts, "stage_seconds": dict(self._clock.seconds)}

@@ -1,46 +1,136 @@
-"""Who this process is in a distributed job, and how many cores it has."""
+"""Who this process is in a distributed job."""
+
+from __future__ import annotations
 
 import os
 import sys
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from stoker.errors import OptionError, check_count
 
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+# SLURM numbers its batch, extern and interactive steps from here.
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 
 
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if world_size == 1 and rank is None:
-        rank = 0
-    if rank is None or world_size is None:
-        found = _detect()
-        if found is None and (rank or world_size is not None):
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def data_worker() -> Place | None:
+    """This process among the workers of a torch `DataLoader`."""
+    data = sys.modules.get("torch.utils.data")
+    worker = data and data.get_worker_info()
+    return Place(worker.id, worker.num_workers) if worker else None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What the caller said of a loader's rank, and the job that was last seen.
+
+    A loader is often made before its job has a process group, so it keeps asking.
+    """
+
+    rank: int | None
+    world_size: int | None
+    job: Place | None = None
+    made_in_worker: bool = field(default_factory=lambda: data_worker() is not None)
+
+    @classmethod
+    def of(cls, rank: int | None, world_size: int | None, process_group: Any) -> Seat:
+        if process_group is not None:
+            if rank is not None or world_size is not None:
+                raise OptionError("Pass process_group, or rank and world_size, but not both.")
+            return cls(*_place_in(process_group), made_in_worker=False)
+        return cls(0 if world_size == 1 and rank is None else rank, world_size)
+
+    def refreshed(self) -> Seat:
+        if self.rank is not None and self.world_size is not None:
+            return self
+        # A spawned worker has no process group, and knows less than the process that it serves.
+        if self.job and data_worker():
+            return self
+        return replace(self, job=find_job() or self.job)
+
+    @property
+    def place(self) -> Place:
+        rank, world_size = self.rank, self.world_size
+        spelled_out = rank is not None and world_size is not None
+        if not spelled_out and self.job is None and (rank or world_size is not None):
             raise OptionError("No distributed job was found, so pass both rank and world_size.")
-        found = found or (0, 1)
-        rank = found[0] if rank is None else rank
-        world_size = found[1] if world_size is None else world_size
-    rank, world_size = check_count("rank", rank, 0), check_count("world_size", world_size)
-    if rank >= world_size:
-        raise OptionError(f"rank must be below world_size={world_size}, not {rank}.")
-    return rank, world_size
+        job = self.job or Place(0, 1)
+        rank = check_count("rank", job.rank if rank is None else rank, 0)
+        world_size = check_count("world_size", job.world_size if world_size is None else world_size)
+        if rank >= world_size:
+            raise OptionError(f"rank must be below world_size={world_size}, not {rank}.")
+        worker = data_worker()
+        if worker is None or (spelled_out and self.made_in_worker):
+            return Place(rank, world_size)
+        # Every worker has a copy of the loader, and they would all give the same batches.
+        return Place(rank + worker.rank * world_size, world_size * worker.world_size)
 
 
-def _detect() -> tuple[int, int] | None:
+def _place_in(group: Any) -> Place:
+    if hasattr(group, "get_group") and group.ndim == 1:
+        group = group.get_group()
+    if not (hasattr(group, "rank") and hasattr(group, "size")):
+        raise OptionError(
+            "process_group must be a torch process group or a one-dimensional device mesh that "
+            f"holds this process and the others that need different data, not {group!r}."
+        )
+    return Place(group.rank(), group.size())
+
+
+def find_job() -> Place | None:
+    """This process among all those of its job. It starts no framework and talks to no one."""
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
-        return torch.get_rank(), torch.get_world_size()
+        return Place(torch.get_rank(), torch.get_world_size())
     jax = sys.modules.get("jax")
     if jax and jax.distributed.is_initialized():
-        return jax.process_index(), jax.process_count()
-    for rank, size in _LAUNCHERS:
-        if rank in os.environ and size in os.environ:
-            return int(os.environ[rank]), int(os.environ[size])
-    return None
+        return Place(jax.process_index(), jax.process_count())
+    # The launcher nearest to the process comes first: torchrun may itself run under srun.
+    return (
+        _launched("RANK", "WORLD_SIZE")
+        or _by_lightning()
+        or _launched("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+        or _launched("PMI_RANK", "PMI_SIZE")
+        or _by_srun()
+    )
 
 
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def variable(name: str) -> int | None:
+    """The number in one of a launcher's variables."""
+    text = os.environ.get(name, "")
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise OptionError(f"The variable {name} must be a whole number, not {text!r}.") from None
+
+
+def _launched(rank_name: str, size_name: str) -> Place | None:
+    if size_name not in os.environ:
+        return None
+    rank, size = variable(rank_name), variable(size_name)
+    return None if rank is None or rank < 0 or not size else Place(rank, size)
+
+
+def _by_lightning() -> Place | None:
+    """Lightning's own launcher sets no RANK, so only its first machine can tell by variables."""
+    place = _launched("LOCAL_RANK", "WORLD_SIZE")
+    node = place and variable("NODE_RANK")
+    if node and data_worker():
+        raise OptionError(
+            "This DataLoader worker cannot tell its rank. Make the loader outside it."
+        )
+    return place if node == 0 else None
+
+
+def _by_srun() -> Place | None:
+    """A batch script or an interactive shell has an allocation's variables, but is one process."""
+    if "SLURM_PTY_PORT" in os.environ or "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return None
+    if not 0 <= (variable("SLURM_STEP_ID") or 0) < _SLURM_SPECIAL_STEPS:
+        return None
+    return _launched("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")

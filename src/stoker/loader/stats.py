@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import get_args
 
@@ -29,6 +29,11 @@ class Clock:
             yield
         finally:
             self._switch(outer)
+
+    def add(self, seconds: Mapping[Stage, float]) -> None:
+        """Counts what a clock in another process measured."""
+        for stage, spent in seconds.items():
+            self.seconds[stage] += spent
 
     def _switch(self, stage: Stage | None) -> Stage | None:
         now, old = time.perf_counter(), self.stage
