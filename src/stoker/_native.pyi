@@ -1,6 +1,6 @@
 """The Rust kernels. Each section is one file under rust/python/src."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,19 @@ def read_ranges(
 def resize_pixels(
     pictures: list[Bytes], plan: NDArray[np.float64], output: object, out: Bytes
 ) -> None: ...
+def jpeg_headers(files: Blobs, orient: bool) -> Ints: ...
+def decode_jpegs(
+    files: Blobs,
+    plan: NDArray[np.float64],
+    jobs: Bytes,
+    options: object,
+    indexes: Sequence[object],
+    output: object,
+    out: Bytes,
+) -> tuple[int, int]: ...
+def seek_records(
+    files: Blobs,
+) -> tuple[NDArray[np.uint64], NDArray[np.uint64], NDArray[np.uint64]]: ...
 def force_portable(portable: bool) -> None: ...
 
 # strings

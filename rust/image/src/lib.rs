@@ -3,6 +3,7 @@
 //! A [`View`] says which part of a picture is wanted and at what size, a [`Rows`] source supplies
 //! that part's pixels on demand, and a [`Resizer`] writes the result into a [`Target`].
 
+pub mod jpeg;
 mod resize;
 mod simd;
 mod target;

@@ -14,6 +14,7 @@ from stoker.columns import Ints
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Request, Table, check_fields
 from stoker.dataset.scan import scan
+from stoker.dataset.seek import build_seek_indexes
 from stoker.dataset.views import Keep, Rename, Select, as_range
 from stoker.errors import OptionError
 from stoker.features.base import Feature
@@ -141,6 +142,15 @@ class Dataset:
         With `random=True` the call is `fn(sample, rng)`, with a NumPy generator of its own.
         """
         return self._with(Map(self._node, fn, batched, random, self._formatter))
+
+    def build_index(self, *, jpeg: bool = True) -> Dataset:
+        """Adds the JPEG seek index to the cache, in one pass, and returns this dataset.
+
+        It makes crops quicker to decode, changes no pixel, and later opens use it unasked.
+        """
+        if jpeg:
+            build_seek_indexes(self._node)
+        return self
 
     def with_format(self, type: str | None = "numpy", **tensor_kwargs: Any) -> Dataset:
         """Gives arrays as "numpy", "torch" or "jax"."""

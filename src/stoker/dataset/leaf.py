@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.dataset.node import Node, Reach, Request, Table, bad_sample
+from stoker.dataset.seek import Seek
 from stoker.errors import StorageError
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
@@ -21,10 +22,11 @@ from stoker.order.lanes import Blocks
 class Leaf(Node):
     source: Source
     chosen: Mapping[str, Feature]
+    seek: Seek
 
     @classmethod
     def of(cls, source: Source) -> Leaf:
-        return cls(source, source.features)
+        return cls(source, source.features, Seek(source))
 
     def __len__(self) -> int:
         return len(self.source)
@@ -50,7 +52,9 @@ class Leaf(Node):
             except StorageError as error:
                 raise self._with_record(error, request) from error.__cause__
         features = {name: self.chosen[name] for name in fields}
-        table = Table(columns, features, np.arange(len(rows)), encoded=set(fields))
+        table = Table(
+            columns, features, np.arange(len(rows)), encoded=set(fields), seek=(self.seek,)
+        )
         table.drop(faults)
         return table
 

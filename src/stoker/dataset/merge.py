@@ -24,7 +24,8 @@ def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
         order = np.argsort(slots, kind="stable")
         joined, slots = columns.take(joined, order), slots[order]
     encoded = {name for table in tables for name in table.encoded}
-    return Table(joined, features, slots, faults, encoded, origins=_origins(parts))
+    seek = tuple(dict.fromkeys(seek for table in tables for seek in table.seek))
+    return Table(joined, features, slots, faults, encoded, seek, _origins(parts))
 
 
 def _origins(parts: Sequence[tuple[Table, Ints]]) -> Ints | None:

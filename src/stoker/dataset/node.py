@@ -54,7 +54,7 @@ class Table:
     slots: Ints  # The place in the request of each row here, rising.
     faults: dict[int, Exception] = field(default_factory=dict)  # By the place of a bad row.
     encoded: set[str] = field(default_factory=set)  # The fields that are not decoded yet.
-    seek: Any = None
+    seek: tuple[Any, ...] = ()  # See `Context.seek`.
     # From a blend: `origins[:, place]` is the source and source row at a place in the request.
     origins: Ints | None = None
 

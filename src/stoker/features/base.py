@@ -33,8 +33,8 @@ class Context:
     keys: Callable[[], Keys]
     channels_first: bool = False
     runtime: Runtime = INLINE
-    # The JPEG seek index of the source that the column came from, if one was built.
-    seek: Any = None
+    # For each source that the column came from, what returns its JPEG seek index or None.
+    seek: tuple[Callable[[], Any], ...] = ()
 
     def field(self, name: str) -> Context:
         """The context of a named part of each value."""

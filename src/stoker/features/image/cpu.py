@@ -1,57 +1,148 @@
-"""Decoding on the CPU."""
+"""Decoding on the CPU: baseline JPEG in native code, and every other picture with Pillow."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.columns import Blobs, Column
-from stoker.errors import DataError
+from stoker import _native
+from stoker.columns import Blobs, Column, Ints, offsets_of, take
 from stoker.features.base import Context, blames_data
+from stoker.features.image import pixels, seek
 from stoker.features.image.geometry import Plan
 from stoker.order.keys import Keys
 
 if TYPE_CHECKING:
     from stoker.features.image.feature import Image
+    from stoker.features.image.pillow import Picture
+
+# A file's status, numbered as `Refusal` is in the native code. Zero is for one that it decodes.
+_FOR_PILLOW, _MISFIT = 1, 255
+_REFUSALS = {
+    2: "the JPEG is truncated: it has no end marker",
+    3: "the JPEG is truncated or damaged: its data ends before its last row",
+}
+# This many bytes take a few milliseconds to decode, which dwarfs the Python around a call.
+_PIECE_BYTES = 1 << 20
+# Pillow's pictures are planned together until they take this much memory.
+_GROUP_BYTES = 4 << 20
+
+
+class Headers(NamedTuple):
+    """What the headers of baseline JPEGs say. Other files have size (1, 1) and no channels."""
+
+    native: NDArray[np.bool_]
+    sizes: Ints  # Upright (height, width).
+    orientation: Ints  # The EXIF orientation that is to be applied.
+    channels: Ints
+
+
+def headers(files: Blobs, image: Image) -> Headers:
+    table = _native.jpeg_headers(files, image.orient)
+    return Headers(table[:, 2] > 0, np.maximum(table[:, :2], 1), table[:, 3], table[:, 2])
 
 
 def decode(files: Blobs, image: Image, keys: Keys | None, context: Context) -> tuple[Column, Plan]:
-    from stoker.features.image import pillow
+    batch = _Batch(files, image, keys, context)
+    grain = _PIECE_BYTES * len(files) // (int(files.lengths.sum()) + 1)
+    context.runtime.spread(len(files), batch.work, min(max(grain, 1), 32))
+    for row in sorted(batch.reasons):
+        context.reject(row, batch.reasons[row])
+    return batch.images, batch.plan
 
-    geometry, first = image.geometry, context.channels_first
-    plan = Plan(np.zeros((len(files), 11)))
-    out: Any = [None] * len(files)
-    if geometry.size and image.channels:
-        output = image.output(first)
-        shape = output.shape(*geometry.size, image.channels)
-        out = context.runtime.empty((len(files), *shape), output.dtype)
-    reasons = {}
 
-    def read(row: int) -> None:
-        deep = image.dtype != "uint8"
-        picture = pillow.read(files[row], image.mode, deep, image.orient, image.max_pixels)
-        size = np.array([picture.array.shape[:2]])
-        for reason in geometry.misfits(size, image.max_pixels).values():
-            raise DataError(reason)
-        own = geometry.plan(size, None if keys is None else keys[row : row + 1])
-        plan.table[row] = own.table[0]
-        output = image.output(first, picture.array.dtype.name)
-        if isinstance(out, list):
-            height, width = own.sizes[0].tolist()
-            out[row] = np.empty(output.shape(height, width, picture.array.shape[2]), output.dtype)
-        picture.write(own, output, out[row])
+class _Batch:
+    """One call of `decode`. Threads share it, each working on rows of its own."""
 
-    def work(start: int, stop: int) -> None:
-        for row in range(start, stop):
+    def __init__(self, files: Blobs, image: Image, keys: Keys | None, context: Context) -> None:
+        self.files, self.image, self.keys = files, image, keys
+        self.output = image.output(context.channels_first)
+        self.indexes = [index for find in context.seek if (index := find())]
+        native, sizes, _, stored = headers(files, image)
+        native &= image.decoder != "pillow"
+        misfits = image.geometry.misfits(sizes, image.max_pixels)
+        self.reasons = {row: reason for row, reason in misfits.items() if native[row]}
+        self.plan = image.geometry.plan(sizes, keys)
+        # For each file, the channels that it has room for in `memory`, and its status.
+        self.jobs = np.zeros((len(files), 2), np.uint8)
+        self.jobs[~native, 1] = _FOR_PILLOW
+        self.jobs[list(self.reasons), 1] = _MISFIT
+        self.jobs[:, 0] = image.channels or stored
+        if not (image.size and image.channels):
+            self.jobs[self.jobs[:, 1] != 0, 0] = 0
+        self.images = self._allocate(context)
+
+    def _allocate(self, context: Context) -> Any:
+        """One array if the pictures agree in shape, else a list of views into one buffer."""
+        shapes = np.column_stack([self.plan.sizes, self.jobs[:, 0]])
+        self.offsets = offsets_of(shapes.prod(axis=1))
+        empty, output = context.runtime.empty, self.output
+        if len(shapes) and shapes[0, 2] and (shapes == shapes[0]).all():
+            images = empty((len(shapes), *output.shape(*shapes[0].tolist())), output.dtype)
+            self.memory = images.reshape(-1)
+            return images
+        self.memory = np.empty(self.offsets[-1], output.dtype)
+        parts = zip(np.split(self.memory, self.offsets[1:-1]), shapes.tolist(), strict=False)
+        return [part.reshape(output.shape(*shape)) for part, shape in parts]
+
+    def work(self, start: int, stop: int) -> None:
+        rows = slice(start, stop)
+        jobs = self.jobs[rows]
+        out = pixels.raw(self.memory[self.offsets[start] : self.offsets[stop]])
+        files, plan = take(self.files, rows), self.plan.table[rows]
+        _, damaged = _native.decode_jpegs(
+            files, plan, jobs, self.image, self.indexes, self.output, out
+        )
+        if damaged:
+            seek.report_damage(self.indexes)
+        if jobs[:, 1].any():
+            statuses = list(enumerate(jobs[:, 1].tolist(), start))
+            self.reasons.update({row: _REFUSALS[s] for row, s in statuses if s in _REFUSALS})
+            self._with_pillow(row for row, status in statuses if status == _FOR_PILLOW)
+
+    def _with_pillow(self, rows: Iterable[int]) -> None:
+        from stoker.features.image import pillow
+
+        image, held = self.image, 0
+        group: dict[int, Picture] = {}
+        for row in rows:
             try:
-                read(row)
+                group[row] = pillow.read(
+                    self.files[row],
+                    image.mode,
+                    image.dtype != "uint8",
+                    image.orient,
+                    image.max_pixels,
+                )
             except Exception as error:
                 if not blames_data(error):
                     raise
-                reasons[row] = str(error) or type(error).__name__
+                self.reasons[row] = str(error) or type(error).__name__
+                continue
+            held += group[row].array.nbytes
+            if held > _GROUP_BYTES:
+                self._write(group)
+                group, held = {}, 0
+        if group:
+            self._write(group)
 
-    context.runtime.spread(len(files), work, 4)
-    for row in sorted(reasons):
-        context.reject(row, reasons[row])
-    return out, plan
+    def _write(self, group: dict[int, Picture]) -> None:
+        rows, geometry = np.array(list(group)), self.image.geometry
+        sizes = np.array([picture.array.shape[:2] for picture in group.values()])
+        misfits = geometry.misfits(sizes, self.image.max_pixels)
+        plan = geometry.plan(sizes, None if self.keys is None else self.keys[rows])
+        self.plan.table[rows] = plan.table
+        shapes = plan.sizes.tolist()
+        for index, (row, picture) in enumerate(group.items()):
+            if index in misfits:
+                self.reasons[row] = misfits[index]
+                continue
+            output = self.image.output(self.output.channels_first, picture.array.dtype)
+            if not self.jobs[row, 0]:
+                height, width = shapes[index]
+                shape = output.shape(height, width, picture.array.shape[2])
+                self.images[row] = np.empty(shape, output.dtype)
+            picture.write(plan[index : index + 1], output, self.images[row])

@@ -94,9 +94,9 @@ class Image(Feature):
     def kind(self) -> Kind:
         return "pixels"
 
-    def output(self, channels_first: bool, stored: str = "uint8") -> Output:
+    def output(self, channels_first: bool, stored: Any = "uint8") -> Output:
         """How to write a picture whose file holds the type `stored`."""
-        return Output.of(self.dtype or stored, channels_first, self.mean, self.std)
+        return Output.of(self.dtype or str(stored), channels_first, self.mean, self.std)
 
     def decode(self, column: Column, context: Context) -> Column:
         files = _files(column)

@@ -1,0 +1,38 @@
+//! The orientation in an APP1 segment, looked for where Pillow looks.
+
+const ORIENTATION: u32 = 0x0112;
+
+pub fn orientation(segment: &[u8]) -> Option<u16> {
+    let tiff = segment.strip_prefix(b"Exif\0\0")?;
+    let big_endian = tiff.starts_with(b"MM");
+    let number = |at: usize, size: usize| {
+        let bytes = tiff.get(at..)?.get(..size)?.iter();
+        let push = |number: u32, &byte: &u8| number << 8 | u32::from(byte);
+        Some(match big_endian {
+            true => bytes.fold(0, push),
+            false => bytes.rev().fold(0, push),
+        })
+    };
+    let directory = number(4, 4)? as usize;
+    let entry = (0..number(directory, 2)? as usize)
+        .map(|index| directory + 2 + 12 * index)
+        .take_while(|entry| entry + 12 <= tiff.len())
+        .find(|&entry| number(entry, 2) == Some(ORIENTATION))?;
+    let size = match number(entry + 2, 2)? {
+        3 | 8 => 2,
+        4 | 9 => 4,
+        _ => return None,
+    };
+    number(entry + 8, size)?.try_into().ok()
+}
+
+pub fn xmp_orientation(segment: &[u8]) -> Option<u16> {
+    const NAME: &[u8] = b"tiff:Orientation";
+    let xml = segment.strip_prefix(b"http://ns.adobe.com/xap/1.0/\0")?;
+    memchr::memmem::find_iter(xml, NAME).find_map(|at| match xml[at + NAME.len()..] {
+        [b'=', b'"', digit @ b'0'..=b'9', ..] | [b'>', digit @ b'0'..=b'9', ..] => {
+            Some(u16::from(digit - b'0'))
+        }
+        _ => None,
+    })
+}

@@ -1,0 +1,221 @@
+//! Huffman codes, and the look-up tables made from them.
+//!
+//! A block is read by a state machine with no branch on what a symbol means. The state is the
+//! block's place in the MCU and the number of its coefficients that are done. Each symbol adds its
+//! `advance` to the state, and a state of 64 or more stands for the start of the next block.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Header;
+
+/// The advance of an end-of-block symbol.
+pub const END: u8 = 64;
+/// States for each block: the last coefficient can be followed by any advance.
+pub const STATES: usize = 128;
+/// A table that skips several symbols at once passes at most this many coefficients with them. It
+/// must not be used nearer to a block's end, where it could run on into the next block.
+pub const STRIDE: usize = 12;
+
+#[derive(Clone, Copy)]
+pub struct Symbol {
+    /// The bits of the code, and of the value that follows it.
+    pub length: u32,
+    pub size: u32,
+    pub advance: u8,
+}
+
+impl Symbol {
+    pub fn bits(self) -> u32 {
+        self.length + self.size
+    }
+
+    /// The coefficient, given the bits from the symbol's first on.
+    #[inline(always)]
+    pub fn value(self, bits: u64) -> i16 {
+        let bits = bits << self.length;
+        let magnitude = (bits >> 1 >> (63 - self.size)) as i32;
+        let negative = !(bits as i64 >> 63) as i32;
+        (magnitude + (negative & (1 - (1 << self.size)))) as i16
+    }
+}
+
+pub struct Code {
+    table: Vec<u8>,
+    dc: bool,
+    /// For each length, the greatest 16 bits that start with a code that long or shorter, plus one.
+    limits: [u16; 16],
+    /// For each length, what turns a code into the place of its symbol in `table`.
+    offsets: [usize; 16],
+}
+
+impl Code {
+    /// `None` for a table that libjpeg refuses too.
+    fn new(table: &[u8], dc: bool) -> Option<Self> {
+        let (mut limits, mut offsets) = ([0; 16], [0; 16]);
+        let (mut code, mut place) = (0usize, 16usize);
+        for (index, &count) in table[..16].iter().enumerate() {
+            offsets[index] = place.wrapping_sub(code);
+            (code, place) = (code + usize::from(count), place + usize::from(count));
+            limits[index] = u16::try_from(code << (15 - index)).ok()?;
+            code *= 2;
+        }
+        let sound = place <= 16 + 256 && !(dc && table[16..].iter().any(|&size| size > 15));
+        sound.then(|| Self {
+            table: table.to_vec(),
+            dc,
+            limits,
+            offsets,
+        })
+    }
+
+    /// The symbol that `bits` start with.
+    #[inline(always)]
+    pub fn read(&self, bits: u64) -> Symbol {
+        let top = (bits >> 48) as u16;
+        let shorter: u16 = self.limits.iter().map(|&at| u16::from(top >= at)).sum();
+        let Some(offset) = self.offsets.get(usize::from(shorter)) else {
+            // No code matches. libjpeg then drops 17 bits and reads a zero.
+            return self.symbol(17, 0);
+        };
+        let byte = self.table[offset.wrapping_add(usize::from(top >> (15 - shorter)))];
+        self.symbol(u32::from(shorter) + 1, byte)
+    }
+
+    #[inline(always)]
+    fn symbol(&self, length: u32, byte: u8) -> Symbol {
+        let ends = !self.dc & (byte & 15 == 0) & (byte != 0xF0);
+        Symbol {
+            length,
+            size: (byte & 15).into(),
+            advance: if ends { END } else { (byte >> 4) + 1 },
+        }
+    }
+
+    /// Gives `fill` each symbol of at most `width` code bits with its part of `table`, which is
+    /// indexed by that many bits, and that part's first index. The other entries become zero.
+    #[inline(always)]
+    pub fn tabulate<T: Zeroable + Copy>(
+        &self,
+        width: u32,
+        table: &mut [T],
+        mut fill: impl FnMut(Symbol, usize, &mut [T]),
+    ) {
+        let (mut bytes, mut at) = (self.table[16..].iter(), 0);
+        for length in 1..=width {
+            let count = usize::from(self.table[length as usize - 1]);
+            for &byte in bytes.by_ref().take(count) {
+                let part = &mut table[at..at + (1 << (width - length))];
+                fill(self.symbol(length, byte), at, part);
+                at += part.len();
+            }
+        }
+        table[at..1 << width].fill(T::zeroed());
+    }
+}
+
+/// The bits (low byte) and the advance (high byte) of one or more symbols. Zero if the symbol is
+/// too long for the table.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Skip(u16);
+
+impl Skip {
+    #[inline(always)]
+    pub fn of(symbol: Symbol, most_bits: u32) -> Self {
+        match symbol.bits() <= most_bits {
+            true => Self(symbol.bits() as u16 | u16::from(symbol.advance) << 8),
+            false => Self(0),
+        }
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> u8 {
+        self.0 as u8
+    }
+
+    #[inline(always)]
+    pub fn advance(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+}
+
+/// Fills `table`, indexed by `width` bits, with as many symbols as each index holds: one of `code`,
+/// then AC symbols. `narrower` holds the AC table of each smaller width w at `1 << w`.
+#[inline(always)]
+pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: &mut [Skip]) {
+    code.tabulate(
+        width,
+        table,
+        #[inline(always)]
+        |symbol, _, part| {
+            let first = Skip::of(symbol, most_bits);
+            if symbol.advance == END || symbol.bits() >= width {
+                return part.fill(first);
+            }
+            let left = 1 << (width - symbol.bits());
+            for part in part.chunks_exact_mut(left) {
+                for (entry, rest) in part.iter_mut().zip(&narrower[left..]) {
+                    let both = first.0 + rest.0;
+                    let fits =
+                        (both & 0xFF <= most_bits as u16) & (both >> 8 & 63 <= STRIDE as u16);
+                    *entry = if fits { Skip(both) } else { first };
+                }
+            }
+        },
+    )
+}
+
+/// The tables of `chain` for every width up to `width`, that of width w at `1 << w`.
+#[inline(always)]
+pub fn chains(code: &Code, width: u32, most_bits: u32, tables: &mut [Skip]) {
+    for width in 1..=width {
+        let (narrower, table) = tables.split_at_mut(1 << width);
+        chain(code, width, most_bits, narrower, table);
+    }
+}
+
+/// The Huffman codes of a picture.
+#[derive(Default)]
+pub struct Codes {
+    /// The distinct pairs of a DC and an AC code.
+    pub pairs: Vec<[Code; 2]>,
+    /// The pair of each block of an MCU.
+    pub of_block: Vec<usize>,
+    /// Changes whenever `pairs` does, so that tables made from them can be kept until then.
+    pub edition: u64,
+}
+
+impl Codes {
+    pub fn load(&mut self, header: &Header) -> Option<()> {
+        let mut distinct = Vec::new();
+        self.of_block.clear();
+        for component in header.blocks() {
+            let tables = header.components[component].tables;
+            let known = distinct.iter().position(|&known| known == tables);
+            self.of_block.push(known.unwrap_or(distinct.len()));
+            distinct.extend(known.is_none().then_some(tables));
+        }
+        let held = self.pairs.iter().map(|[dc, ac]| [&*dc.table, &*ac.table]);
+        if !held.eq(distinct.iter().copied()) {
+            let pair = |[dc, ac]: [&[u8]; 2]| Some([Code::new(dc, true)?, Code::new(ac, false)?]);
+            self.pairs = distinct.into_iter().map(pair).collect::<Option<_>>()?;
+            self.edition += 1;
+        }
+        Some(())
+    }
+
+    /// The code that is read in a state below 64 of some block.
+    #[inline(always)]
+    pub fn at(&self, state: usize) -> &Code {
+        &self.pairs[self.of_block[state / STATES]][usize::from(!state.is_multiple_of(STATES))]
+    }
+}
+
+/// The block and the coefficient that come next in `state`, for an MCU of `blocks` blocks.
+pub fn following(state: usize, blocks: usize) -> (usize, usize) {
+    match (state / STATES, state % STATES) {
+        (block, done @ ..64) => (block, done),
+        (block, _) if block + 1 == blocks => (0, 0),
+        (block, _) => (block + 1, 0),
+    }
+}
