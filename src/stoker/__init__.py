@@ -8,15 +8,18 @@ from stoker.dataset.blending import blend
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.opening import open
 from stoker.errors import DataError, StateError, StokerError, StorageError
+from stoker.features.audio import Audio
 from stoker.features.base import Raw
 from stoker.features.image import Image, RandomCrop
 from stoker.features.nested import Sequence, Struct
 from stoker.features.text import Text
 from stoker.features.values import ClassLabel, Value
+from stoker.features.video import Video
 from stoker.loader.batch import Batch
 from stoker.loader.loader import Loader
 
 __all__ = [
+    "Audio",
     "Batch",
     "ClassLabel",
     "DataError",
@@ -32,6 +35,7 @@ __all__ = [
     "Struct",
     "Text",
     "Value",
+    "Video",
     "blend",
     "open",
 ]

@@ -2,17 +2,23 @@
 
 from dataclasses import dataclass, field
 
+from stoker.features.audio import Audio
 from stoker.features.base import Feature, Raw
 from stoker.features.image import Image, from_spec
 from stoker.features.serialized import Gzipped, Serialized
 from stoker.features.text import Integer, Json, Text
+from stoker.features.video import Video
 
 IMAGE = (
     *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"),
     *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi"),
 )
+AUDIO = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "sph", "mka")
+VIDEO = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg")
 
 _PLAIN: dict[str, Feature] = {
+    **dict.fromkeys(AUDIO, Audio()),
+    **dict.fromkeys(VIDEO, Video()),
     **dict.fromkeys(("txt", "text", "transcript"), Text()),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), Integer()),
     **dict.fromkeys(("json", "jsn"), Json()),

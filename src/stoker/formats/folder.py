@@ -8,9 +8,11 @@ import numpy as np
 
 from stoker.columns import Column, Ints, with_nulls
 from stoker.errors import OptionError, unknown
+from stoker.features.audio import Audio
 from stoker.features.base import Feature
 from stoker.features.extensions import image_feature
 from stoker.features.values import ClassLabel
+from stoker.features.video import Video
 from stoker.formats.base import Reading, Source
 from stoker.storage.files import Files
 
@@ -19,6 +21,14 @@ def open_images(
     files: Files, *, image_decode: str | None = None, classes: Sequence[str] | None = None
 ) -> FolderSource:
     return FolderSource(files, "image", image_feature(image_decode), classes)
+
+
+def open_audio(files: Files, *, classes: Sequence[str] | None = None) -> FolderSource:
+    return FolderSource(files, "audio", Audio(), classes)
+
+
+def open_videos(files: Files, *, classes: Sequence[str] | None = None) -> FolderSource:
+    return FolderSource(files, "video", Video(), classes)
 
 
 class FolderSource(Source):

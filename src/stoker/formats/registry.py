@@ -49,6 +49,8 @@ class Format:
 FORMATS: dict[str, Format] = {
     "webdataset": Format("stoker.formats.tar:open_tar", ["tar"]),
     "images": Format("stoker.formats.folder:open_images", extensions.IMAGE),
+    "audio": Format("stoker.formats.folder:open_audio", extensions.AUDIO),
+    "videos": Format("stoker.formats.folder:open_videos", extensions.VIDEO),
 }
 
 

@@ -1,0 +1,5 @@
+"""Sound files, and the sound of videos, to arrays."""
+
+from stoker.features.audio.feature import Audio
+
+__all__ = ["Audio"]

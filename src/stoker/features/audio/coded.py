@@ -1,0 +1,272 @@
+"""Compressed tracks, through FFmpeg.
+
+Timestamps do not say exactly which sample a packet starts at: Matroska rounds them, MP3 has none,
+and MP4 may have gaps. So places come from counting samples, except in FLAC, whose frames state
+theirs. Each decoded frame is held against that count. Where it disagrees, or a codec's state
+depends on all that came before, the track is decoded from its start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stoker.columns import Ints, offsets_of
+from stoker.errors import DataError
+from stoker.features.audio.tracks import ArrayTrack, Samples, Span, Track
+from stoker.features.containers import (
+    check_bytes,
+    check_duration,
+    cut_short,
+    is_mp4,
+    main_stream,
+    open_container,
+    pyav,
+)
+
+# Decoded frames, each with the number of its first sample.
+Frames: TypeAlias = Iterator[tuple[int, Any]]
+
+# Packets to decode and discard after a jump. AAC and Vorbis overlap one packet with the next. MP3
+# may keep a frame's bits up to 511 bytes earlier. Opus halves its error with each packet.
+_WARM_UP = {"aac": 2, "vorbis": 2, "mp3float": 4, "opus": 40}
+_MP3_RESERVOIR, _MP3_HEADER = 511, 38
+_VORBIS_LENGTHS = [(1 << a) + (1 << b) for a in range(4, 12) for b in range(4, 12)]
+# Packets decoded at the start to learn the encoder's delay.
+_HEAD = 8
+_MAX_CHANNELS = 64
+
+
+class _NoJumpError(Exception):
+    """A jump does not give what a decode from the start would."""
+
+
+class Sound:
+    """A file's audio stream, ready to be decoded from its start."""
+
+    def __init__(self, container: Any, stream: Any) -> None:
+        self.container, self.stream, self.codec = container, stream, stream.codec_context
+        self.codec.options = {"err_detect": "crccheck+explode"} if self.is_flac else {}
+
+    @classmethod
+    def open(cls, data: memoryview) -> Sound | None:
+        container = open_container(data)
+        stream = main_stream(container, "audio")
+        return None if stream is None else cls(container, stream)
+
+    @property
+    def is_flac(self) -> bool:
+        return self.container.format.name == "flac"
+
+    def packets(self) -> Iterator[Any]:
+        return (packet for packet in self.container.demux(self.stream) if packet.size)
+
+    def frames(self) -> Frames:
+        position = 0
+        for packet in chain(self.packets(), [None]):
+            for frame in self.codec.decode(packet):
+                yield position, frame
+                position += frame.samples
+
+
+def open_track(
+    data: memoryview, *, whole: bool, exact: bool, max_duration: float, max_bytes: int
+) -> Track | None:
+    """The file's sound, if it has any. `whole` says that all of it is going to be read."""
+    sound = Sound.open(data)
+    if sound is None:
+        return None
+    if sound.is_flac and sound.stream.duration:
+        return FlacTrack(sound)
+    if not whole and sound.codec.name in _WARM_UP:
+        try:
+            return CountedTrack(data, sound, exact)
+        except _NoJumpError:
+            sound = _again(data)
+    return _decode_whole(sound, max_duration, max_bytes)
+
+
+class FlacTrack(Track):
+    def __init__(self, sound: Sound) -> None:
+        self._sound = sound
+        self.rate, self.channels = sound.codec.sample_rate, sound.codec.channels
+        self.length = sound.stream.duration
+
+    def read(self, spans: Sequence[Span]) -> list[Samples]:
+        return [_collect(self._frames(span[0]), [span])[0] for span in spans]
+
+    def _frames(self, position: int) -> Frames:
+        sound = self._sound
+        sound.container.seek(position, stream=sound.stream)
+        return ((frame.pts, frame) for frame in sound.container.decode(sound.stream))
+
+
+class CountedTrack(Track):
+    """MP3, AAC, Vorbis and Opus. Packet k yields the samples from `_starts[k]` on."""
+
+    def __init__(self, data: memoryview, sound: Sound, exact: bool) -> None:
+        self._data, self._sound, self._exact = data, sound, exact
+        codec, stream = sound.codec, sound.stream
+        # MP4 lists its packets, so that they need not be read to be counted.
+        self._listed = codec.name == "aac" and is_mp4(sound.container)
+        self._packets = list(islice(sound.packets(), _HEAD if self._listed else None))
+        count = len(stream.index_entries) if self._listed else len(self._packets)
+        head = [codec.decode(packet) for packet in self._packets[:_HEAD]]
+        if count <= 2 * _HEAD or len(head) < _HEAD or not (head[-2] and head[-1]):
+            raise _NoJumpError
+        first = next(chain.from_iterable(head))
+        self.rate, self.channels = first.sample_rate, first.layout.nb_channels
+        self.start = first.time or 0.0
+        lengths = self._lengths(count, head[-1][0].samples)
+        heard = [sum(frame.samples for frame in frames) for frames in head]
+        if heard[-1] != lengths[_HEAD - 1]:
+            raise _NoJumpError
+        lengths[:_HEAD] = heard
+        self._starts = offsets_of(lengths)
+        # The encoder's padding is cut from the last packets.
+        self._tail = count - _HEAD
+        ends = [at + frame.samples for at, frame in self._frames(self._tail - 1)]
+        self.length = max(ends, default=0)
+
+    def _lengths(self, count: int, usual: int) -> Ints:
+        if self._sound.codec.name in ("aac", "mp3float"):
+            return np.full(count, usual)
+        lengths = np.array([packet.duration or 0 for packet in self._packets])
+        scale = self._sound.stream.time_base * self.rate
+        if self._sound.codec.name == "opus":
+            return lengths * scale.numerator // scale.denominator
+        # Where Vorbis changes its block size, FFmpeg misstates a packet's start but not its end.
+        lengths[1:] = np.diff(lengths + [packet.pts or 0 for packet in self._packets])
+        if scale != 1 or not np.isin(lengths[_HEAD:-_HEAD], _VORBIS_LENGTHS).all():
+            raise _NoJumpError
+        return lengths
+
+    def read(self, spans: Sequence[Span]) -> list[Samples]:
+        try:
+            return [self._read(span) for span in spans]
+        except _NoJumpError:
+            return _collect(_again(self._data).frames(), spans)
+
+    def _read(self, span: Span) -> Samples:
+        first = min(int(np.searchsorted(self._starts, span[0], "right")) - 1, self._tail)
+        if first < _HEAD + _WARM_UP[self._sound.codec.name]:
+            return _collect(_again(self._data).frames(), [span])[0]
+        (samples,) = _collect(self._frames(first), [span])
+        if self._exact and self._needs_history(first, span, samples):
+            raise _NoJumpError
+        return samples
+
+    def _needs_history(self, first: int, span: Span, samples: Samples) -> bool:
+        """Whether these samples depend on more of the track than the warm-up."""
+        codec = self._sound.codec
+        if codec.name == "opus":
+            # The speech coder, which a first byte under 128 selects, never quite forgets.
+            stop = int(np.searchsorted(self._starts, span[1]))
+            used = self._packets[self._warm_up_from(first) : stop]
+            return any(memoryview(packet)[0] < 128 for packet in used)
+        if codec.name != "aac":
+            return False
+        # AAC may code a band as noise, which comes from a generator that runs through the whole
+        # track. If this stretch draws on it, a second decode comes out differently.
+        return codec.profile != "LC" or not np.array_equal(
+            samples, _collect(self._frames(first), [span])[0]
+        )
+
+    def _frames(self, first: int) -> Frames:
+        """The frames of the packets from number `first` on."""
+        codec, begin = self._sound.codec, self._warm_up_from(first)
+        position = int(self._starts[first])
+        for number, packet in enumerate(chain(self._packets_from(begin), [None]), begin):
+            frames = codec.decode(packet)
+            if number < first:
+                continue
+            if number <= self._tail and position != self._starts[number]:
+                raise _NoJumpError
+            for frame in frames:
+                yield position, frame
+                position += frame.samples
+
+    def _warm_up_from(self, first: int) -> int:
+        name = self._sound.codec.name
+        begin = max(first - _WARM_UP[name], 0)
+        wanted = _MP3_RESERVOIR if name == "mp3float" else 0
+        while wanted > 0 and begin:
+            begin -= 1
+            wanted -= self._packets[begin].size - _MP3_HEADER
+        return begin
+
+    def _packets_from(self, number: int) -> Iterable[Any]:
+        sound = self._sound
+        sound.codec.flush_buffers()
+        if not self._listed:
+            return islice(self._packets, number, None)
+        entry = sound.stream.index_entries[number]
+        place = entry.pos
+        sound.container.seek(entry.timestamp, stream=sound.stream, any_frame=True)
+        packets = sound.packets()
+        for packet in islice(packets, _HEAD):
+            if packet.pos == place:
+                return chain([packet], packets)
+        raise _NoJumpError
+
+
+def _again(data: memoryview) -> Sound:
+    sound = Sound.open(data)
+    assert sound is not None
+    return sound
+
+
+def _decode_whole(sound: Sound, max_duration: float, max_bytes: int) -> ArrayTrack:
+    queue, start = pyav().AudioFifo(), 0.0
+    for position, frame in sound.frames():
+        if not position:
+            start, width = frame.time or 0.0, 4 * frame.layout.nb_channels
+        check_duration((position + frame.samples) / frame.sample_rate, max_duration)
+        check_bytes((position + frame.samples) * width, max_bytes)
+        _append(queue, frame)
+    if not queue.samples:
+        raise DataError("it holds no samples. Leave it out")
+    return ArrayTrack(_drain(queue), queue.sample_rate, start)
+
+
+def _collect(frames: Frames, spans: Sequence[Span]) -> list[Samples]:
+    """The spans' samples, from one pass that ends with the last of them."""
+    pieces: dict[int, Samples] = {}
+    waiting = sorted(range(len(spans)), key=spans.__getitem__, reverse=True)
+    started: dict[int, tuple[Any, int]] = {}
+    for position, frame in frames:
+        end = position + frame.samples
+        while waiting and spans[waiting[-1]][0] < end:
+            started[waiting.pop()] = pyav().AudioFifo(), position
+        for index, (queue, origin) in list(started.items()):
+            start, stop = spans[index]
+            if origin > start or origin + queue.samples != position:
+                raise DataError("a part of it is missing. Copy it again, or leave it out")
+            _append(queue, frame)
+            if end >= stop:
+                pieces[index] = _drain(queue)[:, start - origin : stop - origin]
+                del started[index]
+        if len(pieces) == len(spans):
+            return [pieces[index] for index in range(len(spans))]
+    raise cut_short()
+
+
+def _append(queue: Any, frame: Any) -> None:
+    frame.pts = None  # The queue would refuse a gap in the timestamps.
+    try:
+        queue.write(frame)
+    except ValueError:
+        raise DataError("its rate or channels change midway. Encode it again") from None
+
+
+def _drain(queue: Any) -> Samples:
+    frame = queue.read()
+    channels = frame.layout.nb_channels
+    if channels > _MAX_CHANNELS:
+        raise DataError(f"it has {channels} channels, past the limit of {_MAX_CHANNELS}")
+    if not frame.format.is_planar:
+        return frame.to_ndarray().reshape(-1, channels).T
+    return frame.to_ndarray()

@@ -1,0 +1,86 @@
+"""A track: samples with random access, numbered as a decode from the start numbers them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import require
+from stoker.features.containers import MemoryFile, cut_short
+
+# (channels, samples), of any number type and with any strides.
+Samples: TypeAlias = NDArray[Any]
+Span: TypeAlias = tuple[int, int]
+
+_PLAIN_SUBTYPES = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+# Programs that write to a pipe cannot know the length, and state about 2 or 4 GiB.
+_UNKNOWN_LENGTH = 0x7FFF0000
+
+
+class Track(ABC):
+    rate: int
+    channels: int
+    length: int
+    # When the first sample sounds, in seconds on the file's clock.
+    start: float = 0.0
+
+    @abstractmethod
+    def read(self, spans: Sequence[Span]) -> list[Samples]:
+        """The samples `start:stop` of each span. No span is empty or reaches outside the track."""
+
+
+@dataclass
+class ArrayTrack(Track):
+    samples: Samples
+    rate: int
+    start: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.channels, self.length = self.samples.shape
+
+    def read(self, spans: Sequence[Span]) -> list[Samples]:
+        return [self.samples[:, start:stop] for start, stop in spans]
+
+
+class PcmTrack(Track):
+    """Uncompressed WAV and AIFF, which libsndfile opens and reads with less work than FFmpeg."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.rate, self.channels, self.length = file.samplerate, file.channels, file.frames
+
+    @classmethod
+    def open(cls, data: memoryview) -> PcmTrack | None:
+        if bytes(data[8:12]) not in (b"WAVE", b"AIFF", b"AIFC"):
+            return None
+        stated = int.from_bytes(data[4:8], "little" if bytes(data[:4]) == b"RIFF" else "big")
+        # Some writers count the 8 bytes before the size, or a padding byte that they left out.
+        if len(data) + 1 < stated < _UNKNOWN_LENGTH:
+            raise cut_short()
+        soundfile = require("soundfile", "media")
+        try:
+            file = soundfile.SoundFile(MemoryFile(data))
+        except soundfile.SoundFileError:
+            return None
+        return cls(file) if file.subtype.startswith(_PLAIN_SUBTYPES) and file.frames else None
+
+    def read(self, spans: Sequence[Span]) -> list[Samples]:
+        pieces = []
+        for start, stop in spans:
+            self._file.seek(start)
+            pieces.append(self._file.read(stop - start, "float32", always_2d=True).T)
+        return pieces
+
+
+def write_floats(samples: Samples, out: NDArray[np.float32]) -> None:
+    """Integers are scaled so that their type's range runs from -1 to 1."""
+    np.copyto(out, samples, casting="unsafe")
+    if samples.dtype.kind in "iu":
+        out *= np.float32(2.0 ** (1 - 8 * samples.dtype.itemsize))
+    if samples.dtype.kind == "u":
+        out -= 1

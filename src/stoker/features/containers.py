@@ -1,0 +1,130 @@
+"""Media files in memory, as FFmpeg sees them. It is never allowed to open anything else."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stoker.errors import DataError, require
+
+# Formats that hold their own media. Playlists and the like (hls, dash, concat) name other files.
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,yuv4mpegpipe,"
+    "flac,mp3,aac,ac3,eac3,wav,w64,aiff,caf,au,nistsphere,wv,amr"
+)
+_EBML = b"\x1a\x45\xdf\xa3"
+# The largest frame that FFmpeg may decode while it looks at a file.
+_PROBE_PIXELS = 1 << 26
+
+
+class MemoryFile:
+    """A file object on a buffer. `io.BytesIO` would copy all of it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._at = data, 0
+
+    def read(self, count: int) -> bytes:
+        piece = self._data[self._at : self._at + count]
+        self._at += len(piece)
+        return piece.tobytes()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max((0, self._at, len(self._data))[whence] + offset, 0)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+
+def pyav() -> Any:
+    return require("av", "media")
+
+
+@contextmanager
+def ffmpeg_errors() -> Iterator[None]:
+    """FFmpeg reports bad data with system error numbers too, but it only ever reads memory."""
+    try:
+        yield
+    except pyav().FFmpegError as error:
+        raise DataError(
+            f"it is damaged or of an unsupported kind (FFmpeg: {error.strerror}). "
+            "Encode it again, or leave it out"
+        ) from None
+
+
+def cut_short() -> DataError:
+    return DataError("it is cut short. Copy it again, or leave it out")
+
+
+def check_duration(seconds: float, limit: float) -> None:
+    if seconds > limit:
+        raise DataError(
+            f"it lasts {seconds:,.1f} s or more, past the limit of {limit:,g} s. "
+            "Raise max_duration, or split the file"
+        )
+
+
+def check_bytes(size: int, limit: int) -> None:
+    if size > limit:
+        raise DataError(
+            f"it would decode to {size:,} bytes or more, past the limit of {limit:,}. "
+            "Ask for clips, fewer frames or a smaller size, or raise max_bytes"
+        )
+
+
+def open_container(data: memoryview, probe: bool = True) -> Any:
+    """Without `probe`, a file whose header describes its streams is opened with no trial decode."""
+    if not len(data):
+        raise DataError("the file is empty. Copy it again, or leave it out")
+    matroska = bytes(data[:4]) == _EBML
+    if matroska and _matroska_size(data) > len(data):
+        raise cut_short()
+    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    if not probe and (matroska or bytes(data[4:8]) == b"ftyp"):
+        options["codec_whitelist"] = "none"
+    return pyav().open(
+        MemoryFile(data),
+        "r",
+        options={"max_pixels": str(_PROBE_PIXELS)},
+        container_options=options,
+        metadata_errors="replace",
+    )
+
+
+def main_stream(container: Any, kind: str) -> Any:
+    """The "audio" or "video" stream that a player would choose, if any. Others are not read."""
+    av = pyav()
+    chosen = container.streams.best(kind)
+    if chosen is None or chosen.disposition & av.stream.Disposition.attached_pic:
+        return None
+    if chosen.codec_context is None:
+        raise DataError(f"FFmpeg has no decoder for its {kind}. Encode it again, or leave it out")
+    for stream in container.streams:
+        if stream.index != chosen.index:
+            stream.discard = av.stream.Discard.all
+    chosen.codec_context.thread_count = 1  # The loader's threads each take a file.
+    if is_mp4(container) and len(entries := chosen.index_entries):
+        last = entries[len(entries) - 1]
+        if last.pos + last.size > container.size:
+            raise cut_short()
+    return chosen
+
+
+def is_mp4(container: Any) -> bool:
+    return container.format.name.startswith("mov,")
+
+
+def _matroska_size(data: memoryview) -> int:
+    """The length that the header states, or 0 for a live recording. FFmpeg only logs a cut."""
+    at = 0
+    for _ in range(2):  # The EBML header, then the segment: a 4-byte name and a size each.
+        at += 4
+        width = 9 - data[at].bit_length() if at < len(data) else 1
+        all_ones = (1 << 7 * width) - 1
+        size = int.from_bytes(data[at : at + width]) & all_ones
+        if size == all_ones:
+            return 0
+        at += width + size
+    return at

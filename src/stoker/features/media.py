@@ -1,0 +1,102 @@
+"""What the audio and video features share: files spread over threads, and where results go."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from stoker.columns import Blobs, Column
+from stoker.errors import OptionError
+from stoker.features.base import Context, Feature, Kind, blames_data
+
+MAX_DURATION = 24 * 3600.0
+MAX_BYTES = 1 << 32
+
+Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Seconds(Feature):
+    """Times, which stay float64 under torch: float32 cannot tell a long track's samples apart."""
+
+    @property
+    def kind(self) -> Kind:
+        return "exact"
+
+
+def short_repr(feature: Any) -> str:
+    """A dataclass with only the options that differ from their defaults."""
+    values = ((field, getattr(feature, field.name)) for field in fields(feature))
+    shown = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+    return f"{type(feature).__name__}({', '.join(shown)})"
+
+
+def check_positive(option: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise OptionError(f"{option} must be a number above 0, not {value!r}.")
+
+
+def files_of(column: Column, feature: str) -> Blobs:
+    try:
+        if isinstance(column, Blobs | list):
+            return Blobs.of(column)
+    except TypeError:
+        pass
+    raise OptionError(f"stoker.{feature} decodes files, but this field does not hold bytes.")
+
+
+def decode_each(count: int, work: Callable[[int], Any], context: Context) -> list[Any]:
+    """`work(i)` for each value, on the loader's threads; None for those that are rejected."""
+    values: list[Any] = [None] * count
+    reasons = {}
+
+    def run(start: int, stop: int) -> None:
+        for index in range(start, stop):
+            try:
+                values[index] = work(index)
+            except Exception as error:
+                if not blames_data(error):
+                    raise
+                reasons[index] = str(error) or type(error).__name__
+
+    context.runtime.spread(count, run)
+    for index in sorted(reasons):
+        context.reject(index, reasons[index])
+    return values
+
+
+def by_name(values: list[dict[str, Any] | None], names: list[str]) -> dict[str, list[Any]]:
+    return {name: [value and value[name] for value in values] for name in names}
+
+
+class Stack:
+    """Memory for values that probably have one shape, so that they need no copy into a batch."""
+
+    def __init__(self, count: int, context: Context, likely: bool) -> None:
+        self._count, self._runtime, self._likely = count, context.runtime, likely
+        self._array: NDArray[Any] | None = None
+        self._strays = False
+        self._lock = threading.Lock()
+
+    def place(self, index: int) -> Allocate:
+        def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+            with self._lock:
+                if self._likely and self._array is None:
+                    self._array = self._runtime.empty((self._count, *shape), dtype)
+            if self._array is not None and self._array.shape[1:] == shape:
+                return self._array[index]
+            self._strays = True
+            return np.empty(shape, dtype)
+
+        return allocate
+
+    def column(self, values: list[Any]) -> Column:
+        """The values, which all lie in memory from `place`."""
+        return values if self._array is None or self._strays else self._array

@@ -1,0 +1,5 @@
+"""Video files to arrays of frames."""
+
+from stoker.features.video.feature import Video
+
+__all__ = ["Video"]

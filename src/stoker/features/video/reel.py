@@ -1,0 +1,191 @@
+"""A video's frames with random access, numbered as a decode from the start numbers them.
+
+The packets are listed first, which decodes nothing. If each of them plainly is one frame, a frame's
+number is the rank of its timestamp, and decoding starts at the last keyframe before it. Any other
+file is decoded once to see which frames it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.columns import Ints
+from stoker.errors import DataError
+from stoker.features.containers import (
+    check_duration,
+    cut_short,
+    is_mp4,
+    main_stream,
+    open_container,
+    pyav,
+)
+
+_ONE_FRAME_A_PACKET = ("h264", "hevc", "vp9", "libdav1d")
+# Frames from the counting decode are kept up to this many pixels, to spare a second one.
+_KEPT_PIXELS = 1 << 27
+_MAX_REORDER = 16
+_USUAL_RATE = 25
+
+
+class NoVideoError(DataError):
+    def __init__(self) -> None:
+        super().__init__("it has no video. Decode it with stoker.Audio(), or leave it out")
+
+
+class Reel:
+    # When each frame appears, in seconds on the file's clock, and when the last one ends.
+    times: NDArray[np.float64]
+    end: float
+
+    def __init__(self, data: memoryview, max_pixels: int, max_duration: float) -> None:
+        self._data, self._max_pixels = data, max_pixels
+        self._open(probe=False)
+        self._packets = [packet for packet in self._container.demux(self._stream) if packet.size]
+        if not self._packets or self._packets[-1].is_corrupt:
+            raise cut_short()
+        self._kept: list[Any] = []
+        self._indexed = self._index()
+        if not self._indexed:
+            self._count(max_duration)
+        check_duration(self.end - self.times[0], max_duration)
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    @property
+    def fps(self) -> float:
+        """The average rate."""
+        return len(self) / (self.end - float(self.times[0]))
+
+    def _open(self, probe: bool) -> None:
+        self._container = open_container(self._data, probe)
+        self._stream = main_stream(self._container, "video")
+        if self._stream is None:
+            raise NoVideoError
+        self.codec = self._stream.codec_context
+        self._check_size(self.codec)
+        # Without "explode", FFmpeg paints over damage. It holds `max_pixels` against padded sizes.
+        limit = min(2 * self._max_pixels + (1 << 16), 2**31 - 1)
+        self.codec.options = {"err_detect": "explode", "max_pixels": str(limit)}
+
+    def _check_size(self, picture: Any) -> None:
+        if picture.width * picture.height > self._max_pixels:
+            raise DataError(
+                f"a frame of {picture.width} x {picture.height} pixels is past the limit of "
+                f"{self._max_pixels:,}. Raise it with stoker.Video(max_pixels=...)"
+            )
+
+    def _index(self) -> bool:
+        packets, container = self._packets, self._container
+        stamps = [packet.pts for packet in packets]
+        keys = np.array([packet.is_keyframe for packet in packets])
+        timed = is_mp4(container) or container.format.name.startswith("matroska")
+        plain = self.codec.name in _ONE_FRAME_A_PACKET or keys.all()
+        if not (timed and plain and keys[0]) or None in stamps or len(set(stamps)) < len(stamps):
+            return False
+        self._stamps = np.array(stamps, np.int64)
+        shown = np.flatnonzero([not packet.is_discard for packet in packets])
+        # The packet of each frame.
+        self._order = shown[np.argsort(self._stamps[shown])]
+        if not len(shown) or self._stamps[self._order[0]] < stamps[0]:
+            return False  # Those frames refer to ones that were cut away.
+        self._keys = np.flatnonzero(keys)
+        if (np.diff(self._stamps[self._keys]) < 0).any():
+            return False
+        if self.codec.name == "h264":
+            # Not told how far frames are out of order, the decoder drops some as it finds out.
+            depth = (np.arange(len(stamps)) - np.argsort(np.argsort(self._stamps))).max()
+            self.codec.reorder_depth = min(int(depth), _MAX_REORDER)
+        self._set_times(self._stamps[self._order], packets[self._order[-1]].duration)
+        return True
+
+    def _count(self, max_duration: float) -> None:
+        stamps, pixels, duration = [], 0, None
+        for frame in self._from_start():
+            stamps.append(frame.pts)
+            duration, pixels = frame.duration, pixels + frame.width * frame.height
+            if pixels <= _KEPT_PIXELS:
+                self._kept.append(frame)
+            if stamps[0] is not None and frame.pts is not None:
+                check_duration((frame.pts - stamps[0]) * self._stream.time_base, max_duration)
+        if not stamps:
+            raise DataError("it holds no frames. Leave it out")
+        if None in stamps:
+            rate = float(self._stream.guessed_rate or _USUAL_RATE)
+            self.times, self.end = np.arange(len(stamps)) / rate, len(stamps) / rate
+        else:
+            self._set_times(np.sort(stamps), duration)
+
+    def _set_times(self, stamps: Ints, last_duration: int | None) -> None:
+        tick = self._stream.time_base
+        self.times = stamps * float(tick.numerator) / tick.denominator
+        usual = float(self.times[-1] - self.times[0]) / max(len(stamps) - 1, 1)
+        last = float(max(last_duration or 0, 0) * tick) or usual or 1 / _USUAL_RATE
+        self.end = float(self.times[-1]) + last
+
+    def frames(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
+        """Each of these distinct frames with its number, in any order."""
+        wanted = set(numbers.tolist())
+        if self._indexed:
+            try:
+                for number, frame in self._by_jumps(np.sort(numbers)):
+                    self._check_size(frame)
+                    wanted.discard(number)
+                    yield number, frame
+            except pyav().FFmpegError:
+                pass  # Not every keyframe is a clean start. Real damage shows again below.
+        if wanted:
+            frames = self._kept if max(wanted) < len(self._kept) else self._from_start()
+            for number, frame in enumerate(frames):
+                if number in wanted:
+                    wanted.remove(number)
+                    yield number, frame
+                    if not wanted:
+                        return
+            raise DataError(f"frame {min(wanted)} is missing. Encode it again, or leave it out")
+
+    def _from_start(self) -> Iterator[Any]:
+        self._open(probe=True)
+        for frame in self._container.decode(self._stream):
+            self._check_size(frame)
+            yield frame
+
+    def _by_jumps(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
+        codec, places = self.codec, self._order[numbers]
+        wanted = dict(zip(self._stamps[places].tolist(), numbers.tolist(), strict=True))
+        can_skip = self._can_skip()
+        for first, last in self._runs(places):
+            codec.flush_buffers()
+            opening = self._packets[first].pts
+            for packet in chain(self._packets[first : last + 1], [None]):
+                if packet is not None and packet.pts < opening:
+                    continue  # It follows the keyframe, but belongs to the group before.
+                if can_skip and packet is not None:
+                    codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+                for frame in codec.decode(packet):
+                    if frame.pts in wanted and not frame.is_corrupt:
+                        yield wanted[frame.pts], frame
+
+    def _runs(self, places: Ints) -> list[tuple[int, int]]:
+        """The first and last packet of each stretch to decode, for the frames in these packets."""
+        groups = np.searchsorted(self._stamps[self._keys], self._stamps[places], "right") - 1
+        runs: list[tuple[int, int]] = []
+        for first, last in sorted(zip(self._keys[groups].tolist(), places.tolist(), strict=True)):
+            if runs and first <= runs[-1][1] + 1:
+                runs[-1] = runs[-1][0], max(last, runs[-1][1])
+            else:
+                runs.append((first, last))
+        return runs
+
+    def _can_skip(self) -> bool:
+        """Whether the frames that FFmpeg takes to be unreferenced really are."""
+        if self.codec.name != "hevc":
+            return self.codec.name == "h264"
+        # With several temporal layers, a higher one may refer to them. The hvcC box has the count.
+        box = self.codec.extradata or b""
+        return len(box) > 21 and box[0] == 1 and box[21] >> 3 & 7 == 1
