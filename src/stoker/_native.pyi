@@ -31,6 +31,12 @@ def read_ranges(
     files: Files, numbers: Ints, starts: Ints, lengths: Ints, out: Bytes
 ) -> tuple[int, int] | None: ...
 
+# gather
+
+def gather(
+    parts: list[Bytes], which: Ints, starts: Ints, counts: Ints | None, size: int, out: Bytes
+) -> None: ...
+
 # image
 
 def resize_pixels(

@@ -132,6 +132,15 @@ def with_nulls(present: Column, valid: NDArray[np.bool_]) -> Column:
     return present if valid.all() else Nullable(present, valid)
 
 
+def nullable(present: Column, valid: NDArray[np.bool_]) -> Nullable:
+    """A column with gaps where `valid` is false, and where the `present` values have their own."""
+    if not isinstance(present, Nullable):
+        return Nullable(present, valid)
+    both = valid.copy()
+    both[valid] = present.valid
+    return Nullable(present.values, both)
+
+
 def length(column: Column) -> int:
     if isinstance(column, dict):
         return length(next(iter(column.values()))) if column else 0

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod blend;
+pub mod gather;
 pub mod order;
 pub mod pack;
 pub mod ranges;

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+mod gather;
 mod image;
 mod mixing;
 mod order;
@@ -12,6 +13,7 @@ mod tar;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    gather::register(module)?;
     image::register(module)?;
     mixing::register(module)?;
     order::register(module)?;

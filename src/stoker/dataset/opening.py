@@ -1,7 +1,7 @@
 """`stoker.open`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.dataset.dataset import Dataset
@@ -19,9 +19,24 @@ def open(
 
     The format comes from suffixes and marker files unless it is named; `options` are its own.
     """
-    if not isinstance(source, Source):
+    if _is_table(source):
+        from stoker.formats.arrow.memory import open_table
+
+        if format is not None or options:
+            raise OptionError("A table in memory takes no format and no option but split.")
+        source = open_table(source, split)
+    elif not isinstance(source, Source):
         source = open_files(locate(_paths(source)), format, split, options)
     return Dataset(Leaf.of(source))
+
+
+def _is_table(source: Any) -> bool:
+    if isinstance(source, list):
+        return bool(source) and isinstance(source[0], Mapping)
+    # A series or an array of paths has no columns.
+    return isinstance(source, Mapping) or any(
+        hasattr(type(source), name) for name in ("column_names", "columns")
+    )
 
 
 def _paths(source: Any) -> list[str]:

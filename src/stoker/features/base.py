@@ -91,7 +91,7 @@ class Feature:
 
     `decode` treats each value on its own, because the engine may then drop values or cut the
     column into several batches. Whatever depends on a whole batch belongs in `batch`. Only
-    `batch_with_nulls` ever sees a null.
+    `batch_with_nulls` and `rows_with_nulls` ever see a null.
     """
 
     @property
@@ -111,11 +111,14 @@ class Feature:
         return rows if self.kind == "objects" else columns.collate(rows)
 
     def batch_with_nulls(self, column: Nullable) -> Any:
-        return to_rows(self, column)
+        return self.rows_with_nulls(column)
 
     def rows(self, column: Column) -> list[Any]:
         """A decoded column as the user gets it one row at a time."""
         return columns.split(column)
+
+    def rows_with_nulls(self, column: Nullable) -> list[Any]:
+        return columns.scatter(self.rows(column.values), column.valid)
 
     def child(self, name: str) -> Feature:
         """The feature of the entry `name`, where values are or contain dicts."""
@@ -170,7 +173,7 @@ def to_batch(feature: Feature, column: Column) -> Any:
 
 def to_rows(feature: Feature, column: Column) -> list[Any]:
     if isinstance(column, Nullable):
-        return columns.scatter(feature.rows(column.values), column.valid)
+        return feature.rows_with_nulls(column)
     return feature.rows(column)
 
 

@@ -1,19 +1,24 @@
-"""Numbers, fixed-shape arrays and class labels."""
+"""Numbers, times, fixed-shape arrays and class labels."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import decimal
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import columns
-from stoker.columns import Column, Nullable
+from stoker.columns import Blobs, Column, Nullable, Ragged
 from stoker.errors import OptionError
-from stoker.features.base import Context, Feature
+from stoker.features.base import Context, Feature, Kind
+
+_TRUTHS = (b"0", b"1", b"false", b"true")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Value(Feature):
     """A number, or an array of a fixed `shape`, of the stored dtype or of `dtype`.
 
@@ -21,45 +26,191 @@ class Value(Feature):
     With `mask=True` every batch is a dict: "values", and "mask", which is false for a null.
     """
 
-    dtype: str | None = None
+    dtype: Any = None
     shape: tuple[int | None, ...] = ()
-    fill: bool | int | float | None = field(default=None, kw_only=True)
+    fill: Any = field(default=None, kw_only=True)
     mask: bool = field(default=False, kw_only=True)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if self.dtype is None:
+            return
+        try:
+            dtype = np.dtype(self.dtype)
+        except TypeError:
+            raise OptionError(f"{self.dtype!r} is no NumPy dtype, such as 'float32'.") from None
+        object.__setattr__(self, "dtype", str(dtype))
+        if self.fill is not None:
+            self._filler(dtype)
+
+    def __repr__(self) -> str:
+        options = {"shape": self.shape or None, "fill": self.fill, "mask": self.mask or None}
+        shown = [f"{name}={value!r}" for name, value in options.items() if value is not None]
+        return f"Value({', '.join([repr(self.dtype), *shown])})"
+
     def decode(self, column: Column, context: Context) -> Column:
+        if isinstance(column, Ragged) and self.shape and None not in self.shape:
+            column = self._shaped(column, context)
+        if isinstance(column, list) and column and isinstance(column[0], bytes | str):
+            column = Blobs.of(column)
+        if isinstance(column, Blobs) and self.dtype is not None:
+            return self._parsed(column, context)
         if isinstance(column, list):
-            column = columns.collate(column)
+            column = self._collated(column)
         if self.dtype is None or not isinstance(column, np.ndarray) or column.dtype == self.dtype:
             return column
-        with np.errstate(invalid="ignore"):
+        return self._cast(column, context)
+
+    def _collated(self, values: list[Any]) -> Column:
+        if values:
+            return columns.collate(values)
+        return np.empty((0, *(size or 0 for size in self.shape)), self.dtype)
+
+    def _cast(self, column: NDArray[Any], context: Context) -> NDArray[Any]:
+        """Floats may round; anything else that changes a value makes it a bad sample."""
+        with np.errstate(invalid="ignore", over="ignore"):
             cast = column.astype(self.dtype)
-        if cast.dtype.kind in "biu":
-            lost = (cast != column).any(axis=tuple(range(1, column.ndim)))
-            for index in np.flatnonzero(lost).tolist():
-                context.reject(index, f"{column[index]} does not fit {self.dtype}. Widen dtype")
+            if cast.dtype.kind in "fc":
+                lost = np.isinf(cast) & np.isfinite(column)
+            elif {cast.dtype.kind, column.dtype.kind} & {"m", "M"}:
+                lost = (cast.astype(column.dtype) != column) & ~np.isnan(column)
+            else:
+                lost = cast != column
+        for index in np.flatnonzero(lost.any(axis=tuple(range(1, column.ndim)))).tolist():
+            value = column[index : index + 1][lost[index : index + 1]][0]
+            context.reject(index, f"{value} does not fit {self.dtype}. Widen dtype")
         return cast
 
+    def _parsed(self, texts: Blobs, context: Context) -> NDArray[Any]:
+        def parse(values: list[bytes]) -> NDArray[Any]:
+            if self.dtype == "bool":  # NumPy would take any text but the empty one for true.
+                return np.array([_TRUTHS.index(value.lower()) % 2 for value in values], bool)
+            return np.array([value.decode() for value in values], self.dtype)
+
+        try:
+            return parse(list(texts))
+        except (ValueError, OverflowError):
+            numbers = np.zeros(len(texts), self.dtype)
+        for index, text in enumerate(texts):
+            try:
+                numbers[index] = parse([text])[0]
+            except (ValueError, OverflowError):
+                context.reject(index, f"{text[:40]!r} is not a {self.dtype}. Change dtype")
+        return numbers
+
+    def _shaped(self, lists: Ragged, context: Context) -> NDArray[Any]:
+        """Flat lists as arrays of this shape."""
+        size, values = math.prod(self.shape), lists.values  # type: ignore[arg-type]
+        lengths = lists.lengths
+        if isinstance(values, Nullable):
+            lengths = np.diff(columns.offsets_of(values.valid)[lists.offsets])
+            values = values.values
+        good = (lengths == size) & (lists.lengths == size)
+        if good.all():
+            return values.reshape(len(lists), *self.shape)
+        for index in np.flatnonzero(~good).tolist():
+            context.reject(
+                index,
+                f"{lengths[index]} numbers do not fill the shape {self.shape}. "
+                "Decode it with stoker.Sequence()",
+            )
+        shaped = np.zeros((len(lists), size), values.dtype)
+        shaped[good] = values[np.repeat(good, lengths)].reshape(-1, size)
+        return shaped.reshape(len(lists), *self.shape)  # type: ignore[arg-type]
+
     def batch(self, column: Column) -> Any:
-        values = super().batch(column)
+        if isinstance(column, dict):
+            return super().batch(column)
+        values = column if hasattr(column, "shape") else columns.collate(columns.split(column))
         return {"values": values, "mask": np.ones(len(column), bool)} if self.mask else values
 
     def batch_with_nulls(self, column: Nullable) -> Any:
         if self.fill is None and not self.mask:
             return super().batch_with_nulls(column)
-        present = np.asarray(column.values)
-        fill = self.fill or 0
-        if present.dtype.kind in "biu" and not _fits(fill, present.dtype):
-            raise OptionError(
-                f"fill={fill!r} does not fit {present.dtype}. Choose another fill, or a dtype."
-            )
-        values = np.full((len(column), *present.shape[1:]), fill, present.dtype)
+        present = self._collated(column.values) if type(column.values) is list else column.values
+        if not isinstance(present, np.ndarray):
+            raise OptionError("fill and mask need numbers of one shape. Give Value a dtype.")
+        values = np.full((len(column), *present.shape[1:]), self._filler(present.dtype))
         values[column.valid] = present
         return {"values": values, "mask": column.valid.copy()} if self.mask else values
 
+    def rows(self, column: Column) -> list[Any]:
+        return columns.split(self.batch(column) if self.mask else column)
 
-def _fits(number: float, dtype: np.dtype[Any]) -> bool:
-    with np.errstate(invalid="ignore"):
-        return bool(np.array(number).astype(dtype) == number)
+    def rows_with_nulls(self, column: Nullable) -> list[Any]:
+        if self.fill is None and not self.mask:
+            return super().rows_with_nulls(column)
+        return columns.split(self.batch_with_nulls(column))
+
+    def _filler(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if self.fill is None:
+            return np.zeros((), dtype)
+        return exactly(self.fill, dtype, "fill")
+
+    def child(self, name: str) -> Feature:
+        return Exact() if name == "mask" else self
+
+    def override(self, new: Any) -> Feature:
+        if isinstance(new, Value):
+            return replace(new, dtype=new.dtype or self.dtype, shape=new.shape or self.shape)
+        return super().override(new)
+
+
+def exactly(value: Any, dtype: np.dtype[Any], option: str) -> NDArray[Any]:
+    """An option's value as a scalar of `dtype`; refuses one that an integer type would change."""
+    try:
+        scalar = np.array(value, dtype)
+        if scalar.ndim == 0 and (dtype.kind not in "biu" or scalar.item() == value):
+            return scalar
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise OptionError(f"{option}={value!r} does not fit {dtype}. Choose another {option} or dtype.")
+
+
+@dataclass(frozen=True, repr=False)
+class Timestamp(Value):
+    """A `datetime64`. With a `zone` it counts in UTC; without one it is a local clock's time."""
+
+    zone: str | None = field(default=None, kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"Timestamp({self.dtype!r}, zone={self.zone!r})"
+
+
+@dataclass(frozen=True)
+class Decimal(Feature):
+    """An exact `decimal.Decimal`, from its digits. `Value` in its place gives floats."""
+
+    precision: int
+    scale: int
+
+    @property
+    def kind(self) -> Kind:
+        return "objects"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        return [decimal.Decimal(digits.decode()) for digits in column]
+
+    def override(self, new: Any) -> Feature:
+        return Value("float64").override(new)
+
+
+@dataclass(frozen=True)
+class Objects(Feature):
+    """Python objects that have no form as arrays."""
+
+    @property
+    def kind(self) -> Kind:
+        return "objects"
+
+
+@dataclass(frozen=True)
+class Exact(Feature):
+    """Lengths, offsets and masks, which keep their dtype under every format."""
+
+    @property
+    def kind(self) -> Kind:
+        return "exact"
 
 
 @dataclass(frozen=True, repr=False)

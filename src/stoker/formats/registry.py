@@ -48,6 +48,12 @@ class Format:
 
 FORMATS: dict[str, Format] = {
     "webdataset": Format("stoker.formats.tar:open_tar", ["tar"]),
+    "huggingface": Format(
+        "stoker.formats.arrow.saved:open_saved",
+        markers=[["dataset_dict.json"], ["state.json", "dataset_info.json"]],
+    ),
+    "parquet": Format("stoker.formats.arrow.parquet:open_parquet", ["parquet", "parq", "pq"]),
+    "arrow": Format("stoker.formats.arrow.ipc:open_arrow", ["arrow", "arrows", "feather", "ipc"]),
     "images": Format("stoker.formats.folder:open_images", extensions.IMAGE),
     "audio": Format("stoker.formats.folder:open_audio", extensions.AUDIO),
     "videos": Format("stoker.formats.folder:open_videos", extensions.VIDEO),

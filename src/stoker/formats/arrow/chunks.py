@@ -1,0 +1,232 @@
+"""Arrow arrays as columns: any rows of many arrays, in any order, with one copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stoker import _native
+from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
+
+types = pa.types
+_NOTHING: Bytes = np.empty(0, np.uint8)
+_BOOL, _BYTE = np.dtype(bool), np.dtype(np.uint8)
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """An Arrow array as NumPy views of its buffers, checked so that any row can be gathered.
+
+    `data` holds the bytes of `dtype` items: values, offsets into `inner[0]`, or indices into it.
+    """
+
+    form: Literal["values", "bytes", "lists", "indices", "struct", "objects"]
+    data: Bytes = field(default_factory=lambda: _NOTHING)
+    dtype: np.dtype[Any] = _BYTE
+    inner: Any = ()  # Chunks; a dict of them for a struct; Python values for objects.
+    valid: Bytes | None = None  # One byte a row, if any row is null.
+
+    def buffers(self) -> Iterator[Bytes]:
+        yield self.data
+        if self.valid is not None:
+            yield self.valid
+        if self.form != "objects":
+            for inner in self.inner.values() if self.form == "struct" else self.inner:
+                yield from inner.buffers()
+
+
+class Picks(NamedTuple):
+    """Run i is `counts[i]` rows from row `starts[i]` of chunk `which[i]`; one row by default."""
+
+    which: Ints
+    starts: Ints
+    counts: Ints | None = None
+
+    def singly(self) -> Picks:
+        if self.counts is None:
+            return self
+        return Picks(np.repeat(self.which, self.counts), runs(self.starts, self.counts))
+
+
+def to_column(array: Any) -> Column:
+    """A whole pyarrow `Array` or `ChunkedArray` as a fresh encoded column."""
+    arrays = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+    arrays = arrays or [pa.nulls(0, array.type)]
+    which = np.arange(len(arrays))
+    counts = np.array([len(part) for part in arrays], np.int64)
+    return gather([chunk_of(part) for part in arrays], Picks(which, which * 0, counts))
+
+
+def is_text(type: Any) -> bool:
+    return types.is_string(type) or types.is_large_string(type) or types.is_string_view(type)
+
+
+def is_bytes(type: Any) -> bool:
+    kinds = types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary
+    return any(test(type) for test in kinds)
+
+
+def is_list(type: Any) -> bool:
+    return types.is_nested(type) and not (types.is_struct(type) or types.is_union(type))
+
+
+def numpy_dtype(type: Any) -> np.dtype[Any] | None:
+    """The dtype that holds an Arrow type's values without loss, if there is one."""
+    if types.is_integer(type) or types.is_floating(type):
+        kind = "f" if types.is_floating(type) else "i" if types.is_signed_integer(type) else "u"
+        return np.dtype(f"{kind}{type.byte_width}")
+    if types.is_boolean(type):
+        return _BOOL
+    if types.is_date(type):
+        return np.dtype("M8[D]" if types.is_date32(type) else "M8[ms]")
+    if types.is_timestamp(type):
+        return np.dtype(f"M8[{type.unit}]")
+    if types.is_time(type) or types.is_duration(type):
+        return np.dtype(f"m8[{type.unit}]")
+    return None
+
+
+def chunk_of(array: Any) -> Chunk:
+    """Raises `ValueError` if offsets or indices point outside the array's buffers."""
+    array = _simplified(array)
+    chunk = _without_nulls(array)
+    if array.null_count:
+        bits = array.buffers()[0]
+        chunk.valid = np.zeros(len(array), np.uint8) if bits is None else _bits(bits, array)
+    return chunk
+
+
+def _simplified(array: Any) -> Any:
+    """The same values in one of the few layouts that chunks have."""
+    type = array.type
+    if isinstance(type, pa.FixedShapeTensorType) and type.permutation:
+        order = np.arange(type.storage_type.list_size).reshape(type.shape)
+        rows = (np.arange(len(array)) + array.offset) * order.size
+        places = (rows[:, None] + order.transpose(type.permutation).ravel()).ravel()
+        values = array.storage.values.take(places)
+        return pa.FixedSizeListArray.from_arrays(values, order.size, mask=array.is_null())
+    if isinstance(type, pa.BaseExtensionType):
+        return _simplified(array.storage)
+    if types.is_decimal(type):
+        return array.cast(pa.large_string())
+    if types.is_string_view(type) or types.is_binary_view(type):
+        array.validate(full=True)
+        return array.cast(pa.large_binary())
+    if types.is_list_view(type) or types.is_large_list_view(type):
+        array.validate(full=True)
+        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
+        return pa.LargeListArray.from_arrays(offsets, array.flatten(), mask=array.is_null())
+    if types.is_run_end_encoded(type):
+        import pyarrow.compute
+
+        array.validate(full=True)
+        return _simplified(pyarrow.compute.run_end_decode(array))
+    return array
+
+
+def _without_nulls(array: Any) -> Chunk:
+    type, count = array.type, len(array)
+    if (dtype := numpy_dtype(type)) is not None:
+        if dtype == _BOOL:
+            return Chunk("values", _bits(array.buffers()[1], array), dtype)
+        values = _items(array, dtype if dtype.kind not in "mM" else f"i{type.byte_width}", count)
+        return _chunk("values", values.astype(dtype, copy=False))
+    if is_text(type) or is_bytes(type):
+        buffer = array.buffers()[-1]
+        data = _NOTHING if buffer is None else np.frombuffer(buffer, np.uint8)
+        return _chunk("bytes", _offsets(array, len(data)), Chunk("values", data))
+    if is_list(type):
+        return _chunk("lists", _offsets(array, len(array.values)), chunk_of(array.values))
+    if types.is_dictionary(type):
+        indices = _items(array, numpy_dtype(type.index_type), count)
+        used = indices[_bits(array.buffers()[0], array).view(bool)] if array.null_count else indices
+        if len(used) and not 0 <= used.min() <= used.max() < len(array.dictionary):
+            raise ValueError("an index lies outside its dictionary")
+        return _chunk("indices", indices, chunk_of(array.dictionary))
+    if types.is_struct(type) and type.num_fields:
+        parts = {part.name: chunk_of(array.field(i)) for i, part in enumerate(type)}
+        return Chunk("struct", inner=parts)
+    if types.is_null(type):
+        return Chunk("objects")
+    array.validate(full=True)
+    return Chunk("objects", inner=array.to_pylist())
+
+
+def _chunk(form: Any, items: NDArray[Any], *inner: Chunk) -> Chunk:
+    return Chunk(form, items.view(np.uint8), items.dtype, inner)
+
+
+def _items(array: Any, dtype: Any, count: int) -> NDArray[Any]:
+    """Items of the array's second buffer, which holds values, offsets or indices."""
+    if not len(array):
+        return np.zeros(count, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
+
+
+def _bits(buffer: Any, array: Any) -> Bytes:
+    if not len(array):
+        return _NOTHING
+    first, skip = divmod(array.offset, 8)
+    packed = np.frombuffer(buffer, np.uint8, (skip + len(array) + 7) // 8, first)
+    return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)]
+
+
+def _offsets(array: Any, limit: int) -> NDArray[Any]:
+    type, count = array.type, len(array) + 1
+    if types.is_fixed_size_list(type) or types.is_fixed_size_binary(type):
+        width = type.list_size if types.is_fixed_size_list(type) else type.byte_width
+        offsets = (np.arange(count) + array.offset) * width
+    else:
+        large = types.is_large_list(type) or type in (pa.large_string(), pa.large_binary())
+        offsets = _items(array, np.int64 if large else np.int32, count)
+    if offsets[0] < 0 or offsets[-1] > limit or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError("the offsets of its values are out of order")
+    return offsets
+
+
+def gather(chunks: Sequence[Chunk], picks: Picks) -> Column:
+    """Rows of chunks that came from arrays of one type, as a fresh encoded column."""
+    masks = [chunk.valid for chunk in chunks]
+    if all(mask is None for mask in masks):
+        return _present(chunks, picks)
+    which, rows, _ = picks.singly()
+    masked = np.array([mask is not None for mask in masks])[which]
+    valid = np.ones(len(rows), bool)
+    parts = [_NOTHING if mask is None else mask for mask in masks]
+    valid[masked] = _copy(parts, Picks(which[masked], rows[masked]), _BOOL)
+    if valid.all():
+        return _present(chunks, picks)
+    return nullable(_present(chunks, Picks(which[valid], rows[valid])), valid)
+
+
+def _present(chunks: Sequence[Chunk], picks: Picks) -> Column:
+    first = chunks[0]
+    if first.form == "struct":
+        return {name: gather([one.inner[name] for one in chunks], picks) for name in first.inner}
+    parts = [chunk.data for chunk in chunks]
+    if first.form == "values":
+        return _copy(parts, picks, first.dtype)
+    which, rows, _ = picks = picks.singly()
+    if first.form == "objects":
+        return [chunks[i].inner[row] for i, row in zip(which.tolist(), rows.tolist(), strict=True)]
+    inner = [chunk.inner[0] for chunk in chunks]
+    if first.form == "indices":
+        return gather(inner, Picks(which, _copy(parts, picks, first.dtype).astype(np.int64)))
+    bounds = _copy(parts, Picks(which, rows, np.full(len(rows), 2)), first.dtype)
+    starts = bounds[::2].astype(np.int64)
+    lengths = bounds[1::2] - starts
+    values, offsets = gather(inner, Picks(which, starts, lengths)), offsets_of(lengths)
+    return (
+        Ragged(values, offsets) if first.form == "lists" else Blobs(values, offsets[:-1], lengths)
+    )
+
+
+def _copy(parts: list[Bytes], picks: Picks, dtype: np.dtype[Any]) -> NDArray[Any]:
+    out = np.empty(len(picks.which) if picks.counts is None else picks.counts.sum(), dtype)
+    _native.gather(parts, *picks, dtype.itemsize, out.view(np.uint8))
+    return out

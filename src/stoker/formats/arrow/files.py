@@ -1,0 +1,211 @@
+"""A table in many files: their common schema, an index of their blocks, and cached decoding."""
+
+from __future__ import annotations
+
+import logging
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.columns import Bytes, Ints, offsets_of
+from stoker.errors import DataError, StokerError, StorageError
+from stoker.features.base import blames_data
+from stoker.formats.arrow.chunks import chunk_of
+from stoker.formats.arrow.schema import check_names, features_of
+from stoker.formats.arrow.source import ArrowSource, Block
+from stoker.formats.base import Reading, locate_rows
+from stoker.order.lanes import Blocks
+from stoker.storage.blocks import BLOCKS
+from stoker.storage.cache import progress
+from stoker.storage.files import Files
+from stoker.storage.index import Index, IndexWriter
+
+_BUFFER_OVERHEAD = 500  # Bytes of Python and Arrow objects around each buffer of a block.
+_REMOTE_SCANS = 16
+_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+log = logging.getLogger("stoker")
+
+
+@dataclass
+class Scan:
+    """What one file holds."""
+
+    schema: Any
+    rows: list[int]  # Of each block.
+    sizes: Ints  # The memory that each column of each block takes once read: (blocks, columns).
+    extras: dict[str, list[int]] = field(default_factory=dict)  # Further numbers for each block.
+
+
+class FileSource(ArrowSource):
+    """The index holds, besides a format's extras:
+
+    - `schema`: the files' common schema, as Arrow serialises it;
+    - `rows`: the rows of each block; `blocks`: the blocks of each file;
+    - `size:NAME`: the memory that the column takes in each block.
+    """
+
+    files: Files
+
+    def __init__(self, files: Files, index: Index, declared: Mapping[str, Any] | None) -> None:
+        self.files, self.index = files, index
+        self.starts, self.first_blocks = offsets_of(index["rows"]), offsets_of(index["blocks"])
+        self.schema = pa.ipc.read_schema(pa.py_buffer(index["schema"].tobytes()))
+        self.partitions = _partitions(files, self.schema.names)
+        for name, values in self.partitions.items():
+            self.schema = self.schema.append(pa.field(name, values.type))
+        self.features = features_of(self.schema, declared)
+        self.token = f"{index.path.name}-{files.version_digest()}"
+        if warning := index.meta["warning"]:
+            log.warning("%s", warning)
+
+    @abstractmethod
+    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
+        """Those of the fields that a block has, as a table, and the memory map that it views."""
+
+    def costs(self, numbers: Ints, fields: Sequence[str]) -> Ints:
+        total = np.zeros_like(numbers)
+        for name in fields:
+            total += self.index["rows" if name in self.partitions else f"size:{name}"][numbers]
+        return total
+
+    def blocks(self, fields: Sequence[str]) -> Blocks | None:
+        costs = self.costs(np.arange(len(self.starts) - 1), fields)
+        return Blocks(self.starts, int(costs.max()), int(costs.sum())) if costs.any() else None
+
+    def describe(self, row: int) -> str:
+        file, place = locate_rows(self.starts[self.first_blocks], np.array([row]))
+        return f"{self.files.label(int(file[0]))}, row {place[0]}"
+
+    def fetch(self, numbers: Ints, fields: Sequence[str], reading: Reading) -> list[Block]:
+        name = repr((self.token, *fields))
+        keys = [(name, number) for number in numbers.tolist()]
+        held = BLOCKS.find(keys)
+        missing = [place for place, block in enumerate(held) if block is None]
+
+        def work(start: int, stop: int) -> None:
+            for place in missing[start:stop]:
+                held[place] = BLOCKS.get(keys[place], partial(self._load, keys[place][1], fields))
+
+        if missing:
+            reading.runtime.spread(len(missing), work)
+        return held
+
+    def _load(self, number: int, fields: Sequence[str]) -> tuple[Block, int]:
+        file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
+        rows, mapped = int(self.index["rows"][number]), None
+        try:
+            with reading_file(self.files, file):
+                table, mapped = self.decode(number, file, fields)
+                table.validate()
+                if table.num_columns and len(table) != rows:
+                    raise ValueError(f"it has {len(table)} rows instead of {rows}")
+                block = Block([chunk_of(self._column(table, name, file, rows)) for name in fields])
+        except DataError as error:
+            reason = f"the block of {rows:,} rows around it cannot be read ({error.__cause__})"
+            block = self.blank(fields, reason)
+        size = sum(
+            _BUFFER_OVERHEAD + buffer.nbytes * (not np.may_share_memory(buffer, mapped))
+            for chunk in block.chunks
+            for buffer in chunk.buffers()
+        )
+        return block, size
+
+    def _column(self, table: Any, name: str, file: int, rows: int) -> Any:
+        type = self.schema.field(name).type
+        if name in self.partitions:
+            return pa.repeat(self.partitions[name][file], rows)
+        if table.schema.get_field_index(name) < 0:
+            return pa.nulls(rows, type)
+        column = table[name] if table[name].type == type else table[name].cast(type)
+        if isinstance(column, pa.ChunkedArray):
+            return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+        return column
+
+
+@contextmanager
+def reading_file(files: Files, number: int) -> Iterator[None]:
+    """Turns what pyarrow raises into a `DataError` or a `StorageError` that names the file."""
+    try:
+        yield
+    except (StokerError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        label = files.label(number)
+        if not blames_data(error):
+            raise StorageError(f"{label} cannot be read: {error}.") from error
+        if not files.store.remote:
+            files.local_path(number)  # Raises if the cause is a change to the file.
+        with files.open(number) as file:
+            pointer = file.read(23) == b"version https://git-lfs"
+        remedy = "It is a Git LFS pointer; run git lfs pull" if pointer else "Copy it again"
+        raise DataError(
+            f"{label} is damaged, or of another format: {str(error).rstrip('. ')}. {remedy}."
+        ) from error
+
+
+def build_index(
+    files: Files, writer: IndexWriter, scan: Callable[[Files, int], Scan]
+) -> dict[str, Any]:
+    def scan_one(number: int) -> Scan:
+        with reading_file(files, number):
+            found = scan(files, number)
+        check_names(found.schema, files.label(number))
+        return found
+
+    schema, warning, sizes = None, None, []
+    with (
+        ThreadPoolExecutor(_REMOTE_SCANS if files.store.remote else 1) as pool,
+        progress("Indexing", len(files), " files") as bar,
+    ):
+        for number, found in enumerate(pool.map(scan_one, range(len(files)))):
+            if schema is not None and (odd := set(schema.names) ^ set(found.schema.names)):
+                warning = warning or (
+                    f"{files.label(number)} and the files before it differ in the columns "
+                    f"{', '.join(sorted(odd))}. A column is null in a file that lacks it."
+                )
+            schema = _unified(schema, found.schema, files.label(number))
+            writer.append("blocks", np.array([len(found.rows)], np.int64))
+            for name, values in {"rows": found.rows, **found.extras}.items():
+                writer.append(name, np.array(values, np.int64))
+            sizes.append((dict(zip(found.schema.names, found.sizes.T, strict=True)), found.rows))
+            bar.update(1)
+    assert schema is not None
+    for name in schema.names:
+        column = np.concatenate([known.get(name, rows) for known, rows in sizes])
+        writer.append(f"size:{name}", column.astype(np.int64))
+    writer.append("schema", np.frombuffer(schema.serialize(), np.uint8))
+    return {"warning": warning}
+
+
+def _unified(schema: Any, other: Any, label: str) -> Any:
+    if schema is None or schema.equals(other):
+        return other if schema is None else schema
+    try:
+        return pa.unify_schemas([schema, other], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DataError(
+            f"{label} does not match the files before it: {error}. Open such files apart."
+        ) from None
+
+
+def _partitions(files: Files, taken: Sequence[str]) -> dict[str, Any]:
+    """The columns that folders such as `year=2024/` stand for, with a value for each file."""
+    found = [dict(_PARTITION.findall(name)) for name in files.each_name()]
+    partitions = {}
+    for key in dict.fromkeys(key for pairs in found for key in pairs if key not in taken):
+        texts = [pairs.get(key, _NULL_PARTITION) for pairs in found]
+        values = [None if text == _NULL_PARTITION else unquote(text) for text in texts]
+        whole = all(text is None or re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in values)
+        partitions[key] = pa.array(values, pa.string()).cast(pa.int64() if whole else pa.string())
+    return partitions

@@ -1,0 +1,157 @@
+"""Arrow files and streams. A block is a record batch, and local ones are read in place."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.columns import Bytes, Ints
+from stoker.formats.arrow.files import FileSource, Scan, build_index
+from stoker.formats.arrow.source import Block
+from stoker.formats.base import Reading
+from stoker.storage.compression import expand
+from stoker.storage.files import Files
+from stoker.storage.index import IndexWriter, open_index
+
+_INDEX_VERSION = 1
+_FILE_MAGIC = b"ARROW1"
+# For each batch of a stream: its byte range, with the dictionaries that come just before it; how
+# many of those there are; and the last batch, counted in the file, that came with all of them.
+# `start` is -1 in the file format, which has a table of contents of its own.
+_EXTRAS = ("start", "stop", "dictionaries", "base")
+
+# One map a file, for as long as any block views it. A map holds no file descriptor.
+_maps: weakref.WeakValueDictionary[Any, Bytes] = weakref.WeakValueDictionary()
+
+
+def open_arrow(files: Files, *, compression: str | None = "infer") -> IpcSource:
+    return IpcSource(expand(files, compression))
+
+
+class IpcSource(FileSource):
+    def __init__(self, files: Files, declared: Mapping[str, Any] | None = None) -> None:
+        super().__init__(files, open_index("arrow", _INDEX_VERSION, files, _build), declared)
+
+    def fetch(self, numbers: Ints, fields: Sequence[str], reading: Reading) -> list[Block]:
+        if not self.files.store.remote:
+            # Touching a mapped page past the end of a file that was cut would end the process.
+            for file in set(np.searchsorted(self.first_blocks, numbers, "right").tolist()):
+                self.files.local_path(file - 1)
+        return super().fetch(numbers, fields, reading)
+
+    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
+        first = int(self.first_blocks[file])
+        if self.index["start"][number] < 0:
+            with _open(self.files, file) as (stream, mapped):
+                options = _options(pa.ipc.open_file(stream).schema, fields)
+                return pa.ipc.open_file(stream, options=options).get_batch(number - first), mapped
+        base = first + int(self.index["base"][number])
+        needed = [*base + np.flatnonzero(self.index["dictionaries"][base:number]), number]
+        starts = np.append(0, self.index["start"][needed])
+        stops = np.append(self.index["start"][first], self.index["stop"][needed])
+        if self.files.store.remote:
+            read = self.files.read(np.full(len(starts), file), starts, stops - starts)
+            pieces, mapped = [read.view(i) for i in range(len(read))], None
+        else:
+            mapped = _map(self.files, file)
+            pieces = [mapped[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        options = _options(pa.ipc.read_schema(pa.py_buffer(pieces[0])), fields)
+        return deque(pa.ipc.open_stream(_Pieces(pieces), options=options), 1).pop(), mapped
+
+
+class _Pieces(io.RawIOBase):
+    """Whole messages of a stream, which pyarrow reads as one stream without copying them."""
+
+    def __init__(self, pieces: Sequence[Bytes]) -> None:
+        self._pieces = deque(pieces)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self.read_buffer(size).tobytes()
+
+    def read_buffer(self, size: int) -> Bytes:
+        if not self._pieces:
+            return np.empty(0, np.uint8)
+        piece = self._pieces.popleft()
+        if size < len(piece):
+            self._pieces.appendleft(piece[size:])
+        return piece[:size]
+
+
+def _options(schema: Any, fields: Sequence[str]) -> Any:
+    wanted = sorted(place for place in map(schema.get_field_index, fields) if place >= 0)
+    return pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+
+
+def _map(files: Files, number: int) -> Bytes:
+    path = files.local_path(number)
+    key = path, int(files.sizes[number]), int(files.stamps[number])
+    if (mapped := _maps.get(key)) is None:
+        with pa.memory_map(os.fsencode(path)) as file:
+            mapped = _maps[key] = np.frombuffer(file.read_buffer(), np.uint8)
+    return mapped
+
+
+@contextmanager
+def _open(files: Files, number: int) -> Iterator[tuple[Any, Bytes | None]]:
+    if files.store.remote:
+        with files.open(number) as stream:
+            yield stream, None
+    else:
+        mapped = _map(files, number)
+        yield pa.BufferReader(pa.py_buffer(mapped)), mapped
+
+
+def _memory(column: Any, mapped: Bytes | None) -> int:
+    """The bytes of a column that are not read in place."""
+    buffers = (np.frombuffer(buffer, np.uint8) for buffer in column.buffers() if buffer)
+    return sum(len(buffer) for buffer in buffers if not np.may_share_memory(buffer, mapped))
+
+
+def _stream_batches(reader: Any, stream: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    start, seen, fresh, base, total = stream.tell(), 0, 0, 0, None
+    for number, batch in enumerate(reader):
+        stats = reader.stats
+        count = stats.num_dictionary_batches - seen
+        whole = stats.num_dictionary_batches - stats.num_dictionary_deltas - fresh
+        total = whole if total is None else total
+        base = number if whole == total else base
+        yield batch, (start, stream.tell(), count, base)
+        start, seen, fresh = stream.tell(), seen + count, fresh + whole
+
+
+def _scan(files: Files, number: int) -> Scan:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    rows, sizes, places = [], [], []
+    with _open(files, number) as (stream, mapped):
+        is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
+        stream.seek(0)
+        if is_file:
+            reader = pa.ipc.open_file(stream, options=options)
+            count = reader.num_record_batches
+            batches: Any = ((reader.get_batch(i), (-1, 0, 0, 0)) for i in range(count))
+        else:
+            reader = pa.ipc.open_stream(stream, options=options)
+            batches = _stream_batches(reader, stream)
+        for batch, place in batches:
+            batch.validate()
+            rows.append(len(batch))
+            sizes.append([_memory(column, mapped) for column in batch.columns])
+            places.append(place)
+    extras = {name: [place[i] for place in places] for i, name in enumerate(_EXTRAS)}
+    shape = len(rows), len(reader.schema)
+    return Scan(reader.schema, rows, np.array(sizes, np.int64).reshape(shape), extras)
+
+
+def _build(files: Files, writer: IndexWriter) -> dict[str, Any]:
+    return build_index(files, writer, _scan)

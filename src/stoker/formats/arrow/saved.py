@@ -1,0 +1,64 @@
+"""The folders that Hugging Face's `save_to_disk` writes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stoker.errors import DataError, OptionError, SourceNotFoundError, check_choice
+from stoker.formats.arrow.ipc import IpcSource
+from stoker.storage.files import Files
+
+_SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+
+
+def open_saved(files: Files, *, split: str | None = None) -> IpcSource:
+    folders = [""]
+    if files.find(_SPLITS) is not None:
+        with _document(files, _SPLITS) as about:
+            names = [str(name) for name in about["splits"]]
+        folders = [f"{name}/" for name in choose_splits(names, split, files.root)]
+    numbers = {name: number for number, name in enumerate(files.each_name())}
+    listed = []
+    for folder in folders:
+        # Only the listed files count: `map` leaves others beside them.
+        with _document(files, folder + _STATE) as state:
+            listed += [folder + entry["filename"] for entry in state["_data_files"]]
+        if not folder:
+            choose_splits([state.get("_split") or "train"], split, files.root)
+    for name in listed:
+        if name not in numbers:
+            raise SourceNotFoundError(f"{files.root}{name} is missing, though {_STATE} lists it.")
+    if not listed:
+        raise DataError(f"{files.root} holds no rows: {_STATE} lists no data file.")
+    with _document(files, folders[0] + _INFO) as info:
+        declared = dict(info.get("features") or {})
+    return IpcSource(files.take(numbers[name] for name in listed), declared or None)
+
+
+def choose_splits(names: Collection[str], split: str | None, place: str) -> list[str]:
+    if split is None and len(names) != 1:
+        raise OptionError(
+            f'{place} holds the splits {", ".join(names)}. Pass split= with one of them, or "all".'
+        )
+    if split is None or (split == "all" and split not in names):
+        return list(names)
+    check_choice("split", split, names)
+    return [split]
+
+
+@contextmanager
+def _document(files: Files, name: str) -> Iterator[Any]:
+    """A JSON file. A failure to find something in it is reported as damage to it."""
+    if (number := files.find(name)) is None:
+        raise SourceNotFoundError(
+            f"{files.root}{name} is missing. Open a whole folder that save_to_disk wrote, or "
+            'pass format="arrow" or "parquet" for its data files alone.'
+        )
+    text = files.read_bytes(number)
+    try:
+        yield json.loads(text)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"{files.label(number)} is damaged ({error!r}). Copy it again.") from None
