@@ -116,7 +116,7 @@ class Value(Feature):
             )
         shaped = np.zeros((len(lists), size), values.dtype)
         shaped[good] = values[np.repeat(good, lengths)].reshape(-1, size)
-        return shaped.reshape(len(lists), *self.shape)  # type: ignore[arg-type]
+        return shaped.reshape(len(lists), *self.shape)
 
     def batch(self, column: Column) -> Any:
         if isinstance(column, dict):

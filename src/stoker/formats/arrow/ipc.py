@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import io
-import os
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from stoker.formats.base import Reading
 from stoker.storage.compression import expand
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.mapped import map_file
 
 _INDEX_VERSION = 1
 _FILE_MAGIC = b"ARROW1"
@@ -97,8 +98,7 @@ def _map(files: Files, number: int) -> Bytes:
     path = files.local_path(number)
     key = path, int(files.sizes[number]), int(files.stamps[number])
     if (mapped := _maps.get(key)) is None:
-        with pa.memory_map(os.fsencode(path)) as file:
-            mapped = _maps[key] = np.frombuffer(file.read_buffer(), np.uint8)
+        mapped = _maps[key] = np.frombuffer(map_file(Path(path)) if key[1] else b"", np.uint8)
     return mapped
 
 

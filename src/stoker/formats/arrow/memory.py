@@ -27,17 +27,17 @@ log = logging.getLogger("stoker")
 
 
 def open_table(table: Any, split: str | None = None) -> TableSource:
-    hub = sys.modules.get("datasets")
-    if isinstance(table, getattr(hub, "DatasetDict", ())):
+    if _is(table, "datasets", "DatasetDict"):
         parts = [table[name] for name in choose_splits(list(table), split, "The DatasetDict")]
-        table, split = parts[0] if len(parts) == 1 else hub.concatenate_datasets(parts), None  # type: ignore[union-attr]
-    if split is not None:
+        table = sys.modules["datasets"].concatenate_datasets(parts) if parts[1:] else parts[0]
+    elif split is not None:
         raise OptionError(f"A {type(table).__name__} has no splits. Leave out split=.")
-    if isinstance(table, getattr(hub, "Dataset", ())):
+    if _is(table, "datasets", "Dataset"):
         if table.format["type"] == "custom":
             log.warning("The dataset's transform is not applied. Use Stoker's map for it.")
-        indices = table._indices and table._indices.column(0).to_numpy().astype(np.int64)
-        indices = np.empty(0, np.int64) if not len(table) else indices
+        indices = (
+            None if table._indices is None else table._indices.column(0).to_numpy().astype(np.int64)
+        )
         return TableSource(table.data, table.features.to_dict(), indices)
     try:
         return TableSource(_to_arrow(table))
@@ -47,8 +47,12 @@ def open_table(table: Any, split: str | None = None) -> TableSource:
         ) from None
 
 
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def _to_arrow(table: Any) -> Any:
-    if isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+    if _is(table, "pandas", "DataFrame"):
         named = [name for name in table.index.names if name is not None]
         frame = table.reset_index(named) if named else table
         arrays = [_array(name, series) for name, series in frame.items()]
