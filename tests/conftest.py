@@ -10,6 +10,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    XLA_PYTHON_CLIENT_PREALLOCATE="false",
 )
 for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
     os.environ.pop(name, None)

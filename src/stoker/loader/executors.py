@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import pkgutil
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from stoker.columns import nbytes
 from stoker.errors import check_choice
+from stoker.loader.clock import Clock
+from stoker.loader.delivery import Delivery
 from stoker.loader.maker import Made, Maker, Task
-from stoker.loader.stats import Clock
 from stoker.loader.threads import Pool
 from stoker.runtime import Runtime
-
-# Turns a batch's arrays into tensors, in place. It runs in the loader's own process.
-Finish: TypeAlias = Callable[[Made], None]
 
 
 @dataclass
@@ -37,7 +34,7 @@ class Run(Protocol):
 
 
 class Executor(Protocol):
-    def __init__(self, maker: Maker, finish: Finish, workers: int, clock: Clock) -> None:
+    def __init__(self, maker: Maker, delivery: Delivery, workers: int, clock: Clock) -> None:
         """Starts nothing yet."""
 
     def start(self) -> Run: ...
@@ -53,14 +50,10 @@ def perform(maker: Maker, task: Task, runtime: Runtime) -> Result:
     return Result(made, time.perf_counter() - start, size)
 
 
-def finished(result: Result, finish: Finish, clock: Clock) -> Result:
+def finished(result: Result, delivery: Delivery, clock: Clock) -> Result:
+    """Runs in the loader's own process."""
     with clock.timed("transfer"):
-        for step, made in enumerate(result.made):
-            try:
-                if isinstance(made, Made):
-                    finish(made)
-            except Exception as error:
-                result.made[step:] = [error]
+        delivery.finish(result.made)
     return result
 
 
@@ -69,12 +62,12 @@ class Threads:
     """Threads that live for one loop, so none is left over after `break` or across `fork`."""
 
     maker: Maker
-    finish: Finish
+    delivery: Delivery
     workers: int
     clock: Clock
 
     def start(self) -> Run:
-        return _ThreadRun(self, Pool(self.workers, self.clock))
+        return _ThreadRun(self, Pool(self.workers, self.clock, self.delivery))
 
     def close(self) -> None:
         pass
@@ -88,7 +81,7 @@ class _ThreadRun:
     def submit(self, task: Task) -> Future[Result]:
         owner, pool = self.owner, self.pool
         return pool.submit(
-            lambda: finished(perform(owner.maker, task, pool), owner.finish, owner.clock)
+            lambda: finished(perform(owner.maker, task, pool), owner.delivery, owner.clock)
         )
 
     def close(self) -> None:

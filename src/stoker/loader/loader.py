@@ -7,24 +7,27 @@ import operator
 import time
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
 from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.loader import state as states
 from stoker.loader.batch import Batch
+from stoker.loader.clock import Clock
 from stoker.loader.cores import default_threads
+from stoker.loader.delivery import Delivery, defer_floats
 from stoker.loader.executors import executor_class
 from stoker.loader.feed import Feed
-from stoker.loader.maker import Made, Maker, OnError
+from stoker.loader.maker import Made, Maker, OnError, Task
 from stoker.loader.ranks import Seat
 from stoker.loader.state import Cursor, Order
-from stoker.loader.stats import Clock
+from stoker.loader.stats import Stats, Tally
 from stoker.loader.steps import Last, Steps
 from stoker.order.lanes import choose_lanes
-from stoker.tensors.base import Formatter, format_fields
+from stoker.runtime import INLINE
 
 log = logging.getLogger("stoker")
 
@@ -52,6 +55,7 @@ class Loader:
         threads: int | None = None,
         prefetch: int = 2,
         device: Any = None,
+        normalize_on_device: bool = False,
         executor: str = "threads",
     ) -> None:
         if not isinstance(data, Dataset):
@@ -61,10 +65,11 @@ class Loader:
         self._seat = Seat.of(rank, world_size, process_group).refreshed()
         self._free_lanes = lanes is None and bool(shuffle)
         order = Order(operator.index(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
-        self._formatter = _on_device(data._formatter, device)
+        node, floats = defer_floats(data._node) if normalize_on_device else (data._node, {})
+        self._delivery = Delivery(data._formatter, device, floats)
         self._cursor = Cursor(order)
         steps = Steps(len(data), check_count("batch_size", batch_size), *self._seat.place, last)
-        self._maker = Maker(data._node, steps, on_error, self._formatter.channels_first)
+        self._maker = Maker(node, steps, on_error, data._formatter.channels_first)
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._threads = None if threads is None else check_count("threads", threads)
@@ -72,7 +77,7 @@ class Loader:
         self._clock = Clock()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._bad: set[str] = set()
-        self._counts = {"batches": 0, "samples": 0, "left_out": 0, "wait_seconds": 0.0}
+        self._tally = Tally()
         self._equip(steps)
 
     def _equip(self, steps: Steps) -> None:
@@ -84,13 +89,13 @@ class Loader:
                 else "The dataset has no rows."
             )
         self._steps, self._maker = steps, replace(self._maker, steps=steps)
-        if self._free_lanes and not self._counts["batches"]:
+        if self._free_lanes and not self._tally.batches:
             lanes = choose_lanes(self._maker.node.blocks_in_use(), steps.world_size)
             self._cursor = replace(self._cursor, order=replace(self._cursor.order, lanes=lanes))
         self._cursor = self._settled(self._cursor)
         self._workers = self._threads or default_threads()
         self._executor = self._executor_class(
-            self._maker, partial(_finish, self._formatter), self._workers, self._clock
+            self._maker, self._delivery, self._workers, self._clock
         )
 
     def _follow_job(self) -> None:
@@ -108,7 +113,7 @@ class Loader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _clock=Clock(), _feeds=weakref.WeakSet())
-        self._counts = dict(self._counts)
+        self._tally = replace(self._tally)
         self._equip(self._steps)
 
     def __len__(self) -> int:
@@ -128,31 +133,40 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._follow_job()
-        feed, expected = None, None
+        feed, expected, tally = None, None, self._tally
         try:
             while True:
-                start = time.perf_counter()
+                start, first = time.perf_counter(), feed is None
                 # The cursor may have been moved from outside, or the process forked.
                 if feed is None or self._cursor is not expected or not feed.alive:
                     if feed is not None:
                         feed.close()
-                    run = self._executor.start()
-                    feed = Feed(run, self._maker, self._cursor, self._prefetch, self._workers)
-                    self._feeds.add(feed)
-                batch = self._deliver(feed.next())
+                    feed = self._feed(self._cursor, self._prefetch)
+                batch = self._batch(self._counted(feed.next()))
                 cursor = self._cursor
                 position = cursor.position + self._steps.stride
                 expected = self._cursor = self._settled(
                     Cursor(cursor.order, cursor.epoch, position)
                 )
-                self._counts["wait_seconds"] += time.perf_counter() - start
+                if first:
+                    tally.startup_seconds += self._clock.note("start", start)
+                else:
+                    tally.wait_seconds += self._clock.note("wait", start)
+                start = time.perf_counter()
                 yield batch
                 del batch
+                tally.step_seconds += self._clock.note("step", start)
                 if expected.epoch != cursor.epoch:
                     return
         finally:
             if feed is not None:
                 feed.close()
+
+    def _feed(self, cursor: Cursor, prefetch: int) -> Feed:
+        self._delivery.begin()
+        feed = Feed(self._executor.start(), self._maker, cursor, prefetch, self._workers)
+        self._feeds.add(feed)
+        return feed
 
     def _settled(self, cursor: Cursor) -> Cursor:
         """The end of an epoch is the start of the next, so no loop is ever empty."""
@@ -160,7 +174,7 @@ class Loader:
             cursor if self._steps.count(cursor.position) else Cursor(cursor.order, cursor.epoch + 1)
         )
 
-    def _deliver(self, made: Made) -> Batch:
+    def _counted(self, made: Made) -> Made:
         for reason in made.left_out:
             self._bad.add(reason)
             if len(self._bad) > self._max_errors:
@@ -169,14 +183,42 @@ class Loader:
                     f"raise max_errors. The last one: {reason}"
                 )
             log.warning("Left out a bad sample: %s", reason)
+        self._tally.batches += 1
+        self._tally.samples += len(made.ids)
+        self._tally.left_out += len(made.left_out)
+        return made
+
+    def _batch(self, made: Made) -> Batch:
+        self._delivery.hand_over(made)
         batch = Batch(made.values)
         batch.ids, batch.valid = made.ids, made.valid
         if made.origins is not None:
             batch.sources, batch.source_ids = made.origins
-        self._counts["batches"] += 1
-        self._counts["samples"] += len(made.ids)
-        self._counts["left_out"] += len(made.left_out)
         return batch
+
+    def rebuild(self, step: int, *, epoch: int = 0, start: int = 0) -> Batch:
+        """This rank's batch at a step of an epoch, exactly as it was. The loader does not move.
+
+        Steps count from position `start`, which matters if the epoch was resumed with another
+        batch size or world size.
+        """
+        with closing(self._feed(self._cursor_at(step, epoch, start), prefetch=0)) as feed:
+            return self._batch(feed.next())
+
+    def records(self, step: int, *, epoch: int = 0, start: int = 0) -> list[str]:
+        """The file and record of each sample that this rank drew at a step, bad ones included."""
+        cursor = self._cursor_at(step, epoch, start)
+        task = Task(cursor.order, cursor.epoch, cursor.position, 1)
+        request = self._maker.request(task, self._steps.positions(task.start, 1)[0], INLINE)
+        return [self._maker.node.describe(row, request.shuffle) for row in request.rows.tolist()]
+
+    def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
+        self._follow_job()
+        count = self._steps.count(check_count("start", start, 0))
+        if check_count("step", step, 0) >= count:
+            raise OptionError(f"There is no step {step}: the epoch has {count:,}, counted from 0.")
+        position = int(start) + int(step) * self._steps.stride
+        return Cursor(self._cursor.order, check_count("epoch", epoch, 0), position)
 
     @cached_property
     def _identity(self) -> str:
@@ -193,8 +235,9 @@ class Loader:
         self._cursor = self._settled(states.load(state, self._steps.rows, self._identity))
         self._free_lanes = False
 
-    def stats(self) -> dict[str, Any]:
-        return {**self._counts, "stage_seconds": dict(self._clock.seconds)}
+    def stats(self) -> Stats:
+        """Whether training has waited for data so far, which stage is to blame, and the cure."""
+        return Stats(self._tally, self._clock)
 
     def close(self) -> None:
         """Stops all background work. A later loop starts it again, at the same position."""
@@ -207,17 +250,3 @@ class Loader:
 
     def __exit__(self, *details: object) -> None:
         self.close()
-
-
-def _on_device(formatter: Formatter, device: Any) -> Formatter:
-    if device is None:
-        return formatter
-    if formatter.name == "numpy":
-        raise OptionError(
-            'device needs tensors. Call with_format("torch") or "jax" on the dataset.'
-        )
-    return replace(formatter, device=device)  # type: ignore[call-arg]
-
-
-def _finish(formatter: Formatter, made: Made) -> None:
-    made.values = format_fields(formatter, made.values, made.features)

@@ -24,10 +24,11 @@ from dataclasses import dataclass, field
 
 from stoker.errors import StokerError
 from stoker.loader import shared_memory
-from stoker.loader.executors import Finish, Result, Run, finished
+from stoker.loader.clock import Clock
+from stoker.loader.delivery import Delivery
+from stoker.loader.executors import Result, Run, finished
 from stoker.loader.maker import Maker, Task
 from stoker.loader.shipping import MOST_ATTEMPTS, Shipment
-from stoker.loader.stats import Clock
 
 log = logging.getLogger("stoker")
 
@@ -45,8 +46,8 @@ _PATIENCE_SECONDS = 0.5
 class Processes:
     """Workers stay from a finished epoch to the next. A loop that is left early ends them."""
 
-    def __init__(self, maker: Maker, finish: Finish, workers: int, clock: Clock) -> None:
-        self._maker, self._finish, self._workers, self._clock = maker, finish, workers, clock
+    def __init__(self, maker: Maker, delivery: Delivery, workers: int, clock: Clock) -> None:
+        self._maker, self._delivery, self._workers, self._clock = maker, delivery, workers, clock
         self._crews: list[_Crew] = []
         weakref.finalize(self, _dismiss, self._crews)
 
@@ -55,7 +56,7 @@ class Processes:
         crew = next((crew for crew in self._crews if not crew.engaged), None)
         if crew is None:
             shipment = Shipment(self._maker, self._clock)
-            crew = _Crew(shipment, self._finish, self._workers, self._clock)
+            crew = _Crew(shipment, self._delivery, self._workers, self._clock)
             self._crews.append(crew)
         crew.engaged = True
         return _ProcessRun(crew, self._maker)
@@ -105,8 +106,8 @@ class _Worker:
 class _Crew:
     """Worker processes, each with a thread here that starts it and takes its results."""
 
-    def __init__(self, shipment: Shipment, finish: Finish, size: int, clock: Clock) -> None:
-        self._shipment, self._finish, self._clock = shipment, finish, clock
+    def __init__(self, shipment: Shipment, delivery: Delivery, size: int, clock: Clock) -> None:
+        self._shipment, self._delivery, self._clock = shipment, delivery, clock
         self._workers = [_Worker() for _ in range(size)]
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
@@ -208,7 +209,7 @@ class _Crew:
             return False
         try:
             result = self._shipment.receive(parcel)
-            job.future.set_result(finished(result, self._finish, self._clock))
+            job.future.set_result(finished(result, self._delivery, self._clock))
         except Exception as error:
             job.future.set_exception(error)
         return True

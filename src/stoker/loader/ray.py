@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import OptionError, StokerError, require
-from stoker.loader.executors import Finish, Result, Run, finished
+from stoker.loader.clock import Clock
+from stoker.loader.delivery import Delivery
+from stoker.loader.executors import Result, Run, finished
 from stoker.loader.maker import Maker, Task
 from stoker.loader.shipping import MOST_ATTEMPTS, Parcel, Shipment, Workshop
-from stoker.loader.stats import Clock
 from stoker.loader.threads import Pool
 
 # Threads that fetch finished batches from the object store.
@@ -47,9 +48,9 @@ def _remote_make() -> Any:
 
 
 class Ray:
-    def __init__(self, maker: Maker, finish: Finish, workers: int, clock: Clock) -> None:
+    def __init__(self, maker: Maker, delivery: Delivery, workers: int, clock: Clock) -> None:
         self.ray = require("ray", "ray")
-        self.maker, self.finish, self.workers, self.clock = maker, finish, workers, clock
+        self.maker, self.delivery, self.workers, self.clock = maker, delivery, workers, clock
         self._shipped: tuple[str, Shipment] | None = None
 
     def start(self) -> Run:
@@ -66,7 +67,7 @@ class _RayRun:
     def __init__(self, owner: Ray, token: str, shipment: Shipment) -> None:
         self._owner, self._ray, self._token, self._shipment = owner, owner.ray, token, shipment
         self._payload = self._ray.put(shipment.payload)
-        self._pool = Pool(min(owner.workers, _MOST_FETCHERS), owner.clock)
+        self._pool = Pool(min(owner.workers, _MOST_FETCHERS), owner.clock, owner.delivery)
         self._flying: set[Any] = set()
         self._closed = False
 
@@ -90,7 +91,7 @@ class _RayRun:
             ) from error
         # Arrays in the object store are read-only, and batches that are kept would fill it.
         parcel.buffers = [buffer.copy() for buffer in parcel.buffers]
-        return finished(self._shipment.receive(parcel), self._owner.finish, self._owner.clock)
+        return finished(self._shipment.receive(parcel), self._owner.delivery, self._owner.clock)
 
     def close(self) -> None:
         self._closed = True

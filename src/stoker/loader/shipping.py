@@ -15,9 +15,9 @@ import cloudpickle
 from stoker.columns import is_tensor
 from stoker.errors import OptionError, StokerError
 from stoker.features.base import Feature
+from stoker.loader.clock import Clock
 from stoker.loader.executors import Result, perform
 from stoker.loader.maker import Maker, Task
-from stoker.loader.stats import Clock
 from stoker.runtime import Runtime, Stage
 
 # A task is given up when this many workers have died on it.

@@ -1,43 +1,86 @@
-"""Where a loader's time goes."""
+"""Whether training waits for data, which stage is to blame, and what to change."""
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import get_args
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
 
-from stoker.runtime import Stage
+from stoker.loader.clock import Clock, Span
+
+# Training that spends less than this share of its time waiting is not held up by its data.
+_TOLERABLE_WAIT = 0.05
+
+_ADVICE = {
+    "read": (
+        "Reading is slow. Leave out unused fields with select_columns; for a network file system "
+        "raise threads, and for a bucket give the cache room for the data."
+    ),
+    "decode": (
+        "Decoding is slow. Give each rank more cores, and let stoker.Image or stoker.Video do the "
+        "resizing. For JPEGs, call build_index(jpeg=True) once or use decoder='nvjpeg'."
+    ),
+    "function": (
+        "The function given to map is slow. Use batched=True, move the work into a feature, or, "
+        "if it is mostly Python, use executor='processes'."
+    ),
+    "transfer": (
+        "Making tensors and copying them is slow. Send less: normalize_on_device=True for images, "
+        "keep_dtypes=True for tables, and fixed shapes in place of lists."
+    ),
+}
 
 
-class Clock:
-    """Sums each thread's time by stage. Time in an inner block counts for that block alone."""
+@dataclass
+class Tally:
+    """What the trainer's side of a loader counts."""
 
-    def __init__(self) -> None:
-        self.seconds: dict[Stage, float] = dict.fromkeys(get_args(Stage), 0.0)
-        self._local = threading.local()
+    batches: int = 0
+    samples: int = 0
+    left_out: int = 0
+    startup_seconds: float = 0.0  # Waiting for the first batch of each loop.
+    wait_seconds: float = 0.0  # Waiting for the others.
+    step_seconds: float = 0.0  # In the body of the user's loop.
 
-    @property
-    def stage(self) -> Stage | None:
-        return getattr(self._local, "stage", None)
 
-    @contextmanager
-    def timed(self, stage: Stage | None) -> Iterator[None]:
-        outer = self._switch(stage)
-        try:
-            yield
-        finally:
-            self._switch(outer)
+class Stats(dict[str, Any]):
+    """Plain numbers, fit for a log. `print` gives a short report."""
 
-    def add(self, seconds: Mapping[Stage, float]) -> None:
-        """Counts what a clock in another process measured."""
-        for stage, spent in seconds.items():
-            self.seconds[stage] += spent
+    def __init__(self, tally: Tally, clock: Clock) -> None:
+        busy = tally.wait_seconds + tally.step_seconds
+        share = tally.wait_seconds / busy if busy else 0.0
+        stages = dict(clock.seconds)
+        slowest = max(stages, key=stages.__getitem__) if share > _TOLERABLE_WAIT else None
+        total = busy + tally.startup_seconds
+        super().__init__(
+            vars(tally),
+            samples_per_second=tally.samples / total if total else 0.0,
+            wait_share=share,
+            stage_seconds=stages,
+            bottleneck=slowest,
+            advice=_ADVICE[slowest] if slowest else "Training does not wait for data.",
+        )
+        self._spans = clock.spans.copy()
 
-    def _switch(self, stage: Stage | None) -> Stage | None:
-        now, old = time.perf_counter(), self.stage
-        if old is not None:
-            self.seconds[old] += now - self._local.since
-        self._local.stage, self._local.since = stage, now
-        return old
+    def __str__(self) -> str:
+        stages = self["stage_seconds"]
+        total = sum(stages.values()) or 1
+        shares = ", ".join(f"{stage} {spent / total:.0%}" for stage, spent in stages.items())
+        return (
+            f"{self['samples']:,} samples in {self['batches']:,} batches, "
+            f"{self['samples_per_second']:,.0f} a second; {self['left_out']:,} left out.\n"
+            f"Training waited for data {self['wait_share']:.0%} of the time. Work: {shares}.\n"
+            f"{self['advice']}"
+        )
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the latest work of each thread as JSON that ui.perfetto.dev opens."""
+        with open(path, "w") as file:
+            json.dump({"traceEvents": list(map(_event, self._spans))}, file)
+
+
+def _event(span: Span) -> dict[str, Any]:
+    name, thread, start, stop = span
+    times = {"ts": start * 1e6, "dur": (stop - start) * 1e6}
+    return {"name": name, "ph": "X", "pid": os.getpid(), "tid": thread, **times}

@@ -14,7 +14,10 @@ from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from stoker.loader.stats import Clock
+from numpy.typing import DTypeLike, NDArray
+
+from stoker.loader.clock import Clock
+from stoker.loader.delivery import Delivery
 from stoker.runtime import Runtime, Stage
 
 T = TypeVar("T")
@@ -44,8 +47,8 @@ class _Job:
 
 
 class Pool(Runtime):
-    def __init__(self, threads: int, clock: Clock) -> None:
-        self._size, self._clock = threads, clock
+    def __init__(self, threads: int, clock: Clock, delivery: Delivery) -> None:
+        self._size, self._clock, self._delivery = threads, clock, delivery
         self._changed = threading.Condition()
         self._tasks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._jobs: list[_Job] = []
@@ -77,6 +80,9 @@ class Pool(Runtime):
             deadline = time.monotonic() + patience
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self._delivery.empty(shape, dtype)
 
     def timed(self, stage: Stage) -> AbstractContextManager[None]:
         return self._clock.timed(stage)
@@ -122,8 +128,9 @@ class Pool(Runtime):
                 self._changed.notify_all()
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
+        with self._delivery.scope():
+            while self._serve_one():
+                pass
 
     def _serve_one(self) -> bool:
         """A frame of its own, so that an idle thread keeps no batch alive."""

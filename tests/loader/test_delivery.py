@@ -1,0 +1,83 @@
+import pytest
+import torch
+
+import stoker
+
+from support import numbers, picture, plain, write_shards, write_tar
+
+NORMAL = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return stoker.open(write_shards(tmp_path_factory.mktemp("shards"))).with_format("torch")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 16, "crop": "random", "flip": 0.5, **NORMAL},
+        {"size": 16, "dtype": "float16", "return_crop": True, **NORMAL},
+        {"mode": "L", "dtype": "float32"},
+    ],
+)
+def test_normalising_on_the_device_gives_the_same_numbers(data, device, options):
+    data = data.decode(jpg=stoker.Image(**options))
+    batches = list(stoker.Loader(data, 5, device=device, normalize_on_device=True))
+    assert batches[0]["cls"].device.type == device
+    assert plain(batches) == plain(list(stoker.Loader(data, 5)))
+
+
+def test_a_missing_picture_stays_none(tmp_path):
+    data = stoker.open(write_tar(tmp_path / "x.tar", {"a.jpg": picture(), "b.cls": b"1"}))
+    data = data.decode(jpg=stoker.Image(**NORMAL)).with_format("torch")
+    (batch,) = stoker.Loader(data, 2, normalize_on_device=True)
+    assert plain(batch["jpg"]) == plain([data[0]["jpg"], None])
+
+
+def test_normalising_late_is_refused_where_it_would_change_values(data):
+    floats = data.decode(jpg=stoker.Image(**NORMAL))
+    mixed = stoker.blend([floats, data.decode(jpg=stoker.Image(dtype="float32"))])
+    for wrong in (data, floats.map(lambda row: row), mixed, floats.with_format("numpy")):
+        with pytest.raises(ValueError, match="normalize_on_device needs"):
+            stoker.Loader(wrong, 2, normalize_on_device=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_an_absent_gpu_is_named(data):
+    with pytest.raises(ValueError, match="finds no GPU"):
+        list(stoker.Loader(data, 2, device="cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_memory_is_not_reused_while_a_slow_trainer_still_needs_it(data, executor, own_stream):
+    """The trainer's stream runs far behind the loop, which drops each batch at once."""
+    data = data.select([row % 24 for row in range(960)])
+    data = data.decode(jpg=stoker.Image(size=224, crop="random"))
+    expected = [int(batch["jpg"].sum()) for batch in stoker.Loader(data, 16)]
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for batch in stoker.Loader(data, 16, device="cuda", threads=4, executor=executor):
+            torch.cuda._sleep(20_000_000)
+            sums.append(batch["jpg"].sum())
+        assert [int(total) for total in sums] == expected
+
+
+@pytest.mark.gpu
+def test_pictures_are_decoded_into_pinned_memory_off_the_trainers_stream(data):
+    def look(batch):
+        side = torch.cuda.current_stream() != torch.cuda.default_stream()
+        return {"seen": [[batch["jpg"].is_pinned(), side]] * len(batch["cls"])}
+
+    data = data.decode(jpg=stoker.Image(size=8)).map(look, batched=True)
+    assert all(batch["seen"].all() for batch in stoker.Loader(data, 8, device="cuda"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_jax_batches_go_to_the_device(device):
+    (batch,) = stoker.Loader(numbers(4).with_format("jax"), 4, device=device)
+    assert batch["x"].device.platform == device and batch["x"].tolist() == [0, 1, 2, 3]
