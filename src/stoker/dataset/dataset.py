@@ -5,14 +5,16 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from stoker import tensors
 from stoker.columns import Ints
+from stoker.dataset.bucket import bucket, keeping_buckets
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Request, Table, check_fields
+from stoker.dataset.packing import Method, Overlong, Token, pack
 from stoker.dataset.scan import scan
 from stoker.dataset.seek import build_seek_indexes
 from stoker.dataset.views import Keep, Rename, Select, as_range
@@ -96,7 +98,7 @@ class Dataset:
 
     def select(self, rows: slice | Iterable[int]) -> Dataset:
         """These rows, in this order."""
-        return self._with(Select(self._node, as_range(self._rows(rows))))
+        return self._with(keeping_buckets(Select(self._node, as_range(self._rows(rows)))))
 
     def select_columns(self, names: str | Iterable[str]) -> Dataset:
         """These fields. The others are not read."""
@@ -151,6 +153,38 @@ class Dataset:
         if jpeg:
             build_seek_indexes(self._node)
         return self
+
+    def pack(
+        self,
+        column: str | Sequence[str],
+        length: int,
+        *,
+        method: Method = "concat",
+        overlong: Overlong | None = None,
+        pad: Token = 0,
+        separator: Token | None = None,
+        key: str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> Dataset:
+        """Rows of exactly `length` tokens, with "position_ids", "segment_ids" and "mask".
+
+        "concat" joins all rows and cuts them; "best_fit" keeps rows whole, and refuses one that is
+        too long unless `overlong` says what to do. `separator` is a token to end each row with.
+        Lengths are measured once and cached; after `map`, only under a `key` of your choice.
+        """
+        options = method, overlong, pad, separator, key, on_error
+        return self._with(pack(self._node, self._names(column), length, *options))
+
+    def bucket(
+        self, column: str, *, window: int = 8192, group: int | None = None, key: str | None = None
+    ) -> Dataset:
+        """The same rows, which a loader sorts by the length of `column` within each `window`.
+
+        With `group`, the batch size over all ranks, a shuffle then mixes groups of that many rows.
+        `key` is as for `pack`.
+        """
+        self._names([column])
+        return self._with(bucket(self._node, column, window, group, key))
 
     def with_format(self, type: str | None = "numpy", **tensor_kwargs: Any) -> Dataset:
         """Gives arrays as "numpy", "torch" or "jax"."""

@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stoker.columns import nbytes
+from stoker.columns import Ints, nbytes
 from stoker.dataset.node import Node, Request, Table
-from stoker.order.keys import key_of, mix
+from stoker.order.keys import Keys, key_of, mix
 
 _CHUNK_BYTES = 32 << 20
 _MOST_ROWS = 1 << 16
+
+
+def scan_keys(rows: Ints) -> Keys:
+    return mix(key_of("scan"), rows)
 
 
 def scan(
@@ -23,7 +27,7 @@ def scan(
     start, count = 0, 8
     while start < len(node):
         rows = np.arange(start, min(start + count, len(node)))
-        request = Request(rows, mix(key_of("scan"), rows), fields, channels_first=channels_first)
+        request = Request(rows, scan_keys(rows), fields, channels_first=channels_first)
         table = node.decoded(request) if decode else node.fetch(request)
         start += len(rows)
         fitting = count * _CHUNK_BYTES // (nbytes(table.columns) + 1) + 1

@@ -24,11 +24,13 @@ class Select(View):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def forward(self, request: Request) -> Request:
+    def beneath(self, chosen: Ints) -> Ints:
+        """Rows of this node as rows of its child."""
         rows = self.rows
-        if isinstance(rows, range):
-            return replace(request, rows=rows.start + request.rows * rows.step, shuffle=None)
-        return replace(request, rows=rows[request.rows], shuffle=None)
+        return rows.start + chosen * rows.step if isinstance(rows, range) else rows[chosen]
+
+    def forward(self, request: Request) -> Request:
+        return replace(request, rows=self.beneath(request.rows), shuffle=None)
 
     @property
     def blended(self) -> bool:

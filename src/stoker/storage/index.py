@@ -16,17 +16,26 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, BinaryIO, TypeAlias
+from typing import IO, Any, BinaryIO, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.storage.cache import cache_root, locked, replacing
-from stoker.storage.files import Files, digest
+from stoker.storage.files import digest
 from stoker.storage.mapped import map_file
 
 _MAGIC = b"STOKERI\x01"
 _TRAILER = struct.Struct("<QI8s")
+
+
+class Subject(Protocol):
+    """What an index is made from: `Files`, or something that is read from files."""
+
+    def __len__(self) -> int: ...
+    def label(self, number: int) -> str: ...
+    def place_digest(self) -> str: ...
+    def version_digest(self) -> str: ...
 
 
 class IndexWriter:
@@ -86,7 +95,7 @@ class Index:
 
 
 def find_index(
-    kind: str, version: int, files: Files, build: Build, options: dict[str, Any] | None = None
+    kind: str, version: int, files: Subject, build: Build, options: dict[str, Any] | None = None
 ) -> Index | None:
     """The cached index, if there is a fresh one."""
     try:
@@ -97,7 +106,7 @@ def find_index(
 
 
 def open_index(
-    kind: str, version: int, files: Files, build: Build, options: dict[str, Any] | None = None
+    kind: str, version: int, files: Subject, build: Build, options: dict[str, Any] | None = None
 ) -> Index:
     """The index of these files with these JSON options: cached, or built by one process of many."""
     recipe = kind, version, files, build, options
@@ -115,6 +124,6 @@ def open_index(
         return Index(path, recipe)
 
 
-def _path(kind: str, version: int, files: Files, options: dict[str, Any] | None) -> Path:
+def _path(kind: str, version: int, files: Subject, options: dict[str, Any] | None) -> Path:
     name = digest(files.place_digest().encode(), json.dumps(options or {}, sort_keys=True).encode())
     return cache_root() / "indexes" / f"{kind}-v{version}-{name}"

@@ -1,0 +1,81 @@
+"""Arrays that take a pass over a dataset to make, and so are cached where that is safe."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node
+from stoker.storage.files import Files, digest
+from stoker.storage.index import Build, Index, open_index
+
+
+def tree(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from tree(child)
+
+
+@dataclass(frozen=True, eq=False)
+class Fields:
+    """Some fields of a node, as the subject of an index."""
+
+    node: Node
+    names: Sequence[str]
+    key: str | None  # The caller's name for whatever functions do to them.
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether a change would show. It does not in a function, or in data in memory."""
+        if self.key is not None:
+            return True
+        decoders = [node.features.get(name) for node in tree(self.node) for name in self.names]
+        return not (self.node.maps or "Apply(" in repr(decoders) or None in self._files())
+
+    def _files(self) -> list[Files | None]:
+        return [node.source.files for node in tree(self.node) if isinstance(node, Leaf)]
+
+    def __len__(self) -> int:
+        return sum(len(files) for files in self._files() if files)
+
+    def label(self, number: int) -> str:
+        return next((files.label(number) for files in self._files() if files), "memory")
+
+    def place_digest(self) -> str:
+        steps = [(type(node).__name__, dict(node.features)) for node in tree(self.node)]
+        places = [files and files.place_digest() for files in self._files()]
+        recipe = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
+        parts = [recipe, places, self.node.identity(), self.names, self.key]
+        return digest(json.dumps(parts, sort_keys=True).encode())
+
+    def version_digest(self) -> str:
+        return digest(*(files.version_digest().encode() for files in self._files() if files))
+
+
+class Held:
+    """An index that stays in memory."""
+
+    def __init__(self, fields: Fields, build: Build, options: dict[str, Any]) -> None:
+        self._pieces: dict[str, list[NDArray[Any]]] = defaultdict(list)
+        self.meta = build(fields, self, **options)
+        self._arrays = {name: np.concatenate(self._pieces.pop(name)) for name in [*self._pieces]}
+
+    def append(self, name: str, values: NDArray[Any]) -> None:
+        self._pieces[name].append(values)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._arrays[name]
+
+
+def derive(kind: str, version: int, fields: Fields, build: Build, **options: Any) -> Index | Held:
+    if fields.cacheable:
+        return open_index(kind, version, fields, build, options)
+    return Held(fields, build, options)
