@@ -1,0 +1,1 @@
+"""Servers on loopback for the tests and benchmarks of remote data."""
