@@ -50,3 +50,20 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"no real sample files in {folder}; set STOKER_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from servers import s3
+
+    with s3.running() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, cache):
+    """The S3 server behind a fresh proxy, with an empty cache. Open URLs with `s3.open`."""
+    from servers.s3 import Bucket
+
+    with Bucket(s3_server) as bucket:
+        yield bucket

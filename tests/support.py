@@ -45,6 +45,15 @@ def write_shards(folder, count=24, shards=2, bad=()):
     return str(folder / "train-*.tar")
 
 
+def write_noise(folder, shards, count, size=100_000):
+    """Shards of `count` samples each, whose field `bin` holds about `size` random bytes."""
+    rng = np.random.default_rng(0)
+    for shard in range(shards):
+        members = {f"{shard}-{row}.bin": rng.bytes(size + row) for row in range(count)}
+        write_tar(folder / f"noise-{shard:03}.tar", members)
+    return folder
+
+
 class Numbers(Source):
     """Row i is {"x": i}. Rows in `bad` are rejected; `block` makes it a source with blocks."""
 

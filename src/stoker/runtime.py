@@ -1,5 +1,6 @@
 """How work is carried out. Nothing here may change what comes out."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeAlias
@@ -31,3 +32,20 @@ class Runtime:
 
 
 INLINE = Runtime()
+
+
+class Stopped(BaseException):
+    """Unwinds work that is no longer wanted. Nothing may catch it as a bad sample."""
+
+
+_thread = threading.local()
+
+
+def watch(stopped: Callable[[], bool]) -> None:
+    """Tells long waits on this thread how to learn that their result is no longer wanted."""
+    _thread.stopped = stopped
+
+
+def check_stopped() -> None:
+    if getattr(_thread, "stopped", bool)():
+        raise Stopped

@@ -12,6 +12,8 @@ import time
 import uuid
 from pathlib import Path
 
+from .proxy import Proxy
+
 KEY, SECRET, BUCKET = "dummy-key", "dummy-secret-0123456789", "bucket"
 _WEED = Path(__file__).parents[2] / ".tools" / "s3" / "bin" / "weed"
 
@@ -59,6 +61,21 @@ class Server:
         return url
 
 
+class Bucket(Proxy):
+    """A proxy that also offers its server's ways to write. Only reading goes through the proxy."""
+
+    def __init__(self, server):
+        super().__init__(server.port)
+        self.options = options_for(self.url)
+        self.put, self.upload = server.put, server.upload
+        self.delete, self.folder = server.delete, server.folder
+
+    def open(self, source, storage_options=(), **options):
+        import stoker
+
+        return stoker.open(source, storage_options=self.options | dict(storage_options), **options)
+
+
 @contextlib.contextmanager
 def running():
     weed = shutil.which(os.environ.get("STOKER_TEST_WEED", _WEED))
@@ -103,7 +120,9 @@ def _seaweed(weed, folder, ports):
 
 def _free_ports(count):
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [one.getsockname()[1] for one in sockets]
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stoker.dataset.dataset import Dataset
@@ -10,14 +11,23 @@ from stoker.errors import OptionError
 from stoker.formats.base import Source
 from stoker.formats.registry import open_files
 from stoker.storage.locate import locate
+from stoker.storage.shelf import Shelf
 
 
 def open(
-    source: Any, *, format: str | None = None, split: str | None = None, **options: Any
+    source: Any,
+    *,
+    format: str | None = None,
+    split: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Dataset:
     """Opens a file, folder, glob, brace pattern or URL, a list of those, or a table in memory.
 
     The format comes from suffixes and marker files unless it is named; `options` are its own.
+    `storage_options` go to the client of a URL. `index_dir` is a folder or URL where indexes are
+    looked for and stored, so that a cluster builds them once.
     """
     if _is_table(source):
         from stoker.formats.arrow.memory import open_table
@@ -26,7 +36,9 @@ def open(
             raise OptionError("A table in memory takes no format and no option but split.")
         source = open_table(source, split)
     elif not isinstance(source, Source):
-        source = open_files(locate(_paths(source)), format, split, options)
+        files = locate(_paths(source), storage_options)
+        files = replace(files, shelf=Shelf.of(index_dir, storage_options))
+        source = open_files(files, format, split, options)
     return Dataset(Leaf.of(source))
 
 

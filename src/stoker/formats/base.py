@@ -11,9 +11,9 @@ import numpy as np
 
 from stoker.columns import Column, Ints
 from stoker.features.base import Feature
-from stoker.order.lanes import Blocks
+from stoker.order.lanes import Blocks, even_blocks
 from stoker.runtime import Runtime
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 
 
 class Reject(Protocol):
@@ -58,6 +58,28 @@ class Source(ABC):
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         """The runs of rows that are read as a whole, where a single row is dear to reach."""
         return None
+
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
+        """The bytes of `files` that `read` would want, so that they can be downloaded ahead."""
+        return None
+
+
+class RecordSource(Source):
+    """Rows that lie one after another in files, where each can be read by itself."""
+
+    files: Files
+
+    @property
+    @abstractmethod
+    def file_starts(self) -> Ints:
+        """The first row of each file, then the number of rows."""
+
+    @abstractmethod
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents: ...
+
+    def blocks(self, fields: Sequence[str]) -> Blocks | None:
+        # Local files have the same blocks, so that a state gives one order wherever they lie.
+        return even_blocks(self.file_starts, self.files.sizes, self.files.store.remote)
 
 
 def locate_rows(starts: Ints, rows: Ints) -> tuple[Ints, Ints]:

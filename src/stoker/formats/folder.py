@@ -14,7 +14,7 @@ from stoker.features.extensions import image_feature
 from stoker.features.values import ClassLabel
 from stoker.features.video import Video
 from stoker.formats.base import Reading, Source
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 
 
 def open_images(
@@ -62,6 +62,11 @@ class FolderSource(Source):
             else self.files.read_whole(rows, reading.runtime)
             for name in fields
         }
+
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
+        if set(fields) <= {"label"}:
+            return None
+        return Extents(rows, np.zeros_like(rows), self.files.sizes[rows])
 
     def _read_labels(self, rows: Ints) -> Column:
         labels = self._labels[rows]

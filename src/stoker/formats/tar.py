@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Blobs, Column, Ints, offsets_of, runs, take, with_nulls
@@ -14,11 +15,11 @@ from stoker.errors import DataError, FieldError, OptionError, StokerError, unkno
 from stoker.features.base import Feature
 from stoker.features.extensions import Decoders, image_feature
 from stoker.features.text import Name
-from stoker.formats.base import Reading, Source, locate_rows
-from stoker.storage.cache import progress
+from stoker.formats.base import Reading, RecordSource, locate_rows
 from stoker.storage.compression import expand
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.parallel import scan_files
 
 KEY = "__key__"
 _INDEX_VERSION = 1
@@ -41,7 +42,7 @@ def open_tar(
     return TarSource(expand(files, compression), decoders, merge, allow_missing_end)
 
 
-class TarSource(Source):
+class TarSource(RecordSource):
     """The index takes 16 bytes a sample and 10 a member, besides the keys:
 
     - `shards`: the first sample of each shard, then the number of samples;
@@ -81,9 +82,16 @@ class TarSource(Source):
     def __len__(self) -> int:
         return int(self.index["shards"][-1])
 
-    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+    @property
+    def file_starts(self) -> Ints:
+        return self.index["shards"]
+
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
+        return self._members(rows, [name for name in fields if name != KEY])[0]
+
+    def _members(self, rows: Ints, stored: Sequence[str]) -> tuple[Extents, NDArray[np.bool_]]:
+        """Where the members lie, field after field, and which rows have each field."""
         index = self.index
-        stored = [name for name in fields if name != KEY]
         first = index["members"][rows]
         counts = index["members"][rows + 1] - first
         members, owners = runs(first, counts), np.repeat(np.arange(len(rows)), counts)
@@ -97,7 +105,12 @@ class TarSource(Source):
         members = chosen[valid]
         shards = locate_rows(index["shards"], rows)[0][np.nonzero(valid)[1]]
         starts = index["block"][members].astype(np.int64) * _BLOCK
-        values = self.files.read(shards, starts, index["size"][members], reading.runtime)
+        return Extents(shards, starts, index["size"][members]), valid
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        stored = [name for name in fields if name != KEY]
+        extents, valid = self._members(rows, stored)
+        values = self.files.read(*extents, reading.runtime)
         bounds = offsets_of(valid.sum(axis=1))
         columns = {
             name: with_nulls(take(values, slice(bounds[i], bounds[i + 1])), valid[i])
@@ -160,23 +173,21 @@ def _build(files: Files, writer: IndexWriter, allow_missing_end: bool) -> dict[s
 
     for name in totals:
         writer.append(name, np.zeros(1, np.int64))
-    with progress("Indexing", int(files.sizes.sum())) as bar:
-        for shard in range(len(files)):
-            found = _scan(files, shard, allow_missing_end)
-            numbers = [fields.setdefault(name, len(fields)) for name in found["fields"]]
-            if len(fields) > _MAX_FIELDS:
-                raise DataError(
-                    f"{files.label(shard)}: the shards are past the limit of {_MAX_FIELDS} fields. "
-                    "All that follows a name's first dot is its field, so keep dots out of keys."
-                )
-            append_ends("shards", [len(found["key_lengths"])])
-            append_ends("members", np.bincount(found["sample"]))
-            append_ends("key_ends", found["key_lengths"])
-            writer.append("field", np.array(numbers, np.uint16)[found["field"]])
-            for name in ("block", "size", "keys"):
-                writer.append(name, found[name])
-            if found["skipped"] and not meta["skipped"]:
-                meta["first_skipped"] = f"{found['first_skipped']!r} in {files.label(shard)}"
-            meta["skipped"] += found["skipped"]
-            bar.update(int(files.sizes[shard]))
+    scans = scan_files(files, lambda shard: _scan(files, shard, allow_missing_end))
+    for shard, found in enumerate(scans):
+        numbers = [fields.setdefault(name, len(fields)) for name in found["fields"]]
+        if len(fields) > _MAX_FIELDS:
+            raise DataError(
+                f"{files.label(shard)}: the shards are past the limit of {_MAX_FIELDS} fields. "
+                "All that follows a name's first dot is its field, so keep dots out of keys."
+            )
+        append_ends("shards", [len(found["key_lengths"])])
+        append_ends("members", np.bincount(found["sample"]))
+        append_ends("key_ends", found["key_lengths"])
+        writer.append("field", np.array(numbers, np.uint16)[found["field"]])
+        for name in ("block", "size", "keys"):
+            writer.append(name, found[name])
+        if found["skipped"] and not meta["skipped"]:
+            meta["first_skipped"] = f"{found['first_skipped']!r} in {files.label(shard)}"
+        meta["skipped"] += found["skipped"]
     return {"fields": list(fields), **meta}

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from concurrent.futures import Future
 
+from stoker.loader.ahead import ReadAhead
 from stoker.loader.executors import Result, Run
 from stoker.loader.maker import Made, Maker, Task
 from stoker.loader.state import Cursor
@@ -31,6 +32,9 @@ class Feed:
         self._ready: deque[Made | Exception] = deque()
         self._steps_a_task, self._ahead = 1, prefetch
         self._pid, self._closed = os.getpid(), False
+        # Workers on other machines fill their own caches.
+        here = prefetch and not getattr(run, "elsewhere", False)
+        self._read_ahead = ReadAhead.of(maker, cursor) if here else None
 
     @property
     def alive(self) -> bool:
@@ -62,10 +66,14 @@ class Feed:
             task = Task(self._cursor.order, self._cursor.epoch, self._unsent, count)
             self._flying.append(self._run.submit(task))
             self._unsent += count * self._steps.stride
+        if self._read_ahead:
+            self._read_ahead.advance(self._unsent)
 
     def close(self) -> None:
         if self.alive:
             self._closed = True
             self._run.close()
+            if self._read_ahead:
+                self._read_ahead.close(finished=not (self._flying or self._ready))
             self._flying.clear()
             self._ready.clear()

@@ -28,6 +28,7 @@ from stoker.loader.stats import Stats, Tally
 from stoker.loader.steps import Last, Steps
 from stoker.order.lanes import choose_lanes
 from stoker.runtime import INLINE
+from stoker.storage.remote.link import end_fetcher
 
 log = logging.getLogger("stoker")
 
@@ -244,6 +245,7 @@ class Loader:
         for feed in list(self._feeds):
             feed.close()
         self._executor.close()
+        end_fetcher()
 
     def __enter__(self) -> Self:
         return self

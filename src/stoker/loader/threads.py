@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.loader.clock import Clock
 from stoker.loader.delivery import Delivery
-from stoker.runtime import Runtime, Stage
+from stoker.runtime import Runtime, Stage, Stopped, watch
 
 T = TypeVar("T")
 
@@ -28,10 +28,6 @@ _PATIENCE_SECONDS = 0.5
 _PIECES_A_THREAD = 4
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-
-
-class _Stopped(BaseException):
-    """Unwinds a task whose pool was closed. Nothing may catch it as a bad sample."""
 
 
 class _Job:
@@ -89,7 +85,7 @@ class Pool(Runtime):
 
     def spread(self, count: int, work: Callable[[int, int], object], grain: int = 1) -> None:
         if self._closed:
-            raise _Stopped
+            raise Stopped
         pieces = min(count // max(grain, 1), self._size * _PIECES_A_THREAD)
         if pieces <= 1:
             work(0, count)
@@ -116,7 +112,7 @@ class Pool(Runtime):
         self._changed.release()
         try:
             if self._closed:
-                raise _Stopped
+                raise Stopped
             with self._clock.timed(job.stage):
                 job.work(start, stop)
         except BaseException as error:
@@ -128,6 +124,7 @@ class Pool(Runtime):
                 self._changed.notify_all()
 
     def _serve(self) -> None:
+        watch(lambda: self._closed)
         with self._delivery.scope():
             while self._serve_one():
                 pass
@@ -146,7 +143,7 @@ class Pool(Runtime):
             try:
                 future.set_result(task())
             except BaseException as error:
-                future.set_exception(CancelledError() if isinstance(error, _Stopped) else error)
+                future.set_exception(CancelledError() if isinstance(error, Stopped) else error)
         return True
 
 

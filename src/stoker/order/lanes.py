@@ -10,12 +10,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from stoker.columns import Ints, offsets_of
+from stoker.columns import Ints, offsets_of, runs
 from stoker.order.keys import key_of, mix, permute
 
 # The memory that one process gives to blocks. The default number of lanes is chosen to fit.
 BLOCK_MEMORY = 1 << 30
 _MOST_LANES_A_RANK = 16
+_BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,28 @@ class Blocks:
     starts: Ints  # The first row of each block, then the number of rows. Blocks may be empty.
     largest_bytes: int
     total_bytes: int
+    # Whether a block is read whole into memory. If not, blocks matter only for downloading.
+    held: bool = True
+    remote: bool = False
+
+
+def even_blocks(file_starts: Ints, sizes: Ints, remote: bool) -> Blocks:
+    """Each file's rows in equal runs of about `_BLOCK_BYTES`. The order depends on these."""
+    rows = np.diff(file_starts)
+    counts = np.minimum(-(-sizes // _BLOCK_BYTES), rows)
+    part = runs(np.zeros_like(counts), counts)
+    part *= np.repeat(rows, counts)
+    part //= np.repeat(counts, counts)
+    part += np.repeat(file_starts[:-1], counts)
+    return Blocks(np.append(part, file_starts[-1]), _BLOCK_BYTES, int(sizes.sum()), False, remote)
 
 
 def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
-    """Lanes for sources that are read side by side; 0, a true shuffle, if they fit in memory."""
-    if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2:
+    """Lanes for sources that are read side by side; 0, a true shuffle, if that costs little."""
+    blocks = [part for part in blocks if part.held or part.remote]
+    # In a true shuffle, every rank would download everything.
+    shared = world_size > 1 and any(part.remote and len(part.starts) > 2 for part in blocks)
+    if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2 and not shared:
         return 0
     # A lane holds two blocks while it passes from one to the next.
     fitting = BLOCK_MEMORY // (2 * sum(part.largest_bytes for part in blocks))

@@ -1,6 +1,8 @@
 """The folder where Stoker keeps what it derives from data, and safe ways to write there."""
 
 import os
+import re
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +10,30 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stoker.errors import StokerError, StorageError
+from stoker.errors import OptionError, StokerError, StorageError
+
+_DEFAULT_LIMIT = 200 * 10**9
 
 
 def cache_root() -> Path:
     from platformdirs import user_cache_dir
 
     return Path(os.environ.get("STOKER_CACHE") or user_cache_dir("stoker")).expanduser().absolute()
+
+
+def cache_limit() -> int:
+    """The bytes that downloaded data may take: STOKER_CACHE_SIZE, or a share of the disk."""
+    if not (text := os.environ.get("STOKER_CACHE_SIZE")):
+        return _default_limit(cache_root())
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise OptionError(f"STOKER_CACHE_SIZE must be a size such as 500MB or 2TiB, not {text!r}.")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+
+
+@cache
+def _default_limit(root: Path) -> int:
+    existing = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
+    return min(shutil.disk_usage(existing).total // 4, _DEFAULT_LIMIT)
 
 
 @contextmanager

@@ -7,14 +7,17 @@ import lzma
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from stoker.columns import Blobs
 from stoker.errors import DataError, StokerError, check_choice
+from stoker.runtime import check_stopped
 from stoker.storage.cache import cache_root, locked, progress, replacing, writing
 from stoker.storage.files import Files, digest
+from stoker.storage.mixed import far_store, store_for
+from stoker.storage.parallel import in_order
 
 SUFFIXES = {
     ".gz": "gzip",
@@ -65,16 +68,21 @@ def expand(files: Files, compression: str | None = "infer") -> Files:
     paths, sizes, stamps = [], files.sizes.copy(), files.stamps.copy()
     total = sum(int(size) for size, codec in zip(sizes, codecs, strict=True) if codec)
     with progress("Expanding", total) as bar:
-        for number, codec in enumerate(codecs):
-            path = files.path(number)
-            if codec:
-                path = str(_plain_copy(files.take([number]), codec, bar.update))
+
+        def plain_path(number: int) -> str:
+            if codec := codecs[number]:
+                return str(_plain_copy(files.take([number]), codec, bar.update))
+            return files.path(number)
+
+        for number, path in enumerate(in_order(files, plain_path)):
+            if codecs[number]:
                 status = os.stat(path)
                 sizes[number], stamps[number] = status.st_size, status.st_mtime_ns
             paths.append(os.fsencode(path))
-    return _Expanded(
+    expanded = _Expanded(
         files.store, b"", Blobs.of(paths), sizes, stamps, origin=files, compression=compression
     )
+    return replace(expanded, store=store_for(expanded, far_store(files.store)))
 
 
 def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
@@ -105,6 +113,7 @@ def _chunks(file: Files, codec: str, advance: Callable[[int], object]) -> Iterat
     try:
         with file.open(0) as stream, decompress(stream, codec) as plain:
             while chunk := plain.read(_CHUNK):
+                check_stopped()
                 advance(stream.tell() - done)
                 done = stream.tell()
                 yield chunk

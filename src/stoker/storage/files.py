@@ -6,12 +6,23 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO, Protocol
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
 from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.runtime import INLINE, Runtime
+
+if TYPE_CHECKING:
+    from stoker.storage.shelf import Shelf
+
+
+class Extents(NamedTuple):
+    """Byte ranges: for each i, `lengths[i]` bytes from offset `starts[i]` of file `numbers[i]`."""
+
+    numbers: Ints
+    starts: Ints
+    lengths: Ints
 
 
 class Store(Protocol):
@@ -24,6 +35,9 @@ class Store(Protocol):
         self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
     ) -> Bytes:
         """The ranges, back to back."""
+
+    def peek(self, files: Files, numbers: Ints, starts: Ints, lengths: Ints) -> Bytes:
+        """The same for a few scattered bytes, whose surroundings will not be needed."""
 
     def open(self, files: Files, number: int) -> BinaryIO:
         """One file, buffered and seekable."""
@@ -43,6 +57,8 @@ class Files:
     stamps: Ints
     # Whether these are the contents of one folder, `prefix`, that the user named.
     is_folder: bool = False
+    # Where indexes of these files are kept for other machines too.
+    shelf: Shelf | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -125,7 +141,7 @@ class Files:
         numbers = np.repeat(np.arange(count) * (len(self) - 1) // max(count - 1, 1), spots)
         lengths = np.minimum(self.sizes[numbers], piece)
         starts = (self.sizes[numbers] - lengths) * np.tile(np.arange(spots), count) // (spots - 1)
-        sampled = self.read(numbers, starts, lengths).data
+        sampled = self.store.peek(self, numbers, starts, lengths)
         return digest(self.sizes.astype("<i8").tobytes(), sampled.tobytes())
 
 

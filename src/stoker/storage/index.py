@@ -9,6 +9,7 @@ An index that is missing, stale, cut or of another version is built again from t
 from __future__ import annotations
 
 import json
+import logging
 import shutil
 import struct
 import tempfile
@@ -21,9 +22,12 @@ from typing import IO, Any, BinaryIO, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.errors import StorageError
 from stoker.storage.cache import cache_root, locked, replacing
 from stoker.storage.files import digest
 from stoker.storage.mapped import map_file
+
+log = logging.getLogger("stoker")
 
 _MAGIC = b"STOKERI\x01"
 _TRAILER = struct.Struct("<QI8s")
@@ -97,31 +101,62 @@ class Index:
 def find_index(
     kind: str, version: int, files: Subject, build: Build, options: dict[str, Any] | None = None
 ) -> Index | None:
-    """The cached index, if there is a fresh one."""
-    try:
-        index = Index(_path(kind, version, files, options), (kind, version, files, build, options))
-    except (OSError, ValueError, struct.error):
-        return None
-    return index if index.footer["stamp"] == files.version_digest() else None
+    """A fresh index from the cache or from the cluster's shelf, if there is one."""
+    recipe, path = (kind, version, files, build, options), _path(kind, version, files, options)
+    if (index := _load(path, recipe)) or files.shelf is None:
+        return index
+    with locked(path):
+        return _load(path, recipe) or _from_shelf(path, recipe)
 
 
 def open_index(
     kind: str, version: int, files: Subject, build: Build, options: dict[str, Any] | None = None
 ) -> Index:
-    """The index of these files with these JSON options: cached, or built by one process of many."""
-    recipe = kind, version, files, build, options
-    if index := find_index(*recipe):
-        return index
-    path = _path(kind, version, files, options)
-    with locked(path), ExitStack() as cleanup:
-        if index := find_index(*recipe):
-            return index
+    """The index of these files with these JSON options: found, or built by one process of many."""
+    recipe, path = (kind, version, files, build, options), _path(kind, version, files, options)
+    built = False
+    if not (index := _load(path, recipe)):
+        with locked(path):
+            if not (index := _load(path, recipe)):
+                if index := _from_shelf(path, recipe):
+                    return index
+                _write(path, kind, files, build, options)
+                index, built = Index(path, recipe), True
+    if files.shelf is not None:
+        try:
+            files.shelf.publish(_shelf_name(path, files), path, overwrite=built)
+        except StorageError as error:
+            log.warning("The index is kept on this machine only. %s", error)
+    return index
+
+
+def _load(path: Path, recipe: tuple[Any, ...]) -> Index | None:
+    try:
+        index = Index(path, recipe)
+    except (OSError, ValueError, struct.error):
+        return None
+    return index if index.footer["stamp"] == recipe[2].version_digest() else None
+
+
+def _from_shelf(path: Path, recipe: tuple[Any, ...]) -> Index | None:
+    files: Files = recipe[2]
+    found = files.shelf and files.shelf.fetch(_shelf_name(path, files), path)
+    return _load(found, recipe) if found else None
+
+
+def _write(
+    path: Path, kind: str, files: Files, build: Build, options: dict[str, Any] | None
+) -> None:
+    with ExitStack() as cleanup:
         writer = IndexWriter(path.parent, cleanup)
         meta = build(files, writer, **(options or {}))
         about = {"kind": kind, "source": files.label(0), "files": len(files)}
         with replacing(path) as file:
             writer.finish(file, {**about, "stamp": files.version_digest(), "meta": meta})
-        return Index(path, recipe)
+
+
+def _shelf_name(path: Path, files: Files) -> str:
+    return f"{path.name}-{files.version_digest()}"
 
 
 def _path(kind: str, version: int, files: Subject, options: dict[str, Any] | None) -> Path:

@@ -12,7 +12,7 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import StorageError
-from stoker.runtime import Runtime
+from stoker.runtime import INLINE, Runtime
 from stoker.storage.files import Files
 
 _PIECE_BYTES = 2 << 20
@@ -58,6 +58,9 @@ class LocalStore:
 
         runtime.spread(len(numbers), read_piece, len(numbers) * _PIECE_BYTES // (len(out) + 1) + 1)
         return out
+
+    def peek(self, files: Files, numbers: Ints, starts: Ints, lengths: Ints) -> Bytes:
+        return self.read(files, numbers, starts, lengths, INLINE)
 
     def open(self, files: Files, number: int) -> BinaryIO:
         try:

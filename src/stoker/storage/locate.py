@@ -3,10 +3,13 @@
 import difflib
 import glob
 import os
+import re
 import stat
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, groupby, islice
+from typing import Any
 
 import numpy as np
 from braceexpand import UnbalancedBracesError, braceexpand
@@ -16,20 +19,25 @@ from stoker.errors import OptionError, SourceNotFoundError, StorageError
 from stoker.storage.compression import spool
 from stoker.storage.files import Files, Store
 from stoker.storage.local import LOCAL, walk
+from stoker.storage.mixed import store_for
 
 MAX_BRACE_NAMES = 2_000_000
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
-def locate(sources: Sequence[str]) -> Files:
-    """The files that paths, folders, globs and brace patterns name, in the order given."""
+def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> Files:
+    """The files that paths, URLs, folders, globs and brace patterns name, in the order given."""
     if not sources or not all(sources):
         raise OptionError(
             "The source is empty. Pass a file, a folder, a pattern or a list of them."
         )
-    paths = [os.path.abspath(os.path.expanduser(path.removeprefix("file://"))) for path in sources]
+    paths = [*map(absolute, sources)]
     folder = os.path.join(paths[0], "") if len(paths) == 1 and os.path.isdir(paths[0]) else None
     try:
-        files = collect(LOCAL, (found for path in paths for found in _list(path)), folder)
+        if any(map(is_url, paths)):
+            files = _locate_urls(paths, storage_options)
+        else:
+            files = collect(LOCAL, (found for path in paths for found in _list(path)), folder)
     except StorageError:
         raise
     except OSError as error:
@@ -37,6 +45,32 @@ def locate(sources: Sequence[str]) -> Files:
     if not len(files):
         raise SourceNotFoundError(f"There are no files in {', '.join(sources)}.")
     return files
+
+
+def is_url(source: str) -> bool:
+    return bool(_URL.match(source))
+
+
+def absolute(source: str) -> str:
+    if url := _URL.match(source := source.removeprefix("file://")):
+        return url[0].lower() + source[url.end() :]
+    return os.path.abspath(os.path.expanduser(source))
+
+
+def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> Files:
+    from stoker.storage.remote.listing import Lister
+
+    lister = Lister(storage_options)
+    names = [name for path in paths for name in (expand_braces(path) if is_url(path) else [path])]
+    parts = (
+        lister.objects([*group]) if remote else chain.from_iterable(map(_list, group))
+        for remote, group in groupby(names, is_url)
+    )
+    found = chain.from_iterable(parts)
+    first = [*islice(found, 1)]  # Only the service knows whether a name is a folder.
+    folder = names[0].rstrip("/") + "/" if len(names) == 1 and lister.found_folder else None
+    files = collect(lister.store, chain(first, found), folder)
+    return replace(files, store=store_for(files, lister.store))
 
 
 def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:
@@ -57,12 +91,13 @@ def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | N
 
 
 def expand_braces(pattern: str) -> list[str]:
+    shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", pattern) if pattern.startswith("http") else pattern
     try:
         names = list(islice(braceexpand(pattern, escape=False), MAX_BRACE_NAMES + 1))
     except UnbalancedBracesError:
-        raise OptionError(f"The braces in {pattern} do not pair up.") from None
+        raise OptionError(f"The braces in {shown} do not pair up.") from None
     if len(names) > MAX_BRACE_NAMES:
-        raise OptionError(f"{pattern} names more than the limit of {MAX_BRACE_NAMES:,} files.")
+        raise OptionError(f"{shown} names more than the limit of {MAX_BRACE_NAMES:,} files.")
     return names
 
 

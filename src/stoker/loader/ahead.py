@@ -1,0 +1,88 @@
+"""Downloads what coming steps will read. The order is arithmetic, so that is known exactly."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+
+import numpy as np
+
+from stoker.columns import Ints
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node, Request
+from stoker.loader.maker import Maker, Task
+from stoker.loader.state import Cursor
+from stoker.order.keys import permute
+from stoker.runtime import INLINE
+from stoker.storage.cache import cache_limit
+from stoker.storage.remote.link import end_fetcher
+from stoker.storage.remote.store import Prefetch
+
+_WINDOW_BYTES = 256 << 20
+# A request for a small object takes about as long as one for this much.
+_LEAST_BYTES = 64 << 10
+# Beyond this many rows in a plan, they lie so close together that a sample finds their chunks.
+_MOST_ROWS = 8192
+_MOST_ROWS_AHEAD = 1 << 21
+
+
+class ReadAhead:
+    """Plans a quarter of the window at a time, so that neighbouring chunks share a request."""
+
+    def __init__(self, maker: Maker, cursor: Cursor) -> None:
+        self._maker, self._task = maker, Task(cursor.order, cursor.epoch, cursor.position, 1)
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._window = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
+        self._prefetch = Prefetch()
+        self._planned, self._steps_a_plan = cursor.position, 1
+        self._plans: deque[tuple[int, int]] = deque()  # Where each ends, and its bytes.
+
+    @classmethod
+    def of(cls, maker: Maker, cursor: Cursor) -> ReadAhead | None:
+        return cls(maker, cursor) if _is_remote(maker.node) else None
+
+    def advance(self, position: int) -> None:
+        """Tops the window up, given that the steps before `position` are being made already."""
+        steps, plans = self._maker.steps, self._plans
+        while plans and plans[0][0] <= position:
+            plans.popleft()
+        self._planned = max(self._planned, position)
+        while (
+            (left := steps.count(self._planned))
+            and sum(size for _, size in plans) < self._window
+            and self._planned - position < _MOST_ROWS_AHEAD * steps.world_size
+        ):
+            count = min(self._steps_a_plan, left)
+            size = self._ask(self._request(count))
+            self._planned += count * steps.stride
+            plans.append((self._planned, size))
+            fitting = min(count * self._window // (4 * size + 1), 4 * count)
+            self._steps_a_plan = max(min(fitting, _MOST_ROWS_AHEAD // 4 // steps.batch_size), 1)
+
+    def _request(self, count: int) -> Request:
+        positions: Ints = self._maker.steps.positions(self._planned, count)[0]
+        if count > 1 and len(positions) > _MOST_ROWS:
+            positions = positions[permute(np.arange(_MOST_ROWS), len(positions), self._planned)]
+        return self._maker.request(self._task, positions, INLINE)
+
+    def _ask(self, request: Request) -> int:
+        total = 0
+        for source, rows, fields in self._maker.node.reach(request):
+            if source.files is None or not source.files.store.remote:
+                continue
+            if (extents := source.extents(rows, fields)) is not None:
+                size, chunks = self._prefetch.ask(source.files, extents)
+                total += max(size, chunks * _LEAST_BYTES)
+        return total
+
+    def close(self, finished: bool) -> None:
+        """After a whole epoch, the fetcher stays with its connections for the next one."""
+        self._prefetch.close()
+        if not finished:
+            end_fetcher()
+
+
+def _is_remote(node: Node) -> bool:
+    if isinstance(node, Leaf):
+        return node.source.files is not None and node.source.files.store.remote
+    return any(map(_is_remote, node.children))

@@ -1,0 +1,48 @@
+"""Work on many files at once, with the results in order."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from stoker.runtime import watch
+from stoker.storage.cache import progress
+from stoker.storage.files import Files
+
+T = TypeVar("T")
+
+# Threads mostly wait on remote files, and mostly compute on local ones.
+_REMOTE_THREADS = 16
+_MOST_THREADS = 32
+
+
+def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
+    """`work(number)` for each file, on threads.
+
+    Few results are held at a time, and the error raised is that of the first bad file.
+    """
+    if len(files) == 1:
+        yield work(0)
+        return
+    threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.store.remote), _MOST_THREADS)
+    stopped = threading.Event()
+    pool = ThreadPoolExecutor(threads, "stoker-files", watch, (stopped.is_set,))
+    flying: deque[Future[T]] = deque()
+    try:
+        for number in range(len(files)):
+            for ahead in range(number + len(flying), min(number + 2 * threads, len(files))):
+                flying.append(pool.submit(work, ahead))
+            yield flying.popleft().result()
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
+    """`in_order` with a progress bar, for building an index."""
+    with progress("Indexing", int(files.sizes.sum())) as bar:
+        for number, found in enumerate(in_order(files, scan)):
+            yield found
+            bar.update(int(files.sizes[number]))

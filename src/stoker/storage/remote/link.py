@@ -1,0 +1,144 @@
+"""Starts this process's fetcher on first use, calls it, and ends it. There is no thread here."""
+
+import atexit
+import contextlib
+import importlib.util
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import StorageError, require
+from stoker.runtime import check_stopped
+from stoker.storage.remote.terms import HEADER, frame
+
+_POLL_SECONDS = 0.05
+_STARTS = 3
+# An empty stand-in for the package spares the fetcher NumPy: half its start-up time and memory.
+_BOOT = """
+import json, sys, types
+sys.path[:] = json.loads(sys.argv[1])
+sys.modules["stoker"] = types.ModuleType("stoker")
+sys.modules["stoker"].__path__ = [sys.argv[2]]
+from stoker.storage.remote.fetcher import main
+main(int(sys.argv[3]))
+"""
+
+
+class _Fetcher:
+    def __init__(self) -> None:
+        if importlib.util.find_spec("obstore") is None:
+            require("obstore", "remote")
+        self.control, theirs = socket.socketpair()
+        self.control.setblocking(True)
+        paths = json.dumps([os.fspath(path) for path in sys.path])
+        with theirs:
+            theirs.setblocking(True)
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-Pc",
+                    _BOOT,
+                    paths,
+                    Path(__file__).parents[2],
+                    f"{theirs.fileno()}",
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={"TOKIO_WORKER_THREADS": "4", **os.environ},
+                start_new_session=True,  # Ctrl-C is for the parent to act on.
+            )
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.control.close()
+
+
+_lock = threading.RLock()  # A collected generator can close its loader on any thread, at any time.
+_fetcher: _Fetcher | None = None
+_lines: weakref.WeakSet["Line"] = weakref.WeakSet()
+
+
+class Line:
+    """A connection to the fetcher. Closing it gives up on whatever it has asked for."""
+
+    def __init__(self) -> None:
+        global _fetcher
+        self.socket, theirs = socket.socketpair()
+        self.socket.settimeout(_POLL_SECONDS)
+        with _lock, theirs:
+            _lines.add(self)
+            if _fetcher is None or _fetcher.process.poll() is not None:
+                if _fetcher is not None:
+                    _fetcher.end()
+                _fetcher = _Fetcher()
+            with contextlib.suppress(ConnectionError):  # The first use of the line will tell.
+                socket.send_fds(_fetcher.control, [b"."], [theirs.fileno()])
+
+    def send(self, *message: Any) -> None:
+        self._move(self.socket.send, memoryview(frame(message)))
+
+    def receive(self) -> Any:
+        self._move(self.socket.recv_into, header := memoryview(bytearray(HEADER.size)))
+        self._move(self.socket.recv_into, body := memoryview(bytearray(*HEADER.unpack(header))))
+        return pickle.loads(body)
+
+    def _move(self, transfer: Any, rest: memoryview) -> None:
+        while rest:
+            check_stopped()
+            with contextlib.suppress(TimeoutError):
+                if not (count := transfer(rest)):
+                    raise ConnectionResetError
+                rest = rest[count:]
+
+    def close(self) -> None:
+        with _lock:
+            _lines.discard(self)
+            self.socket.close()
+
+
+def call(name: str, options: bytes, *arguments: Any) -> Any:
+    """The result of one of the fetcher's functions. A fetcher that has died is replaced."""
+    for _ in range(_STARTS):
+        with contextlib.closing(Line()) as line, contextlib.suppress(ConnectionError):
+            line.send(name, options, *arguments)
+            if isinstance(result := line.receive(), Exception):
+                raise result
+            return result
+    raise StorageError(
+        "The process that downloads data keeps ending. Look for its message on the standard "
+        "error stream, and for a lack of memory."
+    )
+
+
+def end_fetcher() -> None:
+    """Ends the fetcher unless it is in use. The next call starts another."""
+    global _fetcher
+    with _lock:
+        if _fetcher is not None and not _lines:
+            ended, _fetcher = _fetcher, None
+            ended.end()
+
+
+def _forget() -> None:
+    """A forked child leaves its parent's fetcher alone, and starts its own."""
+    global _fetcher, _lock
+    _lock = threading.RLock()
+    for line in list(_lines):
+        line.close()
+    if _fetcher is not None:
+        _fetcher.control.close()
+        _fetcher.process.returncode = 0
+        _fetcher = None
+
+
+atexit.register(end_fetcher)
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,188 @@
+"""From URLs, with patterns in them, to objects, in the order that the same local files have."""
+
+import difflib
+import os
+import pickle
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
+from stoker.storage.remote import hub, link
+from stoker.storage.remote.store import RemoteStore
+from stoker.storage.remote.terms import Target, stamp_of
+
+SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf")
+_WILDCARD = re.compile(r"[*?[]")
+# More names than this are looked up in a listing, which holds a thousand to a request.
+_MOST_LOOKUPS = 64
+
+
+class Lister:
+    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
+        if not isinstance(storage_options, Mapping | None):
+            raise OptionError("storage_options must be a dict.")
+        self._addresses: dict[str, str] = {}
+        self.store = RemoteStore(pickle.dumps(dict(storage_options or {})), self._addresses)
+        self.found_folder = False
+        self._call("set_environment", dict(os.environ))
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        return link.call(name, self.store.options, *arguments)
+
+    def objects(self, names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+        """URL, size and stamp of what these objects, folders and globs name."""
+        for (scheme, _), group in groupby(names, _service):
+            check_choice("URL scheme", scheme, SCHEMES)
+            find = self._on_web if scheme.startswith("http") else self._in_bucket
+            for target in find([*group]):
+                if target.address != target.url:
+                    self._addresses[target.url] = target.address
+                yield target[:3]
+
+    def find(self, url: str) -> tuple[str, int, int] | None:
+        (target,) = self._call("stat", [(url, url)])
+        return target and target[:3]
+
+    def put(self, url: str, path: Path) -> None:
+        self._call("put", url, str(path))
+
+    def _on_web(self, addresses: Sequence[str]) -> Iterator[Target]:
+        urls = [*map(without_secrets, addresses)]
+        found = self._call("stat", [*zip(urls, addresses, strict=True)])
+        for url, target in zip(urls, found, strict=True):
+            if target is None:
+                raise SourceNotFoundError(
+                    f"No file is at {url}. A web server cannot be listed, so name each file."
+                )
+            if self._addresses.setdefault(url, target.address) != target.address:
+                target = target._replace(url=f"{url}#{stamp_of(target.address) % 2**64:x}")
+            yield target
+
+    def _in_bucket(self, names: Sequence[str]) -> Iterator[Target]:
+        if any(":" in _service(name)[1] and not name.startswith("hf:") for name in names):
+            raise OptionError("Pass credentials and endpoints in storage_options, not in the URL.")
+        plain = [name for name in names if not (_WILDCARD.search(name) or _is_folder(name))]
+        if len(plain) > _MOST_LOOKUPS or names[0].startswith("hf:"):
+            known = {target.url: target for target in self._between(plain)}
+        else:
+            known = {t.url: t for t in self._call("stat", [(name, name) for name in plain]) if t}
+        for name in names:
+            # A folder's marker is an empty object, and some services answer for folders too.
+            if (target := known.get(name)) and target.size:
+                yield target
+            elif found := self._matching(name) or (target and [target]):
+                yield from found
+            else:
+                raise SourceNotFoundError(f"No object matches {name}.{self._near_match(name)}")
+
+    def _between(self, starts: Sequence[str]) -> Sequence[Target]:
+        """At least the objects whose URLs begin with any of these."""
+        if not starts:
+            return []
+        common, last = os.path.commonprefix(starts), max(starts)  # noqa: RUF071
+        folder = hub.folder_of(common) if common.startswith("hf:") else common.rpartition("/")[0]
+        return self._call("list_folder", folder.rstrip("/") + "/", common, last)
+
+    def _matching(self, name: str) -> Sequence[Target]:
+        name = name.rstrip("/")
+        if not (wild := _WILDCARD.search(name)):
+            inside = _in_walk_order(self._between([name + "/"]), name + "/")
+            self.found_folder = bool(inside)
+            return inside
+        listed = _without_markers(self._between([name[: wild.start()]]))
+        # A name that exists is taken as it is, even with brackets in it.
+        for parts, wildcards in ((name.split("/"), False), (name.split("/"), True)):
+            heads = {head for t in listed if (head := _matched(t.url, parts, wildcards))}
+            if heads:
+                break
+        urls, found = [target.url for target in listed], []
+        for head in sorted(heads):
+            if urls[at := bisect_left(urls, head)] == head:
+                found.append(listed[at])
+            inside = listed[bisect_left(urls, head + "/") : bisect_left(urls, head + "0")]
+            found += _in_walk_order(inside, head + "/")
+        return found
+
+    def _near_match(self, name: str) -> str:
+        start = _WILDCARD.split(name)[0].rstrip("/")
+        folder, _, last = start.rpartition("/")
+        try:
+            beside = self._between([f"{folder}/{last[:2]}"]) if folder.count("/") > 1 else []
+        except (StorageError, OptionError):
+            return ""
+        names = {t.url[len(folder) + 1 :].partition("/")[0] for t in beside[:5000]} - {last}
+        near = difflib.get_close_matches(name[len(folder) + 1 :], names, 1)
+        return f" Did you mean {folder}/{near[0]}?" if near else ""
+
+
+def without_secrets(url: str) -> str:
+    """A web address without the user, the password and the query, which can all be credentials."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _service(url: str) -> tuple[str, str]:
+    scheme, _, rest = url.partition("://")
+    depth = 1 if scheme != "hf" else 3 if rest.startswith(("datasets/", "spaces/")) else 2
+    return scheme, "/".join(rest.split("/", depth)[:depth])
+
+
+def _is_folder(url: str) -> bool:
+    return url.endswith("/") or url.count("/") < 3
+
+
+def _without_markers(listed: Sequence[Target]) -> list[Target]:
+    """Sorted, and without the empty objects that some tools write for folders."""
+    ordered = sorted(listed)
+    urls = [target.url for target in ordered]
+    return [
+        target
+        for target in ordered
+        if target.size or bisect_left(urls, target.url + "/") == bisect_left(urls, target.url + "0")
+    ]
+
+
+def _in_walk_order(listed: Sequence[Target], folder: str) -> list[Target]:
+    """A folder's files by name, and then its sub-folders."""
+
+    def place(target: Target) -> tuple[list[str], str]:
+        *folders, name = target.url[len(folder) :].split("/")
+        return folders, name
+
+    inside = (t for t in _without_markers(listed) if t.url.startswith(folder))
+    return sorted((t for t in inside if "/.git/" not in t.url[len(folder) - 1 :]), key=place)
+
+
+def _matched(url: str, pattern: list[str], wildcards: bool) -> str | None:
+    """The URL, or the folder above it, that the pattern matches by the rules of `glob`."""
+    parts = url.split("/")
+    if wildcards and "**" in pattern:
+        return url if _matches(parts, pattern) else None
+    head = parts[: len(pattern)]
+    return "/".join(head) if (_matches(head, pattern) if wildcards else head == pattern) else None
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    reached = {0}  # How many parts the pattern so far can cover.
+    for piece in pattern:
+        if piece == "**":
+            for at in range(min(reached), len(parts)):
+                if at in reached and not parts[at].startswith("."):
+                    reached.add(at + 1)
+            continue
+        reached = {
+            at + 1
+            for at in reached
+            if at < len(parts)
+            and (piece.startswith(".") or not parts[at].startswith("."))
+            and fnmatchcase(parts[at], piece)
+        }
+        if not reached:
+            return False
+    return len(parts) in reached

@@ -1,0 +1,45 @@
+"""What a process and its fetcher agree on."""
+
+import hashlib
+import pickle
+import struct
+from typing import Any, NamedTuple
+
+# Objects are cached in pieces of this size, and neighbouring pieces are fetched in one request.
+CHUNK = 1 << 20
+CHUNKS_A_REQUEST = 16
+# A chunk's file gets this modification time once it is whole. Its access time says when it was
+# last wanted.
+WHOLE_NS = 1_000_000_000 * 10**9
+HEADER = struct.Struct("<Q")
+
+
+class Target(NamedTuple):
+    """One version of an object."""
+
+    url: str  # Free of credentials.
+    size: int
+    stamp: int
+    address: str  # Where it is fetched from: the URL with its credentials or its commit.
+
+
+class Space(NamedTuple):
+    """The folder of cached chunks, and the bytes that it may hold."""
+
+    folder: str
+    limit: int
+
+
+def stamp_of(*parts: str) -> int:
+    text = "\0".join(parts).encode(errors="surrogateescape")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big", signed=True)
+
+
+def chunk_name(target: Target, chunk: int) -> str:
+    return struct.pack(">qqq", target.stamp, target.size, chunk).hex()
+
+
+def frame(message: Any) -> bytes:
+    """Messages pass only between a process and its own child, over an unnamed socket."""
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data
