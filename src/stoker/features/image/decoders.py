@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 DECODERS = {
     "auto": "stoker.features.image.cpu",
     "pillow": "stoker.features.image.cpu",
+    "nvjpeg": "stoker.features.image.nvjpeg",
 }
 
 

@@ -1,0 +1,103 @@
+"""W1's transform, with batches of 256 that end on the GPU."""
+
+import io
+from functools import partial
+from itertools import cycle, islice
+
+from benchmarks import image_peers as peers
+from benchmarks import images
+from benchmarks.harness import CORES, Contender, Workload
+
+BATCH, STORED, REPEATS = 256, 2048, 8
+NORMAL = {"mean": peers.MEAN, "std": peers.STD}
+
+
+def prepare(work):
+    from PIL import Image
+
+    # torchvision's CUDA decoder has no fallback for CMYK, or for a PNG that is named as a JPEG.
+    files = [path.read_bytes() for path in images.photos()]
+    opened = ((file, Image.open(io.BytesIO(file))) for file in files)
+    usable = [file for file, image in opened if image.format == "JPEG" and image.mode != "CMYK"]
+    images.write(work, list(islice(cycle(usable), STORED)))
+
+
+def completed(batches):
+    import torch
+
+    yield from map(len, batches)
+    torch.cuda.synchronize()
+
+
+def ours(work, decoder="auto", seek=False, normal=None, **options):
+    import stoker
+
+    data = stoker.open(work / "tar").select_columns(["jpg", "cls"])
+    if seek:
+        data.build_index(jpeg=True)
+    image = stoker.Image(size=peers.SIZE, crop="random", flip=0.5, decoder=decoder, **normal or {})
+    data = data.select(list(range(STORED)) * REPEATS).decode(jpg=image).with_format("torch")
+    loader = stoker.Loader(data, BATCH, shuffle=True, device="cuda", **options)
+    return lambda: completed(batch["jpg"] for batch in loader)
+
+
+def torchvision_cuda(work):
+    """Batched `decode_jpeg` on the GPU. Its transforms draw one crop a call, so they run singly."""
+    import torch
+    from torchvision.io import decode_jpeg, read_file
+    from torchvision.transforms import v2
+
+    files = peers.jpegs(work) * REPEATS
+    augment = v2.Compose([v2.RandomResizedCrop(peers.SIZE), v2.RandomHorizontalFlip()])
+
+    def read(paths):
+        # One tensor a batch, since each tensor costs a worker a shared-memory file.
+        contents = [read_file(path) for path in paths]
+        return torch.cat(contents), [len(content) for content in contents]
+
+    loader = torch.utils.data.DataLoader(
+        files, BATCH, shuffle=True, collate_fn=read, num_workers=2, persistent_workers=True
+    )
+
+    def batches():
+        for joined, sizes in loader:
+            decoded = decode_jpeg(list(joined.split(sizes)), "RGB", device="cuda")
+            yield torch.stack([augment(image) for image in decoded])
+
+    return lambda: completed(batches())
+
+
+def torchvision_cpu(work):
+    import torch
+    from torchvision.datasets import ImageFolder
+    from torchvision.io import decode_image
+
+    folder = ImageFolder(
+        work / "folder", peers.transform(), loader=lambda p: decode_image(p, "RGB")
+    )
+    options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": True}
+    dataset = torch.utils.data.ConcatDataset([folder] * REPEATS)
+    loader = torch.utils.data.DataLoader(dataset, BATCH, shuffle=True, **options)
+    return lambda: completed(batch.cuda(non_blocking=True) for batch, _ in loader)
+
+
+WORKLOADS = [
+    Workload(
+        "gpu",
+        "ImageNet photos, random resized crop to 224 and flip, batches of 256 on the GPU",
+        "Images",
+        prepare,
+        {
+            "stoker_nvjpeg": Contender(partial(ours, decoder="nvjpeg"), "stoker"),
+            "stoker": Contender(ours, "stoker"),
+            "stoker_seek": Contender(partial(ours, seek=True), "reference"),
+            "stoker_two_threads": Contender(partial(ours, threads=2), "reference"),
+            "stoker_float32": Contender(partial(ours, normal=NORMAL), "reference"),
+            "stoker_float32_on_device": Contender(
+                partial(ours, normal=NORMAL, normalize_on_device=True), "reference"
+            ),
+            "torchvision_cuda": Contender(torchvision_cuda),
+            "torchvision_cpu": Contender(torchvision_cpu),
+        },
+    )
+]

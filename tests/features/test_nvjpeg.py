@@ -1,0 +1,153 @@
+"""The GPU decoder against the CPU one. Without a GPU, nvImageCodec's CPU backend runs its code."""
+
+import io
+import sys
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+import stoker
+
+from support import picture, plain, write_tar
+
+pytest.importorskip("nvidia.nvimgcodec", reason="nvImageCodec is not made for this platform")
+from stoker.features.image import nvjpeg
+
+NORMAL = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+SHAPES = [
+    {"size": (40, 56), "crop": "random", "flip": 0.5},
+    {"size": 32, "resize": 40, "crop": "center"},
+    {"size": (300, 17), "flip": 1},
+    {"crop": (3, 5, 30, 21)},
+    {"resize": 25, "flip": 0.5},
+    {},
+]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(nvjpeg, "_has_gpu", lambda: request.param == "cuda")
+    return request.param
+
+
+def recoded(data, mode, **options):
+    PIL.Image.open(io.BytesIO(data)).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Odd sizes, every subsampling and every orientation; then four for the CPU path."""
+    files = []
+    for number in range(24):
+        exif = PIL.Image.Exif()
+        exif[274] = number % 8 + 1
+        size = 67 + 29 * number, 151 - 4 * number
+        files.append(picture(number, size, quality=95, subsampling=number % 3, exif=exif))
+    files.append(recoded(files[0], "L"))
+    files += [recoded(files[0], "CMYK"), recoded(files[0], "RGB", progressive=True)]
+    files += [picture(1, (90, 70), "PNG"), picture(2, (90, 70), "WEBP")]
+    members = {f"{number:02}.jpg": data for number, data in enumerate(files)}
+    return stoker.open(write_tar(tmp_path_factory.mktemp("mixed") / "x.tar", members))
+
+
+def load(data, decoder, device=None, batch_size=100, format="torch", on_error="raise", **options):
+    image = stoker.Image(decoder=decoder, return_crop=True, dct_scaling=False, **options)
+    data = data.decode({next(n for n in data.features if n != "__key__"): image}).with_format(
+        format
+    )
+    return list(stoker.Loader(data, batch_size, device=device, on_error=on_error))
+
+
+def gaps(ours, theirs):
+    assert [(a.shape, a.dtype) for a in ours] == [(b.shape, b.dtype) for b in theirs]
+    return [
+        float((a.cpu().float() - b.float()).abs().mean()) for a, b in zip(ours, theirs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("options", SHAPES, ids=str)
+def test_mixed_batches_have_the_cpus_crops_and_pixels(mixed, device, options, monkeypatch):
+    (theirs,) = (batch["jpg"] for batch in load(mixed, "auto", **options))
+    fallen, decode = [], nvjpeg.cpu.decode
+    monkeypatch.setattr(
+        nvjpeg.cpu, "decode", lambda f, *rest: fallen.append(len(f)) or decode(f, *rest)
+    )
+    (ours,) = (batch["jpg"] for batch in load(mixed, "nvjpeg", device, **options))
+    assert fallen == [4]
+    assert plain([ours["crop"], ours["flip"]]) == plain([theirs["crop"], theirs["flip"]])
+    assert all(image.device.type == device and image.is_contiguous() for image in ours["image"])
+    differences = gaps(ours["image"], theirs["image"])
+    # The GPU's inverse DCT and chroma upsampling are not libjpeg's.
+    assert max(differences) < (0.5 if device == "cpu" else 2) and differences[-4:] == [0] * 4
+
+
+def test_pixels_do_not_depend_on_the_batch(mixed, device):
+    def pixels(batch_size):
+        batches = load(mixed, "nvjpeg", device, batch_size, **SHAPES[0])
+        return torch.cat([batch["jpg"]["image"] for batch in batches])
+
+    assert torch.equal(pixels(100), pixels(1)) and torch.equal(pixels(100), pixels(7))
+
+
+@pytest.mark.parametrize(
+    "options", [NORMAL, {"dtype": "float16"}, {"dtype": "uint16"}, {"mode": "L"}]
+)
+@pytest.mark.parametrize("format", ["torch", "numpy"])
+def test_number_types_modes_and_layouts(mixed, device, options, format):
+    ours, theirs = (
+        torch.as_tensor(
+            load(mixed, decoder, format=format, **SHAPES[0], **options)[0]["jpg"]["image"]
+        )
+        for decoder in ("nvjpeg", "auto")
+    )
+    span = theirs.float().max() - theirs.float().min()
+    assert max(gaps(ours, theirs)) < span * 2 / 255
+
+
+def test_bad_samples_follow_on_error(tmp_path, device):
+    good = picture(0, (400, 300), quality=95)
+    files = [
+        good,
+        good[:-300],
+        b"",
+        good + b"trailing bytes",
+        good[:200],
+        picture(1, (20, 20)),
+        good,
+    ]
+    data = stoker.open(write_tar(tmp_path / "x.tar", {f"{n}.jpg": f for n, f in enumerate(files)}))
+    options = {"crop": (0, 0, 32, 32), "size": 16}
+    with pytest.raises(stoker.DataError, match=r"key '1', field 'jpg'.*truncated"):
+        load(data, "nvjpeg", device, **options)
+    for on_error in ("skip", "replace"):
+        ours, theirs = (
+            load(data, name, device, on_error=on_error, **options)[0] for name in ("nvjpeg", "auto")
+        )
+        assert plain([ours.ids, ours.valid]) == plain([theirs.ids, theirs.valid])
+        assert max(gaps(ours["jpg"]["image"], theirs["jpg"]["image"].cpu())) < 2
+
+
+def test_rows_and_empty_batches_outside_a_loader(mixed, device):
+    data = mixed.decode(jpg=stoker.Image(size=8, decoder="nvjpeg")).with_format("torch")
+    assert (data[0]["jpg"].shape, data[0]["jpg"].device.type) == ((3, 8, 8), device)
+    assert data[:0]["jpg"].shape == (0, 3, 8, 8)
+
+
+def test_real_photos(shared, device):
+    data = stoker.open(shared / "imagenet").select(slice(60))
+    ours, theirs = (
+        load(data, decoder, size=224, crop="random")[0]["image"]["image"]
+        for decoder in ("nvjpeg", "auto")
+    )
+    differences = gaps(ours, theirs)
+    print(f"mean {np.mean(differences):.2f}, worst {max(differences):.2f} levels on {device}")
+    assert np.mean(differences) < 1
+
+
+def test_an_absent_library_is_named(mixed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", None)
+    with pytest.raises(ImportError, match=r"nvimgcodec.*'nvjpeg' extra"):
+        load(mixed, "nvjpeg", on_error="skip")
