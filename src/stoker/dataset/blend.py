@@ -142,7 +142,9 @@ class Blend(Node):
         count = min(max(1, *(crossed for _, crossed in used)), _MOST_BLOCKS)
         starts = np.append(np.arange(0, len(self), -(-len(self) // count)), len(self))
         largest = sum(blocks.largest_bytes for blocks, _ in used)
-        return Blocks(starts, 2 * largest, sum(blocks.total_bytes for blocks, _ in used))
+        total = sum(blocks.total_bytes for blocks, _ in used)
+        held, remote = any(b.held for b, _ in used), any(b.remote for b, _ in used)
+        return Blocks(starts, 2 * largest, total, held, remote)
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
         found = []

@@ -16,6 +16,7 @@ from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.storage.files import Files, digest
 from stoker.storage.index import Build, Index, open_index
+from stoker.storage.shelf import Shelf
 
 
 def tree(node: Node) -> Iterator[Node]:
@@ -42,6 +43,10 @@ class Fields:
 
     def _files(self) -> list[Files | None]:
         return [node.source.files for node in tree(self.node) if isinstance(node, Leaf)]
+
+    @property
+    def shelf(self) -> Shelf | None:
+        return next((files.shelf for files in self._files() if files), None)
 
     def __len__(self) -> int:
         return sum(len(files) for files in self._files() if files)

@@ -182,7 +182,7 @@ class Pack(Node):
     def _widened(self, inner: Blocks, starts: Ints) -> Blocks:
         """Blocks of packs, each of which needs some of the inner blocks and a neighbour."""
         needed = -(-(len(inner.starts) - 1) // (len(starts) - 1)) + 1
-        return Blocks(starts, inner.largest_bytes * needed, inner.total_bytes)
+        return replace(inner, starts=starts, largest_bytes=inner.largest_bytes * needed)
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
         found = self.child.blocks_in_use(list(self.packed))

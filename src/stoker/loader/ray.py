@@ -64,6 +64,8 @@ class Ray:
 
 
 class _RayRun:
+    elsewhere = True  # Downloading ahead on this machine would not help the workers.
+
     def __init__(self, owner: Ray, token: str, shipment: Shipment) -> None:
         self._owner, self._ray, self._token, self._shipment = owner, owner.ray, token, shipment
         self._payload = self._ray.put(shipment.payload)

@@ -26,6 +26,7 @@ from stoker.errors import StorageError
 from stoker.storage.cache import cache_root, locked, replacing
 from stoker.storage.files import digest
 from stoker.storage.mapped import map_file
+from stoker.storage.shelf import Shelf
 
 log = logging.getLogger("stoker")
 
@@ -36,6 +37,8 @@ _TRAILER = struct.Struct("<QI8s")
 class Subject(Protocol):
     """What an index is made from: `Files`, or something that is read from files."""
 
+    @property
+    def shelf(self) -> Shelf | None: ...
     def __len__(self) -> int: ...
     def label(self, number: int) -> str: ...
     def place_digest(self) -> str: ...
@@ -139,13 +142,13 @@ def _load(path: Path, recipe: tuple[Any, ...]) -> Index | None:
 
 
 def _from_shelf(path: Path, recipe: tuple[Any, ...]) -> Index | None:
-    files: Files = recipe[2]
+    files: Subject = recipe[2]
     found = files.shelf and files.shelf.fetch(_shelf_name(path, files), path)
     return _load(found, recipe) if found else None
 
 
 def _write(
-    path: Path, kind: str, files: Files, build: Build, options: dict[str, Any] | None
+    path: Path, kind: str, files: Subject, build: Build, options: dict[str, Any] | None
 ) -> None:
     with ExitStack() as cleanup:
         writer = IndexWriter(path.parent, cleanup)
@@ -155,7 +158,7 @@ def _write(
             writer.finish(file, {**about, "stamp": files.version_digest(), "meta": meta})
 
 
-def _shelf_name(path: Path, files: Files) -> str:
+def _shelf_name(path: Path, files: Subject) -> str:
     return f"{path.name}-{files.version_digest()}"
 
 
