@@ -3,7 +3,9 @@
 use pyo3::prelude::*;
 
 mod gather;
+mod csv;
 mod image;
+mod json;
 mod mixing;
 mod order;
 mod ranges;
@@ -14,7 +16,9 @@ mod tar;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     gather::register(module)?;
+    csv::register(module)?;
     image::register(module)?;
+    json::register(module)?;
     mixing::register(module)?;
     order::register(module)?;
     ranges::register(module)?;

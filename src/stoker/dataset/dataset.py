@@ -17,6 +17,7 @@ from stoker.dataset.node import Node, Request, Table, check_fields
 from stoker.dataset.packing import Method, Overlong, Token, pack
 from stoker.dataset.scan import scan
 from stoker.dataset.seek import build_seek_indexes
+from stoker.dataset.stack import stack
 from stoker.dataset.views import Keep, Rename, Select, as_range
 from stoker.errors import OptionError
 from stoker.features.base import Feature
@@ -144,6 +145,17 @@ class Dataset:
         With `random=True` the call is `fn(sample, rng)`, with a NumPy generator of its own.
         """
         return self._with(Map(self._node, fn, batched, random, self._formatter))
+
+    def stack(
+        self,
+        name: str,
+        columns: Iterable[str],
+        dtype: Any = "float32",
+        *,
+        fill: float | None = None,
+    ) -> Dataset:
+        """Replaces these columns with one row-major matrix. A null is a bad row, or `fill`."""
+        return self._with(stack(self._node, name, self._names(columns), dtype, fill))
 
     def build_index(self, *, jpeg: bool = True) -> Dataset:
         """Adds the JPEG seek index to the cache, in one pass, and returns this dataset.

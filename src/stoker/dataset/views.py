@@ -106,7 +106,7 @@ class Rename(View):
             result[new] = value
         return result
 
-    def _old_name(self, name: str) -> str:
+    def old_name(self, name: str) -> str:
         old = next((old for old, new in self.new_names.items() if new == name), None)
         if old is None and (name in self.new_names or not (self.maps or name in self.features)):
             raise FieldError(unknown("field", name, self.features))
@@ -115,7 +115,7 @@ class Rename(View):
     def forward(self, request: Request) -> Request:
         if request.fields is None:
             return request
-        return replace(request, fields=[self._old_name(name) for name in request.fields])
+        return replace(request, fields=[self.old_name(name) for name in request.fields])
 
     def fetch(self, request: Request) -> Table:
         table = super().fetch(request)
@@ -126,4 +126,4 @@ class Rename(View):
         return table
 
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
-        return super().decoding({self._old_name(name): new for name, new in overrides.items()})
+        return super().decoding({self.old_name(name): new for name, new in overrides.items()})

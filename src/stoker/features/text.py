@@ -7,6 +7,11 @@ from stoker import _native
 from stoker.columns import Blobs, Column
 from stoker.features.base import Context, Feature, Kind
 
+_NOT_UTF8 = (
+    "not UTF-8 text. Open a CSV, JSON or text file with its encoding=, or decode the field with "
+    "stoker.Raw() for the bytes"
+)
+
 
 @dataclass(frozen=True)
 class Text(Feature):
@@ -16,7 +21,7 @@ class Text(Feature):
         texts = _native.to_strings(Blobs.of(column))
         if None in texts:
             for index in (index for index, text in enumerate(texts) if text is None):
-                context.reject(index, "not UTF-8 text. Decode it with stoker.Raw() for the bytes")
+                context.reject(index, _NOT_UTF8)
         return texts
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -27,6 +27,17 @@ class Reading:
 
     reject: Reject
     runtime: Runtime
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Fields side by side, as `Dataset.stack` asks for them. `fill` stands in for nulls."""
+
+    columns: tuple[str, ...]
+    dtype: str
+    fill: float | None
+
+    NULL: ClassVar[str] = "a null cannot be stacked. Pass fill= to stack with the number to use"
 
 
 class Source(ABC):
@@ -57,6 +68,10 @@ class Source(ABC):
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         """The runs of rows that are read as a whole, where a single row is dear to reach."""
+        return None
+
+    def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
+        """This source with the matrix as one more field, if it can read that without a copy."""
         return None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:

@@ -54,6 +54,11 @@ FORMATS: dict[str, Format] = {
     ),
     "parquet": Format("stoker.formats.arrow.parquet:open_parquet", ["parquet", "parq", "pq"]),
     "arrow": Format("stoker.formats.arrow.ipc:open_arrow", ["arrow", "arrows", "feather", "ipc"]),
+    "csv": Format("stoker.formats.text.csv:open_csv", ["csv", "tsv", "tab"]),
+    "jsonl": Format("stoker.formats.text.jsonl:open_jsonl", ["jsonl", "ndjson"]),
+    # A format of its own, so that the JSON files that describe a folder are not taken for rows.
+    "json": Format("stoker.formats.text.jsonl:open_jsonl", ["json"]),
+    "text": Format("stoker.formats.text.lines:open_lines", ["txt", "text"]),
     "images": Format("stoker.formats.folder:open_images", extensions.IMAGE),
     "audio": Format("stoker.formats.folder:open_audio", extensions.AUDIO),
     "videos": Format("stoker.formats.folder:open_videos", extensions.VIDEO),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import lzma
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from stoker.columns import Blobs
-from stoker.errors import DataError, StokerError, check_choice
+from stoker.errors import DataError, OptionError, StokerError, check_choice
 from stoker.runtime import check_stopped
 from stoker.storage.cache import cache_root, locked, progress, replacing, writing
 from stoker.storage.files import Files, digest
@@ -45,44 +47,59 @@ def plain_name(name: str) -> str:
 class _Expanded(Files):
     origin: Files = field(kw_only=True)
     compression: str | None = field(kw_only=True)
+    encoding: str = field(kw_only=True)
 
     def label(self, number: int) -> str:
         return self.origin.label(number)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return expand, (self.origin, self.compression)  # Another machine has another cache.
+        # Another machine has another cache.
+        return expand, (self.origin, self.compression, self.encoding)
 
 
-def expand(files: Files, compression: str | None = "infer") -> Files:
+def expand(files: Files, compression: str | None = "infer", encoding: str = "utf-8") -> Files:
     """The same files in the same order, with cached plain copies in place of compressed ones.
 
     "infer" goes by each file's suffix. Choose among files before this call, not after it.
+    Text in another `encoding` is copied as UTF-8.
     """
     check_choice("compression", compression, ["infer", None, *dict.fromkeys(SUFFIXES.values())])
-    codecs = [
+    recode = _needs_recoding(encoding)
+    methods = [
         SUFFIXES.get(os.path.splitext(name)[1].lower()) if compression == "infer" else compression
         for name in files.each_name()
     ]
-    if not any(codecs):
+    if not (recode or any(methods)):
         return files
     paths, sizes, stamps = [], files.sizes.copy(), files.stamps.copy()
-    total = sum(int(size) for size, codec in zip(sizes, codecs, strict=True) if codec)
+    total = sum(int(size) for size, codec in zip(sizes, methods, strict=True) if codec or recode)
     with progress("Expanding", total) as bar:
 
         def plain_path(number: int) -> str:
-            if codec := codecs[number]:
-                return str(_plain_copy(files.take([number]), codec, bar.update))
+            if methods[number] or recode:
+                return str(_plain_copy(files.take([number]), methods[number], recode, bar.update))
             return files.path(number)
 
         for number, path in enumerate(in_order(files, plain_path)):
-            if codecs[number]:
+            if methods[number] or recode:
                 status = os.stat(path)
                 sizes[number], stamps[number] = status.st_size, status.st_mtime_ns
             paths.append(os.fsencode(path))
-    expanded = _Expanded(
-        files.store, b"", Blobs.of(paths), sizes, stamps, origin=files, compression=compression
-    )
+    how: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
+    expanded = _Expanded(files.store, b"", Blobs.of(paths), sizes, stamps, **how)
     return replace(expanded, store=store_for(expanded, far_store(files.store)))
+
+
+def _needs_recoding(encoding: str) -> str | None:
+    """The encoding's standard name, unless it is UTF-8."""
+    try:
+        "".encode(encoding)  # Refuses codecs that are not for text.
+        name = codecs.lookup(encoding).name
+    except (LookupError, TypeError):
+        raise OptionError(
+            f'encoding={encoding!r} is not known. Try "cp1252" or "utf-16".'
+        ) from None
+    return None if name in ("utf-8", "utf-8-sig") else name
 
 
 def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
@@ -95,8 +112,10 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
     return pa.CompressedInputStream(stream, {"zlib": "gzip", "bzip2": "bz2"}.get(codec, codec))
 
 
-def _plain_copy(file: Files, codec: str, advance: Callable[[int], object]) -> Path:
-    place = digest(os.fsencode(file.path(0)), codec.encode())
+def _plain_copy(
+    file: Files, codec: str | None, recode: str | None, advance: Callable[[int], object]
+) -> Path:
+    place = digest(os.fsencode(file.path(0)), f"{codec} {recode}".encode())
     path = cache_root() / "expanded" / f"{place}-{file.version_digest()}"
     if not path.exists():
         with locked(path):
@@ -104,14 +123,25 @@ def _plain_copy(file: Files, codec: str, advance: Callable[[int], object]) -> Pa
                 for stale in path.parent.glob(f"{place}-" + "?" * 32):
                     stale.unlink(missing_ok=True)
                 with replacing(path) as copy:
-                    copy.writelines(_chunks(file, codec, advance))
+                    chunks = _chunks(file, codec, advance)
+                    copy.writelines(_as_utf8(chunks, recode, file.label(0)) if recode else chunks)
     return path
 
 
-def _chunks(file: Files, codec: str, advance: Callable[[int], object]) -> Iterator[bytes]:
+def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[bytes]:
+    try:
+        yield from map(str.encode, codecs.iterdecode(chunks, encoding))
+    except UnicodeError as error:
+        raise DataError(f"{label} is not {encoding} text ({error}). Pass its encoding=.") from None
+
+
+def _chunks(file: Files, codec: str | None, advance: Callable[[int], object]) -> Iterator[bytes]:
     done = 0
     try:
-        with file.open(0) as stream, decompress(stream, codec) as plain:
+        with (
+            file.open(0) as stream,
+            decompress(stream, codec) if codec else nullcontext(stream) as plain,
+        ):
             while chunk := plain.read(_CHUNK):
                 check_stopped()
                 advance(stream.tell() - done)

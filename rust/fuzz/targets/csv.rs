@@ -1,0 +1,119 @@
+//! Any bytes in any dialect give the same rows however the reads are cut, and the quick paths
+//! give the fields and numbers that the plain ones and the standard library do.
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use stoker_text::fields::Fields;
+use stoker_text::table::{self, Found, Kind, Output};
+use stoker_text::{Dialect, rows, survey};
+
+fn dialect(bits: u16) -> Dialect {
+    let flag = |bit: u16| bits >> bit & 1 == 1;
+    let pick = |bit, text: &[u8]| if flag(bit) { text.to_vec() } else { Vec::new() };
+    Dialect {
+        delimiter: [Some(b','), Some(b';'), Some(b' '), None][usize::from(bits & 3)],
+        quote: (!flag(2)).then_some(b'"'),
+        comment: pick(3, b"//"),
+        quoted_newlines: !flag(4),
+        skip_blank_lines: !flag(5),
+        trim: flag(6),
+        max_line_length: if flag(7) { 40 } else { 1 << 20 },
+        max_field_length: if flag(8) { 5 } else { usize::MAX },
+        truncate: flag(9),
+        decimal: if flag(10) { b',' } else { b'.' },
+        thousands: pick(11, b" "),
+        base: [10, 16, 2, 36][usize::from(bits >> 12 & 3)],
+        missing: vec![Vec::new(), pick(14, b"-9")],
+        missing_text: flag(15),
+    }
+}
+
+/// Each row with its line, or the line of the row that is too long.
+fn split<'a>(data: &'a [u8], dialect: &Dialect, step: usize) -> Result<Vec<(&'a [u8], i64)>, i64> {
+    let (mut found, mut start, mut end, mut line) = (Vec::new(), 0, 0, 0);
+    while end < data.len() {
+        end = data.len().min(end + step.max(end - start));
+        let buffer = &data[start..end];
+        let rows = rows::split(buffer, dialect, end == data.len()).map_err(|e| line + e.line)?;
+        for (index, &at) in rows.starts.iter().enumerate() {
+            let row = &buffer[at as usize..][..rows.lengths[index] as usize];
+            found.push((row, line + rows.lines[index]));
+        }
+        (start, line) = (start + rows.used, line + rows.line_count);
+    }
+    assert_eq!(start, data.len());
+    Ok(found)
+}
+
+/// The bytes of the first column of one row, if it is good and not null.
+fn parse(row: &[u8], dialect: &Dialect, width: usize, kind: Kind) -> Option<Vec<u8>> {
+    let mut values = vec![0; kind.size()];
+    let mut outputs = [Output {
+        kind,
+        columns: &[0],
+        values: &mut values,
+        found: Found::default(),
+    }];
+    let faults = table::parse(&[row], dialect, width, &mut outputs);
+    (faults.is_empty() && outputs[0].found.nulls.is_empty()).then_some(values)
+}
+
+fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
+    let outcome = fields.split(row, dialect);
+    let width = fields.count().max(1);
+    survey::survey(&[row], dialect, width);
+    let signed = |size| Kind::Integer { size, signed: true };
+    let kinds = [
+        Kind::Float32,
+        Kind::Float64,
+        signed(8),
+        signed(1),
+        Kind::Time { nanos: 1 },
+        Kind::Text,
+    ];
+    let [single, double, whole, ..] = kinds.map(|kind| parse(row, dialect, width, kind));
+    if outcome.is_err() {
+        return;
+    }
+    if !dialect.trim && !row.contains(&b'"') {
+        let plain = rows::content(row).split(|&byte| Some(byte) == dialect.delimiter);
+        assert!(plain.eq((0..width).map(|index| fields.get(index))));
+    }
+    let usual = dialect.decimal == b'.' && dialect.thousands.is_empty() && dialect.base == 10;
+    let cell = str::from_utf8(fields.get(0).trim_ascii()).unwrap_or_default();
+    if usual && dialect.max_field_length == usize::MAX && cell != "-9" {
+        match cell.parse::<f32>() {
+            Ok(value) if value.is_infinite() => {}
+            expected => {
+                assert_eq!(
+                    single,
+                    expected.ok().map(|value| value.to_le_bytes().to_vec())
+                );
+                assert_eq!(
+                    double,
+                    cell.parse()
+                        .ok()
+                        .map(|value: f64| value.to_le_bytes().to_vec())
+                );
+            }
+        }
+        if !cell.contains('.') {
+            assert_eq!(
+                whole,
+                cell.parse()
+                    .ok()
+                    .map(|value: i64| value.to_le_bytes().to_vec())
+            );
+        }
+    }
+}
+
+fuzz_target!(|input: (u16, &[u8])| {
+    let (dialect, data) = (dialect(input.0), input.1);
+    let whole = split(data, &dialect, data.len());
+    assert_eq!(whole, split(data, &dialect, 1));
+    let mut fields = Fields::default();
+    for (row, _) in whole.unwrap_or_default().into_iter().take(8) {
+        check_row(row, &dialect, &mut fields);
+    }
+});

@@ -1,0 +1,42 @@
+//! Any rows parse, by the type that was learnt from them, into columns whose lengths agree.
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use stoker_text::json::array;
+use stoker_text::json::columns::{self, Column, Values};
+use stoker_text::json::shape::Shape;
+
+fn check(column: &Column, length: usize) {
+    assert_eq!(column.valid.len(), length);
+    let present = column.valid.iter().filter(|&&valid| valid).count();
+    let count = match &column.values {
+        Values::Booleans(values) => values.len(),
+        Values::Int64(values) => values.len(),
+        Values::UInt64(values) => values.len(),
+        Values::Float64(values) => values.len(),
+        Values::Text(text, offsets) | Values::Json(text, offsets) => {
+            assert_eq!(offsets[present] as usize, text.len());
+            offsets.len() - 1
+        }
+        Values::Lists(items, offsets) => {
+            check(items, offsets[present] as usize);
+            offsets.len() - 1
+        }
+        Values::Records(fields, _) => {
+            fields.iter().for_each(|field| check(field, present));
+            present
+        }
+    };
+    assert_eq!(count, present);
+}
+
+fuzz_target!(|data: &[u8]| {
+    assert!(array::split(data).0.used <= data.len());
+    let rows: Vec<&[u8]> = data.split(|&byte| byte == b'\n').collect();
+    let mut shape = Shape::default();
+    let bad: Vec<bool> = rows.iter().map(|row| shape.add(row).is_err()).collect();
+    let (column, faults) = columns::parse(&rows, &shape.row_type());
+    check(&column, rows.len());
+    let faults: Vec<usize> = faults.into_iter().map(|(row, _)| row).collect();
+    assert!((0..rows.len()).all(|row| !bad[row] || faults.binary_search(&row).is_ok()));
+});

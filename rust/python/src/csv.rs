@@ -1,0 +1,208 @@
+use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use stoker_text::fields::Fields;
+use stoker_text::rows::{self, Rows};
+use stoker_text::table::{self, Found, Kind, Output};
+use stoker_text::time::NANOS_A_SECOND;
+use stoker_text::{Dialect, survey};
+
+use crate::support::{PyBlobs, detached};
+
+pub type Array<'py, T> = Bound<'py, PyArray1<T>>;
+
+/// A `stoker.formats.text.dialect.Dialect`, which has checked its values, as an argument.
+#[derive(FromPyObject)]
+struct PyDialect {
+    delimiter: Option<char>,
+    quote: Option<char>,
+    comment: Option<String>,
+    quoted_newlines: bool,
+    skip_blank_lines: bool,
+    trim: bool,
+    max_line_length: usize,
+    max_field_length: Option<usize>,
+    truncate: bool,
+    decimal: char,
+    thousands: Option<String>,
+    base: u32,
+    missing: Vec<String>,
+    missing_text: bool,
+}
+
+impl From<PyDialect> for Dialect {
+    fn from(given: PyDialect) -> Self {
+        Dialect {
+            delimiter: given.delimiter.map(|mark| mark as u8),
+            quote: given.quote.map(|mark| mark as u8),
+            comment: given.comment.unwrap_or_default().into(),
+            quoted_newlines: given.quoted_newlines,
+            skip_blank_lines: given.skip_blank_lines,
+            trim: given.trim,
+            max_line_length: given.max_line_length,
+            max_field_length: given.max_field_length.unwrap_or(usize::MAX),
+            truncate: given.truncate,
+            decimal: given.decimal as u8,
+            thousands: given.thousands.unwrap_or_default().into(),
+            base: given.base,
+            missing: given.missing.into_iter().map(Vec::from).collect(),
+            missing_text: given.missing_text,
+        }
+    }
+}
+
+/// The fields of `Rows`, in order.
+pub type PyRows<'py> = (
+    Array<'py, i64>,
+    Array<'py, i64>,
+    Array<'py, i64>,
+    usize,
+    i64,
+    usize,
+);
+
+pub fn rows_to_python(py: Python<'_>, rows: Rows) -> PyRows<'_> {
+    let array = |values| PyArray1::from_vec(py, values);
+    let (starts, lengths, lines) = (array(rows.starts), array(rows.lengths), array(rows.lines));
+    (
+        starts,
+        lengths,
+        lines,
+        rows.used,
+        rows.line_count,
+        rows.bare,
+    )
+}
+
+/// A row that is too long raises `ValueError` with the number of lines before it.
+#[pyfunction]
+fn split_rows<'py>(
+    py: Python<'py>,
+    data: PyReadonlyArray1<'py, u8>,
+    dialect: PyDialect,
+    last: bool,
+) -> PyResult<PyRows<'py>> {
+    let data = data.as_slice()?;
+    let rows = detached(py, || rows::split(data, &dialect.into(), last))?;
+    let rows = rows.map_err(|error| PyValueError::new_err(error.line))?;
+    Ok(rows_to_python(py, rows))
+}
+
+/// `None` if the row's quotes are broken.
+#[pyfunction]
+fn split_fields<'py>(
+    py: Python<'py>,
+    row: &[u8],
+    dialect: PyDialect,
+) -> Option<Vec<Bound<'py, PyBytes>>> {
+    let mut fields = Fields::default();
+    fields.split(row, &dialect.into()).ok()?;
+    Some(
+        (0..fields.count())
+            .map(|index| PyBytes::new(py, fields.get(index)))
+            .collect(),
+    )
+}
+
+/// For each column: the count of each class, the first row of each, and the bits of what was seen.
+#[pyfunction]
+fn survey_csv<'py>(
+    py: Python<'py>,
+    rows: PyBlobs<'py>,
+    dialect: PyDialect,
+    width: usize,
+) -> PyResult<Array<'py, i64>> {
+    let rows = rows.slices()?;
+    let columns = detached(py, || survey::survey(&rows, &dialect.into(), width))?;
+    let numbers = columns.into_iter().flat_map(|column| {
+        column
+            .counts
+            .into_iter()
+            .chain(column.firsts)
+            .chain([column.seen.into()])
+    });
+    Ok(PyArray1::from_iter(py, numbers))
+}
+
+fn kind_of(dtype: &str) -> Option<Kind> {
+    let time = |nanos| Some(Kind::Time { nanos });
+    match dtype {
+        "string" => Some(Kind::Text),
+        "bool" => Some(Kind::Boolean),
+        "float32" => Some(Kind::Float32),
+        "float64" => Some(Kind::Float64),
+        "datetime64[D]" => time(86_400 * NANOS_A_SECOND),
+        "datetime64[s]" => time(NANOS_A_SECOND),
+        "datetime64[ms]" => time(1_000_000),
+        "datetime64[us]" => time(1000),
+        "datetime64[ns]" => time(1),
+        _ => {
+            let bits: usize = dtype
+                .trim_start_matches('u')
+                .strip_prefix("int")?
+                .parse()
+                .ok()?;
+            let (size, signed) = (bits / 8, !dtype.starts_with('u'));
+            matches!(bits, 8 | 16 | 32 | 64).then_some(Kind::Integer { size, signed })
+        }
+    }
+}
+
+type PyFound<'py> = (Array<'py, i64>, Array<'py, u8>, Array<'py, i64>);
+type PyFault = (usize, usize, String, String);
+
+/// Each output is a dtype, its columns and the bytes of its matrix. Returns the nulls, text and
+/// text lengths of each, and the row, column, problem and cell of each fault.
+#[pyfunction]
+fn parse_csv<'py>(
+    py: Python<'py>,
+    rows: PyBlobs<'py>,
+    dialect: PyDialect,
+    width: usize,
+    mut outputs: Vec<(String, Vec<usize>, PyReadwriteArray1<'py, u8>)>,
+) -> PyResult<(Vec<PyFound<'py>>, Vec<PyFault>)> {
+    let rows = rows.slices()?;
+    let mut checked = Vec::new();
+    for (dtype, columns, values) in &mut outputs {
+        let values = values.as_slice_mut()?;
+        let kind = kind_of(dtype)
+            .filter(|kind| values.len() == rows.len() * columns.len() * kind.size())
+            .filter(|_| columns.iter().all(|&column| column < width))
+            .ok_or_else(|| PyValueError::new_err("an output does not match the rows"))?;
+        checked.push(Output {
+            kind,
+            columns,
+            values,
+            found: Found::default(),
+        });
+    }
+    let faults = detached(py, || {
+        table::parse(&rows, &dialect.into(), width, &mut checked)
+    })?;
+    let found = checked.into_iter().map(|Output { found, .. }| {
+        let array = |values| PyArray1::from_vec(py, values);
+        (
+            array(found.nulls),
+            PyArray1::from_vec(py, found.text),
+            array(found.lengths),
+        )
+    });
+    let faults = faults.into_iter().map(|fault| {
+        let cell = String::from_utf8_lossy(&fault.cell).into_owned();
+        (
+            fault.row,
+            fault.column,
+            format!("{:?}", fault.problem),
+            cell,
+        )
+    });
+    Ok((found.collect(), faults.collect()))
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(split_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(split_fields, module)?)?;
+    module.add_function(wrap_pyfunction!(survey_csv, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_csv, module)?)
+}

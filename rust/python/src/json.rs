@@ -1,0 +1,156 @@
+//! A type is the name of a scalar, a list of one type, or a dict of types.
+
+use numpy::{PyArray1, PyReadonlyArray1};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
+use stoker_text::json::columns::{self, Column, Type, Values};
+use stoker_text::json::shape::Shape;
+use stoker_text::json::{Error, array};
+
+use crate::csv::{PyRows, rows_to_python};
+use crate::support::{PyBlobs, detached};
+
+const SCALARS: [(&str, Type); 7] = [
+    ("bool", Type::Boolean),
+    ("int64", Type::Int64),
+    ("uint64", Type::UInt64),
+    ("float64", Type::Float64),
+    ("string", Type::Text),
+    ("json", Type::Json),
+    ("mixed", Type::Mixed),
+];
+
+fn type_to_python<'py>(py: Python<'py>, kind: &Type) -> PyResult<Bound<'py, PyAny>> {
+    match kind {
+        Type::List(item) => [type_to_python(py, item)?].into_bound_py_any(py),
+        Type::Record(fields) => {
+            let dict = PyDict::new(py);
+            for (name, kind) in fields {
+                dict.set_item(String::from_utf8(name.clone())?, type_to_python(py, kind)?)?;
+            }
+            Ok(dict.into_any())
+        }
+        _ => {
+            let found = SCALARS.into_iter().find(|(_, scalar)| scalar == kind);
+            found.map(|(name, _)| name).into_bound_py_any(py)
+        }
+    }
+}
+
+fn type_of(given: &Bound<'_, PyAny>) -> PyResult<Type> {
+    if let Ok(fields) = given.cast::<PyDict>() {
+        let field = |(name, kind): (Bound<PyAny>, Bound<PyAny>)| {
+            Ok((name.extract::<String>()?.into(), type_of(&kind)?))
+        };
+        return fields
+            .iter()
+            .map(field)
+            .collect::<PyResult<_>>()
+            .map(Type::Record);
+    }
+    if let Ok(list) = given.cast::<PyList>() {
+        return Ok(Type::List(Box::new(type_of(&list.get_item(0)?)?)));
+    }
+    let name: String = given.extract()?;
+    let found = SCALARS.into_iter().find(|(scalar, _)| *scalar == name);
+    found
+        .map(|(_, kind)| kind)
+        .ok_or_else(|| PyValueError::new_err("unknown JSON type"))
+}
+
+/// A row, the offset in it, and the reason.
+type PyFault = (usize, usize, &'static str);
+
+fn fault_to_python((row, error): (usize, Error)) -> PyFault {
+    (row, error.at, error.reason)
+}
+
+/// Learns the type of rows, a buffer at a time.
+#[pyclass]
+#[derive(Default)]
+struct JsonShape(Shape);
+
+#[pymethods]
+impl JsonShape {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Returns the rows that are not JSON.
+    fn add(&mut self, py: Python<'_>, rows: PyBlobs<'_>) -> PyResult<Vec<PyFault>> {
+        let rows = rows.slices()?;
+        detached(py, || {
+            let add = |(row, text): (usize, &&[u8])| Some((row, self.0.add(text).err()?));
+            rows.iter()
+                .enumerate()
+                .filter_map(add)
+                .map(fault_to_python)
+                .collect()
+        })
+    }
+
+    /// The type of the rows, and how many are objects and how many other values. A key that is
+    /// not UTF-8 raises `UnicodeDecodeError`.
+    fn result<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, usize, usize)> {
+        let kind = type_to_python(py, &self.0.row_type())?;
+        Ok((kind, self.0.record_count, self.0.other_count))
+    }
+}
+
+/// A pair of the flags of presence and the values: an array, (bytes, offsets) for text,
+/// (column, offsets) for lists, or a list of columns for records.
+fn column_to_python(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
+    let values = match column.values {
+        Values::Booleans(values) => PyArray1::from_vec(py, values).into_any(),
+        Values::Int64(values) => PyArray1::from_vec(py, values).into_any(),
+        Values::UInt64(values) => PyArray1::from_vec(py, values).into_any(),
+        Values::Float64(values) => PyArray1::from_vec(py, values).into_any(),
+        Values::Text(text, offsets) | Values::Json(text, offsets) => (
+            PyArray1::from_vec(py, text),
+            PyArray1::from_vec(py, offsets),
+        )
+            .into_bound_py_any(py)?,
+        Values::Lists(items, offsets) => (
+            column_to_python(py, *items)?,
+            PyArray1::from_vec(py, offsets),
+        )
+            .into_bound_py_any(py)?,
+        Values::Records(fields, _) => {
+            let fields = fields.into_iter().map(|field| column_to_python(py, field));
+            fields
+                .collect::<PyResult<Vec<_>>>()?
+                .into_bound_py_any(py)?
+        }
+    };
+    (PyArray1::from_vec(py, column.valid), values).into_bound_py_any(py)
+}
+
+#[pyfunction]
+fn parse_json<'py>(
+    rows: PyBlobs<'py>,
+    kind: &Bound<'py, PyAny>,
+) -> PyResult<(Bound<'py, PyAny>, Vec<PyFault>)> {
+    let (py, rows, kind) = (kind.py(), rows.slices()?, type_of(kind)?);
+    let (column, faults) = detached(py, || columns::parse(&rows, &kind))?;
+    let faults = faults.into_iter().map(fault_to_python).collect();
+    Ok((column_to_python(py, column)?, faults))
+}
+
+#[pyfunction]
+fn split_json_array<'py>(
+    py: Python<'py>,
+    data: PyReadonlyArray1<'py, u8>,
+) -> PyResult<(PyRows<'py>, bool)> {
+    let data = data.as_slice()?;
+    let (rows, closed) = detached(py, || array::split(data))?;
+    Ok((rows_to_python(py, rows), closed))
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<JsonShape>()?;
+    module.add_function(wrap_pyfunction!(parse_json, module)?)?;
+    module.add_function(wrap_pyfunction!(split_json_array, module)?)
+}

@@ -1,0 +1,150 @@
+//! One CSV row as fields.
+
+use memchr::memchr;
+
+use crate::Dialect;
+use crate::number::Decimal;
+use crate::rows::{closing_quote, content, is_padding, skip_padding};
+use crate::simd;
+
+/// Room before the first field, so that the 16 bytes that end with any field can be loaded.
+const FRONT: usize = 16;
+const BLOCK: usize = 64;
+
+/// Why a row has no fields, with the number of the field at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Broken {
+    UnclosedQuote(usize),
+    TextAfterQuote(usize),
+}
+
+/// The fields of the last row that was split, without their quotes. Reuse it from row to row.
+#[derive(Default)]
+pub struct Fields {
+    text: Vec<u8>,
+    /// Field i lies between the separators at `bounds[i]` and `bounds[i + 1]`.
+    bounds: Vec<usize>,
+    count: usize,
+}
+
+impl Fields {
+    pub fn split(&mut self, row: &[u8], dialect: &Dialect) -> Result<(), Broken> {
+        let row = content(row);
+        self.text.resize(FRONT, 0);
+        self.count = 0;
+        let quoted = dialect.quote.and_then(|quote| memchr(quote, row)).is_some();
+        match dialect.delimiter {
+            Some(delimiter) if !quoted && !dialect.trim => {
+                self.split_plain(row, delimiter);
+                Ok(())
+            }
+            _ => self.split_quoted(row, dialect),
+        }
+    }
+
+    fn split_plain(&mut self, row: &[u8], delimiter: u8) {
+        self.text.extend_from_slice(row);
+        self.text.push(delimiter);
+        self.text.extend_from_slice(&[!delimiter; BLOCK - 1]);
+        let mut count = 1;
+        for (index, block) in self.text[FRONT..].as_chunks().0.iter().enumerate() {
+            if self.bounds.len() < count + BLOCK {
+                self.bounds.resize(count + BLOCK, FRONT - 1);
+            }
+            let mut found = simd::matches(block, delimiter);
+            let places = &mut self.bounds[count..][..BLOCK];
+            count += found.count_ones() as usize;
+            // Eight at a time, needed or not: a loop of the exact length would be mispredicted.
+            for eight in places.as_chunks_mut::<8>().0 {
+                for place in eight {
+                    *place = FRONT + index * BLOCK + found.trailing_zeros() as usize;
+                    found &= found.wrapping_sub(1);
+                }
+                if found == 0 {
+                    break;
+                }
+            }
+        }
+        self.count = count - 1;
+    }
+
+    fn split_quoted(&mut self, row: &[u8], dialect: &Dialect) -> Result<(), Broken> {
+        self.bounds.resize(1, FRONT - 1);
+        let mut at = 0;
+        while at <= row.len() {
+            if dialect.trim {
+                at = skip_padding(row, at, dialect);
+            }
+            at = match dialect.quote {
+                Some(quote) if row.get(at) == Some(&quote) => {
+                    self.push_quoted(row, at + 1, quote, dialect)?
+                }
+                _ => self.push_bare(row, at, dialect),
+            } + 1;
+            self.bounds.push(self.text.len());
+            self.text.push(0);
+            self.count += 1;
+        }
+        Ok(())
+    }
+
+    /// These two return where the field ends in the row.
+    fn push_bare(&mut self, row: &[u8], at: usize, dialect: &Dialect) -> usize {
+        let length = dialect.delimiter.and_then(|mark| memchr(mark, &row[at..]));
+        let end = length.map_or(row.len(), |length| at + length);
+        let field = &row[at..end];
+        let is_extra = |&&byte: &&u8| dialect.trim && is_padding(byte, dialect);
+        let extra = field.iter().rev().take_while(is_extra).count();
+        self.text.extend_from_slice(&field[..field.len() - extra]);
+        end
+    }
+
+    fn push_quoted(
+        &mut self,
+        row: &[u8],
+        at: usize,
+        quote: u8,
+        dialect: &Dialect,
+    ) -> Result<usize, Broken> {
+        let close = closing_quote(row, at, quote).ok_or(Broken::UnclosedQuote(self.count))?;
+        let mut inner = &row[at..close];
+        while let Some(doubled) = memchr(quote, inner) {
+            self.text.extend_from_slice(&inner[..=doubled]);
+            inner = &inner[doubled + 2..];
+        }
+        self.text.extend_from_slice(inner);
+        let end = skip_padding(row, close + 1, dialect);
+        match row.get(end) {
+            Some(&byte) if Some(byte) != dialect.delimiter => {
+                Err(Broken::TextAfterQuote(self.count))
+            }
+            _ => Ok(end),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Whether there are `width` fields, not counting empty ones after them.
+    #[inline]
+    pub fn has_width(&self, width: usize) -> bool {
+        self.count >= width && (width..self.count).all(|index| self.get(index).is_empty())
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> &[u8] {
+        &self.text[self.bounds[index] + 1..self.bounds[index + 1]]
+    }
+
+    /// A field that is a short, plain decimal, and its text after any minus sign.
+    #[inline(always)]
+    pub fn decimal(&self, index: usize, point: u8) -> Option<(Decimal, &[u8])> {
+        let (start, end) = (self.bounds[index] + 1, self.bounds[index + 1]);
+        let negative = self.text[start] == b'-';
+        let unsigned = self.text.get(start + usize::from(negative)..end)?;
+        let window = self.text[..end].last_chunk()?;
+        let size = simd::trailing_digits(window, unsigned.len(), point)?;
+        Some((Decimal { size, negative }, unsigned))
+    }
+}

@@ -1,0 +1,324 @@
+//! Reading JSON piece by piece. `NaN` and `Infinity` are numbers, as Python writes them.
+//!
+//! Values stay slices of the input, so whole numbers of any size are exact and a value of no
+//! regular type can be handed on as its text.
+
+use std::borrow::Cow;
+
+use memchr::memchr2;
+
+pub const MAX_DEPTH: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Error {
+    /// The offset in the row.
+    pub at: usize,
+    pub reason: &'static str,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A whole scalar, or the opening bracket of something else.
+#[derive(Clone, Copy)]
+pub enum Token<'a> {
+    Null,
+    Boolean(bool),
+    Integer(&'a [u8]),
+    Float(&'a [u8]),
+    /// What is between the quotes, and whether it has a backslash.
+    Text(&'a [u8], bool),
+    List,
+    Object,
+}
+
+pub struct Cursor<'a> {
+    text: &'a [u8],
+    at: usize,
+    depth: usize,
+}
+
+impl<'a> Cursor<'a> {
+    /// Runs `read`, which must take one value, and checks that nothing follows.
+    pub fn whole(text: &'a [u8], read: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let mut cursor = Cursor {
+            text,
+            at: 0,
+            depth: 0,
+        };
+        read(&mut cursor)?;
+        match cursor.peek() {
+            None => Ok(()),
+            Some(_) => cursor.fail("there is more after the value"),
+        }
+    }
+
+    pub fn fail<T>(&self, reason: &'static str) -> Result<T> {
+        Err(Error {
+            at: self.at,
+            reason,
+        })
+    }
+
+    /// The next byte that is not white space.
+    #[inline]
+    pub fn peek(&mut self) -> Option<u8> {
+        while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.text.get(self.at) {
+            self.at += 1;
+        }
+        self.text.get(self.at).copied()
+    }
+
+    #[inline]
+    fn take(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    pub fn token(&mut self) -> Result<Token<'a>> {
+        match self.peek() {
+            Some(b'"') => self.string(),
+            Some(b'[') => Ok(Token::List),
+            Some(b'{') => Ok(Token::Object),
+            Some(b'-') if self.text.get(self.at + 1) == Some(&b'I') => self.word(),
+            Some(b'-' | b'0'..=b'9') => self.number(),
+            _ => self.word(),
+        }
+    }
+
+    fn word(&mut self) -> Result<Token<'a>> {
+        let words: [(&[u8], Token); 6] = [
+            (b"null", Token::Null),
+            (b"true", Token::Boolean(true)),
+            (b"false", Token::Boolean(false)),
+            (b"NaN", Token::Float(b"NaN")),
+            (b"Infinity", Token::Float(b"inf")),
+            (b"-Infinity", Token::Float(b"-inf")),
+        ];
+        let rest = &self.text[self.at..];
+        let Some(&(word, token)) = words.iter().find(|(word, _)| rest.starts_with(word)) else {
+            return self.fail("a value was expected");
+        };
+        self.at += word.len();
+        Ok(token)
+    }
+
+    #[inline]
+    fn digits(&mut self) -> Result<usize> {
+        let count = self.text[self.at..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
+        self.at += count;
+        if count == 0 {
+            self.fail("a digit was expected")
+        } else {
+            Ok(count)
+        }
+    }
+
+    #[inline]
+    fn next_is(&mut self, any_of: &[u8]) -> bool {
+        let found = self
+            .text
+            .get(self.at)
+            .is_some_and(|byte| any_of.contains(byte));
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    fn number(&mut self) -> Result<Token<'a>> {
+        let start = self.at;
+        self.next_is(b"-");
+        let count = self.digits()?;
+        if count > 1 && self.text[self.at - count] == b'0' {
+            return self.fail("a number has a leading zero");
+        }
+        let whole_end = self.at;
+        if self.next_is(b".") {
+            self.digits()?;
+        }
+        if self.next_is(b"eE") {
+            self.next_is(b"+-");
+            self.digits()?;
+        }
+        let text = &self.text[start..self.at];
+        Ok(if self.at == whole_end {
+            Token::Integer(text)
+        } else {
+            Token::Float(text)
+        })
+    }
+
+    fn string(&mut self) -> Result<Token<'a>> {
+        let (start, mut escaped) = (self.at + 1, false);
+        let mut at = start;
+        while let Some(found) = self
+            .text
+            .get(at..)
+            .and_then(|rest| memchr2(b'"', b'\\', rest))
+        {
+            at += found;
+            if self.text[at] == b'"' {
+                self.at = at + 1;
+                return Ok(Token::Text(&self.text[start..at], escaped));
+            }
+            (at, escaped) = (at + 2, true);
+        }
+        self.fail("a string is not closed")
+    }
+
+    /// After `Token::List`: calls `item`, which must take one value, for each.
+    #[inline]
+    pub fn items(&mut self, item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        self.members(b']', item)
+    }
+
+    /// After `Token::Object`: the same, with each key.
+    #[inline]
+    pub fn entries(&mut self, mut entry: impl FnMut(&mut Self, &[u8]) -> Result<()>) -> Result<()> {
+        self.members(b'}', |cursor| {
+            let Ok(Token::Text(key, escaped)) = cursor.token() else {
+                return cursor.fail("a key in double quotes was expected");
+            };
+            let mut key = Cow::from(key);
+            if escaped {
+                let mut plain = Vec::new();
+                cursor.unescape(&key, &mut plain)?;
+                key = plain.into();
+            }
+            if !cursor.take(b':') {
+                return cursor.fail("a colon was expected");
+            }
+            entry(cursor, &key)
+        })
+    }
+
+    #[inline]
+    fn members(
+        &mut self,
+        close: u8,
+        mut member: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        if self.depth == MAX_DEPTH {
+            return self.fail("it is nested past the limit of 64 levels");
+        }
+        self.at += 1;
+        self.depth += 1;
+        if !self.take(close) {
+            member(self)?;
+            while self.take(b',') {
+                member(self)?;
+            }
+            if !self.take(close) {
+                return self.fail("a comma or a closing bracket was expected");
+            }
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    /// Takes one value, and returns its text.
+    pub fn skip(&mut self) -> Result<&'a [u8]> {
+        self.peek();
+        let start = self.at;
+        match self.token()? {
+            Token::List => self.items(|cursor| cursor.skip().map(drop))?,
+            Token::Object => self.entries(|cursor, _| cursor.skip().map(drop))?,
+            _ => {}
+        }
+        Ok(&self.text[start..self.at])
+    }
+
+    /// Appends the text of a string that has escapes.
+    pub fn unescape(&self, mut text: &[u8], out: &mut Vec<u8>) -> Result<()> {
+        while let Some(found) = memchr::memchr(b'\\', text) {
+            out.extend_from_slice(&text[..found]);
+            let Some((letter, length)) = escape(&text[found..]) else {
+                return self.fail("a string has a bad escape, or half of a surrogate pair");
+            };
+            out.extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes());
+            text = &text[found + length..];
+        }
+        out.extend_from_slice(text);
+        Ok(())
+    }
+}
+
+/// The character that the escape at the start stands for, and the escape's length.
+fn escape(text: &[u8]) -> Option<(char, usize)> {
+    let unit = |at: usize| {
+        let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        let add = |sum, &byte: &u8| Some(sum << 4 | char::from(byte).to_digit(16)? as u16);
+        digits.iter().try_fold(0, add)
+    };
+    let letter = match *text.get(1)? {
+        byte @ (b'"' | b'\\' | b'/') => char::from(byte),
+        b'b' => '\u{8}',
+        b'f' => '\u{c}',
+        b'n' => '\n',
+        b'r' => '\r',
+        b't' => '\t',
+        _ => {
+            let letter = char::decode_utf16([0, 6].into_iter().map_while(unit))
+                .next()?
+                .ok()?;
+            return Some((letter, 6 * letter.len_utf16()));
+        }
+    };
+    Some((letter, 2))
+}
+
+/// The value of a `Token::Integer`; the largest if it is too large for 128 bits.
+#[inline]
+pub fn integer(text: &[u8]) -> i128 {
+    let digits = text.strip_prefix(b"-").unwrap_or(text);
+    let size = match digits.len() {
+        ..=18 => digits
+            .iter()
+            .fold(0i64, |sum, byte| sum * 10 + i64::from(byte - b'0'))
+            .into(),
+        19..=38 => digits
+            .iter()
+            .fold(0i128, |sum, byte| sum * 10 + i128::from(byte - b'0')),
+        _ => i128::MAX,
+    };
+    if digits.len() < text.len() {
+        -size
+    } else {
+        size
+    }
+}
+
+/// Keys in the order in which they were added. Rows nearly always repeat that order, so the key
+/// after the last one found is tried first.
+#[derive(Default)]
+pub struct Keys {
+    pub names: Vec<Vec<u8>>,
+    places: std::collections::HashMap<Vec<u8>, usize>,
+    next: usize,
+}
+
+impl Keys {
+    pub fn add(&mut self, name: &[u8]) -> usize {
+        self.places.insert(name.to_vec(), self.names.len());
+        self.names.push(name.to_vec());
+        self.names.len() - 1
+    }
+
+    #[inline]
+    pub fn find(&mut self, name: &[u8]) -> Option<usize> {
+        let place = match self.names.get(self.next) {
+            Some(expected) if expected == name => self.next,
+            _ => *self.places.get(name)?,
+        };
+        self.next = if place + 1 == self.names.len() {
+            0
+        } else {
+            place + 1
+        };
+        Some(place)
+    }
+}

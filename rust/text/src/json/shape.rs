@@ -1,0 +1,125 @@
+//! The one type that holds every value seen at each place in the rows.
+
+use super::columns::Type;
+use super::cursor::{self, Cursor, Error, Keys, Token};
+use crate::survey::{range_of, seen};
+
+/// An object with more different keys than this is a mapping, not a record.
+const MAX_NESTED_FIELDS: usize = 256;
+pub const MAX_FIELDS: usize = 16_384;
+/// Bounds the memory of a whole shape, however keys multiply with depth.
+const MAX_NODES: usize = 1 << 18;
+
+const BOOLEAN: u8 = 1;
+const INTEGER: u8 = 1 << 1;
+const FLOAT: u8 = 1 << 2;
+const TEXT: u8 = 1 << 3;
+const LIST: u8 = 1 << 4;
+const OBJECT: u8 = 1 << 5;
+const NUMBER: u8 = INTEGER | FLOAT;
+
+#[derive(Default)]
+struct Node {
+    kinds: u8,
+    ranges: u32,
+    item: Option<Box<Node>>,
+    keys: Keys,
+    fields: Vec<Node>,
+    overflowed: bool,
+}
+
+#[derive(Default)]
+pub struct Shape {
+    /// Rows that are objects, and the other rows.
+    records: Node,
+    others: Node,
+    nodes: usize,
+    pub record_count: usize,
+    pub other_count: usize,
+}
+
+impl Shape {
+    /// Takes a row into account, unless it is not JSON.
+    pub fn add(&mut self, row: &[u8]) -> Result<(), Error> {
+        Cursor::whole(row, |cursor| cursor.skip().map(drop))?;
+        Cursor::whole(row, |cursor| {
+            if cursor.peek() == Some(b'{') {
+                self.record_count += 1;
+                self.records.add(cursor, MAX_FIELDS, &mut self.nodes)
+            } else {
+                self.other_count += 1;
+                self.others.add(cursor, 0, &mut self.nodes)
+            }
+        })
+    }
+
+    /// The type of the rows that are objects, or else of the others. It is `Json` for objects
+    /// with more than `MAX_FIELDS` keys.
+    pub fn row_type(&self) -> Type {
+        match self.records.kinds {
+            0 => self.others.resolve(),
+            _ => self.records.resolve(),
+        }
+    }
+}
+
+impl Node {
+    fn add(&mut self, cursor: &mut Cursor, most: usize, nodes: &mut usize) -> cursor::Result<()> {
+        self.kinds |= match cursor.token()? {
+            Token::Null => 0,
+            Token::Boolean(_) => BOOLEAN,
+            Token::Float(_) => FLOAT,
+            Token::Text(..) => TEXT,
+            Token::Integer(text) => {
+                self.ranges |= range_of(cursor::integer(text));
+                INTEGER
+            }
+            Token::List => {
+                *nodes += usize::from(self.item.is_none());
+                let item = self.item.get_or_insert_default();
+                cursor.items(|cursor| item.add(cursor, MAX_NESTED_FIELDS, nodes))?;
+                LIST
+            }
+            Token::Object => {
+                cursor.entries(|cursor, key| match self.field(key, most, nodes) {
+                    Some(field) => field.add(cursor, MAX_NESTED_FIELDS, nodes),
+                    None => cursor.skip().map(drop),
+                })?;
+                OBJECT
+            }
+        };
+        Ok(())
+    }
+
+    fn field(&mut self, key: &[u8], most: usize, nodes: &mut usize) -> Option<&mut Node> {
+        let place = self.keys.find(key).or_else(|| {
+            self.overflowed |= self.fields.len() >= most || *nodes >= MAX_NODES;
+            (!self.overflowed).then(|| {
+                *nodes += 1;
+                self.fields.push(Node::default());
+                self.keys.add(key)
+            })
+        })?;
+        Some(&mut self.fields[place])
+    }
+
+    fn resolve(&self) -> Type {
+        let saw = |bits| self.ranges & bits != 0;
+        match self.kinds {
+            BOOLEAN => Type::Boolean,
+            INTEGER if !saw(seen::UNSIGNED | seen::HUGE) => Type::Int64,
+            INTEGER if !saw(seen::NEGATIVE | seen::HUGE) => Type::UInt64,
+            FLOAT | NUMBER if !saw(seen::WIDE) => Type::Float64,
+            TEXT => Type::Text,
+            LIST => Type::List(Box::new(
+                self.item.as_ref().map_or(Type::Json, |item| item.resolve()),
+            )),
+            OBJECT if !self.overflowed && !self.fields.is_empty() => {
+                let types = self.fields.iter().map(Node::resolve);
+                Type::Record(self.keys.names.iter().cloned().zip(types).collect())
+            }
+            0 | INTEGER | OBJECT => Type::Json,
+            _ => Type::Mixed,
+        }
+    }
+}

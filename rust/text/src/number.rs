@@ -1,0 +1,132 @@
+//! Numbers in cells. Floats are correctly rounded.
+
+use std::borrow::Cow;
+
+use crate::Dialect;
+use crate::simd::Digits;
+
+/// The largest whole number up to which a float64 holds them all.
+pub const EXACT: u64 = 1 << 53;
+
+static POWERS: [f64; 16] = [
+    1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
+];
+
+/// A short decimal. Its conversions give `None` where the general parser must decide.
+#[derive(Clone, Copy)]
+pub struct Decimal {
+    pub size: Digits,
+    pub negative: bool,
+}
+
+impl Decimal {
+    /// Both operands are exact, so the division is the only rounding.
+    #[inline(always)]
+    pub fn to_f64(self) -> Option<f64> {
+        let size = self.size.digits as i64 as f64 / POWERS[self.size.scale as usize & 15];
+        let signed = f64::from_bits(size.to_bits() | u64::from(self.negative) << 63);
+        (self.size.digits <= EXACT).then_some(signed)
+    }
+
+    /// Rounding twice goes wrong only if the first lands halfway between two float32 values.
+    #[inline(always)]
+    pub fn to_f32(self) -> Option<f32> {
+        let wide = self.to_f64()?;
+        (wide.to_bits() & 0x1fff_ffff != 0x1000_0000).then_some(wide as f32)
+    }
+
+    #[inline(always)]
+    pub fn to_i64(self) -> Option<i64> {
+        let size = self.size.digits as i64;
+        (!self.size.has_point).then_some(if self.negative { -size } else { size })
+    }
+}
+
+/// A cell as Rust's parsers read numbers: with a decimal point, and no marks between thousands.
+pub fn plain<'a>(cell: &'a [u8], dialect: &Dialect) -> Option<Cow<'a, str>> {
+    let text = str::from_utf8(cell).ok()?;
+    if dialect.decimal == b'.' && dialect.thousands.is_empty() {
+        return Some(text.into());
+    }
+    let (whole, fraction) = match text.split_once(char::from(dialect.decimal)) {
+        Some((whole, fraction)) => (whole, Some(fraction)),
+        None => (text, None),
+    };
+    let mut plain = match str::from_utf8(&dialect.thousands).ok()? {
+        // Spreadsheets write one of the no-break spaces where they show a space.
+        " " => ungroup(&whole.replace(['\u{a0}', '\u{202f}'], " "), " ")?,
+        mark if !mark.is_empty() => ungroup(whole, mark)?,
+        _ => whole.to_owned(),
+    };
+    if plain.contains('.') {
+        return None;
+    }
+    plain.extend(fraction.into_iter().flat_map(|fraction| [".", fraction]));
+    Some(plain.into())
+}
+
+/// The digits without `mark`, which must stand before whole groups. India's have two digits.
+fn ungroup(whole: &str, mark: &str) -> Option<String> {
+    let groups: Vec<&str> = whole.split(mark).collect();
+    let regular = match groups[..] {
+        [first, ref middle @ .., last] => {
+            (1..=3).contains(&first.trim_start_matches(['-', '+']).len())
+                && middle.iter().all(|group| matches!(group.len(), 2 | 3))
+                && last.len() == 3
+        }
+        _ => true,
+    };
+    regular.then(|| groups.concat())
+}
+
+/// A whole number. One that is too large for 128 bits comes out as the largest.
+pub fn integer(text: &str, base: u32) -> Option<i128> {
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let digits = match (base, unsigned.as_bytes()) {
+        (2, [b'0', b'b' | b'B', ..]) | (8, [b'0', b'o' | b'O', ..]) => &unsigned[2..],
+        (16, [b'0', b'x' | b'X', ..]) => &unsigned[2..],
+        _ => unsigned,
+    };
+    let size = digits.chars().try_fold(0i128, |size, digit| {
+        let digit = digit.to_digit(base)?;
+        Some(
+            size.saturating_mul(base.into())
+                .saturating_add(digit.into()),
+        )
+    })?;
+    (!digits.is_empty()).then_some(if text.starts_with('-') { -size } else { size })
+}
+
+pub fn boolean(cell: &[u8]) -> Option<bool> {
+    let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
+    (is(b"true") || is(b"false")).then_some(cell.len() == 4)
+}
+
+/// Whether a cell that is no number in its dialect is one in another convention: `1,5`,
+/// `1.234,5`, `(12)`, `12-`, or with the typographic minus sign.
+pub fn is_foreign(cell: &[u8]) -> bool {
+    let starts_well = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'(' | 0xe2));
+    if cell.len() > 40 || !starts_well {
+        return false;
+    }
+    let text = str::from_utf8(cell).unwrap_or_default();
+    let bracketed = || text.strip_prefix('(')?.strip_suffix(')');
+    let unsigned = (text.strip_prefix(['-', '\u{2212}']))
+        .or(text.strip_suffix('-'))
+        .or_else(bracketed)
+        .unwrap_or(text);
+    let all_digits = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
+    [('.', ","), (',', "."), ('.', "'")]
+        .into_iter()
+        .chain(
+            ["\u{a0}", "\u{202f}"]
+                .into_iter()
+                .flat_map(|mark| [(',', mark), ('.', mark)]),
+        )
+        .any(|(point, mark)| {
+            let (whole, fraction) = unsigned.split_once(point).unwrap_or((unsigned, "0"));
+            all_digits(fraction)
+                && whole.split(mark).all(all_digits)
+                && ungroup(whole, mark).is_some()
+        })
+}

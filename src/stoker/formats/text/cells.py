@@ -1,0 +1,121 @@
+"""CSV rows in memory into arrays."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _native
+from stoker.columns import Blobs, concat, offsets_of, take
+from stoker.formats.text.dialect import Dialect
+from stoker.runtime import INLINE, Runtime
+
+NUMBERS = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    "float32",
+    "float64",
+)
+DTYPES = ("string", *NUMBERS, *(f"datetime64[{unit}]" for unit in ("D", "s", "ms", "us", "ns")))
+
+_PIECE_BYTES = 2 << 20
+_GROUPED = re.compile(r"-?\d+([.,' \xa0\u202f]\d+)+")
+_FLOAT = re.compile(r"-?\d+\.\d+")
+
+
+class Target(NamedTuple):
+    """Columns, by number, that are parsed into one row-major matrix of one of `DTYPES`."""
+
+    dtype: str
+    columns: Sequence[int]
+
+
+class Cells(NamedTuple):
+    """A matrix of rows by columns, with zero for a null or bad cell; text is flat `Blobs`."""
+
+    values: Any
+    nulls: NDArray[np.int64]  # Counted along the matrix.
+
+
+class Fault(NamedTuple):
+    """The first fault of a bad row, or a cell of a good row that was "Truncated"."""
+
+    row: int
+    column: int  # For "Width", the number of fields in the row.
+    problem: Literal[
+        "UnclosedQuote", "TextAfterQuote", "Width", "Syntax", "Range", "Length", "Truncated"
+    ]
+    cell: str  # How it starts.
+
+
+def parse(
+    rows: Blobs, dialect: Dialect, width: int, targets: Sequence[Target], runtime: Runtime = INLINE
+) -> tuple[list[Cells], list[Fault]]:
+    """The targets of rows that should have `width` fields each. Bad rows keep their places."""
+    matrices = [
+        np.empty((len(rows), 0), np.uint8)
+        if dtype == "string"
+        else runtime.empty((len(rows), len(columns)), dtype)
+        for dtype, columns in targets
+    ]
+    found: dict[int, list[Any]] = {}
+    faults: list[Fault] = []
+
+    def parse_piece(start: int, stop: int) -> None:
+        outputs = [
+            (*target, matrix[start:stop].reshape(-1).view(np.uint8))
+            for target, matrix in zip(targets, matrices, strict=True)
+        ]
+        found[start], bad = _native.parse_csv(
+            take(rows, slice(start, stop)), dialect, width, outputs
+        )
+        faults.extend(Fault(start + row, *rest) for row, *rest in bad)
+
+    runtime.spread(len(rows), parse_piece, len(rows) * _PIECE_BYTES // (len(rows.data) + 1) + 1)
+    cells = []
+    for place, ((dtype, columns), values) in enumerate(zip(targets, matrices, strict=True)):
+        parts: list[Any] = [(start, *found[start][place]) for start in sorted(found)]
+        nulls = concat([nulls + start * len(columns) for start, nulls, _, _ in parts])
+        if dtype == "string":
+            values = concat([Blobs.packed(text, offsets_of(sizes)) for _, _, text, sizes in parts])
+        cells.append(Cells(values, nulls))
+    return cells, sorted(faults)
+
+
+def explain(fault: Fault, dialect: Dialect, width: int, name: str, dtype: str) -> str:
+    """A fault's reason and remedy, given the name and dtype of its column."""
+    as_text = f'types={{"{name}": "string"}}'
+    match fault.problem:
+        case "Width":
+            return (
+                f"the row has {fault.column} field(s), not {width}: {fault.cell.strip()!r}. Mend "
+                "it, or pass delimiter=, quote= or comment= if the file is written another way"
+            )
+        case "UnclosedQuote" | "TextAfterQuote":
+            broken = "is never closed" if fault.problem == "UnclosedQuote" else "closes too early"
+            lines = "" if dialect.quoted_newlines else "pass quoted_newlines=True, "
+            return (
+                f"its quote {broken}. Double the quotes inside it, {lines}or pass quote=None if "
+                "quotes mean nothing in this file"
+            )
+        case "Length" | "Truncated":
+            return (
+                f"{fault.cell!r} is longer than max_field_length={dialect.max_field_length}. "
+                "Raise that, or pass truncate=True"
+            )
+        case "Range":
+            return f"{fault.cell!r} does not fit {dtype}. Pass types= with a wider type"
+    if _GROUPED.fullmatch(fault.cell) and dtype in NUMBERS and not _FLOAT.fullmatch(fault.cell):
+        remedy = "Pass decimal= and thousands= with the marks that this file uses"
+    else:
+        remedy = "Mend it, pass missing= if it stands for no value"
+    return f"{fault.cell!r} is not {_noun(dtype)}. {remedy}, or pass {as_text} to read text"
+
+
+def _noun(dtype: str) -> str:
+    nouns = {"b": "true or false", "f": "a number", "d": "a date such as 2024-01-31"}
+    return nouns.get(dtype[0], "a whole number")

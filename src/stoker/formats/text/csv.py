@@ -1,0 +1,276 @@
+"""CSV and TSV files."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.columns import Column, Ints, Nullable, take
+from stoker.errors import FieldError, OptionError, check_choice, check_count, unknown
+from stoker.features.base import Feature, Raw
+from stoker.features.text import Text
+from stoker.features.values import Value
+from stoker.formats.base import Matrix, Reading
+from stoker.formats.text import cells
+from stoker.formats.text.cells import Cells, Fault, Target
+from stoker.formats.text.csv_index import Layout, open_csv_index
+from stoker.formats.text.dialect import MAX_LINE_LENGTH, MISSING, Dialect
+from stoker.formats.text.header import deduplicated
+from stoker.formats.text.indexed import RowSource
+from stoker.formats.text.inference import Class, Survey
+from stoker.storage.compression import expand, plain_name
+from stoker.storage.files import Files
+from stoker.storage.index import Index
+
+log = logging.getLogger("stoker")
+
+_MOST_WARNINGS = 8
+_OTHER_DATE = re.compile(
+    r"(\d{1,2}[-./ ](\d{1,2}|[A-Za-z]{3,9})|[A-Za-z]{3,9} \d{1,2},?)[-./ ]\d{4}\b.*"
+)
+_WITH_UNIT = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+(\s?[%$€£¥]|\s[A-Za-zµ°]{1,3})")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+
+
+def open_csv(
+    files: Files,
+    *,
+    header: int | Literal["infer"] | None = "infer",
+    names: Sequence[str] | None = None,
+    name_prefix: str = "",
+    dedupe_names: bool = True,
+    single_header: bool = False,
+    skip_rows: int = 0,
+    columns: Sequence[str | int] | None = None,
+    types: Mapping[str | int, Any] | None = None,
+    default_type: Any = None,
+    missing: Sequence[str] | None = None,
+    decimal: str = ".",
+    thousands: str | None = None,
+    base: int = 10,
+    delimiter: str | None = None,
+    quote: str | None = '"',
+    quoted_newlines: bool = True,
+    comment: str | None = None,
+    skip_blank_lines: bool = True,
+    trim: bool | None = None,
+    max_field_length: int | None = None,
+    truncate: bool = False,
+    max_line_length: int = MAX_LINE_LENGTH,
+    encoding: str = "utf-8",
+    compression: str | None = "infer",
+) -> CsvSource:
+    tabs = plain_name(files.name(0)).endswith((".tsv", ".tab"))
+    dialect = Dialect(
+        delimiter=("\t" if tabs else ",") if delimiter is None else delimiter,
+        quote=quote,
+        comment=comment,
+        quoted_newlines=quoted_newlines,
+        skip_blank_lines=skip_blank_lines,
+        trim=False if trim is None else trim,
+        max_line_length=max_line_length,
+        max_field_length=max_field_length,
+        truncate=truncate,
+        decimal=decimal,
+        thousands=thousands,
+        base=base,
+        missing=MISSING if missing is None else ("", *_listed(missing)),
+        missing_text=missing is not None,
+    )
+    if header == "infer":
+        row = 0 if names is None else None
+    else:
+        row = None if header is None else check_count("header", header, 0)
+    layout = Layout(
+        header=row,
+        guess_header=header == "infer",
+        guess_delimiter=delimiter is None,
+        guess_trim=trim is None,
+        names=None if names is None else [str(name) for name in _listed(names)],
+        skip_rows=check_count("skip_rows", skip_rows, 0),
+        single_header=bool(single_header),
+    )
+    files = expand(files, compression, encoding)
+    index = open_csv_index(files, dialect, layout)
+    given = layout.names or index.meta["names"]
+    given = given + [""] * (index.meta["width"] - len(given))
+    full = [name_prefix + (name or str(number + 1)) for number, name in enumerate(given)]
+    source = CsvSource(files, index, deduplicated(full) if dedupe_names else full)
+    if columns is None:
+        survey = Survey(index["survey"])
+        while len(given) > 1 and len(source) and not given[-1] and survey.is_empty(len(given) - 1):
+            given.pop()  # A delimiter at the end of every line.
+        columns = range(len(given))
+    source.choose(_listed(columns), types or {}, default_type)
+    return source
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | int | float) else list(values)
+
+
+def _dtype_name(given: Any) -> str:
+    if given in (str, "str", "string", "text"):
+        return "string"
+    if given in (bytes, "bytes"):
+        return "bytes"
+    try:
+        name = np.dtype(given).name
+    except TypeError:
+        name = given
+    check_choice("type", name, [*cells.DTYPES, "bytes"])
+    return name
+
+
+class CsvSource(RowSource):
+    def __init__(self, files: Files, index: Index, names: list[str]) -> None:
+        super().__init__(files, index)
+        self.names, self.dialect = names, Dialect(**index.meta["dialect"])
+        self.features: dict[str, Feature] = {}
+        self._targets: dict[str, Target] = {}
+        self._matrices: dict[str, Matrix] = {}
+
+    def choose(
+        self, columns: Sequence[str | int], types: Mapping[str | int, Any], default_type: Any
+    ) -> None:
+        """Sets the fields. A type by name wins over one by number, and both over the default."""
+        places = {name: number for number, name in reversed(list(enumerate(self.names)))}
+
+        def number_of(column: str | int) -> int:
+            if isinstance(column, str) and column in places:
+                return places[column]
+            if isinstance(column, str):
+                raise FieldError(unknown("column", column, self.names))
+            if check_count("A column's number", column, 0) >= len(self.names):
+                raise FieldError(
+                    f"There is no column {column}; they count from 0 to {len(self.names) - 1}."
+                )
+            return int(column)
+
+        by_priority = sorted(types, key=lambda column: isinstance(column, str))
+        wanted = {number_of(column): types[column] for column in by_priority}
+        survey, warnings = Survey(self.index["survey"]), list[str]()
+        for number in dict.fromkeys(map(number_of, columns)):
+            name, given = self.names[number], wanted.get(number, default_type)
+            if name in self.features:
+                raise OptionError(
+                    f"Two columns are named {name!r}. Pass names= or dedupe_names=True."
+                )
+            dtype = self._infer(survey, number, warnings) if given is None else _dtype_name(given)
+            self.features[name] = {"string": Text(), "bytes": Raw()}.get(dtype) or Value(dtype)
+            self._targets[name] = Target("string" if dtype == "bytes" else dtype, [number])
+        for warning in [*warnings, *self._row_warnings()]:
+            log.warning("%s", warning)
+
+    def _infer(self, survey: Survey, column: int, warnings: list[str]) -> str:
+        verdict, name = survey.verdict(column), self.names[column]
+        is_text = verdict.dtype == "string"
+        row = verdict.first_misfit if verdict.misfits else survey.first(column, [Class.TEXT])
+        if len(warnings) == _MOST_WARNINGS:
+            return verdict.dtype
+        if verdict.rounds:
+            warnings.append(
+                f"Column {name!r} has fractions, and whole numbers that float64 may round. Pass "
+                f'types={{"{name}": "int64"}} or "string" to keep them exact.'
+            )
+        elif verdict.misfits or (is_text and row >= 0):
+            cell, place = self._cell(row, column), f"{self.describe(row)}, field {name!r}"
+            if not is_text:
+                fault = Fault(row, column, "Syntax", cell)
+                reason = cells.explain(fault, self.dialect, 0, name, verdict.dtype)
+                below = " If it is part of the header, pass skip_rows=1." * (row == 0)
+                warnings.append(
+                    f"{place}: {reason}.{below} The column has {verdict.misfits:,} such bad row(s)."
+                )
+            elif verdict.misfits:
+                warnings.append(
+                    f"{place}: {verdict.misfits:,} cell(s) such as {cell!r} make the column text, "
+                    "though most are not. Pass types= to settle it, or missing= if they stand "
+                    "for no value."
+                )
+            elif _OTHER_DATE.fullmatch(cell) or _WITH_UNIT.fullmatch(cell):
+                warnings.append(
+                    f"{place}: the column is read as text, since {cell!r} is neither a plain "
+                    f'number nor a date such as 2024-01-31. Pass types={{"{name}": "string"}} '
+                    "to say so, and decode it with a function if need be."
+                )
+        return verdict.dtype
+
+    def _row_warnings(self) -> list[str]:
+        warnings = []
+        if bare := self.index.meta["bare"]:
+            warnings.append(
+                f"Left out {bare:,} row(s) of {self.files.label(0)} that hold nothing but "
+                "delimiters. Pass skip_blank_lines=False to read them as nulls."
+            )
+        if len(self) > 1 and _TOTAL.fullmatch(self._cell(len(self) - 1, 0)):
+            warnings.append(
+                f"{self.describe(len(self) - 1)} looks like a row of totals. Leave it out with "
+                "select(slice(0, -1)) if it is one."
+            )
+        return warnings
+
+    def _cell(self, row: int, column: int) -> str:
+        fields = self.dialect.fields(self.read_rows(np.array([row]))[0])
+        return fields[column][:60].decode(errors="replace").strip() if fields else ""
+
+    def with_matrix(self, field: str, matrix: Matrix) -> CsvSource | None:
+        parts = [self._targets[name] for name in matrix.columns]
+        # Cells that the column's own type would refuse or round must not slip into the matrix.
+        exact = ("float64", "int64", matrix.dtype) if "float" in matrix.dtype else (matrix.dtype,)
+        if matrix.dtype not in cells.NUMBERS or any(part.dtype not in exact for part in parts):
+            return None
+        source = copy.copy(self)
+        columns = [column for part in parts for column in part.columns]
+        source._targets = {**self._targets, field: Target(matrix.dtype, columns)}
+        source._matrices = {**self._matrices, field: matrix}
+        source.features = {**self.features, field: Value(matrix.dtype, (len(columns),))}
+        return source
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        targets = [self._targets[name] for name in fields]
+        text = self.read_rows(rows, reading.runtime)
+        with reading.runtime.timed("decode"):
+            parsed, faults = cells.parse(
+                text, self.dialect, len(self.names), targets, reading.runtime
+            )
+        dtypes = (
+            {column: dtype for dtype, columns in targets for column in columns} if faults else {}
+        )
+        for fault in faults:
+            if fault.problem != "Truncated":
+                named = fault.problem != "Width" and fault.column < len(self.names)
+                name, dtype = (
+                    self.names[fault.column] if named else "",
+                    dtypes.get(fault.column, ""),
+                )
+                reason = cells.explain(fault, self.dialect, len(self.names), name, dtype)
+                reading.reject(fault.row, reason, name or None)
+        return {
+            name: self._matrix(name, found, reading) if name in self._matrices else _column(found)
+            for name, found in zip(fields, parsed, strict=True)
+        }
+
+    def _matrix(self, field: str, found: Cells, reading: Reading) -> Column:
+        fill, columns = self._matrices[field].fill, self._targets[field].columns
+        if fill is not None:
+            found.values.reshape(-1)[found.nulls] = fill
+        else:
+            for place in found.nulls.tolist():
+                row, column = divmod(place, len(columns))
+                reading.reject(row, Matrix.NULL, self.names[columns[column]])
+        return found.values
+
+
+def _column(found: Cells) -> Column:
+    values = found.values[:, 0] if isinstance(found.values, np.ndarray) else found.values
+    if not len(found.nulls):
+        return values
+    valid = np.ones(len(values), bool)
+    valid[found.nulls] = False
+    return Nullable(take(values, np.flatnonzero(valid)), valid)

@@ -1,0 +1,49 @@
+"""Text files, a row to a line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stoker.columns import Column, Ints
+from stoker.features.text import Text
+from stoker.formats.base import Reading
+from stoker.formats.text.dialect import MAX_LINE_LENGTH, Dialect
+from stoker.formats.text.indexed import RowSource, index_rows
+from stoker.formats.text.rows import Chunk, Read, read_rows, without_line_ends
+from stoker.storage.compression import expand
+from stoker.storage.files import Files
+from stoker.storage.index import IndexWriter, open_index
+
+_INDEX_VERSION = 1
+
+
+def open_lines(
+    files: Files,
+    *,
+    skip_blank_lines: bool = False,
+    max_line_length: int = MAX_LINE_LENGTH,
+    encoding: str = "utf-8",
+    compression: str | None = "infer",
+) -> LineSource:
+    files = expand(files, compression, encoding)
+    options = {"skip_blank_lines": skip_blank_lines, "max_line_length": max_line_length}
+    return LineSource(files, open_index("text", _INDEX_VERSION, files, _build, options))
+
+
+class LineSource(RowSource):
+    features = {"text": Text()}  # noqa: RUF012
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        return {name: without_line_ends(self.read_rows(rows, reading.runtime)) for name in fields}
+
+
+def _build(files: Files, writer: IndexWriter, **options: Any) -> dict[str, Any]:
+    dialect = Dialect.of_lines(**options)
+
+    def chunks_of(number: int, read: Read) -> Iterator[Chunk]:
+        return read_rows(read, dialect, files.label(number))
+
+    for _ in index_rows(files, writer, chunks_of):
+        pass
+    return {}
