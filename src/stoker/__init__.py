@@ -12,6 +12,8 @@ from stoker.features.audio import Audio
 from stoker.features.base import Raw
 from stoker.features.image import Image, RandomCrop
 from stoker.features.nested import Sequence, Struct
+from stoker.features.sparse import Sparse
+from stoker.features.tensor import Tensor
 from stoker.features.text import Text
 from stoker.features.values import ClassLabel, Value
 from stoker.features.video import Video
@@ -29,10 +31,12 @@ __all__ = [
     "RandomCrop",
     "Raw",
     "Sequence",
+    "Sparse",
     "StateError",
     "StokerError",
     "StorageError",
     "Struct",
+    "Tensor",
     "Text",
     "Value",
     "Video",

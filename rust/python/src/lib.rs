@@ -9,6 +9,7 @@ mod json;
 mod mixing;
 mod order;
 mod ranges;
+mod records;
 mod strings;
 mod support;
 mod tar;
@@ -22,6 +23,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     mixing::register(module)?;
     order::register(module)?;
     ranges::register(module)?;
+    records::register(module)?;
     strings::register(module)?;
     tar::register(module)?;
     Ok(())

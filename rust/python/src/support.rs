@@ -46,7 +46,7 @@ impl PyBlobs<'_> {
 /// Byte strings that lie anywhere in one buffer.
 #[derive(Clone, Copy)]
 pub struct Blobs<'a> {
-    data: &'a [u8],
+    pub data: &'a [u8],
     starts: &'a [i64],
     lengths: &'a [i64],
 }

@@ -43,7 +43,10 @@ class Sequence(Feature):
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, ["list", "padded", "offsets"])
-        if not isinstance(self.feature, Feature):
+        if isinstance(self.feature, Mapping):
+            parts = {name: Sequence(part).feature for name, part in self.feature.items()}
+            object.__setattr__(self, "feature", Struct(parts))
+        elif not isinstance(self.feature, Feature):
             object.__setattr__(self, "feature", Raw().override(self.feature))
         if self.length is not None:
             check_count("length", self.length, 0)

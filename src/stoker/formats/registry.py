@@ -59,6 +59,11 @@ FORMATS: dict[str, Format] = {
     # A format of its own, so that the JSON files that describe a folder are not taken for rows.
     "json": Format("stoker.formats.text.jsonl:open_jsonl", ["json"]),
     "text": Format("stoker.formats.text.lines:open_lines", ["txt", "text"]),
+    "tfrecord": Format("stoker.formats.tfrecord:open_tfrecord", ["tfrecord", "tfrecords", "tfrec"]),
+    "recordio": Format(
+        "stoker.formats.recordio.source:open_recordio",
+        ["rec", "recordio", "idx", "pbr", "pr", "pb"],
+    ),
     "images": Format("stoker.formats.folder:open_images", extensions.IMAGE),
     "audio": Format("stoker.formats.folder:open_audio", extensions.AUDIO),
     "videos": Format("stoker.formats.folder:open_videos", extensions.VIDEO),

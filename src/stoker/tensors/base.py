@@ -52,10 +52,16 @@ class TensorFormatter(Formatter):
             if set(map(type, value)) <= {str, bytes}:
                 return value
             return self.from_list([self(item, feature, field) for item in value])
+        if hasattr(value, "tocoo"):
+            return self.from_sparse(value, kind, field)
         return self.from_other(value)
 
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         raise NotImplementedError
+
+    def from_sparse(self, array: Any, kind: Kind, field: str) -> Any:
+        """From one of SciPy's sparse arrays."""
+        return array
 
     def from_list(self, items: list[Any]) -> Any:
         return items

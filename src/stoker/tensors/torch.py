@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,6 +38,16 @@ class TorchFormatter(TensorFormatter):
         if not (flags.writeable and flags.c_contiguous and flags.aligned and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         return self.from_other(torch.from_numpy(array))
+
+    def from_sparse(self, array: Any, kind: Kind, field: str) -> Any:
+        import torch
+
+        entries = array.tocoo()
+        plain = replace(self, device=None, requires_grad=False, pin_memory=False)
+        indices = torch.from_numpy(np.stack(entries.coords, dtype=np.int64))
+        values = plain.from_array(entries.data, kind, field)
+        tensor = torch.sparse_coo_tensor(indices, values, entries.shape, check_invariants=False)
+        return self.from_other(tensor.coalesce())
 
     def from_list(self, items: list[Any]) -> Any:
         return columns.collate(items) if items and columns.is_tensor(items[0]) else items

@@ -1,0 +1,113 @@
+//! TFRecord and RecordIO framing, and the protobuf parsers. Frames lie inside their file wherever
+//! it is cut; columns agree with their counts and with the survey, whatever the other records are.
+#![no_main]
+
+use std::ops::Range;
+
+use libfuzzer_sys::fuzz_target;
+use stoker_records::column::{Column, KINDS, Kind, MISSING};
+use stoker_records::frames::{Extent, Framing, Payload, masked_crc, payload, scan};
+use stoker_records::message::Message;
+use stoker_records::parse::{Wanted, parse};
+use stoker_records::survey::survey;
+
+/// Gives each length its right CRC, which mutation alone would rarely find.
+fn seal(mut file: &mut [u8]) {
+    while file.len() >= 12 {
+        let crc = masked_crc(&file[..8]);
+        file[8..12].copy_from_slice(&crc);
+        let length = u64::from_le_bytes(file[..8].try_into().unwrap());
+        let size = length.saturating_add(16).min(file.len() as u64);
+        file = &mut file[size as usize..];
+    }
+}
+
+/// The payloads that lie in the file in one piece.
+fn check_frames(framing: Framing, file: &[u8]) -> Vec<Range<usize>> {
+    let (sizes, _) = scan(framing, file);
+    let (before_cut, next) = scan(framing, &file[..file.len() / 2]);
+    assert!(sizes.starts_with(&before_cut));
+    match (next, sizes.get(before_cut.len())) {
+        (Ok(Extent::Exactly(size)), Some(&real)) => assert_eq!(size, real as u64),
+        (Ok(Extent::AtLeast(size)), Some(&real)) => assert!(size <= real as u64),
+        (Err(_), real) => assert_eq!(real, None),
+        _ => {}
+    }
+    _ = payload(framing, file, true);
+    let (mut at, mut payloads) = (0, Vec::new());
+    for size in sizes {
+        let frame = &file[at..][..size as usize];
+        match payload(framing, frame, false).unwrap() {
+            Payload::Within(range) => payloads.push(at + range.start..at + range.end),
+            Payload::Joined(bytes) => assert!(bytes.len() < frame.len()),
+        }
+        at += frame.len();
+    }
+    payloads
+}
+
+/// Each record's values, as bits.
+fn rows(column: Column, records: usize, buffer: &[u8]) -> Vec<Option<Vec<i64>>> {
+    assert!([0, records].contains(&column.records()));
+    for (&start, &length) in column.ints.iter().zip(&column.lengths) {
+        assert!((start + length) as usize <= buffer.len());
+    }
+    let floats = column.floats.iter().map(|float| float.to_bits().into());
+    let doubles = column.doubles.iter().map(|double| double.to_bits() as i64);
+    let mut values = column.ints.iter().copied().chain(floats).chain(doubles);
+    let counts = match column.records() {
+        0 => vec![MISSING; records],
+        _ => (column.counts.into_same()).map_or_else(|each| each, |same| vec![same; records]),
+    };
+    let mut row = |count| (0..count).map(|_| values.next().unwrap()).collect();
+    let rows = counts.iter().map(|&n| (n != MISSING).then(|| row(n)));
+    let rows = rows.collect();
+    assert_eq!(values.next(), None);
+    rows
+}
+
+fn check_messages(message: Message, buffer: &[u8], records: &[Range<usize>]) {
+    let slices: Vec<_> = records.iter().map(|range| &buffer[range.clone()]).collect();
+    let survey = survey(message, &slices).unwrap();
+    let wanted: Vec<_> = (survey.fields.iter().take(8))
+        .map(|seen| Wanted {
+            name: seen.name,
+            groups: std::slice::from_ref(&seen.group),
+            kind: (seen.kinds.iter().position(|&(filled, _)| filled > 0))
+                .map_or(Kind::Int64, |place| KINDS[place]),
+        })
+        .collect();
+    let table = |records: &[Range<usize>]| {
+        let (fields, bad) = parse(message, buffer, records, &wanted);
+        let columns = fields.into_iter().flat_map(|f| [f.values, f.sizes, f.keys]);
+        let columns = columns.map(|column| rows(column, records.len(), buffer));
+        (columns.collect::<Vec<_>>(), bad)
+    };
+    let (columns, bad) = table(records);
+    if bad.is_empty() && survey.records == records.len() {
+        for (seen, column) in survey.fields.iter().zip(columns.iter().step_by(3)) {
+            assert_eq!(seen.records, column.iter().flatten().count());
+        }
+    }
+    for (index, record) in records.iter().enumerate().take(6) {
+        let (alone, faults) = table(std::slice::from_ref(record));
+        assert_eq!(faults.is_empty(), bad.iter().all(|bad| bad.record != index));
+        for (alone, together) in alone.iter().zip(&columns) {
+            assert_eq!(alone[0], together[index]);
+        }
+    }
+}
+
+fuzz_target!(|data: &[u8]| {
+    let mut sealed = data.to_vec();
+    seal(&mut sealed);
+    check_frames(Framing::TfRecord, data);
+    let records = check_frames(Framing::TfRecord, &sealed);
+    check_messages(Message::Example, &sealed, &records);
+    let records = check_frames(Framing::RecordIo, data);
+    check_messages(Message::SageMaker, data, &records);
+    let half = data.len() / 2;
+    for message in [Message::Example, Message::SageMaker] {
+        check_messages(message, data, &[0..half, 0..data.len(), half..data.len()]);
+    }
+});

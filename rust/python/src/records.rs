@@ -1,0 +1,205 @@
+use std::ops::Range;
+
+use numpy::{PyArray1, PyReadonlyArray1};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use pyo3::types::PyBytes;
+use stoker_records::column::{Column, Fault, KINDS, Kind};
+use stoker_records::frames::{self, Damage, Extent, Framing, Payload};
+use stoker_records::message::{Group, Message};
+use stoker_records::parse::{Wanted, parse};
+use stoker_records::survey::{MAX_FIELDS, survey};
+
+use crate::support::{PyBlobs, detached};
+
+type Ints<'py> = Bound<'py, PyArray1<i64>>;
+type Object<'py> = Bound<'py, PyAny>;
+
+const KIND_NAMES: [&str; KINDS.len()] = ["bytes", "float32", "float64", "int32", "int64"];
+const GROUP_NAMES: [&str; 5] = ["context", "feature_lists", "features", "labels", "strings"];
+
+fn unknown(name: &str) -> PyErr {
+    PyValueError::new_err(format!("unknown name {name:?}"))
+}
+
+fn framing_named(name: &str) -> PyResult<Framing> {
+    match name {
+        "tfrecord" => Ok(Framing::TfRecord),
+        "recordio" => Ok(Framing::RecordIo),
+        _ => Err(unknown(name)),
+    }
+}
+
+fn message_named(name: &str) -> PyResult<Message> {
+    match name {
+        "example" => Ok(Message::Example),
+        "sagemaker" => Ok(Message::SageMaker),
+        _ => Err(unknown(name)),
+    }
+}
+
+fn groups_named(name: &str) -> PyResult<&'static [Group]> {
+    Ok(match name {
+        "context" => &[Group::Context],
+        "feature_lists" => &[Group::FeatureLists],
+        "either" => &[Group::Context, Group::FeatureLists],
+        "features" => &[Group::Features],
+        "labels" => &[Group::Labels],
+        "strings" => &[Group::Strings],
+        _ => return Err(unknown(name)),
+    })
+}
+
+fn kind_named(name: &str) -> PyResult<Kind> {
+    let place = KIND_NAMES.iter().position(|known| *known == name);
+    place.map(|place| KINDS[place]).ok_or_else(|| unknown(name))
+}
+
+fn explain(damage: Damage) -> &'static str {
+    match damage {
+        Damage::LengthCrc => "its length fails the CRC check",
+        Damage::PayloadCrc => "its content fails the CRC check",
+        Damage::Magic => "RecordIO's magic number is missing",
+        Damage::PartOrder => "its parts are not flagged first, middle and last in that order",
+        Damage::Size => "its length is not what it was when the file was indexed",
+    }
+}
+
+/// The buffer of some blobs, and where each lies in it.
+fn ranges<'a>(blobs: &'a PyBlobs) -> PyResult<(&'a [u8], Vec<Range<usize>>)> {
+    let buffer = blobs.view()?.data;
+    let range = |slice: &[u8]| {
+        let start = slice.as_ptr().addr() - buffer.as_ptr().addr();
+        start..start + slice.len()
+    };
+    Ok((buffer, blobs.slices()?.into_iter().map(range).collect()))
+}
+
+#[pyfunction]
+fn scan_frames<'py>(
+    py: Python<'py>,
+    framing: &str,
+    data: PyReadonlyArray1<'py, u8>,
+) -> PyResult<(Ints<'py>, u64, bool, Option<&'static str>)> {
+    let (framing, data) = (framing_named(framing)?, data.as_slice()?);
+    let (sizes, next) = detached(py, || frames::scan(framing, data))?;
+    let sizes = PyArray1::from_vec(py, sizes);
+    Ok(match next {
+        Ok(Extent::Exactly(size)) => (sizes, size, true, None),
+        Ok(Extent::AtLeast(size)) => (sizes, size, false, None),
+        Err(damage) => (sizes, 0, false, Some(explain(damage))),
+    })
+}
+
+#[pyfunction]
+fn unframe<'py>(
+    py: Python<'py>,
+    framing: &str,
+    frames: PyBlobs<'py>,
+    check_crc: bool,
+) -> PyResult<Object<'py>> {
+    let (framing, (buffer, frames)) = (framing_named(framing)?, ranges(&frames)?);
+    let (mut joined, mut bad) = (Vec::new(), Vec::new());
+    let locate = |(index, frame): (usize, Range<usize>)| {
+        let (start, length) = match frames::payload(framing, &buffer[frame.clone()], check_crc) {
+            Ok(Payload::Within(range)) => (frame.start + range.start, range.len()),
+            Ok(Payload::Joined(bytes)) => {
+                joined.extend_from_slice(&bytes);
+                (buffer.len() + joined.len() - bytes.len(), bytes.len())
+            }
+            Err(damage) => {
+                bad.push((index, explain(damage)));
+                (0, 0)
+            }
+        };
+        (start as i64, length as i64)
+    };
+    let (starts, lengths) = detached(py, || frames.into_iter().enumerate().map(locate).unzip())?;
+    let [starts, lengths] = [starts, lengths].map(|ints| PyArray1::<i64>::from_vec(py, ints));
+    (starts, lengths, PyArray1::from_vec(py, joined), bad).into_bound_py_any(py)
+}
+
+/// A column as its values and its counts.
+fn export(py: Python<'_>, column: Column) -> PyResult<(Object<'_>, Object<'_>)> {
+    let ints = |ints| PyArray1::<i64>::from_vec(py, ints).into_any();
+    let values = match column.kind {
+        Some(Kind::Bytes) => (ints(column.ints), ints(column.lengths)).into_bound_py_any(py)?,
+        Some(Kind::Float32) => PyArray1::from_vec(py, column.floats).into_any(),
+        Some(Kind::Float64) => PyArray1::from_vec(py, column.doubles).into_any(),
+        Some(Kind::Int32) => {
+            PyArray1::from_iter(py, column.ints.iter().map(|&int| int as i32)).into_any()
+        }
+        Some(Kind::Int64) | None => ints(column.ints),
+    };
+    let counts = match column.counts.into_same() {
+        Ok(count) => count.into_bound_py_any(py)?,
+        Err(counts) => ints(counts),
+    };
+    Ok((values, counts))
+}
+
+#[pyfunction]
+fn parse_messages<'py>(
+    py: Python<'py>,
+    message: &str,
+    records: PyBlobs<'py>,
+    keys: Vec<(PyBackedStr, PyBackedBytes, PyBackedStr)>,
+) -> PyResult<Object<'py>> {
+    let (message, (buffer, records)) = (message_named(message)?, ranges(&records)?);
+    let mut wanted = Vec::with_capacity(keys.len());
+    for (group, name, kind) in &keys {
+        let (groups, kind) = (groups_named(group)?, kind_named(kind)?);
+        wanted.push(Wanted { name, groups, kind });
+    }
+    let (fields, bad) = detached(py, || parse(message, buffer, &records, &wanted))?;
+    let optional = |column: Column| (column.records() > 0).then(|| export(py, column));
+    let mut exported = Vec::with_capacity(fields.len());
+    for field in fields {
+        let (values, counts) = export(py, field.values)?;
+        let (sizes, keys) = (optional(field.sizes), optional(field.keys));
+        exported.push((values, counts, sizes.transpose()?, keys.transpose()?));
+    }
+    let bad = bad.iter().map(|bad| match bad.fault {
+        Fault::Malformed => (bad.record, bad.field, None),
+        Fault::Holds(kind) => (bad.record, bad.field, Some(KIND_NAMES[kind as usize])),
+    });
+    (exported, bad.collect::<Vec<_>>()).into_bound_py_any(py)
+}
+
+#[pyfunction]
+fn survey_messages<'py>(
+    py: Python<'py>,
+    message: &str,
+    records: PyBlobs<'py>,
+) -> PyResult<Object<'py>> {
+    let (message, records) = (message_named(message)?, records.slices()?);
+    let Ok(survey) = detached(py, || survey(message, &records))? else {
+        return py.None().into_bound_py_any(py);
+    };
+    let fields = survey.fields.into_iter().map(|seen| {
+        let key = (
+            GROUP_NAMES[seen.group as usize],
+            PyBytes::new(py, seen.name),
+        );
+        let kinds: Vec<_> = KIND_NAMES.into_iter().zip(seen.kinds).collect();
+        (
+            key,
+            seen.records,
+            kinds,
+            seen.counts,
+            seen.sparse,
+            seen.shape,
+        )
+    });
+    (survey.records, fields.collect::<Vec<_>>()).into_bound_py_any(py)
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("MAX_MESSAGE_FIELDS", MAX_FIELDS)?;
+    module.add_function(wrap_pyfunction!(scan_frames, module)?)?;
+    module.add_function(wrap_pyfunction!(unframe, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_messages, module)?)?;
+    module.add_function(wrap_pyfunction!(survey_messages, module)?)
+}

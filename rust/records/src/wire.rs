@@ -1,0 +1,66 @@
+//! Protobuf's wire format. Nothing here recurses or allocates.
+
+use crate::column::Fault;
+
+pub enum Value<'a> {
+    Varint(u64),
+    Fixed64([u8; 8]),
+    Bytes(&'a [u8]),
+    Fixed32([u8; 4]),
+}
+
+/// Takes a varint off the front of `bytes`.
+#[inline(always)]
+pub fn varint(bytes: &mut &[u8]) -> Result<u64, Fault> {
+    let mut value = 0;
+    for (index, &byte) in bytes.iter().take(10).enumerate() {
+        value |= u64::from(byte & 0x7F) << (7 * index);
+        if byte < 0x80 {
+            *bytes = &bytes[index + 1..];
+            return Ok(value);
+        }
+    }
+    Err(Fault::Malformed)
+}
+
+/// Takes a field off the front of `bytes`: its number and its value.
+#[inline(always)]
+pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>), Fault> {
+    let tag = varint(bytes)?;
+    let value = match tag & 7 {
+        _ if tag < 8 => return Err(Fault::Malformed),
+        0 => Value::Varint(varint(bytes)?),
+        1 => Value::Fixed64(fixed(bytes)?),
+        2 => {
+            let length = usize::try_from(varint(bytes)?).map_err(|_| Fault::Malformed)?;
+            Value::Bytes(bytes.split_off(..length).ok_or(Fault::Malformed)?)
+        }
+        5 => Value::Fixed32(fixed(bytes)?),
+        _ => return Err(Fault::Malformed), // Groups, which none of these messages has.
+    };
+    Ok((tag >> 3, value))
+}
+
+fn fixed<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Fault> {
+    let (value, rest) = bytes.split_first_chunk().ok_or(Fault::Malformed)?;
+    *bytes = rest;
+    Ok(*value)
+}
+
+/// Takes the next message, string or packed list off the front of `bytes`, past other fields.
+#[inline(always)]
+pub fn nested<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u64, &'a [u8])>, Fault> {
+    if let [tag @ 8..0x80, length @ 0..0x80, ref rest @ ..] = **bytes
+        && tag & 7 == 2
+        && let Some((inner, rest)) = rest.split_at_checked(length.into())
+    {
+        *bytes = rest;
+        return Ok(Some((u64::from(tag >> 3), inner)));
+    }
+    while !bytes.is_empty() {
+        if let (number, Value::Bytes(inner)) = field(bytes)? {
+            return Ok(Some((number, inner)));
+        }
+    }
+    Ok(None)
+}

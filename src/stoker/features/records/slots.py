@@ -1,0 +1,241 @@
+"""One array of an Example, inside any number of sequences.
+
+All values lie flat under one key. Inside one sequence their number tells its length. Inside more,
+TFDS writes `KEY/ragged_flat_values`, and `KEY/ragged_row_lengths_0` and on for the inner lengths.
+A feature list of a SequenceExample has a length for each step instead.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Blobs, Column, Ints, Ragged, offsets_of
+from stoker.errors import OptionError
+from stoker.features.records.messages import Found, Key, Stored, check
+
+# The lengths of the lists that hold a column's values, outermost first.
+Levels: TypeAlias = list[Ints]
+
+FLAT_VALUES = "ragged_flat_values"
+ROW_LENGTHS = "ragged_row_lengths_{}"
+# Items with no values take no bytes, so nothing else bounds how many a record may claim.
+_MOST_EMPTY_ITEMS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Slot:
+    group: str
+    name: str
+    dtype: str  # A NumPy dtype, or "bytes".
+    shape: tuple[int | None, ...] = ()
+    lengths: tuple[int | None, ...] = ()  # Of the sequences around it, where they are fixed.
+    optional: bool = False
+    default: Any = None
+
+    def __post_init__(self) -> None:
+        if self.shape.count(None) > 1 or self.dtype.startswith("complex"):
+            raise OptionError(
+                f"{self.name!r} cannot be a plain list of {self.dtype} with shape {self.shape}. "
+                "Use stoker.Tensor with an encoding, or a stoker.Sequence."
+            )
+        if self.default is not None:
+            _ = self._default_column
+
+    @cached_property
+    def key(self) -> Key:
+        kinds = {"by": "bytes", "fl": "float32"}
+        return Key.of(self.group, self.name, kinds.get(self.dtype[:2], "int64"))
+
+    @cached_property
+    def ragged_keys(self) -> list[Key]:
+        """The keys of the flat values, and then of each level's lengths."""
+        if len(self.lengths) < 2:
+            return []
+        names = [ROW_LENGTHS.format(level) for level in range(len(self.lengths) - 1)]
+        return [
+            Key.of("context", f"{self.name}/{FLAT_VALUES}", self.key.kind),
+            *(Key.of("context", f"{self.name}/{name}", "int64") for name in names),
+        ]
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        return [self.key, *self.ragged_keys]
+
+    @cached_property
+    def _unit(self) -> int:
+        """The number of values in an item, leaving aside a size that varies."""
+        return math.prod(size for size in self.shape if size is not None)
+
+    @cached_property
+    def _default_column(self) -> Column:
+        try:
+            values = np.array(self.default, object if self.dtype == "bytes" else self.dtype).ravel()
+            if None not in self.shape:
+                values = np.broadcast_to(values, self._unit)
+            widths = np.array([len(values)])
+            return self._shaped(Blobs.of(values) if self.dtype == "bytes" else values, widths)
+        except (ValueError, TypeError, OverflowError):
+            raise OptionError(
+                f"{self.default!r} cannot be the default of {self.name!r}, which is {self.dtype} "
+                f"of shape {self.shape}."
+            ) from None
+
+    def column(self, found: Found, records: int) -> Column:
+        stored = found[self.key]
+        if not self.shape and isinstance(stored.counts, int) and stored.counts == 1:
+            return self._cast(stored.values, [])
+        return self.build(found, records)[0]
+
+    def build(self, found: Found, records: int) -> tuple[Column, Levels]:
+        stored = found[self.key]
+        if not self.lengths:
+            return self._single(stored, records), []
+        if stored.sizes is not None:
+            levels, widths = self._steps(stored, stored.sizes, records)
+        elif len(self.lengths) == 1:
+            levels, widths = self._flat(stored.each_count(records))
+        else:
+            self._refuse(stored.each_count(records) > 0, stored.each_count(records))
+            stored = found[self.ragged_keys[0]]
+            levels, widths = self._ragged(found, stored.each_count(records))
+        for depth in range(len(levels)):
+            self._check_length(levels, depth)
+        self._check_widths(widths, levels)
+        return self._shaped(self._cast(stored.values, [*levels, widths]), widths), levels
+
+    def _single(self, stored: Stored, records: int) -> Column:
+        counts = stored.each_count(records)
+        # Writers also mark a value as absent by an empty list.
+        least = 1 if None not in self.shape and self._unit else 0
+        absent = np.broadcast_to(stored.counts, records) < least
+        if not self.optional and self.default is None:
+            absent = absent & (None not in self.shape)
+            check(
+                absent,
+                lambda _: (
+                    f"it has nothing under {self.key}. If records may lack it, make it a "
+                    "stoker.Tensor with default= or optional=True in schema="
+                ),
+            )
+        present = [(~absent).astype(np.int64)]
+        self._check_widths(widths := counts[~absent], present)
+        column = self._shaped(self._cast(stored.values, [counts]), widths)
+        if self.default is None or not absent.any():
+            return columns.with_nulls(column, ~absent)
+        places = np.where(absent, len(widths), np.cumsum(present[0]) - 1)
+        return columns.take(columns.concat([column, self._default_column]), places)
+
+    def _steps(self, stored: Stored, sizes: Stored, records: int) -> tuple[Levels, Ints]:
+        counts, steps = stored.each_count(records), sizes.each_count(records)
+        self._refuse(_sums(sizes.values, steps) != counts, counts)
+        if len(self.lengths) == 1:
+            return [steps], sizes.values
+        self._refuse((steps > 0) & (len(self.lengths) > 2 or None in self.shape), counts)
+        items = self._items(sizes.values, [steps])
+        return [steps, items], np.full(items.sum(), self._unit)
+
+    def _flat(self, counts: Ints) -> tuple[Levels, Ints]:
+        if self.lengths[0] is not None:
+            items = np.full(len(counts), self.lengths[0])
+        else:
+            self._refuse((counts > 0) & (None in self.shape), counts)
+            items = self._items(counts, [])
+        return [items], self._shares(counts, items)
+
+    def _ragged(self, found: Found, counts: Ints) -> tuple[Levels, Ints]:
+        def reason(_: int) -> str:
+            return f"the row lengths of {self.key} do not agree with one another"
+
+        items = found[self.ragged_keys[1]].each_count(len(counts))
+        levels = [items]
+        for key in self.ragged_keys[1:]:
+            lengths = found[key].values
+            check(found[key].each_count(len(counts)) != items, reason)
+            check((lengths < 0) | (lengths >= 1 << 31), reason, [items])
+            levels.append(lengths)
+            items = _sums(lengths, items)
+        return levels, self._shares(counts, items)
+
+    def _items(self, counts: Ints, levels: Levels) -> Ints:
+        items = counts // max(self._unit, 1)
+        self._refuse(items * self._unit != counts, counts, levels)
+        return items
+
+    def _shares(self, counts: Ints, items: Ints) -> Ints:
+        """The number of values in each item, if each record's items are alike."""
+        shares = counts // np.maximum(items, 1)
+        self._refuse((shares * items != counts) | (items > counts + _MOST_EMPTY_ITEMS), counts)
+        if None not in self.shape:
+            self._refuse(items * self._unit != counts, counts)
+        return np.repeat(shares, items)
+
+    def _check_length(self, levels: Levels, depth: int) -> None:
+        if (wanted := self.lengths[depth]) is not None:
+            check(
+                levels[depth] != wanted,
+                lambda i: f"{self.key} has a sequence of {levels[depth][i]} items, not {wanted}",
+                levels[:depth],
+            )
+
+    def _check_widths(self, widths: Ints, levels: Levels) -> None:
+        if None in self.shape:
+            self._items(widths, levels)
+        else:
+            self._refuse(widths != self._unit, widths, levels)
+
+    def _refuse(self, bad: Any, counts: Ints, levels: Any = ()) -> None:
+        check(
+            bad,
+            lambda i: (
+                f"{self.key} has {counts[i]} value(s), which do not make the shape "
+                f"{self.lengths + self.shape}. Change its feature in schema=, or leave that out"
+            ),
+            levels,
+        )
+
+    def _cast(self, values: Any, levels: Levels) -> Any:
+        if isinstance(values, Blobs) or values.dtype == self.dtype:
+            return values
+        if self.dtype == "uint64" and values.dtype == np.int64:
+            return values.view(np.uint64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = values.astype(self.dtype)
+        if cast.dtype.kind != "f":
+            check(
+                cast != values,
+                lambda i: (
+                    f"{values[i]} under {self.key} does not fit {self.dtype}. Widen its dtype"
+                ),
+                levels,
+            )
+        return cast
+
+    def _shaped(self, values: Any, widths: Ints) -> Column:
+        shape: Any = self.shape
+        if None not in shape and not isinstance(values, Blobs):
+            return values.reshape(len(widths), *shape)
+        varying = widths // max(self._unit, 1)
+        if isinstance(values, Blobs):
+            sizes = [varying if size is None else np.full(len(widths), size) for size in shape]
+            for axis in reversed(range(len(shape))):
+                lengths = np.repeat(sizes[axis], math.prod(sizes[:axis]))
+                values = Ragged(values, offsets_of(lengths))
+            return values
+        if shape[0] is None:
+            return Ragged(values.reshape(varying.sum(), *shape[1:]), offsets_of(varying))
+        pieces = columns.split(Ragged(values, offsets_of(widths)))
+        return [
+            piece.reshape([count if size is None else size for size in shape])
+            for piece, count in zip(pieces, varying.tolist(), strict=True)
+        ]
+
+
+def _sums(values: Ints, lengths: Ints) -> Ints:
+    """The sum of each of consecutive lists."""
+    return np.diff(offsets_of(values)[offsets_of(lengths)])

@@ -1,0 +1,152 @@
+"""`stoker.Tensor`."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from stoker import columns
+from stoker.columns import Blobs, Column, Ragged
+from stoker.errors import OptionError, check_choice
+from stoker.features.base import Context, Feature
+from stoker.features.serialized import MAX_EXPANDED_BYTES
+from stoker.features.text import Text
+from stoker.features.values import Value
+
+STRINGS = ("bytes", "str")
+DTYPES = (
+    *STRINGS,
+    *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+def dtype_name(dtype: Any) -> str:
+    """One of `DTYPES`, from a name or from a type of Python, NumPy or TensorFlow."""
+    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
+    aliases = {"string": "bytes", "object": "bytes", "int": "int64", "float": "float32"}
+    name = str(name).removesuffix("_")
+    check_choice("dtype", name := aliases.get(name, name), DTYPES)
+    return name
+
+
+@dataclass(frozen=True, repr=False)
+class Tensor(Value):
+    """An array in a `tf.train.Example`, for what `Value` does not say.
+
+    Args:
+        dtype: A NumPy dtype, "bytes" or "str". "bfloat16" is read as float32.
+        shape: None stands for a size that varies. Two or more of those need an `encoding`.
+        encoding: "none" is a list of values; "bytes" is the array's memory, in C order and
+            little-endian; "zlib" is that memory, compressed.
+        optional: Whether a record may lack it, which then gives None.
+        default: The value of a record that lacks it.
+    """
+
+    _: KW_ONLY
+    encoding: Literal["none", "bytes", "zlib"] = "none"
+    optional: bool = False
+    default: Any = None
+
+    def __post_init__(self) -> None:
+        check_choice("encoding", self.encoding, ["none", "bytes", "zlib"])
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        object.__setattr__(self, "shape", tuple(None if n == -1 else n for n in self.shape))
+        if np.ndim(self.default):
+            object.__setattr__(self, "default", tuple(np.array(self.default, object).flat))
+        if self.encoding != "none" and (self.dtype in STRINGS or self.default is not None):
+            raise OptionError("An encoding is for numbers that have no default.")
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{item.name}={getattr(self, item.name)!r}"
+            for item in fields(self)[1:]
+            if getattr(self, item.name) != item.default
+        ]
+        return f"Tensor({', '.join([repr(self.dtype), *shown])})"
+
+    @property
+    def stores_shape(self) -> bool:
+        """Whether each value is stored as a dict of its "shape" and its "value"."""
+        return self.encoding != "none" and self.shape.count(None) > 1
+
+    def decode(self, column: Column, context: Context) -> Column:
+        if self.dtype in STRINGS:
+            return _texts(column, context) if self.dtype == "str" else column
+        if self.encoding == "none":
+            return column if self.dtype == "bfloat16" else super().decode(column, context)
+        if None not in self.shape:
+            return self._decode_fixed(Blobs.of(column), context)
+        return context.each(column, self._decode_one) if columns.length(column) else []
+
+    def batch(self, column: Column) -> Any:
+        if not columns.length(column) and self.dtype not in STRINGS and None in self.shape:
+            shape = [size or 0 for size in self.shape]
+            column = self._widened(np.empty((0, *shape), self._stored))
+        return super().batch(column)
+
+    def override(self, new: Any) -> Feature:
+        if type(new) is not Value or (self.encoding == "none" and self.dtype not in STRINGS):
+            return super().override(new)
+        if new.dtype not in (None, self.dtype) or new.shape not in ((), self.shape):
+            raise OptionError(f"{self!r} cannot change its dtype or shape. Use Dataset.map.")
+        return replace(self, fill=new.fill, mask=new.mask)
+
+    @property
+    def _stored(self) -> np.dtype[Any]:
+        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+
+    def _widened(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self.dtype == "bfloat16":
+            return (array.astype(np.uint32) << 16).view(np.float32)
+        return array
+
+    def _decode_fixed(self, values: Blobs, context: Context) -> Column:
+        shape: Any = self.shape
+        size = math.prod(shape) * self._stored.itemsize
+        if self.encoding == "bytes" and len(values) and (values.lengths == size).all():
+            memory = sliding_window_view(values.data, size)[values.starts]
+            return self._widened(memory.view(self._stored).reshape(len(values), *shape))
+        if not len(values):
+            return self._widened(np.empty((0, *shape), self._stored))
+        return columns.collate(context.each(values, self._decode_one))
+
+    def _decode_one(self, data: Any) -> NDArray[Any]:
+        shape = [-1 if size is None else size for size in self.shape]
+        if self.stores_shape:
+            stored, data = data["shape"].tolist(), data["value"]
+            if any(a < 0 or b not in (a, -1) for a, b in zip(stored, shape, strict=True)):
+                raise ValueError(f"its shape is {tuple(stored)}, not {self.shape}")
+            shape = stored
+        if self.encoding == "zlib":
+            size = MAX_EXPANDED_BYTES if -1 in shape else math.prod(shape) * self._stored.itemsize
+            data = _inflate(data, min(size, MAX_EXPANDED_BYTES))
+        try:
+            return self._widened(np.frombuffer(data, self._stored).reshape(shape).copy())
+        except ValueError:
+            raise ValueError(
+                f"{len(data):,} bytes do not make {self.dtype} of shape {tuple(shape)}. "
+                "Decode it with stoker.Raw() for the bytes"
+            ) from None
+
+
+def _inflate(data: bytes, limit: int) -> bytes:
+    stream = zlib.decompressobj()
+    plain = stream.decompress(data, limit + 1)
+    if len(plain) > limit:
+        raise ValueError(f"it expands past {limit:,} bytes, which its shape or the limit allows")
+    if not stream.eof:
+        raise ValueError("its zlib stream is cut short")
+    return plain
+
+
+def _texts(column: Column, context: Context) -> Column:
+    if isinstance(column, Ragged):
+        return Ragged(_texts(column.values, context.items(column.offsets)), column.offsets)
+    return Text().decode(column, context)

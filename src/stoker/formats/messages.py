@@ -1,0 +1,46 @@
+"""Sources whose rows are records: as they are, or parsed as protobuf messages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from stoker.columns import Column, Ints
+from stoker.features.base import Feature, Raw
+from stoker.features.records.messages import Layout, Message, read_columns
+from stoker.formats.base import Reading, Source
+from stoker.formats.frames import Records
+
+
+class RecordSource(Source):
+    """One field, `record`, of bytes."""
+
+    def __init__(self, records: Records) -> None:
+        self.records, self.files = records, records.files
+        self.features = {"record": Raw()}
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        return {name: self.records.read(rows, reading) for name in fields}
+
+    def describe(self, row: int) -> str:
+        return self.records.describe(row)
+
+
+class MessageSource(RecordSource):
+    def __init__(
+        self,
+        records: Records,
+        message: Message,
+        features: Mapping[str, Feature],
+        layouts: Mapping[str, Layout],
+    ) -> None:
+        super().__init__(records)
+        self.features, self._message, self._layouts = features, message, layouts
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        records = self.records.read(rows, reading)
+        layouts = {name: self._layouts[name] for name in fields}
+        with reading.runtime.timed("decode"):
+            return read_columns(self._message, records, layouts, reading.reject)

@@ -1,0 +1,68 @@
+"""MXNet's `.idx` files, whose lines are a key, a tab, and the offset of a record."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+from contextlib import suppress
+
+import numpy as np
+
+from stoker.columns import Column, Ints, with_nulls
+from stoker.errors import DataError, SourceNotFoundError
+from stoker.formats.frames import Records
+from stoker.storage.compression import plain_name
+from stoker.storage.files import Files
+from stoker.storage.locate import locate
+
+
+class Keys:
+    """The key of each record. One that no line names has a null."""
+
+    def __init__(self, records: Records, lists: dict[int, Files]) -> None:
+        self._keys = np.zeros(len(records), np.int64)
+        self._listed = np.zeros(len(records), bool)
+        for number, file in lists.items():
+            first, stop = records.index["files"][number : number + 2]
+            starts = records.index["offsets"][first : stop + 1]
+            starts = starts[:-1] - starts[0]
+            keys, offsets = _read(file)
+            if len(strays := offsets[~np.isin(offsets, starts)]):
+                raise DataError(
+                    f"{file.label(0)}: no record of {records.files.label(number)} starts at byte "
+                    f"{strays[0]}. Make the index again, or pass idx=False to do without keys."
+                )
+            rows = first + np.searchsorted(starts, offsets)
+            self._keys[rows], self._listed[rows] = keys, True
+
+    def read(self, rows: Ints) -> Column:
+        listed = self._listed[rows]
+        return with_nulls(self._keys[rows[listed]], listed)
+
+
+def find_lists(data: Files, listing: Files) -> dict[int, Files]:
+    """The `.idx` of each data file that has one, in the listing or else beside the file."""
+    numbers = {name: number for number, name in enumerate(listing.each_name())}
+    lists = {}
+    for number, name in enumerate(data.each_name()):
+        wanted = posixpath.splitext(name[: len(plain_name(name))])[0] + ".idx"
+        if wanted in numbers:
+            lists[number] = listing.take([numbers[wanted]])
+        elif not listing.is_folder:
+            with suppress(SourceNotFoundError):
+                lists[number] = locate([listing.root + wanted])
+    return lists
+
+
+def _read(file: Files) -> tuple[Ints, Ints]:
+    text = file.read_bytes(0)
+    if not text.strip():
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    try:
+        keys, offsets = np.loadtxt(io.BytesIO(text), np.int64, ndmin=2, unpack=True)
+    except ValueError as error:
+        raise DataError(
+            f"{file.label(0)} is not lines of a whole-number key and an offset ({error}). "
+            "Pass idx=False to do without keys."
+        ) from None
+    return keys, offsets

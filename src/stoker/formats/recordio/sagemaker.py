@@ -1,0 +1,110 @@
+"""SageMaker's protobuf payload: named tensors, dense or sparse, as features and as labels."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import Blobs, Column, Ints, Ragged, offsets_of, runs, with_nulls
+from stoker.errors import DataError
+from stoker.features.base import Feature, Raw
+from stoker.features.nested import Sequence
+from stoker.features.records import survey
+from stoker.features.records.messages import Found, Key, Stored, check
+from stoker.features.sparse import Sparse
+from stoker.features.text import Text
+from stoker.features.values import Value
+
+_MAX_RANK = 32
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The layout of one key. A `shape` of None is a list of any length."""
+
+    key: Key
+    shape: tuple[int, ...] | None
+    sparse: bool = False
+    optional: bool = False
+
+    @property
+    def keys(self) -> list[Key]:
+        return [self.key]
+
+    @property
+    def feature(self) -> Feature:
+        if self.key.group == "strings":
+            return Text()
+        if self.shape is None:
+            return Sequence(Raw() if self.key.kind == "bytes" else Value(self.key.kind))
+        return (Sparse if self.sparse else Value)(self.key.kind, self.shape)
+
+    def column(self, found: Found, records: int) -> Column:
+        stored = found[self.key]
+        present = np.broadcast_to(stored.counts, records) >= 0
+        check(~(present | self.optional), lambda _: f"it lacks {self.key}")
+        if self.key.group == "strings":
+            return with_nulls(stored.values, present)
+        counts = stored.each_count(records)
+        keyed = stored.keys.each_count(records) if stored.keys else counts * 0
+        check((keyed > 0) & (not self.sparse), lambda _: f"{self.key} is sparse, unlike the others")
+        if self.shape is None:
+            return with_nulls(Ragged(stored.values, offsets_of(counts[present])), present)
+        if stored.sizes:
+            self._check_shapes(stored.sizes, records, self.shape)
+        size = math.prod(self.shape)
+        wanted = np.where((keyed > 0) | (self.sparse & (counts == 0)), keyed, size * present)
+        check(counts != wanted, lambda i: f"{self.key} has {counts[i]} value(s), not {wanted[i]}")
+        if not self.sparse:
+            return with_nulls(stored.values.reshape(present.sum(), *self.shape), present)
+        parts = {"keys": self._indices(stored, counts, keyed, size), "values": stored.values}
+        return with_nulls(Ragged(parts, offsets_of(counts[present])), present)
+
+    def _check_shapes(self, sizes: Stored, records: int, shape: tuple[int, ...]) -> None:
+        def reason(_: int) -> str:
+            return f"the shape of {self.key} is not {shape}, as in the other records"
+
+        ranks = sizes.each_count(records)
+        check((ranks > 0) & (ranks != len(shape)), reason)
+        check(sizes.values != np.tile(shape, np.count_nonzero(ranks)), reason, [ranks])
+
+    def _indices(self, stored: Stored, counts: Ints, keyed: Ints, size: int) -> Ints:
+        indices = stored.keys.values if stored.keys else np.empty(0, np.int64)
+        check(
+            (indices < 0) | (indices >= size),
+            lambda i: f"{self.key} has the index {indices[i]}, outside its shape {self.shape}",
+            [keyed],
+        )
+        if len(indices) == len(stored.values):
+            return indices
+        mixed = runs(counts * 0, counts)  # A dense record among sparse ones has every index.
+        mixed[np.repeat(keyed > 0, counts)] = indices
+        return mixed
+
+
+def layouts_of(found: dict[str, Any], file: str) -> dict[str, Tensors]:
+    """The fields of a survey: `label_KEY` for each label, then features, then `uid` and so on."""
+    layouts: dict[str, Tensors] = {}
+    keys = sorted(survey.from_json(found), key=lambda item: item[0].group != "labels")
+    for seen, optional in keys:
+        name = f"label_{seen.name}" if seen.group == "labels" else seen.name
+        while name in layouts:
+            name += "_"
+        shape = tuple(seen.shape) or (seen.width and (seen.width,)) or None
+        if seen.sparse and not seen.shape:
+            raise DataError(f"{file}: {name!r} is sparse but has no shape. Write it with one.")
+        if shape and (len(shape) > _MAX_RANK or not 0 <= min(shape) <= math.prod(shape) < 2**59):
+            raise DataError(f"{file}: the shape of {name!r} is damaged or too large: {shape}.")
+        key = Key.of(seen.group, seen.name, seen.kind)
+        layouts[name] = Tensors(key, None if seen.kind == "bytes" else shape, seen.sparse, optional)
+    return layouts
+
+
+def layouts_from(records: Blobs, file: str) -> dict[str, Tensors]:
+    """The fields that fit these records, which are none if no record is a SageMaker message."""
+    found = survey.Survey("sagemaker")
+    found.add(records, file)
+    return layouts_of(found.to_json(), file)

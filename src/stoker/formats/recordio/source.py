@@ -1,0 +1,103 @@
+"""Indexed RecordIO files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.columns import Column, Ints, with_nulls
+from stoker.errors import DataError, OptionError, check_choice
+from stoker.features import nested
+from stoker.features.base import Feature
+from stoker.features.extensions import image_feature
+from stoker.features.records.survey import Survey
+from stoker.features.values import Value
+from stoker.formats.base import Reading, Source
+from stoker.formats.frames import FramedRecords, Records, each_run, index_frames, payloads
+from stoker.formats.messages import MessageSource, RecordSource
+from stoker.formats.recordio import sagemaker
+from stoker.formats.recordio.images import image_columns
+from stoker.formats.recordio.keys import Keys, find_lists
+from stoker.storage.compression import expand
+from stoker.storage.files import Files
+from stoker.storage.index import IndexWriter, open_index
+
+_INDEX_VERSION = 1
+
+
+def open_recordio(
+    files: Files,
+    *,
+    payload: Literal["auto", "image", "protobuf", "raw"] = "auto",
+    image_decode: str | None = None,
+    idx: bool = True,
+    compression: str | None = "infer",
+) -> Source:
+    check_choice("payload", payload, ["auto", "image", "protobuf", "raw"])
+    data = files.take(i for i, name in enumerate(files.each_name()) if not name.endswith(".idx"))
+    if not len(data):
+        raise OptionError(f"{files.label(0)} is only an index. Open the .rec file that it is for.")
+    plain = expand(data, compression)
+    if payload == "auto":
+        payload = "protobuf" if _holds_protobuf(plain) else "image"
+    index = open_index("recordio", _INDEX_VERSION, plain, _build, {"payload": payload})
+    records = FramedRecords("recordio", plain, index)
+    if payload == "protobuf":
+        layouts = sagemaker.layouts_of(index.meta, plain.label(0))
+        if not layouts and len(records):
+            raise DataError(
+                f"{records.describe(0)}: neither this nor any later record is a SageMaker Record. "
+                'Pass payload="image" or "raw".'
+            )
+        features = {name: layout.feature for name, layout in layouts.items()}
+        return MessageSource(records, "sagemaker", features, layouts)
+    if payload == "raw":
+        return RecordSource(records)
+    lists = find_lists(data, files) if idx else {}
+    return ImageSource(
+        records, image_feature(image_decode), Keys(records, lists) if lists else None
+    )
+
+
+class ImageSource(RecordSource):
+    def __init__(self, records: Records, image: Feature, keys: Keys | None) -> None:
+        super().__init__(records)
+        self._keys, self._vectors = keys, records.index.meta["vectors"]
+        label = nested.Sequence(Value("float32")) if self._vectors else Value("float32")
+        self.features = {
+            "image": image,
+            "label": label,
+            "id": Value("uint64"),
+            "id2": Value("uint64"),
+            **({"key": Value("int64")} if keys else {}),
+        }
+
+    def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        columns = image_columns(self.records.read(rows, reading), reading.reject)
+        if not self._vectors:
+            labels = columns["label"]
+            columns["label"] = with_nulls(labels.values, labels.lengths > 0)
+        if self._keys:
+            columns["key"] = self._keys.read(rows)
+        return {name: columns[name] for name in fields}
+
+
+def _holds_protobuf(files: Files) -> bool:
+    for number in np.flatnonzero(files.sizes)[:1].tolist():
+        frames = next(each_run("recordio", files, number, whole=True))
+        records = payloads("recordio", frames, lambda *_: None)
+        return bool(sagemaker.layouts_from(records, files.label(number)))
+    return False
+
+
+def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
+    survey, vectors = Survey("sagemaker"), False
+    for number, frames in index_frames("recordio", files, writer, whole=payload == "protobuf"):
+        if payload == "protobuf":
+            survey.add(payloads("recordio", frames, lambda *_: None), files.label(number))
+        elif payload == "image":
+            flags = frames.starts[frames.lengths >= 12, None] + np.arange(8, 12)
+            vectors |= bool(frames.data[flags].any())
+    return {**survey.to_json(), "vectors": vectors}

@@ -1,0 +1,94 @@
+"""TFRecord files of `tf.train.Example`, `tf.train.SequenceExample` or any bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import Blobs, take
+from stoker.errors import DataError, OptionError
+from stoker.features.records import survey
+from stoker.features.records.example import as_feature, as_stored, infer_features, layouts_of
+from stoker.formats.base import Source
+from stoker.formats.frames import FramedRecords, Records, index_frames, payloads, split_frames
+from stoker.formats.messages import MessageSource, RecordSource
+from stoker.storage.compression import expand, plain_name
+from stoker.storage.files import Files
+from stoker.storage.index import IndexWriter, open_index
+
+_INDEX_VERSION = 1
+
+
+def open_tfrecord(
+    files: Files,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    raw: bool = False,
+    check_crc: bool = True,
+    compression: str | None = "infer",
+) -> Source:
+    infer = wants_survey(schema, raw)
+    return example_source(tfrecords(files, infer, check_crc, compression), schema, raw)
+
+
+def wants_survey(schema: Mapping[str, Any] | None, raw: bool) -> bool:
+    if schema is not None and (raw or not isinstance(schema, Mapping) or not schema):
+        raise OptionError("schema is a dict from keys to features, and does not go with raw=True.")
+    return schema is None and not raw
+
+
+def tfrecords(
+    files: Files, infer: bool, check_crc: bool = True, compression: str | None = "infer"
+) -> Records:
+    files = expand(files, _compression(files) if compression == "infer" else compression)
+    options = {"infer": infer, "check_crc": infer and check_crc}
+    index = open_index("tfrecord", _INDEX_VERSION, files, _build, options)
+    return FramedRecords("tfrecord", files, index, check_crc)
+
+
+def example_source(records: Records, schema: Mapping[str, Any] | None, raw: bool) -> Source:
+    """Without a schema, the records' index must hold a survey."""
+    if raw:
+        return RecordSource(records)
+    if schema is not None:
+        features = {name: as_stored(as_feature(spec)) for name, spec in schema.items()}
+    elif not (features := infer_features(survey.from_json(records.index.meta))) and len(records):
+        raise DataError(
+            f"{records.describe(0)}: neither this nor any later record is a sound tf.train.Example "
+            "with features. Pass raw=True for the records' bytes."
+        )
+    return MessageSource(records, "example", features, layouts_of(features))
+
+
+def survey_examples(files: Files, runs: Iterable[tuple[int, Blobs]]) -> dict[str, Any]:
+    """Every record counts, so no key is missed however late it first appears."""
+    found = survey.Survey("example")
+    for number, records in runs:
+        found.add(records, files.label(number))
+    return found.to_json()
+
+
+def _compression(files: Files) -> str:
+    """TensorFlow compresses on request without changing the name, so the first bytes decide."""
+    filled = np.flatnonzero(files.sizes)[:1]
+    if not len(filled) or plain_name(name := files.name(int(filled[0]))) != name.lower():
+        return "infer"
+    head = files.read(filled, filled * 0, np.minimum(files.sizes[filled], 12)).data
+    if split_frames("tfrecord", head).exact or len(head) < 2:
+        return "infer"
+    start = int.from_bytes(head[:2].tobytes())
+    if start == 0x1F8B:
+        return "gzip"
+    return "zlib" if start >> 8 == 0x78 and start % 31 == 0 and head[4:8].any() else "infer"
+
+
+def _build(files: Files, writer: IndexWriter, infer: bool, check_crc: bool) -> dict[str, Any]:
+    def sound(frames: Blobs) -> Blobs:
+        bad: list[int] = []
+        records = payloads("tfrecord", frames, lambda index, _: bad.append(index), check_crc)
+        return take(records, np.delete(np.arange(len(records)), bad))
+
+    runs = index_frames("tfrecord", files, writer, whole=infer)
+    return survey_examples(files, ((number, sound(frames)) for number, frames in runs if infer))
