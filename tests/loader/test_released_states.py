@@ -1,0 +1,86 @@
+"""States as released versions saved them. Add cases here; never change one."""
+
+import tarfile
+
+import numpy as np
+import pytest
+
+import stoker
+from stoker.order.keys import key_of, permute
+
+from support import numbers, write_tar
+
+CASES = [
+    (
+        "tar",
+        {
+            "format": 1,
+            "algorithm": 1,
+            "seed": 7,
+            "shuffle": True,
+            "lanes": 0,
+            "epoch": 2,
+            "position": 4,
+            "rows": 20,
+            "identity": "d0e134f5dcb7a195ea4967fdcd323ab5",
+        },
+        [16, 3, 17, 2, 10, 13, 0, 1, 6, 19, 7, 11, 8, 4, 5, 14],
+    ),
+    (
+        "selection",
+        {
+            "format": 1,
+            "algorithm": 1,
+            "seed": 7,
+            "shuffle": True,
+            "lanes": 0,
+            "epoch": 2,
+            "position": 4,
+            "rows": 9,
+            "identity": "de9e283c6125983cbae32628bb1d235d",
+        },
+        [8, 3, 4, 2, 0],
+    ),
+    (
+        "blocks",
+        {
+            "format": 1,
+            "algorithm": 1,
+            "seed": 7,
+            "shuffle": True,
+            "lanes": 2,
+            "epoch": 2,
+            "position": 4,
+            "rows": 20,
+            "identity": "8f344bc33d3d690adebde6192836d882",
+        },
+        [6, 12, 5, 13, 11, 14, 9, 15, 10, 0, 8, 2, 16, 3, 17, 1],
+    ),
+]
+
+
+@pytest.mark.parametrize(("kind", "state", "rest"), CASES)
+def test_a_saved_state_goes_on_in_the_same_order(tmp_path, kind, state, rest):
+    members = {f"{key:02}.cls": b"%d" % key for key in range(20)}
+    tar = stoker.open(write_tar(tmp_path / "x.tar", members, tarfile.USTAR_FORMAT))
+    data = {
+        "tar": tar,
+        "selection": tar.select([9, 1, 2, 3, 15, 4, 7, 19, 0]),
+        "blocks": numbers(20, block=4),
+    }
+    loader = stoker.Loader(data[kind], 3)
+    loader.load_state_dict(state)
+    assert [row for batch in loader for row in batch.ids] == rest
+
+
+def test_a_long_permutation():
+    assert permute(np.arange(3), 10**12, key_of("order", 0, 0)).tolist() == [
+        48280324925,
+        984442426817,
+        209678691878,
+    ]
+
+
+def test_the_numbers_that_a_function_draws():
+    data = numbers(3).map(lambda _, rng: {"n": rng.bit_generator.random_raw() % 1000}, random=True)
+    assert next(iter(stoker.Loader(data, 3, seed=7)))["n"].tolist() == [335, 560, 540]
