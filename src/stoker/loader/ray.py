@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.columns import Bytes
 from stoker.errors import OptionError, StokerError, require
 from stoker.loader.clock import Clock
 from stoker.loader.delivery import Delivery
@@ -26,11 +27,9 @@ _MOST_WORKSHOPS = 4
 _workshops: dict[str, Workshop] = {}
 
 
-def _make(token: str, payload: list[Any], task: Task) -> Parcel:
-    """Runs in a Ray worker. Ray fetches a reference inside a list only when it is asked to."""
-    import ray
-
-    workshop = _workshops.pop(token, None) or Workshop(ray.get(payload[0]))
+def _make(token: str, payload: Bytes, task: Task) -> Parcel:
+    """Runs in a Ray worker. The payload is an array, which Ray passes without a copy."""
+    workshop = _workshops.pop(token, None) or Workshop(payload.tobytes())
     _workshops[token] = workshop
     if len(_workshops) > _MOST_WORKSHOPS:
         del _workshops[next(iter(_workshops))]
@@ -68,14 +67,12 @@ class _RayRun:
 
     def __init__(self, owner: Ray, token: str, shipment: Shipment) -> None:
         self._owner, self._ray, self._token, self._shipment = owner, owner.ray, token, shipment
-        self._payload = self._ray.put(shipment.payload)
+        self._payload = self._ray.put(np.frombuffer(shipment.payload, np.uint8))
         self._pool = Pool(min(owner.workers, _MOST_FETCHERS), owner.clock, owner.delivery)
-        self._flying: set[Any] = set()
         self._closed = False
 
     def submit(self, task: Task) -> Future[Result]:
-        reference = _remote_make().remote(self._token, [self._payload], task)
-        self._flying.add(reference)
+        reference = _remote_make().remote(self._token, self._payload, task)
         return self._pool.submit(lambda: self._fetch(reference, task))
 
     def _fetch(self, reference: Any, task: Task) -> Result:
@@ -83,7 +80,6 @@ class _RayRun:
         while not ray.wait([reference], timeout=_POLL_SECONDS)[0]:
             if self._closed:
                 raise CancelledError
-        self._flying.discard(reference)
         try:
             parcel = ray.get(reference)
         except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError) as error:
@@ -96,9 +92,7 @@ class _RayRun:
         return finished(self._shipment.receive(parcel), self._owner.delivery, self._owner.clock)
 
     def close(self) -> None:
+        """The few tasks in flight run out: `ray.cancel` on a task that is just ending can abort
+        this process (seen with Ray 2.61)."""
         self._closed = True
         self._pool.close()
-        if self._ray.is_initialized():
-            for reference in list(self._flying):
-                self._ray.cancel(reference)
-        self._flying.clear()

@@ -6,30 +6,21 @@ writes to it again, and the kernel frees it with its last array, however the pro
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import os
 import socket
 import struct
 import tempfile
-import weakref
 from typing import IO
 
 import numpy as np
 
-from stoker.columns import Bytes
 from stoker.loader.shipping import Parcel
+from stoker.storage.mapped import map_private
 
 # The bytes of the arrays, their number and the bytes of the pickle. The file holds the arrays, a
 # start and a length for each, and the pickle.
 _NOTICE = struct.Struct("3q")
 _ALIGNMENT = 64
-
-# Python's own `mmap` keeps a descriptor open, so keeping a thousand batches would use them all up.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def _nameless_file() -> IO[bytes]:
@@ -65,20 +56,5 @@ def receive(channel: socket.socket) -> Parcel | None:
     with open(descriptors[0], "rb") as file:
         file.seek(size)
         spans = np.frombuffer(file.read(16 * count), np.int64).reshape(count, 2).tolist()
-        memory = _mapped(file.fileno(), size) if size else np.empty(0, np.uint8)
+        memory = np.frombuffer(map_private(file.fileno(), size) if size else b"", np.uint8)
         return Parcel(file.read(pickled), [memory[at : at + length] for at, length in spans])
-
-
-class _Mapping:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
-
-
-def _mapped(descriptor: int, size: int) -> Bytes:
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    # Private, so that a write after `fork` stays in its process, as with any other array.
-    address = _libc.mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0)
-    if address == -1:
-        raise MemoryError(f"A batch cannot be mapped: {os.strerror(ctypes.get_errno())}.")
-    return np.asarray(_Mapping(address, size))

@@ -19,10 +19,19 @@ def map_file(path: Path) -> memoryview:
     """A file's bytes, read-only. The map ends when nothing refers to them any more."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        return _map(file.fileno(), size, mmap.PROT_READ, mmap.MAP_SHARED, str(path)).toreadonly()
+
+
+def map_private(descriptor: int, size: int) -> memoryview:
+    """The start of an open file, writable. Writes stay in this process, even after `fork`."""
+    return _map(descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, None)
+
+
+def _map(descriptor: int, size: int, access: int, sharing: int, name: str | None) -> memoryview:
+    address = _libc.mmap(None, size, access, sharing, descriptor, 0)
     if address == -1:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code), str(path))
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), name)
     data = (ctypes.c_ubyte * size).from_address(address)
     # Not at exit, when other threads may still be reading.
     weakref.finalize(data, _libc.munmap, address, size).atexit = False
-    return memoryview(data).cast("B").toreadonly()
+    return memoryview(data).cast("B")

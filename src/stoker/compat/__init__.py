@@ -1,0 +1,1 @@
+"""Other tools' interfaces. Import the module that you need."""
