@@ -21,6 +21,10 @@ def ray_cluster(cpus=2):
             "RAY_USAGE_STATS_ENABLED": "0",
             # Despite its name, this keeps Ray on 127.0.0.1 on every system. It is read on import.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # Ray's own limits are too tight for a busy machine.
+            "RAY_raylet_start_wait_time_s": "240",
+            "RAY_agent_register_timeout_ms": "240000",
+            "RAY_worker_register_timeout_seconds": "240",
             "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
         }
         with mock.patch.dict(os.environ, variables):

@@ -22,11 +22,16 @@ from support import picture, write_shards
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PEER_PAGES = {"distributed"}  # These need the large libraries of the peer suites.
 PAGES = [
     page
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
     if BLOCK.search(page.read_text())
 ]
+
+
+def marked(page):
+    return pytest.param(page, marks=[pytest.mark.peer] if page.stem in PEER_PAGES else [])
 
 
 def setting_of(page, folder, monkeypatch):
@@ -36,7 +41,7 @@ def setting_of(page, folder, monkeypatch):
     return contextmanager(runpy.run_path(str(script))["setting"])(folder, monkeypatch)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES], ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch, cache):
     write_shards(tmp_path / "imagenet", count=64, shards=4)
     for number in range(8):

@@ -29,7 +29,7 @@ FIT = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.0)
 
-    def fit(strategy, devices, steps=-1, resume=None):
+    def fit(strategy, devices, steps=-1, resume=None, epochs=2):
         data = numbers(41).map(ones)
         loader = stoker.Loader(data.with_format("torch"), 2, shuffle=True)
         validation = stoker.Loader(numbers(15).with_format("torch"), 2)
@@ -37,10 +37,11 @@ FIT = """
                                 auto_insert_metric_name=False, enable_version_counter=False)
         trainer = lightning.Trainer(
             accelerator="cpu", strategy=strategy, devices=devices, precision="64-true",
-            max_epochs=2, max_steps=steps, logger=False, enable_progress_bar=False,
+            max_epochs=epochs, max_steps=steps, logger=False, enable_progress_bar=False,
             callbacks=[LoaderCallback(), saver],
         )
         trainer.fit(Model(), loader, validation, ckpt_path=resume)
+        trainer.save_checkpoint("end.ckpt")
 
     def ones(row):
         return {"y": 1.0}
@@ -70,6 +71,7 @@ def test_resumes_inside_and_at_the_end_of_an_epoch(tmp_path):
     expected = [["train", epoch, batch.ids.tolist()] for epoch in range(2) for batch in loader]
     steps = [1, 20, 21, 22]
     resumes = [f'fit("auto", 1, resume="{step}.ckpt")' for step in steps]
-    reports = fit(tmp_path, 'fit("auto", 1)', *resumes)
+    extended = ['fit("auto", 1, epochs=1)', 'fit("auto", 1, resume="end.ckpt")']
+    reports = fit(tmp_path, *extended, *resumes)
     trained = [report for report in reports if report[0] == "train"]
     assert trained == [report for step in [0, *steps] for report in expected[step:]]

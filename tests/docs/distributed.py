@@ -1,0 +1,6 @@
+from ray_cluster import ray_cluster
+
+
+def setting(folder, monkeypatch):
+    with ray_cluster():
+        yield
