@@ -87,6 +87,7 @@ class JsonShape:
 
 def parse_json(rows: Blobs, kind: object) -> tuple[Any, list[tuple[int, int, str]]]: ...
 def split_json_array(data: Bytes) -> tuple[tuple[Ints, Ints, Ints, int, int, int], bool]: ...
+
 # records
 
 MAX_MESSAGE_FIELDS: int

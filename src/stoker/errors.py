@@ -26,6 +26,20 @@ class OptionError(StokerError, ValueError, TypeError):
     """An argument is unknown, or its value cannot be used."""
 
 
+class SplitError(OptionError):
+    """A source has several splits, and none was named."""
+
+    def __init__(self, place: str, splits: Iterable[str], remedy: str = "") -> None:
+        self.splits = list(splits)
+        super().__init__(place, self.splits, remedy)
+
+    def __str__(self) -> str:
+        place, splits, remedy = self.args
+        return (
+            f"{place} holds the splits {', '.join(splits)}. Pass split= with one of them{remedy}."
+        )
+
+
 class FieldError(StokerError, KeyError, ValueError):
     """A name is not one of the dataset's fields."""
 

@@ -24,7 +24,7 @@ def scan(
     decode: bool = True,
 ) -> Iterator[Table]:
     """Tables of consecutive rows, sized by their memory. Every pass draws the same numbers."""
-    start, count = 0, 8
+    start, count = 0, 1
     while start < len(node):
         rows = np.arange(start, min(start + count, len(node)))
         request = Request(rows, scan_keys(rows), fields, channels_first=channels_first)

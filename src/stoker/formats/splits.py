@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from stoker.errors import OptionError, unknown
+from stoker.errors import OptionError, SplitError, unknown
 from stoker.storage.files import Files
 
 _USUAL = "train|training|val|valid|validation|dev|test|testing|eval"
@@ -31,10 +31,7 @@ def select_split(files: Files, split: str | None) -> Files:
     splits = find_splits(files)
     if split is None:
         if len(splits) > 1:
-            raise OptionError(
-                f"{files.root} holds the splits {', '.join(splits)}. Pass split= with one of "
-                'them, or "all".'
-            )
+            raise SplitError(files.root, splits, ', or "all"')
         if not splits:
             return files
         (split,) = splits

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stoker.errors import DataError, OptionError, SourceNotFoundError, check_choice
+from stoker.errors import DataError, SourceNotFoundError, SplitError, check_choice
 from stoker.formats.arrow.ipc import IpcSource
 from stoker.storage.files import Files
 
@@ -40,9 +40,7 @@ def open_saved(files: Files, *, split: str | None = None) -> IpcSource:
 
 def choose_splits(names: Collection[str], split: str | None, place: str) -> list[str]:
     if split is None and len(names) != 1:
-        raise OptionError(
-            f'{place} holds the splits {", ".join(names)}. Pass split= with one of them, or "all".'
-        )
+        raise SplitError(place, names, ', or "all"')
     if split is None or (split == "all" and split not in names):
         return list(names)
     check_choice("split", split, names)
