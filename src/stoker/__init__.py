@@ -4,6 +4,7 @@ The names listed here, `stoker.extend` and `stoker.compat` are the public API. E
 is private and may change.
 """
 
+from stoker.compat import hooks as _hooks
 from stoker.dataset.blending import blend
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.opening import open
@@ -43,3 +44,5 @@ __all__ = [
     "blend",
     "open",
 ]
+
+_hooks.install()

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from stoker import memory
 
 Stage: TypeAlias = Literal["read", "decode", "function", "transfer"]
 
@@ -24,7 +25,7 @@ class Runtime:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Memory for a large array that goes into a batch as it is."""
-        return np.empty(shape, dtype)
+        return memory.empty(shape, dtype)
 
     def timed(self, stage: Stage) -> AbstractContextManager[None]:
         """Counts the time inside the block towards a stage of the loader's statistics."""

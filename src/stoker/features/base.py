@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable
@@ -109,6 +110,10 @@ class Feature:
             return column
         rows = self.rows(column)
         return rows if self.kind == "objects" else columns.collate(rows)
+
+    def stacked(self, column: Column) -> NDArray[Any] | None:
+        """A decoded column as one array whose every slice is the batch of those rows, or None."""
+        return column if isinstance(column, np.ndarray) and self.batch(column) is column else None
 
     def batch_with_nulls(self, column: Nullable) -> Any:
         return self.rows_with_nulls(column)

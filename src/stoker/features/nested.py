@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged
@@ -85,6 +86,15 @@ class Sequence(Feature):
             if isinstance(values, np.ndarray):
                 return values.reshape(len(lengths), lengths[0], *values.shape[1:])
         return super().batch(lists)
+
+    def stacked(self, column: Column) -> NDArray[Any] | None:
+        if self.layout != "list" or not isinstance(column, Ragged) or not len(column):
+            return None
+        width = int(column.offsets[1])
+        if not width or (column.lengths != width).any():
+            return None
+        items = self.feature.stacked(column.values)
+        return None if items is None else items.reshape(len(column), width, *items.shape[1:])
 
     def batch_with_nulls(self, column: Nullable) -> Any:
         if self.layout == "list":

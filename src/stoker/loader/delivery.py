@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from stoker import memory
 from stoker.dataset.node import Node
 from stoker.errors import OptionError
 from stoker.features.image import Image, levels
@@ -54,7 +54,7 @@ class Delivery:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         if self._side and self._pins:
             return self._side.pinned(shape, dtype)
-        return np.empty(shape, dtype)
+        return memory.empty(shape, dtype)
 
     def finish(self, batches: list[Made | Exception]) -> None:
         """Works in place. An error takes the place of its batch, and ends the list."""

@@ -70,7 +70,8 @@ class Loader:
         self._delivery = Delivery(data._formatter, device, floats)
         self._cursor = Cursor(order)
         steps = Steps(len(data), check_count("batch_size", batch_size), *self._seat.place, last)
-        self._maker = Maker(node, steps, on_error, data._formatter.channels_first)
+        formatter = data._formatter
+        self._maker = Maker(node, steps, on_error, formatter.channels_first, formatter.widens)
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._threads = None if threads is None else check_count("threads", threads)

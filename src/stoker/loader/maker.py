@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import columns
-from stoker.columns import Ints
+from stoker.columns import Column, Ints
 from stoker.dataset.merge import merge
 from stoker.dataset.node import Node, Request, Shuffle, Table
 from stoker.errors import DataError
-from stoker.features.base import Feature
+from stoker.features.base import Feature, to_batch
 from stoker.loader.state import Order
 from stoker.loader.steps import Steps
 from stoker.order.keys import key_of, mix, permute, salted
@@ -57,6 +58,7 @@ class Maker:
     steps: Steps
     on_error: OnError
     channels_first: bool
+    widens: bool = False  # Whether the format will turn integers into int64.
 
     def request(self, task: Task, positions: Ints, runtime: Runtime) -> Request:
         shuffle = task.shuffle
@@ -86,6 +88,9 @@ class Maker:
         if self.on_error == "raise":
             table.raise_first_fault()
         real = positions < self.steps.rows
+        if not table.faults:
+            with runtime.timed("decode"):
+                return list(self._cut(table, request.rows, real, offsets, runtime))
         cuts = np.searchsorted(table.slots, offsets).tolist()
         made = []
         with runtime.timed("decode"):
@@ -106,6 +111,36 @@ class Maker:
                 step = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
                 made.append(self._mend(part, step, positions[start:stop], valid))
         return made
+
+    def _cut(
+        self, table: Table, ids: Ints, valid: NDArray[np.bool_], offsets: Ints, runtime: Runtime
+    ) -> Iterator[Made]:
+        """The batches of a table with no bad rows. Most cost only one slice for each field."""
+        features, origins = table.features, table.origins
+        fields = [
+            (name, column, self._stacked(features[name], column, runtime))
+            for name, column in table.columns.items()
+        ]
+        for step in starmap(slice, pairwise(offsets.tolist())):
+            values = {
+                name: to_batch(features[name], columns.take(column, step))
+                if stacked is None
+                else stacked[step]
+                for name, column, stacked in fields
+            }
+            sources = None if origins is None else origins[:, step]
+            yield Made(values, features, ids[step], valid[step], [], sources)
+
+    def _stacked(self, feature: Feature, column: Column, runtime: Runtime) -> NDArray[Any] | None:
+        array = feature.stacked(column)
+        if array is None or not self.widens or feature.kind != "numbers":
+            return array
+        if array.dtype.kind not in "iu" or array.itemsize == 8:
+            return array
+        # One cast for the whole task gives up the GIL once, instead of once a batch.
+        wide = runtime.empty(array.shape, np.int64)
+        np.copyto(wide, array)
+        return wide
 
     def _mend(
         self, table: Table, request: Request, positions: Ints, real: NDArray[np.bool_]

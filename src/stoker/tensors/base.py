@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
@@ -9,8 +10,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.columns import collate
 from stoker.errors import DataError, OptionError, require, unknown
 from stoker.features.base import Feature, Kind
+
+_NUMBERS = (np.ndarray, np.generic, bool, int, float)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Formatter:
         require(cls.name, cls.name)
         return cls(**options)
 
+    @property
+    def widens(self) -> bool:
+        """Whether the integers of plain numbers become int64."""
+        return False
+
     def __call__(self, value: Any, feature: Feature, field: str) -> Any:
         return value
 
@@ -39,22 +48,33 @@ class TensorFormatter(Formatter):
         kind = feature.kind
         if kind == "objects" or value is None or isinstance(value, str | bytes):
             return value
-        if isinstance(value, np.ndarray | np.generic | bool | int | float):
+        if isinstance(value, _NUMBERS):
             array = np.asarray(value)
-            if array.dtype.kind in "biufc":
+            dtype = array.dtype
+            # NumPy files bfloat16 and its like, which ml_dtypes adds, under "V".
+            if dtype.kind in "biufc" or (dtype.kind == "V" and "float" in dtype.name):
                 return self.from_array(array, kind, field)
-            if array.dtype.kind in "mM":
+            if dtype.kind in "mM":
                 return self.from_array(array.view(np.int64), "exact", field)
             return self(array.tolist(), feature, field) if array.ndim else array.item()
         if isinstance(value, dict):
             return {key: self(item, feature.child(key), field) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            if set(map(type, value)) <= {str, bytes}:
+            types = set(map(type, value))
+            if types <= {str, bytes}:
                 return value
+            if types in ({int}, {float}, {bool}) and isinstance(
+                numbers := collate(list(value)), np.ndarray
+            ):
+                return self.from_array(numbers, kind, field)
             return self.from_list([self(item, feature, field) for item in value])
         if hasattr(value, "tocoo"):
             return self.from_sparse(value, kind, field)
-        return self.from_other(value)
+        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+            pixels = np.atleast_3d(np.asarray(value))
+            pixels = pixels.transpose(2, 0, 1) if self.channels_first else pixels
+            return self.from_array(pixels, "pixels", field)
+        return self.from_other(value, kind)
 
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         raise NotImplementedError
@@ -66,13 +86,14 @@ class TensorFormatter(Formatter):
     def from_list(self, items: list[Any]) -> Any:
         return items
 
-    def from_other(self, value: Any) -> Any:
+    def from_other(self, value: Any, kind: Kind) -> Any:
         return value
 
 
-def narrowed(array: NDArray[Any], dtype: Any, field: str, remedy: str) -> NDArray[Any]:
+def narrowed(array: NDArray[Any], dtype: np.dtype[Any], field: str, remedy: str) -> NDArray[Any]:
     """Integers as another integer type; a value that does not fit is an error."""
-    if array.size and not np.can_cast(array.dtype, dtype):
+    widens = array.itemsize < dtype.itemsize and dtype.kind == "i"
+    if array.size and not (widens or array.dtype == dtype):
         limits = np.iinfo(dtype)
         for value in (int(array.min()), int(array.max())):
             if not limits.min <= value <= limits.max:

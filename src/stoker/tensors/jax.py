@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stoker.features.base import Kind
@@ -23,12 +24,14 @@ class JaxFormatter(TensorFormatter):
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         import jax
 
-        if self.dtype is not None:
-            array = array.astype(self.dtype)
-        elif array.dtype.kind in "iu":
+        wanted = array.dtype if self.dtype is None or kind == "exact" else np.dtype(self.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(wanted if wanted.isnative else wanted.newbyteorder())
+        if array.dtype.kind in "iu" and dtype.kind in "iu":
             # Without its 64-bit mode, JAX would wrap large integers round without a word.
-            dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-            array = narrowed(array, dtype, field, "Turn on jax_enable_x64.")
+            remedy = "Widen dtype." if dtype == wanted else "Turn on jax_enable_x64."
+            array = narrowed(array, dtype, field, remedy)
+        else:
+            array = array.astype(dtype, copy=False)
         device = self.device
         if isinstance(device, str):
             platform, _, number = device.partition(":")

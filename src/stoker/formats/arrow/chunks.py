@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker import _native
+from stoker import _native, memory
 from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
 
 types = pa.types
@@ -227,6 +227,6 @@ def _present(chunks: Sequence[Chunk], picks: Picks) -> Column:
 
 
 def _copy(parts: list[Bytes], picks: Picks, dtype: np.dtype[Any]) -> NDArray[Any]:
-    out = np.empty(len(picks.which) if picks.counts is None else picks.counts.sum(), dtype)
+    out = memory.empty((len(picks.which) if picks.counts is None else picks.counts.sum(),), dtype)
     _native.gather(parts, *picks, dtype.itemsize, out.view(np.uint8))
     return out

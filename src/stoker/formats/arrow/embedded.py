@@ -49,6 +49,9 @@ class _Content(Feature):
     def rows(self, column: Column) -> list[Any]:
         return self.feature.rows(column)
 
+    def batch_with_nulls(self, column: Nullable) -> Any:
+        return self.feature.batch_with_nulls(column)
+
     def child(self, name: str) -> Feature:
         return self.feature.child(name)
 
@@ -57,6 +60,11 @@ class _Content(Feature):
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
         return self.feature.pictures(_present(column["bytes"])[0])
+
+
+def no_keys() -> Any:
+    """The keys of a context in which nothing is random."""
+    raise AssertionError("stored features draw no random numbers")
 
 
 def unwrap(feature: Feature, column: Column, context: Context, home: Files | None) -> Column:

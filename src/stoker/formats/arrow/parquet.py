@@ -73,9 +73,10 @@ def _check_int96(stream: Any, footer: Any, group: int, leaves: list[int], unit: 
             _innermost(_reader(stream, each, footer).read_row_group(group, [leaf], False)[0])
             for each in ("us", "ns")
         )
-        if unit == "us" and ((fine - coarse * 1000) % 1000 != 0)[abs(coarse) < 2**63 // 1000].any():
+        fits = abs(coarse) < 2**63 // 1000
+        if unit == "us" and (fine[fits] % 1000).any():
             raise ValueError('its INT96 timestamps have nanoseconds; pass int96="ns"')
-        if unit == "ns" and (fine // 1000 != coarse).any():
+        if unit == "ns" and not fits.all():
             raise ValueError('its INT96 timestamps do not fit nanoseconds; pass int96="us"')
 
 

@@ -11,11 +11,13 @@ from typing import Any
 import pyarrow as pa
 
 from stoker.errors import DataError
+from stoker.features.audio import Audio
 from stoker.features.base import Feature, Raw
 from stoker.features.image import Image
 from stoker.features.nested import Sequence, Struct
 from stoker.features.text import Json, Text
 from stoker.features.values import ClassLabel, Decimal, Objects, Timestamp, Value
+from stoker.features.video import Video
 from stoker.formats.arrow.chunks import is_bytes, is_list, is_text, numpy_dtype
 from stoker.formats.arrow.embedded import FileStruct
 
@@ -100,4 +102,6 @@ def _media(kind: str | None, node: dict[str, Any]) -> Feature | None:
             log.warning("Pictures keep their stored channels: the mode %r is not offered.", mode)
             mode = None
         return Image(mode)
-    return None
+    if kind == "Audio":
+        return Audio(node.get("sampling_rate"), node.get("num_channels") == 1)
+    return Video() if kind == "Video" else None

@@ -15,7 +15,7 @@ from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.features.base import Context
 from stoker.formats.arrow.chunks import Chunk, Picks, chunk_of, gather
-from stoker.formats.arrow.embedded import unwrap
+from stoker.formats.arrow.embedded import no_keys, unwrap
 from stoker.formats.base import Reading, Source, locate_rows
 from stoker.order import lanes
 
@@ -52,7 +52,7 @@ class ArrowSource(Source):
         for name, column in found.items():
             if not isinstance(column, np.ndarray):
                 reject = partial(reading.reject, field=name)
-                context = Context(reject, _no_keys, runtime=reading.runtime)
+                context = Context(reject, no_keys, runtime=reading.runtime)
                 found[name] = unwrap(self.features[name], column, context, self.files)
         return found
 
@@ -105,7 +105,3 @@ def _distinct(blocks: Ints) -> tuple[Ints, Ints]:
     near = blocks - first
     used = np.bincount(near) > 0
     return np.flatnonzero(used) + first, (np.cumsum(used) - 1)[near]
-
-
-def _no_keys() -> Any:
-    raise AssertionError("reading draws no random numbers")

@@ -1,0 +1,52 @@
+"""Stoker's torch format as a format of Hugging Face `datasets`, under the name "stoker"."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from datasets.features.features import Features, require_decoding
+from datasets.formatting import TensorFormatter
+
+from stoker import tensors
+from stoker.dataset.node import bad_sample
+from stoker.features.base import Context, Raw, decode, to_batch, to_rows
+from stoker.formats.arrow.chunks import to_column
+from stoker.formats.arrow.embedded import no_keys, unwrap
+from stoker.formats.arrow.schema import feature_of
+
+
+class StokerFormatter(TensorFormatter):
+    """`datasets` makes one for every look-up, and hands it just the rows that were asked for."""
+
+    def __init__(self, features: Any = None, token_per_repo_id: Any = None, **options: Any) -> None:
+        super().__init__(features=features, token_per_repo_id=token_per_repo_id)
+        self._formatter = tensors.formatter("torch", options)
+
+    def _format(self, table: Any, name: str, row: bool = False) -> Any:
+        def reject(index: int, reason: str) -> None:
+            raise bad_sample(f"Row {index} of those asked for", name, reason)
+
+        array, node = table[name], None
+        # Only what changes the values is described: a long list of class names would take time.
+        if self.features and require_decoding(self.features.get(name)):
+            node = Features({name: self.features[name]}).to_dict()[name]
+        feature = feature_of(array.type, node)
+        context = Context(reject, no_keys, channels_first=True)
+        # A batch of chosen rows comes as one small array a row.
+        column = to_column(array.combine_chunks() if array.num_chunks == len(array) > 1 else array)
+        column = decode(feature, unwrap(feature, column, context, None), context)
+        value = to_rows(feature, column)[0] if row else to_batch(feature, column)
+        return self._formatter(value, feature, name)
+
+    def format_row(self, pa_table: Any) -> dict[str, Any]:
+        return {name: self._format(pa_table, name, row=True) for name in pa_table.column_names}
+
+    def format_column(self, pa_table: Any) -> Any:
+        return self._format(pa_table, pa_table.column_names[0])
+
+    def format_batch(self, pa_table: Any) -> dict[str, Any]:
+        return {name: self._format(pa_table, name) for name in pa_table.column_names}
+
+    def recursive_tensorize(self, data_struct: Any) -> Any:
+        """Rows that an `IterableDataset` holds as Python objects."""
+        return {name: self._formatter(value, Raw(), name) for name, value in data_struct.items()}

@@ -1,0 +1,52 @@
+"""Large arrays whose memory is used again once nothing refers to it.
+
+Left to `malloc`, the memory of a freed batch goes back to the system, and the page faults of
+getting it again can cost several times as much as filling it.
+"""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_SMALLEST, _LARGEST = 1 << 17, 1 << 26
+_MOST_IDLE_BYTES = 1 << 27
+
+# Oldest first. Buffers come back inside finalisers, where a lock could deadlock, so every change
+# is one atomic call.
+_idle: dict[int, NDArray[np.uint8]] = {}
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """As `np.empty`."""
+    dtype = np.dtype(dtype)
+    count = math.prod(shape)
+    size = int(count) * dtype.itemsize
+    if not _SMALLEST <= size <= _LARGEST or dtype.hasobject:
+        return np.empty(shape, dtype)
+    buffer = _take(size)
+    # Every view of this array, and every tensor on one, keeps it alive rather than `buffer`.
+    lease = np.frombuffer(buffer.data, dtype, count)
+    weakref.finalize(lease, _give_back, buffer).atexit = False
+    return lease.reshape(shape)
+
+
+def _take(size: int) -> NDArray[np.uint8]:
+    for key, buffer in reversed(_idle.copy().items()):
+        if size <= len(buffer) < 2 * size and _idle.pop(key, None) is not None:
+            return buffer
+    step = 1 << (size.bit_length() - 3)  # Some room to spare suits the next, similar request.
+    return np.empty(-(-size // step) * step, np.uint8)
+
+
+def _give_back(buffer: NDArray[np.uint8]) -> None:
+    _idle[id(buffer)] = buffer
+    idle = _idle.copy()
+    excess = sum(map(len, idle.values())) - _MOST_IDLE_BYTES
+    for key, old in idle.items():
+        if excess <= 0:
+            break
+        excess -= len(old)
+        _idle.pop(key, None)
