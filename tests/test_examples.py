@@ -31,3 +31,14 @@ def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
     whole, parts = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "parts"))
     assert whole["step"] == parts["step"] == 6
     torch.testing.assert_close(whole["model"], parts["model"], rtol=0, atol=0)
+
+
+def test_a_language_model_learns_from_a_packed_blend_and_resumes_exactly(tmp_path):
+    for name, steps in (("whole", 40), ("parts", 17), ("parts", 40)):
+        options = ["--checkpoint", tmp_path / f"{name}.pt", "--steps", steps, "--weights", 2, 1]
+        done = run("train_language_model.py", *options)
+        assert done.returncode == 0, done.stderr
+    assert float(done.stdout.split("loss ")[1].split(",")[0]) < 2  # Guessing gives 5.5.
+    whole, parts = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "parts"))
+    assert whole["loader"] == parts["loader"] and whole["loader"]["epoch"] == 1
+    torch.testing.assert_close(whole["model"], parts["model"], rtol=0, atol=0)
