@@ -251,3 +251,20 @@ def test_with_lanes_a_rank_packs_mostly_its_own_blocks(method, monkeypatch):
 def test_bad_options_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(documents([2, 3]))
+
+
+@pytest.mark.parametrize("fields", [["tokens", "position_ids", "segment_ids", "mask"], ["mask"]])
+def test_a_blend_of_packs_holds_the_packs_of_its_sources(fields):
+    raw = [documents(log_normal(60, 5), source) for source in range(2)]
+    sources = [
+        raw[0].pack("tokens", 16, pad=-1, separator=3),
+        raw[1].pack("tokens", 16, pad=-2, method="best_fit", overlong="split"),
+    ]
+    expected = [source[:] for source in sources]
+    raw[1]._node.source.bad.append(7)
+    data = stoker.blend(sources).select_columns(fields)
+    batches = list(stoker.Loader(data, 9, shuffle=True, on_error="replace"))
+    assert sum(batch.valid.sum() for batch in batches) == len(data) - ("tokens" in fields)
+    for batch in batches:
+        for i, (source, row) in enumerate(zip(batch.sources, batch.source_ids, strict=True)):
+            assert all((batch[name][i] == expected[source][name][row]).all() for name in fields)

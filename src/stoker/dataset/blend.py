@@ -13,6 +13,7 @@ from stoker.columns import Ints, groups, offsets_of
 from stoker.dataset.members import Member, Schema, unite
 from stoker.dataset.merge import merge
 from stoker.dataset.node import Node, Reach, Request, Shuffle, Table, check_fields
+from stoker.dataset.pack import Pack
 from stoker.features.base import Feature
 from stoker.order.blend import draws, passes
 from stoker.order.keys import key_of
@@ -28,6 +29,9 @@ class Route(NamedTuple):
     places: Ints
     rows: Ints
     shuffle: Shuffle | None
+
+    def request(self, whole: Request) -> Request:
+        return replace(whole, rows=self.rows, keys=whole.keys[self.places], shuffle=self.shuffle)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,27 +100,31 @@ class Blend(Node):
         if not node.blended:
             yield Route(source, places, rows, None)
 
-    def _requests(self, request: Request) -> Iterator[tuple[Route, Request]]:
-        if request.fields is not None:
-            check_fields(request.fields, self._schema.features)
-        nothing = [Route(0, request.rows, request.rows, None)]
-        for route in self.routes(request.rows, request.shuffle) if len(request.rows) else nothing:
-            keys = request.keys[route.places]
-            yield route, replace(request, rows=route.rows, keys=keys, shuffle=route.shuffle)
+    @cached_property
+    def _packs(self) -> list[Pack]:
+        """The sources, if all are packs of one form."""
+        packs = [source for source in self.sources if isinstance(source, Pack)]
+        return packs if packs and all(map(packs[0].alike, self.sources)) else []
 
     def fetch(self, request: Request) -> Table:
-        origins = np.empty((2, len(request.rows)), np.int64)
-        parts = []
-        for route, asked in self._requests(request):
-            parts.append((self.member(route.source).fetch(asked), route.places))
-            origins[0, route.places], origins[1, route.places] = route.source, route.rows
-        table = merge(parts)
-        table.origins = origins
+        nothing = [Route(0, request.rows, request.rows, None)]
+        routes = list(self.routes(request.rows, request.shuffle)) or nothing
+        if packs := self._packs:
+            parts = [(packs[route.source], route.rows, route.places) for route in routes]
+            table = packs[0].fetch_together(request, parts)
+        else:
+            tables = (self.member(route.source).fetch(route.request(request)) for route in routes)
+            table = merge(
+                [(part, route.places) for part, route in zip(tables, routes, strict=True)]
+            )
+        table.origins = np.empty((2, len(request.rows)), np.int64)
+        for source, places, rows, _ in routes:
+            table.origins[0, places], table.origins[1, places] = source, rows
         return table
 
     def reach(self, request: Request) -> Iterator[Reach]:
-        for route, asked in self._requests(request):
-            yield from self.member(route.source).reach(asked)
+        for route in self.routes(request.rows, request.shuffle):
+            yield from self.member(route.source).reach(route.request(request))
 
     def identity(self) -> Any:
         return ["blend", self.shares, [source.identity() for source in self.sources]]

@@ -5,18 +5,17 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from stoker.columns import Ints, Nullable, Ragged
+from stoker.columns import Ints, Nullable
 from stoker.dataset.blend import Blend
 from stoker.dataset.derived import Fields, Held, derive, tree
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Shuffle, Table, View, bad_sample
 from stoker.dataset.scan import scan
-from stoker.dataset.tokens import sizes, token_lists
+from stoker.dataset.tokens import lists_of, sizes
 from stoker.errors import OptionError
 from stoker.storage.cache import progress
 from stoker.storage.index import Index, IndexWriter
@@ -89,20 +88,6 @@ def lengths_of(fields: Fields, measure: Measure) -> Lengths:
             node = replace(view, child=node)
         sources[number] = lengths_of(replace(fields, node=node), measure)
     return Routed(blend, sources)
-
-
-def lists_of(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], dict[int, Any]]:
-    """Fields as lists of tokens, and the field and the reason for each row that is unfit."""
-    unfit: dict[int, tuple[str, str]] = {}
-
-    def reject(name: str, index: int, reason: str) -> None:
-        unfit.setdefault(int(index), (name, reason))
-
-    lists = {name: token_lists(table.columns[name], name, partial(reject, name)) for name in names}
-    for name in names[1:]:
-        for index in np.flatnonzero(lists[name].lengths != lists[names[0]].lengths).tolist():
-            reject(name, index, f"its length is not that of {names[0]!r}. Pack equal lists only")
-    return lists, unfit
 
 
 def joined_kinds(parts: Iterable[Kinds]) -> Kinds:

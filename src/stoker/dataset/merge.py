@@ -19,13 +19,30 @@ def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
     for table in reversed(tables):
         features |= table.features
     slots = np.concatenate([places[table.slots] for table, places in filled])
-    joined = {name: columns.concat([_column(table, name) for table in tables]) for name in features}
-    if len(tables) > 1:
-        order = np.argsort(slots, kind="stable")
-        joined, slots = columns.take(joined, order), slots[order]
+    order = np.argsort(slots, kind="stable")
+    joined = {name: _joined([_column(table, name) for table in tables], order) for name in features}
+    slots = slots[order]
     encoded = {name for table in tables for name in table.encoded}
     seek = tuple(dict.fromkeys(seek for table in tables for seek in table.seek))
     return Table(joined, features, slots, faults, encoded, seek, _origins(parts))
+
+
+def _joined(parts: Sequence[Column], order: Ints) -> Column:
+    """The parts end to end, then in that order. Arrays that agree are copied only once."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if not all(
+        type(part) is np.ndarray and (part.dtype, part.shape[1:]) == (first.dtype, first.shape[1:])
+        for part in parts
+    ):
+        return columns.take(columns.concat(parts), order)
+    out = np.empty((len(order), *first.shape[1:]), first.dtype)
+    places, start = np.argsort(order), 0
+    for part in parts:
+        out[places[start : start + len(part)]] = part
+        start += len(part)
+    return out
 
 
 def _origins(parts: Sequence[tuple[Table, Ints]]) -> Ints | None:

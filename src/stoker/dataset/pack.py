@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ from numpy.typing import NDArray
 from stoker import _native
 from stoker.columns import Ints, Ragged, offsets_of, runs
 from stoker.dataset.derived import Held
-from stoker.dataset.lengths import lists_of
 from stoker.dataset.node import Node, Reach, Request, Table, bad_sample, check_fields
 from stoker.dataset.scan import scan_keys
+from stoker.dataset.tokens import lists_of
 from stoker.errors import OptionError
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
@@ -67,13 +68,12 @@ class Pack(Node):
     def children(self) -> Sequence[Node]:
         return (self.child,)
 
-    def _layout(self, numbers: Ints) -> Layout:
+    def _layout(self, numbers: Ints, packs: Ints) -> Layout:
         firsts = self.plan["firsts"][numbers]
         counts = self.plan["firsts"][numbers + 1] - firsts
-        packs = np.repeat(np.arange(len(numbers)), counts)
-        pieces = runs(firsts, counts)
+        packs, pieces = np.repeat(packs, counts), runs(firsts, counts)
         rows, starts, sizes, lengths = self.plan["pieces"].reshape(-1, 4)[pieces].T.copy()
-        segments = pieces - firsts[packs]
+        segments = pieces - np.repeat(firsts, counts)
         before = offsets_of(sizes)[:-1]
         places = packs * self.length + before - before[np.arange(len(pieces)) - segments]
         return Layout(packs, segments + 1, places, sizes, rows, starts, lengths)
@@ -86,7 +86,57 @@ class Pack(Node):
         return Request(rows, scan_keys(rows), names, runtime=request.runtime)
 
     def fetch(self, request: Request) -> Table:
-        layout, count = self._layout(request.rows), len(request.rows)
+        return self.fetch_together(request, [(self, request.rows, np.arange(len(request.rows)))])
+
+    def fetch_together(self, request: Request, parts: Iterable[tuple[Pack, Ints, Ints]]) -> Table:
+        """One table from nodes that are `alike`, each with its packs and their places in it.
+
+        Tokens are written straight to where they belong, which spares a blend most of its work.
+        """
+        names = list(self.chosen) if request.fields is None else request.fields
+        check_fields(names, self.chosen)
+        columns, faults = self._blank(len(request.rows), names), {}
+        for node, numbers, places in parts:
+            faults |= node._write(request, node._layout(numbers, places), places, columns)
+        if "mask" in columns:
+            np.greater(columns["segment_ids"], 0, out=columns["mask"])
+        features = {name: self.chosen[name] for name in names}
+        slots = np.arange(len(request.rows))
+        table = Table({name: columns[name] for name in names}, features, slots, {}, set(names))
+        table.drop(faults)
+        return table
+
+    def alike(self, other: Node) -> bool:
+        return isinstance(other, Pack) and (self._forms, self.chosen) == (
+            other._forms,
+            other.chosen,
+        )
+
+    @cached_property
+    def _forms(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The dtype and the shape of each field of a pack."""
+        forms = {name: (one.dtype, (self.length, *one.shape)) for name, one in self.packed.items()}
+        return forms | {name: (dtype, (self.length,)) for name, dtype in ADDED_FIELDS.items()}
+
+    def _blank(self, count: int, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+        """The arrays share one allocation. Apart, they are small enough for malloc to hand their
+        pages back after every batch, and getting those again costs more than filling them."""
+        forms = {name: self._forms[name] for name in [*names, *["segment_ids"] * ("mask" in names)]}
+        sizes = [
+            count * math.prod(shape) * np.dtype(kind).itemsize for kind, shape in forms.values()
+        ]
+        starts = offsets_of([size + -size % 64 for size in sizes]).tolist()
+        memory = np.empty(starts[-1], np.uint8)
+        return {
+            name: memory[start : start + size].view(dtype).reshape(count, *shape)
+            for (name, (dtype, shape)), start, size in zip(
+                forms.items(), starts, sizes, strict=False
+            )
+        }
+
+    def _write(
+        self, request: Request, layout: Layout, places: Ints, columns: dict[str, NDArray[Any]]
+    ) -> dict[int, Exception]:
         rows, of_piece = np.unique(layout.rows, return_inverse=True)
         lists, indices, bad = self._read(self._forward(request, rows))
         faults: dict[int, Exception] = {}
@@ -94,16 +144,22 @@ class Pack(Node):
             spoilt = np.isin(of_piece, list(bad))
             faults = {int(layout.packs[i]): bad[of_piece[i]] for i in np.flatnonzero(spoilt)[::-1]}
             layout, of_piece = Layout(*(array[~spoilt] for array in layout)), of_piece[~spoilt]
-        names = list(self.chosen) if request.fields is None else request.fields
         with request.runtime.timed("decode"):
-            columns = self._labels(layout, count, names)
+            filled = np.bincount(layout.packs, layout.sizes, len(request.rows))
+            if len(short := places[filled[places] < self.length]):
+                for name, out in columns.items():
+                    out[short] = self.packed[name].pad if name in self.packed else 0
             for name, tokens in lists.items():
-                columns[name] = self._fill(name, tokens, indices[of_piece], layout, count)
-        features = {name: self.chosen[name] for name in names}
-        table = Table({name: columns[name] for name in names}, features, np.arange(count))
-        table.encoded = set(names)
-        table.drop(faults)
-        return table
+                self._fill(name, tokens, indices[of_piece], layout, columns[name])
+            for name, firsts, step in (
+                ("position_ids", np.zeros_like(layout.sizes), 1),
+                ("segment_ids", layout.segments, 0),
+            ):
+                if name in columns:
+                    _native.count_runs(
+                        firsts, step, layout.sizes, layout.places, columns[name].ravel()
+                    )
+        return faults
 
     def _read(self, request: Request) -> tuple[dict[str, Ragged], Ints, dict[int, Exception]]:
         """The tokens of the good rows, each row's index among those, and the others' faults."""
@@ -120,9 +176,9 @@ class Pack(Node):
         return lists, indices, table.faults
 
     def _fill(
-        self, name: str, tokens: Ragged, indices: Ints, layout: Layout, count: int
-    ) -> NDArray[Any]:
-        dtype, shape, pad, separator = self.packed[name]
+        self, name: str, tokens: Ragged, indices: Ints, layout: Layout, out: NDArray[Any]
+    ) -> None:
+        dtype, shape, _, separator = self.packed[name]
         firsts = tokens.offsets[indices]
         if (changed := tokens.offsets[indices + 1] - firsts != layout.lengths).any():
             raise OptionError(
@@ -130,12 +186,10 @@ class Pack(Node):
                 "as when the packs were planned. If a function has changed, give pack a new key. "
                 "A function must not let a row's length depend on chance or on its batch."
             )
-        out = np.empty((count * self.length, *shape), dtype)
-        if layout.sizes.sum() < len(out):
-            out[...] = pad
+        out = out.reshape(len(out) * self.length, *shape)
         # A piece that goes past the end of its row ends with the separator.
         sizes = np.minimum(layout.sizes, layout.lengths - layout.starts)
-        width = out.strides[0]
+        width = out.itemsize * math.prod(shape)
         _native.copy_runs(
             np.ascontiguousarray(tokens.values, dtype).reshape(-1).view(np.uint8),
             (firsts + layout.starts) * width,
@@ -145,25 +199,10 @@ class Pack(Node):
         )
         if separator is not None:
             out[(layout.places + sizes)[sizes < layout.sizes]] = separator
-        return out.reshape(count, self.length, *shape)
-
-    def _labels(self, layout: Layout, count: int, names: Sequence[str]) -> dict[str, Any]:
-        def counting(firsts: Ints, step: int) -> NDArray[np.int32]:
-            out = np.zeros(count * self.length, np.int32)
-            _native.count_runs(firsts, step, layout.sizes, layout.places, out)
-            return out.reshape(count, self.length)
-
-        labels: dict[str, Any] = {}
-        if "position_ids" in names:
-            labels["position_ids"] = counting(np.zeros_like(layout.sizes), 1)
-        if "segment_ids" in names or "mask" in names:
-            labels["segment_ids"] = counting(layout.segments, 0)
-        if "mask" in names:
-            labels["mask"] = labels["segment_ids"] > 0
-        return labels
 
     def reach(self, request: Request) -> Iterator[Reach]:
-        return self.child.reach(self._forward(request, np.unique(self._layout(request.rows).rows)))
+        rows = self._layout(request.rows, request.rows).rows
+        return self.child.reach(self._forward(request, np.unique(rows)))
 
     def identity(self) -> Any:
         return ["pack", self.length, self.plan.meta["digest"], self.child.identity()]

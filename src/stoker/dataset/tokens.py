@@ -1,21 +1,37 @@
 """Decoded columns as lists of tokens, or as sizes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
+from stoker.dataset.node import Table
 from stoker.errors import OptionError
 
 
-def token_lists(column: Column, name: str, reject: Callable[[int, str], None]) -> Ragged:
+def lists_of(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], dict[int, Any]]:
+    """Fields as lists of tokens, and the field and the reason for each row that is unfit."""
+    unfit: dict[int, tuple[str, str]] = {}
+
+    def reject(name: str, index: int, reason: str) -> None:
+        unfit.setdefault(int(index), (name, reason))
+
+    lists = {name: _token_lists(table.columns[name], name, partial(reject, name)) for name in names}
+    for name in names[1:]:
+        for index in np.flatnonzero(lists[name].lengths != lists[names[0]].lengths).tolist():
+            reject(name, index, f"its length is not that of {names[0]!r}. Pack equal lists only")
+    return lists, unfit
+
+
+def _token_lists(column: Column, name: str, reject: Callable[[int, str], None]) -> Ragged:
     """A column as lists cut from one array of numbers. A null is an empty list."""
     if isinstance(column, Nullable):
         present = np.flatnonzero(column.valid)
-        lists = token_lists(column.values, name, lambda index, why: reject(present[index], why))
+        lists = _token_lists(column.values, name, lambda index, why: reject(present[index], why))
         return Ragged(lists.values, offsets_of(_spread(lists.lengths, column)))
     if isinstance(column, Ragged) and isinstance(column.values, Nullable):
         gaps = column.values
