@@ -95,7 +95,8 @@ class Pack(Node):
         """
         names = list(self.chosen) if request.fields is None else request.fields
         check_fields(names, self.chosen)
-        columns, faults = self._blank(len(request.rows), names), {}
+        columns = self._blank(len(request.rows), names)
+        faults: dict[int, Exception] = {}
         for node, numbers, places in parts:
             faults |= node._write(request, node._layout(numbers, places), places, columns)
         if "mask" in columns:
