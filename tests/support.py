@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 import textwrap
+import zlib
 
 import numpy as np
 import PIL.Image
@@ -52,6 +53,15 @@ def write_noise(folder, shards, count, size=100_000):
         members = {f"{shard}-{row}.bin": rng.bytes(size + row) for row in range(count)}
         write_tar(folder / f"noise-{shard:03}.tar", members)
     return folder
+
+
+def checksums(batches):
+    """Each row of `write_noise` data that a loader gives, with the CRC of its bytes."""
+    return [
+        (row, zlib.crc32(value))
+        for batch in batches
+        for row, value in zip(batch.ids.tolist(), batch["bin"], strict=True)
+    ]
 
 
 class Numbers(Source):

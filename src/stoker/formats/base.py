@@ -89,9 +89,6 @@ class RecordSource(Source):
     def file_starts(self) -> Ints:
         """The first row of each file, then the number of rows."""
 
-    @abstractmethod
-    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents: ...
-
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         # Local files have the same blocks, so that a state gives one order wherever they lie.
         return even_blocks(self.file_starts, self.files.sizes, self.files.store.remote)

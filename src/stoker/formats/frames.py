@@ -16,8 +16,9 @@ from stoker.columns import Blobs, Bytes, Ints, offsets_of
 from stoker.errors import DataError
 from stoker.formats.base import Reading, locate_rows
 from stoker.storage.cache import progress
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter
+from stoker.storage.parallel import in_turn
 
 Framing: TypeAlias = Literal["tfrecord", "recordio"]
 
@@ -95,7 +96,7 @@ def index_frames(
     for name in ("files", "offsets"):
         writer.append(name, np.zeros(1, np.int64))
     with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number in range(len(files)):
+        for number in in_turn(files):
             for frames in each_run(framing, files, number, whole):
                 writer.append("offsets", ends := total + np.cumsum(frames.lengths))
                 bar.update(int(ends[-1]) - total)
@@ -117,6 +118,10 @@ class Records(ABC):
     def read(self, rows: Ints, reading: Reading) -> Blobs:
         """The records. One that is rejected is empty."""
 
+    def extents(self, rows: Ints) -> Extents | None:
+        """See `Source.extents`."""
+        return None
+
     def describe(self, row: int) -> str:
         numbers, places = locate_rows(self.index["files"], np.array([row]))
         return f"{self.files.label(int(numbers[0]))}, record {places[0]}"
@@ -133,11 +138,14 @@ class FramedRecords(Records):
         self._framing, self._check_crc = framing, check_crc
         self._bases = offsets_of(files.sizes)
 
-    def read(self, rows: Ints, reading: Reading) -> Blobs:
+    def extents(self, rows: Ints) -> Extents:
         offsets = self.index["offsets"]
         starts = offsets[rows]
         numbers, places = locate_rows(self._bases, starts)
-        frames = self.files.read(numbers, places, offsets[1:][rows] - starts, reading.runtime)
+        return Extents(numbers, places, offsets[1:][rows] - starts)
+
+    def read(self, rows: Ints, reading: Reading) -> Blobs:
+        frames = self.files.read(*self.extents(rows), reading.runtime)
         return payloads(self._framing, frames, reading.reject, self._check_crc)
 
     def describe(self, row: int) -> str:

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from stoker.columns import Column, Ints
 from stoker.features.base import Feature, Raw
 from stoker.features.records.messages import Layout, Message, read_columns
-from stoker.formats.base import Reading, Source
+from stoker.formats import base
+from stoker.formats.base import Reading
 from stoker.formats.frames import Records
+from stoker.storage.files import Extents
 
 
-class RecordSource(Source):
+class RecordSource(base.RecordSource):
     """One field, `record`, of bytes."""
 
     def __init__(self, records: Records) -> None:
@@ -20,6 +22,13 @@ class RecordSource(Source):
 
     def __len__(self) -> int:
         return len(self.records)
+
+    @property
+    def file_starts(self) -> Ints:
+        return self.records.index["files"]
+
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
+        return self.records.extents(rows)
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         return {name: self.records.read(rows, reading) for name in fields}

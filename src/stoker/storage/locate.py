@@ -19,7 +19,8 @@ from stoker.errors import OptionError, SourceNotFoundError, StorageError
 from stoker.storage.compression import spool
 from stoker.storage.files import Files, Store
 from stoker.storage.local import LOCAL, walk
-from stoker.storage.mixed import store_for
+from stoker.storage.mixed import far_store, store_for
+from stoker.storage.remote.store import RemoteStore
 
 MAX_BRACE_NAMES = 2_000_000
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -71,6 +72,17 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
     folder = names[0].rstrip("/") + "/" if len(names) == 1 and lister.found_folder else None
     files = collect(lister.store, chain(first, found), folder)
     return replace(files, store=store_for(files, lister.store))
+
+
+def beside(files: Files, name: str) -> Files | None:
+    """A file that was not listed, by its name under the root, if it exists."""
+    path, store = files.root + name, far_store(files.store)
+    if not is_url(path):
+        found = [*_list(path)] if os.path.isfile(path) else []
+        store = LOCAL
+    else:
+        found = [*filter(None, [store.find(path)])] if isinstance(store, RemoteStore) else []
+    return replace(collect(store, found, None), shelf=files.shelf) if found else None
 
 
 def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:

@@ -5,17 +5,24 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
+import numpy as np
+
 from stoker.runtime import watch
-from stoker.storage.cache import progress
-from stoker.storage.files import Files
+from stoker.storage.cache import cache_limit, progress
+from stoker.storage.files import Extents, Files
+from stoker.storage.remote.store import Prefetch
 
 T = TypeVar("T")
 
 # Threads mostly wait on remote files, and mostly compute on local ones.
 _REMOTE_THREADS = 16
 _MOST_THREADS = 32
+_HEAD_BYTES = 32 << 20
+_WINDOW_BYTES = 256 << 20
+_MOST_FILES_AHEAD = 256
 
 
 def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
@@ -46,3 +53,19 @@ def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
         for number, found in enumerate(in_order(files, scan)):
             yield found
             bar.update(int(files.sizes[number]))
+
+
+def in_turn(files: Files) -> Iterator[int]:
+    """The files' numbers, for a scan that needs one file after another. Meanwhile the starts of
+    the next remote ones are downloaded; an open file sees to its own rest."""
+    if not files.store.remote:
+        yield from range(len(files))
+        return
+    heads = np.minimum(files.sizes, _HEAD_BYTES)
+    ends, window, asked = np.cumsum(heads), min(_WINDOW_BYTES, cache_limit() // 4), 0
+    with closing(Prefetch()) as prefetch:
+        for number in range(len(files)):
+            stop = int(np.searchsorted(ends, ends[number] + window, "right"))
+            numbers = np.arange(asked, asked := min(stop, number + _MOST_FILES_AHEAD))
+            prefetch.ask(files, Extents(numbers, np.zeros_like(numbers), heads[numbers]))
+            yield number

@@ -31,7 +31,7 @@ class Shelf:
         from stoker.storage.remote.listing import Lister
 
         lister = Lister(self.storage_options)
-        found = lister.find(url)
+        found = lister.store.find(url)
         return collect(lister.store, [found], None) if found else None
 
     def fetch(self, name: str, copy: Path) -> Path | None:

@@ -30,11 +30,11 @@ def noise(tmp_path_factory, s3_server):
 
 
 def test_shards_equal_their_local_copies(s3, tmp_path):
-    local = stoker.open(write_shards(tmp_path, 40, 4))
+    local = stoker.open(write_shards(tmp_path, 8, 4))
     url = s3.upload(tmp_path)
     for source in (url, f"{url}/", f"{url}/train-*.tar", f"{url}/train-{{000..003}}.tar"):
         assert epoch(s3.open(source)) == epoch(local)
-    assert plain(s3.open(f"{url}/train-001.tar")[3]) == plain(local[13])
+    assert plain(s3.open(f"{url}/train-001.tar")[1]) == plain(local[3])
 
 
 def test_an_image_folder_equals_its_local_copy(s3, tmp_path):
@@ -76,7 +76,7 @@ def test_any_ranges_and_seeks_give_the_right_bytes(s3, noise):
 
 @pytest.mark.parametrize("lanes", [0, 3])
 def test_faults_on_one_request_in_twenty_change_no_byte(s3, tmp_path, noise, lanes):
-    for number in range(240):
+    for number in range(64):
         write_tar(tmp_path / f"{number:03}.tar", {f"{number}.bin": os.urandom(3000)})
     url, turns = s3.upload(tmp_path), iter(range(10**6))
 

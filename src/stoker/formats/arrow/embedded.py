@@ -12,12 +12,12 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Nullable, Ragged
-from stoker.errors import SourceNotFoundError
 from stoker.features.base import Context, Feature, Kind, Raw
 from stoker.features.nested import Sequence, Struct
 from stoker.storage.files import Files
 from stoker.storage.local import LOCAL
-from stoker.storage.locate import collect, locate
+from stoker.storage.locate import collect
+from stoker.storage.remote.store import RemoteStore
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,7 @@ def _find(path: str, home: Files | None) -> tuple[str, int, int] | None:
         path = path.removeprefix(home.root)
         if "://" in path or path.startswith("/") or ".." in path.split("/"):
             return None
-        try:
-            files = locate([home.root + path])
-        except SourceNotFoundError:
-            return None
-        return files.path(0), int(files.sizes[0]), int(files.stamps[0])
+        return home.store.find(home.root + path) if isinstance(home.store, RemoteStore) else None
     roots = [""] if home is None else [home.root, os.path.dirname(home.root[:-1]), ""]
     for root in roots:
         full = os.path.abspath(os.path.join(root, path.removeprefix("file://")))

@@ -6,10 +6,10 @@ import logging
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,12 +25,11 @@ from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.base import Reading, locate_rows
 from stoker.order.lanes import Blocks
 from stoker.storage.blocks import BLOCKS
-from stoker.storage.cache import progress
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter
+from stoker.storage.parallel import scan_files
 
 _BUFFER_OVERHEAD = 500  # Bytes of Python and Arrow objects around each buffer of a block.
-_REMOTE_SCANS = 16
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -45,6 +44,8 @@ class Scan:
     rows: list[int]  # Of each block.
     sizes: Ints  # The memory that each column of each block takes once read: (blocks, columns).
     extras: dict[str, list[int]] = field(default_factory=dict)  # Further numbers for each block.
+    # Further numbers for each column of each block, shaped like `sizes`.
+    by_column: dict[str, Ints] = field(default_factory=dict)
 
 
 class FileSource(ArrowSource):
@@ -52,7 +53,7 @@ class FileSource(ArrowSource):
 
     - `schema`: the files' common schema, as Arrow serialises it;
     - `rows`: the rows of each block; `blocks`: the blocks of each file;
-    - `size:NAME`: the memory that the column takes in each block.
+    - `size:NAME`: the memory that the column takes in each block; `KIND:NAME`: `Scan.by_column`.
     """
 
     files: Files
@@ -81,7 +82,21 @@ class FileSource(ArrowSource):
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         costs = self.costs(np.arange(len(self.starts) - 1), fields)
-        return Blocks(self.starts, int(costs.max()), int(costs.sum())) if costs.any() else None
+        if not len(costs):
+            return None
+        # Blocks that are read in place cost nothing, but a state's lanes must fit any copy.
+        return Blocks(
+            self.starts,
+            int(costs.max()),
+            int(costs.sum()),
+            bool(costs.any()),
+            self.files.store.remote,
+        )
+
+    def blocks_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The distinct blocks that hold these rows, and the file of each."""
+        numbers = np.unique(locate_rows(self.starts, rows)[0])
+        return numbers, locate_rows(self.first_blocks, numbers)[0]
 
     def describe(self, row: int) -> str:
         file, place = locate_rows(self.starts[self.first_blocks], np.array([row]))
@@ -163,27 +178,27 @@ def build_index(
         check_names(found.schema, files.label(number))
         return found
 
-    schema, warning, sizes = None, None, []
-    with (
-        ThreadPoolExecutor(_REMOTE_SCANS if files.store.remote else 1) as pool,
-        progress("Indexing", len(files), " files") as bar,
-    ):
-        for number, found in enumerate(pool.map(scan_one, range(len(files)))):
-            if schema is not None and (odd := set(schema.names) ^ set(found.schema.names)):
-                warning = warning or (
-                    f"{files.label(number)} and the files before it differ in the columns "
-                    f"{', '.join(sorted(odd))}. A column is null in a file that lacks it."
-                )
-            schema = _unified(schema, found.schema, files.label(number))
-            writer.append("blocks", np.array([len(found.rows)], np.int64))
-            for name, values in {"rows": found.rows, **found.extras}.items():
-                writer.append(name, np.array(values, np.int64))
-            sizes.append((dict(zip(found.schema.names, found.sizes.T, strict=True)), found.rows))
-            bar.update(1)
+    schema, warning, tables = None, None, []
+    for number, found in enumerate(scan_files(files, scan_one)):
+        if schema is not None and (odd := set(schema.names) ^ set(found.schema.names)):
+            warning = warning or (
+                f"{files.label(number)} and the files before it differ in the columns "
+                f"{', '.join(sorted(odd))}. A column is null in a file that lacks it."
+            )
+        schema = _unified(schema, found.schema, files.label(number))
+        writer.append("blocks", np.array([len(found.rows)], np.int64))
+        for name, values in {"rows": found.rows, **found.extras}.items():
+            writer.append(name, np.array(values, np.int64))
+        places = {name: place for place, name in enumerate(found.schema.names)}
+        tables.append((places, {"size": found.sizes, **found.by_column}, found.rows))
     assert schema is not None
-    for name in schema.names:
-        column = np.concatenate([known.get(name, rows) for known, rows in sizes])
-        writer.append(f"size:{name}", column.astype(np.int64))
+    for name, kind in product(schema.names, tables[0][1]):
+        # A column that a file lacks takes a byte a row in memory, and nothing in the file.
+        parts = [
+            numbers[kind][:, places[name]] if name in places else np.multiply(rows, kind == "size")
+            for places, numbers, rows in tables
+        ]
+        writer.append(f"{kind}:{name}", np.concatenate(parts).astype(np.int64))
     writer.append("schema", np.frombuffer(schema.serialize(), np.uint8))
     return {"warning": warning}
 

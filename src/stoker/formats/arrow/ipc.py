@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +18,17 @@ from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.source import Block
 from stoker.formats.base import Reading
 from stoker.storage.compression import expand
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.mapped import map_file
+from stoker.storage.reader import open_ranged
 
 _INDEX_VERSION = 1
 _FILE_MAGIC = b"ARROW1"
 # For each batch of a stream: its byte range, with the dictionaries that come just before it; how
 # many of those there are; and the last batch, counted in the file, that came with all of them.
-# `start` is -1 in the file format, which has a table of contents of its own.
+# `start` is -1 in the file format, which has a table of contents of its own; there
+# `stop` is known for remote files only.
 _EXTRAS = ("start", "stop", "dictionaries", "base")
 
 # One map a file, for as long as any block views it. A map holds no file descriptor.
@@ -48,10 +50,16 @@ class IpcSource(FileSource):
                 self.files.local_path(file - 1)
         return super().fetch(numbers, fields, reading)
 
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
+        numbers, files = self.blocks_of(rows)
+        stops = self.index["stop"]
+        starts = np.where(numbers == self.first_blocks[files], 0, stops[numbers - 1])
+        return Extents(files, starts, stops[numbers] - starts)
+
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
         first = int(self.first_blocks[file])
         if self.index["start"][number] < 0:
-            with _open(self.files, file) as (stream, mapped):
+            with _open(self.files, file, open_ranged) as (stream, mapped):
                 options = _options(pa.ipc.open_file(stream).schema, fields)
                 return pa.ipc.open_file(stream, options=options).get_batch(number - first), mapped
         base = first + int(self.index["base"][number])
@@ -103,9 +111,11 @@ def _map(files: Files, number: int) -> Bytes:
 
 
 @contextmanager
-def _open(files: Files, number: int) -> Iterator[tuple[Any, Bytes | None]]:
+def _open(
+    files: Files, number: int, open_remote: Callable[[Files, int], BinaryIO] = Files.open
+) -> Iterator[tuple[Any, Bytes | None]]:
     if files.store.remote:
-        with files.open(number) as stream:
+        with open_remote(files, number) as stream:
             yield stream, None
     else:
         mapped = _map(files, number)
@@ -139,7 +149,7 @@ def _scan(files: Files, number: int) -> Scan:
         if is_file:
             reader = pa.ipc.open_file(stream, options=options)
             count = reader.num_record_batches
-            batches: Any = ((reader.get_batch(i), (-1, 0, 0, 0)) for i in range(count))
+            batches: Any = ((reader.get_batch(i), (-1, stream.tell(), 0, 0)) for i in range(count))
         else:
             reader = pa.ipc.open_stream(stream, options=options)
             batches = _stream_batches(reader, stream)

@@ -10,14 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stoker.columns import Ints
 from stoker.errors import check_choice
 from stoker.formats.arrow.chunks import numpy_dtype
 from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.storage.blocks import BLOCKS
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.reader import open_ranged
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
+_FOOTER_READ = 64 << 10  # What pyarrow reads first.
 _PARSED_FOOTER = 8  # A parsed footer takes about this many times its stored size.
 
 
@@ -31,6 +34,18 @@ class ParquetSource(FileSource):
         index = open_index("parquet", _INDEX_VERSION, files, _build, {"int96": int96})
         super().__init__(files, index, None)
         self.int96 = int96
+
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
+        numbers, files = self.blocks_of(rows)
+        stored = [name for name in fields if name not in self.partitions]
+        footers = self.files.sizes[files] - _FOOTER_READ
+        starts = np.concatenate([footers, *(self.index[f"start:{n}"][numbers] for n in stored)])
+        stops = np.concatenate(
+            [footers + _FOOTER_READ, *(self.index[f"stop:{n}"][numbers] for n in stored)]
+        )
+        files = np.tile(files, 1 + len(stored))
+        starts, stops = (np.clip(ends, 0, self.files.sizes[files]) for ends in (starts, stops))
+        return Extents(files, starts, stops - starts)
 
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, None]:
         group = number - int(self.first_blocks[file])
@@ -52,7 +67,7 @@ class ParquetSource(FileSource):
 
 def _open(files: Files, number: int) -> Any:
     # Arrow's own file reads without the GIL.
-    return files.open(number) if files.store.remote else pa.OSFile(files.local_path(number))
+    return open_ranged(files, number) if files.store.remote else pa.OSFile(files.local_path(number))
 
 
 def _reader(stream: Any, int96: str, footer: Any = None) -> Any:
@@ -118,11 +133,17 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
         if any(group.num_rows < 0 for group in groups):
             raise ValueError("a row group has a negative number of rows")
         sizes = np.zeros((len(groups), len(schema)), np.int64)
+        starts, stops = sizes + files.sizes[number], sizes.copy()
         leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
         for leaf, (column, type) in enumerate(leaves):
             width = getattr(numpy_dtype(type), "itemsize", None)
-            for row, group in zip(sizes, groups, strict=True):
-                row[column] += _decoded_size(group.column(leaf), width)
-        return Scan(schema, [group.num_rows for group in groups], sizes)
+            for row, group in enumerate(groups):
+                chunk, cell = group.column(leaf), (row, column)
+                sizes[cell] += _decoded_size(chunk, width)
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                starts[cell] = min(starts[cell], start)
+                stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
+        rows = [group.num_rows for group in groups]
+        return Scan(schema, rows, sizes, by_column={"start": starts, "stop": stops})
 
     return build_index(files, writer, scan)

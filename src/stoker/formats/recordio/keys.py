@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import io
 import posixpath
-from contextlib import suppress
 
 import numpy as np
 
 from stoker.columns import Column, Ints, with_nulls
-from stoker.errors import DataError, SourceNotFoundError
+from stoker.errors import DataError
 from stoker.formats.frames import Records
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files
-from stoker.storage.locate import locate
+from stoker.storage.locate import beside
 
 
 class Keys:
@@ -48,9 +47,8 @@ def find_lists(data: Files, listing: Files) -> dict[int, Files]:
         wanted = posixpath.splitext(name[: len(plain_name(name))])[0] + ".idx"
         if wanted in numbers:
             lists[number] = listing.take([numbers[wanted]])
-        elif not listing.is_folder:
-            with suppress(SourceNotFoundError):
-                lists[number] = locate([listing.root + wanted])
+        elif not listing.is_folder and (found := beside(listing, wanted)):
+            lists[number] = found
     return lists
 
 

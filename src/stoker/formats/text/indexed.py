@@ -22,6 +22,7 @@ from stoker.runtime import INLINE, Runtime
 from stoker.storage.cache import progress
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter
+from stoker.storage.parallel import in_turn
 
 _ARRAYS = {"start": "i8", "length": "u4", "jump_rows": "i8", "jump_lines": "i8"}
 
@@ -34,7 +35,7 @@ def index_rows(
         writer.append(name, np.empty(0, dtype))
     firsts, count, line = [0], 0, -1
     with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number in range(len(files)):
+        for number in in_turn(files):
             with files.open(number) as file:
                 for chunk in chunks_of(number, file.read):
                     jumps = np.flatnonzero(np.diff(chunk.lines, prepend=line) != 1)

@@ -1,5 +1,6 @@
 """obstore's client for each kind of URL, made from `storage_options` and the environment."""
 
+import base64
 import os
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -10,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from obstore import store as stores
 from obstore.exceptions import BaseError, UnknownConfigurationKeyError
 
-from stoker.errors import OptionError, StorageError, require
+from stoker.errors import OptionError, StorageError, check_count, require
 from stoker.storage.remote import hub
 
 # What fsspec's users write, with obstore's name for it.
@@ -45,8 +46,10 @@ class Clients:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = {**options.get("client_kwargs", {}), **options}
         self.options.pop("client_kwargs", None)
-        self.timeout = float(self.options.pop("timeout", 15))
-        self.retries = int(self.options.pop("retries", 10))
+        self.timeout = self.options.pop("timeout", 15)
+        if not (isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9):
+            raise OptionError(f"timeout must be a number of seconds, not {self.timeout!r}.")
+        self.retries = check_count("retries", self.options.pop("retries", 10), 0)
         self._headers = self.options.pop("headers", {})
         self._client_options = self.options.pop("client_options", {})
         self._client = lru_cache(256)(self._make)
@@ -68,6 +71,9 @@ class Clients:
         spellings = {"anon": "skip_signature", **_SPELLINGS.get(kind, {})}
         config = {spellings.get(k, k): v for k, v in self.options.items() if v is not None}
         headers = {**self._headers, **(hub.headers(self.options) if kind == "hf" else {})}
+        if kind == "http" and (parts := urlsplit(base)).username:
+            login = unquote(f"{parts.username}:{parts.password or ''}").encode()
+            headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
         provider = _aws_credentials(config) if kind == "s3" else None
         places = [base, *config.values(), *map(os.environ.get, _ENDPOINTS)]
         if kind == "hf":

@@ -131,6 +131,12 @@ async def get(clients: Clients, spans: list[Span]) -> list[bytes]:
     return await _all(_limited(_wanted, get_span, *span) for span in spans)
 
 
+async def download(clients: Clients, target: Target, path: str) -> None:
+    with open(path, "wb") as file:
+        async for piece in requests.stream(clients, target, 0, target.size):
+            file.write(piece)
+
+
 async def stat(clients: Clients, places: list[tuple[str, str]]) -> list[Target | None]:
     return await _all(_limited(_wanted, requests.stat, clients, *place) for place in places)
 
@@ -145,7 +151,16 @@ async def set_environment(clients: Clients, variables: dict[str, str]) -> None:
 
 _CALLS: dict[str, Any] = {
     call.__name__: call
-    for call in (keep, keep_ahead, get, stat, set_environment, requests.list_folder, requests.put)
+    for call in (
+        keep,
+        keep_ahead,
+        get,
+        download,
+        stat,
+        set_environment,
+        requests.list_folder,
+        requests.put,
+    )
 }
 
 
@@ -154,6 +169,8 @@ async def _answer(writer: asyncio.StreamWriter, name: str, options: bytes, *argu
         result = await _CALLS[name](_clients(options), *arguments)
     except StokerError as error:
         result = error
+    except OSError as error:
+        result = StorageError(f"The cache cannot be used: {error.strerror}. Check STOKER_CACHE.")
     except Exception as error:
         result = StorageError(f"The fetcher failed in {name} with {type(error).__name__}.")
     if name != "keep_ahead":

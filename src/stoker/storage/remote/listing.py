@@ -13,9 +13,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
+from stoker.storage.cache import cache_root, locked, replacing
 from stoker.storage.remote import hub, link
 from stoker.storage.remote.store import RemoteStore
-from stoker.storage.remote.terms import Target, stamp_of
+from stoker.storage.remote.terms import Target, chunk_name, stamp_of
 
 SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf")
 _WILDCARD = re.compile(r"[*?[]")
@@ -28,6 +29,7 @@ class Lister:
         if not isinstance(storage_options, Mapping | None):
             raise OptionError("storage_options must be a dict.")
         self._addresses: dict[str, str] = {}
+        self._first_address: dict[str, str] = {}
         self.store = RemoteStore(pickle.dumps(dict(storage_options or {})), self._addresses)
         self.found_folder = False
         self._call("set_environment", dict(os.environ))
@@ -45,10 +47,6 @@ class Lister:
                     self._addresses[target.url] = target.address
                 yield target[:3]
 
-    def find(self, url: str) -> tuple[str, int, int] | None:
-        (target,) = self._call("stat", [(url, url)])
-        return target and target[:3]
-
     def put(self, url: str, path: Path) -> None:
         self._call("put", url, str(path))
 
@@ -60,9 +58,20 @@ class Lister:
                 raise SourceNotFoundError(
                     f"No file is at {url}. A web server cannot be listed, so name each file."
                 )
-            if self._addresses.setdefault(url, target.address) != target.address:
+            if not target.ranged:
+                target = self._downloaded(target)
+            elif self._first_address.setdefault(url, target.address) != target.address:
                 target = target._replace(url=f"{url}#{stamp_of(target.address) % 2**64:x}")
             yield target
+
+    def _downloaded(self, target: Target) -> Target:
+        """A copy in the cache, from a server that sends files only whole."""
+        path = cache_root() / "expanded" / f"{chunk_name(target, 0)}-{os.path.basename(target.url)}"
+        with locked(path):
+            if not path.exists():
+                with replacing(path) as copy:
+                    self._call("download", target, copy.name)
+        return Target(str(path), target.size, path.stat().st_mtime_ns, str(path))
 
     def _in_bucket(self, names: Sequence[str]) -> Iterator[Target]:
         if any(":" in _service(name)[1] and not name.startswith("hf:") for name in names):

@@ -39,7 +39,7 @@ class _Attempts:
     ) -> bool:
         if not isinstance(error, Exception) or isinstance(error, StokerError):
             return False
-        if isinstance(error, FileNotFoundError):
+        if isinstance(error, FileNotFoundError) or "status code: 404" in str(error):
             raise SourceNotFoundError(f"{self.url} does not exist.")
         reason, remedy = _explain(error)
         if remedy:
@@ -65,8 +65,8 @@ def _explain(error: Exception) -> tuple[str, str | None]:
     answer = f"the server answered {status} {code}".strip()
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
         return answer if status else "access was denied", "Check the credentials."
-    if "non-partial" in text or "RangeNotSupported" in text:
-        return "the server does not serve byte ranges", "Download the file, and open the copy."
+    if isinstance(error, exceptions.NotSupportedError) or "Content-Length" in text:
+        return "the server sends no length or no ranges", "Download it, and open the copy."
     if "redirect without LOCATION" in text:
         return "the bucket is in another region", 'Set AWS_REGION, or "region" in storage_options.'
     if isinstance(error, exceptions.InvalidPathError) or "Could not parse path" in text:
@@ -98,8 +98,9 @@ async def stream(clients: Clients, target: Target, start: int, stop: int) -> Asy
     while start < stop:
         async with attempts:
             client, path = clients.resolve(target.address)
+            options, skip = ({"range": (start, stop)}, 0) if target.ranged else ({}, start)
             try:
-                reply = await client.get_async(path, options={"range": (start, stop)})
+                reply = await client.get_async(path, options=options)
             except FileNotFoundError:
                 raise _changed(target) from None
             except exceptions.GenericError as error:
@@ -111,8 +112,10 @@ async def stream(clients: Clients, target: Target, start: int, stop: int) -> Asy
             if now.size != target.size or not (pinned or now.stamp == target.stamp):
                 raise _changed(target)
             async for piece in reply.stream(CHUNK // 4):
-                start, attempts.failures = start + len(piece), 0
-                yield piece
+                piece, skip = piece[skip:], max(skip - len(piece), 0)
+                if piece:
+                    start, attempts.failures = start + len(piece), 0
+                    yield piece
             if start < stop:
                 raise EOFError
 
@@ -127,10 +130,13 @@ async def stat(clients: Clients, url: str, address: str) -> Target | None:
                     try:
                         reply = await client.get_async(path, options={"range": (0, 1)})
                         return _target(url, address, reply.meta)
-                    except exceptions.BaseError:
-                        if (meta := await client.head_async(path))["size"]:
+                    except exceptions.NotSupportedError:
+                        pass
+                    except exceptions.GenericError as error:
+                        if "status code: 416" not in str(error):  # That means it is empty.
                             raise
-                        return _target(url, address, meta)
+                    found = _target(url, address, (await client.get_async(path)).meta)
+                    return found._replace(ranged=not found.size)
                 return _target(url, address, await client.head_async(path))
             return None
 
@@ -151,7 +157,6 @@ async def list_folder(clients: Clients, folder: str, start: str, last: str) -> l
             # An offset must be a valid path, and is itself left out.
             before = start[len(folder) : -1].rstrip(".")
             offset = (in_order and after) or (before and path + before)
-            after = ""
             async for page in client.list(path or None, offset=offset or None, chunk_size=1000):
                 for meta in page:
                     url = root + meta["path"]

@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from stoker.storage.cache import cache_limit, cache_root, locked, replacing
 from stoker.storage.files import Extents, Files
 from stoker.storage.local import LOCAL
 from stoker.storage.mixed import far_store, is_local
+from stoker.storage.reader import Reader
 from stoker.storage.remote import link
-from stoker.storage.remote.reader import Reader
 from stoker.storage.remote.terms import (
     CHUNK,
     CHUNKS_A_REQUEST,
@@ -37,6 +37,9 @@ log = logging.getLogger("stoker")
 # Reading through a gap this small is cheaper than another request.
 _GAP_BYTES = 64 << 10
 _GAP_CHUNKS = 3
+_REMEMBERED = 4096
+_EAGERNESS = 16
+_FARTHEST = 64 << 20
 
 
 def space() -> Space:
@@ -67,23 +70,28 @@ class RemoteStore:
         size, stamp = int(files.sizes[number]), int(files.stamps[number])
         return Target(url, size, stamp, self.addresses.get(url, url))
 
+    def find(self, url: str) -> tuple[str, int, int] | None:
+        """URL, size and stamp of one object."""
+        if url.startswith("http") and self.addresses:
+            return None  # A signature is good for its own file only.
+        (target,) = link.call("stat", self.options, [(url, url)])
+        return target and target[:3]
+
     def read(
         self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
     ) -> Bytes:
-        owners, chunks, begins, sizes = cut(Extents(numbers, starts, lengths))
-        keys, which = np.unique(owners << 32 | chunks, return_inverse=True)
-        owners, chunks = keys >> 32, keys & 0xFFFFFFFF
-        cached = _chunk_files(files, owners, chunks)
-        out = np.empty(sizes.sum(), np.uint8)
-        if _native.read_ranges(cached, which, begins, sizes, out) is None:
-            return out
-        if trouble := link.call("keep", self.options, space(), self.spans(files, owners, chunks)):
+        extents = Extents(numbers, starts, lengths)
+        if (data := _cached(files, extents)) is not None:
+            return data
+        spans = self.spans(files, *_distinct(*cut(extents)[:2])[:2])
+        if trouble := link.call("keep", self.options, space(), spans):
             log.warning("Reading past the cache in %s: %s.", cache_root(), trouble)
-        if _native.read_ranges(cached, which, begins, sizes, out) is None:
-            return out
-        return self.peek(files, numbers, starts, lengths)
+        return self.peek(files, *extents)
 
     def peek(self, files: Files, numbers: Ints, starts: Ints, lengths: Ints) -> Bytes:
+        """From the cache if all is there, and else past it."""
+        if (data := _cached(files, Extents(numbers, starts, lengths))) is not None:
+            return data
         offsets = offsets_of(lengths)
         out = np.empty(offsets[-1], np.uint8)
         spans: list[list[int]] = []
@@ -115,7 +123,7 @@ class RemoteStore:
         return [(self.target(files, number), first, stop) for number, first, stop in found]
 
     def open(self, files: Files, number: int) -> BinaryIO:
-        return io.BufferedReader(Reader(files, number, Prefetch()), 64 << 10)
+        return io.BufferedReader(_EagerReader(files, number), 64 << 10)
 
     def local_path(self, files: Files, number: int) -> str:
         name = chunk_name(self.target(files, number), 0) + os.path.splitext(files.name(number))[1]
@@ -132,21 +140,21 @@ class Prefetch:
 
     def __init__(self) -> None:
         self._line: link.Line | None = None
-        self._asked: list[Ints] = []
+        self._asked = np.empty(0, np.int64)
 
     def ask(self, files: Files, extents: Extents) -> tuple[int, int]:
         """Returns the bytes and the number of chunks that were not asked for lately."""
         if not isinstance(store := far_store(files.store), RemoteStore):
             return 0, 0
         numbers, chunks, _, _ = cut(Extents(*(np.asarray(part, np.int64) for part in extents)))
-        keys = np.unique((numbers << 32 | chunks)[~is_local(files, numbers)])
-        names = files.stamps[keys >> 32] + (keys & 0xFFFFFFFF)
-        keys = keys[~np.isin(names, np.concatenate([names[:0], *self._asked]))]
-        self._asked = [*self._asked[-3:], names]
-        numbers, chunks = keys >> 32, keys & 0xFFFFFFFF
-        if len(keys):
+        numbers, chunks, _ = _distinct(numbers, chunks)
+        names = files.stamps[numbers] + chunks
+        new = ~(is_local(files, numbers) | np.isin(names, self._asked))
+        self._asked = np.append(self._asked, names[new])[-_REMEMBERED:]
+        numbers, chunks = numbers[new], chunks[new]
+        if len(chunks):
             self._send(store.options, store.spans(files, numbers, chunks, _GAP_CHUNKS))
-        return int(_chunk_sizes(files, numbers, chunks).sum()), len(keys)
+        return int(_chunk_sizes(files, numbers, chunks).sum()), len(chunks)
 
     def _send(self, options: bytes, spans: list[tuple[Target, int, int]]) -> None:
         self._line = self._line or link.Line()
@@ -158,6 +166,47 @@ class Prefetch:
         if self._line is not None:
             self._line.close()
             self._line = None
+
+
+class _EagerReader(Reader):
+    """The longer reading has moved steadily forward, the further ahead it downloads."""
+
+    def __init__(self, files: Files, number: int) -> None:
+        super().__init__(files, number)
+        self._prefetch = Prefetch()
+        self._farthest = min(_FARTHEST, cache_limit() // 64)
+        self._run_start = self._run_stop = self._asked = 0
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self._position, self._position + len(buffer)
+        if not self._run_start <= start <= self._run_stop + CHUNK:
+            self._run_start = self._asked = start
+        self._run_stop = stop
+        distance = min(_EAGERNESS * (start - self._run_start), self._farthest)
+        first, last = max(self._asked, stop), min(stop + distance, self._size)
+        if first < last and first - stop <= distance // 2:
+            self._asked = last + -last % CHUNK
+            ahead = Extents(self._number, np.array([first]), np.array([last - first]))
+            self._prefetch.ask(self._files, ahead)
+        return super().readinto(buffer)
+
+    def close(self) -> None:
+        self._prefetch.close()
+        super().close()
+
+
+def _distinct(numbers: Ints, chunks: Ints) -> tuple[Ints, Ints, Ints]:
+    """The distinct chunks in order, and the place of each given one among them."""
+    keys, which = np.unique(numbers << 32 | chunks, return_inverse=True)
+    return keys >> 32, keys & 0xFFFFFFFF, which
+
+
+def _cached(files: Files, extents: Extents) -> Bytes | None:
+    numbers, chunks, begins, sizes = cut(extents)
+    numbers, chunks, which = _distinct(numbers, chunks)
+    out = np.empty(sizes.sum(), np.uint8)
+    failure = _native.read_ranges(_chunk_files(files, numbers, chunks), which, begins, sizes, out)
+    return None if failure else out
 
 
 def _chunk_sizes(files: Files, numbers: Ints, chunks: Ints) -> Ints:

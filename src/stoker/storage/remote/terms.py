@@ -21,6 +21,7 @@ class Target(NamedTuple):
     size: int
     stamp: int
     address: str  # Where it is fetched from: the URL with its credentials or its commit.
+    ranged: bool = True  # Whether its server sends parts of it.
 
 
 class Space(NamedTuple):

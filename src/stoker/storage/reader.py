@@ -1,0 +1,40 @@
+"""A listed file as a seekable stream, by ranged reads."""
+
+import io
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from stoker.storage.files import Files
+
+
+class Reader(io.RawIOBase):
+    def __init__(self, files: Files, number: int) -> None:
+        self._files, self._number, self._size = files, np.array([number]), int(files.sizes[number])
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._size)[whence] + offset, 0)
+        return self._position
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        length = max(min(len(buffer), self._size - start), 0)
+        data = self._files.read(self._number, np.array([start]), np.array([length])).data
+        memoryview(buffer).cast("B")[:length] = data.data
+        self._position += length
+        return length
+
+
+def open_ranged(files: Files, number: int) -> BinaryIO:
+    """Unlike `Files.open`, this downloads nothing ahead: it is for picking parts out of a file."""
+    return io.BufferedReader(Reader(files, number))

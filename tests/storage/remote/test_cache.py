@@ -1,0 +1,222 @@
+"""The machine's cache, the cluster's indexes, and how much is downloaded."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+import stoker
+from stoker.errors import OptionError
+from stoker.storage.cache import cache_limit
+from stoker.storage.remote.link import end_fetcher
+
+from support import checksums, write_noise, write_tar
+
+
+@pytest.fixture(scope="module")
+def noise(tmp_path_factory, s3_server):
+    """128 MB in four shards: the local data, its URL and its size."""
+    folder = write_noise(tmp_path_factory.mktemp("noise"), shards=4, count=320)
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    return stoker.open(folder), s3_server.upload(folder), size
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, s3_server):
+    folder = write_noise(tmp_path_factory.mktemp("small"), shards=2, count=60)
+    return stoker.open(folder), s3_server.upload(folder)
+
+
+def epoch(data, **options):
+    with stoker.Loader(data, 20, shuffle=True, **options) as loader:
+        return checksums(loader)
+
+
+def used(cache):
+    files = [path for path in (cache / "chunks-v1").iterdir() if path.name != "ledger"]
+    return sum(path.stat().st_size for path in files)
+
+
+def test_data_is_downloaded_once_in_merged_requests_and_a_second_epoch_asks_nothing(s3, noise):
+    local, url, size = noise
+    loader = stoker.Loader(s3.open(url), 20, shuffle=True)
+    assert checksums(loader) == epoch(local)
+    assert s3.downloaded == size and len(s3.downloads) < 40
+    s3.log.clear()
+    assert len(checksums(loader)) == len(local) and s3.log == []
+    assert epoch(s3.open(url)) == epoch(local) and s3.downloads == []
+
+
+@pytest.mark.parametrize("shelf", ["folder", "bucket"])
+def test_four_machines_share_an_index_and_download_different_bytes(
+    s3, noise, tmp_path, monkeypatch, shelf
+):
+    local, url, size = noise
+    index_dir = tmp_path / "indexes" if shelf == "folder" else s3.folder()
+    s3.open(url, index_dir=index_dir)
+    s3.log.clear()
+    seen = {}
+    for rank in range(4):
+        monkeypatch.setenv("STOKER_CACHE", str(tmp_path / f"machine-{rank}"))
+        data = s3.open(url, index_dir=index_dir)
+        with stoker.Loader(data, 20, shuffle=True, rank=rank, world_size=4) as loader:
+            loader.state_dict()
+            seen |= dict(checksums(loader))
+    assert seen == dict(epoch(local))
+    assert size <= s3.downloaded < 1.2 * size
+
+
+def test_four_ranks_on_one_machine_download_the_data_once(s3, noise):
+    code = f"""if True:
+        import sys, stoker
+        data = stoker.open({noise[1]!r}, storage_options={s3.options!r})
+        loader = stoker.Loader(data, 20, shuffle=True, rank=int(sys.argv[1]), world_size=4)
+        assert sum(len(batch.ids) for batch in loader) == 320
+    """
+    s3.latency = 0.03
+    jobs = [subprocess.Popen([sys.executable, "-c", code, str(rank)]) for rank in range(4)]
+    assert [job.wait() for job in jobs] == [0] * 4
+    assert s3.downloaded == noise[2]
+
+
+def test_coming_steps_are_downloaded_while_the_trainer_is_busy(s3, noise, empty_chunks):
+    data = s3.open(noise[1])
+    empty_chunks()
+    s3.log.clear()
+    with stoker.Loader(data, 4) as loader:
+        next(batches := iter(loader))
+        while s3.downloaded < noise[2]:
+            time.sleep(0.05)
+        assert sum(1 for _ in batches) == len(loader) - 1
+    assert s3.downloaded == noise[2]
+
+
+def test_a_shelf_never_gives_a_stale_or_damaged_index(s3, tmp_path, cache, caplog):
+    url, shelf = s3.upload(write_tar(tmp_path / "a.tar", {"a.txt": b"1"})), tmp_path / "shelf"
+    s3.open(url)
+    s3.open(url, index_dir=shelf)
+    (entry,) = shelf.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:-9])
+    shutil.rmtree(cache)
+    assert s3.open(url, index_dir=shelf)["txt"] == ["1"] and entry.read_bytes() == whole
+    s3.put(url, write_tar(tmp_path / "a.tar", {"b.txt": b"22"}).read_bytes())
+    assert s3.open(url, index_dir=shelf)["txt"] == ["22"]
+    assert s3.open(url, index_dir=tmp_path / "a.tar" / "x")["txt"] == ["22"]
+    assert "kept on this machine only" in caplog.text
+
+
+def test_shards_of_one_name_in_different_folders_are_cached_apart(s3, tmp_path):
+    for word in ("one", "two"):
+        write_tar(tmp_path / word / "shard.tar", {"a.txt": word.encode()})
+    url = s3.upload(tmp_path)
+    for _ in range(2):
+        assert s3.open(f"{url}/{{one,two}}/shard.tar")["txt"] == ["one", "two"]
+        assert s3.open(f"{url}/two/shard.tar")["txt"] == ["two"]
+
+
+@pytest.mark.parametrize("limit", ["0", "1.5MB", "5MB"])
+def test_a_cache_smaller_than_the_data_in_flight_is_slower_and_never_stuck(
+    s3, small, cache, monkeypatch, limit
+):
+    monkeypatch.setenv("STOKER_CACHE_SIZE", limit)
+    for _ in range(2):
+        assert epoch(s3.open(small[1])) == epoch(small[0])
+        assert not cache_limit() or 0 < used(cache) <= cache_limit()
+
+
+def test_the_least_recently_wanted_chunks_go_first(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "3.5MB")
+    urls = [
+        s3.upload(write_tar(tmp_path / f"{n}.tar", {"a.bin": bytes(900_000)})) for n in range(4)
+    ]
+    for url in urls:
+        s3.open(url)
+    for number, downloads in ((3, 0), (2, 0), (1, 0), (0, 1)):
+        s3.log.clear()
+        s3.open(urls[number])[0]
+        assert len(s3.downloads) == downloads
+
+
+def test_the_cache_is_sound_after_its_writer_is_killed(s3, small, cache, monkeypatch):
+    stalled = threading.Event()
+    s3.fault = lambda seen: stalled.set() or "stall in body" if seen.range else None
+    code = f"import stoker; stoker.open({small[1]!r}, storage_options={s3.options!r})"
+    job = subprocess.Popen([sys.executable, "-c", code])
+    stalled.wait()
+    for process in (*psutil.Process(job.pid).children(), job):
+        process.kill()
+    job.wait()
+    assert list(cache.rglob("*.partial"))
+    s3.fault = lambda seen: None
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "8MB")
+    assert epoch(s3.open(small[1])) == epoch(small[0])
+    assert used(cache) <= 8e6
+
+
+def test_chunks_that_were_cut_or_overwritten_are_fetched_again(s3, small, cache):
+    data = s3.open(small[1])
+    first, second, *_ = sorted((cache / "chunks-v1").iterdir())
+    times = first.stat().st_atime_ns, first.stat().st_mtime_ns
+    os.truncate(first, 0)
+    os.utime(first, ns=times)
+    second.write_bytes(bytes(second.stat().st_size))
+    s3.log.clear()
+    assert epoch(data) == epoch(small[0]) and 0 < s3.downloaded <= 2 << 20
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs prlimit")
+def test_a_disk_that_takes_no_more_bytes_is_gone_round(s3, small, cache, empty_chunks, caplog):
+    end_fetcher()
+    before = set(psutil.Process().children())
+    data = s3.open(small[1])
+    empty_chunks()
+    (fetcher,) = set(psutil.Process().children()) - before
+    resource.prlimit(fetcher.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
+    assert epoch(data, prefetch=0) == epoch(small[0])
+    assert "Reading past the cache" in caplog.text and used(cache) == 0
+    assert epoch(data) == epoch(small[0]) and used(cache) > 12e6
+
+
+def test_a_full_disk_in_the_middle_of_a_chunk_leaves_no_fragment(tmp_path, monkeypatch):
+    from stoker.storage.remote.keeper import Keeper, NoRoom
+    from stoker.storage.remote.terms import Space
+
+    keeper = Keeper(Space(str(tmp_path), 10**9))
+    for name in "abc":
+        claim = keeper.claim(name, 5000)
+        claim.write(memoryview(bytes(5000)))
+        claim.finish()
+    claim = keeper.claim("d", 5000)
+    with open("/dev/full", "wb") as full:
+        os.dup2(full.fileno(), claim.descriptor)
+    with pytest.raises(NoRoom), keeper.writing():
+        claim.write(memoryview(bytes(5000)))
+    claim.drop()
+    assert sorted(os.listdir(tmp_path)) == ["b", "c", "ledger"]
+
+
+def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks):
+    end_fetcher()
+    before = set(psutil.Process().children())
+    data = s3.open(small[1])
+    empty_chunks()
+    victims = list(set(psutil.Process().children()) - before)
+    s3.fault = lambda seen: victims.pop().send_signal(signal.SIGKILL) if victims else None
+    assert epoch(data) == epoch(small[0]) and not victims
+
+
+def test_cache_sizes(monkeypatch):
+    for text, size in {"0": 0, "12": 12, "1.5 GB": 15 * 10**8, "2g": 2e9, "1TiB": 2**40}.items():
+        monkeypatch.setenv("STOKER_CACHE_SIZE", text)
+        assert cache_limit() == size
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "much")
+    with pytest.raises(OptionError, match="STOKER_CACHE_SIZE must be a size"):
+        cache_limit()
