@@ -33,6 +33,7 @@ impl Simd {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
             #[target_feature(enable = "avx2,bmi1,bmi2,movbe")]
+            #[inline(never)]
             fn wide<T>(work: impl FnOnce() -> T) -> T {
                 work()
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::idct::{Block, Input, Shape};
+use super::idct::{BLOCK, Block, Input, Shape};
 use super::{Header, color};
 use crate::resize::PAD;
 use crate::simd::scratch;
@@ -83,8 +83,8 @@ impl Canvas {
                 halved,
                 smooth: !halved.0 || size.0 > 2,
             });
-            let mut factors = [0; 64];
-            (0..64).for_each(|at| factors[shape.place(at)] = component.factor(at));
+            let mut factors = [0; BLOCK];
+            (0..64).for_each(|at| factors[usize::from(shape.place(at))] = component.factor(at));
             self.slots
                 .extend((0..component.across * component.down).map(|block| Slot {
                     factors,
@@ -133,7 +133,7 @@ impl Canvas {
                     slot.shape
                         .transform(simd, input, &mut self.samples[at..], slot.stride);
                 }
-                *block = [0; 64];
+                block[..64].fill(0);
             }
             column += 1;
             if column == self.across {

@@ -1,20 +1,9 @@
 //! Huffman codes, and the look-up tables made from them.
-//!
-//! A block is read by a state machine with no branch on what a symbol means. The state is the
-//! block's place in the MCU and the number of its coefficients that are done. Each symbol adds its
-//! `advance` to the state, and a state of 64 or more stands for the start of the next block.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
 use super::Header;
-
-/// The advance of an end-of-block symbol.
-pub const END: u8 = 64;
-/// States for each block: the last coefficient can be followed by any advance.
-pub const STATES: usize = 128;
-/// A table that skips several symbols at once passes at most this many coefficients with them. It
-/// must not be used nearer to a block's end, where it could run on into the next block.
-pub const STRIDE: usize = 12;
+use super::states::{END, STRIDE, STUCK};
 
 #[derive(Clone, Copy)]
 pub struct Symbol {
@@ -92,12 +81,13 @@ impl Code {
     }
 
     /// Gives `fill` each symbol of at most `width` code bits with its part of `table`, which is
-    /// indexed by that many bits, and that part's first index. The other entries become zero.
+    /// indexed by that many bits, and that part's first index. The other entries become `long`.
     #[inline(always)]
-    pub fn tabulate<T: Zeroable + Copy>(
+    pub fn tabulate<T: Copy>(
         &self,
         width: u32,
         table: &mut [T],
+        long: T,
         mut fill: impl FnMut(Symbol, usize, &mut [T]),
     ) {
         let (mut bytes, mut at) = (self.table[16..].iter(), 0);
@@ -109,33 +99,35 @@ impl Code {
                 at += part.len();
             }
         }
-        table[at..1 << width].fill(T::zeroed());
+        table[at..1 << width].fill(long);
     }
 }
 
-/// The bits (low byte) and the advance (high byte) of one or more symbols. Zero if the symbol is
-/// too long for the table.
-#[derive(Clone, Copy, Pod, Zeroable)]
+/// The bits (low byte) and the advance (high byte) of one or more symbols.
+#[derive(Clone, Copy, Zeroable)]
 #[repr(transparent)]
-pub struct Skip(u16);
+pub struct Skip(pub u16);
 
 impl Skip {
+    /// Stands for a symbol that is too long for the table.
+    pub const LONG: Self = Self::new(0, STUCK);
+
+    #[inline(always)]
+    const fn new(bits: u8, advance: u8) -> Self {
+        Self(bits as u16 | (advance as u16) << 8)
+    }
+
     #[inline(always)]
     pub fn of(symbol: Symbol, most_bits: u32) -> Self {
         match symbol.bits() <= most_bits {
-            true => Self(symbol.bits() as u16 | u16::from(symbol.advance) << 8),
-            false => Self(0),
+            true => Self::new(symbol.bits() as u8, symbol.advance),
+            false => Self::LONG,
         }
     }
 
     #[inline(always)]
-    pub fn bits(self) -> u8 {
+    pub const fn bits(self) -> u8 {
         self.0 as u8
-    }
-
-    #[inline(always)]
-    pub fn advance(self) -> u8 {
-        (self.0 >> 8) as u8
     }
 }
 
@@ -146,6 +138,7 @@ pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: 
     code.tabulate(
         width,
         table,
+        Skip::LONG,
         #[inline(always)]
         |symbol, _, part| {
             let first = Skip::of(symbol, most_bits);
@@ -156,8 +149,8 @@ pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: 
             for part in part.chunks_exact_mut(left) {
                 for (entry, rest) in part.iter_mut().zip(&narrower[left..]) {
                     let both = first.0 + rest.0;
-                    let fits =
-                        (both & 0xFF <= most_bits as u16) & (both >> 8 & 63 <= STRIDE as u16);
+                    let fits = (both & 0xFF <= most_bits as u16)
+                        & (both >> 8 & !u16::from(END) <= STRIDE as u16);
                     *entry = if fits { Skip(both) } else { first };
                 }
             }
@@ -202,20 +195,5 @@ impl Codes {
             self.edition += 1;
         }
         Some(())
-    }
-
-    /// The code that is read in a state below 64 of some block.
-    #[inline(always)]
-    pub fn at(&self, state: usize) -> &Code {
-        &self.pairs[self.of_block[state / STATES]][usize::from(!state.is_multiple_of(STATES))]
-    }
-}
-
-/// The block and the coefficient that come next in `state`, for an MCU of `blocks` blocks.
-pub fn following(state: usize, blocks: usize) -> (usize, usize) {
-    match (state / STATES, state % STATES) {
-        (block, done @ ..64) => (block, done),
-        (block, _) if block + 1 == blocks => (0, 0),
-        (block, _) => (block + 1, 0),
     }
 }

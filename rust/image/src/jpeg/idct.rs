@@ -4,7 +4,10 @@ use super::header::ZIGZAG;
 use crate::Simd;
 use crate::simd::dispatch;
 
-pub type Block = [i16; 64];
+/// A block has 64 coefficients, then room for unwanted values up to a multiple of the vector size.
+pub const BLOCK: usize = 80;
+pub const NOWHERE: u8 = 64;
+pub type Block = [i16; BLOCK];
 
 /// The full transform takes rows, and then columns, in the order 0, 4, 2, 6, 1, 3, 5, 7, two at a
 /// time. This is the rank of each in that order.
@@ -44,17 +47,17 @@ impl Shape {
         }
     }
 
-    /// Where the `index`-th coefficient in zigzag order goes. The unused ones share one place.
+    /// Where the `index`-th coefficient in zigzag order goes.
     #[inline(always)]
-    pub fn place(self, index: usize) -> usize {
+    pub fn place(self, index: usize) -> u8 {
         let (row, column) = (
             usize::from(ZIGZAG[index] / 8),
             usize::from(ZIGZAG[index] % 8),
         );
         match self.0 {
-            8 => RANK[row] / 2 * 16 + RANK[column] * 2 + RANK[row] % 2,
-            side if row < side && column < side => column * side + row,
-            _ => 63,
+            8 => (RANK[row] / 2 * 16 + RANK[column] * 2 + RANK[row] % 2) as u8,
+            side if row < side && column < side => (column * side + row) as u8,
+            _ => NOWHERE,
         }
     }
 

@@ -26,6 +26,7 @@ mod huffman;
 mod idct;
 mod scan;
 pub mod seek;
+mod states;
 mod walk;
 
 use crate::{Resizer, Simd, Target, View};
@@ -96,6 +97,7 @@ impl Decoder {
             #[inline(always)]
             || {
                 self.reader.read(
+                    simd,
                     &self.codes,
                     bits,
                     &runs,
@@ -203,22 +205,23 @@ impl Decoder {
                 for index in first..(across * down).div_ceil(header.interval) {
                     let base = index * header.interval;
                     let count = header.interval.min(across * down - base);
-                    let starts =
-                        self.walker
-                            .walk(codes, bits, self.scan.interval(index), count * size)?;
+                    let starts = self.walker.walk(
+                        simd,
+                        codes,
+                        bits,
+                        self.scan.interval(index),
+                        count * size,
+                    )?;
                     let (mut predictors, mut done) = ([0i16; 3], 0);
                     while let Some(&mcu) = mcus.get(points.len()).filter(|&&mcu| mcu < base + count)
                     {
                         let passed = &starts[done..(mcu - base) * size];
                         for (block, &component) in components.iter().enumerate() {
-                            let mut sum = predictors[component];
-                            for starts in passed.chunks_exact(size) {
-                                let position = starts[block] as usize;
-                                sum = sum.wrapping_add(
-                                    self.reader.difference(codes, bits, block, position),
-                                );
-                            }
-                            predictors[component] = sum;
+                            let starts = passed.chunks_exact(size).map(|mcu| mcu[block]);
+                            let sum =
+                                self.reader
+                                    .differences(codes, codes.of_block[block], bits, starts);
+                            predictors[component] = predictors[component].wrapping_add(sum);
                         }
                         done += passed.len();
                         let position = starts[done] as usize;

@@ -79,13 +79,10 @@ impl Bits<'_> {
         let byte = position / 8;
         match self.0.get(byte..byte + 8) {
             Some(bytes) => u64::from_be_bytes(bytes.try_into().unwrap()) << (position % 8),
-            None => past_the_end(),
+            None => {
+                super::cold();
+                0
+            }
         }
     }
-}
-
-#[cold]
-#[inline(always)]
-fn past_the_end() -> u64 {
-    0
 }

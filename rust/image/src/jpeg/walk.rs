@@ -10,46 +10,38 @@ use std::ops::Range;
 use bytemuck::{Zeroable, zeroed_box};
 
 use super::Refusal;
-use super::huffman::{self, Codes, STATES, STRIDE, Skip};
+use super::huffman::{self, Codes, Skip};
 use super::scan::Bits;
+use super::states::{self, REACH, State, Tally};
+use crate::Simd;
 
-const LANES: usize = 4;
+const LANES: usize = 3;
 /// The bits that index a table.
 const WIDTH: u32 = 11;
 /// Look-ups for each load from the stream, and the bits that each may then use up.
 const STEPS: usize = 4;
 const MOST_BITS: u32 = (Bits::PEEKED - WIDTH) / (STEPS as u32 - 1);
-/// Loads in a burst, which can end no more blocks than a byte counts.
-const BURST: usize = 255 / STEPS;
+/// Loads in a burst, each of which can end a block. A byte must be able to count them.
+const BURST: usize = 64;
 /// Shorter data is walked by one lane.
 const SHORTEST_SPLIT: usize = 8 * 2048;
 /// How far each lane goes on into the next one's part, where they usually meet.
 const OVERLAP: usize = 8 * 128;
 
 #[derive(Clone, Copy, Zeroable)]
-#[repr(C, align(4))]
-struct State {
-    /// The same state with the block's end, if it was reached, accounted for.
-    settled: u16,
-    table: u16,
-    ended: u32,
-}
-
-/// The arrays are as long as their index types can reach, which spares all bounds checks. Their
-/// unused pages are never touched.
-#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
 struct Machine {
+    states: [State; REACH],
+    /// For each pair of codes: DC then AC symbols, one AC symbol, and several AC symbols.
+    skips: [Skip; REACH],
     ends: [[u32; 256]; LANES],
-    states: [State; (1 << 16) + 256],
-    /// For each pair of codes: DC then AC symbols, several AC symbols, and one AC symbol.
-    skips: [Skip; (1 << 16) + (1 << WIDTH)],
     narrower: [Skip; 2 << WIDTH],
 }
 
 #[derive(Default)]
 struct Lane {
     position: usize,
-    state: usize,
+    state: u16,
     starts: Vec<u32>,
 }
 
@@ -78,36 +70,26 @@ impl Walker {
         let machine = &mut *self.machine;
         if self.edition != codes.edition {
             self.edition = codes.edition;
-            for ([dc, ac], tables) in codes.pairs.iter().zip(machine.skips.chunks_mut(3 << WIDTH)) {
-                let narrower = &mut machine.narrower;
-                huffman::chains(ac, WIDTH, MOST_BITS, narrower);
-                huffman::chain(dc, WIDTH, MOST_BITS, narrower, tables);
-                tables[1 << WIDTH..2 << WIDTH].copy_from_slice(&narrower[1 << WIDTH..]);
-                ac.tabulate(WIDTH, &mut tables[2 << WIDTH..], |symbol, _, part| {
-                    part.fill(Skip::of(symbol, MOST_BITS))
-                });
-            }
+            machine.tabulate(codes);
         }
         self.period = match codes.pairs.len() {
             1 => 1,
             _ => codes.of_block.len(),
         };
-        let states = &mut machine.states[..self.period * STATES];
-        for (index, state) in states.iter_mut().enumerate() {
-            let (block, done) = huffman::following(index, self.period);
-            let kind = usize::from(done > 0) + usize::from(done + STRIDE > 63);
-            *state = State {
-                settled: (block * STATES + done) as u16,
-                table: ((3 * codes.of_block[block] + kind) << WIDTH) as u16,
-                ended: (done == 0).into(),
-            };
-        }
+        states::fill(
+            &mut machine.states,
+            &codes.of_block[..self.period],
+            WIDTH,
+            1,
+            |_| 0,
+        );
     }
 
     /// Where each of the first `blocks` blocks in `range` starts.
     #[inline(always)]
     pub fn walk(
         &mut self,
+        simd: Simd,
         codes: &Codes,
         bits: Bits,
         range: Range<usize>,
@@ -127,7 +109,10 @@ impl Walker {
             && self.lanes.iter().enumerate().any(unfinished)
             && self.lanes.iter().all(|lane| lane.starts.len() <= blocks)
         {
-            machine.burst(codes, bits, self.lanes.each_mut(), BURST);
+            simd.run(
+                #[inline(always)]
+                || machine.burst(codes, bits, self.lanes.each_mut(), BURST),
+            );
         }
         let [truth, guesses @ ..] = &mut self.lanes;
         let mut guesses = &guesses[..];
@@ -137,7 +122,10 @@ impl Walker {
             {
                 guesses = later;
             } else {
-                machine.burst(codes, bits, [&mut *truth], BURST / 4);
+                simd.run(
+                    #[inline(always)]
+                    || machine.burst(codes, bits, [&mut *truth], BURST / 2),
+                );
             }
         }
         match truth.starts.get(blocks) {
@@ -171,6 +159,17 @@ impl Lane {
 
 impl Machine {
     #[inline(always)]
+    fn tabulate(&mut self, codes: &Codes) {
+        for ([dc, ac], tables) in codes.pairs.iter().zip(self.skips.chunks_mut(3 << WIDTH)) {
+            huffman::chains(ac, WIDTH, MOST_BITS, &mut self.narrower);
+            huffman::chain(dc, WIDTH, MOST_BITS, &self.narrower, tables);
+            let single = |symbol, _, part: &mut [Skip]| part.fill(Skip::of(symbol, MOST_BITS));
+            ac.tabulate(WIDTH, &mut tables[1 << WIDTH..], Skip::LONG, single);
+            tables[2 << WIDTH..].copy_from_slice(&self.narrower[1 << WIDTH..]);
+        }
+    }
+
+    #[inline(always)]
     #[expect(
         unused_assignments,
         reason = "the last step shifts its window like the others"
@@ -183,36 +182,40 @@ impl Machine {
         loads: usize,
     ) {
         let mut positions: [usize; N] = std::array::from_fn(|lane| lanes[lane].position);
-        let mut states: [usize; N] = std::array::from_fn(|lane| lanes[lane].state % (1 << 16));
-        let mut counts = [0u32; N];
+        let mut states: [&State; N] =
+            std::array::from_fn(|lane| &self.states[usize::from(lanes[lane].state)]);
+        let mut counts = [0u8; N];
         for _ in 0..loads {
-            let mut windows = [0; N];
+            let (mut windows, mut tallies) = ([0; N], [Tally::at(0); N]);
             each!(lane in N, windows[lane] = bits.peek(positions[lane]));
-            each!(_ in STEPS, each!(lane in N, {
-                let state = &self.states[states[lane]];
-                let skip = self.skips[usize::from(state.table) + (windows[lane] >> (64 - WIDTH)) as usize];
-                let settled = usize::from(state.settled);
-                let advance = if skip.bits() != 0 {
-                    positions[lane] += usize::from(skip.bits());
-                    windows[lane] = windows[lane].wrapping_shl(skip.bits().into());
-                    skip.advance()
-                } else {
-                    super::cold();
-                    let symbol = codes.at(settled).read(bits.peek(positions[lane]));
-                    positions[lane] += symbol.bits() as usize;
-                    windows[lane] = bits.peek(positions[lane]);
-                    symbol.advance
+            each!(step in STEPS, each!(lane in N, {
+                let table = if step == 0 { states[lane].first } else { states[lane].rest };
+                let skip = self.skips[usize::from(table) + (windows[lane] >> (64 - WIDTH)) as usize];
+                windows[lane] = windows[lane].wrapping_shl(skip.0.into());
+                tallies[lane] = match step {
+                    0 => Tally::at(states[lane].resumed).plus(skip),
+                    _ => tallies[lane].accept(tallies[lane].plus(skip)),
                 };
-                states[lane] = settled + usize::from(advance);
-                // Overwritten until the block ends, which needs no branch.
-                self.ends[lane][counts[lane] as u8 as usize] = positions[lane] as u32;
-                counts[lane] = counts[lane].wrapping_add(self.states[states[lane]].ended);
             }));
+            each!(lane in N, {
+                positions[lane] += tallies[lane].bits();
+                states[lane] = &self.states[tallies[lane].state()];
+                if states[lane].stuck {
+                    super::cold();
+                    let resumed = states[lane].resumed;
+                    let symbol = states::code(codes, resumed).read(bits.peek(positions[lane]));
+                    positions[lane] += symbol.bits() as usize;
+                    states[lane] = &self.states[usize::from(resumed) + usize::from(symbol.advance)];
+                }
+                // Overwritten until the block ends, which needs no branch.
+                self.ends[lane][usize::from(counts[lane])] = positions[lane] as u32;
+                counts[lane] = counts[lane].wrapping_add(states[lane].step);
+            });
         }
         for (index, lane) in lanes.into_iter().enumerate() {
-            (lane.position, lane.state) = (positions[index], states[index]);
+            (lane.position, lane.state) = (positions[index], states[index].resumed);
             lane.starts
-                .extend_from_slice(&self.ends[index][..counts[index] as usize]);
+                .extend_from_slice(&self.ends[index][..counts[index].into()]);
         }
     }
 }
