@@ -45,7 +45,7 @@ class SpecImage(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         pictures = self.image.decode(column, replace(context, channels_first=self.torch))
         if isinstance(pictures, list):
-            return [None if picture is None else self._finish(picture) for picture in pictures]
+            return [self._finish(picture) if picture.size else None for picture in pictures]
         return self._finish(pictures)
 
     def pictures(self, column: Column) -> Iterator[Blobs]:

@@ -1,0 +1,85 @@
+//! What the two JPEG targets share. Seed them with a folder of small JPEG files.
+
+use stoker_image::jpeg::{Decoder, Header, Refusal, Request};
+use stoker_image::{Axis, Format, Samples, Simd, Target, View};
+
+/// Large enough for every path, and small enough for many runs a second.
+const MOST_PIXELS: usize = 1 << 17;
+
+/// A file with the crop, size and mode that its bytes 11 to 19 choose. A decoder ignores those,
+/// since they hold JFIF's version and density.
+pub struct Picture<'a> {
+    pub header: Header<'a>,
+    view: View,
+    channels: usize,
+    dct_scaling: bool,
+}
+
+impl<'a> Picture<'a> {
+    pub fn parse(file: &'a [u8]) -> Option<Self> {
+        let header = Header::parse(file).filter(|h| h.width * h.height <= MOST_PIXELS)?;
+        let choice = |at: usize| usize::from(file[11 + at]);
+        let axis = |length: usize, at: usize| {
+            let start = choice(at) * length / 256;
+            let extent = (length - start) * (256 - choice(at + 1)) / 256;
+            let exact = Axis::exactly(start..start + extent.max(1));
+            let size = [choice(at + 2) % 64, exact.size][usize::from(choice(at + 2) % 64 == 0)];
+            let reversed = choice(at + 2) > 127;
+            Axis {
+                size,
+                reversed,
+                ..exact
+            }
+        };
+        let (mut width, mut height) = (header.width, header.height);
+        if header.orientation >= 5 {
+            (width, height) = (height, width);
+        }
+        let (x, y) = (axis(width, 0), axis(height, 3));
+        let upright = View {
+            x,
+            y,
+            transposed: false,
+        };
+        Some(Self {
+            view: upright
+                .stored(header.orientation, header.width, header.height)
+                .expect("it fits"),
+            channels: [3, 1, 4][choice(6) % 3],
+            dct_scaling: choice(7) % 2 == 0,
+            header,
+        })
+    }
+
+    /// The points that the index would hold if the file could afford any number.
+    pub fn points(&self, decoder: &mut Decoder) -> Vec<u64> {
+        decoder
+            .points(Simd::detect(), &self.header, 1 << 30)
+            .unwrap_or_default()
+    }
+
+    pub fn decode(
+        &self,
+        decoder: &mut Decoder,
+        simd: Simd,
+        points: &[u64],
+    ) -> Result<Vec<u8>, Refusal> {
+        let mut pixels = vec![0; self.view.x.size * self.view.y.size * self.channels];
+        let format = Format {
+            samples: Samples::Bytes,
+            planar: false,
+        };
+        let mut target = Target {
+            bytes: &mut pixels,
+            channels: self.channels,
+            format,
+        };
+        let request = Request {
+            view: self.view,
+            dct_scaling: self.dct_scaling,
+            points,
+        };
+        decoder.decode(simd, &self.header, request, &mut target)?;
+        Ok(pixels)
+    }
+}

@@ -1,0 +1,161 @@
+"""The JPEG seek index changes the time that decoding takes, and nothing else."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from pictures import (
+    SAMPLINGS,
+    batch,
+    boxes,
+    dataset,
+    encode,
+    jpeg,
+    jpegs,
+    on_both_paths,
+    scene,
+    upright,
+)
+
+import stoker
+from stoker import _native
+from stoker.errors import OptionError
+
+from support import numbers, write_tar
+
+FILES = [jpeg(400 + n, 150 - n, SAMPLINGS[n], n, noise=60, quality=95) for n in range(6)]
+TRAINING = stoker.Image(size=48, crop="random", flip=0.5)
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """A function that says how many pictures were decoded with the index since it last did."""
+    counts, decode = [], _native.decode_jpegs
+
+    def counting(*arguments):
+        counts.append(result := decode(*arguments))
+        return result
+
+    monkeypatch.setattr(_native, "decode_jpegs", counting)
+    return lambda: sum(counts.pop()[0] for _ in range(len(counts)))
+
+
+def crops(data, field="image"):
+    (result,) = stoker.Loader(data.decode({field: TRAINING}), len(data), prefetch=1, threads=1)
+    return result[field]
+
+
+def shard(folder, files=FILES):
+    return write_tar(folder / "a.tar", {f"{n}.jpg": data for n, data in enumerate(files)})
+
+
+def index_file(cache):
+    (path,) = [path for path in cache.rglob("jpeg-seek-*") if path.suffix != ".lock"]
+    return path
+
+
+@settings(max_examples=120)
+@given(jpegs(st.integers(1, 40) | st.integers(100, 400)), st.integers(1, 40), st.data())
+def test_indexed_crops_equal_unindexed_ones(served, data, weight, draw):
+    # The index takes a share of a file's size, so padding buys more points in each row.
+    data += bytes(20_000 * weight)
+    plain, indexed = dataset([data]), dataset([data]).build_index(jpeg=True)
+    for _ in range(3):
+        box, size = draw.draw(boxes(*upright(data).size)), draw.draw(st.sampled_from([None, 9, 50]))
+        image = stoker.Image(crop=box, size=size)
+        expected = plain.decode(image=image)[0]["image"]
+        assert served() == 0
+        ours = on_both_paths(lambda image=image: indexed.decode(image=image)[0]["image"])
+        assert served() == 2 or b"\xff\xdd\x00\x04" in data
+        assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("restart", [13, 25, 60, 200])
+def test_files_with_long_restart_intervals_are_indexed(served, restart):
+    files = [jpeg(400, 150, noise=60, quality=95, restart=restart)] * 20
+    assert_array_equal(crops(dataset(files).build_index()), crops(dataset(files)))
+    assert served() >= 20
+
+
+def test_later_opens_views_blends_and_pickles_use_it_unasked(tmp_path, cache, served):
+    path = shard(tmp_path)
+    before, expected = path.read_bytes(), crops(stoker.open(path), "jpg")
+    assert served() == 0
+    stoker.open(path).select([0]).build_index(jpeg=True)
+    data = stoker.open(path)
+    for view in data, pickle.loads(pickle.dumps(data)):
+        assert_array_equal(crops(view, "jpg"), expected)
+        assert served() >= 6
+    views = data.rename_columns({"jpg": "image"}).select_columns("image"), dataset(FILES[:2])
+    stoker.blend(views)[:]
+    assert served() >= 6
+    assert path.read_bytes() == before
+    assert os.listdir(tmp_path) == ["a.tar"]
+
+
+def test_it_is_small_and_built_once(tmp_path, cache):
+    files = [jpeg(500, 300, SAMPLINGS[n % 6], n, quality=92) for n in range(60)]
+    stoker.open(shard(tmp_path, files)).build_index(jpeg=True)
+    built = index_file(cache).stat()
+    assert 0.002 < built.st_size / sum(map(len, files)) < 0.01
+    stoker.open(tmp_path / "a.tar").build_index(jpeg=True)
+    assert index_file(cache).stat().st_mtime_ns == built.st_mtime_ns
+
+
+def test_folders_with_other_and_bad_files(tmp_path, cache, served):
+    others = [encode(scene(30, 20), "PNG"), FILES[0][:5000] + b"\xff\xd9", b""]
+    for number, data in enumerate(FILES + others):
+        (tmp_path / f"{number}.jpg").write_bytes(data)
+    data = stoker.open(tmp_path).build_index(jpeg=True)
+    data[:7]
+    assert served() == 6
+    with pytest.raises(stoker.DataError, match="truncated"):
+        data.decode(image=stoker.Image(crop=(0, 0, 8, 8)))[7]
+
+
+def test_parquet_with_pictures_in_lists(tmp_path, cache, served):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    frames = [{"frames": FILES[:4]}, None, {"frames": FILES[4:]}]
+    pq.write_table(pa.table({"clip": frames}), tmp_path / "a.parquet")
+    data = stoker.open(tmp_path / "a.parquet").decode(clip={"frames": stoker.Image()})
+    data.build_index(jpeg=True)[:]
+    assert served() == 6
+
+
+def test_a_damaged_index_is_noticed_and_can_be_repaired(tmp_path, cache, served, caplog):
+    path = shard(tmp_path)
+    expected = crops(stoker.open(path).build_index(jpeg=True), "jpg")
+    sound, rng = index_file(cache).read_bytes(), np.random.default_rng(0)
+    for at in [*rng.integers(len(sound), size=60), 16]:
+        target = index_file(cache)
+        target.unlink()
+        target.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
+        assert_array_equal(crops(stoker.open(path), "jpg"), expected)
+    assert "seek index is damaged" in caplog.text
+    served()
+    stoker.open(path)[:]
+    assert served() == 5
+    stoker.open(path).build_index(jpeg=True)[:]
+    assert served() == 6
+
+
+def test_an_index_never_serves_other_bytes(tmp_path, cache, served):
+    """Not even those of a file that changed with its size and time kept."""
+    path = tmp_path / "a.jpg"
+    path.write_bytes(FILES[1] + bytes(len(FILES[2])))
+    data, stat = stoker.open(path).build_index(jpeg=True), path.stat()
+    path.write_bytes(FILES[2] + bytes(len(FILES[1])))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert_array_equal(batch(data)[0], upright(FILES[2]))
+    assert served() == 0
+
+
+def test_data_without_pictures_is_told_so():
+    with pytest.raises(OptionError, match="no image field"):
+        numbers(3).build_index(jpeg=True)
