@@ -8,6 +8,7 @@ mod resize;
 mod simd;
 mod target;
 mod view;
+pub mod yuv;
 
 pub use resize::{Interleaved, Resizer, Rows};
 pub use simd::Simd;

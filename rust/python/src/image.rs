@@ -19,7 +19,7 @@ const KEPT_BYTES: usize = 48 << 20;
 
 static PORTABLE: AtomicBool = AtomicBool::new(false);
 
-fn with_decoder<T>(work: impl FnOnce(Simd, &mut Decoder) -> T) -> T {
+pub fn with_decoder<T>(work: impl FnOnce(Simd, &mut Decoder) -> T) -> T {
     thread_local!(static KEPT: RefCell<Option<Box<Decoder>>> = const { RefCell::new(None) });
     let simd = match PORTABLE.load(Ordering::Relaxed) {
         true => Simd::PORTABLE,
@@ -35,14 +35,14 @@ fn with_decoder<T>(work: impl FnOnce(Simd, &mut Decoder) -> T) -> T {
 
 /// A `stoker.features.image.pixels.Output` as an argument.
 #[derive(FromPyObject)]
-struct PyOutput<'py> {
+pub struct PyOutput<'py> {
     channels_first: bool,
     table: Option<PyReadonlyArray2<'py, u16>>,
     affine: Option<PyReadonlyArray2<'py, f32>>,
 }
 
 impl PyOutput<'_> {
-    fn format(&self) -> PyResult<Format<'_>> {
+    pub fn format(&self) -> PyResult<Format<'_>> {
         let samples = match (&self.table, &self.affine) {
             (Some(table), _) => Samples::Table(table.as_slice()?.as_chunks().0),
             (_, Some(affine)) => Samples::Float(affine.as_slice()?.as_chunks().0),
@@ -56,7 +56,7 @@ impl PyOutput<'_> {
 }
 
 /// The views in the rows of `stoker.features.image.geometry.Plan.table`.
-fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
+pub fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
     let view = |row: &[f64; 11]| {
         let axis = |at: usize, size: f64, reversed| Axis {
             start: row[at],
@@ -76,7 +76,7 @@ fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
 }
 
 /// Cuts the memory for a view's picture off the front of `out`.
-fn next_target<'a>(
+pub fn next_target<'a>(
     out: &mut &'a mut [u8],
     view: &View,
     channels: usize,
@@ -91,7 +91,7 @@ fn next_target<'a>(
     })
 }
 
-fn mismatch() -> PyErr {
+pub fn mismatch() -> PyErr {
     PyValueError::new_err("the plan does not match the pictures or the buffer")
 }
 

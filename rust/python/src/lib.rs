@@ -13,6 +13,7 @@ mod records;
 mod strings;
 mod support;
 mod tar;
+mod video;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -26,5 +27,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     records::register(module)?;
     strings::register(module)?;
     tar::register(module)?;
+    video::register(module)?;
     Ok(())
 }

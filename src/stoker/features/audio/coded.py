@@ -1,34 +1,31 @@
 """Compressed tracks, through FFmpeg.
 
 Timestamps do not say exactly which sample a packet starts at: Matroska rounds them, MP3 has none,
-and MP4 may have gaps. So places come from counting samples, except in FLAC, whose frames state
-theirs. Each decoded frame is held against that count. Where it disagrees, or a codec's state
-depends on all that came before, the track is decoded from its start.
+and MP4 may have gaps. So places come from counting samples, and each decoded frame is held against
+that count. Where it disagrees, or a codec's state depends on all that came before, the track is
+decoded from its start.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from stoker.columns import Ints, offsets_of
 from stoker.errors import DataError
+from stoker.features.audio.frames import Frames, append, collect, drain
 from stoker.features.audio.tracks import ArrayTrack, Samples, Span, Track
 from stoker.features.containers import (
     check_bytes,
     check_duration,
-    cut_short,
     is_mp4,
     main_stream,
     open_container,
     pyav,
 )
-
-# Decoded frames, each with the number of its first sample.
-Frames: TypeAlias = Iterator[tuple[int, Any]]
 
 # Packets to decode and discard after a jump. AAC and Vorbis overlap one packet with the next. MP3
 # may keep a frame's bits up to 511 bytes earlier. Opus halves its error with each packet.
@@ -37,7 +34,6 @@ _MP3_RESERVOIR, _MP3_HEADER = 511, 38
 _VORBIS_LENGTHS = [(1 << a) + (1 << b) for a in range(4, 12) for b in range(4, 12)]
 # Packets decoded at the start to learn the encoder's delay.
 _HEAD = 8
-_MAX_CHANNELS = 64
 
 
 class _NoJumpError(Exception):
@@ -49,17 +45,14 @@ class Sound:
 
     def __init__(self, container: Any, stream: Any) -> None:
         self.container, self.stream, self.codec = container, stream, stream.codec_context
-        self.codec.options = {"err_detect": "crccheck+explode"} if self.is_flac else {}
+        if self.codec.name == "flac":
+            self.codec.options = {"err_detect": "crccheck+explode"}
 
     @classmethod
     def open(cls, data: memoryview) -> Sound | None:
         container = open_container(data)
         stream = main_stream(container, "audio")
         return None if stream is None else cls(container, stream)
-
-    @property
-    def is_flac(self) -> bool:
-        return self.container.format.name == "flac"
 
     def packets(self) -> Iterator[Any]:
         return (packet for packet in self.container.demux(self.stream) if packet.size)
@@ -79,29 +72,12 @@ def open_track(
     sound = Sound.open(data)
     if sound is None:
         return None
-    if sound.is_flac and sound.stream.duration:
-        return FlacTrack(sound)
     if not whole and sound.codec.name in _WARM_UP:
         try:
             return CountedTrack(data, sound, exact)
         except _NoJumpError:
             sound = _again(data)
     return _decode_whole(sound, max_duration, max_bytes)
-
-
-class FlacTrack(Track):
-    def __init__(self, sound: Sound) -> None:
-        self._sound = sound
-        self.rate, self.channels = sound.codec.sample_rate, sound.codec.channels
-        self.length = sound.stream.duration
-
-    def read(self, spans: Sequence[Span]) -> list[Samples]:
-        return [_collect(self._frames(span[0]), [span])[0] for span in spans]
-
-    def _frames(self, position: int) -> Frames:
-        sound = self._sound
-        sound.container.seek(position, stream=sound.stream)
-        return ((frame.pts, frame) for frame in sound.container.decode(sound.stream))
 
 
 class CountedTrack(Track):
@@ -148,13 +124,13 @@ class CountedTrack(Track):
         try:
             return [self._read(span) for span in spans]
         except _NoJumpError:
-            return _collect(_again(self._data).frames(), spans)
+            return collect(_again(self._data).frames(), spans)
 
     def _read(self, span: Span) -> Samples:
         first = min(int(np.searchsorted(self._starts, span[0], "right")) - 1, self._tail)
         if first < _HEAD + _WARM_UP[self._sound.codec.name]:
-            return _collect(_again(self._data).frames(), [span])[0]
-        (samples,) = _collect(self._frames(first), [span])
+            return collect(_again(self._data).frames(), [span])[0]
+        (samples,) = collect(self._frames(first), [span])
         if self._exact and self._needs_history(first, span, samples):
             raise _NoJumpError
         return samples
@@ -172,7 +148,7 @@ class CountedTrack(Track):
         # AAC may code a band as noise, which comes from a generator that runs through the whole
         # track. If this stretch draws on it, a second decode comes out differently.
         return codec.profile != "LC" or not np.array_equal(
-            samples, _collect(self._frames(first), [span])[0]
+            samples, collect(self._frames(first), [span])[0]
         )
 
     def _frames(self, first: int) -> Frames:
@@ -226,47 +202,7 @@ def _decode_whole(sound: Sound, max_duration: float, max_bytes: int) -> ArrayTra
             start, width = frame.time or 0.0, 4 * frame.layout.nb_channels
         check_duration((position + frame.samples) / frame.sample_rate, max_duration)
         check_bytes((position + frame.samples) * width, max_bytes)
-        _append(queue, frame)
+        append(queue, frame)
     if not queue.samples:
         raise DataError("it holds no samples. Leave it out")
-    return ArrayTrack(_drain(queue), queue.sample_rate, start)
-
-
-def _collect(frames: Frames, spans: Sequence[Span]) -> list[Samples]:
-    """The spans' samples, from one pass that ends with the last of them."""
-    pieces: dict[int, Samples] = {}
-    waiting = sorted(range(len(spans)), key=spans.__getitem__, reverse=True)
-    started: dict[int, tuple[Any, int]] = {}
-    for position, frame in frames:
-        end = position + frame.samples
-        while waiting and spans[waiting[-1]][0] < end:
-            started[waiting.pop()] = pyav().AudioFifo(), position
-        for index, (queue, origin) in list(started.items()):
-            start, stop = spans[index]
-            if origin > start or origin + queue.samples != position:
-                raise DataError("a part of it is missing. Copy it again, or leave it out")
-            _append(queue, frame)
-            if end >= stop:
-                pieces[index] = _drain(queue)[:, start - origin : stop - origin]
-                del started[index]
-        if len(pieces) == len(spans):
-            return [pieces[index] for index in range(len(spans))]
-    raise cut_short()
-
-
-def _append(queue: Any, frame: Any) -> None:
-    frame.pts = None  # The queue would refuse a gap in the timestamps.
-    try:
-        queue.write(frame)
-    except ValueError:
-        raise DataError("its rate or channels change midway. Encode it again") from None
-
-
-def _drain(queue: Any) -> Samples:
-    frame = queue.read()
-    channels = frame.layout.nb_channels
-    if channels > _MAX_CHANNELS:
-        raise DataError(f"it has {channels} channels, past the limit of {_MAX_CHANNELS}")
-    if not frame.format.is_planar:
-        return frame.to_ndarray().reshape(-1, channels).T
-    return frame.to_ndarray()
+    return ArrayTrack(drain(queue), queue.sample_rate, start)

@@ -13,6 +13,7 @@ from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media
 from stoker.features.audio import coded
 from stoker.features.audio.clips import MAX_RATE, Converted, even_starts
+from stoker.features.audio.flac import FlacTrack
 from stoker.features.audio.tracks import PcmTrack, Track
 from stoker.features.base import Context, Feature
 from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
@@ -95,12 +96,16 @@ class Audio(Feature):
         return ["audio", "sample_rate", "duration", *(["starts"] if self.clips else [])]
 
     def open(self, data: memoryview, whole: bool) -> Track | None:
-        return PcmTrack.open(data) or coded.open_track(
-            data,
-            whole=whole,
-            exact=self.exact,
-            max_duration=self.max_duration,
-            max_bytes=self.max_bytes,
+        return (
+            PcmTrack.open(data)
+            or FlacTrack.open(data)
+            or coded.open_track(
+                data,
+                whole=whole,
+                exact=self.exact,
+                max_duration=self.max_duration,
+                max_bytes=self.max_bytes,
+            )
         )
 
     def take(

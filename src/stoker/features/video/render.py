@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from stoker import _native
 from stoker.columns import Bytes, Ints
 from stoker.errors import DataError
 from stoker.features.containers import check_bytes, pyav
 from stoker.features.image import pixels
-from stoker.features.image.geometry import Geometry
+from stoker.features.image.geometry import Geometry, Plan
 from stoker.features.media import Allocate
 from stoker.features.video.reel import Reel
+
+_SUBSAMPLING = {"yuv420p": (2, 2), "yuv422p": (2, 1), "yuv440p": (1, 2), "yuv444p": (1, 1)}
+# The shares of red and blue in luma, by H.273's number. FFmpeg takes 2, "unspecified", for BT.601.
+_SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593), **dict.fromkeys((2, 5, 6), (0.299, 0.114))}
+_FULL_RANGE = 2
+# EXIF's number for each result of `_turn_of`.
+_ORIENTATIONS = dict(zip(product((False, True), repeat=3), (1, 4, 2, 3, 5, 6, 8, 7), strict=True))
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,18 @@ class Look:
     key: int
     channels_first: bool
     max_bytes: int
+
+    def plan(self, size: tuple[int, int]) -> Plan:
+        """For upright frames of this (height, width)."""
+        sizes = np.array([size])
+        for reason in self.geometry.misfits(sizes, 1 << 62).values():
+            raise DataError(reason)
+        keys = np.array([self.key], np.uint64) if self.geometry.random else None
+        return self.geometry.plan(sizes, keys)
+
+    def shape(self, plan: Plan) -> tuple[int, int, int]:
+        height, width = plan.sizes[0].tolist()
+        return (3, height, width) if self.channels_first else (height, width, 3)
 
     def render(self, reel: Reel, numbers: Ints, allocate: Allocate = np.empty) -> Bytes:
         """These frames, which may repeat, as one array. There is at least one."""
@@ -44,6 +64,26 @@ class Look:
         return out
 
 
+class Yuv(NamedTuple):
+    """A frame of three 8-bit planes, as the native code takes it."""
+
+    planes: list[Bytes]
+    size: tuple[int, int]
+    subsampling: tuple[int, int]
+    shares: tuple[float, float]
+    full_range: bool
+
+    @classmethod
+    def of(cls, frame: Any) -> Yuv | None:
+        name = frame.format.name
+        subsampling = _SUBSAMPLING.get(name.replace("yuvj", "yuv"))
+        if subsampling is None or (shares := _SHARES.get(frame.colorspace)) is None:
+            return None
+        planes = [np.frombuffer(p, np.uint8).reshape(-1, p.line_size) for p in frame.planes]
+        full_range = name.startswith("yuvj") or frame.color_range == _FULL_RANGE
+        return cls(planes, (frame.width, frame.height), subsampling, shares, full_range)
+
+
 class Painter:
     """Writes frames in the size and orientation of the first one that it was shown."""
 
@@ -51,17 +91,19 @@ class Painter:
         self._stored = first.width, first.height
         self._turn = _turn_of(first)
         self.size = self._stored if self._turn[0] else self._stored[::-1]
-        sizes = np.array([self.size])
-        for reason in look.geometry.misfits(sizes, 1 << 62).values():
-            raise DataError(reason)
-        keys = np.array([look.key], np.uint64) if look.geometry.random else None
-        self._plan = look.geometry.plan(sizes, keys)
+        self._plan = look.plan(self.size)
         self._output = pixels.Output.of("uint8", look.channels_first)
-        height, width = self._plan.sizes[0].tolist()
-        self.shape = self._output.shape(height, width, 3)
+        self.shape = look.shape(self._plan)
+        self._scales = bool((self._plan.crops[0, :1:-1] != self._plan.sizes[0]).any())
         self._converter = pyav().video.reformatter.VideoReformatter()
 
-    def paint(self, frame: Any, out: NDArray[np.uint8]) -> None:
+    def paint(self, frame: Any, out: Bytes) -> None:
+        yuv = Yuv.of(frame) if self._scales else None
+        if yuv and yuv.size == self._stored:
+            orientation = _ORIENTATIONS[self._turn]
+            _native.resize_frame(yuv, orientation, self._plan.table, self._output, pixels.raw(out))
+            return
+        # FFmpeg converts what is not scaled, so that those pixels are its own to the last bit.
         rgb = self._converter.reformat(frame, *self._stored, "rgb24", threads=1).to_ndarray()
         transposed, mirror_x, mirror_y = self._turn
         rgb = rgb[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]

@@ -1,0 +1,127 @@
+//! Video frames to RGB, scaled on the way.
+//!
+//! The planes are scaled first and converted afterwards. Both steps are linear, so their order
+//! shows only in rounding, and this way no RGB picture of the frame's own size is ever made.
+
+use std::ops::Range;
+
+use crate::resize::Rows;
+use crate::{Axis, Format, Resizer, Samples, Simd, Target, View};
+
+/// Fractional bits of the conversion's factors.
+const BITS: u32 = 14;
+
+/// Rows of 8-bit levels that lie `stride` apart.
+#[derive(Clone, Copy)]
+pub struct Plane<'a> {
+    pub levels: &'a [u8],
+    pub stride: usize,
+}
+
+impl Rows for Plane<'_> {
+    fn planes(&self) -> usize {
+        1
+    }
+
+    fn read(&mut self, _: Simd, y: usize, columns: Range<usize>, out: &mut [u8]) {
+        out[..columns.len()].copy_from_slice(&self.levels[y * self.stride..][columns]);
+    }
+}
+
+/// How luma and chroma make up a colour.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    black: i32,
+    luma: i32,
+    red_v: i32,
+    green_u: i32,
+    green_v: i32,
+    blue_u: i32,
+}
+
+impl Matrix {
+    /// From the shares that red and blue have in luma, and whether levels span 0 to 255.
+    pub fn new(red: f64, blue: f64, full_range: bool) -> Self {
+        let (black, luma, chroma) = match full_range {
+            true => (0, 1.0, 2.0),
+            false => (16, 255.0 / 219.0, 510.0 / 224.0),
+        };
+        let (red_v, blue_u) = (chroma * (1.0 - red), chroma * (1.0 - blue));
+        let green = 1.0 - red - blue;
+        let fixed = |factor: f64| (factor * f64::from(1 << BITS)).round() as i16 as i32;
+        Self {
+            black,
+            luma: fixed(luma),
+            red_v: fixed(red_v),
+            green_u: fixed(blue_u * blue / green),
+            green_v: fixed(red_v * red / green),
+            blue_u: 2 * fixed(blue_u / 2.0),
+        }
+    }
+
+    #[inline(always)]
+    fn convert(&self, [y, u, v]: [&[u8]; 3], [red, green, blue]: [&mut [u8]; 3]) {
+        let level = |sum: i32| (sum >> BITS).clamp(0, 255) as u8;
+        let colours = red.iter_mut().zip(green).zip(blue);
+        for (((red, green), blue), ((&y, &u), &v)) in colours.zip(y.iter().zip(u).zip(v)) {
+            let luma = (i32::from(y) - self.black) * self.luma + (1 << (BITS - 1));
+            let (u, v) = (i32::from(u) - 128, i32::from(v) - 128);
+            *red = level(luma + v * self.red_v);
+            *green = level(luma - u * self.green_u - v * self.green_v);
+            *blue = level(luma + u * self.blue_u);
+        }
+    }
+}
+
+pub struct Frame<'a> {
+    pub planes: [Plane<'a>; 3],
+    /// The pixels that share one chroma sample, across and down.
+    pub subsampling: [usize; 2],
+    pub matrix: Matrix,
+}
+
+impl Frame<'_> {
+    /// Writes a view of the frame, which it must fit, to a target of three channels and its size.
+    pub fn resize(&self, resizer: &mut Resizer, simd: Simd, view: &View, target: &mut Target) {
+        let width = if view.transposed { view.y } else { view.x }.size;
+        let pixels = view.x.size * view.y.size;
+        let chroma = View {
+            x: coarser(view.x, self.subsampling[0]),
+            y: coarser(view.y, self.subsampling[1]),
+            ..*view
+        };
+        let mut scaled = vec![0; 3 * pixels];
+        let views = [view, &chroma, &chroma];
+        for ((bytes, mut plane), view) in scaled.chunks_mut(pixels).zip(self.planes).zip(views) {
+            let format = Format {
+                samples: Samples::Bytes,
+                planar: true,
+            };
+            let mut target = Target {
+                bytes,
+                channels: 1,
+                format,
+            };
+            resizer.resize(simd, &mut plane, view, &mut target);
+        }
+        let mut rgb = [(); 3].map(|()| vec![0; width]);
+        for y in 0..pixels / width {
+            let yuv = [0, 1, 2].map(|plane| &scaled[plane * pixels + y * width..][..width]);
+            let row = rgb.each_mut().map(Vec::as_mut_slice);
+            simd.run(
+                #[inline(always)]
+                || self.matrix.convert(yuv, row),
+            );
+            target.write(simd, y, &rgb.each_ref().map(Vec::as_slice));
+        }
+    }
+}
+
+fn coarser(axis: Axis, factor: usize) -> Axis {
+    let square = View {
+        x: axis,
+        y: axis,
+        transposed: false,
+    };
+    square.shrunk(factor).x
+}

@@ -1,0 +1,66 @@
+use numpy::{PyReadonlyArray2, PyReadwriteArray1, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use stoker_image::yuv::{Frame, Matrix, Plane};
+
+use crate::image::{PyOutput, mismatch, next_target, views, with_decoder};
+use crate::support::detached;
+
+/// A `stoker.features.video.render.Yuv` as an argument. Rows of planes include their padding.
+#[derive(FromPyObject)]
+struct PyFrame<'py> {
+    planes: [PyReadonlyArray2<'py, u8>; 3],
+    size: [usize; 2],
+    subsampling: [usize; 2],
+    shares: [f64; 2],
+    full_range: bool,
+}
+
+impl PyFrame<'_> {
+    fn view(&self) -> PyResult<Frame<'_>> {
+        let plane = |index: usize, [across, down]: [usize; 2]| {
+            let (array, [width, height]) = (&self.planes[index], self.size);
+            let (rows, stride) = (array.shape()[0], array.shape()[1]);
+            if width > stride.saturating_mul(across) || height > rows.saturating_mul(down) {
+                return Err(mismatch());
+            }
+            let levels = array.as_slice()?;
+            Ok(Plane { levels, stride })
+        };
+        let subsampling = self.subsampling;
+        Ok(Frame {
+            planes: [
+                plane(0, [1, 1])?,
+                plane(1, subsampling)?,
+                plane(2, subsampling)?,
+            ],
+            subsampling,
+            matrix: Matrix::new(self.shares[0], self.shares[1], self.full_range),
+        })
+    }
+}
+
+/// Writes the plan's view of a frame, once it is turned by an EXIF orientation, to `out` as RGB.
+#[pyfunction]
+fn resize_frame(
+    py: Python<'_>,
+    frame: PyFrame<'_>,
+    orientation: u8,
+    plan: PyReadonlyArray2<'_, f64>,
+    output: PyOutput<'_>,
+    mut out: PyReadwriteArray1<'_, u8>,
+) -> PyResult<()> {
+    let (format, mut out) = (output.format()?, out.as_slice_mut()?);
+    let ([width, height], frame) = (frame.size, frame.view()?);
+    let view = views(&plan)?
+        .pop()
+        .and_then(|view| view.stored(orientation, width, height))
+        .ok_or_else(mismatch)?;
+    let mut target = next_target(&mut out, &view, 3, format).ok_or_else(mismatch)?;
+    detached(py, || {
+        with_decoder(|simd, decoder| frame.resize(&mut decoder.resizer, simd, &view, &mut target))
+    })
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(resize_frame, module)?)
+}

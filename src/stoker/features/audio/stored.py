@@ -1,0 +1,74 @@
+"""Sound that a dataset stores as numbers, as TFDS does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Column
+from stoker.errors import DataError, OptionError
+from stoker.features.audio.feature import Audio
+from stoker.features.audio.tracks import ArrayTrack
+from stoker.features.base import Context, Feature, Kind
+
+_PCM_16 = np.iinfo(np.int16)
+
+
+@dataclass(frozen=True)
+class Waveform(Feature):
+    """Arrays (samples,) or (samples, channels), as `stored` gives them or as `audio` asks."""
+
+    stored: Feature
+    sample_rate: int | None = None
+    audio: Audio | None = None
+
+    @property
+    def _shown(self) -> Feature:
+        return self.audio or self.stored
+
+    @property
+    def kind(self) -> Kind:
+        return self._shown.kind
+
+    def decode(self, column: Column, context: Context) -> Column:
+        decoded = self.stored.decode(column, context)
+        if self.audio is None:
+            return decoded
+        arrays = self.stored.rows(decoded)
+        return self.audio.decode_tracks(
+            columns.length(decoded), lambda index: self._track(arrays[index]), context
+        )
+
+    def _track(self, array: Any) -> ArrayTrack:
+        samples = np.asarray(array)
+        if samples.ndim not in (1, 2) or not samples.size:
+            raise DataError("it holds no samples. Leave it out")
+        if samples.dtype == np.int64:  # TFDS's default type, whatever the depth. It is rarely more.
+            if samples.min() < _PCM_16.min or samples.max() > _PCM_16.max:
+                raise DataError("its samples are not 16-bit, so their scale is unknown. Use map")
+            samples = samples.astype(np.int16)
+        return ArrayTrack(samples.reshape(len(samples), -1).T, self.sample_rate or 1)
+
+    def batch(self, column: Column) -> Any:
+        return self._shown.batch(column)
+
+    def rows(self, column: Column) -> list[Any]:
+        return self._shown.rows(column)
+
+    def child(self, name: str) -> Feature:
+        return self._shown.child(name)
+
+    def override(self, new: Any) -> Feature:
+        if not isinstance(new, Audio):
+            return self.stored.override(new)
+        if self.sample_rate:
+            return replace(self, audio=new)
+        if new.sample_rate is None:
+            raise OptionError(
+                "This dataset does not state its sample rate. Say what it is, with "
+                "stoker.Audio(sample_rate=...)."
+            )
+        return replace(self, sample_rate=new.sample_rate, audio=new)
