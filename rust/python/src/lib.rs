@@ -6,6 +6,7 @@ mod gather;
 mod csv;
 mod image;
 mod json;
+mod members;
 mod mixing;
 mod order;
 mod ranges;
@@ -21,6 +22,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     csv::register(module)?;
     image::register(module)?;
     json::register(module)?;
+    members::register(module)?;
     mixing::register(module)?;
     order::register(module)?;
     ranges::register(module)?;

@@ -19,10 +19,10 @@ _MOST_ROWS = 1 << 62
 
 def blend(
     datasets: Iterable[Dataset],
-    weights: Iterable[float] | None = None,
+    weights: Iterable[float | Fraction] | None = None,
     length: int | None = None,
     *,
-    repetitions: Iterable[float] | None = None,
+    repetitions: Iterable[float | Fraction] | None = None,
     source_field: str | None = None,
 ) -> Dataset:
     """Mixes datasets evenly through an epoch, each in reshuffled passes of its own.

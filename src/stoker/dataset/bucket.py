@@ -44,6 +44,7 @@ class Bucket(View):
     lengths: Lengths | Selected
     window: int
     group: int | None
+    column: str
 
     def arrange(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         span = window_span(self.window, shuffle.lanes if shuffle else 0, self.group or 1)
@@ -83,7 +84,7 @@ def bucket(node: Node, name: str, window: int, group: int | None, key: str | Non
     if max(window, group or 1) > _LARGEST_WINDOW:
         raise OptionError("A window or a group holds at most 2**24 rows.")
     lengths = lengths_of(fields_to_measure(node, [name], key, "bucket"), "sizes")
-    return Bucket(node, lengths, window, group)
+    return Bucket(node, lengths, window, group, name)
 
 
 def keeping_buckets(select: Select) -> Node:

@@ -12,6 +12,7 @@ import numpy as np
 from stoker import tensors
 from stoker.columns import Ints
 from stoker.dataset.bucket import bucket, keeping_buckets
+from stoker.dataset.config import config_of
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Request, Table, check_fields
 from stoker.dataset.packing import Method, Overlong, Token, pack
@@ -201,6 +202,10 @@ class Dataset:
     def with_format(self, type: str | None = "numpy", **tensor_kwargs: Any) -> Dataset:
         """Gives arrays as "numpy", "torch" or "jax"."""
         return Dataset(self._node, tensors.formatter(type or "numpy", tensor_kwargs))
+
+    def config(self) -> dict[str, Any]:
+        """The source, options, views and features as JSON data, with no credentials, for logs."""
+        return config_of(self._node, self._formatter)
 
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())

@@ -23,10 +23,11 @@ class Leaf(Node):
     source: Source
     chosen: Mapping[str, Feature]
     seek: Seek
+    origin: Mapping[str, Any]  # How the source was opened, as plain data.
 
     @classmethod
-    def of(cls, source: Source) -> Leaf:
-        return cls(source, source.features, Seek(source))
+    def of(cls, source: Source, origin: Mapping[str, Any] | None = None) -> Leaf:
+        return cls(source, source.features, Seek(source), origin or {})
 
     def __len__(self) -> int:
         return len(self.source)

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from stoker.dataset.blending import blend
+from stoker.dataset.config import plain
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.leaf import Leaf
 from stoker.errors import OptionError
 from stoker.formats.base import Source
 from stoker.formats.registry import open_files
+from stoker.storage.files import Files
 from stoker.storage.locate import locate
 from stoker.storage.shelf import Shelf
 
@@ -34,12 +37,21 @@ def open(
 
         if format is not None or options:
             raise OptionError("A table in memory takes no format and no option but split.")
-        source = open_table(source, split)
-    elif not isinstance(source, Source):
-        files = locate(_paths(source), storage_options)
-        files = replace(files, shelf=Shelf.of(index_dir, storage_options))
-        source = open_files(files, format, split, options)
-    return Dataset(Leaf.of(source))
+        return Dataset(Leaf.of(open_table(source, split), {"format": "memory", "split": split}))
+    if isinstance(source, Source):
+        return Dataset(Leaf.of(source, {"format": plain(type(source))}))
+
+    def find(*paths: str) -> Files:
+        files = locate(paths, storage_options)
+        return replace(files, shelf=Shelf.of(index_dir, storage_options))
+
+    paths = _paths(source)
+    content, format, options = open_files(find(*paths), format, split, options, find)
+    origin = plain({"format": format, "paths": paths, "split": split, "options": options})
+    if isinstance(content, Source):
+        return Dataset(Leaf.of(content, origin))
+    members = [Dataset(Leaf.of(member, origin)) for member in content.sources]
+    return blend(members, content.weights, repetitions=content.repetitions)
 
 
 def _is_table(source: Any) -> bool:

@@ -56,6 +56,7 @@ class Pack(Node):
     packed: Mapping[str, Packed]
     plan: Index | Held
     chosen: Mapping[str, Feature]
+    options: Mapping[str, Any]  # What the plan was made with, for `Dataset.config`.
 
     def __len__(self) -> int:
         return len(self.plan["firsts"]) - 1

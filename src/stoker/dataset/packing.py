@@ -71,7 +71,8 @@ def pack(
         packed[name] = Packed(_holding(dtype, pads[name], end or 0), tuple(shape), pads[name], end)
     features = {name: Value(one.dtype, (length, *one.shape)) for name, one in packed.items()}
     features |= {name: Value(dtype, (length,)) for name, dtype in ADDED_FIELDS.items()}
-    return Pack(node, length, packed, plan, features)
+    options = {"method": method, "overlong": overlong, "key": key, "on_error": on_error}
+    return Pack(node, length, packed, plan, features, options)
 
 
 def _by_field(option: str, value: Token, names: Sequence[str]) -> dict[str, float]:

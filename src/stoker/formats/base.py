@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from fractions import Fraction
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from stoker.features.base import Feature
 from stoker.order.lanes import Blocks, even_blocks
 from stoker.runtime import Runtime
 from stoker.storage.files import Extents, Files
+
+# Finds what a path or URL names, as `stoker.open` would, for files that refer to others.
+Locate: TypeAlias = Callable[[str], Files]
 
 
 class Reject(Protocol):
@@ -66,6 +70,10 @@ class Source(ABC):
         """JSON that tells this data from other data, wherever it lies. Saved states hold it."""
         return [len(self), None if self.files is None else self.files.content_digest()]
 
+    def settings(self) -> Mapping[str, Any]:
+        """What `Dataset.config` should say of this source, beyond the options that opened it."""
+        return {}
+
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         """The runs of rows that are read as a whole, where a single row is dear to reach."""
         return None
@@ -92,6 +100,15 @@ class RecordSource(Source):
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         # Local files have the same blocks, so that a state gives one order wherever they lie.
         return even_blocks(self.file_starts, self.files.sizes, self.files.store.remote)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What an opener returns for files that describe a blend. One of the two lists is given."""
+
+    sources: Sequence[Source]
+    weights: Sequence[Fraction] | None = None
+    repetitions: Sequence[Fraction] | None = None
 
 
 def locate_rows(starts: Ints, rows: Ints) -> tuple[Ints, Ints]:

@@ -9,10 +9,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.errors import OptionError, check_choice, unknown
 from stoker.features import extensions
+from stoker.formats.base import Locate, Mixture, Source
 from stoker.formats.splits import select_split
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files
@@ -30,24 +31,31 @@ _NOT_DATA = re.compile(
 @dataclass(frozen=True)
 class Format:
     # `opener(files, **options)` returns a `Source`, and its keyword parameters are the format's
-    # options; it handles `split` itself if it has that parameter. As "module:function" it is
-    # imported on first use.
+    # options; it handles `split` itself if it has that parameter, and gets `locate` if it has
+    # that one. As "module:function" it is imported on first use.
     opener: str | Callable[..., Any]
     suffixes: Sequence[str] = ()
     # A folder that holds all the files of one entry is of this format; the opener gets all of it.
     markers: Sequence[Sequence[str]] = ()
+    # Suffixes that name the format only for a file that is opened by itself.
+    lone_suffixes: Sequence[str] = ()
 
     def load(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.opener) if isinstance(self.opener, str) else self.opener
 
     def marks(self, files: Files) -> bool:
-        return files.is_folder and any(
-            all(files.find(name) is not None for name in names) for names in self.markers
-        )
+        if not files.is_folder:
+            return len(files) == 1 and suffix_of(files.name(0)) in self.lone_suffixes
+        return any(all(files.find(name) is not None for name in names) for names in self.markers)
 
 
 FORMATS: dict[str, Format] = {
     "webdataset": Format("stoker.formats.tar:open_tar", ["tar"]),
+    "energon": Format(
+        "stoker.formats.energon.opener:open_energon",
+        markers=[[".nv-meta/.info.json"], [".nv-meta/.info.yaml"]],
+        lone_suffixes=["yaml", "yml"],
+    ),
     "huggingface": Format(
         "stoker.formats.arrow.saved:open_saved",
         markers=[["dataset_dict.json"], ["state.json", "dataset_info.json"]],
@@ -118,17 +126,32 @@ def choose(files: Files, name: str | None) -> tuple[str, Files]:
     return name, files.take(number for number, kind in enumerate(kinds) if kind == wanted)
 
 
-def open_files(files: Files, name: str | None, split: str | None, options: dict[str, Any]) -> Any:
+class Opened(NamedTuple):
+    content: Source | Mixture
+    format: str
+    options: dict[str, Any]  # With the defaults of those that were not given.
+
+
+def open_files(
+    files: Files, name: str | None, split: str | None, options: dict[str, Any], locate: Locate
+) -> Opened:
     name, files = choose(files, name)
     opener = FORMATS[name].load()
     check_options(opener, options, name)
-    if "split" in inspect.signature(opener).parameters:
-        return opener(files, split=split, **options)
-    return opener(select_split(files, split), **options)
+    parameters = inspect.signature(opener).parameters
+    services: dict[str, Any] = {"split": split, "locate": locate}
+    defaults = {
+        option: parameter.default
+        for option, parameter in parameters.items()
+        if option not in services and parameter.default is not parameter.empty
+    }
+    given = {option: value for option, value in services.items() if option in parameters}
+    content = opener(files if "split" in given else select_split(files, split), **given, **options)
+    return Opened(content, name, defaults | options)
 
 
 def check_options(opener: Callable[..., Any], options: dict[str, Any], format: str) -> None:
-    valid = list(inspect.signature(opener).parameters)[1:]
+    valid = [name for name in inspect.signature(opener).parameters if name != "locate"][1:]
     for option in options:
         if option not in valid:
             raise OptionError(unknown(f"{format} option", option, valid))

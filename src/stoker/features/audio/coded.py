@@ -50,7 +50,7 @@ class Sound:
 
     @classmethod
     def open(cls, data: memoryview) -> Sound | None:
-        container = open_container(data)
+        container = open_container(data, probe=False)
         stream = main_stream(container, "audio")
         return None if stream is None else cls(container, stream)
 

@@ -62,6 +62,15 @@ class Reel:
         """The average rate."""
         return len(self) / (self.end - float(self.times[0]))
 
+    @property
+    def stated_fps(self) -> float:
+        return float(self._stream.average_rate or 0)
+
+    @property
+    def stated_sample_rate(self) -> int:
+        sound = self._container.streams.best("audio")
+        return 0 if sound is None or sound.codec_context is None else sound.sample_rate
+
     def _open(self, probe: bool) -> None:
         self._container = open_container(self._data, probe)
         self._stream = main_stream(self._container, "video")

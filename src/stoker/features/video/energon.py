@@ -1,0 +1,117 @@
+"""Audio and video in the layout of Energon 6's `VideoData`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import Column
+from stoker.errors import DataError, OptionError, check_count, require
+from stoker.features import media
+from stoker.features.audio import Audio
+from stoker.features.audio.tracks import Track
+from stoker.features.base import Context, Feature, Kind
+from stoker.features.containers import ffmpeg_errors
+from stoker.features.image.geometry import Geometry
+from stoker.features.text import Json
+from stoker.features.video.feature import Video
+from stoker.features.video.lazy import LazyVideo
+from stoker.features.video.reel import NoVideoError
+from stoker.features.video.render import Look
+
+_FIELDS = ["frames", "aframes", "info"]
+
+
+@dataclass(frozen=True, repr=False)
+class VideoData(Feature):
+    """A dict of torch tensors "frames" and "aframes", either of which may be None, and "info"."""
+
+    audio_clip_duration: float = 1
+    audio_num_clips: int = -1
+    video_decode_audio: bool = False
+    video_num_frames: int = 64
+    video_out_frame_size: Any = (224, 224)  # (width, height)
+    lazy: bool = False
+
+    def __post_init__(self) -> None:
+        media.check_positive("audio_clip_duration", self.audio_clip_duration)
+        for option in ("audio_num_clips", "video_num_frames"):
+            if getattr(self, option) != -1:
+                check_count(f"{option}, unless it is -1 for all,", getattr(self, option))
+        if (size := self.video_out_frame_size) is not None:
+            if np.shape(size) != (2,):
+                raise OptionError(f"video_out_frame_size is (width, height) or None, not {size!r}.")
+            checked = tuple(check_count("video_out_frame_size", edge) for edge in size)
+            object.__setattr__(self, "video_out_frame_size", checked)
+
+    def __repr__(self) -> str:
+        return media.short_repr(self)
+
+    @cached_property
+    def _video(self) -> Video:
+        frames, size = self.video_num_frames, self.video_out_frame_size
+        return Video(None if frames == -1 else frames, size and size[::-1])
+
+    @property
+    def kind(self) -> Kind:
+        return "objects" if self.lazy else "exact"
+
+    def child(self, name: str) -> Feature:
+        return Json() if name == "info" else self
+
+    def batch(self, column: Column) -> Any:
+        if isinstance(column, dict):
+            return {name: self.child(name).batch(inner) for name, inner in column.items()}
+        return super().batch(column)
+
+    def decode(self, column: Column, context: Context) -> Column:
+        files = media.files_of(column, "Video")
+        if self.lazy:
+            look = Look(Geometry(), 0, True, media.MAX_BYTES)
+            return [AVData(data, Video(lazy=True), look) for data in files]
+        values = media.decode_each(len(files), lambda i: self.read(files.view(i).data), context)
+        return media.by_name(values, _FIELDS)
+
+    def read(self, data: memoryview) -> dict[str, Any]:
+        tensor = require("torch", "torch").from_numpy
+        value: dict[str, Any] = {"frames": None, "aframes": None, "info": {}}
+        with ffmpeg_errors():
+            if (frames := self._frames(data, value["info"])) is not None:
+                value["frames"] = tensor(frames)
+            if frames is None or self.video_decode_audio:
+                if track := Audio().open(data, whole=self.audio_num_clips == -1):
+                    value["aframes"] = tensor(self._clips(track))
+                    value["info"]["audio_fps"] = track.rate
+                elif frames is None:
+                    raise DataError("it has neither video nor sound. Leave it out")
+        return value
+
+    def _frames(self, data: memoryview, info: dict[str, Any]) -> Any:
+        video = self._video
+        if bytes(data[:4]) in (b"fLaC", b"RIFF") and bytes(data[8:12]) != b"AVI ":
+            return None
+        try:
+            reel = video.open(data)
+        except NoVideoError:
+            return None
+        info.update(video_fps=reel.stated_fps or reel.fps, audio_fps=reel.stated_sample_rate)
+        look = Look(video.geometry, 0, True, video.max_bytes)
+        return look.render(reel, video.choose(reel.times, reel.end, 0).numbers)
+
+    def _clips(self, track: Track) -> Any:
+        if self.audio_num_clips == -1:
+            return Audio().take(track)["audio"][None]
+        length = max(min(int(track.rate * self.audio_clip_duration), track.length), 1)
+        audio = Audio(clips=self.audio_num_clips, clip_duration=length / track.rate)
+        return audio.take(track)["audio"]
+
+
+class AVData(LazyVideo):
+    """A lazy video or sound file that also has Energon's method."""
+
+    def get_frames(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Decodes the file with the `audio_` and `video_` options that `stoker.open` takes."""
+        return VideoData(*arguments, **options).read(memoryview(self._data))

@@ -1,0 +1,1 @@
+"""Megatron-Energon's prepared datasets and metadatasets."""

@@ -1,0 +1,82 @@
+"""The options of Energon's decoder factory, as a feature for each part."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Blobs, Column
+from stoker.features.base import Context, Feature, Kind, Raw, to_batch, to_rows
+from stoker.features.extensions import AUDIO, VIDEO, Decoders
+from stoker.features.serialized import Gzipped
+from stoker.features.video.energon import VideoData
+
+_MEDIA = ("mp4", "mov", "webm", "mkv", "flac", "mp3", "wav")
+
+log = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True)
+class EnergonDecoders(Decoders):
+    media: VideoData = VideoData()  # noqa: RUF009
+    auto_decode: bool = True
+    ignore_errors: bool = False
+
+    def feature(self, name: str) -> Feature:
+        if not self.auto_decode:
+            return Raw()
+        return Forgiving(self._strict(name)) if self.ignore_errors else self._strict(name)
+
+    def _strict(self, name: str) -> Feature:
+        rest, _, extension = name.rpartition(".")
+        if extension == "gz":
+            return Gzipped(self._strict(rest))
+        if extension in AUDIO or extension in VIDEO:
+            return self.media if extension in _MEDIA else Raw()
+        return super().feature(name)
+
+
+@dataclass(frozen=True)
+class Forgiving(Feature):
+    """Makes a value that cannot be decoded None, with a warning, and keeps its sample."""
+
+    feature: Feature
+
+    @property
+    def kind(self) -> Kind:
+        return self.feature.kind
+
+    def decode(self, column: Column, context: Context) -> Column:
+        reasons: dict[int, str] = {}
+
+        def note(index: int, reason: str) -> None:
+            reasons.setdefault(index, reason)
+
+        decoded = self.feature.decode(column, replace(context, reject=note))
+        if not reasons:
+            return decoded
+        valid = np.ones(columns.length(column), bool)
+        for index, reason in reasons.items():
+            valid[index] = False
+            log.warning("A value could not be decoded, and is None: %s.", reason)
+        return columns.Nullable(columns.take(decoded, np.flatnonzero(valid)), valid)
+
+    def batch(self, column: Column) -> Any:
+        return to_batch(self.feature, column)
+
+    def rows(self, column: Column) -> list[Any]:
+        return to_rows(self.feature, column)
+
+    def child(self, name: str) -> Feature:
+        return self.feature.child(name)
+
+    def override(self, new: Any) -> Feature:
+        return Forgiving(self.feature.override(new))
+
+    def pictures(self, column: Column) -> Iterator[Blobs]:
+        return self.feature.pictures(column)

@@ -1,0 +1,67 @@
+"""Energon's YAML and JSON files as plain data. Nothing that they name is ever imported."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from stoker.errors import DataError, unknown
+from stoker.storage.files import Files
+
+T = TypeVar("T")
+
+_MAX_BYTES = 64 << 20
+# An alias counts each time that it is used, since a few lines of them can stand for billions.
+_MAX_VALUES = 1 << 23
+_MAX_DEPTH = 64
+
+
+def load(files: Files, number: int) -> dict[str, Any]:
+    import yaml
+
+    label = files.label(number)
+    if files.sizes[number] > _MAX_BYTES:
+        raise DataError(f"{label} is past the limit of 64 MiB for Energon's settings.")
+    text = files.read_bytes(number)
+    try:
+        is_json = files.name(number).lower().endswith(".json")
+        document = json.loads(text) if is_json else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise DataError(f"{label} cannot be parsed: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise _too_large(label) from None
+    if _count(document, {}, 0) > _MAX_VALUES:
+        raise _too_large(label)
+    return expect(document, dict, label, "the file")
+
+
+def _count(value: Any, known: dict[int, int], depth: int) -> int:
+    if not isinstance(value, dict | list):
+        return 1
+    if id(value) not in known:
+        known[id(value)] = _MAX_VALUES  # What a value that contains itself finds.
+        if depth < _MAX_DEPTH:
+            items = value.values() if isinstance(value, dict) else value
+            known[id(value)] = 1 + sum(_count(item, known, depth + 1) for item in items)
+    return known[id(value)]
+
+
+def _too_large(label: str) -> DataError:
+    return DataError(
+        f"{label} is past the limits of {_MAX_VALUES:,} values and {_MAX_DEPTH} levels of nesting."
+    )
+
+
+def expect(value: Any, kind: type[T], label: str, what: str) -> T:
+    if not isinstance(value, kind):
+        words = {dict: "a mapping", list: "a list", str: "text", int: "a whole number"}
+        found = "nothing" if value is None else f"{value!r:.60}"
+        raise DataError(f"{label}: {what} should be {words[kind]}, but holds {found}.")
+    return value
+
+
+def check_keys(entry: dict[str, Any], valid: Collection[str], label: str) -> None:
+    for key in entry:
+        if key not in valid:
+            raise DataError(f"{label}: {unknown('key', key, valid)}")

@@ -1,0 +1,98 @@
+"""What a `.nv-meta` folder says of the shards: their lengths, splits and excluded samples."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.errors import DataError, OptionError, SourceNotFoundError, unknown
+from stoker.formats.energon import documents
+from stoker.formats.energon.documents import expect
+from stoker.storage.files import Files
+from stoker.storage.locate import expand_braces
+
+META = ".nv-meta"
+
+
+class Folder:
+    """A prepared dataset's files, by name."""
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self._numbers = {name: number for number, name in enumerate(files.each_name())}
+
+    def find(self, name: str) -> int | None:
+        return self._numbers.get(posixpath.normpath(name))
+
+    def need(self, *names: str) -> int:
+        """The first of these files that exists."""
+        for name in names:
+            if (number := self.find(name)) is not None:
+                return number
+        raise SourceNotFoundError(
+            f"{self.files.root}{names[0]} is missing from this Energon dataset. Restore it, or "
+            "run `energon prepare` again."
+        )
+
+    def document(self, *names: str) -> tuple[dict[str, Any], str]:
+        """The content of a file in `.nv-meta`, and what messages call it."""
+        number = self.need(*(f"{META}/{name}" for name in names))
+        return documents.load(self.files, number), self.files.label(number)
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    names: list[str]
+    counts: list[int]
+    # The keys that are left out of each shard, by its place in `names`.
+    excluded: dict[int, set[str]]
+
+
+def read_split(folder: Folder, split: str | None, config: str | None) -> Split:
+    info, info_label = folder.document(".info.json", ".info.yaml")
+    counts = expect(info.get("shard_counts"), dict, info_label, "shard_counts")
+    splits, label = folder.document(*([config] if config else ["split.yaml", "split.json"]))
+    documents.check_keys(splits, ["split_parts", "exclude"], label)
+    parts = expect(splits.get("split_parts"), dict, label, "split_parts")
+    split = choose_split(split, {name: bool(shards) for name, shards in parts.items()}, label)
+    excludes = set(_names(splits.get("exclude"), label, "exclude"))
+    names = [name for name in _names(parts[split], label, split) if name not in excludes]
+    if not names:
+        raise OptionError(f"{label}: the split {split!r} has no shards. Choose another.")
+    for name in names:
+        if expect(counts.get(name), int, info_label, f"the count of {name}") < 0:
+            raise DataError(f"{info_label}: the count of {name} is negative.")
+    places = defaultdict(list)
+    for place, name in enumerate(names):
+        places[name].append(place)
+    excluded = defaultdict(set)
+    for entry in excludes:
+        # Both the shard's name and the key may hold slashes.
+        for cut in (at for at, letter in enumerate(entry) if letter == "/"):
+            for place in places.get(entry[:cut], ()):
+                excluded[place].add(entry[cut + 1 :])
+    return Split(split, names, [counts[name] for name in names], dict(excluded))
+
+
+def choose_split(split: str | None, filled: dict[str, bool], label: str) -> str:
+    """The split that was asked for, or the only one that holds anything."""
+    if split is None:
+        choices = [name for name in filled if filled[name]]
+        if len(choices) != 1:
+            listed = ", ".join(map(str, choices)) or "none"
+            raise OptionError(f"{label} has the splits: {listed}. Pass split= with one of them.")
+        return choices[0]
+    if split not in filled:
+        raise OptionError(f"In {label}: {unknown('split', split, filled)}")
+    return split
+
+
+def _names(patterns: Any, label: str, what: str) -> list[str]:
+    return [
+        name
+        for pattern in expect(patterns or [], list, label, what)
+        for name in expand_braces(expect(pattern, str, label, f"each entry of {what}"))
+    ]

@@ -1,0 +1,185 @@
+"""Opens a folder that `energon prepare` has made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import DataError, OptionError, check_choice, unknown
+from stoker.features.image import from_spec
+from stoker.features.video.energon import VideoData
+from stoker.formats.base import Reading
+from stoker.formats.energon import documents
+from stoker.formats.energon.decoders import EnergonDecoders
+from stoker.formats.energon.documents import expect
+from stoker.formats.energon.layout import META, Folder, read_split
+from stoker.formats.energon.samples import Crude, FieldMap, Parts, Recipe, Script, Scripted
+from stoker.formats.energon.shards import ScannedShards, Shards, excluded_rows, open_shards
+from stoker.formats.energon.source import EnergonSource
+from stoker.formats.energon.types import SampleType, sample_type
+from stoker.formats.tar import KEY
+from stoker.runtime import INLINE
+from stoker.storage.files import Files
+
+_KEYS = ("__module__", "__class__", "sample_type", "subflavor", "subflavors")
+_RECIPE_KEYS = ("field_map", "sample_loader", "part_filter")
+# Samples on which a `sample_loader` is run to learn the fields of a type that is not Energon's.
+_TRIAL_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The options of Energon's decoder factory, which `dataset.yaml` may set as well."""
+
+    auto_decode: bool = True
+    image_decode: str = "torchrgb"
+    ignore_decoder_errors: bool = False
+    audio_clip_duration: float = 1
+    audio_num_clips: int = -1
+    video_decode: str = "torch"
+    video_decode_audio: bool = False
+    video_num_frames: int = 64
+    video_out_frame_size: Any = (224, 224)
+
+    def decoders(self, config: Mapping[str, Any], allow_pickle: bool) -> EnergonDecoders:
+        unset = [one.name for one in fields(self) if getattr(self, one.name) == one.default]
+        given = replace(self, **{name: config[name] for name in unset if name in config})
+        check_choice("video_decode", given.video_decode, ["torch", "AVData"])
+        media = VideoData(
+            given.audio_clip_duration,
+            given.audio_num_clips,
+            given.video_decode_audio,
+            given.video_num_frames,
+            given.video_out_frame_size,
+            lazy=given.video_decode == "AVData",
+        )
+        image = from_spec(given.image_decode)
+        return EnergonDecoders(
+            image, allow_pickle, media, given.auto_decode, given.ignore_decoder_errors
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller of `stoker.open` chose for every dataset."""
+
+    decoding: Decoding
+    field_map: Mapping[str, str] | None
+    allow_code: bool
+    allow_pickle: bool
+    use_tar_idx: bool
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Which part of one dataset to open, as a metadataset or the caller says."""
+
+    split: str | None
+    dataset_config: str | None = None
+    split_config: str | None = None
+    subflavors: Mapping[str, Any] = field(default_factory=dict)
+    subflavor: str | None = None
+    # The subset: a range of samples, then a range of shares of those.
+    samples: tuple[int, int | None] = (0, None)
+    shares: tuple[float, float] = (0.0, 1.0)
+
+    def subset(self, count: int, label: str) -> range:
+        start, stop = self.samples[0], count if self.samples[1] is None else self.samples[1]
+        if not 0 <= start <= stop <= count:
+            raise DataError(f"{label}: the subset {start} to {stop} is outside its {count:,} rows.")
+        return range(*(start + int((stop - start) * share) for share in self.shares))
+
+
+def open_prepared(files: Files, reference: Reference, options: Options) -> EnergonSource:
+    folder = Folder(files)
+    split = read_split(folder, reference.split, reference.split_config)
+    config, label = folder.document(reference.dataset_config or "dataset.yaml")
+    documents.check_keys(config, [*_KEYS, *_RECIPE_KEYS, *vars(options.decoding)], label)
+    decoders = options.decoding.decoders(config, options.allow_pickle)
+    kind = sample_type(config)
+    script = partial(_script, folder, label, options.allow_code)
+    recipe: Recipe
+    if options.field_map is not None or config.get("field_map") is not None:
+        kind = kind if options.field_map is None else None
+        recipe = FieldMap(_field_map(options.field_map, config, kind, label), decoders)
+        shards = open_shards(folder, split, options.use_tar_idx)
+    elif config.get("sample_loader") is not None:
+        loader = script(config["sample_loader"], "sample_loader")
+        part_filter = _part_filter(config, script)
+        shards = open_shards(folder, split, options.use_tar_idx)
+        names = kind.fields if kind else _trial(Scripted(loader, part_filter, {}), shards, decoders)
+        recipe = Scripted(loader, part_filter, names)
+    elif kind is None:
+        part_filter = _part_filter(config, script)
+        shards = open_shards(folder, split, use_indexes=False)  # Only a scan finds every field.
+        assert isinstance(shards, ScannedShards)
+        recipe = Crude(
+            [p for p in shards.parts if part_filter(p) or part_filter(p.upper())], decoders
+        )
+    else:
+        raise DataError(f"{label} has neither a field_map nor a sample_loader. Pass field_map=.")
+    optional = kind.optional if kind else {}
+    constants = {name: value for name, value in optional.items() if name not in recipe.features}
+    own = expect(config.get("subflavors") or {}, dict, label, "subflavors")
+    constants["__subflavors__"] = {**own, **reference.subflavors}
+    if subflavor := reference.subflavor or config.get("subflavor"):
+        constants["__subflavor__"] = expect(subflavor, str, label, "subflavor")
+    subset = reference.subset(sum(split.counts), files.root)
+    excluded, settings = excluded_rows(shards, split), {"split": split.name, "dataset": config}
+    return EnergonSource(shards, recipe, decoders, constants, subset, excluded, settings)
+
+
+def _field_map(
+    given: Mapping[str, str] | None, config: dict[str, Any], kind: SampleType | None, label: str
+) -> dict[str, str]:
+    label = label if given is None else "field_map"
+    mapping = expect(config["field_map"] if given is None else given, dict, label, "field_map")
+    for name, expression in mapping.items():
+        expect(expression, str, label, f"the field {name!r}")
+        if expect(name, str, label, "a field's name") in (KEY, "__subflavors__"):
+            raise DataError(f"{label}: the field {name!r} is always there, and cannot be mapped.")
+        if kind and name not in kind.fields:
+            raise DataError(f"{label}: {unknown('field of this sample type', name, kind.fields)}")
+    for name in kind.required if kind else ():
+        if name not in mapping:
+            raise DataError(f"{label}: the field_map lacks {name!r}, which its sample type needs.")
+    return mapping
+
+
+def _script(folder: Folder, label: str, allowed: bool, text: Any, default_name: str) -> Script:
+    file, _, name = expect(text, str, label, default_name).partition(":")
+    if not allowed:
+        raise OptionError(
+            f"{label} makes its samples with the Python file {file}. Pass allow_code=True if you "
+            "trust it, or say which parts to read with field_map={'image': 'jpg', ...}."
+        )
+    number = folder.need(f"{META}/{file}")
+    files = folder.files
+    script = Script(files.read_bytes(number), files.label(number), name or default_name)
+    if not callable(script.load()):
+        raise DataError(f"{script.path} has no function {script.name!r}, which {label} names.")
+    return script
+
+
+def _part_filter(
+    config: dict[str, Any], script: Callable[[Any, str], Script]
+) -> Callable[[str], bool]:
+    named = config.get("part_filter")
+    if isinstance(named, list):
+        return frozenset(str(part).lower() for part in named).__contains__
+    return bool if named is None else script(named, "part_filter")
+
+
+def _trial(recipe: Scripted, shards: Shards, decoders: EnergonDecoders) -> dict[str, None]:
+    reasons: list[str] = []
+    reading = Reading(lambda index, reason, field=None: reasons.append(reason), INLINE)
+    rows = np.arange(min(shards.starts[-1], _TRIAL_SAMPLES))
+    stored = shards.read(rows, partial(recipe.needs, [KEY]), reading)
+    samples = recipe.samples(Parts(stored, decoders, reading))
+    if reasons and not any(samples):
+        raise DataError(f"{shards.describe(0)}: {reasons[0]}.")
+    return dict.fromkeys(name for sample in samples for name in sample if name != KEY)

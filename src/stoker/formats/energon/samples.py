@@ -1,0 +1,221 @@
+"""The three ways in which `dataset.yaml` makes a sample's fields from its parts."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Blobs, Column, Nullable
+from stoker.features import base as features
+from stoker.features.base import Context, Feature, Raw, blames_data
+from stoker.features.extensions import Decoders
+from stoker.features.text import Name
+from stoker.features.values import Exact
+from stoker.formats.base import Reading
+from stoker.formats.tar import KEY
+
+_ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
+_MISSING = object()
+
+
+class Recipe(ABC):
+    features: dict[str, Feature]
+
+    @abstractmethod
+    def needs(self, fields: Sequence[str], part: str) -> bool: ...
+
+    @abstractmethod
+    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]: ...
+
+
+class Parts:
+    """The members of some samples, each decoded at most once."""
+
+    def __init__(self, stored: dict[str, Column], decoders: Decoders, reading: Reading) -> None:
+        self.stored, self.reading, self.count = stored, reading, len(stored[KEY])
+        self._decoders = decoders
+        self._decoded: dict[str, list[Any]] = {}
+
+    def encoded(self, part: str) -> Nullable:
+        column = self.stored.get(part, Nullable(Blobs.of([]), np.zeros(self.count, bool)))
+        return (
+            column if isinstance(column, Nullable) else Nullable(column, np.ones(self.count, bool))
+        )
+
+    def decoded(self, part: str) -> list[Any]:
+        """A value for each sample, and `_MISSING` where it lacks the part."""
+        if part not in self._decoded:
+            context = Context(
+                lambda index, reason: self.reading.reject(index, reason, part),
+                lambda: np.zeros(self.count, np.uint64),
+                runtime=self.reading.runtime,
+            )
+            feature = Name() if part == KEY else self._decoders.feature(part)
+            column = self.encoded(part)
+            with self.reading.runtime.timed("decode"):
+                values = features.to_rows(feature, features.decode(feature, column, context))
+            pairs = zip(values, column.valid.tolist(), strict=True)
+            self._decoded[part] = [value if valid else _MISSING for value, valid in pairs]
+        return self._decoded[part]
+
+
+class Crude(Recipe):
+    """Each part is a field."""
+
+    def __init__(self, parts: Sequence[str], decoders: Decoders) -> None:
+        self.features = {part: decoders.feature(part) for part in parts}
+
+    def needs(self, fields: Sequence[str], part: str) -> bool:
+        return part in fields
+
+    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+        return {name: parts.stored[name] for name in fields}
+
+
+class FieldMap(Recipe):
+    """Each field is the first that exists of some parts, or of values inside them."""
+
+    def __init__(self, expressions: Mapping[str, str], decoders: Decoders) -> None:
+        self._expressions = dict(expressions)
+        self._options = {
+            name: [_parse(option) for option in text.split(",")]
+            for name, text in expressions.items()
+        }
+        # Fields that are whole files of one kind stay encoded, so that `decode` can override them.
+        self._files: dict[str, Feature] = {}
+        for name, options in self._options.items():
+            kinds = [decoders.feature(part) for part, path in options if not path and part != KEY]
+            if len(kinds) == len(options) and kinds.count(kinds[0]) == len(kinds):
+                self._files[name] = kinds[0]
+        self.features = {name: self._files.get(name, Raw()) for name in expressions}
+
+    def needs(self, fields: Sequence[str], part: str) -> bool:
+        return any(part == used for name in fields for used, _ in self._options[name])
+
+    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+        return {
+            name: self._file(parts, name) if name in self._files else self._value(parts, name)
+            for name in fields
+        }
+
+    def _file(self, parts: Parts, name: str) -> Blobs:
+        data = np.empty(0, np.uint8)
+        starts, lengths = np.zeros(parts.count, np.int64), np.full(parts.count, -1)
+        for part, _ in reversed(self._options[name]):
+            column = parts.encoded(part)
+            if len(column.values):  # All parts lie in one buffer.
+                data = column.values.data
+                starts[column.valid] = column.values.starts
+                lengths[column.valid] = column.values.lengths
+        for index in np.flatnonzero(lengths < 0).tolist():
+            self._reject(parts, index, name)
+        return Blobs(data, starts, lengths.clip(0))
+
+    def _value(self, parts: Parts, name: str) -> list[Any]:
+        values = [_MISSING] * parts.count
+        for part, path in self._options[name]:
+            pairs = zip(values, parts.decoded(part), strict=True)
+            values = [_descend(new, path) if old is _MISSING else old for old, new in pairs]
+        for index in (index for index, value in enumerate(values) if value is _MISSING):
+            self._reject(parts, index, name)
+        return values
+
+    def _reject(self, parts: Parts, index: int, name: str) -> None:
+        reason = f"it has no {self._expressions[name]!r}. Correct the field_map, or exclude it"
+        parts.reading.reject(index, reason, name)
+
+
+def _parse(option: str) -> tuple[str, list[str]]:
+    """`json[a][0]` as its part and its path."""
+    found = _ACCESS.fullmatch(option)
+    if found is None or not found[2]:
+        return option.lower(), []
+    return found[1].lower(), found[2][1:-1].split("][")
+
+
+def _descend(value: Any, path: list[str]) -> Any:
+    try:
+        for step in path:
+            if not isinstance(value, dict | list):
+                return _MISSING
+            value = value[step] if isinstance(value, dict) else value[int(step)]
+    except (LookupError, ValueError):
+        return _MISSING
+    return value
+
+
+@dataclass(frozen=True)
+class Script:
+    """A function in one of the dataset's Python files. It pickles as its source."""
+
+    source: bytes
+    path: str
+    name: str
+
+    def load(self) -> Any:
+        return _run(self.source, self.path).get(self.name)
+
+    def __call__(self, argument: Any) -> Any:
+        return self.load()(argument)
+
+
+@lru_cache(maxsize=1024)
+def _run(source: bytes, path: str) -> dict[str, Any]:
+    namespace: dict[str, Any] = {}
+    exec(compile(source, path, "exec", dont_inherit=True), namespace)
+    return namespace
+
+
+class _AnyCase(dict[str, Any]):
+    """Parts are known by their names in lower case, which a script may spell otherwise."""
+
+    def __missing__(self, key: str) -> Any:
+        if key.lower() not in self:
+            raise KeyError(key)
+        return self[key.lower()]
+
+
+class Scripted(Recipe):
+    """A `sample_loader` function makes the fields from all the decoded parts."""
+
+    def __init__(
+        self, loader: Script, part_filter: Callable[[str], bool], defaults: Mapping[str, Any]
+    ) -> None:
+        self._loader, self._filter, self._defaults = loader, part_filter, dict(defaults)
+        self.features = dict.fromkeys(defaults, Exact())
+
+    def needs(self, fields: Sequence[str], part: str) -> bool:
+        return bool(fields) and bool(self._filter(part) or self._filter(part.upper()))
+
+    def samples(self, parts: Parts) -> list[dict[str, Any]]:
+        decoded = {part: parts.decoded(part) for part in parts.stored}
+        samples = []
+        with parts.reading.runtime.timed("function"):
+            for index, row in enumerate(columns.split(decoded)):
+                raw = _AnyCase(
+                    (part, value) for part, value in row.items() if value is not _MISSING
+                )
+                try:
+                    samples.append(dict(self._loader(raw)))
+                except Exception as error:
+                    if not blames_data(error):
+                        raise
+                    parts.reading.reject(index, f"{self._loader.path} raised {error!r}")
+                    samples.append({})
+        return samples
+
+    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+        samples = self.samples(parts) if fields else []
+        for index, sample in enumerate(samples):
+            for name in sample.keys() - self.features.keys() - {KEY}:
+                parts.reading.reject(index, f"{self._loader.path} gave the new field {name!r}")
+        return {
+            name: [sample.get(name, self._defaults[name]) for sample in samples] for name in fields
+        }

@@ -1,0 +1,146 @@
+"""A split's tar files: through Energon's own `.tar.idx` files, or through a scan of ours."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stoker import _native
+from stoker.columns import Blobs, Column, Ints, offsets_of, with_nulls
+from stoker.errors import DataError
+from stoker.features.extensions import Decoders
+from stoker.formats.base import Reading, locate_rows
+from stoker.formats.energon.layout import Folder, Split
+from stoker.formats.tar import KEY, TarSource
+from stoker.storage.files import Extents, Files
+from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.parallel import scan_files
+
+# Whether a part, named by its extension in lower case, is to be read.
+Wanted: TypeAlias = Callable[[str], bool]
+
+_INDEX_VERSION = 1
+_REMEDY = "Run `energon prepare` again"
+
+
+class Shards(ABC):
+    files: Files
+    # The first sample of each shard, then the number of samples.
+    starts: Ints
+
+    @abstractmethod
+    def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
+        """The keys, and the wanted parts that any of these samples has."""
+
+    @abstractmethod
+    def extents(self, rows: Ints, wanted: Wanted) -> Extents: ...
+
+    @abstractmethod
+    def describe(self, row: int) -> str: ...
+
+
+class ScannedShards(Shards):
+    """Every member's place is known, so only the wanted ones are read."""
+
+    def __init__(self, files: Files, counts: list[int]) -> None:
+        self.files, self._tar = files, TarSource(files, Decoders(), allow_missing_end=True)
+        self.starts = offsets_of(counts)
+        self.parts = [name for name in self._tar.features if name != KEY]
+        for shard, found in enumerate(np.diff(self._tar.file_starts).tolist()):
+            _check_count(files.label(shard), found, counts[shard])
+
+    def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
+        return self._tar.read(rows, [KEY, *filter(wanted, self.parts)], reading)
+
+    def extents(self, rows: Ints, wanted: Wanted) -> Extents:
+        return self._tar.extents(rows, [*filter(wanted, self.parts)])
+
+    def describe(self, row: int) -> str:
+        return self._tar.describe(row)
+
+    def rows_of(self, shard: int, keys: set[str]) -> list[int]:
+        """The places in a shard of those of its samples that have these keys."""
+        stored = self._tar.keys(np.arange(*self.starts[shard : shard + 2]))
+        return [row for row, key in enumerate(stored) if key.decode(errors="replace") in keys]
+
+
+class IndexedShards(Shards):
+    """Opens without touching the shards. Each sample is read whole, headers and all."""
+
+    def __init__(self, files: Files, indexes: Files, counts: list[int]) -> None:
+        self.files, self.starts = files, offsets_of(counts)
+        for shard, size in enumerate(indexes.sizes.tolist()):
+            _check_count(indexes.label(shard), max(size // 8 - 1, 0), counts[shard])
+        self._index = open_index("energon", _INDEX_VERSION, indexes, _build)
+        for shard in np.flatnonzero(self._index["ends"] > files.sizes).tolist():
+            raise DataError(
+                f"{files.label(shard)} is shorter than its .idx file says. Copy the shard again."
+            )
+
+    def extents(self, rows: Ints, wanted: Wanted) -> Extents:
+        shards = locate_rows(self.starts, rows)[0]
+        # Each shard has one offset more than it has samples.
+        starts, stops = (self._index["offsets"][rows + shards + step] for step in (0, 1))
+        return Extents(shards, starts, stops - starts)
+
+    def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
+        pieces = self.files.read(*self.extents(rows, wanted), reading.runtime)
+        keys, members = _native.tar_members(pieces)
+        if None in keys:
+            for index in (index for index, key in enumerate(keys) if key is None):
+                reading.reject(index, f"it is damaged, or its .idx file is out of date. {_REMEDY}")
+        columns: dict[str, Column] = {KEY: Blobs.of(key or b"" for key in keys)}
+        for name in filter(wanted, members):
+            owners, starts, lengths = members[name].reshape(-1, 3).T.copy()
+            present = Blobs(pieces.data, pieces.starts[owners] + starts, lengths)
+            columns[name] = with_nulls(present, np.bincount(owners, minlength=len(rows)) > 0)
+        return columns
+
+    def describe(self, row: int) -> str:
+        shards, places = locate_rows(self.starts, np.array([row]))
+        return f"{self.files.label(int(shards[0]))}, sample {places[0]}"
+
+
+def open_shards(folder: Folder, split: Split, use_indexes: bool) -> Shards:
+    files = folder.files.take(map(folder.need, split.names))
+    found = [folder.find(f"{name}.idx") for name in split.names]
+    indexes = [number for number in found if number is not None]
+    if use_indexes and len(indexes) == len(files):
+        return IndexedShards(files, folder.files.take(indexes), split.counts)
+    return ScannedShards(files, split.counts)
+
+
+def excluded_rows(shards: Shards, split: Split) -> Ints:
+    """The samples that are left out by key. Only the shards that have some are scanned for keys."""
+    places = sorted(split.excluded)
+    if not places:
+        return np.empty(0, np.int64)
+    if isinstance(shards, ScannedShards):
+        scanned, numbers = shards, places
+    else:
+        scanned = ScannedShards(shards.files.take(places), [split.counts[i] for i in places])
+        numbers = list(range(len(places)))
+    rows = [
+        shards.starts[place] + row
+        for place, number in zip(places, numbers, strict=True)
+        for row in scanned.rows_of(number, split.excluded[place])
+    ]
+    return np.array(rows, np.int64)
+
+
+def _check_count(label: str, found: int, stated: int) -> None:
+    if found != stated:
+        raise DataError(f"{label} has {found:,} samples, but .nv-meta says {stated:,}. {_REMEDY}.")
+
+
+def _build(indexes: Files, writer: IndexWriter) -> dict[str, Any]:
+    for number, data in enumerate(scan_files(indexes, indexes.read_bytes)):
+        offsets = np.frombuffer(data.ljust(8, b"\0"), "<i8", max(len(data) // 8, 1))
+        if len(data) % 8 or offsets[0] < 0 or (offsets[1:] <= offsets[:-1]).any():
+            raise DataError(f"{indexes.label(number)} is damaged. {_REMEDY}.")
+        writer.append("offsets", offsets)
+        writer.append("ends", offsets[-1:])
+    return {}
