@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.errors import DataError, OptionError, SourceNotFoundError, unknown
+from stoker.errors import DataError, OptionError, SourceNotFoundError, SplitError, unknown
 from stoker.formats.energon import documents
 from stoker.formats.energon.documents import expect
 from stoker.storage.files import Files
@@ -81,9 +81,10 @@ def choose_split(split: str | None, filled: dict[str, bool], label: str) -> str:
     """The split that was asked for, or the only one that holds anything."""
     if split is None:
         choices = [name for name in filled if filled[name]]
-        if len(choices) != 1:
-            listed = ", ".join(map(str, choices)) or "none"
-            raise OptionError(f"{label} has the splits: {listed}. Pass split= with one of them.")
+        if not choices:
+            raise DataError(f"{label} has no split that holds anything.")
+        if len(choices) > 1:
+            raise SplitError(label, [*map(str, choices)])
         return choices[0]
     if split not in filled:
         raise OptionError(f"In {label}: {unknown('split', split, filled)}")
