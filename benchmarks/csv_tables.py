@@ -1,0 +1,149 @@
+"""CSV into float32 matrices. `python -m benchmarks.csv_tables` compares two files' memory."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import CORES, ROOT, Contender, Workload
+
+BATCH = 4096
+FEATURES = [f"x{i}" for i in range(28)]
+
+
+def prepare(work):
+    import pyarrow as pa
+    import pyarrow.csv
+
+    random = np.random.default_rng(0)
+    columns = {name: random.normal(size=500_000).astype("f4") for name in FEATURES}
+    table = pa.table({"label": random.integers(2, size=500_000), **columns})
+    pyarrow.csv.write_csv(table, work / "table.csv")
+
+
+def ours(work, **options):
+    import stoker
+
+    loader = stoker.Loader(stoker.open(work / "table.csv").stack("x", FEATURES), BATCH, **options)
+    return lambda: (len(batch["x"]) for batch in loader)
+
+
+def ours_unindexed(work):
+    def epoch():
+        shutil.rmtree(os.environ["STOKER_CACHE"], ignore_errors=True)
+        return ours(work)()
+
+    return epoch
+
+
+def pandas(work):
+    import pandas as pd
+
+    def epoch():
+        types = dict.fromkeys(FEATURES, "f4")
+        for chunk in pd.read_csv(work / "table.csv", chunksize=BATCH, dtype=types):
+            yield len(np.ascontiguousarray(chunk[FEATURES].to_numpy()))
+
+    return epoch
+
+
+def arrow(work):
+    """The whole file at once, which is Arrow's threaded path."""
+    import pyarrow
+    import pyarrow.csv
+
+    pyarrow.set_cpu_count(CORES)
+    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(FEATURES, "float32"))
+
+    def epoch():
+        for batch in pyarrow.csv.read_csv(work / "table.csv", convert_options=types).to_batches(BATCH):
+            yield len(batch.select(FEATURES).to_tensor().to_numpy())
+
+    return epoch
+
+
+def polars(work):
+    import polars as pl
+
+    def epoch():
+        types = dict.fromkeys(FEATURES, pl.Float32)
+        frame = pl.read_csv(work / "table.csv", schema_overrides=types)
+        matrix, labels = frame.select(FEATURES).to_numpy(order="c"), frame["label"].to_numpy()
+        return (len(labels[start : start + BATCH]) for start in range(0, len(matrix), BATCH))
+
+    return epoch
+
+
+def tfdata(work):
+    import tensorflow as tf
+
+    def parse(lines):
+        label, *columns = tf.io.decode_csv(lines, [0] + [0.0] * len(FEATURES))
+        return tf.stack(columns, 1), label
+
+    data = tf.data.TextLineDataset(str(work / "table.csv")).skip(1).batch(BATCH)
+    data = data.map(parse, num_parallel_calls=CORES).prefetch(2)
+    return lambda: (len(label) for _, label in data)
+
+
+WORKLOADS = [
+    Workload(
+        "w2",
+        "CSV of 28 decimals and a label, in order, float32 batches of 4,096",
+        "Rows",
+        prepare,
+        {
+            "stoker": Contender(ours, "stoker"),
+            # Every epoch is a first one: it opens the file with an empty cache.
+            "stoker_with_indexing": Contender(ours_unindexed, "stoker"),
+            "stoker_shuffled": Contender(partial(ours, shuffle=True), "reference"),
+            "polars": Contender(polars),
+            "pyarrow": Contender(arrow),
+            "pandas": Contender(pandas),
+            "tfdata": Contender(tfdata, tensorflow=True),
+        },
+    )
+]
+
+
+def peak_memory(work):
+    """The most memory that a process holds, mapped files aside, as it indexes and reads once."""
+    import psutil
+
+    code = "from benchmarks.csv_tables import *; sum(ours(Path(sys.argv[1]))())"
+    environment = os.environ | {"STOKER_CACHE": str(work / "cache")}
+    child = subprocess.Popen([sys.executable, "-c", code, work], cwd=ROOT, env=environment)
+    process, peak = psutil.Process(child.pid), 0
+    while child.poll() is None:
+        memory = process.memory_info()
+        peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+        time.sleep(0.005)
+    if child.returncode:
+        raise RuntimeError("the epoch failed")
+    return peak
+
+
+def compare_memory():
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        small.mkdir()
+        large.mkdir()
+        prepare(small)
+        header, rows = (small / "table.csv").read_bytes().split(b"\n", 1)
+        with (large / "table.csv").open("wb") as file:
+            file.writelines([header + b"\n", *[rows] * 10])
+        peaks = [peak_memory(work) for work in (small, large)]
+        for work, peak in zip((small, large), peaks, strict=True):
+            size = (work / "table.csv").stat().st_size
+            print(f"A file of {size / 1e6:,.0f} MB: {peak / 1e6:,.1f} MB of memory")
+        print(f"Ratio: {peaks[1] / peaks[0]:.2f}")
+
+
+if __name__ == "__main__":
+    compare_memory()
