@@ -62,7 +62,9 @@ def arrow(work):
     types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(FEATURES, "float32"))
 
     def epoch():
-        for batch in pyarrow.csv.read_csv(work / "table.csv", convert_options=types).to_batches(BATCH):
+        for batch in pyarrow.csv.read_csv(work / "table.csv", convert_options=types).to_batches(
+            BATCH
+        ):
             yield len(batch.select(FEATURES).to_tensor().to_numpy())
 
     return epoch

@@ -116,3 +116,17 @@ def run_python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def values_of(data):
+    """Every column of a dataset as a list of plain Python values."""
+
+    def convert(value):
+        if isinstance(value, dict):
+            return {name: convert(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    rows = [convert(row) for row in data]
+    return {name: [row[name] for row in rows] for name in data.features}

@@ -152,20 +152,23 @@ fn kind_of(dtype: &str) -> Option<Kind> {
 type PyFound<'py> = (Array<'py, i64>, Array<'py, u8>, Array<'py, i64>);
 type PyFault = (usize, usize, String, String);
 
-/// Each output is a dtype, its columns and the bytes of its matrix. Returns the nulls, text and
-/// text lengths of each, and the row, column, problem and cell of each fault.
+/// Each output is a dtype, its columns and the bytes of its matrix, if it is not text. Returns
+/// the nulls, text and text lengths of each, and each fault's row, column, problem and cell.
 #[pyfunction]
 fn parse_csv<'py>(
     py: Python<'py>,
     rows: PyBlobs<'py>,
     dialect: PyDialect,
     width: usize,
-    mut outputs: Vec<(String, Vec<usize>, PyReadwriteArray1<'py, u8>)>,
+    mut outputs: Vec<(String, Vec<usize>, Option<PyReadwriteArray1<'py, u8>>)>,
 ) -> PyResult<(Vec<PyFound<'py>>, Vec<PyFault>)> {
     let rows = rows.slices()?;
     let mut checked = Vec::new();
     for (dtype, columns, values) in &mut outputs {
-        let values = values.as_slice_mut()?;
+        let values = match values {
+            Some(values) => values.as_slice_mut()?,
+            None => &mut [],
+        };
         let kind = kind_of(dtype)
             .filter(|kind| values.len() == rows.len() * columns.len() * kind.size())
             .filter(|_| columns.iter().all(|&column| column < width))

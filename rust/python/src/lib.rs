@@ -2,8 +2,8 @@
 
 use pyo3::prelude::*;
 
-mod gather;
 mod csv;
+mod gather;
 mod image;
 mod json;
 mod members;

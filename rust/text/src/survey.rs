@@ -4,7 +4,7 @@ use crate::fields::Fields;
 use crate::number::{self, EXACT};
 use crate::{Dialect, time};
 
-/// `Foreign` is a number in another convention, such as `1,5`.
+/// `Foreign` is a number in another convention, such as `1,5`; `Padded` is one like `007`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Empty,
@@ -12,6 +12,7 @@ pub enum Class {
     Integer,
     Float,
     Foreign,
+    Padded,
     Boolean,
     Time,
     Text,
@@ -28,12 +29,10 @@ pub mod seen {
     pub const UNSIGNED: u32 = 1 << 2;
     /// One that fits no 64 bits.
     pub const HUGE: u32 = 1 << 3;
-    /// A number with a leading zero, as in `007`.
-    pub const PADDED: u32 = 1 << 4;
-    pub const CLOCK: u32 = 1 << 5;
-    pub const NANOS: u32 = 1 << 6;
-    pub const ZONED: u32 = 1 << 7;
-    pub const UNZONED: u32 = 1 << 8;
+    pub const CLOCK: u32 = 1 << 4;
+    pub const NANOS: u32 = 1 << 5;
+    pub const ZONED: u32 = 1 << 6;
+    pub const UNZONED: u32 = 1 << 7;
 }
 
 #[derive(Clone, Default)]
@@ -55,10 +54,14 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
         }
         for (index, column) in columns.iter_mut().enumerate() {
             let (class, seen) = match fields.decimal(index, dialect.decimal) {
-                Some((decimal, unsigned)) if plain && decimal.size.digits <= EXACT => (
-                    [Class::Integer, Class::Float][usize::from(decimal.size.has_point)],
-                    (u32::from(decimal.negative) * seen::NEGATIVE) | padding(unsigned),
-                ),
+                Some((decimal, unsigned))
+                    if plain && decimal.size.digits <= EXACT && !is_padded(unsigned) =>
+                {
+                    (
+                        [Class::Integer, Class::Float][usize::from(decimal.size.has_point)],
+                        u32::from(decimal.negative) * seen::NEGATIVE,
+                    )
+                }
                 _ => classify(fields.get(index), dialect),
             };
             if column.counts[class as usize] == 0 {
@@ -72,11 +75,10 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
 }
 
 #[inline(always)]
-fn padding(unsigned: &[u8]) -> u32 {
-    match *unsigned {
-        [first, second, ..] => u32::from((first == b'0') & second.is_ascii_digit()) * seen::PADDED,
-        _ => 0,
-    }
+fn is_padded(unsigned: &[u8]) -> bool {
+    // One comparison: a branch on the first digit alone would often be mispredicted.
+    let start = unsigned.first_chunk().map(|&two| u16::from_be_bytes(two));
+    matches!(start, Some(0x3030..=0x3039))
 }
 
 /// The bits that describe a whole number.
@@ -107,17 +109,16 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
     }
     if let Some(text) = number::plain(cell, dialect) {
         let unsigned = text.trim_start_matches(['-', '+']).as_bytes();
-        let padded = if dialect.base == 10 {
-            padding(unsigned)
-        } else {
-            0
+        let class = |usual| match dialect.base == 10 && is_padded(unsigned) {
+            true => Class::Padded,
+            false => usual,
         };
         if let Some(value) = number::integer(&text, dialect.base) {
-            return (Class::Integer, range_of(value) | padded);
+            return (class(Class::Integer), range_of(value));
         }
         // Digits that the base lacks make a bad whole number, not a float.
         if text.parse::<f64>().is_ok() && number::integer(&text, 10).is_none() {
-            return (Class::Float, padded);
+            return (class(Class::Float), 0);
         }
     }
     if number::boolean(cell).is_some() {

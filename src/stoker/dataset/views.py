@@ -93,7 +93,7 @@ class Keep(View):
 class Rename(View):
     new_names: Mapping[str, str]
 
-    @property
+    @cached_property
     def features(self) -> Mapping[str, Feature]:
         return self.renamed(self.child.features)
 

@@ -45,7 +45,9 @@ pub fn parse(rows: &[&[u8]], kind: &Type) -> (Column, Vec<(usize, Error)>) {
         if let Err(error) = Cursor::whole(text, |cursor| column.push(cursor)) {
             column.truncate(row);
             column.valid.push(false);
-            faults.push((row, error));
+            // A broken row had no say in the type, so its misfits are not what is wrong with it.
+            let broken = Cursor::whole(text, |cursor| cursor.skip().map(drop)).err();
+            faults.push((row, broken.unwrap_or(error)));
         }
     }
     (column, faults)

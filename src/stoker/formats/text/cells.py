@@ -24,7 +24,6 @@ DTYPES = ("string", *NUMBERS, *(f"datetime64[{unit}]" for unit in ("D", "s", "ms
 
 _PIECE_BYTES = 2 << 20
 _GROUPED = re.compile(r"-?\d+([.,' \xa0\u202f]\d+)+")
-_FLOAT = re.compile(r"-?\d+\.\d+")
 
 
 class Target(NamedTuple):
@@ -56,10 +55,8 @@ def parse(
     rows: Blobs, dialect: Dialect, width: int, targets: Sequence[Target], runtime: Runtime = INLINE
 ) -> tuple[list[Cells], list[Fault]]:
     """The targets of rows that should have `width` fields each. Bad rows keep their places."""
-    matrices = [
-        np.empty((len(rows), 0), np.uint8)
-        if dtype == "string"
-        else runtime.empty((len(rows), len(columns)), dtype)
+    matrices: list[Any] = [
+        None if dtype == "string" else runtime.empty((len(rows), len(columns)), dtype)
         for dtype, columns in targets
     ]
     found: dict[int, list[Any]] = {}
@@ -67,7 +64,7 @@ def parse(
 
     def parse_piece(start: int, stop: int) -> None:
         outputs = [
-            (*target, matrix[start:stop].reshape(-1).view(np.uint8))
+            (*target, None if matrix is None else matrix[start:stop].reshape(-1).view(np.uint8))
             for target, matrix in zip(targets, matrices, strict=True)
         ]
         found[start], bad = _native.parse_csv(
@@ -109,7 +106,8 @@ def explain(fault: Fault, dialect: Dialect, width: int, name: str, dtype: str) -
             )
         case "Range":
             return f"{fault.cell!r} does not fit {dtype}. Pass types= with a wider type"
-    if _GROUPED.fullmatch(fault.cell) and dtype in NUMBERS and not _FLOAT.fullmatch(fault.cell):
+    is_float = fault.cell.lstrip("-").replace(dialect.decimal, "", 1).isdigit()
+    if _GROUPED.fullmatch(fault.cell) and dtype in NUMBERS and not is_float:
         remedy = "Pass decimal= and thousands= with the marks that this file uses"
     else:
         remedy = "Mend it, pass missing= if it stands for no value"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import logging
-import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -14,27 +14,23 @@ from stoker.columns import Column, Ints, Nullable, take
 from stoker.errors import FieldError, OptionError, check_choice, check_count, unknown
 from stoker.features.base import Feature, Raw
 from stoker.features.text import Text
-from stoker.features.values import Value
+from stoker.features.values import Timestamp, Value
 from stoker.formats.base import Matrix, Reading
 from stoker.formats.text import cells
 from stoker.formats.text.cells import Cells, Fault, Target
 from stoker.formats.text.csv_index import Layout, open_csv_index
 from stoker.formats.text.dialect import MAX_LINE_LENGTH, MISSING, Dialect
+from stoker.formats.text.doubts import Doubts
 from stoker.formats.text.header import deduplicated
 from stoker.formats.text.indexed import RowSource
-from stoker.formats.text.inference import Class, Survey
+from stoker.formats.text.inference import Class, Seen, Survey
 from stoker.storage.compression import expand, plain_name
 from stoker.storage.files import Files
 from stoker.storage.index import Index
 
 log = logging.getLogger("stoker")
 
-_MOST_WARNINGS = 8
-_OTHER_DATE = re.compile(
-    r"(\d{1,2}[-./ ](\d{1,2}|[A-Za-z]{3,9})|[A-Za-z]{3,9} \d{1,2},?)[-./ ]\d{4}\b.*"
-)
-_WITH_UNIT = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+(\s?[%$€£¥]|\s[A-Za-zµ°]{1,3})")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_MOST_DOUBTS = 8
 
 
 def open_csv(
@@ -82,6 +78,8 @@ def open_csv(
         missing=MISSING if missing is None else ("", *_listed(missing)),
         missing_text=missing is not None,
     )
+    if not isinstance(types, Mapping | None):
+        raise OptionError("types maps columns to types. Pass default_type= for all columns.")
     if header == "infer":
         row = 0 if names is None else None
     else:
@@ -127,6 +125,12 @@ def _dtype_name(given: Any) -> str:
     return name
 
 
+def _feature(dtype: str, seen: Seen) -> Feature:
+    if dtype.startswith("datetime64") and dtype != "datetime64[D]":
+        return Timestamp(dtype, zone="UTC" if Seen.ZONED in seen else None)
+    return {"string": Text(), "bytes": Raw()}.get(dtype) or Value(dtype)
+
+
 class CsvSource(RowSource):
     def __init__(self, files: Files, index: Index, names: list[str]) -> None:
         super().__init__(files, index)
@@ -154,76 +158,36 @@ class CsvSource(RowSource):
 
         by_priority = sorted(types, key=lambda column: isinstance(column, str))
         wanted = {number_of(column): types[column] for column in by_priority}
-        survey, warnings = Survey(self.index["survey"]), list[str]()
+        survey, inferred = Survey(self.index["survey"]), {}
         for number in dict.fromkeys(map(number_of, columns)):
             name, given = self.names[number], wanted.get(number, default_type)
             if name in self.features:
                 raise OptionError(
                     f"Two columns are named {name!r}. Pass names= or dedupe_names=True."
                 )
-            dtype = self._infer(survey, number, warnings) if given is None else _dtype_name(given)
-            self.features[name] = {"string": Text(), "bytes": Raw()}.get(dtype) or Value(dtype)
+            if given is None:
+                inferred[name] = number, survey.verdict(number)
+            dtype = inferred[name][1].dtype if given is None else _dtype_name(given)
+            self.features[name] = _feature(dtype, Seen(int(survey.seen[number])))
             self._targets[name] = Target("string" if dtype == "bytes" else dtype, [number])
-        for warning in [*warnings, *self._row_warnings()]:
-            log.warning("%s", warning)
-
-    def _infer(self, survey: Survey, column: int, warnings: list[str]) -> str:
-        verdict, name = survey.verdict(column), self.names[column]
-        is_text = verdict.dtype == "string"
-        row = verdict.first_misfit if verdict.misfits else survey.first(column, [Class.TEXT])
-        if len(warnings) == _MOST_WARNINGS:
-            return verdict.dtype
-        if verdict.rounds:
-            warnings.append(
-                f"Column {name!r} has fractions, and whole numbers that float64 may round. Pass "
-                f'types={{"{name}": "int64"}} or "string" to keep them exact.'
-            )
-        elif verdict.misfits or (is_text and row >= 0):
-            cell, place = self._cell(row, column), f"{self.describe(row)}, field {name!r}"
-            if not is_text:
-                fault = Fault(row, column, "Syntax", cell)
-                reason = cells.explain(fault, self.dialect, 0, name, verdict.dtype)
-                below = " If it is part of the header, pass skip_rows=1." * (row == 0)
-                warnings.append(
-                    f"{place}: {reason}.{below} The column has {verdict.misfits:,} such bad row(s)."
-                )
-            elif verdict.misfits:
-                warnings.append(
-                    f"{place}: {verdict.misfits:,} cell(s) such as {cell!r} make the column text, "
-                    "though most are not. Pass types= to settle it, or missing= if they stand "
-                    "for no value."
-                )
-            elif _OTHER_DATE.fullmatch(cell) or _WITH_UNIT.fullmatch(cell):
-                warnings.append(
-                    f"{place}: the column is read as text, since {cell!r} is neither a plain "
-                    f'number nor a date such as 2024-01-31. Pass types={{"{name}": "string"}} '
-                    "to say so, and decode it with a function if need be."
-                )
-        return verdict.dtype
-
-    def _row_warnings(self) -> list[str]:
-        warnings = []
-        if bare := self.index.meta["bare"]:
-            warnings.append(
-                f"Left out {bare:,} row(s) of {self.files.label(0)} that hold nothing but "
-                "delimiters. Pass skip_blank_lines=False to read them as nulls."
-            )
-        if len(self) > 1 and _TOTAL.fullmatch(self._cell(len(self) - 1, 0)):
-            warnings.append(
-                f"{self.describe(len(self) - 1)} looks like a row of totals. Leave it out with "
-                "select(slice(0, -1)) if it is one."
-            )
-        return warnings
-
-    def _cell(self, row: int, column: int) -> str:
-        fields = self.dialect.fields(self.read_rows(np.array([row]))[0])
-        return fields[column][:60].decode(errors="replace").strip() if fields else ""
+        doubts = Doubts(self, self.dialect, survey)
+        for doubt in [*islice(doubts.about_columns(inferred), _MOST_DOUBTS), *doubts.about_rows()]:
+            log.warning("%s", doubt)
 
     def with_matrix(self, field: str, matrix: Matrix) -> CsvSource | None:
         parts = [self._targets[name] for name in matrix.columns]
-        # Cells that the column's own type would refuse or round must not slip into the matrix.
-        exact = ("float64", "int64", matrix.dtype) if "float" in matrix.dtype else (matrix.dtype,)
-        if matrix.dtype not in cells.NUMBERS or any(part.dtype not in exact for part in parts):
+        fractions = Survey(self.index["survey"]).counts[:, Class.FLOAT]
+
+        def parses_alike(part: Target) -> bool:
+            """Whether the matrix would take and refuse the cells that the column itself does."""
+            if part.dtype == "int64" and not fractions[part.columns].any():
+                return matrix.dtype != "bool"
+            return part.dtype == matrix.dtype or (part.dtype, matrix.dtype) == (
+                "float64",
+                "float32",
+            )
+
+        if matrix.dtype not in cells.NUMBERS or not all(map(parses_alike, parts)):
             return None
         source = copy.copy(self)
         columns = [column for part in parts for column in part.columns]
@@ -239,22 +203,21 @@ class CsvSource(RowSource):
             parsed, faults = cells.parse(
                 text, self.dialect, len(self.names), targets, reading.runtime
             )
-        dtypes = (
-            {column: dtype for dtype, columns in targets for column in columns} if faults else {}
-        )
-        for fault in faults:
-            if fault.problem != "Truncated":
-                named = fault.problem != "Width" and fault.column < len(self.names)
-                name, dtype = (
-                    self.names[fault.column] if named else "",
-                    dtypes.get(fault.column, ""),
-                )
-                reason = cells.explain(fault, self.dialect, len(self.names), name, dtype)
-                reading.reject(fault.row, reason, name or None)
+        if faults:
+            self._reject(faults, targets, reading)
         return {
             name: self._matrix(name, found, reading) if name in self._matrices else _column(found)
             for name, found in zip(fields, parsed, strict=True)
         }
+
+    def _reject(self, faults: list[Fault], targets: list[Target], reading: Reading) -> None:
+        dtypes = {column: dtype for dtype, columns in targets for column in columns}
+        width = len(self.names)
+        for fault in (fault for fault in faults if fault.problem != "Truncated"):
+            column = fault.column
+            name = self.names[column] if fault.problem != "Width" and column < width else ""
+            reason = cells.explain(fault, self.dialect, width, name, dtypes.get(column, ""))
+            reading.reject(fault.row, reason, name or None)
 
     def _matrix(self, field: str, found: Cells, reading: Reading) -> Column:
         fill, columns = self._matrices[field].fill, self._targets[field].columns

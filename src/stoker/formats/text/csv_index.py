@@ -16,7 +16,7 @@ from stoker.formats.text.rows import Chunk, Read, read_rows
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter, open_index
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _HEAD_BYTES = 1 << 20
 
 

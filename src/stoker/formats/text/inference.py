@@ -24,6 +24,7 @@ class Class(IntEnum):
     INTEGER = auto()
     FLOAT = auto()
     FOREIGN = auto()
+    PADDED = auto()
     BOOLEAN = auto()
     TIME = auto()
     TEXT = auto()
@@ -34,7 +35,6 @@ class Seen(IntFlag):
     WIDE = auto()
     UNSIGNED = auto()
     HUGE = auto()
-    PADDED = auto()
     CLOCK = auto()
     NANOS = auto()
     ZONED = auto()
@@ -42,7 +42,7 @@ class Seen(IntFlag):
 
 
 _VALUES = [kind for kind in Class if kind not in (Class.EMPTY, Class.MISSING)]
-_FAMILIES = [Class.INTEGER, Class.FLOAT, Class.FOREIGN], [Class.BOOLEAN], [Class.TIME]
+_FAMILIES = [Class.INTEGER, Class.FLOAT, Class.FOREIGN, Class.PADDED], [Class.BOOLEAN], [Class.TIME]
 
 
 class Verdict(NamedTuple):
@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
     # type, those that make it text.
     misfits: int = 0
     first_misfit: int = -1  # Its row.
-    rounds: bool = False  # Whether whole numbers past 2**53 are read as floats.
+    doubt: str = ""  # What else a user should know about the choice.
 
 
 class Survey:
@@ -83,33 +83,32 @@ class Survey:
     def verdict(self, column: int) -> Verdict:
         counts, seen = self.counts[column].tolist(), Seen(int(self.seen[column]))
         family = max(_FAMILIES, key=lambda kinds: sum(counts[kind] for kind in kinds))
-        fitting = sum(counts[kind] for kind in family)
-        others = sum(counts[kind] for kind in _VALUES) - fitting
-        dtype = _dtype(family[0], counts, seen)
-        if fitting <= others or dtype == "string":
+        strangers: list[Class] = [kind for kind in _VALUES if kind not in family]
+        fitting, others = (sum(counts[kind] for kind in kinds) for kinds in (family, strangers))
+        padded = counts[Class.PADDED] if Class.PADDED in family else 0
+        if fitting <= others or 10 * padded > fitting:
             return Verdict("string")
-        bad: list[Class] = [kind for kind in _VALUES if kind not in family]
+        if padded:
+            return Verdict("string", padded, self.first(column, [Class.PADDED]))
         if 9 * others > fitting and (others > _FEW or 3 * others > fitting):
-            return Verdict("string", others, self.first(column, bad))
-        bad.append(Class.FOREIGN)
-        misfits = sum(counts[kind] for kind in set(bad))
-        rounds = dtype == "float64" and Seen.WIDE in seen
-        return Verdict(dtype, misfits, self.first(column, bad), rounds)
+            return Verdict("string", others, self.first(column, strangers))
+        dtype, doubt = _dtype(family[0], counts, seen)
+        bad = [] if dtype == "string" else list({*strangers, Class.FOREIGN})
+        return Verdict(dtype, sum(counts[kind] for kind in bad), self.first(column, bad), doubt)
 
 
-def _dtype(kind: Class, counts: list[int], seen: Seen) -> str:
-    """The type that loses nothing; text where only that keeps what the file says."""
+def _dtype(kind: Class, counts: list[int], seen: Seen) -> tuple[str, str]:
     if kind == Class.BOOLEAN:
-        return "bool"
+        return "bool", ""
     if kind == Class.TIME:
         if Seen.ZONED | Seen.UNZONED in seen:
-            return "string"
+            return "string", "only some of its times have a zone"
         unit = "ns" if Seen.NANOS in seen else "us" if Seen.CLOCK in seen else "D"
-        return f"datetime64[{unit}]"
-    if Seen.PADDED in seen:
-        return "string"
+        return f"datetime64[{unit}]", ""
     if counts[Class.FLOAT] or counts[Class.FOREIGN] > counts[Class.INTEGER]:
-        return "float64"
+        return "float64", "it has fractions, which may round its long whole numbers" * (
+            Seen.WIDE in seen
+        )
     if Seen.HUGE in seen or Seen.UNSIGNED | Seen.NEGATIVE in seen:
-        return "string"
-    return "uint64" if Seen.UNSIGNED in seen else "int64"
+        return "string", "its whole numbers do not fit 64 bits"
+    return "uint64" if Seen.UNSIGNED in seen else "int64", ""

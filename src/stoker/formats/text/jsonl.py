@@ -93,11 +93,13 @@ class JsonSource(RowSource):
         return concat([pieces[start] for start in sorted(pieces)])
 
 
-def _feature(kind: Type) -> Feature:
+def _feature(kind: Type, in_list: bool = False) -> Feature:
     if isinstance(kind, dict):
-        return nested.Struct({name: _feature(inner) for name, inner in kind.items()})
+        return nested.Struct(
+            {name: _feature(inner) for name, inner in kind.items()}, records=in_list
+        )
     if isinstance(kind, list):
-        return nested.Sequence(_feature(kind[0]))
+        return nested.Sequence(_feature(kind[0], in_list=True))
     return {"string": Text(), "json": Json(), "mixed": Json()}.get(kind) or Value(kind)
 
 

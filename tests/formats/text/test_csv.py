@@ -1,0 +1,327 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stoker
+from stoker.errors import DataError, FieldError, OptionError
+from stoker.formats.text import rows as text_rows
+
+from support import values_of
+
+CLEAN = 'id,name,price\n1,Zoë,1234.5\n2,"Lee, Ann",0.25\n3,Bob,-17.75\n4,Eve,3\n'
+VALUES = {
+    "id": [1, 2, 3, 4],
+    "name": ["Zoë", "Lee, Ann", "Bob", "Eve"],
+    "price": [1234.5, 0.25, -17.75, 3.0],
+}
+
+
+def separated(mark):
+    return CLEAN.replace(",", mark).replace(f"Lee{mark}", "Lee,")
+
+
+SAME = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "doubled cr": CLEAN.replace("\n", "\r\r\n"),
+    "no last line end": CLEAN[:-1],
+    "byte-order mark": "\ufeff" + CLEAN,
+    "mark before a quote": '\ufeff"id"' + CLEAN[2:],
+    "semicolons": separated(";"),
+    "tabs": separated("\t"),
+    "bars": separated("|"),
+    "spaces after commas": separated(", "),
+    "sep line": "sep=;\n" + separated(";"),
+    "empty rows": "\n" + CLEAN.replace("\n3", "\n\n  \n,,\n3") + ",,\n\n",
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "trailing delimiter in the header": CLEAN.replace("\n", ",\n", 1),
+    "trailing delimiter in the rows": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "spaces around names and numbers": CLEAN.replace("id,", "id ,").replace("0.25", " 0.25 "),
+    "quoted numbers and exponents": CLEAN.replace("1234.5", '"1.2345E+3"'),
+}
+
+
+@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+def test_files_as_people_save_them_read_like_the_clean_one(opened, text):
+    assert values_of(opened("a.csv", text)) == VALUES
+
+
+NEEDS_AN_OPTION = {
+    "title": ("Report\n\n" + CLEAN, "title.*header=1", {"header": 1}),
+    "padded title": ("Report,,\n,,\n" + CLEAN, "title.*header=1", {"header": 1}),
+    "details": ("Made;today\nBy;me\n" + separated(";"), "title.*header=2", {"header": 2}),
+    "comments": ("# made today\n" + CLEAN, "title.*header=1", {"comment": "#"}),
+    "units": (CLEAN.replace("\n", "\n,,$\n", 1), "line 2, field 'price': '\\$'", {"skip_rows": 1}),
+    "no header": (CLEAN.split("\n", 1)[1], "like data.*header=None", {"names": list(VALUES)}),
+    "decimal comma": (separated(";").replace(".", ","), "'1234,5'.*decimal=", {"decimal": ","}),
+    "thousands": (CLEAN.replace("1234.5", '"1,234.5"'), "thousands=", {"thousands": ","}),
+    "both marks": (
+        separated(";").replace(".", ",").replace("1234", "1\xa0234"),
+        "decimal= and thousands=",
+        {"decimal": ",", "thousands": " "},
+    ),
+    "utf-16": (CLEAN.encode("utf-16"), 'encoding="utf-16"', {"encoding": "utf-16"}),
+    "bare utf-16": (CLEAN.encode("utf-16-le"), "encoding=", {"encoding": "utf-16-le"}),
+    "cp1252": (CLEAN.encode("cp1252"), "line 2, field 'name'.*encoding=", {"encoding": "cp1252"}),
+    "gzip by another name": (gzip.compress(CLEAN.encode()), "gzip", {"compression": "gzip"}),
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options"), NEEDS_AN_OPTION.values(), ids=NEEDS_AN_OPTION
+)
+def test_an_ambiguous_file_gets_a_message_whose_option_reads_it(opened, text, message, options):
+    with pytest.raises(DataError, match=message):
+        values_of(opened("a.csv", text))
+    assert values_of(opened("a.csv", text, **options)) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("", {}, "is empty"),
+        ("\n\n", {}, "is empty"),
+        (b"PK\x03\x04....", {}, "spreadsheet"),
+        (b"caf\xe9,b\n1,2\n", {}, "line 1: the header is not UTF-8.*encoding="),
+        (b"a\n\x81\n", {"encoding": "cp1252"}, "is not cp1252 text"),
+        ("1,5;2,5\n3,5;4,5\n", {"header": None}, "split at ',' or at ';'"),
+        ("a,b\n1,x,2\n2,y,3\n", {}, "2 name.* 3 fields"),
+        ("a,b\n1,2\n", {"header": 5}, "no row 5"),
+        ("a,b\n1,2\n3," + "4" * 99, {"max_line_length": 50}, "line 3.*max_line_length"),
+    ],
+)
+def test_unreadable_files(opened, text, options, message):
+    with pytest.raises(DataError, match=message):
+        opened("a.csv", text, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"delimiter": "::"}, "one ASCII character"),
+        ({"quote": ","}, "is the delimiter"),
+        ({"decimal": ",", "thousands": ","}, "differ from decimal"),
+        ({"base": 37}, "2 to 36"),
+        ({"header": True}, "whole number"),
+        ({"encoding": "rot13"}, "not known"),
+        ({"types": {"id": "complex64"}}, "Unknown type"),
+        ({"types": "float32"}, "default_type="),
+        ({"types": {"Price": float}}, "Did you mean 'price'"),
+        ({"columns": [3]}, "no column 3"),
+        ({"names": ["a", "b"]}, "2 names.*3 columns"),
+        ({"sep": ";"}, "Unknown csv option 'sep'"),
+    ],
+)
+def test_bad_options(opened, options, message):
+    with pytest.raises((OptionError, FieldError), match=message):
+        opened("a.csv", CLEAN, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("1,2\n3,4\n", {"header": None}, {"1": [1, 3], "2": [2, 4]}),
+        ("1,2\n", {"header": None, "name_prefix": "c"}, {"c1": [1], "c2": [2]}),
+        ("1,2\n3,4\n", {"header": 0}, {"1": [3], "2": [4]}),
+        ("0,1\n3,4\n", {}, {"0": [3], "1": [4]}),
+        ("land,1990,2000\nx,3,4\n", {}, {"land": ["x"], "1990": [3], "2000": [4]}),
+        (",a\n0,5\n", {}, {"1": [0], "a": [5]}),
+        ("a,b\n1,2\n", {"names": ["x", "y"], "header": 0}, {"x": [1], "y": [2]}),
+        ("a,b\n1,2\n", {"names": ["a", "b"]}, {"a": [1], "b": [2]}),
+        ("x,x,x_1,x\n1,2,3,4\n", {}, {"x": [1], "x_2": [2], "x_1": [3], "x_3": [4]}),
+        ("x,x,y\n1,2,3\n", {"dedupe_names": False, "columns": [1, "y"]}, {"x": [2], "y": [3]}),
+        ("a,b,c\n1,2,3\n", {"columns": ["c", 0]}, {"c": [3], "a": [1]}),
+        (
+            "a,b,c\n1,2,3\n",
+            {"types": {"a": str, 0: float, 1: bytes}, "default_type": "float32"},
+            {"a": ["1"], "b": [b"2"], "c": [3.0]},
+        ),
+        ("a:b\n'x:''y':\"\n", {"delimiter": ":", "quote": "'"}, {"a": ["x:'y"], "b": ['"']}),
+        ('a,b\n"x" y,5" z\n', {"quote": None}, {"a": ['"x" y'], "b": ['5" z']}),
+        ('a,b\n5" disk,x\n6,7" y\n', {}, {"a": ['5" disk', "6"], "b": ["x", '7" y']}),
+        ('a,b\n// "x\n1,// y\n', {"comment": "//"}, {"a": [1], "b": ["// y"]}),
+        ("a\n1\n\n2\n", {"skip_blank_lines": False}, {"a": [1, None, 2]}),
+        ("a,b\n x ,y \n", {}, {"a": [" x "], "b": ["y "]}),
+        ('a,b\n x , " y" \n', {"trim": True}, {"a": ["x"], "b": [" y"]}),
+        ("a,b\n-9,?\n2,NA\n", {"missing": ["?", -9]}, {"a": [None, 2], "b": [None, "NA"]}),
+        ("a\nff\n0x10\n-7\n", {"base": 16}, {"a": [255, 16, -7]}),
+        ("a\n12.0\n", {"types": {"a": "int8"}}, {"a": [12]}),
+        ("a,b\nxyéz,1\n", {"max_field_length": 3, "truncate": True}, {"a": ["xy"], "b": [1]}),
+        ("a,b\n", {}, {"a": [], "b": []}),
+    ],
+)
+def test_options(opened, text, options, expected):
+    found = values_of(opened("a.csv", text, **options))
+    assert list(found.items()) == list(expected.items())
+
+
+def test_duplicate_names_can_be_refused(opened):
+    with pytest.raises(OptionError, match="Two columns are named 'x'"):
+        opened("a.csv", "x,x\n1,2\n", dedupe_names=False)
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        ("5,x", {}, "line 5: the row has 2 field"),
+        ("5,x,1,2", {}, "line 5: the row has 4 field"),
+        ("5,x,oops", {}, """line 5, field 'c': 'oops' is not a number.*types={"c": "string"}"""),
+        ('5,"x,1', {}, "line 5, field 'b': its quote is never closed"),
+        ('5,"x"y,1', {}, "line 5, field 'b': its quote closes too early"),
+        ("500,x,1", {"types": {"a": "int8"}}, "line 5, field 'a': '500' does not fit int8"),
+        ("5,x,1e39", {"types": {"c": "float32"}}, "field 'c': '1e39' does not fit float32"),
+        ("5,xxxxx,1", {"max_field_length": 4}, "field 'b': 'xxxxx' is longer than"),
+    ],
+)
+def test_a_bad_row_is_named_and_costs_that_row_alone(opened, row, options, message):
+    text = f'a,b,c\n1,"p\nq",1.5\n\n{row}\n2,r,2.5\n3,"s",3.5\n4,t,4.5\n'
+    data = opened("a.csv", text, **options)
+    with pytest.raises(DataError, match=f"a.csv, .*{message}"):
+        data[:]
+    (batch,) = stoker.Loader(data, 8, on_error="skip")
+    assert (batch["a"].tolist(), batch["b"]) == ([1, 2, 3, 4], ["p\nq", "r", "s", "t"])
+
+
+def test_quoted_newlines_can_be_turned_off(opened):
+    data = opened("a.csv", 'a,b\n1,"x\n2,y"\n3,z\n', quoted_newlines=False)
+    assert data[1:]["b"] == ['y"', "z"]
+    with pytest.raises(DataError, match="quoted_newlines=True"):
+        data[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (CLEAN + ",,\n", "Left out 1 row"),
+        ("name,n\nx,1\ny,2\nTotal,3\n", "line 4 looks like a row of totals"),
+    ],
+)
+def test_doubtful_rows_are_reported(opened, caplog, text, warning):
+    opened("a.csv", text)
+    assert warning in caplog.text
+
+
+def test_several_files_share_types_and_headers(tmp_path):
+    for name, text in [("0", ""), ("1", "a,b\n1,x\n"), ("2", "a,b\n"), ("3", "\ufeffa,b\n2.5,7")]:
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert values_of(stoker.open(tmp_path)) == {"a": [1.0, 2.5], "b": ["x", "7"]}
+    (tmp_path / "3.csv").write_text("2.5,y\n3,z,0\n")
+    with pytest.raises(DataError, match=r"3\.csv, line 1: the header .*single_header=True"):
+        stoker.open(tmp_path)
+    (tmp_path / "2.csv").unlink()
+    data = stoker.open(tmp_path, single_header=True)
+    assert data[:2]["b"] == ["x", "y"]
+    with pytest.raises(DataError, match=r"3\.csv, line 2"):
+        data[2]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("zst", lambda data: pa.compress(data, "zstd", asbytes=True)),
+    ],
+)
+def test_every_format_reads_compressed_files_and_pickles(opened, suffix, compress):
+    for name, text, expected in [
+        ("a.tsv", separated("\t"), VALUES),
+        ("a.jsonl", '{"a": "é"}\n', {"a": ["é"]}),
+        ("a.txt", "é\ny\n", {"text": ["é", "y"]}),
+    ]:
+        data = opened(f"{name}.{suffix}", compress(text.encode("cp1252")), encoding="cp1252")
+        assert values_of(pickle.loads(pickle.dumps(data))) == expected
+
+
+def test_the_index_is_reused_until_the_file_changes(tmp_path, monkeypatch):
+    (path := tmp_path / "a.csv").write_text(CLEAN)
+    stoker.open(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(stoker._native, "split_rows")
+        assert stoker.open(path, types={"id": str})["id"] == ["1", "2", "3", "4"]
+    path.write_text(CLEAN + "x5,Al,1\n" * 4)
+    assert stoker.open(path)[0]["id"] == "1"
+
+
+def test_a_state_belongs_to_the_rows_that_the_options_chose(opened):
+    text = "a\n#x\n%y\nz\n"
+    state = stoker.Loader(opened("a.csv", text, comment="#"), 1).state_dict()
+    with pytest.raises(stoker.errors.StateError):
+        stoker.Loader(opened("a.csv", text, comment="%"), 1).load_state_dict(state)
+
+
+def test_a_batch_split_across_threads_keeps_nulls_text_and_faults_in_place(opened):
+    count, wide = 3000, "x" * 2000
+    lines = [f"{'' if i % 7 == 0 else i},{i}{wide}" + ",extra" * (i == 2500) for i in range(count)]
+    data = opened("a.csv", "\n".join(["n,t", *lines]))
+    (batch,) = stoker.Loader(data, count, shuffle=True, on_error="skip", threads=2)
+    assert sorted(batch.ids) == [i for i in range(count) if i != 2500]
+    assert batch["n"] == [None if i % 7 == 0 else i for i in batch.ids]
+    assert batch["t"] == [f"{i}{wide}" for i in batch.ids]
+
+
+cells = st.text(st.sampled_from('ab ,;"\n\r\té'), max_size=6)
+
+
+@given(
+    st.lists(st.tuples(cells, cells), max_size=12),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([1, 5, 1000]),
+)
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, end, chunk):
+    text = io.StringIO()
+    lines = [2]
+    for number, row in enumerate([("a", "b"), *rows]):
+        line = io.StringIO()
+        csv.writer(line).writerow([number or "n", *row])
+        text.write(line.getvalue()[:-2] + end)
+        lines.append(len(text.getvalue().encode().splitlines()) + 1)
+    (path := tmp_path_factory.mktemp("csv") / "a.csv").write_bytes(text.getvalue().encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_rows, "_CHUNK", chunk)
+        data = stoker.open(path, default_type=str)
+    assert [(row["a"], row["b"]) for row in data] == rows
+    described = [data._node.describe(row) for row in range(len(rows))]
+    assert described == [f"{path}, line {line}" for line in lines[1:-1]]
+
+
+def test_csv_spectrum(shared):
+    paths = sorted((shared / "csv" / "csv-spectrum" / "csvs").iterdir())
+    assert paths
+    for path in paths:
+        expected = json.loads((path.parents[1] / "json" / f"{path.stem}.json").read_bytes())
+        assert list(stoker.open(path, default_type="string")) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "arrow_options"),
+    [
+        ("ml-io/test.csv", {"header": None}, {"column_names": list("1234")}),
+        ("ml-io/test_iso8859_5.csv", {"encoding": "iso-8859-5"}, {"encoding": "iso-8859-5"}),
+        ("seaborn/penguins.csv", {}, {}),
+        ("seaborn/titanic.csv", {}, {}),
+        ("vega/airports.csv", {}, {}),
+        ("vega/seattle-weather.csv", {}, {}),
+        ("vega/unemployment.tsv", {}, {}),
+    ],
+)
+def test_real_files_read_as_in_pyarrow(shared, name, options, arrow_options):
+    path = shared / "csv" / name
+    delimiter = pyarrow.csv.ParseOptions(delimiter="\t" if path.suffix == ".tsv" else ",")
+    table = pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(**arrow_options), delimiter)
+    data = stoker.open(path, **options)
+    assert values_of(data) == table.to_pydict()
+    for field in table.schema:
+        if not pa.types.is_string(field.type) and not pa.types.is_date(field.type):
+            assert data.features[field.name].dtype == np.dtype(field.type.to_pandas_dtype())

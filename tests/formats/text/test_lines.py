@@ -1,0 +1,36 @@
+import pytest
+
+import stoker
+from stoker.errors import DataError
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("last", [True, False])
+def test_lines_are_kept_as_they_are(opened, mark, end, last):
+    lines = ["", '"one, é ', "", " ", "two\u2028\x0cthree"]
+    text = mark + end.join(lines) + end * last
+    assert opened("a.txt", text)["text"] == lines
+    assert opened("a.txt", text, skip_blank_lines=True)["text"] == [lines[1], lines[4]]
+
+
+def test_a_shuffled_epoch_over_files_has_every_line_once(tmp_path):
+    for number, text in enumerate(["0\n1", "", "2\n3\n4\n"]):
+        (tmp_path / f"{number}.txt").write_text(text)
+    batches = list(stoker.Loader(stoker.open(tmp_path), 2, shuffle=True))
+    assert sorted(text for batch in batches for text in batch["text"]) == list("01234")
+    assert all(batch["text"] == [*map(str, batch.ids)] for batch in batches)
+
+
+def test_a_line_in_another_encoding_is_a_bad_row(opened):
+    data = opened("a.txt", b"one\n\ncaf\xe9\n")
+    with pytest.raises(DataError, match=r"a\.txt, line 3, field 'text'.*encoding="):
+        data[2]
+    assert data.decode(text=stoker.Raw())[2] == {"text": b"caf\xe9"}
+
+
+def test_limits(opened):
+    assert opened("a.txt", "")["text"] == []
+    assert opened("a.txt", "xxx\r\nyyy", max_line_length=3)["text"] == ["xxx", "yyy"]
+    with pytest.raises(DataError, match=r"line 2.*limit of 3 bytes"):
+        opened("a.txt", "xxx\nyyyy\n", max_line_length=3)
