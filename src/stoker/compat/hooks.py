@@ -41,13 +41,17 @@ class _Loader:
         self._action()
 
 
-def _register_format() -> None:
-    # A release of `datasets` that lacks these names must not fail to import because of Stoker.
-    formatting = sys.modules["datasets.formatting"]
-    if hasattr(formatting, "_register_formatter") and hasattr(formatting, "TensorFormatter"):
-        from stoker.compat.huggingface import StokerFormatter
+def _formatter(**options: Any) -> Any:
+    """Imports on first use, since `datasets` is only half imported when the format is added."""
+    from stoker.compat.huggingface import StokerFormatter
 
-        formatting._register_formatter(StokerFormatter, "stoker")
+    return StokerFormatter(**options)
+
+
+def _register_format() -> None:
+    # A release of `datasets` that lacks this name must not fail to import because of Stoker.
+    if register := getattr(sys.modules["datasets.formatting"], "_register_formatter", None):
+        register(_formatter, "stoker")
 
 
 def install() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,17 @@ from stoker.storage.remote.store import RemoteStore
 class FileStruct(Struct):
     """A file that nothing declares the kind of. A feature such as `Image` decodes its content."""
 
+    home: Files | None = field(default=None, kw_only=True, compare=False, repr=False)
+
     def override(self, new: Any) -> Feature:
         plain = isinstance(new, Raw | Struct | Mapping) or not isinstance(new, Feature)
-        return super().override(new) if plain else _Content(new)
+        return super().override(new) if plain else _Content(new, self.home)
 
 
 @dataclass(frozen=True, repr=False)
 class _Content(Feature):
     feature: Feature
+    home: Files | None = field(compare=False)
 
     def __repr__(self) -> str:
         return repr(self.feature)
@@ -41,7 +44,7 @@ class _Content(Feature):
         return self.feature.kind
 
     def decode(self, column: Column, context: Context) -> Column:
-        return self.feature.decode(_contents(column, context, None), context)
+        return self.feature.decode(_contents(column, context, self.home), context)
 
     def batch(self, column: Column) -> Any:
         return self.feature.batch(column)
@@ -56,10 +59,23 @@ class _Content(Feature):
         return self.feature.child(name)
 
     def override(self, new: Any) -> Feature:
-        return _Content(self.feature.override(new))
+        return replace(self, feature=self.feature.override(new))
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
         return self.feature.pictures(_present(column["bytes"])[0])
+
+
+def at_home(feature: Feature, home: Files) -> Feature:
+    """The feature, with each undeclared file in it told where its table lies."""
+    match feature:
+        case FileStruct():
+            return replace(feature, home=home)
+        case Sequence():
+            return replace(feature, feature=at_home(feature.feature, home))
+        case Struct():
+            parts = {name: at_home(part, home) for name, part in feature.fields.items()}
+            return replace(feature, fields=parts)
+    return feature
 
 
 def no_keys() -> Any:

@@ -20,6 +20,7 @@ from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import DataError, StokerError, StorageError
 from stoker.features.base import blames_data
 from stoker.formats.arrow.chunks import chunk_of
+from stoker.formats.arrow.embedded import at_home
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.base import Reading, locate_rows
@@ -65,7 +66,8 @@ class FileSource(ArrowSource):
         self.partitions = _partitions(files, self.schema.names)
         for name, values in self.partitions.items():
             self.schema = self.schema.append(pa.field(name, values.type))
-        self.features = features_of(self.schema, declared)
+        features = features_of(self.schema, declared)
+        self.features = {name: at_home(feature, files) for name, feature in features.items()}
         self.token = f"{index.path.name}-{files.version_digest()}"
         if warning := index.meta["warning"]:
             log.warning("%s", warning)

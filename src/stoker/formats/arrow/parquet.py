@@ -1,8 +1,9 @@
-"""Parquet files. A block is a row group, decoded whole but only in the columns asked for."""
+"""Parquet files. A block is a row group, decoded only in the columns asked for."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,16 +11,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stoker.columns import Ints
+from stoker.columns import Bytes, Ints, runs
 from stoker.errors import check_choice
+from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
 from stoker.formats.arrow.files import FileSource, Scan, build_index
+from stoker.formats.arrow.pieces import read_piece
 from stoker.storage.blocks import BLOCKS
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
+# A row group that takes more than this once decoded is cut into pieces. The order depends on it.
+_LARGEST_GROUP = 256 << 20
+_PIECES_OF_LARGEST = 8
+_MOST_PIECES = 1 << 14
+_STREAM_BUFFER = 1 << 20
+# For each block: its row group, its number among that group's pieces, and the rows of a full
+# piece, which are 0 if the group is whole.
+_EXTRAS = ("group", "piece", "piece_rows")
 _FOOTER_READ = 64 << 10  # What pyarrow reads first.
 _PARSED_FOOTER = 8  # A parsed footer takes about this many times its stored size.
 
@@ -47,8 +58,17 @@ class ParquetSource(FileSource):
         starts, stops = (np.clip(ends, 0, self.files.sizes[files]) for ends in (starts, stops))
         return Extents(files, starts, stops - starts)
 
-    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, None]:
-        group = number - int(self.first_blocks[file])
+    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
+        group, piece, rows = (int(self.index[name][number]) for name in _EXTRAS)
+        batches = partial(self._tables, file, group, fields, rows)
+        if not rows:
+            (table,) = batches()
+            return table, None
+        what = repr((group, self.int96, *fields))
+        return read_piece(self.files.take([file]), what, piece, rows, batches)
+
+    def _tables(self, file: int, group: int, fields: Sequence[str], rows: int) -> Iterator[Any]:
+        """A row group as one table, or in batches of `rows`."""
         with _open(self.files, file) as stream:
 
             def read_footer() -> tuple[Any, int]:
@@ -56,13 +76,25 @@ class ParquetSource(FileSource):
                 return footer, footer.serialized_size * _PARSED_FOOTER
 
             footer = BLOCKS.get((self.token, "footer", file), read_footer)
-            reader = _reader(stream, self.int96, footer)
+            reader = _reader(stream, self.int96, footer, _STREAM_BUFFER if rows else 0)
             places = _leaf_places(reader.schema_arrow)
-            leaves = [leaf for name in fields for leaf in places.get(name, ())]
-            table = reader.read_row_group(group, leaves, use_threads=False)
-            if old := [i for i in leaves if footer.schema.column(i).physical_type == "INT96"]:
-                _check_int96(stream, footer, group, old, self.int96)
-        return table, None
+            leaves = {leaf: name for name in fields for leaf in places.get(name, ())}
+            old = [leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"]
+            for leaf in old:
+                micro, nano = (
+                    _reader(stream, unit, footer).read_row_group(group, [leaf], False)[0]
+                    for unit in ("us", "ns")
+                )
+                int96.check(micro, nano, self.int96)
+            for table in (
+                reader.iter_batches(rows, [group], [*leaves], use_threads=False)
+                if rows
+                else [reader.read_row_group(group, [*leaves], use_threads=False)]
+            ):
+                for name in map(leaves.__getitem__, old):
+                    place = table.schema.get_field_index(name)
+                    table = table.set_column(place, name, int96.mended(table[name]))
+                yield table
 
 
 def _open(files: Files, number: int) -> Any:
@@ -70,36 +102,16 @@ def _open(files: Files, number: int) -> Any:
     return open_ranged(files, number) if files.store.remote else pa.OSFile(files.local_path(number))
 
 
-def _reader(stream: Any, int96: str, footer: Any = None) -> Any:
+def _reader(stream: Any, unit: str, footer: Any = None, buffer: int = 0) -> Any:
     """pyarrow's reader by column number, since a name with a dot would be taken for a path."""
     return pq.ParquetFile(
         stream,
         metadata=footer,
+        buffer_size=buffer,
         pre_buffer=False,
-        coerce_int96_timestamp_unit=int96,
+        coerce_int96_timestamp_unit=unit,
         page_checksum_verification=True,
     ).reader
-
-
-def _check_int96(stream: Any, footer: Any, group: int, leaves: list[int], unit: str) -> None:
-    """These old timestamps have both more range than nanoseconds and more digits than micro."""
-    for leaf in leaves:
-        coarse, fine = (
-            _innermost(_reader(stream, each, footer).read_row_group(group, [leaf], False)[0])
-            for each in ("us", "ns")
-        )
-        fits = abs(coarse) < 2**63 // 1000
-        if unit == "us" and (fine[fits] % 1000).any():
-            raise ValueError('its INT96 timestamps have nanoseconds; pass int96="ns"')
-        if unit == "ns" and not fits.all():
-            raise ValueError('its INT96 timestamps do not fit nanoseconds; pass int96="us"')
-
-
-def _innermost(column: Any) -> Any:
-    array = column.combine_chunks()
-    while array.type.num_fields:
-        array = array.field(0) if pa.types.is_struct(array.type) else array.values
-    return array.drop_null().cast(pa.int64()).to_numpy()
 
 
 def _leaves(type: Any) -> list[Any]:
@@ -124,6 +136,22 @@ def _decoded_size(chunk: Any, width: int | None) -> int:
     return max(chunk.total_uncompressed_size, chunk.num_values * width)
 
 
+def _in_blocks(schema: Any, rows: Ints, sizes: Ints, starts: Ints, stops: Ints) -> Scan:
+    """A block for each row group, or for each piece of one that is too large."""
+    totals = sizes.sum(axis=1)
+    huge = (totals > _LARGEST_GROUP) & (rows > 1)
+    wanted = np.clip(totals // (_LARGEST_GROUP // _PIECES_OF_LARGEST), 1, _MOST_PIECES)
+    full = np.maximum(np.where(huge, -(-rows // wanted), rows), 1)
+    counts = -(-rows // full)
+    group, piece = np.repeat(np.arange(len(rows)), counts), runs(counts * 0, counts)
+    extras = dict(zip(_EXTRAS, (group, piece, (full * huge)[group]), strict=True))
+    # A huge group is downloaded once, as it is expanded, and not again ahead of each piece.
+    ranges = {"start": starts[group], "stop": np.where(huge[:, None], starts, stops)[group]}
+    lengths = np.minimum(full[group], rows[group] - piece * full[group])
+    listed = {name: values.tolist() for name, values in extras.items()}
+    return Scan(schema, lengths.tolist(), sizes[group] // counts[group, None], listed, ranges)
+
+
 def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
     def scan(files: Files, number: int) -> Scan:
         with _open(files, number) as stream:
@@ -143,7 +171,7 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
                 starts[cell] = min(starts[cell], start)
                 stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
-        rows = [group.num_rows for group in groups]
-        return Scan(schema, rows, sizes, by_column={"start": starts, "stop": stops})
+        rows = np.array([group.num_rows for group in groups], np.int64)
+        return _in_blocks(schema, rows, sizes, starts, stops)
 
     return build_index(files, writer, scan)
