@@ -1,0 +1,84 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from arrow_tables import python
+
+import stoker
+from stoker import Value
+
+from support import plain
+
+
+def column(values, type=None, **options):
+    return stoker.open({"x": pa.array(values, type)}).decode(x=Value(**options))
+
+
+def test_nulls_stay_visible_unless_filled_or_masked():
+    values = [3, None, 5]
+    assert column(values)["x"] == values
+    assert plain(column(values, pa.int8(), fill=-1)["x"]) == ("int8", (3,), [3, -1, 5])
+    assert python(column(values, dtype="float32", fill=np.nan)["x"]) == [3, "NaN", 5]
+    assert column(values, fill=-1)[1] == {"x": -1}
+    masked = column(values, fill=9, mask=True)
+    assert python(masked["x"]) == {"values": [3, 9, 5], "mask": [True, False, True]}
+    assert masked[1]["x"] == {"values": 9, "mask": False}
+
+
+@pytest.mark.parametrize("format", ["numpy", "torch", "jax"])
+def test_every_masked_batch_has_one_form(format):
+    data = column([1, 2, None, None, 3, None], pa.int16(), mask=True).with_format(format)
+    batches = [batch["x"] for batch in stoker.Loader(data, 2)]
+    assert [batch["mask"].tolist() for batch in batches] == [[1, 1], [0, 0], [1, 0]]
+    assert len({(batch["values"].dtype, batch["mask"].dtype) for batch in batches}) == 1
+
+
+def test_a_column_of_nulls_alone():
+    assert plain(column([None, None], dtype="int8", fill=7)["x"]) == ("int8", (2,), [7, 7])
+
+
+def test_times_can_be_filled():
+    filled = column([1, None], pa.date32(), fill="NaT")["x"]
+    assert filled.astype(str).tolist() == ["1970-01-02", "NaT"]
+
+
+@pytest.mark.parametrize(("type", "fill"), [("uint8", -1), ("int64", 0.5), ("int64", np.nan)])
+def test_a_fill_must_fit(type, fill):
+    with pytest.raises(ValueError, match=f"does not fit {type}"):
+        column([1, None], type, fill=fill)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (pa.array([1, 300]), "uint8"),
+        (pa.array([1, -1]), "uint64"),
+        (pa.array([1, 2**63], pa.uint64()), "int64"),
+        (pa.array([1.0, 1.5]), "int32"),
+        (pa.array([1.0, np.nan]), "int32"),
+        (pa.array([1.0, 1e300]), "float32"),
+        (pa.array([1000, 1500], pa.timestamp("ms")), "datetime64[s]"),
+        (pa.array(["1", "one"]), "int64"),
+        (pa.array(["TRUE", "maybe"]), "bool"),
+    ],
+)
+def test_a_value_that_does_not_fit_is_a_bad_sample(values, dtype):
+    data = column(values, dtype=dtype)
+    with pytest.raises(stoker.DataError, match=f"row 1, field 'x'.* {dtype[:4]}"):
+        data[:]
+    (batch,) = stoker.Loader(data, 2, on_error="skip")
+    assert batch["x"].dtype == dtype
+    assert python(batch["x"]) == [1]
+
+
+def test_a_null_inside_a_tensor_is_no_number():
+    storage = pa.array([[1, 2], [3, None]], pa.list_(pa.int8(), 2))
+    data = stoker.open({"x": pa.fixed_shape_tensor(pa.int8(), [2, 1]).wrap_array(storage)})
+    assert data[0]["x"].tolist() == [[1], [2]]
+    with pytest.raises(stoker.DataError, match=r"row 1.*stoker\.Sequence"):
+        data[:]
+    assert python(data.decode(x=stoker.Sequence())[1]["x"]) == [3, None]
+
+
+def test_an_unknown_dtype():
+    with pytest.raises(ValueError, match="no NumPy dtype"):
+        Value("double precision")

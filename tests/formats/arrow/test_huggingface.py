@@ -1,0 +1,266 @@
+"""Hugging Face's folders, files and live datasets, with `datasets` itself as the oracle."""
+
+import io
+import json
+import pickle
+
+import datasets
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from arrow_tables import INTEGERS, python
+from datasets import Features, List, Value
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from recordings import sound_file, video_file
+
+import stoker
+from stoker.features.image import pillow
+
+from support import picture, plain, run_python
+
+datasets.disable_progress_bars()
+WAYS = ["live", "saved", "parquet"]
+
+
+def opened(dataset, way, folder):
+    if way == "live":
+        return stoker.open(dataset)
+    if way == "saved":
+        dataset.save_to_disk(folder, num_shards=min(len(dataset), 2))
+    else:
+        dataset.to_parquet(folder / "data" / "train-00000-of-00001.parquet", batch_size=3)
+    return stoker.open(folder)
+
+
+SCALARS = st.sampled_from([*INTEGERS[:-1], "float16", "float32", "float64", "bool"]).map(Value)
+NODES = st.recursive(
+    st.one_of(SCALARS, st.just(Value("string")), st.just(datasets.ClassLabel(names=["a", "b"]))),
+    lambda inner: st.one_of(
+        inner.map(List),
+        inner.map(lambda item: List(item, 2)),
+        inner.map(datasets.LargeList),
+        st.fixed_dictionaries({"p": inner, "q": inner}),
+    ),
+    max_leaves=3,
+)
+COLUMNS = st.one_of(
+    NODES,
+    NODES,
+    st.sampled_from(
+        [
+            datasets.Array2D((2, 3), "int16"),
+            datasets.Array3D((None, 2, 1), "float64"),
+            datasets.Array4D((1, 2, 1, 2), "uint8"),
+            datasets.Array5D((2, 1, 1, 1, 2), "float32"),
+            datasets.Translation(["de", "en"]),
+            datasets.Image(),
+            List(datasets.Image(mode="RGB")),
+        ]
+    ),
+)
+
+
+def random_value(node, random):
+    if isinstance(node, dict):
+        return {name: random_value(part, random) for name, part in node.items()}
+    if isinstance(node, List | datasets.LargeList):
+        count = node.length if getattr(node, "length", -1) > 0 else random.integers(1, 3)
+        return [random_value(node.feature, random) for _ in range(count)]
+    if isinstance(node, datasets.Translation):
+        return {"de": "ja", "en": f"yes {random.integers(9)}"}
+    if isinstance(node, datasets.ClassLabel):
+        return int(random.integers(-1, 2))
+    if isinstance(node, datasets.Image):
+        image = PIL.Image.open(io.BytesIO(picture(random.integers(9), (8, random.integers(5, 7)))))
+        file = io.BytesIO()
+        image.convert(random.choice(["RGB", "L"])).save(file, random.choice(["JPEG", "PNG"]))
+        return {"bytes": file.getvalue(), "path": None}
+    if node.dtype == "string":
+        return str(random.choice(["", "007", "żółw"]))
+    shape = [size or random.integers(1, 3) for size in getattr(node, "shape", ())]
+    quarters = random.integers(500, size=shape) / 4
+    return np.asarray(quarters > 60 if node.dtype == "bool" else quarters).astype(node.dtype)[()]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(COLUMNS, min_size=1, max_size=2),
+    st.sampled_from(WAYS),
+    st.lists(st.integers(0, 4), min_size=1, max_size=4),
+    st.sampled_from([{}, {}, {"dtype": torch.float64}]),
+    st.integers(0, 99),
+)
+def test_rows_columns_and_batches_match_the_torch_format(
+    tmp_path_factory, nodes, way, rows, options, seed
+):
+    features = Features({f"c{i}": node for i, node in enumerate(nodes)})
+    random = np.random.default_rng(seed)
+    values = [random_value(features, random) for _ in range(5)]
+    dataset = datasets.Dataset.from_list(values, features)
+    theirs = dataset.with_format("torch", **options)
+    ours = opened(dataset, way, tmp_path_factory.mktemp("hub")).with_format("torch", **options)
+    for view in (ours, dataset.with_format("stoker", **options)):
+        assert plain(view[rows[0]]) == plain(theirs[rows[0]])
+        assert plain(view[rows]) == plain(theirs[rows])
+        assert plain(view[1:4]) == plain(theirs[1:4])
+        assert plain(view["c0"][:]) == plain(theirs["c0"][:])
+
+
+def test_real_datasets(shared):
+    folder = shared / "huggingface"
+    pairs = [
+        (stoker.open(folder / "kzgov/dataset"), datasets.load_from_disk(folder / "kzgov/dataset"))
+    ]
+    for split, dataset in datasets.load_from_disk(folder / "qlora-dataset-dict").items():
+        pairs.append((stoker.open(folder / "qlora-dataset-dict", split=split), dataset))
+    for path in folder.glob("**/*.parquet"):
+        pairs.append((stoker.open(path), datasets.Dataset(pq.read_table(path))))
+    for path in folder.glob("**/*.arrow"):
+        open_arrow = pa.ipc.open_file if "fms" in str(path) else pa.ipc.open_stream
+        pairs.append((stoker.open(path), datasets.Dataset(open_arrow(str(path)).read_all())))
+    assert len(pairs) == 12
+    for ours, theirs in pairs:
+        assert [python(row) for row in ours] == theirs.to_list()
+        assert plain(ours.with_format("torch")[:]) == plain(theirs.with_format("torch")[:])
+
+
+def test_splits(tmp_path):
+    parts = {"train": [1, 2, 3], "held_out": [4]}
+    both = datasets.DatasetDict({k: datasets.Dataset.from_dict({"x": v}) for k, v in parts.items()})
+    both.save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path)["train"].map(lambda row: {"x": 0})  # Leaves a cache file.
+    for source in (tmp_path, both):
+        assert stoker.open(source, split="train")["x"].tolist() == [1, 2, 3]
+        assert stoker.open(source, split="all")["x"].tolist() == [1, 2, 3, 4]
+        with pytest.raises(ValueError, match="holds the splits train, held_out"):
+            stoker.open(source)
+        with pytest.raises(ValueError, match="Did you mean 'train'"):
+            stoker.open(source, split="Train")
+    assert len(stoker.open(tmp_path / "held_out")) == 1
+    next(tmp_path.glob("train/data-*")).unlink()
+    with pytest.raises(FileNotFoundError, match=r"train/data-.* is missing"):
+        stoker.open(tmp_path, split="train")
+    (tmp_path / "train" / "state.json").write_text("{}")
+    with pytest.raises(stoker.DataError, match=r"state\.json is damaged"):
+        stoker.open(tmp_path, split="train")
+
+
+def test_splits_of_a_hub_repository(tmp_path):
+    for split, values in {"train": [1, 2], "test": [3]}.items():
+        path = tmp_path / "data" / f"{split}-00000-of-00001.parquet"
+        datasets.Dataset.from_dict({"x": values}).to_parquet(path)
+    (tmp_path / "README.md").write_text("# A dataset\n" * 1000)
+    assert stoker.open(tmp_path, split="test")["x"].tolist() == [3]
+    with pytest.raises(ValueError, match="holds the splits"):
+        stoker.open(tmp_path)
+
+
+def test_a_live_dataset_keeps_its_order_and_stays_on_disk(tmp_path):
+    datasets.Dataset.from_dict({"x": range(50_000), "y": range(50_000)}).save_to_disk(tmp_path)
+    whole = datasets.load_from_disk(tmp_path).remove_columns("y").rename_column("x", "z")
+    chosen = whole.select([9, 3, 3, 40_000]).shuffle(seed=1)
+    pickled = pickle.dumps(stoker.open(chosen))
+    assert len(pickled) < 20_000
+    assert pickle.loads(pickled)["z"].tolist() == chosen["z"][:]
+    assert len(stoker.open(whole.filter(lambda b: [False] * len(b["z"]), batched=True))) == 0
+    state = stoker.Loader(stoker.open(chosen), 2).state_dict()
+    with pytest.raises(stoker.StateError):
+        stoker.Loader(stoker.open(whole.select([1, 5, 2, 0])), 2).load_state_dict(state)
+    with pytest.raises(ValueError, match="no random access"):
+        stoker.open(whole.to_iterable_dataset())
+
+
+def test_old_and_wrong_metadata(caplog):
+    label = {"_type": "ClassLabel", "names": ["no", "yes"]}
+    table = pa.table({"a": [{"n": [1]}], "b": [[{"n": 0}]], "c": ["yes"], "d": [1], "e": [[1]]})
+    nodes = {
+        "a": {"_type": "Sequence", "feature": {"n": label}},
+        "b": [{"n": label}],
+        "c": label,
+        "d": {"_type": "Image"},
+        "e": {"_type": "Sequence", "feature": label},
+    }
+    metadata = {"huggingface": json.dumps({"info": {"features": nodes}})}
+    features = stoker.open(table.replace_schema_metadata(metadata)).features
+    classes = stoker.ClassLabel(("no", "yes"))
+    assert features["a"]["n"] == features["e"] == stoker.Sequence(classes)
+    assert features["b"].feature["n"] == classes
+    assert (features["c"], features["d"]) == (stoker.Text(), stoker.Value("int64"))
+    assert stoker.open(table.replace_schema_metadata({"huggingface": "{"}))[0]["d"] == 1
+    assert "metadata of a table is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_images_take_the_fused_path(way, tmp_path, monkeypatch):
+    files = [picture(seed, (40 + seed, 40)) for seed in range(4)]
+    (tmp_path / "3.jpg").write_bytes(files[3])
+    values = [*({"bytes": file, "path": None} for file in files[:3]), str(tmp_path / "3.jpg"), None]
+    dataset = datasets.Dataset.from_dict({"image": values}, Features(image=datasets.Image()))
+    data = opened(dataset, way, tmp_path / "hub")
+    monkeypatch.setattr(pillow, "read", None)
+    want = [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
+    assert plain(data["image"]) == plain([*want, None])
+    assert data.decode(image=stoker.Raw())["image"] == [*files, None]
+    small = stoker.Image(size=16, crop="center")
+    assert plain(data.decode(image=small)[:4]) == plain(
+        stoker.open({"image": files}).decode(image=small)[:]
+    )
+
+
+def test_files_beside_a_table(tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "a.jpg").write_bytes(picture())
+    paths = [["photos/a.jpg"], ["photos/a.jpg", "photos/lost.jpg"], []]
+    dataset = datasets.Dataset.from_dict({"all": paths}, Features(all=List(datasets.Image())))
+    pq.write_table(dataset.data.table, tmp_path / "t.parquet")
+    data = stoker.open(tmp_path / "t.parquet")
+    assert data[0]["all"].shape == (1, 32, 48, 3)
+    with pytest.raises(stoker.DataError, match=r"row 1, field 'all': in item 1: .*lost\.jpg"):
+        data[1]
+    assert next(iter(stoker.Loader(data, 3, on_error="skip"))).ids.tolist() == [0, 2]
+
+
+def test_a_file_column_that_is_not_declared(tmp_path):
+    (tmp_path / "b.jpg").write_bytes(picture())
+    stored = [{"bytes": picture(), "path": "a.jpg"}, {"bytes": None, "path": "b.jpg"}, None]
+    pq.write_table(pa.table({"image": stored}), tmp_path / "t.parquet")
+    data = stoker.open(tmp_path / "t.parquet")
+    assert data["image"] == stored
+    first, second, third = data.decode(image=stoker.Image(size=8))["image"]
+    assert (first.shape, plain(second), third) == ((8, 8, 3), plain(first), None)
+
+
+def test_audio_and_video(tmp_path):
+    sound, video = sound_file(), video_file()
+    table = pa.table(
+        {name: [{"bytes": file, "path": "x"}] for name, file in {"a": sound, "v": video}.items()}
+    )
+    nodes = {"a": {"_type": "Audio", "sampling_rate": 8000}, "v": {"_type": "Video"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": nodes}})}
+    pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "t.parquet")
+    bare = stoker.open({"a": [sound], "v": [video]}).decode(a=stoker.Audio(8000), v=stoker.Video())
+    assert plain(stoker.open(tmp_path / "t.parquet")[0]) == plain(bare[0])
+
+
+def test_the_format_on_iterable_datasets():
+    dataset = datasets.Dataset.from_dict({"x": [[1, 2], [3, 4]], "s": ["a", "b"]})
+    lazy = datasets.IterableDataset.from_generator(lambda: iter(dataset.to_list()))
+    for stream in (dataset.to_iterable_dataset(), lazy):
+        assert plain(list(stream.with_format("stoker"))) == plain(list(stream.with_format("torch")))
+
+
+@pytest.mark.parametrize("first", ["stoker", "datasets"])
+def test_the_format_is_registered_in_either_order(first):
+    code = f"""
+        import sys, {first}
+        print(sorted({{"datasets", "torch", "pyarrow"}} & set(sys.modules)) == [])
+        import stoker, datasets
+        print(datasets.Dataset.from_dict({{"x": [0.5]}}).with_format("stoker", keep_dtypes=True)[0])
+    """
+    light, row = run_python(code).splitlines()
+    assert light == str(first == "stoker")
+    assert row == "{'x': tensor(0.5000, dtype=torch.float64)}"

@@ -1,0 +1,55 @@
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stoker.order import lanes
+from stoker.storage.blocks import BLOCKS, BlockCache
+
+
+def test_the_least_recently_used_goes_first(monkeypatch):
+    monkeypatch.setattr(lanes, "BLOCK_MEMORY", 30)
+    cache = BlockCache()
+    for key in "abcad":
+        assert cache.get(key, lambda key=key: (key.upper(), 10)) == key.upper()
+    assert cache.find("abcd") == ["A", None, "C", "D"]
+    cache.get("huge", lambda: ("H", 99))
+    assert (cache.find(["d", "huge"]), cache.nbytes) == ([None, "H"], 99)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_threads_share_one_load_but_not_its_failure(fails):
+    cache, loads, together = BlockCache(), [], threading.Barrier(4)
+
+    def load():
+        loads.append(None)
+        threading.Event().wait(0.05)
+        if fails and len(loads) == 1:
+            raise OSError
+        return "value", 1
+
+    def get():
+        together.wait()
+        return cache.get("key", load)
+
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(get) for _ in range(4)]
+    assert [f.result() for f in futures if not f.exception()] == ["value"] * (4 - fails)
+    assert len(loads) == 1 + fails
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_does_not_wait_for_its_parents_load():
+    started, done = threading.Event(), threading.Event()
+    key = object()
+    thread = threading.Thread(target=BLOCKS.get, args=(key, lambda: (started.set(), done.wait())))
+    thread.start()
+    started.wait()
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(BLOCKS.get(key, lambda: (7, 1)))
+    done.set()
+    thread.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

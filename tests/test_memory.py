@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+import torch
+
+import stoker
+from stoker import memory
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda a: a[5:9].T, lambda a: torch.from_numpy(a)[1], lambda a: a.view(np.uint8).data],
+)
+def test_memory_is_used_again_only_when_nothing_holds_it(hold):
+    array = memory.empty((512, 512), np.int32)
+    address, held = array.ctypes.data, hold(array)
+    del array
+    others = [memory.empty((512, 512), np.int32) for _ in range(200)]
+    assert address not in [other.ctypes.data for other in others]
+    del held
+    assert memory.empty((512, 512), np.float32).ctypes.data == address
+    del others
+    assert sum(map(len, memory._idle.values())) <= memory._MOST_IDLE_BYTES
+
+
+def test_kept_batches_are_never_overwritten():
+    tokens = np.arange(4096 * 512, dtype=np.int32).reshape(4096, 512)
+    loader = stoker.Loader(stoker.open({"x": tokens}).with_format("torch"), 64, shuffle=True)
+    kept = [batch for _ in range(3) for step, batch in enumerate(loader) if step % 20 == 0]
+    assert all((batch["x"].numpy() == tokens[batch.ids]).all() for batch in kept)
