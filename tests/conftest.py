@@ -61,9 +61,10 @@ def s3_server():
 
 
 @pytest.fixture
-def s3(s3_server, cache):
+def s3(s3_server, cache, monkeypatch):
     """The S3 server behind a fresh proxy, with an empty cache. Open URLs with `s3.open`."""
     from servers.s3 import Bucket
 
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "10GB")
     with Bucket(s3_server) as bucket:
         yield bucket

@@ -73,15 +73,20 @@ class WholeFiles(Web):
 
 
 class Google(Web):
+    """Its XML interface, which is also S3's."""
+
+    def describe(self, name):
+        return len(self.server.objects[name]), _tag(self.server.objects[name])
+
     def route(self, path, query):
         if "list-type" not in query:
             return self.send_object(self.server.objects.get(path.removeprefix("bucket/")))
         after = query.get("continuation-token") or query.get("start-after", "")
         names, token = self.page(query.get("prefix", ""), after)
         items = "".join(
-            f"<Contents><Key>{escape(name)}</Key><Size>{len(data)}</Size><ETag>&quot;{_tag(data)}"
+            f"<Contents><Key>{escape(name)}</Key><Size>{size}</Size><ETag>&quot;{tag}"
             "&quot;</ETag><LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents>"
-            for name, data in zip(names, map(self.server.objects.get, names), strict=True)
+            for name, (size, tag) in zip(names, map(self.describe, names), strict=True)
         )
         more = token and f"<NextContinuationToken>{escape(token)}</NextContinuationToken>"
         self.reply(200, body=f"<ListBucketResult>{items}{more}</ListBucketResult>".encode())

@@ -100,12 +100,15 @@ class _Relay(Handler):
             for name, value in reply.getheaders()
             if name.lower() not in ("content-length", "transfer-encoding", "connection")
         }
-        data = reply.read()
-        length = reply.getheader("Content-Length", 0) if self.command == "HEAD" else len(data)
+        if (length := reply.getheader("Content-Length")) and not fault:
+            pieces = iter(lambda: reply.read(1 << 20), b"")
+        else:
+            data = reply.read()
+            length, pieces = length or len(data), [data[: len(data) // 2] if fault else data]
         self.start(reply.status, headers, length)
-        data = data[: len(data) // 2] if fault else data
-        seen.sent = len(data)
-        self.wfile.write(data)
+        for piece in pieces:
+            seen.sent += len(piece)
+            self.wfile.write(piece)
         if fault:
             self.fail(fault)
 

@@ -36,7 +36,9 @@ class Server:
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             config=botocore.config.Config(
-                retries={"max_attempts": 0}, request_checksum_calculation="when_required"
+                signature_version="s3v4",
+                retries={"max_attempts": 0},
+                request_checksum_calculation="when_required",
             ),
         )
 
@@ -46,6 +48,11 @@ class Server:
 
     def delete(self, url):
         self.client.delete_object(Bucket=BUCKET, Key=url.removeprefix(f"s3://{BUCKET}/"))
+
+    def signed(self, url):
+        """A web address for an object, for clients that know nothing of S3."""
+        where = {"Bucket": BUCKET, "Key": url.removeprefix(f"s3://{BUCKET}/")}
+        return self.client.generate_presigned_url("get_object", where)
 
     def folder(self):
         """The URL of a new, empty folder."""

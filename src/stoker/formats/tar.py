@@ -61,7 +61,12 @@ class TarSource(RecordSource):
     ) -> None:
         self.files = files
         self.index = open_index(
-            "tar", _INDEX_VERSION, files, _build, {"allow_missing_end": allow_missing_end}
+            "tar",
+            _INDEX_VERSION,
+            files,
+            _build,
+            {"allow_missing_end": allow_missing_end},
+            piecemeal=True,
         )
         extensions = self.index.meta["fields"]
         self._parts = _fields(extensions, merge or {})
@@ -92,10 +97,10 @@ class TarSource(RecordSource):
     def _members(self, rows: Ints, stored: Sequence[str]) -> tuple[Extents, NDArray[np.bool_]]:
         """Where the members lie, field after field, and which rows have each field."""
         index = self.index
-        first = index["members"][rows]
-        counts = index["members"][rows + 1] - first
+        first = index.take("members", rows)
+        counts = index.take("members", rows + 1) - first
         members, owners = runs(first, counts), np.repeat(np.arange(len(rows)), counts)
-        parts = index["field"][members]
+        parts = index.take("field", members)
         chosen = np.full((len(stored), len(rows)), -1)
         for wanted, name in zip(chosen, stored, strict=True):
             for part in reversed(self._parts[name]):  # The first one listed wins.
@@ -104,8 +109,8 @@ class TarSource(RecordSource):
         valid = chosen >= 0
         members = chosen[valid]
         shards = locate_rows(index["shards"], rows)[0][np.nonzero(valid)[1]]
-        starts = index["block"][members].astype(np.int64) * _BLOCK
-        return Extents(shards, starts, index["size"][members]), valid
+        starts = index.take("block", members).astype(np.int64) * _BLOCK
+        return Extents(shards, starts, index.take("size", members)), valid
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         stored = [name for name in fields if name != KEY]
@@ -119,9 +124,9 @@ class TarSource(RecordSource):
         return {name: self.keys(rows) if name == KEY else columns[name] for name in fields}
 
     def keys(self, rows: Ints) -> Blobs:
-        starts = self.index["key_ends"][rows]
-        lengths = self.index["key_ends"][rows + 1] - starts
-        return Blobs.packed(self.index["keys"][runs(starts, lengths)], offsets_of(lengths))
+        starts = self.index.take("key_ends", rows)
+        lengths = self.index.take("key_ends", rows + 1) - starts
+        return Blobs.packed(self.index.take("keys", runs(starts, lengths)), offsets_of(lengths))
 
     def describe(self, row: int) -> str:
         rows = np.array([row])

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import threading
 from collections import deque
+from contextlib import closing, suppress
+from queue import SimpleQueue
 
 import numpy as np
 
 from stoker.columns import Ints
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, Request
+from stoker.errors import StokerError
 from stoker.loader.maker import Maker, Task
 from stoker.loader.state import Cursor
 from stoker.order.keys import permute
-from stoker.runtime import INLINE
+from stoker.runtime import INLINE, Stopped, check_stopped, watch
 from stoker.storage.cache import cache_limit
 from stoker.storage.remote.link import end_fetcher
 from stoker.storage.remote.store import Prefetch
 
+_PATIENCE_SECONDS = 0.3
 _WINDOW_BYTES = 256 << 20
 # A request for a small object takes about as long as one for this much.
 _LEAST_BYTES = 64 << 10
@@ -27,19 +33,53 @@ _MOST_ROWS_AHEAD = 1 << 21
 
 
 class ReadAhead:
+    """Runs a `Planner` on a thread, since it may have to wait for an index that is far away."""
+
+    def __init__(self, maker: Maker, cursor: Cursor) -> None:
+        self._positions: SimpleQueue[int] = SimpleQueue()
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._run, args=(Planner(maker, cursor),), name="stoker-ahead", daemon=True
+        )
+        self._thread.start()
+        atexit.register(self.close)
+
+    @classmethod
+    def of(cls, maker: Maker, cursor: Cursor) -> ReadAhead | None:
+        return cls(maker, cursor) if _is_remote(maker.node) else None
+
+    def advance(self, position: int) -> None:
+        self._positions.put(position)
+
+    def _run(self, planner: Planner) -> None:
+        watch(lambda: self._closed)
+        # Whatever fails here fails again in the step that needs it, where it is reported.
+        with closing(planner.prefetch), suppress(Stopped, StokerError):
+            while (position := self._positions.get()) >= 0:
+                if self._positions.empty():
+                    planner.advance(position)
+
+    def close(self, finished: bool = False) -> None:
+        """After a whole epoch, the fetcher stays with its connections for the next one."""
+        atexit.unregister(self.close)
+        self._closed = True
+        self._positions.put(-1)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_PATIENCE_SECONDS)
+        if not finished:
+            end_fetcher()
+
+
+class Planner:
     """Plans a quarter of the window at a time, so that neighbouring chunks share a request."""
 
     def __init__(self, maker: Maker, cursor: Cursor) -> None:
         self._maker, self._task = maker, Task(cursor.order, cursor.epoch, cursor.position, 1)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._window = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
-        self._prefetch = Prefetch()
+        self.prefetch = Prefetch()
         self._planned, self._steps_a_plan = cursor.position, 1
         self._plans: deque[tuple[int, int]] = deque()  # Where each ends, and its bytes.
-
-    @classmethod
-    def of(cls, maker: Maker, cursor: Cursor) -> ReadAhead | None:
-        return cls(maker, cursor) if _is_remote(maker.node) else None
 
     def advance(self, position: int) -> None:
         """Tops the window up, given that the steps before `position` are being made already."""
@@ -52,6 +92,7 @@ class ReadAhead:
             and sum(size for _, size in plans) < self._window
             and self._planned - position < _MOST_ROWS_AHEAD * steps.world_size
         ):
+            check_stopped()
             count = min(self._steps_a_plan, left)
             size = self._ask(self._request(count))
             self._planned += count * steps.stride
@@ -71,15 +112,9 @@ class ReadAhead:
             if source.files is None or not source.files.store.remote:
                 continue
             if (extents := source.extents(rows, fields)) is not None:
-                size, chunks = self._prefetch.ask(source.files, extents)
+                size, chunks = self.prefetch.ask(source.files, extents)
                 total += max(size, chunks * _LEAST_BYTES)
         return total
-
-    def close(self, finished: bool) -> None:
-        """After a whole epoch, the fetcher stays with its connections for the next one."""
-        self._prefetch.close()
-        if not finished:
-            end_fetcher()
 
 
 def _is_remote(node: Node) -> bool:

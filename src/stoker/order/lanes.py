@@ -5,8 +5,10 @@ within the part of a block that lies in one lane, and the lanes take turns. So o
 lane is in use at a time, and when the lanes are a multiple of the ranks, each belongs to one rank.
 """
 
+import os
+import threading
 from dataclasses import dataclass
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from stoker.order.keys import key_of, mix, permute
 # The memory that one process gives to blocks. The default number of lanes is chosen to fit.
 BLOCK_MEMORY = 1 << 30
 _MOST_LANES_A_RANK = 16
+_KEPT_BLOCKS = 1 << 18
 _BLOCK_BYTES = 16 << 20
 
 
@@ -53,16 +56,37 @@ def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
     return world_size * max(1, min(fitting, useful, _MOST_LANES_A_RANK))
 
 
-@lru_cache(maxsize=512)
-def _shuffled_blocks(blocks: Blocks, key: int) -> tuple[Ints, Ints]:
-    count = len(blocks.starts) - 1
-    order = permute(np.arange(count), count, key_of(key, "blocks"))
-    return order, offsets_of(np.diff(blocks.starts)[order])
+class _Orders:
+    """The last few orders of each set of blocks. One takes 16 bytes a block, and a billion
+    samples have millions of blocks, so it is made by one thread and not kept for long."""
+
+    def __init__(self) -> None:
+        self._kept: WeakKeyDictionary[Blocks, dict[int, tuple[Ints, Ints]]] = WeakKeyDictionary()
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def get(self, blocks: Blocks, key: int) -> tuple[Ints, Ints]:
+        """The blocks in shuffled order, and the first position of each in that sequence."""
+        count = len(blocks.starts) - 1
+        with self._lock:
+            kept = self._kept.setdefault(blocks, {})
+            if key not in kept:
+                if len(kept) >= np.clip(_KEPT_BLOCKS // (count + 1), 2, 64):
+                    del kept[next(iter(kept))]
+                order = permute(np.arange(count), count, key_of(key, "blocks"))
+                kept[key] = order, offsets_of(np.diff(blocks.starts)[order])
+            return kept[key]
+
+
+_orders = _Orders()
+os.register_at_fork(after_in_child=_orders.renew_lock)
 
 
 def lane_rows(positions: Ints, blocks: Blocks, lanes: int, key: int) -> Ints:
     """The row at each position of the lane shuffle."""
-    order, starts = _shuffled_blocks(blocks, key)
+    order, starts = _orders.get(blocks, key)
     short, longer = divmod(int(starts[-1]), lanes)
     turn, lane = np.divmod(positions, lanes)
     lane_start = lane * short + np.minimum(lane, longer)

@@ -22,14 +22,16 @@ from typing import IO, Any, BinaryIO, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.columns import Bytes, Ints
 from stoker.errors import StorageError
 from stoker.storage.cache import cache_root, locked, replacing
-from stoker.storage.files import digest
+from stoker.storage.files import Files, digest
 from stoker.storage.mapped import map_file
 from stoker.storage.shelf import Shelf
 
 log = logging.getLogger("stoker")
 
+_LARGEST_COPY = 1 << 30
 _MAGIC = b"STOKERI\x01"
 _TRAILER = struct.Struct("<QI8s")
 
@@ -83,22 +85,53 @@ class Index:
     def __init__(self, path: Path, recipe: tuple[Any, ...]) -> None:
         self.path, self._recipe = path, recipe
         data = map_file(path)
-        size, checksum, magic = _TRAILER.unpack(data[-_TRAILER.size :])
-        text = bytes(data[-_TRAILER.size - size : -_TRAILER.size]) if magic == _MAGIC else b""
-        if zlib.crc32(text) != checksum:
-            raise ValueError("damaged footer")
-        self.footer: dict[str, Any] = json.loads(text)
-        self.meta: dict[str, Any] = self.footer["meta"]
+        self._read_footer(lambda count: bytes(data[-count:]))
         self._arrays = {
             name: np.frombuffer(data, dtype, count, offset)
             for name, (dtype, count, offset) in self.footer["arrays"].items()
         }
 
+    def _read_footer(self, tail: Callable[[int], bytes]) -> None:
+        size, checksum, magic = _TRAILER.unpack(tail(_TRAILER.size))
+        text = tail(_TRAILER.size + size)[: -_TRAILER.size] if magic == _MAGIC else b""
+        if zlib.crc32(text) != checksum:
+            raise ValueError("damaged footer")
+        self.footer: dict[str, Any] = json.loads(text)
+        self.meta: dict[str, Any] = self.footer["meta"]
+
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._arrays[name]
 
+    def take(self, name: str, places: Ints) -> NDArray[Any]:
+        """`index[name][places]`, which a `FarIndex` finds without fetching the whole array."""
+        return self._arrays[name][places]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return open_index, self._recipe
+
+
+class FarIndex(Index):
+    """An index that stays in its bucket, and is read in pieces as data is."""
+
+    def __init__(self, file: Files, path: Path, recipe: tuple[Any, ...]) -> None:
+        self.path, self._recipe, self._file, self._arrays = path, recipe, file, {}
+        size = int(file.sizes[0])
+        self._read_footer(lambda n: self._read([max(size - n, 0)], min(n, size)).tobytes())
+
+    def _read(self, starts: Any, length: int) -> Bytes:
+        numbers = np.zeros(len(starts), np.int64)
+        return self._file.read(numbers, starts, numbers + length).data
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._arrays:
+            dtype, count, offset = self.footer["arrays"][name]
+            self._arrays[name] = self._read([offset], count * np.dtype(dtype).itemsize).view(dtype)
+        return self._arrays[name]
+
+    def take(self, name: str, places: Ints) -> NDArray[Any]:
+        dtype, _, offset = self.footer["arrays"][name]
+        width = np.dtype(dtype).itemsize
+        return self._read(offset + places * width, width).view(dtype)
 
 
 def find_index(
@@ -113,15 +146,24 @@ def find_index(
 
 
 def open_index(
-    kind: str, version: int, files: Subject, build: Build, options: dict[str, Any] | None = None
+    kind: str,
+    version: int,
+    files: Subject,
+    build: Build,
+    options: dict[str, Any] | None = None,
+    piecemeal: bool = False,
 ) -> Index:
-    """The index of these files with these JSON options: found, or built by one process of many."""
-    recipe, path = (kind, version, files, build, options), _path(kind, version, files, options)
+    """The index of these files with these JSON options: found, or built by one process of many.
+
+    With `piecemeal`, the caller uses `Index.take` on the long arrays.
+    """
+    recipe = kind, version, files, build, options, piecemeal
+    path = _path(kind, version, files, options)
     built = False
     if not (index := _load(path, recipe)):
         with locked(path):
             if not (index := _load(path, recipe)):
-                if index := _from_shelf(path, recipe):
+                if index := _from_shelf(path, recipe, piecemeal):
                     return index
                 _write(path, kind, files, build, options)
                 index, built = Index(path, recipe), True
@@ -133,18 +175,28 @@ def open_index(
     return index
 
 
-def _load(path: Path, recipe: tuple[Any, ...]) -> Index | None:
+def _load(path: Path, recipe: tuple[Any, ...], far: Files | None = None) -> Index | None:
     try:
-        index = Index(path, recipe)
+        index = Index(path, recipe) if far is None else FarIndex(far, path, recipe)
+    except StorageError:
+        raise
     except (OSError, ValueError, struct.error):
         return None
     return index if index.footer["stamp"] == recipe[2].version_digest() else None
 
 
-def _from_shelf(path: Path, recipe: tuple[Any, ...]) -> Index | None:
+def _from_shelf(path: Path, recipe: tuple[Any, ...], piecemeal: bool = False) -> Index | None:
+    """A shared folder's file is mapped where it is. An object is copied to `path`, if not huge."""
     files: Subject = recipe[2]
-    found = files.shelf and files.shelf.fetch(_shelf_name(path, files), path)
-    return _load(found, recipe) if found else None
+    if files.shelf is None or (found := files.shelf.find(_shelf_name(path, files))) is None:
+        return None
+    if isinstance(found, Path):
+        return _load(found, recipe)
+    if piecemeal and found.sizes[0] > _LARGEST_COPY:
+        return _load(path, recipe, found)
+    with found.open(0) as source, replacing(path) as copy:
+        shutil.copyfileobj(source, copy, 4 << 20)
+    return _load(path, recipe)
 
 
 def _write(

@@ -20,6 +20,7 @@ from stoker.storage.compression import spool
 from stoker.storage.files import Files, Store
 from stoker.storage.local import LOCAL, walk
 from stoker.storage.mixed import far_store, store_for
+from stoker.storage.remote.listing import Lister
 from stoker.storage.remote.store import RemoteStore
 
 MAX_BRACE_NAMES = 2_000_000
@@ -59,8 +60,6 @@ def absolute(source: str) -> str:
 
 
 def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> Files:
-    from stoker.storage.remote.listing import Lister
-
     lister = Lister(storage_options)
     names = [name for path in paths for name in (expand_braces(path) if is_url(path) else [path])]
     parts = (

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import StorageError
-from stoker.storage.cache import replacing
 from stoker.storage.files import Files
 from stoker.storage.locate import absolute, collect, is_url
+from stoker.storage.remote.listing import Lister
 
 
 @dataclass(frozen=True)
@@ -27,28 +27,17 @@ class Shelf:
         place = place or os.environ.get("STOKER_INDEX_DIR")
         return cls(absolute(os.fsdecode(place)).rstrip("/"), storage_options) if place else None
 
-    def _find(self, url: str) -> Files | None:
-        from stoker.storage.remote.listing import Lister
-
-        lister = Lister(self.storage_options)
-        found = lister.store.find(url)
-        return collect(lister.store, [found], None) if found else None
-
-    def fetch(self, name: str, copy: Path) -> Path | None:
-        """A path to map. A shared folder's file is used where it is; an object goes to `copy`."""
+    def find(self, name: str) -> Path | Files | None:
+        """The entry's path, which need not exist, or its object if there is one."""
         if not is_url(entry := f"{self.place}/{name}"):
             return Path(entry)
-        if (files := self._find(entry)) is None:
-            return None
-        with files.open(0) as source, replacing(copy) as file:
-            shutil.copyfileobj(source, file, 4 << 20)
-        return copy
+        store = Lister(self.storage_options).store
+        found = store.find(entry)
+        return collect(store, [found], None) if found else None
 
     def publish(self, name: str, path: Path, overwrite: bool) -> None:
         if is_url(entry := f"{self.place}/{name}"):
-            from stoker.storage.remote.listing import Lister
-
-            if overwrite or self._find(entry) is None:
+            if overwrite or self.find(name) is None:
                 Lister(self.storage_options).put(entry, path)
         elif overwrite or not os.path.exists(entry):
             partial = Path(f"{entry}.{uuid.uuid4().hex}.partial")  # Locks may not span machines.

@@ -1,6 +1,7 @@
 """The machine's cache, the cluster's indexes, and how much is downloaded."""
 
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -15,7 +16,9 @@ import pytest
 import stoker
 from stoker.errors import OptionError
 from stoker.storage.cache import cache_limit
+from stoker.storage.remote.keeper import Keeper, NoRoom
 from stoker.storage.remote.link import end_fetcher
+from stoker.storage.remote.terms import Space
 
 from support import checksums, write_noise, write_tar
 
@@ -96,6 +99,16 @@ def test_coming_steps_are_downloaded_while_the_trainer_is_busy(s3, noise, empty_
             time.sleep(0.05)
         assert sum(1 for _ in batches) == len(loader) - 1
     assert s3.downloaded == noise[2]
+
+
+def test_a_huge_index_is_read_where_it_lies(s3, small, cache, monkeypatch):
+    index_dir = s3.folder()
+    s3.open(small[1], index_dir=index_dir)
+    shutil.rmtree(cache)
+    monkeypatch.setattr("stoker.storage.index._LARGEST_COPY", 0)
+    data = pickle.loads(pickle.dumps(s3.open(small[1], index_dir=index_dir)))
+    assert not [path for path in (cache / "indexes").iterdir() if path.suffix != ".lock"]
+    assert epoch(data) == epoch(small[0]) and data["__key__"] == small[0]["__key__"]
 
 
 def test_a_shelf_never_gives_a_stale_or_damaged_index(s3, tmp_path, cache, caplog):
@@ -185,10 +198,8 @@ def test_a_disk_that_takes_no_more_bytes_is_gone_round(s3, small, cache, empty_c
     assert epoch(data) == epoch(small[0]) and used(cache) > 12e6
 
 
-def test_a_full_disk_in_the_middle_of_a_chunk_leaves_no_fragment(tmp_path, monkeypatch):
-    from stoker.storage.remote.keeper import Keeper, NoRoom
-    from stoker.storage.remote.terms import Space
-
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_in_the_middle_of_a_chunk_leaves_no_fragment(tmp_path):
     keeper = Keeper(Space(str(tmp_path), 10**9))
     for name in "abc":
         claim = keeper.claim(name, 5000)
@@ -201,6 +212,13 @@ def test_a_full_disk_in_the_middle_of_a_chunk_leaves_no_fragment(tmp_path, monke
         claim.write(memoryview(bytes(5000)))
     claim.drop()
     assert sorted(os.listdir(tmp_path)) == ["b", "c", "ledger"]
+
+
+def test_the_cache_leaves_room_on_the_disk(tmp_path):
+    keeper = Keeper(Space(str(tmp_path), 10**9, spare=shutil.disk_usage(tmp_path).total))
+    with pytest.raises(NoRoom):
+        keeper.claim("a", 5000)
+    assert keeper.trouble == "its disk is nearly full" and os.listdir(tmp_path) == ["ledger"]
 
 
 def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks):

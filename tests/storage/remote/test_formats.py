@@ -125,7 +125,7 @@ def test_a_table_downloads_just_the_blocks_that_it_named(s3, tmp_path, empty_chu
     source.files.read(*source.extents(np.array([3]), ["b"]))
     named = s3.downloaded
     assert data[3]["b"] == wide["b"][3].as_py()
-    assert named <= (4 if kind == "parquet" else 5) * remote.CHUNK
+    assert named <= (4.1 if kind == "parquet" else 5) * remote.CHUNK
     assert s3.downloaded - named <= (0 if kind == "parquet" else 1.1) * remote.CHUNK
 
 

@@ -144,8 +144,9 @@ async def stat(clients: Clients, places: list[tuple[str, str]]) -> list[Target |
 async def set_environment(clients: Clients, variables: dict[str, str]) -> None:
     """Credentials can be set after this process was started."""
     if variables != dict(os.environ):
-        os.environ.clear()
-        os.environ.update(variables)
+        for name in os.environ.keys() - variables.keys():
+            del os.environ[name]
+        os.environ.update(variables.items() - os.environ.items())
         _clients.cache_clear()
 
 

@@ -56,7 +56,7 @@ class Claim:
 
 class Keeper:
     def __init__(self, space: Space) -> None:
-        self._folder, self._limit = space
+        self._folder, self._limit, self._spare = space
         self._resting_until = 0.0
         self.trouble: str | None = None
 
@@ -75,7 +75,7 @@ class Keeper:
 
     def claim(self, name: str, size: int) -> Claim | None:
         """Room for a chunk, or None if another writer has it or has just finished it."""
-        if size > self._limit or time.monotonic() < self._resting_until:
+        if _on_disk(size) > self._limit or time.monotonic() < self._resting_until:
             raise NoRoom
         path = f"{self._folder}/{name}"
         with self.writing(), self._ledger() as ledger:
@@ -119,10 +119,15 @@ class Keeper:
 
     def _reserve(self, ledger: int, size: int) -> None:
         used = _read(ledger)
-        if not used or used + size > self._limit:
-            full = self._limit - size
-            used = self._evict(min(full, int(self._limit * (1 - _SLACK))), above=full)
-        fits = used + size <= self._limit
+        disk = os.fstatvfs(ledger)
+        limit = min(self._limit, used + disk.f_bavail * disk.f_frsize - self._spare)
+        if limit < size:
+            self.trouble = "its disk is nearly full"
+            self._resting_until = time.monotonic() + _REST_SECONDS
+            raise NoRoom
+        if not used or used + size > limit:
+            used = self._evict(min(limit - size, int(limit * (1 - _SLACK))), above=limit - size)
+        fits = used + size <= limit
         _write(ledger, used + size * fits)
         if not fits:
             raise NoRoom

@@ -65,19 +65,19 @@ def _explain(error: Exception) -> tuple[str, str | None]:
     answer = f"the server answered {status} {code}".strip()
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
         return answer if status else "access was denied", "Check the credentials."
-    if isinstance(error, exceptions.NotSupportedError) or "Content-Length" in text:
+    if isinstance(error, exceptions.NotSupportedError) or "MissingContentLength" in text:
         return "the server sends no length or no ranges", "Download it, and open the copy."
     if "redirect without LOCATION" in text:
         return "the bucket is in another region", 'Set AWS_REGION, or "region" in storage_options.'
     if isinstance(error, exceptions.InvalidPathError) or "Could not parse path" in text:
         return "a name has an empty or relative part, or a control character", "Rename it."
-    if "certificate" in text.lower():
+    if "InvalidCertificate" in text:
         return "its TLS certificate is not trusted", 'Pass "root_certificate" in client_options.'
     if status.startswith("4") and status not in _PASSING and code != "RequestTimeout":
         return answer, "Check the name, the credentials and storage_options."
     if status:
         return answer, None
-    if "token" in text.partition(" http")[0].lower():
+    if "TokenRequest" in text:
         return "no credentials could be obtained", None
     return "it timed out" if re.search("timed? ?out", text, re.I) else "the connection failed", None
 

@@ -43,7 +43,9 @@ _FARTHEST = 64 << 20
 
 
 def space() -> Space:
-    return Space(str(cache_root() / "chunks-v1"), cache_limit())
+    limit = cache_limit()
+    spare = 0 if os.environ.get("STOKER_CACHE_SIZE") else limit // 10
+    return Space(str(cache_root() / "chunks-v1"), limit, spare)
 
 
 def cut(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:

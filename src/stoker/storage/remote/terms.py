@@ -29,6 +29,7 @@ class Space(NamedTuple):
 
     folder: str
     limit: int
+    spare: int = 0  # It also stops growing when the disk has no more than this free.
 
 
 def stamp_of(*parts: str) -> int:
