@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use fast_float2::FastFloat;
+
 use crate::Dialect;
 use crate::simd::Digits;
 
@@ -40,6 +42,14 @@ impl Decimal {
         let size = self.size.digits as i64;
         (!self.size.has_point).then_some(if self.negative { -size } else { size })
     }
+}
+
+/// A finite float that needs no tidying: the usual kind that is too long for a `Decimal`.
+#[inline]
+pub fn long_float<T: FastFloat + Into<f64>>(cell: &[u8], dialect: &Dialect) -> Option<T> {
+    let usual = dialect.decimal == b'.' && cell.len() <= dialect.max_field_length;
+    let value: T = fast_float2::parse(cell).ok().filter(|_| usual)?;
+    value.into().is_finite().then_some(value)
 }
 
 /// A cell as Rust's parsers read numbers: with a decimal point, and no marks between thousands.
@@ -106,7 +116,7 @@ pub fn boolean(cell: &[u8]) -> Option<bool> {
 /// `1.234,5`, `(12)`, `12-`, or with the typographic minus sign.
 pub fn is_foreign(cell: &[u8]) -> bool {
     let starts_well = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'(' | 0xe2));
-    if cell.len() > 40 || !starts_well {
+    if cell.len() > 40 || !starts_well || cell.iter().any(u8::is_ascii_alphabetic) {
         return false;
     }
     let text = str::from_utf8(cell).unwrap_or_default();

@@ -62,6 +62,7 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
                         u32::from(decimal.negative) * seen::NEGATIVE,
                     )
                 }
+                _ if plain && is_long_float(fields.get(index), dialect) => (Class::Float, 0),
                 _ => classify(fields.get(index), dialect),
             };
             if column.counts[class as usize] == 0 {
@@ -79,6 +80,13 @@ fn is_padded(unsigned: &[u8]) -> bool {
     // One comparison: a branch on the first digit alone would often be mispredicted.
     let start = unsigned.first_chunk().map(|&two| u16::from_be_bytes(two));
     matches!(start, Some(0x3030..=0x3039))
+}
+
+fn is_long_float(cell: &[u8], dialect: &Dialect) -> bool {
+    let signed = matches!(cell.first(), Some(b'-' | b'+'));
+    memchr::memchr(b'.', cell).is_some()
+        && !is_padded(&cell[usize::from(signed)..])
+        && number::long_float::<f64>(cell, dialect).is_some()
 }
 
 /// The bits that describe a whole number.

@@ -1,7 +1,7 @@
 //! CSV rows into arrays.
 
 use crate::fields::{Broken, Fields};
-use crate::number::{self, Decimal};
+use crate::number::{self, Decimal, long_float};
 use crate::{Dialect, time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -169,6 +169,15 @@ impl Parser<'_> {
     /// The bits of any cell, or `None` for a null.
     #[inline(never)]
     fn number(&mut self, cell: &[u8], column: usize, kind: Kind) -> Option<u64> {
+        let long = match kind {
+            _ if !self.plain => None,
+            Kind::Float32 => long_float(cell, self.dialect).map(|v: f32| v.to_bits().into()),
+            Kind::Float64 => long_float(cell, self.dialect).map(f64::to_bits),
+            _ => None,
+        };
+        if long.is_some() {
+            return long;
+        }
         let cell = self.limited(cell, column).trim_ascii();
         if self.dialect.is_missing(cell) {
             return None;
