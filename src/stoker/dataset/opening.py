@@ -14,6 +14,7 @@ from stoker.formats.base import Source
 from stoker.formats.registry import open_files
 from stoker.storage.files import Files
 from stoker.storage.locate import locate
+from stoker.storage.remote.listing import without_secrets
 from stoker.storage.shelf import Shelf
 
 
@@ -47,7 +48,8 @@ def open(
 
     paths = _paths(source)
     content, format, options = open_files(find(*paths), format, split, options, find)
-    origin = plain({"format": format, "paths": paths, "split": split, "options": options})
+    shown = [*map(without_secrets, paths)]
+    origin = plain({"format": format, "paths": shown, "split": split, "options": options})
     if isinstance(content, Source):
         return Dataset(Leaf.of(content, origin))
     members = [Dataset(Leaf.of(member, origin)) for member in content.sources]

@@ -20,7 +20,7 @@ from stoker.storage.compression import spool
 from stoker.storage.files import Files, Store
 from stoker.storage.local import LOCAL, walk
 from stoker.storage.mixed import far_store, store_for
-from stoker.storage.remote.listing import Lister
+from stoker.storage.remote.listing import Lister, without_secrets
 from stoker.storage.remote.store import RemoteStore
 
 MAX_BRACE_NAMES = 2_000_000
@@ -102,13 +102,14 @@ def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | N
 
 
 def expand_braces(pattern: str) -> list[str]:
-    shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", pattern) if pattern.startswith("http") else pattern
     try:
         names = list(islice(braceexpand(pattern, escape=False), MAX_BRACE_NAMES + 1))
     except UnbalancedBracesError:
-        raise OptionError(f"The braces in {shown} do not pair up.") from None
+        raise OptionError(f"The braces in {without_secrets(pattern)} do not pair up.") from None
     if len(names) > MAX_BRACE_NAMES:
-        raise OptionError(f"{shown} names more than the limit of {MAX_BRACE_NAMES:,} files.")
+        raise OptionError(
+            f"{without_secrets(pattern)} names more than the limit of {MAX_BRACE_NAMES:,} files."
+        )
     return names
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import records
+from prepared import CAPTIONS, captioned, prepare
 from recordings import sound_file, video_file
 
 import stoker
@@ -50,6 +51,9 @@ def lines(suffix, line, head="", pack=bytes):
 
 WRITERS = {
     "webdataset": write_shards,
+    "energon": lambda folder: prepare(
+        folder, {f"{n}.tar": captioned(rows[:4]) for n, rows in HALVES.items()}, CAPTIONS
+    ),
     "images": halves("jpg", lambda path, rows: path.write_bytes(picture(rows[0]))),
     "audio": halves("wav", lambda path, rows: path.write_bytes(sound_file())),
     "videos": halves("mp4", lambda path, rows: path.write_bytes(video_file())),

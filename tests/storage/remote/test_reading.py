@@ -76,7 +76,7 @@ def test_any_ranges_and_seeks_give_the_right_bytes(s3, noise):
 
 @pytest.mark.parametrize("lanes", [0, 3])
 def test_faults_on_one_request_in_twenty_change_no_byte(s3, tmp_path, noise, lanes):
-    for number in range(64):
+    for number in range(100):
         write_tar(tmp_path / f"{number:03}.tar", {f"{number}.bin": os.urandom(3000)})
     url, turns = s3.upload(tmp_path), iter(range(10**6))
 

@@ -71,6 +71,8 @@ def test_signed_urls_and_passwords_work_and_are_never_shown(shards, cache):
         assert read(f"{root}/train-{{000..004}}.tar?sig=sesame") == shards[1]
         assert server.log[-1][1]["Authorization"] == "Basic dXNlcjpodW50ZXIy"
         texts = [str(path.read_bytes()) for path in cache.rglob("*") if path.is_file()]
+        data = stoker.open(f"{root}/train-000.tar?sig=sesame")
+        texts += [repr(data), str(data.config()), str(stoker.Loader(data, 1).state_dict())]
         for rest in ("bad.tar?", "none.tar?", "train-000.tar?x", "{bad.tar?"):
             with pytest.raises(stoker.StokerError, match=f"{server.url}/signed/") as caught:
                 read(f"{root}/{rest}sig=sesame")

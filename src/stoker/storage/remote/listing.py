@@ -132,6 +132,8 @@ class Lister:
 
 def without_secrets(url: str) -> str:
     """A web address without the user, the password and the query, which can all be credentials."""
+    if not url.lower().startswith(("http://", "https://")):
+        return url
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 

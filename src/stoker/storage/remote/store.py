@@ -130,10 +130,11 @@ class RemoteStore:
     def local_path(self, files: Files, number: int) -> str:
         name = chunk_name(self.target(files, number), 0) + os.path.splitext(files.name(number))[1]
         path = cache_root() / "expanded" / name
-        with locked(path):
-            if not path.exists():
-                with self.open(files, number) as source, replacing(path) as copy:
-                    shutil.copyfileobj(source, copy, CHUNK)
+        if not path.exists():
+            with locked(path):
+                if not path.exists():
+                    with self.open(files, number) as source, replacing(path) as copy:
+                        shutil.copyfileobj(source, copy, CHUNK)
         return str(path)
 
 
