@@ -121,7 +121,8 @@ class Reel:
             if pixels <= _KEPT_PIXELS:
                 self._kept.append(frame)
             if stamps[0] is not None and frame.pts is not None:
-                check_duration((frame.pts - stamps[0]) * self._stream.time_base, max_duration)
+                tick = float(self._stream.time_base)
+                check_duration((frame.pts - stamps[0]) * tick, max_duration)
         if not stamps:
             raise DataError("it holds no frames. Leave it out")
         if None in stamps:
