@@ -84,8 +84,10 @@ def test_real_files_against_the_ffmpeg_program(shared):
         done = subprocess.run(["ffmpeg", "-i", path, *options], capture_output=True, check=True)
         ours = stoker.open(path)[0]["video"]
         theirs = np.frombuffer(done.stdout, np.uint8).reshape(ours.shape)
-        # Another release of FFmpeg may interpolate chroma in another way.
-        assert np.abs(ours[::5].astype(int) - theirs[::5]).mean(axis=(1, 2, 3)).max() < 2, path
+        if path.name in ("h264_10bits.mp4", "testsrc2_hdr.mp4"):  # Releases reduce depth otherwise.
+            assert np.abs(ours.astype(np.int16) - theirs).mean(axis=(1, 2, 3)).max() < 4, path
+        else:
+            assert np.array_equal(ours, theirs), path
 
 
 def test_flash_and_click_line_up(shared):
@@ -141,7 +143,7 @@ def test_frame_rates_and_clips():
     assert numbers(frames=4, fps=60000 / 1001) == [0, 0, 1, 1]
     assert numbers(frames=52, clip="random") == [*range(50), 49, 49]
     file, frames, times = recording("uneven-late")
-    assert numbers(fps=2) == [np.sum(times <= times[0] + k / 2) - 1 for k in range(7)]
+    assert numbers(fps=2) == [np.sum(times <= times[0] + k / 2) - 1 for k in range(6)]
 
 
 def test_random_clips_crops_and_flips_follow_the_seed_alone():

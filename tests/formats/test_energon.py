@@ -282,3 +282,14 @@ def test_mistakes_in_a_metadataset_are_named(folder, entry, message):
     metadataset(folder / "epochs.yaml", train={"blend_epochized": [{"path": "a"}]})
     with pytest.raises(stoker.StokerError, match=message):
         stoker.open(metadataset(folder / "m.yaml", train=entry))
+
+
+def test_a_metadataset_in_an_object_store(folder, s3):
+    metadataset(folder / "m.yaml", train={"blend": [{"path": "./a"}, {"path": "b", "weight": 3}]})
+    metadataset(folder / "far.yaml", train={"path": "http://127.0.0.1:9/a"})
+    url = s3.upload(folder).rstrip("/")
+    remote, local = s3.open(f"{url}/m.yaml"), stoker.open(folder / "m.yaml")
+    batches = [[*map(plain, stoker.Loader(data, 8))] for data in (remote, local)]
+    assert batches[0] == batches[1] and "secret" not in json.dumps(remote.config())
+    with pytest.raises(stoker.DataError, match="another service"):
+        s3.open(f"{url}/far.yaml")

@@ -102,8 +102,7 @@ def test_excludes_subsets_and_a_sample_loader(folder):
     ((_, theirs),) = energon_samples(path, "train")
     ours = stoker.open(path, allow_code=True)
     assert len(ours) == 12
-    # Energon 7 holds excludes against the bare key, so those of single samples never match.
-    assert_same(ours, [sample for sample in theirs if sample.__key__ not in ("003", "004")])
+    assert_same(ours, theirs)
 
 
 def test_metadataset_weights_and_subflavors(folder):
@@ -124,12 +123,10 @@ def test_metadataset_weights_and_subflavors(folder):
 
 
 def test_crude_video(tmp_path):
-    from megatron.energon.av.utils import get_single_frames_uniform
-
     write_tar(tmp_path / "0.tar", {"0.mp4": video_file(sound=melody(2)), "0.cls": b"7"})
     energon_prepare(tmp_path, "CrudeWebdataset", ratio="1,0,0")
     ((_, (theirs,)),) = energon_samples(tmp_path, "train")
     ours = stoker.open(tmp_path, video_num_frames=5, video_out_frame_size=None)[0]
     assert ours["cls"] == theirs["cls"] and ours["__key__"] == theirs["__key__"]
-    frames = get_single_frames_uniform(theirs["mp4"], 5)
-    assert np.array_equal(ours["mp4"]["frames"], frames)
+    frames = theirs["mp4"].get_video().video_clips[0]
+    assert np.array_equal(ours["mp4"]["frames"], frames[[0, 12, 24, 36, 49]])

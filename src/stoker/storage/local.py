@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stoker import _native
+from stoker import _native, memory
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import StorageError
 from stoker.runtime import INLINE, Runtime
@@ -44,7 +44,7 @@ class LocalStore:
         self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
     ) -> Bytes:
         offsets = offsets_of(lengths)
-        out = np.empty(offsets[-1], np.uint8)
+        out = memory.empty((offsets[-1],), np.uint8)
 
         def read_piece(start: int, stop: int) -> None:
             ranges = numbers[start:stop], starts[start:stop], lengths[start:stop]

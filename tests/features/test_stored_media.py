@@ -1,0 +1,69 @@
+"""Audio and video that come from tables, and that are stored as numbers or pictures."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from recordings import plain_frames, plain_sound, sound_file, video_file
+
+import stoker
+from stoker.extend import Blobs, Ragged, Source
+from stoker.features.audio.stored import Waveform
+from stoker.features.video.stored import FrameSequence
+
+from support import picture
+
+
+class Lists(Source):
+    def __init__(self, rows, feature):
+        self.rows, self.features = rows, {"x": feature}
+
+    def __len__(self):
+        return len(self.rows)
+
+    def read(self, rows, fields, reading):
+        chosen = [self.rows[row] for row in rows]
+        items = [item for row in chosen for item in row]
+        values = Blobs.of(items) if isinstance(self.rows[0][0], bytes) else np.array(items)
+        return {"x": Ragged(values, np.cumsum([0, *map(len, chosen)]))}
+
+
+def test_hugging_face_columns(tmp_path):
+    sound, video = sound_file("flac", "flac"), video_file(count=5)
+    files = {"audio": sound, "video": video}
+    table = pa.table({name: [{"bytes": file, "path": "x"}, None] for name, file in files.items()})
+    features = {"audio": {"_type": "Audio", "sampling_rate": 8000}, "video": {"_type": "Video"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "x.parquet")
+    data = stoker.open(tmp_path / "x.parquet")
+    assert np.array_equal(data[0]["audio"], plain_sound(sound, 8000)[0])
+    assert np.array_equal(data[0]["video"], plain_frames(video)[0])
+    small = data.decode(video=stoker.Video(2, 8, return_timestamps=True))["video"]
+    assert small[0]["timestamps"].tolist() == [0, 0.16] and small[1] is None
+
+
+def test_sound_stored_as_numbers():
+    rows = [[16384, -32768, 0, 8192], [70000]]
+    data = stoker.open(Lists(rows, Waveform(stoker.Sequence(), 4)))
+    assert data[0]["x"].tolist() == rows[0]
+    clips = data.decode(x=stoker.Audio(clips=2, clip_duration=0.5))
+    assert clips[0]["x"].tolist() == [[[0.5, -1]], [[0, 0.25]]]
+    with pytest.raises(stoker.DataError, match="not 16-bit"):
+        clips[1]
+    with pytest.raises(ValueError, match="does not state its sample rate"):
+        stoker.open(Lists(rows, Waveform(stoker.Sequence()))).decode(x=stoker.Audio())
+
+
+def test_video_stored_as_pictures():
+    frames = [picture(seed) for seed in range(3)]
+    rows = [[frames[0], b"never decoded", frames[1], b"", frames[2]], [frames[0]] * 4, [b"bad"]]
+    data = stoker.open(Lists(rows, FrameSequence(stoker.Image())))
+    expected = stoker.open(Lists([frames], FrameSequence(stoker.Image(size=8))))[0]["x"]
+    assert np.array_equal(data.decode(x=stoker.Video(3, 8))[0]["x"], expected)
+    cropped = data.decode(x=stoker.Video(3, 8, crop="random", flip=0.5)).with_format("torch")
+    (batch,) = stoker.Loader(cropped, 3, on_error="skip")
+    assert batch["x"].shape == (2, 3, 3, 8, 8) and (batch["x"][1] == batch["x"][1, 0]).all()
+    with pytest.raises(ValueError, match="no times"):
+        data.decode(x=stoker.Video(fps=1))
