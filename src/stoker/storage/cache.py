@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -77,6 +77,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def expanded(place: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The plain copy of something, written once. Both names are digests; other versions go."""
+    path = cache_root() / "expanded" / f"{place}-{version}"
+    if not path.exists():
+        with locked(path):
+            if not path.exists():
+                for stale in path.parent.glob(f"{place}-" + "?" * 32):
+                    stale.unlink(missing_ok=True)
+                with replacing(path) as file:
+                    write(file)
+    return path
 
 
 def progress(description: str, total: int | None, unit: str = "B") -> Any:

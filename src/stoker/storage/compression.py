@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from stoker.columns import Blobs
 from stoker.errors import DataError, OptionError, StokerError, check_choice
 from stoker.runtime import check_stopped
-from stoker.storage.cache import cache_root, locked, progress, replacing, writing
+from stoker.storage.cache import cache_root, expanded, locked, progress, writing
 from stoker.storage.files import Files, digest
 from stoker.storage.mixed import far_store, store_for
 from stoker.storage.parallel import in_order
@@ -115,17 +115,12 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
 def _plain_copy(
     file: Files, codec: str | None, recode: str | None, advance: Callable[[int], object]
 ) -> Path:
+    def write(copy: BinaryIO) -> None:
+        chunks = _chunks(file, codec, advance)
+        copy.writelines(_as_utf8(chunks, recode, file.label(0)) if recode else chunks)
+
     place = digest(os.fsencode(file.path(0)), f"{codec} {recode}".encode())
-    path = cache_root() / "expanded" / f"{place}-{file.version_digest()}"
-    if not path.exists():
-        with locked(path):
-            if not path.exists():
-                for stale in path.parent.glob(f"{place}-" + "?" * 32):
-                    stale.unlink(missing_ok=True)
-                with replacing(path) as copy:
-                    chunks = _chunks(file, codec, advance)
-                    copy.writelines(_as_utf8(chunks, recode, file.label(0)) if recode else chunks)
-    return path
+    return expanded(place, file.version_digest(), write)
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[bytes]:

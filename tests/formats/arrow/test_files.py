@@ -11,7 +11,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from arrow_tables import python, write_arrow
+from arrow_tables import LEAVES, expected_rows, python, random_table, rows_of, write_arrow
 
 import stoker
 from stoker.formats.arrow import parquet
@@ -100,6 +100,13 @@ def test_a_poor_fit_costs_only_time(tmp_path, monkeypatch, decodes):
     rows = np.random.default_rng(0).permutation(2000)
     assert plain(data[rows]) == plain(stoker.open(table)[rows])
     assert decodes.total() == 40
+
+
+def test_a_row_group_decoded_in_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_STEP_BYTES", 64)
+    table = random_table([*LEAVES, pa.list_(pa.struct({"a": LEAVES[-1]}))], 50, 0, nulls=0.2)
+    path = write(tmp_path / "a.parquet", table, 50)
+    assert rows_of(stoker.open(path)[:]) == expected_rows(pq.read_table(path))
 
 
 def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):

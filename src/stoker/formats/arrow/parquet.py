@@ -28,6 +28,8 @@ _LARGEST_GROUP = 256 << 20
 _PIECES_OF_LARGEST = 8
 _MOST_PIECES = 1 << 14
 _STREAM_BUFFER = 1 << 20
+# Decoding this much of a column at a time, then joining the parts, keeps the peak memory lower.
+_STEP_BYTES = 2 << 20
 # For each block: its row group, its number among that group's pieces, and the rows of a full
 # piece, which are 0 if the group is whole.
 _EXTRAS = ("group", "piece", "piece_rows")
@@ -60,15 +62,19 @@ class ParquetSource(FileSource):
 
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
         group, piece, rows = (int(self.index[name][number]) for name in _EXTRAS)
-        batches = partial(self._tables, file, group, fields, rows)
-        if not rows:
-            (table,) = batches()
-            return table, None
-        what = repr((group, self.int96, *fields))
-        return read_piece(self.files.take([file]), what, piece, rows, batches)
+        if rows:
+            what = repr((group, self.int96, *fields))
+            batches = partial(self._batches, file, group, fields, rows, _STREAM_BUFFER)
+            return read_piece(self.files.take([file]), what, piece, rows, batches)
+        count, size = int(self.index["rows"][number]), self.costs(np.array([number]), fields)[0]
+        step = min(count * len(fields) * _STEP_BYTES // max(int(size), 1) + 1, count)
+        parts = list(self._batches(file, group, fields, step, 0))
+        return pa.Table.from_batches(parts), None
 
-    def _tables(self, file: int, group: int, fields: Sequence[str], rows: int) -> Iterator[Any]:
-        """A row group as one table, or in batches of `rows`."""
+    def _batches(
+        self, file: int, group: int, fields: Sequence[str], rows: int, buffer: int
+    ) -> Iterator[Any]:
+        """A row group, `rows` at a time. With no `buffer`, each column is read in one go."""
         with _open(self.files, file) as stream:
 
             def read_footer() -> tuple[Any, int]:
@@ -76,7 +82,7 @@ class ParquetSource(FileSource):
                 return footer, footer.serialized_size * _PARSED_FOOTER
 
             footer = BLOCKS.get((self.token, "footer", file), read_footer)
-            reader = _reader(stream, self.int96, footer, _STREAM_BUFFER if rows else 0)
+            reader = _reader(stream, self.int96, footer, buffer)
             places = _leaf_places(reader.schema_arrow)
             leaves = {leaf: name for name in fields for leaf in places.get(name, ())}
             old = [leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"]
@@ -86,15 +92,11 @@ class ParquetSource(FileSource):
                     for unit in ("us", "ns")
                 )
                 int96.check(micro, nano, self.int96)
-            for table in (
-                reader.iter_batches(rows, [group], [*leaves], use_threads=False)
-                if rows
-                else [reader.read_row_group(group, [*leaves], use_threads=False)]
-            ):
+            for batch in reader.iter_batches(rows, [group], [*leaves], use_threads=False):
                 for name in map(leaves.__getitem__, old):
-                    place = table.schema.get_field_index(name)
-                    table = table.set_column(place, name, int96.mended(table[name]))
-                yield table
+                    place = batch.schema.get_field_index(name)
+                    batch = batch.set_column(place, name, int96.mended(batch[name]))
+                yield batch
 
 
 def _open(files: Files, number: int) -> Any:

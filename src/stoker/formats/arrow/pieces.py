@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.columns import Bytes
-from stoker.storage.cache import cache_root, locked, replacing
+from stoker.storage.cache import expanded
 from stoker.storage.files import Files, digest
 from stoker.storage.mapped import map_file
 
@@ -26,14 +26,7 @@ def read_piece(
     `what` names the part of the file that `batches` yields. No batch may span two pieces.
     """
     place = digest(file.place_digest().encode(), f"pieces {_VERSION} {rows} {what}".encode())
-    path = cache_root() / "expanded" / f"{place}-{file.version_digest()}"
-    if not path.exists():
-        with locked(path):
-            if not path.exists():
-                for stale in path.parent.glob(f"{place}-" + "?" * 32):
-                    stale.unlink(missing_ok=True)
-                with replacing(path) as out:
-                    _write(out, batches(), rows)
+    path = expanded(place, file.version_digest(), lambda out: _write(out, batches(), rows))
     mapped = np.frombuffer(map_file(path), np.uint8)
     count = int(mapped[-8:].view("<u8")[0])
     start, stop = mapped[-8 * (count + 2) : -8].view("<u8")[number : number + 2]
