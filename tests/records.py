@@ -1,5 +1,6 @@
 """Writers of protobuf messages, TFRecord and RecordIO, from the formats' descriptions alone."""
 
+import json
 import struct
 
 import numpy as np
@@ -35,6 +36,27 @@ def write_tfrecord(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(b"".join(map(tfrecord_frame, records)))
     return path
+
+
+def write_array_record(path, records, options="group_size:1"):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writer = ArrayRecordWriter(str(path), options)
+    for record in records:
+        writer.write(example(record))
+    writer.close()
+    return path
+
+
+def write_tfds(folder, fields, *shards):
+    """`fields` are nodes of a features.json, and each shard is a list of records."""
+    tree = {"pythonClassName": "FeaturesDict", "featuresDict": {"features": fields}}
+    split = {"name": "train", "shardLengths": [str(len(shard)) for shard in shards]}
+    (folder / "features.json").write_text(json.dumps(tree))
+    (folder / "dataset_info.json").write_text(json.dumps({"name": "x", "splits": [split]}))
+    for number, shard in enumerate(shards):
+        write_tfrecord(folder / f"x-train.tfrecord-{number:05}-of-{len(shards):05}", shard)
+    return folder
 
 
 def varint(number):

@@ -7,10 +7,12 @@ is private and may change.
 from stoker.compat import hooks as _hooks
 from stoker.dataset.blending import blend
 from stoker.dataset.dataset import Dataset
+from stoker.dataset.features import Features
 from stoker.dataset.opening import open
 from stoker.errors import DataError, StateError, StokerError, StorageError
 from stoker.features.audio import Audio
 from stoker.features.base import Raw
+from stoker.features.custom import Decoder
 from stoker.features.image import Image, RandomCrop
 from stoker.features.nested import Sequence, Struct
 from stoker.features.sparse import Sparse
@@ -27,6 +29,8 @@ __all__ = [
     "ClassLabel",
     "DataError",
     "Dataset",
+    "Decoder",
+    "Features",
     "Image",
     "Loader",
     "RandomCrop",

@@ -13,6 +13,7 @@ from stoker import tensors
 from stoker.columns import Ints
 from stoker.dataset.bucket import bucket, keeping_buckets
 from stoker.dataset.config import config_of
+from stoker.dataset.features import Features, features_of
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Request, Table, check_fields
 from stoker.dataset.packing import Method, Overlong, Token, pack
@@ -21,7 +22,6 @@ from stoker.dataset.seek import build_seek_indexes
 from stoker.dataset.stack import stack
 from stoker.dataset.views import Keep, Rename, Select, as_range
 from stoker.errors import OptionError
-from stoker.features.base import Feature
 from stoker.storage.cache import progress
 from stoker.tensors.base import Formatter, format_fields
 
@@ -43,11 +43,11 @@ class Dataset:
         return len(self._node)
 
     @property
-    def features(self) -> dict[str, Feature]:
+    def features(self) -> Features:
         """Each field's feature. After `map`, asking runs the function on the first row."""
         if self._node.maps and len(self):
-            return self._read(np.zeros(1, np.int64)).features
-        return dict(self._node.features)
+            return features_of(self._node, self._read(np.zeros(1, np.int64)).features)
+        return features_of(self._node, self._node.features)
 
     def __getitem__(self, key: Any) -> Any:
         """A row by its number, a column by its name, or a batch by a slice or row numbers."""

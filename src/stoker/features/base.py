@@ -142,6 +142,12 @@ class Feature:
             "stoker.Image() or stoker.Raw(), a function, or a dict for a nested field."
         )
 
+    def decode_example(self, serialized: Any, decoders: Any = None) -> Any:
+        """One value as a `tf.train.Example` stores it. See `Features.decode_example`."""
+        from stoker.features.records.single import decode_value
+
+        return decode_value(self, serialized, decoders)
+
     def pictures(self, column: Column) -> Iterator[Blobs]:
         """The image files in an encoded column, at any depth."""
         return iter(())

@@ -23,6 +23,8 @@ from stoker.features.base import (
     to_batch,
     to_rows,
 )
+from stoker.features.custom import Custom, is_decoder
+from stoker.features.tensor import feature_of_dtype
 from stoker.features.values import Exact, exactly
 
 
@@ -47,6 +49,8 @@ class Sequence(Feature):
         if isinstance(self.feature, Mapping):
             parts = {name: Sequence(part).feature for name, part in self.feature.items()}
             object.__setattr__(self, "feature", Struct(parts))
+        elif _is_dtype(self.feature):
+            object.__setattr__(self, "feature", feature_of_dtype(self.feature))
         elif not isinstance(self.feature, Feature):
             object.__setattr__(self, "feature", Raw().override(self.feature))
         if self.length is not None:
@@ -222,6 +226,10 @@ class Struct(Feature):
             yield from pictures(feature, column[name])
 
 
+def _is_dtype(value: Any) -> bool:
+    return isinstance(value, str | np.dtype) or value in (int, float, *np.sctypeDict.values())
+
+
 def _columnar(feature: Feature) -> Feature:
     """The same feature with batches as dicts of arrays, at any depth."""
     if not isinstance(feature, Struct):
@@ -236,7 +244,14 @@ def override_fields(
     for name in overrides:
         if name not in features:
             raise FieldError(unknown("field", name, features))
-    return {
-        name: feature.override(overrides[name]) if name in overrides else feature
-        for name, feature in features.items()
-    }
+    return {name: _overridden(feature, overrides.get(name)) for name, feature in features.items()}
+
+
+def _overridden(feature: Feature, new: Any) -> Feature:
+    if not is_decoder(new):
+        return feature if new is None else feature.override(new)
+    stored = inner = feature.stored if isinstance(feature, Custom) else feature
+    rank = 0
+    while isinstance(inner, Sequence):
+        inner, rank = inner.feature, rank + 1
+    return Custom.of(new, stored, inner, rank)

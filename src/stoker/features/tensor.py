@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker import columns
 from stoker.columns import Blobs, Column, Ragged
 from stoker.errors import OptionError, check_choice
-from stoker.features.base import Context, Feature
+from stoker.features.base import Context, Feature, Raw
 from stoker.features.serialized import MAX_EXPANDED_BYTES
 from stoker.features.text import Text
 from stoker.features.values import Value
@@ -34,6 +34,11 @@ def dtype_name(dtype: Any) -> str:
     name = str(name).removesuffix("_")
     check_choice("dtype", name := aliases.get(name, name), DTYPES)
     return name
+
+
+def feature_of_dtype(dtype: Any) -> Feature:
+    name = dtype_name(dtype)
+    return {"bytes": Raw(), "str": Text()}.get(name) or Value(name)
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,20 +6,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs, Bytes, Ints, offsets_of
+from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.errors import DataError
+from stoker.features.records.messages import Message
+from stoker.features.records.survey import Survey
 from stoker.formats.base import Reading, locate_rows
-from stoker.storage.cache import progress
+from stoker.order.lanes import Blocks, even_blocks
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter
-from stoker.storage.parallel import in_turn
+from stoker.storage.parallel import scan_files
 
+T = TypeVar("T")
 Framing: TypeAlias = Literal["tfrecord", "recordio"]
 
 _SHORT_READ = 4 << 10
@@ -89,41 +93,83 @@ def _damaged(framing: Framing, file: str, record: int, offset: int, problem: str
 
 
 def index_frames(
-    framing: Framing, files: Files, writer: IndexWriter, whole: bool
-) -> Iterator[tuple[int, Blobs]]:
-    """Writes the index of `FramedRecords`, showing each file's number and frames on the way."""
-    count = total = 0
+    framing: Framing,
+    files: Files,
+    writer: IndexWriter,
+    look: Callable[[int, Iterator[Blobs]], T],
+    whole: bool,
+) -> Iterator[T]:
+    """Writes the index of `FramedRecords`, and gives `look(number, runs)` for each file."""
+
+    def scan(number: int) -> tuple[Ints, T]:
+        sizes = [np.empty(0, np.int64)]
+
+        def runs() -> Iterator[Blobs]:
+            for frames in each_run(framing, files, number, whole):
+                sizes.append(frames.lengths)
+                yield frames
+
+        seen = look(number, rest := runs())
+        deque(rest, 0)
+        return np.concatenate(sizes), seen
+
+    count, bases = 0, offsets_of(files.sizes)
     for name in ("files", "offsets"):
         writer.append(name, np.zeros(1, np.int64))
-    with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number in in_turn(files):
-            for frames in each_run(framing, files, number, whole):
-                writer.append("offsets", ends := total + np.cumsum(frames.lengths))
-                bar.update(int(ends[-1]) - total)
-                count, total = count + len(frames), int(ends[-1])
-                yield number, frames
-            writer.append("files", np.array([count], np.int64))
+    for number, (sizes, seen) in enumerate(scan_files(files, scan)):
+        writer.append("offsets", bases[number] + np.cumsum(sizes))
+        writer.append("files", np.array([count := count + len(sizes)], np.int64))
+        yield seen
+
+
+def index_messages(
+    framing: Framing, message: Message, files: Files, writer: IndexWriter, check_crc: bool = True
+) -> dict[str, Any]:
+    """`index_frames` with a survey of every sound record, so that no late key is missed."""
+
+    def look(number: int, runs: Iterator[Blobs]) -> Survey:
+        survey = Survey(message)
+        for frames in runs:
+            survey.add(_sound(framing, frames, check_crc), files.label(number))
+        return survey
+
+    total = Survey(message)
+    for number, survey in enumerate(index_frames(framing, files, writer, look, whole=True)):
+        total.merge(survey, files.label(number))
+    return total.to_json()
+
+
+def _sound(framing: Framing, frames: Blobs, check_crc: bool) -> Blobs:
+    bad: list[int] = []
+    records = payloads(framing, frames, lambda index, _: bad.append(index), check_crc)
+    return take(records, np.delete(np.arange(len(records)), bad))
 
 
 class Records(ABC):
-    """Byte strings with random access. `index["files"]` has each file's first, then the total."""
+    """Byte strings in files, with random access. They are picklable."""
 
-    def __init__(self, files: Files, index: Index) -> None:
-        self.files, self.index = files, index
+    files: Files
+    starts: Ints  # The first record of each file, then the number of records.
+    meta: dict[str, Any]  # What was noted while they were indexed.
 
     def __len__(self) -> int:
-        return int(self.index["files"][-1])
+        return int(self.starts[-1])
 
     @abstractmethod
     def read(self, rows: Ints, reading: Reading) -> Blobs:
         """The records. One that is rejected is empty."""
 
     def extents(self, rows: Ints) -> Extents | None:
-        """See `Source.extents`."""
         return None
 
+    def blocks(self) -> Blocks:
+        return even_blocks(self.starts, self.files.sizes, self.files.store.remote)
+
+    def identity(self) -> Any:
+        return [len(self), self.files.content_digest()]
+
     def describe(self, row: int) -> str:
-        numbers, places = locate_rows(self.index["files"], np.array([row]))
+        numbers, places = locate_rows(self.starts, np.array([row]))
         return f"{self.files.label(int(numbers[0]))}, record {places[0]}"
 
 
@@ -134,20 +180,18 @@ class FramedRecords(Records):
     def __init__(
         self, framing: Framing, files: Files, index: Index, check_crc: bool = True
     ) -> None:
-        super().__init__(files, index)
-        self._framing, self._check_crc = framing, check_crc
+        self.files, self.starts, self.meta = files, index["files"], index.meta
+        self.index, self._framing, self._check_crc = index, framing, check_crc
         self._bases = offsets_of(files.sizes)
 
     def extents(self, rows: Ints) -> Extents:
         offsets = self.index["offsets"]
         starts = offsets[rows]
-        numbers, places = locate_rows(self._bases, starts)
-        return Extents(numbers, places, offsets[1:][rows] - starts)
+        return Extents(*locate_rows(self._bases, starts), offsets[1:][rows] - starts)
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:
         frames = self.files.read(*self.extents(rows), reading.runtime)
         return payloads(self._framing, frames, reading.reject, self._check_crc)
 
     def describe(self, row: int) -> str:
-        offset = locate_rows(self._bases, self.index["offsets"][row : row + 1])[1][0]
-        return f"{super().describe(row)} at byte {offset}"
+        return f"{super().describe(row)} at byte {self.extents(np.array([row])).starts[0]}"

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stoker.columns import Column, Ints
 from stoker.features.base import Feature, Raw
 from stoker.features.records.messages import Layout, Message, read_columns
-from stoker.formats import base
-from stoker.formats.base import Reading
+from stoker.formats.base import Reading, Source
 from stoker.formats.frames import Records
+from stoker.order.lanes import Blocks
 from stoker.storage.files import Extents
 
 
-class RecordSource(base.RecordSource):
+class PayloadSource(Source):
     """One field, `record`, of bytes."""
 
     def __init__(self, records: Records) -> None:
@@ -23,21 +24,23 @@ class RecordSource(base.RecordSource):
     def __len__(self) -> int:
         return len(self.records)
 
-    @property
-    def file_starts(self) -> Ints:
-        return self.records.index["files"]
-
-    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
-        return self.records.extents(rows)
-
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         return {name: self.records.read(rows, reading) for name in fields}
 
     def describe(self, row: int) -> str:
         return self.records.describe(row)
 
+    def identity(self) -> Any:
+        return self.records.identity()
 
-class MessageSource(RecordSource):
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
+        return self.records.extents(rows)
+
+    def blocks(self, fields: Sequence[str]) -> Blocks:
+        return self.records.blocks()
+
+
+class MessageSource(PayloadSource):
     def __init__(
         self,
         records: Records,

@@ -7,7 +7,7 @@ import logging
 import pkgutil
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ class Format:
     markers: Sequence[Sequence[str]] = ()
     # Suffixes that name the format only for a file that is opened by itself.
     lone_suffixes: Sequence[str] = ()
+    nested: bool = False  # Whether the markers may lie in a sub-folder.
 
     def load(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.opener) if isinstance(self.opener, str) else self.opener
@@ -46,7 +47,17 @@ class Format:
     def marks(self, files: Files) -> bool:
         if not files.is_folder:
             return len(files) == 1 and suffix_of(files.name(0)) in self.lone_suffixes
-        return any(all(files.find(name) is not None for name in names) for names in self.markers)
+        return any(
+            all(files.find(folder + name) is not None for name in names)
+            for names in self.markers
+            for folder in self._folders(files, names[0])
+        )
+
+    def _folders(self, files: Files, marker: str) -> Iterator[str]:
+        yield ""
+        if self.nested and marker.encode() in files.names.data.tobytes():
+            names = files.each_name()
+            yield from (name.removesuffix(marker) for name in names if name.endswith(f"/{marker}"))
 
 
 FORMATS: dict[str, Format] = {
@@ -67,6 +78,14 @@ FORMATS: dict[str, Format] = {
     # A format of its own, so that the JSON files that describe a folder are not taken for rows.
     "json": Format("stoker.formats.text.jsonl:open_jsonl", ["json"]),
     "text": Format("stoker.formats.text.lines:open_lines", ["txt", "text"]),
+    "tfds": Format(
+        "stoker.formats.tfds.source:open_tfds",
+        markers=[["features.json", "dataset_info.json"]],
+        nested=True,
+    ),
+    "array_record": Format(
+        "stoker.formats.array_record:open_array_record", ["array_record", "arrayrecord"]
+    ),
     "tfrecord": Format("stoker.formats.tfrecord:open_tfrecord", ["tfrecord", "tfrecords", "tfrec"]),
     "recordio": Format(
         "stoker.formats.recordio.source:open_recordio",

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from stoker.columns import Blobs, take
 from stoker.errors import DataError, OptionError
 from stoker.features.records import survey
 from stoker.features.records.example import as_feature, as_stored, infer_features, layouts_of
 from stoker.formats.base import Source
-from stoker.formats.frames import FramedRecords, Records, index_frames, payloads, split_frames
-from stoker.formats.messages import MessageSource, RecordSource
+from stoker.formats.frames import FramedRecords, Records, index_frames, index_messages, split_frames
+from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.storage.compression import expand, plain_name
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
@@ -51,10 +51,10 @@ def tfrecords(
 def example_source(records: Records, schema: Mapping[str, Any] | None, raw: bool) -> Source:
     """Without a schema, the records' index must hold a survey."""
     if raw:
-        return RecordSource(records)
+        return PayloadSource(records)
     if schema is not None:
         features = {name: as_stored(as_feature(spec)) for name, spec in schema.items()}
-    elif not (features := infer_features(survey.from_json(records.index.meta))) and len(records):
+    elif not (features := infer_features(survey.from_json(records.meta))) and len(records):
         raise DataError(
             f"{records.describe(0)}: neither this nor any later record is a sound tf.train.Example "
             "with features. Pass raw=True for the records' bytes."
@@ -62,20 +62,12 @@ def example_source(records: Records, schema: Mapping[str, Any] | None, raw: bool
     return MessageSource(records, "example", features, layouts_of(features))
 
 
-def survey_examples(files: Files, runs: Iterable[tuple[int, Blobs]]) -> dict[str, Any]:
-    """Every record counts, so no key is missed however late it first appears."""
-    found = survey.Survey("example")
-    for number, records in runs:
-        found.add(records, files.label(number))
-    return found.to_json()
-
-
 def _compression(files: Files) -> str:
     """TensorFlow compresses on request without changing the name, so the first bytes decide."""
     filled = np.flatnonzero(files.sizes)[:1]
     if not len(filled) or plain_name(name := files.name(int(filled[0]))) != name.lower():
         return "infer"
-    head = files.read(filled, filled * 0, np.minimum(files.sizes[filled], 12)).data
+    head = files.store.peek(files, filled, filled * 0, np.minimum(files.sizes[filled], 12))
     if split_frames("tfrecord", head).exact or len(head) < 2:
         return "infer"
     start = int.from_bytes(head[:2].tobytes())
@@ -85,10 +77,7 @@ def _compression(files: Files) -> str:
 
 
 def _build(files: Files, writer: IndexWriter, infer: bool, check_crc: bool) -> dict[str, Any]:
-    def sound(frames: Blobs) -> Blobs:
-        bad: list[int] = []
-        records = payloads("tfrecord", frames, lambda index, _: bad.append(index), check_crc)
-        return take(records, np.delete(np.arange(len(records)), bad))
-
-    runs = index_frames("tfrecord", files, writer, whole=infer)
-    return survey_examples(files, ((number, sound(frames)) for number, frames in runs if infer))
+    if infer:
+        return index_messages("tfrecord", "example", files, writer, check_crc)
+    deque(index_frames("tfrecord", files, writer, lambda *_: None, whole=False), 0)
+    return {}

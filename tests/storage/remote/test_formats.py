@@ -72,6 +72,15 @@ WRITERS = {
             path, [records.example({"x": [r]}) for r in rows]
         ),
     ),
+    "tfds": lambda folder: records.write_tfds(
+        folder,
+        {"x": {"pythonClassName": "Tensor", "tensor": {"dtype": "int64"}}},
+        *([{"x": row} for row in rows] for rows in HALVES.values()),
+    ),
+    "array_record": halves(
+        "array_record",
+        lambda path, rows: records.write_array_record(path, [{"x": r} for r in rows]),
+    ),
     "recordio": halves(
         "rec",
         lambda path, rows: records.write_recordio(
@@ -79,6 +88,7 @@ WRITERS = {
         ),
     ),
 }
+READ_WHOLE = ("csv, compressed", "array_record")
 
 
 def epoch(data, **options):
@@ -101,7 +111,7 @@ def test_a_format_gives_the_same_batches_and_state_from_s3(s3, tmp_path, name):
         assert epoch(data, lanes=lanes) == epoch(local, lanes=lanes)
 
 
-@pytest.mark.parametrize("name", [name for name in WRITERS if name != "csv, compressed"])
+@pytest.mark.parametrize("name", [name for name in WRITERS if name not in READ_WHOLE])
 def test_a_format_names_the_bytes_of_its_rows(s3, tmp_path, name):
     WRITERS[name](tmp_path)
     source = s3.open(s3.upload(tmp_path))._node.source

@@ -11,14 +11,17 @@ import numpy as np
 
 from stoker.columns import Column, Ragged, offsets_of
 from stoker.errors import OptionError
+from stoker.features.audio.stored import Waveform
 from stoker.features.base import Feature, Raw
-from stoker.features.nested import Sequence, Struct
+from stoker.features.custom import Custom
+from stoker.features.nested import Sequence, Struct, override_fields
 from stoker.features.records.messages import Found, Key, check
 from stoker.features.records.slots import Levels, Slot
 from stoker.features.records.survey import Seen
-from stoker.features.tensor import STRINGS, Tensor, dtype_name
+from stoker.features.tensor import STRINGS, Tensor, dtype_name, feature_of_dtype
 from stoker.features.text import Text
 from stoker.features.values import ClassLabel, Value
+from stoker.features.video.stored import ChosenFrames
 
 # Tells a feature list from a context feature of the same name.
 LIST_PREFIX = "feature_lists/"
@@ -91,6 +94,11 @@ class Empty(Feature):
     def rows(self, column: Column) -> list[Any]:
         return [{} for _ in range(len(column))]
 
+    def override(self, new: Any) -> Feature:
+        if isinstance(new, Mapping):
+            override_fields({}, new)
+        return self
+
 
 def _check_alike(levels: Levels, others: Levels, reason: str) -> None:
     for depth, lengths in enumerate(levels):
@@ -109,8 +117,7 @@ def as_feature(spec: Any) -> Feature:
         return spec
     if isinstance(spec, type) and issubclass(spec, Feature):
         raise OptionError(f"Pass a feature, not its class: {spec.__name__}().")
-    name = dtype_name(spec)
-    return {"bytes": Raw(), "str": Text()}.get(name) or Value(name)
+    return feature_of_dtype(spec)
 
 
 def as_stored(feature: Feature) -> Feature:
@@ -160,6 +167,10 @@ def _layout(feature: Feature, group: str, name: str, lengths: tuple[int | None, 
         case Sequence():
             length = feature.length if feature.layout == "list" else None
             return Lists(_layout(feature.feature, group, name, (*lengths, length)))
+        case Waveform() | ChosenFrames() | Custom():
+            return _layout(feature.stored, group, name, lengths)
+        case Text():  # TFDS does not write down whether a text is optional.
+            return slot(name, "bytes", optional=True)
         case ClassLabel():
             return slot(name, "int64")
         case Tensor(stores_shape=True):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from stoker import _native
@@ -15,13 +16,22 @@ from stoker.features.records.messages import Message
 class Seen:
     group: str
     name: str
-    records: int = 0
+    records: int
     # For each kind, the records that have values of it, and those with an empty list of it.
-    kinds: dict[str, list[int]] = field(default_factory=dict)
+    kinds: dict[str, tuple[int, int]]
     # The least and the most values in a record or, for a feature list, in a step.
-    span: list[int] = field(default_factory=list)
-    sparse: bool = False
-    shape: list[int] = field(default_factory=list)
+    span: tuple[int, int] | None
+    sparse: bool
+    shape: list[int]
+
+    def absorb(self, later: Seen) -> None:
+        self.records += later.records
+        for kind, (filled, empty) in later.kinds.items():
+            self.kinds[kind] = self.kinds[kind][0] + filled, self.kinds[kind][1] + empty
+        counts = [*(self.span or ()), *(later.span or ())]
+        self.span = (min(counts), max(counts)) if counts else None
+        self.sparse |= later.sparse
+        self.shape = self.shape or later.shape
 
     @property
     def kind(self) -> str:
@@ -31,38 +41,46 @@ class Seen:
     @property
     def width(self) -> int | None:
         """The number of values, if it is always the same and there are any."""
-        return (self.span[0] or None) if len(set(self.span)) == 1 else None
+        return (self.span[0] or None) if self.span and self.span[0] == self.span[1] else None
 
 
 class Survey:
     def __init__(self, message: Message) -> None:
         self._message, self._records = message, 0
-        self._seen: dict[tuple[str, bytes], Seen] = {}
+        self._seen: dict[tuple[str, str], Seen] = {}
 
     def add(self, records: Blobs, file: str) -> None:
         """Takes note of those records that are well formed."""
-        count, fields = _native.survey_messages(self._message, records) or (-1, [])
-        self._records += count
-        for key, present, kinds, span, sparse, shape in fields:
-            seen = self._seen.setdefault(key, Seen(key[0], key[1].decode(errors="surrogateescape")))
-            seen.records += present
-            for kind, (filled, empty) in kinds:
-                before = seen.kinds.get(kind, [0, 0])
-                seen.kinds[kind] = [before[0] + filled, before[1] + empty]
-            if span:
-                seen.span = [min(*seen.span, *span), max(*seen.span, *span)]
-            seen.sparse |= sparse
-            seen.shape = seen.shape or shape
-        if count < 0 or len(self._seen) > _native.MAX_MESSAGE_FIELDS:
-            raise DataError(
-                f"{file}: the records are past the limit of {_native.MAX_MESSAGE_FIELDS:,} "
-                "different keys. Name the wanted ones in schema=, or read the records raw."
-            )
+        if (found := _native.survey_messages(self._message, records)) is None:
+            raise _too_many(file)
+        fields = (
+            Seen(group, name.decode(errors="surrogateescape"), present, dict(kinds), *rest)
+            for (group, name), present, kinds, *rest in found[1]
+        )
+        self._absorb(found[0], fields, file)
+
+    def merge(self, later: Survey, file: str) -> None:
+        self._absorb(later._records, later._seen.values(), file)
+
+    def _absorb(self, records: int, fields: Iterable[Seen], file: str) -> None:
+        self._records += records
+        for new in fields:
+            if (seen := self._seen.setdefault((new.group, new.name), new)) is not new:
+                seen.absorb(new)
+        if len(self._seen) > _native.MAX_MESSAGE_FIELDS:
+            raise _too_many(file)
 
     def to_json(self) -> dict[str, Any]:
         """Keys are sorted, because writers put them in any order."""
         fields = [asdict(seen) for _, seen in sorted(self._seen.items())]
         return {"records": self._records, "fields": fields}
+
+
+def _too_many(file: str) -> DataError:
+    return DataError(
+        f"{file}: the records are past the limit of {_native.MAX_MESSAGE_FIELDS:,} different "
+        "keys. Name the wanted ones in schema=, or read the records raw."
+    )
 
 
 def from_json(survey: dict[str, Any]) -> list[tuple[Seen, bool]]:

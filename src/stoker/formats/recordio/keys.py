@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.columns import Column, Ints, with_nulls
 from stoker.errors import DataError
-from stoker.formats.frames import Records
+from stoker.formats.frames import FramedRecords
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files
 from stoker.storage.locate import beside
@@ -18,11 +18,11 @@ from stoker.storage.locate import beside
 class Keys:
     """The key of each record. One that no line names has a null."""
 
-    def __init__(self, records: Records, lists: dict[int, Files]) -> None:
+    def __init__(self, records: FramedRecords, lists: dict[int, Files]) -> None:
         self._keys = np.zeros(len(records), np.int64)
         self._listed = np.zeros(len(records), bool)
         for number, file in lists.items():
-            first, stop = records.index["files"][number : number + 2]
+            first, stop = records.starts[number : number + 2]
             starts = records.index["offsets"][first : stop + 1]
             starts = starts[:-1] - starts[0]
             keys, offsets = _read(file)

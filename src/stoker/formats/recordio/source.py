@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from stoker.columns import Column, Ints, with_nulls
+from stoker.columns import Blobs, Column, Ints, with_nulls
 from stoker.errors import DataError, OptionError, check_choice
 from stoker.features import nested
 from stoker.features.base import Feature
 from stoker.features.extensions import image_feature
-from stoker.features.records.survey import Survey
 from stoker.features.values import Value
 from stoker.formats.base import Reading, Source
-from stoker.formats.frames import FramedRecords, Records, each_run, index_frames, payloads
-from stoker.formats.messages import MessageSource, RecordSource
+from stoker.formats.frames import (
+    FramedRecords,
+    Records,
+    each_run,
+    index_frames,
+    index_messages,
+    payloads,
+)
+from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.formats.recordio import sagemaker
 from stoker.formats.recordio.images import image_columns
 from stoker.formats.recordio.keys import Keys, find_lists
@@ -54,17 +60,17 @@ def open_recordio(
         features = {name: layout.feature for name, layout in layouts.items()}
         return MessageSource(records, "sagemaker", features, layouts)
     if payload == "raw":
-        return RecordSource(records)
+        return PayloadSource(records)
     lists = find_lists(data, files) if idx else {}
     return ImageSource(
         records, image_feature(image_decode), Keys(records, lists) if lists else None
     )
 
 
-class ImageSource(RecordSource):
+class ImageSource(PayloadSource):
     def __init__(self, records: Records, image: Feature, keys: Keys | None) -> None:
         super().__init__(records)
-        self._keys, self._vectors = keys, records.index.meta["vectors"]
+        self._keys, self._vectors = keys, records.meta["vectors"]
         label = nested.Sequence(Value("float32")) if self._vectors else Value("float32")
         self.features = {
             "image": image,
@@ -93,11 +99,10 @@ def _holds_protobuf(files: Files) -> bool:
 
 
 def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
-    survey, vectors = Survey("sagemaker"), False
-    for number, frames in index_frames("recordio", files, writer, whole=payload == "protobuf"):
-        if payload == "protobuf":
-            survey.add(payloads("recordio", frames, lambda *_: None), files.label(number))
-        elif payload == "image":
-            flags = frames.starts[frames.lengths >= 12, None] + np.arange(8, 12)
-            vectors |= bool(frames.data[flags].any())
-    return {**survey.to_json(), "vectors": vectors}
+    def has_vectors(number: int, runs: Iterator[Blobs]) -> bool:
+        flags = np.arange(8, 12)  # The first four bytes of a payload.
+        return any(run.data[run.starts[run.lengths >= 12, None] + flags].any() for run in runs)
+
+    if payload == "protobuf":
+        return index_messages("recordio", "sagemaker", files, writer)
+    return {"vectors": any([*index_frames("recordio", files, writer, has_vectors, whole=False)])}

@@ -1,0 +1,111 @@
+"""Features that only TFDS declares."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Blobs, Column
+from stoker.errors import require
+from stoker.features.audio import Audio
+from stoker.features.base import Context, Feature, Kind
+from stoker.features.image import Image
+
+
+class _Pictures(list[Any]):
+    """Arrays of any size, where a slice of none still has their rank, dtype and channel axis."""
+
+    def __init__(self, pictures: Iterable[Any], none: Any) -> None:
+        super().__init__(pictures)
+        self.none = none
+
+    def __getitem__(self, key: Any) -> Any:
+        chosen = super().__getitem__(key)
+        if not isinstance(key, slice):
+            return chosen
+        return _Pictures(chosen, self.none) if chosen else self.none
+
+
+def _shaped(
+    pictures: Column, shape: tuple[int | None, ...], dtype: str, channels_first: bool
+) -> Column:
+    height, width, channels = (size or 0 for size in shape)
+    item = (channels, height, width) if channels_first else (height, width, channels)
+    none = np.empty((0, *item), dtype)
+    if not len(pictures):
+        return none
+    return _Pictures(pictures, none) if isinstance(pictures, list) else pictures
+
+
+@dataclass(frozen=True, repr=False)
+class DeclaredImage(Image):
+    """Pictures whose (height, width, channels) is declared, so that an empty list has it too."""
+
+    shape: tuple[int | None, ...] = field(default=(None, None, 3), kw_only=True)
+    names: tuple[str, ...] = field(default=(), kw_only=True)  # The classes of a labelled image.
+
+    def __repr__(self) -> str:
+        return f"Image(mode={self.mode!r}, dtype={self.dtype!r}, shape={self.shape})"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        pictures = super().decode(column, context)
+        return _shaped(pictures, self.shape, self.dtype, context.channels_first)
+
+
+@dataclass(frozen=True)
+class FloatImage(Feature):
+    """One channel of float32, whose four bytes are stored as those of an RGBA picture."""
+
+    shape: tuple[int | None, ...]
+
+    @property
+    def kind(self) -> Kind:
+        return "pixels"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        def floats(rgba: Any) -> Any:
+            array = np.ascontiguousarray(rgba).view("<f4")
+            return np.moveaxis(array, -1, 0) if context.channels_first else array
+
+        stored = Image("RGBA", orient=False).decode(column, replace(context, channels_first=False))
+        pictures = [None if rgba is None else floats(rgba) for rgba in stored]
+        return _shaped(pictures, self.shape, "float32", context.channels_first)
+
+
+@dataclass(frozen=True)
+class SoundFile(Feature):
+    """Audio files, as the integer samples that TFDS gives: (samples,) or (samples, channels)."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    sample_rate: int | None = None
+
+    def decode(self, column: Column, context: Context) -> Column:
+        files, channels = Blobs.of(column), (*self.shape, 1)[1]
+        tracks = columns.split(Audio(mono=channels == 1).decode(files, context))
+        return [
+            None if track is None else self._samples(track, _depth(file), channels)
+            for file, track in zip(files, tracks, strict=True)
+        ]
+
+    def _samples(self, track: Any, bits: int, channels: int | None) -> Any:
+        if len(track) == 1:
+            track = np.repeat(track, channels or 1, axis=0)
+        scale = 2.0 ** (bits - 1)
+        samples = np.rint(track.T.astype(np.float64) * scale).clip(-scale, scale - 1)
+        return (samples[:, 0] if len(self.shape) == 1 else samples).astype(self.dtype, order="C")
+
+
+def _depth(file: bytes) -> int:
+    """The bits of the samples that TFDS gives for a file."""
+    soundfile = require("soundfile", "media")
+    with suppress(soundfile.SoundFileError):
+        subtype = soundfile.info(io.BytesIO(file)).subtype
+        return {"PCM_S8": 8, "PCM_U8": 8, "PCM_24": 32, "PCM_32": 32}.get(subtype, 16)
+    return 16

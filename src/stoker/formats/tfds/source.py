@@ -1,0 +1,173 @@
+"""A prepared folder: `dataset_info.json`, `features.json`, and shards of Examples."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import Blobs, Ints, offsets_of
+from stoker.errors import DataError, OptionError, SourceNotFoundError, SplitError
+from stoker.features.records.example import layouts_of
+from stoker.formats.array_record import ArrayRecords
+from stoker.formats.base import Reading, Source, locate_rows
+from stoker.formats.frames import Records
+from stoker.formats.messages import MessageSource, PayloadSource
+from stoker.formats.tfds.schema import read_features, read_json
+from stoker.formats.tfds.splits import Piece, pieces_of
+from stoker.formats.tfrecord import tfrecords
+from stoker.order.lanes import Blocks, even_blocks
+from stoker.storage.files import Extents, Files
+
+_INFO = "dataset_info.json"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+
+def open_tfds(
+    files: Files,
+    *,
+    split: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    stack_steps: bool = False,
+    raw: bool = False,
+    check_crc: bool = True,
+) -> Source:
+    files = _version_folder(files)
+    info = _Info(files)
+    if split is None and len(info.lengths) > 1:
+        raise SplitError(files.root, info.lengths, ', or "all"')
+    try:
+        pieces = pieces_of(split, info.lengths)
+    except OptionError as error:
+        raise OptionError(f"In {files.root}: {error}") from None
+    features = {} if raw else read_features(files, stack_steps=stack_steps, schema=schema)
+    records = _open_pieces(files, info, pieces, check_crc)
+    if raw:
+        return PayloadSource(records)
+    return MessageSource(records, "example", features, layouts_of(features))
+
+
+def _version_folder(files: Files) -> Files:
+    """The folder itself or, below a dataset's or a configuration's, the newest version."""
+    if files.find(_INFO) is not None:
+        return files
+    found = [name.removesuffix(f"/{_INFO}") for name in files.each_name() if name.endswith(_INFO)]
+    # TFDS writes into a folder such as "1.0.0.incompleteAB12" and renames it when it is done.
+    found = [folder for folder in found if "incomplete" not in folder.rpartition("/")[2]]
+    if not found:
+        raise DataError(f"There is no finished {_INFO} in {files.root}. Prepare it with TFDS.")
+    if len({folder.rpartition("/")[0] for folder in found}) > 1 or (
+        len(found) > 1 and not all(re.search(r"(^|/)\d+\.\d+\.\d+$", folder) for folder in found)
+    ):
+        raise OptionError(f"{files.root} holds several datasets. Open one of: {', '.join(found)}.")
+    return files.under(max(found, key=lambda folder: [*map(int, re.findall(r"\d+", folder))]))
+
+
+class _Info:
+    def __init__(self, files: Files) -> None:
+        info = read_json(files, _INFO)
+        try:
+            self._name = str(info["name"])
+            self.format = str(info.get("fileFormat") or "tfrecord")
+            splits = {split["name"]: split for split in info["splits"]}
+            self._templates = {
+                n: str(s.get("filepathTemplate") or _TEMPLATE) for n, s in splits.items()
+            }
+            self.lengths = {
+                name: [int(length) for length in split.get("shardLengths", ())]
+                for name, split in splits.items()
+            }
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DataError(
+                f"{files.root}{_INFO} does not list a prepared dataset's splits ({error!r}). "
+                "Prepare the dataset again."
+            ) from None
+        for name, split in splits.items():
+            if split.get("numShards") and not self.lengths[name]:
+                raise DataError(
+                    f"{files.root}{_INFO} is too old to give the shards' lengths. "
+                    'Open the shards by a pattern, with format="tfrecord".'
+                )
+        if self.format not in ("tfrecord", "array_record"):
+            raise DataError(
+                f"{files.root} is stored as {self.format}. Prepare it with "
+                'file_format="tfrecord" or "array_record".'
+            )
+
+    def shard_name(self, split: str, shard: int) -> str:
+        count = len(self.lengths[split])
+        digits = max(len(str(count)), 5)
+        values = {
+            "DATASET": self._name,
+            "SPLIT": split,
+            "FILEFORMAT": self.format,
+            "SHARD_INDEX": f"{shard:0{digits}}",
+            "NUM_SHARDS": f"{count:0{digits}}",
+            "SHARD_X_OF_Y": f"{shard:0{digits}}-of-{count:0{digits}}",
+        }
+        return re.sub(r"\{(\w+)\}", lambda key: values.get(key[1], key[0]), self._templates[split])
+
+
+def _open_pieces(files: Files, info: _Info, pieces: Sequence[Piece], check_crc: bool) -> Records:
+    """Only the shards that the pieces lie in are indexed, or need to exist."""
+    places = {name: number for number, name in enumerate(files.each_name())}
+    shards = {shard: n for n, shard in enumerate(dict.fromkeys(piece[:2] for piece in pieces))}
+    names = [info.shard_name(*shard) for shard in shards]
+    for name in names:
+        if name not in places:
+            raise SourceNotFoundError(f"The shard {files.root}{name} is missing. Copy it again.")
+    chosen = files.take(places[name] for name in names)
+    if not pieces:
+        return _NoRecords(chosen)
+    if info.format == "array_record":
+        records: Records = ArrayRecords(chosen, infer=False)
+    else:
+        records = tfrecords(chosen, infer=False, check_crc=check_crc)
+    for (split, shard), number in shards.items():
+        count, listed = np.diff(records.starts[number : number + 2])[0], info.lengths[split][shard]
+        if count != listed:
+            raise DataError(
+                f"{chosen.label(number)} has {count:,} records and ends at byte "
+                f"{chosen.sizes[number]}, but {_INFO} lists {listed:,}. Copy it again."
+            )
+    table = np.array([(shards[piece[:2]], piece.start, piece.stop) for piece in pieces])
+    return _Pieces(records, *table.T)
+
+
+class _Pieces(Records):
+    """Runs of other records, each within one file."""
+
+    def __init__(self, whole: Records, numbers: Ints, starts: Ints, stops: Ints) -> None:
+        self._whole, self._numbers, self._firsts = whole, numbers, whole.starts[numbers] + starts
+        self.files, self.starts = whole.files, offsets_of(stops - starts)
+
+    def _rows(self, rows: Ints) -> Ints:
+        pieces, places = locate_rows(self.starts, rows)
+        return self._firsts[pieces] + places
+
+    def read(self, rows: Ints, reading: Reading) -> Blobs:
+        return self._whole.read(self._rows(rows), reading)
+
+    def extents(self, rows: Ints) -> Extents | None:
+        return self._whole.extents(self._rows(rows))
+
+    def describe(self, row: int) -> str:
+        return self._whole.describe(int(self._rows(np.array([row]))[0]))
+
+    def identity(self) -> Any:
+        return [self._whole.identity(), self._firsts.tolist(), self.starts.tolist()]
+
+    def blocks(self) -> Blocks:
+        shares = np.diff(self.starts) / np.diff(self._whole.starts)[self._numbers]
+        sizes = np.ceil(self.files.sizes[self._numbers] * shares).astype(np.int64)
+        return even_blocks(self.starts, sizes, self.files.store.remote)
+
+
+class _NoRecords(Records):
+    def __init__(self, files: Files) -> None:
+        self.files, self.starts = files, np.zeros(1, np.int64)
+
+    def read(self, rows: Ints, reading: Reading) -> Blobs:
+        return Blobs.of([])

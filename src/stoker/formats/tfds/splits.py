@@ -1,0 +1,73 @@
+"""TFDS's split syntax: `train[:10%]+test[2shard:]` and the like."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from stoker.errors import OptionError, unknown
+
+_PART = re.compile(r"([\w.-]+)(?:\[(.*)\])?")
+_BOUND = re.compile(r"(-?\d+(?:_\d+)*(?:\.\d*)?)(%|shard)?|")
+_FORMS = 'Write it as "train", "train[10:20]", "train[:75%]", "train[3shard]", or those with "+".'
+
+
+class Piece(NamedTuple):
+    """Records `start:stop` of one shard."""
+
+    split: str
+    shard: int
+    start: int
+    stop: int
+
+
+def pieces_of(spec: str | None, splits: Mapping[str, Sequence[int]]) -> list[Piece]:
+    """The records that `spec` names, in order, given the lengths of each split's shards."""
+    if not isinstance(spec, str | None):
+        raise OptionError(f"{spec!r} is no split. {_FORMS}")
+    pieces = []
+    for part in re.sub(r"\s", "", "all" if spec is None else spec).split("+"):
+        if not (found := _PART.fullmatch(part)) or (found[1] == "all" and found[2] is not None):
+            raise OptionError(f"{part!r} is no split. {_FORMS}")
+        if found[1] != "all" and found[1] not in splits:
+            raise OptionError(unknown("split", found[1], splits))
+        for name in splits if found[1] == "all" else [found[1]]:
+            starts = [0, *accumulate(splits[name])]
+            start, stop = _bounds(part, ":" if found[2] is None else found[2], starts)
+            pieces += [
+                Piece(name, shard, max(start, low) - low, min(stop, high) - low)
+                for shard, (low, high) in enumerate(pairwise(starts))
+                if max(start, low) < min(stop, high)
+            ]
+    return pieces
+
+
+def _bounds(part: str, selector: str, starts: list[int]) -> tuple[int, int]:
+    ends = [_BOUND.fullmatch(end) for end in selector.split(":")]
+    numbers = [end[1] for end in ends if end]
+    units = {end[2] for end in ends if end and end[2]}
+    if len(units) > 1 or len(ends) > 2 or not all(ends) or (len(ends) == 1 and units != {"shard"}):
+        raise OptionError(f"{part!r} is no split. {_FORMS}")
+    unit, rows = next(iter(units), ""), starts[-1]
+    limit = {"%": 100, "shard": len(starts) - 1, "": rows}[unit]
+    values = [None if number is None else float(number) for number in numbers]
+    if len(values) == 1 and values[0] is not None:
+        first = values[0] + limit * (-limit <= values[0] < 0)
+        values = [first, first + 1]
+
+    def row(value: float) -> int:
+        if unit != "%" and not value.is_integer():
+            raise OptionError(f"In {part!r}, only a percentage can have a fraction.")
+        if abs(value) > limit:
+            noun = {"%": "percent", "shard": "shards", "": "records"}[unit]
+            raise OptionError(f"{part!r} reaches outside the split's {limit:,} {noun}.")
+        if unit == "shard":
+            return starts[int(value) + limit * (value < 0)]
+        # TFDS rounds first, so "-1%" of a split of fewer than 50 records is record 0.
+        place = round(value * rows / 100) if unit else int(value)
+        return place + rows * (place < 0)
+
+    low, high = values
+    return 0 if low is None else row(low), rows if high is None else row(high)
