@@ -107,6 +107,11 @@ const HALF_WEIGHTS: [[i16; 4]; 4] = [
 ];
 
 mod portable {
+    use std::array::from_fn;
+
+    use bytemuck::cast;
+    use wide::{i16x8, i32x4, u8x16};
+
     use super::*;
 
     #[inline(always)]
@@ -119,33 +124,45 @@ mod portable {
         (sum >> SECOND_SHIFT).clamp(0, 255) as u8
     }
 
-    /// Transforms eight lines at once. `inputs[k]` holds the input of rank k of each.
+    /// Transforms four lines at once, from their four pairs of inputs.
     #[inline(always)]
-    fn pass(inputs: &[[i16; 8]; 8], bias: i32) -> [[i32; 8]; 8] {
-        let mut out = [[0; 8]; 8];
-        for (index, weights) in WEIGHTS.iter().enumerate() {
-            let mut sums = [[bias; 8], [0; 8]];
-            for (k, &weight) in weights.as_flattened().iter().enumerate() {
-                for (sum, &input) in sums[k / 4].iter_mut().zip(&inputs[k]) {
-                    *sum = sum.wrapping_add(i32::from(input) * i32::from(weight));
-                }
+    fn pass(pairs: [i16x8; 4], bias: i32, shift: i32) -> [i32x4; 8] {
+        let term = |output: usize, pair: usize| pairs[pair].dot(cast([WEIGHTS[output][pair]; 4]));
+        let mut out = [i32x4::ZERO; 8];
+        for outer in 0..2 {
+            let (base, turn) = (term(outer, 0) + i32x4::splat(bias), term(outer, 1));
+            for (index, even) in [(outer, base + turn), (3 - outer, base - turn)] {
+                let odd = term(index, 2) + term(index, 3);
+                (out[index], out[7 - index]) = ((even + odd) >> shift, (even - odd) >> shift);
             }
-            let [even, odd] = sums;
-            out[index] = std::array::from_fn(|line| even[line].wrapping_add(odd[line]));
-            out[7 - index] = std::array::from_fn(|line| even[line].wrapping_sub(odd[line]));
         }
         out
     }
 
+    #[inline(always)]
+    fn pack([low, high]: [[i32x4; 8]; 2]) -> [i16x8; 8] {
+        from_fn(|line| i16x8::from_i32x8_saturate(cast([low[line], high[line]])))
+    }
+
     pub fn full(input: Input, out: &mut [u8], stride: usize) {
-        use std::array::from_fn;
-        let values = input.values::<64>();
-        let rows = from_fn(|k| from_fn(|line| values[k / 2 * 16 + line * 2 + k % 2]));
-        let rows = pass(&rows, FIRST_BIAS).map(|row| row.map(narrow));
-        let columns = pass(&from_fn(|k| from_fn(|y| rows[y][k])), SECOND_BIAS);
-        let columns = columns.map(|column| column.map(level));
-        for y in 0..8 {
-            out[y * stride..][..8].copy_from_slice(&columns.map(|column| column[y]));
+        let vector = |block: &Block, at: usize| i16x8::new(block.as_chunks().0[at]);
+        let mut values: [i16x8; 8] = from_fn(|at| vector(input.block, at));
+        values[0] += i16x8::new([input.predictor, 0, 0, 0, 0, 0, 0, 0]);
+        let pairs = |half: usize| {
+            from_fn(|pair| values[2 * pair + half] * vector(input.factors, 2 * pair + half))
+        };
+        let rows = pack([
+            pass(pairs(0), FIRST_BIAS, FIRST_SHIFT),
+            pass(pairs(1), FIRST_BIAS, FIRST_SHIFT),
+        ]);
+        let [upper, lower] = cast::<_, [[i32x4; 4]; 2]>(rows);
+        let (upper, lower) = (cast(i32x4::transpose(upper)), cast(i32x4::transpose(lower)));
+        let columns = pack([
+            pass(upper, SECOND_BIAS, SECOND_SHIFT),
+            pass(lower, SECOND_BIAS, SECOND_SHIFT),
+        ]);
+        for (y, row) in i16x8::transpose(columns).into_iter().enumerate() {
+            out[y * stride..][..8].copy_from_slice(&u8x16::narrow_i16x8(row, row).as_array()[..8]);
         }
     }
 

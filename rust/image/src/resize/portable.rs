@@ -1,82 +1,112 @@
-//! The resize kernels in plain Rust, shaped for the compiler to vectorise.
+//! The resize kernels for any processor. The narrow one is `avx2`'s, on 128-bit vectors.
 
-use super::{BAND, Band, PAD, bias};
+use std::array::from_fn;
+
+use bytemuck::cast;
+use wide::{i16x8, u8x16, u16x8};
+
+use super::{BAND, Band, bias};
 
 /// Resizes a band into `out`, which has `BAND` equally long rows. `levels` is working memory.
 pub fn resize(band: &Band, levels: &mut [u16], out: &mut [u8]) {
-    resize_with::<u16>(band, levels, out)
+    // Strips of `BAND` rows by 16 columns, then the same levels by column.
+    let (strips, columns) = levels.split_at_mut(levels.len() / 2);
+    let strips = strips.as_chunks_mut().0.as_chunks_mut::<BAND>().0;
+    for (lane, y) in band.outputs.clone().enumerate() {
+        let (first, weights) = band.vertical.of(y);
+        let rows = &band.rows[first - band.top..];
+        match weights.len() {
+            2 => vertical(&rows[..2], &weights[..2], lane, strips),
+            3 => vertical(&rows[..3], &weights[..3], lane, strips),
+            _ => vertical(rows, weights, lane, strips),
+        }
+    }
+    let columns = columns.as_chunks_mut::<BAND>().0;
+    for (strip, columns) in strips.iter().zip(columns.as_chunks_mut::<16>().0) {
+        for (top, left) in [(0, 0), (0, 1), (8, 0), (8, 1)] {
+            let rows = from_fn(|row| cast::<_, [i16x8; 2]>(strip[top + row])[left]);
+            for (x, part) in i16x8::transpose(rows).into_iter().enumerate() {
+                columns[8 * left + x][top..top + 8].copy_from_slice(&cast::<_, [u16; 8]>(part));
+            }
+        }
+    }
+    match band.horizontal.count {
+        2 => horizontal(band, 2, columns, out),
+        3 => horizontal(band, 3, columns, out),
+        count => horizontal(band, count, columns, out),
+    }
+}
+
+type Sums = [u16x8; 2];
+
+#[inline(always)]
+fn add_product(sums: Sums, levels: Sums, weight: u16) -> Sums {
+    from_fn(|half| sums[half] + levels[half].mul_keep_high(u16x8::splat(weight)))
+}
+
+#[inline(always)]
+fn vertical(rows: &[&[u8]], weights: &[u16], lane: usize, strips: &mut [[[u16; 16]; BAND]]) {
+    for (index, strip) in strips.iter_mut().enumerate() {
+        let mut sums = [u16x8::splat(bias(weights.len())); 2];
+        for (row, &weight) in rows.iter().zip(weights) {
+            let bytes = u8x16::new(row.as_chunks().0[index]);
+            let levels = [
+                u16x8::from_u8x16_low(bytes) << 8,
+                u16x8::from_u8x16_high(bytes) << 8,
+            ];
+            sums = add_product(sums, levels, weight);
+        }
+        strip[lane % BAND] = cast(sums);
+    }
+}
+
+#[inline(always)]
+fn horizontal(band: &Band, count: usize, columns: &[[u16; BAND]], out: &mut [u8]) {
+    let (taps, stride) = (band.horizontal, out.len() / BAND);
+    let start = [u16x8::splat(bias(count) + 128); 2];
+    let groups = taps.firsts.chunks(16).zip(taps.weights.chunks(16 * count));
+    let mut sums = [start; 16];
+    for (group, (firsts, weights)) in groups.enumerate() {
+        let outputs = firsts.iter().zip(weights.chunks_exact(count));
+        for (sum, (&first, weights)) in sums.iter_mut().zip(outputs) {
+            *sum = start;
+            for (&column, &weight) in columns[first..first + count].iter().zip(weights) {
+                *sum = add_product(*sum, cast(column), weight);
+            }
+        }
+        for half in [0, 1] {
+            let pair =
+                |x: usize| sums[2 * x][half] >> 8 | sums[2 * x + 1][half] & u16x8::splat(0xFF00);
+            let rows = i16x8::transpose(from_fn(|x| cast::<u16x8, _>(pair(x))));
+            for (lane, row) in rows.into_iter().enumerate() {
+                let at = (8 * half + lane) * stride + group * 16;
+                let bytes = row.to_array().map(i16::to_le_bytes);
+                out[at..at + 16].copy_from_slice(bytes.as_flattened());
+            }
+        }
+    }
 }
 
 /// The same with exact sums, for filters with very many taps.
 pub fn resize_wide(band: &Band, levels: &mut [u16], out: &mut [u8]) {
-    resize_with::<u32>(band, levels, out)
-}
-
-/// A weighted sum of 8.8 fixed-point levels.
-trait Sum: Copy {
-    fn start(taps: usize) -> Self;
-    fn add(self, level: u16, weight: u16) -> Self;
-    fn level(self) -> u16;
-}
-
-impl Sum for u16 {
-    fn start(taps: usize) -> Self {
-        bias(taps)
-    }
-
-    fn add(self, level: u16, weight: u16) -> Self {
-        self.wrapping_add(((u32::from(level) * u32::from(weight)) >> 16) as u16)
-    }
-
-    fn level(self) -> u16 {
-        self
-    }
-}
-
-impl Sum for u32 {
-    fn start(_: usize) -> Self {
-        1 << 15
-    }
-
-    fn add(self, level: u16, weight: u16) -> Self {
-        self.wrapping_add(u32::from(level) * u32::from(weight))
-    }
-
-    fn level(self) -> u16 {
-        (self >> 16) as u16
-    }
-}
-
-fn resize_with<S: Sum>(band: &Band, levels: &mut [u16], out: &mut [u8]) {
-    let columns = levels.as_chunks_mut::<BAND>().0;
+    let stride = out.len() / BAND;
+    let mut sums = vec![0u32; band.rows[0].len()];
     for (lane, y) in band.outputs.clone().enumerate() {
         let (first, weights) = band.vertical.of(y);
-        let rows = &band.rows[first - band.top..];
-        let strips = columns[..rows[0].len()].as_chunks_mut::<PAD>().0;
-        for (strip, columns) in strips.iter_mut().enumerate() {
-            let mut sums = [S::start(weights.len()); PAD];
-            for (row, &weight) in rows.iter().zip(weights) {
-                for (sum, &level) in sums.iter_mut().zip(&row.as_chunks::<PAD>().0[strip]) {
-                    *sum = sum.add(u16::from(level) << 8, weight);
-                }
-            }
-            for (column, sum) in columns.iter_mut().zip(sums) {
-                column[lane % BAND] = sum.level();
+        sums.fill(128);
+        for (row, &weight) in band.rows[first - band.top..].iter().zip(weights) {
+            for (sum, &level) in sums.iter_mut().zip(*row) {
+                *sum += u32::from(level) * u32::from(weight);
             }
         }
-    }
-    let stride = out.len() / BAND;
-    for x in 0..band.horizontal.firsts.len() {
-        let (first, weights) = band.horizontal.of(x);
-        let mut sums = [S::start(weights.len()); BAND];
-        for (column, &weight) in columns[first..].iter().zip(weights) {
-            for (sum, &level) in sums.iter_mut().zip(column) {
-                *sum = sum.add(level, weight);
-            }
+        for (level, sum) in levels.iter_mut().zip(&sums) {
+            *level = (sum >> 8) as u16;
         }
-        let rounded = sums.map(|sum| (sum.level().wrapping_add(128) >> 8) as u8);
-        for (lane, level) in rounded.into_iter().enumerate() {
-            out[lane * stride + x] = level;
+        for x in 0..band.horizontal.firsts.len() {
+            let (first, weights) = band.horizontal.of(x);
+            let products = levels[first..].iter().zip(weights);
+            let sum: u32 = products.map(|(&a, &b)| u32::from(a) * u32::from(b)).sum();
+            out[lane * stride + x] = ((sum + (1 << 23)) >> 24) as u8;
         }
     }
 }
