@@ -108,7 +108,7 @@ def test_a_read_that_is_cut_inside_a_member_goes_on_from_there(s3, tmp_path):
     assert data["bin"] == [member, b"b"]
     first, second = s3.downloads
     start, resumed = (int(seen.range[6:].split("-")[0]) for seen in (first, second))
-    assert start + first.sent - MIB < resumed <= start + first.sent
+    assert start < resumed <= start + first.sent
     assert data["bin"] == [member, b"b"] and len(s3.downloads) == 2
 
 

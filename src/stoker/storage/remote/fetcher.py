@@ -26,7 +26,7 @@ Span = tuple[Target, int, int]
 
 # Reads that somebody waits for never queue behind those made ahead of time.
 _REQUESTS = 64
-_POLL_SECONDS = 0.005
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.1
 _wanted, _ahead = asyncio.Semaphore(_REQUESTS), asyncio.Semaphore(_REQUESTS)
 _keeper = lru_cache(16)(Keeper)
 
@@ -54,10 +54,10 @@ def _size(target: Target, chunk: int) -> int:
     return min(CHUNK, target.size - chunk * CHUNK)
 
 
-async def _fill(clients: Clients, keeper: Keeper, target: Target, chunks: range) -> bool:
-    """Downloads the chunks that nobody has or is fetching. Returns whether that was all."""
+async def _fill(clients: Clients, keeper: Keeper, target: Target, chunks: range) -> str:
+    """Downloads the chunks that nobody has or is fetching. Returns one that somebody is, if any."""
     claims: dict[int, Claim] = {}
-    whole = True
+    busy = ""
     try:
         with suppress(NoRoom):
             for chunk in chunks:
@@ -67,18 +67,18 @@ async def _fill(clients: Clients, keeper: Keeper, target: Target, chunks: range)
                 if claim := keeper.claim(name, size):
                     claims[chunk] = claim
                 else:
-                    whole = False
+                    busy = name
         runs = groupby(enumerate(claims), lambda pair: pair[1] - pair[0])
         await _all(
             _download(clients, keeper, target, {chunk: claims[chunk] for _, chunk in run})
             for _, run in runs
         )
     except NoRoom:
-        return True
+        return ""
     finally:
         for claim in claims.values():
             claim.drop()
-    return whole
+    return busy
 
 
 async def _download(
@@ -104,10 +104,14 @@ async def keep(clients: Clients, space: Space, spans: list[Span]) -> str | None:
 
     async def keep_span(target: Target, first: int, stop: int) -> None:
         deadline = time.monotonic() + 2 * clients.timeout  # Another writer may be suspended.
-        while not await _limited(_wanted, _fill, clients, keeper, target, range(first, stop)):
-            if time.monotonic() > deadline:
+        chunks, pause = range(first, stop), _SHORTEST_PAUSE
+        while busy := await _limited(_wanted, _fill, clients, keeper, target, chunks):
+            if (claim := keeper.claims.get(busy)) and not claim.ended.is_set():
+                await claim.ended.wait()
+            elif time.monotonic() < deadline:
+                await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+            else:
                 return
-            await asyncio.sleep(_POLL_SECONDS)
 
     await _all(keep_span(*span) for span in spans)
     trouble, keeper.trouble = keeper.trouble, None

@@ -5,13 +5,15 @@ ledger counts bytes before they are written, so a killed writer can only make it
 reaches the limit, the folder is counted anew and the least recently wanted chunks are removed.
 """
 
+import asyncio
 import contextlib
 import errno
 import fcntl
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from stoker.storage.remote.terms import WHOLE_NS, Space
 
@@ -33,6 +35,7 @@ class Claim:
 
     path: str
     descriptor: int | None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     def write(self, data: memoryview) -> None:
         assert self.descriptor is not None
@@ -43,15 +46,18 @@ class Claim:
         assert self.descriptor is not None
         os.utime(self.descriptor, ns=(time.time_ns(), WHOLE_NS))
         os.replace(self.path + _PARTIAL, self.path)
-        os.close(self.descriptor)
-        self.descriptor = None
+        self._end(self.descriptor)
 
     def drop(self) -> None:
         if self.descriptor is not None:
             with contextlib.suppress(OSError):
                 os.unlink(self.path + _PARTIAL)
-            os.close(self.descriptor)
-            self.descriptor = None
+            self._end(self.descriptor)
+
+    def _end(self, descriptor: int) -> None:
+        self.descriptor = None
+        self.ended.set()
+        os.close(descriptor)
 
 
 class Keeper:
@@ -59,6 +65,7 @@ class Keeper:
         self._folder, self._limit, self._spare = space
         self._resting_until = 0.0
         self.trouble: str | None = None
+        self.claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()  # This process's.
 
     def touch(self, name: str, size: int) -> bool:
         """Whether the chunk is there and whole. If so, it counts as wanted now."""
@@ -75,6 +82,8 @@ class Keeper:
 
     def claim(self, name: str, size: int) -> Claim | None:
         """Room for a chunk, or None if another writer has it or has just finished it."""
+        if (claim := self.claims.get(name)) and not claim.ended.is_set():
+            return None
         if _on_disk(size) > self._limit or time.monotonic() < self._resting_until:
             raise NoRoom
         path = f"{self._folder}/{name}"
@@ -92,6 +101,7 @@ class Keeper:
             except BaseException:
                 claim.drop()
                 raise
+            self.claims[name] = claim
             return claim
 
     @contextlib.contextmanager

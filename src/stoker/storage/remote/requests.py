@@ -111,7 +111,7 @@ async def stream(clients: Clients, target: Target, start: int, stop: int) -> Asy
             pinned = kind_of(target.address) == "hf"
             if now.size != target.size or not (pinned or now.stamp == target.stamp):
                 raise _changed(target)
-            async for piece in reply.stream(CHUNK // 4):
+            async for piece in reply.stream(CHUNK):
                 piece, skip = piece[skip:], max(skip - len(piece), 0)
                 if piece:
                     start, attempts.failures = start + len(piece), 0
