@@ -59,6 +59,36 @@ def test_any_examples_come_back_whole(tmp_path_factory, written):
         assert {name: flat(row[name]) for name in row} == {n: record.get(n, []) for n in row}
 
 
+def test_a_table_with_odd_rows_among_the_regular_ones(opened):
+    edges = [0, -1, -(2**63), *(2**bits - less for bits in range(7, 63, 7) for less in (0, 1))]
+    rows = [{"f": n / 4, "i": edges[n % 19], "a longer name": edges[n % 17]} for n in range(400)]
+    rows[70] = dict(reversed(rows[70].items()))
+    rows[71] = {"f": 1.0, "j": 2, "a longer name": 3}
+    rows[200] = {**rows[200], "i": [1, 2], "more": 1}
+    for row, written in zip(opened(rows).__getitems__(range(400)), rows, strict=True):
+        assert {n: flat(row[n]) for n in row} == {n: flat(written.get(n)) for n in row}
+
+
+def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(opened):
+    good = example({"f": 1.0, "int": 300, "unwanted": 2, "last": 2**60})
+    changed = [
+        good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :]
+        for at in range(len(good))
+        for bit in (1, 8, 128)
+    ]
+    schema = {"f": Sequence("float32"), "int": Sequence("int64"), "last": Sequence("int64")}
+    data = opened([good, *changed], schema=schema)
+
+    def last(rows):
+        try:
+            return plain(data.__getitems__(rows)[-1])
+        except stoker.DataError as error:
+            return str(error)
+
+    for row in range(1, len(data)):
+        assert last([0, row]) == last([row])
+
+
 def test_inferred_features(opened):
     first = {"one": 1, "three": [1.0, 2.0, 3.0], "some": [1], "name": b"a", "tags": [b"x", b"y"]}
     data = opened([first, {**first, "some": [2, 3], "late": 2**53 + 1}])

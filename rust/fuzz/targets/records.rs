@@ -107,6 +107,12 @@ fuzz_target!(|data: &[u8]| {
     let records = check_frames(Framing::RecordIo, data);
     check_messages(Message::SageMaker, data, &records);
     let half = data.len() / 2;
+    // A record after a near copy of itself, which is checked against a template.
+    check_messages(
+        Message::Example,
+        data,
+        &[0..half, half..data.len(), 0..half],
+    );
     for message in [Message::Example, Message::SageMaker] {
         check_messages(message, data, &[0..half, 0..data.len(), half..data.len()]);
     }

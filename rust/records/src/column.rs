@@ -115,6 +115,12 @@ impl Column {
         self.closed = values;
     }
 
+    /// Ends this many records of one value each.
+    pub(crate) fn close_singles(&mut self, records: usize) {
+        (0..records).for_each(|_| self.counts.push(1));
+        self.closed += records;
+    }
+
     /// Cuts the column to this many records, or fills it up with records that lack the key.
     pub fn resize(&mut self, records: usize) {
         while self.records() > records {

@@ -7,4 +7,5 @@ pub mod frames;
 pub mod message;
 pub mod parse;
 pub mod survey;
+mod table;
 mod wire;

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use crate::column::{Column, Fault, Kind};
 use crate::message::{Field, GROUPS, Group, Message, entries};
+use crate::table::Table;
 
 /// Names that nobody wants are remembered up to this number, so that they too are predicted.
 const MOST_UNWANTED: usize = 1 << 14;
@@ -45,7 +46,17 @@ pub fn parse(
     }
     let most = names.len() + MOST_UNWANTED;
     let (origin, mut bad) = (buffer.as_ptr().addr(), Vec::new());
+    let (mut table, mut declined) = (Table::default(), 0_usize);
     for (record, range) in records.iter().enumerate() {
+        if table.accept(&buffer[range.clone()], record, &mut fields) {
+            continue;
+        }
+        // Ever more rarely, so that records which are no table pay next to nothing.
+        declined += 1;
+        if declined.is_power_of_two() && matches!(message, Message::Example) {
+            let field_of = |name: &[u8]| names.find(Group::Context, name).flatten();
+            table = Table::like(&buffer[range.clone()], &fields, field_of).unwrap_or(table);
+        }
         let mut culprit = None;
         let outcome = entries(message, &buffer[range.clone()], |group, name, value| {
             match names.find(group, name) {
@@ -66,6 +77,7 @@ pub fn parse(
             });
         }
     }
+    table.flush(records.len(), &mut fields);
     for field in &mut fields {
         field.resize(records.len());
     }
@@ -128,7 +140,7 @@ impl<'a, T: Copy> Names<'a, T> {
 
 /// Equality, without a call to `memcmp` for short names.
 #[inline(always)]
-fn same(a: &[u8], b: &[u8]) -> bool {
+pub(crate) fn same(a: &[u8], b: &[u8]) -> bool {
     fn ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
         a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
     }

@@ -1,0 +1,135 @@
+//! Examples that are rows of a table: one packed number under each key, and the keys in the order
+//! of an earlier record. Every length in such a record follows from one byte of each entry, so it
+//! is checked against a template instead of being parsed. Any other record is declined.
+
+use crate::column::Kind;
+use crate::message::{Field, Group, Message, entries};
+use crate::parse::same;
+use crate::wire;
+
+/// Rows are gathered, and then written a column at a time, which is kinder to the cache.
+const BLOCK_ROWS: usize = 64;
+const FLOAT_LIST: u8 = 0x12;
+const INT64_LIST: u8 = 0x1A;
+
+struct Key<'a> {
+    name: &'a [u8],
+    list: u8,
+    field: Option<usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Table<'a> {
+    keys: Vec<Key<'a>>,
+    cells: Vec<u64>,
+    rows: usize,
+}
+
+impl<'a> Table<'a> {
+    /// A table with the keys of this record, if it is a row. `field_of` finds a name's field.
+    pub fn like(
+        record: &'a [u8],
+        fields: &[Field],
+        mut field_of: impl FnMut(&[u8]) -> Option<usize>,
+    ) -> Option<Self> {
+        let (mut keys, mut filled, mut fits) = (Vec::new(), vec![false; fields.len()], true);
+        let visit = |group, name, value: &[u8]| {
+            let (list, field) = (value.first().copied().unwrap_or(0), field_of(name));
+            let kind = match (group, list) {
+                (Group::Context, FLOAT_LIST) => Some(Kind::Float32),
+                (Group::Context, INT64_LIST) => Some(Kind::Int64),
+                _ => None,
+            };
+            fits &= kind.is_some()
+                && field.is_none_or(|field| {
+                    fields[field].values.kind == kind
+                        && !std::mem::replace(&mut filled[field], true)
+                });
+            keys.push(Key { name, list, field });
+            Ok(())
+        };
+        entries(Message::Example, record, visit).ok()?;
+        let mut row = vec![0; keys.len()];
+        (fits && !keys.is_empty() && read_row(&keys, record, &mut row).is_some()).then(|| Self {
+            cells: vec![0; keys.len() * BLOCK_ROWS],
+            keys,
+            rows: 0,
+        })
+    }
+
+    /// Takes record number `number`, unless it is no row of this table.
+    pub fn accept(&mut self, record: &[u8], number: usize, fields: &mut [Field]) -> bool {
+        let width = self.keys.len();
+        let row = &mut self.cells[self.rows * width..][..width];
+        let accepted = width > 0 && read_row(&self.keys, record, row).is_some();
+        self.rows += usize::from(accepted);
+        if !accepted || self.rows == BLOCK_ROWS {
+            self.flush(number + usize::from(accepted), fields);
+        }
+        accepted
+    }
+
+    /// Writes out the gathered rows, which are the last before record number `end`.
+    pub fn flush(&mut self, end: usize, fields: &mut [Field]) {
+        let (rows, width) = (std::mem::take(&mut self.rows), self.keys.len());
+        if rows == 0 {
+            return;
+        }
+        for (place, key) in self.keys.iter().enumerate() {
+            let Some(field) = key.field else { continue };
+            let column = &mut fields[field].values;
+            let cells = (0..rows).map(|row| self.cells[row * width + place]);
+            column.resize(end - rows);
+            match key.list {
+                FLOAT_LIST => (column.floats).extend(cells.map(|bits| f32::from_bits(bits as u32))),
+                _ => column.ints.extend(cells.map(|bits| bits as i64)),
+            }
+            column.close_singles(rows);
+        }
+    }
+}
+
+fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
+    let mut rest = record.strip_prefix(&[0x0A])?;
+    if wire::varint(&mut rest).ok()? != rest.len() as u64 {
+        return None;
+    }
+    for (key, cell) in keys.iter().zip(row) {
+        let (&[0x0A, size @ 0..0x80, 0x0A, name_size], after) = rest.split_first_chunk()? else {
+            return None;
+        };
+        let (name, after) = after.split_at_checked(key.name.len())?;
+        let (&[a, b, c, d, e, f], number) = after.split_first_chunk()?;
+        let width = usize::from(size).checked_sub(name.len() + 8)?;
+        // Three nested fields, whose lengths are the number's and 4, 2 and 0 more.
+        let template = u64::from_le_bytes([0x12, 4, key.list, 2, 0x0A, 0, 0, 0]);
+        if u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
+            != template + width as u64 * 0x0100_0100_0100
+            || usize::from(name_size) != name.len()
+            || !same(name, key.name)
+        {
+            return None;
+        }
+        *cell = match key.list {
+            FLOAT_LIST => u32::from_le_bytes(number.get(..width)?.try_into().ok()?).into(),
+            _ => one_varint(number, width)?,
+        };
+        rest = number.get(width..)?;
+    }
+    rest.is_empty().then_some(())
+}
+
+/// The varint that `bytes` starts with, if it takes exactly `width` bytes.
+#[inline(always)]
+fn one_varint(bytes: &[u8], width: usize) -> Option<u64> {
+    const MORE: u64 = 0x8080_8080_8080_8080;
+    let (1..=8, Some(&word)) = (width, bytes.first_chunk()) else {
+        let mut bytes = bytes.get(..width)?;
+        return wire::varint(&mut bytes).ok().filter(|_| bytes.is_empty());
+    };
+    let mask = u64::MAX >> (64 - 8 * width);
+    let word = u64::from_le_bytes(word) & mask;
+    let pairs = word & 0x007F_007F_007F_007F | (word & 0x7F00_7F00_7F00_7F00) >> 1;
+    let fours = pairs & 0x0000_3FFF_0000_3FFF | (pairs & 0x3FFF_0000_3FFF_0000) >> 2;
+    (word & MORE == MORE & mask >> 8).then_some(fours & 0x0FFF_FFFF | (fours >> 32) << 28)
+}
