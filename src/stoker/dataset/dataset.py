@@ -17,7 +17,7 @@ from stoker.dataset.features import Features, features_of
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Request, Table, check_fields
 from stoker.dataset.packing import Method, Overlong, Token, pack
-from stoker.dataset.scan import scan
+from stoker.dataset.scan import scan, scan_keys
 from stoker.dataset.seek import build_seek_indexes
 from stoker.dataset.stack import stack
 from stoker.dataset.views import Keep, Rename, Select, as_range
@@ -27,6 +27,7 @@ from stoker.tensors.base import Formatter, format_fields
 
 # Rows read at a time by a plain loop. Few, because a row can be a video.
 _CHUNK_ROWS = 64
+_NOTEBOOK_ROWS = 6
 
 
 class Dataset:
@@ -210,3 +211,13 @@ class Dataset:
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())
         return f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}"
+
+    def _repr_html_(self) -> str:
+        """The notebook view: the fields, and the first few rows."""
+        from stoker.dataset.samples import samples_of
+        from stoker.preview import html
+
+        rows = np.arange(min(len(self), _NOTEBOOK_ROWS))
+        return html.fragment(
+            repr(self), list(samples_of(self._node, Request(rows, scan_keys(rows))))
+        )

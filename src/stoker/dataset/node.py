@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from stoker.formats.base import Source
 from stoker.order.keys import Keys, key_of, permute, salted
 from stoker.order.lanes import Blocks, lane_rows
 from stoker.runtime import INLINE, Runtime
+from stoker.storage.files import digest
 
 
 class Shuffle(NamedTuple):
@@ -128,6 +130,9 @@ class Node(ABC):
     @abstractmethod
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
         """The same rows, with some features overridden."""
+
+    def digest(self) -> str:
+        return digest(json.dumps(self.identity(), sort_keys=True).encode())
 
     @property
     def maps(self) -> int:
@@ -258,3 +263,9 @@ def check_fields(names: Sequence[str] | Mapping[str, Any], known: Mapping[str, A
     for name in names:
         if name not in known:
             raise FieldError(unknown("field", name, known))
+
+
+def reason_of(fault: Exception) -> str:
+    """Why a sample is bad, with its record."""
+    text = str(fault) if isinstance(fault, DataError) else repr(fault)
+    return " ".join([text, *getattr(fault, "__notes__", [])])

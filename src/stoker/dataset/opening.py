@@ -8,6 +8,7 @@ from typing import Any
 from stoker.dataset.blending import blend
 from stoker.dataset.config import plain
 from stoker.dataset.dataset import Dataset
+from stoker.dataset.exclude import excluding
 from stoker.dataset.leaf import Leaf
 from stoker.errors import OptionError
 from stoker.formats.base import Source
@@ -25,14 +26,20 @@ def open(
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     index_dir: str | os.PathLike[str] | None = None,
+    exclude: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Dataset:
     """Opens a file, folder, glob, brace pattern or URL, a list of those, or a table in memory.
 
     The format comes from suffixes and marker files unless it is named; `options` are its own.
     `storage_options` go to the client of a URL. `index_dir` is a folder or URL where indexes are
-    looked for and stored, so that a cluster builds them once.
+    looked for and stored, so that a cluster builds them once. `exclude` is a list of bad rows
+    that `stoker check` wrote.
     """
+    if exclude is not None:
+        storage = {"storage_options": storage_options, "index_dir": index_dir}
+        whole = open(source, format=format, split=split, **{**storage, **options})
+        return Dataset(excluding(whole._node, exclude))
     if _is_table(source):
         from stoker.formats.arrow.memory import open_table
 

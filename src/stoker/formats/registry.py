@@ -20,6 +20,8 @@ from stoker.storage.files import Files
 
 log = logging.getLogger("stoker")
 
+_COMMON = "format", "split", "storage_options", "index_dir", "exclude"  # Options of `open` itself.
+
 # "x.tfrecord-00000-of-00004" has the suffix "tfrecord".
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 _NOT_DATA = re.compile(
@@ -173,4 +175,6 @@ def check_options(opener: Callable[..., Any], options: dict[str, Any], format: s
     valid = [name for name in inspect.signature(opener).parameters if name != "locate"][1:]
     for option in options:
         if option not in valid:
-            raise OptionError(unknown(f"{format} option", option, valid))
+            raise OptionError(
+                unknown(f"{format} option", option, dict.fromkeys([*valid, *_COMMON]))
+            )

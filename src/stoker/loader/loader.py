@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
+from stoker.dataset.node import Request
 from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.loader import state as states
 from stoker.loader.batch import Batch
@@ -209,10 +210,13 @@ class Loader:
 
     def records(self, step: int, *, epoch: int = 0, start: int = 0) -> list[str]:
         """The file and record of each sample that this rank drew at a step, bad ones included."""
+        request = self._request(step, epoch, start)
+        return [self._maker.node.describe(row, request.shuffle) for row in request.rows.tolist()]
+
+    def _request(self, step: int, epoch: int, start: int) -> Request:
         cursor = self._cursor_at(step, epoch, start)
         task = Task(cursor.order, cursor.epoch, cursor.position, 1)
-        request = self._maker.request(task, self._steps.positions(task.start, 1)[0], INLINE)
-        return [self._maker.node.describe(row, request.shuffle) for row in request.rows.tolist()]
+        return self._maker.request(task, self._steps.positions(task.start, 1)[0], INLINE)
 
     def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
         self._follow_job()
@@ -224,7 +228,7 @@ class Loader:
 
     @cached_property
     def _identity(self) -> str:
-        return states.identity_of(self._maker.node)
+        return self._maker.node.digest()
 
     def state_dict(self) -> dict[str, Any]:
         """What was delivered so far, as small JSON. It is the same on every rank."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.dataset.merge import merge
-from stoker.dataset.node import Node, Request, Shuffle, Table
+from stoker.dataset.node import Node, Request, Shuffle, Table, reason_of
 from stoker.errors import DataError
 from stoker.features.base import Feature, to_batch
 from stoker.loader.state import Order
@@ -147,7 +147,7 @@ class Maker:
     ) -> Made:
         """A batch from a table with bad rows. Substitutes are written into `request.rows`."""
         bad = np.array(sorted(table.faults))
-        left_out = [_reason(table.faults[slot]) for slot in bad.tolist() if real[slot]]
+        left_out = [reason_of(table.faults[slot]) for slot in bad.tolist() if real[slot]]
         valid = real.copy()
         valid[bad] = False
         if self.on_error == "replace" or not len(table.slots):
@@ -179,9 +179,4 @@ class Maker:
             wanted = wanted[sorted(table.faults)]
             if not len(wanted):
                 return parts
-        raise DataError(f"No good sample was found to stand in for a bad one: {_reason(fault)}")
-
-
-def _reason(fault: Exception) -> str:
-    text = str(fault) if isinstance(fault, DataError) else repr(fault)
-    return " ".join([text, *getattr(fault, "__notes__", [])])
+        raise DataError(f"No good sample was found to stand in for a bad one: {reason_of(fault)}")

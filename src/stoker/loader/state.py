@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.dataset.node import Node
 from stoker.errors import StateError
-from stoker.storage.files import digest
 
 # The layout of the dict, and the arithmetic of `stoker.order` with the way nodes use it. A change
 # to either takes a new number, and the old one must go on giving the old order.
@@ -31,10 +28,6 @@ class Cursor:
     order: Order
     epoch: int = 0
     position: int = 0
-
-
-def identity_of(node: Node) -> str:
-    return digest(json.dumps(node.identity(), sort_keys=True).encode())
 
 
 def save(cursor: Cursor, rows: int, identity: str) -> dict[str, Any]:

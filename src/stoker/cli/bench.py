@@ -1,0 +1,60 @@
+"""`stoker bench`."""
+
+import resource
+import sys
+import time
+from itertools import chain, repeat
+from typing import Any
+
+import click
+
+import stoker
+from stoker.cli.source import Named, report, takes_source
+from stoker.storage.cache import progress
+
+
+@click.command()
+@takes_source
+@click.option("--batch-size", type=click.IntRange(1), default=64)
+@click.option("--seconds", type=click.FloatRange(0), default=10.0, help="How long to run.")
+@click.option("--shuffle/--no-shuffle", default=True)
+@click.option("--threads", type=click.IntRange(1), help="By default, one for each core.")
+@click.option("--executor", type=click.Choice(["threads", "processes"]), default="threads")
+def bench(source: Named, as_json: bool, seconds: float, **settings: Any) -> None:
+    """Load as fast as possible, and show the rate, the memory and the time in each stage."""
+    start = time.perf_counter()
+    data = source.open()
+    opening = time.perf_counter() - start
+    loader = stoker.Loader(data, on_error="skip", rank=0, world_size=1, **settings)
+    with loader, progress("Loading", None, " samples") as bar:
+        next(iter(loader))
+        first_batch = time.perf_counter() - start - opening
+        start, samples = time.perf_counter(), 0
+        for batch in chain.from_iterable(repeat(loader)):
+            samples += len(batch.ids)
+            bar.update(len(batch.ids))
+            if (elapsed := time.perf_counter() - start) >= seconds:
+                break
+    stats = loader.stats()
+    unit = 1 if sys.platform == "darwin" else 1024
+    facts = {
+        "samples_per_second": samples / elapsed,
+        "open_seconds": opening,
+        "first_batch_seconds": first_batch,
+        "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+        **{key: stats[key] for key in ("stage_seconds", "left_out", "bottleneck")},
+    }
+    stages = stats["stage_seconds"]
+    lines = [
+        f"Rate         {facts['samples_per_second']:,.0f} samples/s",
+        f"Open         {opening:.2f} s",
+        f"First batch  {first_batch:.2f} s",
+        f"Peak memory  {facts['peak_memory_bytes'] / 1e6:,.0f} MB in this process",
+        *(
+            f"{stage.capitalize():12} {spent / sum(stages.values()):4.0%} "
+            f"{spent / stats['samples'] * 1e6:12,.2f} µs a sample"
+            for stage, spent in stages.items()
+        ),
+        *([stats["advice"]] if stats["bottleneck"] else []),
+    ]
+    report(as_json, facts, "\n".join(lines))

@@ -1,0 +1,62 @@
+"""`stoker index` and `stoker cache`."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from stoker.cli.source import Named, report, takes_source
+from stoker.errors import SplitError
+from stoker.storage.cache import cache_root
+
+# Only these are ever removed, in case STOKER_CACHE names a folder that holds other things.
+_PARTS = {"indexes": "indexes", "expanded": "expanded", "downloads": "chunks-v1"}
+
+
+@click.command()
+@takes_source
+@click.option("--jpeg", is_flag=True, help="Also build the JPEG seek index, which speeds up crops.")
+def index(source: Named, as_json: bool, jpeg: bool) -> None:
+    """Build the index now, so that training starts at once. With no --split, of every split."""
+    start = time.perf_counter()
+    try:
+        datasets = [source.open()]
+    except SplitError as error:
+        datasets = [replace(source, split=name).open() for name in error.splits]
+    rows = sum(len(data.build_index(jpeg=jpeg)) for data in datasets)
+    facts = {"rows": rows, "seconds": time.perf_counter() - start, "cache": str(cache_root())}
+    report(as_json, facts, f"{rows:,} rows are indexed, after {facts['seconds']:.1f} s.")
+
+
+@click.command()
+@click.option(
+    "--clear",
+    type=click.Choice(["all", *_PARTS]),
+    is_flag=False,
+    flag_value="all",
+    help="Remove all, or one part.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def cache(clear: str | None, as_json: bool) -> None:
+    """Show what is stored under STOKER_CACHE, or clear it."""
+    root = cache_root()
+    for name, folder in _PARTS.items():
+        if clear in ("all", name) and (root / folder).exists():
+            shutil.rmtree(root / folder)
+    sizes = {name: _bytes_under(root / folder) for name, folder in _PARTS.items()}
+    lines = (f"  {name:10} {tqdm.format_sizeof(size, 'B'):>8}" for name, size in sizes.items())
+    report(as_json, {"folder": str(root), "bytes": sizes}, "\n".join([str(root), *lines]))
+
+
+def _bytes_under(folder: Path) -> int:
+    total = 0
+    for path, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # A running job may evict it.
+                total += os.lstat(os.path.join(path, name)).st_size
+    return total

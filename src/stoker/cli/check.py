@@ -1,0 +1,74 @@
+"""`stoker check`."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+
+from stoker.cli.source import Named, printable, report, takes_source
+from stoker.dataset.exclude import bad_list
+from stoker.dataset.node import Node, reason_of
+from stoker.dataset.scan import scan
+from stoker.dataset.views import Select
+from stoker.errors import OptionError
+from stoker.loader.cores import default_threads
+from stoker.storage.cache import progress
+
+_PIECES_A_THREAD = 8
+
+
+@click.command()
+@takes_source
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A .json file to list them in, for stoker.open(..., exclude=FILE).",
+)
+def check(source: Named, as_json: bool, output: Path | None) -> None:
+    """Decode everything, and list each bad record with its cause. Exits with 1 if there is one."""
+    if output and (source.script or "exclude" in source.keywords):
+        raise OptionError("A list counts the rows of a plain source, with no script or exclude.")
+    if output and not output.parent.is_dir():
+        raise OptionError(f"There is no folder {output.parent} for the list.")
+    node = source.open()._node
+    errors = _find_bad_rows(node)
+    listed = bad_list(node, errors)
+    if output:
+        output.write_text(json.dumps(listed, indent=1))
+    if not as_json:
+        for entry in listed["bad"]:
+            click.echo(printable(entry["error"]))
+    text = f"{len(errors):,} of {len(node):,} rows are bad."
+    if errors:
+        text += (
+            f" Open with exclude={str(output)!r}."
+            if output
+            else " -o FILE writes a list to exclude."
+        )
+    report(as_json, listed, text)
+    click.get_current_context().exit(1 if errors else 0)
+
+
+def _find_bad_rows(node: Node) -> dict[int, str]:
+    errors: dict[int, str] = {}
+    threads, stop = default_threads(), threading.Event()
+    size = len(node) // (threads * _PIECES_A_THREAD) + 1
+
+    def work(start: int) -> None:
+        for table in scan(Select(node, range(len(node))[start : start + size])):
+            errors.update({start + slot: reason_of(fault) for slot, fault in table.faults.items()})
+            count = len(table.slots) + len(table.faults)
+            start += count
+            bar.update(count)
+            if stop.is_set():
+                return
+
+    with progress("Checking", len(node), " rows") as bar, ThreadPoolExecutor(threads) as pool:
+        try:
+            list(pool.map(work, range(0, len(node), size)))
+        finally:
+            stop.set()
+    return errors

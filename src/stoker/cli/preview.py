@@ -1,0 +1,50 @@
+"""`stoker preview`."""
+
+from pathlib import Path
+
+import click
+
+import stoker
+from stoker.cli.source import Named, report, takes_source
+from stoker.dataset.samples import samples_of
+from stoker.errors import OptionError
+from stoker.preview import html
+from stoker.preview.sheet import contact_sheet
+from stoker.storage.cache import progress
+
+
+@click.command()
+@takes_source
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A .png or .html file.",
+)
+@click.option("-n", "--count", type=click.IntRange(1, 1000), default=16, help="Samples to show.")
+@click.option("--shuffle/--no-shuffle", default=True, help="As for a loader.")
+@click.option("--seed", default=0, help="As for a loader.")
+def preview(
+    source: Named, as_json: bool, output: Path, count: int, shuffle: bool, seed: int
+) -> None:
+    """Show what the model will see: the first samples that a loader gives."""
+    if output.suffix.lower() not in (".png", ".html", ".htm"):
+        raise OptionError(f"The output must end in .png or .html, not {output.name!r}.")
+    data = source.open()
+    loader = stoker.Loader(
+        data.with_format("numpy"), count, shuffle=shuffle, seed=seed, rank=0, world_size=1
+    )
+    request = loader._request(0, 0, 0)
+    samples = []
+    with progress("Decoding", len(request.rows), " samples") as bar:
+        for sample in samples_of(data._node, request):
+            samples.append(sample)
+            bar.update()
+    if output.suffix.lower() == ".png":
+        contact_sheet(samples).save(output)
+    else:
+        output.write_text(html.page(output.stem, repr(data), samples), "utf-8", "replace")
+    bad = sum(sample.error is not None for sample in samples)
+    facts = {"output": str(output), "rows": request.rows.tolist(), "bad": bad}
+    report(as_json, facts, f"Wrote {len(samples)} samples to {output}" + f"; {bad} bad" * bool(bad))

@@ -1,0 +1,146 @@
+"""The arguments that name a dataset, which every command shares."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import click
+
+import stoker
+from stoker.errors import OptionError, SourceNotFoundError, unknown
+from stoker.features.base import Feature
+
+_SCRIPT = re.compile(r"(.+\.py):(\w+)")
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+_ARGUMENTS = [
+    click.argument("paths", metavar="SOURCE...", nargs=-1, required=True),
+    click.option("--format", help="The format, where names do not tell it."),
+    click.option("--split", help="The split, such as train."),
+    click.option(
+        "-O",
+        "--option",
+        "options",
+        metavar="NAME=VALUE",
+        multiple=True,
+        help="Any option of stoker.open.",
+    ),
+    click.option("--columns", metavar="A,B", help="Only these fields."),
+    click.option("--size", type=click.IntRange(1), help="The output size of pictures and videos."),
+    click.option("--resize", type=click.IntRange(1), help="Their shorter edge before the crop."),
+    click.option("--crop", type=click.Choice(["random", "center"]), help="Their crop."),
+    click.option("--flip", type=click.FloatRange(0, 1), help="Their chance of a mirror image."),
+    click.option("--frames", type=click.IntRange(1), help="Frames to take from each video."),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+]
+
+
+@dataclass(frozen=True)
+class Named:
+    """A dataset as the command line names it."""
+
+    paths: tuple[str, ...]
+    format: str | None
+    split: str | None
+    options: tuple[str, ...]
+    columns: str | None
+    size: int | None
+    resize: int | None
+    crop: str | None
+    flip: float | None
+    frames: int | None
+
+    @property
+    def script(self) -> re.Match[str] | None:
+        return _SCRIPT.fullmatch(self.paths[0]) if len(self.paths) == 1 else None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those for `stoker.open`."""
+        given = {"format": self.format, "split": self.split}
+        return {k: v for k, v in given.items() if v is not None} | dict(map(_option, self.options))
+
+    def open(self) -> stoker.Dataset:
+        if self.script and self.keywords:
+            raise OptionError("A script opens its own data. Leave out --format, --split and -O.")
+        script = self.script
+        data = (
+            _from_script(*script.groups()) if script else stoker.open(self.paths, **self.keywords)
+        )
+        if self.columns:
+            data = data.select_columns(self.columns.split(","))
+        overrides = self.overrides(data._node.features)
+        if not overrides and (asked := self._geometry()):
+            raise OptionError(f"--{next(iter(asked))} applies to no field of this dataset.")
+        return data.decode(overrides) if overrides else data
+
+    def _geometry(self) -> dict[str, Any]:
+        names = "size", "resize", "crop", "flip", "frames"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def overrides(self, features: Mapping[str, Feature]) -> dict[str, Any]:
+        """The picture and video features at any depth, changed as the flags ask."""
+        found = {name: self._override(feature) for name, feature in features.items()}
+        return {name: new for name, new in found.items() if new}
+
+    def _override(self, feature: Feature) -> Any:
+        changes = self._geometry()
+        if isinstance(feature, stoker.Struct):
+            return self.overrides(feature.fields)
+        if isinstance(feature, stoker.Image):
+            changes.pop("frames", None)
+        if isinstance(feature, stoker.Image | stoker.Video):
+            return replace(feature, **changes) if changes else None
+        inner = (part for part in vars(feature).values() if isinstance(part, Feature))
+        return next(map(self._override, inner), None)
+
+
+def takes_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared arguments; the command gets a `Named` first, and `as_json`."""
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        command(Named(*(values.pop(field.name) for field in fields(Named))), **values)
+
+    return functools.reduce(lambda inner, add: add(inner), reversed(_ARGUMENTS), wrapper)
+
+
+def report(as_json: bool, facts: Any, text: str) -> None:
+    click.echo(json.dumps(facts, indent=2) if as_json else printable(text))
+
+
+def printable(text: str) -> str:
+    """Names from a dataset cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise OptionError(f"-O takes NAME=VALUE, not {text!r}.")
+    for parse in (lambda text: _WORDS[text.lower()], json.loads, ast.literal_eval):
+        with contextlib.suppress(KeyError, ValueError, SyntaxError):
+            return name, parse(value)
+    return name, value
+
+
+def _from_script(path: str, name: str) -> stoker.Dataset:
+    if not os.path.isfile(path):
+        raise SourceNotFoundError(f"There is no script {path}.")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    with contextlib.redirect_stdout(sys.stderr):
+        defined = runpy.run_path(path)
+    datasets = {key: value for key, value in defined.items() if isinstance(value, stoker.Dataset)}
+    if name not in datasets:
+        raise OptionError(f"In {path}: {unknown('dataset', name, datasets)}")
+    return datasets[name]
