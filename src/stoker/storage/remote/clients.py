@@ -50,6 +50,8 @@ class Clients:
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9):
             raise OptionError(f"timeout must be a number of seconds, not {self.timeout!r}.")
         self.retries = check_count("retries", self.options.pop("retries", 10), 0)
+        version = self.options.pop("version_id", None)
+        self.version = {"version": version} if version else {}  # Goes with each request.
         self._headers = self.options.pop("headers", {})
         self._client_options = self.options.pop("client_options", {})
         self._client = lru_cache(256)(self._make)

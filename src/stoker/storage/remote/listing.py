@@ -47,6 +47,10 @@ class Lister:
                     self._addresses[target.url] = target.address
                 yield target[:3]
 
+    def starting_with(self, start: str) -> list[str]:
+        """The URLs of the objects in a bucket that begin with this text, taken as it is."""
+        return [t.url for t in _without_markers(self._between([start])) if t.url.startswith(start)]
+
     def put(self, url: str, path: Path) -> None:
         self._call("put", url, str(path))
 

@@ -100,7 +100,7 @@ async def stream(clients: Clients, target: Target, start: int, stop: int) -> Asy
             client, path = clients.resolve(target.address)
             options, skip = ({"range": (start, stop)}, 0) if target.ranged else ({}, start)
             try:
-                reply = await client.get_async(path, options=options)
+                reply = await client.get_async(path, options=options | clients.version)
             except FileNotFoundError:
                 raise _changed(target) from None
             except exceptions.GenericError as error:
@@ -137,6 +137,9 @@ async def stat(clients: Clients, url: str, address: str) -> Target | None:
                             raise
                     found = _target(url, address, (await client.get_async(path)).meta)
                     return found._replace(ranged=not found.size)
+                if clients.version:
+                    reply = await client.get_async(path, options={"head": True, **clients.version})
+                    return _target(url, address, reply.meta)
                 return _target(url, address, await client.head_async(path))
             return None
 
