@@ -1,0 +1,190 @@
+"""`CsvReader`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.columns import Blobs
+from stoker.compat.mlio.csv_columns import Column, choose_columns
+from stoker.compat.mlio.decoding import Format, Report
+from stoker.compat.mlio.errors import SchemaError, log
+from stoker.compat.mlio.example import Attribute, Schema
+from stoker.compat.mlio.instances import Instances, text_rows
+from stoker.compat.mlio.lines import strings
+from stoker.compat.mlio.params import (
+    CsvParams,
+    DataReaderParams,
+    MaxFieldLengthHandling,
+    ParserParams,
+)
+from stoker.compat.mlio.reader import FormatReader
+from stoker.compat.mlio.stores import DataStore
+from stoker.compat.mlio.tensors import DataType, dense
+from stoker.errors import OptionError, check_choice, check_count
+from stoker.formats.text import cells
+from stoker.formats.text.dialect import MAX_LINE_LENGTH, Dialect
+from stoker.formats.text.rows import without_line_ends
+
+_PARSED_AS = {DataType.STRING: "string", DataType.FLOAT16: "float64", DataType.SIZE: "uint64"}
+
+
+class CsvReader(FormatReader):
+    """Each column is a tensor of shape (batch, 1)."""
+
+    def __init__(
+        self, data_reader_params: DataReaderParams, csv_params: CsvParams | None = None
+    ) -> None:
+        super().__init__(data_reader_params, _Csv(_checked(csv_params or CsvParams())))
+
+
+class _Csv(Format):
+    place = ", line {}"
+
+    def __init__(self, params: CsvParams) -> None:
+        parser = params.parser_options or ParserParams()
+        self._params = params
+        self._dialect = Dialect(
+            delimiter=params.delimiter,
+            quote=params.quote_char,
+            comment=params.comment_char,
+            quoted_newlines=bool(params.allow_quoted_new_lines),
+            # The dialect's blank lines include rows of empty fields, which are data to MLIO.
+            skip_blank_lines=False,
+            max_line_length=params.max_line_length or MAX_LINE_LENGTH,
+            max_field_length=params.max_field_length,
+            truncate=params.max_field_length_handling is not MaxFieldLengthHandling.TREAT_AS_BAD,
+            base=parser.number_base,
+            missing=tuple(parser.nan_values or ()),
+        )
+        self._header: list[str] = []
+        self._names: list[str] = []
+        self._columns: list[Column] = []
+        self._groups: dict[DataType, list[int]] = {}
+
+    def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
+        params = self._params
+        index = params.header_row_index
+        for number, store in enumerate(stores):
+            above = 0 if index is None else index + 1
+            for chunk in text_rows(store, number, self._dialect, params.encoding):
+                if params.skip_blank_lines:
+                    chunk = chunk[np.flatnonzero(without_line_ends(chunk.records).lengths)]
+                if 0 < above <= len(chunk):
+                    self._take_header(chunk.records[above - 1], store.id)
+                    index = None if params.has_single_header else index
+                yield chunk[above:]
+                above = max(above - len(chunk), 0)
+            if index is not None and 0 < above <= index:
+                raise SchemaError(f"{store.id} ends before its header_row_index={index}.")
+
+    def _take_header(self, row: bytes, label: str) -> None:
+        if self._params.column_names:
+            return
+        if (fields := self._dialect.fields(row)) is None:
+            raise SchemaError(f"{label}: the header's quotes are broken. Check quote_char.")
+        try:
+            names = [name.decode() for name in fields]
+        except UnicodeDecodeError:
+            raise SchemaError(f"{label}: the header is not UTF-8 text. Set encoding.") from None
+        self._header = self._header or names
+        if names != self._header:
+            log.warning(
+                "%s: the header differs from the first store's, whose names and order are used. "
+                "If this row is data, set has_single_header.",
+                label,
+            )
+
+    def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema | None:
+        names = list(self._params.column_names or self._header)
+        if not names:
+            if first is None:
+                return None
+            if (fields := self._dialect.fields(first[0])) is None:
+                raise SchemaError(f"{where}: the first row's quotes are broken. Check quote_char.")
+            names = [str(number + 1) for number in range(len(fields))]
+        self._names = [self._params.name_prefix + name for name in names]
+        self._columns = choose_columns(self._names, first, self._params, self._dialect, where)
+        self._groups = defaultdict(list)
+        for column in self._columns:
+            self._groups[column.data_type].append(column.number)
+        return Schema([Attribute(c.name, c.data_type, (batch_size, 1)) for c in self._columns])
+
+    def decode(self, records: Blobs, report: Report) -> list[Any]:
+        groups = self._groups
+        targets = [cells.Target(_PARSED_AS.get(t, t.value), groups[t]) for t in groups]
+        parsed, faults = cells.parse(records, self._dialect, len(self._names), targets)
+        warn = self._params.max_field_length_handling is MaxFieldLengthHandling.TRUNCATE_WARN
+        for fault in faults:
+            if fault.problem != "Truncated":
+                report.reject(fault.row, self._explain(fault))
+            elif warn:
+                report.notes.append((fault.row, self._explain(fault)))
+        matrices = [self._matrix(t, one, report) for t, one in zip(groups, parsed, strict=True)]
+        tensors: dict[int, Any] = {}
+        for numbers, matrix in zip(groups.values(), matrices, strict=True):
+            by_column = np.ascontiguousarray(report.good(matrix).T)
+            tensors.update(zip(numbers, dense(by_column[:, :, None]), strict=True))
+        return [tensors[column.number] for column in self._columns]
+
+    def _matrix(self, data_type: DataType, parsed: cells.Cells, report: Report) -> NDArray[Any]:
+        """The columns of one type, after the checks in which MLIO is stricter than the parser."""
+        numbers = self._groups[data_type]
+        if data_type is DataType.STRING:
+            values, bad = strings(parsed.values)
+            reason = "it is not UTF-8 text. Set encoding"
+        elif parsed.values.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                values = parsed.values.astype(data_type.value, copy=False).reshape(-1)
+            values[parsed.nulls] = np.nan
+            bad = np.flatnonzero(np.isinf(values)).tolist()
+            reason = f"it is infinite as {data_type.name}. Mend it, or list it in nan_values"
+        else:
+            values, bad = parsed.values, parsed.nulls.tolist()
+            reason = f"{data_type.name} has no NaN. Choose a float type in column_types"
+        for row, place in (divmod(cell, len(numbers)) for cell in bad):
+            report.reject(row, f"in column {self._names[numbers[place]]!r}: {reason}")
+        return values.reshape(-1, len(numbers))
+
+    def _explain(self, fault: cells.Fault) -> str:
+        match fault.problem:
+            case "Width":
+                return f"it has {fault.column} field(s), not {len(self._names)}. Check delimiter"
+            case "UnclosedQuote" | "TextAfterQuote":
+                return "its quotes are broken. Check quote_char and allow_quoted_new_lines"
+            case "Length":
+                reason = "is longer than max_field_length. Raise that"
+            case "Truncated":
+                reason = "is truncated to max_field_length"
+            case _:
+                kind = next(c.data_type for c in self._columns if c.number == fault.column)
+                reason = f"cannot be read as {kind.name}. Check column_types and nan_values"
+        return f"in column {self._names[fault.column]!r}: {fault.cell!r} {reason}"
+
+
+def _checked(given: CsvParams) -> CsvParams:
+    params = deepcopy(given)
+    for name in ("column_names", "use_columns"):
+        if isinstance(getattr(params, name), str):
+            raise OptionError(f"{name} is a collection of names, not one string.")
+    params.column_names = [] if params.column_names is None else list(params.column_names)
+    params.use_columns = set(params.use_columns or ())
+    params.use_columns_by_index = set(params.use_columns_by_index or ())
+    params.column_types = params.column_types or {}
+    params.column_types_by_index = params.column_types_by_index or {}
+    default = params.default_data_type or DataType.STRING
+    for kind in (default, *params.column_types.values(), *params.column_types_by_index.values()):
+        check_choice("data type", kind, DataType)
+    handling = params.max_field_length_handling
+    check_choice("max_field_length_handling", handling, MaxFieldLengthHandling)
+    check_count("header_row_index", params.header_row_index or 0, 0)
+    try:
+        "".encode(params.encoding or "utf-8")
+    except LookupError:
+        raise OptionError(f"encoding={params.encoding!r} is not known.") from None
+    return params

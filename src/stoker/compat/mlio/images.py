@@ -1,0 +1,136 @@
+"""`ImageReader`."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.columns import Blobs, Column, Ints
+from stoker.compat.mlio.decoding import Format, Report
+from stoker.compat.mlio.example import Attribute, Schema
+from stoker.compat.mlio.instances import Instances, recordio_payloads
+from stoker.compat.mlio.params import DataReaderParams, ImageFrame, ImageReaderParams
+from stoker.compat.mlio.reader import FormatReader
+from stoker.compat.mlio.stores import DataStore
+from stoker.compat.mlio.streams import read_all
+from stoker.compat.mlio.tensors import DataType, dense
+from stoker.errors import OptionError, check_choice, check_count
+from stoker.features.image import Image
+from stoker.features.image.geometry import Geometry, Plan
+from stoker.formats.recordio.images import image_columns
+from stoker.order.keys import Keys
+
+# Four channels are read as stored, to see whether the file has them.
+_MODES: dict[int, Any] = {1: "L", 3: "RGB", 4: None}
+_JPEG = b"\xff\xd8"
+
+
+class ImageReader(FormatReader):
+    """Images under "value", as uint8 of shape (batch, height, width, channels)."""
+
+    def __init__(
+        self,
+        data_reader_params: DataReaderParams,
+        image_reader_params: ImageReaderParams | None = None,
+    ) -> None:
+        params = image_reader_params or ImageReaderParams()
+        check_choice("image_frame", params.image_frame, ImageFrame)
+        format = _ImageRecords if params.image_frame is ImageFrame.RECORDIO else _ImageFiles
+        super().__init__(data_reader_params, format(params))
+
+
+class _Images(Format):
+    def __init__(self, params: ImageReaderParams) -> None:
+        given = params.image_dimensions
+        if given is None or len(given) != 3 or given[0] not in _MODES:
+            raise OptionError(
+                "image_dimensions is (channels, height, width), with 1, 3 or 4 channels; "
+                f"not {given!r}."
+            )
+        channels, height, width = (check_count("image_dimensions", size) for size in given)
+        self._shape, self._swap = (height, width, channels), channels > 1 and not params.to_rgb
+        self._image = _Centred(
+            _MODES[channels], (height, width), params.resize, (0, 0, width, height), dtype="uint8"
+        )
+
+    def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema:
+        return Schema([Attribute("value", DataType.UINT8, (batch_size, *self._shape))])
+
+    def decode(self, records: Blobs, report: Report) -> list[Any]:
+        images = self._image.decode(records, report.context())
+        if self._image.mode is None:
+            images = self._with_alpha(images, records, report)
+        images = report.good(images)
+        if self._swap:
+            images[..., 0], images[..., 2] = images[..., 2], images[..., 0].copy()
+        return [dense(images)]
+
+    def _with_alpha(self, images: Column, files: Blobs, report: Report) -> NDArray[np.uint8]:
+        batch = np.empty((len(files), *self._shape), np.uint8)
+        for row, image in enumerate(images):
+            # A JPEG's four channels are CMYK.
+            if image.shape != self._shape or files.view(row)[:2].tobytes() == _JPEG:
+                report.reject(row, "it is not an RGBA image. Ask for 3 channels")
+            else:
+                batch[row] = image
+        return batch
+
+
+class _ImageFiles(_Images):
+    """A store is opened only once it is in a batch, so a shard reads no other shard's files."""
+
+    place = ""
+
+    def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
+        zeros = np.zeros(len(stores), np.int64)
+        yield Instances(Blobs(np.empty(0, np.uint8), zeros, zeros), np.arange(len(stores)), zeros)
+
+    def load(self, batch: Instances, stores: Sequence[DataStore]) -> Blobs:
+        files = []
+        for number in batch.stores.tolist():
+            with stores[number].open_read() as stream:
+                files.append(read_all(stream))
+        return Blobs.of(files)
+
+
+class _ImageRecords(_Images):
+    def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
+        for number, store in enumerate(stores):
+            yield from recordio_payloads(store, number)
+
+    def decode(self, records: Blobs, report: Report) -> list[Any]:
+        def reject(row: int, _: str) -> None:
+            report.reject(row, "it is too short for an image record. Check image_frame")
+
+        return super().decode(image_columns(records, reject)["image"], report)
+
+
+class _Centred(Image):
+    @cached_property
+    def geometry(self) -> Geometry:
+        return _CentredBox.of(self.size, self.resize, self.crop)
+
+
+class _CentredBox(Geometry):
+    """A box moved to the middle, rounding down. Stoker's "center" would enlarge small images."""
+
+    def misfits(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
+        reasons, scaled = super().misfits(sizes, max_pixels), self._scaled(sizes)
+        for row in np.flatnonzero((scaled < np.array(self.size)).any(axis=1)).tolist():
+            reasons[row] = (
+                f"its height and width, {tuple(scaled[row].tolist())}, do not cover "
+                f"image_dimensions, {self.size}. Set resize"
+            )
+        return reasons
+
+    def plan(self, sizes: Ints, keys: Keys | None) -> Plan:
+        plan, scaled = super().plan(sizes, keys), self._scaled(sizes)
+        corners = (np.maximum(scaled - np.array(self.size), 0) // 2 * sizes / scaled)[:, ::-1]
+        plan.table[:, :2] = corners
+        if self.resize is None:
+            plan.table[:, 4:6] = corners
+        return plan

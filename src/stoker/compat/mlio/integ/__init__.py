@@ -1,0 +1,1 @@
+"""Converters between tensors and other libraries. Each module imports only its own."""

@@ -1,0 +1,11 @@
+"""Dense tensors as DLPack capsules."""
+
+from typing import Any
+
+from stoker.compat.mlio.integ.numpy import as_numpy
+from stoker.compat.mlio.tensors import DenseTensor
+
+
+def as_dlpack(tensor: DenseTensor, version: int = 0x10) -> Any:
+    """Shares the tensor's memory. Every `version` gets DLPack's original, unversioned capsule."""
+    return as_numpy(tensor).__dlpack__()

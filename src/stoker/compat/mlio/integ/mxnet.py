@@ -1,0 +1,13 @@
+"""Dense tensors for MXNet."""
+
+from typing import Any
+
+import mxnet
+
+from stoker.compat.mlio.integ.dlpack import as_dlpack
+from stoker.compat.mlio.tensors import DenseTensor
+
+
+def as_mxnet(tensor: DenseTensor) -> Any:
+    """Shares the tensor's memory."""
+    return mxnet.nd.from_dlpack(as_dlpack(tensor))

@@ -1,0 +1,36 @@
+"""Tensors and readers for TensorFlow."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stoker.compat.mlio.integ.numpy import to_numpy
+from stoker.compat.mlio.reader import DataReader
+from stoker.compat.mlio.tensors import CooTensor, DenseTensor, coordinates
+
+
+def to_tf(tensor: DenseTensor | CooTensor) -> Any:
+    if not isinstance(tensor, CooTensor):
+        return tf.convert_to_tensor(to_numpy(tensor))
+    places = np.column_stack(coordinates(tensor)).astype(np.int64)
+    return tf.sparse.reorder(tf.SparseTensor(places, np.array(tensor.data), tensor.shape))
+
+
+def make_tf_dataset(data_reader: DataReader, features: Sequence[str], dtypes: Sequence[Any]) -> Any:
+    """Dicts of these features. A pass that reaches the end resets the reader for the next."""
+    schema = data_reader.read_schema()
+    attributes = {one.name: one for one in schema.attributes} if schema else {}
+    signature = {}
+    for name, dtype in zip(features, dtypes, strict=True):
+        attribute = attributes.get(name)
+        spec = tf.SparseTensorSpec if attribute and attribute.sparse else tf.TensorSpec
+        signature[name] = spec(attribute and (None, *attribute.shape[1:]), dtype)
+
+    def examples() -> Iterator[dict[str, Any]]:
+        for example in data_reader:
+            yield {n: tf.cast(to_tf(example[n]), spec.dtype) for n, spec in signature.items()}
+        data_reader.reset()
+
+    return tf.data.Dataset.from_generator(examples, output_signature=signature)

@@ -1,0 +1,52 @@
+"""`TextLineReader`."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _native
+from stoker.columns import Blobs
+from stoker.compat.mlio.decoding import Format, Report
+from stoker.compat.mlio.example import Attribute, Schema
+from stoker.compat.mlio.instances import Instances, text_rows
+from stoker.compat.mlio.params import DataReaderParams
+from stoker.compat.mlio.reader import FormatReader
+from stoker.compat.mlio.stores import DataStore
+from stoker.compat.mlio.tensors import DataType, dense
+from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.rows import without_line_ends
+
+
+class TextLineReader(FormatReader):
+    """Each line, blank or not, is a string under "value"."""
+
+    def __init__(self, data_reader_params: DataReaderParams) -> None:
+        super().__init__(data_reader_params, _Lines())
+
+
+class _Lines(Format):
+    place = ", line {}"
+
+    def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
+        for number, store in enumerate(stores):
+            yield from text_rows(store, number, Dialect.of_lines(skip_blank_lines=False))
+
+    def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema:
+        return Schema([Attribute("value", DataType.STRING, (batch_size, 1))])
+
+    def decode(self, records: Blobs, report: Report) -> list[Any]:
+        texts, broken = strings(without_line_ends(records))
+        for row in broken:
+            report.reject(row, "it is not UTF-8 text. Convert the file")
+        return [dense(report.good(texts)[:, None])]
+
+
+def strings(texts: Blobs) -> tuple[NDArray[Any], list[int]]:
+    """An array of `str`, and the places of those that are not UTF-8."""
+    decoded = _native.to_strings(texts)
+    broken = [i for i, text in enumerate(decoded) if text is None] if None in decoded else []
+    return np.fromiter(decoded, object, len(decoded)), broken

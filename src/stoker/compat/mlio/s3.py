@@ -1,0 +1,104 @@
+"""Objects in S3, read through Stoker's remote storage and its cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.compat.mlio.stores import (
+    CompressibleStore,
+    Compression,
+    Predicate,
+    chosen,
+    one_or_many,
+)
+from stoker.compat.mlio.streams import FileStream, InputStream
+from stoker.errors import OptionError, SourceNotFoundError
+from stoker.storage.locate import collect
+from stoker.storage.remote.listing import Lister
+
+
+def initialize_aws_sdk() -> None:
+    """Does nothing: the client starts when it is first used."""
+
+
+def deallocate_aws_sdk() -> None:
+    """Does nothing: the client ends with the process."""
+
+
+class S3Client:
+    """Without keys, credentials are looked up as the AWS command line does."""
+
+    def __init__(
+        self,
+        access_key_id: str = "",
+        secret_key: str = "",
+        session_token: str = "",
+        profile: str = "",
+        region: str = "",
+        use_https: bool = True,
+        *,
+        endpoint_url: str = "",
+    ) -> None:
+        endpoint = (
+            endpoint_url or os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL") or ""
+        )
+        if not (endpoint or use_https):
+            endpoint = f"s3.{region or os.getenv('AWS_REGION') or 'us-east-1'}.amazonaws.com"
+        if endpoint and "://" not in endpoint:
+            endpoint = f"{'https' if use_https else 'http'}://{endpoint}"
+        options = {
+            "key": access_key_id,
+            "secret": secret_key,
+            "session_token": session_token,
+            "profile": profile,
+            "region": region,
+            "endpoint_url": endpoint,
+        }
+        self._options = {name: value for name, value in options.items() if value}
+
+    def _lister(self, **more: Any) -> Lister:
+        return Lister(self._options | more)
+
+
+class S3Object(CompressibleStore):
+    def __init__(
+        self,
+        client: S3Client,
+        uri: str,
+        version_id: str = "",
+        compression: Compression = Compression.INFER,
+    ) -> None:
+        super().__init__(f"{uri}@{version_id}" if version_id else uri, compression, uri)
+        self._client, self._uri = client, _checked(uri)
+        self._version = {"version_id": version_id} if version_id else {}
+
+    def _open(self) -> InputStream:
+        store = self._client._lister(**self._version).store
+        if (found := store.find(self._uri)) is None:
+            raise SourceNotFoundError(f"{self.id} does not exist.")
+        return FileStream(collect(store, [found], None).open(0))
+
+
+def list_s3_objects(
+    client: S3Client,
+    uris: str | Sequence[str] | None = None,
+    pattern: str | None = "",
+    predicate: Predicate | None = None,
+    compression: Compression = Compression.INFER,
+    *,
+    uri: str | None = None,
+) -> list[S3Object]:
+    """The objects whose URIs begin with each of `uris`, in natural order."""
+    starts = [*map(_checked, one_or_many("uris", uris, uri))]
+    listings = map(client._lister().starting_with, starts)
+    found = (name for names in listings for name in chosen(names, pattern, predicate))
+    return [S3Object(client, name, compression=compression) for name in found]
+
+
+def _checked(uri: str) -> str:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    if not uri.startswith("s3://") or not bucket or ":" in bucket:
+        raise OptionError("An S3 URI has the form s3://bucket/key.")
+    return f"s3://{bucket}/{key}"

@@ -1,0 +1,203 @@
+"""A store's bytes, as they arrive."""
+
+from __future__ import annotations
+
+import io
+import os
+import select
+import time
+import zlib
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from stoker.compat.mlio.errors import InflateError, NotSupportedError, StreamError
+from stoker.runtime import check_stopped
+
+CHUNK = 1 << 20
+_POLL_SECONDS = 0.05
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class InputStream:
+    """A subclass needs only `read(buf)`."""
+
+    closed = False
+    seekable = False
+    supports_zero_copy = False
+
+    def read(self, buf: Any) -> Any:
+        """Fills the start of a writable buffer and returns the count, which is 0 at the end."""
+        raise NotImplementedError
+
+    def seek(self, position: int) -> None:
+        raise NotSupportedError("This stream cannot seek.")
+
+    @property
+    def size(self) -> int:
+        raise NotSupportedError("This stream cannot seek, so its size is not known.")
+
+    @property
+    def position(self) -> int:
+        raise NotSupportedError("This stream cannot seek, so it has no position.")
+
+    def close(self) -> None:
+        self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _Stream(InputStream):
+    """Given a number in place of a buffer, `read` returns up to that many bytes."""
+
+    def _next(self, size: int) -> bytes | memoryview:
+        raise NotImplementedError
+
+    def read(self, buf: Any) -> Any:
+        if self.closed:
+            raise StreamError("The stream is closed.")
+        if isinstance(buf, int):
+            return self._next(buf) if buf else b""
+        target = memoryview(buf).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+
+def read_some(stream: InputStream, size: int = CHUNK) -> bytes:
+    """Up to `size` bytes of any stream; none only at its end."""
+    check_stopped()
+    if isinstance(stream, _Stream):
+        return bytes(stream.read(size))
+    buffer = np.empty(size, np.uint8)
+    return buffer[: stream.read(buffer.data)].tobytes()
+
+
+def read_all(stream: InputStream) -> bytes:
+    return b"".join(iter(lambda: read_some(stream), b""))
+
+
+class MemoryStream(_Stream):
+    seekable = supports_zero_copy = True
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def _next(self, size: int) -> memoryview:
+        data = self._data[self._position :][:size]
+        self._position += len(data)
+        return data
+
+    def seek(self, position: int) -> None:
+        self._position = min(max(position, 0), self.size)
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    @property
+    def position(self) -> int:
+        return self._position
+
+
+class FileStream(_Stream):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seekable = file, file.seekable()
+
+    def _next(self, size: int) -> bytes:
+        return self._file.read(size)
+
+    def seek(self, position: int) -> None:
+        self._file.seek(position)
+
+    @property
+    def size(self) -> int:
+        position, size = self._file.tell(), self._file.seek(0, io.SEEK_END)
+        self._file.seek(position)
+        return size
+
+    @property
+    def position(self) -> int:
+        return self._file.tell()
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class PipeStream(_Stream):
+    """Waits in short turns, so that a reader that is reset or dropped lets go of the FIFO."""
+
+    def __init__(self, path: str, timeout: float) -> None:
+        self._path, self._timeout = path, timeout
+        deadline = time.monotonic() + timeout
+        while not os.path.exists(path):
+            self._check(deadline, "does not exist")
+            time.sleep(_POLL_SECONDS)
+        self._file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        self._poll = select.poll()
+        self._poll.register(self._file, select.POLLIN)
+
+    def _next(self, size: int) -> bytes:
+        deadline = time.monotonic() + self._timeout
+        # Until a writer has come, a read would give the end of the stream; so poll first.
+        while not self._poll.poll(1000 * _POLL_SECONDS) or (data := self._file.read(size)) is None:
+            self._check(deadline, "has sent nothing")
+        return data
+
+    def _check(self, deadline: float, problem: str) -> None:
+        check_stopped()
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"The pipe {self._path} {problem} after {self._timeout:g} s. Check the channel's "
+                "name and fifo_id, or raise timeout."
+            )
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class InflatedStream(_Stream):
+    """Gzip or zlib members. Unlike a buffered decompressor, it never waits to fill a read."""
+
+    def __init__(self, source: InputStream, label: str) -> None:
+        self._source, self._label = source, label
+        self._member: Any = None
+        self._input = b""
+
+    def _next(self, size: int) -> bytes:
+        while True:
+            if self._member is None:
+                self._input = self._input or read_some(self._source)
+                if not self._input:
+                    return b""
+                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                data = self._member.decompress(self._input, size)
+            except zlib.error as error:
+                raise self._damaged(str(error)) from None
+            if self._member.eof:
+                self._input, self._member = self._member.unused_data, None
+            elif data:
+                self._input = self._member.unconsumed_tail
+            else:
+                self._input = read_some(self._source)
+                if not self._input:
+                    raise self._damaged("it is cut short")
+            if data:
+                return data
+
+    def _damaged(self, problem: str) -> InflateError:
+        return InflateError(
+            f"{self._label} is not a whole gzip or zlib stream ({problem}). Copy it again, or "
+            "pass compression=Compression.NONE."
+        )
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()

@@ -1,0 +1,175 @@
+"""MLIO's tensors.
+
+The dense ones are NumPy arrays underneath: before Python 3.12, a class can offer the buffer
+protocol only by inheriting it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import OptionError
+
+
+class DataType(Enum):
+    """Each value is NumPy's name for the type."""
+
+    SIZE = "uintp"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    STRING = "object"
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    name: str
+    cpu: ClassVar[DeviceKind]
+
+
+DeviceKind.cpu = DeviceKind("CPU")
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: DeviceKind
+    id: int = 0
+
+
+class _Array(np.ndarray[Any, Any]):
+    @property
+    def data_type(self) -> DataType:
+        return DataType(self.dtype.name)
+
+    def __array_wrap__(self, array: Any, context: Any = None, scalar: bool = False, /) -> Any:
+        """Arithmetic gives plain arrays."""
+        return np.asarray(array)[()] if scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {np.asarray(self)!r}>"
+
+
+class DeviceArray(_Array):
+    """The flat memory of a tensor."""
+
+    @property
+    def device(self) -> Device:  # type: ignore[override]
+        return Device(DeviceKind.cpu)
+
+
+class Tensor:
+    """The base of dense and sparse tensors, which have `data_type`, `shape` and `strides`."""
+
+    __slots__ = ()
+
+
+class DenseTensor(_Array, Tensor):
+    """`data` is any buffer. `strides` count items, not bytes."""
+
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        data: Any,
+        strides: Sequence[int] | None = None,
+        copy: bool = True,
+    ) -> DenseTensor:
+        flat = _flat(data, copy)
+        steps = tuple(strides or row_major(shape))
+        reaches = [step * (size - 1) for size, step in zip(shape, steps, strict=True)]
+        if min(shape, default=1) < 0 or (all(shape) and sum(map(abs, reaches)) >= len(flat)):
+            raise OptionError(
+                f"{len(flat)} item(s) cannot fill the shape {tuple(shape)} with strides {steps}."
+            )
+        first = -sum(reach for reach in reaches if reach < 0)
+        in_bytes = [step * flat.itemsize for step in steps]
+        return np.lib.stride_tricks.as_strided(flat[first:], shape, in_bytes).view(cls)
+
+    @property  # type: ignore[misc]
+    def strides(self) -> tuple[int, ...]:
+        if self.flags.c_contiguous:
+            return row_major(self.shape)
+        return tuple(step // self.itemsize for step in np.asarray(self).strides)
+
+    @property
+    def data(self) -> DeviceArray:  # type: ignore[override]
+        return np.asarray(self).ravel("K").view(DeviceArray)
+
+
+class CooTensor(Tensor):
+    """Values, and for each dimension the coordinate of each value."""
+
+    def __init__(
+        self, shape: Sequence[int], data: Any, coords: Sequence[Any], copy: bool = True
+    ) -> None:
+        self.shape = tuple(shape)
+        self.data = _flat(data, copy).view(DeviceArray)
+        self._coords = [_flat(one, copy).view(DeviceArray) for one in coords]
+        if [len(one) for one in self._coords] != [len(self.data)] * len(self.shape):
+            raise OptionError(
+                f"coords must be {len(self.shape)} buffer(s) of {len(self.data)} number(s) each."
+            )
+
+    @property
+    def data_type(self) -> DataType:
+        return self.data.data_type
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return row_major(self.shape)
+
+    def indices(self, dim: int) -> DeviceArray:
+        return self._coords[dim]
+
+    def __repr__(self) -> str:
+        return f"<CooTensor {self.data_type.name} {self.shape}, {len(self.data)} value(s)>"
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def coordinates(tensor: CooTensor) -> list[NDArray[Any]]:
+    return [np.asarray(tensor.indices(axis)) for axis in range(len(tensor.shape))]
+
+
+def dense(array: NDArray[Any]) -> DenseTensor:
+    """An array as a tensor, without a copy."""
+    return _typed(array).view(DenseTensor)
+
+
+def padded(tensor: DenseTensor | CooTensor, rows: int) -> DenseTensor | CooTensor:
+    """The tensor with zeros, or empty strings, added up to this many rows."""
+    shape = rows, *tensor.shape[1:]
+    if isinstance(tensor, CooTensor):
+        return CooTensor(shape, tensor.data, coordinates(tensor), copy=False)
+    array = np.full(shape, "" if tensor.dtype == object else 0, tensor.dtype)
+    array[: len(tensor)] = tensor
+    return array.view(DenseTensor)
+
+
+def _flat(data: Any, copy: bool) -> NDArray[Any]:
+    array = _typed(np.asarray(memoryview(data) if isinstance(data, bytes) else data))
+    return array.flatten() if copy else array.ravel()
+
+
+def _typed(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind in "UT":
+        return array.astype(object)
+    if array.dtype.kind not in "iufO" or array.itemsize > 8:
+        raise OptionError(f"A tensor holds numbers or strings, not {array.dtype}. Convert it.")
+    return array

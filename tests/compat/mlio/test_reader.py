@@ -1,0 +1,271 @@
+import dataclasses
+import gc
+import runpy
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.compat import mlio
+
+from mlio_support import Trickle, batches, lines, params, sets, values
+from support import picture, run_python
+
+Last, Bad = mlio.LastExampleHandling, mlio.BadExampleHandling
+
+
+def counting(count, start=0):
+    return "".join(f"{number}\n" for number in range(start, start + count))
+
+
+def reader(stores, batch_size=100, **options):
+    return mlio.CsvReader(
+        params(stores, batch_size, **options), mlio.CsvParams(header_row_index=None)
+    )
+
+
+def threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("stoker-mlio")}
+
+
+def test_every_parameter_has_a_test_of_its_effect():
+    tested = {
+        field
+        for path in Path(__file__).parent.glob("test_*.py")
+        for name, test in runpy.run_path(str(path)).items()
+        if name.startswith("test_")
+        for field in getattr(test, "fields", ())
+    }
+    classes = [getattr(mlio, name) for name in mlio.__all__ if name.endswith("Params")]
+    assert len(classes) == 4
+    assert tested == {field.name for one in classes for field in dataclasses.fields(one)}
+
+
+@sets("dataset", "batch_size")
+def test_batches_run_across_stores():
+    stores = [counting(3), "", counting(4, 3)]
+    assert batches(reader(stores, 2)) == [[0, 1], [2, 3], [4, 5], [6]]
+    assert batches(reader(stores, 5)) == [[0, 1, 2, 3, 4], [5, 6]]
+
+
+def test_peek_read_schema_and_reset():
+    one = reader(counting(3), 2)
+    assert one.read_schema() == mlio.Schema([mlio.Attribute("1", mlio.DataType.INT64, (2, 1))])
+    assert one.num_bytes_read == 0
+    first = one.peek_example()
+    assert one.peek_example() is first and one.read_example() is first
+    assert one.num_bytes_read == 4
+    assert batches(one) == [[2]] and one.num_bytes_read == 6
+    assert one.read_example() is None and one.peek_example() is None and batches(one) == []
+    one.reset()
+    assert one.num_bytes_read == 0 and one.peek_example()
+    one.reset()
+    assert values(one) == [0, 1, 2]
+
+
+def test_an_empty_dataset_has_no_schema_and_no_examples():
+    for stores in ([], [""]):
+        assert reader(stores).read_schema() is None and reader(stores).read_example() is None
+
+
+@sets("last_example_handling")
+@pytest.mark.parametrize("handling", Last)
+def test_the_last_example(handling, caplog):
+    one = reader(counting(4, 1), 3, last_example_handling=handling)
+    tails = {"NONE": [([4], 0)], "DROP": [], "PAD": [([4, 0, 0], 2)]}
+    found = [(np.ravel(example[0]).tolist(), example.padding) for example in one]
+    assert found == [([1, 2, 3], 0), *tails[handling.name.removesuffix("_WARN")]]
+    assert len(caplog.records) == handling.name.endswith("WARN")
+
+
+@sets("bad_example_handling")
+@pytest.mark.parametrize("handling", list(Bad)[1:])
+def test_bad_examples(handling, caplog):
+    one = reader("1\nx\n3\n4\n5\n6\n", 3, bad_example_handling=handling)
+    first = [] if handling.name.startswith("SKIP") else [([1, 3, 0], 1)]
+    found = [(np.ravel(example[0]).tolist(), example.padding) for example in one]
+    assert found == [*first, ([4, 5, 6], 0)]
+    assert len(caplog.records) == handling.name.endswith("WARN")
+
+
+def test_a_bad_instance_is_named_and_raised_until_a_reset(tmp_path):
+    (tmp_path / "a.csv").write_text("1\n\nx\n3\n")
+    one = reader(mlio.File(tmp_path / "a.csv"), 1)
+    for _ in range(2):
+        assert one.read_example()[0].item() == 1
+        for _ in range(2):
+            with pytest.raises(mlio.InvalidInstanceError, match=r"a\.csv, line 3: in column '1'"):
+                one.read_example()
+        one.reset()
+
+
+def test_both_kinds_of_padding_add_up():
+    options = {"bad_example_handling": Bad.PAD, "last_example_handling": Last.PAD}
+    example = reader("1,a\nx,b\n", 4, **options).read_example()
+    assert example.padding == 3 and np.ravel(example[1]).tolist() == ["a", "", "", ""]
+
+
+@sets("warn_bad_instances")
+@pytest.mark.parametrize("warn", [False, True])
+def test_warnings_for_each_bad_instance(warn, caplog):
+    values(reader("1\nx\ny\n", bad_example_handling=Bad.PAD, warn_bad_instances=warn))
+    assert [("line 2" in m, "line 3" in m) for m in caplog.messages] == warn * [(1, 0), (0, 1)]
+
+
+@sets("num_instances_to_skip", "num_instances_to_read", "shard_index", "num_shards", "sample_ratio")
+@given(
+    skip=st.integers(0, 120),
+    limit=st.none() | st.integers(0, 500),
+    shards=st.integers(0, 3),
+    index=st.integers(0, 2),
+    percent=st.none() | st.sampled_from([1, 29, 50, 99]),
+    step=st.sampled_from([37, 500, 5000]),
+    size=st.integers(20, 150),
+)
+def test_the_order_is_skip_limit_shard_sample(skip, limit, shards, index, percent, step, size):
+    index %= max(shards, 1)
+    wanted = list(range(470))[skip:][:limit][index :: max(shards, 1)]
+    if percent:
+        blocks = [wanted[start : start + 100] for start in range(0, len(wanted), 100)]
+        wanted = [row for block in blocks for row in block[: percent * len(block) // 100]]
+    one = reader(
+        [Trickle(counting(70).encode(), step), Trickle(counting(400, 70).encode(), step)],
+        size,
+        num_instances_to_skip=skip,
+        num_instances_to_read=limit,
+        shard_index=index,
+        num_shards=shards,
+        sample_ratio=percent and percent / 100,
+    )
+    assert batches(one) == [wanted[start : start + size] for start in range(0, len(wanted), size)]
+
+
+@sets("shuffle_instances", "shuffle_seed")
+def test_shuffling_comes_after_sharding_and_follows_the_seed():
+    def order(**options):
+        return values(reader(counting(200), num_shards=2, **options))
+
+    seeded = order(shuffle_instances=True, shuffle_seed=1)
+    assert sorted(seeded) == order(shuffle_seed=1) == list(range(0, 200, 2))
+    assert seeded == order(shuffle_instances=True, shuffle_seed=1)
+    assert seeded != order(shuffle_instances=True, shuffle_seed=2)
+    assert order(shuffle_instances=True) != order(shuffle_instances=True)
+
+
+@sets("shuffle_window")
+@pytest.mark.parametrize("window", [0, 1, 2, 10, 299, 300, 1000])
+def test_the_window_bounds_how_early_a_row_can_come(window):
+    options = {"shuffle_instances": True, "shuffle_window": window, "shuffle_seed": 3}
+    stores = (Trickle(counting(300).encode(), step) for step in (11, 200, 10_000))
+    order, *others = (values(reader(store, **options)) for store in stores)
+    assert others == [order, order] and sorted(order) == list(range(300))
+    earliest = max(row - place for place, row in enumerate(order))
+    assert earliest == window - 1 if 0 < window <= 10 else earliest > 200
+
+
+@sets("reshuffle_each_epoch")
+@pytest.mark.parametrize("again", [False, True])
+def test_reshuffling(again):
+    one = reader(counting(50), shuffle_instances=True, reshuffle_each_epoch=again)
+    first = values(one)
+    one.reset()
+    assert (values(one) != first) == again
+
+
+def image_reader(on_open, count, **options):
+    stores = [Trickle(picture(), 10_000, on_open) for _ in range(count)]
+    dimensions = mlio.ImageReaderParams(image_dimensions=(3, 8, 8))
+    return mlio.ImageReader(params(stores, 1, **options), dimensions)
+
+
+@sets("num_prefetched_examples")
+@pytest.mark.parametrize("depth", [1, 5])
+def test_examples_are_made_ahead_up_to_the_depth(depth):
+    opened = threading.Semaphore(0)
+    one = image_reader(opened.release, 20, num_prefetched_examples=depth)
+    one.read_example()
+    assert all(opened.acquire(timeout=60) for _ in range(1 + depth))
+    assert not opened.acquire(timeout=0.1)
+
+
+@sets("num_parallel_reads")
+@pytest.mark.parametrize("count", [1, 3])
+def test_that_many_threads_read_at_once(count):
+    together, seen = threading.Barrier(count, timeout=60), set()
+
+    def on_open():
+        seen.add(threading.get_ident())
+        together.wait()
+
+    one = image_reader(on_open, 12, num_prefetched_examples=6, num_parallel_reads=count)
+    assert len(list(one)) == 12 and len(seen) == count
+
+
+@pytest.mark.parametrize("text", [counting(100), "1\nx\n" + counting(100)], ids=["good", "bad"])
+def test_threads_end_with_their_reader(text):
+    before, one = threads(), reader(text, 1)
+    one.read_example()
+    started = threads() - before
+    if "x" in text:
+        with pytest.raises(mlio.InvalidInstanceError):
+            one.read_example()
+    del one
+    gc.collect()
+    for thread in started:
+        thread.join(60)
+    assert started and not started & threads()
+
+
+def test_a_program_can_fork_and_exit_while_reading():
+    run_python(
+        "import os\n"
+        "from stoker.compat import mlio\n"
+        "store = mlio.InMemoryStore(b'a\\n' * 1000)\n"
+        "reader = mlio.TextLineReader(mlio.DataReaderParams([store], 10))\n"
+        "reader.read_example()\n"
+        "if not os.fork():\n"
+        "    try:\n"
+        "        reader.read_example()\n"
+        "    except mlio.DataReaderError:\n"
+        "        reader.reset()\n"
+        "        os._exit(len(list(reader)))\n"
+        "assert os.waitstatus_to_exitcode(os.wait()[1]) == 100\n"
+    )
+
+
+def test_params_are_copied_and_checked_when_a_reader_is_made():
+    settings = params(counting(4), 2)
+    first = mlio.TextLineReader(settings)
+    settings.batch_size = 4
+    assert [len(list(one)) for one in (first, mlio.TextLineReader(settings))] == [2, 1]
+    for wrong in (
+        {"batch_size": 0},
+        {"sample_ratio": 1.0},
+        {"shard_index": 2, "num_shards": 2},
+        {"num_instances_to_skip": -1},
+        {"bad_example_handling": "skip"},
+    ):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            reader("1\n", **wrong)
+
+
+def test_text_lines():
+    assert lines(['a,b\r\n\n"c\rd', "é\n".encode("utf-16")]) == ["a,b", "", '"c', "d", "é"]
+    assert lines(b"ok\n\xff\n", bad_example_handling=Bad.PAD) == ["ok", ""]
+
+
+def test_a_reader_of_the_users_own():
+    schema = mlio.Schema([mlio.Attribute("n", mlio.DataType.INT64, [1])])
+
+    class Countdown(mlio.DataReader):
+        left = 3
+
+        def read_example(self):
+            self.left -= 1
+            tensor = mlio.DenseTensor([1], np.array([self.left]))
+            return mlio.Example(schema, [tensor]) if self.left >= 0 else None
+
+    assert values(Countdown(), "n") == [2, 1, 0]

@@ -1,0 +1,56 @@
+"""Short ways to make and drain MLIO readers."""
+
+import numpy as np
+
+from stoker.compat import mlio
+
+
+def sets(*fields):
+    """Marks a test as showing the effect of these fields of the params classes."""
+
+    def mark(test):
+        test.fields = fields
+        return test
+
+    return mark
+
+
+class Trickle(mlio.DataStore):
+    """A user's own store, whose stream gives a few bytes at a time."""
+
+    def __init__(self, data, step, on_open=lambda: None):
+        self.data, self.step, self.on_open = data, step, on_open
+
+    def open_read(self):
+        self.on_open()
+        return _Drops(self.data, self.step)
+
+
+class _Drops(mlio.InputStream):
+    def __init__(self, data, step):
+        self.rest, self.step = data, step
+
+    def read(self, buf):
+        piece, self.rest = self.rest[: self.step], self.rest[self.step :]
+        buf[: len(piece)] = piece
+        return len(piece)
+
+
+def params(stores, batch_size=100, **options):
+    """Text and bytes become stores in memory."""
+    stores = stores if isinstance(stores, list) else [stores]
+    stores = [one.encode() if isinstance(one, str) else one for one in stores]
+    stores = [mlio.InMemoryStore(one) if isinstance(one, bytes) else one for one in stores]
+    return mlio.DataReaderParams(stores, batch_size, **options)
+
+
+def batches(reader, key=0):
+    return [np.ravel(example[key]).tolist() for example in reader]
+
+
+def values(reader, key=0):
+    return [value for batch in batches(reader, key) for value in batch]
+
+
+def lines(stores, **options):
+    return values(mlio.TextLineReader(params(stores, **options)))
