@@ -2,6 +2,7 @@ import array
 import os
 import pickle
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -89,9 +90,12 @@ def test_torch_and_dlpack_share_memory(example):
 @pytest.mark.peer
 def test_tensorflow():
     if not (python := os.environ.get("STOKER_TF_PYTHON")):
-        pytest.skip("set STOKER_TF_PYTHON to a Python with TensorFlow and Stoker")
+        pytest.skip("set STOKER_TF_PYTHON to a Python with TensorFlow")
     code = """
+import sys
 import tensorflow as tf
+
+sys.path += sys.argv[1:]  # Stoker is not installed beside TensorFlow.
 from stoker.compat import mlio
 from stoker.compat.mlio.integ.tensorflow import make_tf_dataset, to_tf
 
@@ -103,4 +107,4 @@ assert found == [([[1], [2]], [[b"a"], [b"b"]]), ([[3]], [[b"c"]])] * 2, found
 sparse = to_tf(mlio.CooTensor([1, 3], [5.0, 6.0], [[0, 0], [2, 0]]))
 assert tf.sparse.to_dense(sparse).numpy().tolist() == [[6, 0, 5]]
 """
-    subprocess.run([python, "-c", code], check=True)
+    subprocess.run([python, "-c", code, *sys.path], check=True)
