@@ -104,3 +104,9 @@ def resize_frame(
     frame: Any, orientation: int, plan: NDArray[np.float64], output: Any, out: NDArray[np.uint8]
 ) -> None: ...
 def tar_members(pieces: Blobs) -> tuple[list[bytes | None], dict[str, NDArray[np.int64]]]: ...
+
+# flac
+
+def decode_flac(
+    frames: Bytes, depth: int, block: int, start: int, out: NDArray[np.float32]
+) -> int | None: ...

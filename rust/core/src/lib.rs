@@ -1,7 +1,8 @@
-//! Kernels under every dataset: the sample order, ranged reads and the tar scanner.
+//! Kernels that need no SIMD: the sample order, ranged reads, gathers, tar and FLAC.
 #![forbid(unsafe_code)]
 
 pub mod blend;
+pub mod flac;
 pub mod gather;
 pub mod order;
 pub mod pack;

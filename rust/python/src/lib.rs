@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 mod csv;
+mod flac;
 mod gather;
 mod image;
 mod json;
@@ -18,6 +19,7 @@ mod video;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    flac::register(module)?;
     gather::register(module)?;
     csv::register(module)?;
     image::register(module)?;

@@ -1,25 +1,27 @@
 """FLAC, whose frames state their own place and can be found by searching.
 
-FFmpeg's demuxer parses many frames at each step of a seek, which costs a quarter as much again as
-decoding a second of sound. So the frames of a clip are found here and decoded as one packet.
+FFmpeg's demuxer parses many frames at each step of a seek, and PyAV takes the GIL for every frame.
+So a clip's first frame is found here, and the clip is decoded in one native call.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from stoker import _native, memory
 from stoker.errors import DataError
-from stoker.features.audio.frames import Frames, collect
 from stoker.features.audio.tracks import Samples, Span, Track
-from stoker.features.containers import cut_short, pyav
+from stoker.features.containers import cut_short
 
 _SYNC = re.compile(rb"\xff[\xf8\xf9]")
 _BLOCK_SIZES = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << shift for shift in range(8)))
 _LONGEST_HEADER = 16
-# Frames to decode at a time, and guesses by the average bit rate before the search only halves.
-_FRAMES_A_PACKET = 32
+_MOST_BITS = 24
+# Guesses by the average bit rate before the search only halves.
 _GUESSES = 6
 
 
@@ -44,13 +46,14 @@ class FlacTrack(Track):
         self._block = int.from_bytes(self._info[2:4])
         packed = int.from_bytes(self._info[10:18])
         self.rate, self.channels = packed >> 44, (packed >> 41 & 7) + 1
+        self._depth = (packed >> 36 & 31) + 1
         self.length = packed & (1 << 36) - 1
         self._opening = bytes(data[offset : offset + 4])
         self._first = self._header(offset)
 
     @classmethod
     def open(cls, data: memoryview) -> FlacTrack | None:
-        """None for other formats, and for a stream that does not state its length or start at 0."""
+        """None for other formats, 32-bit samples, and a stream of no stated length or not from 0."""
         if bytes(data[:4]) != b"fLaC":
             return None
         offset, last = 4, False
@@ -60,45 +63,23 @@ class FlacTrack(Track):
         track = cls(data, offset)
         if not track.length or track._first is None or track._first.start:
             return None
+        if track._depth > _MOST_BITS:
+            return None
         if track._find(track.length - 1, track._first) is None:
             raise cut_short()
         return track
 
     def read(self, spans: Sequence[Span]) -> list[Samples]:
-        codec = pyav().CodecContext.create("flac", "r")
-        codec.extradata, codec.thread_count = self._info, 1
-        codec.options = {"err_detect": "crccheck+explode", "request_sample_fmt": "s16p"}
-        return [collect(self._frames(codec, *span), [span])[0] for span in spans]
+        return [self._read(*span) for span in spans]
 
-    def _frames(self, codec: Any, start: int, stop: int) -> Frames:
-        for first, after in self._packets(start, stop):
-            packet = self._data[first.offset : after.offset].tobytes()
-            # A frame of silence takes a dozen bytes, so a packet could hide millions of them.
-            if packet.count(self._opening[:2]) > 8 * _FRAMES_A_PACKET + len(packet) // 4096:
-                raise _damaged(first.start)
-            position = first.start
-            frames = codec.decode(pyav().Packet(packet))
-            if position + sum(frame.samples for frame in frames) < after.start:
-                raise _damaged(position)
-            for frame in frames:
-                yield position, frame
-                position += frame.samples
-
-    def _packets(self, start: int, stop: int) -> Iterator[tuple[_Frame, _Frame]]:
-        """The first frame of each run that is decoded at once, and the frame that follows it."""
-        end = _Frame(len(self._data), self.length, self.length)
-        first = self._need(start, self._first)
-        while first.start < stop:
-            reach = first.start + _FRAMES_A_PACKET * (first.stop - first.start)
-            last = self._need(min(stop, reach) - 1, first)
-            after = self._need(last.stop, last) if last.stop < self.length else end
-            yield first, after
-            first = after
-
-    def _need(self, sample: int, low: _Frame | None) -> _Frame:
-        if low is None or (frame := self._find(sample, low)) is None:
-            raise _damaged(sample)
-        return frame
+    def _read(self, start: int, stop: int) -> Samples:
+        if self._first is None or (frame := self._find(start, self._first)) is None:
+            raise _damaged(start)
+        frames = np.frombuffer(self._data, np.uint8, offset=frame.offset)
+        out = memory.empty((self.channels, stop - start), np.float32)
+        if (bad := _native.decode_flac(frames, self._depth, self._block, start, out)) is not None:
+            raise _damaged(bad)
+        return out
 
     def _find(self, sample: int, low: _Frame) -> _Frame | None:
         """The frame that holds a sample, from one that starts no later."""
