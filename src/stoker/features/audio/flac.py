@@ -53,7 +53,7 @@ class FlacTrack(Track):
 
     @classmethod
     def open(cls, data: memoryview) -> FlacTrack | None:
-        """None for other formats, 32-bit samples, and a stream of no stated length or not from 0."""
+        """None for other formats, 32-bit samples, and streams of no length or not from 0."""
         if bytes(data[:4]) != b"fLaC":
             return None
         offset, last = 4, False
