@@ -11,6 +11,7 @@ from stoker import memory
     [lambda a: a[5:9].T, lambda a: torch.from_numpy(a)[1], lambda a: a.view(np.uint8).data],
 )
 def test_memory_is_used_again_only_when_nothing_holds_it(hold):
+    memory._idle.clear()
     array = memory.empty((512, 512), np.int32)
     address, held = array.ctypes.data, hold(array)
     del array

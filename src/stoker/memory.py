@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_SMALLEST, _LARGEST = 1 << 17, 1 << 26
-_MOST_IDLE_BYTES = 1 << 27
+_SMALLEST, _LARGEST = 1 << 17, 1 << 28
+# Idle buffers may take this much, or a few times the largest of them.
+_MOST_IDLE_BYTES, _LARGEST_TIMES = 1 << 27, 3
 
 # Oldest first. Buffers come back inside finalisers, where a lock could deadlock, so every change
 # is one atomic call.
@@ -44,7 +45,8 @@ def _take(size: int) -> NDArray[np.uint8]:
 def _give_back(buffer: NDArray[np.uint8]) -> None:
     _idle[id(buffer)] = buffer
     idle = _idle.copy()
-    excess = sum(map(len, idle.values())) - _MOST_IDLE_BYTES
+    sizes = list(map(len, idle.values()))
+    excess = sum(sizes) - max(_MOST_IDLE_BYTES, _LARGEST_TIMES * max(sizes, default=0))
     for key, old in idle.items():
         if excess <= 0:
             break

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker import _native
+from stoker import _native, memory
 from stoker.columns import Ints, Ragged, offsets_of, runs
 from stoker.dataset.derived import Held
 from stoker.dataset.node import Node, Reach, Request, Table, bad_sample, check_fields
@@ -121,16 +121,15 @@ class Pack(Node):
         return forms | {name: (dtype, (self.length,)) for name, dtype in ADDED_FIELDS.items()}
 
     def _blank(self, count: int, names: Sequence[str]) -> dict[str, NDArray[Any]]:
-        """The arrays share one allocation. Apart, they are small enough for malloc to hand their
-        pages back after every batch, and getting those again costs more than filling them."""
+        """The arrays share one allocation, which is large enough to be used again."""
         forms = {name: self._forms[name] for name in [*names, *["segment_ids"] * ("mask" in names)]}
         sizes = [
             count * math.prod(shape) * np.dtype(kind).itemsize for kind, shape in forms.values()
         ]
         starts = offsets_of([size + -size % 64 for size in sizes]).tolist()
-        memory = np.empty(starts[-1], np.uint8)
+        whole = memory.empty((starts[-1],), np.uint8)
         return {
-            name: memory[start : start + size].view(dtype).reshape(count, *shape)
+            name: whole[start : start + size].view(dtype).reshape(count, *shape)
             for (name, (dtype, shape)), start, size in zip(
                 forms.items(), starts, sizes, strict=False
             )
