@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import chain, islice, pairwise
 
 from stoker.errors import DataError
-from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.dialect import MISSING, Dialect
 from stoker.formats.text.rows import read_rows
 
 MAX_COLUMNS = 1 << 20
@@ -81,7 +81,7 @@ def check_header(rows: list[list[bytes]], label: str) -> None:
             f"{label} starts with {shown!r}, {len(first)} name(s) above rows of {width} fields. "
             "Pass header=0 and names= with all the names, or the right delimiter=."
         )
-    if _is_data(first, below[0] if below else first):
+    if _is_data(first, below or [first]):
         raise DataError(
             f"{label} starts with {shown!r}, which looks like data. Pass header=None if the file "
             "has no header, or header=0 if these are the names."
@@ -137,13 +137,21 @@ def _could_name(row: list[bytes], width: int) -> bool:
     return filled_width(row) >= width and len(names) >= max(width - 1, 2)
 
 
-def _is_data(first: list[bytes], second: list[bytes]) -> bool:
+def _is_word(field: bytes) -> bool:
+    return not _NUMBER.fullmatch(field) and field.strip().decode(errors="replace") not in MISSING
+
+
+def _holds_numbers(rows: list[list[bytes]], place: int) -> bool:
+    """Most cells must be numbers: in a column of hex ids, some are by chance."""
+    cells = [row[place] for row in rows if place < len(row)]
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 2 * sum(map(_is_word, cells))
+
+
+def _is_data(first: list[bytes], below: list[list[bytes]]) -> bool:
     """Numbers stand above numbers, and do not count up as years or pandas' default names do."""
     numbers = [field.strip() for field in first if _NUMBER.fullmatch(field)]
-    pairs = zip(first, second, strict=False)
-    if not numbers or any(
-        _NUMBER.fullmatch(b) and a and not _NUMBER.fullmatch(a) for a, b in pairs
-    ):
+    words = (place for place, field in enumerate(first) if _is_word(field))
+    if not numbers or any(_holds_numbers(below, place) for place in words):
         return False
     if not all(number.isdigit() and len(number) < 10 for number in numbers):
         return True
