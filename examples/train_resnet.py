@@ -18,6 +18,7 @@ import stoker
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("source")
+parser.add_argument("--split", help="such as train, if the source holds several")
 parser.add_argument("--checkpoint", type=Path, required=True)
 parser.add_argument("--classes", type=int, default=1000)
 parser.add_argument("--size", type=int, default=224)
@@ -35,7 +36,7 @@ if distributed := "RANK" in os.environ:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 leader = not distributed or dist.get_rank() == 0
 
-data = stoker.open(options.source)
+data = stoker.open(options.source, split=options.split)
 if "jpg" in data.features:
     data = data.rename_columns({"jpg": "image", "cls": "label"})
 normal = {"dtype": "float32", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -73,9 +74,8 @@ while loader.epoch < options.epochs and step != options.stop_at:
         losses = torch.nn.functional.cross_entropy(
             network(batch["image"]), batch["label"], reduction="none"
         )
-        loss = (
-            losses * torch.as_tensor(batch.valid, device=device)
-        ).mean()  # Filler counts for nothing.
+        # Filler counts for nothing.
+        loss = (losses * torch.as_tensor(batch.valid, device=device)).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -126,7 +126,7 @@ def test_check_lists_what_open_then_excludes(tmp_path, shards):
     listed = tmp_path / "bad.json"
     lines = run("check", shards, "-o", listed, code=1).stdout.splitlines()
     assert re.search(r"train-001.tar, key '00013', field 'jpg': .*truncated", lines[1])
-    assert facts("check", shards, code=1) == json.loads(listed.read_text())
+    assert facts("check", shards, "-o", listed, code=1) == json.loads(listed.read_text())
     (batch,) = stoker.Loader(stoker.open(shards, exclude=listed), 24, shuffle=True)
     assert sorted(batch["cls"]) == [*range(1, 13), *range(15, 23)]
     run("check", shards, "-O", f"exclude={listed}")
@@ -177,6 +177,13 @@ def test_bench(shards):
         ("index train --format webdatset", 2, "Did you mean 'webdataset'"),
         ("inspect train --splt train", 2, "--split"),
         ("inspct train", 2, "inspect"),
+        ("inspect job.py", 2, "job.py:train"),
+        ("inspect train -O source=x", 2, "not an option"),
+        ("--verison", 2, "--version"),
+        ("train", 2, "stoker --help"),
+        ("preview train", 2, "--output.*stoker preview --help"),
+        ("inspect train --encoding cp1252", 2, "-O NAME=VALUE"),
+        ("check train -o train/train-000.tar", 2, "is not a list of bad rows"),
         ("preview train -o x.jpg", 2, ".png or .html"),
         ("preview train --columns cls --size 9 -o x.png", 2, "applies to no field"),
         ("preview train -o absent/x.png", 3, "absent/x.png"),
@@ -189,6 +196,32 @@ def test_a_mistake_gets_one_line(tmp_path, shards, monkeypatch, arguments, code,
         (tmp_path / "cut.tar").write_bytes(b"")
     (line,) = run(*arguments.split(), code=code).output.splitlines()
     assert re.search(message, line)
+
+
+def test_remedies_are_spelt_as_flags(tmp_path):
+    (path := tmp_path / "day_0").write_text("5,3\n1,2\n")
+    assert "Pass --format with" in run("inspect", path, code=2).output
+    assert "Pass -O header=None" in run("inspect", path, "--format", "csv", code=1).output
+    assert facts("inspect", path, "--format", "csv", "-O", "header=None")["rows"] == 2
+
+
+def test_a_tab_can_be_typed(tmp_path):
+    (path := tmp_path / "x.csv").write_text("a,b\tc\nx,y\tz\n")
+    found = facts("inspect", path, "-O", r"delimiter=\t")
+    assert [field["name"] for field in found["fields"]] == ["a,b", "c"]
+
+
+def test_inspect_looks_inside_lists_of_dicts(tmp_path):
+    (path := tmp_path / "x.jsonl").write_text('{"turns": [{"role": "user", "n": 1}]}\n')
+    found = {field["name"]: field["value"] for field in facts("inspect", path)["fields"]}
+    assert found == {"turns[].role": "str", "turns[].n": "int64"}
+
+
+def test_a_bad_sample_is_mentioned_once(tmp_path, caplog):
+    shards = write_shards(tmp_path, count=4, bad=[0])
+    assert run("inspect", shards).stderr.count("key '00000'") == 1
+    assert facts("bench", shards, "--seconds", 0)["left_out"] == 2
+    assert caplog.text.count("key '00000'") == 1
 
 
 REAL = [

@@ -1,8 +1,11 @@
 """`stoker bench`."""
 
+import logging
 import resource
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, repeat
 from typing import Any
 
@@ -13,9 +16,9 @@ from stoker.cli.source import Named, report, takes_source
 from stoker.storage.cache import progress
 
 
-@click.command()
+@click.command(short_help="Time loading, stage by stage.")
 @takes_source
-@click.option("--batch-size", type=click.IntRange(1), default=64)
+@click.option("--batch-size", type=click.IntRange(1), default=64, help="Samples a batch.")
 @click.option("--seconds", type=click.FloatRange(0), default=10.0, help="How long to run.")
 @click.option("--shuffle/--no-shuffle", default=True)
 @click.option("--threads", type=click.IntRange(1), help="By default, one for each core.")
@@ -26,7 +29,7 @@ def bench(source: Named, as_json: bool, seconds: float, **settings: Any) -> None
     data = source.open()
     opening = time.perf_counter() - start
     loader = stoker.Loader(data, on_error="skip", rank=0, world_size=1, **settings)
-    with loader, progress("Loading", None, " samples") as bar:
+    with loader, _warnings_once(), progress("Loading", None, " samples") as bar:
         next(iter(loader))
         first_batch = time.perf_counter() - start - opening
         start, samples = time.perf_counter(), 0
@@ -58,3 +61,20 @@ def bench(source: Named, as_json: bool, seconds: float, **settings: Any) -> None
         *([stats["advice"]] if stats["bottleneck"] else []),
     ]
     report(as_json, facts, "\n".join(lines))
+
+
+@contextmanager
+def _warnings_once() -> Iterator[None]:
+    """A small dataset goes round many times, and its bad samples with it."""
+    log, seen = logging.getLogger("stoker"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return new
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

@@ -1,6 +1,7 @@
 """`stoker check`."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,6 +34,8 @@ def check(source: Named, as_json: bool, output: Path | None) -> None:
         raise OptionError("A list counts the rows of a plain source, with no script or exclude.")
     if output and not output.parent.is_dir():
         raise OptionError(f"There is no folder {output.parent} for the list.")
+    if output and output.is_file() and output.stat().st_size and not _is_list(output):
+        raise OptionError(f"{output} exists and is not a list of bad rows. Name another file.")
     node = source.open()._node
     errors = _find_bad_rows(node)
     listed = bad_list(node, errors)
@@ -50,6 +53,12 @@ def check(source: Named, as_json: bool, output: Path | None) -> None:
         )
     report(as_json, listed, text)
     click.get_current_context().exit(1 if errors else 0)
+
+
+def _is_list(path: Path) -> bool:
+    """Data can be JSON too, so a slip of the hand must not write over it."""
+    with path.open("rb") as file:
+        return bool(re.match(rb'\s*{\s*"format": \d+,\s*"rows": \d+,\s*"identity"', file.read(200)))
 
 
 def _find_bad_rows(node: Node) -> dict[int, str]:

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 import stoker
-from stoker.cli.source import Named, report, takes_source
+from stoker.cli.source import Named, printable, report, takes_source
+from stoker.dataset.node import reason_of
 from stoker.dataset.scan import scan
 from stoker.errors import SplitError
 from stoker.features.base import Feature
@@ -17,7 +18,7 @@ from stoker.preview.cells import summary
 _MOST_SHOWN = 60
 
 
-@click.command()
+@click.command(short_help="Show the fields, and the Python that loads them.")
 @takes_source
 def inspect(source: Named, as_json: bool) -> None:
     """Show the format, splits, rows and fields, and the Python that loads them."""
@@ -47,6 +48,8 @@ def _fields(data: stoker.Dataset) -> list[dict[str, str]]:
     }
     seen = False
     for table in islice(scan(data._node), 2):
+        for fault in islice(table.faults.values(), 1):
+            click.echo(printable(f"stoker: A bad sample: {reason_of(fault)}"), err=True)
         for row in table.rows():
             found = found if seen else {}
             seen = True
@@ -57,9 +60,12 @@ def _fields(data: stoker.Dataset) -> list[dict[str, str]]:
 
 
 def _leaves(path: str, value: Any, feature: Feature) -> Iterator[tuple[str, Feature, Any]]:
-    if isinstance(value, dict) and value and feature.kind != "objects":
+    nested = feature.kind != "objects"
+    if isinstance(value, dict) and value and nested:
         for name, item in value.items():
             yield from _leaves(f"{path}.{name}" if path else name, item, feature.child(name))
+    elif isinstance(value, list) and value and isinstance(value[0], dict) and nested:
+        yield from _leaves(f"{path}[]", value[0], feature)
     else:
         yield path, feature, value
 

@@ -1,6 +1,9 @@
 """The group of commands, and how their failures become one line and an exit code."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -10,25 +13,52 @@ from stoker.cli.cache import cache, index
 from stoker.cli.check import check
 from stoker.cli.inspect import inspect
 from stoker.cli.preview import preview
+from stoker.cli.source import printable
 from stoker.errors import DataError, SourceNotFoundError, StokerError
 
 BAD_DATA, BAD_USAGE, BAD_STORAGE, INTERRUPTED = 1, 2, 3, 130
 
 
 class _Commands(click.Group):
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        with _one_line(context):
+            return super().parse_args(context, arguments)
+
     def invoke(self, context: click.Context) -> Any:
-        try:
+        with _one_line(context):
             return super().invoke(context)
-        except KeyboardInterrupt:
-            context.exit(INTERRUPTED)
-        except click.UsageError as error:
-            message, code = error.format_message(), BAD_USAGE
-        except (StokerError, OSError) as error:
-            if isinstance(error, BrokenPipeError):
-                raise
-            message, code = str(error), _exit_code(error)
-        click.echo(f"stoker: {' '.join(message.splitlines())}", err=True)
-        context.exit(code)
+
+
+@contextmanager
+def _one_line(context: click.Context) -> Iterator[None]:
+    try:
+        yield
+        return
+    except KeyboardInterrupt:
+        context.exit(INTERRUPTED)
+    except (BrokenPipeError, click.exceptions.NoArgsIsHelpError):
+        raise
+    except click.UsageError as error:
+        message, code = _usage(error, context), BAD_USAGE
+    except (StokerError, OSError) as error:
+        message, code = _with_flags(str(error)), _exit_code(error)
+    click.echo(printable(f"stoker: {' '.join(message.splitlines())}"), err=True)
+    context.exit(code)
+
+
+def _usage(error: click.UsageError, context: click.Context) -> str:
+    message, command = error.format_message(), context.invoked_subcommand
+    if "Did you mean" in message:
+        return message
+    if isinstance(error, click.NoSuchOption) and command not in (None, "cache"):
+        return f"{message} Give an option of stoker.open as -O NAME=VALUE."
+    return f"{message.rstrip('.')}. See `stoker {f'{command} ' if command else ''}--help`."
+
+
+def _with_flags(message: str) -> str:
+    """The library's remedies name its keywords, which are spelt otherwise here."""
+    message = re.sub(r"\bPass (format|split)= ", r"Pass --\1 ", message)
+    return re.sub(r"\bPass (?!format=|split=)(?=\w+=)", "Pass -O ", message)
 
 
 def _exit_code(error: Exception) -> int:

@@ -13,7 +13,7 @@ from stoker.preview.sheet import contact_sheet
 from stoker.storage.cache import progress
 
 
-@click.command()
+@click.command(short_help="Draw what the model will see.")
 @takes_source
 @click.option(
     "-o",

@@ -21,7 +21,7 @@ from stoker.errors import OptionError, SourceNotFoundError, unknown
 from stoker.features.base import Feature
 
 _SCRIPT = re.compile(r"(.+\.py):(\w+)")
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_WORDS = {"true": True, "false": False, "null": None, "none": None, "\\t": "\t"}
 
 _ARGUMENTS = [
     click.argument("paths", metavar="SOURCE...", nargs=-1, required=True),
@@ -73,6 +73,8 @@ class Named:
     def open(self) -> stoker.Dataset:
         if self.script and self.keywords:
             raise OptionError("A script opens its own data. Leave out --format, --split and -O.")
+        if self.paths[0].endswith(".py") and self.format is None:
+            raise OptionError(f"Name a dataset that the script makes, as in {self.paths[0]}:train.")
         script = self.script
         data = (
             _from_script(*script.groups()) if script else stoker.open(self.paths, **self.keywords)
@@ -128,6 +130,8 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise OptionError(f"-O takes NAME=VALUE, not {text!r}.")
+    if name == "source":
+        raise OptionError("The source is an argument of its own, not an option.")
     for parse in (lambda text: _WORDS[text.lower()], json.loads, ast.literal_eval):
         with contextlib.suppress(KeyError, ValueError, SyntaxError):
             return name, parse(value)
