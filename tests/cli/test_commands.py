@@ -1,6 +1,7 @@
 import json
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -179,6 +180,7 @@ def test_bench(shards):
         ("inspct train", 2, "inspect"),
         ("inspect job.py", 2, "job.py:train"),
         ("inspect train -O source=x", 2, "not an option"),
+        ("inspect train/train-000.tar --format images -O classes=cat,dog", 2, "a list of names"),
         ("--verison", 2, "--version"),
         ("train", 2, "stoker --help"),
         ("preview train", 2, "--output.*stoker preview --help"),
@@ -222,6 +224,12 @@ def test_a_bad_sample_is_mentioned_once(tmp_path, caplog):
     assert run("inspect", shards).stderr.count("key '00000'") == 1
     assert facts("bench", shards, "--seconds", 0)["left_out"] == 2
     assert caplog.text.count("key '00000'") == 1
+
+
+def test_the_python_for_declared_pictures_runs():
+    prepared = Path(__file__).parents[1] / "fixtures" / "tfds" / "tfrecord"
+    exec(facts("inspect", prepared, "--columns", "images,steps")["python"], names := {})
+    assert next(iter(names["loader"]))["images"]["jpeg"].shape[1:] == (3, 224, 224)
 
 
 REAL = [

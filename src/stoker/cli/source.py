@@ -101,7 +101,10 @@ class Named:
             return self.overrides(feature.fields)
         if isinstance(feature, stoker.Image):
             changes.pop("frames", None)
-        if isinstance(feature, stoker.Image | stoker.Video):
+            # A format's own subclass declares the stored shape, and users cannot name it.
+            kept = {field.name: getattr(feature, field.name) for field in fields(stoker.Image)}
+            return stoker.Image(**kept | changes) if changes else None
+        if isinstance(feature, stoker.Video):
             return replace(feature, **changes) if changes else None
         inner = (part for part in vars(feature).values() if isinstance(part, Feature))
         return next(map(self._override, inner), None)

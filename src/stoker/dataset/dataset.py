@@ -210,6 +210,8 @@ class Dataset:
 
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())
+        if self._node.maps:  # Printing a dataset must not run the user's function.
+            fields += "\n    and any fields that map adds, which `features` lists"
         return f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}"
 
     def _repr_html_(self) -> str:

@@ -37,6 +37,8 @@ class FolderSource(Source):
     def __init__(
         self, files: Files, field: str, feature: Feature, classes: Sequence[str] | None = None
     ) -> None:
+        if isinstance(classes, str):
+            raise OptionError(f"classes is a list of names, not the text {classes!r}.")
         self.files = files
         self.features: dict[str, Feature] = {field: feature}
         seen: dict[str, int] = {}

@@ -18,8 +18,9 @@ _ADVICE = {
         "raise threads, and for a bucket give the cache room for the data."
     ),
     "decode": (
-        "Decoding is slow. Give each rank more cores, and let stoker.Image or stoker.Video do the "
-        "resizing. For JPEGs, call build_index(jpeg=True) once or use decoder='nvjpeg'."
+        "Decoding is slow. Give each rank more cores, and leave out unused fields with "
+        "select_columns. If there are pictures, let stoker.Image or stoker.Video resize them, and "
+        "for JPEGs call build_index(jpeg=True) once or use decoder='nvjpeg'."
     ),
     "function": (
         "The function given to map is slow. Use batched=True, move the work into a feature, or, "
