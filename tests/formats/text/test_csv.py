@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -205,11 +206,13 @@ def test_quoted_newlines_can_be_turned_off(opened):
     [
         (CLEAN + ",,\n", "Left out 1 row"),
         ("name,n\nx,1\ny,2\nTotal,3\n", "line 4 looks like a row of totals"),
+        ("a,b\nx,y\na,c\na,b\nz,w\n", "line 4 repeats the header"),
+        ('a\tb\n1\t"p\nq"\n2\t"x\n3\ty"\n', "line 4 starts a quoted field.* quote=None"),
     ],
 )
 def test_doubtful_rows_are_reported(opened, caplog, text, warning):
     opened("a.csv", text)
-    assert warning in caplog.text
+    assert re.search(warning, caplog.text)
 
 
 def test_several_files_share_types_and_headers(tmp_path):
@@ -325,3 +328,31 @@ def test_real_files_read_as_in_pyarrow(shared, name, options, arrow_options):
     for field in table.schema:
         if not pa.types.is_string(field.type) and not pa.types.is_date(field.type):
             assert data.features[field.name].dtype == np.dtype(field.type.to_pandas_dtype())
+
+
+def test_files_may_order_their_columns_differently(tmp_path, caplog):
+    texts = ["a,b,t\n1,0.5,x\n2,,y\n", "t,a,b\nz,3,1.5\nw,oops,2\n", "b,t,a\n2.5,v,4\n"]
+    for number, text in enumerate([*texts, "a,b,t\n5,3.5,u\n"]):
+        (tmp_path / f"{number}.csv").write_text(text)
+    data = stoker.open(tmp_path)
+    assert "1.csv, line 3, field 'a': 'oops' is not a whole number" in caplog.text
+    assert values_of(data.select([5, 2, 1, 4, 0])) == {
+        "a": [5, 3, 2, 4, 1],
+        "b": [3.5, 1.5, None, 2.5, 0.5],
+        "t": ["u", "z", "y", "v", "x"],
+    }
+    with pytest.raises(DataError, match=r"1\.csv, line 3, field 'a': 'oops'"):
+        data[:]
+    (batch,) = stoker.Loader(data.stack("x", ["b", "a"]), 6, on_error="skip")
+    assert batch["x"].tolist() == [[0.5, 1], [1.5, 3], [2.5, 4], [3.5, 5]]
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [(["x,x,y\n1,2,3\n", "x,y,x\n1,2,3\n"], "ambiguous"), (["a,b\n", "b,c\n"], r"\['a', 'c'\]")],
+)
+def test_headers_that_cannot_be_matched(tmp_path, texts, message):
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.csv").write_text(text)
+    with pytest.raises(DataError, match=f"1.csv, line 1: the header differs .*{message}"):
+        stoker.open(tmp_path)

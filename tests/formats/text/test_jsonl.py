@@ -153,3 +153,9 @@ def test_any_rows_read_as_in_the_json_module(tmp_path_factory, rows, escaped):
     path.write_bytes(lines(rows, ensure_ascii=escaped).encode())
     for name, found in values_of(stoker.open(path)).items():
         assert without_nulls(found) == without_nulls([row.get(name) for row in rows])
+
+
+def test_a_shard_with_one_row_that_is_an_array(tmp_path):
+    (tmp_path / "0.jsonl").write_text("[1, 2, 3]\n")
+    (tmp_path / "1.jsonl").write_text("[4]\n[5, 6]\n")
+    assert values_of(stoker.open(tmp_path)) == {"value": [[1, 2, 3], [4], [5, 6]]}

@@ -22,7 +22,7 @@ from stoker.compat.mlio.streams import InputStream, read_some
 from stoker.errors import DataError
 from stoker.formats.frames import payloads, split_frames
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.rows import read_rows
+from stoker.formats.text.rows import RowTooLongError, read_rows
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -72,9 +72,10 @@ def text_rows(
         try:
             for chunk in read_rows(lambda size: next(pieces, b""), dialect, store.id):
                 yield Instances.of(chunk.rows, number, chunk.lines)
+        except RowTooLongError as error:
+            raise RecordTooLargeError(str(error)) from None
         except DataError as error:
-            too_long = "max_line_length" in str(error)
-            raise (RecordTooLargeError if too_long else StreamError)(str(error)) from None
+            raise StreamError(str(error)) from None
 
 
 def _as_utf8(stream: InputStream, encoding: str | None, label: str) -> Iterator[bytes]:

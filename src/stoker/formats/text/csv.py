@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
-from stoker.columns import Column, Ints, Nullable, take
+from stoker.columns import Column, Ints, Nullable, concat, groups, take
 from stoker.errors import FieldError, OptionError, check_choice, check_count, unknown
 from stoker.features.base import Feature, Raw
 from stoker.features.text import Text
 from stoker.features.values import Timestamp, Value
-from stoker.formats.base import Matrix, Reading
+from stoker.formats.base import Matrix, Reading, locate_rows
 from stoker.formats.text import cells
 from stoker.formats.text.cells import Cells, Fault, Target
 from stoker.formats.text.csv_index import Layout, open_csv_index
@@ -138,6 +140,7 @@ class CsvSource(RowSource):
         self.features: dict[str, Feature] = {}
         self._targets: dict[str, Target] = {}
         self._matrices: dict[str, Matrix] = {}
+        self._orders: list[list[int]] = index.meta["orders"]
 
     def choose(
         self, columns: Sequence[str | int], types: Mapping[str | int, Any], default_type: Any
@@ -170,7 +173,7 @@ class CsvSource(RowSource):
             dtype = inferred[name][1].dtype if given is None else _dtype_name(given)
             self.features[name] = _feature(dtype, Seen(int(survey.seen[number])))
             self._targets[name] = Target("string" if dtype == "bytes" else dtype, [number])
-        doubts = Doubts(self, self.dialect, survey)
+        doubts = Doubts(self, self.dialect, survey, self._cell)
         for doubt in [*islice(doubts.about_columns(inferred), _MOST_DOUBTS), *doubts.about_rows()]:
             log.warning("%s", doubt)
 
@@ -182,10 +185,8 @@ class CsvSource(RowSource):
             """Whether the matrix would take and refuse the cells that the column itself does."""
             if part.dtype == "int64" and not fractions[part.columns].any():
                 return matrix.dtype != "bool"
-            return part.dtype == matrix.dtype or (part.dtype, matrix.dtype) == (
-                "float64",
-                "float32",
-            )
+            rounds = (part.dtype, matrix.dtype) == ("float64", "float32")
+            return rounds or part.dtype == matrix.dtype
 
         if matrix.dtype not in cells.NUMBERS or not all(map(parses_alike, parts)):
             return None
@@ -197,25 +198,57 @@ class CsvSource(RowSource):
         return source
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        targets = [self._targets[name] for name in fields]
+        if len(self._orders) == 1 or not len(rows):
+            return self._parse(rows, fields, reading, self._orders[0])
+
+        def reject(places: Ints, index: int, reason: str, field: str | None = None) -> None:
+            reading.reject(int(places[index]), reason, field)
+
+        parts, taken = [], []
+        for number, places in groups(self._order_numbers(rows)):
+            part = replace(reading, reject=partial(reject, places))
+            parts.append(self._parse(rows[places], fields, part, self._orders[number]))
+            taken.append(places)
+        return take(concat(parts), np.argsort(np.concatenate(taken)))
+
+    def _order_numbers(self, rows: Ints) -> Ints:
+        return self.index["order"][locate_rows(self.file_starts, rows)[0]]
+
+    def _cell(self, row: int, column: int) -> str:
+        """How a cell starts, for messages."""
+        rows = np.array([row])
+        place = self._orders[self._order_numbers(rows)[0]][column]
+        fields = self.dialect.fields(self.read_rows(rows)[0]) or []
+        return fields[place][:60].decode(errors="replace").strip() if place < len(fields) else ""
+
+    def _parse(
+        self, rows: Ints, fields: Sequence[str], reading: Reading, order: list[int]
+    ) -> dict[str, Column]:
+        """Rows of files in which column i stands at `order[i]`."""
+        targets = [
+            Target(dtype, [order[column] for column in columns])
+            for dtype, columns in map(self._targets.__getitem__, fields)
+        ]
         text = self.read_rows(rows, reading.runtime)
         with reading.runtime.timed("decode"):
             parsed, faults = cells.parse(
                 text, self.dialect, len(self.names), targets, reading.runtime
             )
         if faults:
-            self._reject(faults, targets, reading)
+            self._reject(faults, targets, order, reading)
         return {
             name: self._matrix(name, found, reading) if name in self._matrices else _column(found)
             for name, found in zip(fields, parsed, strict=True)
         }
 
-    def _reject(self, faults: list[Fault], targets: list[Target], reading: Reading) -> None:
+    def _reject(
+        self, faults: list[Fault], targets: list[Target], order: list[int], reading: Reading
+    ) -> None:
         dtypes = {column: dtype for dtype, columns in targets for column in columns}
-        width = len(self.names)
+        names, width = dict(zip(order, self.names, strict=True)), len(self.names)
         for fault in (fault for fault in faults if fault.problem != "Truncated"):
             column = fault.column
-            name = self.names[column] if fault.problem != "Width" and column < width else ""
+            name = "" if fault.problem == "Width" else names.get(column, "")
             reason = cells.explain(fault, self.dialect, width, name, dtypes.get(column, ""))
             reading.reject(fault.row, reason, name or None)
 

@@ -1,4 +1,8 @@
-"""The one pass over CSV files, which finds their rows and surveys their cells."""
+"""The one pass over CSV files, which finds their rows and surveys their cells.
+
+Columns are numbered as in the first file. Each of `meta["orders"]` gives their places in some
+files, and the array `order` says which of those each file follows.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +10,20 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from stoker.columns import Blobs
 from stoker.errors import DataError, OptionError
 from stoker.formats.text import header as top
 from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.doubts import suspect_rows
 from stoker.formats.text.indexed import index_rows, read_head
 from stoker.formats.text.inference import Survey
 from stoker.formats.text.rows import Chunk, Read, read_rows
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter, open_index
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _HEAD_BYTES = 1 << 20
 
 
@@ -43,15 +50,22 @@ def _build(
 ) -> dict[str, Any]:
     reader = _Reader(files, Dialect(**dialect), Layout(**layout))
     survey, bare = Survey.of(Blobs.of([]), reader.dialect, reader.width), 0
+    suspects: dict[str, int] = {}
     for first_row, chunk in index_rows(files, writer, reader.chunks):
-        survey.add(Survey.of(chunk.rows, reader.dialect, reader.width), first_row)
+        found = Survey.of(chunk.rows, reader.dialect, reader.width)
+        survey.add(Survey(found.table[reader.order]), first_row)
         bare += chunk.bare
+        for kind, row in suspect_rows(chunk, reader.header_text, reader.dialect, reader.width):
+            suspects.setdefault(kind, first_row + row)
     writer.append("survey", survey.table.reshape(-1))
+    writer.append("order", reader.file_orders)
     return {
         "dialect": asdict(reader.dialect),
         "width": reader.width,
         "names": reader.names or [],
         "bare": bare,
+        "suspects": suspects,
+        "orders": list(reader.orders),
     }
 
 
@@ -61,12 +75,10 @@ class _Reader:
     def __init__(self, files: Files, dialect: Dialect, layout: Layout) -> None:
         self.files, self.layout, self.header = files, layout, layout.header
         self.names: list[str] | None = None
+        self.header_text = b""  # The last header seen.
         for number in range(len(files)):
-            self.first, head, label = (
-                number,
-                read_head(files, number, _HEAD_BYTES),
-                files.label(number),
-            )
+            self.first, label = number, files.label(number)
+            head = read_head(files, number, _HEAD_BYTES)
             if top.sample(head, dialect, label, 0):
                 break
         else:
@@ -83,6 +95,9 @@ class _Reader:
             head = read_head(files, number, 4 * len(head))
             rows = top.sample(head, dialect, label, self.header or 0)
         self.width = self._settle_width(rows, label)
+        self.order = np.arange(self.width)  # Of the file that is being read.
+        self.orders = {tuple(range(self.width)): 0}
+        self.file_orders = np.zeros(len(files), np.int64)
 
     def _settle_width(self, rows: list[list[bytes]], label: str) -> int:
         names = self.layout.names
@@ -115,17 +130,29 @@ class _Reader:
                     header = None if self.header is None else above + self.header
                     above = (above if header is None else header + 1) + self.layout.skip_rows
             if header is not None and 0 <= header < len(chunk.rows):
-                self._take_header(chunk.rows[header], f"{label}, line {chunk.lines[header]}")
+                self.header_text = chunk.rows[header]
+                order = self._order_of(self.header_text, f"{label}, line {chunk.lines[header]}")
+                self.order = np.array(order, np.int64)
+                self.file_orders[number] = self.orders.setdefault(order, len(self.orders))
             yield chunk.after(above or 0)
             header = None if header is None else header - len(chunk.rows)
             above = above and max(above - len(chunk.rows), 0)
 
-    def _take_header(self, row: bytes, place: str) -> None:
-        names = top.header_names(self.dialect.fields(row), place)
-        self.names = names if self.names is None else self.names
-        if names != self.names:
-            raise DataError(
-                f"{place}: the header {names[:12]} differs from {self.names[:12]} in "
-                f"{self.files.label(self.first)}. Pass single_header=True if only the first file "
-                "has one, or open the files apart and join them with stoker.blend."
-            )
+    def _order_of(self, header: bytes, place: str) -> tuple[int, ...]:
+        """Where each column stands under this header."""
+        names = top.header_names(self.dialect.fields(header), place)
+        first = self.names = names if self.names is None else self.names
+        if names == first:
+            return tuple(range(self.width))
+        places = {name: number for number, name in enumerate(names)}
+        # A header that is shorter than the given `names` may not stand above its own columns.
+        aligned = self.layout.names is None or len(names) == self.width
+        if aligned and len(places) == len(names) == len(first) and places.keys() == set(first):
+            return (*map(places.__getitem__, first), *range(len(first), self.width))
+        odd = sorted(places.keys() ^ set(first))
+        raise DataError(
+            f"{place}: the header differs from that of {self.files.label(self.first)} in "
+            f"{odd[:12] or 'its order, which is ambiguous'}. Pass single_header=True if only the "
+            "first file has one. If the files differ in their columns or delimiter, open them "
+            "apart and join them with stoker.blend."
+        )

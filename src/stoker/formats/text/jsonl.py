@@ -6,12 +6,13 @@ import codecs
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs, Bytes, Column, Ints, Nullable, Ragged, concat, take, with_nulls
+from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, concat, nullable, take, with_nulls
 from stoker.errors import DataError
 from stoker.features import nested
 from stoker.features.base import Feature
@@ -30,7 +31,7 @@ Type: TypeAlias = Any
 
 log = logging.getLogger("stoker")
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _PIECE_BYTES = 2 << 20
 _VALUE = "value"  # The field of rows that are not objects.
 _FIRST_LINE = re.compile(rb"\s*(\[[^\r\n]*\])[ \t]*[\r\n]\s*\[")
@@ -82,10 +83,8 @@ class JsonSource(RowSource):
                 return
             for row in np.flatnonzero(~valid).tolist():
                 reading.reject(start + row, "the row is null, but the others are objects")
-            found = zip(types.items(), values, strict=True)
-            pieces[start] = {
-                name: _spread(_column(part, inner), valid) for (name, inner), part in found
-            }
+            found = dict(zip(types, map(_column, values, types.values()), strict=True))
+            pieces[start] = found if valid.all() else {n: nullable(found[n], valid) for n in found}
 
         with reading.runtime.timed("decode"):
             grain = len(rows) * _PIECE_BYTES // (len(text.data) + 1) + 1
@@ -124,15 +123,6 @@ def _column(parsed: tuple[Any, Any], kind: Type) -> Column:
     return with_nulls(values, valid)
 
 
-def _spread(column: Column, good: Any) -> Column:
-    """A column of the good rows, with nulls in the places of the others."""
-    if not isinstance(column, Nullable):
-        return with_nulls(column, good)
-    valid = good.copy()
-    valid[good] = column.valid
-    return Nullable(column.values, valid)
-
-
 def _explain(row: bytes, at: int, reason: str) -> str:
     near = row[max(at - 20, 0) : at + 20].decode(errors="replace").strip()
     return f"bad JSON at column {at + 1}, near {near!r}: {reason}. Each line must be one value"
@@ -167,22 +157,24 @@ class _ArrayItems:
         )
 
 
-def _is_array(files: Files, number: int) -> bool:
-    """Whether a file is one array, rather than lines that may each be one."""
-    head = read_head(files, number, 1 << 10).removeprefix(codecs.BOM_UTF8)
-    if not head.lstrip().startswith(b"["):
-        return False
-    return not _FIRST_LINE.match(read_head(files, number, 4 << 20).removeprefix(codecs.BOM_UTF8))
+def _head(files: Files, number: int, size: int) -> bytes:
+    return read_head(files, number, size).removeprefix(codecs.BOM_UTF8).lstrip()
 
 
 def _build(files: Files, writer: IndexWriter, max_line_length: int) -> dict[str, Any]:
     dialect = Dialect.of_lines(True, max_line_length)
     label = ""
 
+    @cache
+    def rows_are_arrays() -> bool:
+        """All files decide this, since a file of one such row looks like one array of rows."""
+        return any(_FIRST_LINE.match(_head(files, n, 4 << 20)) for n in range(len(files)))
+
     def chunks_of(number: int, read: Read) -> Iterator[Chunk]:
         nonlocal label
         label = files.label(number)
-        split = _ArrayItems(label) if _is_array(files, number) else None
+        is_array = _head(files, number, 1 << 10).startswith(b"[") and not rows_are_arrays()
+        split = _ArrayItems(label) if is_array else None
         return read_rows(read, dialect, label, split)
 
     shape, bad, first_bad = _native.JsonShape(), 0, None

@@ -29,6 +29,10 @@ _NOT_UTF8 = {
 Read: TypeAlias = Callable[[int], bytes]
 
 
+class RowTooLongError(DataError):
+    """A row is past the dialect's `max_line_length`."""
+
+
 class Split(NamedTuple):
     """The whole rows of a buffer; see `Rows` in rust/text/src/rows.rs."""
 
@@ -98,9 +102,9 @@ def read_rows(
             raise _too_long(label, line, dialect)
 
 
-def _too_long(label: str, line: int, dialect: Dialect) -> DataError:
+def _too_long(label: str, line: int, dialect: Dialect) -> RowTooLongError:
     quotes = ", or a quote in it is never closed; then pass quoted_newlines=False"
-    return DataError(
+    return RowTooLongError(
         f"{label}, line {line}: the row is past the limit of {dialect.max_line_length:,} bytes. "
         f"Raise max_line_length{quotes if dialect.quote and dialect.quoted_newlines else ''}."
     )
