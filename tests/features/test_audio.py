@@ -180,6 +180,9 @@ def spoiled(file):
         (lambda: recording("wav")[:5000], "cut short"),
         (lambda: recording("flac")[:50000], "cut short"),
         (lambda: recording("opus-webm")[:9000], "cut short"),
+        (lambda: recording("mp3")[:9000], "cut short"),
+        (lambda: recording("mp3-8k")[:-2000], "cut short"),
+        (lambda: recording("vorbis")[:-10], "cut short"),
         (lambda: spoiled(recording("flac")), "damaged"),
         (lambda: video_file(count=2), "no sound"),
     ],
@@ -226,3 +229,15 @@ def test_the_libraries_are_imported_on_use():
         print({"av", "soundfile", "yaml"} & sys.modules.keys())
     """
     assert run_python(code).strip() == "set()"
+
+
+@pytest.mark.parametrize("kind", ["mp3", "vorbis"])
+def test_a_tag_at_the_end_is_no_cut(kind):
+    tagged = decode(stoker.Audio(), recording(kind) + b"TAG".ljust(128, b"\0"))
+    assert np.array_equal(tagged, decode(stoker.Audio(), recording(kind)))
+
+
+def test_a_dtype_changes_the_sound_but_not_its_rate():
+    data = dataset(stoker.Audio(return_info=True), recording("flac"))
+    value = data.with_format("torch", dtype="float16")[:]["x"]
+    assert (str(value["audio"].dtype), value["sample_rate"].tolist()) == ("torch.float16", [44100])

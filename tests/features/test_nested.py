@@ -96,3 +96,10 @@ def test_layouts_of_what_a_function_returns():
     data = stoker.open({"n": [2, 0, 1]}).map(lambda row: {"x": list(range(row["n"]))})
     padded = data.decode(x=Sequence(layout="padded", pad=9))["x"]
     assert plain(padded["values"]) == ("int64", (3, 2), [[0, 1], [9, 9], [0, 9]])
+
+
+@pytest.mark.parametrize("values", [[1, 2], ["ab", "cd"]])
+@pytest.mark.parametrize("feature", [stoker.Sequence(), stoker.Struct({"a": stoker.Raw()})])
+def test_a_feature_that_does_not_suit_the_field_is_refused(values, feature):
+    with pytest.raises(stoker.errors.OptionError, match="does not hold"):
+        stoker.open({"x": values}).decode(x=feature)[:]

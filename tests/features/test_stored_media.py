@@ -11,6 +11,7 @@ from recordings import plain_frames, plain_sound, sound_file, video_file
 import stoker
 from stoker.extend import Blobs, Ragged, Source
 from stoker.features.audio.stored import Waveform
+from stoker.features.records.kinds import DeclaredImage
 from stoker.features.video.stored import FrameSequence
 
 from support import picture
@@ -44,9 +45,10 @@ def test_hugging_face_columns(tmp_path):
     assert small[0]["timestamps"].tolist() == [0, 0.16] and small[1] is None
 
 
-def test_sound_stored_as_numbers():
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_sound_stored_as_numbers(dtype):
     rows = [[16384, -32768, 0, 8192], [70000]]
-    data = stoker.open(Lists(rows, Waveform(stoker.Sequence(), 4)))
+    data = stoker.open(Lists(rows, Waveform(stoker.Sequence(dtype), 4)))
     assert data[0]["x"].tolist() == rows[0]
     clips = data.decode(x=stoker.Audio(clips=2, clip_duration=0.5))
     assert clips[0]["x"].tolist() == [[[0.5, -1]], [[0, 0.25]]]
@@ -67,3 +69,9 @@ def test_video_stored_as_pictures():
     assert batch["x"].shape == (2, 3, 3, 8, 8) and (batch["x"][1] == batch["x"][1, 0]).all()
     with pytest.raises(ValueError, match="no times"):
         data.decode(x=stoker.Video(fps=1))
+
+
+def test_an_empty_list_of_pictures_does_not_take_its_neighbours_size():
+    rows = [[picture()], [], [picture(1, (8, 8))]]
+    data = stoker.open(Lists(rows, stoker.Sequence(DeclaredImage())))
+    assert data[1]["x"].shape == data[:2]["x"][1].shape == data[:]["x"][1].shape == (0, 0, 0, 3)

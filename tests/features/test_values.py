@@ -58,6 +58,10 @@ def test_a_fill_must_fit(type, fill):
         (pa.array([1.0, 1e300]), "float32"),
         (pa.array([1000, 1500], pa.timestamp("ms")), "datetime64[s]"),
         (pa.array(["1", "one"]), "int64"),
+        (pa.array(["1", "1e39"]), "float32"),
+        (pa.array(["1970-01-02", "1970-01-02T12:30"]), "datetime64[D]"),
+        (pa.array(["1970-01-02", ""]), "datetime64[D]"),
+        (pa.array(["1970-01-01T00:00:00.000000001", "3000-01-01"]), "datetime64[ns]"),
         (pa.array(["TRUE", "maybe"]), "bool"),
     ],
 )
@@ -82,3 +86,17 @@ def test_a_null_inside_a_tensor_is_no_number():
 def test_an_unknown_dtype():
     with pytest.raises(ValueError, match="no NumPy dtype"):
         Value("double precision")
+
+
+def test_a_cast_does_not_depend_on_the_other_rows():
+    rows = [np.arange(2), np.arange(3), np.array([0.5]), 7, 2.0]
+    data = stoker.open({"i": range(5)}).map(lambda row: {"x": rows[row["i"]]})
+    data = data.decode(x=Value("int8"))
+    assert plain(data[:2]["x"]) == [("int8", (2,), [0, 1]), ("int8", (3,), [0, 1, 2])]
+    assert plain(data[3:]["x"]) == ("int8", (2,), [7, 2])
+    with pytest.raises(stoker.DataError, match=r"row 2.*0\.5 does not fit int8"):
+        data[:]
+
+
+def test_a_masked_array_has_nulls():
+    assert stoker.open({"x": np.ma.array([1, 2, 3], mask=[0, 1, 0])})["x"] == [1, None, 3]

@@ -24,3 +24,9 @@ def test_stored_dtypes_are_kept_as_far_as_jax_does():
 def test_integers_never_wrap_round(options):
     with pytest.raises(stoker.DataError, match=r"does not fit int32.*jax_enable_x64"):
         stoker.open({"x": [2**40]}).with_format("jax", **options)[0]
+
+
+@pytest.mark.parametrize("options", [{"dtype": "half float"}, {"device": "cpu:99"}])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(stoker.errors.OptionError, match=f"{next(iter(options))}="):
+        stoker.open({"x": [1]}).with_format("jax", **options)[0]

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from stoker.errors import DataError, require
+from stoker.features.cuts import EBML, is_cut
 
 # Formats that hold their own media. Playlists and the like (hls, dash, concat) name other files.
 _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,yuv4mpegpipe,"
     "flac,mp3,aac,ac3,eac3,wav,w64,aiff,caf,au,nistsphere,wv,amr"
 )
-_EBML = b"\x1a\x45\xdf\xa3"
 # The largest frame that FFmpeg may decode while it looks at a file.
 _PROBE_PIXELS = 1 << 26
 
@@ -78,11 +78,10 @@ def open_container(data: memoryview, probe: bool = True) -> Any:
     """Without `probe`, a file whose header describes its streams is opened with no trial decode."""
     if not len(data):
         raise DataError("the file is empty. Copy it again, or leave it out")
-    matroska = bytes(data[:4]) == _EBML
-    if matroska and _matroska_size(data) > len(data):
+    if is_cut(data):
         raise cut_short()
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    if not probe and (matroska or bytes(data[4:8]) == b"ftyp"):
+    if not probe and (bytes(data[:4]) == EBML or bytes(data[4:8]) == b"ftyp"):
         options["codec_whitelist"] = "none"
     return pyav().open(
         MemoryFile(data),
@@ -114,17 +113,3 @@ def main_stream(container: Any, kind: str) -> Any:
 
 def is_mp4(container: Any) -> bool:
     return container.format.name.startswith("mov,")
-
-
-def _matroska_size(data: memoryview) -> int:
-    """The length that the header states, or 0 for a live recording. FFmpeg only logs a cut."""
-    at = 0
-    for _ in range(2):  # The EBML header, then the segment: a 4-byte name and a size each.
-        at += 4
-        width = 9 - data[at].bit_length() if at < len(data) else 1
-        all_ones = (1 << 7 * width) - 1
-        size = int.from_bytes(data[at : at + width]) & all_ones
-        if size == all_ones:
-            return 0
-        at += width + size
-    return at

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -14,21 +14,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.columns import Blobs, Column
 from stoker.errors import OptionError
-from stoker.features.base import Context, Feature, Kind, blames_data
+from stoker.features.base import Context, blames_data
 
 MAX_DURATION = 24 * 3600.0
 MAX_BYTES = 1 << 32
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class Seconds(Feature):
-    """Times, which stay float64 under torch: float32 cannot tell a long track's samples apart."""
-
-    @property
-    def kind(self) -> Kind:
-        return "exact"
 
 
 def short_repr(feature: Any) -> str:
@@ -87,8 +78,10 @@ class Stack:
 
     def place(self, index: int) -> Allocate:
         def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+            # The shape comes from one file's header, which must not claim memory for all of them.
+            modest = self._count * math.prod(shape) * np.dtype(dtype).itemsize <= MAX_BYTES
             with self._lock:
-                if self._likely and self._array is None:
+                if self._likely and modest and self._array is None:
                     self._array = self._runtime.empty((self._count, *shape), dtype)
             if self._array is not None and self._array.shape[1:] == shape:
                 return self._array[index]

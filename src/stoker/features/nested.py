@@ -72,6 +72,8 @@ class Sequence(Feature):
         return self.feature.kind
 
     def decode(self, column: Column, context: Context) -> Column:
+        if isinstance(column, Blobs | dict) or getattr(column, "ndim", 2) < 2:
+            raise OptionError("stoker.Sequence decodes lists, but this field does not hold lists.")
         lists = Ragged.of(column)
         if self.layout == "padded" and self.length is not None:
             for index in np.flatnonzero(lists.lengths > self.length).tolist():
@@ -187,6 +189,8 @@ class Struct(Feature):
         """A list of dicts, such as a function gives, as a dict of columns."""
         if isinstance(column, dict):
             return column
+        if not isinstance(column, list) or not all(isinstance(one, Mapping) for one in column):
+            raise OptionError("stoker.Struct decodes dicts, but this field does not hold dicts.")
         parts = {}
         for name in self.fields:
             values = [record.get(name) for record in column]

@@ -12,6 +12,7 @@ from stoker import columns
 from stoker.columns import Column, Ragged
 from stoker.errors import OptionError, require
 from stoker.features.base import Context, Feature
+from stoker.features.values import Value
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Sparse(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         if not isinstance(column, Ragged) or not self.shape:
             raise OptionError("stoker.Sparse decodes only fields that are stored sparse.")
-        values = column.values["values"].astype(self.dtype, copy=False)
+        values = Value(self.dtype).decode(column.values["values"], context.items(column.offsets))
         return Ragged({**column.values, "values": values}, column.offsets)
 
     def batch(self, column: Column) -> Any:

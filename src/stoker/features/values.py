@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import decimal
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Nullable, Ragged
-from stoker.errors import OptionError
-from stoker.features.base import Context, Feature, Kind
+from stoker.errors import DataError, OptionError
+from stoker.features.base import Context, Feature, Kind, decode
 
 _TRUTHS = (b"0", b"1", b"false", b"true")
+_MICROS = "datetime64[us]"
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,18 +57,44 @@ class Value(Feature):
             column = Blobs.of(column)
         if isinstance(column, Blobs) and self.dtype is not None:
             return self._parsed(column, context)
+        return self._converted(column, context)
+
+    def _converted(self, column: Column, context: Context) -> Column:
+        """Each value gets the dtype, whether or not it would stack with the others."""
         if isinstance(column, list):
             column = self._collated(column)
-        if self.dtype is None or not isinstance(column, np.ndarray) or column.dtype == self.dtype:
+        if self.dtype is None:
             return column
-        return self._cast(column, context)
+        if isinstance(column, Ragged):
+            items = decode(Value(self.dtype), column.values, context.items(column.offsets))
+            return Ragged(items, column.offsets)
+        if isinstance(column, dict):
+            raise OptionError("stoker.Value cannot cast a dict. Pass a dict of features.")
+        if columns.is_tensor(column):
+            column = column.numpy(force=True)
+        if isinstance(column, list):
+            return self._collated(context.each(column, self._converted_one))
+        if not isinstance(column, np.ndarray) or column.dtype == self.dtype:
+            return column
+        return self._cast(column, context.reject)
+
+    def _converted_one(self, value: Any) -> Any:
+        def refuse(index: int, reason: str) -> None:
+            raise DataError(reason)
+
+        array = np.asarray(value)
+        if array.dtype == self.dtype:
+            return array[()]
+        if array.dtype.kind in "OSU":
+            raise DataError(f"{value!r:.40} is not {self.dtype}. Change dtype")
+        return self._cast(array[None], refuse)[0]
 
     def _collated(self, values: list[Any]) -> Column:
         if values:
             return columns.collate(values)
         return np.empty((0, *(size or 0 for size in self.shape)), self.dtype)
 
-    def _cast(self, column: NDArray[Any], context: Context) -> NDArray[Any]:
+    def _cast(self, column: NDArray[Any], reject: Callable[[int, str], None]) -> NDArray[Any]:
         """Floats may round; anything else that changes a value makes it a bad sample."""
         with np.errstate(invalid="ignore", over="ignore"):
             cast = column.astype(self.dtype)
@@ -78,23 +106,32 @@ class Value(Feature):
                 lost = cast != column
         for index in np.flatnonzero(lost.any(axis=tuple(range(1, column.ndim)))).tolist():
             value = column[index : index + 1][lost[index : index + 1]][0]
-            context.reject(index, f"{value} does not fit {self.dtype}. Widen dtype")
+            reject(index, f"{value} does not fit {self.dtype}. Widen dtype")
         return cast
 
     def _parsed(self, texts: Blobs, context: Context) -> NDArray[Any]:
         def parse(values: list[bytes]) -> NDArray[Any]:
             if self.dtype == "bool":  # NumPy would take any text but the empty one for true.
                 return np.array([_TRUTHS.index(value.lower()) % 2 for value in values], bool)
-            return np.array([value.decode() for value in values], self.dtype)
+            strings = [value.decode() for value in values]
+            with np.errstate(over="raise"):
+                parsed = np.array(strings, self.dtype)
+            # NumPy would cut a time short, wrap it round, or take no text for NaT.
+            if (
+                parsed.dtype.kind == "M"
+                and (parsed.astype(_MICROS) != np.array(strings, _MICROS)).any()
+            ):
+                raise ValueError
+            return parsed
 
         try:
             return parse(list(texts))
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             numbers = np.zeros(len(texts), self.dtype)
         for index, text in enumerate(texts):
             try:
                 numbers[index] = parse([text])[0]
-            except (ValueError, OverflowError):
+            except (ValueError, ArithmeticError):
                 context.reject(index, f"{text[:40]!r} is not a {self.dtype}. Change dtype")
         return numbers
 
@@ -197,7 +234,7 @@ class Decimal(Feature):
 
 @dataclass(frozen=True)
 class Objects(Feature):
-    """Python objects that have no form as arrays."""
+    """Values that stay Python objects under every format."""
 
     @property
     def kind(self) -> Kind:
@@ -206,7 +243,7 @@ class Objects(Feature):
 
 @dataclass(frozen=True)
 class Exact(Feature):
-    """Lengths, offsets and masks, which keep their dtype under every format."""
+    """Lengths, offsets, masks, times and rates, which keep their dtype under every format."""
 
     @property
     def kind(self) -> Kind:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.errors import OptionError
 from stoker.features.base import Kind
 from stoker.tensors.base import TensorFormatter, narrowed
 
@@ -21,6 +22,12 @@ class JaxFormatter(TensorFormatter):
     dtype: Any = None
     device: Any = None
 
+    def __post_init__(self) -> None:
+        try:
+            np.dtype(self.dtype)
+        except TypeError:
+            raise OptionError(f"dtype={self.dtype!r} is no JAX dtype, such as 'float16'.") from None
+
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         import jax
 
@@ -32,8 +39,16 @@ class JaxFormatter(TensorFormatter):
             array = narrowed(array, dtype, field, remedy)
         else:
             array = array.astype(dtype, copy=False)
-        device = self.device
-        if isinstance(device, str):
-            platform, _, number = device.partition(":")
-            device = jax.local_devices(backend=platform)[int(number or 0)]
-        return jax.device_put(array, device)
+        return jax.device_put(array, self._device())
+
+    def _device(self) -> Any:
+        """Looked up late, because listing devices must not precede `jax.distributed.initialize`."""
+        import jax
+
+        if not isinstance(self.device, str):
+            return self.device
+        platform, _, number = self.device.partition(":")
+        try:
+            return jax.local_devices(backend=platform)[int(number or 0)]
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise OptionError(f"device={self.device!r} cannot be used: {error}") from None

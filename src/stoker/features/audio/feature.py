@@ -18,6 +18,7 @@ from stoker.features.audio.tracks import PcmTrack, Track
 from stoker.features.base import Context, Feature
 from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
 from stoker.features.media import Allocate, Stack
+from stoker.features.values import Exact
 from stoker.order.keys import mix, uniform
 
 
@@ -89,7 +90,8 @@ class Audio(Feature):
         return values if self.return_info else values["audio"]
 
     def child(self, name: str) -> Feature:
-        return media.Seconds() if name in ("starts", "duration") else Feature()
+        # float32 cannot tell a long track's samples apart, and float16 has no 44,100.
+        return Feature() if name == "audio" else Exact()
 
     @property
     def names(self) -> list[str]:

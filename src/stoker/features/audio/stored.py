@@ -12,13 +12,14 @@ from stoker.columns import Column
 from stoker.errors import DataError, OptionError
 from stoker.features.audio.feature import Audio
 from stoker.features.audio.tracks import ArrayTrack
-from stoker.features.base import Context, Feature, Kind
+from stoker.features.base import Context, Feature
+from stoker.features.wrapper import Wrapper
 
 _PCM_16 = np.iinfo(np.int16)
 
 
 @dataclass(frozen=True)
-class Waveform(Feature):
+class Waveform(Wrapper):
     """Arrays (samples,) or (samples, channels), as `stored` gives them or as `audio` asks."""
 
     stored: Feature
@@ -26,12 +27,8 @@ class Waveform(Feature):
     audio: Audio | None = None
 
     @property
-    def _shown(self) -> Feature:
+    def shown(self) -> Feature:
         return self.audio or self.stored
-
-    @property
-    def kind(self) -> Kind:
-        return self._shown.kind
 
     def decode(self, column: Column, context: Context) -> Column:
         decoded = self.stored.decode(column, context)
@@ -46,20 +43,12 @@ class Waveform(Feature):
         samples = np.asarray(array)
         if samples.ndim not in (1, 2) or not samples.size:
             raise DataError("it holds no samples. Leave it out")
-        if samples.dtype == np.int64:  # TFDS's default type, whatever the depth. It is rarely more.
+        # TFDS does not scale samples to their type, and their depth is rarely more than 16 bits.
+        if samples.dtype in (np.int32, np.int64):
             if samples.min() < _PCM_16.min or samples.max() > _PCM_16.max:
                 raise DataError("its samples are not 16-bit, so their scale is unknown. Use map")
             samples = samples.astype(np.int16)
         return ArrayTrack(samples.reshape(len(samples), -1).T, self.sample_rate or 1)
-
-    def batch(self, column: Column) -> Any:
-        return self._shown.batch(column)
-
-    def rows(self, column: Column) -> list[Any]:
-        return self._shown.rows(column)
-
-    def child(self, name: str) -> Feature:
-        return self._shown.child(name)
 
     def override(self, new: Any) -> Feature:
         if not isinstance(new, Audio):

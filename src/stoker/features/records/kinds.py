@@ -40,7 +40,8 @@ def _shaped(
     none = np.empty((0, *item), dtype)
     if not len(pictures):
         return none
-    return _Pictures(pictures, none) if isinstance(pictures, list) else pictures
+    # Pictures that only happen to agree in size must not lend it to an empty list beside them.
+    return _Pictures(pictures, none) if isinstance(pictures, list) or None in shape else pictures
 
 
 @dataclass(frozen=True, repr=False)

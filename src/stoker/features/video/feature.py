@@ -102,9 +102,7 @@ class Video(Feature):
         return "objects" if self.lazy else "pixels"
 
     def child(self, name: str) -> Feature:
-        if name == "video":
-            return self
-        return media.Seconds() if name == "timestamps" else Audio().child(name)
+        return self if name == "video" else Audio().child(name)
 
     def open(self, data: memoryview) -> Reel:
         return Reel(data, self.max_pixels, self.max_duration)

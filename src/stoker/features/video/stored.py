@@ -10,10 +10,11 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Column, Ragged
 from stoker.errors import OptionError
-from stoker.features.base import Context, Feature, Kind
+from stoker.features.base import Context, Feature
 from stoker.features.image import Image
 from stoker.features.nested import Sequence
 from stoker.features.video.feature import Video
+from stoker.features.wrapper import Wrapper
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class FrameSequence(Sequence):
 
 
 @dataclass(frozen=True)
-class ChosenFrames(Feature):
+class ChosenFrames(Wrapper):
     """Decodes only the pictures that `video` picks, all with one crop and flip."""
 
     video: Video
@@ -40,8 +41,8 @@ class ChosenFrames(Feature):
             )
 
     @property
-    def kind(self) -> Kind:
-        return "pixels"
+    def shown(self) -> Feature:
+        return Sequence(Image())
 
     def decode(self, column: Column, context: Context) -> Column:
         video, lists, keys = self.video, Ragged.of(column), context.keys()
@@ -62,12 +63,6 @@ class ChosenFrames(Feature):
         )
         pictures = image.decode(columns.take(lists.values, places), frames)
         return Ragged(pictures, columns.offsets_of(lengths))
-
-    def batch(self, column: Column) -> Any:
-        return Sequence(Image()).batch(column)
-
-    def rows(self, column: Column) -> list[Any]:
-        return Sequence(Image()).rows(column)
 
     def override(self, new: Any) -> Feature:
         return self.stored.override(new)

@@ -11,10 +11,11 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Blobs, Column
-from stoker.features.base import Context, Feature, Kind, Raw, to_batch, to_rows
+from stoker.features.base import Context, Feature, Raw
 from stoker.features.extensions import AUDIO, VIDEO, Decoders
 from stoker.features.serialized import Gzipped
 from stoker.features.video.energon import VideoData
+from stoker.features.wrapper import Wrapper
 
 _MEDIA = ("mp4", "mov", "webm", "mkv", "flac", "mp3", "wav")
 
@@ -42,14 +43,14 @@ class EnergonDecoders(Decoders):
 
 
 @dataclass(frozen=True)
-class Forgiving(Feature):
+class Forgiving(Wrapper):
     """Makes a value that cannot be decoded None, with a warning, and keeps its sample."""
 
     feature: Feature
 
     @property
-    def kind(self) -> Kind:
-        return self.feature.kind
+    def shown(self) -> Feature:
+        return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:
         reasons: dict[int, str] = {}
@@ -65,15 +66,6 @@ class Forgiving(Feature):
             valid[index] = False
             log.warning("A value could not be decoded, and is None: %s.", reason)
         return columns.Nullable(columns.take(decoded, np.flatnonzero(valid)), valid)
-
-    def batch(self, column: Column) -> Any:
-        return to_batch(self.feature, column)
-
-    def rows(self, column: Column) -> list[Any]:
-        return to_rows(self.feature, column)
-
-    def child(self, name: str) -> Feature:
-        return self.feature.child(name)
 
     def override(self, new: Any) -> Feature:
         return Forgiving(self.feature.override(new))

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker.columns import Column, Ints, Nullable
-from stoker.features.base import Feature, Kind, Raw
+from stoker.features.base import Raw
 from stoker.features.extensions import Decoders
 from stoker.features.text import Name
+from stoker.features.values import Objects
 from stoker.formats.base import Reading, RecordSource
 from stoker.formats.energon.samples import Parts, Recipe
 from stoker.formats.energon.shards import Shards
 from stoker.formats.tar import KEY
 from stoker.storage.files import Extents, digest
-
-
-@dataclass(frozen=True)
-class Setting(Feature):
-    """A value from a dataset's settings, as plain Python objects under every format."""
-
-    @property
-    def kind(self) -> Kind:
-        return "objects"
 
 
 class EnergonSource(RecordSource):
@@ -48,7 +39,7 @@ class EnergonSource(RecordSource):
         # Each excluded sample moves the rows from this one on.
         self._gaps = self._excluded - subset.start - np.arange(len(self._excluded))
         self.files, self._settings = shards.files, settings
-        fixed = {name: Setting() if name.startswith("__") else Raw() for name in constants}
+        fixed = {name: Objects() if name.startswith("__") else Raw() for name in constants}
         self.features = {KEY: Name(), **recipe.features, **fixed}
 
     def __len__(self) -> int:

@@ -1,0 +1,35 @@
+"""The base of features that add a step to the decoding of another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stoker.columns import Column, Nullable, nullable
+from stoker.features.base import Feature, Kind, to_batch, to_rows
+
+
+class Wrapper(Feature):
+    """Its decoded values reach the user as those of `shown` do."""
+
+    @property
+    def shown(self) -> Feature:
+        raise NotImplementedError
+
+    @property
+    def kind(self) -> Kind:
+        return self.shown.kind
+
+    def batch(self, column: Column) -> Any:
+        return to_batch(self.shown, column)
+
+    def rows(self, column: Column) -> list[Any]:
+        return to_rows(self.shown, column)
+
+    def batch_with_nulls(self, column: Nullable) -> Any:
+        return self.batch(nullable(column.values, column.valid))
+
+    def rows_with_nulls(self, column: Nullable) -> list[Any]:
+        return self.rows(nullable(column.values, column.valid))
+
+    def child(self, name: str) -> Feature:
+        return self.shown.child(name)
