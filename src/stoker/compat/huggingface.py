@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from datasets.features.features import Features, require_decoding
 from datasets.formatting import TensorFormatter
 
@@ -11,7 +12,8 @@ from stoker import tensors
 from stoker.dataset.node import bad_sample
 from stoker.features.base import Context, Raw, decode, to_batch, to_rows
 from stoker.formats.arrow.chunks import to_column
-from stoker.formats.arrow.embedded import no_keys, unwrap
+from stoker.formats.arrow.embedded import unwrap
+from stoker.formats.arrow.home import ANYWHERE
 from stoker.formats.arrow.schema import feature_of
 
 
@@ -31,10 +33,10 @@ class StokerFormatter(TensorFormatter):
         if self.features and require_decoding(self.features.get(name)):
             node = Features({name: self.features[name]}).to_dict()[name]
         feature = feature_of(array.type, node)
-        context = Context(reject, no_keys, channels_first=True)
+        context = Context(reject, lambda: np.zeros(len(array), np.uint64), channels_first=True)
         # A batch of chosen rows comes as one small array a row.
         column = to_column(array.combine_chunks() if array.num_chunks == len(array) > 1 else array)
-        column = decode(feature, unwrap(feature, column, context, None), context)
+        column = decode(feature, unwrap(feature, column, context, ANYWHERE), context)
         value = to_rows(feature, column)[0] if row else to_batch(feature, column)
         return self._formatter(value, feature, name)
 

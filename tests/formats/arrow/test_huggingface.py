@@ -26,14 +26,14 @@ datasets.disable_progress_bars()
 WAYS = ["live", "saved", "parquet"]
 
 
-def opened(dataset, way, folder):
+def opened(dataset, way, folder, **options):
     if way == "live":
         return stoker.open(dataset)
     if way == "saved":
         dataset.save_to_disk(folder, num_shards=min(len(dataset), 2))
     else:
         dataset.to_parquet(folder / "data" / "train-00000-of-00001.parquet", batch_size=3)
-    return stoker.open(folder)
+    return stoker.open(folder, **options)
 
 
 SCALARS = st.sampled_from([*INTEGERS[:-1], "float16", "float32", "float64", "bool"]).map(Value)
@@ -200,7 +200,7 @@ def test_images_take_the_fused_path(way, tmp_path, monkeypatch):
     (tmp_path / "3.jpg").write_bytes(files[3])
     values = [*({"bytes": file, "path": None} for file in files[:3]), str(tmp_path / "3.jpg"), None]
     dataset = datasets.Dataset.from_dict({"image": values}, Features(image=datasets.Image()))
-    data = opened(dataset, way, tmp_path / "hub")
+    data = opened(dataset, way, tmp_path / "hub", media_root=tmp_path)
     monkeypatch.setattr(pillow, "read", None)
     want = [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
     assert plain(data["image"]) == plain([*want, None])
@@ -224,6 +224,28 @@ def test_files_beside_a_table(tmp_path):
     assert next(iter(stoker.Loader(data, 3, on_error="skip"))).ids.tolist() == [0, 2]
 
 
+@pytest.mark.parametrize("path", ["{}/own.txt", "file://{}/own.txt", "../own.txt", "own.txt"])
+def test_a_table_names_other_files_only_on_request(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.txt").write_text("mine")
+    (table := tmp_path / "own" / "t.parquet").parent.mkdir()
+    stored = pa.array([{"path": path.format(tmp_path)}], datasets.Image()())
+    pq.write_table(pa.table({"x": stored}), table)
+    with pytest.raises(stoker.DataError, match=r"row 0, field 'x'.*own\.txt.*media_root="):
+        stoker.open(table).decode(x=stoker.Text())[0]
+    assert stoker.open(table, media_root=tmp_path).decode(x=stoker.Text())[0] == {"x": "mine"}
+
+
+def test_files_must_agree_on_their_classes(tmp_path):
+    for number, names in enumerate([["cat", "dog"], ["cat", "dog"], ["dog", "cat"]]):
+        features = Features(pets=List({"kind": datasets.ClassLabel(names=names)}))
+        dataset = datasets.Dataset.from_dict({"pets": [[{"kind": 0}]]}, features)
+        dataset.to_parquet(tmp_path / f"{number}.parquet")
+    assert len(stoker.open(tmp_path / "{0,1}.parquet")) == 2
+    with pytest.raises(stoker.DataError, match=r"2\.parquet numbers the classes of 'pets\.kind'"):
+        stoker.open(tmp_path)
+
+
 def test_a_file_column_that_is_not_declared(tmp_path):
     (tmp_path / "b.jpg").write_bytes(picture())
     stored = [{"bytes": picture(), "path": "a.jpg"}, {"bytes": None, "path": "b.jpg"}, None]
@@ -244,6 +266,8 @@ def test_audio_and_video(tmp_path):
     pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "t.parquet")
     bare = stoker.open({"a": [sound], "v": [video]}).decode(a=stoker.Audio(8000), v=stoker.Video())
     assert plain(stoker.open(tmp_path / "t.parquet")[0]) == plain(bare[0])
+    live = datasets.Dataset(pq.read_table(tmp_path / "t.parquet")).with_format("stoker")
+    assert plain(live[0]) == plain(bare.with_format("torch")[0])
 
 
 def test_the_format_on_iterable_datasets():

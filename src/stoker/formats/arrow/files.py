@@ -21,7 +21,8 @@ from stoker.errors import DataError, StokerError, StorageError
 from stoker.features.base import blames_data
 from stoker.formats.arrow.chunks import chunk_of
 from stoker.formats.arrow.embedded import at_home
-from stoker.formats.arrow.schema import check_names, features_of
+from stoker.formats.arrow.home import Home
+from stoker.formats.arrow.schema import check_names, class_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.base import Reading, locate_rows
 from stoker.order.lanes import Blocks
@@ -59,15 +60,17 @@ class FileSource(ArrowSource):
 
     files: Files
 
-    def __init__(self, files: Files, index: Index, declared: Mapping[str, Any] | None) -> None:
-        self.files, self.index = files, index
+    def __init__(
+        self, files: Files, index: Index, home: Home, declared: Mapping[str, Any] | None = None
+    ) -> None:
+        self.files, self.index, self.home = files, index, home
         self.starts, self.first_blocks = offsets_of(index["rows"]), offsets_of(index["blocks"])
         self.schema = pa.ipc.read_schema(pa.py_buffer(index["schema"].tobytes()))
         self.partitions = _partitions(files, self.schema.names)
         for name, values in self.partitions.items():
             self.schema = self.schema.append(pa.field(name, values.type))
         features = features_of(self.schema, declared)
-        self.features = {name: at_home(feature, files) for name, feature in features.items()}
+        self.features = {name: at_home(feature, home) for name, feature in features.items()}
         self.token = f"{index.path.name}-{files.version_digest()}"
         if warning := index.meta["warning"]:
             log.warning("%s", warning)
@@ -181,12 +184,15 @@ def build_index(
         return found
 
     schema, warning, tables = None, None, []
+    classes: dict[str, tuple[str, ...]] = {}
     for number, found in enumerate(scan_files(files, scan_one)):
         if schema is not None and (odd := set(schema.names) ^ set(found.schema.names)):
             warning = warning or (
                 f"{files.label(number)} and the files before it differ in the columns "
                 f"{', '.join(sorted(odd))}. A column is null in a file that lacks it."
             )
+        if schema is None or not schema.equals(found.schema, check_metadata=True):
+            _check_classes(classes, found.schema, files.label(number))
         schema = _unified(schema, found.schema, files.label(number))
         writer.append("blocks", np.array([len(found.rows)], np.int64))
         for name, values in {"rows": found.rows, **found.extras}.items():
@@ -203,6 +209,15 @@ def build_index(
         writer.append(f"{kind}:{name}", np.concatenate(parts).astype(np.int64))
     writer.append("schema", np.frombuffer(schema.serialize(), np.uint8))
     return {"warning": warning}
+
+
+def _check_classes(known: dict[str, tuple[str, ...]], schema: Any, label: str) -> None:
+    for path, names in class_names(features_of(schema)):
+        if known.setdefault(path, names) != names:
+            raise DataError(
+                f"{label} numbers the classes of {path!r} otherwise than the files before it. "
+                "Open such files apart."
+            )
 
 
 def _unified(schema: Any, other: Any, label: str) -> Any:

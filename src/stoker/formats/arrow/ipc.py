@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from stoker.columns import Bytes, Ints
 from stoker.formats.arrow.files import FileSource, Scan, build_index
+from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.source import Block
 from stoker.formats.base import Reading
 from stoker.storage.compression import expand
@@ -35,13 +36,15 @@ _EXTRAS = ("start", "stop", "dictionaries", "base")
 _maps: weakref.WeakValueDictionary[Any, Bytes] = weakref.WeakValueDictionary()
 
 
-def open_arrow(files: Files, *, compression: str | None = "infer") -> IpcSource:
-    return IpcSource(expand(files, compression))
+def open_arrow(
+    files: Files, *, compression: str | None = "infer", media_root: MediaRoot = None
+) -> IpcSource:
+    return IpcSource(expand(files, compression), Home.of(files, media_root))
 
 
 class IpcSource(FileSource):
-    def __init__(self, files: Files, declared: Mapping[str, Any] | None = None) -> None:
-        super().__init__(files, open_index("arrow", _INDEX_VERSION, files, _build), declared)
+    def __init__(self, files: Files, home: Home, declared: Mapping[str, Any] | None = None) -> None:
+        super().__init__(files, open_index("arrow", _INDEX_VERSION, files, _build), home, declared)
 
     def fetch(self, numbers: Ints, fields: Sequence[str], reading: Reading) -> list[Block]:
         if not self.files.store.remote:

@@ -77,8 +77,8 @@ def _array(name: Any, values: Any) -> Any:
     try:
         if not isinstance(values, np.ndarray):
             return pa.array(values)
-        values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-        flat = pa.array(values.reshape(-1))
+        values = values.astype(values.dtype.newbyteorder("="), order="C", copy=False)
+        flat = pa.array(values.reshape(-1))  # A masked array gives nulls.
         if values.ndim == 1:
             return flat
         storage = pa.FixedSizeListArray.from_arrays(flat, int(np.prod(values.shape[1:])))

@@ -16,6 +16,7 @@ from stoker.errors import check_choice
 from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
 from stoker.formats.arrow.files import FileSource, Scan, build_index
+from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.pieces import read_piece
 from stoker.storage.blocks import BLOCKS
 from stoker.storage.files import Extents, Files
@@ -37,15 +38,15 @@ _FOOTER_READ = 64 << 10  # What pyarrow reads first.
 _PARSED_FOOTER = 8  # A parsed footer takes about this many times its stored size.
 
 
-def open_parquet(files: Files, *, int96: str = "us") -> ParquetSource:
+def open_parquet(files: Files, *, int96: str = "us", media_root: MediaRoot = None) -> ParquetSource:
     check_choice("int96", int96, ["us", "ns"])
-    return ParquetSource(files, int96)
+    return ParquetSource(files, int96, Home.of(files, media_root))
 
 
 class ParquetSource(FileSource):
-    def __init__(self, files: Files, int96: str) -> None:
+    def __init__(self, files: Files, int96: str, home: Home) -> None:
         index = open_index("parquet", _INDEX_VERSION, files, _build, {"int96": int96})
-        super().__init__(files, index, None)
+        super().__init__(files, index, home)
         self.int96 = int96
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:

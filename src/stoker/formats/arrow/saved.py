@@ -8,13 +8,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from stoker.errors import DataError, SourceNotFoundError, SplitError, check_choice
+from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.ipc import IpcSource
 from stoker.storage.files import Files
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
 
-def open_saved(files: Files, *, split: str | None = None) -> IpcSource:
+def open_saved(
+    files: Files, *, split: str | None = None, media_root: MediaRoot = None
+) -> IpcSource:
     folders = [""]
     if files.find(_SPLITS) is not None:
         with _document(files, _SPLITS) as about:
@@ -35,7 +38,8 @@ def open_saved(files: Files, *, split: str | None = None) -> IpcSource:
         raise DataError(f"{files.root} holds no rows: {_STATE} lists no data file.")
     with _document(files, folders[0] + _INFO) as info:
         declared = dict(info.get("features") or {})
-    return IpcSource(files.take(numbers[name] for name in listed), declared or None)
+    data = files.take(numbers[name] for name in listed)
+    return IpcSource(data, Home.of(files, media_root), declared or None)
 
 
 def choose_splits(names: Collection[str], split: str | None, place: str) -> list[str]:

@@ -15,7 +15,8 @@ from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.features.base import Context
 from stoker.formats.arrow.chunks import Chunk, Picks, chunk_of, gather
-from stoker.formats.arrow.embedded import no_keys, unwrap
+from stoker.formats.arrow.embedded import unwrap
+from stoker.formats.arrow.home import ANYWHERE
 from stoker.formats.base import Reading, Source, locate_rows
 from stoker.order import lanes
 
@@ -30,6 +31,7 @@ class Block:
 
 class ArrowSource(Source):
     schema: Any
+    home = ANYWHERE
     starts: Ints  # The first row of each block, then the number of rows.
 
     def __len__(self) -> int:
@@ -52,8 +54,10 @@ class ArrowSource(Source):
         for name, column in found.items():
             if not isinstance(column, np.ndarray):
                 reject = partial(reading.reject, field=name)
-                context = Context(reject, no_keys, runtime=reading.runtime)
-                found[name] = unwrap(self.features[name], column, context, self.files)
+                context = Context(
+                    reject, lambda: np.zeros(len(rows), np.uint64), runtime=reading.runtime
+                )
+                found[name] = unwrap(self.features[name], column, context, self.home)
         return found
 
     def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
