@@ -75,6 +75,25 @@ def test_splits_are_never_taken_for_classes(tmp_path):
         stoker.open(tmp_path, split="trian")
 
 
+def test_a_stray_file_does_not_hide_the_splits(tmp_path):
+    write(tmp_path / "a", "train/cat/a.jpg", "val/cat/b.jpg", "preview.jpg")
+    write(tmp_path / "b", "train.jpg", "test.jpg", "unsupervised.jpg")
+    for folder in "ab":
+        with pytest.raises(ValueError, match="holds the splits"):
+            stoker.open(tmp_path / folder)
+        assert len(stoker.open(tmp_path / folder, split="train")) == 1
+        assert len(stoker.open(tmp_path / folder, split="all")) == 3
+    assert len(stoker.open(tmp_path / "b", split="unsupervised")) == 1
+
+
+def test_a_class_is_never_taken_for_a_split(tmp_path):
+    write(tmp_path, "bus/train_0.jpg", "train/train_1.jpg")
+    assert stoker.open(tmp_path)["label"].tolist() == [0, 1]
+    write(tmp_path, "bus/test_2.jpg", "train/test_3.jpg", "train/test_4.jpg")
+    assert stoker.open(tmp_path, split="train")["label"].tolist() == [0, 1]
+    assert stoker.open(tmp_path, split="test")["label"].tolist() == [0, 1, 1]
+
+
 def test_a_changed_or_empty_file_is_named(tmp_path):
     data = stoker.open(write(tmp_path, "a.jpg", "b.jpg"))
     (tmp_path / "b.jpg").write_bytes(b"")

@@ -16,7 +16,7 @@ from stoker.features import extensions
 from stoker.formats.base import Locate, Mixture, Source
 from stoker.formats.splits import select_split
 from stoker.storage.compression import plain_name
-from stoker.storage.files import Files
+from stoker.storage.files import Files, is_hidden
 
 log = logging.getLogger("stoker")
 
@@ -25,7 +25,7 @@ _COMMON = "format", "split", "storage_options", "index_dir", "exclude"  # Option
 # "x.tfrecord-00000-of-00004" has the suffix "tfrecord".
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX/|(readme|licen[cs]e)(\.txt|\.md)?$|(thumbs\.db|desktop\.ini|_success)$)",
+    r"(^|/)(__MACOSX/|(\.[^/]*|(readme|licen[cs]e)(\.txt|\.md)?|thumbs\.db|desktop\.ini|_success)$)",
     re.IGNORECASE,
 )
 
@@ -109,6 +109,11 @@ def suffix_of(name: str) -> str:
     return base.rpartition(".")[2] if "." in base else ""
 
 
+def _is_clutter(name: str, files: Files) -> bool:
+    """In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for."""
+    return len(files) > 1 and bool(_NOT_DATA.search(name) or (files.is_folder and is_hidden(name)))
+
+
 def choose(files: Files, name: str | None) -> tuple[str, Files]:
     """The format, by name, by marker files or by the suffix with most bytes; and its files."""
     if name is not None:
@@ -122,7 +127,7 @@ def choose(files: Files, name: str | None) -> tuple[str, Files]:
     if name is not None:
         by_suffix |= dict.fromkeys(FORMATS[name].suffixes, name)
     kinds = [
-        None if len(files) > 1 and _NOT_DATA.search(file) else by_suffix.get(suffix_of(file), "")
+        None if _is_clutter(file, files) else by_suffix.get(suffix_of(file), "")
         for file in files.each_name()
     ]
     weights: Counter[str] = Counter()

@@ -145,6 +145,11 @@ class Files:
         return digest(self.sizes.astype("<i8").tobytes(), sampled.tobytes())
 
 
+def is_hidden(name: str) -> bool:
+    """Whether a file, or a folder in this part of its path, has a name that starts with a dot."""
+    return name.startswith(".") or "/." in name
+
+
 def digest(*parts: bytes) -> str:
     hasher = hashlib.blake2b(digest_size=16)
     for part in parts:

@@ -17,7 +17,7 @@ from braceexpand import UnbalancedBracesError, braceexpand
 from stoker.columns import Blobs, offsets_of
 from stoker.errors import OptionError, SourceNotFoundError, StorageError
 from stoker.storage.compression import spool
-from stoker.storage.files import Files, Store
+from stoker.storage.files import Files, Store, is_hidden
 from stoker.storage.local import LOCAL, walk
 from stoker.storage.mixed import far_store, store_for
 from stoker.storage.remote.listing import Lister, without_secrets
@@ -28,7 +28,11 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> Files:
-    """The files that paths, URLs, folders, globs and brace patterns name, in the order given."""
+    """The files that paths, URLs, folders, globs and brace patterns name, in the order given.
+
+    A lone folder keeps its hidden files, which can mark a format. Otherwise those are listed only
+    where they are spelt out.
+    """
     if not sources or not all(sources):
         raise OptionError(
             "The source is empty. Pass a file, a folder, a pattern or a list of them."
@@ -39,7 +43,8 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
         if any(map(is_url, paths)):
             files = _locate_urls(paths, storage_options)
         else:
-            files = collect(LOCAL, (found for path in paths for found in _list(path)), folder)
+            found = walk(paths[0]) if folder else chain.from_iterable(map(_list, paths))
+            files = collect(LOCAL, found, folder)
     except StorageError:
         raise
     except OSError as error:
@@ -63,7 +68,9 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
     lister = Lister(storage_options)
     names = [name for path in paths for name in (expand_braces(path) if is_url(path) else [path])]
     parts = (
-        lister.objects([*group]) if remote else chain.from_iterable(map(_list, group))
+        lister.objects([*group], hidden=len(names) == 1)
+        if remote
+        else chain.from_iterable(map(_list, group))
         for remote, group in groupby(names, is_url)
     )
     found = chain.from_iterable(parts)
@@ -114,16 +121,20 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def _list(pattern: str) -> Iterator[tuple[str, int, int]]:
-    # A name that exists is taken as it is, even with braces or brackets in it.
-    for name in [pattern] if os.path.exists(pattern) else expand_braces(pattern):
-        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    # A name that exists is taken as it is, even with braces or brackets in it. So is a folder.
+    folder, rest = _existing_start(pattern)
+    for part in [rest] if os.path.exists(pattern) else expand_braces(rest):
+        name = folder + part
+        matches = [name]
+        if not os.path.exists(name):
+            matches = sorted({*glob.iglob(glob.escape(folder) + part, recursive=True)})
         if not matches:
             raise SourceNotFoundError(f"No file matches {name}.{_near_match(name)}")
         for path in matches:
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
-                if "**" not in name:  # Such a pattern lists what is inside by itself.
-                    yield from walk(path)
+                if "**" not in part:  # Such a pattern lists what is inside by itself.
+                    yield from (file for file in walk(path) if not is_hidden(file[0][len(path) :]))
                 continue
             if stat.S_ISFIFO(status.st_mode):
                 path = spool(path)
@@ -131,9 +142,17 @@ def _list(pattern: str) -> Iterator[tuple[str, int, int]]:
             yield path, status.st_size, status.st_mtime_ns
 
 
-def _near_match(path: str) -> str:
-    folder, name = os.path.split(path)
+def _existing_start(path: str) -> tuple[str, str]:
+    """An absolute path cut after the deepest folder above it that exists."""
+    folder = os.path.dirname(path)
     while not os.path.isdir(folder):
-        folder, name = os.path.split(folder)
+        folder = os.path.dirname(folder)
+    folder = os.path.join(folder, "")
+    return folder, path[len(folder) :]
+
+
+def _near_match(path: str) -> str:
+    folder, rest = _existing_start(path)
+    name = rest.partition("/")[0]
     near = difflib.get_close_matches(name, list(islice(glob.iglob("*", root_dir=folder), 5000)), 1)
     return f" Did you mean {os.path.join(folder, near[0])}?" if near and near != [name] else ""

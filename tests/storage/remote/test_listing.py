@@ -38,6 +38,19 @@ def test_patterns_match_as_they_do_locally(s3, tree):
     assert remote == {p: described(locate([f"{tree[0]}/{p}"])) for p in PATTERNS}
 
 
+def test_a_list_of_folders_leaves_out_hidden_files(s3, tree):
+    for root in tree:
+        names = locate([f"{root}/a", f"{root}/a/.b"], s3.options).each_name()
+        assert [*names] == ["10.tar", "2.tar", "b/3.tar", ".b/4.tar"]
+
+
+@pytest.mark.parametrize("query", ["sv=2024&sig=hush", "X-Amz-Signature=hush"])
+def test_a_signature_in_a_buckets_url_is_refused_without_quoting_it(s3, tree, query):
+    with pytest.raises(ValueError, match="in storage_options") as caught:
+        locate([f"{tree[1]}/a.tar?{query}"], s3.options)
+    assert "hush" not in str(caught.value)
+
+
 def test_a_missing_object_is_named_with_its_near_match(s3, tree):
     with pytest.raises(SourceNotFoundError, match=r"a-2\.tar\. Did you mean .*/a-1\.tar"):
         locate([f"{tree[1]}/a-{{1..2}}.tar"], s3.options)

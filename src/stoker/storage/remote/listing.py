@@ -14,12 +14,15 @@ from urllib.parse import urlsplit
 
 from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
 from stoker.storage.cache import cache_root, locked, replacing
+from stoker.storage.files import is_hidden
 from stoker.storage.remote import hub, link
 from stoker.storage.remote.store import RemoteStore
 from stoker.storage.remote.terms import Target, chunk_name, stamp_of
 
 SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf")
 _WILDCARD = re.compile(r"[*?[]")
+# In a bucket's URL "?" is a wildcard, so a query is known by what it holds.
+_SIGNED = re.compile(r"[?&][\w-]*(sig|signature|token|credential|key|secret)=", re.IGNORECASE)
 # More names than this are looked up in a listing, which holds a thousand to a request.
 _MOST_LOOKUPS = 64
 
@@ -37,12 +40,15 @@ class Lister:
     def _call(self, name: str, *arguments: Any) -> Any:
         return link.call(name, self.store.options, *arguments)
 
-    def objects(self, names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-        """URL, size and stamp of what these objects, folders and globs name."""
+    def objects(self, names: Sequence[str], hidden: bool) -> Iterator[tuple[str, int, int]]:
+        """URL, size and stamp of what these objects, folders and globs name.
+
+        `hidden` says whether a folder that is named outright gives its hidden files too.
+        """
         for (scheme, _), group in groupby(names, _service):
             check_choice("URL scheme", scheme, SCHEMES)
-            find = self._on_web if scheme.startswith("http") else self._in_bucket
-            for target in find([*group]):
+            web = scheme.startswith("http")
+            for target in self._on_web([*group]) if web else self._in_bucket([*group], hidden):
                 if target.address != target.url:
                     self._addresses[target.url] = target.address
                 yield target[:3]
@@ -77,9 +83,9 @@ class Lister:
                     self._call("download", target, copy.name)
         return Target(str(path), target.size, path.stat().st_mtime_ns, str(path))
 
-    def _in_bucket(self, names: Sequence[str]) -> Iterator[Target]:
-        if any(":" in _service(name)[1] and not name.startswith("hf:") for name in names):
-            raise OptionError("Pass credentials and endpoints in storage_options, not in the URL.")
+    def _in_bucket(self, names: Sequence[str], hidden: bool) -> Iterator[Target]:
+        for name in names:
+            refuse_secrets(name)
         plain = [name for name in names if not (_WILDCARD.search(name) or _is_folder(name))]
         if len(plain) > _MOST_LOOKUPS or names[0].startswith("hf:"):
             known = {target.url: target for target in self._between(plain)}
@@ -89,7 +95,7 @@ class Lister:
             # A folder's marker is an empty object, and some services answer for folders too.
             if (target := known.get(name)) and target.size:
                 yield target
-            elif found := self._matching(name) or (target and [target]):
+            elif found := self._matching(name, hidden) or (target and [target]):
                 yield from found
             else:
                 raise SourceNotFoundError(f"No object matches {name}.{self._near_match(name)}")
@@ -102,10 +108,10 @@ class Lister:
         folder = hub.folder_of(common) if common.startswith("hf:") else common.rpartition("/")[0]
         return self._call("list_folder", folder.rstrip("/") + "/", common, last)
 
-    def _matching(self, name: str) -> Sequence[Target]:
+    def _matching(self, name: str, hidden: bool) -> Sequence[Target]:
         name = name.rstrip("/")
         if not (wild := _WILDCARD.search(name)):
-            inside = _in_walk_order(self._between([name + "/"]), name + "/")
+            inside = _in_walk_order(self._between([name + "/"]), name + "/", hidden)
             self.found_folder = bool(inside)
             return inside
         listed = _without_markers(self._between([name[: wild.start()]]))
@@ -119,7 +125,7 @@ class Lister:
             if urls[at := bisect_left(urls, head)] == head:
                 found.append(listed[at])
             inside = listed[bisect_left(urls, head + "/") : bisect_left(urls, head + "0")]
-            found += _in_walk_order(inside, head + "/")
+            found += _in_walk_order(inside, head + "/", hidden=False)
         return found
 
     def _near_match(self, name: str) -> str:
@@ -140,6 +146,12 @@ def without_secrets(url: str) -> str:
         return url
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def refuse_secrets(url: str) -> None:
+    """For a URL that messages and indexes will quote whole."""
+    if ":" in _service(url)[1] or _SIGNED.search(url):
+        raise OptionError("Pass credentials and endpoints in storage_options, not in the URL.")
 
 
 def _service(url: str) -> tuple[str, str]:
@@ -163,15 +175,18 @@ def _without_markers(listed: Sequence[Target]) -> list[Target]:
     ]
 
 
-def _in_walk_order(listed: Sequence[Target], folder: str) -> list[Target]:
+def _in_walk_order(listed: Sequence[Target], folder: str, hidden: bool) -> list[Target]:
     """A folder's files by name, and then its sub-folders."""
 
     def place(target: Target) -> tuple[list[str], str]:
         *folders, name = target.url[len(folder) :].split("/")
         return folders, name
 
-    inside = (t for t in _without_markers(listed) if t.url.startswith(folder))
-    return sorted((t for t in inside if "/.git/" not in t.url[len(folder) - 1 :]), key=place)
+    def wanted(url: str) -> bool:
+        name = url[len(folder) - 1 :]
+        return url.startswith(folder) and not ("/.git/" in name if hidden else is_hidden(name))
+
+    return sorted((t for t in _without_markers(listed) if wanted(t.url)), key=place)
 
 
 def _matched(url: str, pattern: list[str], wildcards: bool) -> str | None:
