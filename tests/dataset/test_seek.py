@@ -2,9 +2,11 @@
 
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
+import records
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -125,6 +127,40 @@ def test_parquet_with_pictures_in_lists(tmp_path, cache, served):
     pq.write_table(pa.table({"clip": frames}), tmp_path / "a.parquet")
     data = stoker.open(tmp_path / "a.parquet").decode(clip={"frames": stoker.Image()})
     data.build_index(jpeg=True)[:]
+    assert served() == 6
+
+
+@pytest.mark.parametrize("container", ["tfrecord", "recordio", "huggingface"])
+def test_other_containers(tmp_path, cache, served, container):
+    if container == "tfrecord":
+        records.write_tfrecord(tmp_path / "a.tfrecord", [{"image": data} for data in FILES])
+    elif container == "recordio":
+        records.write_recordio(tmp_path / "a.rec", map(records.image_record, FILES))
+    else:
+        import datasets
+
+        rows = datasets.Dataset.from_dict({"image": [{"bytes": data} for data in FILES]})
+        rows.cast_column("image", datasets.Image()).save_to_disk(tmp_path)
+    expected = crops(dataset(FILES))
+    stoker.open(tmp_path).decode(image=stoker.Image()).build_index(jpeg=True)
+    assert served() == 0
+    assert_array_equal(crops(stoker.open(tmp_path)), expected)
+    assert served() == 6
+
+
+def test_a_shared_index_that_lacks_a_field_is_replaced(tmp_path, cache, served):
+    members = {
+        f"{n}.{name}": FILES[n + 3 * (name == "bin")] for n in range(3) for name in ("jpg", "bin")
+    }
+    path = write_tar(tmp_path / "a.tar", members)
+
+    def opened():
+        return stoker.open(path, index_dir=tmp_path / "indexes")
+
+    opened().build_index(jpeg=True)
+    opened().decode(bin=stoker.Image()).build_index(jpeg=True)
+    shutil.rmtree(cache)
+    opened().decode(bin=stoker.Image())[:]
     assert served() == 6
 
 

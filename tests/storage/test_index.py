@@ -1,3 +1,4 @@
+import errno
 import pickle
 import shutil
 import subprocess
@@ -64,3 +65,31 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "file" / "cache"))
     with pytest.raises(stoker.StorageError, match="set STOKER_CACHE"):
         stoker.open(write_shards(tmp_path))
+
+
+def test_other_failures_are_not_blamed_on_the_cache(tmp_path, cache, monkeypatch):
+    data = stoker.open(write_shards(tmp_path)).map(lambda _: {"t": open(tmp_path / "vocabulary")})  # noqa: SIM115
+    with pytest.raises(FileNotFoundError, match="vocabulary"):
+        data.pack("t", 8, key="tokens")
+
+    def fail(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(_native, "scan_tar", fail)
+    with pytest.raises(stoker.StorageError, match=r"train-001.tar cannot be read: Input/output"):
+        stoker.open(tmp_path / "train-001.tar")
+
+
+def test_an_index_that_another_machine_shared_meanwhile_is_left_alone(tmp_path, cache, monkeypatch):
+    path, shelf = write_tar(tmp_path / "x.tar", {"a.txt": b""}), tmp_path / "indexes"
+    stoker.open(path, index_dir=shelf)
+    (entry,) = shelf.iterdir()
+    theirs, scan = entry.rename(tmp_path / "theirs"), _native.scan_tar
+    shutil.rmtree(cache)
+
+    def slow_scan(*arguments):
+        entry.hardlink_to(theirs)
+        return scan(*arguments)
+
+    monkeypatch.setattr(_native, "scan_tar", slow_scan)
+    assert len(stoker.open(path, index_dir=shelf)) == 1 and entry.samefile(theirs)

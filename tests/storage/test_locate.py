@@ -55,3 +55,34 @@ def test_a_pipe_is_read_once(folder):
     data = stoker.open(pipe, format="webdataset")
     writer.join()
     assert data["__key__"] == data["__key__"] == ["08"]
+
+
+def test_hidden_folders_are_read_only_where_they_are_spelt_out(folder):
+    for name in (".cache/s-12", "deep/.checkpoints/s-13", "deep/._s-14"):
+        write_tar(folder / f"{name}.tar", {f"{name[-2:]}.txt": b""})
+    for format in (None, "webdataset"):
+        for cached in (".cache", ".cache/s-12.tar", ".cache/*.tar"):
+            data = stoker.open([folder / cached, folder / "deep"], format=format)
+            assert data["__key__"] == ["12", "11"]
+        assert stoker.open(folder, format=format)["__key__"] == ["08", "09", "10", "11"]
+
+
+@pytest.mark.parametrize("name", ["run[1]", "run{a,b}", "run{"])
+def test_the_working_folder_is_no_pattern(tmp_path, monkeypatch, name):
+    write_tar(tmp_path / name / "s-1.tar", {"1.txt": b""})
+    monkeypatch.chdir(tmp_path / name)
+    assert len(stoker.open("s-{1..1}*.tar")) == 1
+
+
+def test_a_glob_gives_each_file_once(folder):
+    assert stoker.open(folder / "**/**/s-11.tar")["__key__"] == ["11"]
+
+
+@pytest.mark.parametrize(
+    "index_dir", ["s3://me:hush@127.0.0.1:9/x", "http://me:hush@127.0.0.1:9/x"]
+)
+def test_an_index_dir_with_a_secret_is_refused_without_quoting_it(folder, index_dir):
+    options = {"endpoint_url": "http://127.0.0.1:9", "key": "dummy", "secret": "dummy"}
+    with pytest.raises(ValueError, match="storage_options") as caught:
+        stoker.open(folder, index_dir=index_dir, storage_options=options)
+    assert "hush" not in str(caught.value)

@@ -58,7 +58,8 @@ class Fields:
         steps = [(type(node).__name__, dict(node.features)) for node in tree(self.node)]
         places = [files and files.place_digest() for files in self._files()]
         recipe = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
-        parts = [recipe, places, self.node.identity(), self.names, self.key]
+        opened = [node.origin.get("options") for node in tree(self.node) if isinstance(node, Leaf)]
+        parts = [recipe, places, opened, self.node.identity(), self.names, self.key]
         return digest(json.dumps(parts, sort_keys=True).encode())
 
     def version_digest(self) -> str:

@@ -56,11 +56,8 @@ class Seek:
             keys, places, words = map(np.concatenate, parts.values())
             self._found = [SeekIndex(keys, places, words)]
             return
-        old = self._stored()
-        if old and not (set(fields) <= set(old.meta["fields"]) and _sound(old)):
-            old.path.unlink(missing_ok=True)
-        build = partial(_write, leaf, fields)
-        self._found = [_arrays(open_index(_KIND, VERSION, files, build, self._options()))]
+        build, fit = partial(_write, leaf, fields), partial(_serves, fields)
+        self._found = [_arrays(open_index(_KIND, VERSION, files, build, self._options(), fit=fit))]
 
     def _stored(self) -> Index | None:
         files = self._source.files
@@ -138,8 +135,11 @@ def _write(
     return {"fields": list(fields), "checksums": checksums}
 
 
-def _sound(index: Index) -> bool:
-    return all(zlib.crc32(index[name].data) == index.meta["checksums"][name] for name in _ARRAYS)
+def _serves(fields: Iterable[str], index: Index) -> bool:
+    """Whether an index covers these fields, and is undamaged."""
+    return set(fields) <= set(index.meta["fields"]) and all(
+        zlib.crc32(index[name].data) == index.meta["checksums"][name] for name in _ARRAYS
+    )
 
 
 def _arrays(index: Index | None) -> SeekIndex | None:

@@ -16,6 +16,7 @@ from stoker.features.base import Feature
 from stoker.features.extensions import Decoders, image_feature
 from stoker.features.text import Name
 from stoker.formats.base import Reading, RecordSource, locate_rows
+from stoker.runtime import check_stopped
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
@@ -38,6 +39,8 @@ def open_tar(
     allow_missing_end: bool = False,
     compression: str | None = "infer",
 ) -> TarSource:
+    if not isinstance(merge, Mapping | None):
+        raise OptionError(f'merge is a dict such as {{"image": ["jpg", "png"]}}, not {merge!r}.')
     decoders = Decoders(image_feature(image_decode), allow_pickle)
     return TarSource(expand(files, compression), decoders, merge, allow_missing_end)
 
@@ -155,6 +158,7 @@ def _scan(files: Files, shard: int, allow_missing_end: bool) -> dict[str, Any]:
     with files.open(shard) as file:
 
         def read(offset: int, length: int) -> bytes:
+            check_stopped()
             file.seek(offset)
             return file.read(length)
 

@@ -1,5 +1,6 @@
 """The folder where Stoker keeps what it derives from data, and safe ways to write there."""
 
+import errno
 import os
 import re
 import shutil
@@ -10,9 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stoker.errors import OptionError, StokerError, StorageError
+from stoker.errors import OptionError, StorageError
 
 _DEFAULT_LIMIT = 200 * 10**9
+_CANNOT_WRITE = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOLCK}
 
 
 def cache_root() -> Path:
@@ -42,15 +44,22 @@ def writing(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
-    except StokerError:
-        raise
     except OSError as error:
-        if error.errno is None:
+        if not _concerns(error, path):
             raise
         raise StorageError(
             f"{path} cannot be written: {error.strerror}. Free some space, or set STOKER_CACHE "
             "to a folder that can be written."
         ) from error
+
+
+def _concerns(error: OSError, entry: Path) -> bool:
+    """Making an entry also reads data and runs a user's functions, whose errors are their own."""
+    if error.errno in _CANNOT_WRITE:
+        return True
+    if not isinstance(error.filename, str | Path):
+        return False
+    return entry.is_relative_to(error.filename) or Path(error.filename).is_relative_to(entry.parent)
 
 
 @contextmanager

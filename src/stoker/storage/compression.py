@@ -18,6 +18,7 @@ from stoker.errors import DataError, OptionError, StokerError, check_choice
 from stoker.runtime import check_stopped
 from stoker.storage.cache import cache_root, expanded, locked, progress, writing
 from stoker.storage.files import Files, digest
+from stoker.storage.local import reading
 from stoker.storage.mixed import far_store, store_for
 from stoker.storage.parallel import in_order
 
@@ -134,6 +135,7 @@ def _chunks(file: Files, codec: str | None, advance: Callable[[int], object]) ->
     done = 0
     try:
         with (
+            reading(file, 0),
             file.open(0) as stream,
             decompress(stream, codec) if codec else nullcontext(stream) as plain,
         ):

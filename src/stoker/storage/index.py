@@ -142,7 +142,7 @@ def find_index(
     if (index := _load(path, recipe)) or files.shelf is None:
         return index
     with locked(path):
-        return _load(path, recipe) or _from_shelf(path, recipe)
+        return _load(path, recipe) or _from_shelf(_shelved(path, files), path, recipe)
 
 
 def open_index(
@@ -152,24 +152,29 @@ def open_index(
     build: Build,
     options: dict[str, Any] | None = None,
     piecemeal: bool = False,
+    fit: Callable[[Index], bool] = bool,
 ) -> Index:
     """The index of these files with these JSON options: found, or built by one process of many.
 
-    With `piecemeal`, the caller uses `Index.take` on the long arrays.
+    With `piecemeal`, the caller uses `Index.take` on the long arrays. A stored index that is not
+    `fit` is built again, and replaced on the shelf too.
     """
     recipe = kind, version, files, build, options, piecemeal
     path = _path(kind, version, files, options)
-    built = False
-    if not (index := _load(path, recipe)):
+    shelved = None
+    if not ((index := _load(path, recipe)) and fit(index)):
         with locked(path):
-            if not (index := _load(path, recipe)):
-                if index := _from_shelf(path, recipe, piecemeal):
+            if not ((index := _load(path, recipe)) and fit(index)):
+                shelved = _shelved(path, files)
+                if (index := _from_shelf(shelved, path, recipe, piecemeal)) and fit(index):
+                    if index.path != path:
+                        path.unlink(missing_ok=True)  # An unfit one here would be found first.
                     return index
                 _write(path, kind, files, build, options)
-                index, built = Index(path, recipe), True
+                index = Index(path, recipe)
     if files.shelf is not None:
         try:
-            files.shelf.publish(_shelf_name(path, files), path, overwrite=built)
+            files.shelf.publish(_shelf_name(path, files), path, overwrite=shelved is not None)
         except StorageError as error:
             log.warning("The index is kept on this machine only. %s", error)
     return index
@@ -185,10 +190,15 @@ def _load(path: Path, recipe: tuple[Any, ...], far: Files | None = None) -> Inde
     return index if index.footer["stamp"] == recipe[2].version_digest() else None
 
 
-def _from_shelf(path: Path, recipe: tuple[Any, ...], piecemeal: bool = False) -> Index | None:
+def _shelved(path: Path, files: Subject) -> Path | Files | None:
+    return None if files.shelf is None else files.shelf.find(_shelf_name(path, files))
+
+
+def _from_shelf(
+    found: Path | Files | None, path: Path, recipe: tuple[Any, ...], piecemeal: bool = False
+) -> Index | None:
     """A shared folder's file is mapped where it is. An object is copied to `path`, if not huge."""
-    files: Subject = recipe[2]
-    if files.shelf is None or (found := files.shelf.find(_shelf_name(path, files))) is None:
+    if found is None:
         return None
     if isinstance(found, Path):
         return _load(found, recipe)

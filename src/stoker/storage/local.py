@@ -4,6 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -27,11 +28,22 @@ def changed(files: Files, number: int) -> StorageError:
     )
 
 
-def _unreadable(files: Files, number: int, code: int | None) -> StorageError:
+def _unreadable(files: Files, number: int, code: int) -> StorageError:
     return StorageError(
-        f"{files.label(number)} cannot be read: {os.strerror(code or errno.EIO)}. "
+        f"{files.label(number)} cannot be read: {os.strerror(code)}. "
         "Restore the file or its permissions, or open the dataset again."
     )
+
+
+@contextmanager
+def reading(files: Files, number: int) -> Iterator[None]:
+    """Names the file in an error of the system."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise _unreadable(files, number, error.errno) from error
 
 
 @dataclass(frozen=True)
@@ -63,17 +75,13 @@ class LocalStore:
         return self.read(files, numbers, starts, lengths, INLINE)
 
     def open(self, files: Files, number: int) -> BinaryIO:
-        try:
+        with reading(files, number):
             return open(self.local_path(files, number), "rb")
-        except PermissionError as error:
-            raise _unreadable(files, number, error.errno) from error
 
     def local_path(self, files: Files, number: int) -> str:
         path = files.path(number)
-        try:
+        with reading(files, number):
             now = os.stat(path)
-        except OSError as error:
-            raise _unreadable(files, number, error.errno) from error
         if (now.st_size, now.st_mtime_ns) != (files.sizes[number], files.stamps[number]):
             raise changed(files, number)
         return path
@@ -103,5 +111,5 @@ def walk(
             status = entry.stat()  # Raises for a broken link, which may well be lost data.
             yield entry.path, status.st_size, status.st_mtime_ns
     for path in folders:
-        if os.path.basename(path) != ".git":
+        if os.path.basename(path) not in (".git", "lost+found"):
             yield from walk(path, above | {identity})

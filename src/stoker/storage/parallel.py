@@ -13,6 +13,7 @@ import numpy as np
 from stoker.runtime import watch
 from stoker.storage.cache import cache_limit, progress
 from stoker.storage.files import Extents, Files
+from stoker.storage.local import reading
 from stoker.storage.remote.store import Prefetch
 
 T = TypeVar("T")
@@ -49,8 +50,13 @@ def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
     """`in_order` with a progress bar, for building an index."""
+
+    def scan_one(number: int) -> T:
+        with reading(files, number):
+            return scan(number)
+
     with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number, found in enumerate(in_order(files, scan)):
+        for number, found in enumerate(in_order(files, scan_one)):
             yield found
             bar.update(int(files.sizes[number]))
 
