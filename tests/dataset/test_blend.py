@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker.errors import FieldError, OptionError
 from stoker.extend import Ragged, Source
+from stoker.loader import feed
 
 from support import numbers, plain, ranks, write_shards, write_tar
 
@@ -168,6 +169,30 @@ def test_numbers_are_widened_only_where_that_is_exact():
     column = stoker.blend([short, signed])["x"]
     assert column.dtype == np.int32 and set(column.ravel()) == {65535, -1}
     assert {int(row[0]) for row in stoker.blend([huge, signed])["x"]} == {2**64 - 1, -1}
+
+
+@pytest.mark.parametrize(
+    ("other", "layout"),
+    [
+        ({"x": [[0.5], [1.5, 2.5]] * 20}, {}),
+        ({"y": list(range(40))}, {"layout": "padded", "mask": True}),
+    ],
+)
+def test_batches_of_unlike_sources_do_not_depend_on_prefetch(monkeypatch, other, layout):
+    monkeypatch.setattr(feed, "_TASK_SECONDS", 1e9)
+    first = stoker.open({"x": [[1], [2, 3]] * 20}).decode(x=stoker.Sequence(**layout))
+    data = stoker.blend([first, stoker.open(other)])
+    assert plain([*stoker.Loader(data, 1)]) == plain([*stoker.Loader(data, 1, prefetch=0)])
+
+
+def test_class_numbers_that_clash_are_reported(caplog):
+    pets, wild = (
+        numbers(2).decode(x=stoker.ClassLabel(names)) for names in (["cat", "dog"], ["cat", "emu"])
+    )
+    stoker.blend([pets, pets])
+    assert not caplog.text
+    stoker.blend([pets, wild])
+    assert "different classes in 'x'" in caplog.text
 
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])

@@ -56,6 +56,12 @@ class Blend(Node):
     def maps(self) -> int:
         return super().maps
 
+    @cached_property
+    def sliceable(self) -> bool:
+        """Where sources differ, the form of a column depends on which of them it draws on."""
+        first = self.sources[0].features
+        return super().sliceable and all(source.features == first for source in self.sources)
+
     @property
     def blended(self) -> bool:
         return True

@@ -1,6 +1,7 @@
 """`stoker.blend`."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from stoker.dataset.blend import Blend
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.members import Tag
+from stoker.dataset.node import Node
 from stoker.errors import OptionError, check_count
+from stoker.features.values import ClassLabel
 from stoker.order.blend import shares
 from stoker.tensors.base import Formatter
 
@@ -46,6 +49,7 @@ def blend(
     if unseen := [number for number, count in enumerate(counts) if wanted[number] and not count]:
         log.warning("Datasets %s of a blend get no row. Lengthen it, or give them more.", unseen)
     nodes = [source._node for source in sources]
+    _report_clashing_labels(nodes)
     if source_field is not None:
         nodes = [Tag(node, source_field, number) for number, node in enumerate(nodes)]
     return Dataset(Blend(tuple(nodes), tuple(counts)), _formatter(sources))
@@ -60,6 +64,20 @@ def _checked(datasets: Iterable[Dataset]) -> list[Dataset]:
         if not len(source):
             raise OptionError(f"Dataset {number} of the blend has no rows. Leave it out.")
     return sources
+
+
+def _report_clashing_labels(nodes: list[Node]) -> None:
+    classes: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for node in nodes:
+        for name, feature in node.features.items():
+            if isinstance(feature, ClassLabel) and feature.names:
+                classes[name].add(feature.names)
+    for name in (name for name, lists in classes.items() if len(lists) > 1):
+        log.warning(
+            "The datasets of a blend have different classes in %r, so one number can mean several. "
+            "Open folders with the same classes=, or renumber with map.",
+            name,
+        )
 
 
 def _fractions(option: str, values: Iterable[Any], count: int) -> list[Fraction]:

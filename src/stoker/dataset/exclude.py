@@ -58,7 +58,7 @@ def bad_list(node: Node, errors: Mapping[int, str]) -> dict[str, Any]:
 
 
 def excluding(node: Node, path: str | os.PathLike[str]) -> Node:
-    if len(node.children) > 1:
+    if node.blended:
         raise OptionError("exclude does not apply to a blend. Check and open each source alone.")
     try:
         listed = json.loads(Path(path).read_bytes())

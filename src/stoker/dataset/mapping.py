@@ -73,6 +73,11 @@ class Map(View):
         return self.batched or self.child.batchwise
 
     @property
+    def sliceable(self) -> bool:
+        """The function is to see one batch at a time, and no more ahead than was asked for."""
+        return False
+
+    @property
     def features(self) -> Mapping[str, Feature]:
         known = self.child.features
         return {name: self._feature(name, known) for name in {**known, **self.overrides}}

@@ -145,6 +145,11 @@ class Node(ABC):
         return any(child.batchwise for child in self.children)
 
     @property
+    def sliceable(self) -> bool:
+        """Whether any part of a table makes the very batch that a request for it alone would."""
+        return all(child.sliceable for child in self.children)
+
+    @property
     def blended(self) -> bool:
         """Whether what a row holds depends on `Request.shuffle`."""
         return False

@@ -25,8 +25,7 @@ class Feed:
     def __init__(self, run: Run, maker: Maker, cursor: Cursor, prefetch: int, workers: int) -> None:
         self._run, self._steps, self._cursor = run, maker.steps, cursor
         self._prefetch, self._workers = prefetch, workers
-        # A user's function sees one batch at a time, and no more ahead than was asked for.
-        self._most_steps = 1 if maker.node.maps or not prefetch else _MOST_STEPS
+        self._most_steps = _MOST_STEPS if prefetch and maker.node.sliceable else 1
         self._unsent = cursor.position
         self._flying: deque[Future[Result]] = deque()
         self._ready: deque[Made | Exception] = deque()
