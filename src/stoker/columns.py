@@ -16,12 +16,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stoker.errors import OptionError
 
 Column: TypeAlias = Any
 Ints: TypeAlias = NDArray[np.int64]
@@ -70,8 +73,15 @@ class Blobs:
         if isinstance(values, Blobs):
             return values
         items = [value.encode() if isinstance(value, str) else value for value in values]
-        data = np.frombuffer(b"".join(items), np.uint8)
-        return cls.packed(data, offsets_of([len(item) for item in items]))
+        with suppress(TypeError):
+            data, offsets = b"".join(items), offsets_of([len(item) for item in items])
+            # Arrays join too, but their length counts bytes only if they are flat bytes.
+            if len(data) == offsets[-1] and not isinstance(values, dict):
+                return cls.packed(np.frombuffer(data, np.uint8), offsets)
+        raise OptionError(
+            "This feature decodes bytes or text, but the field does not hold bytes. If map has "
+            "seen it, it is decoded already: call decode before map."
+        )
 
     def __len__(self) -> int:
         return len(self.starts)

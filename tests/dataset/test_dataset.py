@@ -168,3 +168,22 @@ def test_importing_brings_in_no_large_library():
     loaded = run_python("import sys, stoker; print(*sys.modules)").split()
     large = {"torch", "jax", "pyarrow", "PIL", "av", "datasets", "ray", "obstore", "tqdm"}
     assert not large & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda data: data.decode(stoker.Image()), "Name the field"),
+        (lambda data: data.map(dict).decode(jpg=stoker.Image(size=8))[0], "decode before map"),
+        (lambda data: numbers(3).decode(x=stoker.Text())[0], "does not hold bytes"),
+        (lambda data: data.select(5), "Rows are a list"),
+        (lambda data: data.rename_columns(["cls"]), "Pass a dict"),
+        (lambda data: data.map(None), "map takes a function"),
+        (lambda data: data.filter("cls > 1"), "filter takes a function"),
+        (lambda data: stoker.open(Numbers(3), split="test"), "takes no format, split"),
+        (lambda data: stoker.Loader(data, 2, seed=None), "seed must be a whole number"),
+    ],
+)
+def test_ordinary_mistakes_get_one_clear_line(data, mistake, message):
+    with pytest.raises(stoker.StokerError, match=message):
+        mistake(data)

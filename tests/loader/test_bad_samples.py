@@ -89,3 +89,14 @@ def test_failures_of_storage_are_never_skipped(tmp_path):
     data = numbers(4).map(lambda _: {"y": (tmp_path / "absent").read_text()})
     with pytest.raises(FileNotFoundError):
         list(stoker.Loader(data, 4, on_error="skip"))
+
+
+@pytest.mark.parametrize("kind", [ConnectionError, TimeoutError, ModuleNotFoundError])
+def test_a_functions_trouble_with_the_machine_is_never_skipped(kind):
+    def fetch(row):
+        if row["x"] == 2:
+            raise kind("not now")
+        return {}
+
+    with pytest.raises(kind, match="not now"):
+        list(stoker.Loader(numbers(4).map(fetch), 4, on_error="skip"))

@@ -34,6 +34,7 @@ TRAIN = """
             dist.barrier()
             if dist.get_rank() == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()  # gloo can fail a rank whose peer leaves during the last collective.
     dist.destroy_process_group()
 """
 

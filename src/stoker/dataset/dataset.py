@@ -81,6 +81,8 @@ class Dataset:
         count = len(self)
         if isinstance(key, slice):
             return range(count)[key]
+        if not isinstance(key, Iterable):
+            raise OptionError(f"Rows are a list, a range or a slice, not {key!r}.")
         if isinstance(key, range) and key and 0 <= key[0] < count and 0 <= key[-1] < count:
             return key
         rows = np.asarray(key if hasattr(key, "__array__") else list(key))
@@ -108,6 +110,8 @@ class Dataset:
         return self._with(Keep(self._node, self._names(names)))
 
     def rename_columns(self, mapping: Mapping[str, str]) -> Dataset:
+        if not isinstance(mapping, Mapping):
+            raise OptionError(f"Pass a dict from old names to new ones, not {mapping!r}.")
         self._names(mapping)
         node = Rename(self._node, dict(mapping))
         node.renamed(dict.fromkeys(mapping if self._node.maps else self._node.features))
@@ -115,6 +119,8 @@ class Dataset:
 
     def decode(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> Dataset:
         """Overrides how fields decode, each with a feature, a function or a dict of those."""
+        if not isinstance(fields, Mapping | None):
+            raise OptionError(f"Name the field, as in decode(image={fields!r}).")
         return self._with(self._node.decoding({**(fields or {}), **named}))
 
     def filter(
@@ -125,6 +131,7 @@ class Dataset:
         batched: bool = False,
     ) -> Dataset:
         """The rows for which `fn` is true. It runs now, on a dict of `columns` alone."""
+        _check_function("filter", fn)
         data = self if columns is None else self.select_columns(columns)
         kept = []
         with progress("Filtering", len(self), " rows") as bar:
@@ -146,6 +153,7 @@ class Dataset:
 
         With `random=True` the call is `fn(sample, rng)`, with a NumPy generator of its own.
         """
+        _check_function("map", fn)
         return self._with(Map(self._node, fn, batched, random, self._formatter))
 
     def stack(
@@ -223,3 +231,8 @@ class Dataset:
         return html.fragment(
             repr(self), list(samples_of(self._node, Request(rows, scan_keys(rows))))
         )
+
+
+def _check_function(method: str, fn: object) -> None:
+    if not callable(fn):
+        raise OptionError(f"{method} takes a function of a dict of fields, not {fn!r}.")

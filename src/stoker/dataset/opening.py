@@ -47,6 +47,8 @@ def open(
             raise OptionError("A table in memory takes no format and no option but split.")
         return Dataset(Leaf.of(open_table(source, split), {"format": "memory", "split": split}))
     if isinstance(source, Source):
+        if format is not None or split is not None or options:
+            raise OptionError("A Source is open already, so it takes no format, split or option.")
         return Dataset(Leaf.of(source, {"format": plain(type(source))}))
 
     def find(*paths: str) -> Files:

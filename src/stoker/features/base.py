@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable
-from stoker.errors import MissingExtraError, OptionError, StorageError
+from stoker.errors import OptionError, StorageError
 from stoker.order.keys import Keys, mix, salted
 from stoker.runtime import INLINE, Runtime
 
@@ -21,6 +21,8 @@ from stoker.runtime import INLINE, Runtime
 #   "exact":   become tensors of the same dtype;
 #   "objects": are left as they are.
 Kind: TypeAlias = Literal["numbers", "pixels", "exact", "objects"]
+
+_NOT_THE_DATA = StorageError, OptionError, ImportError, MemoryError, ConnectionError, TimeoutError
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +84,7 @@ class Context:
 
 def blames_data(error: Exception) -> bool:
     """Whether an error raised on one value speaks of that value, not of the machine or program."""
-    if isinstance(error, StorageError | MissingExtraError | OptionError | MemoryError):
+    if isinstance(error, _NOT_THE_DATA):
         return False
     return not (isinstance(error, OSError) and error.errno is not None)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 from collections import deque
 from contextlib import closing, suppress
@@ -15,6 +14,7 @@ from stoker.columns import Ints
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, Request
 from stoker.errors import StokerError
+from stoker.loader.cores import local_ranks
 from stoker.loader.maker import Maker, Task
 from stoker.loader.state import Cursor
 from stoker.order.keys import permute
@@ -75,7 +75,7 @@ class Planner:
 
     def __init__(self, maker: Maker, cursor: Cursor) -> None:
         self._maker, self._task = maker, Task(cursor.order, cursor.epoch, cursor.position, 1)
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        ranks = local_ranks()
         self._window = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
         self.prefetch = Prefetch()
         self._planned, self._steps_a_plan = cursor.position, 1

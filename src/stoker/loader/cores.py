@@ -19,7 +19,7 @@ def default_threads() -> int:
     # A rank that its launcher pinned to some cores already has its share of the launcher's.
     machine = min([len(own | _allowed(os.getppid())), *_quotas()])
     worker = data_worker()
-    return max(1, min(len(own), machine // _local_ranks()) // (worker.world_size if worker else 1))
+    return max(1, min(len(own), machine // local_ranks()) // (worker.world_size if worker else 1))
 
 
 def _allowed(pid: int) -> set[int]:
@@ -46,7 +46,8 @@ def _quotas() -> Iterator[int]:
                     yield math.ceil(int(quota) / int(period))
 
 
-def _local_ranks() -> int:
+def local_ranks() -> int:
+    """How many ranks share this machine."""
     job = find_job()
     if count := variable("LOCAL_WORLD_SIZE"):
         return count

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import operator
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -64,9 +63,11 @@ class Loader:
             raise OptionError(f"Pass a dataset from stoker.open, not a {type(data).__name__}.")
         check_choice("last", last, get_args(Last))
         check_choice("on_error", on_error, get_args(OnError))
+        if not hasattr(seed, "__index__"):
+            raise OptionError(f"seed must be a whole number, the same on all ranks, not {seed!r}.")
         self._seat = Seat.of(rank, world_size, process_group).refreshed()
         self._free_lanes = lanes is None and bool(shuffle)
-        order = Order(operator.index(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
+        order = Order(int(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
         node, floats = defer_floats(data._node) if normalize_on_device else (data._node, {})
         self._delivery = Delivery(data._formatter, device, floats)
         self._cursor = Cursor(order)

@@ -99,7 +99,7 @@ class Image(Feature):
         return Output.of(self.dtype or str(stored), channels_first, self.mean, self.std)
 
     def decode(self, column: Column, context: Context) -> Column:
-        files = _files(column)
+        files = Blobs.of(column)
         keys = context.keys() if self.geometry.random else None
         images, plan = decoder_named(self.decoder).decode(files, self, keys, context)
         if not len(files):
@@ -153,12 +153,3 @@ class Image(Feature):
         if option == "std" and not numbers.all():
             raise OptionError(f"std divides, so it cannot hold a zero: {value!r}.")
         return tuple(map(float, numbers))
-
-
-def _files(column: Column) -> Blobs:
-    try:
-        return Blobs.of(column)
-    except TypeError:
-        raise OptionError(
-            "stoker.Image decodes image files, but this field does not hold bytes."
-        ) from None
