@@ -131,3 +131,12 @@ def test_a_format_of_the_users(tmp_path, monkeypatch):
     extend.register_format("notes", Whole, suffixes=[".note"])
     (tmp_path / "a.note").write_text("hello")
     assert stoker.open(tmp_path, field="note")[:] == {"note": ["hello"]}
+
+
+def test_a_hub_card_keeps_configurations_apart(tmp_path):
+    write(tmp_path, "day/a.jpg", "night/b.jpg")
+    configs = "".join(f"- config_name: {n}\n  data_files: {n}/*.jpg\n" for n in ("day", "night"))
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    with pytest.raises(ValueError, match="holds the configurations day"):
+        stoker.open(tmp_path)
+    assert len(stoker.open(tmp_path / "day")) == 1

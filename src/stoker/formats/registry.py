@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from stoker.errors import OptionError, check_choice, unknown
 from stoker.features import extensions
 from stoker.formats.base import Locate, Mixture, Source
+from stoker.formats.cards import check_card
 from stoker.formats.splits import select_split
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files, is_hidden
@@ -161,6 +162,7 @@ class Opened(NamedTuple):
 def open_files(
     files: Files, name: str | None, split: str | None, options: dict[str, Any], locate: Locate
 ) -> Opened:
+    check_card(files, split)
     name, files = choose(files, name)
     opener = FORMATS[name].load()
     check_options(opener, options, name)
