@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -90,6 +91,12 @@ def open_container(data: memoryview, probe: bool = True) -> Any:
         container_options=options,
         metadata_errors="replace",
     )
+
+
+def close_with(owner: object, container: Any) -> None:
+    """A container and its streams form a cycle. Left to the garbage collector, it would keep the
+    file's bytes, its decoder's frames and any threads of the decoder for a long while."""
+    weakref.finalize(owner, container.close).atexit = False
 
 
 def main_stream(container: Any, kind: str) -> Any:

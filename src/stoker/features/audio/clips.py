@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,8 +85,20 @@ class Converted:
         layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
         frame = av.AudioFrame.from_ndarray(floats.T.reshape(1, -1), "flt", layout)
         frame.sample_rate = self.track.rate
-        resampler = av.AudioResampler(rate=self.rate)
-        parts = [part.to_ndarray() for given in (frame, None) for part in resampler.resample(given)]
+        # `av.AudioResampler` starts a thread for each core, which lives until a garbage collection.
+        graph = av.filter.Graph()
+        graph.threads = 1
+        source = graph.add(
+            "abuffer", f"sample_rate={self.track.rate}:sample_fmt=flt:channel_layout={layout}"
+        )
+        target = graph.add("aformat", f"sample_rates={self.rate}:sample_fmts=flt")
+        graph.link_nodes(source, target, graph.add("abuffersink")).configure()
+        graph.push(frame)
+        graph.push(None)
+        parts = []
+        with suppress(av.EOFError):
+            while True:
+                parts.append(graph.pull().to_ndarray())
         return np.hstack([np.empty((1, 0), np.float32), *parts]).reshape(-1, channels).T
 
 

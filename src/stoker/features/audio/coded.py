@@ -21,6 +21,7 @@ from stoker.features.audio.tracks import ArrayTrack, Samples, Span, Track
 from stoker.features.containers import (
     check_bytes,
     check_duration,
+    close_with,
     is_mp4,
     main_stream,
     open_container,
@@ -45,6 +46,7 @@ class Sound:
 
     def __init__(self, container: Any, stream: Any) -> None:
         self.container, self.stream, self.codec = container, stream, stream.codec_context
+        close_with(self, container)
         if self.codec.name == "flac":
             self.codec.options = {"err_detect": "crccheck+explode"}
 

@@ -18,6 +18,7 @@ from stoker.columns import Ints
 from stoker.errors import DataError
 from stoker.features.containers import (
     check_duration,
+    close_with,
     cut_short,
     is_mp4,
     main_stream,
@@ -73,6 +74,7 @@ class Reel:
 
     def _open(self, probe: bool) -> None:
         self._container = open_container(self._data, probe)
+        close_with(self, self._container)
         self._stream = main_stream(self._container, "video")
         if self._stream is None:
             raise NoVideoError
