@@ -1,4 +1,4 @@
-"""A pool whose threads finish the oldest batch together before they start new ones."""
+"""A pool whose threads each make a batch, and share the oldest one when no other is waiting."""
 
 from __future__ import annotations
 
@@ -135,7 +135,8 @@ class Pool(Runtime):
             self._changed.wait_for(lambda: self._closed or self._jobs or self._tasks)
             if self._closed:
                 return False
-            if self._jobs:
+            # A thread that shares a batch may idle at its end, so whole tasks come first.
+            if not self._tasks:
                 self._run_piece(self._jobs[0])
                 return True
             task, future = self._tasks.popleft()
