@@ -72,12 +72,3 @@ def s3(s3_server, cache, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE_SIZE", "10GB")
     with Bucket(s3_server) as bucket:
         yield bucket
-
-
-@pytest.fixture(autouse=True)
-def ordinary_scheduling():
-    """As root, the SVT-AV1 encoder makes its caller a real-time thread. Later tests' children would
-    inherit that, and one that spins would starve the whole machine."""
-    yield
-    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

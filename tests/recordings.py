@@ -1,6 +1,7 @@
 """Audio and video files for tests, and the plain decodes that Stoker's results are held against."""
 
 import io
+import os
 from fractions import Fraction
 
 import av
@@ -115,6 +116,10 @@ def video_file(
         container.mux(stream.encode(None))
         if sound is not None:
             _write_sound(container, track, sound, sound_start)
+    # As root, SVT-AV1 makes its caller a real-time thread. Later tests' children would inherit
+    # that, and one that spins would starve the whole machine.
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
 
 

@@ -1,11 +1,13 @@
 """Fixtures that tests write for themselves, and ways to compare what a loader gives."""
 
+import functools
 import io
 import subprocess
 import sys
 import tarfile
 import textwrap
 import zlib
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -116,6 +118,18 @@ def run_python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def in_own_process(test):
+    """For a test that counts threads, children or descriptors. In pytest's process, those of
+    earlier tests come and go."""
+
+    @functools.wraps(test)
+    def run():
+        code = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__()"
+        run_python(code, test.__code__.co_filename, test.__name__, cwd=Path(__file__).parent)
+
+    return run
 
 
 def values_of(data):

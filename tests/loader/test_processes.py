@@ -15,7 +15,7 @@ import pytest
 
 import stoker
 
-from support import numbers, run_python
+from support import in_own_process, numbers, run_python
 
 TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -40,6 +40,7 @@ def footprint():
     )
 
 
+@in_own_process
 def test_workers_serve_many_epochs_and_end_with_close():
     before = footprint()
     with loader_of() as loader:
@@ -53,6 +54,7 @@ def test_workers_serve_many_epochs_and_end_with_close():
     assert footprint() == before
 
 
+@in_own_process
 def test_break_ends_the_workers():
     before, loader = footprint(), loader_of(50)
     for _batch in loader:
@@ -61,6 +63,7 @@ def test_break_ends_the_workers():
     assert footprint() == before
 
 
+@in_own_process
 def test_kept_batches_are_shared_memory_and_hold_no_descriptor():
     before = footprint()
     with loader_of(50) as loader:

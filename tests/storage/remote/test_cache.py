@@ -16,8 +16,8 @@ import pytest
 import stoker
 from stoker.errors import OptionError
 from stoker.storage.cache import cache_limit
+from stoker.storage.remote import link
 from stoker.storage.remote.keeper import Keeper, NoRoom
-from stoker.storage.remote.link import end_fetcher
 from stoker.storage.remote.terms import Space
 
 from support import checksums, write_noise, write_tar
@@ -187,12 +187,9 @@ def test_chunks_that_were_cut_or_overwritten_are_fetched_again(s3, small, cache)
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs prlimit")
 def test_a_disk_that_takes_no_more_bytes_is_gone_round(s3, small, cache, empty_chunks, caplog):
-    end_fetcher()
-    before = set(psutil.Process().children())
     data = s3.open(small[1])
     empty_chunks()
-    (fetcher,) = set(psutil.Process().children()) - before
-    resource.prlimit(fetcher.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
+    resource.prlimit(link._fetcher.process.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
     assert epoch(data, prefetch=0) == epoch(small[0])
     assert "Reading past the cache" in caplog.text and used(cache) == 0
     assert epoch(data) == epoch(small[0]) and used(cache) > 12e6
@@ -222,11 +219,9 @@ def test_the_cache_leaves_room_on_the_disk(tmp_path):
 
 
 def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks):
-    end_fetcher()
-    before = set(psutil.Process().children())
     data = s3.open(small[1])
     empty_chunks()
-    victims = list(set(psutil.Process().children()) - before)
+    victims = [link._fetcher.process]
     s3.fault = lambda seen: victims.pop().send_signal(signal.SIGKILL) if victims else None
     assert epoch(data) == epoch(small[0]) and not victims
 
