@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from pathlib import Path
 from typing import Any
 
 from stoker.errors import StorageError, require
@@ -20,14 +19,11 @@ from stoker.storage.remote.terms import HEADER, frame
 
 _POLL_SECONDS = 0.05
 _STARTS = 3
-# An empty stand-in for the package spares the fetcher NumPy: half its start-up time and memory.
 _BOOT = """
-import json, sys, types
+import json, sys
 sys.path[:] = json.loads(sys.argv[1])
-sys.modules["stoker"] = types.ModuleType("stoker")
-sys.modules["stoker"].__path__ = [sys.argv[2]]
 from stoker.storage.remote.fetcher import main
-main(int(sys.argv[3]))
+main(int(sys.argv[2]))
 """
 
 
@@ -41,14 +37,7 @@ class _Fetcher:
         with theirs:
             theirs.setblocking(True)
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-Pc",
-                    _BOOT,
-                    paths,
-                    Path(__file__).parents[2],
-                    f"{theirs.fileno()}",
-                ],
+                [sys.executable, "-Pc", _BOOT, paths, f"{theirs.fileno()}"],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

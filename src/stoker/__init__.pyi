@@ -1,0 +1,44 @@
+# Read at run time too, by lazy_loader, which needs relative imports.
+from .dataset.blending import blend
+from .dataset.dataset import Dataset
+from .dataset.features import Features
+from .dataset.opening import open
+from .errors import DataError, StateError, StokerError, StorageError
+from .features.audio import Audio
+from .features.base import Raw
+from .features.custom import Decoder
+from .features.image import Image, RandomCrop
+from .features.nested import Sequence, Struct
+from .features.sparse import Sparse
+from .features.tensor import Tensor
+from .features.text import Text
+from .features.values import ClassLabel, Value
+from .features.video import Video
+from .loader.batch import Batch
+from .loader.loader import Loader
+
+__all__ = [
+    "Audio",
+    "Batch",
+    "ClassLabel",
+    "DataError",
+    "Dataset",
+    "Decoder",
+    "Features",
+    "Image",
+    "Loader",
+    "RandomCrop",
+    "Raw",
+    "Sequence",
+    "Sparse",
+    "StateError",
+    "StokerError",
+    "StorageError",
+    "Struct",
+    "Tensor",
+    "Text",
+    "Value",
+    "Video",
+    "blend",
+    "open",
+]
