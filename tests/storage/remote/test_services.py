@@ -1,6 +1,7 @@
 """The services other than S3, each against a mock on loopback."""
 
 import base64
+import gc
 import json
 import os
 
@@ -77,6 +78,10 @@ def test_signed_urls_and_passwords_work_and_are_never_shown(shards, cache):
             with pytest.raises(stoker.StokerError, match=f"{server.url}/signed/") as caught:
                 read(f"{root}/{rest}sig=sesame")
             texts.append(str(caught.value))
+        for mark in "/?#":
+            with pytest.raises(ValueError, match="In a password, write") as caught:
+                read(f"{root.replace('hunter2', f'hunter2{mark}x')}/train-000.tar")
+            texts.append(str(caught.value))
     assert not any("sesame" in text or "hunter2" in text for text in texts)
 
 
@@ -97,6 +102,7 @@ def test_the_hugging_face_hub(shards, monkeypatch, tmp_path):
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+        gc.collect()  # An earlier test's loader would keep the fetcher alive.
         end_fetcher()  # The Hub's library reads its settings when it is imported.
         options, repo = {"endpoint": hub.url}, "hf://datasets/owner/name"
         for source in (repo, f"{repo}/data/*.tar", f"{repo}/data/train-{{000..004}}.tar"):

@@ -144,7 +144,13 @@ def without_secrets(url: str) -> str:
     """A web address without the user, the password and the query, which can all be credentials."""
     if not url.lower().startswith(("http://", "https://")):
         return url
-    parts = urlsplit(url)
+    try:
+        _ = (parts := urlsplit(url)).port
+    except ValueError:  # Most often a password that ends the host's name early, so is not quoted.
+        raise OptionError(
+            "A web address has no valid host and port. In a password, write / as %2F, ? as %3F "
+            "and # as %23."
+        ) from None
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
