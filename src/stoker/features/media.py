@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.columns import Blobs, Column
+from stoker.columns import Column
 from stoker.errors import OptionError
 from stoker.features.base import Context, blames_data
 
@@ -32,15 +32,6 @@ def short_repr(feature: Any) -> str:
 def check_positive(option: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise OptionError(f"{option} must be a number above 0, not {value!r}.")
-
-
-def files_of(column: Column, feature: str) -> Blobs:
-    try:
-        if isinstance(column, Blobs | list):
-            return Blobs.of(column)
-    except TypeError:
-        pass
-    raise OptionError(f"stoker.{feature} decodes files, but this field does not hold bytes.")
 
 
 def decode_each(count: int, work: Callable[[int], Any], context: Context) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import Column
+from stoker.columns import Blobs, Column
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media
 from stoker.features.audio import coded
@@ -66,7 +66,7 @@ class Audio(Feature):
         return media.short_repr(self)
 
     def decode(self, column: Column, context: Context) -> Column:
-        files = media.files_of(column, "Audio")
+        files = Blobs.of(column)
 
         def track(index: int) -> Track:
             found = self.open(files.view(index).data, whole=self.clips is None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import Column
+from stoker.columns import Blobs, Column
 from stoker.errors import DataError, OptionError, check_count, require
 from stoker.features import media
 from stoker.features.audio import Audio
@@ -68,7 +68,7 @@ class VideoData(Feature):
         return super().batch(column)
 
     def decode(self, column: Column, context: Context) -> Column:
-        files = media.files_of(column, "Video")
+        files = Blobs.of(column)
         if self.lazy:
             look = Look(Geometry(), 0, True, media.MAX_BYTES)
             return [AVData(data, Video(lazy=True), look) for data in files]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.columns import Column
+from stoker.columns import Blobs, Column
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features import media
 from stoker.features.audio import Audio
@@ -108,7 +108,7 @@ class Video(Feature):
         return Reel(data, self.max_pixels, self.max_duration)
 
     def decode(self, column: Column, context: Context) -> Column:
-        files = media.files_of(column, "Video")
+        files = Blobs.of(column)
         keys = context.keys()
         places = self.places(keys)
         stack = Stack(len(files), context, likely=bool(self.frames and self.size))
