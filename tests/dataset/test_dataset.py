@@ -6,7 +6,7 @@ import torch
 
 import stoker
 
-from support import Numbers, numbers, plain, run_python, write_shards
+from support import Numbers, numbers, picture, plain, run_python, write_shards, write_tar
 
 
 @pytest.fixture(scope="module")
@@ -165,9 +165,10 @@ def test_inside_torchs_dataloader_each_worker_and_epoch_draws_afresh(shards):
 
 
 def test_importing_brings_in_no_large_library():
-    loaded = run_python("import sys, stoker; print(*sys.modules)").split()
+    assert "numpy" not in run_python("import sys, stoker; print(*sys.modules)").split()
+    loaded = run_python("import sys; from stoker import *; print(*sys.modules)").split()
     large = {"torch", "jax", "pyarrow", "PIL", "av", "datasets", "ray", "obstore", "tqdm"}
-    assert not large & set(loaded)
+    assert not large & set(loaded) and "stoker.loader.loader" in loaded
 
 
 @pytest.mark.parametrize(
@@ -187,3 +188,11 @@ def test_importing_brings_in_no_large_library():
 def test_ordinary_mistakes_get_one_clear_line(data, mistake, message):
     with pytest.raises(stoker.StokerError, match=message):
         mistake(data)
+
+
+def test_features_after_map_come_from_the_first_good_row(tmp_path):
+    members = {"a.jpg": b"no picture", "b.jpg": picture()}
+    data = stoker.open(write_tar(tmp_path / "x.tar", members)).map(lambda row: {"new": 1})
+    assert list(data.features) == ["__key__", "jpg", "new"]
+    with pytest.raises(stoker.DataError, match="key 'a'"):
+        _ = data.select([0]).features

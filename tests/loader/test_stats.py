@@ -62,3 +62,12 @@ def test_any_step_can_be_rebuilt_and_named(tmp_path):
 
 def test_steps_of_a_resumed_epoch_count_from_its_position():
     assert stoker.Loader(numbers(20), 4).rebuild(1, start=3).ids.tolist() == [7, 8, 9, 10]
+
+
+def test_a_loader_prints_its_order_and_position():
+    loader = stoker.Loader(numbers(1000), 8, shuffle=True, seed=3, rank=1, world_size=2)
+    next(iter(loader))
+    assert repr(loader) == (
+        "Loader of 1,000 rows shuffled with seed 3, in 63 steps of 8 on rank 1 of 2, "
+        "at position 16 of epoch 0"
+    )

@@ -45,10 +45,14 @@ class Dataset:
 
     @property
     def features(self) -> Features:
-        """Each field's feature. After `map`, asking runs the function on the first row."""
-        if self._node.maps and len(self):
-            return features_of(self._node, self._read(np.zeros(1, np.int64)).features)
-        return features_of(self._node, self._node.features)
+        """Each field's feature. After `map`, asking runs the function on the first good row."""
+        if not self._node.maps or not len(self):
+            return features_of(self._node, self._node.features)
+        for row in range(min(len(self), _CHUNK_ROWS)):
+            if not (table := self._decoded(np.array([row]))).faults:
+                break
+        table.raise_first_fault()
+        return features_of(self._node, table.features)
 
     def __getitem__(self, key: Any) -> Any:
         """A row by its number, a column by its name, or a batch by a slice or row numbers."""
@@ -68,12 +72,14 @@ class Dataset:
         for start in range(0, len(self), _CHUNK_ROWS):
             yield from self.__getitems__(range(start, min(start + _CHUNK_ROWS, len(self))))
 
-    def _read(self, rows: Ints) -> Table:
+    def _decoded(self, rows: Ints) -> Table:
         # The system's entropy, unlike any generator's state, is not copied by `fork`.
         keys = np.frombuffer(os.urandom(8 * len(rows)), np.uint64)
-        table = self._node.decoded(
-            Request(rows, keys, channels_first=self._formatter.channels_first)
-        )
+        channels_first = self._formatter.channels_first
+        return self._node.decoded(Request(rows, keys, channels_first=channels_first))
+
+    def _read(self, rows: Ints) -> Table:
+        table = self._decoded(rows)
         table.raise_first_fault()
         return table
 

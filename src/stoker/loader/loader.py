@@ -125,6 +125,15 @@ class Loader:
         self._follow_job()
         return self._steps.count()
 
+    def __repr__(self) -> str:
+        steps, cursor = self._steps, self._cursor
+        order = f"shuffled with seed {cursor.order.seed}" if cursor.order.shuffle else "in order"
+        return (
+            f"Loader of {steps.rows:,} rows {order}, in {steps.count():,} steps of "
+            f"{steps.batch_size:,} on rank {steps.rank} of {steps.world_size}, "
+            f"at position {cursor.position:,} of epoch {cursor.epoch}"
+        )
+
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
