@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    RAY_ENABLE_AUTO_CONNECT="0",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",

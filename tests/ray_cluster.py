@@ -1,10 +1,14 @@
 """A Ray cluster on loopback that contacts nothing else."""
 
 import os
+import secrets
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
+
+# A process keeps its first cluster's token, so every later cluster must have the same.
+TOKEN = secrets.token_hex(32)
 
 
 @contextmanager
@@ -18,6 +22,7 @@ def ray_cluster(cpus=2):
         variables = {
             "HOME": home,
             "PYTHONPATH": os.pathsep.join(paths),
+            "RAY_AUTH_TOKEN": TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             # Despite its name, this keeps Ray on 127.0.0.1 on every system. It is read on import.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
