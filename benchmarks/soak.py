@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.harness import DATA
 
-# Growth from the second quarter of the run to the last that counts as a leak.
-MEMORY_SLACK = 1.05
+# Bytes of growth, from the second quarter of the run to the last, that count as a leak.
+MEMORY_SLACK = 16e6
 
 
 def datasets(scratch):
@@ -82,6 +82,7 @@ def main(minutes=20):
         start = time.monotonic()
         while len(readings) < 4 or time.monotonic() - start < 60 * float(minutes):
             samples += one_round(Path(folder), len(readings))
+            time.sleep(0.05)  # The system still lists a thread for a moment after it is joined.
             readings.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
     print(f"{len(readings):,} rounds, {samples:,} samples. Medians of each quarter:")
     quarters = []
@@ -94,7 +95,7 @@ def main(minutes=20):
             )
         )
     (memory, threads, files), last = quarters[1], quarters[3]
-    if last[0] > memory * MEMORY_SLACK or last[1] > threads or last[2] > files:
+    if last[0] > memory + MEMORY_SLACK or last[1] > threads or last[2] > files:
         sys.exit("Something grows.")
 
 
