@@ -1,4 +1,8 @@
-from prepared import CAPTIONS, captioned, metadataset, prepare
+from pathlib import Path
+
+from prepared import CAPTIONS, captioned, prepare
+
+PAGE = Path(__file__).parents[2] / "docs" / "energon.md"
 
 
 def setting(folder, monkeypatch):
@@ -6,6 +10,5 @@ def setting(folder, monkeypatch):
         shards = {"0.tar": captioned(range(16)), "1.tar": captioned(range(16, 20))}
         config = CAPTIONS | {"subflavors": {"source": name}}
         prepare(folder / name, shards, config, {"train": ["0.tar"], "val": ["1.tar"]})
-    entries = [{"path": "./coco", "weight": 3}, {"path": "./laion", "weight": 1}]
-    metadataset(folder / "mix.yaml", train={"blend": entries})
+    (folder / "mix.yaml").write_text(PAGE.read_text().split("```yaml\n")[1].split("```")[0])
     yield
