@@ -31,7 +31,7 @@ PRIVATE_MEMBERS = {
     "Image": "channels geometry output",
     "Ragged": "lengths of",
     "RandomCrop": "boxes",
-    "Source": "blocks extents settings with_matrix",
+    "Source": "blocks extents lend settings with_matrix",
     "Tensor": "stores_shape",
     "Video": "choose geometry open places sound",
 }

@@ -3,6 +3,8 @@ import pickle
 from itertools import chain, islice, pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker.dataset import packing
 from stoker.errors import FieldError, OptionError
+from stoker.formats.arrow import parquet
 
 from documents import ROW, documents, log_normal, tokens_of
 from support import numbers, plain, ranks, write_tar
@@ -268,3 +271,19 @@ def test_a_blend_of_packs_holds_the_packs_of_its_sources(fields):
     for batch in batches:
         for i, (source, row) in enumerate(zip(batch.sources, batch.source_ids, strict=True)):
             assert all((batch[name][i] == expected[source][name][row]).all() for name in fields)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "best_fit", "separator": 1, "pad": -1}])
+@pytest.mark.parametrize("kind", ["int32", "uint8", "nulls"])
+def test_tokens_read_in_place_equal_decoded_ones(options, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_STEP_BYTES", 256)
+    rows = [None if kind == "nulls" and n == 50 else [n] * (n % 13) for n in range(200)]
+    lists = pa.array(rows, pa.list_(pa.uint8() if kind == "uint8" else pa.int32()))
+    pq.write_table(pa.table({"a": lists, "b": lists}), tmp_path / "a.parquet", 70)
+    data = stoker.open(tmp_path).select(range(199, 5, -2)).rename_columns({"a": "tokens"})
+    direct, decoded = (
+        source.pack(["b", "tokens"], 16, **options) for source in (data, data.map(dict))
+    )
+    order = np.random.default_rng(0).permutation(len(direct))
+    for chosen in (order, order[:1], slice(2, 9)):
+        assert plain(direct[chosen]) == plain(decoded[chosen])

@@ -35,35 +35,32 @@ fn span(start: i64, size: i64) -> Option<std::ops::Range<usize>> {
     Some(start..start.checked_add(usize::try_from(size).ok()?)?)
 }
 
-/// Copies `sizes[i]` bytes from `starts[i]` in `source` to `places[i]` in `out`.
+/// Copies `sizes[i]` items of `width` bytes from `starts[i]` in `sources[which[i]]` to `places[i]`
+/// in `out`. With no `which`, all come from the first source.
 pub fn copy_runs(
-    source: &[u8],
-    starts: &[i64],
-    sizes: &[i64],
-    places: &[i64],
+    sources: &[&[u8]],
+    which: Option<&[i64]>,
+    [starts, sizes, places]: [&[i64]; 3],
+    width: usize,
     out: &mut [u8],
 ) -> Option<()> {
-    for ((&start, &size), &place) in starts.iter().zip(sizes).zip(places) {
-        out.get_mut(span(place, size)?)?
-            .copy_from_slice(source.get(span(start, size)?)?);
+    let bytes = |start, size| {
+        let items = span(start, size)?;
+        Some(items.start.checked_mul(width)?..items.end.checked_mul(width)?)
+    };
+    for (run, ((&start, &size), &place)) in starts.iter().zip(sizes).zip(places).enumerate() {
+        let number = which.map_or(Some(0), |which| usize::try_from(*which.get(run)?).ok())?;
+        out.get_mut(bytes(place, size)?)?
+            .copy_from_slice(sources.get(number)?.get(bytes(start, size)?)?);
     }
     Some(())
 }
 
-/// Fills `sizes[i]` numbers from `places[i]` on with `firsts[i]`, `firsts[i] + step` and so on.
-pub fn count_runs(
-    firsts: &[i64],
-    step: i32,
-    sizes: &[i64],
-    places: &[i64],
-    out: &mut [i32],
-) -> Option<()> {
-    for ((&first, &size), &place) in firsts.iter().zip(sizes).zip(places) {
-        let mut value = i32::try_from(first).ok()?;
-        for number in out.get_mut(span(place, size)?)? {
-            *number = value;
-            value = value.wrapping_add(step);
-        }
+/// Fills `sizes[i]` numbers from `places[i]` on with `values[i]`.
+pub fn fill_runs(values: &[i64], sizes: &[i64], places: &[i64], out: &mut [i32]) -> Option<()> {
+    for ((&value, &size), &place) in values.iter().zip(sizes).zip(places) {
+        out.get_mut(span(place, size)?)?
+            .fill(i32::try_from(value).ok()?);
     }
     Some(())
 }

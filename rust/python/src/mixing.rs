@@ -11,7 +11,7 @@ type Ints<'py> = PyReadonlyArray1<'py, i64>;
 type NewInts<'py> = Bound<'py, PyArray1<i64>>;
 
 /// Below this many bytes, handing the GIL over costs more than writing them.
-const WORTH_DETACHING: usize = 1 << 20;
+const WORTH_DETACHING: usize = 1 << 18;
 
 #[pyfunction]
 fn blend_draws<'py>(
@@ -51,41 +51,51 @@ fn write(py: Python<'_>, bytes: usize, work: impl FnOnce() -> Option<()> + Send)
     done.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
 }
 
+/// `runs` are the starts, sizes and places of `pack::copy_runs`.
 #[pyfunction]
 fn copy_runs<'py>(
     py: Python<'py>,
-    source: PyReadonlyArray1<'py, u8>,
-    starts: Ints<'py>,
-    sizes: Ints<'py>,
-    places: Ints<'py>,
+    sources: Vec<PyReadonlyArray1<'py, u8>>,
+    which: Option<Ints<'py>>,
+    runs: (Ints<'py>, Ints<'py>, Ints<'py>),
+    width: usize,
     mut out: PyReadwriteArray1<'py, u8>,
 ) -> PyResult<()> {
-    let (source, starts, out) = (source.as_slice()?, starts.as_slice()?, out.as_slice_mut()?);
-    let (sizes, places) = (sizes.as_slice()?, places.as_slice()?);
-    write(py, out.len(), || {
-        pack::copy_runs(source, starts, sizes, places, out)
+    let sources = sources.iter().map(|source| source.as_slice());
+    let sources = sources.collect::<Result<Vec<_>, _>>()?;
+    let which = which.as_ref().map(|which| which.as_slice()).transpose()?;
+    let runs = [runs.0.as_slice()?, runs.1.as_slice()?, runs.2.as_slice()?];
+    let out = out.as_slice_mut()?;
+    write(py, total(runs[1], width), || {
+        pack::copy_runs(&sources, which, runs, width, out)
     })
 }
 
 #[pyfunction]
-fn count_runs<'py>(
+fn fill_runs<'py>(
     py: Python<'py>,
-    firsts: Ints<'py>,
-    step: i32,
+    values: Ints<'py>,
     sizes: Ints<'py>,
     places: Ints<'py>,
     mut out: PyReadwriteArray1<'py, i32>,
 ) -> PyResult<()> {
-    let (firsts, out) = (firsts.as_slice()?, out.as_slice_mut()?);
+    let (values, out) = (values.as_slice()?, out.as_slice_mut()?);
     let (sizes, places) = (sizes.as_slice()?, places.as_slice()?);
-    write(py, size_of_val(out), || {
-        pack::count_runs(firsts, step, sizes, places, out)
+    write(py, total(sizes, size_of::<i32>()), || {
+        pack::fill_runs(values, sizes, places, out)
     })
+}
+
+fn total(sizes: &[i64], width: usize) -> usize {
+    let items = sizes
+        .iter()
+        .fold(0, |sum: i64, &size| sum.saturating_add(size));
+    (items as usize).saturating_mul(width)
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(blend_draws, module)?)?;
     module.add_function(wrap_pyfunction!(best_fit, module)?)?;
     module.add_function(wrap_pyfunction!(copy_runs, module)?)?;
-    module.add_function(wrap_pyfunction!(count_runs, module)?)
+    module.add_function(wrap_pyfunction!(fill_runs, module)?)
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,12 @@ class Route(NamedTuple):
 
     def request(self, whole: Request) -> Request:
         return replace(whole, rows=self.rows, keys=whole.keys[self.places], shuffle=self.shuffle)
+
+
+@lru_cache(4096)
+def _shuffle_of(seed: int, source: int, series: str, number: int, lanes: int) -> Shuffle:
+    """The shuffle of one pass over a source, which every batch asks for."""
+    return Shuffle.of(key_of(seed, source, series), number, lanes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +105,7 @@ class Blend(Node):
         for series, number, inside, positions in passes(
             numbers, self.shares[source], len(node), shuffle.epoch
         ):
-            own = Shuffle.of(key_of(shuffle.seed, source, series), number, shuffle.lanes)
+            own = _shuffle_of(shuffle.seed, source, series, number, shuffle.lanes)
             rows[inside] = node.arrange(positions, own)
             if node.blended:
                 yield Route(source, places[inside], rows[inside], own)

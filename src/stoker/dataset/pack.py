@@ -12,14 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native, memory
-from stoker.columns import Ints, Ragged, offsets_of, runs
+from stoker.columns import Bytes, Ints, offsets_of
 from stoker.dataset.derived import Held
 from stoker.dataset.node import Node, Reach, Request, Table, bad_sample, check_fields
 from stoker.dataset.scan import scan_keys
-from stoker.dataset.tokens import lists_of
+from stoker.dataset.tokens import borrow, lists_of
 from stoker.errors import OptionError
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
+from stoker.formats.base import Lent
 from stoker.order.lanes import Blocks
 from stoker.storage.index import Index
 
@@ -72,11 +73,12 @@ class Pack(Node):
     def _layout(self, numbers: Ints, packs: Ints) -> Layout:
         firsts = self.plan["firsts"][numbers]
         counts = self.plan["firsts"][numbers + 1] - firsts
-        packs, pieces = np.repeat(packs, counts), runs(firsts, counts)
-        rows, starts, sizes, lengths = self.plan["pieces"].reshape(-1, 4)[pieces].T.copy()
-        segments = pieces - np.repeat(firsts, counts)
-        before = offsets_of(sizes)[:-1]
-        places = packs * self.length + before - before[np.arange(len(pieces)) - segments]
+        leads = (counts.cumsum() - counts).repeat(counts)  # The first piece of each piece's pack.
+        segments = np.arange(len(leads)) - leads
+        pieces = self.plan["pieces"].reshape(-1, 4).take(firsts.repeat(counts) + segments, 0)
+        rows, starts, sizes, lengths = pieces.T.copy()
+        packs, before = packs.repeat(counts), sizes.cumsum() - sizes
+        places = packs * self.length + before - before[leads]
         return Layout(packs, segments + 1, places, sizes, rows, starts, lengths)
 
     def _forward(self, request: Request, rows: Ints) -> Request:
@@ -98,10 +100,11 @@ class Pack(Node):
         check_fields(names, self.chosen)
         columns = self._blank(len(request.rows), names)
         faults: dict[int, Exception] = {}
-        for node, numbers, places in parts:
-            faults |= node._write(request, node._layout(numbers, places), places, columns)
-        if "mask" in columns:
-            np.greater(columns["segment_ids"], 0, out=columns["mask"])
+        layouts = [(node, node._layout(numbers, places), places) for node, numbers, places in parts]
+        for node, layout, _ in layouts:
+            faults |= node._write(request, layout, columns)
+        with request.runtime.timed("decode"):
+            self._finish(len(request.rows), layouts, columns)
         features = {name: self.chosen[name] for name in names}
         slots = np.arange(len(request.rows))
         table = Table({name: columns[name] for name in names}, features, slots, {}, set(names))
@@ -122,7 +125,7 @@ class Pack(Node):
 
     def _blank(self, count: int, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         """The arrays share one allocation, which is large enough to be used again."""
-        forms = {name: self._forms[name] for name in [*names, *["segment_ids"] * ("mask" in names)]}
+        forms = {name: self._forms[name] for name in names}
         sizes = [
             count * math.prod(shape) * np.dtype(kind).itemsize for kind, shape in forms.values()
         ]
@@ -136,70 +139,95 @@ class Pack(Node):
         }
 
     def _write(
-        self, request: Request, layout: Layout, places: Ints, columns: dict[str, NDArray[Any]]
+        self, request: Request, layout: Layout, columns: dict[str, NDArray[Any]]
     ) -> dict[int, Exception]:
-        rows, of_piece = np.unique(layout.rows, return_inverse=True)
-        lists, indices, bad = self._read(self._forward(request, rows))
+        """Copies the pieces' tokens into the columns, and gives the faults of bad packs."""
+        names = [name for name in self.packed if name in columns]
+        if not (names and len(layout.rows)):
+            return {}
         faults: dict[int, Exception] = {}
+        lists = self._borrow(request, layout, names)
+        if lists is None:
+            lists, layout, faults = self._read(request, layout, names)
+        with request.runtime.timed("decode"):
+            for name, tokens in zip(names, lists, strict=True):
+                self._fill(name, tokens, layout, columns[name])
+        return faults
+
+    def _borrow(self, request: Request, layout: Layout, names: list[str]) -> list[Lent] | None:
+        """The row of each piece in place, so that its tokens are copied once."""
+        # Nothing that lends draws random numbers, so any keys will do.
+        asked = Request(layout.rows, layout.rows.view(np.uint64), names, runtime=request.runtime)
+        lists = borrow(self.child, asked)
+        if lists is None:
+            return None
+        for name, tokens in zip(names, lists, strict=True):
+            if tokens.dtype != self.packed[name].dtype or (tokens.lengths != layout.lengths).any():
+                return None
+        return lists
+
+    def _read(
+        self, request: Request, layout: Layout, names: list[str]
+    ) -> tuple[list[Lent], Layout, dict[int, Exception]]:
+        """The decoded row of each good piece, those pieces, and the faults of the other packs."""
+        rows, of_piece = np.unique(layout.rows, return_inverse=True)
+        table = self.child.decoded(self._forward(request, rows))
+        lists, unfit = lists_of(table, names)
+        bad, faults = table.faults, {}
+        for index, (name, reason) in unfit.items():
+            slot = int(table.slots[index])
+            bad[slot] = bad_sample(self.child.describe(rows[slot]), name, reason)
         if bad:  # A pack is as bad as any row in it.
             spoilt = np.isin(of_piece, list(bad))
             faults = {int(layout.packs[i]): bad[of_piece[i]] for i in np.flatnonzero(spoilt)[::-1]}
             layout, of_piece = Layout(*(array[~spoilt] for array in layout)), of_piece[~spoilt]
-        with request.runtime.timed("decode"):
-            filled = np.bincount(layout.packs, layout.sizes, len(request.rows))
-            if len(short := places[filled[places] < self.length]):
-                for name, out in columns.items():
-                    out[short] = self.packed[name].pad if name in self.packed else 0
-            for name, tokens in lists.items():
-                self._fill(name, tokens, indices[of_piece], layout, columns[name])
-            for name, firsts, step in (
-                ("position_ids", np.zeros_like(layout.sizes), 1),
-                ("segment_ids", layout.segments, 0),
-            ):
-                if name in columns:
-                    _native.count_runs(
-                        firsts, step, layout.sizes, layout.places, columns[name].ravel()
-                    )
-        return faults
+        indices, found = np.searchsorted(table.slots, of_piece), []
+        for name, tokens in lists.items():
+            lengths = tokens.lengths[indices]
+            if (changed := lengths != layout.lengths).any():
+                raise OptionError(
+                    f"{self.child.describe(layout.rows[changed][0])}: field {name!r} is not as "
+                    "long as when the packs were planned. If a function has changed, give pack a "
+                    "new key. A function must not let a row's length depend on chance or on its "
+                    "batch."
+                )
+            values = np.ascontiguousarray(tokens.values, self.packed[name].dtype)
+            starts = tokens.offsets[indices]
+            found.append(Lent([_bytes(values)], values.dtype, starts * 0, starts, lengths))
+        return found, layout, faults
 
-    def _read(self, request: Request) -> tuple[dict[str, Ragged], Ints, dict[int, Exception]]:
-        """The tokens of the good rows, each row's index among those, and the others' faults."""
-        indices = np.zeros(len(request.rows), np.int64)
-        if not (request.fields and len(request.rows)):
-            nothing = Ragged(np.empty(0), np.zeros(1, np.int64))
-            return dict.fromkeys(request.fields or (), nothing), indices, {}
-        table = self.child.decoded(request)
-        lists, unfit = lists_of(table, request.fields)
-        for index, (name, reason) in unfit.items():
-            slot = int(table.slots[index])
-            table.faults[slot] = bad_sample(self.child.describe(request.rows[slot]), name, reason)
-        indices[table.slots] = np.arange(len(table.slots))
-        return lists, indices, table.faults
-
-    def _fill(
-        self, name: str, tokens: Ragged, indices: Ints, layout: Layout, out: NDArray[Any]
-    ) -> None:
-        dtype, shape, _, separator = self.packed[name]
-        firsts = tokens.offsets[indices]
-        if (changed := tokens.offsets[indices + 1] - firsts != layout.lengths).any():
-            raise OptionError(
-                f"{self.child.describe(layout.rows[changed][0])}: field {name!r} is not as long "
-                "as when the packs were planned. If a function has changed, give pack a new key. "
-                "A function must not let a row's length depend on chance or on its batch."
-            )
-        out = out.reshape(len(out) * self.length, *shape)
-        # A piece that goes past the end of its row ends with the separator.
-        sizes = np.minimum(layout.sizes, layout.lengths - layout.starts)
+    def _fill(self, name: str, tokens: Lent, layout: Layout, out: NDArray[Any]) -> None:
+        _, shape, _, separator = self.packed[name]
+        sizes = layout.sizes
+        if separator is not None:  # It ends each piece that goes past the end of its row.
+            sizes = np.minimum(sizes, layout.lengths - layout.starts)
+            flat = out.reshape(len(out) * self.length, *shape)
+            flat[(layout.places + sizes)[sizes < layout.sizes]] = separator
+        runs = tokens.starts + layout.starts, sizes, layout.places
         width = out.itemsize * math.prod(shape)
-        _native.copy_runs(
-            np.ascontiguousarray(tokens.values, dtype).reshape(-1).view(np.uint8),
-            (firsts + layout.starts) * width,
-            sizes * width,
-            layout.places * width,
-            out.reshape(-1).view(np.uint8),
-        )
-        if separator is not None:
-            out[(layout.places + sizes)[sizes < layout.sizes]] = separator
+        _native.copy_runs(tokens.buffers, tokens.which, runs, width, _bytes(out))
+
+    def _finish(
+        self, count: int, layouts: list[tuple[Pack, Layout, Ints]], columns: dict[str, NDArray[Any]]
+    ) -> None:
+        """Writes the added fields and the padding, each place once."""
+        heads = zip(*(layout[:4] for _, layout, _ in layouts), strict=True)
+        packs, segments, places, sizes = map(np.concatenate, heads)
+        if "position_ids" in columns:
+            counting = np.arange(self.length, dtype=np.int32)
+            _repeat(counting, sizes, places, columns["position_ids"])
+        if "segment_ids" in columns:
+            _native.fill_runs(segments, sizes, places, columns["segment_ids"].reshape(-1))
+        if "mask" in columns:
+            columns["mask"].fill(True)
+        gaps = self.length - np.bincount(packs, sizes, count).astype(np.int64)
+        for node, _, own in layouts if gaps.any() else ():
+            if len(short := own[gaps[own] > 0]):
+                sizes = gaps[short]
+                for name, out in columns.items():
+                    pad = node.packed[name].pad if name in node.packed else 0
+                    padding = np.full((sizes.max(), *out.shape[2:]), pad, out.dtype)
+                    _repeat(padding, sizes, (short + 1) * self.length - sizes, out)
 
     def reach(self, request: Request) -> Iterator[Reach]:
         rows = self._layout(request.rows, request.rows).rows
@@ -228,3 +256,13 @@ class Pack(Node):
         found = self.child.blocks_in_use(list(self.packed))
         own = self.blocks
         return found if own is None else [self._widened(inner, own.starts) for inner in found]
+
+
+def _bytes(array: NDArray[Any]) -> Bytes:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _repeat(tokens: NDArray[Any], sizes: Ints, places: Ints, out: NDArray[Any]) -> None:
+    """Writes the first `sizes[i]` of the tokens at each of the places."""
+    runs = np.zeros_like(sizes), sizes, places
+    _native.copy_runs([_bytes(tokens)], None, runs, tokens[:1].nbytes, _bytes(out))

@@ -9,8 +9,29 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
-from stoker.dataset.node import Table
+from stoker.dataset.exclude import Exclude
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node, Request, Table
+from stoker.dataset.views import Keep, Rename, Select
 from stoker.errors import OptionError
+from stoker.features import nested
+from stoker.formats.base import Lent, Reading
+
+
+def borrow(node: Node, request: Request) -> list[Lent] | None:
+    """The requested fields where their source holds them, if decoding would change nothing."""
+    while isinstance(node, Select | Keep | Rename | Exclude):
+        request = node.forward(request)
+        node = node.child
+    if not (isinstance(node, Leaf) and request.fields and len(request.rows)):
+        return None
+    for name in request.fields:
+        feature = node.source.features[name]
+        if node.chosen[name] != feature or not isinstance(feature, nested.Sequence):
+            return None
+    reading = Reading(lambda *_, **__: None, request.runtime)
+    with request.runtime.timed("read"):
+        return node.source.lend(request.rows, request.fields, reading)
 
 
 def lists_of(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], dict[int, Any]]:

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from stoker.columns import Column, Ints
+from stoker.columns import Bytes, Column, Ints
 from stoker.features.base import Feature
 from stoker.order.lanes import Blocks, even_blocks
 from stoker.runtime import Runtime
@@ -42,6 +42,19 @@ class Matrix:
     fill: float | None
 
     NULL: ClassVar[str] = "a null cannot be stacked. Pass fill= to stack with the number to use"
+
+
+class Lent(NamedTuple):
+    """Lists of numbers where they lie, which the borrower must not change.
+
+    List i is `lengths[i]` items of `dtype`, from item `starts[i]` of `buffers[which[i]]`.
+    """
+
+    buffers: list[Bytes]
+    dtype: np.dtype[Any]
+    which: Ints
+    starts: Ints
+    lengths: Ints
 
 
 class Source(ABC):
@@ -80,6 +93,10 @@ class Source(ABC):
 
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
         """This source with the matrix as one more field, if it can read that without a copy."""
+        return None
+
+    def lend(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Lent] | None:
+        """Each field without a copy, if all are plain lists of numbers and no row is bad."""
         return None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:

@@ -34,8 +34,16 @@ class BlockCache:
                 found.append(entry and entry[0])
         return found
 
-    def get(self, key: Hashable, load: Callable[[], tuple[Any, int]]) -> Any:
-        """The key's value. One thread calls `load` for the value and its bytes; others wait."""
+    def lacks(self, key: Hashable) -> bool:
+        """Whether the key's value is neither here nor on its way."""
+        with self._lock:
+            return key not in self._kept and key not in self._loading
+
+    def get(self, key: Hashable, load: Callable[[], tuple[Any, int]], wait: bool = True) -> Any:
+        """The key's value. One thread calls `load` for the value and its bytes.
+
+        Others wait for it, or get None if they would rather not.
+        """
         mine: Future[Any] = Future()
         while True:
             with self._lock:
@@ -45,6 +53,8 @@ class BlockCache:
                 loading = self._loading.setdefault(key, mine)
             if loading is mine:
                 break
+            if not wait:
+                return None
             # A failure, such as Ctrl-C, may be that thread's alone, so this one then tries itself.
             if (value := loading.result()) is not None:
                 return value

@@ -55,7 +55,7 @@ def joined(parts: Sequence[Instances]) -> Instances:
     data, first = np.empty(offsets[-1], np.uint8), 0
     for records in (part.records for part in parts):
         places = offsets[first : (first := first + len(records))]
-        _native.copy_runs(records.data, records.starts, records.lengths, places, data)
+        _native.copy_runs([records.data], None, (records.starts, records.lengths, places), 1, data)
     return Instances(
         Blobs.packed(data, offsets),
         np.concatenate([part.stores for part in parts]),

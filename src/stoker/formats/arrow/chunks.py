@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker import _native, memory
 from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
+from stoker.formats.base import Lent
 
 types = pa.types
 _NOTHING: Bytes = np.empty(0, np.uint8)
@@ -217,13 +218,29 @@ def _present(chunks: Sequence[Chunk], picks: Picks) -> Column:
     inner = [chunk.inner[0] for chunk in chunks]
     if first.form == "indices":
         return gather(inner, Picks(which, _copy(parts, picks, first.dtype).astype(np.int64)))
-    bounds = _copy(parts, Picks(which, rows, np.full(len(rows), 2)), first.dtype)
-    starts = bounds[::2].astype(np.int64)
-    lengths = bounds[1::2] - starts
+    starts, lengths = _spans(chunks, picks)
     values, offsets = gather(inner, Picks(which, starts, lengths)), offsets_of(lengths)
     return (
         Ragged(values, offsets) if first.form == "lists" else Blobs(values, offsets[:-1], lengths)
     )
+
+
+def lent(chunks: Sequence[Chunk], picks: Picks) -> Lent | None:
+    """Rows of chunks in place, if those hold lists of numbers and no null."""
+    if chunks[0].form != "lists" or (first := chunks[0].inner[0]).form != "values":
+        return None
+    buffers = [c.inner[0].data for c in chunks if c.valid is None and c.inner[0].valid is None]
+    if len(buffers) < len(chunks):
+        return None
+    return Lent(buffers, first.dtype, picks.which, *_spans(chunks, picks))
+
+
+def _spans(chunks: Sequence[Chunk], picks: Picks) -> tuple[Ints, Ints]:
+    """Where single rows of lists or bytes start among the inner values, and their lengths."""
+    pairs = Picks(picks.which, picks.starts, np.full(len(picks.which), 2))
+    bounds = _copy([chunk.data for chunk in chunks], pairs, chunks[0].dtype)
+    starts = bounds[::2].astype(np.int64)
+    return starts, bounds[1::2] - starts
 
 
 def _copy(parts: list[Bytes], picks: Picks, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -6,10 +6,10 @@ import logging
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +25,7 @@ from stoker.formats.arrow.home import Home
 from stoker.formats.arrow.schema import check_names, class_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.base import Reading, locate_rows
+from stoker.order import lanes
 from stoker.order.lanes import Blocks
 from stoker.storage.blocks import BLOCKS
 from stoker.storage.files import Files
@@ -32,6 +33,7 @@ from stoker.storage.index import Index, IndexWriter
 from stoker.storage.parallel import scan_files
 
 _BUFFER_OVERHEAD = 500  # Bytes of Python and Arrow objects around each buffer of a block.
+_MOST_AHEAD = 64  # Blocks.
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -107,36 +109,64 @@ class FileSource(ArrowSource):
         file, place = locate_rows(self.starts[self.first_blocks], np.array([row]))
         return f"{self.files.label(int(file[0]))}, row {place[0]}"
 
-    def fetch(self, numbers: Ints, fields: Sequence[str], reading: Reading) -> list[Block]:
-        name = repr((self.token, *fields))
-        keys = [(name, number) for number in numbers.tolist()]
-        held = BLOCKS.find(keys)
+    def fetch(
+        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[Block]:
+        name, wanted = repr((self.token, *fields)), numbers.tolist()
+        held = BLOCKS.find([(name, number) for number in wanted])
         missing = [place for place, block in enumerate(held) if block is None]
+        if not missing:
+            return held
+
+        def get(number: int, wait: bool) -> Any:
+            return BLOCKS.get((name, number), partial(self._load, number, fields), wait)
 
         def work(start: int, stop: int) -> None:
             for place in missing[start:stop]:
-                held[place] = BLOCKS.get(keys[place], partial(self._load, keys[place][1], fields))
+                held[place] = get(wanted[place], False)
 
-        if missing:
-            reading.runtime.spread(len(missing), work)
+        # Threads often want the same blocks. Each waits only when it has nothing left to decode.
+        reading.runtime.spread(len(missing), work)
+        awaited = [place for place in missing if held[place] is None]
+        if awaited and _in_order(numbers, rows):
+            ahead = self._following(wanted[-1], fields)
+            if (number := next((n for n in ahead if BLOCKS.lacks((name, n))), None)) is not None:
+                with suppress(StokerError, MemoryError):  # The step that needs it will report this.
+                    get(number, False)
+        for place in awaited:
+            held[place] = get(wanted[place], True)
         return held
+
+    def _following(self, number: int, fields: Sequence[str]) -> list[int]:
+        """The blocks after this one that are worth decoding early, and that there is room for."""
+        numbers = np.arange(number + 1, min(number + 1 + _MOST_AHEAD, len(self.starts) - 1))
+        costs = self.costs(numbers, fields)
+        return numbers[(costs > 0) & (np.cumsum(costs) <= lanes.BLOCK_MEMORY // 4)].tolist()
 
     def _load(self, number: int, fields: Sequence[str]) -> tuple[Block, int]:
         file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
-        rows, mapped = int(self.index["rows"][number]), None
+        first, rows, mapped = int(self.starts[number]), int(self.index["rows"][number]), None
         try:
             with reading_file(self.files, file):
                 table, mapped = self.decode(number, file, fields)
                 table.validate()
                 if table.num_columns and len(table) != rows:
                     raise ValueError(f"it has {len(table)} rows instead of {rows}")
-                block = Block([chunk_of(self._column(table, name, file, rows)) for name in fields])
+                whole = isinstance(table, pa.RecordBatch) or not table.num_columns
+                batches = [table] if whole else [*filter(len, table.to_batches())]
+                counts = [rows] if whole else [*map(len, batches)]
+                parts = [
+                    [chunk_of(self._column(batch, name, file, count)) for name in fields]
+                    for batch, count in zip(batches, counts, strict=True)
+                ]
+                block = Block(parts, [*accumulate(counts[:-1], initial=first)])
         except DataError as error:
             reason = f"the block of {rows:,} rows around it cannot be read ({error.__cause__})"
-            block = self.blank(fields, reason)
+            block = Block([self.blank(fields)], [first], reason)
         size = sum(
             _BUFFER_OVERHEAD + buffer.nbytes * (not np.may_share_memory(buffer, mapped))
-            for chunk in block.chunks
+            for part in block.parts
+            for chunk in part
             for buffer in chunk.buffers()
         )
         return block, size
@@ -147,10 +177,13 @@ class FileSource(ArrowSource):
             return pa.repeat(self.partitions[name][file], rows)
         if table.schema.get_field_index(name) < 0:
             return pa.nulls(rows, type)
-        column = table[name] if table[name].type == type else table[name].cast(type)
-        if isinstance(column, pa.ChunkedArray):
-            return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
-        return column
+        return table[name] if table[name].type == type else table[name].cast(type)
+
+
+def _in_order(numbers: Ints, rows: Ints) -> bool:
+    """Whether a request looks like part of a pass from the first row to the last."""
+    adjacent = numbers[-1] - numbers[0] < len(numbers)
+    return bool(adjacent and rows[0] < rows[-1] and (rows[1:] >= rows[:-1]).all())
 
 
 @contextmanager

@@ -46,12 +46,14 @@ class IpcSource(FileSource):
     def __init__(self, files: Files, home: Home, declared: Mapping[str, Any] | None = None) -> None:
         super().__init__(files, open_index("arrow", _INDEX_VERSION, files, _build), home, declared)
 
-    def fetch(self, numbers: Ints, fields: Sequence[str], reading: Reading) -> list[Block]:
+    def fetch(
+        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[Block]:
         if not self.files.store.remote:
             # Touching a mapped page past the end of a file that was cut would end the process.
             for file in set(np.searchsorted(self.first_blocks, numbers, "right").tolist()):
                 self.files.local_path(file - 1)
-        return super().fetch(numbers, fields, reading)
+        return super().fetch(numbers, rows, fields, reading)
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
         numbers, files = self.blocks_of(rows)

@@ -17,7 +17,7 @@ from stoker.formats.arrow.chunks import chunk_of
 from stoker.formats.arrow.saved import choose_splits
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
-from stoker.formats.base import Reading
+from stoker.formats.base import Lent, Reading
 from stoker.runtime import INLINE
 from stoker.storage.files import digest
 
@@ -120,15 +120,22 @@ class TableSource(ArrowSource):
     def __len__(self) -> int:
         return super().__len__() if self._indices is None else len(self._indices)
 
-    def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        return super().stored(
-            rows if self._indices is None else self._indices[rows], fields, reading
-        )
+    def _beneath(self, rows: Ints) -> Ints:
+        return rows if self._indices is None else self._indices[rows]
 
-    def fetch(self, numbers: Ints, fields: Sequence[str], reading: Reading) -> list[Block]:
+    def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
+        return super().stored(self._beneath(rows), fields, reading)
+
+    def lend(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Lent] | None:
+        return super().lend(self._beneath(rows), fields, reading)
+
+    def fetch(
+        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[Block]:
         known = self._blocks.setdefault(tuple(fields), {})
         for number in set(numbers.tolist()).difference(known):
-            known[number] = Block([chunk_of(self._batches[number][name]) for name in fields])
+            chunks = [chunk_of(self._batches[number][name]) for name in fields]
+            known[number] = Block([chunks], [int(self.starts[number])])
         return [known[number] for number in numbers.tolist()]
 
     def identity(self) -> Any:

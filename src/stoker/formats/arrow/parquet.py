@@ -29,8 +29,10 @@ _LARGEST_GROUP = 256 << 20
 _PIECES_OF_LARGEST = 8
 _MOST_PIECES = 1 << 14
 _STREAM_BUFFER = 1 << 20
-# Decoding this much of a column at a time, then joining the parts, keeps the peak memory lower.
-_STEP_BYTES = 2 << 20
+# Decoding about this much of a column at a time is quickest, and keeps the peak memory low.
+_STEP_BYTES = 4 << 20
+# Where a step would have more rows than this, finding each row's part costs more than steps save.
+_MOST_STEP_ROWS = 1 << 16
 # For each block: its row group, its number among that group's pieces, and the rows of a full
 # piece, which are 0 if the group is whole.
 _EXTRAS = ("group", "piece", "piece_rows")
@@ -69,7 +71,9 @@ class ParquetSource(FileSource):
             return read_piece(self.files.take([file]), what, piece, rows, batches)
         count, size = int(self.index["rows"][number]), self.costs(np.array([number]), fields)[0]
         step = min(count * len(fields) * _STEP_BYTES // max(int(size), 1) + 1, count)
-        parts = list(self._batches(file, group, fields, step, 0))
+        parts = list(
+            self._batches(file, group, fields, count if step > _MOST_STEP_ROWS else step, 0)
+        )
         return pa.Table.from_batches(parts), None
 
     def _batches(
