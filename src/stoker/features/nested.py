@@ -25,7 +25,7 @@ from stoker.features.base import (
 )
 from stoker.features.custom import Custom, is_decoder
 from stoker.features.tensor import feature_of_dtype
-from stoker.features.values import Exact, exactly
+from stoker.features.values import Exact, Value, exactly
 
 
 @dataclass(frozen=True, repr=False)
@@ -156,6 +156,11 @@ class Sequence(Feature):
         return self.feature.child(name)
 
     def override(self, new: Any) -> Feature:
+        item = self.feature
+        while isinstance(item, Sequence):
+            item = item.feature
+        if isinstance(new, Value) and new.shape and not getattr(item, "shape", ()):
+            return item.override(new)  # Items that are single numbers leave it the row's shape.
         if not isinstance(new, Sequence):
             return replace(self, feature=self.feature.override(new))
         keep = new.feature == Raw()

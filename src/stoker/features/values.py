@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import decimal
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,8 +12,9 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Nullable, Ragged
-from stoker.errors import DataError, OptionError
+from stoker.errors import DataError, OptionError, check_count
 from stoker.features.base import Context, Feature, Kind, decode
+from stoker.features.shapes import in_shape
 
 _TRUTHS = (b"0", b"1", b"false", b"true")
 _MICROS = "datetime64[us]"
@@ -34,7 +34,9 @@ class Value(Feature):
     mask: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", tuple(self.shape))
+        sizes = self.shape if isinstance(self.shape, Iterable) else [self.shape]
+        shape = (None if n in (None, -1) else check_count("A size in shape", n, 0) for n in sizes)
+        object.__setattr__(self, "shape", tuple(shape))
         if self.dtype is None:
             return
         try:
@@ -51,13 +53,13 @@ class Value(Feature):
         return f"Value({', '.join([repr(self.dtype), *shown])})"
 
     def decode(self, column: Column, context: Context) -> Column:
-        if isinstance(column, Ragged) and self.shape and None not in self.shape:
-            column = self._shaped(column, context)
         if isinstance(column, list) and column and isinstance(column[0], bytes | str):
             column = Blobs.of(column)
         if isinstance(column, Blobs) and self.dtype is not None:
-            return self._parsed(column, context)
-        return self._converted(column, context)
+            column = self._parsed(column, context)
+        else:
+            column = self._converted(column, context)
+        return in_shape(column, self.shape, context, self.fill) if self.shape else column
 
     def _converted(self, column: Column, context: Context) -> Column:
         """Each value gets the dtype, whether or not it would stack with the others."""
@@ -134,26 +136,6 @@ class Value(Feature):
             except (ValueError, ArithmeticError):
                 context.reject(index, f"{text[:40]!r} is not a {self.dtype}. Change dtype")
         return numbers
-
-    def _shaped(self, lists: Ragged, context: Context) -> NDArray[Any]:
-        """Flat lists as arrays of this shape."""
-        size, values = math.prod(self.shape), lists.values  # type: ignore[arg-type]
-        lengths = lists.lengths
-        if isinstance(values, Nullable):
-            lengths = np.diff(columns.offsets_of(values.valid)[lists.offsets])
-            values = values.values
-        good = (lengths == size) & (lists.lengths == size)
-        if good.all():
-            return values.reshape(len(lists), *self.shape)
-        for index in np.flatnonzero(~good).tolist():
-            context.reject(
-                index,
-                f"{lengths[index]} numbers do not fill the shape {self.shape}. "
-                "Decode it with stoker.Sequence()",
-            )
-        shaped = np.zeros((len(lists), size), values.dtype)
-        shaped[good] = values[np.repeat(good, lengths)].reshape(-1, size)
-        return shaped.reshape(len(lists), *self.shape)
 
     def batch(self, column: Column) -> Any:
         if isinstance(column, dict):

@@ -1,0 +1,114 @@
+"""Giving each value of a column the shape that a `Value` asks for."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import columns
+from stoker.columns import Column, Nullable, Ragged
+from stoker.errors import DataError, OptionError
+from stoker.features.base import Context
+
+Shape: TypeAlias = tuple[int | None, ...]
+
+_REMEDY = "Change shape, or decode it with stoker.Sequence()"
+
+
+def in_shape(column: Column, shape: Shape, context: Context, fill: Any = None) -> Column:
+    """As `reshape` on each value, but lists that have as many axes must have those very sizes.
+
+    `fill` stands in for null numbers inside lists.
+    """
+    if isinstance(column, Ragged):
+        return _lists(column, shape, context, fill)
+    if isinstance(column, list):
+        return columns.collate(context.each(column, lambda value: _one(value, shape)))
+    if not hasattr(column, "shape"):
+        raise _no_numbers(shape)
+    if _fits(column.shape[1:], shape):
+        return column
+    if not len(column):
+        return column.reshape(0, *(size or 0 for size in shape))
+    try:
+        return column.reshape(len(column), *_one(np.empty(column.shape[1:], "V0"), shape).shape)
+    except DataError as error:
+        raise OptionError(f"In every row of a field, {error}.") from None
+
+
+def _fits(sizes: tuple[int, ...], shape: Shape) -> bool:
+    return len(sizes) == len(shape) and all(
+        wanted in (size, None) for size, wanted in zip(sizes, shape, strict=True)
+    )
+
+
+def _one(value: Any, shape: Shape) -> Any:
+    array = value if hasattr(value, "shape") else np.asarray(value)
+    if _fits(array.shape, shape):
+        return array
+    try:
+        return array.reshape([-1 if size is None else size for size in shape])
+    except (ValueError, RuntimeError):
+        raise DataError(_misfit(math.prod(array.shape), shape)) from None
+
+
+def _misfit(count: int, shape: Shape) -> str:
+    return f"{count} numbers do not fill the shape {shape}. {_REMEDY}"
+
+
+def _no_numbers(shape: Shape) -> OptionError:
+    return OptionError(f"shape={shape} needs numbers. Give stoker.Value a dtype to parse text.")
+
+
+def _lists(lists: Ragged, shape: Shape, context: Context, fill: Any) -> Column:
+    # For each level of nesting: its lists' lengths, and where each row starts among those lists.
+    levels, values, offsets = [], lists, np.arange(len(lists) + 1)
+    while isinstance(values, Ragged | Nullable):
+        if isinstance(values, Ragged):
+            levels.append((values.lengths, offsets))
+            values, offsets = values.values, values.offsets[offsets]
+        elif fill is not None and isinstance(values.values, np.ndarray):
+            filled = np.full((len(values), *values.values.shape[1:]), fill, values.values.dtype)
+            filled[values.valid] = values.values
+            values = filled
+        else:
+            remedy = "Pass fill=, or decode it with stoker.Sequence()"
+            for row in _rows(offsets, ~values.valid):
+                context.reject(row, f"a null has no place in the shape {shape}. {remedy}")
+            values, offsets = values.values, columns.offsets_of(values.valid)[offsets]
+    if not isinstance(values, np.ndarray):
+        if columns.length(values):
+            raise _no_numbers(shape)
+        values = np.empty(0)
+    if len(shape) == len(levels) + values.ndim - 1 > 1:
+        for (lengths, starts), size in zip(levels, shape, strict=False):
+            for row in _rows(starts, lengths != size) if size is not None else ():
+                context.reject(row, f"its lists do not have the shape {shape}. {_REMEDY}")
+        if None in shape[1:] and _fits(values.shape[1:], shape[len(levels) :]):
+            return lists
+    flat = Ragged(values.reshape(-1), offsets * math.prod(values.shape[1:]))
+    return _flat_lists(flat, shape, context)
+
+
+def _rows(starts: Any, marked: NDArray[np.bool_]) -> list[int]:
+    """The rows that own a marked item, given where each row's items start."""
+    return np.unique(np.searchsorted(starts, np.flatnonzero(marked), "right") - 1).tolist()
+
+
+def _flat_lists(lists: Ragged, shape: Any, context: Context) -> Column:
+    if None in shape[1:] or 0 in shape[1:]:
+        return in_shape(columns.split(lists), shape, context)
+    values, lengths, size = lists.values, lists.lengths, math.prod(shape[1:])
+    good = lengths % size == 0 if shape[0] is None else lengths == shape[0] * size
+    if not good.all():
+        for index in np.flatnonzero(~good).tolist():
+            context.reject(index, _misfit(lengths[index], shape))
+        values = values[np.repeat(good, lengths)]
+    if shape[0] is None:
+        return Ragged(values.reshape(-1, *shape[1:]), columns.offsets_of(lengths * good // size))
+    if good.all():
+        return values.reshape(len(lists), *shape)
+    shaped = np.zeros((len(lists), *shape), values.dtype)
+    shaped[good] = values.reshape(good.sum(), *shape)
+    return shaped
