@@ -62,6 +62,7 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
     let outcome = fields.split(row, dialect);
     let width = fields.count().max(1);
     survey::survey(&[row], dialect, width);
+    rows::joins_rows(row, dialect, width);
     let signed = |size| Kind::Integer { size, signed: true };
     let kinds = [
         Kind::Float32,

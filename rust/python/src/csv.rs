@@ -125,6 +125,19 @@ fn survey_csv<'py>(
     Ok(PyArray1::from_iter(py, numbers))
 }
 
+/// The numbers of the rows that seem to be several, joined by stray quotes.
+#[pyfunction]
+fn joined_rows(
+    py: Python<'_>,
+    rows: PyBlobs<'_>,
+    dialect: PyDialect,
+    width: usize,
+) -> PyResult<Vec<usize>> {
+    let (found, dialect) = (rows.slices()?, dialect.into());
+    let joins = |&number: &usize| rows::joins_rows(found[number], &dialect, width);
+    detached(py, || (0..found.len()).filter(joins).collect())
+}
+
 fn kind_of(dtype: &str) -> Option<Kind> {
     let time = |nanos| Some(Kind::Time { nanos });
     match dtype {
@@ -207,5 +220,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(split_rows, module)?)?;
     module.add_function(wrap_pyfunction!(split_fields, module)?)?;
     module.add_function(wrap_pyfunction!(survey_csv, module)?)?;
+    module.add_function(wrap_pyfunction!(joined_rows, module)?)?;
     module.add_function(wrap_pyfunction!(parse_csv, module)?)
 }

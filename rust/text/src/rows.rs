@@ -1,6 +1,6 @@
 //! Where rows start and end. LF, CRLF and CR all end a line.
 
-use memchr::{memchr, memchr2, memchr2_iter, memchr3};
+use memchr::{memchr, memchr_iter, memchr2, memchr2_iter, memchr3};
 
 use crate::Dialect;
 
@@ -146,6 +146,39 @@ pub(crate) fn skip_padding(text: &[u8], from: usize, dialect: &Dialect) -> usize
 pub(crate) fn count_lines(text: &[u8]) -> i64 {
     let ends = memchr2_iter(b'\n', b'\r', text);
     ends.filter(|&at| !text[at..].starts_with(b"\r\n")).count() as i64
+}
+
+/// Whether a row spans lines that would each be a row of `width` fields if it had no quotes.
+///
+/// Prose has commas and semicolons too, but with a space after each.
+pub fn joins_rows(row: &[u8], dialect: &Dialect, width: usize) -> bool {
+    let Some(mark) = dialect.delimiter else {
+        return false;
+    };
+    let may_be_prose = matches!(mark, b',' | b';') && !dialect.trim;
+    let (mut rest, mut lines, mut uneven) = (content(row), 0, false);
+    while !rest.is_empty() {
+        let end = line_end(rest, 0, true).unwrap_or(rest.len());
+        let line = &rest[..end];
+        rest = rest.get(end + 1..).unwrap_or_default();
+        if line.is_empty() {
+            continue;
+        }
+        let (mut marks, mut spaced) = (0, 0);
+        for at in memchr_iter(mark, line) {
+            marks += 1;
+            spaced += usize::from(line.get(at + 1) == Some(&b' '));
+        }
+        // The first and the last line may have quoted fields of their own, with delimiters.
+        let outer = lines == 0 || rest.is_empty();
+        let fits = marks + 1 == width || (outer && marks >= width);
+        if !fits || (may_be_prose && spaced == marks) {
+            return false;
+        }
+        uneven |= marks + 1 != width;
+        lines += 1;
+    }
+    lines > 1 + usize::from(uneven)
 }
 
 /// A row without its line end.

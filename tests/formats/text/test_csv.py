@@ -208,11 +208,33 @@ def test_quoted_newlines_can_be_turned_off(opened):
         ("name,n\nx,1\ny,2\nTotal,3\n", "line 4 looks like a row of totals"),
         ("a,b\nx,y\na,c\na,b\nz,w\n", "line 4 repeats the header"),
         ('a\tb\n1\t"p\nq"\n2\t"x\n3\ty"\n', "line 4 starts a quoted field.* quote=None"),
+        ('n,a,b\n0,w,w\n1,"Bo,x\n2,Al,y\n3,5",z\n', "a.csv, line 3 starts.* quoted_newlines=False"),
+        ('n;a\r\n1;"Bo\r\n\r\n2;Al, B\r\n3;5"\r\n4;x\r\n', "line 2 starts a quoted field"),
+        ('a,b,c\n"p,q","Bo,x\nr,Al,y\ns,5",z\n', "line 2 starts a quoted field"),
+        ('a, b\n1, "x\n2, y\n3, z"\n', "line 2 starts a quoted field"),
     ],
 )
 def test_doubtful_rows_are_reported(opened, caplog, text, warning):
     opened("a.csv", text)
     assert re.search(warning, caplog.text)
+
+
+@pytest.mark.parametrize(
+    "cell", ["Dear Al\nthanks, Bo", "one\ntwo\n\nthree", "f(\nx,y\nu,v)", "a,b,c\n1,2,3", "x\n"]
+)
+def test_real_cells_of_several_lines_raise_no_doubt(opened, caplog, cell):
+    data = opened("a.csv", f'n,text\n1,"{cell}"\n2,plain\n')
+    assert data["text"] == [cell, "plain"] and not caplog.text
+
+
+def test_a_stray_quote_is_reported_once_and_its_remedy_works(opened, caplog):
+    lines = [f"{n},name {n},{n}.5" for n in range(90_000)]
+    for start in (70_000, 80_000):
+        lines[start], lines[start + 40] = f'{start},"name,1', f'{start + 40},5",1'
+    text = "\n".join(["n,name,x", *lines])
+    assert len(opened("a.csv", text)) == 90_000 - 80
+    assert len(caplog.records) == 1 and "line 70002 starts" in caplog.text
+    assert opened("a.csv", text, quote=None)["n"].tolist() == list(range(90_000))
 
 
 def test_several_files_share_types_and_headers(tmp_path):

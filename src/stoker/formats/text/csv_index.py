@@ -23,7 +23,7 @@ from stoker.formats.text.rows import Chunk, Read, read_rows
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter, open_index
 
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 _HEAD_BYTES = 1 << 20
 
 
@@ -55,7 +55,7 @@ def _build(
         found = Survey.of(chunk.rows, reader.dialect, reader.width)
         survey.add(Survey(found.table[reader.order]), first_row)
         bare += chunk.bare
-        for kind, row in suspect_rows(chunk, reader.header_text, reader.dialect, reader.width):
+        for kind, row in suspect_rows(chunk, reader.header_text, reader.dialect, found):
             suspects.setdefault(kind, first_row + row)
     writer.append("survey", survey.table.reshape(-1))
     writer.append("order", reader.file_orders)

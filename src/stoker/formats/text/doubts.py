@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stoker import _native
+from stoker.columns import Blobs, Ints, take
 from stoker.formats.text.cells import Fault, explain
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.indexed import RowSource
@@ -20,33 +22,51 @@ _OTHER_DATE = re.compile(
 )
 _WITH_UNIT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+(\s?[%$€£¥]|\s[A-Za-zµ°]{1,3})")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+# In one chunk: the rows whose lines have their delimiters counted, and their cells surveyed.
+_MOST_TALL, _MOST_JOINED = 256, 4
 _SUSPICIONS = {
     "header": "repeats the header, as in files that were joined. Leave such rows out with filter",
     "joined": (
-        "starts a quoted field that takes in whole rows below it. Pass quote=None if quotes mean "
-        "nothing in this file"
+        "starts a quoted field that takes in what look like whole rows below it. If the quote is "
+        "a stray one, pass quoted_newlines=False, or quote=None if quotes mean nothing in this file"
     ),
 }
 
 
 def suspect_rows(
-    chunk: Chunk, header: bytes, dialect: Dialect, width: int
+    chunk: Chunk, header: bytes, dialect: Dialect, survey: Survey
 ) -> Iterator[tuple[str, int]]:
-    """The first row, if any, for each of `_SUSPICIONS`."""
+    """The first row, if any, for each of `_SUSPICIONS`. The survey is of this chunk."""
     rows = chunk.rows
     alike = np.flatnonzero(rows.lengths == len(header))
     for at, byte in enumerate(header):
         if not len(alike := alike[rows.data[rows.starts[alike] + at] == byte]):
             break
     yield from (("header", row) for row in alike[:1].tolist())
-    # Prose has commas and semicolons, so its lines would often look like rows.
-    if width > 1 and dialect.delimiter in ("\t", "|"):
-        mark = dialect.delimiter.encode()
-        for row in np.flatnonzero(np.diff(chunk.lines, append=0) != 1).tolist():
-            lines = rows[row].splitlines()
-            if len(lines) > 1 and all(line.count(mark) == width - 1 for line in lines):
+    if (width := len(survey.table)) > 1:
+        spanning = _tallest(chunk)
+        joined = spanning[_native.joined_rows(take(rows, spanning), dialect, width)]
+        for row in joined[:_MOST_JOINED].tolist():
+            if _lines_fit(rows[row], dialect, survey):
                 yield "joined", row
                 break
+
+
+def _tallest(chunk: Chunk) -> Ints:
+    """The rows that may span lines; where that is common, those with most, and the last."""
+    heights = np.diff(chunk.lines)
+    tall = np.flatnonzero(heights > 1)
+    if len(tall) > _MOST_TALL:
+        tall = np.sort(tall[np.argpartition(-heights[tall], _MOST_TALL)[:_MOST_TALL]])
+    return np.append(tall, len(heights))[: len(chunk.lines)]
+
+
+def _lines_fit(row: bytes, dialect: Dialect, survey: Survey) -> bool:
+    """Whether most later lines of a row have no text where most rows have numbers or the like."""
+    lines = row.replace((dialect.quote or "").encode(), b"").splitlines()[1:]
+    own = Survey.of(Blobs.of(lines), replace(dialect, quote=None), len(survey.table))
+    typed = survey.counts[:, Class.INTEGER : Class.TEXT].sum(1) > survey.counts[:, Class.TEXT]
+    return not (typed & (2 * own.counts[:, Class.TEXT] > own.counts.sum(1))).any()
 
 
 @dataclass(frozen=True)
