@@ -3,12 +3,14 @@
 import gzip
 import os
 import pickle
+import threading
 from collections import Counter
 
 import numpy as np
 import polars as pl
 import psutil
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 from arrow_tables import LEAVES, expected_rows, python, random_table, rows_of, write_arrow
@@ -93,6 +95,32 @@ def test_lanes_decode_each_row_group_about_once(tmp_path, monkeypatch, decodes):
     assert decodes.total() < 80 * 1.3
 
 
+@pytest.mark.parametrize(("rows", "ahead"), [([2, 3], True), ([3, 2], False)])
+def test_a_thread_decodes_ahead_rather_than_wait(rows, ahead, tmp_path, monkeypatch, decodes):
+    data = stoker.open(write(tmp_path / "a.parquet", numbered(0, 30))).select_columns("id")
+    started, waiting, get = threading.Event(), threading.Event(), BLOCKS.get
+    decode = parquet.ParquetSource.decode
+
+    def slow(self, number, file, fields):
+        if not number:
+            started.set()
+            assert waiting.wait(60)
+        return decode(self, number, file, fields)
+
+    def watched(key, load, wait=True):
+        if wait and key[1] == 0:
+            waiting.set()
+        return get(key, load, wait)
+
+    monkeypatch.setattr(parquet.ParquetSource, "decode", slow)
+    monkeypatch.setattr(BLOCKS, "get", watched)
+    (first := threading.Thread(target=lambda: data[:2])).start()
+    started.wait()
+    assert data[rows]["id"].tolist() == rows
+    first.join()
+    assert decodes == {(number, "id"): 1 for number in range(1 + ahead)}
+
+
 def test_a_poor_fit_costs_only_time(tmp_path, monkeypatch, decodes):
     monkeypatch.setattr(lanes, "BLOCK_MEMORY", 1 << 17)
     table = numbered(0, 2000, 64).append_column("s", pa.array(map(str, range(2000))))
@@ -106,7 +134,9 @@ def test_a_row_group_decoded_in_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_STEP_BYTES", 64)
     table = random_table([*LEAVES, pa.list_(pa.struct({"a": LEAVES[-1]}))], 50, 0, nulls=0.2)
     path = write(tmp_path / "a.parquet", table, 50)
-    assert rows_of(stoker.open(path)[:]) == expected_rows(pq.read_table(path))
+    expected, order = expected_rows(pq.read_table(path)), [49, 3, 3, 20, 0]
+    assert rows_of(stoker.open(path)[:]) == expected
+    assert rows_of(stoker.open(path)[order]) == [expected[row] for row in order]
 
 
 def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
@@ -157,6 +187,14 @@ def test_partition_folders_are_columns(tmp_path):
     data = stoker.open(tmp_path)
     assert sorted(map(python, data), key=lambda row: row["x"]) == table.to_pylist()
     assert sorted(data["id"]) == ["007", "007", "a b"]
+
+
+def test_partition_folders_give_what_pyarrow_gives(tmp_path):
+    keys = {"the year": [2024, -1, None, 2024], "_k": ["a/b=c", "ä %", "1.5", "true"]}
+    pq.write_to_dataset(pa.table({"x": range(4), **keys}), tmp_path, list(keys))
+    expected = pyarrow.dataset.dataset(tmp_path, partitioning="hive", ignore_prefixes=["."])
+    found = sorted(map(python, stoker.open(tmp_path)), key=lambda row: row["x"])
+    assert found == expected.to_table().sort_by("x").to_pylist()
 
 
 @pytest.mark.parametrize("deltas", [False, True])

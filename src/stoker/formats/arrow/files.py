@@ -266,7 +266,9 @@ def _unified(schema: Any, other: Any, label: str) -> Any:
 
 def _partitions(files: Files, taken: Sequence[str]) -> dict[str, Any]:
     """The columns that folders such as `year=2024/` stand for, with a value for each file."""
-    found = [dict(_PARTITION.findall(name)) for name in files.each_name()]
+    found = [
+        {unquote(key): text for key, text in _PARTITION.findall(name)} for name in files.each_name()
+    ]
     partitions = {}
     for key in dict.fromkeys(key for pairs in found for key in pairs if key not in taken):
         texts = [pairs.get(key, _NULL_PARTITION) for pairs in found]

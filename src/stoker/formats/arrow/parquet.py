@@ -15,6 +15,7 @@ from stoker.columns import Bytes, Ints, runs
 from stoker.errors import check_choice
 from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
+from stoker.formats.arrow.counts import check_footer, check_pages, counted
 from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.pieces import read_piece
@@ -23,7 +24,7 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
 
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 # A row group that takes more than this once decoded is cut into pieces. The order depends on it.
 _LARGEST_GROUP = 256 << 20
 _PIECES_OF_LARGEST = 8
@@ -71,9 +72,8 @@ class ParquetSource(FileSource):
             return read_piece(self.files.take([file]), what, piece, rows, batches)
         count, size = int(self.index["rows"][number]), self.costs(np.array([number]), fields)[0]
         step = min(count * len(fields) * _STEP_BYTES // max(int(size), 1) + 1, count)
-        parts = list(
-            self._batches(file, group, fields, count if step > _MOST_STEP_ROWS else step, 0)
-        )
+        step = count if step > _MOST_STEP_ROWS else step
+        parts = list(self._batches(file, group, fields, step, 0))
         return pa.Table.from_batches(parts), None
 
     def _batches(
@@ -90,6 +90,10 @@ class ParquetSource(FileSource):
             reader = _reader(stream, self.int96, footer, buffer)
             places = _leaf_places(reader.schema_arrow)
             leaves = {leaf: name for name in fields for leaf in places.get(name, ())}
+            claims = footer.row_group(group)
+            check_pages(
+                self.files, file, [*map(claims.column, leaves or range(claims.num_columns))]
+            )
             old = [leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"]
             for leaf in old:
                 micro, nano = (
@@ -97,7 +101,8 @@ class ParquetSource(FileSource):
                     for unit in ("us", "ns")
                 )
                 int96.check(micro, nano, self.int96)
-            for batch in reader.iter_batches(rows, [group], [*leaves], use_threads=False):
+            batches = reader.iter_batches(rows, [group], [*leaves], use_threads=False)
+            for batch in counted(batches, claims, leaves):
                 for name in map(leaves.__getitem__, old):
                     place = batch.schema.get_field_index(name)
                     batch = batch.set_column(place, name, int96.mended(batch[name]))
@@ -165,8 +170,7 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
             reader = _reader(stream, int96)
             schema, footer = reader.schema_arrow, reader.metadata
         groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-        if any(group.num_rows < 0 for group in groups):
-            raise ValueError("a row group has a negative number of rows")
+        check_footer(files, number, footer)
         sizes = np.zeros((len(groups), len(schema)), np.int64)
         starts, stops = sizes + files.sizes[number], sizes.copy()
         leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
