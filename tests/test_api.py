@@ -27,7 +27,7 @@ PRIVATE_MEMBERS = {
     "Feature": "batch batch_with_nulls child decode_example kind override pictures rows "
     "rows_with_nulls stacked",
     "Files": "content_digest each_name find is_folder local_path names path place_digest prefix "
-    "read_bytes root shelf stamps store take under version_digest",
+    "read_bytes root searched shelf stamps store take under version_digest",
     "Image": "channels geometry output",
     "Ragged": "lengths of",
     "RandomCrop": "boxes",

@@ -15,6 +15,7 @@ from stoker.errors import OptionError, check_choice, unknown
 from stoker.features import extensions
 from stoker.formats.base import Locate, Mixture, Source
 from stoker.formats.cards import check_card
+from stoker.formats.lakes import check_lake
 from stoker.formats.splits import select_split
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files, is_hidden
@@ -26,7 +27,7 @@ _COMMON = "format", "split", "storage_options", "index_dir", "exclude"  # Option
 # "x.tfrecord-00000-of-00004" has the suffix "tfrecord".
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 _NOT_DATA = re.compile(
-    r"(^|/)(__MACOSX/|(\.[^/]*|(readme|licen[cs]e)(\.txt|\.md)?|thumbs\.db|desktop\.ini|_success)$)",
+    r"(^|/)(\.[^/]*|(readme|licen[cs]e)(\.txt|\.md)?|thumbs\.db|desktop\.ini|_success)$",
     re.IGNORECASE,
 )
 
@@ -112,7 +113,9 @@ def suffix_of(name: str) -> str:
 
 def _is_clutter(name: str, files: Files) -> bool:
     """In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for."""
-    return len(files) > 1 and bool(_NOT_DATA.search(name) or (files.is_folder and is_hidden(name)))
+    if files.is_folder and is_hidden(name):
+        return True
+    return len(files) > 1 and bool(_NOT_DATA.search(name))
 
 
 def choose(files: Files, name: str | None) -> tuple[str, Files]:
@@ -123,6 +126,7 @@ def choose(files: Files, name: str | None) -> tuple[str, Files]:
         if name in (None, candidate) and format.marks(files):
             return candidate, files
     if name is not None and not files.is_folder:
+        check_lake(files, files, name)
         return name, files
     by_suffix = {suffix: key for key, format in FORMATS.items() for suffix in format.suffixes}
     if name is not None:
@@ -135,6 +139,11 @@ def choose(files: Files, name: str | None) -> tuple[str, Files]:
     for kind, size in zip(kinds, files.sizes.tolist(), strict=True):
         if kind:
             weights[kind] += size
+    if not any(kind is not None for kind in kinds):
+        raise OptionError(
+            f"{files.root} holds only files that are not data, such as {files.name(0)}. Name a "
+            "file to open it all the same."
+        )
     if name is None and not weights:
         raise OptionError(
             f"The format of {files.label(0)} is not known from its name. Pass format= with one "
@@ -145,12 +154,14 @@ def choose(files: Files, name: str | None) -> tuple[str, Files]:
     wanted = name if name in weights else ""
     if wanted not in kinds:
         raise OptionError(f"There are no files of the format {name!r} in {files.root}.")
+    chosen = files.take(number for number, kind in enumerate(kinds) if kind == wanted)
+    check_lake(files, chosen, name)
     if others := [number for number, kind in enumerate(kinds) if kind not in (wanted, None)]:
         log.warning(
             "Reading %s as %r and leaving out %d other file(s), such as %s.",
             *(files.root, name, len(others), files.name(others[0])),
         )
-    return name, files.take(number for number, kind in enumerate(kinds) if kind == wanted)
+    return name, chosen
 
 
 class Opened(NamedTuple):

@@ -59,6 +59,8 @@ class Files:
     is_folder: bool = False
     # Where indexes of these files are kept for other machines too.
     shelf: Shelf | None = None
+    # Whether a folder or a wildcard found these files, rather than the user naming each.
+    searched: bool = False
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -3,12 +3,15 @@
 import difflib
 import glob
 import os
+import pickle
 import re
 import stat
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, starmap, zip_longest
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -25,13 +28,19 @@ from stoker.storage.remote.store import RemoteStore
 
 MAX_BRACE_NAMES = 2_000_000
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# What Spark, Hadoop and archivers leave among data. Not every name with an underscore is: some
+# cameras call their photos _DSC0001.JPG.
+_LEFTOVER = re.compile(
+    r"/(_temporary|_spark_metadata|__MACOSX)(?=/)"
+    r"|/(_SUCCESS|_(?:started|committed)_[^/]*|_(?:common_)?metadata)$"
+)
 
 
 def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> Files:
     """The files that paths, URLs, folders, globs and brace patterns name, in the order given.
 
     A lone folder keeps its hidden files, which can mark a format. Otherwise those are listed only
-    where they are spelt out.
+    where they are spelt out, and so are the leftovers of other tools.
     """
     if not sources or not all(sources):
         raise OptionError(
@@ -44,14 +53,43 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
             files = _locate_urls(paths, storage_options)
         else:
             found = walk(paths[0]) if folder else chain.from_iterable(map(_list, paths))
-            files = collect(LOCAL, found, folder)
+            files = collect(LOCAL, _without_leftovers(found, paths), folder)
     except StorageError:
         raise
     except OSError as error:
         raise StorageError(f"{error.filename} cannot be listed: {error.strerror}.") from error
     if not len(files):
         raise SourceNotFoundError(f"There are no files in {', '.join(sources)}.")
-    return files
+    return replace(files, searched=not _names_each(paths, files))
+
+
+def _without_leftovers(
+    found: Iterable[tuple[str, int, int]], sources: Sequence[str]
+) -> Iterator[tuple[str, int, int]]:
+    spelt = {part for source in sources if "_" in source for part in re.split("[/{,}]", source)}
+    kept, example = False, None
+    for file in found:
+        names = ("".join(pair) for pair in _LEFTOVER.findall(file[0])) if "/_" in file[0] else ()
+        if spelt.issuperset(names):
+            kept = True
+            yield file
+        else:
+            example = file[0]
+    if example and not kept:
+        raise SourceNotFoundError(
+            f"There are no files but leftovers such as {example}. The job that was to write the "
+            "data may not have finished."
+        )
+
+
+def _names_each(paths: Sequence[str], files: Files) -> bool:
+    def are_found(names: Iterable[str]) -> bool:
+        return all(starmap(eq, zip_longest(names, map(files.path, range(len(files))))))
+
+    with suppress(UnbalancedBracesError):
+        expanded = (braceexpand(path, escape=False) if "{" in path else [path] for path in paths)
+        return are_found(paths) or are_found(chain.from_iterable(expanded))
+    return False
 
 
 def is_url(source: str) -> bool:
@@ -76,7 +114,7 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
     found = chain.from_iterable(parts)
     first = [*islice(found, 1)]  # Only the service knows whether a name is a folder.
     folder = names[0].rstrip("/") + "/" if len(names) == 1 and lister.found_folder else None
-    files = collect(lister.store, chain(first, found), folder)
+    files = collect(lister.store, _without_leftovers(chain(first, found), names), folder)
     return replace(files, store=store_for(files, lister.store))
 
 
@@ -89,6 +127,18 @@ def beside(files: Files, name: str) -> Files | None:
     else:
         found = [*filter(None, [store.find(path)])] if isinstance(store, RemoteStore) else []
     return replace(collect(store, found, None), shelf=files.shelf) if found else None
+
+
+def names_in(files: Files, folder: str) -> list[str]:
+    """What a folder near these files holds; nothing if it is missing or cannot be listed."""
+    with suppress(OSError, StorageError):
+        if not is_url(folder):
+            return os.listdir(folder)
+        store = far_store(files.store)
+        if isinstance(store, RemoteStore) and not folder.startswith("http"):
+            urls = Lister(pickle.loads(store.options)).starting_with(folder)
+            return [url.removeprefix(folder) for url in urls]
+    return []
 
 
 def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:
