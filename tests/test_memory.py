@@ -14,6 +14,7 @@ def test_memory_is_used_again_only_when_nothing_holds_it(hold):
     memory._idle.clear()
     array = memory.empty((512, 512), np.int32)
     address, held = array.ctypes.data, hold(array)
+    assert address % 64 == 0
     del array
     others = [memory.empty((512, 512), np.int32) for _ in range(200)]
     assert address not in [other.ctypes.data for other in others]

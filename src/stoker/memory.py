@@ -12,6 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _SMALLEST, _LARGEST = 1 << 17, 1 << 28
+# `malloc` puts large buffers 16 bytes into a page. On AMD processors, copying page-aligned rows to
+# such places takes six times as long.
+_ALIGNMENT = 64
 # Idle buffers may take this much, or a few times the largest of them.
 _MOST_IDLE_BYTES, _LARGEST_TIMES = 1 << 27, 3
 
@@ -39,7 +42,9 @@ def _take(size: int) -> NDArray[np.uint8]:
         if size <= len(buffer) < 2 * size and _idle.pop(key, None) is not None:
             return buffer
     step = 1 << (size.bit_length() - 3)  # Some room to spare suits the next, similar request.
-    return np.empty(-(-size // step) * step, np.uint8)
+    size = -(-size // step) * step
+    whole = np.empty(size + _ALIGNMENT, np.uint8)
+    return whole[-whole.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _give_back(buffer: NDArray[np.uint8]) -> None:

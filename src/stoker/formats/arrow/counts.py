@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.storage.files import Files
-
-_WINDOW = 16 << 10  # Small pages share a read. A header may be longer, by its statistics.
+_WINDOW = 4 << 10  # Small pages share a read. A header may be longer, by its statistics.
 _LARGEST_HEADER = 16 << 20
 _DATA_HEADERS = {0: 5, 3: 8}  # By a page's type, the field that describes its values.
 _PAGE_TYPES = range(4)
@@ -20,7 +18,7 @@ _DEEPEST = 8
 _TRUE, _FALSE, _BYTE, _I64, _BINARY, _STRUCT = 1, 2, 3, 6, 8, 12  # Types in Thrift's compact form.
 
 
-def check_footer(files: Files, number: int, footer: Any) -> None:
+def check_footer(stream: Any, size: int, footer: Any) -> None:
     """Refuses counts that disagree. Pages are looked at only where a count is suspect."""
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
     total = sum(group.num_rows for group in groups)
@@ -35,19 +33,19 @@ def check_footer(files: Files, number: int, footer: Any) -> None:
             if count < rows or (count > rows and (exact or not rows)):
                 raise ValueError(f"its footer claims {rows:,} rows of a column of {count:,} values")
         # Memory goes by the count, so one that is out of proportion to the file is checked now.
-        stored = min(sum(chunk.total_compressed_size for chunk in chunks), files.sizes[number])
+        stored = min(sum(chunk.total_compressed_size for chunk in chunks), size)
         if not 0 < rows <= stored:
-            check_pages(files, number, chunks)
+            check_pages(stream, size, chunks)
 
 
-def check_pages(files: Files, number: int, chunks: list[Any]) -> None:
+def check_pages(stream: Any, size: int, chunks: list[Any]) -> None:
     """Counts the values in the pages of the smallest of a row group's column chunks."""
     if not chunks:
         return
     chunk = min(chunks, key=lambda chunk: chunk.total_compressed_size)
     start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
     claimed, stop, held = chunk.num_values, start + chunk.total_compressed_size, 0
-    for count, end in _pages(files, number, start) if start < stop else ():
+    for count, end in _pages(stream, size, start) if start < stop else ():
         held += count
         # Old writers left a dictionary's header out of the chunk's size.
         if end >= stop and held >= claimed:
@@ -59,9 +57,9 @@ def check_pages(files: Files, number: int, chunks: list[Any]) -> None:
         )
 
 
-def _pages(files: Files, number: int, at: int) -> Iterator[tuple[int, int]]:
+def _pages(stream: Any, size: int, at: int) -> Iterator[tuple[int, int]]:
     """The values in each page from an offset on, and where it ends, for as long as pages last."""
-    size, window, base = int(files.sizes[number]), b"", at
+    window, base = b"", at
     while 0 < at < size:
         try:
             header, end = _struct(window, at - base)
@@ -71,10 +69,12 @@ def _pages(files: Files, number: int, at: int) -> Iterator[tuple[int, int]]:
                 return
         except IndexError:
             seen = max(base + len(window) - at, 0)
-            if seen >= min(size - at, _LARGEST_HEADER):
+            if seen >= _LARGEST_HEADER:
                 return
-            length = min(max(_WINDOW, 4 * seen), size - at)
-            window, base = files.read(*np.array([[number], [at], [length]]))[0], at
+            stream.seek(at)
+            window, base = stream.read(max(_WINDOW, 4 * seen)), at
+            if len(window) <= seen:
+                return
         except (ValueError, KeyError, TypeError):
             return
         else:

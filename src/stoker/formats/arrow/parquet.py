@@ -31,7 +31,8 @@ _PIECES_OF_LARGEST = 8
 _MOST_PIECES = 1 << 14
 _STREAM_BUFFER = 1 << 20
 # Decoding about this much of a column at a time is quickest, and keeps the peak memory low.
-_STEP_BYTES = 4 << 20
+# It is under a power of two, past which pyarrow would double its buffers and copy them.
+_STEP_BYTES = 7 << 19
 # Where a step would have more rows than this, finding each row's part costs more than steps save.
 _MOST_STEP_ROWS = 1 << 16
 # For each block: its row group, its number among that group's pieces, and the rows of a full
@@ -91,9 +92,8 @@ class ParquetSource(FileSource):
             places = _leaf_places(reader.schema_arrow)
             leaves = {leaf: name for name in fields for leaf in places.get(name, ())}
             claims = footer.row_group(group)
-            check_pages(
-                self.files, file, [*map(claims.column, leaves or range(claims.num_columns))]
-            )
+            chunks = [*map(claims.column, leaves or range(claims.num_columns))]
+            check_pages(stream, int(self.files.sizes[file]), chunks)
             old = [leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"]
             for leaf in old:
                 micro, nano = (
@@ -169,8 +169,8 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
         with _open(files, number) as stream:
             reader = _reader(stream, int96)
             schema, footer = reader.schema_arrow, reader.metadata
+            check_footer(stream, int(files.sizes[number]), footer)
         groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-        check_footer(files, number, footer)
         sizes = np.zeros((len(groups), len(schema)), np.int64)
         starts, stops = sizes + files.sizes[number], sizes.copy()
         leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
