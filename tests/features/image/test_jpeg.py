@@ -4,6 +4,7 @@ import io
 import shutil
 import subprocess
 import tarfile
+from functools import partial
 
 import numpy as np
 import PIL.Image
@@ -189,6 +190,30 @@ def test_dct_scaling_stays_close_and_can_be_turned_off(native_only, sampling, si
     exact = decode(data, crop=box, size=side, dct_scaling=False)
     assert distance(exact, expected) < 0.3
     assert distance(exact, expected) < distance(scaled, expected) < (4 if "4:0" in sampling else 1)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("options", [{"quality": 100}, {"quality": 50, "optimize": True}])
+def test_scaled_pixels_do_not_depend_on_restart_markers(native_only, sampling, options):
+    """With frequent markers every symbol is read, and without them only the wanted ones."""
+    marked, *others = (jpeg(403, 301, sampling, 0, 60, every, **options) for every in (3, 0, 131))
+    for box in (0, 0, 403, 301), (77, 41, 250, 200):
+        for size in 48, 24, 12:
+            expected = decode(marked, crop=box, size=size)
+            for data in others:
+                ours = on_both_paths(partial(decode, data, crop=box, size=size))
+                assert_array_equal(ours, expected)
+
+
+def test_bits_that_match_no_code_are_a_zero(native_only):
+    data = encode(np.full((32, 32), 128, np.uint8))
+    # In the standard's tables: nine ones start no DC code, and 1010 ends a block.
+    unmatched, rise = "11111111101010101" + "1010", "110" + "10110" + "1010"
+    bits = (rise + unmatched) * 8
+    scan = int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\x00")
+    data = data[: data.index(b"\xff\xda") + 10] + scan + b"\xff\xd9"
+    check(data, (9, 17, 20, 9))
+    assert distance(decode(data, size=4), bilinear(upright(data), (0, 0, 32, 32), (4, 4))) < 1
 
 
 def real_jpegs(shared):

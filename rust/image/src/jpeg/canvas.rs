@@ -10,6 +10,8 @@ use crate::{Rows, Simd, View};
 
 /// Where a component's samples lie, and how they map to the picture's pixels.
 struct Plane {
+    /// Its blocks in an MCU.
+    blocks: usize,
     start: usize,
     stride: usize,
     /// The samples that the whole picture has, and the first that the plane holds.
@@ -24,7 +26,6 @@ struct Plane {
 /// What becomes of one block of every MCU.
 struct Slot {
     factors: Block,
-    component: usize,
     shape: Shape,
     stride: usize,
     /// Its place for the first MCU, and the step to the next MCU across and down.
@@ -37,7 +38,8 @@ pub struct Canvas {
     /// The MCUs that are held.
     pub columns: Range<usize>,
     pub rows: Range<usize>,
-    across: usize,
+    /// The MCUs in a row of the whole picture.
+    pub across: usize,
     ycc: bool,
     grey: bool,
     planes: Vec<Plane>,
@@ -63,7 +65,7 @@ impl Canvas {
         self.planes.clear();
         self.slots.clear();
         let mut start = 0;
-        for (index, component) in header.components.iter().enumerate() {
+        for component in &header.components {
             let (shape, halved) = match (component.across < mcu.0, component.down < mcu.1) {
                 // A larger transform does the upsampling, where there is one.
                 (true, true) if shrink > 1 => (Shape(2 * side), (false, false)),
@@ -76,6 +78,7 @@ impl Canvas {
                 header.height.div_ceil(shrink << u8::from(halved.1)),
             );
             self.planes.push(Plane {
+                blocks: component.across * component.down,
                 start,
                 stride,
                 size,
@@ -88,7 +91,6 @@ impl Canvas {
             self.slots
                 .extend((0..component.across * component.down).map(|block| Slot {
                     factors,
-                    component: index,
                     shape,
                     stride,
                     start: start
@@ -112,30 +114,46 @@ impl Canvas {
         simd: Simd,
         first: usize,
         predictors: &mut [i16; 3],
-        blocks: &mut [Block],
+        mut blocks: &mut [Block],
     ) {
+        let size = self.slots.len();
+        let mut slots = 0..0;
+        for (plane, predictor) in self.planes.iter().zip(predictors) {
+            slots = slots.end..slots.end + plane.blocks;
+            let mut sum = *predictor;
+            for blocks in blocks.chunks_exact_mut(size) {
+                for block in &mut blocks[slots.clone()] {
+                    sum = sum.wrapping_add(block[0]);
+                    block[0] = sum;
+                }
+            }
+            *predictor = sum;
+        }
         let (mut row, mut column) = (first / self.across, first % self.across);
-        for blocks in blocks.chunks_exact_mut(self.slots.len()) {
-            let wanted = self.rows.contains(&row) && self.columns.contains(&column);
-            for (block, slot) in blocks.iter_mut().zip(&self.slots) {
-                let predictor = predictors[slot.component];
-                predictors[slot.component] = predictor.wrapping_add(block[0]);
-                if wanted {
+        while !blocks.is_empty() {
+            let (end, wanted) = match column {
+                _ if column < self.columns.start => (self.columns.start, false),
+                _ if column < self.columns.end => (self.columns.end, self.rows.contains(&row)),
+                _ => (self.across, false),
+            };
+            let (stretch, rest) = blocks.split_at_mut(blocks.len().min((end - column) * size));
+            if wanted {
+                for (index, slot) in self.slots.iter().enumerate() {
                     let at = slot.start
                         + (column - self.columns.start) * slot.steps.0
                         + (row - self.rows.start) * slot.steps.1;
-                    let factors = &slot.factors;
-                    let input = Input {
-                        block,
-                        predictor,
-                        factors,
-                    };
-                    slot.shape
-                        .transform(simd, input, &mut self.samples[at..], slot.stride);
+                    let (blocks, out) = (&mut stretch[index..], &mut self.samples[at..]);
+                    match slot.shape.0 {
+                        8 => slot.draw::<8>(simd, blocks, size, out),
+                        4 => slot.draw::<4>(simd, blocks, size, out),
+                        2 => slot.draw::<2>(simd, blocks, size, out),
+                        _ => slot.draw::<1>(simd, blocks, size, out),
+                    }
                 }
-                block[..64].fill(0);
+            } else {
+                stretch.iter_mut().for_each(|block| block[..64].fill(0));
             }
-            column += 1;
+            (blocks, column) = (rest, end);
             if column == self.across {
                 (row, column) = (row + 1, 0);
             }
@@ -171,6 +189,25 @@ impl Canvas {
                 color::to_grey([rgb, &rgb[length..], &rgb[2 * length..]], out);
             }
             (_, false, true) => color::to_grey(rows, out),
+        }
+    }
+}
+
+impl Slot {
+    /// Draws every `every`-th of `blocks` in a row, and zeroes them. `SIDE` is that of the shape.
+    #[inline(always)]
+    fn draw<const SIDE: usize>(
+        &self,
+        simd: Simd,
+        blocks: &mut [Block],
+        every: usize,
+        out: &mut [u8],
+    ) {
+        let (mut index, mut at, factors) = (0, 0, &self.factors);
+        while let Some(block) = blocks.get_mut(index) {
+            Shape(SIDE).transform(simd, Input { block, factors }, &mut out[at..], self.stride);
+            block[..SIDE * SIDE].fill(0);
+            (index, at) = (index + every, at + self.steps.0);
         }
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::Header;
-use super::states::{END, STRIDE, STUCK};
+use super::states::{END, PAUSE, STRIDE, STUCK};
 
 #[derive(Clone, Copy)]
 pub struct Symbol {
@@ -31,43 +31,27 @@ impl Symbol {
 pub struct Code {
     table: Vec<u8>,
     dc: bool,
-    /// For each length, the greatest 16 bits that start with a code that long or shorter, plus one.
-    limits: [u16; 16],
-    /// For each length, what turns a code into the place of its symbol in `table`.
-    offsets: [usize; 16],
 }
 
 impl Code {
     /// `None` for a table that libjpeg refuses too.
     fn new(table: &[u8], dc: bool) -> Option<Self> {
-        let (mut limits, mut offsets) = ([0; 16], [0; 16]);
-        let (mut code, mut place) = (0usize, 16usize);
-        for (index, &count) in table[..16].iter().enumerate() {
-            offsets[index] = place.wrapping_sub(code);
-            (code, place) = (code + usize::from(count), place + usize::from(count));
-            limits[index] = u16::try_from(code << (15 - index)).ok()?;
-            code *= 2;
-        }
-        let sound = place <= 16 + 256 && !(dc && table[16..].iter().any(|&size| size > 15));
+        let counts = table[..16].iter().map(|&count| usize::from(count));
+        // The code of all ones is reserved.
+        let taken = counts.clone().fold(0, |taken, count| 2 * taken + count);
+        let sound = taken < 1 << 16
+            && counts.sum::<usize>() <= 256
+            && !(dc && table[16..].iter().any(|&size| size > 15));
         sound.then(|| Self {
             table: table.to_vec(),
             dc,
-            limits,
-            offsets,
         })
     }
 
-    /// The symbol that `bits` start with.
+    /// What is read where no code matches: libjpeg drops 17 bits and takes a zero.
     #[inline(always)]
-    pub fn read(&self, bits: u64) -> Symbol {
-        let top = (bits >> 48) as u16;
-        let shorter: u16 = self.limits.iter().map(|&at| u16::from(top >= at)).sum();
-        let Some(offset) = self.offsets.get(usize::from(shorter)) else {
-            // No code matches. libjpeg then drops 17 bits and reads a zero.
-            return self.symbol(17, 0);
-        };
-        let byte = self.table[offset.wrapping_add(usize::from(top >> (15 - shorter)))];
-        self.symbol(u32::from(shorter) + 1, byte)
+    pub fn unmatched(&self) -> Symbol {
+        self.symbol(17, 0)
     }
 
     #[inline(always)]
@@ -81,17 +65,16 @@ impl Code {
     }
 
     /// Gives `fill` each symbol of at most `width` code bits with its part of `table`, which is
-    /// indexed by that many bits, and that part's first index. The other entries become `long`.
+    /// indexed by that many bits, and that part's first index. Returns the part that is left.
     #[inline(always)]
-    pub fn tabulate<T: Copy>(
+    pub fn tabulate<'a, T>(
         &self,
         width: u32,
-        table: &mut [T],
-        long: T,
+        table: &'a mut [T],
         mut fill: impl FnMut(Symbol, usize, &mut [T]),
-    ) {
+    ) -> &'a mut [T] {
         let (mut bytes, mut at) = (self.table[16..].iter(), 0);
-        for length in 1..=width {
+        for length in 1..=width.min(16) {
             let count = usize::from(self.table[length as usize - 1]);
             for &byte in bytes.by_ref().take(count) {
                 let part = &mut table[at..at + (1 << (width - length))];
@@ -99,7 +82,7 @@ impl Code {
                 at += part.len();
             }
         }
-        table[at..1 << width].fill(long);
+        &mut table[at..1 << width]
     }
 }
 
@@ -111,6 +94,7 @@ pub struct Skip(pub u16);
 impl Skip {
     /// Stands for a symbol that is too long for the table.
     pub const LONG: Self = Self::new(0, STUCK);
+    pub const PAUSE: Self = Self::new(0, PAUSE);
 
     #[inline(always)]
     const fn new(bits: u8, advance: u8) -> Self {
@@ -118,9 +102,14 @@ impl Skip {
     }
 
     #[inline(always)]
-    pub fn of(symbol: Symbol, most_bits: u32) -> Self {
+    pub fn of(symbol: Symbol) -> Self {
+        Self::new(symbol.bits() as u8, symbol.advance)
+    }
+
+    #[inline(always)]
+    pub fn within(symbol: Symbol, most_bits: u32) -> Self {
         match symbol.bits() <= most_bits {
-            true => Self::new(symbol.bits() as u8, symbol.advance),
+            true => Self::of(symbol),
             false => Self::LONG,
         }
     }
@@ -138,10 +127,9 @@ pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: 
     code.tabulate(
         width,
         table,
-        Skip::LONG,
         #[inline(always)]
         |symbol, _, part| {
-            let first = Skip::of(symbol, most_bits);
+            let first = Skip::within(symbol, most_bits);
             if symbol.advance == END || symbol.bits() >= width {
                 return part.fill(first);
             }
@@ -156,6 +144,7 @@ pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: 
             }
         },
     )
+    .fill(Skip::LONG)
 }
 
 /// The tables of `chain` for every width up to `width`, that of width w at `1 << w`.

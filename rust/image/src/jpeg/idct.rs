@@ -31,6 +31,8 @@ const SECOND_SHIFT: i32 = 18;
 const FIRST_BIAS: i32 = 1 << (FIRST_SHIFT - 1);
 /// Rounds, and moves levels from around zero to around 128.
 const SECOND_BIAS: i32 = 257 << (SECOND_SHIFT - 1);
+/// The same for the two smallest transforms, which shift by 3.
+const SMALL_BIAS: i32 = 257 << 2;
 
 /// The side of the square that a block becomes: 8, or 4, 2 or 1 from its lowest frequencies.
 #[derive(Clone, Copy)]
@@ -61,22 +63,16 @@ impl Shape {
         }
     }
 
-    /// Writes a block's pixels to rows of `out` that lie `stride` apart. Its DC value is
-    /// `predictor` plus the one in `block`.
+    /// Writes a block's pixels to rows of `out` that lie `stride` apart.
     #[inline(always)]
     pub fn transform(self, simd: Simd, input: Input, out: &mut [u8], stride: usize) {
         match self.0 {
             8 => dispatch!(simd, full(input, out, stride)),
             4 => dispatch!(simd, half(input, out, stride)),
-            2 => {
-                let [dc, down, across, both] = input.values().map(i32::from);
-                let level = |sum: i32| ((sum + 1028) >> 3).clamp(0, 255) as u8;
-                out[0] = level(dc + down + across + both);
-                out[1] = level(dc + down - across - both);
-                out[stride] = level(dc - down + across - both);
-                out[stride + 1] = level(dc - down - across + both);
+            2 => portable::quarter(input, out, stride),
+            _ => {
+                out[0] = ((i32::from(input.values::<1>()[0]) + SMALL_BIAS) >> 3).clamp(0, 255) as u8
             }
-            _ => out[0] = ((i32::from(input.values::<1>()[0]) + 1028) >> 3).clamp(0, 255) as u8,
         }
     }
 }
@@ -84,7 +80,6 @@ impl Shape {
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
     pub block: &'a Block,
-    pub predictor: i16,
     pub factors: &'a Block,
 }
 
@@ -92,9 +87,7 @@ impl Input<'_> {
     /// The first coefficients, dequantised. No sound file overflows here.
     #[inline(always)]
     fn values<const N: usize>(self) -> [i16; N] {
-        let mut values: [i16; N] = std::array::from_fn(|at| self.block[at]);
-        values[0] = values[0].wrapping_add(self.predictor);
-        std::array::from_fn(|at| values[at].wrapping_mul(self.factors[at]))
+        std::array::from_fn(|at| self.block[at].wrapping_mul(self.factors[at]))
     }
 }
 
@@ -146,8 +139,7 @@ mod portable {
 
     pub fn full(input: Input, out: &mut [u8], stride: usize) {
         let vector = |block: &Block, at: usize| i16x8::new(block.as_chunks().0[at]);
-        let mut values: [i16x8; 8] = from_fn(|at| vector(input.block, at));
-        values[0] += i16x8::new([input.predictor, 0, 0, 0, 0, 0, 0, 0]);
+        let values: [i16x8; 8] = from_fn(|at| vector(input.block, at));
         let pairs = |half: usize| {
             from_fn(|pair| values[2 * pair + half] * vector(input.factors, 2 * pair + half))
         };
@@ -180,6 +172,21 @@ mod portable {
             out[y * stride..][..4].copy_from_slice(&levels);
         }
     }
+
+    #[inline(always)]
+    pub fn quarter(input: Input, out: &mut [u8], stride: usize) {
+        let vector = |block: &Block| i16x8::new(block.as_chunks().0[0]);
+        let [left, right, ..]: [i32; 4] = cast(vector(input.block) * vector(input.factors));
+        let term =
+            |column: i32, signs: [i16; 8]| cast::<_, i16x8>(i32x4::splat(column)).dot(cast(signs));
+        let sums =
+            term(left, [1, 1, 1, 1, 1, -1, 1, -1]) + term(right, [1, 1, -1, -1, 1, -1, -1, 1]);
+        let levels: i32x4 = (sums + i32x4::splat(SMALL_BIAS)) >> 3;
+        let levels = i16x8::from_i32x8_saturate(cast([levels; 2]));
+        let levels = cast::<_, [u32; 4]>(u8x16::narrow_i16x8(levels, levels))[0].to_ne_bytes();
+        out[..2].copy_from_slice(&levels[..2]);
+        out[stride..][..2].copy_from_slice(&levels[2..4]);
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -198,10 +205,7 @@ mod avx2 {
     #[inline]
     #[target_feature(enable = "avx2")]
     fn values(input: Input, at: usize) -> __m256i {
-        let predictor = if at == 0 { input.predictor as u16 } else { 0 };
-        let predictor = _mm256_zextsi128_si256(_mm_cvtsi32_si128(predictor.into()));
-        let quantised = _mm256_add_epi16(load(input.block, at), predictor);
-        _mm256_mullo_epi16(quantised, load(input.factors, at))
+        _mm256_mullo_epi16(load(input.block, at), load(input.factors, at))
     }
 
     /// Transforms eight lines at once, from their four pairs of inputs.

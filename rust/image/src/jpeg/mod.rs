@@ -3,6 +3,9 @@
 //! First a point is found from which each row of the crop can be decoded: in the seek index, at a
 //! restart marker, or by walking the stream (`walk`). The rows are then independent, and several
 //! are decoded at a time (`blocks`) onto a `canvas`, from which the resizer pulls its pixels.
+//!
+//! The walk finds every block, not just every row. At a reduced size, where only a block's first
+//! coefficients count, the `picker` uses that to leave the others unread.
 
 /// Repeats `$body` with `$index` counting up to the constant `$count`, which is at most 6. Unlike
 /// a loop this is always unrolled, so that arrays indexed by `$index` can live in registers.
@@ -20,22 +23,30 @@ macro_rules! each {
 mod blocks;
 mod canvas;
 mod color;
+mod cursor;
 mod exif;
 mod header;
 mod huffman;
 mod idct;
+mod picker;
 mod scan;
 pub mod seek;
 mod states;
+mod values;
 mod walk;
+
+use bytemuck::zeroed_box;
 
 use crate::{Resizer, Simd, Target, View};
 use blocks::{Point, Reader, Run};
 use canvas::Canvas;
+use cursor::Stream;
 pub use header::Header;
 use huffman::Codes;
 use idct::Shape;
+use picker::Picker;
 use scan::Scan;
+use values::Values;
 use walk::Walker;
 
 /// DCT scaling leaves at least this many pixels for each output pixel, each way.
@@ -63,14 +74,30 @@ pub struct Request<'a> {
 }
 
 /// Holds the working memory and the tables, which are reused from picture to picture.
-#[derive(Default)]
 pub struct Decoder {
     pub resizer: Resizer,
     scan: Scan,
     codes: Codes,
+    values: Box<Values>,
     walker: Walker,
-    reader: Reader,
+    reader: Box<Reader>,
+    picker: Box<Picker>,
     canvas: Canvas,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self {
+            resizer: Resizer::default(),
+            scan: Scan::default(),
+            codes: Codes::default(),
+            values: zeroed_box(),
+            walker: Walker::default(),
+            reader: zeroed_box(),
+            picker: zeroed_box(),
+            canvas: Canvas::default(),
+        }
+    }
 }
 
 impl Decoder {
@@ -90,23 +117,8 @@ impl Decoder {
         self.canvas
             .prepare(header, &view, shrink, target.channels == 1);
         self.prepare(simd, &self.canvas.shapes());
-        let starts = self.starts(simd, header, request.points)?;
-        let runs = self.runs(header, starts);
-        let (canvas, bits) = (&mut self.canvas, self.scan.bits());
-        simd.run(
-            #[inline(always)]
-            || {
-                self.reader.read(
-                    simd,
-                    &self.codes,
-                    bits,
-                    &runs,
-                    #[inline(always)]
-                    |first, predictors, blocks| canvas.draw(simd, first, predictors, blocks),
-                )
-            },
-        )?;
-        self.resizer.resize(simd, canvas, &view, target);
+        self.draw(simd, header, request.points, shrink > 1)?;
+        self.resizer.resize(simd, &mut self.canvas, &view, target);
         Ok(())
     }
 
@@ -121,7 +133,13 @@ impl Decoder {
         self.prepare(simd, &vec![Shape(8); self.codes.of_block.len()]);
         let mcu = |point| point / count * across + seek::column(point % count, count, across);
         let mcus: Vec<_> = (0..down * count).map(mcu).collect();
-        let points = self.locate(simd, header, 0, &mcus).ok()?;
+        let stream = Stream {
+            header,
+            scan: &self.scan,
+            codes: &self.codes,
+            values: &self.values,
+        };
+        let points = stream.locate(simd, &mut self.walker, 0, &mcus).ok()?;
         points.into_iter().map(seek::pack).collect()
     }
 
@@ -144,120 +162,104 @@ impl Decoder {
     fn prepare(&mut self, simd: Simd, shapes: &[Shape]) {
         simd.run(
             #[inline(always)]
-            || self.reader.prepare(&self.codes, shapes),
+            || self.values.prepare(&self.codes, shapes),
         )
     }
 
-    /// For each row of the canvas, an MCU at or before its first one, and that MCU's point.
-    ///
-    /// The end of the data is always checked, here or when the index was made, so a file that is
-    /// cut short is refused whatever the crop.
-    fn starts(
+    /// Fills the canvas. The end of the data is always checked, here or when the index was made, so
+    /// a file that is cut short is refused whatever the crop.
+    fn draw(
         &mut self,
         simd: Simd,
         header: &Header,
         indexed: &[u64],
-    ) -> Result<Vec<(usize, Point)>, Refusal> {
-        let ((across, down), left) = (header.grid(), self.canvas.columns.start);
-        let (rows, count) = (self.canvas.rows.clone(), indexed.len() / down);
-        let mut columns = (0..count).map(|index| (index, seek::column(index, count, across)));
-        if let Some((index, column)) = columns.rfind(|&(_, column)| column <= left) {
-            let point = |row: usize| seek::unpack(indexed[row * count + index]);
-            return Ok(rows
-                .map(|row| (row * across + column, point(row)))
-                .collect());
-        }
-        let mcus: Vec<_> = rows.map(|row| row * across + left).collect();
-        if header.interval > 2 * across {
-            let points = self.locate(simd, header, 0, &mcus)?;
-            return Ok(mcus.into_iter().zip(points).collect());
-        }
-        self.locate(simd, header, (across * down - 1) / header.interval, &[])?;
-        Ok(mcus.iter().map(|mcu| self.restart(header, *mcu)).collect())
-    }
-
-    /// The first MCU and the point of the restart interval that holds `mcu`.
-    fn restart(&self, header: &Header, mcu: usize) -> (usize, Point) {
-        let index = mcu / header.interval;
-        let point = Point {
-            position: self.scan.interval(index).start,
-            predictors: [0; 3],
+        reduced: bool,
+    ) -> Result<(), Refusal> {
+        let stream = Stream {
+            header,
+            scan: &self.scan,
+            codes: &self.codes,
+            values: &self.values,
         };
-        (index * header.interval, point)
-    }
-
-    /// Walks the restart intervals from `first` on, and returns the points of `mcus`, which rise.
-    fn locate(
-        &mut self,
-        simd: Simd,
-        header: &Header,
-        first: usize,
-        mcus: &[usize],
-    ) -> Result<Vec<Point>, Refusal> {
-        let (across, down) = header.grid();
-        let components: Vec<_> = header.blocks().collect();
-        let (codes, bits, size) = (&self.codes, self.scan.bits(), components.len());
-        let mut points = Vec::with_capacity(mcus.len());
+        let (walker, canvas, (across, down)) = (&mut self.walker, &mut self.canvas, header.grid());
+        let firsts = canvas
+            .rows
+            .clone()
+            .map(|row| row * across + canvas.columns.start);
+        let starts = if let Some(starts) = from_index(header, canvas, indexed) {
+            starts
+        } else if header.interval <= 2 * across {
+            stream.walk(simd, walker, (across * down - 1) / header.interval, |_| {})?;
+            firsts.map(|mcu| restart(stream, mcu)).collect()
+        } else if reduced {
+            return stream.walk(simd, walker, 0, |cursor| {
+                self.picker.draw(simd, cursor, canvas)
+            });
+        } else {
+            let mcus: Vec<_> = firsts.collect();
+            let points = stream.locate(simd, walker, 0, &mcus)?;
+            mcus.into_iter().zip(points).collect()
+        };
+        let runs = runs(stream, canvas, starts);
         simd.run(
             #[inline(always)]
             || {
-                self.walker.prepare(codes);
-                for index in first..(across * down).div_ceil(header.interval) {
-                    let base = index * header.interval;
-                    let count = header.interval.min(across * down - base);
-                    let starts = self.walker.walk(
-                        simd,
-                        codes,
-                        bits,
-                        self.scan.interval(index),
-                        count * size,
-                    )?;
-                    let (mut predictors, mut done) = ([0i16; 3], 0);
-                    while let Some(&mcu) = mcus.get(points.len()).filter(|&&mcu| mcu < base + count)
-                    {
-                        let passed = &starts[done..(mcu - base) * size];
-                        for (block, &component) in components.iter().enumerate() {
-                            let starts = passed.chunks_exact(size).map(|mcu| mcu[block]);
-                            let sum =
-                                self.reader
-                                    .differences(codes, codes.of_block[block], bits, starts);
-                            predictors[component] = predictors[component].wrapping_add(sum);
-                        }
-                        done += passed.len();
-                        let position = starts[done] as usize;
-                        points.push(Point {
-                            position,
-                            predictors,
-                        });
-                    }
-                }
-                Ok(points)
+                self.reader.read(
+                    simd,
+                    stream,
+                    &runs,
+                    #[inline(always)]
+                    |first, predictors, blocks| canvas.draw(simd, first, predictors, blocks),
+                )
             },
         )
     }
+}
 
-    /// The runs that cover the canvas, given the result of `starts`.
-    fn runs(&self, header: &Header, starts: Vec<(usize, Point)>) -> Vec<Run> {
-        let (across, columns) = (header.grid().0, &self.canvas.columns);
-        let mut runs: Vec<Run> = Vec::with_capacity(starts.len());
-        for (row, known) in self.canvas.rows.clone().zip(starts) {
-            let mut wanted = row * across + columns.start..row * across + columns.end;
-            while !wanted.is_empty() {
-                let restart = self.restart(header, wanted.start);
-                let (start, from) = if known.0 > restart.0 { known } else { restart };
-                wanted.start = wanted.end.min(restart.0 + header.interval);
-                match runs.last_mut() {
-                    Some(last) if last.mcus.end > start => last.mcus.end = wanted.start,
-                    _ => runs.push(Run {
-                        from,
-                        mcus: start..wanted.start,
-                        limit: self.scan.interval(start / header.interval).end,
-                    }),
-                }
+/// For each row of the canvas, an MCU at or before its first one, and that MCU's point.
+type Starts = Vec<(usize, Point)>;
+
+fn from_index(header: &Header, canvas: &Canvas, indexed: &[u64]) -> Option<Starts> {
+    let (across, down) = header.grid();
+    let count = indexed.len() / down;
+    let mut columns = (0..count).map(|index| (index, seek::column(index, count, across)));
+    let (index, column) = columns.rfind(|&(_, column)| column <= canvas.columns.start)?;
+    let point = |row: usize| seek::unpack(indexed[row * count + index]);
+    let start = |row| (row * across + column, point(row));
+    Some(canvas.rows.clone().map(start).collect())
+}
+
+/// The first MCU and the point of the restart interval that holds `mcu`.
+fn restart(stream: Stream, mcu: usize) -> (usize, Point) {
+    let index = mcu / stream.header.interval;
+    let point = Point {
+        position: stream.scan.interval(index).start,
+        predictors: [0; 3],
+    };
+    (index * stream.header.interval, point)
+}
+
+/// The runs that cover the canvas.
+fn runs(stream: Stream, canvas: &Canvas, starts: Starts) -> Vec<Run> {
+    let (across, columns, interval) = (canvas.across, &canvas.columns, stream.header.interval);
+    let mut runs: Vec<Run> = Vec::with_capacity(starts.len());
+    for (row, known) in canvas.rows.clone().zip(starts) {
+        let mut wanted = row * across + columns.start..row * across + columns.end;
+        while !wanted.is_empty() {
+            let restart = restart(stream, wanted.start);
+            let (start, from) = if known.0 > restart.0 { known } else { restart };
+            wanted.start = wanted.end.min(restart.0 + interval);
+            match runs.last_mut() {
+                Some(last) if last.mcus.end > start => last.mcus.end = wanted.start,
+                _ => runs.push(Run {
+                    from,
+                    mcus: start..wanted.start,
+                    limit: stream.scan.interval(start / interval).end,
+                }),
             }
         }
-        runs
     }
+    runs
 }
 
 /// Marks the branch that calls it as rare.

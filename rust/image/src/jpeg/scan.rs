@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use wide::u8x32;
+
 use super::{Header, Refusal};
 use crate::simd::scratch;
 
@@ -26,8 +28,8 @@ impl Scan {
         self.bounds.push(0);
         let (mut read, mut written) = (0, 0);
         loop {
-            let length = memchr::memchr(0xFF, &stuffed[read..]).ok_or(Refusal::Unterminated)?;
-            out[written..=written + length].copy_from_slice(&stuffed[read..=read + length]);
+            let length =
+                copy_plain(&stuffed[read..], &mut out[written..]).ok_or(Refusal::Unterminated)?;
             (read, written) = (read + length + 1, written + length);
             while stuffed.get(read) == Some(&0xFF) {
                 read += 1;
@@ -63,6 +65,23 @@ impl Scan {
     pub fn memory(&self) -> usize {
         self.buffer.len() + 8 * self.bounds.capacity()
     }
+}
+
+/// Copies the bytes up to and with the first 0xFF, and perhaps some more. Returns its place.
+#[inline(always)]
+fn copy_plain(from: &[u8], to: &mut [u8]) -> Option<usize> {
+    // Those bytes are so frequent that calls of `memchr` and `memcpy` would cost more than the work.
+    let (chunks, tail) = from.as_chunks::<32>();
+    for (index, (chunk, to)) in chunks.iter().zip(to.as_chunks_mut().0).enumerate() {
+        *to = *chunk;
+        let found = u8x32::from(*chunk).simd_eq(u8x32::splat(0xFF)).to_bitmask();
+        if found != 0 {
+            return Some(32 * index + found.trailing_zeros() as usize);
+        }
+    }
+    let done = from.len() - tail.len();
+    to[done..from.len()].copy_from_slice(tail);
+    Some(done + tail.iter().position(|&byte| byte == 0xFF)?)
 }
 
 /// A stream of bits that goes on for ever with zeros.

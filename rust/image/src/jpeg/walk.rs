@@ -10,14 +10,18 @@ use std::ops::Range;
 use bytemuck::{Zeroable, zeroed_box};
 
 use super::Refusal;
-use super::huffman::{self, Codes, Skip};
+use super::huffman::{self, Codes, Skip, Symbol};
 use super::scan::Bits;
-use super::states::{self, REACH, State, Tally};
+use super::states::{self, Layout, REACH, State, Tally};
 use crate::Simd;
 
 const LANES: usize = 3;
 /// The bits that index a table.
 const WIDTH: u32 = 11;
+const LAYOUT: Layout = Layout {
+    width: WIDTH,
+    long_width: 16,
+};
 /// Look-ups for each load from the stream, and the bits that each may then use up.
 const STEPS: usize = 4;
 const MOST_BITS: u32 = (Bits::PEEKED - WIDTH) / (STEPS as u32 - 1);
@@ -32,8 +36,8 @@ const OVERLAP: usize = 8 * 128;
 #[repr(C)]
 struct Machine {
     states: [State; REACH],
-    /// For each pair of codes: DC then AC symbols, one AC symbol, and several AC symbols.
-    skips: [Skip; REACH],
+    /// The DC tables go on with AC symbols.
+    skips: [Skip; LAYOUT.size()],
     ends: [[u32; 256]; LANES],
     narrower: [Skip; 2 << WIDTH],
 }
@@ -65,32 +69,28 @@ impl Default for Walker {
 }
 
 impl Walker {
-    #[inline(always)]
-    pub fn prepare(&mut self, codes: &Codes) {
-        let machine = &mut *self.machine;
-        if self.edition != codes.edition {
-            self.edition = codes.edition;
-            machine.tabulate(codes);
-        }
+    pub fn prepare(&mut self, simd: Simd, codes: &Codes) {
         self.period = match codes.pairs.len() {
             1 => 1,
             _ => codes.of_block.len(),
         };
-        states::fill(
-            &mut machine.states,
-            &codes.of_block[..self.period],
-            WIDTH,
-            1,
-            |_| 0,
-        );
+        let (machine, pairs) = (&mut *self.machine, &codes.of_block[..self.period]);
+        simd.run(
+            #[inline(always)]
+            || {
+                if self.edition != codes.edition {
+                    self.edition = codes.edition;
+                    machine.tabulate(codes);
+                }
+                states::fill(&mut machine.states, pairs, LAYOUT, 1, |_| 0);
+            },
+        )
     }
 
     /// Where each of the first `blocks` blocks in `range` starts.
-    #[inline(always)]
     pub fn walk(
         &mut self,
         simd: Simd,
-        codes: &Codes,
         bits: Bits,
         range: Range<usize>,
         blocks: usize,
@@ -111,7 +111,7 @@ impl Walker {
         {
             simd.run(
                 #[inline(always)]
-                || machine.burst(codes, bits, self.lanes.each_mut(), BURST),
+                || machine.burst(bits, self.lanes.each_mut(), BURST),
             );
         }
         let [truth, guesses @ ..] = &mut self.lanes;
@@ -124,7 +124,7 @@ impl Walker {
             } else {
                 simd.run(
                     #[inline(always)]
-                    || machine.burst(codes, bits, [&mut *truth], BURST / 2),
+                    || machine.burst(bits, [&mut *truth], BURST / 2),
                 );
             }
         }
@@ -160,12 +160,25 @@ impl Lane {
 impl Machine {
     #[inline(always)]
     fn tabulate(&mut self, codes: &Codes) {
-        for ([dc, ac], tables) in codes.pairs.iter().zip(self.skips.chunks_mut(3 << WIDTH)) {
+        self.skips[LAYOUT.pause()..][..1 << WIDTH].fill(Skip::PAUSE);
+        for (pair, [dc, ac]) in codes.pairs.iter().enumerate() {
+            let tables = &mut self.skips[LAYOUT.table(pair, 0)..][..3 << WIDTH];
             huffman::chains(ac, WIDTH, MOST_BITS, &mut self.narrower);
             huffman::chain(dc, WIDTH, MOST_BITS, &self.narrower, tables);
-            let single = |symbol, _, part: &mut [Skip]| part.fill(Skip::of(symbol, MOST_BITS));
-            ac.tabulate(WIDTH, &mut tables[1 << WIDTH..], Skip::LONG, single);
+            let single = |symbol, _, part: &mut [Skip]| part.fill(Skip::within(symbol, MOST_BITS));
+            ac.tabulate(WIDTH, &mut tables[1 << WIDTH..], single)
+                .fill(Skip::LONG);
             tables[2 << WIDTH..].copy_from_slice(&self.narrower[1 << WIDTH..]);
+            let long = |symbol: Symbol, _, part: &mut [Skip]| {
+                if symbol.length > WIDTH || symbol.bits() > MOST_BITS {
+                    part.fill(Skip::of(symbol));
+                }
+            };
+            for (kind, code) in [dc, ac].into_iter().enumerate() {
+                let table = &mut self.skips[LAYOUT.long(pair, kind)..];
+                code.tabulate(LAYOUT.long_width, table, long)
+                    .fill(Skip::of(code.unmatched()));
+            }
         }
     }
 
@@ -174,13 +187,7 @@ impl Machine {
         unused_assignments,
         reason = "the last step shifts its window like the others"
     )]
-    fn burst<const N: usize>(
-        &mut self,
-        codes: &Codes,
-        bits: Bits,
-        lanes: [&mut Lane; N],
-        loads: usize,
-    ) {
+    fn burst<const N: usize>(&mut self, bits: Bits, lanes: [&mut Lane; N], loads: usize) {
         let mut positions: [usize; N] = std::array::from_fn(|lane| lanes[lane].position);
         let mut states: [&State; N] =
             std::array::from_fn(|lane| &self.states[usize::from(lanes[lane].state)]);
@@ -189,8 +196,10 @@ impl Machine {
             let (mut windows, mut tallies) = ([0; N], [Tally::at(0); N]);
             each!(lane in N, windows[lane] = bits.peek(positions[lane]));
             each!(step in STEPS, each!(lane in N, {
-                let table = if step == 0 { states[lane].first } else { states[lane].rest };
-                let skip = self.skips[usize::from(table) + (windows[lane] >> (64 - WIDTH)) as usize];
+                let skip = match step {
+                    0 => states[lane].first(&self.skips, windows[lane]),
+                    _ => self.skips[states[lane].rest.into()..][(windows[lane] >> (64 - WIDTH)) as usize],
+                };
                 windows[lane] = windows[lane].wrapping_shl(skip.0.into());
                 tallies[lane] = match step {
                     0 => Tally::at(states[lane].resumed).plus(skip),
@@ -200,13 +209,6 @@ impl Machine {
             each!(lane in N, {
                 positions[lane] += tallies[lane].bits();
                 states[lane] = &self.states[tallies[lane].state()];
-                if states[lane].stuck {
-                    super::cold();
-                    let resumed = states[lane].resumed;
-                    let symbol = states::code(codes, resumed).read(bits.peek(positions[lane]));
-                    positions[lane] += symbol.bits() as usize;
-                    states[lane] = &self.states[usize::from(resumed) + usize::from(symbol.advance)];
-                }
                 // Overwritten until the block ends, which needs no branch.
                 self.ends[lane][usize::from(counts[lane])] = positions[lane] as u32;
                 counts[lane] = counts[lane].wrapping_add(states[lane].step);
