@@ -24,7 +24,7 @@ PRIVATE_MEMBERS = {
     "Audio": "decode_tracks names open take",
     "Blobs": "data lengths packed starts view",
     "Context": "channels_first field items seek subset",
-    "Feature": "batch batch_with_nulls child decode_example kind override pictures rows "
+    "Feature": "batch batch_with_nulls child decode_example draws kind override pictures rows "
     "rows_with_nulls stacked",
     "Files": "content_digest each_name find is_folder local_path names path place_digest prefix "
     "read_bytes root searched shelf stamps store take under version_digest",

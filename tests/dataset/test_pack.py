@@ -1,5 +1,6 @@
 import io
 import pickle
+from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 
 import numpy as np
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 import stoker
 from stoker.dataset import packing
 from stoker.errors import FieldError, OptionError
+from stoker.extend import Feature
 from stoker.formats.arrow import parquet
 
 from documents import ROW, documents, log_normal, tokens_of
-from support import numbers, plain, ranks, write_tar
+from support import numbers, plain, ranks, write_shards, write_tar
 
 LENGTHS = st.lists(st.integers(0, 30), min_size=1, max_size=40).filter(any)
 
@@ -287,3 +289,57 @@ def test_tokens_read_in_place_equal_decoded_ones(options, kind, tmp_path, monkey
     order = np.random.default_rng(0).permutation(len(direct))
     for chosen in (order, order[:1], slice(2, 9)):
         assert plain(direct[chosen]) == plain(decoded[chosen])
+
+
+@pytest.fixture
+def letters(tmp_path):
+    """Ten rows of 1 to 10 letters."""
+    members = {f"{row}.txt": b"x" * (row + 1) for row in range(10)}
+    return stoker.open(write_tar(tmp_path / "letters.tar", members))
+
+
+def count_tokens(packs):
+    return int(packs[:]["mask"].sum())
+
+
+def test_one_key_serves_sources_and_fields_that_differ_only_in_functions(letters):
+    def sized(times):
+        return letters.map(lambda row: {"t": [1] * times * len(row["txt"])})
+
+    assert count_tokens(stoker.blend([sized(1), sized(2)]).pack("t", 16, key="v1")) == 165
+    both = letters.map(lambda row: {"a": [1] * len(row["txt"]), "b": [2, 2]})
+    for name, count in {"a": 55, "b": 20}.items():
+        assert count_tokens(both.rename_columns({name: "t"}).pack("t", 16, key="v1")) == count
+
+
+@pytest.mark.parametrize("kind", ["function", "decoder", "feature"])
+def test_a_plan_is_not_cached_over_the_users_own_decoding(letters, kind):
+    class Tokenizer:
+        def __init__(self, least):
+            self.least = least
+
+        def decode_example(self, text):
+            return np.ones(len(text) * (len(text) >= self.least), np.int32)
+
+    @dataclass(frozen=True)
+    class Tokens(Feature):
+        tokenizer: Tokenizer
+
+        def decode(self, column, context):
+            return context.each(column, self.tokenizer.decode_example)
+
+    for least, count in {6: 40, 0: 55}.items():
+        one = Tokenizer(least)
+        override = {"function": one.decode_example, "decoder": one, "feature": Tokens(one)}[kind]
+        data = letters.decode(txt=override).rename_columns({"txt": "t"})
+        assert count_tokens(data.pack("t", 16)) == count
+
+
+def test_random_decoding_beneath_a_pack_is_refused(tmp_path):
+    data = stoker.open(write_shards(tmp_path, 4)).decode(jpg=stoker.Image(size=4, flip=0.5))
+    patches = data.map(lambda row: {"t": row["jpg"].reshape(4, -1)})
+    for wrong in (patches, stoker.blend([patches, patches])):
+        with pytest.raises(OptionError, match="would not be random"):
+            wrong.pack("t", 8)
+    labels = data.select_columns("cls").map(lambda row: {"t": [row["cls"]] * 2})
+    assert count_tokens(labels.pack("t", 8)) == 8

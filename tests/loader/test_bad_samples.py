@@ -1,5 +1,9 @@
+from urllib.error import HTTPError, URLError
+
 import numpy as np
 import pytest
+import requests
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,12 +95,33 @@ def test_failures_of_storage_are_never_skipped(tmp_path):
         list(stoker.Loader(data, 4, on_error="skip"))
 
 
-@pytest.mark.parametrize("kind", [ConnectionError, TimeoutError, ModuleNotFoundError])
-def test_a_functions_trouble_with_the_machine_is_never_skipped(kind):
+@pytest.mark.parametrize(
+    "error",
+    [
+        *(kind("not now") for kind in (ConnectionError, TimeoutError, ModuleNotFoundError)),
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        URLError(ConnectionRefusedError(111, "refused")),
+        requests.ConnectionError("refused"),
+        requests.ReadTimeout("slow"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_functions_trouble_with_the_machine_is_never_skipped(error):
     def fetch(row):
         if row["x"] == 2:
-            raise kind("not now")
+            raise error
         return {}
 
-    with pytest.raises(kind, match="not now"):
+    with pytest.raises(type(error)):
         list(stoker.Loader(numbers(4).map(fetch), 4, on_error="skip"))
+
+
+def test_a_samples_dead_link_is_skipped():
+    def fetch(row):
+        if row["x"] == 2:
+            raise HTTPError("link", 404, "Not Found", {}, None)
+        return {}
+
+    (batch,) = stoker.Loader(numbers(4).map(fetch), 4, on_error="skip")
+    assert batch.ids.tolist() == [0, 1, 3]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.dataset.leaf import Leaf
-from stoker.dataset.node import Node
+from stoker.dataset.members import Member, Tag
+from stoker.dataset.node import Node, decoders, tree
+from stoker.dataset.stack import Stack
+from stoker.dataset.views import Rename
+from stoker.features.base import Apply, Feature
+from stoker.features.custom import Custom
 from stoker.storage.files import Files, digest
 from stoker.storage.index import Build, Index, open_index
 from stoker.storage.shelf import Shelf
-
-
-def tree(node: Node) -> Iterator[Node]:
-    yield node
-    for child in node.children:
-        yield from tree(child)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +37,8 @@ class Fields:
         """Whether a change would show. It does not in a function, or in data in memory."""
         if self.key is not None:
             return True
-        decoders = [node.features.get(name) for node in tree(self.node) for name in self.names]
-        return not (self.node.maps or "Apply(" in repr(decoders) or None in self._files())
+        users = any(map(_is_users, decoders(self.node, self.names)))
+        return not (self.node.maps or users or None in self._files())
 
     def _files(self) -> list[Files | None]:
         return [node.source.files for node in tree(self.node) if isinstance(node, Leaf)]
@@ -55,7 +54,9 @@ class Fields:
         return next((files.label(number) for files in self._files() if files), "memory")
 
     def place_digest(self) -> str:
-        steps = [(type(node).__name__, dict(node.features)) for node in tree(self.node)]
+        steps = [
+            (type(node).__name__, dict(node.features), _step(node)) for node in tree(self.node)
+        ]
         places = [files and files.place_digest() for files in self._files()]
         recipe = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
         opened = [node.origin.get("options") for node in tree(self.node) if isinstance(node, Leaf)]
@@ -64,6 +65,22 @@ class Fields:
 
     def version_digest(self) -> str:
         return digest(*(files.version_digest().encode() for files in self._files() if files))
+
+
+def _is_users(feature: Feature) -> bool:
+    return isinstance(feature, Apply | Custom) or not type(feature).__module__.startswith("stoker.")
+
+
+def _step(node: Node) -> Any:
+    """What a view does to values that neither its features nor its identity show."""
+    match node:
+        case Member() | Tag():
+            return node.number
+        case Rename():
+            return node.new_names
+        case Stack():
+            return node.matrix
+    return None
 
 
 class Held:

@@ -11,9 +11,9 @@ import numpy as np
 
 from stoker.columns import Ints, Nullable
 from stoker.dataset.blend import Blend
-from stoker.dataset.derived import Fields, Held, derive, tree
+from stoker.dataset.derived import Fields, Held, derive
 from stoker.dataset.mapping import Map
-from stoker.dataset.node import Node, Shuffle, Table, View, bad_sample
+from stoker.dataset.node import Node, Shuffle, Table, View, bad_sample, tree
 from stoker.dataset.scan import scan
 from stoker.dataset.tokens import lists_of, sizes
 from stoker.errors import OptionError

@@ -231,6 +231,10 @@ class View(Node):
         """What a request to this node asks of the child."""
         return request
 
+    def fields_beneath(self, fields: Sequence[str] | None) -> Sequence[str] | None:
+        """The child's fields that these are made from."""
+        return self.forward(Request(np.empty(0, np.int64), np.empty(0, np.uint64), fields)).fields
+
     def fetch(self, request: Request) -> Table:
         return self.child.fetch(self.forward(request))
 
@@ -252,11 +256,28 @@ class View(Node):
         return self.child.blocks
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
-        nothing = Request(np.empty(0, np.int64), np.empty(0, np.uint64), fields)
-        return self.child.blocks_in_use(self.forward(nothing).fields)
+        return self.child.blocks_in_use(self.fields_beneath(fields))
 
     def arrange(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         return self.child.arrange(positions, shuffle)
+
+
+def tree(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from tree(child)
+
+
+def decoders(node: Node, names: Sequence[str] | None = None) -> Iterator[Feature]:
+    """The features, at any depth, that have a part in the values of these fields."""
+    known = node.features
+    yield from features.within([known[name] for name in known if names is None or name in names])
+    if isinstance(node, View):
+        yield from decoders(node.child, node.fields_beneath(names))
+        return
+    for child in node.children:
+        own = None if names is None or child.maps else [n for n in names if n in child.features]
+        yield from decoders(child, own)
 
 
 def bad_sample(record: str, field: str | None, reason: str) -> DataError:

@@ -13,7 +13,7 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.dataset.derived import Fields, derive
 from stoker.dataset.lengths import Measure, fields_to_measure, joined_kinds, lengths_of
-from stoker.dataset.node import Node, bad_sample, check_fields
+from stoker.dataset.node import Node, bad_sample, check_fields, decoders
 from stoker.dataset.pack import ADDED_FIELDS, Pack, Packed
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.values import Value
@@ -49,6 +49,11 @@ def pack(
     check_choice("on_error", on_error, ["raise", "skip"])
     if not names or ADDED_FIELDS.keys() & names:
         raise OptionError(f"Pack one or more fields, none named {' or '.join(ADDED_FIELDS)}.")
+    if drawn := next((one for one in decoders(node, names) if one.draws), None):
+        raise OptionError(
+            f"pack reads each row the same way in every epoch, so {drawn!r} would not be random. "
+            "Decode without chance, or leave that field out with select_columns."
+        )
     pads = dict.fromkeys(names, 0.0) | _by_field("pad", pad, names)
     separators = {} if separator is None else _by_field("separator", separator, names)
     plan = derive(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +24,9 @@ from stoker.runtime import INLINE, Runtime
 Kind: TypeAlias = Literal["numbers", "pixels", "exact", "objects"]
 
 _NOT_THE_DATA = StorageError, OptionError, ImportError, MemoryError, ConnectionError, TimeoutError
+# HTTP clients and frameworks have classes of their own for those, or only a RuntimeError.
+_MACHINE_CLASS = re.compile("OutOfMemory|Connect|Timeout|AcceleratorError")
+_MACHINE_TEXT = re.compile("can't allocate memory|CUDA error|RESOURCE_EXHAUSTED")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +88,12 @@ class Context:
 
 def blames_data(error: Exception) -> bool:
     """Whether an error raised on one value speaks of that value, not of the machine or program."""
-    if isinstance(error, _NOT_THE_DATA):
+    if isinstance(error, OSError) and isinstance(reason := getattr(error, "reason", 0), Exception):
+        return blames_data(reason)  # urllib wraps the real failure.
+    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if isinstance(error, _NOT_THE_DATA) or _MACHINE_CLASS.search(kinds):
+        return False
+    if isinstance(error, RuntimeError) and _MACHINE_TEXT.search(str(error)):
         return False
     return not (isinstance(error, OSError) and error.errno is not None)
 
@@ -100,6 +109,11 @@ class Feature:
     @property
     def kind(self) -> Kind:
         return "numbers"
+
+    @property
+    def draws(self) -> bool:
+        """Whether this feature itself, apart from those within it, decodes at random."""
+        return False
 
     def decode(self, column: Column, context: Context) -> Column:
         return column
@@ -168,6 +182,16 @@ class Apply(Feature):
 
     def decode(self, column: Column, context: Context) -> Column:
         return context.each(column, self.function)
+
+
+def within(value: Any) -> Iterator[Feature]:
+    """Every feature in a feature, or in a collection of them, at any depth."""
+    if isinstance(value, Feature):
+        yield value
+        value = vars(value)
+    if isinstance(value, Mapping | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from within(part)
 
 
 def decode(feature: Feature, column: Column, context: Context) -> Column:

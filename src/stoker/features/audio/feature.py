@@ -65,6 +65,10 @@ class Audio(Feature):
     def __repr__(self) -> str:
         return media.short_repr(self)
 
+    @property
+    def draws(self) -> bool:
+        return self.random
+
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
 

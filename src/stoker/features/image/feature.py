@@ -98,9 +98,13 @@ class Image(Feature):
         """How to write a picture whose file holds the type `stored`."""
         return Output.of(self.dtype or str(stored), channels_first, self.mean, self.std)
 
+    @property
+    def draws(self) -> bool:
+        return self.geometry.random
+
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
-        keys = context.keys() if self.geometry.random else None
+        keys = context.keys() if self.draws else None
         images, plan = decoder_named(self.decoder).decode(files, self, keys, context)
         if not len(files):
             output = self.output(context.channels_first)

@@ -107,6 +107,10 @@ class Video(Feature):
     def open(self, data: memoryview) -> Reel:
         return Reel(data, self.max_pixels, self.max_duration)
 
+    @property
+    def draws(self) -> bool:
+        return self.geometry.random or self.clip == "random"
+
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         keys = context.keys()
