@@ -241,3 +241,36 @@ def test_bad_options_are_refused(options, message):
 def test_a_source_too_light_for_one_row_is_reported(caplog):
     stoker.blend([numbers(3), numbers(4)], [1000, 1])
     assert "Datasets [1] of a blend get no row" in caplog.text
+
+
+def by_source(data, field, batch_size):
+    found = (
+        (source, row, value)
+        for batch in stoker.Loader(data, batch_size)
+        for source, row, value in zip(batch.sources, batch.source_ids, batch[field], strict=True)
+    )
+    return [value for *_, value in sorted(found, key=lambda one: one[:2])]
+
+
+@pytest.mark.parametrize("fills", [(0, None), (None, -100), (0, -100), (7, 7)])
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_each_source_fills_its_own_nulls(fills, batch_size):
+    sources = [stoker.open({"y": [1, None]}).decode(y=stoker.Value(fill=fill)) for fill in fills]
+    assert by_source(stoker.blend(sources), "y", batch_size) == [1, fills[0], 1, fills[1]]
+
+
+def test_a_mask_in_only_some_sources_is_refused():
+    data = stoker.open({"y": [1, None]})
+    with pytest.raises(OptionError, match="mask=True in only some"):
+        stoker.blend([data, data.decode(y=stoker.Value(mask=True))])[0]
+
+
+def test_times_get_one_unit_at_any_batch_size():
+    def days(day, unit):
+        return stoker.open({"t": np.array([day] * 4, f"datetime64[{unit}]")})
+
+    data = stoker.blend([days("2020-01-01", "ms"), days("2020-01-01", "ns")]).with_format("torch")
+    for batch_size in (1, 8):
+        assert {int(t) for t in by_source(data, "t", batch_size)} == {1577836800 * 10**9}
+    with pytest.raises(OptionError, match="cannot hold every value"):
+        stoker.blend([days("9999-01-01", "ms"), days("2020-01-01", "ns")])[:]

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.columns import Column, Nullable, Ragged
 from stoker.dataset.mapping import Mapped
@@ -36,20 +37,24 @@ def _common(features: Sequence[Any]) -> Feature:
     first = features[0]
     if all(feature == first for feature in features):
         return first
+    if len({getattr(feature, "mask", False) for feature in features}) > 1:
+        raise OptionError("A field has mask=True in only some sources of a blend. Set it in all.")
     if any(type(feature) is not type(first) for feature in features):
         return Mixed(first)
     if isinstance(first, nested.Sequence):
         length = first.length if len({one.length for one in features}) == 1 else None
         return replace(first, feature=_common([one.feature for one in features]), length=length)
     if isinstance(first, Value):
-        return replace(first, dtype=_widest([one.dtype for one in features]))
+        agreed = all(one.fill == first.fill for one in features)
+        dtype = _widest([one.dtype for one in features])
+        return replace(first, dtype=dtype, fill=first.fill if agreed else None)
     return Mixed(first) if isinstance(first, nested.Struct) else first
 
 
 def _widest(dtypes: Sequence[str | None]) -> str | None:
-    """The type that holds every value exactly, if all are whole numbers or all are floats."""
+    """The type that holds every value exactly, if all are of one family."""
     kinds = {None if name is None else np.dtype(name).kind for name in dtypes}
-    for family in ({"i", "u"}, {"f"}):
+    for family in ({"i", "u"}, {"f"}, {"M"}, {"m"}):
         if kinds <= family and (widest := np.result_type(*dtypes)).kind in family:
             return widest.name
     return None
@@ -57,16 +62,27 @@ def _widest(dtypes: Sequence[str | None]) -> str | None:
 
 def _conformed(column: Column, own: Feature, common: Feature) -> Column:
     if isinstance(column, Nullable):
+        if isinstance(own, Value) and own.fill is not None and not own.mask:
+            return _conformed(own.batch_with_nulls(column), own, common)
         return Nullable(_conformed(column.values, own, common), column.valid)
     if isinstance(column, np.ndarray):
-        widen = isinstance(common, Value) and common.dtype
-        return column.astype(widen, copy=False) if widen else column
+        return _widened(column, common.dtype) if isinstance(common, Value) else column
     if isinstance(common, Mixed):
         return own.rows(column)
     if isinstance(common, nested.Sequence) and isinstance(own, nested.Sequence):
         lists = Ragged.of(column)
         return Ragged(_conformed(lists.values, own.feature, common.feature), lists.offsets)
     return column
+
+
+def _widened(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
+    wide = column.astype(dtype or column.dtype, copy=False)
+    if wide.dtype.kind in "Mm" and not np.array_equal(wide.astype(column.dtype), column, True):
+        raise OptionError(
+            f"The sources of a blend count time in different units, and {dtype} cannot hold every "
+            "value. Decode the field with a stoker.Value of one unit."
+        )
+    return wide
 
 
 def _probed(node: Node) -> Mapping[str, Feature]:
