@@ -93,3 +93,10 @@ def test_csv_numbers_are_parsed_straight_into_the_matrix(tmp_path, monkeypatch):
         "ids": ("int32", (1, 2), [[7, 8]]),
     }
     assert data.features["x"] == stoker.Value("float32", (2,))
+
+
+def test_a_null_list_is_as_wide_as_the_others_in_any_batch():
+    data = stoker.open({"list": [None, None, [1.0, 2.0, 3.0]], "n": [4, 5, 6]})
+    data = data.stack("x", ["list", "n"], fill=-1)
+    expected = [[-1, -1, -1, 4], [-1, -1, -1, 5], [1, 2, 3, 6]]
+    assert [data[row]["x"].tolist() for row in range(3)] == data["x"].tolist() == expected

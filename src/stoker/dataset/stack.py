@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from stoker.columns import Column, Nullable
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, Request, Table, View, bad_sample, check_fields
+from stoker.dataset.scan import scan
 from stoker.dataset.views import Keep, Rename, Select
 from stoker.errors import OptionError
 from stoker.features.base import Feature, to_batch
@@ -152,6 +154,21 @@ class Stack(View):
         table.drop(faults)
         return table
 
+    @cached_property
+    def _found_widths(self) -> dict[str, int]:
+        return {}
+
+    def _null_width(self, name: str, feature: Feature) -> int:
+        """The places that a null takes: as its feature says, or as the first value does."""
+        shape: Any = getattr(feature, "shape", (None,))
+        if None not in shape:
+            return prod(shape)
+        if self.matrix.fill is not None and name not in self._found_widths:
+            rows = (row for table in scan(self.child, fields=[name]) for row in table.rows())
+            first = next((row[name] for row in rows if row[name] is not None), 0)
+            self._found_widths[name] = np.size(first)
+        return self._found_widths.get(name, 1)
+
     def _numbers(
         self, name: str, feature: Feature, column: Column
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -160,7 +177,7 @@ class Stack(View):
         if isinstance(column, Nullable) and getattr(feature, "fill", None) is None:
             column, valid = column.values, column.valid
             if not valid.any():
-                return np.zeros((len(valid), prod(getattr(feature, "shape", ())))), valid
+                return np.zeros((len(valid), self._null_width(name, feature))), valid
         values = to_batch(feature, column)
         if not hasattr(values, "shape") or (values := np.asarray(values)).dtype.kind not in "biuf":
             raise OptionError(
