@@ -140,3 +140,12 @@ def test_a_hub_card_keeps_configurations_apart(tmp_path):
     with pytest.raises(ValueError, match="holds the configurations day"):
         stoker.open(tmp_path)
     assert len(stoker.open(tmp_path / "day")) == 1
+
+
+def test_splits_in_deeper_folders_are_not_mixed(tmp_path):
+    for number, name in enumerate(["train/cat", "train/dog", "test/dog"]):
+        (folder := tmp_path / "data" / name).mkdir(parents=True)
+        (folder / "0.jpg").write_bytes(picture(number))
+    with pytest.raises(ValueError, match="holds the splits test, train"):
+        stoker.open(tmp_path)
+    assert stoker.open(tmp_path, split="train").features["label"].names == ("cat", "dog")

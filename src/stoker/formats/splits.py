@@ -7,7 +7,7 @@ from stoker.errors import OptionError, SplitError, unknown
 from stoker.storage.files import Files
 
 _USUAL = "train|training|val|valid|validation|dev|test|testing|eval"
-_IN_FOLDER = re.compile(rf"({_USUAL})/", re.IGNORECASE)
+_IN_FOLDER = re.compile(rf"(?<![^/])({_USUAL})/", re.IGNORECASE)
 _IN_NAME = re.compile(rf"(?<![a-z])({_USUAL})(?![a-z])[^/]*$", re.IGNORECASE)
 # With more files than this outside the usual splits, a folder is not taken to have any.
 _MOST_STRAYS = 1000
@@ -15,7 +15,7 @@ _MOST_STRAYS = 1000
 
 def find_splits(files: Files) -> dict[str, list[int]]:
     """The numbers of each usual split's files, if that is all of them, or most in several."""
-    for find in (_IN_FOLDER.match, _IN_NAME.search):
+    for find in (_IN_FOLDER.match, _IN_NAME.search, _IN_FOLDER.search):
         splits, strays = defaultdict(list), 0
         for number, name in enumerate(files.each_name()):
             if found := find(name):
@@ -44,7 +44,8 @@ def select_split(files: Files, split: str | None) -> Files:
     if split in splits and sum(map(len, splits.values())) == len(files):
         # Where the split shows in the files' names, a folder called "train" may be a mere class.
         chosen = files.take(splits[split])
-        inside = chosen.under(split)
+        above = f"/{next(iter(chosen.each_name()))}".partition(f"/{split}/")[0]
+        inside = chosen.under(f"{above}/{split}"[1:])
         return inside if len(inside) == len(chosen) else chosen
     if len(inside := files.under(split)):
         return inside
