@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -81,3 +83,18 @@ def test_pictures_are_decoded_into_pinned_memory_off_the_trainers_stream(data):
 def test_jax_batches_go_to_the_device(device):
     (batch,) = stoker.Loader(numbers(4).with_format("jax"), 4, device=device)
     assert batch["x"].device.platform == device and batch["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_failed_device_is_an_error_and_no_hang(data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", Mock(side_effect=RuntimeError("it fell off")))
+    with pytest.raises(RuntimeError, match="it fell off"):
+        list(stoker.Loader(data, 2))
+
+
+def test_gpu_decoding_is_refused_in_workers_that_have_no_gpu(data):
+    data = data.decode(jpg=stoker.Image(size=8, decoder="nvjpeg"))
+    with pytest.raises(ValueError, match="needs this rank's GPU"):
+        stoker.Loader(data, 2, executor="processes")
+    assert len(stoker.Loader(data.select_columns("cls"), 2, executor="processes")) == 12

@@ -9,29 +9,32 @@ from typing import Any
 from numpy.typing import DTypeLike, NDArray
 
 from stoker import memory
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, decoders
 from stoker.errors import OptionError
 from stoker.features.image import Image, levels
 from stoker.loader.maker import Made
 from stoker.tensors.base import Formatter, format_fields
-from stoker.tensors.cuda import SideStream
+from stoker.tensors.cuda import SideStream, on_gpu
 
 
 class Delivery:
     """`floats` are the image fields that travel as uint8, with the feature that was asked for."""
 
-    def __init__(self, formatter: Formatter, device: Any, floats: dict[str, Image]) -> None:
+    def __init__(
+        self, formatter: Formatter, device: Any, floats: dict[str, Image], gpu_decoded: bool
+    ) -> None:
         if formatter.name == "numpy" and device is not None:
             raise OptionError('device needs tensors. Call with_format("torch") or "jax" first.')
         if floats and (formatter.name != "torch" or formatter.dtype is not None):  # type: ignore[attr-defined]
             raise OptionError('normalize_on_device needs with_format("torch"), with no dtype.')
         self._formatter = formatter if device is None else replace(formatter, device=device)  # type: ignore[call-arg]
-        self._floats = floats
+        self._floats, self._gpu_decoded = floats, gpu_decoded
+        self._gpu: int | None = None  # The trainer's, for a user's function to find current.
         self._side: SideStream | None = None
         self._pins = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_side": None}
+        return {**vars(self), "_side": None, "_gpu": None}
 
     def begin(self) -> None:
         """Called on the trainer's thread, whose current GPU is the one that "cuda" means."""
@@ -42,14 +45,16 @@ class Delivery:
         asked = self._formatter.device  # type: ignore[attr-defined]
         device = None if asked is None else torch.device(asked)
         self._pins = device is not None and device.type == "cuda"
-        # With no device asked for, a GPU decoder or a user's function may still use one.
-        wanted = self._pins or (device is None and torch.cuda.is_initialized())
-        if wanted and (self._side is None or self._side.stream.device.index != _index(device)):
-            self._side = SideStream(device)
+        if not (self._pins or (self._gpu_decoded and torch.cuda.is_available())):
+            self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        elif self._side is None or self._side.stream.device.index != _index(device):
+            self._side = SideStream(device if self._pins else None)
 
     def scope(self) -> AbstractContextManager[None]:
         """Surrounds all that the loader's threads do."""
-        return nullcontext() if self._side is None else self._side.current()
+        if self._side:
+            return self._side.current()
+        return nullcontext() if self._gpu is None else on_gpu(self._gpu)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         if self._side and self._pins:
@@ -80,6 +85,16 @@ def _index(device: Any) -> int:
     import torch
 
     return torch.cuda.current_device() if device is None or device.index is None else device.index
+
+
+def gpu_decoded(node: Node, executor: str) -> bool:
+    found = any(isinstance(one, Image) and one.decoder == "nvjpeg" for one in decoders(node))
+    if found and executor != "threads":
+        raise OptionError(
+            f"decoder='nvjpeg' needs this rank's GPU, which the workers of executor={executor!r} "
+            "do not have. Use executor='threads', or decoder='auto'."
+        )
+    return found
 
 
 def defer_floats(node: Node) -> tuple[Node, dict[str, Image]]:

@@ -18,7 +18,7 @@ from stoker.loader import state as states
 from stoker.loader.batch import Batch
 from stoker.loader.clock import Clock
 from stoker.loader.cores import default_threads
-from stoker.loader.delivery import Delivery, defer_floats
+from stoker.loader.delivery import Delivery, defer_floats, gpu_decoded
 from stoker.loader.executors import executor_class
 from stoker.loader.feed import Feed
 from stoker.loader.maker import Made, Maker, OnError, Task
@@ -69,7 +69,8 @@ class Loader:
         self._free_lanes = lanes is None and bool(shuffle)
         order = Order(int(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
         node, floats = defer_floats(data._node) if normalize_on_device else (data._node, {})
-        self._delivery = Delivery(data._formatter, device, floats)
+        self._executor_class = executor_class(executor)
+        self._delivery = Delivery(data._formatter, device, floats, gpu_decoded(node, executor))
         self._cursor = Cursor(order)
         steps = Steps(len(data), check_count("batch_size", batch_size), *self._seat.place, last)
         formatter = data._formatter
@@ -77,7 +78,6 @@ class Loader:
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._threads = None if threads is None else check_count("threads", threads)
-        self._executor_class = executor_class(executor)
         self._clock = Clock()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._bad: set[str] = set()

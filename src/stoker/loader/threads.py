@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -49,6 +49,7 @@ class Pool(Runtime):
         self._tasks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._jobs: list[_Job] = []
         self._closed = False
+        self._failure: Exception | None = None
         self._pid = os.getpid()
         self._threads: list[threading.Thread] = []
         _pools.add(self)
@@ -125,7 +126,11 @@ class Pool(Runtime):
 
     def _serve(self) -> None:
         watch(lambda: self._closed)
-        with self._delivery.scope():
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._delivery.scope())
+            except Exception as error:  # The device has failed, and every task is to say so.
+                self._failure = error
             while self._serve_one():
                 pass
 
@@ -142,6 +147,8 @@ class Pool(Runtime):
             task, future = self._tasks.popleft()
         if future.set_running_or_notify_cancel():
             try:
+                if self._failure:
+                    raise self._failure
                 future.set_result(task())
             except BaseException as error:
                 future.set_exception(CancelledError() if isinstance(error, Stopped) else error)

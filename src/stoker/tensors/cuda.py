@@ -14,6 +14,15 @@ from stoker.columns import is_tensor
 from stoker.errors import OptionError
 
 
+@contextmanager
+def on_gpu(index: int) -> Iterator[None]:
+    """Makes a GPU current for good. To restore a new thread's would start a context on GPU 0."""
+    import torch
+
+    torch.cuda.set_device(index)
+    yield
+
+
 class SideStream:
     """A stream of the loader's own, on which its threads copy and compute.
 
@@ -32,8 +41,7 @@ class SideStream:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        self._torch.cuda.set_device(self.stream.device)
-        with self._torch.cuda.stream(self.stream):
+        with on_gpu(self.stream.device.index), self._torch.cuda.stream(self.stream):
             yield
 
     def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
