@@ -1,9 +1,11 @@
 """States as released versions saved them. Add cases here; never change one."""
 
+import json
 import tarfile
 
 import numpy as np
 import pytest
+import released
 
 import stoker
 from stoker.order.keys import key_of, permute
@@ -71,6 +73,18 @@ def test_a_saved_state_goes_on_in_the_same_order(tmp_path, kind, state, rest):
     loader = stoker.Loader(data[kind], 3)
     loader.load_state_dict(state)
     assert [row for batch in loader for row in batch.ids] == rest
+
+
+@pytest.mark.parametrize("path", sorted(released.ARCHIVES.iterdir()), ids=lambda path: path.name)
+def test_states_of_every_format_and_view_go_on_in_the_same_order(tmp_path, path):
+    with tarfile.open(path) as archive:
+        archive.extractall(tmp_path, filter="data")
+    cases = json.loads((tmp_path / "cases.json").read_text())
+    assert cases
+    for case in cases:
+        loader = released.loader_of(tmp_path, case["name"])
+        loader.load_state_dict(case["state"])
+        assert released.rest_of(loader) == case["rest"], case["name"]
 
 
 def test_a_long_permutation():
