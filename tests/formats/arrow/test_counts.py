@@ -1,5 +1,8 @@
 """Parquet footers that claim other rows than their pages hold."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -68,3 +71,9 @@ def test_true_counts_pass_however_small_the_file_or_long_its_headers(tmp_path):
     options = {"use_dictionary": False, "data_page_size": 1, "write_batch_size": 1}
     pq.write_table(pa.table({"s": texts}), tmp_path / "b.parquet", **options)
     assert stoker.open(tmp_path / "b.parquet")["s"] == texts
+
+
+def test_counting_lists_does_not_import_pandas(tmp_path):
+    pq.write_table(pa.table({"x": [[1], [], None]}), tmp_path / "a.parquet")
+    code = "import sys, stoker; stoker.open(sys.argv[1])[0]; assert 'pandas' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

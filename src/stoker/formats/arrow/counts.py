@@ -143,7 +143,13 @@ def _stored_values(array: Any, nulls: bool = False) -> float:
         size = array.type.list_size
         items = array.values.slice(array.offset * size, len(array) * size)
         return math.nan if nulls or not size else _stored_values(items)
-    offsets = array.offsets.to_numpy()
-    lengths = array.sizes.to_numpy() if hasattr(array, "sizes") else np.diff(offsets)
-    items = array.values.slice(offsets[0], lengths.sum())
+    offsets = _integers(array.offsets)
+    lengths = _integers(array.sizes) if hasattr(array, "sizes") else np.diff(offsets)
+    items = array.values.slice(int(offsets[0]), int(lengths.sum()))
     return len(array) - int(np.count_nonzero(lengths)) + _stored_values(items)
+
+
+def _integers(array: Any) -> Any:
+    """As `to_numpy`, which would import pandas."""
+    width = array.type.byte_width
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array), array.offset * width)
