@@ -8,6 +8,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -119,6 +120,7 @@ def peak_memory(work):
     import psutil
 
     code = "from benchmarks.csv_tables import *; sum(ours(Path(sys.argv[1]))())"
+    shutil.rmtree(work / "cache", ignore_errors=True)
     environment = os.environ | {"STOKER_CACHE": str(work / "cache")}
     child = subprocess.Popen([sys.executable, "-c", code, work], cwd=ROOT, env=environment)
     process, peak = psutil.Process(child.pid), 0
@@ -140,7 +142,7 @@ def compare_memory():
         header, rows = (small / "table.csv").read_bytes().split(b"\n", 1)
         with (large / "table.csv").open("wb") as file:
             file.writelines([header + b"\n", *[rows] * 10])
-        peaks = [peak_memory(work) for work in (small, large)]
+        peaks = [median(peak_memory(work) for _ in range(5)) for work in (small, large)]
         for work, peak in zip((small, large), peaks, strict=True):
             size = (work / "table.csv").stat().st_size
             print(f"A file of {size / 1e6:,.0f} MB: {peak / 1e6:,.1f} MB of memory")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.harness import DATA
 
-# Megabytes of growth, from the second quarter of the run to the last, that count as a leak.
-MEMORY_SLACK = 16
+# Bytes of growth, from the second quarter of the run to the last, that count as a leak.
+MEMORY_SLACK = 16e6
 
 
 def datasets(scratch):
@@ -74,8 +74,6 @@ def one_round(scratch, seed):
 def main(minutes=20):
     import psutil
 
-    from stoker import memory
-
     logging.disable(logging.WARNING)
     process, readings, samples = psutil.Process(), [], 0
     with tempfile.TemporaryDirectory() as folder:
@@ -85,19 +83,19 @@ def main(minutes=20):
         while len(readings) < 4 or time.monotonic() - start < 60 * float(minutes):
             samples += one_round(Path(folder), len(readings))
             time.sleep(0.05)  # The system still lists a thread for a moment after it is joined.
-            # The pool of idle buffers has a limit of its own, which it is slow to reach.
-            pool = sum(map(len, memory._idle.values()))
-            rest = process.memory_info().rss - pool
-            readings.append((rest / 1e6, pool / 1e6, process.num_threads(), process.num_fds()))
+            readings.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
     print(f"{len(readings):,} rounds, {samples:,} samples. Medians of each quarter:")
     quarters = []
     for quarter in range(4):
         part = readings[quarter * len(readings) // 4 : (quarter + 1) * len(readings) // 4]
         quarters.append([sorted(values)[len(part) // 2] for values in zip(*part, strict=True)])
-        line = "{:8,.1f} MB and {:.1f} MB of idle buffers, {} threads, {} descriptors"
-        print(line.format(*quarters[-1]))
-    size, _, threads, files = (late - early for early, late in zip(*quarters[1::2], strict=True))
-    if size > MEMORY_SLACK or threads > 0 or files > 0:
+        print(
+            "{:8,.1f} MB, {} threads, {} descriptors".format(
+                quarters[-1][0] / 1e6, *quarters[-1][1:]
+            )
+        )
+    (memory, threads, files), last = quarters[1], quarters[3]
+    if last[0] > memory + MEMORY_SLACK or last[1] > threads or last[2] > files:
         sys.exit("Something grows.")
 
 

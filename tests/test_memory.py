@@ -21,7 +21,18 @@ def test_memory_is_used_again_only_when_nothing_holds_it(hold):
     del held
     assert memory.empty((512, 512), np.float32).ctypes.data == address
     del others
-    assert sum(map(len, memory._idle.values())) <= memory._MOST_IDLE_BYTES
+    assert sum(len(idle.buffer) for idle in memory._idle.values()) <= memory._MOST_IDLE_BYTES
+
+
+def test_a_buffer_that_is_passed_over_is_freed(monkeypatch):
+    monkeypatch.setattr(memory, "_IDLE_SECONDS", -1)
+    memory._idle.clear()
+    memory.empty((8 << 20,), np.uint8)
+    kept = []
+    for _ in range(memory._IDLE_RETURNS + 1):
+        memory.empty((1 << 20,), np.uint8)
+        kept.append(any(len(idle.buffer) == 8 << 20 for idle in memory._idle.values()))
+    assert kept[0] and not kept[-1]
 
 
 def test_kept_batches_are_never_overwritten():

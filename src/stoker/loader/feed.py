@@ -12,7 +12,7 @@ from stoker.loader.maker import Made, Maker, Task
 from stoker.loader.state import Cursor
 
 # Small batches are made several to a task, so that Python's cost for each task is spread thin.
-_TASK_SECONDS = 0.04
+_TASK_SECONDS = 0.02
 _TASK_BYTES = 8 << 20
 _MOST_STEPS = 256
 # Beyond `prefetch`, each further worker gets a task of its own while they fit in this.

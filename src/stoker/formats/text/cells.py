@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.columns import Blobs, concat, offsets_of, take
+from stoker.columns import Blobs, Ints, concat, offsets_of, take
 from stoker.formats.text.dialect import Dialect
 from stoker.runtime import INLINE, Runtime
 
@@ -51,12 +52,24 @@ class Fault(NamedTuple):
     cell: str  # How it starts.
 
 
+class Unread(NamedTuple):
+    """Rows that are read a piece at a time as they are parsed, so that little text is in memory."""
+
+    lengths: Ints
+    read: Callable[[slice], Blobs]
+
+
 def parse(
-    rows: Blobs, dialect: Dialect, width: int, targets: Sequence[Target], runtime: Runtime = INLINE
+    rows: Blobs | Unread,
+    dialect: Dialect,
+    width: int,
+    targets: Sequence[Target],
+    runtime: Runtime = INLINE,
 ) -> tuple[list[Cells], list[Fault]]:
     """The targets of rows that should have `width` fields each. Bad rows keep their places."""
+    count, read = len(rows.lengths), rows.read if isinstance(rows, Unread) else partial(take, rows)
     matrices: list[Any] = [
-        None if dtype == "string" else runtime.empty((len(rows), len(columns)), dtype)
+        None if dtype == "string" else runtime.empty((count, len(columns)), dtype)
         for dtype, columns in targets
     ]
     found: dict[int, list[Any]] = {}
@@ -67,12 +80,10 @@ def parse(
             (*target, None if matrix is None else matrix[start:stop].reshape(-1).view(np.uint8))
             for target, matrix in zip(targets, matrices, strict=True)
         ]
-        found[start], bad = _native.parse_csv(
-            take(rows, slice(start, stop)), dialect, width, outputs
-        )
+        found[start], bad = _native.parse_csv(read(slice(start, stop)), dialect, width, outputs)
         faults.extend(Fault(start + row, *rest) for row, *rest in bad)
 
-    runtime.spread(len(rows), parse_piece, len(rows) * _PIECE_BYTES // (len(rows.data) + 1) + 1)
+    runtime.spread(count, parse_piece, count * _PIECE_BYTES // (int(rows.lengths.sum()) + 1) + 1)
     cells = []
     for place, ((dtype, columns), values) in enumerate(zip(targets, matrices, strict=True)):
         parts: list[Any] = [(start, *found[start][place]) for start in sorted(found)]

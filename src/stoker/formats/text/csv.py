@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.columns import Column, Ints, Nullable, concat, groups, take
+from stoker.columns import Blobs, Column, Ints, Nullable, concat, groups, take
 from stoker.errors import FieldError, OptionError, check_choice, check_count, unknown
 from stoker.features.base import Feature, Raw
 from stoker.features.text import Text
@@ -229,7 +229,12 @@ class CsvSource(RowSource):
             Target(dtype, [order[column] for column in columns])
             for dtype, columns in map(self._targets.__getitem__, fields)
         ]
-        text = self.read_rows(rows, reading.runtime)
+
+        def read(piece: slice) -> Blobs:
+            with reading.runtime.timed("read"):
+                return self.read_rows(rows[piece])
+
+        text = cells.Unread(self.index["length"][rows], read)
         with reading.runtime.timed("decode"):
             parsed, faults = cells.parse(
                 text, self.dialect, len(self.names), targets, reading.runtime
