@@ -12,7 +12,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import CORES, ROOT, Contender, Workload
+from benchmarks.harness import CORES, ROOT, Contender, Workload, untuned
 
 BATCH = 4096
 FEATURES = [f"x{i}" for i in range(28)]
@@ -91,7 +91,7 @@ def tfdata(work):
         return tf.stack(columns, 1), label
 
     data = tf.data.TextLineDataset(str(work / "table.csv")).skip(1).batch(BATCH)
-    data = data.map(parse, num_parallel_calls=CORES).prefetch(2)
+    data = untuned(data.map(parse, num_parallel_calls=CORES).prefetch(2))
     return lambda: (len(label) for _, label in data)
 
 

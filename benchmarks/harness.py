@@ -59,6 +59,16 @@ def tensorflow_python() -> str:
     return os.environ.get("STOKER_TF_PYTHON", str(ROOT / ".venv-tf" / "bin" / "python"))
 
 
+def untuned(data):
+    """A tf.data pipeline without its tuner, whose sleep would add up to as much again to the end
+    of each epoch. The pipelines here set their own parallelism."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return data.with_options(options)
+
+
 def serve(contender: Contender, folder: Path) -> None:
     """The contender's side: one epoch for each line of input, and one line of JSON about it."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import CORES
+from benchmarks.harness import CORES, untuned
 
 BATCH, SIZE, RESIZE = 50, 224, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -208,5 +208,5 @@ def tfdata(work):
         return tf.cast(tf.image.random_flip_left_right(image), tf.uint8)
 
     data = tf.data.Dataset.from_tensor_slices(jpegs(work)).shuffle(10_000)
-    data = data.map(sample, num_parallel_calls=CORES).batch(BATCH).prefetch(2)
+    data = untuned(data.map(sample, num_parallel_calls=CORES).batch(BATCH).prefetch(2))
     return lambda: (len(batch) for batch in data)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import image_peers, images
-from benchmarks.harness import CORES, ROOT, Contender, Workload, tensorflow_python
+from benchmarks.harness import CORES, ROOT, Contender, Workload, tensorflow_python, untuned
 
 ROWS = 4096
 FLOATS = [f"f{i}" for i in range(13)]
@@ -56,7 +56,8 @@ def clicks_tfdata(work):
     spec |= dict.fromkeys(INTEGERS, tf.io.FixedLenFeature([], tf.int64))
     data = tf.data.TFRecordDataset(sorted(map(str, work.glob("*.tfrecord"))), buffer_size=1 << 22)
     data = data.batch(ROWS).map(lambda batch: tf.io.parse_example(batch, spec), CORES)
-    return lambda: (len(batch["f0"]) for batch in data.prefetch(2))
+    data = untuned(data.prefetch(2))
+    return lambda: (len(batch["f0"]) for batch in data)
 
 
 def each_shard(work):
