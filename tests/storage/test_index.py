@@ -38,11 +38,11 @@ def test_a_damaged_index_is_built_again(tmp_path, cache, damage):
 
 def test_ranks_that_start_together_scan_once(tmp_path, cache):
     code = (
-        "import sys, stoker\n"
-        "scan = stoker._native.scan_tar\n"
-        "stoker._native.scan_tar = lambda *arguments: print('scan') or scan(*arguments)\n"
+        "import sys; from stoker import _native, open\n"
+        "scan = _native.scan_tar\n"
+        "_native.scan_tar = lambda *arguments: print('scan') or scan(*arguments)\n"
         "print('ready', flush=True); input()\n"
-        "print(len(stoker.open(sys.argv[1])))"
+        "print(len(open(sys.argv[1])))"
     )
     path = write_tar(tmp_path / "x.tgz", {f"{key}.txt": b"" for key in range(3000)}, mode="w:gz")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
