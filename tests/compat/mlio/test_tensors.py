@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,8 +90,7 @@ def test_torch_and_dlpack_share_memory(example):
 
 @pytest.mark.peer
 def test_tensorflow():
-    if not (python := os.environ.get("STOKER_TF_PYTHON")):
-        pytest.skip("set STOKER_TF_PYTHON to a Python with TensorFlow")
+    python = os.environ.get("STOKER_TF_PYTHON", Path(__file__).parents[3] / ".venv-tf/bin/python")
     code = """
 import sys
 import tensorflow as tf
