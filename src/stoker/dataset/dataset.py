@@ -17,7 +17,7 @@ from stoker.dataset.features import Features, features_of
 from stoker.dataset.mapping import Map
 from stoker.dataset.node import Node, Request, Table, check_fields
 from stoker.dataset.packing import Method, Overlong, Token, pack
-from stoker.dataset.scan import scan, scan_keys
+from stoker.dataset.scan import probe, scan, scan_keys
 from stoker.dataset.seek import build_seek_indexes
 from stoker.dataset.stack import stack
 from stoker.dataset.views import Keep, Rename, Select, as_range
@@ -48,9 +48,7 @@ class Dataset:
         """Each field's feature. After `map`, asking runs the function on the first good row."""
         if not self._node.maps or not len(self):
             return features_of(self._node, self._node.features)
-        for row in range(min(len(self), _CHUNK_ROWS)):
-            if not (table := self._decoded(np.array([row]))).faults:
-                break
+        table = probe(self._node, self._formatter.channels_first)
         table.raise_first_fault()
         return features_of(self._node, table.features)
 
@@ -72,14 +70,11 @@ class Dataset:
         for start in range(0, len(self), _CHUNK_ROWS):
             yield from self.__getitems__(range(start, min(start + _CHUNK_ROWS, len(self))))
 
-    def _decoded(self, rows: Ints) -> Table:
+    def _read(self, rows: Ints) -> Table:
         # The system's entropy, unlike any generator's state, is not copied by `fork`.
         keys = np.frombuffer(os.urandom(8 * len(rows)), np.uint64)
         channels_first = self._formatter.channels_first
-        return self._node.decoded(Request(rows, keys, channels_first=channels_first))
-
-    def _read(self, rows: Ints) -> Table:
-        table = self._decoded(rows)
+        table = self._node.decoded(Request(rows, keys, channels_first=channels_first))
         table.raise_first_fault()
         return table
 

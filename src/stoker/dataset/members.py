@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from stoker.columns import Column, Nullable, Ragged
 from stoker.dataset.mapping import Mapped
 from stoker.dataset.node import Node, Request, Table, View, check_fields
+from stoker.dataset.scan import probe
 from stoker.errors import OptionError
 from stoker.features import nested
 from stoker.features.base import Feature
 from stoker.features.values import Value
-from stoker.order.keys import mix
-
-_MOST_PROBES = 64
 
 
 @dataclass(frozen=True)
@@ -87,11 +85,8 @@ def _widened(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
 
 def _probed(node: Node) -> Mapping[str, Feature]:
     """The fields of a node, with those that its functions add to the first good row."""
-    for row in range(min(len(node), _MOST_PROBES) if node.maps else 0):
-        rows = np.array([row])
-        table = node.decoded(Request(rows, mix(0, rows)))
-        if len(table.slots):
-            return table.features
+    if node.maps and not (table := probe(node)).faults:
+        return table.features
     return node.features
 
 

@@ -1,4 +1,4 @@
-"""One pass over all rows, in order."""
+"""Reading rows in order: all of them, or up to the first good one."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,10 +10,20 @@ from stoker.order.keys import Keys, key_of, mix
 
 _CHUNK_BYTES = 32 << 20
 _MOST_ROWS = 1 << 16
+_MOST_PROBES = 64
 
 
 def scan_keys(rows: Ints) -> Keys:
     return mix(key_of("scan"), rows)
+
+
+def probe(node: Node, channels_first: bool = False) -> Table:
+    """The first good row of a node that has rows; or, if the first few are bad, the last tried."""
+    for rows in np.arange(min(len(node), _MOST_PROBES))[:, None]:
+        table = node.decoded(Request(rows, mix(0, rows), channels_first=channels_first))
+        if not table.faults:
+            break
+    return table
 
 
 def scan(
