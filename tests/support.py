@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import subprocess
 import sys
 import tarfile
@@ -15,6 +16,8 @@ import PIL.Image
 import stoker
 from stoker.extend import Source
 from stoker.order.lanes import Blocks
+
+TF_PYTHON = os.environ.get("STOKER_TF_PYTHON", Path(__file__).parents[1] / ".venv-tf/bin/python")
 
 
 def write_tar(path, members, format=tarfile.PAX_FORMAT, mode="w"):

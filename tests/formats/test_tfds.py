@@ -3,7 +3,6 @@
 import base64
 import gzip
 import json
-import os
 import pickle
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from records import example, write_array_record, write_tfds
 import stoker
 from stoker import ClassLabel, Features, Raw, Sequence, Struct, Tensor, Text, Value
 
-from support import picture, plain
+from support import TF_PYTHON, picture, plain
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tfds"
 PREFIX = "tensorflow_datasets.core.features."
@@ -30,9 +29,8 @@ def made(request, tmp_path_factory):
     if request.param == "committed":
         shutil.copytree(FIXTURES, folder, dirs_exist_ok=True)
     else:
-        python = os.environ.get("STOKER_TF_PYTHON", FIXTURES.parents[2] / ".venv-tf/bin/python")
         done = subprocess.run(
-            [python, FIXTURES / "make.py", folder, "50", "2"], capture_output=True
+            [TF_PYTHON, FIXTURES / "make.py", folder, "50", "2"], capture_output=True
         )
         assert done.returncode == 0, done.stderr.decode()
     shutil.unpack_archive(folder / "array_record.tar.gz", folder / "array_record", filter="data")

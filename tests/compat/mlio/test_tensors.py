@@ -1,9 +1,7 @@
 import array
-import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from stoker.compat.mlio.integ import numpy as for_numpy
 from stoker.compat.mlio.integ import scipy as for_scipy
 
 from mlio_support import params
+from support import TF_PYTHON
 
 
 @pytest.fixture
@@ -90,7 +89,6 @@ def test_torch_and_dlpack_share_memory(example):
 
 @pytest.mark.peer
 def test_tensorflow():
-    python = os.environ.get("STOKER_TF_PYTHON", Path(__file__).parents[3] / ".venv-tf/bin/python")
     code = """
 import sys
 import tensorflow as tf
@@ -107,4 +105,4 @@ assert found == [([[1], [2]], [[b"a"], [b"b"]]), ([[3]], [[b"c"]])] * 2, found
 sparse = to_tf(mlio.CooTensor([1, 3], [5.0, 6.0], [[0, 0], [2, 0]]))
 assert tf.sparse.to_dense(sparse).numpy().tolist() == [[6, 0, 5]]
 """
-    subprocess.run([python, "-c", code, *sys.path], check=True)
+    subprocess.run([TF_PYTHON, "-c", code, *sys.path], check=True)
