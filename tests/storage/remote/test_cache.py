@@ -218,12 +218,17 @@ def test_the_cache_leaves_room_on_the_disk(tmp_path):
     assert keeper.trouble == "its disk is nearly full" and os.listdir(tmp_path) == ["ledger"]
 
 
-def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks):
+@pytest.mark.parametrize("lingers", [False, True])
+def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks, lingers):
     data = s3.open(small[1])
     empty_chunks()
-    victims = [link._fetcher.process]
-    s3.fault = lambda seen: victims.pop().send_signal(signal.SIGKILL) if victims else None
-    assert epoch(data) == epoch(small[0]) and not victims
+    victim = link._fetcher.process
+    if lingers:  # As a process does until the last of its threads has ended.
+        victim.poll = lambda: None
+    once = iter([victim.kill])
+    s3.fault = lambda seen: next(once, lambda: None)()
+    assert epoch(data) == epoch(small[0])
+    assert victim.returncode == -signal.SIGKILL and next(once, None) is None
 
 
 def test_cache_sizes(monkeypatch):

@@ -65,10 +65,9 @@ class Line:
         self.socket.settimeout(_POLL_SECONDS)
         with _lock, theirs:
             _lines.add(self)
-            if _fetcher is None or _fetcher.process.poll() is not None:
-                if _fetcher is not None:
-                    _fetcher.end()
-                _fetcher = _Fetcher()
+            if _fetcher is not None and _fetcher.process.poll() is not None:
+                _retire(_fetcher)
+            self._fetcher = _fetcher = _fetcher or _Fetcher()
             with contextlib.suppress(ConnectionError):  # The first use of the line will tell.
                 socket.send_fds(_fetcher.control, [b"."], [theirs.fileno()])
 
@@ -83,10 +82,17 @@ class Line:
     def _move(self, transfer: Any, rest: memoryview) -> None:
         while rest:
             check_stopped()
-            with contextlib.suppress(TimeoutError):
+            try:
                 if not (count := transfer(rest)):
                     raise ConnectionResetError
-                rest = rest[count:]
+            except TimeoutError:
+                continue
+            except ConnectionError:
+                # A dying process hangs up before `poll` reports its end, so the next line would
+                # go to it again.
+                _retire(self._fetcher)
+                raise
+            rest = rest[count:]
 
     def close(self) -> None:
         with _lock:
@@ -110,11 +116,17 @@ def call(name: str, options: bytes, *arguments: Any) -> Any:
 
 def end_fetcher() -> None:
     """Ends the fetcher unless it is in use. The next call starts another."""
-    global _fetcher
     with _lock:
         if _fetcher is not None and not _lines:
-            ended, _fetcher = _fetcher, None
-            ended.end()
+            _retire(_fetcher)
+
+
+def _retire(fetcher: _Fetcher) -> None:
+    global _fetcher
+    with _lock:
+        if fetcher is _fetcher:
+            _fetcher = None
+            fetcher.end()
 
 
 def _forget() -> None:
