@@ -71,3 +71,10 @@ def test_a_shape_from_before_a_function_is_not_enforced():
     data = stoker.open({"x": FLAT}).map(lambda row: {"x": row["x"][:4]})
     assert data.decode(x=stoker.Value("float32"))[:]["x"].tolist() == FLAT[:, :4].tolist()
     assert data.stack("y", ["x"])[:]["y"].tolist() == FLAT[:, :4].tolist()
+
+
+@pytest.mark.parametrize(("type", "fill"), [(pa.int64(), 0.5), (pa.uint8(), -1)])
+def test_a_fill_that_the_items_cannot_hold_is_refused(type, fill):
+    rows = pa.array([[1, None]], pa.list_(type))
+    with pytest.raises(OptionError, match=f"fill={fill} does not fit {type}"):
+        decoded(rows, shape=(2,), fill=fill)[0]

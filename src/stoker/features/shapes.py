@@ -1,6 +1,7 @@
 """Giving each value of a column the shape that a `Value` asks for."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,14 +13,15 @@ from stoker.errors import DataError, OptionError
 from stoker.features.base import Context
 
 Shape: TypeAlias = tuple[int | None, ...]
+Filler: TypeAlias = Callable[[np.dtype[Any]], NDArray[Any]]
 
 _REMEDY = "Change shape, or decode it with stoker.Sequence()"
 
 
-def in_shape(column: Column, shape: Shape, context: Context, fill: Any = None) -> Column:
+def in_shape(column: Column, shape: Shape, context: Context, fill: Filler | None) -> Column:
     """As `reshape` on each value, but lists that have as many axes must have those very sizes.
 
-    `fill` stands in for null numbers inside lists.
+    `fill` gives the number of a dtype that stands in for nulls inside lists.
     """
     if isinstance(column, Ragged):
         return _lists(column, shape, context, fill)
@@ -61,7 +63,7 @@ def _no_numbers(shape: Shape) -> OptionError:
     return OptionError(f"shape={shape} needs numbers. Give stoker.Value a dtype to parse text.")
 
 
-def _lists(lists: Ragged, shape: Shape, context: Context, fill: Any) -> Column:
+def _lists(lists: Ragged, shape: Shape, context: Context, fill: Filler | None) -> Column:
     # For each level of nesting: its lists' lengths, and where each row starts among those lists.
     levels, values, offsets = [], lists, np.arange(len(lists) + 1)
     while isinstance(values, Ragged | Nullable):
@@ -69,7 +71,7 @@ def _lists(lists: Ragged, shape: Shape, context: Context, fill: Any) -> Column:
             levels.append((values.lengths, offsets))
             values, offsets = values.values, values.offsets[offsets]
         elif fill is not None and isinstance(values.values, np.ndarray):
-            filled = np.full((len(values), *values.values.shape[1:]), fill, values.values.dtype)
+            filled = np.full((len(values), *values.values.shape[1:]), fill(values.values.dtype))
             filled[values.valid] = values.values
             values = filled
         else:

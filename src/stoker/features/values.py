@@ -59,7 +59,8 @@ class Value(Feature):
             column = self._parsed(column, context)
         else:
             column = self._converted(column, context)
-        return in_shape(column, self.shape, context, self.fill) if self.shape else column
+        fill = None if self.fill is None else self._filler
+        return in_shape(column, self.shape, context, fill) if self.shape else column
 
     def _converted(self, column: Column, context: Context) -> Column:
         """Each value gets the dtype, whether or not it would stack with the others."""
