@@ -193,6 +193,10 @@ def test_class_numbers_that_clash_are_reported(caplog):
     assert not caplog.text
     stoker.blend([pets, wild])
     assert "different classes in 'x'" in caplog.text
+    objects = stoker.open({"objects": [{"labels": [0, 1]}]})
+    labels = (stoker.Sequence(data.features["x"]) for data in (pets, wild))
+    stoker.blend([objects.decode(objects={"labels": feature}) for feature in labels])
+    assert "different classes in 'objects.labels'" in caplog.text
 
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])

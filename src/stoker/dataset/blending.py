@@ -11,7 +11,7 @@ from stoker.dataset.dataset import Dataset
 from stoker.dataset.members import Tag
 from stoker.dataset.node import Node
 from stoker.errors import OptionError, check_count
-from stoker.features.values import ClassLabel
+from stoker.features.nested import class_names
 from stoker.order.blend import shares
 from stoker.tensors.base import Formatter
 
@@ -69,9 +69,9 @@ def _checked(datasets: Iterable[Dataset]) -> list[Dataset]:
 def _report_clashing_labels(nodes: list[Node]) -> None:
     classes: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for node in nodes:
-        for name, feature in node.features.items():
-            if isinstance(feature, ClassLabel) and feature.names:
-                classes[name].add(feature.names)
+        for path, names in class_names(node.features):
+            if names:
+                classes[path].add(names)
     for name in (name for name, lists in classes.items() if len(lists) > 1):
         log.warning(
             "The datasets of a blend have different classes in %r, so one number can mean several. "

@@ -25,7 +25,7 @@ from stoker.features.base import (
 )
 from stoker.features.custom import Custom, is_decoder
 from stoker.features.tensor import feature_of_dtype
-from stoker.features.values import Exact, Value, exactly
+from stoker.features.values import ClassLabel, Exact, Value, exactly
 
 
 @dataclass(frozen=True, repr=False)
@@ -244,6 +244,17 @@ def _columnar(feature: Feature) -> Feature:
     if not isinstance(feature, Struct):
         return feature
     return Struct({name: _columnar(part) for name, part in feature.fields.items()})
+
+
+def class_names(features: Mapping[str, Feature]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The path and the names of each class label, at any depth."""
+    for name, feature in features.items():
+        while isinstance(feature, Sequence):
+            feature = feature.feature
+        if isinstance(feature, ClassLabel):
+            yield name, feature.names
+        elif isinstance(feature, Struct):
+            yield from ((f"{name}.{path}", names) for path, names in class_names(feature.fields))
 
 
 def override_fields(

@@ -19,10 +19,11 @@ import pyarrow as pa
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import DataError, StokerError, StorageError
 from stoker.features.base import blames_data
+from stoker.features.nested import class_names
 from stoker.formats.arrow.chunks import chunk_of
 from stoker.formats.arrow.embedded import at_home
 from stoker.formats.arrow.home import Home
-from stoker.formats.arrow.schema import check_names, class_names, features_of
+from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.base import Reading, locate_rows
 from stoker.order import lanes

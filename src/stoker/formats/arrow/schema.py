@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -29,17 +29,6 @@ def features_of(schema: Any, declared: Mapping[str, Any] | None = None) -> dict[
     """`declared` is Hugging Face's JSON for each column; by default, that in the schema."""
     nodes = _declared_in(schema) if declared is None else declared
     return {field.name: feature_of(field.type, nodes.get(field.name)) for field in schema}
-
-
-def class_names(features: Mapping[str, Feature]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The path and the names of each class label, at any depth."""
-    for name, feature in features.items():
-        while isinstance(feature, Sequence):
-            feature = feature.feature
-        if isinstance(feature, ClassLabel):
-            yield name, feature.names
-        elif isinstance(feature, Struct):
-            yield from ((f"{name}.{path}", names) for path, names in class_names(feature.fields))
 
 
 def check_names(schema: Any, place: str) -> None:
