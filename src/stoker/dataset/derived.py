@@ -13,10 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.dataset.leaf import Leaf
-from stoker.dataset.members import Member, Tag
 from stoker.dataset.node import Node, decoders, tree
-from stoker.dataset.stack import Stack
-from stoker.dataset.views import Rename
 from stoker.features.base import Apply, Feature
 from stoker.features.custom import Custom
 from stoker.storage.files import Files, digest
@@ -55,7 +52,7 @@ class Fields:
 
     def place_digest(self) -> str:
         steps = [
-            (type(node).__name__, dict(node.features), _step(node)) for node in tree(self.node)
+            (type(node).__name__, dict(node.features), node.settings()) for node in tree(self.node)
         ]
         places = [files and files.place_digest() for files in self._files()]
         recipe = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
@@ -69,18 +66,6 @@ class Fields:
 
 def _is_users(feature: Feature) -> bool:
     return isinstance(feature, Apply | Custom) or not type(feature).__module__.startswith("stoker.")
-
-
-def _step(node: Node) -> Any:
-    """What a view does to values that neither its features nor its identity show."""
-    match node:
-        case Member() | Tag():
-            return node.number
-        case Rename():
-            return node.new_names
-        case Stack():
-            return node.matrix
-    return None
 
 
 class Held:

@@ -114,6 +114,9 @@ class Member(View):
     def features(self) -> Mapping[str, Feature]:
         return self.schema.features
 
+    def settings(self) -> Any:
+        return self.number
+
     def forward(self, request: Request) -> Request:
         if request.fields is None:
             return request
@@ -147,6 +150,9 @@ class Tag(View):
     @property
     def features(self) -> Mapping[str, Feature]:
         return {**self.child.features, self.name: self.feature}
+
+    def settings(self) -> Any:
+        return self.number
 
     def forward(self, request: Request) -> Request:
         if request.fields is None:

@@ -131,6 +131,13 @@ class Node(ABC):
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
         """The same rows, with some features overridden."""
 
+    def settings(self) -> Any:
+        """What changes this node's values but shows in neither its features nor its identity.
+
+        Its `repr` goes into the names of cached arrays.
+        """
+        return None
+
     def digest(self) -> str:
         return digest(json.dumps(self.identity(), sort_keys=True).encode())
 

@@ -103,6 +103,9 @@ class Stack(View):
         known = {**self.child.features, self.name: self.feature}
         return {name: known[name] for name in _replaced(known, self.matrix.columns, self.name)}
 
+    def settings(self) -> Any:
+        return self.matrix
+
     def _check_kept(self, fields: Iterable[str]) -> None:
         gone = [name for name in fields if name in self.matrix.columns and name != self.name]
         check_fields(gone, self.features)

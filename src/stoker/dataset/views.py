@@ -97,6 +97,9 @@ class Rename(View):
     def features(self) -> Mapping[str, Feature]:
         return self.renamed(self.child.features)
 
+    def settings(self) -> Any:
+        return self.new_names
+
     def renamed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for name, value in fields.items():
