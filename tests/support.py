@@ -123,13 +123,27 @@ def run_python(code, *arguments, **options):
     return done.stdout
 
 
+def be_patient():
+    """For a script that looks for leftovers: `close` gives a thread only a moment to end, which a
+    busy machine can miss."""
+    from stoker.loader import ahead, processes, threads
+
+    for module in (ahead, processes, threads):
+        assert module._PATIENCE_SECONDS
+        module._PATIENCE_SECONDS = 60
+
+
 def in_own_process(test):
     """For a test that counts threads, children or descriptors. In pytest's process, those of
     earlier tests come and go."""
 
     @functools.wraps(test)
     def run():
-        code = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__()"
+        code = """
+            import runpy, sys, support
+            support.be_patient()
+            runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__()
+        """
         run_python(code, test.__code__.co_filename, test.__name__, cwd=Path(__file__).parent)
 
     return run

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -6,12 +8,17 @@ import stoker
 from stoker import memory
 
 
+@pytest.fixture
+def empty_pool():
+    gc.collect()  # Else the batches of earlier tests may come back in the middle of this one.
+    memory._idle.clear()
+
+
 @pytest.mark.parametrize(
     "hold",
     [lambda a: a[5:9].T, lambda a: torch.from_numpy(a)[1], lambda a: a.view(np.uint8).data],
 )
-def test_memory_is_used_again_only_when_nothing_holds_it(hold):
-    memory._idle.clear()
+def test_memory_is_used_again_only_when_nothing_holds_it(hold, empty_pool):
     array = memory.empty((512, 512), np.int32)
     address, held = array.ctypes.data, hold(array)
     assert address % 64 == 0
@@ -24,9 +31,8 @@ def test_memory_is_used_again_only_when_nothing_holds_it(hold):
     assert sum(len(idle.buffer) for idle in memory._idle.values()) <= memory._MOST_IDLE_BYTES
 
 
-def test_a_buffer_that_is_passed_over_is_freed(monkeypatch):
+def test_a_buffer_that_is_passed_over_is_freed(monkeypatch, empty_pool):
     monkeypatch.setattr(memory, "_IDLE_SECONDS", -1)
-    memory._idle.clear()
     memory.empty((8 << 20,), np.uint8)
     kept = []
     for _ in range(memory._IDLE_RETURNS + 1):

@@ -105,13 +105,14 @@ def test_a_fork_gets_workers_of_its_own_and_spares_the_parents():
 
 STUCK = """
     import signal, sys, threading, time, numpy, psutil, stoker
-    from support import numbers
+    from support import be_patient, numbers
 
     def stall(row):
         if row["x"] > 0:
             sum(range(10**15))  # Never returns, and never lets go of the GIL.
         return {"big": numpy.zeros(1 << 20)}
 
+    be_patient()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     loader = stoker.Loader(numbers(9).map(stall), 1, executor="processes", threads=2)
     batches = iter(loader)

@@ -83,8 +83,22 @@ class Bucket(Proxy):
         return stoker.open(source, storage_options=self.options | dict(storage_options), **options)
 
 
+class _NotStarted(RuntimeError):
+    pass
+
+
 @contextlib.contextmanager
 def running():
+    with contextlib.ExitStack() as stack:
+        try:
+            server = stack.enter_context(_started())
+        except _NotStarted:  # Another process can take a free port before the server does.
+            server = stack.enter_context(_started())
+        yield server
+
+
+@contextlib.contextmanager
+def _started():
     weed = shutil.which(os.environ.get("STOKER_TEST_WEED", _WEED))
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
         port, *others = _free_ports(8)
@@ -144,4 +158,4 @@ def _wait(server, process, log):
             return server.put(f"s3://{BUCKET}/ready", b"yes")
         time.sleep(0.2)
     log.seek(0)
-    raise RuntimeError(f"{server.kind} did not start:\n{log.read()[-3000:]}")
+    raise _NotStarted(f"{server.kind} did not start:\n{log.read()[-3000:]}")

@@ -65,7 +65,7 @@ class Pool(Runtime):
             self._threads.append(thread)
         return future
 
-    def close(self, patience: float = _PATIENCE_SECONDS) -> None:
+    def close(self) -> None:
         if self._pid != os.getpid():
             return  # The threads, and whatever locks they held, stayed in the parent.
         with self._changed:
@@ -74,7 +74,7 @@ class Pool(Runtime):
                 self._tasks.pop()[1].cancel()
             self._changed.notify_all()
         if threading.current_thread() not in self._threads:
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + _PATIENCE_SECONDS
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
 

@@ -1,6 +1,7 @@
 """Stopping while requests hang, forking, and pickling. Each runs in a process of its own."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -10,10 +11,13 @@ from support import checksums, run_python, write_noise
 
 START = """
     import gc, os, pickle, shutil, signal, sys, threading, time
-    import psutil, stoker
+    import psutil, stoker, support
+
+    support.be_patient()
 
     def leftovers():
-        return threading.enumerate()[1:], psutil.Process().children(recursive=True)
+        others = [one for one in threading.enumerate()[1:] if not isinstance(one, threading.Timer)]
+        return others, psutil.Process().children(recursive=True)
 
     def opened():
         return stoker.open(sys.argv[1], storage_options={options!r})
@@ -33,7 +37,7 @@ def script(s3, tmp_path):
     start = textwrap.dedent(START.format(options=s3.options | {"timeout": 3600}))
 
     def run(code):
-        return run_python(start + textwrap.dedent(code), url).strip()
+        return run_python(start + textwrap.dedent(code), url, cwd=Path(__file__).parents[2]).strip()
 
     run.url = url
     return run

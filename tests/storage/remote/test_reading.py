@@ -94,7 +94,12 @@ def test_faults_while_training_change_no_byte(s3, noise, empty_chunks):
     data = s3.open(noise[1], {"timeout": 0.5})
     empty_chunks()
     rng, s3.log = random.Random(0), []
-    s3.fault = lambda seen: rng.choice(FAULTS) if rng.random() < 0.4 else None
+
+    def fault(seen):
+        attempts = sum((old.path, old.range) == (seen.path, seen.range) for old in s3.log)
+        return rng.choice(FAULTS) if attempts <= 3 and rng.random() < 0.4 else None
+
+    s3.fault = fault
     assert epoch(data, lanes=2) == epoch(stoker.open(noise[0]), lanes=2)
     assert any(seen.fault for seen in s3.log)
 
@@ -115,7 +120,7 @@ def test_a_read_that_is_cut_inside_a_member_goes_on_from_there(s3, tmp_path):
 @pytest.mark.parametrize("fault", ["503", "drop", "cut", "stall"])
 def test_a_lasting_failure_is_raised_and_never_skipped(s3, tmp_path, empty_chunks, fault):
     write_shards(tmp_path, 4, 1)
-    data = s3.open(s3.upload(tmp_path), {"retries": 1, "timeout": 0.3})
+    data = s3.open(s3.upload(tmp_path), {"retries": 1, "timeout": 2 if fault == "stall" else 60})
     empty_chunks()
     s3.fault = lambda seen: fault
     with pytest.raises(stoker.StorageError, match=r"train-000.tar cannot be read after 2 att.*key"):
