@@ -1,6 +1,8 @@
 """Writes datasets in the layout of `energon prepare`."""
 
 import json
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -50,3 +52,12 @@ def prepare(folder, shards, config=CAPTIONS, splits=None, exclude=()):
 
 def metadataset(path, kind="MetadatasetV2", **splits):
     return write_yaml(path, {"__module__": "megatron.energon", "__class__": kind, "splits": splits})
+
+
+def energon_prepare(folder, sample_type, field_map=None, ratio="2,1,0"):
+    """The real thing, for the peer suites."""
+    command = [sys.executable, "-c", "from megatron.energon.cli.main import main; main()"]
+    command += ["prepare", str(folder), "--non-interactive", "--split-ratio", ratio]
+    command += ["--sample-type", sample_type, "--num-workers", "1"]
+    command += ["--field-map", json.dumps(field_map)] if field_map else []
+    subprocess.run(command, check=True, capture_output=True)

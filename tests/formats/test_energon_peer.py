@@ -2,14 +2,12 @@
 
 import dataclasses
 import json
-import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 import yaml
-from prepared import captioned, metadataset, write_yaml
+from prepared import captioned, energon_prepare, metadataset, write_yaml
 from recordings import melody, video_file
 
 import stoker
@@ -17,14 +15,6 @@ import stoker
 from support import write_tar
 
 pytestmark = pytest.mark.peer
-
-
-def energon_prepare(folder, sample_type, field_map=None, ratio="2,1,0"):
-    command = [sys.executable, "-c", "from megatron.energon.cli.main import main; main()"]
-    command += ["prepare", str(folder), "--non-interactive", "--split-ratio", ratio]
-    command += ["--sample-type", sample_type, "--num-workers", "1"]
-    command += ["--field-map", json.dumps(field_map)] if field_map else []
-    subprocess.run(command, check=True, capture_output=True)
 
 
 def energon_samples(path, split):
