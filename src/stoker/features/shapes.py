@@ -18,7 +18,7 @@ Filler: TypeAlias = Callable[[np.dtype[Any]], NDArray[Any]]
 _REMEDY = "Change shape, or decode it with stoker.Sequence()"
 
 
-def in_shape(column: Column, shape: Shape, context: Context, fill: Filler | None) -> Column:
+def in_shape(column: Column, shape: Shape, context: Context, fill: Filler | None = None) -> Column:
     """As `reshape` on each value, but lists that have as many axes must have those very sizes.
 
     `fill` gives the number of a dtype that stands in for nulls inside lists.
