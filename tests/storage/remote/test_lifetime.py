@@ -9,6 +9,7 @@ import stoker
 
 from support import checksums, run_python, write_noise
 
+TESTS = Path(__file__).parents[2]
 START = """
     import gc, os, pickle, shutil, signal, sys, threading, time
     import psutil, stoker, support
@@ -16,8 +17,10 @@ START = """
     support.be_patient()
 
     def leftovers():
-        others = [one for one in threading.enumerate()[1:] if not isinstance(one, threading.Timer)]
-        return others, psutil.Process().children(recursive=True)
+        deadline = time.monotonic() + 60
+        while threading.active_count() > 1 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return threading.enumerate()[1:], psutil.Process().children(recursive=True)
 
     def opened():
         return stoker.open(sys.argv[1], storage_options={options!r})
@@ -25,8 +28,14 @@ START = """
     def forget():
         shutil.rmtree(os.environ["STOKER_CACHE"] + "/chunks-v1")
 
-    def interrupt():
-        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    def interrupt_once_stalled():
+        def interrupt():
+            while not os.path.exists(sys.argv[2]):
+                time.sleep(0.02)
+            time.sleep(0.5)  # More requests pile up.
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
 """
 
 
@@ -34,22 +43,23 @@ START = """
 def script(s3, tmp_path):
     """Runs code on two shards. A request that stalls would hang for longer than any test."""
     url = s3.upload(write_noise(tmp_path, shards=2, count=30))
+    mark = tmp_path / "stalled"
     start = textwrap.dedent(START.format(options=s3.options | {"timeout": 3600}))
 
     def run(code):
-        return run_python(start + textwrap.dedent(code), url, cwd=Path(__file__).parents[2]).strip()
+        return run_python(start + textwrap.dedent(code), url, mark, cwd=TESTS).strip()
 
-    run.url = url
+    run.url, run.stall = url, lambda fault="stall": mark.touch() or fault
     return run
 
 
 def test_ctrl_c_and_close_end_a_loader_whose_requests_stall(s3, script):
     s3.open(script.url)
-    s3.fault = lambda seen: None if not seen.range or seen.range[6] == "0" else "stall"
+    s3.fault = lambda seen: None if not seen.range or seen.range[6] == "0" else script.stall()
     code = """
         data = opened()
         forget()
-        interrupt()
+        interrupt_once_stalled()
         try:
             for batch in stoker.Loader(data, 8, shuffle=True):
                 pass
@@ -61,13 +71,12 @@ def test_ctrl_c_and_close_end_a_loader_whose_requests_stall(s3, script):
         print(leftovers())
     """
     assert script(code).split("\n") == ["([], [])"] * 2
-    assert any(seen.fault for seen in s3.log)
 
 
 def test_ctrl_c_ends_indexing_whose_requests_stall(s3, script):
-    s3.fault = lambda seen: seen.range and "stall in body"
+    s3.fault = lambda seen: seen.range and script.stall("stall in body")
     code = """
-        interrupt()
+        interrupt_once_stalled()
         try:
             opened()
         except KeyboardInterrupt:
