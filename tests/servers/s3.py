@@ -37,7 +37,8 @@ class Server:
             aws_secret_access_key=SECRET,
             config=botocore.config.Config(
                 signature_version="s3v4",
-                retries={"max_attempts": 0},
+                # A busy SeaweedFS can answer its first large upload with an internal error.
+                retries={"max_attempts": 3},
                 request_checksum_calculation="when_required",
             ),
         )
