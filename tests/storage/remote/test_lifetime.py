@@ -35,7 +35,7 @@ START = """
             time.sleep(0.5)  # More requests pile up.
             os.kill(os.getpid(), signal.SIGINT)
 
-        threading.Thread(target=interrupt).start()
+        threading.Thread(target=interrupt, daemon=True).start()
 """
 
 
@@ -55,7 +55,7 @@ def script(s3, tmp_path):
 
 def test_ctrl_c_and_close_end_a_loader_whose_requests_stall(s3, script):
     s3.open(script.url)
-    s3.fault = lambda seen: None if not seen.range or seen.range[6] == "0" else script.stall()
+    s3.fault = lambda seen: script.stall() if seen.range and "noise-001" in seen.path else None
     code = """
         data = opened()
         forget()
