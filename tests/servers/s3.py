@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import time
 import uuid
 from pathlib import Path
 
+from .ports import reserved_port
 from .proxy import Proxy
 
 KEY, SECRET, BUCKET = "dummy-key", "dummy-secret-0123456789", "bucket"
@@ -84,25 +84,11 @@ class Bucket(Proxy):
         return stoker.open(source, storage_options=self.options | dict(storage_options), **options)
 
 
-class _NotStarted(RuntimeError):
-    pass
-
-
 @contextlib.contextmanager
 def running():
-    with contextlib.ExitStack() as stack:
-        try:
-            server = stack.enter_context(_started())
-        except _NotStarted:  # Another process can take a free port before the server does.
-            server = stack.enter_context(_started())
-        yield server
-
-
-@contextlib.contextmanager
-def _started():
     weed = shutil.which(os.environ.get("STOKER_TEST_WEED", _WEED))
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
-        port, *others = _free_ports(8)
+        port, *others = (reserved_port() for _ in range(8))
         moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         command = _seaweed(weed, Path(folder), [port, *others]) if weed else moto
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
@@ -140,14 +126,6 @@ def _seaweed(weed, folder, ports):
     return [weed, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [one.getsockname()[1] for one in sockets]
-
-
 def _wait(server, process, log):
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -159,4 +137,4 @@ def _wait(server, process, log):
             return server.put(f"s3://{BUCKET}/ready", b"yes")
         time.sleep(0.2)
     log.seek(0)
-    raise _NotStarted(f"{server.kind} did not start:\n{log.read()[-3000:]}")
+    raise RuntimeError(f"{server.kind} did not start:\n{log.read()[-3000:]}")
