@@ -2,14 +2,20 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
 from stoker import memory
 
 Stage: TypeAlias = Literal["read", "decode", "function", "transfer"]
+T = TypeVar("T")
+
+# The system may hand Ctrl-C to any thread. Python then raises it once the main thread runs, so a
+# wait that may be on that thread has to wake this often.
+WAKE_SECONDS = 0.2
 
 
 class Runtime:
@@ -50,3 +56,10 @@ def watch(stopped: Callable[[], bool]) -> None:
 def check_stopped() -> None:
     if getattr(_thread, "stopped", bool)():
         raise Stopped
+
+
+def awaited(future: Future[T]) -> Future[T]:
+    """The future, once it is done. Ctrl-C always ends the wait."""
+    while not future.done():
+        wait([future], WAKE_SECONDS)
+    return future

@@ -15,6 +15,7 @@ from stoker.dataset.scan import scan
 from stoker.dataset.views import Select
 from stoker.errors import OptionError
 from stoker.loader.cores import default_threads
+from stoker.runtime import awaited, watch
 from stoker.storage.cache import progress
 
 _PIECES_A_THREAD = 8
@@ -75,9 +76,12 @@ def _find_bad_rows(node: Node) -> dict[int, str]:
             if stop.is_set():
                 return
 
-    with progress("Checking", len(node), " rows") as bar, ThreadPoolExecutor(threads) as pool:
+    with progress("Checking", len(node), " rows") as bar:
+        pool = ThreadPoolExecutor(threads, initializer=watch, initargs=(stop.is_set,))
         try:
-            list(pool.map(work, range(0, len(node), size)))
+            for piece in [pool.submit(work, start) for start in range(0, len(node), size)]:
+                awaited(piece).result()
         finally:
             stop.set()
+            pool.shutdown(cancel_futures=True)
     return errors

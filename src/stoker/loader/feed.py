@@ -10,6 +10,7 @@ from stoker.loader.ahead import ReadAhead
 from stoker.loader.executors import Result, Run
 from stoker.loader.maker import Made, Maker, Task
 from stoker.loader.state import Cursor
+from stoker.runtime import awaited
 
 # Small batches are made several to a task, so that Python's cost for each task is spread thin.
 _TASK_SECONDS = 0.02
@@ -42,7 +43,7 @@ class Feed:
     def next(self) -> Made:
         if not self._ready:
             self._send(max(self._ahead, 1))
-            result = self._flying[0].result()
+            result = awaited(self._flying[0]).result()
             self._flying.popleft()
             self._ready.extend(result.made)
             self._adapt(result)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from stoker.order import lanes
+from stoker.runtime import awaited
 
 
 class BlockCache:
@@ -56,7 +57,7 @@ class BlockCache:
             if not wait:
                 return None
             # A failure, such as Ctrl-C, may be that thread's alone, so this one then tries itself.
-            if (value := loading.result()) is not None:
+            if (value := awaited(loading).result()) is not None:
                 return value
         value = None
         try:

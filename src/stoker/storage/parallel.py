@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from stoker.runtime import watch
+from stoker.runtime import awaited, watch
 from stoker.storage.cache import cache_limit, progress
 from stoker.storage.files import Extents, Files
 from stoker.storage.local import reading
@@ -42,7 +42,7 @@ def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
         for number in range(len(files)):
             for ahead in range(number + len(flying), min(number + 2 * threads, len(files))):
                 flying.append(pool.submit(work, ahead))
-            yield flying.popleft().result()
+            yield awaited(flying.popleft()).result()
     finally:
         stopped.set()
         pool.shutdown(cancel_futures=True)

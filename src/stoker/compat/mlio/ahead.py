@@ -8,12 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from queue import SimpleQueue
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from stoker.compat.mlio.errors import DataReaderError
-from stoker.runtime import check_stopped, watch
+from stoker.runtime import WAKE_SECONDS, awaited, check_stopped, watch
 
 T = TypeVar("T")
 
@@ -47,8 +47,10 @@ class Ahead(Generic[T]):
     def take(self) -> T | None:
         if os.getpid() != self._pid:
             raise DataReaderError("This reader was started before a fork. Call reset() first.")
-        self._next = self._next or self._results.get()
-        if self._next.exception():
+        while self._next is None:
+            with suppress(Empty):
+                self._next = self._results.get(timeout=WAKE_SECONDS)
+        if awaited(self._next).exception():
             self.stop()
         if (result := self._next.result()) is not None:
             self._next = None
