@@ -1,9 +1,9 @@
 """How work is carried out. Nothing here may change what comes out."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
@@ -56,6 +56,18 @@ def watch(stopped: Callable[[], bool]) -> None:
 def check_stopped() -> None:
     if getattr(_thread, "stopped", bool)():
         raise Stopped
+
+
+@contextmanager
+def stopping_pool(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
+    """When the block ends, waiting work is dropped and running work stops at `check_stopped`."""
+    stopped = threading.Event()
+    pool = ThreadPoolExecutor(threads, name, watch, (stopped.is_set,))
+    try:
+        yield pool
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def awaited(future: Future[T]) -> Future[T]:

@@ -2,8 +2,6 @@
 
 import json
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -15,7 +13,7 @@ from stoker.dataset.scan import scan
 from stoker.dataset.views import Select
 from stoker.errors import OptionError
 from stoker.loader.cores import default_threads
-from stoker.runtime import awaited, watch
+from stoker.runtime import awaited, check_stopped, stopping_pool
 from stoker.storage.cache import progress
 
 _PIECES_A_THREAD = 8
@@ -64,7 +62,7 @@ def _is_list(path: Path) -> bool:
 
 def _find_bad_rows(node: Node) -> dict[int, str]:
     errors: dict[int, str] = {}
-    threads, stop = default_threads(), threading.Event()
+    threads = default_threads()
     size = len(node) // (threads * _PIECES_A_THREAD) + 1
 
     def work(start: int) -> None:
@@ -73,15 +71,12 @@ def _find_bad_rows(node: Node) -> dict[int, str]:
             count = len(table.slots) + len(table.faults)
             start += count
             bar.update(count)
-            if stop.is_set():
-                return
+            check_stopped()
 
-    with progress("Checking", len(node), " rows") as bar:
-        pool = ThreadPoolExecutor(threads, initializer=watch, initargs=(stop.is_set,))
-        try:
-            for piece in [pool.submit(work, start) for start in range(0, len(node), size)]:
-                awaited(piece).result()
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
+    with (
+        progress("Checking", len(node), " rows") as bar,
+        stopping_pool(threads, "stoker-check") as pool,
+    ):
+        for piece in [pool.submit(work, start) for start in range(0, len(node), size)]:
+            awaited(piece).result()
     return errors

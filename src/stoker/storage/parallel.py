@@ -1,16 +1,15 @@
 """Work on many files at once, with the results in order."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
 
-from stoker.runtime import awaited, watch
+from stoker.runtime import awaited, stopping_pool
 from stoker.storage.cache import cache_limit, progress
 from stoker.storage.files import Extents, Files
 from stoker.storage.local import reading
@@ -35,17 +34,12 @@ def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
         yield work(0)
         return
     threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.store.remote), _MOST_THREADS)
-    stopped = threading.Event()
-    pool = ThreadPoolExecutor(threads, "stoker-files", watch, (stopped.is_set,))
     flying: deque[Future[T]] = deque()
-    try:
+    with stopping_pool(threads, "stoker-files") as pool:
         for number in range(len(files)):
             for ahead in range(number + len(flying), min(number + 2 * threads, len(files))):
                 flying.append(pool.submit(work, ahead))
             yield awaited(flying.popleft()).result()
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
 
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
