@@ -115,9 +115,9 @@ def plain(value):
     return value
 
 
-def run_python(code, *arguments, **options):
+def run_python(code, *arguments, python=sys.executable, **options):
     """What a script prints. It must exit cleanly."""
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    command = [python, "-c", textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -12,7 +11,7 @@ from prepared import energon_prepare
 
 from jobs import job_environment
 from pages import setting_of
-from support import TF_PYTHON
+from support import TF_PYTHON, run_python
 
 PAGE = Path(__file__).parents[1] / "docs" / "migrating.md"
 TEXT = PAGE.read_text()
@@ -108,7 +107,4 @@ def test_other_loaders_blocks_run(loader, tmp_path, monkeypatch):
         code = COMMON + textwrap.dedent(PROGRAMS[loader]).replace("BLOCK", BLOCKS[loader])
         python = TF_PYTHON if loader == "TFDS" else sys.executable
         environment = job_environment() | {"HF_HUB_OFFLINE": "1"}
-        done = subprocess.run(
-            [python, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-    assert done.returncode == 0, done.stderr
+        run_python(code, python=python, cwd=tmp_path, env=environment)
