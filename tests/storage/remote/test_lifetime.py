@@ -17,9 +17,8 @@ START = """
     support.be_patient()
 
     def leftovers():
-        deadline = time.monotonic() + 60
-        while threading.active_count() > 1 and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if interrupter.is_alive():
+            interrupter.join()
         return threading.enumerate()[1:], psutil.Process().children(recursive=True)
 
     def opened():
@@ -29,13 +28,12 @@ START = """
         shutil.rmtree(os.environ["STOKER_CACHE"] + "/chunks-v1")
 
     def interrupt_once_stalled():
-        def interrupt():
-            while not os.path.exists(sys.argv[2]):
-                time.sleep(0.02)
-            time.sleep(0.5)  # More requests pile up.
-            os.kill(os.getpid(), signal.SIGINT)
+        while not os.path.exists(sys.argv[2]):
+            time.sleep(0.02)
+        time.sleep(0.5)  # More requests pile up.
+        os.kill(os.getpid(), signal.SIGINT)
 
-        threading.Thread(target=interrupt, daemon=True).start()
+    interrupter = threading.Thread(target=interrupt_once_stalled, daemon=True)
 """
 
 
@@ -59,7 +57,7 @@ def test_ctrl_c_and_close_end_a_loader_whose_requests_stall(s3, script):
     code = """
         data = opened()
         forget()
-        interrupt_once_stalled()
+        interrupter.start()
         try:
             for batch in stoker.Loader(data, 8, shuffle=True):
                 pass
@@ -71,12 +69,13 @@ def test_ctrl_c_and_close_end_a_loader_whose_requests_stall(s3, script):
         print(leftovers())
     """
     assert script(code).split("\n") == ["([], [])"] * 2
+    assert any(seen.fault for seen in s3.log)
 
 
 def test_ctrl_c_ends_indexing_whose_requests_stall(s3, script):
     s3.fault = lambda seen: seen.range and script.stall("stall in body")
     code = """
-        interrupt_once_stalled()
+        interrupter.start()
         try:
             opened()
         except KeyboardInterrupt:
