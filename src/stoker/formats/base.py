@@ -83,6 +83,13 @@ class Source(ABC):
         """JSON that tells this data from other data, wherever it lies. Saved states hold it."""
         return [len(self), None if self.files is None else self.files.content_digest()]
 
+    def corrections(self) -> Sequence[str]:
+        """Why these rows differ from those that release 0.1.0 read from the same files.
+
+        A state from that release is refused if there is any reason, and the error quotes them.
+        """
+        return ()
+
     def settings(self) -> Mapping[str, Any]:
         """What `Dataset.config` should say of this source, beyond the options that opened it."""
         return {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, product
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +24,7 @@ from stoker.formats.arrow.home import Home
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.base import Reading, locate_rows
+from stoker.formats.partitions import partition_columns
 from stoker.order import lanes
 from stoker.order.lanes import Blocks
 from stoker.storage.blocks import BLOCKS
@@ -35,8 +34,6 @@ from stoker.storage.parallel import scan_files
 
 _BUFFER_OVERHEAD = 500  # Bytes of Python and Arrow objects around each buffer of a block.
 _MOST_AHEAD = 64  # Blocks.
-_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 log = logging.getLogger("stoker")
 
@@ -69,7 +66,7 @@ class FileSource(ArrowSource):
         self.files, self.index, self.home = files, index, home
         self.starts, self.first_blocks = offsets_of(index["rows"]), offsets_of(index["blocks"])
         self.schema = pa.ipc.read_schema(pa.py_buffer(index["schema"].tobytes()))
-        self.partitions = _partitions(files, self.schema.names)
+        self.partitions = partition_columns(files, self.schema.names)
         for name, values in self.partitions.items():
             self.schema = self.schema.append(pa.field(name, values.type))
         features = features_of(self.schema, declared)
@@ -263,17 +260,3 @@ def _unified(schema: Any, other: Any, label: str) -> Any:
         raise DataError(
             f"{label} does not match the files before it: {error}. Open such files apart."
         ) from None
-
-
-def _partitions(files: Files, taken: Sequence[str]) -> dict[str, Any]:
-    """The columns that folders such as `year=2024/` stand for, with a value for each file."""
-    found = [
-        {unquote(key): text for key, text in _PARTITION.findall(name)} for name in files.each_name()
-    ]
-    partitions = {}
-    for key in dict.fromkeys(key for pairs in found for key in pairs if key not in taken):
-        texts = [pairs.get(key, _NULL_PARTITION) for pairs in found]
-        values = [None if text == _NULL_PARTITION else unquote(text) for text in texts]
-        whole = all(text is None or re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in values)
-        partitions[key] = pa.array(values, pa.string()).cast(pa.int64() if whole else pa.string())
-    return partitions
