@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
+import operator
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +15,18 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Ints
+from stoker.dataset.fingerprint import fingerprint, same_content
+from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, Request, Shuffle, View
+from stoker.dataset.scan import scan_keys, spread_rows
 from stoker.errors import DataError, OptionError, StorageError
 from stoker.order.lanes import Blocks
 from stoker.storage.files import digest
 
-LIST_VERSION = 1
+log = logging.getLogger("stoker")
+
+LIST_VERSION = 2
+_RECHECKED_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,25 +61,67 @@ class Exclude(View):
 
 def bad_list(node: Node, errors: Mapping[int, str]) -> dict[str, Any]:
     """The JSON that `excluding` reads."""
-    bad = [{"row": row, "error": errors[row]} for row in sorted(errors)]
-    return {"format": LIST_VERSION, "rows": len(node), "identity": node.digest(), "bad": bad}
+    return {
+        "format": LIST_VERSION,
+        "rows": len(node),
+        "identity": node.digest(),
+        "content": fingerprint(node),
+        "bad": [{"row": row, "error": errors[row]} for row in sorted(errors)],
+    }
 
 
 def excluding(node: Node, path: str | os.PathLike[str]) -> Node:
-    if node.blended:
+    if not isinstance(node, Leaf):
         raise OptionError("exclude does not apply to a blend. Check and open each source alone.")
     try:
         listed = json.loads(Path(path).read_bytes())
-        if listed["format"] != LIST_VERSION:
+        if listed["format"] not in (1, LIST_VERSION):
             raise ValueError(f"its format is {listed['format']!r}; upgrade Stoker")
         identity = listed["identity"]
-        gaps = np.unique(np.array([entry["row"] for entry in listed["bad"]], np.int64))
+        content = "" if listed["format"] == 1 else str(listed["content"])
+        errors = {operator.index(bad["row"]): str(bad.get("error", "")) for bad in listed["bad"]}
+        gaps = np.array(sorted(errors), np.int64)
         if not ((gaps >= 0) & (gaps < listed["rows"])).all():
             raise ValueError("a row is out of range")
     except OSError as error:
         raise StorageError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise DataError(f"{path} is not a list that `stoker check` wrote ({error}).") from None
-    if (listed["rows"], identity) != (len(node), node.digest()):
+    same = (listed["rows"], identity) == (len(node), node.digest())
+    if listed["format"] == 1:
+        _check_first_format(node, path, errors, same)
+    elif not (same and same_content(content, fingerprint(node))):
         raise DataError(f"{path} lists the rows of other data. Run `stoker check` on this source.")
     return Exclude(node, gaps) if len(gaps) else node
+
+
+def _check_first_format(
+    leaf: Leaf, path: str | os.PathLike[str], errors: Mapping[int, str], same: bool
+) -> None:
+    """Such a list has no fingerprint, and its release may have read the files in another way."""
+    reasons = "; ".join(why.rstrip(".") for why in leaf.corrections())
+    if not same or (reasons and not _name_their_records(leaf, errors)):
+        raise DataError(
+            f"{path} lists the rows of other data, or this release reads these files differently "
+            f"from Stoker 0.1.0, which wrote the list ({reasons or 'see the changelog'}). "
+            "Run `stoker check` on this source."
+        )
+    rows = np.array(sorted(errors), np.int64)[spread_rows(len(errors), _RECHECKED_ROWS)]
+    for row in np.split(rows, len(rows)) if len(rows) else ():
+        if not leaf.decoded(Request(row, scan_keys(row))).faults:
+            log.warning(
+                "%s excludes %s, which can be read. Unless that is meant, run `stoker check` on "
+                "this source again.",
+                path,
+                leaf.describe(int(row[0])),
+            )
+            return
+
+
+def _name_their_records(leaf: Leaf, errors: Mapping[int, str]) -> bool:
+    """Whether each row is the record that its error names, wherever the files lay then."""
+    files = leaf.source.files
+    labels = [files.label(number) for number in range(len(files))] if files else [""]
+    root = os.path.commonprefix(labels).rpartition("/")[0]  # noqa: RUF071
+    records = ((leaf.describe(row).removeprefix(root), error) for row, error in errors.items())
+    return all(f"{record}," in error or f"{record}:" in error for record, error in records)

@@ -73,6 +73,9 @@ class Leaf(Node):
     def identity(self) -> Any:
         return self.source.identity()
 
+    def corrections(self) -> list[str]:
+        return list(self.source.corrections())
+
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
         return replace(self, chosen=override_fields(self.chosen, overrides))
 

@@ -141,6 +141,10 @@ class Node(ABC):
     def digest(self) -> str:
         return digest(json.dumps(self.identity(), sort_keys=True).encode())
 
+    def corrections(self) -> list[str]:
+        """Why these rows differ from those that release 0.1.0 gave; see `Source.corrections`."""
+        return list(dict.fromkeys(why for child in self.children for why in child.corrections()))
+
     @property
     def maps(self) -> int:
         """The length of the longest chain of user functions in this tree."""

@@ -17,6 +17,12 @@ def scan_keys(rows: Ints) -> Keys:
     return mix(key_of("scan"), rows)
 
 
+def spread_rows(count: int, most: int) -> Ints:
+    """Up to `most` of `count` rows, evenly spaced from the first to the last."""
+    taken = min(count, most)
+    return np.array([n * (count - 1) // max(taken - 1, 1) for n in range(taken)], np.int64)
+
+
 def probe(node: Node, channels_first: bool = False) -> Table:
     """The first good row of a node that has rows; or, if the first few are bad, the last tried."""
     for rows in np.arange(min(len(node), _MOST_PROBES))[:, None]:
