@@ -318,3 +318,13 @@ def test_limits(kind):
 def test_bad_options(options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         stoker.Video(**options)
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_tags_that_are_not_utf8(format):
+    file = video_file(format=format, sound=melody())
+    frames, sound = plain_frames(file)[0], decode(stoker.Audio(), file)
+    assert b"Lavf" in file  # The muxer's name, in the tag "encoder".
+    file = file.replace(b"Lavf", b"\xe9\xff\xfe\x80")
+    assert np.array_equal(decode(stoker.Video(), file), frames)
+    assert np.array_equal(decode(stoker.Audio(), file), sound)

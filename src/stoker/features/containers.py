@@ -84,12 +84,15 @@ def open_container(data: memoryview, probe: bool = True) -> Any:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     if not probe and (bytes(data[:4]) == EBML or bytes(data[4:8]) == b"ftyp"):
         options["codec_whitelist"] = "none"
-    return pyav().open(
+    av = pyav()
+    # PyAV 18 refuses tags that are not UTF-8 unless told otherwise. Later ones accept them.
+    tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+    return av.open(
         MemoryFile(data),
         "r",
         options={"max_pixels": str(_PROBE_PIXELS)},
         container_options=options,
-        metadata_errors="replace",
+        **tags,
     )
 
 
