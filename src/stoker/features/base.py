@@ -23,6 +23,7 @@ from stoker.runtime import INLINE, Runtime
 #   "objects": are left as they are.
 Kind: TypeAlias = Literal["numbers", "pixels", "exact", "objects"]
 
+_BAD_INPUT = ValueError, OSError, EOFError, SyntaxError, OverflowError, RecursionError
 _NOT_THE_DATA = StorageError, OptionError, ImportError, MemoryError, ConnectionError, TimeoutError
 # HTTP clients and frameworks have classes of their own for those, or only a RuntimeError.
 _MACHINE_CLASS = re.compile("OutOfMemory|Connect|Timeout|AcceleratorError")
@@ -73,29 +74,48 @@ class Context:
         return replace(self, reject=reject, keys=keys)
 
     def each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
-        """`decode` applied to every value in turn; those on which it raises are rejected."""
+        """A user's `decode` applied to every value; those on which it raises are rejected."""
+        return self._each(column, decode, blames_sample)
+
+    def parse_each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
+        """As `each`, for Stoker's own code, where an error such as a TypeError is raised."""
+        return self._each(column, decode, blames_data)
+
+    def _each(
+        self, column: Column, decode: Callable[[Any], Any], blames: Callable[[Exception], bool]
+    ) -> list[Any]:
         decoded = []
         for index, value in enumerate(columns.split(column)):
             try:
                 decoded.append(decode(value))
             except Exception as error:
-                if not blames_data(error):
+                if not blames(error):
                     raise
                 self.reject(index, str(error) or type(error).__name__)
                 decoded.append(None)
         return decoded
 
 
-def blames_data(error: Exception) -> bool:
-    """Whether an error raised on one value speaks of that value, not of the machine or program."""
+def blames_sample(error: Exception) -> bool:
+    """Whether an error from a user's function makes a bad sample. All do but the machine's."""
     if isinstance(error, OSError) and isinstance(reason := getattr(error, "reason", 0), Exception):
-        return blames_data(reason)  # urllib wraps the real failure.
+        return blames_sample(reason)  # urllib wraps the real failure.
     kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(error, _NOT_THE_DATA) or _MACHINE_CLASS.search(kinds):
         return False
     if isinstance(error, RuntimeError) and _MACHINE_TEXT.search(str(error)):
         return False
     return not (isinstance(error, OSError) and error.errno is not None)
+
+
+def blames_data(error: Exception) -> bool:
+    """Whether an error from Stoker's own code, or from a library under it, means damaged data.
+
+    A library raises its own classes on purpose. Of Python's, only a few describe input. The rest,
+    such as TypeError and KeyError, are mistakes in a program.
+    """
+    built_in = type(error).__module__ == "builtins"
+    return blames_sample(error) and (not built_in or isinstance(error, _BAD_INPUT))
 
 
 class Feature:

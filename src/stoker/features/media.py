@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from stoker.columns import Column
-from stoker.errors import OptionError
-from stoker.features.base import Context, blames_data
+from stoker.errors import DataError, OptionError
+from stoker.features.base import Context
 
 MAX_DURATION = 24 * 3600.0
 MAX_BYTES = 1 << 32
@@ -35,7 +35,7 @@ def check_positive(option: str, value: Any) -> None:
 
 
 def decode_each(count: int, work: Callable[[int], Any], context: Context) -> list[Any]:
-    """`work(i)` for each value, on the loader's threads; None for those that are rejected."""
+    """`work(i)` for each value, on the loader's threads; None where it raises a `DataError`."""
     values: list[Any] = [None] * count
     reasons = {}
 
@@ -43,10 +43,8 @@ def decode_each(count: int, work: Callable[[int], Any], context: Context) -> lis
         for index in range(start, stop):
             try:
                 values[index] = work(index)
-            except Exception as error:
-                if not blames_data(error):
-                    raise
-                reasons[index] = str(error) or type(error).__name__
+            except DataError as error:
+                reasons[index] = str(error)
 
     context.runtime.spread(count, run)
     for index in sorted(reasons):
