@@ -17,7 +17,7 @@ from stoker.features.serialized import Gzipped
 from stoker.features.video.energon import VideoData
 from stoker.features.wrapper import Wrapper
 
-_MEDIA = ("mp4", "mov", "webm", "mkv", "flac", "mp3", "wav")
+_MEDIA = ("mp4", "avi", "flv", "mov", "webm", "mkv", "flac", "mp3", "wav")
 
 log = logging.getLogger("stoker")
 
@@ -37,8 +37,10 @@ class EnergonDecoders(Decoders):
         rest, _, extension = name.rpartition(".")
         if extension == "gz":
             return Gzipped(self._strict(rest))
+        if extension in _MEDIA:
+            return self.media
         if extension in AUDIO or extension in VIDEO:
-            return self.media if extension in _MEDIA else Raw()
+            return Raw()
         return super().feature(name)
 
 

@@ -6,6 +6,8 @@ import json
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+import yaml
+
 from stoker.errors import DataError, unknown
 from stoker.storage.files import Files
 
@@ -15,18 +17,47 @@ _MAX_BYTES = 64 << 20
 # An alias counts each time that it is used, since a few lines of them can stand for billions.
 _MAX_VALUES = 1 << 23
 _MAX_DEPTH = 64
+_UNQUOTED = "!unquoted"
+_WORDS = {"": None, "~": None, "null": None, "true": True, "yes": True, "false": False, "no": False}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads scalars as Energon 7 does: `off` is text, `010` is ten, and `1e-3` is a number."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and implicit[0] and value != "<<":
+            return _UNQUOTED
+        return super().resolve(kind, value, implicit)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        self.flatten_mapping(node)
+        for key, _ in node.value:
+            if key.tag == _UNQUOTED:
+                key.tag = self.DEFAULT_SCALAR_TAG  # Keys are always text.
+        return super().construct_mapping(node, deep)
+
+
+def _unquoted_value(loader: Any, node: Any) -> Any:
+    text, lower = node.value, node.value.lower()
+    if lower in _WORDS:
+        return _WORDS[lower]
+    try:
+        return float(text) if "." in text or "e" in lower else int(text)
+    except ValueError:
+        return text
+
+
+_Loader.add_constructor(_UNQUOTED, _unquoted_value)
 
 
 def load(files: Files, number: int) -> dict[str, Any]:
-    import yaml
-
     label = files.label(number)
     if files.sizes[number] > _MAX_BYTES:
         raise DataError(f"{label} is past the limit of 64 MiB for Energon's settings.")
     text = files.read_bytes(number)
     try:
         is_json = files.name(number).lower().endswith(".json")
-        document = json.loads(text) if is_json else yaml.safe_load(text)
+        document = json.loads(text) if is_json else yaml.load(text, _Loader)
     except (ValueError, yaml.YAMLError) as error:
         raise DataError(f"{label} cannot be parsed: {' '.join(str(error).split())}") from None
     except RecursionError:

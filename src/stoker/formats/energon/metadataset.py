@@ -20,6 +20,7 @@ from stoker.formats.energon.layout import META, choose_split
 from stoker.formats.energon.prepared import Options, Reference, open_prepared
 from stoker.storage.files import Files
 from stoker.storage.locate import is_url
+from stoker.storage.msc import is_msc
 
 # Each kind of list, with the key of its entries' amounts. "datasets" is the older "blend".
 _LISTS = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
@@ -119,6 +120,8 @@ class _Walk:
         )
         path = _resolve(file, expect(entry.get("path"), str, label, "path"))
         found = self._locate(path)
+        if is_url(file.path(0)) and not is_url(found.path(0)):
+            raise DataError(f"{label} refers to files on this machine. Use a local copy of it.")
         if found.is_folder:
             yield _Member(found, reference)
         elif len(found) == 1 and path.lower().endswith((".yaml", ".yml")):
@@ -130,6 +133,8 @@ class _Walk:
 def _resolve(file: Files, path: str) -> str:
     here = file.path(0)
     base = urlsplit(here) if is_url(here) else None
+    if is_msc(path):
+        return path  # The user's own profile says where it is, and brings its credentials.
     if is_url(path):
         there = urlsplit(path)
         web = there.scheme in ("http", "https")
@@ -145,7 +150,7 @@ def _resolve(file: Files, path: str) -> str:
 
 def _amount(value: Any, label: str, unit: str) -> Fraction:
     try:
-        number = float(value)  # YAML takes 1e-3 for text.
+        number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < math.inf:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from stoker.errors import OptionError
 from stoker.formats.base import Locate, Mixture, Source
@@ -16,6 +16,7 @@ def open_energon(
     files: Files,
     *,
     locate: Locate,
+    explicit: Collection[str] = (),
     split: str | None = None,
     auto_decode: bool = True,
     image_decode: str = "torchrgb",
@@ -44,7 +45,7 @@ def open_energon(
         video_num_frames,
         video_out_frame_size,
     )
-    options = Options(decoding, field_map, allow_code, allow_pickle, use_tar_idx)
+    options = Options(decoding, field_map, allow_code, allow_pickle, use_tar_idx, explicit)
     reference = Reference(split, dataset_config, split_config)
     if files.is_folder and len(files.under(META)):
         return open_prepared(files, reference, options)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -25,8 +25,13 @@ from stoker.formats.tar import KEY
 from stoker.runtime import INLINE
 from stoker.storage.files import Files
 
-_KEYS = ("__module__", "__class__", "sample_type", "subflavor", "subflavors")
+_KEYS = ("__module__", "__class__", "sample_type", "subflavor", "subflavors", "decoder")
 _RECIPE_KEYS = ("field_map", "sample_loader", "part_filter")
+_DECODER = "SampleDecoder"
+_DECODER_KEYS = (
+    *("__module__", "__class__"),
+    *("image_decode", "av_decode", "video_decode_audio", "guess_content"),
+)
 # Samples on which a `sample_loader` is run to learn the fields of a type that is not Energon's.
 _TRIAL_SAMPLES = 8
 
@@ -45,8 +50,10 @@ class Decoding:
     video_num_frames: int = 64
     video_out_frame_size: Any = (224, 224)
 
-    def decoders(self, config: Mapping[str, Any], allow_pickle: bool) -> EnergonDecoders:
-        unset = [one.name for one in fields(self) if getattr(self, one.name) == one.default]
+    def decoders(
+        self, config: Mapping[str, Any], explicit: Collection[str], allow_pickle: bool
+    ) -> EnergonDecoders:
+        unset = [name for name in vars(self) if name not in explicit]
         given = replace(self, **{name: config[name] for name in unset if name in config})
         check_choice("video_decode", given.video_decode, ["torch", "AVData"])
         media = VideoData(
@@ -72,6 +79,7 @@ class Options:
     allow_code: bool
     allow_pickle: bool
     use_tar_idx: bool
+    explicit: Collection[str]  # The options that the caller named, which win over `dataset.yaml`.
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,8 @@ def open_prepared(files: Files, reference: Reference, options: Options) -> Energ
     split = read_split(folder, reference.split, reference.split_config)
     config, label = folder.document(reference.dataset_config or "dataset.yaml")
     documents.check_keys(config, [*_KEYS, *_RECIPE_KEYS, *vars(options.decoding)], label)
-    decoders = options.decoding.decoders(config, options.allow_pickle)
+    stored = config | _decoder_settings(config, options, label)
+    decoders = options.decoding.decoders(stored, options.explicit, options.allow_pickle)
     kind = sample_type(config)
     script = partial(_script, folder, label, options.allow_code)
     recipe: Recipe
@@ -131,6 +140,34 @@ def open_prepared(files: Files, reference: Reference, options: Options) -> Energ
     subset = reference.subset(sum(split.counts), files.root)
     excluded, settings = excluded_rows(shards, split), {"split": split.name, "dataset": config}
     return EnergonSource(shards, recipe, decoders, constants, subset, excluded, settings)
+
+
+def _decoder_settings(config: dict[str, Any], options: Options, label: str) -> dict[str, Any]:
+    """The `decoder` entry of Energon 7 as fields of `Decoding`."""
+    if "decoder" not in config or not options.decoding.auto_decode:
+        return {}
+    if config["decoder"] is None:
+        return {"auto_decode": False}
+    entry = expect(config["decoder"], dict, label, "decoder")
+    remedy = "Pass auto_decode=False, and name the features with decode()."
+    module, name = entry.get("__module__", "megatron.energon"), entry.get("__class__", _DECODER)
+    if "__function__" in entry or name != _DECODER or not str(module).startswith("megatron."):
+        raise OptionError(f"{label} names a decoder of its own, which is never imported. {remedy}")
+    documents.check_keys(entry, _DECODER_KEYS, label)
+    if entry.get("guess_content"):
+        raise OptionError(f"{label}: guess_content is not supported. {remedy}")
+    settings = {key: entry[key] for key in ("image_decode", "video_decode_audio") if key in entry}
+    match entry.get("av_decode"):
+        case "AVDecoder":
+            settings["video_decode"] = "AVData"
+        case "torch":
+            settings |= {"video_num_frames": -1, "video_out_frame_size": None}
+        case other if other is not None and "video_decode" not in options.explicit:
+            raise OptionError(
+                f"{label}: av_decode {other!r} is not supported. Pass video_decode='torch' or "
+                "'AVData'."
+            )
+    return settings
 
 
 def _field_map(

@@ -83,7 +83,7 @@ class IndexedShards(Shards):
     def extents(self, rows: Ints, wanted: Wanted) -> Extents:
         shards = locate_rows(self.starts, rows)[0]
         # Each shard has one offset more than it has samples.
-        starts, stops = (self._index["offsets"][rows + shards + step] for step in (0, 1))
+        starts, stops = (self._index.take("offsets", rows + shards + step) for step in (0, 1))
         return Extents(shards, starts, stops - starts)
 
     def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
