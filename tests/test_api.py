@@ -31,12 +31,13 @@ PRIVATE_MEMBERS = {
     "Image": "channels geometry output",
     "Ragged": "lengths of",
     "RandomCrop": "boxes",
-    "Source": "blocks extents lend settings with_matrix",
+    "Source": "blocks corrections extents lend settings with_matrix",
     "Tensor": "stores_shape",
     "Video": "choose geometry open places sound",
 }
 # Users get these from Stoker, or subclass them, and never call them.
 NOT_CALLED = {"Batch", "Blobs", "Context", "Dataset", "Files", "Reading", "Record", "DeviceArray"}
+NOT_CALLED |= {"memoryview"}
 
 
 def entries(section):
@@ -110,6 +111,8 @@ def test_the_reference_has_every_name_member_and_parameter(name, section, prefix
         module = importlib.import_module(name)
     public = {export: getattr(module, export) for export in exports(module)}
     for export, cls in [item for item in public.items() if inspect.isclass(item[1])]:
+        if cls is memoryview:
+            continue
         public |= {f"{export}.{member}": getattr(cls, member, None) for member in members(cls)}
     codes = [code.removeprefix(prefix) for code in entries(section) if code.startswith(prefix)]
     listed = {code.partition("(")[0]: code for code in codes}

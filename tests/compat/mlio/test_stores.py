@@ -35,6 +35,14 @@ def test_files_and_their_streams(tmp_path, mapped):
         lines(mlio.File(tmp_path / "absent", mapped))
 
 
+def test_the_names_that_programs_probe_for(tmp_path):
+    assert mlio.supports_s3() and mlio.supports_image_reader()
+    (tmp_path / "a").write_bytes(b"one two")
+    for store in (mlio.InMemoryStore(b"one two"), mlio.File(str(tmp_path / "a"), False)):
+        piece = store.open_read().read(3)
+        assert isinstance(piece, mlio.MemorySlice) and bytes(piece) == b"one"
+
+
 def test_compression(tmp_path):
     long = "x" * 3_000_000
     data = gzip.compress(b"a\n") + gzip.compress(long.encode())

@@ -18,7 +18,7 @@ from stoker.compat.mlio.errors import (
     set_log_level,
 )
 from stoker.compat.mlio.example import Attribute, Example, Schema
-from stoker.compat.mlio.images import ImageReader
+from stoker.compat.mlio.images import ImageReader, supports_image_reader
 from stoker.compat.mlio.lines import TextLineReader
 from stoker.compat.mlio.params import (
     BadExampleHandling,
@@ -39,6 +39,7 @@ from stoker.compat.mlio.s3 import (
     deallocate_aws_sdk,
     initialize_aws_sdk,
     list_s3_objects,
+    supports_s3,
 )
 from stoker.compat.mlio.stores import (
     Compression,
@@ -48,7 +49,7 @@ from stoker.compat.mlio.stores import (
     SageMakerPipe,
     list_files,
 )
-from stoker.compat.mlio.streams import InputStream
+from stoker.compat.mlio.streams import InputStream, MemorySlice
 from stoker.compat.mlio.tensors import (
     CooTensor,
     DataType,
@@ -91,6 +92,7 @@ __all__ = [
     "LogLevel",
     "MLIOError",
     "MaxFieldLengthHandling",
+    "MemorySlice",
     "NotSupportedError",
     "ParquetRecordReader",
     "ParserParams",
@@ -113,4 +115,6 @@ __all__ = [
     "list_files",
     "list_s3_objects",
     "set_log_level",
+    "supports_image_reader",
+    "supports_s3",
 ]

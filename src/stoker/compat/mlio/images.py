@@ -29,6 +29,11 @@ _MODES: dict[int, Any] = {1: "L", 3: "RGB", 4: None}
 _JPEG = b"\xff\xd8"
 
 
+def supports_image_reader() -> bool:
+    """Always true, since every installation of Stoker decodes images."""
+    return True
+
+
 class ImageReader(FormatReader):
     """Images under "value", as uint8 of shape (batch, height, width, channels)."""
 

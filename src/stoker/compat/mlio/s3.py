@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from stoker.compat.mlio.stores import (
@@ -17,6 +18,11 @@ from stoker.compat.mlio.streams import FileStream, InputStream
 from stoker.errors import OptionError, SourceNotFoundError
 from stoker.storage.locate import collect
 from stoker.storage.remote.listing import Lister
+
+
+def supports_s3() -> bool:
+    """Whether S3 can be read, which needs Stoker's `remote` extra."""
+    return find_spec("obstore") is not None
 
 
 def initialize_aws_sdk() -> None:

@@ -19,6 +19,10 @@ _POLL_SECONDS = 0.05
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
+# What a stream's `read` gives for a number of bytes. MLIO's class offers only the buffer protocol.
+MemorySlice = memoryview
+
+
 class InputStream:
     """A subclass needs only `read(buf)`."""
 
@@ -61,7 +65,7 @@ class _Stream(InputStream):
         if self.closed:
             raise StreamError("The stream is closed.")
         if isinstance(buf, int):
-            return self._next(buf) if buf else b""
+            return MemorySlice(self._next(buf) if buf else b"")
         target = memoryview(buf).cast("B")
         data = self.read(len(target))
         target[: len(data)] = data
