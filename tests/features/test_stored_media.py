@@ -1,17 +1,19 @@
 """Audio and video that come from tables, and that are stored as numbers or pictures."""
 
+import io
 import json
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 from recordings import plain_frames, plain_sound, sound_file, video_file
 
 import stoker
 from stoker.extend import Blobs, Ragged, Source
 from stoker.features.audio.stored import Waveform
-from stoker.features.records.kinds import DeclaredImage
+from stoker.features.records.kinds import DeclaredImage, SoundFile
 from stoker.features.video.stored import FrameSequence
 
 from support import picture
@@ -75,3 +77,13 @@ def test_an_empty_list_of_pictures_does_not_take_its_neighbours_size():
     rows = [[picture()], [], [picture(1, (8, 8))]]
     data = stoker.open(Lists(rows, stoker.Sequence(DeclaredImage())))
     assert data[1]["x"].shape == data[:2]["x"][1].shape == data[:]["x"][1].shape == (0, 0, 0, 3)
+
+
+@pytest.mark.parametrize("shape", [(None,), (None, 2)])
+def test_32_bit_samples_of_a_tfds_sound_file_stay_exact(shape):
+    samples = np.random.default_rng(0).integers(-(2**31), 2**31, (50, *shape[1:]), np.int32)
+    soundfile.write(file := io.BytesIO(), samples, 8000, "PCM_32", format="WAV")
+    decoded = stoker.Features({"x": SoundFile("int64", shape)}).decode_example(
+        {"x": file.getvalue()}
+    )
+    np.testing.assert_array_equal(decoded["x"], samples)

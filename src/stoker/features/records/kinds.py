@@ -44,6 +44,10 @@ def _shaped(
     return _Pictures(pictures, none) if isinstance(pictures, list) or None in shape else pictures
 
 
+# The bits of the samples that TFDS gives for each sample format. All others give 16.
+_TFDS_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_24": 32, "PCM_32": 32}
+
+
 @dataclass(frozen=True, repr=False)
 class DeclaredImage(Image):
     """Pictures whose (height, width, channels) is declared, so that an empty list has it too."""
@@ -91,22 +95,25 @@ class SoundFile(Feature):
         files, channels = Blobs.of(column), (*self.shape, 1)[1]
         tracks = columns.split(Audio(mono=channels == 1).decode(files, context))
         return [
-            None if track is None else self._samples(track, _depth(file), channels)
+            None if track is None else self._samples(track, file, channels)
             for file, track in zip(files, tracks, strict=True)
         ]
 
-    def _samples(self, track: Any, bits: int, channels: int | None) -> Any:
+    def _samples(self, track: Any, file: bytes, channels: int | None) -> Any:
+        subtype = _subtype(file)
+        if subtype == "PCM_32":  # The decoded track is float32, which holds only 24 bits.
+            track = require("soundfile", "media").read(io.BytesIO(file), always_2d=True)[0].T
+            track = track.mean(axis=0, keepdims=True) if channels == 1 else track
         if len(track) == 1:
             track = np.repeat(track, channels or 1, axis=0)
-        scale = 2.0 ** (bits - 1)
+        scale = 2.0 ** (_TFDS_BITS.get(subtype, 16) - 1)
         samples = np.rint(track.T.astype(np.float64) * scale).clip(-scale, scale - 1)
         return (samples[:, 0] if len(self.shape) == 1 else samples).astype(self.dtype, order="C")
 
 
-def _depth(file: bytes) -> int:
-    """The bits of the samples that TFDS gives for a file."""
+def _subtype(file: bytes) -> str:
+    """libsndfile's name for the file's sample format, or "" if it cannot read the file."""
     soundfile = require("soundfile", "media")
     with suppress(soundfile.SoundFileError):
-        subtype = soundfile.info(io.BytesIO(file)).subtype
-        return {"PCM_S8": 8, "PCM_U8": 8, "PCM_24": 32, "PCM_32": 32}.get(subtype, 16)
-    return 16
+        return soundfile.info(io.BytesIO(file)).subtype
+    return ""
