@@ -2,8 +2,10 @@
 
 import json
 import struct
+import sys
 
 import numpy as np
+import pytest
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 
@@ -39,6 +41,8 @@ def write_tfrecord(path, records):
 
 
 def write_array_record(path, records, options="group_size:1"):
+    if sys.version_info >= (3, 15):
+        pytest.importorskip("array_record", reason="it has no wheel for this Python")
     from array_record.python.array_record_module import ArrayRecordWriter
 
     writer = ArrayRecordWriter(str(path), options)
