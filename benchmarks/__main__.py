@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--work", type=Path, default=harness.ROOT / "target" / "benchmarks")
     parser.add_argument("--json", type=Path, help="a file to add every round's rates to")
+    parser.add_argument("--baseline", type=Path, help="another built checkout to compare with")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for name in options.workloads:
@@ -50,7 +51,8 @@ def main() -> None:
         for cache in folder.glob(f"cache-{name}-*"):
             shutil.rmtree(cache)
         names = options.only.split(",") if options.only else list(workload.contenders)
-        scores = harness.measure(workload, names, folder, options.rounds)
+        baseline = options.baseline and options.baseline.absolute()
+        scores = harness.measure(workload, names, folder, options.rounds, baseline)
         print(harness.report(workload, scores), flush=True)
         if options.json:
             saved = json.loads(options.json.read_text()) if options.json.exists() else {}

@@ -20,6 +20,7 @@ from typing import Literal
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("STOKER_TEST_DATA", ROOT.parent / "shared" / "data"))
+BASELINE = "@baseline"
 
 # Runs one epoch, yielding the number of items in each batch as it arrives.
 Epoch = Callable[[], Iterable[int]]
@@ -87,15 +88,17 @@ def serve(contender: Contender, folder: Path) -> None:
 
 
 class Player:
-    def __init__(self, workload: Workload, name: str, folder: Path) -> None:
-        contender = workload.contenders[name]
+    def __init__(self, workload: Workload, name: str, folder: Path, baseline: Path | None) -> None:
+        plain = name.removesuffix(BASELINE)
+        contender, root = workload.contenders[plain], ROOT if plain == name else baseline
+        cache = folder / f"cache-{workload.name}-{name}"
         python = tensorflow_python() if contender.tensorflow else sys.executable
         self.log = folder / f"{workload.name}-{name}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python, "-m", "benchmarks", workload.name, "--serve", name, "--work", folder],
-                cwd=ROOT,
-                env=os.environ | {"STOKER_CACHE": str(folder / f"cache-{workload.name}-{name}")},
+                [python, "-m", "benchmarks", workload.name, "--serve", plain, "--work", folder],
+                cwd=root,
+                env=os.environ | {"STOKER_CACHE": str(cache), "PYTHONPATH": str(root / "src")},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -136,20 +139,27 @@ class Player:
             self.process.kill()
 
 
-def measure(workload: Workload, names: list[str], folder: Path, rounds: int) -> dict[str, Score]:
+def measure(
+    workload: Workload, names: list[str], folder: Path, rounds: int, baseline: Path | None = None
+) -> dict[str, Score]:
+    """With `baseline`, another built checkout, each contender also runs as it is there."""
     scores, players = {}, {}
+    roles = {name: workload.contenders[name].role for name in names}
+    if baseline:
+        roles = {n + end: role for n in names for end, role in (("", "stoker"), (BASELINE, "peer"))}
     with workload.around(folder), contextlib.ExitStack() as stack:
         # Memory is measured with one contender alive, or they would share their libraries' pages.
-        for name in names:
+        for name, role in roles.items():
             try:
-                with contextlib.closing(Player(workload, name, folder)) as player:
+                with contextlib.closing(Player(workload, name, folder, baseline)) as player:
                     first_batch = player.reply()[1]
                     memory = player.peak_memory_in_epoch()
-                scores[name] = Score(workload.contenders[name].role, first_batch, memory)
+                scores[name] = Score(role, first_batch, memory)
             except (RuntimeError, OSError) as error:
                 print(f"{name} did not run: {error}", file=sys.stderr)
         for name in scores:
-            players[name] = stack.enter_context(contextlib.closing(Player(workload, name, folder)))
+            player = Player(workload, name, folder, baseline)
+            players[name] = stack.enter_context(contextlib.closing(player))
         for player in players.values():
             player.reply()
         for _ in range(rounds):

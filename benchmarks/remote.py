@@ -113,8 +113,8 @@ WORKLOADS = [
         "Images",
         images.prepare,
         {
-            **at_each_latency("stoker", ours, "stoker", forget=["chunks-v1"]),
-            **at_each_latency("unindexed", ours, "stoker", forget=["chunks-v1", "indexes"]),
+            **at_each_latency("stoker", ours, "stoker", forget=["chunks-v2"]),
+            **at_each_latency("unindexed", ours, "stoker", forget=["chunks-v2", "indexes"]),
             "stoker_cached": Contender(partial(ours, latency=30, forget=[]), "reference"),
             **at_each_latency("webdataset", webdataset, "peer"),
         },
