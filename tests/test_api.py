@@ -20,6 +20,7 @@ SECTIONS = {title.strip("`"): text for title, text in zip(PARTS[1::2], PARTS[2::
 
 # What has no underscore only because other modules of Stoker use it.
 PRIVATE_MODULES = {"stoker.compat.hooks", "stoker.compat.huggingface"}
+PRIVATE_MODULES |= {"stoker.compat.callback", "stoker.compat.pytorch_lightning"}
 PRIVATE_MEMBERS = {
     "Audio": "decode_tracks names open take",
     "Blobs": "data lengths packed starts view",
