@@ -1,7 +1,9 @@
 import pytest
 
 import stoker
-from stoker.errors import OptionError, SplitError
+from stoker.errors import OptionError, SourceNotFoundError, SplitError
+
+from support import picture
 
 CARD = """---
 license: mit
@@ -24,7 +26,7 @@ GERMAN = ["data_files: de/*.jsonl", "data_files: ['./de/**/*']", "data_dir: de"]
 def repository(folder, card, *names):
     (folder / "README.md").write_text(card)
     for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f'{{"file": "{name}"}}\n')
     return folder
 
@@ -52,3 +54,58 @@ def test_the_card_knows_splits_of_any_name(tmp_path):
 @pytest.mark.parametrize("card", ["# configs: x", "---\nconfigs: [a, b]\n---", "---\nconfigs: {"])
 def test_other_readmes_change_nothing(tmp_path, card):
     assert len(stoker.open(repository(tmp_path, card, "a/0.jsonl", "b/0.jsonl"))) == 2
+
+
+def card_of(data_files):
+    return f"---\nconfigs:\n- config_name: default\n  data_files: {data_files}\n---\n"
+
+
+NAMES = ["a.jsonl", "new/b.jsonl", "new/deep/b2.jsonl", "new/deep/c.jsonl", "old/b.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers"),
+    [
+        ("*.jsonl", [0]),
+        ("new/*", [1]),
+        ("./new/**", [1, 2, 3]),
+        ("new", [1, 2, 3]),
+        ("**/b*", [1, 2, 4]),
+        ("**.jsonl", [0, 1, 2, 3, 4]),
+        ("*/[bc].jsonl", [1, 4]),
+    ],
+)
+def test_only_the_files_that_the_card_lists_are_read(tmp_path, pattern, numbers):
+    repository(tmp_path, card_of(repr(pattern)), *NAMES)
+    for split in (None, "train", "all"):
+        assert stoker.open(tmp_path, split=split)["file"] == [NAMES[n] for n in numbers]
+
+
+def test_the_card_wins_over_names_and_sizes(tmp_path):
+    splits = "[{split: train, path: [fit.jsonl, val.jsonl]}, {split: check, path: train-x.jsonl}]"
+    repository(tmp_path, card_of(splits), "fit.jsonl", "val.jsonl", "train-x.jsonl")
+    (tmp_path / "notes.txt").write_text("long\n" * 999)
+    assert stoker.open(tmp_path, split="train")["file"] == ["fit.jsonl", "val.jsonl"]
+    assert stoker.open(tmp_path, split="check")["file"] == ["train-x.jsonl"]
+    assert stoker.open(tmp_path, split="val")["file"] == ["val.jsonl"]
+    assert len(stoker.open(tmp_path, format="text")) == 999
+    (tmp_path / "val.jsonl").unlink()
+    with pytest.raises(SourceNotFoundError, match=r"No file matches val.jsonl.*README"):
+        stoker.open(tmp_path, split="train")
+    assert len(stoker.open(tmp_path, split="check")) == 1
+
+
+def test_a_card_without_splits_leaves_them_to_the_names(tmp_path):
+    repository(tmp_path, card_of("'*.jsonl'"), "train.jsonl", "test.jsonl", "old/train.jsonl")
+    with pytest.raises(SplitError, match="test, train"):
+        stoker.open(tmp_path)
+    assert stoker.open(tmp_path, split="train")["file"] == ["train.jsonl"]
+
+
+def test_the_folders_of_a_cards_splits_are_no_classes(tmp_path):
+    repository(tmp_path, card_of("[{split: train, path: fit/**}, {split: test, path: spare/**}]"))
+    for name in ("fit/ant", "fit/bee", "spare/bee", "drafts/a"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "0.jpg").write_bytes(picture())
+    test = stoker.open(tmp_path, split="test")
+    assert (test.features["label"].names, test["label"].tolist()) == (("ant", "bee"), [1])

@@ -45,8 +45,8 @@ def test_what_is_not_a_picture_is_left_out_aloud(tmp_path, caplog):
     )
     (tmp_path / "cat" / "loop").symlink_to(tmp_path)
     assert stoker.open(tmp_path).features["label"].names == ("cat",) and not caplog.text
-    write(tmp_path, "cat/b.heic")
-    assert len(stoker.open(tmp_path)) == 1 and "cat/b.heic" in caplog.text
+    (tmp_path / "cat/b.xmp").write_text("<x/>")
+    assert len(stoker.open(tmp_path)) == 1 and "cat/b.xmp" in caplog.text
     (tmp_path / "cat" / "lost.jpg").symlink_to(tmp_path / "nowhere")
     with pytest.raises(stoker.StorageError, match=r"lost.jpg"):
         stoker.open(tmp_path)
@@ -105,10 +105,11 @@ def test_a_changed_or_empty_file_is_named(tmp_path):
 
 def test_mistyped_formats_and_options(tmp_path):
     write(tmp_path, "a.jpg", "b.unknown")
+    (tmp_path / "c.unknown").write_text("words")
     for source, options, message in [
         (tmp_path, {"format": "image"}, "Did you mean 'images'"),
         (tmp_path, {"image_decoder": "rgb"}, "Did you mean 'image_decode'. Valid: image_decode"),
-        (tmp_path / "b.unknown", {}, "Pass format="),
+        (tmp_path / "c.unknown", {}, "Pass format="),
         (3, {}, "cannot be opened"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -198,8 +198,8 @@ def test_joined_archives_and_links_lose_nothing_silently(tmp_path, caplog):
     path.write_bytes(
         path.read_bytes() + write_tar(tmp_path / "y.tar", {"z.txt": b"2"}).read_bytes()
     )
-    assert stoker.open(path)[:] == {"__key__": ["a", "b", "z"], "txt": ["1", "1", "2"]}
-    assert "Left out 3 tar member" in caplog.text and "'README'" in caplog.text
+    assert stoker.open(path)[:] == {"__key__": ["a", "b", "c", "z"], "txt": [*"1112"]}
+    assert "Left out 1 tar member" in caplog.text and "'README'" in caplog.text
 
 
 def test_dots_in_keys_meet_the_field_limit(opened):
@@ -225,3 +225,75 @@ def test_real_shards_agree_with_webdataset(shared):
             stoker.open(path, image_decode="rgb8"), theirs(path, "rgb8"), strict=True
         ):
             assert all(np.array_equal(ours[name], value) for name, value in expected.items())
+
+
+def with_links(path, members, links):
+    """`links` has the name, the target and the type of each. They come before the members."""
+    with tarfile.open(path, "w") as tar:
+        for name, target, kind in links:
+            info = tarfile.TarInfo(name)
+            info.type, info.linkname = kind, target
+            tar.addfile(info)
+    path.write_bytes(path.read_bytes() + write_tar(path.with_name("rest"), members).read_bytes())
+    return path
+
+
+def test_symbolic_links_read_as_tarfile_reads_them(tmp_path):
+    targets = {"v/a.txt": "../w/./c.txt", "v/b.txt": "a.txt"}
+    links = [(name, target, tarfile.SYMTYPE) for name, target in targets.items()]
+    path = with_links(tmp_path / "x.tar", {"w/c.txt": b"far", "w/d.txt": b"near"}, links)
+    with tarfile.open(path, ignore_zeros=True) as tar:
+        expected = [tar.extractfile(member).read().decode() for member in tar.getmembers()]
+    assert stoker.open(path)["txt"] == expected == ["far", "far", "far", "near"]
+
+
+@pytest.mark.parametrize("target", ["/b.txt", "../b.txt", "gone.txt", "a.txt"])
+@pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE])
+def test_a_link_to_nothing_in_the_shard_is_refused(tmp_path, target, kind):
+    path = with_links(tmp_path / "x.tar", {"b.txt": b""}, [("a.txt", target, kind)])
+    with pytest.raises(stoker.DataError, match=r"'a.txt' is a link.*--dereference"):
+        stoker.open(path)
+
+
+DOTTED_KEYS = {
+    "numbered": [f"{animal}.{n}" for animal in ("cat", "dog") for n in range(20)],
+    "hashes": [f"img{n}_jpg.rf.{n * 7919:x}0" for n in range(5)],
+    "one title": ["harbour", "St. Ives", "kite"],
+    "names": [f"ann{n}.{letter}ay" for n, letter in enumerate("bdfghjkl")],
+    "times": [f"17000{n:03}.{n * 7 % 20}" for n in range(60)],
+}
+
+
+@pytest.mark.parametrize("kind", DOTTED_KEYS)
+def test_dots_in_keys_are_refused_until_the_rule_is_named(opened, kind):
+    keys = DOTTED_KEYS[kind]
+    members = {}
+    for key in keys:
+        members |= {f"{key}.txt": key.encode(), f"{key}.json.gz": gzip.compress(b"1")}
+    with pytest.raises(stoker.DataError, match=r"x.tar: .*dots in their keys.*last_dot"):
+        opened(members)
+    expected = {"__key__": keys, "txt": keys, "json.gz": [1] * len(keys)}
+    assert opened(members, naming="last_dot")[:] == expected
+    assert len(opened(members, naming="webdataset")) == len({key.split(".")[0] for key in keys})
+
+
+def test_dotted_fields_that_are_roles_or_frames_open(opened):
+    frames = {f"c{c}.{n:03}.txt": b"" for c in range(6) for n in range(10 + c)}
+    labelled = {f"c0.{n}.txt": b"" for n in range(40)} | {"c0.cls": b"1"}
+    rare = {"a.txt": b"", "b.txt": b"", "b.mask2.txt": b"", "c.json.gz": b"", "d.left.txt": b""}
+    assert [len(opened(members)) for members in (frames, labelled, rare)] == [6, 1, 4]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz", "TGZ"])
+def test_a_tar_of_tars_is_refused(opened, suffix):
+    members = {f"n{n}.{suffix}": b"" for n in range(3)} | {"README.txt": b""}
+    with pytest.raises(stoker.DataError, match=r"holds other tars.*Extract"):
+        opened(members)
+    assert len(opened(members, naming="webdataset")) == 4
+    assert len(opened({f"paper.{suffix}": b"", "paper.json": b"1"})) == 1
+
+
+@pytest.mark.parametrize("name", ["photo{}", "__all__/{}.txt"])
+def test_a_shard_of_members_that_belong_to_no_sample_is_refused(opened, name):
+    with pytest.raises(stoker.DataError, match="most members belong to no sample"):
+        opened({name.format(n): b"" for n in range(4)} | {"notes.txt": b""})

@@ -1,10 +1,11 @@
 //! Groups an archive's members into samples by WebDataset's naming rule.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::tar::Error;
 
 pub const MAX_FIELDS: usize = 4096;
+const MAX_LINK_CHAIN: usize = 40;
 
 #[derive(Clone, Copy)]
 pub struct Member {
@@ -24,6 +25,10 @@ pub struct Samples {
     pub members: Vec<Member>,
     pub skipped: u64,
     pub first_skipped: Vec<u8>,
+    /// Whether a key ends at a name's last dot instead of its first.
+    pub last_dot: bool,
+    /// The name and the target of each member that is a link.
+    links: BTreeMap<usize, (Vec<u8>, Option<Vec<u8>>)>,
     sample_numbers: HashMap<Vec<u8>, u32>,
     field_numbers: HashMap<String, u16>,
     member_numbers: HashMap<(u32, u16), usize>,
@@ -31,7 +36,7 @@ pub struct Samples {
 
 impl Samples {
     pub fn add(&mut self, name: &[u8], block: u64, size: u64) -> Result<(), Error> {
-        let Some((key, field)) = split_name(name) else {
+        let Some((key, field)) = split_name(name, self.last_dot) else {
             self.skip(name);
             return Ok(());
         };
@@ -77,25 +82,48 @@ impl Samples {
         Ok(())
     }
 
-    /// A hard link, which `tar` writes in place of a second copy of a file.
-    pub fn link(&mut self, name: &[u8], target: &[u8]) -> Result<(), Error> {
-        let found = split_name(target).and_then(|(key, field)| {
-            let place = (
-                *self.sample_numbers.get(key)?,
-                *self.field_numbers.get(&field)?,
-            );
-            Some(self.members[*self.member_numbers.get(&place)?])
-        });
-        match found {
-            Some(member) => self.add(name, member.block.into(), member.size.into()),
-            None => {
-                self.skip(name);
-                Ok(())
-            }
+    /// A hard link, whose target is named from the archive's root, or a symbolic link, whose
+    /// target is named from the link's folder. `resolve_links` gives it its content.
+    pub fn link(&mut self, name: &[u8], target: &[u8], symbolic: bool) -> Result<(), Error> {
+        let member = self.members.len();
+        self.add(name, 0, 0)?;
+        if self.members.len() > member {
+            let target = match symbolic {
+                true => follow(name, target),
+                false => Some(target.to_vec()),
+            };
+            self.links.insert(member, (name.to_vec(), target));
         }
+        Ok(())
     }
 
+    pub fn resolve_links(&mut self) -> Result<(), Error> {
+        for (&link, (name, _)) in &self.links {
+            let step = |member: &usize| self.find(self.links.get(member)?.1.as_ref()?);
+            let content = std::iter::successors(Some(link), step)
+                .take(MAX_LINK_CHAIN)
+                .find(|member| !self.links.contains_key(member))
+                .ok_or_else(|| Error::Dangling { name: name.clone() })?;
+            let Member { block, size, .. } = self.members[content];
+            (self.members[link].block, self.members[link].size) = (block, size);
+        }
+        Ok(())
+    }
+
+    fn find(&self, name: &[u8]) -> Option<usize> {
+        let (key, field) = split_name(name, self.last_dot)?;
+        let place = (
+            *self.sample_numbers.get(key)?,
+            *self.field_numbers.get(&field)?,
+        );
+        self.member_numbers.get(&place).copied()
+    }
+
+    /// Counts a member that belongs to no sample, unless it is hidden.
     pub fn skip(&mut self, name: &[u8]) {
+        if name[base_start(name)..].starts_with(b".") {
+            return;
+        }
         if self.skipped == 0 {
             self.first_skipped = name.to_vec();
         }
@@ -103,16 +131,41 @@ impl Samples {
     }
 }
 
-/// Key and lower-case field, split at the first dot of the last component. `None` for names
-/// that belong to no sample: dotless, hidden, or under a `__metadata__` folder.
-fn split_name(name: &[u8]) -> Option<(&[u8], String)> {
+fn base_start(name: &[u8]) -> usize {
+    let slash = name.iter().rposition(|&byte| byte == b'/');
+    slash.map_or(0, |slash| slash + 1)
+}
+
+/// The name that a symbolic link leads to, or `None` if that lies outside the archive.
+fn follow(link: &[u8], target: &[u8]) -> Option<Vec<u8>> {
+    let mut parts: Vec<_> = link.split(|&byte| byte == b'/').collect();
+    parts.pop();
+    for part in target.split(|&byte| byte == b'/') {
+        match part {
+            b"" | b"." => {}
+            b".." => _ = parts.pop().filter(|&part| part != b".")?,
+            _ => parts.push(part),
+        }
+    }
+    (!target.starts_with(b"/")).then(|| parts.join(&b'/'))
+}
+
+/// Key and lower-case field, split at the first dot of the last component, or at its last dot
+/// before any `.gz`. `None` for names that belong to no sample: dotless, hidden, or under a
+/// `__metadata__` folder.
+fn split_name(name: &[u8], last_dot: bool) -> Option<(&[u8], String)> {
     let top = name.split(|&byte| byte == b'/').next()?;
-    let base = name
-        .iter()
-        .rposition(|&byte| byte == b'/')
-        .map_or(0, |slash| slash + 1);
-    let dot = base + name[base..].iter().position(|&byte| byte == b'.')?;
+    let base = base_start(name);
+    let first = base + name[base..].iter().position(|&byte| byte == b'.')?;
+    let dot = match last_dot {
+        true => {
+            let plain = name.strip_suffix(b".gz").unwrap_or(name);
+            let last = plain.iter().rposition(|&byte| byte == b'.');
+            last.map_or(first, |last| last.max(first))
+        }
+        false => first,
+    };
     let field = String::from_utf8_lossy(&name[dot + 1..]).to_lowercase();
     let metadata = top.len() >= 4 && top.starts_with(b"__") && top.ends_with(b"__");
-    (dot > base && !metadata && field != "__key__").then_some((&name[..dot], field))
+    (first > base && !metadata && field != "__key__").then_some((&name[..dot], field))
 }

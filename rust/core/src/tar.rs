@@ -13,6 +13,7 @@ pub enum Error {
     NoEndMarker { after: Vec<u8> },
     Sparse { name: Vec<u8> },
     Duplicate { name: Vec<u8> },
+    Dangling { name: Vec<u8> },
     TooLarge { name: Vec<u8> },
     TooManyFields { name: Vec<u8> },
 }
@@ -48,6 +49,12 @@ impl Scanner {
         }
     }
 
+    /// Makes each key end at its name's last dot instead of its first.
+    pub fn with_last_dot(mut self, last_dot: bool) -> Self {
+        self.samples.last_dot = last_dot;
+        self
+    }
+
     /// Takes the bytes from the offset last asked for (at first, 0). Returns the offset and the
     /// least length to pass next, or `None` at the end of the archive.
     ///
@@ -68,15 +75,14 @@ impl Scanner {
         Ok(None)
     }
 
-    pub fn finish(self, allow_missing_end: bool) -> Result<Samples, Error> {
+    pub fn finish(mut self, allow_missing_end: bool) -> Result<Samples, Error> {
         let inside_header = self.offset < self.size || self.overrides.pending;
         match self.ended {
-            true => Ok(self.samples),
             false if inside_header => Err(self.bad_header()),
-            false if allow_missing_end => Ok(self.samples),
-            false => Err(Error::NoEndMarker {
+            false if !allow_missing_end => Err(Error::NoEndMarker {
                 after: self.last_name,
             }),
+            _ => self.samples.resolve_links().map(|()| self.samples),
         }
     }
 
@@ -125,9 +131,9 @@ impl Scanner {
                 b'5' | b'D' | b'V' => {}
                 0 | b'0' if name.ends_with(b"/") => {}
                 0 | b'0' | b'7' => self.samples.add(&name, start / BLOCK, size)?,
-                b'1' => {
+                b'1' | b'2' => {
                     let target = overrides.link.as_deref().unwrap_or(text(&header[157..257]));
-                    self.samples.link(&name, target)?
+                    self.samples.link(&name, target, kind == b'2')?
                 }
                 _ => self.samples.skip(&name),
             }

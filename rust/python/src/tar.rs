@@ -49,13 +49,18 @@ fn explain(error: Error) -> PyErr {
                 show(name)
             )
         }
+        Error::Dangling { name } => format!(
+            "member {} is a link to a file that the shard does not hold. Write the shard with \
+             tar's --dereference and --hard-dereference",
+            show(name)
+        ),
         Error::TooLarge { name } => format!(
             "member {} is past the limits of 4 GiB a member and 2 TiB a shard. Split it",
             show(name)
         ),
         Error::TooManyFields { name } => format!(
             "member {} is past the limit of {MAX_FIELDS} fields. All that follows a name's first \
-             dot is its field, so keep dots out of the keys",
+             dot is its field, so keep dots out of the keys, or pass naming=\"last_dot\"",
             show(name)
         ),
     })
@@ -63,13 +68,15 @@ fn explain(error: Error) -> PyErr {
 
 /// Scans an archive of `size` bytes that `read(offset, length)` gives access to.
 #[pyfunction]
+#[pyo3(signature = (read, size, allow_missing_end, last_dot = false))]
 fn scan_tar<'py>(
     read: &Bound<'py, PyAny>,
     size: u64,
     allow_missing_end: bool,
+    last_dot: bool,
 ) -> PyResult<Bound<'py, PyDict>> {
     let py = read.py();
-    let mut scanner = Scanner::new(size);
+    let mut scanner = Scanner::new(size).with_last_dot(last_dot);
     let (mut offset, mut length) = (0, SHORT_READ.min(size));
     loop {
         py.check_signals()?;

@@ -12,9 +12,10 @@ from stoker.dataset.exclude import excluding
 from stoker.dataset.leaf import Leaf
 from stoker.errors import OptionError
 from stoker.formats.base import Source
-from stoker.formats.registry import open_files
+from stoker.formats.opening import open_files
 from stoker.storage.files import Files
 from stoker.storage.locate import locate
+from stoker.storage.msc import resolve_profiles
 from stoker.storage.remote.listing import without_secrets
 from stoker.storage.shelf import Shelf
 
@@ -51,12 +52,14 @@ def open(
             raise OptionError("A Source is open already, so it takes no format, split or option.")
         return Dataset(Leaf.of(source, {"format": plain(type(source))}))
 
+    paths = _paths(source)
+    resolved, reach_options = resolve_profiles(paths, storage_options)
+
     def find(*paths: str) -> Files:
-        files = locate(paths, storage_options)
+        files = locate(*resolve_profiles(paths, reach_options))
         return replace(files, shelf=Shelf.of(index_dir, storage_options))
 
-    paths = _paths(source)
-    content, format, options = open_files(find(*paths), format, split, options, find)
+    content, format, options = open_files(find(*resolved), format, split, options, find)
     shown = [*map(without_secrets, paths)]
     origin = plain({"format": format, "paths": shown, "split": split, "options": options})
     if isinstance(content, Source):

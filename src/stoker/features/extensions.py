@@ -13,8 +13,14 @@ IMAGE = (
     *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"),
     *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi"),
 )
-AUDIO = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "sph", "mka")
-VIDEO = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg")
+AUDIO = (
+    *("wav", "wave", "w64", "flac", "mp3", "mp2", "ogg", "oga", "opus", "m4a", "m4b", "aac", "mka"),
+    *("aif", "aiff", "aifc", "sph", "wma", "caf", "au", "snd", "amr", "wv", "ac3", "eac3", "weba"),
+)
+VIDEO = (
+    *("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "vob", "m2ts", "mts"),
+    *("flv", "f4v", "wmv", "asf", "3gp", "3g2", "ogv", "ivf", "y4m"),
+)
 
 _PLAIN: dict[str, Feature] = {
     **dict.fromkeys(AUDIO, Audio()),

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Blobs, Column, Ints, offsets_of, runs, take, with_nulls
-from stoker.errors import DataError, FieldError, OptionError, StokerError, unknown
+from stoker.errors import DataError, FieldError, OptionError, StokerError, check_choice, unknown
 from stoker.features.base import Feature
 from stoker.features.extensions import Decoders, image_feature
 from stoker.features.text import Name
 from stoker.formats.base import Reading, RecordSource, locate_rows
+from stoker.formats.tar_names import NameSurvey
 from stoker.runtime import check_stopped
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
@@ -23,7 +24,7 @@ from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.parallel import scan_files
 
 KEY = "__key__"
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _BLOCK = 512
 _MAX_FIELDS = 4096
 
@@ -35,6 +36,7 @@ def open_tar(
     *,
     image_decode: str | None = None,
     merge: Mapping[str, Sequence[str]] | None = None,
+    naming: Literal["webdataset", "last_dot"] | None = None,
     allow_pickle: bool = False,
     allow_missing_end: bool = False,
     compression: str | None = "infer",
@@ -42,7 +44,20 @@ def open_tar(
     if not isinstance(merge, Mapping | None):
         raise OptionError(f'merge is a dict such as {{"image": ["jpg", "png"]}}, not {merge!r}.')
     decoders = Decoders(image_feature(image_decode), allow_pickle)
-    return TarSource(expand(files, compression), decoders, merge, allow_missing_end)
+    check_choice("naming", naming, [None, "webdataset", "last_dot"])
+    plain = expand(files, compression)
+    source = TarSource(plain, decoders, merge, allow_missing_end, last_dot=naming == "last_dot")
+    meta = source.index.meta
+    if naming is None and meta["misnamed"]:
+        shard, reason = meta["misnamed"]
+        raise DataError(f"{files.label(shard)}: {reason}")
+    if meta["skipped"]:
+        shard, name = meta["first_skipped"]
+        log.warning(
+            "Left out %d tar member(s) that belong to no sample, such as %r in %s.",
+            *(meta["skipped"], name, files.label(shard)),
+        )
+    return source
 
 
 class TarSource(RecordSource):
@@ -61,6 +76,7 @@ class TarSource(RecordSource):
         decoders: Decoders,
         merge: Mapping[str, Sequence[str]] | None = None,
         allow_missing_end: bool = False,
+        last_dot: bool = False,
     ) -> None:
         self.files = files
         self.index = open_index(
@@ -68,7 +84,7 @@ class TarSource(RecordSource):
             _INDEX_VERSION,
             files,
             _build,
-            {"allow_missing_end": allow_missing_end},
+            {"allow_missing_end": allow_missing_end, "last_dot": last_dot},
             piecemeal=True,
         )
         extensions = self.index.meta["fields"]
@@ -79,13 +95,6 @@ class TarSource(RecordSource):
             if any(kind != kinds[0] for kind in kinds):
                 raise OptionError(f"merge joins members of different kinds in {name!r}.")
             self.features[name] = kinds[0]
-        if skipped := self.index.meta["skipped"]:
-            log.warning(
-                "Left out %d tar member(s) that are hidden, have no extension or are not "
-                "regular files, such as %s.",
-                skipped,
-                self.index.meta["first_skipped"],
-            )
 
     def __len__(self) -> int:
         return int(self.index["shards"][-1])
@@ -154,7 +163,7 @@ def _fields(extensions: list[str], merge: Mapping[str, Sequence[str]]) -> dict[s
     return plain | merged
 
 
-def _scan(files: Files, shard: int, allow_missing_end: bool) -> dict[str, Any]:
+def _scan(files: Files, shard: int, allow_missing_end: bool, last_dot: bool) -> dict[str, Any]:
     with files.open(shard) as file:
 
         def read(offset: int, length: int) -> bytes:
@@ -163,16 +172,18 @@ def _scan(files: Files, shard: int, allow_missing_end: bool) -> dict[str, Any]:
             return file.read(length)
 
         try:
-            return _native.scan_tar(read, int(files.sizes[shard]), allow_missing_end)
+            return _native.scan_tar(read, int(files.sizes[shard]), allow_missing_end, last_dot)
         except StokerError:
             raise
         except ValueError as error:
             raise DataError(f"{files.label(shard)}: {error}.") from None
 
 
-def _build(files: Files, writer: IndexWriter, allow_missing_end: bool) -> dict[str, Any]:
+def _build(
+    files: Files, writer: IndexWriter, allow_missing_end: bool, last_dot: bool
+) -> dict[str, Any]:
     fields: dict[str, int] = {}
-    meta: dict[str, Any] = {"skipped": 0, "first_skipped": None}
+    survey = NameSurvey()
     totals = dict.fromkeys(("shards", "members", "key_ends"), 0)
 
     def append_ends(name: str, lengths: Any) -> None:
@@ -182,13 +193,14 @@ def _build(files: Files, writer: IndexWriter, allow_missing_end: bool) -> dict[s
 
     for name in totals:
         writer.append(name, np.zeros(1, np.int64))
-    scans = scan_files(files, lambda shard: _scan(files, shard, allow_missing_end))
+    scans = scan_files(files, lambda shard: _scan(files, shard, allow_missing_end, last_dot))
     for shard, found in enumerate(scans):
         numbers = [fields.setdefault(name, len(fields)) for name in found["fields"]]
         if len(fields) > _MAX_FIELDS:
             raise DataError(
                 f"{files.label(shard)}: the shards are past the limit of {_MAX_FIELDS} fields. "
-                "All that follows a name's first dot is its field, so keep dots out of keys."
+                "All that follows a name's first dot is its field, so keep dots out of keys, or "
+                'pass naming="last_dot".'
             )
         append_ends("shards", [len(found["key_lengths"])])
         append_ends("members", np.bincount(found["sample"]))
@@ -196,7 +208,10 @@ def _build(files: Files, writer: IndexWriter, allow_missing_end: bool) -> dict[s
         writer.append("field", np.array(numbers, np.uint16)[found["field"]])
         for name in ("block", "size", "keys"):
             writer.append(name, found[name])
-        if found["skipped"] and not meta["skipped"]:
-            meta["first_skipped"] = f"{found['first_skipped']!r} in {files.label(shard)}"
-        meta["skipped"] += found["skipped"]
-    return {"fields": list(fields), **meta}
+        survey.add(shard, found)
+    return {
+        "fields": list(fields),
+        "skipped": survey.skipped,
+        "first_skipped": survey.first_skipped,
+        "misnamed": survey.verdict(),
+    }

@@ -7,7 +7,7 @@ import pickle
 import re
 import stat
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby, islice, starmap, zip_longest
@@ -21,6 +21,7 @@ from stoker.columns import Blobs, offsets_of
 from stoker.errors import OptionError, SourceNotFoundError, StorageError
 from stoker.storage.compression import spool
 from stoker.storage.files import Files, Store, is_hidden
+from stoker.storage.leftovers import outside_leftover_folders
 from stoker.storage.local import LOCAL, walk
 from stoker.storage.mixed import far_store, store_for
 from stoker.storage.remote.listing import Lister, without_secrets
@@ -28,19 +29,13 @@ from stoker.storage.remote.store import RemoteStore
 
 MAX_BRACE_NAMES = 2_000_000
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-# What Spark, Hadoop and archivers leave among data. Not every name with an underscore is: some
-# cameras call their photos _DSC0001.JPG.
-_LEFTOVER = re.compile(
-    r"/(_temporary|_spark_metadata|__MACOSX)(?=/)"
-    r"|/(_SUCCESS|_(?:started|committed)_[^/]*|_(?:common_)?metadata)$"
-)
 
 
 def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> Files:
     """The files that paths, URLs, folders, globs and brace patterns name, in the order given.
 
     A lone folder keeps its hidden files, which can mark a format. Otherwise those are listed only
-    where they are spelt out, and so are the leftovers of other tools.
+    where they are spelt out, and so are the leftover folders of other tools.
     """
     if not sources or not all(sources):
         raise OptionError(
@@ -53,7 +48,7 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
             files = _locate_urls(paths, storage_options)
         else:
             found = walk(paths[0]) if folder else chain.from_iterable(map(_list, paths))
-            files = collect(LOCAL, _without_leftovers(found, paths), folder)
+            files = collect(LOCAL, outside_leftover_folders(found, paths), folder)
     except StorageError:
         raise
     except OSError as error:
@@ -61,25 +56,6 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
     if not len(files):
         raise SourceNotFoundError(f"There are no files in {', '.join(sources)}.")
     return replace(files, searched=not _names_each(paths, files))
-
-
-def _without_leftovers(
-    found: Iterable[tuple[str, int, int]], sources: Sequence[str]
-) -> Iterator[tuple[str, int, int]]:
-    spelt = {part for source in sources if "_" in source for part in re.split("[/{,}]", source)}
-    kept, example = False, None
-    for file in found:
-        names = ("".join(pair) for pair in _LEFTOVER.findall(file[0])) if "/_" in file[0] else ()
-        if spelt.issuperset(names):
-            kept = True
-            yield file
-        else:
-            example = file[0]
-    if example and not kept:
-        raise SourceNotFoundError(
-            f"There are no files but leftovers such as {example}. The job that was to write the "
-            "data may not have finished."
-        )
 
 
 def _names_each(paths: Sequence[str], files: Files) -> bool:
@@ -114,7 +90,7 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
     found = chain.from_iterable(parts)
     first = [*islice(found, 1)]  # Only the service knows whether a name is a folder.
     folder = names[0].rstrip("/") + "/" if len(names) == 1 and lister.found_folder else None
-    files = collect(lister.store, _without_leftovers(chain(first, found), names), folder)
+    files = collect(lister.store, outside_leftover_folders(chain(first, found), names), folder)
     return replace(files, store=store_for(files, lister.store))
 
 
@@ -139,6 +115,24 @@ def names_in(files: Files, folder: str) -> list[str]:
             urls = Lister(pickle.loads(store.options)).starting_with(folder)
             return [url.removeprefix(folder) for url in urls]
     return []
+
+
+def filled_folders(files: Files, folder: str, wanted: Callable[[str], bool]) -> set[str]:
+    """The sub-folders, of a folder near these files, that hold a file with a wanted name."""
+
+    def counts(name: str) -> bool:
+        return wanted(name) and not is_hidden(name)
+
+    def holds(path: str) -> bool:
+        with suppress(OSError), os.scandir(path) as entries:
+            visible = (entry for entry in entries if not entry.name.startswith("."))
+            return any(holds(e.path) if e.is_dir() else counts(e.name) for e in visible)
+        return False
+
+    names = names_in(files, folder)
+    if is_url(folder):
+        return {name.partition("/")[0] for name in names if "/" in name and counts(name)}
+    return {name for name in names if not is_hidden(name) and holds(folder + name)}
 
 
 def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:

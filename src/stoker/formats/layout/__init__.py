@@ -1,0 +1,1 @@
+"""A folder's layout: which of its files are data, in which format, split and class."""

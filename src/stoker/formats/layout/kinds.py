@@ -1,0 +1,161 @@
+"""Which format each file has, and which of those formats holds the data."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from stoker.columns import Ints
+from stoker.errors import OptionError
+from stoker.formats import registry
+from stoker.formats.layout.foreign import check_foreign
+from stoker.formats.layout.pointers import check_pointers, find_pointers, spread
+from stoker.formats.layout.signatures import format_by_content
+from stoker.storage.files import Files
+
+log = logging.getLogger("stoker")
+
+_DIGITS = re.compile(r"\d+")
+_UNFINISHED = ("part", "partial", "crdownload", "download", "incomplete", "filepart", "tmp")
+_BACKUPS = ("bak", "backup", "old", "orig")
+# Formats that often only describe data which lies in other files.
+_DESCRIPTIONS = ("json", "text", "csv", "jsonl", "recordio")
+_MOST_SUFFIXES, _MOST_SAMPLED = 8, 8
+
+
+class Kinds:
+    def __init__(self, listed: Files, files: Files, named: str | None) -> None:
+        """`files` are those of `listed` that can be data."""
+        self.listed, self.files, self.named = listed, files, named
+        formats = registry.FORMATS
+        known = {suffix: name for name, format in formats.items() for suffix in format.suffixes}
+        known |= dict.fromkeys(formats[named].suffixes, named) if named else {}
+        groups = defaultdict(list)
+        for number, name in enumerate(files.each_name()):
+            _, dot, suffix = name.rpartition(".")
+            if not dot or (suffix := suffix.lower()) not in known:
+                suffix = registry.suffix_of(name)
+            groups[suffix if suffix in known else _DIGITS.sub("0", suffix)].append(number)
+        # A file that is not downloaded yet counts with the size that it will have.
+        self.sizes = files.sizes.astype(float)
+        for number, size in find_pointers(files, sample=True).items() if len(groups) > 1 else ():
+            self.sizes[number] = size
+        # The format of each file: empty if it is not known.
+        self.formats = np.full(len(files), "", object)
+        self.unknown = {}
+        for suffix, numbers in groups.items():
+            if suffix in known:
+                self.formats[numbers] = known[suffix]
+            else:
+                self.unknown[suffix] = np.array(numbers)
+        self._recognise()
+
+    def _recognise(self) -> None:
+        """Reads the first bytes of files that have no suffix, or outweigh all the known ones."""
+        known = self.sizes[self.formats != ""].sum()
+        weights = Counter({key: self.sizes[found].sum() for key, found in self.unknown.items()})
+        for suffix, weight in weights.most_common(_MOST_SUFFIXES):
+            if suffix in _UNFINISHED + _BACKUPS or suffix.endswith("~"):
+                continue
+            if weight > known or not suffix:
+                numbers = self.unknown[suffix]
+                sample = spread(numbers[self.files.sizes[numbers] > 0], _MOST_SAMPLED)
+                if format := format_by_content(self.files, sample):
+                    self.formats[self.unknown.pop(suffix)] = format
+
+    def choose(self, on_card: Ints | None) -> tuple[str, Ints]:
+        """The format that was named, or else the one with most bytes; and its files' numbers."""
+        files, pool = self.files, np.arange(len(self.files))
+        name = self.named or self._heaviest(pool)
+        if on_card is not None:
+            # A card can name a table of paths alone, and the pictures beside it still open.
+            if not (self.named or (name and registry.FORMATS[name].media)):
+                name = self._heaviest(on_card) or name
+            if (self.formats[on_card] == name).any():
+                pool = on_card
+        if not self.named and (not name or name in _DESCRIPTIONS):
+            self._check_unknown(name, pool)
+        # A named format whose suffix no file has takes the files of no known format.
+        wanted = self.formats[pool] == (name if (self.formats == name).any() else "")
+        if not wanted.any():
+            raise OptionError(f"There are no files of the format {name!r} in {files.root}.")
+        chosen, others = pool[wanted], pool[~wanted]
+        if len(others):
+            self._check_unfinished(name)
+            self._check_left_out(name, chosen, others)
+            log.warning(
+                "Reading %s as %r and leaving out %d other file(s), such as %s.",
+                *(files.root, name, len(others), files.name(others[0])),
+            )
+        return name, chosen
+
+    def _heaviest(self, numbers: Ints) -> str:
+        formats, sizes = self.formats[numbers], self.sizes[numbers]
+        present = filter(None, dict.fromkeys(formats.tolist()))
+        return max(present, key=lambda name: sizes[formats == name].sum(), default="")
+
+    def _check_unknown(self, name: str, pool: Ints) -> None:
+        """Refuses data of no known format, so that a file about it is not read in its place."""
+        files, known = self.files, pool[self.formats[pool] == name]
+        parts = (np.intersect1d(numbers, pool) for numbers in self.unknown.values())
+        unknown = max(parts, key=lambda numbers: self.sizes[numbers].sum(), default=pool[:0])
+        ratio = self.sizes[unknown].sum() / max(self.sizes[known].sum(), 1)
+        if len(unknown) and (not name or name in ("json", "recordio") or ratio > 1):
+            check_foreign(self.listed)
+        if not name:
+            check_pointers(files)
+            raise OptionError(
+                f"The format of {files.label(unknown[0])} is not known from its name or its first "
+                f"bytes. Pass format= with one of: {', '.join(registry.FORMATS)}."
+            )
+        if ratio > 10 and len(unknown) > len(known):
+            raise OptionError(
+                f"Most of {files.root} is in files of an unknown format, such as "
+                f"{files.name(unknown[0])}. Pass format= with their format, or format={name!r} to "
+                f"read {files.name(known[0])} and its like instead."
+            )
+
+    def _check_unfinished(self, name: str) -> None:
+        """Refuses a file such as part-7.tar.crdownload, unless the finished one is there too."""
+        numbers = [number for suffix in _UNFINISHED for number in self.unknown.get(suffix, ())]
+        present = {*self.files.each_name()} if numbers else set()
+        for path in self.files.take(numbers).each_name():
+            whole = path.rpartition(".")[0]
+            if (
+                registry.suffix_of(whole) in registry.FORMATS[name].suffixes
+                and whole not in present
+            ):
+                raise OptionError(
+                    f"{self.files.root}{path} is an unfinished download or copy. Finish or remove "
+                    "it, or open a pattern for the files that are whole."
+                )
+
+    def _check_left_out(self, name: str, chosen: Ints, others: Ints) -> None:
+        """Refuses to leave out a file that holds more of the same data, and is no companion."""
+        files, media = self.files, registry.FORMATS[name].media
+
+        def stem(path: str) -> str:
+            folder, slash, base = path.rpartition("/")
+            return folder + slash + base.partition(".")[0]
+
+        def series(path: str) -> str | None:
+            """What the names of related files share: a folder, or all but their numbers."""
+            pattern = path.rpartition("/")[0] if media else _DIGITS.sub("0", stem(path))
+            return pattern if media or "0" in pattern.rpartition("/")[2] else None
+
+        tables = ["", *(key for key, other in registry.FORMATS.items() if not other.media)]
+        # Sounds come in the containers of videos too, but pictures beside either only show them.
+        rivals = [] if self.named or name == "images" else ["audio", "videos"] if media else tables
+        if not len(suspects := others[np.isin(self.formats[others], rivals)]):
+            return
+        paths = [*files.take(chosen).each_name()]
+        stems, known = set(map(stem, paths)), {series(path): path for path in paths}
+        for path in files.take(suspects).each_name():
+            if stem(path) not in stems and (key := series(path)) is not None and key in known:
+                raise OptionError(
+                    f"{files.root}{path} seems to be more of the same data as {known[key]}, but "
+                    f"has another format. Convert it, or pass format={name!r} to leave it out."
+                )

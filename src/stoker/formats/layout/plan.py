@@ -1,0 +1,64 @@
+"""Works out the layout of some files, once for all formats."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.columns import Ints
+from stoker.errors import OptionError, check_choice
+from stoker.formats import registry
+from stoker.formats.layout.cards import read_card
+from stoker.formats.layout.kinds import Kinds
+from stoker.formats.layout.lakes import check_lake
+from stoker.formats.layout.pointers import check_pointers
+from stoker.formats.layout.shards import check_shards
+from stoker.formats.layout.splits import Splits, find_splits, rooted_in, select_split
+from stoker.storage.files import Files
+from stoker.storage.leftovers import without_leftovers
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    files: Files  # What the format's opener gets.
+    data: Files  # The format's files of every split.
+    splits: Splits  # Of `data`.
+    chosen: Ints  # The number in `data` of each of `files`.
+
+    @classmethod
+    def whole(cls, format: str, files: Files) -> Layout:
+        return cls(format, files, files, Splits(), np.arange(len(files)))
+
+
+def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
+    """The layout for reading one split, in the `named` format or in the one that is found."""
+    if named is not None:
+        check_choice("format", named, registry.FORMATS)
+    for name, format in registry.FORMATS.items():
+        if named in (None, name) and format.marks(listed):
+            return Layout.whole(name, listed)
+    if not isinstance(split, str | None):
+        raise OptionError(f'split is one name, such as "train", not {split!r}.')
+
+    files = listed if named and not listed.searched else without_leftovers(listed)
+    card = read_card(listed, files, split)
+    if named and not listed.is_folder:
+        name, numbers = named, np.arange(len(files))
+    else:
+        name, numbers = Kinds(listed, files, named).choose(card and card.numbers)
+    data, format = files.take(numbers), registry.FORMATS[name]
+    check_lake(listed, data, name)
+    if "split" in format.parameters():
+        return Layout.whole(name, data)
+
+    splits = find_splits(data, format.media)
+    if card and np.isin(numbers, card.numbers).all():
+        splits = card.splits_of(data, numbers, splits, split)
+    splits, split, chosen = select_split(data, splits, split)
+    files = rooted_in(data.take(chosen), split)
+    check_pointers(files, format.media)
+    if files.searched and not format.media:
+        check_shards(files)
+    return Layout(name, files, data, splits, chosen)

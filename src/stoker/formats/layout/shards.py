@@ -1,0 +1,56 @@
+"""Sets of shards with names such as `train-00002-of-00008`, which tell whether they are whole."""
+
+import posixpath
+import re
+from collections import defaultdict
+
+from stoker.errors import DataError
+from stoker.storage.compression import plain_name
+from stoker.storage.files import Files
+
+# The Hugging Face Hub's older uploads have a hash of their content after the numbers.
+_SHARD = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(?:-[0-9a-f]{16})?(\D.*)?", re.DOTALL)
+
+
+def check_shards(files: Files) -> None:
+    """Refuses files that hold the same rows twice, and a folder that lacks some of its shards."""
+    seen: dict[str, str] = {}
+    # For each series and size of set: the numbers that each folder has, and an example.
+    sets: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    examples: dict[tuple[str, int], str] = {}
+    firsts: dict[tuple[str, str], tuple[int, str]] = {}
+    for name in dict.fromkeys(files.each_name()):
+        folder, base = posixpath.split(name)
+        # Only the suffixes may differ in case: a.csv and A.csv are two files.
+        stem, dot, rest = base.partition(".")
+        plain = stem + plain_name(f"x{dot}{rest}")[1:]
+        if found := "of" in plain and _SHARD.fullmatch(plain):
+            series, number, total = f"{found[1]}*{found[4] or ''}", int(found[2]), int(found[3])
+            plain = f"{series} {number} {total}"
+            sets[series, total][folder].add(number)
+            examples.setdefault((series, total), name)
+            size, other = firsts.setdefault((folder, series), (total, name))
+            if size != total:
+                raise DataError(
+                    f"{files.root} mixes a set of {size} shards, such as {other}, with a set of "
+                    f"{total}, such as {name}. They probably hold the same rows. Remove one set, "
+                    "or open a pattern for the other."
+                )
+        if (other := seen.setdefault(f"{folder}/{plain}", name)) != name:
+            raise DataError(
+                f"{files.root} holds both {other} and {name}, which seem to be two copies of one "
+                "file. Remove one, or open a pattern or a list of the files that you want."
+            )
+    for (series, total), folders in sets.items() if files.is_folder else ():
+        parts = [*folders.values()]
+        union = set().union(*parts)
+        # A large set may be spread over several folders.
+        for numbers in [union] if len(union) == sum(map(len, parts)) else parts:
+            if len(numbers) < total:
+                start = int(total in numbers and 0 not in numbers)
+                missing = next(n for n in range(start, total + 1) if n not in numbers)
+                raise DataError(
+                    f"{files.root} has only {len(numbers)} of the {total} shards of the set with "
+                    f"{examples[series, total]}; number {missing} is missing. Copy the rest, or "
+                    f"open the pattern {files.root}**/{series} to read those that are there."
+                )
