@@ -1,3 +1,5 @@
+import threading
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -91,6 +93,44 @@ def test_a_failed_device_is_an_error_and_no_hang(data, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", Mock(side_effect=RuntimeError("it fell off")))
     with pytest.raises(RuntimeError, match="it fell off"):
         list(stoker.Loader(data, 2))
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Stands in for CUDA, whose current device belongs to a thread. The trainer's is GPU 3."""
+    current = threading.local()
+    fakes = {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "current_device": lambda: getattr(current, "index", 0),
+        "set_device": lambda index: setattr(current, "index", index),
+        "Stream": lambda device, priority: Mock(device=device),
+        "stream": lambda stream: nullcontext(),
+        "Event": Mock(),
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    torch.cuda.set_device(3)
+
+
+@pytest.mark.parametrize("form", ["numpy", "torch", "jax"])
+def test_a_function_finds_the_trainers_gpu_in_any_format(gpus, form):
+    data = numbers(4).map(lambda row: {"gpu": torch.cuda.current_device()}).with_format(form)
+    assert next(iter(stoker.Loader(data, 4)))["gpu"].tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(("form", "gpu"), [("numpy", 3), ("torch", 3), ("jax", 5)])
+def test_nvjpeg_runs_on_the_trainers_gpu_in_any_format(gpus, data, monkeypatch, form, gpu):
+    import jax
+
+    def decode(*arguments):
+        raise MemoryError(f"on GPU {torch.cuda.current_device()}")
+
+    monkeypatch.setattr("stoker.features.image.nvjpeg.decode", decode)
+    monkeypatch.setattr(jax, "local_devices", lambda: [Mock(platform="gpu", local_hardware_id=5)])
+    data = data.decode(jpg=stoker.Image(size=8, decoder="nvjpeg")).with_format(form)
+    with pytest.raises(MemoryError, match=f"on GPU {gpu}"):
+        next(iter(stoker.Loader(data, 2)))
 
 
 def test_gpu_decoding_is_refused_in_workers_that_have_no_gpu(data):

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import stoker
+from stoker.loader.memory_file import memory_file
 
 from support import in_own_process, numbers, run_python
 
@@ -146,3 +147,11 @@ def test_nothing_outlives_the_trainer(end):
         # The workers share these pipes, so this returns only when they have all ended.
         printed = trainer.communicate(timeout=60)
     assert printed == ("[] 1 False\n" if end == "ctrl-c" else "", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has memfd_create")
+def test_batches_travel_in_memory_where_python_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with memory_file() as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:stoker")
+        assert not os.get_inheritable(file.fileno())

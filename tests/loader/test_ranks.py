@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -86,6 +87,34 @@ def test_jax_processes(monkeypatch):
     assert rows(stoker.Loader(numbers(6), 2)) == [1, 3, 5]
 
 
+@pytest.mark.parametrize(("client", "expected"), [(None, [0, 1, 2, 3]), (object(), [1, 3])])
+def test_a_jax_without_is_initialized(monkeypatch, client, expected):
+    jax = types.SimpleNamespace(process_index=lambda: 1, process_count=lambda: 2)
+    jax.distributed = types.SimpleNamespace()
+    private = types.SimpleNamespace(global_state=types.SimpleNamespace(client=client))
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    monkeypatch.setitem(sys.modules, "jax._src.distributed", private)
+    assert rows(stoker.Loader(numbers(4), 2)) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "sizes", "rank", "world_size"),
+    [
+        ("device_mesh", {"dp_replicate": 2, "dp_shard": 4}, 5, 8),
+        ("device_mesh", {"dp_shard": 2, "cp": 2, "tp": 2}, 1, 2),
+        ("ds_device_mesh", {"tp": 2}, 2, 4),
+    ],
+)
+def test_accelerates_mesh(launch, monkeypatch, key, sizes, rank, world_size):
+    launch({"RANK": "5", "WORLD_SIZE": "8"})
+    mesh = types.SimpleNamespace(mesh_dim_names=tuple(sizes), shape=tuple(sizes.values()))
+    state = types.SimpleNamespace(_shared_state={key: mesh})
+    module = types.SimpleNamespace(AcceleratorState=state)
+    monkeypatch.setitem(sys.modules, "accelerate.state", module)
+    assert rows(stoker.Loader(numbers(16), 2)) == list(range(rank, 16, world_size))
+    assert rows(stoker.Loader(numbers(16), 2, rank=5, world_size=8)) == [5, 13]
+
+
 @pytest.mark.parametrize("options", [{"process_group": -100}, {"process_group": 1, "rank": 0}])
 def test_a_wrong_process_group_is_refused(options):
     with pytest.raises(stoker.StokerError, match="process_group"):
@@ -154,3 +183,43 @@ def test_cores_are_shared(launch, monkeypatch, tmp_path, variables, own, files, 
     monkeypatch.setattr(cores, "_LIMITS", tmp_path)
     monkeypatch.setattr(cores, "_allowed", lambda pid: set(range(64 if pid else own)))
     assert cores.default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("masks", "own", "threads"),
+    [
+        (["0xFFF", "0xFFF000", "0xFFF000000", "0xFFF000000000"], 12, 12),
+        (["0xFFFFFFFFFFFF"], 48, 12),
+        (["0x00FF", "0xFF00", "0x00FF", "0xFF00"], 8, 4),
+    ],
+)
+def test_sruns_masks_give_the_share_whatever_the_parent(launch, monkeypatch, masks, own, threads):
+    binding = {"SLURM_CPU_BIND_TYPE": "mask_cpu:", "SLURM_CPU_BIND_LIST": ",".join(masks)}
+    launch(SRUN | binding | {"SLURM_STEP_TASKS_PER_NODE": "4"})
+    monkeypatch.setattr(cores, "_quotas", list)
+    monkeypatch.setattr(cores, "_allowed", lambda pid: set(range(own)))
+    assert cores.default_threads() == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("wrappers", [0, 2])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {**SRUN, "SLURM_STEP_TASKS_PER_NODE": "4"},
+        {"PMI_RANK": "1", "PMI_SIZE": "8", "MPI_LOCALNRANKS": "4"},
+    ],
+)
+def test_wrappers_between_the_launcher_and_a_pinned_rank(launch, variables, wrappers):
+    """This process is the launcher and has 48 cores. All that it starts are pinned to 12."""
+    code = """if True:
+        import sys
+        from stoker.loader import cores
+
+        cores._quotas = list
+        cores._allowed = lambda pid: set(range(48 if pid == int(sys.argv[1]) else 12))
+        print(cores.default_threads())
+    """
+    wrapper = ["sh", "-c", '"$@"; exit', "wrapper"]
+    command = [*wrapper * wrappers, sys.executable, "-c", code, str(os.getpid())]
+    assert int(subprocess.check_output(command, env=os.environ | variables)) == 12

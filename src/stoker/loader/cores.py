@@ -12,14 +12,48 @@ from stoker.loader.ranks import data_worker, find_job, variable
 
 _GROUPS = Path("/proc/self/cgroup")
 _LIMITS = Path("/sys/fs/cgroup")
+_PROCESSES = Path("/proc")
+_RANK_VARIABLE = re.compile(rb"(RANK|LOCAL_RANK|OMPI_COMM_WORLD_RANK|PMI_RANK|SLURM_PROCID)=")
 
 
 def default_threads() -> int:
     own = _allowed(0)
     # A rank that its launcher pinned to some cores already has its share of the launcher's.
-    machine = min([len(own | _allowed(os.getppid())), *_quotas()])
+    machine = min([_step_cores() or len(own | _allowed(_launcher())), *_quotas()])
     worker = data_worker()
     return max(1, min(len(own), machine // local_ranks()) // (worker.world_size if worker else 1))
+
+
+def _step_cores() -> int:
+    """The cores of all the ranks that `srun` started on this machine, or 0 if it does not say."""
+    job = find_job()
+    if job is None or variable("SLURM_STEP_NUM_TASKS") != job.world_size:
+        return 0
+    if "mask_cpu" not in os.environ.get("SLURM_CPU_BIND_TYPE", ""):
+        return 0
+    # There is a mask for each task, or one that all of them share.
+    cores = 0
+    for mask in re.findall(r"0x[0-9a-f]+", os.environ.get("SLURM_CPU_BIND_LIST", "").lower()):
+        cores |= int(mask, 16)
+    return cores.bit_count()
+
+
+def _launcher() -> int:
+    """The nearest ancestor that was not started as this rank.
+
+    A wrapper script or `uv run` in between is pinned to the same cores as the rank itself.
+    """
+    pid = os.getppid()
+    with suppress(OSError):
+        own = _rank_variables("self")
+        while own and pid > 1 and _rank_variables(pid) == own:
+            pid = int((_PROCESSES / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return pid
+
+
+def _rank_variables(pid: int | str) -> set[bytes]:
+    entries = (_PROCESSES / f"{pid}/environ").read_bytes().split(b"\0")
+    return set(filter(_RANK_VARIABLE.match, entries))
 
 
 def _allowed(pid: int) -> set[int]:

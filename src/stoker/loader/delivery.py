@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker import memory
 from stoker.dataset.node import Node, decoders
-from stoker.errors import OptionError
+from stoker.errors import OptionError, require
 from stoker.features.image import Image, levels
 from stoker.loader.maker import Made
+from stoker.loader.ranks import distributed_jax
 from stoker.tensors.base import Formatter, format_fields
 from stoker.tensors.cuda import SideStream, on_gpu
+from stoker.tensors.jax import JaxFormatter
 
 
 class Delivery:
@@ -27,7 +30,8 @@ class Delivery:
             raise OptionError('device needs tensors. Call with_format("torch") or "jax" first.')
         if floats and (formatter.name != "torch" or formatter.dtype is not None):  # type: ignore[attr-defined]
             raise OptionError('normalize_on_device needs with_format("torch"), with no dtype.')
-        self._formatter = formatter if device is None else replace(formatter, device=device)  # type: ignore[call-arg]
+        self._asked = formatter if device is None else replace(formatter, device=device)  # type: ignore[call-arg]
+        self._formatter = self._asked
         self._floats, self._gpu_decoded = floats, gpu_decoded
         self._gpu: int | None = None  # The trainer's, for a user's function to find current.
         self._side: SideStream | None = None
@@ -36,19 +40,33 @@ class Delivery:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_side": None, "_gpu": None}
 
+    def join(self, world_size: int, uneven: str | None) -> None:
+        """Tells the format how many ranks share a step, and why their batches may differ."""
+        self._formatter = self._asked.across(world_size, uneven)
+
     def begin(self) -> None:
         """Called on the trainer's thread, whose current GPU is the one that "cuda" means."""
-        if self._formatter.name != "torch":
+        in_torch = self._formatter.name == "torch"
+        if self._gpu_decoded:
+            torch = require("torch", "nvjpeg")
+        elif in_torch:
+            import torch
+        # In any format, a user's function may use torch on the trainer's GPU.
+        elif not hasattr(torch := sys.modules.get("torch"), "cuda"):
             return
-        import torch
-
-        asked = self._formatter.device  # type: ignore[attr-defined]
+        asked = self._formatter.device if in_torch else None  # type: ignore[attr-defined]
         device = None if asked is None else torch.device(asked)
         self._pins = device is not None and device.type == "cuda"
         if not (self._pins or (self._gpu_decoded and torch.cuda.is_available())):
             self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        elif self._side is None or self._side.stream.device.index != _index(device):
-            self._side = SideStream(device if self._pins else None)
+            return
+        index = None if in_torch else _jax_gpu(self._formatter)
+        if device is not None and self._pins:
+            index = device.index
+        if index is None and torch.cuda.is_available():  # Otherwise `SideStream` refuses.
+            index = torch.cuda.current_device()
+        if self._side is None or self._side.stream.device.index != index:
+            self._side = SideStream(torch.device("cuda", index))
 
     def scope(self) -> AbstractContextManager[None]:
         """Surrounds all that the loader's threads do."""
@@ -81,10 +99,18 @@ class Delivery:
             self._side.hand_over(made.values)
 
 
-def _index(device: Any) -> int:
-    import torch
+def _jax_gpu(formatter: Formatter) -> int | None:
+    """The GPU of a JAX trainer, which torch's current device does not follow."""
+    if isinstance(formatter, JaxFormatter):
+        import jax
 
-    return torch.cuda.current_device() if device is None or device.index is None else device.index
+        target = formatter._device()
+    elif jax := distributed_jax():
+        target = None
+    else:
+        return None
+    devices = getattr(target, "addressable_devices", [target]) if target else jax.local_devices()
+    return min((one.local_hardware_id for one in devices if one.platform == "gpu"), default=None)
 
 
 def gpu_decoded(node: Node, executor: str) -> bool:

@@ -19,6 +19,13 @@ _MOST_STEPS = 256
 # Beyond `prefetch`, each further worker gets a task of its own while they fit in this.
 _EXTRA_BYTES = 256 << 20
 
+_open: set[int] = set()
+
+
+def looping() -> bool:
+    """Whether a loop over any loader is under way in this process."""
+    return bool(_open)
+
 
 class Feed:
     """The rest of one epoch, from a cursor on."""
@@ -35,6 +42,7 @@ class Feed:
         # Workers on other machines fill their own caches.
         here = prefetch and not getattr(run, "elsewhere", False)
         self._read_ahead = ReadAhead.of(maker, cursor) if here else None
+        _open.add(id(self))
 
     @property
     def alive(self) -> bool:
@@ -70,6 +78,7 @@ class Feed:
             self._read_ahead.advance(self._unsent)
 
     def close(self) -> None:
+        _open.discard(id(self))
         if self.alive:
             self._closed = True
             self._run.close()

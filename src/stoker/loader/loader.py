@@ -8,22 +8,22 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.node import Request
-from stoker.errors import DataError, OptionError, check_choice, check_count
-from stoker.loader import state as states
+from stoker.dataset.mapping import Map
+from stoker.dataset.node import Node, Request, decoders
+from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
 from stoker.loader.batch import Batch
 from stoker.loader.clock import Clock
+from stoker.loader.copies import Copies
 from stoker.loader.cores import default_threads
 from stoker.loader.delivery import Delivery, defer_floats, gpu_decoded
 from stoker.loader.executors import executor_class
 from stoker.loader.feed import Feed
 from stoker.loader.maker import Made, Maker, OnError, Task
-from stoker.loader.ranks import Seat
-from stoker.loader.state import Cursor, Order
+from stoker.loader.ranks import Seat, data_worker
+from stoker.loader.state import Cursor, Order, States
 from stoker.loader.stats import Stats, Tally
 from stoker.loader.steps import Last, Steps
 from stoker.order.lanes import choose_lanes
@@ -72,6 +72,7 @@ class Loader:
         self._executor_class = executor_class(executor)
         self._delivery = Delivery(data._formatter, device, floats, gpu_decoded(node, executor))
         self._cursor = Cursor(order)
+        self._states, self._copies = States(data._node), Copies()
         steps = Steps(len(data), check_count("batch_size", batch_size), *self._seat.place, last)
         formatter = data._formatter
         self._maker = Maker(node, steps, on_error, formatter.channels_first, formatter.widens)
@@ -92,6 +93,12 @@ class Loader:
                 if steps.rows
                 else "The dataset has no rows."
             )
+        uneven = None
+        if steps.last == "short":
+            uneven = 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
+        elif self._maker.on_error == "skip":
+            uneven = 'on_error="skip" leaves rows out. Pass on_error="replace"'
+        self._delivery.join(steps.world_size, uneven)
         self._steps, self._maker = steps, replace(self._maker, steps=steps)
         if self._free_lanes and not self._tally.batches:
             lanes = choose_lanes(self._maker.node.blocks_in_use(), steps.world_size)
@@ -113,7 +120,8 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same position, with no work under way."""
         self._follow_job()
-        return {**vars(self), "_clock": None, "_executor": None, "_feeds": None}
+        idle = {"_clock": None, "_executor": None, "_feeds": None}
+        return {**vars(self), **idle, "_copies": self._copies.for_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _clock=Clock(), _feeds=weakref.WeakSet())
@@ -141,11 +149,61 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of an epoch, unless it is the current one."""
-        if check_count("epoch", epoch, 0) != self._cursor.epoch:
-            self._cursor = Cursor(self._cursor.order, int(epoch))
+        same = check_count("epoch", epoch, 0) == self._cursor.epoch
+        self._set(self._cursor if same else Cursor(self._cursor.order, int(epoch)))
+
+    def _restart(self, epoch: int) -> None:
+        """Goes to the start of an epoch, even of the current one."""
+        self._set(Cursor(self._cursor.order, epoch))
+
+    def _set(self, cursor: Cursor) -> None:
+        if self._copies.inherited and (worker := data_worker()):
+            self._follow_job()
+            self._copies.start(self._cursor, self._seat.process_rank, worker.rank)
+        self._cursor, self._copies = cursor, self._copies.set(cursor)
+
+    @property
+    def _steps_left(self) -> int:
+        """The steps from the position to the end of the epoch."""
+        self._follow_job()
+        return self._steps.count(self._cursor.position)
+
+    def _check_copy(self) -> None:
+        """Refuses a loop in a child process that would repeat the epoch of an earlier child."""
+        copies, worker = self._copies, data_worker()
+        if not copies.inherited:
+            if worker and not copies.settings and self._epochs_differ():
+                raise StateError(
+                    "A loader that is made in a DataLoader worker starts at epoch 0 in every new "
+                    "worker, and would repeat its order and random values. Call set_epoch(epoch) "
+                    "on it in the worker, or loop over the loader without a DataLoader."
+                )
+        elif copies.first_loop():
+            reader = self._cursor, self._seat.process_rank, worker.rank if worker else None
+            if copies.started(*reader) and self._epochs_differ():
+                raise StateError(
+                    f"Another process has read epoch {self.epoch} from its copy of this loader, "
+                    "which did not move the original, so this copy would repeat the same order "
+                    "and random values. Call set_epoch(epoch) on the original before each loop "
+                    "over the DataLoader or each new process, or loop over the loader directly. "
+                    "To repeat an epoch on purpose, call set_epoch on the copy."
+                )
+            copies.start(*reader)
+        elif worker and (cursor := copies.later_setting()):
+            # This is a persistent worker. It keeps the lanes that it chose for its number of ranks.
+            own = self._cursor.order
+            keeps = self._free_lanes and replace(cursor.order, lanes=own.lanes) == own
+            self._cursor = self._settled(replace(cursor, order=own) if keeps else cursor)
+            copies.start(cursor, self._seat.process_rank, worker.rank)
+
+    def _epochs_differ(self) -> bool:
+        node = self._maker.node
+        draws = _maps_at_random(node) or any(feature.draws for feature in decoders(node))
+        return self._cursor.order.shuffle or draws
 
     def __iter__(self) -> Iterator[Batch]:
         self._follow_job()
+        self._check_copy()
         feed, expected, tally = None, None, self._tally
         try:
             while True:
@@ -236,19 +294,21 @@ class Loader:
         position = int(start) + int(step) * self._steps.stride
         return Cursor(self._cursor.order, check_count("epoch", epoch, 0), position)
 
-    @cached_property
-    def _identity(self) -> str:
-        return self._maker.node.digest()
-
     def state_dict(self) -> dict[str, Any]:
         """What was delivered so far, as small JSON. It is the same on every rank."""
         self._follow_job()
-        return states.save(self._cursor, self._steps.rows, self._identity)
+        if not data_worker() and self._copies.started(self._cursor, self._seat.process_rank, 0):
+            raise StateError(
+                "The workers of a DataLoader read copies of this loader, so it does not know what "
+                "was delivered. Loop over the loader without a DataLoader, or call set_epoch with "
+                "the next epoch before taking the state."
+            )
+        return self._states.save(self._cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Its seed, shuffle and lanes win."""
         self._follow_job()
-        self._cursor = self._settled(states.load(state, self._steps.rows, self._identity))
+        self._set(self._settled(self._states.load(state)))
         self._free_lanes = False
 
     def stats(self) -> Stats:
@@ -267,3 +327,7 @@ class Loader:
 
     def __exit__(self, *details: object) -> None:
         self.close()
+
+
+def _maps_at_random(node: Node) -> bool:
+    return (isinstance(node, Map) and node.random) or any(map(_maps_at_random, node.children))

@@ -18,6 +18,16 @@ class Place(NamedTuple):
     world_size: int
 
 
+# What a trainer has said of this process, when several of its ranks need the same batches.
+_declared: Place | None = None
+
+
+def declare(place: Place | None) -> None:
+    """Sets this process's place among those that need different data, or withdraws it."""
+    global _declared
+    _declared = place
+
+
 def data_worker() -> Place | None:
     """This process among the workers of a torch `DataLoader`."""
     data = sys.modules.get("torch.utils.data")
@@ -34,7 +44,8 @@ class Seat:
 
     rank: int | None
     world_size: int | None
-    job: Place | None = None
+    job: Place | None = None  # Among the processes that need different data.
+    process_rank: int = 0  # Among all the processes of the job.
     made_in_worker: bool = field(default_factory=lambda: data_worker() is not None)
 
     @classmethod
@@ -46,12 +57,12 @@ class Seat:
         return cls(0 if world_size == 1 and rank is None else rank, world_size)
 
     def refreshed(self) -> Seat:
-        if self.rank is not None and self.world_size is not None:
-            return self
+        spelled_out = self.rank is not None and self.world_size is not None
         # A spawned worker has no process group, and knows less than the process that it serves.
-        if self.job and data_worker():
+        if (self.job or spelled_out) and data_worker() and not _torch_job():
             return self
-        return replace(self, job=find_job() or self.job)
+        job = find_job()
+        return replace(self, job=_data_parallel(job), process_rank=job.rank) if job else self
 
     @property
     def place(self) -> Place:
@@ -82,13 +93,26 @@ def _place_in(group: Any) -> Place:
     return Place(group.rank(), group.size())
 
 
+def _data_parallel(job: Place) -> Place:
+    """Ranks that split one model by tensor or context parallelism count as one."""
+    if _declared:
+        return _declared
+    accelerate = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    state = getattr(accelerate, "_shared_state", {})
+    mesh = state.get("ds_device_mesh") or state.get("device_mesh")
+    if mesh is None:
+        return job
+    # Accelerate makes these the innermost dimensions, so such ranks are neighbours.
+    sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True))
+    alike = sizes.get("tp", 1) * sizes.get("cp", 1)
+    return Place(job.rank // alike, job.world_size // alike)
+
+
 def find_job() -> Place | None:
     """This process among all those of its job. It starts no framework and talks to no one."""
-    torch = sys.modules.get("torch.distributed")
-    if torch and torch.is_available() and torch.is_initialized():
-        return Place(torch.get_rank(), torch.get_world_size())
-    jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
+    if job := _torch_job():
+        return job
+    if jax := distributed_jax():
         return Place(jax.process_index(), jax.process_count())
     # The launcher nearest to the process comes first: torchrun may itself run under srun.
     return (
@@ -98,6 +122,23 @@ def find_job() -> Place | None:
         or _launched("PMI_RANK", "PMI_SIZE")
         or _by_srun()
     )
+
+
+def _torch_job() -> Place | None:
+    torch = sys.modules.get("torch.distributed")
+    if torch and torch.is_available() and torch.is_initialized():
+        return Place(torch.get_rank(), torch.get_world_size())
+    return None
+
+
+def distributed_jax() -> Any:
+    """The `jax` module, if `jax.distributed.initialize` has been called."""
+    jax = sys.modules.get("jax")
+    if is_initialized := getattr(getattr(jax, "distributed", None), "is_initialized", None):
+        return jax if is_initialized() else None
+    # JAX before 0.5 has no public way to ask.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return None if getattr(state, "client", None) is None else jax
 
 
 def variable(name: str) -> int | None:

@@ -6,14 +6,12 @@ writes to it again, and the kernel frees it with its last array, however the pro
 
 from __future__ import annotations
 
-import os
 import socket
 import struct
-import tempfile
-from typing import IO
 
 import numpy as np
 
+from stoker.loader.memory_file import memory_file
 from stoker.loader.shipping import Parcel
 from stoker.storage.mapped import map_private
 
@@ -23,14 +21,8 @@ _NOTICE = struct.Struct("3q")
 _ALIGNMENT = 64
 
 
-def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # Not bounded by /dev/shm, which containers keep small.
-        return open(os.memfd_create("stoker"), "wb")
-    return tempfile.TemporaryFile()
-
-
 def send(channel: socket.socket, parcel: Parcel) -> None:
-    with _nameless_file() as file:
+    with memory_file() as file:
         spans, size = [], 0
         for buffer in parcel.buffers:
             spans.append((size, len(buffer)))
