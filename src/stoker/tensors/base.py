@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import collate
-from stoker.errors import DataError, OptionError, require, unknown
+from stoker.columns import collate, is_float
+from stoker.errors import OptionError, require, unknown
 from stoker.features.base import Feature, Kind
 
 _NUMBERS = (np.ndarray, np.generic, bool, int, float)
@@ -38,6 +38,10 @@ class Formatter:
         """Whether the integers of plain numbers become int64."""
         return False
 
+    def across(self, world_size: int, uneven: str | None) -> Formatter:
+        """This format for a loader. `uneven` says why its ranks' batches can differ in size."""
+        return self
+
     def __call__(self, value: Any, feature: Feature, field: str) -> Any:
         return value
 
@@ -51,8 +55,7 @@ class TensorFormatter(Formatter):
         if isinstance(value, _NUMBERS):
             array = np.asarray(value)
             dtype = array.dtype
-            # NumPy files bfloat16 and its like, which ml_dtypes adds, under "V".
-            if dtype.kind in "biufc" or (dtype.kind == "V" and "float" in dtype.name):
+            if dtype.kind in "biufc" or is_float(dtype):
                 return self.from_array(array, kind, field)
             if dtype.kind in "mM":
                 return self.from_array(array.view(np.int64), "exact", field)
@@ -67,14 +70,14 @@ class TensorFormatter(Formatter):
                 numbers := collate(list(value)), np.ndarray
             ):
                 return self.from_array(numbers, kind, field)
-            return self.from_list([self(item, feature, field) for item in value])
+            return self.from_list([self(item, feature, field) for item in value], field)
         if hasattr(value, "tocoo"):
             return self.from_sparse(value, kind, field)
         if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
             pixels = np.atleast_3d(np.asarray(value))
             pixels = pixels.transpose(2, 0, 1) if self.channels_first else pixels
             return self.from_array(pixels, "pixels", field)
-        return self.from_other(value, kind)
+        return self.from_other(value, kind, field)
 
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         raise NotImplementedError
@@ -83,22 +86,11 @@ class TensorFormatter(Formatter):
         """From one of SciPy's sparse arrays."""
         return array
 
-    def from_list(self, items: list[Any]) -> Any:
+    def from_list(self, items: list[Any], field: str) -> Any:
         return items
 
-    def from_other(self, value: Any, kind: Kind) -> Any:
+    def from_other(self, value: Any, kind: Kind, field: str) -> Any:
         return value
-
-
-def narrowed(array: NDArray[Any], dtype: np.dtype[Any], field: str, remedy: str) -> NDArray[Any]:
-    """Integers as another integer type; a value that does not fit is an error."""
-    widens = array.itemsize < dtype.itemsize and dtype.kind == "i"
-    if array.size and not (widens or array.dtype == dtype):
-        limits = np.iinfo(dtype)
-        for value in (int(array.min()), int(array.max())):
-            if not limits.min <= value <= limits.max:
-                raise DataError(f"Field {field!r}: {value} does not fit {limits.dtype}. {remedy}")
-    return array.astype(dtype, copy=False)
 
 
 def format_fields(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -12,10 +11,13 @@ from numpy.typing import NDArray
 from stoker import columns
 from stoker.errors import OptionError
 from stoker.features.base import Kind
-from stoker.tensors.base import TensorFormatter, narrowed
+from stoker.tensors.base import TensorFormatter
+from stoker.tensors.casts import as_integers, check_floats
+from stoker.tensors.cuda import to_device
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _KEEP = "Pass keep_dtypes=True to with_format."
+_WIDEN = "Pass a wider dtype to with_format, or none."
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class TorchFormatter(TensorFormatter):
         import torch
 
         if kind != "exact" and self.dtype is not None:
-            array = self._fitted(array, field)
+            array = self._fitted(array, kind, field)
         elif kind == "numbers" and not self.keep_dtypes:
             array = _default(array, field)
         flags = array.flags
@@ -63,16 +65,20 @@ class TorchFormatter(TensorFormatter):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         elif array.size <= 1 or 1 in array.shape:
             array = array.reshape(-1).reshape(array.shape)  # Torch refuses any negative stride.
-        if array.dtype.kind == "V":  # bfloat16 or float8, from ml_dtypes.
+        if array.dtype.isbuiltin == 2:  # bfloat16 or float8, from ml_dtypes.
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}"))
-            return self.from_other(tensor.view(getattr(torch, array.dtype.name)), kind)
-        return self.from_other(torch.from_numpy(array), kind)
+            return self._placed(tensor.view(getattr(torch, array.dtype.name)), kind)
+        return self._placed(torch.from_numpy(array), kind)
 
-    def _fitted(self, array: NDArray[Any], field: str) -> NDArray[Any]:
-        """Refuses the integers that torch would wrap round on the way to `dtype`."""
+    def _fitted(self, array: NDArray[Any], kind: Kind, field: str) -> NDArray[Any]:
+        """Refuses the values that torch would spoil on the way to `dtype`."""
+        import torch
+
         name = str(self.dtype).removeprefix("torch.")
-        if array.dtype.kind in "iu" and "int" in name:
-            return narrowed(array, np.dtype(name), field, "Pass a wider dtype to with_format.")
+        if "int" in name:
+            return as_integers(array, np.dtype(name), field, _WIDEN)
+        if name != "bool":
+            check_floats(array, torch.finfo(self.dtype), kind == "pixels", field, _WIDEN)
         return array
 
     def from_sparse(self, array: Any, kind: Kind, field: str) -> Any:
@@ -83,16 +89,28 @@ class TorchFormatter(TensorFormatter):
         indices = torch.from_numpy(np.stack(entries.coords, dtype=np.int64))
         values = plain.from_array(entries.data, kind, field)
         tensor = torch.sparse_coo_tensor(indices, values, entries.shape, check_invariants=False)
-        return self.from_other(tensor.coalesce(), kind)
+        return self._placed(tensor.coalesce(), kind)
 
-    def from_list(self, items: list[Any]) -> Any:
+    def from_list(self, items: list[Any], field: str) -> Any:
         return columns.collate(items) if items and columns.is_tensor(items[0]) else items
 
-    def from_other(self, value: Any, kind: Kind) -> Any:
-        plain = self.dtype is None and self.device is None
-        if (plain and not (self.pin_memory or self.requires_grad)) or not columns.is_tensor(value):
+    def from_other(self, value: Any, kind: Kind, field: str) -> Any:
+        if not columns.is_tensor(value):
             return value
-        value = value.to(device=self.device, dtype=None if kind == "exact" else self.dtype)
+        # To check pictures that are on a GPU would mean copying them back.
+        checked = kind == "numbers" or (kind == "pixels" and value.is_cpu)
+        if checked and self.dtype not in (None, value.dtype) and not value.is_meta:
+            stored = (
+                value.to_sparse().coalesce().values() if "sparse" in str(value.layout) else value
+            )
+            self._fitted(columns.to_numpy(stored), kind, field)
+        return self._placed(value, kind)
+
+    def _placed(self, value: Any, kind: Kind) -> Any:
+        if self.dtype is not None and kind != "exact":
+            value = value.to(self.dtype)
+        if self.device is not None:
+            value = to_device(value, self.device)
         if self.pin_memory and value.is_cpu:
             value = value.pin_memory()
         return value.requires_grad_() if self.requires_grad and value.is_floating_point() else value
@@ -101,8 +119,8 @@ class TorchFormatter(TensorFormatter):
 def _default(array: NDArray[Any], field: str) -> NDArray[Any]:
     dtype = array.dtype
     if dtype.kind in "iu":
-        return narrowed(array, _INT64, field, _KEEP)
-    if dtype.kind not in "fV":
+        return as_integers(array, _INT64, field, _KEEP)
+    if not columns.is_float(dtype):
         return array
     if dtype.itemsize <= 4:
         return array.astype(_FLOAT32, copy=False)
@@ -110,6 +128,5 @@ def _default(array: NDArray[Any], field: str) -> NDArray[Any]:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
             return array.astype(_FLOAT32)
     except FloatingPointError:
-        warnings.warn(f"Field {field!r} overflows float32 to infinity. {_KEEP}", stacklevel=1)
-        with np.errstate(all="ignore"):
-            return array.astype(_FLOAT32)
+        check_floats(array, np.finfo(_FLOAT32), True, field, _KEEP)  # Names the value.
+        raise
