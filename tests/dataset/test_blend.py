@@ -185,20 +185,6 @@ def test_batches_of_unlike_sources_do_not_depend_on_prefetch(monkeypatch, other,
     assert plain([*stoker.Loader(data, 1)]) == plain([*stoker.Loader(data, 1, prefetch=0)])
 
 
-def test_class_numbers_that_clash_are_reported(caplog):
-    pets, wild = (
-        numbers(2).decode(x=stoker.ClassLabel(names)) for names in (["cat", "dog"], ["cat", "emu"])
-    )
-    stoker.blend([pets, pets])
-    assert not caplog.text
-    stoker.blend([pets, wild])
-    assert "different classes in 'x'" in caplog.text
-    objects = stoker.open({"objects": [{"labels": [0, 1]}]})
-    labels = (stoker.Sequence(data.features["x"]) for data in (pets, wild))
-    stoker.blend([objects.decode(objects={"labels": feature}) for feature in labels])
-    assert "different classes in 'objects.labels'" in caplog.text
-
-
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 def test_bad_samples_keep_sources_in_step_with_values(on_error):
     data = stoker.blend([numbers(20, bad=[3, 4]), numbers(20)], source_field="from")
@@ -242,9 +228,13 @@ def test_bad_options_are_refused(options, message):
         stoker.blend([numbers(3), numbers(4)], **options)[0]
 
 
-def test_a_source_too_light_for_one_row_is_reported(caplog):
-    stoker.blend([numbers(3), numbers(4)], [1000, 1])
-    assert "Datasets [1] of a blend get no row" in caplog.text
+@pytest.mark.parametrize(
+    "options", [{"weights": [1000, 1]}, {"length": 1}, {"repetitions": [1, 0.2]}]
+)
+def test_a_source_too_light_for_one_row_is_an_error(options):
+    with pytest.raises(OptionError, match=r"Datasets \[1\] of a blend would never be read"):
+        stoker.blend([numbers(5), numbers(4)], **options)
+    assert len(stoker.blend([numbers(5), numbers(4)], [1, 0])) == 9
 
 
 def by_source(data, field, batch_size):

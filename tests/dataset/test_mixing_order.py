@@ -41,7 +41,7 @@ def blends(draw, inner):
     amounts = [draw(st.sampled_from([1, 1.5, 2])) for _ in parts]
     if draw(st.booleans()):
         return stoker.blend(parts, repetitions=amounts)
-    return stoker.blend(parts, amounts, draw(st.integers(1, 150)))
+    return stoker.blend(parts, amounts, draw(st.integers(5, 150)))
 
 
 @st.composite

@@ -178,8 +178,8 @@ def test_lengths_after_a_function_are_cached_only_under_a_key(tmp_path, cache):
         return source.map(repeat).pack("npy", 7, key=key)
 
     assert [len(repeated(times, None)) for times in (1, 2)] == [1, 2]
-    assert len(repeated(2, "v1")) == 2 and len(calls) == 2
-    assert len(repeated(2, "v1")) == 2 and not calls
+    assert len(repeated(2, "v1")) == 2 and len(calls) == 4
+    assert len(repeated(2, "v1")) == 2 and len(calls) == 2  # Only to check the key.
     with pytest.raises(OptionError, match="give pack a new key"):
         list(stoker.Loader(repeated(3, "v1"), 1, on_error="skip"))
     assert len(repeated(3, "v2")) == 3

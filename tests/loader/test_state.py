@@ -53,12 +53,14 @@ def test_one_selection_has_one_identity():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"algorithm": 2}, "Upgrade"),
         ({"position": -1}, "damaged"),
         ({"position": 11}, "damaged"),
         ({"epoch": "1"}, "damaged"),
         ({"seed": None}, "damaged"),
+        ({"content": None}, "damaged"),
+        ({"content": ""}, "other data"),
     ],
 )
 def test_bad_states_are_refused(change, message):

@@ -1,21 +1,16 @@
 """`stoker.blend`."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
 from stoker.dataset.blend import Blend
+from stoker.dataset.classes import with_common_classes
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.members import Tag
-from stoker.dataset.node import Node
 from stoker.errors import OptionError, check_count
-from stoker.features.nested import class_names
 from stoker.order.blend import shares
 from stoker.tensors.base import Formatter
-
-log = logging.getLogger("stoker")
 
 _MOST_ROWS = 1 << 62
 
@@ -33,6 +28,7 @@ def blend(
     `weights` divide an epoch of `length` rows; by default that is all rows, divided by size.
     `repetitions` say instead how often each dataset is seen in an epoch, such as 2 or 0.5.
     `source_field` names a new field, for the number of each row's dataset.
+    Class labels whose names differ are renumbered by one list of all the names.
     """
     sources = _checked(datasets)
     sizes = [len(source) for source in sources]
@@ -47,9 +43,13 @@ def blend(
     if not 0 < sum(counts) <= _MOST_ROWS:
         raise OptionError(f"A blend has from 1 to 2**62 rows an epoch, not {sum(counts):,}.")
     if unseen := [number for number, count in enumerate(counts) if wanted[number] and not count]:
-        log.warning("Datasets %s of a blend get no row. Lengthen it, or give them more.", unseen)
-    nodes = [source._node for source in sources]
-    _report_clashing_labels(nodes)
+        option = "weights" if repetitions is None else "repetitions"
+        raise OptionError(
+            f"Datasets {unseen} of a blend would never be read: their share of its "
+            f"{sum(counts):,} rows an epoch rounds to no row. Raise their {option}"
+            f"{' or the length' if repetitions is None else ''}, or pass 0 to leave them out."
+        )
+    nodes = with_common_classes([source._node for source in sources])
     if source_field is not None:
         nodes = [Tag(node, source_field, number) for number, node in enumerate(nodes)]
     return Dataset(Blend(tuple(nodes), tuple(counts)), _formatter(sources))
@@ -64,20 +64,6 @@ def _checked(datasets: Iterable[Dataset]) -> list[Dataset]:
         if not len(source):
             raise OptionError(f"Dataset {number} of the blend has no rows. Leave it out.")
     return sources
-
-
-def _report_clashing_labels(nodes: list[Node]) -> None:
-    classes: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for node in nodes:
-        for path, names in class_names(node.features):
-            if names:
-                classes[path].add(names)
-    for name in (name for name, lists in classes.items() if len(lists) > 1):
-        log.warning(
-            "The datasets of a blend have different classes in %r, so one number can mean several. "
-            "Open folders with the same classes=, or renumber with map.",
-            name,
-        )
 
 
 def _fractions(option: str, values: Iterable[Any], count: int) -> list[Fraction]:

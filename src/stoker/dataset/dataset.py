@@ -21,7 +21,7 @@ from stoker.dataset.scan import probe, scan, scan_keys
 from stoker.dataset.seek import build_seek_indexes
 from stoker.dataset.stack import stack
 from stoker.dataset.views import Keep, Rename, Select, as_range
-from stoker.errors import OptionError
+from stoker.errors import OptionError, printable
 from stoker.storage.cache import progress
 from stoker.tensors.base import Formatter, format_fields
 
@@ -221,7 +221,7 @@ class Dataset:
         fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())
         if self._node.maps:  # Printing a dataset must not run the user's function.
             fields += "\n    and any fields that map adds, which `features` lists"
-        return f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}"
+        return printable(f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}")
 
     def _repr_html_(self) -> str:
         """The notebook view: the fields, and the first few rows."""

@@ -13,9 +13,9 @@ from stoker.columns import Ints, Nullable
 from stoker.dataset.blend import Blend
 from stoker.dataset.derived import Fields, Held, derive
 from stoker.dataset.mapping import Map
-from stoker.dataset.node import Node, Shuffle, Table, View, bad_sample, tree
-from stoker.dataset.scan import scan
-from stoker.dataset.tokens import lists_of, sizes
+from stoker.dataset.node import Node, Request, Shuffle, Table, View, bad_sample, tree
+from stoker.dataset.scan import scan, scan_keys, spread_rows
+from stoker.dataset.tokens import lists_of, sizes, stale
 from stoker.errors import OptionError
 from stoker.storage.cache import progress
 from stoker.storage.index import Index, IndexWriter
@@ -25,6 +25,9 @@ Kinds: TypeAlias = dict[str, tuple[str, list[int]]]
 # "tokens" counts the items of lists and stops at a bad row; "good tokens" counts such a row as
 # empty; "sizes" takes values of any kind, and leaves bad rows for the loader to meet.
 Measure: TypeAlias = Literal["tokens", "good tokens", "sizes"]
+
+# How many rows, and how many empty ones besides, are measured again under a user's key.
+_CHECKED_ROWS = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class Measured:
         return [self.index.meta]
 
     def at(self, rows: Ints, shuffle: Shuffle | None) -> Ints:
-        return self.index["lengths"][rows]
+        return self.index.take("lengths", rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +76,13 @@ def fields_to_measure(node: Node, names: Sequence[str], key: str | None, verb: s
     return Fields(node, list(names), key)
 
 
-def lengths_of(fields: Fields, measure: Measure) -> Lengths:
+def lengths_of(fields: Fields, measure: Measure, *, check: bool = True) -> Lengths:
+    """With `check`, lengths that only the user's key vouches for are tried on a sample of rows."""
     if not fields.node.blended:
-        return Measured(derive("lengths", 1, fields, _build, measure=measure))
+        index = derive("lengths", 2, fields, _build, measure=measure)
+        if check and fields.cacheable and not replace(fields, key=None).cacheable:
+            _check_sample(fields, index, measure)
+        return Measured(index)
     views, blend = [], fields.node
     while isinstance(blend, View):
         views.append(blend)
@@ -86,7 +93,7 @@ def lengths_of(fields: Fields, measure: Measure) -> Lengths:
         node: Node = blend.member(number)
         for view in reversed(views):
             node = replace(view, child=node)
-        sources[number] = lengths_of(replace(fields, node=node), measure)
+        sources[number] = lengths_of(replace(fields, node=node), measure, check=check)
     return Routed(blend, sources)
 
 
@@ -106,14 +113,12 @@ def joined_kinds(parts: Iterable[Kinds]) -> Kinds:
 def _build(fields: Fields, writer: IndexWriter, measure: Measure) -> dict[str, Any]:
     node, name = fields.node, fields.names[0]
     meta: dict[str, Any] = {"kinds": {}, "nulls": 0, "bad": 0, "first_bad": None}
-    start, hasher = 0, hashlib.blake2b(digest_size=16)
+    start, longest, hasher = 0, (0, 0), hashlib.blake2b(digest_size=16)
     with progress("Measuring", len(node), " rows") as bar:
         for table in scan(node, fields=fields.names):
-            lengths = np.zeros(len(table.slots) + len(table.faults), np.int64)
-            if measure == "sizes":
-                lengths[table.slots] = sizes(table.columns[name], name)
-            else:
-                _count_tokens(fields, table, start, lengths, meta)
+            rows = start + np.arange(len(table.slots) + len(table.faults))
+            lengths, kinds = _measure(fields, table, rows, measure)
+            meta["kinds"] = joined_kinds([meta["kinds"], kinds])
             if table.faults:
                 if measure == "tokens":
                     fault = table.faults[min(table.faults)]
@@ -126,24 +131,45 @@ def _build(fields: Fields, writer: IndexWriter, measure: Measure) -> dict[str, A
             if isinstance(column := table.columns[name], Nullable):
                 meta["nulls"] += int((~column.valid).sum())
             writer.append("lengths", lengths)
+            writer.append("empty", rows[lengths == 0])
+            longest = max(longest, (int(lengths.max()), start + int(lengths.argmax())))
             hasher.update(lengths.astype("<i8").data)
             start += len(lengths)
             bar.update(len(lengths))
-    return {**meta, "digest": hasher.hexdigest()}
+    return {**meta, "rows": len(node), "longest_row": longest[1], "digest": hasher.hexdigest()}
 
 
-def _count_tokens(
-    fields: Fields, table: Table, start: int, lengths: Ints, meta: dict[str, Any]
-) -> None:
+def _measure(fields: Fields, table: Table, rows: Ints, measure: Measure) -> tuple[Ints, Kinds]:
+    """The length of each of the table's rows. Those that are unfit join its faults, and count 0."""
+    lengths, first = np.zeros(len(rows), np.int64), fields.names[0]
+    if measure == "sizes":
+        lengths[table.slots] = sizes(table.columns[first], first)
+        return lengths, {}
     lists, unfit = lists_of(table, fields.names)
-    lengths[table.slots] = lists[fields.names[0]].lengths
+    lengths[table.slots] = lists[first].lengths
     for index, (name, reason) in unfit.items():
         slot = int(table.slots[index])
-        table.faults[slot] = bad_sample(fields.node.describe(start + slot), name, reason)
+        table.faults[slot] = bad_sample(fields.node.describe(int(rows[slot])), name, reason)
         lengths[slot] = 0
-    found = {
+    return lengths, {
         name: (column.values.dtype.name, list(column.values.shape[1:]))
         for name, column in lists.items()
         if len(column.values)
     }
-    meta["kinds"] = joined_kinds([meta["kinds"], found])
+
+
+def _check_sample(fields: Fields, index: Index | Held, measure: Measure) -> None:
+    """Packs never read an empty or a dropped row, so only this can notice that one has changed."""
+    node, longest = fields.node, [index.meta["longest_row"]]
+    empty = index.take("empty", spread_rows(index.length("empty"), _CHECKED_ROWS))
+    rows = np.unique(np.concatenate([spread_rows(len(node), _CHECKED_ROWS), empty, longest]))
+    for some in np.array_split(rows, -(-len(rows) // 8)):  # A row can be a video.
+        table = node.decoded(Request(some, scan_keys(some), fields.names))
+        changed = _measure(fields, table, some, measure)[0] != index.take("lengths", some)
+        changed[list(table.faults)] = False  # The loader reports a row that has gone bad.
+        if changed.any():
+            raise stale(
+                f"{node.describe(int(some[changed][0]))}: field {fields.names[0]!r} is not as "
+                f"long as when it was measured under key={fields.key!r}",
+                "bucket" if measure == "sizes" else "pack",
+            )

@@ -11,10 +11,11 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Column
 from stoker.dataset.node import Node, Request, Table, View
-from stoker.errors import OptionError
-from stoker.features.base import Context, Feature, Kind, Raw, blames_data
+from stoker.errors import OptionError, printable
+from stoker.features.base import Context, Feature, Kind, Raw, blames_data, blames_sample
 from stoker.order.keys import Keys, salted
 from stoker.tensors.base import Formatter, format_fields
+from stoker.tensors.casts import as_array
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Mapped(Feature):
         if turn and self.kind == "pixels" and getattr(value, "ndim", 0) >= 3:
             old, new = (-3, -1) if self.channels_first else (-1, -3)
             if value.shape[old] <= 4:
-                return np.ascontiguousarray(np.moveaxis(np.asarray(value), old, new))
+                return np.ascontiguousarray(np.moveaxis(as_array(value), old, new))
         return value
 
 
@@ -62,7 +63,7 @@ class Map(View):
     batched: bool
     random: bool
     formatter: Formatter  # The function sees the format that was set when it was added.
-    overrides: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Feature] = field(default_factory=dict)
 
     @property
     def maps(self) -> int:
@@ -83,11 +84,14 @@ class Map(View):
         return {name: self._feature(name, known) for name in {**known, **self.overrides}}
 
     def _feature(self, name: str, before: Mapping[str, Feature]) -> Feature:
-        feature = Mapped(before.get(name, Raw()), self.formatter.channels_first)
-        return feature.override(self.overrides[name]) if name in self.overrides else feature
+        if name in self.overrides:
+            return self.overrides[name]
+        return Mapped(before.get(name, Raw()), self.formatter.channels_first)
 
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
-        return replace(self, overrides={**self.overrides, **overrides})
+        known = self.child.features
+        chosen = {name: self._feature(name, known).override(new) for name, new in overrides.items()}
+        return replace(self, overrides={**self.overrides, **chosen})
 
     def forward(self, request: Request) -> Request:
         return replace(request, fields=None, channels_first=self.formatter.channels_first)
@@ -110,8 +114,7 @@ class Map(View):
         table.keep(request.fields)
         return table
 
-    def _call(self, values: dict[str, Any], table: Table, keys: Keys) -> dict[str, Any]:
-        given = format_fields(self.formatter, values, table.features)
+    def _call(self, given: dict[str, Any], keys: Keys) -> dict[str, Any]:
         extra = [np.random.Generator(np.random.PCG64(keys))] if self.random else []
         result = self.function(given, *extra)
         if not isinstance(result, Mapping):
@@ -122,7 +125,7 @@ class Map(View):
         return {**given, **result}
 
     def _map_batch(self, table: Table, keys: Keys) -> dict[str, Column]:
-        result = self._call(table.batch(), table, keys)
+        result = self._call(format_fields(self.formatter, table.batch(), table.features), keys)
         for name, column in result.items():
             sized = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
             if isinstance(column, str | bytes) or not sized or columns.length(column) != len(keys):
@@ -138,12 +141,16 @@ class Map(View):
 
         def work(start: int, stop: int) -> None:
             for index in range(start, stop):
+                given = None
                 try:
-                    samples[index] = self._call(samples[index], table, keys[index : index + 1])
+                    given = format_fields(self.formatter, samples[index], table.features)
+                    samples[index] = self._call(given, keys[index : index + 1])
                 except Exception as error:
                     record = self.describe(int(request.rows[table.slots[index]]), request.shuffle)
-                    error.add_note(f"Raised by the function given to map, on {record}.")
-                    if not blames_data(error):
+                    where = "before" if given is None else "by"
+                    note = f"Raised {where} the function given to map, on {record}."
+                    error.add_note(printable(note))
+                    if not (blames_data if given is None else blames_sample)(error):
                         raise
                     faults[index], samples[index] = error, {}
 

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Column, Nullable, Ragged
+from stoker.columns import ML_DTYPES, Column, Nullable, Ragged
+from stoker.dataset.classes import as_decoded
 from stoker.dataset.mapping import Mapped
 from stoker.dataset.node import Node, Request, Table, View, check_fields
-from stoker.dataset.scan import probe
+from stoker.dataset.scan import probed_features
 from stoker.errors import OptionError
 from stoker.features import nested
 from stoker.features.base import Feature
+from stoker.features.labels import ClassLabel
 from stoker.features.values import Value
 
 
@@ -28,7 +30,9 @@ class Mixed(Mapped):
 def unite(sources: Sequence[Mapping[str, Feature]]) -> dict[str, Feature]:
     """Every field of any source, with a feature that can batch the decoded values of them all."""
     names = dict.fromkeys(name for own in sources for name in own)
-    return {name: _common([own[name] for own in sources if name in own]) for name in names}
+    return {
+        name: _common([as_decoded(own[name]) for own in sources if name in own]) for name in names
+    }
 
 
 def _common(features: Sequence[Any]) -> Feature:
@@ -42,6 +46,8 @@ def _common(features: Sequence[Any]) -> Feature:
     if isinstance(first, nested.Sequence):
         length = first.length if len({one.length for one in features}) == 1 else None
         return replace(first, feature=_common([one.feature for one in features]), length=length)
+    if isinstance(first, ClassLabel):  # The other lists of names are the start of the longest.
+        return max(features, key=lambda label: label.num_classes)
     if isinstance(first, Value):
         agreed = all(one.fill == first.fill for one in features)
         dtype = _widest([one.dtype for one in features])
@@ -51,6 +57,9 @@ def _common(features: Sequence[Any]) -> Feature:
 
 def _widest(dtypes: Sequence[str | None]) -> str | None:
     """The type that holds every value exactly, if all are of one family."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    dtypes = ["float32" if str(name).startswith(ML_DTYPES) else name for name in dtypes]
     kinds = {None if name is None else np.dtype(name).kind for name in dtypes}
     for family in ({"i", "u"}, {"f"}, {"M"}, {"m"}):
         if kinds <= family and (widest := np.result_type(*dtypes)).kind in family:
@@ -83,20 +92,13 @@ def _widened(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
     return wide
 
 
-def _probed(node: Node) -> Mapping[str, Feature]:
-    """The fields of a node, with those that its functions add to the first good row."""
-    if node.maps and not (table := probe(node)).faults:
-        return table.features
-    return node.features
-
-
 @dataclass(frozen=True, eq=False)
 class Schema:
     own: Sequence[Mapping[str, Feature]]  # Of each source.
 
     @classmethod
     def of(cls, sources: Sequence[Node]) -> Schema:
-        return cls([_probed(source) for source in sources])
+        return cls([probed_features(source) for source in sources])
 
     @cached_property
     def features(self) -> Mapping[str, Feature]:
@@ -135,7 +137,7 @@ class Member(View):
             elif (own := table.features[name]) == features[name] or not count:
                 columns[name] = table.columns[name]
             else:
-                columns[name] = _conformed(table.columns[name], own, features[name])
+                columns[name] = _conformed(table.columns[name], as_decoded(own), features[name])
         return Table(columns, {name: features[name] for name in columns}, table.slots, table.faults)
 
 

@@ -16,8 +16,7 @@ from stoker.columns import Bytes, Ints, offsets_of
 from stoker.dataset.derived import Held
 from stoker.dataset.node import Node, Reach, Request, Table, bad_sample, check_fields
 from stoker.dataset.scan import scan_keys
-from stoker.dataset.tokens import borrow, lists_of
-from stoker.errors import OptionError
+from stoker.dataset.tokens import borrow, lists_of, stale
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
 from stoker.formats.base import Lent
@@ -27,6 +26,8 @@ from stoker.storage.index import Index
 ADDED_FIELDS = {"position_ids": "int32", "segment_ids": "int32", "mask": "bool"}
 # Packs at a block's edge also read the neighbouring block. Joining small blocks makes that rare.
 _BLOCK_TOKENS = 1 << 22
+# Added to places in a plan, these reach a pack's two bounds and a piece's four numbers.
+_BOUNDS, _PIECE_FIELDS = np.arange(2)[:, None], np.arange(4)[:, None]
 
 
 class Packed(NamedTuple):
@@ -60,7 +61,7 @@ class Pack(Node):
     options: Mapping[str, Any]  # What the plan was made with, for `Dataset.config`.
 
     def __len__(self) -> int:
-        return len(self.plan["firsts"]) - 1
+        return self.plan.length("firsts") - 1
 
     @property
     def features(self) -> Mapping[str, Feature]:
@@ -71,12 +72,12 @@ class Pack(Node):
         return (self.child,)
 
     def _layout(self, numbers: Ints, packs: Ints) -> Layout:
-        firsts = self.plan["firsts"][numbers]
-        counts = self.plan["firsts"][numbers + 1] - firsts
+        firsts, stops = self.plan.take("firsts", numbers + _BOUNDS)
+        counts = stops - firsts
         leads = (counts.cumsum() - counts).repeat(counts)  # The first piece of each piece's pack.
         segments = np.arange(len(leads)) - leads
-        pieces = self.plan["pieces"].reshape(-1, 4).take(firsts.repeat(counts) + segments, 0)
-        rows, starts, sizes, lengths = pieces.T.copy()
+        pieces = firsts.repeat(counts) + segments
+        rows, starts, sizes, lengths = self.plan.take("pieces", 4 * pieces + _PIECE_FIELDS)
         packs, before = packs.repeat(counts), sizes.cumsum() - sizes
         places = packs * self.length + before - before[leads]
         return Layout(packs, segments + 1, places, sizes, rows, starts, lengths)
@@ -185,13 +186,12 @@ class Pack(Node):
         for name, tokens in lists.items():
             lengths = tokens.lengths[indices]
             if (changed := lengths != layout.lengths).any():
-                raise OptionError(
-                    f"{self.child.describe(layout.rows[changed][0])}: field {name!r} is not as "
-                    "long as when the packs were planned. If a function has changed, give pack a "
-                    "new key. A function must not let a row's length depend on chance or on its "
-                    "batch."
-                )
+                record = self.child.describe(layout.rows[changed][0])
+                raise stale(f"{record}: field {name!r} is not as long as when measured", "pack")
             values = np.ascontiguousarray(tokens.values, self.packed[name].dtype)
+            kept = values.dtype == tokens.values.dtype
+            if not (kept or np.array_equal(values, tokens.values, equal_nan=True)):
+                raise stale(f"Field {name!r} does not fit {values.dtype}, as measured", "pack")
             starts = tokens.offsets[indices]
             found.append(Lent([_bytes(values)], values.dtype, starts * 0, starts, lengths))
         return found, layout, faults

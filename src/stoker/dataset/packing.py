@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, TypeAlias, get_args
@@ -12,7 +13,7 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.dataset.derived import Fields, derive
-from stoker.dataset.lengths import Measure, fields_to_measure, joined_kinds, lengths_of
+from stoker.dataset.lengths import Measure, Routed, fields_to_measure, joined_kinds, lengths_of
 from stoker.dataset.node import Node, bad_sample, check_fields, decoders
 from stoker.dataset.pack import ADDED_FIELDS, Pack, Packed
 from stoker.errors import OptionError, check_choice, check_count
@@ -56,16 +57,21 @@ def pack(
         )
     pads = dict.fromkeys(names, 0.0) | _by_field("pad", pad, names)
     separators = {} if separator is None else _by_field("separator", separator, names)
+    fields = fields_to_measure(node, names, key, "pack")
+    measure: Measure = "tokens" if on_error == "raise" else "good tokens"
+    # Under a key the lengths are checked first, and a plan serves only for those very lengths.
+    digests = None if key is None else [one["digest"] for one in lengths_of(fields, measure).metas]
     plan = derive(
         "packs",
-        1,
-        fields_to_measure(node, names, key, "pack"),
+        2,
+        fields,
         _build,
         length=length,
         method=method,
         overlong=overlong,
         separated=separator is not None,
-        measure="tokens" if on_error == "raise" else "good tokens",
+        measure=measure,
+        digests=digests,
     )
     for warning in plan.meta["warnings"]:
         log.warning("Packing %r: %s", names[0], warning)
@@ -90,7 +96,11 @@ def _by_field(option: str, value: Token, names: Sequence[str]) -> dict[str, floa
 
 def _holding(dtype: str, *numbers: float) -> str:
     """`dtype`, widened if need be, so that a pad of -100 can follow unsigned tokens."""
-    for number in numbers if np.dtype(dtype).kind != "f" else ():
+    if np.dtype(dtype).kind == "f":
+        largest = max((abs(number) for number in numbers if math.isfinite(number)), default=0)
+        wider = (name for name in (dtype, "float32") if largest <= float(np.finfo(name).max))
+        return next(wider, "float64")
+    for number in numbers:
         if number % 1:
             raise OptionError(f"{number} cannot stand among {dtype} tokens. Use a whole number.")
         if np.array(int(number)).astype(dtype) != number:
@@ -108,8 +118,17 @@ def _build(
     overlong: Overlong,
     separated: bool,
     measure: Measure,
+    digests: list[str] | None,
 ) -> dict[str, Any]:
-    node, lengths = fields.node, lengths_of(fields, measure)
+    """`digests` serves only to name the cached plan."""
+    node, lengths = fields.node, lengths_of(fields, measure, check=False)
+    for number, source in lengths.sources.items() if isinstance(lengths, Routed) else ():
+        if any(meta["nulls"] == meta["rows"] for meta in source.metas):
+            raise OptionError(
+                f"Dataset {number} of the blend has no values in {fields.names[0]!r}, so no pack "
+                "would hold any of it. Give the field that name with rename_columns, or leave "
+                "the dataset out."
+            )
     too_long = 0
 
     def chunks() -> Iterator[Ints]:

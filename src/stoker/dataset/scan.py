@@ -1,11 +1,12 @@
 """Reading rows in order: all of them, or up to the first good one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from stoker.columns import Ints, nbytes
 from stoker.dataset.node import Node, Request, Table
+from stoker.features.base import Feature
 from stoker.order.keys import Keys, key_of, mix
 
 _CHUNK_BYTES = 32 << 20
@@ -30,6 +31,13 @@ def probe(node: Node, channels_first: bool = False) -> Table:
         if not table.faults:
             break
     return table
+
+
+def probed_features(node: Node) -> Mapping[str, Feature]:
+    """The fields of a node, with those that its functions add to the first good row."""
+    if node.maps and not (table := probe(node)).faults:
+        return table.features
+    return node.features
 
 
 def scan(

@@ -21,6 +21,7 @@ from stoker.features.base import Feature, to_batch
 from stoker.features.text import Text
 from stoker.features.values import Value
 from stoker.formats.base import Matrix
+from stoker.tensors.casts import to_builtin_dtype
 
 
 def stack(
@@ -182,7 +183,8 @@ class Stack(View):
             if not valid.any():
                 return np.zeros((len(valid), self._null_width(name, feature))), valid
         values = to_batch(feature, column)
-        if not hasattr(values, "shape") or (values := np.asarray(values)).dtype.kind not in "biuf":
+        values = to_builtin_dtype(values) if hasattr(values, "shape") else None
+        if values is None or values.dtype.kind not in "biuf":
             raise OptionError(
                 f"{name!r} cannot be stacked: its values are not numbers, or arrays of one shape."
             )

@@ -16,6 +16,7 @@ from stoker.dataset.views import Keep, Rename, Select
 from stoker.errors import OptionError
 from stoker.features import nested
 from stoker.formats.base import Lent, Reading
+from stoker.tensors.casts import to_builtin_dtype
 
 
 def borrow(node: Node, request: Request) -> list[Lent] | None:
@@ -62,9 +63,9 @@ def _token_lists(column: Column, name: str, reject: Callable[[int, str], None]) 
     if isinstance(column, Ragged) and isinstance(column.values, np.ndarray):
         return _checked(column, name)
     if getattr(column, "ndim", 0) > 1:
-        return _checked(Ragged.of(np.asarray(column)), name)
+        return _checked(Ragged.of(to_builtin_dtype(column)), name)
     try:
-        rows = [np.asarray(row) for row in columns.split(column)]
+        rows = [to_builtin_dtype(row) for row in columns.split(column)]
         filled = [row for row in rows if len(row)]
         values = np.concatenate(filled) if filled else np.empty(0, bool)
     except (TypeError, ValueError):
@@ -73,15 +74,22 @@ def _token_lists(column: Column, name: str, reject: Callable[[int, str], None]) 
 
 
 def _checked(lists: Ragged, name: str) -> Ragged:
-    if lists.values.dtype.kind not in "biuf":
+    if (values := to_builtin_dtype(lists.values)).dtype.kind not in "biuf":
         raise _not_tokens(name)
-    return lists
+    return Ragged(values, lists.offsets)
 
 
 def _not_tokens(name: str) -> OptionError:
     return OptionError(
         f"Field {name!r} cannot be packed: it does not hold lists of numbers, or of arrays of one "
         "shape. Turn text into tokens with map first."
+    )
+
+
+def stale(finding: str, verb: str) -> OptionError:
+    return OptionError(
+        f"{finding}. If a function or a table has changed, give {verb} a new key. A function must "
+        "not let a row's length depend on chance or on its batch."
     )
 
 
@@ -115,7 +123,7 @@ def _from_numbers(numbers: Any) -> Ints:
 
 def _size(value: Any, name: str) -> int:
     if isinstance(value, int | float) or getattr(value, "shape", None) == ():
-        return int(_from_numbers(np.asarray(value)))
+        return int(_from_numbers(to_builtin_dtype(value)))
     if hasattr(value, "shape"):
         return math.prod(value.shape)
     if isinstance(value, str | bytes | list | tuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from stoker.dataset.classes import renumbers
 from stoker.dataset.fingerprint import fingerprint, same_content
 from stoker.dataset.node import Node
 from stoker.errors import StateError
@@ -81,13 +82,17 @@ class States:
         order = Order(state["seed"], state["shuffle"], state["lanes"])
         return Cursor(order, state["epoch"], state["position"])
 
+    def _corrections(self) -> list[str]:
+        blended = "the classes of a blend's datasets are numbered by one list of names"
+        return self.node.corrections() + [blended] * renumbers(self.node)
+
     def _check_data(self, state: Mapping[str, Any]) -> None:
         rows, old = len(self.node), state["format"] == 1
         sizes = f" of {state['rows']:,} rows, not {rows:,}" if state["rows"] != rows else ""
-        if old and (reasons := self.node.corrections()):
+        if old and (reasons := self._corrections()):
             raise StateError(
-                f"The state was saved by Stoker 0.1.0{sizes and ' on data' + sizes}. That release "
-                f"read this data differently: {'; '.join(why.rstrip('.') for why in reasons)}. "
+                f"The state was saved by Stoker 0.1.0{sizes and ' on data' + sizes}. This release "
+                f"reads the data differently: {'; '.join(why.rstrip('.') for why in reasons)}. "
                 f"See the changelog, and {_START_AGAIN} or finish the run with 0.1.0."
             )
         if sizes or state["identity"] != self._identity:
@@ -121,42 +126,3 @@ def _check_layout(state: Mapping[str, Any]) -> None:
         value = state.get(name)
         if type(value) is not kind or (type(value) is int and name != "seed" and value < 0):
             raise StateError(f"The state is damaged: its {name!r} is {value!r}.")
-
-
-def save(cursor: Cursor, rows: int, identity: str) -> dict[str, Any]:
-    return {
-        "format": 1,
-        "algorithm": ALGORITHM_VERSION,
-        "seed": cursor.order.seed,
-        "shuffle": cursor.order.shuffle,
-        "lanes": cursor.order.lanes,
-        "epoch": cursor.epoch,
-        "position": cursor.position,
-        "rows": rows,
-        "identity": identity,
-    }
-
-
-def load(state: Mapping[str, Any], rows: int, identity: str) -> Cursor:
-    if not isinstance(state, Mapping) or "format" not in state:
-        raise StateError("This is not a loader's state. Pass what Loader.state_dict() returned.")
-    versions = state["format"], state.get("algorithm", ALGORITHM_VERSION)
-    if versions != (1, ALGORITHM_VERSION):
-        raise StateError(
-            f"The state has format {versions[0]!r} and algorithm {versions[1]!r}, which this "
-            "release does not know. Upgrade Stoker."
-        )
-    for name, model in save(Cursor(Order(0, False, 0)), 0, "").items():
-        value = state.get(name)
-        if type(value) is not type(model) or (type(value) is int and name != "seed" and value < 0):
-            raise StateError(f"The state is damaged: its {name!r} is {value!r}.")
-    if (state["rows"], state["identity"]) != (rows, identity):
-        sizes = f" of {state['rows']:,} rows, not {rows:,}" if state["rows"] != rows else ""
-        raise StateError(
-            f"The state was saved on other data{sizes}. Open the same files in the same order, "
-            "with the same select, filter, blend and pack; or start without the state."
-        )
-    if state["position"] > rows:
-        raise StateError(f"The state is damaged: its position is past the {rows:,} rows.")
-    order = Order(state["seed"], state["shuffle"], state["lanes"])
-    return Cursor(order, state["epoch"], state["position"])

@@ -1,0 +1,121 @@
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+import stoker
+from stoker.errors import OptionError
+
+from support import picture
+
+
+def labelled(names, labels=None):
+    """Each row holds the name of its class beside the number."""
+    labels = range(len(names)) if labels is None else labels
+    data = stoker.open({"label": list(labels), "name": [names[n] for n in labels]})
+    return data.decode(label=stoker.ClassLabel([*names]))
+
+
+def assert_named_rightly(data, names=None):
+    names = names or data.features["label"].names
+    for batch in stoker.Loader(pickle.loads(pickle.dumps(data)), 5, shuffle=True):
+        assert [names[number] for number in batch["label"]] == batch["name"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_number_names_its_class(seed):
+    rng = random.Random(seed)
+    parts = [labelled(rng.sample("abcdefg", rng.randint(1, 7))) for _ in range(4)]
+    inner = stoker.blend(parts[:2], source_field="from")
+    data = stoker.blend([inner, parts[2].select([0]), parts[3].bucket("name")])
+    assert_named_rightly(data)
+    narrow = data.decode(label=stoker.Value("int8"))
+    assert narrow["label"].dtype == np.int8
+    assert_named_rightly(narrow, data.features["label"].names)
+
+
+def test_folders_are_numbered_as_one_folder_would_be(tmp_path):
+    for name in ("a/dog", "a/fox", "b/cat", "b/fox"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "0.jpg").write_bytes(picture())
+    data = stoker.blend([stoker.open(tmp_path / name) for name in "ab"])
+    assert data.features["label"].names == ("cat", "dog", "fox")
+    assert sorted(data["label"]) == [0, 1, 2, 2]
+    assert data.config()["features"]["label"]["names"] == ["cat", "dog", "fox"]
+
+
+def test_a_list_with_every_name_is_kept():
+    data = stoker.blend([labelled("ab"), labelled("cba")])
+    assert data.features["label"].names == tuple("cba")
+    assert_named_rightly(data)
+
+
+def test_sources_that_were_renumbered_before_keep_their_classes():
+    label = stoker.ClassLabel(["b", "c", "d"])
+    inner = stoker.blend([labelled(names).decode(label=label) for names in ("dc", "cb")])
+    assert_named_rightly(stoker.blend([labelled("ab"), inner]))
+
+
+def test_a_longer_list_that_starts_alike_changes_no_number():
+    data = stoker.blend([labelled("aa"), labelled("aab")])
+    assert data.features["label"].names == tuple("aab")
+    assert sorted(data["label"]) == [0, 0, 1, 1, 2]
+
+
+def test_labels_stored_as_text_or_returned_as_tensors():
+    label = stoker.ClassLabel(["c", "b"])
+    text = stoker.open({"label": ["b", "c"], "name": ["b", "c"]})
+    tensors = labelled("cb").with_format("torch").map(dict).with_format("numpy")
+    others = [data.decode(label=label) for data in (text, text.map(dict), tensors)]
+    assert_named_rightly(stoker.blend([labelled("ab"), *others]))
+
+
+def test_validation_data_can_take_the_blends_numbers():
+    label = stoker.blend([labelled("ab"), labelled("bc")]).features["label"]
+    assert_named_rightly(labelled("cb").decode(label=label))
+
+
+def test_nested_null_and_unlabelled_values():
+    def objects(names):
+        data = stoker.open({"objects": [{"tags": [0, 1, -1], "n": 1}, None]})
+        return data.decode(objects={"tags": stoker.Sequence(stoker.ClassLabel([*names]))})
+
+    data = stoker.blend([objects("bc"), objects("ab")])
+    assert data.features["objects"]["tags"].feature.names == tuple("abc")
+    tags = [row["tags"].tolist() for row in data["objects"] if row]
+    assert sorted(tags) == [[0, 1, -1], [1, 2, -1]]
+
+
+def test_a_number_without_a_name_is_a_bad_sample():
+    beyond = stoker.open({"label": [2]}).decode(label=stoker.ClassLabel(["b", "c"]))
+    with pytest.raises(stoker.DataError, match="field 'label'"):
+        stoker.blend([beyond, labelled("ab")])[:]
+
+
+def test_classes_that_cannot_be_matched_are_refused():
+    mapped = labelled("bc").map(dict)
+    for other, cause in [
+        ([mapped], "map may have changed"),
+        ([labelled("bc"), stoker.open({"label": [0]})], "have no names"),
+        ([labelled("bb")], "two are named 'b'"),
+    ]:
+        with pytest.raises(OptionError, match=cause):
+            stoker.blend([labelled("ab"), *other])
+    named = stoker.blend([labelled("ab"), mapped.decode(label=stoker.ClassLabel(["b", "c"]))])
+    assert_named_rightly(named.decode(label=stoker.Value("int32")), "abc")
+    own = [data.decode(label=stoker.Value()) for data in (labelled("ab"), mapped)]
+    assert sorted(stoker.blend(own)["label"]) == [0, 0, 1, 1]
+    assert len(stoker.blend([labelled("ab").map(dict), labelled("abc").map(dict)])) == 5
+
+
+def test_a_first_format_state_is_refused_only_if_numbers_change():
+    def resume(data):
+        state = stoker.Loader(data, 2).state_dict() | {"format": 1}
+        stoker.Loader(data, 2).load_state_dict(state)
+
+    renumbered = stoker.blend([labelled("ab"), labelled("bc")])
+    with pytest.raises(stoker.StateError, match="one list of names"):
+        resume(renumbered)
+    resume(renumbered.select_columns("name"))
+    resume(stoker.blend([labelled("ab"), labelled("abc")]))
