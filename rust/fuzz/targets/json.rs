@@ -32,6 +32,7 @@ fn check(column: &Column, length: usize) {
 
 fuzz_target!(|data: &[u8]| {
     assert!(array::split(data).0.used <= data.len());
+    assert!(array::split_values(data).0.used <= data.len());
     let rows: Vec<&[u8]> = data.split(|&byte| byte == b'\n').collect();
     let mut shape = Shape::default();
     let bad: Vec<bool> = rows.iter().map(|row| shape.add(row).is_err()).collect();

@@ -149,8 +149,19 @@ fn split_json_array<'py>(
     Ok((rows_to_python(py, rows), closed))
 }
 
+#[pyfunction]
+fn split_json_values<'py>(
+    py: Python<'py>,
+    data: PyReadonlyArray1<'py, u8>,
+) -> PyResult<(PyRows<'py>, bool)> {
+    let data = data.as_slice()?;
+    let (rows, closed) = detached(py, || array::split_values(data))?;
+    Ok((rows_to_python(py, rows), closed))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<JsonShape>()?;
     module.add_function(wrap_pyfunction!(parse_json, module)?)?;
+    module.add_function(wrap_pyfunction!(split_json_values, module)?)?;
     module.add_function(wrap_pyfunction!(split_json_array, module)?)
 }

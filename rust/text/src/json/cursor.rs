@@ -237,7 +237,7 @@ impl<'a> Cursor<'a> {
         while let Some(found) = memchr::memchr(b'\\', text) {
             out.extend_from_slice(&text[..found]);
             let Some((letter, length)) = escape(&text[found..]) else {
-                return self.fail("a string has a bad escape, or half of a surrogate pair");
+                return self.fail("a string has a bad escape");
             };
             out.extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes());
             text = &text[found + length..];
@@ -247,7 +247,8 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The character that the escape at the start stands for, and the escape's length.
+/// The character that the escape at the start stands for, and the escape's length. Half of a
+/// surrogate pair, which UTF-8 cannot hold, stands for U+FFFD.
 fn escape(text: &[u8]) -> Option<(char, usize)> {
     let unit = |at: usize| {
         let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
@@ -264,7 +265,7 @@ fn escape(text: &[u8]) -> Option<(char, usize)> {
         _ => {
             let letter = char::decode_utf16([0, 6].into_iter().map_while(unit))
                 .next()?
-                .ok()?;
+                .unwrap_or(char::REPLACEMENT_CHARACTER);
             return Some((letter, 6 * letter.len_utf16()));
         }
     };

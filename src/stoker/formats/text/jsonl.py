@@ -1,29 +1,46 @@
-"""JSON Lines, and files that are one JSON array."""
+"""JSON Lines and other JSON files.
+
+The index is that of any text file. If a file is a table in one object, the index also has `text`,
+which holds every row as JSON, and the rows' places count in that array.
+"""
 
 from __future__ import annotations
 
-import codecs
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, concat, nullable, take, with_nulls
-from stoker.errors import DataError
+from stoker.columns import (
+    Blobs,
+    Column,
+    Ints,
+    Ragged,
+    concat,
+    nullable,
+    offsets_of,
+    runs,
+    take,
+    with_nulls,
+)
+from stoker.errors import DataError, OptionError, check_choice
 from stoker.features import nested
 from stoker.features.base import Feature
 from stoker.features.text import Json, Text
 from stoker.features.values import Value
-from stoker.formats.base import Reading
+from stoker.formats.base import Reading, locate_rows
 from stoker.formats.text.dialect import MAX_LINE_LENGTH, Dialect
-from stoker.formats.text.indexed import RowSource, index_rows, read_head
-from stoker.formats.text.rows import Chunk, Read, Split, read_rows
+from stoker.formats.text.indexed import RowSource, index_rows
+from stoker.formats.text.json_layout import find_layouts
+from stoker.formats.text.json_rows import TABLES, chunks_in
+from stoker.formats.text.rows import Chunk, Read
+from stoker.runtime import INLINE, Runtime
 from stoker.storage.compression import expand
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter, open_index
 
 # The name of a scalar type, a list of one type, or a dict of types.
@@ -31,21 +48,27 @@ Type: TypeAlias = Any
 
 log = logging.getLogger("stoker")
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _PIECE_BYTES = 2 << 20
 _VALUE = "value"  # The field of rows that are not objects.
-_FIRST_LINE = re.compile(rb"\s*(\[[^\r\n]*\])[ \t]*[\r\n]\s*\[")
+_LINES_SUFFIX = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
 def open_jsonl(
     files: Files,
     *,
+    field: str | None = None,
+    orient: str = "infer",
     max_line_length: int = MAX_LINE_LENGTH,
     encoding: str = "utf-8",
     compression: str | None = "infer",
 ) -> JsonSource:
+    check_choice("orient", orient, ["infer", "lines", *TABLES])
+    if field is not None and (not isinstance(field, str) or orient == "lines"):
+        raise OptionError('field is the key that holds the rows, and excludes orient="lines".')
+    lines = bool(_LINES_SUFFIX.search(files.name(0)))
+    options = {"max_line_length": max_line_length, "field": field, "orient": orient, "lines": lines}
     files = expand(files, compression, encoding)
-    options = {"max_line_length": max_line_length}
     return JsonSource(files, open_index("jsonl", _INDEX_VERSION, files, _build, options))
 
 
@@ -67,6 +90,25 @@ class JsonSource(RowSource):
                 "objects: %s.",
                 *(files.label(0), ", ".join(mixed[:10])),
             )
+
+    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
+        return super().extents(rows[:0] if self.index.meta["copied"] else rows, fields)
+
+    def read_rows(self, rows: Ints, runtime: Runtime = INLINE) -> Blobs:
+        if not self.index.meta["copied"]:
+            return super().read_rows(rows, runtime)
+        _, starts, lengths = super().extents(rows, ())
+        return Blobs.packed(self.index.take("text", runs(starts, lengths)), offsets_of(lengths))
+
+    def describe(self, row: int) -> str:
+        if not self.index.meta["items"]:
+            return super().describe(row)
+        item = locate_rows(self.file_starts, np.array([row]))[1][0]
+        return f"{super().describe(row)} (item {item})"
+
+    def corrections(self) -> Sequence[str]:
+        inside = "its rows are read from inside a JSON object, which counted as one row"
+        return [inside] * self.index.meta["nested"]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         text = self.read_rows(rows, reading.runtime)
@@ -125,57 +167,31 @@ def _column(parsed: tuple[Any, Any], kind: Type) -> Column:
 
 def _explain(row: bytes, at: int, reason: str) -> str:
     near = row[max(at - 20, 0) : at + 20].decode(errors="replace").strip()
-    return f"bad JSON at column {at + 1}, near {near!r}: {reason}. Each line must be one value"
+    return f"bad JSON at column {at + 1}, near {near!r}: {reason}. Mend the row, or skip it"
 
 
-class _ArrayItems:
-    """Splits a file that is one array into its items."""
-
-    def __init__(self, label: str) -> None:
-        self.label, self.opened, self.closed = label, False, False
-
-    def __call__(self, buffer: Bytes, last: bool) -> Split:
-        skipped = b""
-        if not self.opened:
-            before, bracket, _ = buffer.tobytes().partition(b"[")
-            skipped, self.opened = before + bracket, bool(bracket)
-        inside = buffer[len(buffer) if self.closed else len(skipped) :]
-        parts, closed = _native.split_json_array(inside)
-        found = Split(*parts)
-        used = len(skipped) + found.used
-        self.closed |= closed
-        if self.closed and buffer[used:].tobytes().strip():
-            raise DataError(f"{self.label} starts as one JSON array, but there is more after it.")
-        if last and not self.closed:
-            raise DataError(f"{self.label} ends inside its JSON array. Copy the file again.")
-        lines = skipped.count(b"\n")
-        return found._replace(
-            starts=found.starts + len(skipped),
-            lines=found.lines + lines,
-            used=len(buffer) if self.closed else used,
-            line_count=found.line_count + lines,
-        )
-
-
-def _head(files: Files, number: int, size: int) -> bytes:
-    return read_head(files, number, size).removeprefix(codecs.BOM_UTF8).lstrip()
-
-
-def _build(files: Files, writer: IndexWriter, max_line_length: int) -> dict[str, Any]:
+def _build(
+    files: Files,
+    writer: IndexWriter,
+    max_line_length: int,
+    field: str | None,
+    orient: str,
+    lines: bool,
+) -> dict[str, Any]:
     dialect = Dialect.of_lines(True, max_line_length)
-    label = ""
-
-    @cache
-    def rows_are_arrays() -> bool:
-        """All files decide this, since a file of one such row looks like one array of rows."""
-        return any(_FIRST_LINE.match(_head(files, n, 4 << 20)) for n in range(len(files)))
+    layouts = find_layouts(files, field, orient, lines)
+    copied = any(layout.form in TABLES for layout in layouts)
+    label, count, size = "", 0, 0
 
     def chunks_of(number: int, read: Read) -> Iterator[Chunk]:
-        nonlocal label
+        nonlocal label, count, size
         label = files.label(number)
-        is_array = _head(files, number, 1 << 10).startswith(b"[") and not rows_are_arrays()
-        split = _ArrayItems(label) if is_array else None
-        return read_rows(read, dialect, label, split)
+        for chunk in chunks_in(layouts[number], read, dialect, label, count):
+            count += len(chunk.rows)
+            if copied:
+                writer.append("text", chunk.rows.data)
+                chunk, size = replace(chunk, offset=size), size + len(chunk.rows.data)
+            yield chunk
 
     shape, bad, first_bad = _native.JsonShape(), 0, None
     for first_row, chunk in index_rows(files, writer, chunks_of):
@@ -191,8 +207,8 @@ def _build(files: Files, writer: IndexWriter, max_line_length: int) -> dict[str,
         raise DataError(f"{files.label(0)} has keys that are not UTF-8. Pass encoding=.") from None
     if first_bad and bad > records + others:
         raise DataError(
-            f"{place}: {first_bad[1]}. Most lines are like this. A file with other layout must "
-            "be one array of rows."
+            f"{place}: {first_bad[1]}. Most rows are like this. Check that the file is "
+            "JSON, and whole."
         )
     if not records + others:
         raise DataError(f"{files.label(0)} is empty: it has no JSON values.")
@@ -201,4 +217,11 @@ def _build(files: Files, writer: IndexWriter, max_line_length: int) -> dict[str,
             f"The objects in {files.label(0)} have no keys, or are past the limit of 16,384 "
             "different ones. Put such a mapping under one key."
         )
-    return {"type": kind, "bad": bad, "first_bad": first_bad}
+    return {
+        "type": kind,
+        "bad": bad,
+        "first_bad": first_bad,
+        "copied": copied,
+        "items": any(layout.form not in ("lines", "values") for layout in layouts),
+        "nested": any(layout.stop is not None for layout in layouts),
+    }

@@ -1,0 +1,150 @@
+"""The text of each row of a JSON file, in any of its layouts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from stoker import _native
+from stoker.columns import Blobs, Bytes
+from stoker.errors import DataError
+from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.json_layout import Layout, are_numbers
+from stoker.formats.text.rows import Chunk, Read, Split, read_rows
+
+# The forms whose rows are put together, since no run of the file's bytes holds one.
+TABLES = ("columns", "index", "split")
+_PIECE = 1 << 20
+_CHUNK_ROWS = 4096
+
+
+def chunks_in(
+    layout: Layout, read: Read, dialect: Dialect, label: str, first_row: int
+) -> Iterator[Chunk]:
+    """The rows of a file, which has `first_row` rows of other files before it."""
+    lines, left = 0, layout.start
+    while left and (piece := read(min(left, _PIECE))):
+        lines, left = lines + piece.count(b"\n"), left - len(piece)
+    if layout.stop is not None:
+        read = _limited(read, layout.stop - layout.start)
+    if layout.form in TABLES:
+        rows = _table_rows(b"".join(iter(lambda: read(_PIECE), b"")), layout.form, label, first_row)
+        while texts := [*map(json.dumps, islice(rows, _CHUNK_ROWS))]:
+            yield Chunk(Blobs.of(texts), 0, np.full(len(texts), lines + 1), 0)
+        return
+    split = {"array": _ArrayItems(label), "values": _Values(label)}.get(layout.form)
+    for chunk in read_rows(read, dialect, label, split):
+        yield replace(chunk, offset=chunk.offset + layout.start, lines=chunk.lines + lines)
+
+
+def _limited(read: Read, left: int) -> Read:
+    def limited(size: int) -> bytes:
+        nonlocal left
+        piece = read(min(size, left)) if left else b""
+        left -= len(piece)
+        return piece
+
+    return limited
+
+
+class _ArrayItems:
+    """Splits a file that is one array into its items."""
+
+    def __init__(self, label: str) -> None:
+        self.label, self.opened, self.closed = label, False, False
+
+    def __call__(self, buffer: Bytes, last: bool) -> Split:
+        skipped = b""
+        if not self.opened:
+            before, bracket, _ = buffer.tobytes().partition(b"[")
+            skipped, self.opened = before + bracket, bool(bracket)
+        inside = buffer[len(buffer) if self.closed else len(skipped) :]
+        parts, closed = _native.split_json_array(inside)
+        found = Split(*parts)
+        used = len(skipped) + found.used
+        self.closed |= closed
+        if self.closed and buffer[used:].tobytes().strip():
+            raise DataError(f"{self.label} starts as one JSON array, but there is more after it.")
+        if last and not self.closed:
+            raise DataError(f"{self.label} ends inside its JSON array. Copy the file again.")
+        lines = skipped.count(b"\n")
+        return found._replace(
+            starts=found.starts + len(skipped),
+            lines=found.lines + lines,
+            used=len(buffer) if self.closed else used,
+            line_count=found.line_count + lines,
+        )
+
+
+class _Values:
+    """Splits a file into values that follow one another, on any number of lines each."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def __call__(self, buffer: Bytes, last: bool) -> Split:
+        parts, closed = _native.split_json_values(buffer)
+        found = Split(*parts)
+        if closed or (last and buffer[found.used :].tobytes().strip(b", \t\r\n")):
+            raise DataError(f"The JSON brackets in {self.label} do not match. Copy the file again.")
+        return found
+
+
+def _table_rows(text: bytes, orient: str, label: str, first_row: int) -> Iterator[Any]:
+    try:
+        table = json.loads(text.decode())
+    except UnicodeDecodeError:
+        raise DataError(f"{label} is not UTF-8 text. Pass encoding=.") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{label} is not valid JSON: {error}. Mend the file.") from None
+    found = {"columns": _by_columns, "index": _by_index, "split": _by_split}[orient](table)
+    if found is None:
+        raise DataError(
+            f"{label} is not a table of orient={orient!r}, its parts differ in length, or a name "
+            "repeats. Pass another orient, or field= with the key that holds the rows."
+        )
+    names, labels, rows = found
+    if labels and all(isinstance(one, str) for one in labels) and are_numbers(labels):
+        labels = [*map(int, labels)]
+    if not labels or any(labels == [*range(n, n + len(labels))] for n in (0, first_row)):
+        return rows
+    name = "index"
+    while name in names:
+        name += "_"
+    return ({name: one, **row} for one, row in zip(labels, rows, strict=True))
+
+
+# The names of the columns, the rows' labels if they have any, and the rows.
+_Table = tuple[Any, list[Any], Iterator[dict[str, Any]]] | None
+
+
+def _by_columns(table: dict[str, Any]) -> _Table:
+    columns = table.values()
+    if all(isinstance(column, dict) for column in columns):
+        labels = list(dict.fromkeys(label for column in columns for label in column))
+        rows = ({name: column.get(label) for name, column in table.items()} for label in labels)
+        return table, labels, rows
+    if all(isinstance(column, list) for column in columns) and len({*map(len, columns)}) == 1:
+        return table, [], (dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True))
+    return None
+
+
+def _by_index(table: dict[str, Any]) -> _Table:
+    rows = [row if isinstance(row, dict) else {"value": row} for row in table.values()]
+    return set().union(*rows), list(table), iter(rows)
+
+
+def _by_split(table: dict[str, Any]) -> _Table:
+    names, labels, rows = table.get("columns"), table.get("index", []), table.get("data")
+    if not (isinstance(names, list) and isinstance(labels, list) and isinstance(rows, list)):
+        return None
+    names = [name if isinstance(name, str) else json.dumps(name) for name in names]
+    fits = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+    if not fits or len(labels) not in (0, len(rows)) or len(set(names)) < len(names):
+        return None
+    return names, labels, (dict(zip(names, row, strict=True)) for row in rows)
