@@ -31,6 +31,8 @@ Ints: TypeAlias = NDArray[np.int64]
 Bytes: TypeAlias = NDArray[np.uint8]
 Selection: TypeAlias = Ints | slice
 
+ML_DTYPES = ("bfloat16", "float8_")  # How the names of the floats that NumPy lacks start.
+
 
 def offsets_of(lengths: Any) -> Ints:
     """Where each of consecutive pieces starts, followed by where the last one ends."""
@@ -245,7 +247,7 @@ def collate(values: list[Any]) -> Any:
     if isinstance(first, int):
         fits = min(values) >= -(2**63) and max(values) < 2**63
         return np.array(values, np.int64) if fits else values
-    if isinstance(first, np.datetime64 | np.timedelta64):
+    if isinstance(first, np.generic) and (first.dtype.kind in "mM" or is_float(first.dtype)):
         return np.array(values)
     if _agree(values, from_axis=0):
         return np.stack(values) if isinstance(first, np.ndarray) else _torch().stack(values)
@@ -255,6 +257,27 @@ def collate(values: list[Any]) -> Any:
 def is_tensor(value: object) -> bool:
     """Whether `value` is a torch tensor, without importing torch."""
     return isinstance(value, getattr(_torch(), "Tensor", ()))
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    """A torch tensor as an array. bfloat16 and float8 become the types of `ml_dtypes`."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not name.startswith(ML_DTYPES):
+        return tensor.numpy(force=True)
+    bits = tensor.detach().view(getattr(_torch(), f"int{8 * tensor.element_size()}"))
+    return bits.numpy(force=True).view(as_dtype(name))
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    """`np.dtype`, which also knows bfloat16 and the float8 types by name."""
+    if isinstance(dtype, str) and dtype.startswith(ML_DTYPES):
+        import ml_dtypes  # noqa: F401  Importing it registers the names with NumPy.
+    return np.dtype(dtype)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """NumPy gives most floats of `ml_dtypes` the kind "V"."""
+    return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
 def nbytes(value: Any) -> int:

@@ -1,3 +1,6 @@
+import io
+
+import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -5,6 +8,9 @@ from arrow_tables import python
 
 import stoker
 from stoker import Value
+from stoker.errors import OptionError
+from stoker.features import serialized
+from stoker.features.serialized import Serialized
 
 from support import plain
 
@@ -100,3 +106,62 @@ def test_a_cast_does_not_depend_on_the_other_rows():
 
 def test_a_masked_array_has_nulls():
     assert stoker.open({"x": np.ma.array([1, 2, 3], mask=[0, 1, 0])})["x"] == [1, None, 3]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([2**24, 2**24 + 1], "float32"),
+        ([-(2**60), 2**63 - 1], "float64"),
+        (np.array([2**63, 2**64 - 1], "uint64"), "float64"),
+        ([2048, 2049], "float16"),
+        ([2048, 70_000], "float16"),
+        ([512, 50_257], "bfloat16"),
+        ([0.5, 1e39], "bfloat16"),
+        ([0.5, 1000.0], "float8_e4m3fn"),
+        (["0.5", "1e39"], "bfloat16"),
+        (np.array([1 + 0j, 1 + 1j]), "float32"),
+        (["2024-01-31", "20240131"], "datetime64[D]"),
+    ],
+)
+def test_a_cast_keeps_integers_exact_and_never_overflows(values, dtype):
+    data = stoker.open({"x": values}).decode(x=Value(dtype))
+    assert data[:1]["x"].dtype == dtype
+    assert data[0]["x"] == np.array(values[:1]).real.astype(float if "bf" in dtype else dtype)[0]
+    with pytest.raises(stoker.DataError, match=r"row 1, field 'x'"):
+        data[:]
+
+
+def test_a_fill_that_overflows():
+    with pytest.raises(OptionError, match="does not fit float16"):
+        Value("float16", fill=1e6)
+
+
+def test_bfloat16_in_files_of_numpy():
+    def saved(save, array):
+        save(buffer := io.BytesIO(), array)
+        return stoker.open({"x": [buffer.getvalue()]})
+
+    array = np.array([[1.5, -2e30]], ml_dtypes.bfloat16)
+    single = saved(np.save, array).decode(x=Serialized("npy"))
+    for found in (
+        single[0]["x"],
+        saved(np.savez, array).decode(x=Serialized("npz"))[0]["x"]["arr_0"],
+    ):
+        assert (found.dtype, found.tolist()) == (array.dtype, array.tolist())
+    assert saved(np.save, array.view("V2")).decode(x=Serialized("npy"))[0]["x"].dtype == "V2"
+    with pytest.raises(stoker.DataError, match="float8 type that the file does not name"):
+        saved(np.save, array.astype(ml_dtypes.float8_e4m3fn)).decode(x=Serialized("npy"))[0]
+
+
+@pytest.mark.parametrize("encoding", ["npy", "msgpack"])
+def test_a_fault_in_a_library_is_not_bad_data(encoding, monkeypatch):
+    def broken(data):
+        raise TypeError("an unexpected keyword")
+
+    data = stoker.open({"x": [b"\x81\x90\x00"]}).decode(x=Serialized(encoding))
+    with pytest.raises(stoker.DataError, match="row 0"):
+        data[0]
+    monkeypatch.setitem(serialized._LOADERS, encoding, broken)
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        list(stoker.Loader(data, 1, on_error="skip"))

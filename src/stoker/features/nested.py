@@ -24,8 +24,9 @@ from stoker.features.base import (
     to_rows,
 )
 from stoker.features.custom import Custom, is_decoder
+from stoker.features.labels import ClassLabel
 from stoker.features.tensor import feature_of_dtype
-from stoker.features.values import ClassLabel, Exact, Value, exactly
+from stoker.features.values import Exact, Value, exactly
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,21 +6,33 @@ import gzip
 import io
 import math
 import pickle
+import re
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Blobs, Column
+from stoker.columns import Blobs, Column, as_dtype
 from stoker.errors import check_choice, require
 from stoker.features.base import Context, Feature, Kind, Raw
 
 # The most that one compressed value may expand to.
 MAX_EXPANDED_BYTES = 1 << 30
+_UNNAMED_FLOAT = re.compile(rb"'descr': '<V[12]'")
+
+
+@contextmanager
+def _bad_input(*kinds: type[Exception]) -> Iterator[None]:
+    """For a library call that answers damaged input with one of these errors."""
+    try:
+        yield
+    except kinds as error:
+        raise ValueError(f"it is damaged ({error})") from None
 
 
 def _read_npy(file: IO[bytes], size: int) -> NDArray[Any]:
@@ -29,21 +41,35 @@ def _read_npy(file: IO[bytes], size: int) -> NDArray[Any]:
     header = (
         npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     )
-    shape, _, dtype = header(file)
+    start = file.tell()
+    with _bad_input(TypeError, IndexError):
+        shape, _, dtype = header(file)
+    length = file.tell() - start
     if math.prod(shape) * dtype.itemsize > size:
         raise ValueError(f"the array of shape {shape} is cut short")
     file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    # NumPy saves the floats of ml_dtypes without their name. Plain bytes would be "|V2".
+    unnamed = _UNNAMED_FLOAT.search(file.read(start + length)) if dtype.kind == "V" else None
+    if unnamed and dtype.itemsize == 1:
+        raise ValueError(
+            "it holds a float8 type that the file does not name. Decode it with a function that "
+            "calls numpy.load and views the array as that type"
+        )
+    file.seek(0)
+    array = npy.read_array(file, allow_pickle=False)
+    return array.view(as_dtype("bfloat16")) if unnamed else array
 
 
 def _load_npz(data: bytes) -> dict[str, NDArray[Any]]:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with _bad_input(NotImplementedError), zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         _check_expanded(sum(member.file_size for member in members))
-        return {
-            member.filename.removesuffix(".npy"): _read_npy(archive.open(member), member.file_size)
-            for member in members
-        }
+        arrays = {}
+        for member in members:
+            with _bad_input(RuntimeError):  # It is encrypted, or compressed by an unknown method.
+                file = archive.open(member)
+            arrays[member.filename.removesuffix(".npy")] = _read_npy(file, member.file_size)
+        return arrays
 
 
 def _load_tenbin(data: bytes) -> list[NDArray[Any]]:
@@ -58,9 +84,16 @@ def _load_tenbin(data: bytes) -> list[NDArray[Any]]:
     arrays = []
     for header, body in zip(chunks[::2], chunks[1::2], strict=True):
         rank, *sizes = np.frombuffer(header, "<i8", offset=16).tolist()
-        dtype = header[:8].rstrip(b"\0").decode()
+        with _bad_input(TypeError):
+            dtype = np.dtype(header[:8].rstrip(b"\0").decode())
         arrays.append(np.frombuffer(body, dtype).reshape(sizes[:rank]).copy())
     return arrays
+
+
+def _load_msgpack(data: bytes) -> Any:
+    unpack = require("msgpack", "serial").unpackb
+    with _bad_input(TypeError):  # A list or a map stands as a key.
+        return unpack(data, strict_map_key=False)
 
 
 def _check_expanded(size: int) -> None:
@@ -81,7 +114,7 @@ _LOADERS: dict[str, Callable[[bytes], Any]] = {
     "npy": lambda data: _read_npy(io.BytesIO(data), len(data)),
     "npz": _load_npz,
     "tenbin": _load_tenbin,
-    "msgpack": lambda data: require("msgpack", "serial").unpackb(data, strict_map_key=False),
+    "msgpack": _load_msgpack,
     "cbor": lambda data: require("cbor2", "serial").loads(data),
     "pickle": pickle.loads,
     "torch": lambda data: require("torch", "torch").load(
@@ -104,7 +137,9 @@ class Serialized(Feature):
         return "objects" if self.encoding in ("msgpack", "cbor", "pickle") else "numbers"
 
     def decode(self, column: Column, context: Context) -> Column:
-        return context.each(column, _LOADERS[self.encoding])
+        # A pickle runs code of its own, so a damaged one can raise anything.
+        each = context.each if self.encoding in ("pickle", "torch") else context.parse_each
+        return each(column, _LOADERS[self.encoding])
 
 
 @dataclass(frozen=True)
@@ -119,7 +154,7 @@ class Gzipped(Feature):
 
     def decode(self, column: Column, context: Context) -> Column:
         # A value's first rejection is the one reported, so the empty stand-ins do no harm.
-        plain = Blobs.of(value or b"" for value in context.each(column, _gunzip))
+        plain = Blobs.of(value or b"" for value in context.parse_each(column, _gunzip))
         return self.feature.decode(plain, context)
 
     def batch(self, column: Column) -> Any:

@@ -26,7 +26,7 @@ def in_shape(column: Column, shape: Shape, context: Context, fill: Filler | None
     if isinstance(column, Ragged):
         return _lists(column, shape, context, fill)
     if isinstance(column, list):
-        return columns.collate(context.each(column, lambda value: _one(value, shape)))
+        return columns.collate(context.parse_each(column, lambda value: _one(value, shape)))
     if not hasattr(column, "shape"):
         raise _no_numbers(shape)
     if _fits(column.shape[1:], shape):

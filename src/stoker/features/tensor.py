@@ -88,12 +88,12 @@ class Tensor(Value):
             return column if self.dtype == "bfloat16" else super().decode(column, context)
         if None not in self.shape:
             return self._decode_fixed(Blobs.of(column), context)
-        return context.each(column, self._decode_one) if columns.length(column) else []
+        return context.parse_each(column, self._decode_one) if columns.length(column) else []
 
     def batch(self, column: Column) -> Any:
         if not columns.length(column) and self.dtype not in STRINGS and None in self.shape:
             shape = [size or 0 for size in self.shape]
-            column = self._widened(np.empty((0, *shape), self._stored))
+            column = self._widened(np.empty((0, *shape), self._dtype))
         return super().batch(column)
 
     def override(self, new: Any) -> Feature:
@@ -103,24 +103,18 @@ class Tensor(Value):
             raise OptionError(f"{self!r} cannot change its dtype or shape. Use Dataset.map.")
         return replace(self, fill=new.fill, mask=new.mask)
 
-    @property
-    def _stored(self) -> np.dtype[Any]:
-        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
-
     def _widened(self, array: NDArray[Any]) -> NDArray[Any]:
-        if self.dtype == "bfloat16":
-            return (array.astype(np.uint32) << 16).view(np.float32)
-        return array
+        return array.astype(np.float32) if self.dtype == "bfloat16" else array
 
     def _decode_fixed(self, values: Blobs, context: Context) -> Column:
         shape: Any = self.shape
-        size = math.prod(shape) * self._stored.itemsize
+        size = math.prod(shape) * self._dtype.itemsize
         if self.encoding == "bytes" and len(values) and (values.lengths == size).all():
             memory = sliding_window_view(values.data, size)[values.starts]
-            return self._widened(memory.view(self._stored).reshape(len(values), *shape))
+            return self._widened(memory.view(self._dtype).reshape(len(values), *shape))
         if not len(values):
-            return self._widened(np.empty((0, *shape), self._stored))
-        return columns.collate(context.each(values, self._decode_one))
+            return self._widened(np.empty((0, *shape), self._dtype))
+        return columns.collate(context.parse_each(values, self._decode_one))
 
     def _decode_one(self, data: Any) -> NDArray[Any]:
         shape = [-1 if size is None else size for size in self.shape]
@@ -130,10 +124,10 @@ class Tensor(Value):
                 raise ValueError(f"its shape is {tuple(stored)}, not {self.shape}")
             shape = stored
         if self.encoding == "zlib":
-            size = MAX_EXPANDED_BYTES if -1 in shape else math.prod(shape) * self._stored.itemsize
+            size = MAX_EXPANDED_BYTES if -1 in shape else math.prod(shape) * self._dtype.itemsize
             data = _inflate(data, min(size, MAX_EXPANDED_BYTES))
         try:
-            return self._widened(np.frombuffer(data, self._stored).reshape(shape).copy())
+            return self._widened(np.frombuffer(data, self._dtype).reshape(shape).copy())
         except ValueError:
             raise ValueError(
                 f"{len(data):,} bytes do not make {self.dtype} of shape {tuple(shape)}. "

@@ -59,4 +59,4 @@ class Json(Feature):
         return "objects"
 
     def decode(self, column: Column, context: Context) -> Column:
-        return context.each(column, json.loads)
+        return context.parse_each(column, json.loads)

@@ -1,4 +1,4 @@
-"""Numbers, times, fixed-shape arrays and class labels."""
+"""Numbers, times and fixed-shape arrays."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import columns
-from stoker.columns import Blobs, Column, Nullable, Ragged
+from stoker.columns import Blobs, Column, Nullable, Ragged, as_dtype, is_float
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features.base import Context, Feature, Kind, decode
+from stoker.features.labels import ClassLabel as ClassLabel
 from stoker.features.shapes import in_shape
 
 _TRUTHS = (b"0", b"1", b"false", b"true")
@@ -40,7 +41,7 @@ class Value(Feature):
         if self.dtype is None:
             return
         try:
-            dtype = np.dtype(self.dtype)
+            dtype = as_dtype(self.dtype)
         except TypeError:
             raise OptionError(f"{self.dtype!r} is no NumPy dtype, such as 'float32'.") from None
         object.__setattr__(self, "dtype", str(dtype))
@@ -51,6 +52,10 @@ class Value(Feature):
         options = {"shape": self.shape or None, "fill": self.fill, "mask": self.mask or None}
         shown = [f"{name}={value!r}" for name, value in options.items() if value is not None]
         return f"Value({', '.join([repr(self.dtype), *shown])})"
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return as_dtype(self.dtype)
 
     def decode(self, column: Column, context: Context) -> Column:
         if isinstance(column, list) and column and isinstance(column[0], bytes | str):
@@ -74,39 +79,38 @@ class Value(Feature):
         if isinstance(column, dict):
             raise OptionError("stoker.Value cannot cast a dict. Pass a dict of features.")
         if columns.is_tensor(column):
-            column = column.numpy(force=True)
+            column = columns.to_numpy(column)
         if isinstance(column, list):
-            return self._collated(context.each(column, self._converted_one))
-        if not isinstance(column, np.ndarray) or column.dtype == self.dtype:
+            return self._collated(context.parse_each(column, self._converted_one))
+        if not isinstance(column, np.ndarray) or column.dtype == self._dtype:
             return column
         return self._cast(column, context.reject)
 
     def _converted_one(self, value: Any) -> Any:
-        def refuse(index: int, reason: str) -> None:
-            raise DataError(reason)
-
-        array = np.asarray(value)
-        if array.dtype == self.dtype:
+        array = columns.to_numpy(value) if columns.is_tensor(value) else np.asarray(value)
+        if array.dtype == self._dtype:
             return array[()]
         if array.dtype.kind in "OSU":
             raise DataError(f"{value!r:.40} is not {self.dtype}. Change dtype")
-        return self._cast(array[None], refuse)[0]
+        return self._cast(array[None], _refuse)[0]
 
     def _collated(self, values: list[Any]) -> Column:
         if values:
             return columns.collate(values)
-        return np.empty((0, *(size or 0 for size in self.shape)), self.dtype)
+        return np.empty((0, *(size or 0 for size in self.shape)), self._dtype)
 
     def _cast(self, column: NDArray[Any], reject: Callable[[int, str], None]) -> NDArray[Any]:
         """Floats may round; anything else that changes a value makes it a bad sample."""
+        dtype = self._dtype
+        if column.dtype.kind == "c" and dtype.kind != "c":
+            for index in np.unique(np.nonzero(column.imag)[0]).tolist():
+                reject(index, f"a complex number does not fit {dtype}. Widen dtype")
+            column = column.real
         with np.errstate(invalid="ignore", over="ignore"):
-            cast = column.astype(self.dtype)
-            if cast.dtype.kind in "fc":
-                lost = np.isinf(cast) & np.isfinite(column)
-            elif {cast.dtype.kind, column.dtype.kind} & {"m", "M"}:
-                lost = (cast.astype(column.dtype) != column) & ~np.isnan(column)
-            else:
-                lost = cast != column
+            cast = column.astype(dtype)
+            lost = _changed(column, cast)
+        if lost is None:
+            return cast
         for index in np.flatnonzero(lost.any(axis=tuple(range(1, column.ndim)))).tolist():
             value = column[index : index + 1][lost[index : index + 1]][0]
             reject(index, f"{value} does not fit {self.dtype}. Widen dtype")
@@ -117,20 +121,22 @@ class Value(Feature):
             if self.dtype == "bool":  # NumPy would take any text but the empty one for true.
                 return np.array([_TRUTHS.index(value.lower()) % 2 for value in values], bool)
             strings = [value.decode() for value in values]
+            if self.dtype.startswith(columns.ML_DTYPES):
+                return self._cast(np.array(strings, np.float64), _refuse)
             with np.errstate(over="raise"):
                 parsed = np.array(strings, self.dtype)
-            # NumPy would cut a time short, wrap it round, or take no text for NaT.
-            if (
-                parsed.dtype.kind == "M"
-                and (parsed.astype(_MICROS) != np.array(strings, _MICROS)).any()
-            ):
-                raise ValueError
+            if parsed.dtype.kind == "M":
+                # NumPy would cut a time short, wrap it round, take no text for NaT, or take
+                # 20240131 for a year.
+                far = np.array(strings, "datetime64[Y]") > np.datetime64("9999")
+                if far.any() or (parsed.astype(_MICROS) != np.array(strings, _MICROS)).any():
+                    raise ValueError
             return parsed
 
         try:
             return parse(list(texts))
         except (ValueError, ArithmeticError):
-            numbers = np.zeros(len(texts), self.dtype)
+            numbers = np.zeros(len(texts), self._dtype)
         for index, text in enumerate(texts):
             try:
                 numbers[index] = parse([text])[0]
@@ -176,13 +182,38 @@ class Value(Feature):
         return super().override(new)
 
 
+def _refuse(index: int, reason: str) -> None:
+    raise DataError(reason)
+
+
+def _changed(values: NDArray[Any], cast: NDArray[Any]) -> NDArray[np.bool_] | None:
+    """Where a cast did more than round a float. None if it can be seen that it did not."""
+    if {cast.dtype.kind, values.dtype.kind} & {"m", "M"}:
+        return (cast.astype(values.dtype) != values) & ~np.isnan(values)
+    if not (is_float(cast.dtype) or cast.dtype.kind == "c"):
+        return cast != values
+    if values.dtype.kind not in "iu":
+        return ~np.isfinite(cast) & np.isfinite(values)
+    exact = 2 ** (np.finfo(cast.dtype).nmant + 1) if cast.dtype.isbuiltin == 1 else 0
+    if not values.size or (-exact <= int(values.min()) and int(values.max()) <= exact):
+        return None
+    # Comparing the two directly would round the integers too.
+    wide = cast.real.astype(np.float64)
+    return (
+        (wide.astype(values.dtype) != values)
+        | ~np.isfinite(wide)
+        | (wide >= np.iinfo(values.dtype).max + 1.0)
+    )
+
+
 def exactly(value: Any, dtype: np.dtype[Any], option: str) -> NDArray[Any]:
     """An option's value as a scalar of `dtype`; refuses one that an integer type would change."""
     try:
-        scalar = np.array(value, dtype)
+        with np.errstate(over="raise"):
+            scalar = np.array(value, dtype)
         if scalar.ndim == 0 and (dtype.kind not in "biu" or scalar.item() == value):
             return scalar
-    except (ValueError, TypeError, OverflowError):
+    except (ValueError, TypeError, ArithmeticError):
         pass
     raise OptionError(f"{option}={value!r} does not fit {dtype}. Choose another {option} or dtype.")
 
@@ -231,20 +262,3 @@ class Exact(Feature):
     @property
     def kind(self) -> Kind:
         return "exact"
-
-
-@dataclass(frozen=True, repr=False)
-class ClassLabel(Feature):
-    """An int64 class number; `names[number]` is the class."""
-
-    names: tuple[str, ...] = ()
-    num_classes: int | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "names", tuple(self.names))
-        if self.num_classes is None:
-            object.__setattr__(self, "num_classes", len(self.names))
-
-    def __repr__(self) -> str:
-        shown = [*map(repr, self.names[:4]), *["..."] * (len(self.names) > 4)]
-        return f"ClassLabel(names=[{', '.join(shown)}], num_classes={self.num_classes})"

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 
+import av
 import datasets
 import numpy as np
 import PIL.Image
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from recordings import sound_file, video_file
 
 import stoker
+from stoker.errors import OptionError
 from stoker.features.image import pillow
 
 from support import picture, plain, run_python
@@ -288,3 +290,57 @@ def test_the_format_is_registered_in_either_order(first):
     light, row = run_python(code).splitlines()
     assert light == str(first == "stoker")
     assert row == "{'x': tensor(0.5000, dtype=torch.float64)}"
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_json_that_is_declared_as_not_decoded(way, tmp_path):
+    kinds = {"plain": datasets.Json(), "text": datasets.Json(decode=False)}
+    kinds["texts"] = List(datasets.Json(decode=False))
+    value = {"a": [1, "b"]}
+    values = {"plain": [value] * 2, "text": [value] * 2, "texts": [[value]] * 2}
+    dataset = datasets.Dataset.from_dict(values, Features(kinds))
+    found = opened(dataset, way, tmp_path)[0]
+    assert found == dataset[0] and isinstance(found["text"], str)
+
+
+def declared(file, node):
+    table = pa.table({"x": [{"bytes": file, "path": "a"}], "n": [1]})
+    about = json.dumps({"info": {"features": {"x": node}}})
+    return stoker.open(table.replace_schema_metadata({"huggingface": about}))
+
+
+def test_the_declared_stream_and_channels():
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        videos = [container.add_stream("ffv1", 5, width=size, height=16) for size in (48, 32)]
+        sounds = [container.add_stream("pcm_s16le", rate, layout="mono") for rate in (16000, 8000)]
+        frames = [av.VideoFrame(one.width, 16, "yuv420p") for one in videos]
+        for sound in sounds:
+            frames.append(
+                av.AudioFrame.from_ndarray(np.zeros((1, sound.rate), "i2"), layout="mono")
+            )
+            frames[-1].sample_rate = sound.rate
+        for stream, frame in zip(videos + sounds, frames, strict=True):
+            frame.pts = 0
+            container.mux([*stream.encode(frame), *stream.encode()])
+
+    def shape(feature):
+        return declared(file.getvalue(), Features(x=feature).to_dict()["x"])[0]["x"].shape
+
+    assert [shape(datasets.Video(stream_index=n))[2] for n in (0, 1)] == [48, 32]
+    assert shape(datasets.Audio(stream_index=2)) == (1, 16000)
+    assert shape(datasets.Audio(stream_index=3, num_channels=2)) == (2, 8000)
+
+
+def test_a_picture_mode_that_is_not_offered_is_never_replaced_unasked():
+    data = declared(picture(0, (8, 8)), {"_type": "Image", "mode": "YCbCr"})
+    with pytest.raises(OptionError, match=r"YCbCr.*stoker\.Image\(\)"):
+        list(stoker.Loader(data, 1, on_error="skip"))
+    assert data["n"].tolist() == [1]
+    assert data.decode(x=stoker.Image())[0]["x"].shape == (8, 8, 3)
+
+
+def test_a_transform_is_not_dropped_silently():
+    dataset = datasets.Dataset.from_dict({"x": [1]}).with_transform(lambda batch: {"x": [2]})
+    with pytest.raises(OptionError, match=r"with_format\(None\)"):
+        stoker.open(dataset)
+    assert stoker.open(dataset.with_format(None))["x"].tolist() == [1]

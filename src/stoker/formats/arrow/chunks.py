@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker import _native, memory
 from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
+from stoker.formats.arrow.extensions import number_dtype
 from stoker.formats.base import Lent
 
 types = pa.types
@@ -92,10 +93,18 @@ def numpy_dtype(type: Any) -> np.dtype[Any] | None:
     return None
 
 
-def chunk_of(array: Any) -> Chunk:
-    """Raises `ValueError` if offsets or indices point outside the array's buffers."""
+def chunk_of(array: Any, field: Any = None) -> Chunk:
+    """Raises `ValueError` if offsets or indices point outside the array's buffers.
+
+    `field` is the array's own, and says what an extension type means.
+    """
+    field = pa.field("", array.type) if field is None else field
     array = _simplified(array)
-    chunk = _without_nulls(array)
+    if (dtype := number_dtype(field)) is None:
+        chunk = _without_nulls(array)
+    else:
+        stored = _items(array, np.int8 if dtype == _BOOL else dtype, len(array))
+        chunk = _chunk("values", stored.astype(dtype, copy=False))
     if array.null_count:
         bits = array.buffers()[0]
         chunk.valid = np.zeros(len(array), np.uint8) if bits is None else _bits(bits, array)
@@ -118,6 +127,13 @@ def _simplified(array: Any) -> Any:
     if types.is_string_view(type) or types.is_binary_view(type):
         array.validate(full=True)
         return array.cast(pa.large_binary())
+    plain = without_views(array)
+    return array if plain is array else _simplified(plain)
+
+
+def without_views(array: Any) -> Any:
+    """List views as lists, and run-end encoded values one by one. Other arrays as they are."""
+    type = array.type
     if types.is_list_view(type) or types.is_large_list_view(type):
         array.validate(full=True)
         offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
@@ -126,7 +142,7 @@ def _simplified(array: Any) -> Any:
         import pyarrow.compute
 
         array.validate(full=True)
-        return _simplified(pyarrow.compute.run_end_decode(array))
+        return pyarrow.compute.run_end_decode(array)
     return array
 
 
@@ -142,7 +158,8 @@ def _without_nulls(array: Any) -> Chunk:
         data = _NOTHING if buffer is None else np.frombuffer(buffer, np.uint8)
         return _chunk("bytes", _offsets(array, len(data)), Chunk("values", data))
     if is_list(type):
-        return _chunk("lists", _offsets(array, len(array.values)), chunk_of(array.values))
+        items = chunk_of(array.values, type.field(0))
+        return _chunk("lists", _offsets(array, len(array.values)), items)
     if types.is_dictionary(type):
         indices = _items(array, numpy_dtype(type.index_type), count)
         used = indices[_bits(array.buffers()[0], array).view(bool)] if array.null_count else indices
@@ -150,7 +167,7 @@ def _without_nulls(array: Any) -> Chunk:
             raise ValueError("an index lies outside its dictionary")
         return _chunk("indices", indices, chunk_of(array.dictionary))
     if types.is_struct(type) and type.num_fields:
-        parts = {part.name: chunk_of(array.field(i)) for i, part in enumerate(type)}
+        parts = {part.name: chunk_of(array.field(i), part) for i, part in enumerate(type)}
         return Chunk("struct", inner=parts)
     if types.is_null(type):
         return Chunk("objects")

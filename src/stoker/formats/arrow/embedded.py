@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Nullable, Ragged
+from stoker.features.arrays import Array
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.nested import Sequence, Struct
 from stoker.features.wrapper import Wrapper
@@ -78,7 +79,7 @@ def unwrap(feature: Feature, column: Column, context: Context, home: Home) -> Co
                 name: unwrap(feature[name], inner, context.field(name), home)
                 for name, inner in column.items()
             }
-        case dict(), _:
+        case dict(), _ if not isinstance(feature, Array):
             return _contents(column, context, home)
     return column
 

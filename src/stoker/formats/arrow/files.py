@@ -23,6 +23,7 @@ from stoker.formats.arrow.embedded import at_home
 from stoker.formats.arrow.home import Home
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
+from stoker.formats.arrow.unify import conformed, unified
 from stoker.formats.base import Reading, locate_rows
 from stoker.formats.partitions import partition_columns
 from stoker.order import lanes
@@ -71,9 +72,16 @@ class FileSource(ArrowSource):
             self.schema = self.schema.append(pa.field(name, values.type))
         features = features_of(self.schema, declared)
         self.features = {name: at_home(feature, home) for name, feature in features.items()}
-        self.token = f"{index.path.name}-{files.version_digest()}"
+        self.token = index.token
         if warning := index.meta["warning"]:
             log.warning("%s", warning)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled schema would lose the marks of extension types inside lists.
+        return {**vars(self), "schema": self.schema.serialize()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, schema=pa.ipc.read_schema(state["schema"]))
 
     @abstractmethod
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
@@ -144,6 +152,7 @@ class FileSource(ArrowSource):
     def _load(self, number: int, fields: Sequence[str]) -> tuple[Block, int]:
         file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
         first, rows, mapped = int(self.starts[number]), int(self.index["rows"][number]), None
+        wanted = [*map(self.schema.field, fields)]
         try:
             with reading_file(self.files, file):
                 table, mapped = self.decode(number, file, fields)
@@ -154,10 +163,12 @@ class FileSource(ArrowSource):
                 batches = [table] if whole else [*filter(len, table.to_batches())]
                 counts = [rows] if whole else [*map(len, batches)]
                 parts = [
-                    [chunk_of(self._column(batch, name, file, count)) for name in fields]
+                    [chunk_of(self._column(batch, field, file, count), field) for field in wanted]
                     for batch, count in zip(batches, counts, strict=True)
                 ]
                 block = Block(parts, [*accumulate(counts[:-1], initial=first)])
+        except _MisfitError:
+            raise
         except DataError as error:
             reason = f"the block of {rows:,} rows around it cannot be read ({error.__cause__})"
             block = Block([self.blank(fields)], [first], reason)
@@ -169,13 +180,26 @@ class FileSource(ArrowSource):
         )
         return block, size
 
-    def _column(self, table: Any, name: str, file: int, rows: int) -> Any:
-        type = self.schema.field(name).type
+    def _column(self, table: Any, field: Any, file: int, rows: int) -> Any:
+        name, type = field.name, field.type
         if name in self.partitions:
             return pa.repeat(self.partitions[name][file], rows)
         if table.schema.get_field_index(name) < 0:
             return pa.nulls(rows, type)
-        return table[name] if table[name].type == type else table[name].cast(type)
+        if (column := table[name]).type == type:
+            return column
+        column.validate(full=True)
+        try:
+            return conformed(column, table.schema.field(name), type)
+        except pa.ArrowInvalid as error:
+            raise _MisfitError(
+                f"{self.files.label(file)} stores {name!r} as {column.type}, and a value does not "
+                f"fit {type}, which the other files call for: {error}. Open such files apart."
+            ) from None
+
+
+class _MisfitError(DataError):
+    """Sound files that cannot be read together, which is no reason to skip their rows."""
 
 
 def _in_order(numbers: Ints, rows: Ints) -> bool:
@@ -189,7 +213,7 @@ def reading_file(files: Files, number: int) -> Iterator[None]:
     """Turns what pyarrow raises into a `DataError` or a `StorageError` that names the file."""
     try:
         yield
-    except (StokerError, MemoryError):
+    except (StokerError, MemoryError, pa.ArrowTypeError):
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         label = files.label(number)
@@ -197,11 +221,8 @@ def reading_file(files: Files, number: int) -> Iterator[None]:
             raise StorageError(f"{label} cannot be read: {error}.") from error
         if not files.store.remote:
             files.local_path(number)  # Raises if the cause is a change to the file.
-        with files.open(number) as file:
-            pointer = file.read(23) == b"version https://git-lfs"
-        remedy = "It is a Git LFS pointer; run git lfs pull" if pointer else "Copy it again"
         raise DataError(
-            f"{label} is damaged, or of another format: {str(error).rstrip('. ')}. {remedy}."
+            f"{label} is damaged, or of another format: {str(error).rstrip('. ')}. Copy it again."
         ) from error
 
 
@@ -224,7 +245,9 @@ def build_index(
             )
         if schema is None or not schema.equals(found.schema, check_metadata=True):
             _check_classes(classes, found.schema, files.label(number))
-        schema = _unified(schema, found.schema, files.label(number))
+        schema = unified(
+            found.schema if schema is None else schema, found.schema, files.label(number)
+        )
         writer.append("blocks", np.array([len(found.rows)], np.int64))
         for name, values in {"rows": found.rows, **found.extras}.items():
             writer.append(name, np.array(values, np.int64))
@@ -249,14 +272,3 @@ def _check_classes(known: dict[str, tuple[str, ...]], schema: Any, label: str) -
                 f"{label} numbers the classes of {path!r} otherwise than the files before it. "
                 "Open such files apart."
             )
-
-
-def _unified(schema: Any, other: Any, label: str) -> Any:
-    if schema is None or schema.equals(other):
-        return other if schema is None else schema
-    try:
-        return pa.unify_schemas([schema, other], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DataError(
-            f"{label} does not match the files before it: {error}. Open such files apart."
-        ) from None

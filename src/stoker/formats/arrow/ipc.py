@@ -23,8 +23,9 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.mapped import map_file
 from stoker.storage.reader import open_ranged
+from stoker.storage.signatures import signature_of
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _FILE_MAGIC = b"ARROW1"
 # For each batch of a stream: its byte range, with the dictionaries that come just before it; how
 # many of those there are; and the last batch, counted in the file, that came with all of them.
@@ -109,9 +110,10 @@ def _options(schema: Any, fields: Sequence[str]) -> Any:
 
 def _map(files: Files, number: int) -> Bytes:
     path = files.local_path(number)
-    key = path, int(files.sizes[number]), int(files.stamps[number])
+    key = path, signature_of(path)
     if (mapped := _maps.get(key)) is None:
-        mapped = _maps[key] = np.frombuffer(map_file(Path(path)) if key[1] else b"", np.uint8)
+        data = map_file(Path(path)) if files.sizes[number] else b""
+        mapped = _maps[key] = np.frombuffer(data, np.uint8)
     return mapped
 
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import logging
+import json
+import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
 from stoker.errors import OptionError
 from stoker.formats.arrow.chunks import chunk_of
+from stoker.formats.arrow.extensions import FIXED_TENSOR, NUMPY, VARIABLE_TENSOR, has_marks, marked
 from stoker.formats.arrow.saved import choose_splits
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
@@ -22,8 +26,6 @@ from stoker.runtime import INLINE
 from stoker.storage.files import digest
 
 _SAMPLED_ROWS = 64
-
-log = logging.getLogger("stoker")
 
 
 def open_table(table: Any, split: str | None = None) -> TableSource:
@@ -34,7 +36,10 @@ def open_table(table: Any, split: str | None = None) -> TableSource:
         raise OptionError(f"A {type(table).__name__} has no splits. Leave out split=.")
     if _is(table, "datasets", "Dataset"):
         if table.format["type"] == "custom":
-            log.warning("The dataset's transform is not applied. Use Stoker's map for it.")
+            raise OptionError(
+                "This dataset has a transform, which Stoker does not apply. Open "
+                "dataset.with_format(None), and give the function to Stoker's map."
+            )
         indices = (
             None if table._indices is None else table._indices.column(0).to_numpy().astype(np.int64)
         )
@@ -55,12 +60,11 @@ def _to_arrow(table: Any) -> Any:
     if _is(table, "pandas", "DataFrame"):
         named = [name for name in table.index.names if name is not None]
         frame = table.reset_index(named) if named else table
-        arrays = [_array(name, series) for name, series in frame.items()]
-        return pa.Table.from_arrays(arrays, [str(name) for name in frame.columns])
+        return _from_columns(frame.items())
     if isinstance(table, Mapping):
-        return pa.table({str(name): _array(name, values) for name, values in table.items()})
+        return _from_columns(table.items())
     if isinstance(table, list):
-        return pa.Table.from_struct_array(pa.array(table))
+        return _from_rows(table)
     if hasattr(table, "__arrow_c_stream__"):
         return table if isinstance(table, pa.Table) else pa.table(table)
     raise OptionError(
@@ -68,31 +72,89 @@ def _to_arrow(table: Any) -> Any:
     )
 
 
-def _array(name: Any, values: Any) -> Any:
+def _from_rows(rows: list[Any]) -> Any:
+    try:
+        return pa.Table.from_struct_array(pa.array(rows))
+    except pa.ArrowException:
+        # pyarrow takes no tensors, and no arrays with several axes.
+        if not rows or not all(isinstance(row, Mapping) for row in rows):
+            raise
+    names = dict.fromkeys(chain.from_iterable(rows))
+    return _from_columns((name, [row.get(name) for row in rows]) for name in names)
+
+
+def _from_columns(named: Iterable[tuple[Any, Any]]) -> Any:
+    found = [_column(str(name), values) for name, values in named]
+    return pa.table([array for _, array in found], pa.schema([field for field, _ in found]))
+
+
+def _column(name: str, values: Any) -> tuple[Any, Any]:
+    """The field and the Arrow array for one column."""
     if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
         raise OptionError(f"The column {name!r} must hold one value a row, not {values!r}.")
     if isinstance(values, list) and values and hasattr(values[0], "shape"):
         values = columns.collate([_numpy(value) for value in values])
     values = _numpy(values)
     try:
-        if not isinstance(values, np.ndarray):
-            return pa.array(values)
-        values = values.astype(values.dtype.newbyteorder("="), order="C", copy=False)
-        flat = pa.array(values.reshape(-1))  # A masked array gives nulls.
-        if values.ndim == 1:
-            return flat
-        storage = pa.FixedSizeListArray.from_arrays(flat, int(np.prod(values.shape[1:])))
-        return pa.fixed_shape_tensor(flat.type, values.shape[1:]).wrap_array(storage)
+        if isinstance(values, np.ndarray) and values.dtype != object:
+            return _from_numpy(name, values)
+        if _need_shapes(values):
+            return _from_arrays(name, list(values))
+        if isinstance(values, np.ndarray):
+            return _from_numpy(name, values)
+        array = pa.array(values)
+        return pa.field(name, array.type), array
     except (pa.ArrowException, OverflowError) as error:
         raise OptionError(f"The column {name!r} has no Arrow type: {error}.") from None
+
+
+def _lacks_type(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith((*columns.ML_DTYPES, "complex"))
+
+
+def _from_numpy(name: str, values: NDArray[Any]) -> tuple[Any, Any]:
+    native = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
+    values = values.astype(native, order="C", copy=False)
+    flat, shape = values.reshape(-1), values.shape[1:]
+    if _lacks_type(native) and not np.ma.isMaskedArray(values):
+        buffers = [None, pa.py_buffer(flat.view(np.uint8))]
+        items = pa.Array.from_buffers(pa.binary(native.itemsize), len(flat), buffers)
+        item = marked(pa.field(name, items.type), NUMPY, native.name)
+    else:
+        items = pa.array(flat)  # A masked array gives nulls.
+        item = pa.field(name, items.type)
+    if not shape:
+        return item, items
+    type = pa.list_(item, math.prod(shape))
+    field = marked(pa.field(name, type), FIXED_TENSOR, json.dumps({"shape": shape}))
+    return field, pa.Array.from_buffers(type, len(values), [None], children=[items])
+
+
+def _need_shapes(values: Any) -> bool:
+    """Whether these are arrays of one dtype that pyarrow does not take as lists."""
+    first = next(iter(values), None) if getattr(values, "ndim", 1) == 1 else None
+    if not isinstance(first, np.ndarray) or not (first.ndim > 1 or _lacks_type(first.dtype)):
+        return False
+    return all(isinstance(one, np.ndarray) and one.dtype == first.dtype for one in values)
+
+
+def _from_arrays(name: str, arrays: list[NDArray[Any]]) -> tuple[Any, Any]:
+    item, items = _from_numpy("item", np.concatenate([one.reshape(-1) for one in arrays]))
+    offsets = offsets_of([one.size for one in arrays])
+    data = pa.LargeListArray.from_arrays(offsets, items, pa.large_list(item))
+    if all(one.ndim == 1 for one in arrays):
+        return pa.field(name, data.type), data
+    shapes = pa.array([one.shape for one in arrays], pa.list_(pa.int64()))
+    array = pa.StructArray.from_arrays([data, shapes], ["data", "shape"])
+    return marked(pa.field(name, array.type), VARIABLE_TENSOR), array
 
 
 def _numpy(values: Any) -> Any:
     """Tensors and plain float series as arrays, so that a NaN stays a number. Others as given."""
     if columns.is_tensor(values):
-        return values.numpy(force=True)
+        return columns.to_numpy(values)
     dtype = getattr(values, "dtype", None)
-    plain = isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+    plain = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
     return (
         np.asarray(values)
         if plain and not np.ma.isMaskedArray(values) and np.ndim(values)
@@ -115,7 +177,13 @@ class TableSource(ArrowSource):
         self._blocks: dict[tuple[str, ...], dict[int, Block]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TableSource, self._recipe
+        table = self._recipe[0]
+        if not isinstance(table, pa.Table) or not has_marks(self.schema):
+            return TableSource, self._recipe
+        # A pickle would lose the marks of extension types inside lists.
+        with pa.ipc.new_stream(stream := pa.BufferOutputStream(), self.schema) as writer:
+            writer.write_table(table)
+        return _from_stream, (stream.getvalue(),)
 
     def __len__(self) -> int:
         return super().__len__() if self._indices is None else len(self._indices)
@@ -134,7 +202,8 @@ class TableSource(ArrowSource):
     ) -> list[Block]:
         known = self._blocks.setdefault(tuple(fields), {})
         for number in set(numbers.tolist()).difference(known):
-            chunks = [chunk_of(self._batches[number][name]) for name in fields]
+            batch = self._batches[number]
+            chunks = [chunk_of(batch[name], self.schema.field(name)) for name in fields]
             known[number] = Block([chunks], [int(self.starts[number])])
         return [known[number] for number in numbers.tolist()]
 
@@ -143,6 +212,10 @@ class TableSource(ArrowSource):
         sampled = self.stored(rows, self.schema.names, Reading(lambda *_, **__: None, INLINE))
         order = b"" if self._indices is None else self._indices.astype("<i8").tobytes()
         return [len(self), digest(order, *_content(sampled))]
+
+
+def _from_stream(stream: Any) -> TableSource:
+    return TableSource(pa.ipc.open_stream(stream).read_all())
 
 
 def _content(column: Column) -> Iterator[bytes]:

@@ -24,7 +24,7 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
 
-_INDEX_VERSION = 4
+_INDEX_VERSION = 5
 # A row group that takes more than this once decoded is cut into pieces. The order depends on it.
 _LARGEST_GROUP = 256 << 20
 _PIECES_OF_LARGEST = 8

@@ -53,7 +53,9 @@ class ArrowSource(Source):
         return np.zeros_like(numbers)
 
     def blank(self, fields: Sequence[str]) -> list[Chunk]:
-        return [chunk_of(pa.nulls(1, self.schema.field(name).type)) for name in fields]
+        return [
+            chunk_of(pa.nulls(1, field.type), field) for field in map(self.schema.field, fields)
+        ]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         found = self.stored(rows, fields, reading)

@@ -1,0 +1,134 @@
+"""`stoker.ClassLabel`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
+from typing import Any, cast
+
+import numpy as np
+
+from stoker import _native
+from stoker.columns import Blobs, Column, Ints
+from stoker.errors import OptionError
+from stoker.features.base import Context, Feature, Raw
+from stoker.features.wrapper import Wrapper
+
+_UNKNOWN, _REPEATED = -2, -3
+
+
+@dataclass(frozen=True, repr=False)
+class ClassLabel(Feature):
+    """An int64 class number; `names[number]` is the class. Text is looked up in `names`.
+
+    As an override of another `ClassLabel`, it numbers the classes anew if it has all their names,
+    and otherwise renames them.
+    """
+
+    names: tuple[str, ...] = ()
+    num_classes: int | None = None
+    # The number that each stored number becomes, if they differ. Only `override` sets it.
+    _renumbered = cast(tuple[int, ...], ())
+
+    def __post_init__(self) -> None:
+        if isinstance(self.names, str | set | frozenset):
+            raise OptionError(f"names must be a list of the classes in order, not {self.names!r}.")
+        object.__setattr__(self, "names", tuple(self.names))
+        if self.num_classes is None:
+            object.__setattr__(self, "num_classes", len(self.names))
+
+    def __repr__(self) -> str:
+        shown = [*map(repr, self.names[:4]), *["..."] * (len(self.names) > 4)]
+        return f"ClassLabel(names=[{', '.join(shown)}], num_classes={self.num_classes})"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        if isinstance(column, np.ndarray) and column.dtype.kind in "SU":
+            column = column.tolist()
+        if isinstance(column, list) and all(isinstance(one, str | bytes) for one in column):
+            column = Blobs.of(column)
+        if isinstance(column, Blobs):
+            return self._from_text(column, context)
+        if not isinstance(column, np.ndarray) or column.dtype.kind not in "iu" or not column.size:
+            return column
+        count = len(self._renumbered) or self.num_classes
+        if count and column.max() >= count:
+            for index, *place in np.argwhere(column >= count).tolist():
+                context.reject(
+                    index,
+                    f"{column[index, *place]} is no class number, since the {count} classes "
+                    "count from 0. If it is a name, read the column as text",
+                )
+        if self._renumbered:
+            return np.where(column < 0, column, self._new_numbers.take(column, mode="clip"))
+        return column
+
+    @cached_property
+    def _new_numbers(self) -> Ints:
+        return np.array(self._renumbered, np.int64)
+
+    @cached_property
+    def _numbers(self) -> dict[str | None, int]:
+        """The number of each name. A numeral stands for itself, unless a name is one."""
+        names = [*map(str, self.names)]
+        numerals = range(-1, 0 if any(map(str.isdecimal, names)) else self.num_classes or 0)
+        numbers: dict[str | None, int] = {str(number): number for number in numerals}
+        numbers.update(zip(names, range(len(names)), strict=True))
+        return numbers | {name: _REPEATED for name, count in Counter(names).items() if count > 1}
+
+    def _from_text(self, column: Blobs, context: Context) -> Ints:
+        if not self.num_classes and len(column):
+            raise OptionError("ClassLabel needs names= to give numbers for a column of text.")
+        texts = _native.to_strings(column)
+        numbers = self._looked_up(texts)
+        if not len(texts) or numbers.min() > _UNKNOWN:
+            return numbers
+        # A label in a file of its own often ends with a line end.
+        missed = np.flatnonzero(numbers == _UNKNOWN)
+        again = np.array(texts, object)[missed]
+        again[np.equal(again, None)] = "\ufffd"  # It is not UTF-8.
+        numbers[missed] = self._looked_up(map(str.strip, again))
+        for index in np.flatnonzero(numbers <= _UNKNOWN).tolist():
+            name = column[index].decode(errors="replace")
+            how = "is not among" if numbers[index] == _UNKNOWN else "stands twice in"
+            context.reject(index, f"{name!r:.60} {how} the names of {self!r}. Correct names=")
+        return numbers
+
+    def _looked_up(self, texts: Any) -> Ints:
+        return np.fromiter(map(self._numbers.get, texts, repeat(_UNKNOWN)), np.int64)
+
+    def override(self, new: Any) -> Feature:
+        if not isinstance(new, ClassLabel):
+            outer = super().override(new)
+            return _Then(self, outer) if self._renumbered and outer != Raw() else outer
+        numbers = {name: number for number, name in enumerate(new.names)}
+        renumbered, result = self._renumbered, replace(new)
+        if new.names[: len(self.names)] != self.names and numbers.keys() >= set(self.names):
+            if len(numbers) < len(new.names) or len(set(self.names)) < len(self.names):
+                raise OptionError(
+                    f"The classes of {self!r} cannot be numbered anew by name, because a name "
+                    "stands twice. Keep their order, or give them distinct names first."
+                )
+            stored = renumbered or range(len(self.names))
+            renumbered = tuple(numbers[self.names[number]] for number in stored)
+        object.__setattr__(result, "_renumbered", renumbered)
+        return result
+
+
+@dataclass(frozen=True)
+class _Then(Wrapper):
+    """Decodes the new numbers of classes with another feature."""
+
+    label: ClassLabel
+    outer: Feature
+
+    @property
+    def shown(self) -> Feature:
+        return self.outer
+
+    def decode(self, column: Column, context: Context) -> Column:
+        return self.outer.decode(self.label.decode(column, context), context)
+
+    def override(self, new: Any) -> Feature:
+        return self.label.override(new)

@@ -1,0 +1,155 @@
+"""One schema for files that store the same columns in different ways."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+
+from stoker.errors import DataError
+from stoker.formats.arrow.chunks import is_bytes, is_list, is_text, without_views
+from stoker.formats.arrow.extensions import (
+    VARIABLE_TENSOR,
+    TensorType,
+    described,
+    marked,
+    meanings,
+    tensor_type,
+)
+
+types = pa.types
+
+
+def unified(schema: Any, other: Any, label: str) -> Any:
+    """The schema that holds the values of both. `label` names the file of the `other`."""
+    if schema.equals(other, check_metadata=True):
+        return schema
+    fields = {field.name: field for field in schema}
+    before = dict(zip(schema.names, described(schema), strict=True))
+    for field, plain in zip(other, described(other), strict=True):
+        known = fields.setdefault(field.name, field)
+        try:
+            if types.is_null(known.type):
+                fields[field.name] = field
+            elif field.name in before and not types.is_null(field.type):
+                same_type = known.type == field.type
+                fields[field.name] = _column(before[field.name], plain, same_type) or known
+        except (_ConflictError, pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise DataError(
+                f"{label} does not match the files before it in the column {field.name!r}: "
+                f"{error}. Open such files apart."
+            ) from None
+    return pa.schema(fields.values(), schema.metadata)
+
+
+class _ConflictError(Exception):
+    pass
+
+
+def _column(field: Any, other: Any, same_type: bool) -> Any:
+    """The field for a column with these two descriptions, or None if the first needs no change."""
+    ours, theirs = dict(meanings(field)), dict(meanings(other))
+    tensors = ours.get(""), theirs.get("")
+    plain = all(isinstance(one, TensorType) and not one.permutation for one in tensors)
+    if plain and tensors[0] != tensors[1] and len(ours) == len(theirs) == 1:
+        # Ray Data states a fixed shape in each file whose tensors happen to agree.
+        items = [
+            (one.type["data"].type if types.is_struct(one.type) else one.type).field(0)
+            for one in (field, other)
+        ]
+        parts = {"data": pa.large_list(_common(*items)), "shape": pa.list_(pa.int64())}
+        return marked(pa.field(field.name, pa.struct(parts)), VARIABLE_TENSOR)
+    if repr(sorted(ours.items())) != repr(sorted(theirs.items())):
+        raise _ConflictError(f"it holds {_told(theirs)}, and they hold {_told(ours)}")
+    if not same_type and any(getattr(one, "permutation", ()) for one in ours.values()):
+        raise _ConflictError("their permuted tensors differ in type")
+    return None if same_type else _common(field, other)
+
+
+def _told(found: dict[str, Any]) -> str:
+    parts = [
+        f"tensors of shape {one.shape or 'any'}" if isinstance(one, TensorType) else str(one)
+        for one in found.values()
+    ]
+    return " and ".join(parts) or "plain values"
+
+
+def _common(field: Any, other: Any) -> Any:
+    if types.is_null(field.type):
+        return other.with_nullable(True)
+    return field.with_type(_common_type(field.type, other.type)).with_nullable(True)
+
+
+def _common_type(type: Any, other: Any) -> Any:
+    if type == other or types.is_null(other):
+        return type
+    both = type, other = _values_type(type), _values_type(other)
+    if all(map(is_text, both)):
+        return pa.large_string()
+    if all(is_text(one) or is_bytes(one) for one in both):
+        return type if type == other else pa.large_binary()
+    if all(map(is_list, both)):
+        item = _common(type.field(0), other.field(0))
+        size, other_size = (getattr(one, "list_size", None) for one in both)
+        return pa.large_list(item) if size is None or size != other_size else pa.list_(item, size)
+    if all(map(types.is_struct, both)):
+        parts = {part.name: part.with_nullable(True) for part in type}
+        for part in other:
+            parts[part.name] = _common(parts.get(part.name, part), part)
+        return pa.struct(parts.values())
+    if all(types.is_timestamp(one) and one.tz for one in both) and type.tz != other.tz:
+        both = [pa.timestamp(one.unit, "UTC") for one in both]  # Both count in UTC.
+    if any(map(types.is_decimal, both)) and any(map(types.is_floating, both)):
+        raise _ConflictError(f"no type holds both {other} and {type} exactly")
+    schemas = [pa.schema({"of that name": one}) for one in both]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        raise _ConflictError(f"it has {other} where they have {type}") from None
+
+
+def _values_type(type: Any) -> Any:
+    encoded = types.is_dictionary(type) or types.is_run_end_encoded(type)
+    return _values_type(type.value_type) if encoded else type
+
+
+def conformed(array: Any, stored: Any, type: Any) -> Any:
+    """The array of a `stored` field in the common type, or `ArrowInvalid` if a value changes."""
+    tensor = tensor_type(described(pa.schema([stored]))[0])
+    if tensor is not None and tensor.shape is not None and types.is_struct(type):
+        shapes = pa.repeat(pa.scalar(tensor.shape, pa.list_(pa.int64())), len(array))
+        array = pa.StructArray.from_arrays([array, shapes], ["data", "shape"], mask=array.is_null())
+    return _cast(array, type)
+
+
+def _cast(array: Any, type: Any) -> Any:
+    """pyarrow's own cast does not take every nesting and encoding, and misreads list views."""
+    if array.type == type:
+        return array
+    if types.is_null(array.type):
+        return pa.nulls(len(array), type)
+    if isinstance(type, pa.BaseExtensionType):
+        return type.wrap_array(_cast(array, type.storage_type))
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _cast(array.storage, type)
+    if types.is_dictionary(array.type):
+        return _cast(array.dictionary, type).take(array.indices)
+    if (plain := without_views(array)) is not array:
+        return _cast(plain, type)
+    if types.is_struct(type):
+        parts = [
+            _cast(array.field(part.name), part.type)
+            if array.type.get_field_index(part.name) >= 0
+            else pa.nulls(len(array), part.type)
+            for part in type
+        ]
+        return pa.StructArray.from_arrays(parts, fields=list(type), mask=array.is_null())
+    if is_list(type):
+        items = _cast(array.values, type.field(0).type)
+        if types.is_fixed_size_list(array.type):
+            same = pa.list_(type.field(0), array.type.list_size)
+        else:
+            same = (pa.large_list if types.is_large_list(array.type) else pa.list_)(type.field(0))
+        own = array.buffers()[: same.num_buffers]
+        array = pa.Array.from_buffers(same, len(array), own, -1, array.offset, [items])
+    return array.cast(type)

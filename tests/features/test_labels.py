@@ -1,0 +1,105 @@
+import json
+import pickle
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import stoker
+from stoker import ClassLabel, Value
+from stoker.errors import OptionError
+
+from support import plain
+
+NAMES = ["dog", "cat", "żubr"]
+LABELS = ["cat", "żubr", "dog", "cat"]
+
+
+def source(kind, folder, labels):
+    if kind == "csv":
+        (folder / "a.csv").write_text("y,n\n" + "".join(f"{label},1\n" for label in labels))
+    elif kind == "jsonl":
+        (folder / "a.jsonl").write_text("\n".join(json.dumps({"y": label}) for label in labels))
+    elif kind == "parquet":
+        pq.write_table(pa.table({"y": pa.array(labels).dictionary_encode()}), folder / "a.parquet")
+    else:
+        data = stoker.open({"y": labels})
+        return data.map(dict) if kind == "mapped" else data
+    return stoker.open(folder)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "memory", "mapped"])
+def test_text_becomes_numbers_and_an_unknown_name_a_bad_sample(kind, tmp_path):
+    data = source(kind, tmp_path, [*LABELS, "Cat"]).decode(y=ClassLabel(NAMES))
+    assert plain(data[:4]["y"]) == ("int64", (4,), [1, 2, 0, 1])
+    assert pickle.loads(pickle.dumps(data)).with_format("torch")[1]["y"].item() == 2
+    with pytest.raises(stoker.DataError, match=r"field 'y'.*'Cat' is not among the names.*'dog'"):
+        data[:]
+    (batch,) = stoker.Loader(data, 8, on_error="skip")
+    assert batch["y"].tolist() == [1, 2, 0, 1]
+
+
+def numbers(values, *features):
+    data = stoker.open({"y": values})
+    for feature in features:
+        data = data.decode(y=feature)
+    return data["y"]
+
+
+def test_lists_nulls_line_ends_and_numerals():
+    label = ClassLabel(NAMES)
+    assert [one.tolist() for one in numbers([["cat", "dog"], []], label)] == [[1, 0], []]
+    assert numbers(["cat", None], label) == [1, None]
+    assert numbers([b"cat\r\n", b"2\n", b"-1"], label).tolist() == [1, 2, -1]
+    assert numbers(["1", "2"], ClassLabel(["2", "1"])).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("value", "names", "message"),
+    [
+        ("3", NAMES, "not among"),
+        ("", NAMES, "not among"),
+        (b"\xff", NAMES, "not among"),
+        ("0", ["1", "2"], "not among"),
+        ("crane", ["crane", "crane"], "stands twice"),
+        (3, ["1", "2", "3"], "3 is no class number"),
+    ],
+)
+def test_values_that_name_no_class(value, names, message):
+    with pytest.raises(stoker.DataError, match=message):
+        numbers([value], ClassLabel(names))
+
+
+def test_names_are_needed_and_ordered():
+    with pytest.raises(OptionError, match="needs names"):
+        numbers(LABELS, ClassLabel())
+    with pytest.raises(OptionError, match="in order"):
+        ClassLabel(set(NAMES))
+
+
+def test_other_names_renumber_or_rename():
+    stored, first = [0, 1, 2, -1], ClassLabel(NAMES)
+    wider = ClassLabel(["ant", *NAMES[::-1]])
+    assert numbers(stored, first, wider).tolist() == [3, 2, 1, -1]
+    assert numbers(stored, first, wider, ClassLabel([*NAMES, "ant"])).tolist() == stored
+    assert numbers(stored, first, wider, ClassLabel([*"wxyz"])).tolist() == [3, 2, 1, -1]
+    assert numbers([0, None], first, wider, Value(fill=-1)).tolist() == [3, -1]
+    assert numbers(stored, first, ClassLabel([*"xyz"])).tolist() == stored
+    with pytest.raises(OptionError, match="stands twice"):
+        numbers(stored, ClassLabel([*"aab"]), ClassLabel([*"baa"]))
+
+
+def test_no_python_runs_for_each_sample():
+    def calls(count):
+        data = stoker.open({"y": ["cat", "dog\n"] * count}).decode(y=ClassLabel(NAMES))
+        seen = []
+        sys.setprofile(lambda *event: seen.append(event[1]))
+        try:
+            assert np.sum(data[:]["y"]) == count
+        finally:
+            sys.setprofile(None)
+        return len(seen)
+
+    assert calls(2000) < calls(2) + 100
