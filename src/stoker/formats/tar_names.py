@@ -50,7 +50,7 @@ class NameSurvey:
         if not dotted.any():
             return
         members, with_dots = np.bincount(sample), np.bincount(sample, dotted[field])
-        self._dotted_samples += np.count_nonzero(with_dots)
+        self._dotted_samples += int(np.count_nonzero(with_dots))
         self._mixed |= bool(((with_dots > 0) & (with_dots < members)).any())
         lone = np.bincount(sample, (dotted & (counts == 1))[field]) == members
         for owner in np.flatnonzero(lone)[: _MOST_SUSPECTS - len(self._suspects)]:

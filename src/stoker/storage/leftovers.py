@@ -40,11 +40,17 @@ def outside_leftover_folders(
         )
 
 
+def is_passed_over(name: str) -> bool:
+    """Whether a path inside a folder is hidden, or is or lies in a leftover folder."""
+    return is_hidden(name) or bool(_FOLDER.search(f"/{name}/"))
+
+
 def without_leftovers(files: Files) -> Files:
     """The files that can be data. A file that is named by itself always can."""
     if len(files) == 1 and not files.searched:
         return files
-    kept, results = [], []
+    kept: list[int] = []
+    results: list[int] = []
     for number, name in enumerate(files.each_name()):
         base = name.rpartition("/")[2]
         # In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for.

@@ -19,11 +19,11 @@ from braceexpand import UnbalancedBracesError, braceexpand
 
 from stoker.columns import Blobs, offsets_of
 from stoker.errors import OptionError, SourceNotFoundError, StorageError
-from stoker.storage.compression import spool
 from stoker.storage.files import Files, Store, is_hidden
-from stoker.storage.leftovers import outside_leftover_folders
+from stoker.storage.leftovers import is_passed_over, outside_leftover_folders
 from stoker.storage.local import LOCAL, walk
 from stoker.storage.mixed import far_store, store_for
+from stoker.storage.pipes import spool
 from stoker.storage.remote.listing import Lister, without_secrets
 from stoker.storage.remote.store import RemoteStore
 
@@ -105,34 +105,43 @@ def beside(files: Files, name: str) -> Files | None:
     return replace(collect(store, found, None), shelf=files.shelf) if found else None
 
 
-def names_in(files: Files, folder: str) -> list[str]:
-    """What a folder near these files holds; nothing if it is missing or cannot be listed."""
-    with suppress(OSError, StorageError):
-        if not is_url(folder):
-            return os.listdir(folder)
-        store = far_store(files.store)
-        if isinstance(store, RemoteStore) and not folder.startswith("http"):
-            urls = Lister(pickle.loads(store.options)).starting_with(folder)
-            return [url.removeprefix(folder) for url in urls]
-    return []
+def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    """What each folder near these files holds; nothing if it is missing or cannot be listed.
+
+    A local folder gives its own entries, and a remote one the paths of all objects below it.
+    """
+    store, lister = far_store(files.store), None
+    for folder in folders:
+        names = []
+        with suppress(OSError, StorageError):
+            if not is_url(folder):
+                names = os.listdir(folder)
+            elif isinstance(store, RemoteStore) and not folder.startswith("http"):
+                lister = lister or Lister(pickle.loads(store.options))
+                names = [url.removeprefix(folder) for url in lister.starting_with(folder)]
+        yield folder, names
 
 
-def filled_folders(files: Files, folder: str, wanted: Callable[[str], bool]) -> set[str]:
-    """The sub-folders, of a folder near these files, that hold a file with a wanted name."""
-
-    def counts(name: str) -> bool:
-        return wanted(name) and not is_hidden(name)
+def filled_folders(
+    files: Files, folders: Iterable[str], wanted: Callable[[str], bool]
+) -> dict[str, set[str]]:
+    """For each folder near these files, its sub-folders that hold a file with a wanted name."""
 
     def holds(path: str) -> bool:
         with suppress(OSError), os.scandir(path) as entries:
-            visible = (entry for entry in entries if not entry.name.startswith("."))
-            return any(holds(e.path) if e.is_dir() else counts(e.name) for e in visible)
+            visible = (entry for entry in entries if not is_passed_over(entry.name))
+            return any(holds(e.path) if e.is_dir() else wanted(e.name) for e in visible)
         return False
 
-    names = names_in(files, folder)
-    if is_url(folder):
-        return {name.partition("/")[0] for name in names if "/" in name and counts(name)}
-    return {name for name in names if not is_hidden(name) and holds(folder + name)}
+    def counts(folder: str, name: str) -> bool:
+        if is_url(folder):
+            return "/" in name and wanted(name)
+        return not wanted(name) and holds(folder + name)
+
+    return {
+        folder: {n.partition("/")[0] for n in names if not is_passed_over(n) and counts(folder, n)}
+        for folder, names in names_in(files, folders)
+    }
 
 
 def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:

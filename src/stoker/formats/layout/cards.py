@@ -35,7 +35,9 @@ class Card:
     missing: dict[str, str]  # For each split that lacks some of its files, their name or pattern.
     numbers: Ints  # Of all its files.
 
-    def splits_of(self, data: Files, numbers: Ints, by_name: Splits, split: str | None) -> Splits:
+    def splits_of(
+        self, data: Files, numbers: Ints, folders: Folders, by_name: Splits, split: str | None
+    ) -> Splits:
         """The splits of `data`, which are the files with these numbers."""
         own = {key: np.flatnonzero(np.isin(numbers, found)) for key, found in self.members.items()}
         members = {name: found for name, found in own.items() if len(found)}
@@ -51,7 +53,6 @@ class Card:
         if by_name.places:
             return replace(by_name, members=members)
         # The folders that the splits do not share lie above the classes.
-        folders = Folders(data)
         paths = [*folders.parts]
         used = {
             key: [paths[n] for n in np.unique(folders.of_file[members[key]])] for key in members
@@ -62,7 +63,7 @@ class Card:
 
 
 def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
-    """What the card among `listed` says of `files`, unless it does not know the `split`.
+    """What the card among `listed` says of `files`, unless `split` is for files that it omits.
 
     Refuses a folder that holds the files of several configurations.
     """
@@ -89,8 +90,11 @@ def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
             if card and not np.array_equal(card.numbers, numbers):
                 raise _several(files.root, configs)
             card = card or Card(members, missing, numbers)
-    knows = card and (split in (None, "all", *card.members) or "" in card.members)
-    return card if knows else None
+    if card is None or split in (None, "all", *card.members):
+        return card
+    unlisted = files.take(np.setdiff1d(np.arange(len(files)), card.numbers))
+    asked_for = "" not in card.members and any(str(split) in name for name in unlisted.each_name())
+    return None if asked_for else card
 
 
 def _matching(names: list[str], pattern: str) -> list[str]:

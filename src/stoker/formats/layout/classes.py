@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import gt
 
 import numpy as np
 
@@ -14,13 +14,9 @@ from stoker.columns import Ints
 from stoker.errors import OptionError, unknown
 from stoker.formats import registry
 from stoker.formats.layout.plan import Layout
-from stoker.formats.layout.splits import USUAL, WORD, Folders, Splits, shared_start
-from stoker.storage.locate import filled_folders
-
-# Names of folders that only hold the files or the classes, if they are alone in their split.
-_HOLDER = re.compile(
-    r"images?|imgs?|photos|audio|wavs?|videos?|clips|data|unknown|unlabell?ed", re.IGNORECASE
-)
+from stoker.formats.layout.splits import HOLDER, USUAL, WORD, Splits, shared_start
+from stoker.storage.files import is_hidden
+from stoker.storage.locate import filled_folders, names_in
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Classes:
 
 
 def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
-    data, folders = layout.data, Folders(layout.data)
+    data, folders = layout.data, layout.folders
     used, of_file = np.unique(folders.of_file[layout.chosen], return_inverse=True)
     paths = np.array([*folders.parts], object)[used].tolist()
     # The class is a folder's top sub-folder, but the enclosing folder in a pattern or a list.
@@ -99,7 +95,7 @@ def _drop_holders(inner: dict[str, dict[str, list[str]]]) -> list[str]:
     dropped = []
     for own in inner.values():
         for name in shared_start([*own.values()]):
-            if name in classes or not (_HOLDER.fullmatch(name) or WORD.search(name)):
+            if name in classes or not (HOLDER.fullmatch(name) or WORD.search(name)):
                 break
             own.update({path: rest[1:] for path, rest in own.items()})
             dropped.append(name)
@@ -107,24 +103,34 @@ def _drop_holders(inner: dict[str, dict[str, list[str]]]) -> list[str]:
 
 
 def _neighbours(layout: Layout, holders: list[str], own: set[str]) -> dict[str, set[str]]:
-    """If the folder that was opened is one split, the classes of the splits beside it."""
+    """The classes of the dataset that these files are a part of, for each folder that has some.
+
+    That is the folder of a pattern or a list, and the other splits if the folder is a split.
+    """
     data, suffixes = layout.data, registry.FORMATS[layout.format].suffixes
 
-    def classes_in(folder: str) -> set[str]:
-        return filled_folders(data, folder, lambda name: registry.suffix_of(name) in suffixes)
+    def wanted(name: str) -> bool:
+        return registry.suffix_of(name) in suffixes
 
-    folder = data.root + "".join(f"{name}/" for name in holders)
-    others = [*_other_splits(folder)]
-    # A pattern that picks some of the classes numbers just those.
-    if not others or not (data.is_folder or classes_in(folder) == own):
-        return {}
-    return {other: found for other in others if (found := classes_in(other)) & own}
+    folder, found = data.root + "".join(f"{name}/" for name in holders), {}
+    if not data.is_folder:
+        if not folder or any(len(parts) != 1 for parts in layout.folders.parts.values()):
+            return {}
+        found = filled_folders(data, [folder], wanted)
+        if found[folder] - own:
+            # Whole classes that are picked from a larger set are numbered by themselves.
+            listed = names_in(data, (f"{folder}{name}/" for name in layout.folders.parts))
+            there = (sum(wanted(n) and not is_hidden(n) for n in names) for _, names in listed)
+            if not any(map(gt, there, np.bincount(layout.folders.of_file))):
+                return {}
+    found |= filled_folders(data, sorted(_other_splits(folder)), wanted)
+    return {other: classes for other, classes in found.items() if classes & own}
 
 
 def _other_splits(folder: str) -> Iterator[str]:
     """The paths that the other splits would have: for train2017/images/, val2017/images/."""
     parts = folder.rstrip("/").split("/")
-    at = max(at for at, part in enumerate(parts) if not _HOLDER.fullmatch(part))
+    at = max(at for at, part in enumerate(parts) if not HOLDER.fullmatch(part))
     if found := WORD.search(name := parts[at]):
         start = at - (parts[at - 1] == name)  # An archive often unpacks into train/train/.
         case = str.upper if found[1].isupper() else str.title if found[1].istitle() else str.lower

@@ -28,8 +28,8 @@ def check_lake(listed: Files, chosen: Files, format: str) -> None:
         return
     _refuse_any(listed.root, (listed if format == "parquet" else chosen).each_name())
     for folder in _unlisted_roots(chosen) if format == "parquet" else ():
-        for log in _LOGS:
-            _refuse_any(folder, (f"{log}/{name}" for name in names_in(chosen, f"{folder}{log}/")))
+        for log, names in names_in(chosen, [f"{folder}{log}/" for log in _LOGS]):
+            _refuse_any(folder, (log.removeprefix(folder) + name for name in names))
 
 
 def _refuse_any(root: str, names: Iterable[str]) -> None:

@@ -14,7 +14,14 @@ from stoker.formats.layout.kinds import Kinds
 from stoker.formats.layout.lakes import check_lake
 from stoker.formats.layout.pointers import check_pointers
 from stoker.formats.layout.shards import check_shards
-from stoker.formats.layout.splits import Splits, find_splits, rooted_in, select_split
+from stoker.formats.layout.splits import (
+    Folders,
+    Splits,
+    find_splits,
+    rooted_in,
+    select_split,
+    telling_folders,
+)
 from stoker.storage.files import Files
 from stoker.storage.leftovers import without_leftovers
 
@@ -24,12 +31,13 @@ class Layout:
     format: str
     files: Files  # What the format's opener gets.
     data: Files  # The format's files of every split.
+    folders: Folders  # Of `data`.
     splits: Splits  # Of `data`.
     chosen: Ints  # The number in `data` of each of `files`.
 
     @classmethod
     def whole(cls, format: str, files: Files) -> Layout:
-        return cls(format, files, files, Splits(), np.arange(len(files)))
+        return cls(format, files, files, Folders(files), Splits(), np.arange(len(files)))
 
 
 def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
@@ -47,18 +55,21 @@ def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
     if named and not listed.is_folder:
         name, numbers = named, np.arange(len(files))
     else:
-        name, numbers = Kinds(listed, files, named).choose(card and card.numbers)
+        name, numbers = Kinds(listed, files, named).choose(card.numbers if card else None)
     data, format = files.take(numbers), registry.FORMATS[name]
     check_lake(listed, data, name)
     if "split" in format.parameters():
         return Layout.whole(name, data)
 
-    splits = find_splits(data, format.media)
+    # A card can put its splits at any depth.
+    named_depth = split.count("/") + 1 if split else 0
+    folders = Folders(data) if card else telling_folders(data, named_depth)
+    splits = find_splits(data, folders, format.media)
     if card and np.isin(numbers, card.numbers).all():
-        splits = card.splits_of(data, numbers, splits, split)
-    splits, split, chosen = select_split(data, splits, split)
+        splits = card.splits_of(data, numbers, folders, splits, split)
+    splits, split, chosen = select_split(data, folders, splits, split)
     files = rooted_in(data.take(chosen), split)
     check_pointers(files, format.media)
     if files.searched and not format.media:
         check_shards(files)
-    return Layout(name, files, data, splits, chosen)
+    return Layout(name, files, data, folders, splits, chosen)

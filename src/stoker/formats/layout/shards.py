@@ -15,9 +15,10 @@ _SHARD = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(?:-[0-9a-f]{16})?(\D.*)?
 def check_shards(files: Files) -> None:
     """Refuses files that hold the same rows twice, and a folder that lacks some of its shards."""
     seen: dict[str, str] = {}
-    # For each series and size of set: the numbers that each folder has, and an example.
+    # For each series of names and size of set: the numbers that each folder has.
     sets: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     examples: dict[tuple[str, int], str] = {}
+    # For each folder and series: the size of the first set that was seen, and a file of it.
     firsts: dict[tuple[str, str], tuple[int, str]] = {}
     for name in dict.fromkeys(files.each_name()):
         folder, base = posixpath.split(name)
@@ -49,8 +50,10 @@ def check_shards(files: Files) -> None:
             if len(numbers) < total:
                 start = int(total in numbers and 0 not in numbers)
                 missing = next(n for n in range(start, total + 1) if n not in numbers)
+                example = examples[series, total]
+                pattern = _SHARD.sub(r"\1*\4", posixpath.basename(example))
                 raise DataError(
                     f"{files.root} has only {len(numbers)} of the {total} shards of the set with "
-                    f"{examples[series, total]}; number {missing} is missing. Copy the rest, or "
-                    f"open the pattern {files.root}**/{series} to read those that are there."
+                    f"{example}; number {missing} is missing. Copy the rest, or "
+                    f"open the pattern {files.root}**/{pattern} to read those that are there."
                 )

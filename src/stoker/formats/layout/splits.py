@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +24,14 @@ USUAL = (
     *("test", "testing", "eval", "evaluation", "holdout", "heldout"),
 )
 WORD = re.compile(rf"(?<![a-z])({'|'.join(USUAL)})(?:set|data)?(?![a-z])", re.IGNORECASE)
+# Names of folders that only hold the files or the classes, if they are alone in their split.
+HOLDER = re.compile(
+    r"images?|imgs?|photos|audio|wavs?|videos?|clips|data|unknown|unlabell?ed", re.IGNORECASE
+)
 # How the Hugging Face Hub names the shards of a split of any name.
 _HUB_SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\.")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _MOST_SAMPLED = 1000
 
 
@@ -47,10 +55,18 @@ class Folders:
     """The distinct folders of some files."""
 
     def __init__(self, files: Files) -> None:
-        seen: dict[str, int] = {}
-        paths = (name.rpartition("/")[0] for name in files.each_name())
+        seen: dict[bytes, int] = {}
+        paths = (name.rpartition(b"/")[0] for name in files.names)
         self.of_file = np.fromiter((seen.setdefault(p, len(seen)) for p in paths), np.int64)
-        self.parts = {path: path.split("/") if path else [] for path in seen}
+        self.parts = {path: path.split("/") if path else [] for path in map(os.fsdecode, seen)}
+
+    def cut(self, depth: int) -> Folders:
+        """The same, with each folder below this depth counted as the one above it."""
+        cut, seen = copy.copy(self), dict[str, int]()
+        tops = ("/".join(parts[:depth]) for parts in self.parts.values())
+        cut.of_file = np.array([seen.setdefault(top, len(seen)) for top in tops])[self.of_file]
+        cut.parts = {path: path.split("/") if path else [] for path in seen}
+        return cut
 
     def splits(self, places: Mapping[str, Place], doubtful: Iterable[str] = ()) -> Splits:
         names = [*dict.fromkeys(place.split for place in places.values())]
@@ -63,14 +79,33 @@ class Folders:
         return {path: Place(p[depth], depth) for path, p in self.parts.items() if len(p) > depth}
 
 
+def telling_folders(files: Files, least: int) -> Folders:
+    """The folders of some files, down to the depth that can hold a split or a class.
+
+    Many datasets have a folder for each sample further down, and those would only cost time.
+    """
+    folders = Folders(files)
+    if not files.is_folder or len(folders.parts) < _MOST_SAMPLED:
+        return folders
+    levels = [{*names} - {None} for names in zip_longest(*folders.parts.values())]
+    # A class can lie below a split's folder, and below a few folders such as images/.
+    telling = (at for at, names in enumerate(levels) if WORD.search("/".join(names)))
+    start = max(max(telling, default=-1) + 1, least)
+    depth = next(
+        (at for at in range(start, len(levels)) if not any(map(HOLDER.fullmatch, levels[at]))),
+        start,
+    )
+    return folders.cut(depth + 1)
+
+
 def shared_start(paths: Sequence[Sequence[str]]) -> Sequence[str]:
     """The folders that all of these paths start with."""
     return os.path.commonprefix([[*parts] for parts in paths])  # noqa: RUF071
 
 
-def find_splits(files: Files, media: bool) -> Splits:
+def find_splits(files: Files, folders: Folders, media: bool) -> Splits:
     """Several splits by folder, else several by name, else the one that all the files are in."""
-    found = [*_by_folders(Folders(files), media)]
+    found = [*_by_folders(folders, media)]
     if not found or len(found[-1].members) == 1:
         in_top_folder = found and not any(place.depth for place in found[0].places.values())
         if not in_top_folder and (named := _by_names(files, media)).members:
@@ -122,20 +157,28 @@ def _by_names(files: Files, media: bool) -> Splits:
         stems = [base.rpartition(".")[0] for base in worded]
         titles = all(len(re.findall(r"[^\W\d_] [^\W\d_]", stem)) for stem in stems)
         numbered = [s for s in stems if WORD.fullmatch(s) or any(map(str.isdigit, s))]
-        starts = (stem[: word.end()] for stem in numbered if (word := WORD.search(stem)))
+        starts = (stem[: match.end()] for stem in numbered if (match := WORD.search(stem)))
         if titles or (len(worded) < len(sample) and not _alike(starts)):
             return Splits()
     by_word, by_stem = defaultdict(list), defaultdict(list)
-    for number, base in enumerate(bases(files)):
-        word = "_".join(dict.fromkeys(WORD.findall(base)))
+    for number, name in enumerate(files.names):
+        base = name.rpartition(b"/")[2]
+        word = _split_in(base.translate(_ZEROS))
+        shard = not media and _HUB_SHARD.match(os.fsdecode(base))
         by_word[word].append(number)
-        by_stem[shard[1] if (shard := _HUB_SHARD.match(base)) else word].append(number)
+        by_stem[shard[1] if shard else word].append(number)
     # Shards of train_a and train_b alone are parts of one split.
     found = by_stem if len(by_word) > 1 or by_word.keys() <= by_stem.keys() else by_word
     strays = len(found.pop("", ()))
     if strays and (len(found) < 2 or 2 * strays > len(files)):
         return Splits()
     return Splits({name: np.array(numbers) for name, numbers in found.items()})
+
+
+@lru_cache(1024)  # Most names differ only in their numbers.
+def _split_in(name: bytes) -> str:
+    """The split's word in a file's name; a name such as train_val is a split of its own."""
+    return "_".join(dict.fromkeys(WORD.findall(os.fsdecode(name))))
 
 
 def _words(name: str) -> frozenset[str]:
@@ -151,7 +194,7 @@ def _alike(names: Iterable[str]) -> bool:
 
 
 def select_split(
-    files: Files, splits: Splits, split: str | None
+    files: Files, folders: Folders, splits: Splits, split: str | None
 ) -> tuple[Splits, str | None, Ints]:
     """The splits, the name of the chosen one and its files' numbers.
 
@@ -166,7 +209,7 @@ def select_split(
         return splits, None, np.arange(len(files))
     if split in members:
         return splits, split, members[split]
-    folders, depth = Folders(files), split.count("/")
+    depth = split.count("/")
     if any(parts[: depth + 1] == split.split("/") for parts in folders.parts.values()):
         level = {
             p: Place("/".join(folders.parts[p][: depth + 1]), depth) for p in folders.at(depth)

@@ -1,0 +1,72 @@
+"""Folders such as year=2024/, for the formats that do not go through Arrow."""
+
+import gzip
+import pickle
+
+import numpy as np
+import pyarrow.dataset
+import pytest
+
+import stoker
+
+from support import values_of, write_tar
+
+FOLDERS = ["year=2023/city=K%C3%B6ln", "year=2024/city=__HIVE_DEFAULT_PARTITION__"]
+TEXTS = {
+    "csv": "a,b\n{0},2\n{0},3\n",
+    "csv.gz": "a,b\n{0},2\n{0},3\n",
+    "jsonl": '{{"a": {0}}}\n{{"a": 7}}\n',
+    "json": '[{{"a": {0}}}, {{"a": 7}}]',
+    "txt": "{0}\nx\n",
+}
+
+
+def write(root, suffix, folders=FOLDERS):
+    for number, folder in enumerate(folders):
+        (path := root / folder / f"part.{suffix}").parent.mkdir(parents=True)
+        if suffix == "tar":
+            write_tar(path, {"a.cls": b"1", "b.cls": b"2"})
+        else:
+            text = TEXTS[suffix].format(number).encode()
+            path.write_bytes(gzip.compress(text) if suffix.endswith("gz") else text)
+    return root
+
+
+@pytest.mark.parametrize("suffix", [*TEXTS, "tar"])
+def test_folders_become_columns_and_leave_the_identity_alone(tmp_path, suffix):
+    data = pickle.loads(pickle.dumps(stoker.open(write(tmp_path / "k=v", suffix))))
+    assert list(data.features)[-2:] == ["year", "city"] and "k" not in data.features
+    assert data[[3, 0, 3]]["year"].tolist() == [2024, 2023, 2024]
+    assert data["city"] == ["Köln", "Köln", None, None]
+    plain = stoker.open(write(tmp_path / "plain", suffix, ["0", "1"]))
+    assert data._node.identity() == plain._node.identity()
+    assert values_of(data.select_columns(list(plain.features))) == values_of(plain)
+
+
+@pytest.mark.parametrize(("suffix", "format"), [("csv", "csv"), ("jsonl", "json")])
+def test_the_values_are_pyarrows(tmp_path, suffix, format):
+    expected = pyarrow.dataset.dataset(write(tmp_path, suffix), format=format, partitioning="hive")
+    assert values_of(stoker.open(tmp_path)) == expected.to_table().to_pydict()
+
+
+def test_a_files_own_column_wins_and_columns_names_all_fields(tmp_path):
+    write(tmp_path, "csv", ["a=8/c=007", "a=9/c=1"])
+    assert stoker.open(tmp_path)[0] == {"a": 0, "b": 2, "c": "007"}
+    assert list(stoker.open(tmp_path, columns=["b"]).features) == ["b"]
+
+
+@pytest.mark.parametrize("names", ["ab", "mayb", "bamy", "y"])
+def test_stack(tmp_path, names):
+    data = stoker.open(write(tmp_path, "csv", ["y=2023/m=1", "y=2024/m=2"]))
+    stacked = data.stack("x", list(names))
+    assert np.array_equal(stacked["x"], np.stack([data[name] for name in names], axis=1))
+    assert (type(stacked._node).__name__ == "Stack") == (names == "y")  # Else the parser fills it.
+    with pytest.raises(stoker.DataError, match="uint8"):
+        data.stack("x", ["a", "y"], dtype="uint8")[0]
+
+
+def test_remote_folders(tmp_path, s3):
+    data = s3.open(s3.upload(write(tmp_path, "jsonl")))
+    (batch,) = stoker.Loader(data.select_columns(["year"]), 4)
+    assert batch["year"].tolist() == [2023, 2023, 2024, 2024]
+    assert values_of(data) == values_of(stoker.open(tmp_path))
