@@ -28,8 +28,24 @@ def fill_runs(values: Ints, sizes: Ints, places: Ints, out: NDArray[np.int32]) -
 # ranges
 
 def read_ranges(
-    files: Files, numbers: Ints, starts: Ints, lengths: Ints, out: Bytes
+    files: Files,
+    numbers: Ints,
+    starts: Ints,
+    lengths: Ints,
+    out: Bytes,
+    signatures: Ints | None = None,
 ) -> tuple[int, int] | None: ...
+
+# checks
+
+CHECKSUM_BLOCK: int
+
+def block_checksums(data: Bytes, blocks: Ints) -> Ints: ...
+def unchecked_blocks(
+    checked: NDArray[np.bool_], places: Ints, offset: int, count: int, width: int
+) -> Ints: ...
+def file_signatures(prefix: bytes, names: Blobs) -> tuple[Ints, Ints]: ...
+def file_hashes(prefix: bytes, names: Blobs, most: int) -> Ints: ...
 
 # gather
 

@@ -2,12 +2,19 @@
 
 import difflib
 import importlib
+import logging
 from collections.abc import Iterable
 from typing import Any
 
 
 class StokerError(Exception):
     """The base of every error that Stoker raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+    def add_note(self, note: str) -> None:
+        super().add_note(printable(note))
 
 
 class DataError(StokerError, ValueError):
@@ -35,7 +42,7 @@ class SplitError(OptionError):
 
     def __str__(self) -> str:
         place, splits, remedy = self.args
-        return (
+        return printable(
             f"{place} holds the splits {', '.join(splits)}. Pass split= with one of them{remedy}."
         )
 
@@ -43,7 +50,8 @@ class SplitError(OptionError):
 class FieldError(StokerError, KeyError, ValueError):
     """A name is not one of the dataset's fields."""
 
-    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+    def __str__(self) -> str:
+        return printable(Exception.__str__(self))  # KeyError would put the message in quotes.
 
 
 class StateError(StokerError, ValueError):
@@ -52,6 +60,24 @@ class StateError(StokerError, ValueError):
 
 class MissingExtraError(StokerError, ImportError):
     """An optional dependency is not installed."""
+
+
+def printable(text: str) -> str:
+    """Text in which names from a dataset cannot steer a terminal. Line feeds are kept."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (escaped := printable(message)) != message:
+        record.msg, record.args = escaped, ()
+    return True
+
+
+logging.getLogger("stoker").addFilter(_escape)
+logging.getLogger("mlio").addFilter(_escape)
 
 
 def unknown(kind: str, name: object, valid: Iterable[object], limit: int = 40) -> str:

@@ -1,8 +1,12 @@
 """The JPEG seek index changes the time that decoding takes, and nothing else."""
 
+import gzip
+import json
 import os
 import pickle
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -56,7 +60,7 @@ def shard(folder, files=FILES):
 
 
 def index_file(cache):
-    (path,) = [path for path in cache.rglob("jpeg-seek-*") if path.suffix != ".lock"]
+    (path,) = [path for path in cache.rglob("jpeg-seek-*") if not path.suffix]
     return path
 
 
@@ -181,14 +185,45 @@ def test_a_damaged_index_is_noticed_and_can_be_repaired(tmp_path, cache, served,
     assert served() == 6
 
 
+def as_released(path):
+    """An index in the layout of 0.1.0, which has no checksums of blocks and no signatures."""
+    content = path.read_bytes()
+    footer = json.loads(content[-20 - int.from_bytes(content[-20:-12], "little") : -20])
+    arrays = {name: footer["arrays"][name] for name in ("words", "keys", "places")}
+    kept = {key: footer[key] for key in ("kind", "source", "files", "stamp", "meta")}
+    text = json.dumps({**kept, "arrays": arrays}).encode()
+    trailer = struct.pack("<QI8s", len(text), zlib.crc32(text), b"STOKERI\x01")
+    return content[: footer["end"]] + text + trailer
+
+
+@pytest.mark.parametrize("place", ["cache", "index_dir", "cache of a compressed file"])
+def test_an_index_that_the_first_release_stored_is_used(tmp_path, cache, served, place):
+    path, shelf = shard(tmp_path), tmp_path / "indexes" if place == "index_dir" else None
+    if "compressed" in place:
+        path.write_bytes(gzip.compress(path.read_bytes()))
+        path = path.rename(tmp_path / "a.tgz")
+    expected = crops(data := stoker.open(path, index_dir=shelf), "jpg")
+    data.build_index(jpeg=True)
+    (entry,) = shelf.glob("jpeg-seek-*") if shelf else [index_file(cache)]
+    content = as_released(entry)
+    entry.unlink()
+    shutil.rmtree(cache)
+    (cache / "indexes").mkdir(parents=True)
+    entry.with_name(entry.name.removesuffix("-2")).write_bytes(content)
+    path.chmod(0o444)
+    assert_array_equal(crops(stoker.open(path, index_dir=shelf), "jpg"), expected)
+    assert served() == 6
+
+
 def test_an_index_never_serves_other_bytes(tmp_path, cache, served):
     """Not even those of a file that changed with its size and time kept."""
     path = tmp_path / "a.jpg"
     path.write_bytes(FILES[1] + bytes(len(FILES[2])))
-    data, stat = stoker.open(path).build_index(jpeg=True), path.stat()
+    stoker.open(path).build_index(jpeg=True)
+    stat = path.stat()
     path.write_bytes(FILES[2] + bytes(len(FILES[1])))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert_array_equal(batch(data)[0], upright(FILES[2]))
+    assert_array_equal(batch(stoker.open(path))[0], upright(FILES[2]))
     assert served() == 0
 
 

@@ -6,11 +6,15 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
+use crate::checks::{modified_ns, signature};
+
 /// What a file looked like when it was listed.
 pub struct Listed {
     pub path: Vec<u8>,
     pub size: u64,
     pub modified_ns: i64,
+    /// Unless it is 0, this is compared in place of the size and the time.
+    pub signature: i64,
 }
 
 /// `length` bytes from offset `start` of file number `file`.
@@ -58,11 +62,11 @@ pub fn read(
             handle.read_exact_at(&mut out[at..][..run.length], run.start)
         });
         let now = handle.metadata().map_err(failed)?;
-        let modified_ns = now
-            .mtime()
-            .wrapping_mul(1_000_000_000)
-            .wrapping_add(now.mtime_nsec());
-        if (now.size(), modified_ns) != (listed.size, listed.modified_ns) {
+        let same = match listed.signature {
+            0 => (now.size(), modified_ns(&now)) == (listed.size, listed.modified_ns),
+            known => signature(&now) == known,
+        };
+        if !same {
             return Err(Failure::Changed { file });
         }
         outcome.map_err(failed)?;

@@ -2,6 +2,8 @@
 
 use pyo3::prelude::*;
 
+mod checks;
+mod chunks;
 mod csv;
 mod flac;
 mod gather;
@@ -19,6 +21,8 @@ mod video;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    checks::register(module)?;
+    chunks::register(module)?;
     flac::register(module)?;
     gather::register(module)?;
     csv::register(module)?;

@@ -16,6 +16,7 @@ struct PyFiles<'py> {
 
 /// Returns `None`, or the file that failed with its `errno`, which is 0 for a changed file.
 #[pyfunction]
+#[pyo3(signature = (files, numbers, starts, lengths, out, signatures=None))]
 fn read_ranges(
     py: Python<'_>,
     files: PyFiles<'_>,
@@ -23,10 +24,14 @@ fn read_ranges(
     starts: PyReadonlyArray1<'_, i64>,
     lengths: PyReadonlyArray1<'_, i64>,
     mut out: PyReadwriteArray1<'_, u8>,
+    signatures: Option<PyReadonlyArray1<'_, i64>>,
 ) -> PyResult<Option<(usize, i32)>> {
     const EIO: i32 = 5;
     let (prefix, names) = (&files.prefix, files.names.view()?);
     let (sizes, stamps) = (files.sizes.as_slice()?, files.stamps.as_slice()?);
+    let signatures = signatures
+        .as_ref()
+        .map_or(Ok(&[][..]), |all| all.as_slice())?;
     let range = |((&file, &start), &length): ((&i64, &i64), &i64)| {
         let file = usize::try_from(file)
             .ok()
@@ -52,6 +57,7 @@ fn read_ranges(
         path: [prefix, names.get(file).unwrap_or_default()].concat(),
         size: sizes[file] as u64,
         modified_ns: stamps[file],
+        signature: signatures.get(file).copied().unwrap_or(0),
     };
     Ok(match detached(py, || ranges::read(&wanted, listed, out))? {
         Ok(()) => None,

@@ -1,7 +1,6 @@
 """`stoker index` and `stoker cache`."""
 
 import os
-import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +12,14 @@ from tqdm import tqdm
 from stoker.cli.source import Named, report, takes_source
 from stoker.errors import SplitError
 from stoker.storage.cache import cache_root
+from stoker.storage.pipes import remove_unused
 
 # Only these are ever removed, in case STOKER_CACHE names a folder that holds other things.
-_PARTS = {"indexes": "indexes", "expanded": "expanded", "downloads": "chunks-v1"}
+_PARTS = {
+    "indexes": ["indexes"],
+    "expanded": ["expanded", "pipes"],
+    "downloads": ["chunks-v[0-9]"],
+}
 
 
 @click.command()
@@ -45,12 +49,22 @@ def index(source: Named, as_json: bool, jpeg: bool) -> None:
 def cache(clear: str | None, as_json: bool) -> None:
     """Show what is stored under STOKER_CACHE, or clear it."""
     root = cache_root()
-    for name, folder in _PARTS.items():
-        if clear in ("all", name) and (root / folder).exists():
-            shutil.rmtree(root / folder)
-    sizes = {name: _bytes_under(root / folder) for name, folder in _PARTS.items()}
+    parts = {name: [f for one in _PARTS[name] for f in root.glob(one)] for name in _PARTS}
+    for name, folders in parts.items():
+        for folder in folders if clear in ("all", name) else ():
+            (remove_unused if folder.name == "pipes" else _remove)(folder)
+    sizes = {name: sum(map(_bytes_under, folders)) for name, folders in parts.items()}
     lines = (f"  {name:10} {tqdm.format_sizeof(size, 'B'):>8}" for name, size in sizes.items())
     report(as_json, {"folder": str(root), "bytes": sizes}, "\n".join([str(root), *lines]))
+
+
+def _remove(folder: Path) -> None:
+    """A running job may add and remove files meanwhile."""
+    for path, _, names in os.walk(folder, topdown=False):
+        for name in names:
+            Path(path, name).unlink(missing_ok=True)
+        with suppress(OSError):
+            os.rmdir(path)
 
 
 def _bytes_under(folder: Path) -> int:

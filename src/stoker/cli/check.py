@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from stoker.cli.source import Named, printable, report, takes_source
+from stoker.cli.source import Named, report, takes_source
 from stoker.dataset.exclude import bad_list
 from stoker.dataset.node import Node, reason_of
 from stoker.dataset.scan import scan
 from stoker.dataset.views import Select
-from stoker.errors import OptionError
+from stoker.errors import OptionError, printable
 from stoker.loader.cores import default_threads
 from stoker.runtime import awaited, check_stopped, stopping_pool
 from stoker.storage.cache import progress

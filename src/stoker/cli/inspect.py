@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 import stoker
-from stoker.cli.source import Named, printable, report, takes_source
+from stoker.cli.source import Named, report, takes_source
 from stoker.dataset.node import reason_of
 from stoker.dataset.scan import scan
-from stoker.errors import SplitError
+from stoker.errors import SplitError, printable
 from stoker.features.base import Feature
 from stoker.preview.cells import summary
 
@@ -100,6 +100,10 @@ def _code(override: Any) -> str:
     return f"stoker.{override!r}".replace("=Audio(", "=stoker.Audio(")
 
 
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
 def _text(facts: dict[str, Any]) -> str:
     lines = [f"Format  {facts['format']}"] if facts["format"] else []
     if facts["splits"]:
@@ -109,6 +113,8 @@ def _text(facts: dict[str, Any]) -> str:
         "",
     ]
     table = [{"name": "Field", "value": "First value", "feature": "Feature"}, *facts["fields"]]
+    shown = ({key: _one_line(text) for key, text in row.items()} for row in table[:_MOST_SHOWN])
+    table[:_MOST_SHOWN] = shown
     names, values = (max(len(row[key]) for row in table[:_MOST_SHOWN]) for key in ("name", "value"))
     for row in table[:_MOST_SHOWN]:
         lines.append(f"{row['name']:{names}}  {row['value']:{values}}  {row['feature'][:100]}")

@@ -13,8 +13,7 @@ from stoker.cli.cache import cache, index
 from stoker.cli.check import check
 from stoker.cli.inspect import inspect
 from stoker.cli.preview import preview
-from stoker.cli.source import printable
-from stoker.errors import DataError, SourceNotFoundError, StokerError
+from stoker.errors import DataError, SourceNotFoundError, StokerError, printable
 
 BAD_DATA, BAD_USAGE, BAD_STORAGE, INTERRUPTED = 1, 2, 3, 130
 

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 import stoker
-from stoker.errors import OptionError, SourceNotFoundError, unknown
+from stoker.errors import OptionError, SourceNotFoundError, printable, unknown
 from stoker.features.base import Feature
 
 _SCRIPT = re.compile(r"(.+\.py):(\w+)")
@@ -122,11 +122,6 @@ def takes_source(command: Callable[..., None]) -> Callable[..., None]:
 
 def report(as_json: bool, facts: Any, text: str) -> None:
     click.echo(json.dumps(facts, indent=2) if as_json else printable(text))
-
-
-def printable(text: str) -> str:
-    """Names from a dataset cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _option(text: str) -> tuple[str, Any]:

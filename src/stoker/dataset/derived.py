@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.columns import Ints
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, decoders, tree
 from stoker.features.base import Apply, Feature
@@ -39,6 +40,9 @@ class Fields:
 
     def _files(self) -> list[Files | None]:
         return [node.source.files for node in tree(self.node) if isinstance(node, Leaf)]
+
+    def file_lists(self) -> list[Files]:
+        return [files for files in self._files() if files]
 
     @property
     def shelf(self) -> Shelf | None:
@@ -81,6 +85,12 @@ class Held:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._arrays[name]
+
+    def take(self, name: str, places: Ints) -> NDArray[Any]:
+        return self._arrays[name][places]
+
+    def length(self, name: str) -> int:
+        return len(self._arrays[name])
 
 
 def derive(kind: str, version: int, fields: Fields, build: Build, **options: Any) -> Index | Held:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,7 +20,8 @@ from stoker.features.image.seek import LENGTH_BITS, VERSION, SeekIndex, Words
 from stoker.formats.base import Source
 from stoker.storage.cache import progress
 from stoker.storage.files import Files
-from stoker.storage.index import Index, IndexWriter, find_index, open_index
+from stoker.storage.index import IndexWriter, find_index, open_index
+from stoker.storage.index_file import IndexFile
 
 if TYPE_CHECKING:
     from stoker.dataset.leaf import Leaf
@@ -57,11 +57,12 @@ class Seek:
             self._found = [SeekIndex(keys, places, words)]
             return
         build, fit = partial(_write, leaf, fields), partial(_serves, fields)
-        self._found = [_arrays(open_index(_KIND, VERSION, files, build, self._options(), fit=fit))]
+        index = open_index(_KIND, VERSION, files, build, self._options(), fit=fit)
+        self._found = [SeekIndex(index["keys"], index["places"], index["words"])]
 
-    def _stored(self) -> Index | None:
+    def _stored(self) -> IndexFile | None:
         files = self._source.files
-        return None if files is None else find_index(_KIND, VERSION, files, dict, self._options())
+        return None if files is None else find_index(_KIND, VERSION, files, self._options())
 
     def _options(self) -> dict[str, Any]:
         """Tells apart sources that are made from the same files."""
@@ -125,22 +126,19 @@ def _pieces(columns: Iterable[Blobs], count: int) -> Iterator[Blobs]:
 def _write(
     leaf: Leaf, fields: Mapping[str, Feature], files: Files, writer: IndexWriter, rows: int
 ) -> dict[str, Any]:
-    checksums = dict.fromkeys(_ARRAYS, 0)
-
-    def append(name: str, values: Words) -> None:
-        checksums[name] = zlib.crc32(values.data, checksums[name])
-        writer.append(name, values)
-
-    _collect(leaf, fields, append)
-    return {"fields": list(fields), "checksums": checksums}
+    _collect(leaf, fields, writer.append)
+    return {"fields": list(fields)}
 
 
-def _serves(fields: Iterable[str], index: Index) -> bool:
-    """Whether an index covers these fields, and is undamaged."""
-    return set(fields) <= set(index.meta["fields"]) and all(
-        zlib.crc32(index[name].data) == index.meta["checksums"][name] for name in _ARRAYS
-    )
+def _serves(fields: Iterable[str], index: IndexFile) -> bool:
+    """Whether an index covers these fields. It raises if the index is damaged."""
+    index.check_all()
+    return set(fields) <= set(index.footer["meta"]["fields"])
 
 
-def _arrays(index: Index | None) -> SeekIndex | None:
-    return None if index is None else SeekIndex(index["keys"], index["places"], index["words"])
+def _arrays(index: IndexFile | None) -> SeekIndex | None:
+    """The decoder checks each record against its JPEG file, so the blocks need no check."""
+    if index is None:
+        return None
+    keys, places, words = map(index.unchecked, _ARRAYS)
+    return SeekIndex(keys, places, words)

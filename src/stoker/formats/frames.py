@@ -185,9 +185,8 @@ class FramedRecords(Records):
         self._bases = offsets_of(files.sizes)
 
     def extents(self, rows: Ints) -> Extents:
-        offsets = self.index["offsets"]
-        starts = offsets[rows]
-        return Extents(*locate_rows(self._bases, starts), offsets[1:][rows] - starts)
+        starts, stops = (self.index.take("offsets", places) for places in (rows, rows + 1))
+        return Extents(*locate_rows(self._bases, starts), stops - starts)
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:
         frames = self.files.read(*self.extents(rows), reading.runtime)

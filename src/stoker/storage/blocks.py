@@ -25,6 +25,12 @@ class BlockCache:
         self._loading: dict[Hashable, Future[Any]] = {}
         self.nbytes = 0
 
+    def forget(self) -> None:
+        """Drops what is kept. Unlike `clear`, this may be called while other threads work."""
+        with self._lock:
+            self._kept.clear()
+            self.nbytes = 0
+
     def find(self, keys: Iterable[Hashable]) -> list[Any]:
         """The value of each key, or None where it is not here."""
         kept, found = self._kept, []

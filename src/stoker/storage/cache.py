@@ -5,14 +5,18 @@ import os
 import re
 import shutil
 import threading
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from stoker.errors import OptionError, StorageError
+from stoker.errors import OptionError, StorageError, printable
 
+T = TypeVar("T")
+
+_ATTEMPTS = 8
 _DEFAULT_LIMIT = 200 * 10**9
 _CANNOT_WRITE = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOLCK}
 
@@ -38,11 +42,21 @@ def _default_limit(root: Path) -> int:
     return min(shutil.disk_usage(existing).total // 4, _DEFAULT_LIMIT)
 
 
+def in_folder(folder: Path, create: Callable[[], T]) -> T:
+    """Makes a folder of the cache and calls `create`, again if the folder is cleared meanwhile."""
+    for _ in range(_ATTEMPTS):
+        with suppress(FileNotFoundError, FileExistsError):
+            folder.mkdir(parents=True, exist_ok=True)
+            return create()
+    folder.mkdir(parents=True, exist_ok=True)
+    return create()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Makes the folder of a cache entry, and explains a failure to write there."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        in_folder(path.parent, bool)
         yield
     except OSError as error:
         if not _concerns(error, path):
@@ -67,7 +81,7 @@ def locked(path: Path) -> Iterator[None]:
     """The sole right, among processes, to make a cache entry. Look for it again once inside."""
     from filelock import FileLock
 
-    with writing(path), FileLock(f"{path}.lock"):
+    with writing(path), in_folder(path.parent, FileLock(f"{path}.lock").acquire):
         yield
 
 
@@ -75,36 +89,46 @@ def locked(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that appears at `path` whole or not at all. The caller holds `locked(path)`.
 
-    The temporary name is fixed, so the next writer clears up after one that was killed.
+    The temporary name is fixed, so the next writer clears up after one that was killed. The
+    cache may be cleared meanwhile, and the lock with it.
     """
     temporary = Path(f"{path}.partial")
-    try:
-        with temporary.open("wb") as file:
+    with _created(temporary) as file:
+        try:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+            if not _moved(file, temporary, path):
+                file.seek(0)
+                with _created(spare := Path(f"{path}.{uuid.uuid4().hex}.partial")) as again:
+                    shutil.copyfileobj(file, again, 4 << 20)
+                    again.flush()
+                    os.fsync(again.fileno())
+                    _moved(again, spare, path)
+        finally:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), temporary.stat()):
+                    temporary.unlink()
 
 
-def expanded(place: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
-    """The plain copy of something, written once. Both names are digests; other versions go."""
-    path = cache_root() / "expanded" / f"{place}-{version}"
-    if not path.exists():
-        with locked(path):
-            if not path.exists():
-                for stale in path.parent.glob(f"{place}-" + "?" * 32):
-                    stale.unlink(missing_ok=True)
-                with replacing(path) as file:
-                    write(file)
-    return path
+def _created(path: Path) -> BinaryIO:
+    path.unlink(missing_ok=True)  # A writer whose lock was cleared away may still use it.
+    return in_folder(path.parent, lambda: path.open("w+b"))
+
+
+def _moved(file: BinaryIO, name: Path, target: Path) -> bool:
+    """Renames an open file, if `name` is still its name."""
+    with suppress(FileNotFoundError):
+        if os.path.samestat(os.fstat(file.fileno()), name.stat()):
+            name.replace(target)
+            return True
+    return False
 
 
 def progress(description: str, total: int | None, unit: str = "B") -> Any:
     """A progress bar that shows only on a terminal or in a notebook, and only for slow work."""
     return _bar()(
-        desc=description,
+        desc=printable(description),
         total=total,
         unit=unit,
         unit_scale=True,

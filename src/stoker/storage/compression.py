@@ -1,26 +1,36 @@
-"""Streams that cannot seek (compressed files, pipes) are expanded once into the cache."""
+"""A compressed file cannot seek, so it is expanded once into the cache. So is recoded text."""
 
 from __future__ import annotations
 
 import codecs
-import hashlib
 import lzma
 import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
+
+import numpy as np
 
 from stoker.columns import Blobs
 from stoker.errors import DataError, OptionError, StokerError, check_choice
 from stoker.runtime import check_stopped
-from stoker.storage.cache import cache_root, expanded, locked, progress, writing
+from stoker.storage.blocks import BLOCKS
+from stoker.storage.cache import progress
+from stoker.storage.copies import Copy, sound_copy
 from stoker.storage.files import Files, digest
 from stoker.storage.local import reading
 from stoker.storage.mixed import far_store, store_for
 from stoker.storage.parallel import in_order
+from stoker.storage.signatures import watch_of
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 SUFFIXES = {
     ".gz": "gzip",
@@ -34,6 +44,9 @@ SUFFIXES = {
     ".xz": "xz",
 }
 _CHUNK = 1 << 20
+# Files may expand to this many times their size, and together by this many bytes more.
+MAX_RATIO = 1000
+MAX_EXCESS = 256 << 20
 
 
 def plain_name(name: str) -> str:
@@ -53,6 +66,9 @@ class _Expanded(Files):
     def label(self, number: int) -> str:
         return self.origin.label(number)
 
+    def take(self, numbers: Iterable[int]) -> Files:
+        return expand(self.origin.take(numbers), self.compression, self.encoding)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Another machine has another cache.
         return expand, (self.origin, self.compression, self.encoding)
@@ -61,8 +77,7 @@ class _Expanded(Files):
 def expand(files: Files, compression: str | None = "infer", encoding: str = "utf-8") -> Files:
     """The same files in the same order, with cached plain copies in place of compressed ones.
 
-    "infer" goes by each file's suffix. Choose among files before this call, not after it.
-    Text in another `encoding` is copied as UTF-8.
+    "infer" goes by each file's suffix. Text in another `encoding` is copied as UTF-8.
     """
     check_choice("compression", compression, ["infer", None, *dict.fromkeys(SUFFIXES.values())])
     recode = _needs_recoding(encoding)
@@ -72,23 +87,57 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
     ]
     if not (recode or any(methods)):
         return files
-    paths, sizes, stamps = [], files.sizes.copy(), files.stamps.copy()
-    total = sum(int(size) for size, codec in zip(sizes, methods, strict=True) if codec or recode)
-    with progress("Expanding", total) as bar:
+    copied = np.array([bool(codec or recode) for codec in methods])
+    paths, sizes, stamps, excess = [], files.sizes.copy(), files.stamps.copy(), _Excess()
+    signatures = np.zeros_like(sizes)
+    with progress("Expanding", int(sizes[copied].sum())) as bar, closing(excess):
 
-        def plain_path(number: int) -> str:
-            if methods[number] or recode:
-                return str(_plain_copy(files.take([number]), methods[number], recode, bar.update))
-            return files.path(number)
+        def copy_of(number: int) -> Copy | None:
+            if not copied[number]:
+                return None
+            return _plain_copy(files.take([number]), methods[number], recode, excess, bar.update)
 
-        for number, path in enumerate(in_order(files, plain_path)):
-            if methods[number] or recode:
-                status = os.stat(path)
-                sizes[number], stamps[number] = status.st_size, status.st_mtime_ns
-            paths.append(os.fsencode(path))
+        for number, copy in enumerate(in_order(files, copy_of)):
+            if copy:
+                # With its checksum as its stamp, a copy that is written again keeps its indexes.
+                sizes[number], stamps[number] = copy.size, copy.checksum
+                signatures[number] = copy.signature
+            paths.append(os.fsencode(copy.path if copy else files.path(number)))
+
+    def restore(number: int) -> int:
+        copy = _plain_copy(files.take([number]), methods[number], recode, _Excess(), bool)
+        BLOCKS.forget()  # Some may view the damaged copy.
+        return copy.signature if copy.checksum == stamps[number] else 0
+
     how: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
-    expanded = _Expanded(files.store, b"", Blobs.of(paths), sizes, stamps, **how)
-    return replace(expanded, store=store_for(expanded, far_store(files.store)))
+    plain = _Expanded(files.store, b"", Blobs.of(paths), sizes, stamps, **how)
+    plain = replace(plain, store=store_for(plain, far_store(files.store)))
+    watch = watch_of(plain)
+    watch.signatures, watch.copies, watch.restore = signatures, copied, restore
+    return plain
+
+
+class _Excess:
+    """Counts the bytes by which files that are expanded together go past `MAX_RATIO`."""
+
+    def __init__(self) -> None:
+        self._lock, self._total = threading.Lock(), 0
+        self.copies: list[Path] = []  # The finished copies that are past it.
+
+    def close(self) -> None:
+        """A refusal leaves none of those behind."""
+        for path in self.copies if self._total > MAX_EXCESS else ():
+            path.unlink(missing_ok=True)
+
+    def add(self, count: int, label: str) -> None:
+        with self._lock:
+            self._total += count
+            if count > 0 and self._total > MAX_EXCESS:
+                raise DataError(
+                    f"{label} is past the limit for compressed files, which may expand to "
+                    f"{MAX_RATIO:,} times their size plus {MAX_EXCESS >> 20} MiB. If you trust "
+                    "it, expand it yourself and open the result."
+                )
 
 
 def _needs_recoding(encoding: str) -> str | None:
@@ -107,6 +156,9 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
     """A reader of the expanded bytes. Joined members are read through; a cut one raises."""
     if codec == "xz":
         return lzma.open(stream)  # type: ignore[return-value]
+    if codec == "zstd":
+        window = zstd.DecompressionParameter.window_log_max  # `zstd --long` needs the largest.
+        return cast("BinaryIO", zstd.ZstdFile(stream, options={window: window.bounds()[1]}))
     import pyarrow as pa
 
     # Arrow's gzip reader takes zlib streams too.
@@ -114,14 +166,22 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
 
 
 def _plain_copy(
-    file: Files, codec: str | None, recode: str | None, advance: Callable[[int], object]
-) -> Path:
+    file: Files,
+    codec: str | None,
+    recode: str | None,
+    excess: _Excess,
+    advance: Callable[[int], object],
+) -> Copy:
     def write(copy: BinaryIO) -> None:
-        chunks = _chunks(file, codec, advance)
+        chunks = _chunks(file, codec, excess, advance)
         copy.writelines(_as_utf8(chunks, recode, file.label(0)) if recode else chunks)
 
-    place = digest(os.fsencode(file.path(0)), f"{codec} {recode}".encode())
-    return expanded(place, file.version_digest(), write)
+    path = file.path(0)
+    place = digest(os.fsencode(path), f"{codec} {recode}".encode())
+    copy = sound_copy(place, file.version_digest(), write, path if path[0] == "/" else None)
+    if copy.size > MAX_RATIO * file.sizes[0]:
+        excess.copies.append(copy.path)
+    return copy
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[bytes]:
@@ -131,8 +191,10 @@ def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[byt
         raise DataError(f"{label} is not {encoding} text ({error}). Pass its encoding=.") from None
 
 
-def _chunks(file: Files, codec: str | None, advance: Callable[[int], object]) -> Iterator[bytes]:
-    done = 0
+def _chunks(
+    file: Files, codec: str | None, excess: _Excess, advance: Callable[[int], object]
+) -> Iterator[bytes]:
+    done = written = beyond = 0
     try:
         with (
             reading(file, 0),
@@ -142,33 +204,14 @@ def _chunks(file: Files, codec: str | None, advance: Callable[[int], object]) ->
             while chunk := plain.read(_CHUNK):
                 check_stopped()
                 advance(stream.tell() - done)
-                done = stream.tell()
+                done, written = stream.tell(), written + len(chunk)
+                before, beyond = beyond, max(written - MAX_RATIO * done, 0)
+                excess.add(beyond - before, file.label(0))
                 yield chunk
     except StokerError:
         raise
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError) as error:
         raise DataError(
             f"{file.label(0)} is not a whole {codec} file ({error}). Copy it again, or pass "
             "compression= with the right method, or None."
         ) from error
-
-
-def spool(pipe: str) -> str:
-    """Reads a pipe to its end, into a cache file that is named after its content and the pipe."""
-    folder = cache_root() / "expanded"
-    hasher = hashlib.blake2b(digest_size=16)
-    with (
-        open(pipe, "rb") as stream,
-        writing(folder / "pipe"),
-        tempfile.NamedTemporaryFile(dir=folder, suffix=".partial") as copy,
-        progress(f"Reading {pipe}", None) as bar,
-    ):
-        while chunk := stream.read(_CHUNK):
-            hasher.update(chunk)
-            bar.update(copy.write(chunk))
-        copy.flush()
-        path = folder / f"{hasher.hexdigest()}-{os.path.basename(pipe)}"
-        with locked(path):
-            if not path.exists():
-                os.link(copy.name, path)
-    return str(path)

@@ -1,9 +1,7 @@
-"""Indexes: named arrays and a little JSON in one cached, memory-mapped file.
+"""Indexes: named arrays and a little JSON, kept in the cache and perhaps in an `index_dir`.
 
-The file holds the arrays, each at a multiple of 64 bytes; then a JSON footer that says where they
-are; then the footer's length (u64), its CRC-32 (u32) and `_MAGIC`, whose last byte is the version
-of this container. Each kind of index has a version of its own, which is part of the file's name.
-An index that is missing, stale, cut or of another version is built again from the data.
+Each kind of index has a version, which is part of the file's name. An index that is missing, stale
+or of another version is built again from the data. So is one that proves damaged while in use.
 """
 
 from __future__ import annotations
@@ -11,219 +9,239 @@ from __future__ import annotations
 import json
 import logging
 import shutil
-import struct
-import tempfile
-import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Bytes, Ints
+from stoker.columns import Ints
 from stoker.errors import StorageError
 from stoker.storage.cache import cache_root, locked, replacing
 from stoker.storage.files import Files, digest
-from stoker.storage.mapped import map_file
+from stoker.storage.freshness import SAMPLES, LocalFiles
+from stoker.storage.index_file import LAYOUT, DamagedIndexError, IndexFile, RemoteIndexFile
+from stoker.storage.index_file import IndexWriter as IndexWriter
+from stoker.storage.mapped import map_file, map_open
 from stoker.storage.shelf import Shelf
 
 log = logging.getLogger("stoker")
 
 _LARGEST_COPY = 1 << 30
-_MAGIC = b"STOKERI\x01"
-_TRAILER = struct.Struct("<QI8s")
 
 
 class Subject(Protocol):
-    """What an index is made from: `Files`, or something that is read from files."""
+    """What an index is made from, if that is not `Files` but something that is read from files."""
 
     @property
     def shelf(self) -> Shelf | None: ...
     def __len__(self) -> int: ...
     def label(self, number: int) -> str: ...
+    def file_lists(self) -> list[Files]: ...
     def place_digest(self) -> str: ...
     def version_digest(self) -> str: ...
 
 
-class IndexWriter:
-    """Collects arrays piece by piece on disk, so building takes no more memory than one piece."""
-
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self._folder, self._cleanup = folder, cleanup
-        self._spills: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
-
-    def append(self, name: str, values: NDArray[Any]) -> None:
-        """Adds to the flat array `name`, whose dtype is that of its first piece."""
-        if name not in self._spills:
-            file = self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
-            self._spills[name] = file, values.dtype
-        spill, dtype = self._spills[name]
-        spill.write(np.ascontiguousarray(values.astype(dtype, casting="safe", copy=False)).data)
-
-    def finish(self, file: BinaryIO, footer: dict[str, Any]) -> None:
-        arrays = {}
-        for name, (spill, dtype) in self._spills.items():
-            file.write(bytes(-file.tell() % 64))
-            arrays[name] = dtype.str, spill.tell() // dtype.itemsize, file.tell()
-            spill.seek(0)
-            shutil.copyfileobj(spill, file, 1 << 20)
-            spill.close()
-        text = json.dumps({**footer, "arrays": arrays}).encode()
-        file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC))
-
-
 # `build(files, writer, **options)` appends arrays and returns the index's JSON `meta`. It must
-# be picklable, because an index is pickled as the way to get it.
+# give the same arrays for the same data. It must also be picklable, because an index is pickled
+# as the way to get it.
 Build: TypeAlias = Callable[..., dict[str, Any]]
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    kind: str
+    version: int
+    files: Files | Subject
+    build: Build
+    options: dict[str, Any]
+    piecemeal: bool = False
+
+
 class Index:
-    """`index[name]` is a read-only array, and `index.meta` what the builder returned."""
+    """`index[name]` is a read-only array, and `index.meta` what the builder returned.
 
-    def __init__(self, path: Path, recipe: tuple[Any, ...]) -> None:
-        self.path, self._recipe = path, recipe
-        data = map_file(path)
-        self._read_footer(lambda count: bytes(data[-count:]))
-        self._arrays = {
-            name: np.frombuffer(data, dtype, count, offset)
-            for name, (dtype, count, offset) in self.footer["arrays"].items()
-        }
+    `index[name]` checks all of the array on first use. For a long one, use `take` and `length`.
+    """
 
-    def _read_footer(self, tail: Callable[[int], bytes]) -> None:
-        size, checksum, magic = _TRAILER.unpack(tail(_TRAILER.size))
-        text = tail(_TRAILER.size + size)[: -_TRAILER.size] if magic == _MAGIC else b""
-        if zlib.crc32(text) != checksum:
-            raise ValueError("damaged footer")
-        self.footer: dict[str, Any] = json.loads(text)
-        self.meta: dict[str, Any] = self.footer["meta"]
+    def __init__(self, file: IndexFile, recipe: _Recipe) -> None:
+        self._file, self._recipe = file, recipe
+        self.path: Path = file.path
+        self.meta: dict[str, Any] = file.footer["meta"]
+        # Names this index of these files, for keys to what is kept in memory.
+        self.token = f"{file.path.name}-{file.checksum}-{digest(file.signatures().tobytes())}"
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._arrays[name]
+        array = self._file.sound.get(name)
+        return self._read(lambda file: file.whole(name)) if array is None else array
 
     def take(self, name: str, places: Ints) -> NDArray[Any]:
-        """`index[name][places]`, which a `FarIndex` finds without fetching the whole array."""
-        return self._arrays[name][places]
+        """`index[name][places]`, for which only the blocks that hold them are read and checked."""
+        array = self._file.sound.get(name)
+        return self._read(lambda file: file.take(name, places)) if array is None else array[places]
+
+    def length(self, name: str) -> int:
+        return int(self._file.footer["arrays"][name][1])
+
+    def _read(self, read: Callable[[IndexFile], NDArray[Any]]) -> NDArray[Any]:
+        # An object in a bucket also fails to be read once another machine has repaired it.
+        with suppress(DamagedIndexError, StorageError):
+            return read(self._file)
+        self._file = _same_again(self._recipe, self._file.checksum, read)
+        return read(self._file)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_index, self._recipe
-
-
-class FarIndex(Index):
-    """An index that stays in its bucket, and is read in pieces as data is."""
-
-    def __init__(self, file: Files, path: Path, recipe: tuple[Any, ...]) -> None:
-        self.path, self._recipe, self._file, self._arrays = path, recipe, file, {}
-        size = int(file.sizes[0])
-        self._read_footer(lambda n: self._read([max(size - n, 0)], min(n, size)).tobytes())
-
-    def _read(self, starts: Any, length: int) -> Bytes:
-        numbers = np.zeros(len(starts), np.int64)
-        return self._file.read(numbers, starts, numbers + length).data
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self._arrays:
-            dtype, count, offset = self.footer["arrays"][name]
-            self._arrays[name] = self._read([offset], count * np.dtype(dtype).itemsize).view(dtype)
-        return self._arrays[name]
-
-    def take(self, name: str, places: Ints) -> NDArray[Any]:
-        dtype, _, offset = self.footer["arrays"][name]
-        width = np.dtype(dtype).itemsize
-        return self._read(offset + places * width, width).view(dtype)
-
-
-def find_index(
-    kind: str, version: int, files: Subject, build: Build, options: dict[str, Any] | None = None
-) -> Index | None:
-    """A fresh index from the cache or from the cluster's shelf, if there is one."""
-    recipe, path = (kind, version, files, build, options), _path(kind, version, files, options)
-    if (index := _load(path, recipe)) or files.shelf is None:
-        return index
-    with locked(path):
-        return _load(path, recipe) or _from_shelf(_shelved(path, files), path, recipe)
+        return _unpickled, (self._recipe, self._file.checksum)
 
 
 def open_index(
     kind: str,
     version: int,
-    files: Subject,
+    files: Files | Subject,
     build: Build,
     options: dict[str, Any] | None = None,
     piecemeal: bool = False,
-    fit: Callable[[Index], bool] = bool,
+    fit: Callable[[IndexFile], bool] = bool,
 ) -> Index:
     """The index of these files with these JSON options: found, or built by one process of many.
 
     With `piecemeal`, the caller uses `Index.take` on the long arrays. A stored index that is not
     `fit` is built again, and replaced on the shelf too.
     """
-    recipe = kind, version, files, build, options, piecemeal
-    path = _path(kind, version, files, options)
-    shelved = None
-    if not ((index := _load(path, recipe)) and fit(index)):
-        with locked(path):
-            if not ((index := _load(path, recipe)) and fit(index)):
-                shelved = _shelved(path, files)
-                if (index := _from_shelf(shelved, path, recipe, piecemeal)) and fit(index):
-                    if index.path != path:
-                        path.unlink(missing_ok=True)  # An unfit one here would be found first.
-                    return index
-                _write(path, kind, files, build, options)
-                index = Index(path, recipe)
-    if files.shelf is not None:
-        try:
-            files.shelf.publish(_shelf_name(path, files), path, overwrite=shelved is not None)
-        except StorageError as error:
-            log.warning("The index is kept on this machine only. %s", error)
-    return index
+    entry = _Entry(recipe := _Recipe(kind, version, files, build, options or {}, piecemeal))
+
+    def serves(file: IndexFile) -> bool:
+        file.whole(SAMPLES)
+        return entry.local.made(file) and fit(file)
+
+    file = entry.find_or_build(serves)
+    entry.local.watch(entry.local.signatures, file.whole(SAMPLES))
+    entry.local.remember(file)
+    return Index(file, recipe)
 
 
-def _load(path: Path, recipe: tuple[Any, ...], far: Files | None = None) -> Index | None:
-    try:
-        index = Index(path, recipe) if far is None else FarIndex(far, path, recipe)
-    except StorageError:
-        raise
-    except (OSError, ValueError, struct.error):
+def find_index(
+    kind: str, version: int, files: Files, options: dict[str, Any] | None = None
+) -> IndexFile | None:
+    """A stored index whose records check themselves against the data, if there is one.
+
+    Such an index cannot mislead, so one of an earlier layout or of earlier data is given too.
+    """
+    entry = _Entry(_Recipe(kind, version, files, dict, options or {}))
+    kept = entry.load(entry.path)
+    if files.shelf is None or (kept and kept.footer["stamp"] == entry.version):
+        return kept
+    with locked(entry.path):
+        if (kept := entry.load(entry.path)) and kept.footer["stamp"] == entry.version:
+            return kept
+        found = files.shelf.find(entry.shelf_name(LAYOUT)) or files.shelf.find(entry.shelf_name(1))
+        return entry.load(found) or kept
+
+
+def _unpickled(recipe: _Recipe, checksum: str) -> Index:
+    """A worker does not look at the files here. Each is compared when it is first read."""
+    file = _same_again(recipe, checksum, lambda file: None)
+    _Entry(recipe).local.watch(file.signatures(), file.whole(SAMPLES))
+    return Index(file, recipe)
+
+
+def _same_again(recipe: _Recipe, checksum: str, use: Callable[[IndexFile], object]) -> IndexFile:
+    """A file with this checksum, on which `use` meets no damage."""
+
+    def serves(file: IndexFile) -> bool:
+        if same := file.checksum == checksum:
+            file.whole(SAMPLES)
+            use(file)
+        return same
+
+    file = _Entry(recipe).find_or_build(serves)
+    if file.checksum != checksum:
+        raise StorageError(
+            f"{recipe.files.label(0)}, or other data of its dataset, has changed since it was "
+            "indexed. Open the dataset again."
+        )
+    return file
+
+
+class _Entry:
+    """The places where one index is kept, and the making of it."""
+
+    def __init__(self, recipe: _Recipe) -> None:
+        self._recipe, files = recipe, recipe.files
+        options = json.dumps(recipe.options, sort_keys=True)
+        name = digest(files.place_digest().encode(), options.encode())
+        self.path = cache_root() / "indexes" / f"{recipe.kind}-v{recipe.version}-{name}"
+        self.version = files.version_digest()
+        lists = [files] if isinstance(files, Files) else files.file_lists()
+        self.local = LocalFiles(lists, self.path, self.version)
+
+    def shelf_name(self, layout: int) -> str:
+        """Releases that share a shelf do not replace each other's entries."""
+        return f"{self.path.name}-{self.version}" + (f"-{layout}" if layout > 1 else "")
+
+    def find_or_build(self, serves: Callable[[IndexFile], bool]) -> IndexFile:
+        shelf, name = self._recipe.files.shelf, self.shelf_name(LAYOUT)
+        usable, overwrite = partial(self._usable, serves), False
+        if not (file := usable(self.load(self.path))):
+            with locked(self.path):
+                if not (file := usable(self.load(self.path))):
+                    found = None if shelf is None else shelf.find(name)
+                    if file := usable(shelved := self.load(found)):
+                        if isinstance(found, Path) or isinstance(file, RemoteIndexFile):
+                            self.path.unlink(missing_ok=True)  # It would be tried first each time.
+                        return file
+                    file = self._build()
+                    # Others may be reading the shelf's entry, so an equal one is left alone.
+                    overwrite = found is not None and not _are_equal(shelved, file)
+        if shelf is not None and self.path.exists():  # The cache may have been cleared.
+            try:
+                shelf.publish(name, self.path, overwrite)
+            except StorageError as error:
+                log.warning("The index is kept on this machine only. %s", error)
+        return file
+
+    def _usable(
+        self, serves: Callable[[IndexFile], bool], file: IndexFile | None
+    ) -> IndexFile | None:
+        with suppress(DamagedIndexError):
+            if file and (file.layout, file.footer["stamp"]) == (LAYOUT, self.version):
+                return file if serves(file) else None
         return None
-    return index if index.footer["stamp"] == recipe[2].version_digest() else None
 
-
-def _shelved(path: Path, files: Subject) -> Path | Files | None:
-    return None if files.shelf is None else files.shelf.find(_shelf_name(path, files))
-
-
-def _from_shelf(
-    found: Path | Files | None, path: Path, recipe: tuple[Any, ...], piecemeal: bool = False
-) -> Index | None:
-    """A shared folder's file is mapped where it is. An object is copied to `path`, if not huge."""
-    if found is None:
+    def load(self, place: Path | Files | None) -> IndexFile | None:
+        """A file is mapped where it is. An object is copied into the cache, if it is not huge."""
+        with suppress(DamagedIndexError):
+            if isinstance(place, Path):
+                with suppress(OSError):
+                    return IndexFile(place, map_file(place))
+            elif place is not None and place.sizes[0]:
+                if self._recipe.piecemeal and place.sizes[0] > _LARGEST_COPY:
+                    return RemoteIndexFile(self.path, place)
+                with place.open(0) as source, replacing(self.path) as copy:
+                    shutil.copyfileobj(source, copy, 4 << 20)
+                    copy.flush()
+                    return IndexFile(self.path, map_open(copy))
         return None
-    if isinstance(found, Path):
-        return _load(found, recipe)
-    if piecemeal and found.sizes[0] > _LARGEST_COPY:
-        return _load(path, recipe, found)
-    with found.open(0) as source, replacing(path) as copy:
-        shutil.copyfileobj(source, copy, 4 << 20)
-    return _load(path, recipe)
+
+    def _build(self) -> IndexFile:
+        recipe, files = self._recipe, self._recipe.files
+        # The files are looked at first, so that a change during the build is noticed.
+        signatures, samples = self.local.signatures, self.local.samples
+        self.local.watch(signatures, samples)
+        with ExitStack() as cleanup:
+            writer = IndexWriter(self.path.parent, cleanup)
+            meta = recipe.build(files, writer, **recipe.options)
+            writer.append(SAMPLES, samples)
+            about = {"kind": recipe.kind, "source": files.label(0), "files": len(files)}
+            with replacing(self.path) as file:
+                writer.finish(file, {**about, "stamp": self.version, "meta": meta}, signatures)
+                return IndexFile(self.path, map_open(file), just_written=True)
 
 
-def _write(
-    path: Path, kind: str, files: Subject, build: Build, options: dict[str, Any] | None
-) -> None:
-    with ExitStack() as cleanup:
-        writer = IndexWriter(path.parent, cleanup)
-        meta = build(files, writer, **(options or {}))
-        about = {"kind": kind, "source": files.label(0), "files": len(files)}
-        with replacing(path) as file:
-            writer.finish(file, {**about, "stamp": files.version_digest(), "meta": meta})
-
-
-def _shelf_name(path: Path, files: Subject) -> str:
-    return f"{path.name}-{files.version_digest()}"
-
-
-def _path(kind: str, version: int, files: Subject, options: dict[str, Any] | None) -> Path:
-    name = digest(files.place_digest().encode(), json.dumps(options or {}, sort_keys=True).encode())
-    return cache_root() / "indexes" / f"{kind}-v{version}-{name}"
+def _are_equal(old: IndexFile | None, new: IndexFile) -> bool:
+    if old is None or old.damaged:
+        return False
+    return (old.checksum, old.footer["meta"]) == (new.checksum, new.footer["meta"])

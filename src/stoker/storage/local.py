@@ -4,7 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -15,11 +15,13 @@ from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import StorageError
 from stoker.runtime import INLINE, Runtime
 from stoker.storage.files import Files
+from stoker.storage.signatures import WATCHES, signature_of
 
 _PIECE_BYTES = 2 << 20
 # Network file systems give these errors for a moment and then recover.
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
 _RETRY_DELAYS = (0.02, 0.1, 0.5)
+_MOST_RENEWALS = 16
 
 
 def changed(files: Files, number: int) -> StorageError:
@@ -57,13 +59,20 @@ class LocalStore:
     ) -> Bytes:
         offsets = offsets_of(lengths)
         out = memory.empty((offsets[-1],), np.uint8)
+        signatures = watch.signatures if (watch := WATCHES.get(files)) else None
 
         def read_piece(start: int, stop: int) -> None:
             ranges = numbers[start:stop], starts[start:stop], lengths[start:stop]
             piece = out[offsets[start] : offsets[stop]]
-            delays = iter(_RETRY_DELAYS)
-            while failure := _native.read_ranges(files, *ranges, piece):
+            delays, renewals = iter(_RETRY_DELAYS), 0
+            while failure := _native.read_ranges(files, *ranges, piece, signatures):
                 number, code = failure
+                if code in (0, errno.ENOENT) and _renew(files, number, renewals := renewals + 1):
+                    if stop - start == 1:
+                        continue
+                    # Many of the files may need the same, and should not each restart the read.
+                    read_piece(start, middle := (start + stop) // 2)
+                    return read_piece(middle, stop)
                 if code not in _PASSING or (delay := next(delays, None)) is None:
                     raise _unreadable(files, number, code) if code else changed(files, number)
                 time.sleep(delay)
@@ -76,15 +85,36 @@ class LocalStore:
 
     def open(self, files: Files, number: int) -> BinaryIO:
         with reading(files, number):
+            with suppress(FileNotFoundError):  # The cache may be cleared between the two calls.
+                return open(self.local_path(files, number), "rb")
             return open(self.local_path(files, number), "rb")
 
     def local_path(self, files: Files, number: int) -> str:
-        path = files.path(number)
+        path, watch = files.path(number), WATCHES.get(files)
+        watched = watch is not None and watch.signatures[number] != 0
+        if watch and watched and signature_of(path) == watch.signatures[number]:
+            return path
+        if watched and _renew(files, number, 1):
+            return path
         with reading(files, number):
             now = os.stat(path)
-        if (now.st_size, now.st_mtime_ns) != (files.sizes[number], files.stamps[number]):
+        if watched or (now.st_size, now.st_mtime_ns) != (files.sizes[number], files.stamps[number]):
             raise changed(files, number)
         return path
+
+
+def _renew(files: Files, number: int, attempt: int) -> bool:
+    """Whether a file that is missing or has another signature can be read after all."""
+    if (watch := WATCHES.get(files)) is None or not watch.signatures[number]:
+        return False
+    with reading(files, number):
+        renewed = attempt <= _MOST_RENEWALS and watch.renew(files, number)
+    if watch.copies[number]:
+        if not renewed:
+            raise changed(files, number)
+    elif renewed and attempt == _MOST_RENEWALS:
+        watch.signatures[number] = 0  # This file system gives no steady signature.
+    return renewed
 
 
 LOCAL = LocalStore()

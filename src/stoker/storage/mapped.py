@@ -8,6 +8,7 @@ import mmap
 import os
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -18,8 +19,13 @@ _libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
 def map_file(path: Path) -> memoryview:
     """A file's bytes, read-only. The map ends when nothing refers to them any more."""
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        return _map(file.fileno(), size, mmap.PROT_READ, mmap.MAP_SHARED, str(path)).toreadonly()
+        return map_open(file)
+
+
+def map_open(file: BinaryIO) -> memoryview:
+    """The same for a file that is open, and may have no name any more."""
+    size = os.fstat(file.fileno()).st_size
+    return _map(file.fileno(), size, mmap.PROT_READ, mmap.MAP_SHARED, file.name).toreadonly()
 
 
 def map_private(descriptor: int, size: int) -> memoryview:

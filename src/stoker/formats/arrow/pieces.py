@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.columns import Bytes
-from stoker.storage.cache import expanded
+from stoker.storage.copies import expanded
 from stoker.storage.files import Files, digest
 from stoker.storage.mapped import map_file
+from stoker.storage.signatures import content_stamp
 
 _VERSION = 1
 
@@ -26,8 +27,15 @@ def read_piece(
     `what` names the part of the file that `batches` yields. No batch may span two pieces.
     """
     place = digest(file.place_digest().encode(), f"pieces {_VERSION} {rows} {what}".encode())
-    path = expanded(place, file.version_digest(), lambda out: _write(out, batches(), rows))
-    mapped = np.frombuffer(map_file(path), np.uint8)
+    version = digest(file.version_digest().encode(), content_stamp(file.path(0)))
+
+    def map_copy() -> memoryview:
+        return map_file(expanded(place, version, lambda out: _write(out, batches(), rows)))
+
+    try:
+        mapped = np.frombuffer(map_copy(), np.uint8)
+    except FileNotFoundError:  # The cache was cleared between the check and the map.
+        mapped = np.frombuffer(map_copy(), np.uint8)
     count = int(mapped[-8:].view("<u8")[0])
     start, stop = mapped[-8 * (count + 2) : -8].view("<u8")[number : number + 2]
     return pa.ipc.open_stream(pa.py_buffer(mapped[start:stop])).read_all(), mapped

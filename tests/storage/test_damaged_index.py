@@ -1,0 +1,138 @@
+"""An index that is damaged anywhere is built again, and gives the rows that the files hold."""
+
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+from cached import FORMATS, WORDS, entries, flipped, replace_bytes, words_of, write
+
+import stoker
+from stoker import _native
+from stoker.storage import index_file
+from stoker.storage.index import open_index
+from stoker.storage.locate import locate
+
+from support import plain, write_tar
+
+COUNT = 600_000  # The array is long enough to be checked block by block.
+
+
+def build_squares(files, writer):
+    writer.append("squares", np.arange(COUNT) ** 2)
+    return {}
+
+
+@pytest.fixture
+def squares(tmp_path, cache):
+    path = str(write(tmp_path, "txt"))
+    return lambda: open_index("squares", 1, locate([path]), build_squares)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_flipped_bit_changes_no_row(tmp_path, cache, suffix):
+    path = write(tmp_path, suffix)
+    assert words_of(stoker.open(path), suffix) == WORDS
+    (index,) = entries(cache / "indexes")
+    sound = index.read_bytes()
+    for at in [*range(0, len(sound), len(sound) // 12), len(sound) - 1, len(sound) - 13]:
+        replace_bytes(index, flipped(sound, at))
+        assert words_of(stoker.open(path), suffix) == WORDS
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda b: b[64:], lambda b: b[:64] + b, lambda b: bytes(512) + b[512:]]
+)
+def test_moved_and_zeroed_bytes_change_no_row(tmp_path, cache, harm):
+    stoker.open(path := write(tmp_path, "txt"))
+    (index,) = entries(cache / "indexes")
+    replace_bytes(index, harm(sound := index.read_bytes()))
+    assert stoker.open(path)["text"] == WORDS and index.read_bytes() == sound
+
+
+def test_damaged_lengths_and_pack_plans_change_no_pack(tmp_path, cache):
+    path = tmp_path / "a.jsonl"
+    path.write_text("".join(f'{{"t": {list(range(1 + n % 7))}}}\n' for n in range(1500)))
+    expected = plain(stoker.open(path).pack("t", 16)[:])
+    derived = [path for path in entries(cache / "indexes") if not path.name.startswith("jsonl")]
+    assert len(derived) == 2
+    for at in (0, 5000, 9000):
+        for index in derived:
+            replace_bytes(index, flipped(index.read_bytes(), at))
+        assert plain(stoker.open(path).pack("t", 16)[:]) == expected
+
+
+def test_only_the_blocks_in_use_are_checked_and_only_once(squares, monkeypatch):
+    pickled, checked, checksums = pickle.dumps(squares()), [], _native.block_checksums
+    monkeypatch.setattr(
+        _native, "block_checksums", lambda data, at: checked.extend(at) or checksums(data, at)
+    )
+    index, places = pickle.loads(pickled), np.array([[3, 300_000], [-1, 4]])
+    for _ in range(2):
+        assert index.take("squares", places).tolist() == ((places % COUNT) ** 2).tolist()
+    assert index.length("squares") == COUNT and len(checked) == 3
+    with pytest.raises(IndexError):
+        index.take("squares", np.array([COUNT]))
+
+
+@pytest.mark.parametrize("place", [1000, 511_999, COUNT - 1])
+def test_damage_that_is_met_during_a_run_is_repaired_there(squares, place):
+    path = squares().path
+    replace_bytes(path, flipped(sound := path.read_bytes(), 64 + 8 * place))
+    index = squares()
+    assert index.take("squares", np.array([5, place])).tolist() == [25, place**2]
+    assert path.read_bytes() == sound
+
+
+def test_a_repair_never_brings_in_other_data(squares, monkeypatch):
+    path = squares().path
+    replace_bytes(path, flipped(path.read_bytes(), 80_000))
+    index = squares()
+    monkeypatch.setitem(globals(), "COUNT", 10)
+    with pytest.raises(stoker.StorageError, match="has changed since it was indexed"):
+        index["squares"]
+
+
+def test_a_shared_index_is_repaired_for_all_machines(tmp_path, cache):
+    path, shelf = write(tmp_path, "txt"), tmp_path / "shelf"
+    stoker.open(path, index_dir=shelf)
+    (entry,) = shelf.iterdir()
+    sound = entry.read_bytes()
+    for at in (0, 2000):
+        shutil.rmtree(cache)
+        replace_bytes(entry, flipped(sound, at))
+        assert stoker.open(path, index_dir=shelf)["text"] == WORDS
+        assert entry.read_bytes() == sound
+
+
+def test_a_damaged_index_on_a_read_only_shelf_is_built_once_a_machine(tmp_path, cache, monkeypatch):
+    path, shelf = write(tmp_path, "tar"), tmp_path / "shelf"
+    stoker.open(path, index_dir=shelf)
+    (entry,) = shelf.iterdir()
+    shutil.rmtree(cache)
+    replace_bytes(entry, flipped(entry.read_bytes(), 100))
+
+    def refuse(*arguments):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(shutil, "copyfile", refuse)
+    assert stoker.open(path, index_dir=shelf)["txt"] == WORDS
+    monkeypatch.delattr(_native, "scan_tar")
+    assert stoker.open(path, index_dir=shelf)["txt"] == WORDS
+
+
+@pytest.mark.parametrize("largest_copy", [0, 1 << 30])
+def test_a_damaged_index_in_a_bucket(s3, tmp_path, cache, monkeypatch, largest_copy):
+    monkeypatch.setattr("stoker.storage.index._LARGEST_COPY", largest_copy)
+    members = {f"{n:04}.txt": b"%d" % n for n in range(800)}
+    url, shelf = s3.upload(write_tar(tmp_path / "a.tar", members)), s3.folder()
+    index = s3.open(url, index_dir=shelf)._node.source.index
+    sound = index.path.read_bytes()
+    name = f"{index.path.name}-{index._file.footer['stamp']}-{index_file.LAYOUT}"
+    s3.put(f"{shelf}/{name}", flipped(sound, 100))
+    shutil.rmtree(cache)
+    data = s3.open(url, index_dir=shelf)
+    assert data["txt"] == [str(n) for n in range(800)]
+    shutil.rmtree(cache)
+    monkeypatch.delattr(_native, "scan_tar")
+    assert s3.open(url, index_dir=shelf)["txt"] == data["txt"]
