@@ -1,4 +1,7 @@
+import importlib
+
 import pytest
+import torch
 
 import stoker
 
@@ -10,7 +13,6 @@ pytestmark = pytest.mark.peer
 FIT = """
     import sys, torch, lightning, stoker
     from lightning.pytorch.callbacks import ModelCheckpoint
-    from stoker.compat.lightning import LoaderCallback
     from support import numbers
 
     class Model(lightning.LightningModule):
@@ -38,7 +40,7 @@ FIT = """
         trainer = lightning.Trainer(
             accelerator="cpu", strategy=strategy, devices=devices, precision="64-true",
             max_epochs=epochs, max_steps=steps, logger=False, enable_progress_bar=False,
-            callbacks=[LoaderCallback(), saver],
+            callbacks=[saver],
         )
         trainer.fit(Model(), loader, validation, ckpt_path=resume)
         trainer.save_checkpoint("end.ckpt")
@@ -75,3 +77,202 @@ def test_resumes_inside_and_at_the_end_of_an_epoch(tmp_path):
     reports = fit(tmp_path, *extended, *resumes)
     trained = [report for report in reports if report[0] == "train"]
     assert trained == [report for step in [0, *steps] for report in expected[step:]]
+
+
+class Run:
+    """Fits in this process, and records the rows of each step and the epochs that validated."""
+
+    def __init__(self, package, folder):
+        self.package, self.folder = importlib.import_module(package), folder
+
+    def __call__(self, loaders, resume=None, callbacks=(), without=False, **options):
+        steps, self.validated = [], []
+        run = self
+
+        class Model(self.package.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(1))
+
+            def train_dataloader(self):
+                return loaders(self.current_epoch) if callable(loaders) else loaders
+
+            def training_step(self, batch):
+                parts = batch if isinstance(batch, list) else [batch]
+                steps.append((self.current_epoch, *(part.ids.tolist() for part in parts)))
+                return self.weight.sum()
+
+            def val_dataloader(self):
+                return stoker.Loader(numbers(1), 1)
+
+            def validation_step(self, batch):
+                run.validated.append(self.current_epoch)
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.0)
+
+        saver = self.package.callbacks.ModelCheckpoint(
+            self.folder,
+            "{step}",
+            save_top_k=-1,
+            every_n_train_steps=1,
+            auto_insert_metric_name=False,
+        )
+        self.trainer = trainer = self.package.Trainer(
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+            callbacks=[*callbacks, saver],
+            **options,
+        )
+        if without:
+            trainer.callbacks = [saver]
+        trainer.fit(Model(), ckpt_path=resume and self.folder / f"{resume}.ckpt")
+        return steps
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run("lightning.pytorch", tmp_path)
+
+
+def shuffled(count=10, batch_size=2):
+    return stoker.Loader(numbers(count), batch_size, shuffle=True)
+
+
+def steps_of(epochs, limit=None, count=10):
+    loader = shuffled(count)
+    return [
+        (epoch, loader.rebuild(step, epoch=epoch).ids.tolist())
+        for epoch in epochs
+        for step in range(limit or len(loader))
+    ]
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("saved_without_callback", [False, True])
+def test_both_packages_resume_between_epochs(tmp_path, package, saved_without_callback):
+    run = Run(package, tmp_path)
+    run(shuffled(), max_epochs=2, without=saved_without_callback)
+    run.trainer.save_checkpoint(tmp_path / "end.ckpt")
+    assert run(shuffled(), "end", max_epochs=3) == steps_of([2])
+
+
+def test_a_callback_that_the_user_passes_is_the_only_one(run):
+    from stoker.compat.lightning import LoaderCallback
+
+    own = LoaderCallback()
+    assert run(shuffled(), max_epochs=2, callbacks=[own]) == steps_of([0, 1])
+    assert [one for one in run.trainer.callbacks if isinstance(one, LoaderCallback)] == [own]
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_limited_epochs_start_over_and_resume(run, reload):
+    options = {
+        "max_epochs": 4,
+        "limit_train_batches": 2,
+        "reload_dataloaders_every_n_epochs": reload,
+    }
+    expected = steps_of(range(4), 2)
+    assert run(lambda epoch: shuffled(), **options) == expected
+    assert run.validated == [0, 1, 2, 3]
+    for step in (1, 2, 3, 4):
+        assert run(lambda epoch: shuffled(), step, **options) == expected[step:]
+
+
+def test_overfitting_repeats_the_same_batches(run):
+    first = [ids for _, ids in steps_of([0], 2)]
+    expected = [(epoch, ids) for epoch in range(3) for ids in first]
+    assert run(shuffled(), max_epochs=3, overfit_batches=2) == expected
+    for step in (2, 3):
+        assert run(shuffled(), step, max_epochs=3, overfit_batches=2) == expected[step:]
+
+
+@pytest.mark.parametrize("taken", [1, 4])
+def test_a_loader_that_starts_inside_an_epoch_finishes_it_and_is_validated(run, taken):
+    loader = shuffled()
+    loader.load_state_dict(loader.state_dict() | {"position": 2 * taken})
+    assert run(loader, max_epochs=2) == steps_of([0, 1])[taken:]
+    assert run.validated == [0, 1]
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("step", [2, 5])
+def test_epochs_stay_whole_when_the_steps_change_size(run, batch_size, step):
+    first = run(shuffled(), max_epochs=1)[:step]
+    second = run(shuffled(10, batch_size), step, max_epochs=2)
+    for epoch in range(2):
+        assert sorted(r for e, ids in first + second if e == epoch for r in ids) == [*range(10)]
+    assert run.validated[-1] == 1
+
+
+def test_loaders_of_unlike_lengths_resume(run):
+    whole = run([shuffled(4), shuffled()], max_epochs=3)
+    assert [(epoch, ids) for epoch, _, ids in whole] == steps_of(range(3))
+    for step in (3, 5, 7):
+        assert run([shuffled(4), shuffled()], step, max_epochs=3) == whole[step:]
+
+
+def test_reloaded_loaders_may_hold_other_data_in_each_epoch(run):
+    def growing(epoch):
+        return shuffled(4 + 2 * epoch)
+
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    whole = run(growing, **options)
+    assert whole == [step for e in range(3) for step in steps_of([e], count=4 + 2 * e)]
+    run(growing, **options | {"max_epochs": 2})
+    run.trainer.save_checkpoint(run.folder / "end.ckpt")
+    for name, step in [(2, 2), (3, 3), ("end", 5)]:
+        assert run(growing, name, **options) == whole[step:]
+    with pytest.raises(stoker.StateError, match="other data"):
+        run(shuffled(12), "end", max_epochs=3)
+
+
+def test_a_program_without_stoker_is_left_alone(tmp_path):
+    code = """
+        import sys, torch, lightning
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.0)
+
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, logger=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(3, 1)))
+        trainer.save_checkpoint("end.ckpt")
+        report("stoker.compat.callback" in sys.modules)
+        report("stoker._native" in sys.modules)
+        report("stoker_loaders" in torch.load("end.ckpt"))
+        report("convert_input" in vars(trainer.precision_plugin))
+    """
+    assert run_job(tmp_path, code) == [True, False, False, False]
+
+
+def test_tensor_parallel_ranks_share_their_batches(tmp_path):
+    code = """
+        import torch, lightning, stoker
+        from lightning.pytorch.strategies import ModelParallelStrategy
+        from support import numbers
+
+        class Model(lightning.LightningModule):
+            def configure_model(self):
+                self.weight = torch.nn.Parameter(torch.ones(1))
+            def training_step(self, batch):
+                report(batch.ids.tolist())
+                return self.weight.sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.0)
+
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=2, strategy=ModelParallelStrategy(1, 2), max_epochs=1,
+            logger=False, enable_checkpointing=False,
+        )
+        trainer.fit(Model(), stoker.Loader(numbers(4), 2))
+    """
+    assert sorted(run_job(tmp_path, code)) == [[0, 1], [0, 1], [2, 3], [2, 3]]

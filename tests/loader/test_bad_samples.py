@@ -85,6 +85,19 @@ def test_a_batched_function_sees_the_mended_batch():
     assert next(iter(stoker.Loader(data, 6, on_error="skip")))["n"].tolist() == [5] * 5
 
 
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_a_mistake_in_a_decoder_is_never_skipped(executor):
+    class Mistaken(stoker.Raw):
+        def decode(self, column, context):
+            raise TypeError("an unexpected keyword")
+
+    data = stoker.open({"x": [b"a", b"b"]}).decode(x=Mistaken())
+    with stoker.Loader(data, 1, on_error="skip", executor=executor, threads=1) as loader:
+        with pytest.raises(TypeError, match="an unexpected keyword") as caught:
+            list(loader)
+        assert not isinstance(caught.value, stoker.StokerError) and not loader.stats()["left_out"]
+
+
 def test_failures_of_storage_are_never_skipped(tmp_path):
     data = stoker.open(write_shards(tmp_path))
     (tmp_path / "train-001.tar").unlink()

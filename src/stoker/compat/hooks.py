@@ -54,9 +54,31 @@ def _register_format() -> None:
         register(_formatter, "stoker")
 
 
+def _steps_once(scheduler: Any) -> bool:
+    feed = sys.modules.get("stoker.loader.feed")
+    return vars(scheduler)["split_batches"] or (hasattr(feed, "looping") and feed.looping())  # type: ignore[union-attr]
+
+
+def _pace_schedulers() -> None:
+    """Makes Accelerate's schedulers step once for each optimizer step inside a loop over a loader.
+
+    Unless its `split_batches` is true, such a scheduler steps once for each process, because it
+    expects a schedule sized by the length of an unsharded `DataLoader`. A loader's length is
+    already that of one rank. `accelerator.prepare` offers no hook for objects of other libraries.
+    """
+
+    def store(scheduler: Any, value: bool) -> None:
+        vars(scheduler)["split_batches"] = value
+
+    if scheduler := getattr(sys.modules["accelerate.scheduler"], "AcceleratedScheduler", None):
+        scheduler.split_batches = property(_steps_once, store)
+
+
 def install() -> None:
-    """Makes `with_format("stoker")` work on Hugging Face datasets."""
-    if "datasets.formatting" in sys.modules:
-        _register_format()
-    else:
-        sys.meta_path.insert(0, _Watcher("datasets.formatting", _register_format))
+    """Makes `with_format("stoker")` work in `datasets`, and schedules run in full in Accelerate."""
+    actions = {"datasets.formatting": _register_format, "accelerate.scheduler": _pace_schedulers}
+    for name, action in actions.items():
+        if name in sys.modules:
+            action()
+        else:
+            sys.meta_path.insert(0, _Watcher(name, action))
