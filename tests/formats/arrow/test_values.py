@@ -107,8 +107,8 @@ class TestReportedCases:
         data = stored(pa.table({"x": [1e300]}), container, tmp_path)
         assert plain(data["x"]) == ("float64", (1,), [1e300])
         assert data.with_format("torch", keep_dtypes=True)["x"].tolist() == [1e300]
-        with pytest.warns(UserWarning, match="keep_dtypes"):
-            assert data.with_format("torch")["x"].isinf().all()
+        with pytest.raises(stoker.DataError, match="keep_dtypes"):
+            data.with_format("torch")["x"]
 
     def test_words_that_look_like_nulls_or_numbers(self, container, tmp_path):
         words = ["null", "NA", "007", "", None]
