@@ -4,17 +4,20 @@
 
 use libfuzzer_sys::fuzz_target;
 use stoker_text::fields::Fields;
-use stoker_text::table::{self, Found, Kind, Output};
+use stoker_text::table::{self, Found, Kind, Notation, Output};
+use stoker_text::time::Order;
 use stoker_text::{Dialect, rows, survey};
 
-fn dialect(bits: u16) -> Dialect {
-    let flag = |bit: u16| bits >> bit & 1 == 1;
+fn dialect(bits: u32) -> Dialect {
+    let flag = |bit: u32| bits >> bit & 1 == 1;
     let pick = |bit, text: &[u8]| if flag(bit) { text.to_vec() } else { Vec::new() };
     Dialect {
-        delimiter: [Some(b','), Some(b';'), Some(b' '), None][usize::from(bits & 3)],
+        delimiter: [Some(b','), Some(b';'), Some(b' '), None][(bits & 3) as usize],
         quote: (!flag(2)).then_some(b'"'),
         comment: pick(3, b"//"),
         quoted_newlines: !flag(4),
+        cr_ends_lines: flag(16),
+        width: (bits >> 17 & 3) as usize,
         skip_blank_lines: !flag(5),
         trim: flag(6),
         max_line_length: if flag(7) { 40 } else { 1 << 20 },
@@ -22,7 +25,7 @@ fn dialect(bits: u16) -> Dialect {
         truncate: flag(9),
         decimal: if flag(10) { b',' } else { b'.' },
         thousands: pick(11, b" "),
-        base: [10, 16, 2, 36][usize::from(bits >> 12 & 3)],
+        base: [10, 16, 2, 36][(bits >> 12 & 3) as usize],
         missing: vec![Vec::new(), pick(14, b"-9")],
         missing_text: flag(15),
     }
@@ -46,10 +49,17 @@ fn split<'a>(data: &'a [u8], dialect: &Dialect, step: usize) -> Result<Vec<(&'a 
 }
 
 /// The bytes of the first column of one row, if it is good and not null.
-fn parse(row: &[u8], dialect: &Dialect, width: usize, kind: Kind) -> Option<Vec<u8>> {
+fn parse(
+    row: &[u8],
+    dialect: &Dialect,
+    width: usize,
+    kind: Kind,
+    notation: Notation,
+) -> Option<Vec<u8>> {
     let mut values = vec![0; kind.size()];
     let mut outputs = [Output {
         kind,
+        notation,
         columns: &[0],
         values: &mut values,
         found: Found::default(),
@@ -72,7 +82,22 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
         Kind::Time { nanos: 1 },
         Kind::Text,
     ];
-    let [single, double, whole, ..] = kinds.map(|kind| parse(row, dialect, width, kind));
+    let [single, double, whole, ..] =
+        kinds.map(|kind| parse(row, dialect, width, kind, Notation::of(dialect)));
+    for (decimal, order) in [
+        (b'.', Order::Month),
+        (b',', Order::Day),
+        (b'.', Order::Year),
+    ] {
+        let notation = Notation {
+            decimal,
+            grouped: true,
+            date_order: Some(order),
+        };
+        for kind in kinds {
+            parse(row, dialect, width, kind, notation);
+        }
+    }
     if outcome.is_err() {
         return;
     }
@@ -109,7 +134,7 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
     }
 }
 
-fuzz_target!(|input: (u16, &[u8])| {
+fuzz_target!(|input: (u32, &[u8])| {
     let (dialect, data) = (dialect(input.0), input.1);
     let whole = split(data, &dialect, data.len());
     assert_eq!(whole, split(data, &dialect, 1));

@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use stoker_text::fields::Fields;
 use stoker_text::rows::{self, Rows};
-use stoker_text::table::{self, Found, Kind, Output};
-use stoker_text::time::NANOS_A_SECOND;
+use stoker_text::table::{self, Found, Kind, Notation, Output};
+use stoker_text::time::{NANOS_A_SECOND, Order};
 use stoker_text::{Dialect, survey};
 
 use crate::support::{PyBlobs, detached};
@@ -19,6 +19,8 @@ struct PyDialect {
     quote: Option<char>,
     comment: Option<String>,
     quoted_newlines: bool,
+    cr_ends_lines: bool,
+    width: usize,
     skip_blank_lines: bool,
     trim: bool,
     max_line_length: usize,
@@ -38,6 +40,8 @@ impl From<PyDialect> for Dialect {
             quote: given.quote.map(|mark| mark as u8),
             comment: given.comment.unwrap_or_default().into(),
             quoted_newlines: given.quoted_newlines,
+            cr_ends_lines: given.cr_ends_lines,
+            width: given.width,
             skip_blank_lines: given.skip_blank_lines,
             trim: given.trim,
             max_line_length: given.max_line_length,
@@ -52,7 +56,7 @@ impl From<PyDialect> for Dialect {
     }
 }
 
-/// The fields of `Rows`, in order.
+/// The fields of `Rows` up to `bare`, in order.
 pub type PyRows<'py> = (
     Array<'py, i64>,
     Array<'py, i64>,
@@ -75,6 +79,8 @@ pub fn rows_to_python(py: Python<'_>, rows: Rows) -> PyRows<'_> {
     )
 }
 
+/// The rows, their `kept_crs`, and the fields of their `Quotes`.
+///
 /// A row that is too long raises `ValueError` with the number of lines before it.
 #[pyfunction]
 fn split_rows<'py>(
@@ -82,11 +88,13 @@ fn split_rows<'py>(
     data: PyReadonlyArray1<'py, u8>,
     dialect: PyDialect,
     last: bool,
-) -> PyResult<PyRows<'py>> {
+) -> PyResult<(PyRows<'py>, usize, [usize; 4])> {
     let data = data.as_slice()?;
     let rows = detached(py, || rows::split(data, &dialect.into(), last))?;
     let rows = rows.map_err(|error| PyValueError::new_err(error.line))?;
-    Ok(rows_to_python(py, rows))
+    let (kept_crs, quotes) = (rows.kept_crs, rows.quotes);
+    let counts = [quotes.fields, quotes.escaped, quotes.inner, quotes.broken];
+    Ok((rows_to_python(py, rows), kept_crs, counts))
 }
 
 /// `None` if the row's quotes are broken.
@@ -138,6 +146,43 @@ fn joined_rows(
     detached(py, || (0..found.len()).filter(joins).collect())
 }
 
+/// The numbers of the rows that hold just `text`.
+#[pyfunction]
+fn repeated_rows(
+    data: PyReadonlyArray1<'_, u8>,
+    starts: PyReadonlyArray1<'_, i64>,
+    lengths: PyReadonlyArray1<'_, i64>,
+    text: &[u8],
+) -> PyResult<Vec<usize>> {
+    let (data, starts, lengths) = (data.as_slice()?, starts.as_slice()?, lengths.as_slice()?);
+    let repeats = |(number, (&start, &length)): (usize, (&i64, &i64))| {
+        let row = data.get(start as usize..)?.get(..length as usize)?;
+        let may_match = row.first() == text.first() || row.first() == Some(&0xef);
+        (may_match && rows::repeats(row, text)).then_some(number)
+    };
+    Ok(starts
+        .iter()
+        .zip(lengths)
+        .enumerate()
+        .filter_map(repeats)
+        .collect())
+}
+
+/// A `stoker.formats.text.notation.Notation`.
+type PyNotation = (char, bool, Option<String>);
+
+fn notation_of((decimal, grouped, date_order): &PyNotation) -> Notation {
+    Notation {
+        decimal: *decimal as u8,
+        grouped: *grouped,
+        date_order: date_order.as_deref().map(|order| match order {
+            "dmy" => Order::Day,
+            "mdy" => Order::Month,
+            _ => Order::Year,
+        }),
+    }
+}
+
 fn kind_of(dtype: &str) -> Option<Kind> {
     let time = |nanos| Some(Kind::Time { nanos });
     match dtype {
@@ -163,21 +208,30 @@ fn kind_of(dtype: &str) -> Option<Kind> {
 }
 
 type PyFound<'py> = (Array<'py, i64>, Array<'py, u8>, Array<'py, i64>);
+type PyOutput<'py> = (
+    String,
+    Vec<usize>,
+    Option<PyNotation>,
+    Option<PyReadwriteArray1<'py, u8>>,
+);
 type PyFault = (usize, usize, String, String);
 
-/// Each output is a dtype, its columns and the bytes of its matrix, if it is not text. Returns
-/// the nulls, text and text lengths of each, and each fault's row, column, problem and cell.
+/// Each output is a dtype, its columns, their notation if it is not the dialect's, and the bytes
+/// of its matrix if it is not text.
+///
+/// Returns the nulls, text and text lengths of each, and each fault's row, column, problem
+/// and cell.
 #[pyfunction]
 fn parse_csv<'py>(
     py: Python<'py>,
     rows: PyBlobs<'py>,
     dialect: PyDialect,
     width: usize,
-    mut outputs: Vec<(String, Vec<usize>, Option<PyReadwriteArray1<'py, u8>>)>,
+    mut outputs: Vec<PyOutput<'py>>,
 ) -> PyResult<(Vec<PyFound<'py>>, Vec<PyFault>)> {
-    let rows = rows.slices()?;
+    let (rows, dialect) = (rows.slices()?, dialect.into());
     let mut checked = Vec::new();
-    for (dtype, columns, values) in &mut outputs {
+    for (dtype, columns, notation, values) in &mut outputs {
         let values = match values {
             Some(values) => values.as_slice_mut()?,
             None => &mut [],
@@ -188,14 +242,15 @@ fn parse_csv<'py>(
             .ok_or_else(|| PyValueError::new_err("an output does not match the rows"))?;
         checked.push(Output {
             kind,
+            notation: notation
+                .as_ref()
+                .map_or(Notation::of(&dialect), notation_of),
             columns,
             values,
             found: Found::default(),
         });
     }
-    let faults = detached(py, || {
-        table::parse(&rows, &dialect.into(), width, &mut checked)
-    })?;
+    let faults = detached(py, || table::parse(&rows, &dialect, width, &mut checked))?;
     let found = checked.into_iter().map(|Output { found, .. }| {
         let array = |values| PyArray1::from_vec(py, values);
         (
@@ -221,5 +276,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(split_fields, module)?)?;
     module.add_function(wrap_pyfunction!(survey_csv, module)?)?;
     module.add_function(wrap_pyfunction!(joined_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(repeated_rows, module)?)?;
     module.add_function(wrap_pyfunction!(parse_csv, module)?)
 }

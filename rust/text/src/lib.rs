@@ -18,6 +18,11 @@ pub struct Dialect {
     /// Lines that start with this are left out; none are if it is empty.
     pub comment: Vec<u8>,
     pub quoted_newlines: bool,
+    /// Whether every CR ends a line, as LF and CRLF do.
+    pub cr_ends_lines: bool,
+    /// Otherwise, a CR still ends a row that has this many fields, if more fields follow it.
+    /// Below 2, it never does.
+    pub width: usize,
     pub skip_blank_lines: bool,
     /// Whether spaces around a field, outside its quotes, are left out.
     pub trim: bool,

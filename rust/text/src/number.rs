@@ -46,19 +46,23 @@ impl Decimal {
 
 /// A finite float that needs no tidying: the usual kind that is too long for a `Decimal`.
 #[inline]
-pub fn long_float<T: FastFloat + Into<f64>>(cell: &[u8], dialect: &Dialect) -> Option<T> {
-    let usual = dialect.decimal == b'.' && cell.len() <= dialect.max_field_length;
+pub fn long_float<T: FastFloat + Into<f64>>(
+    cell: &[u8],
+    decimal: u8,
+    dialect: &Dialect,
+) -> Option<T> {
+    let usual = decimal == b'.' && cell.len() <= dialect.max_field_length;
     let value: T = fast_float2::parse(cell).ok().filter(|_| usual)?;
     value.into().is_finite().then_some(value)
 }
 
 /// A cell as Rust's parsers read numbers: with a decimal point, and no marks between thousands.
-pub fn plain<'a>(cell: &'a [u8], dialect: &Dialect) -> Option<Cow<'a, str>> {
+pub fn plain<'a>(cell: &'a [u8], decimal: u8, dialect: &Dialect) -> Option<Cow<'a, str>> {
     let text = str::from_utf8(cell).ok()?;
-    if dialect.decimal == b'.' && dialect.thousands.is_empty() {
+    if decimal == b'.' && dialect.thousands.is_empty() {
         return Some(text.into());
     }
-    let (whole, fraction) = match text.split_once(char::from(dialect.decimal)) {
+    let (whole, fraction) = match text.split_once(char::from(decimal)) {
         Some((whole, fraction)) => (whole, Some(fraction)),
         None => (text, None),
     };
@@ -112,31 +116,67 @@ pub fn boolean(cell: &[u8]) -> Option<bool> {
     (is(b"true") || is(b"false")).then_some(cell.len() == 4)
 }
 
-/// Whether a cell that is no number in its dialect is one in another convention: `1,5`,
-/// `1.234,5`, `(12)`, `12-`, or with the typographic minus sign.
-pub fn is_foreign(cell: &[u8]) -> bool {
-    let starts_well = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'(' | 0xe2));
-    if cell.len() > 40 || !starts_well || cell.iter().any(u8::is_ascii_alphabetic) {
-        return false;
-    }
-    let text = str::from_utf8(cell).unwrap_or_default();
-    let bracketed = || text.strip_prefix('(')?.strip_suffix(')');
-    let unsigned = (text.strip_prefix(['-', '\u{2212}']))
-        .or(text.strip_suffix('-'))
-        .or_else(bracketed)
-        .unwrap_or(text);
-    let all_digits = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
-    [('.', ","), (',', "."), ('.', "'")]
-        .into_iter()
-        .chain(
-            ["\u{a0}", "\u{202f}"]
-                .into_iter()
-                .flat_map(|mark| [(',', mark), ('.', mark)]),
-        )
-        .any(|(point, mark)| {
-            let (whole, fraction) = unsigned.split_once(point).unwrap_or((unsigned, "0"));
-            all_digits(fraction)
-                && whole.split(mark).all(all_digits)
-                && ungroup(whole, mark).is_some()
+/// A number as people write it: `1,234.5`, `1.234,5`, `1 234`, or with the typographic minus.
+pub struct Written<'a> {
+    pub negative: bool,
+    /// The digits before the decimal mark, with the `mark` between their groups.
+    pub whole: &'a str,
+    pub mark: Option<char>,
+    pub fraction: Option<&'a str>,
+    pub exponent: Option<&'a str>,
+}
+
+impl<'a> Written<'a> {
+    /// `decimal` is a point or a comma. The other of the two may stand between groups.
+    pub fn read(text: &'a str, decimal: u8) -> Option<Self> {
+        let split = |text: &'a str, marks: &[u8]| {
+            let at = text.bytes().position(|byte| marks.contains(&byte));
+            at.map_or((text, None), |at| (&text[..at], Some(&text[at + 1..])))
+        };
+        let unsigned = text.strip_prefix(['-', '+', '\u{2212}']).unwrap_or(text);
+        let (mantissa, exponent) = split(unsigned, b"eE");
+        let (whole, fraction) = split(mantissa, &[decimal]);
+        let mark = whole.chars().find(|digit| !digit.is_ascii_digit());
+        let valid = fraction.is_none_or(all_digits)
+            && exponent.is_none_or(|e| all_digits(e.strip_prefix(['-', '+']).unwrap_or(e)))
+            && mark.map_or(!whole.is_empty(), |mark| is_grouped(whole, mark));
+        valid.then_some(Written {
+            negative: text.starts_with(['-', '\u{2212}']),
+            whole,
+            mark,
+            fraction,
+            exponent,
         })
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.fraction.is_none() && self.exponent.is_none()
+    }
+
+    /// The number as Rust's parsers read it.
+    pub fn plain(&self) -> String {
+        let mut plain = String::from(if self.negative { "-" } else { "" });
+        plain.extend(self.whole.chars().filter(char::is_ascii_digit));
+        plain.extend(self.fraction.into_iter().flat_map(|digits| [".", digits]));
+        plain.extend(self.exponent.into_iter().flat_map(|digits| ["e", digits]));
+        plain
+    }
+}
+
+fn all_digits(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Whether `mark` separates thousands, or with commas, India's lakhs and crores.
+fn is_grouped(whole: &str, mark: char) -> bool {
+    let has_groups = |size: usize| {
+        let mut groups = whole.split(mark);
+        let is_first = |group: &str| group.len() <= size && !group.starts_with('0');
+        groups.next().is_some_and(is_first)
+            && groups.next_back().is_some_and(|group| group.len() == 3)
+            && groups.all(|group| group.len() == size)
+    };
+    ".,' \u{2019}\u{a0}\u{2009}\u{202f}".contains(mark)
+        && (has_groups(3) || (mark == ',' && has_groups(2)))
+        && whole.split(mark).all(all_digits)
 }

@@ -1,8 +1,9 @@
-//! Where rows start and end. LF, CRLF and CR all end a line.
+//! Where rows start and end. LF and CRLF end a line, and the dialect says whether CR does.
 
 use memchr::{memchr, memchr_iter, memchr2, memchr2_iter, memchr3};
 
 use crate::Dialect;
+use crate::fields::Fields;
 
 /// The whole rows of a buffer. A row's length includes its line end.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -17,6 +18,29 @@ pub struct Rows {
     pub line_count: i64,
     /// The rows that were left out because they hold nothing but delimiters.
     pub bare: usize,
+    /// The CRs that ended no line and stayed inside a row.
+    pub kept_crs: usize,
+    pub quotes: Quotes,
+}
+
+/// How quotes are used, which shows whether the writer meant them to enclose fields.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Quotes {
+    /// Fields that are properly quoted.
+    pub fields: usize,
+    /// Those of them that hold a doubled quote.
+    pub escaped: usize,
+    /// Quotes inside fields that do not start with one.
+    pub inner: usize,
+    /// Fields that start with a quote and do not end with its partner.
+    pub broken: usize,
+}
+
+/// Where the text of a row ends, with what was counted up to there.
+struct End {
+    at: usize,
+    inner_lines: i64,
+    quotes: Quotes,
 }
 
 impl Rows {
@@ -41,84 +65,152 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
         let fits = rest.len() <= dialect.max_line_length;
         let window = &rest[..rest.len().min(dialect.max_line_length.saturating_add(1))];
         let comment = !dialect.comment.is_empty() && rest.starts_with(&dialect.comment);
-        let found = match dialect.quote {
-            Some(quote) if dialect.quoted_newlines && !comment => {
-                quoted_row_end(window, quote, dialect, last && fits)
+        let (quote, complete) = (dialect.quote.filter(|_| !comment), last && fits);
+        let mut found = row_end(window, quote, b'\r', dialect, complete, rows.quotes);
+        let (mut line_end_length, mut kept_crs) = (1, 0);
+        match found.as_ref().map(|end| &rest[end.at..]) {
+            Some([]) => line_end_length = 0,
+            Some([b'\r']) if !last => break,
+            Some([b'\r', b'\n', ..]) => line_end_length = 2,
+            Some([b'\r', _, ..]) if !dialect.cr_ends_lines => {
+                let further = found.and_then(|end| {
+                    past_lone_cr(window, end, quote, dialect, complete, rows.quotes)
+                });
+                found = further.map(|(end, length, kept)| {
+                    (line_end_length, kept_crs) = (length, kept);
+                    end
+                });
             }
-            _ => line_end(window, 0, last && fits).map(|end| (end, 0)),
-        };
-        let Some((end, inner_lines)) = found else {
+            _ => {}
+        }
+        let Some(end) = found else {
             if fits {
                 break;
             }
             let line = rows.line_count;
             return Err(TooLong { line });
         };
-        let length = match rest[end..] {
-            [] => end,
-            [b'\r'] if !last => break,
-            [b'\r', b'\n', ..] => end + 2,
-            _ => end + 1,
-        };
-        let row = &rest[..end];
+        let row = &rest[..end.at];
         let is_filler =
             |&byte: &u8| matches!(byte, b' ' | b'\t') || Some(byte) == dialect.delimiter;
         if dialect.skip_blank_lines && !comment && row.iter().all(is_filler) {
             rows.bare += usize::from(dialect.delimiter.is_some_and(|mark| row.contains(&mark)));
         } else if !comment {
-            rows.push(length);
+            // Of a longer line end, such as CR CR LF, the row keeps only the first CR.
+            let is_crlf = line_end_length == 2 && rest[end.at + 1] == b'\n';
+            rows.push(end.at + line_end_length.min(1) + usize::from(is_crlf));
+            rows.kept_crs += kept_crs;
         }
-        rows.used += length;
-        rows.line_count += 1 + inner_lines;
+        rows.used += end.at + line_end_length;
+        rows.line_count += 1 + end.inner_lines;
+        rows.quotes = end.quotes;
     }
     Ok(rows)
 }
 
-fn line_end(text: &[u8], from: usize, complete: bool) -> Option<usize> {
-    let found = memchr2(b'\n', b'\r', &text[from..]);
+/// For a row that reaches a lone CR at `first`: its true end, the length of its line end, and
+/// the number of CRs that stay inside it. `None` if that needs more text.
+#[cold]
+fn past_lone_cr(
+    text: &[u8],
+    first: End,
+    quote: Option<u8>,
+    dialect: &Dialect,
+    complete: bool,
+    quotes: Quotes,
+) -> Option<(End, usize, usize)> {
+    let is_cr = |byte: &&u8| **byte == b'\r';
+    let (before, after) = text.split_at(first.at);
+    let run = after.iter().take_while(is_cr).count();
+    match after.get(run) {
+        None => return complete.then_some((first, run, 0)),
+        Some(b'\n') => return Some((first, run + 1, 0)),
+        _ => {}
+    }
+    if let Some(mark) = dialect.delimiter.filter(|_| dialect.width > 1) {
+        let next = memchr3(b'\n', b'\r', mark, &after[run..]).map(|at| after[run + at]);
+        if next.is_none() && !complete {
+            return None;
+        }
+        let mut fields = Fields::default();
+        let is_whole = fields.split(before, dialect).is_ok() && fields.has_width(dialect.width);
+        if before.is_empty() || (is_whole && next == Some(mark)) {
+            return Some((first, run, 0));
+        }
+    }
+    let mut end = row_end(text, quote, b'\n', dialect, complete, quotes)?;
+    let trailing = text[..end.at].iter().rev().take_while(is_cr).count();
+    let length = trailing + usize::from(end.at < text.len());
+    end.at -= trailing;
+    let kept = text[..end.at].iter().filter(is_cr).count();
+    Some((end, length, kept))
+}
+
+fn line_end(text: &[u8], from: usize, cr: u8, complete: bool) -> Option<usize> {
+    let found = memchr2(b'\n', cr, &text[from..]);
     found.map(|at| from + at).or(complete.then_some(text.len()))
 }
 
-/// Where a row ends, and how many line ends it holds; `None` if that needs more text.
+/// The first LF or `cr` outside quotes; `None` if finding it needs more text.
 ///
 /// A quote that is not closed at the end of a field holds no line end, so that a stray one
 /// spoils its own row and no other.
-fn quoted_row_end(
+#[inline(always)]
+fn row_end(
     text: &[u8],
-    quote: u8,
+    quote: Option<u8>,
+    cr: u8,
     dialect: &Dialect,
     complete: bool,
-) -> Option<(usize, i64)> {
-    let (mut at, mut lines) = (0, 0);
-    loop {
-        let Some(found) = memchr3(b'\n', b'\r', quote, &text[at..]) else {
-            return complete.then_some((text.len(), lines));
+    mut quotes: Quotes,
+) -> Option<End> {
+    let (mut at, mut inner_lines) = (0, 0);
+    let at = loop {
+        let Some(quote) = quote.filter(|_| dialect.quoted_newlines) else {
+            break line_end(text, 0, cr, complete)?;
+        };
+        let Some(found) = memchr3(b'\n', cr, quote, &text[at..]) else {
+            break complete.then_some(text.len())?;
         };
         at += found;
         if text[at] != quote {
-            return Some((at, lines));
+            break at;
         }
         let mut before = text[..at].iter().rev();
         let previous = before.find(|&&byte| !(dialect.trim && is_padding(byte, dialect)));
         if previous.is_some_and(|&byte| Some(byte) != dialect.delimiter) {
+            quotes.inner += 1;
             at += 1;
             continue;
         }
-        let close = closing_quote(text, at + 1, quote);
+        let mut close = memchr(quote, &text[at + 1..]).map(|length| at + 1 + length);
+        let doubled = close.filter(|&close| text.get(close + 1) == Some(&quote));
+        if let Some(doubled) = doubled {
+            close = closing_quote(text, doubled + 2, quote);
+        }
         let next = close.and_then(|close| text.get(skip_padding(text, close + 1, dialect)));
         if next.is_none() && !complete {
             return None;
         }
         let ends_field = next
             .is_none_or(|&byte| matches!(byte, b'\n' | b'\r') || Some(byte) == dialect.delimiter);
-        match close {
-            Some(close) if ends_field => {
-                lines += count_lines(&text[at..close]);
-                at = close + 1;
-            }
-            _ => return line_end(text, at, complete).map(|end| (end, lines)),
-        }
-    }
+        let Some(close) = close.filter(|_| ends_field) else {
+            quotes.broken += 1;
+            break line_end(text, at, cr, complete)?;
+        };
+        quotes.fields += 1;
+        quotes.escaped += usize::from(doubled.is_some());
+        inner_lines += match dialect.cr_ends_lines {
+            true => count_lines(&text[at..close]),
+            false => memchr_iter(b'\n', &text[at..close]).count() as i64,
+        };
+        at = close + 1;
+    };
+    Some(End {
+        at,
+        inner_lines,
+        quotes,
+    })
 }
 
 /// The first quote from `at` on that is not doubled.
@@ -158,7 +250,7 @@ pub fn joins_rows(row: &[u8], dialect: &Dialect, width: usize) -> bool {
     let may_be_prose = matches!(mark, b',' | b';') && !dialect.trim;
     let (mut rest, mut lines, mut uneven) = (content(row), 0, false);
     while !rest.is_empty() {
-        let end = line_end(rest, 0, true).unwrap_or(rest.len());
+        let end = line_end(rest, 0, b'\r', true).unwrap_or(rest.len());
         let line = &rest[..end];
         rest = rest.get(end + 1..).unwrap_or_default();
         if line.is_empty() {
@@ -179,6 +271,12 @@ pub fn joins_rows(row: &[u8], dialect: &Dialect, width: usize) -> bool {
         lines += 1;
     }
     lines > 1 + usize::from(uneven)
+}
+
+/// Whether a row holds just `text`, perhaps after the byte-order mark of a file that was appended.
+#[inline]
+pub fn repeats(row: &[u8], text: &[u8]) -> bool {
+    content(row.strip_prefix("\u{feff}".as_bytes()).unwrap_or(row)) == text
 }
 
 /// A row without its line end.

@@ -1,20 +1,37 @@
 //! What the cells of each CSV column look like. The caller decides what type that makes it.
 
+use crate::Dialect;
 use crate::fields::Fields;
-use crate::number::{self, EXACT};
-use crate::{Dialect, time};
+use crate::number::{self, EXACT, Written};
+use crate::time::{self, Date, Order};
 
-/// `Foreign` is a number in another convention, such as `1,5`; `Padded` is one like `007`.
+/// The examples are for a dialect with a decimal point. Its "other" mark is the comma.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Empty,
     Missing,
     Integer,
     Float,
-    Foreign,
+    /// A whole number that a float64 would change.
+    Long,
+    /// A number with marks between its thousands, or the typographic minus: `1,234.5`, `1 234`.
+    Grouped,
+    /// A number only if the other mark is the decimal one: `1,5`, `1.234.567`.
+    OtherMark,
+    /// A number whose value depends on which mark is the decimal one: `1,234`.
+    EitherMark,
+    /// `(12)` or `12-`, which may or may not be negative numbers.
+    Accounting,
+    /// `007`.
     Padded,
     Boolean,
     Time,
+    /// Dates that exist only with the day first, only with the month first, and with either.
+    DayFirst,
+    MonthFirst,
+    EitherFirst,
+    /// `31/01/24`.
+    ShortYear,
     Text,
 }
 
@@ -33,6 +50,19 @@ pub mod seen {
     pub const NANOS: u32 = 1 << 5;
     pub const ZONED: u32 = 1 << 6;
     pub const UNZONED: u32 = 1 << 7;
+    /// A number that can only have the dialect's decimal mark.
+    pub const OWN_MARK: u32 = 1 << 8;
+    /// A plain fraction that would be thousands with the other mark: `1.234`.
+    pub const THREE_DECIMALS: u32 = 1 << 9;
+    /// An `OtherMark` number that cannot be a list of two, as `8,20` can.
+    pub const SURELY_OTHER_MARK: u32 = 1 << 10;
+    /// A number with marks that is not whole with the dialect's decimal mark; with the other.
+    pub const OWN_FRACTION: u32 = 1 << 11;
+    pub const OTHER_FRACTION: u32 = 1 << 12;
+    /// A number with marks that looks like no telephone number or IP address.
+    pub const AMOUNT: u32 = 1 << 13;
+    /// Text of nothing but digits and marks: `1,4,7` or `10.0.0.1`.
+    pub const LIST: u32 = 1 << 14;
 }
 
 #[derive(Clone, Default)]
@@ -57,12 +87,17 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
                 Some((decimal, unsigned))
                     if plain && decimal.size.digits <= EXACT && !is_padded(unsigned) =>
                 {
+                    let size = decimal.size;
+                    let groups = (size.scale == 3) & (size.digits.wrapping_sub(1000) < 999_000);
+                    let mark = (u32::from(size.has_point) * seen::OWN_MARK) << u32::from(groups);
                     (
-                        [Class::Integer, Class::Float][usize::from(decimal.size.has_point)],
-                        u32::from(decimal.negative) * seen::NEGATIVE,
+                        [Class::Integer, Class::Float][usize::from(size.has_point)],
+                        (u32::from(decimal.negative) * seen::NEGATIVE) | mark,
                     )
                 }
-                _ if plain && is_long_float(fields.get(index), dialect) => (Class::Float, 0),
+                _ if plain && is_long_float(fields.get(index), dialect) => {
+                    (Class::Float, seen::OWN_MARK)
+                }
                 _ => classify(fields.get(index), dialect),
             };
             if column.counts[class as usize] == 0 {
@@ -84,9 +119,11 @@ fn is_padded(unsigned: &[u8]) -> bool {
 
 fn is_long_float(cell: &[u8], dialect: &Dialect) -> bool {
     let signed = matches!(cell.first(), Some(b'-' | b'+'));
-    memchr::memchr(b'.', cell).is_some()
+    cell.len() > 8
+        && !cell[0].is_ascii_alphabetic()
+        && memchr::memchr(b'.', cell).is_some()
         && !is_padded(&cell[usize::from(signed)..])
-        && number::long_float::<f64>(cell, dialect).is_some()
+        && number::long_float::<f64>(cell, dialect.decimal, dialect).is_some()
 }
 
 /// The bits that describe a whole number.
@@ -111,39 +148,132 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
         return (class, 0);
     }
     // Prose is not worth checking for UTF-8, nor copying.
-    let hopeless = dialect.base <= 10 && cell.len() > 9 && cell[0].is_ascii_alphabetic();
-    if hopeless {
-        return (Class::Text, 0);
+    if dialect.base <= 10 && cell.len() > 9 && cell[0].is_ascii_alphabetic() {
+        let is_year = |four: &[u8]| four.iter().all(u8::is_ascii_digit);
+        let may_be_date = cell.len() <= 60
+            && matches!(
+                cell[cell.len() - 1],
+                b'0'..=b'9' | b'M' | b'm' | b'T' | b'C' | b'Z'
+            )
+            && cell[3..].windows(4).any(is_year);
+        let time = may_be_date.then(|| classify_time(cell)).flatten();
+        return time.unwrap_or((Class::Text, 0));
     }
-    if let Some(text) = number::plain(cell, dialect) {
+    if let Some(text) = number::plain(cell, dialect.decimal, dialect) {
         let unsigned = text.trim_start_matches(['-', '+']).as_bytes();
         let class = |usual| match dialect.base == 10 && is_padded(unsigned) {
             true => Class::Padded,
             false => usual,
         };
         if let Some(value) = number::integer(&text, dialect.base) {
-            return (class(Class::Integer), range_of(value));
+            return (class(whole_class(value)), range_of(value));
         }
         // Digits that the base lacks make a bad whole number, not a float.
         if text.parse::<f64>().is_ok() && number::integer(&text, 10).is_none() {
-            return (class(Class::Float), 0);
+            let mark = match unsigned {
+                [b'1'..=b'9', .., b'.', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9']
+                    if unsigned.len() <= 7 =>
+                {
+                    seen::THREE_DECIMALS
+                }
+                _ if unsigned.contains(&b'.') => seen::OWN_MARK,
+                _ => seen::OTHER_FRACTION,
+            };
+            return (class(Class::Float), mark);
         }
     }
     if number::boolean(cell).is_some() {
         return (Class::Boolean, 0);
     }
-    if let Some(moment) = time::parse(cell) {
-        let zone = if moment.has_zone {
-            seen::ZONED
-        } else {
-            seen::UNZONED
-        };
-        let nanos = u32::from(moment.nanos % 1000 != 0) * seen::NANOS;
-        return (
-            Class::Time,
-            zone | nanos | (u32::from(moment.has_clock) * seen::CLOCK),
-        );
+    if cell.first().is_none_or(u8::is_ascii_alphabetic) && cell.len() < 8 {
+        return (Class::Text, 0);
     }
-    let foreign = number::is_foreign(cell);
-    (if foreign { Class::Foreign } else { Class::Text }, 0)
+    (classify_time(cell).or_else(|| classify_marked(cell, dialect))).unwrap_or((Class::Text, 0))
+}
+
+/// Beyond 64 bits, writers pad the shortest spelling of a float64 with zeros, which loses nothing.
+fn whole_class(value: i128) -> Class {
+    let size = value.unsigned_abs();
+    let is_kept = size.leading_zeros() + size.trailing_zeros() >= 128 - 53
+        || (size.is_multiple_of(10)
+            && size > 10u128.pow(19)
+            && (size as f64).to_string() == size.to_string());
+    if is_kept { Class::Integer } else { Class::Long }
+}
+
+fn classify_time(cell: &[u8]) -> Option<(Class, u32)> {
+    let time = time::read(cell)?;
+    let read = |order| time.nanos(Some(order));
+    let class = match time.date {
+        Date::Known(_) => time.nanos(None).map(|_| Class::Time)?,
+        Date::YearLast(_) => match (read(Order::Day), read(Order::Month)) {
+            (None, None) => return None,
+            (Some(_), None) => Class::DayFirst,
+            (None, Some(_)) => Class::MonthFirst,
+            (one, other) if one == other => Class::Time,
+            _ => Class::EitherFirst,
+        },
+        Date::ShortYear(_) | Date::NamedShortYear(_) => {
+            let mut orders = [Order::Day, Order::Month, Order::Year].into_iter();
+            orders.find_map(read).map(|_| Class::ShortYear)?
+        }
+    };
+    let zone = [seen::UNZONED, seen::ZONED][usize::from(time.has_zone)];
+    let nanos = u32::from(time.clock_nanos % 1000 != 0) * seen::NANOS;
+    Some((
+        class,
+        zone | nanos | (u32::from(time.has_clock) * seen::CLOCK),
+    ))
+}
+
+/// For a cell that is no plain number in its dialect.
+fn classify_marked(cell: &[u8], dialect: &Dialect) -> Option<(Class, u32)> {
+    let starts_well = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'+' | b'(' | 0xe2));
+    let is_letter = |byte: &u8| byte.is_ascii_alphabetic() && !matches!(byte, b'e' | b'E');
+    if dialect.base != 10 || !starts_well || cell.len() > 40 || cell.iter().any(is_letter) {
+        return None;
+    }
+    let text = str::from_utf8(cell).ok()?;
+    let marks = [dialect.decimal, b'.' + b',' - dialect.decimal];
+    let [own, other] = marks.map(|mark| Written::read(text, mark));
+    let Some(number) = own.as_ref().or(other.as_ref()) else {
+        let bracketed = || text.strip_prefix('(')?.strip_suffix(')');
+        if let Some(inner) = text.strip_suffix('-').or_else(bracketed) {
+            let is_number = marks
+                .iter()
+                .any(|&mark| Written::read(inner, mark).is_some());
+            return is_number.then_some((Class::Accounting, 0));
+        }
+        let is_list = text
+            .bytes()
+            .all(|b| b.is_ascii_digit() || b"., ".contains(&b));
+        return is_list.then_some((Class::Text, seen::LIST));
+    };
+    let (class, mut bits) = match (&own, &other) {
+        _ if is_padded(number.whole.as_bytes()) => (Class::Padded, 0),
+        (Some(_), Some(_)) if text.contains(['.', ',']) => (Class::EitherMark, 0),
+        (Some(_), Some(_)) => (Class::Grouped, 0),
+        (Some(_), None) => (Class::Grouped, seen::OWN_MARK),
+        (None, _) => {
+            let sure = number.negative
+                || number.mark.is_some()
+                || number.exponent.is_some()
+                || is_padded(number.fraction.unwrap_or_default().as_bytes());
+            (Class::OtherMark, u32::from(sure) * seen::SURELY_OTHER_MARK)
+        }
+    };
+    for (reading, fraction) in [(&own, seen::OWN_FRACTION), (&other, seen::OTHER_FRACTION)] {
+        bits |= match reading {
+            Some(whole) if whole.is_whole() => range_of(number::integer(&whole.plain(), 10)?),
+            Some(_) => fraction,
+            None => 0,
+        };
+    }
+    let may_be_code = number.is_whole()
+        && match number.mark {
+            Some(' ') => text.find(' ') == Some(3),
+            Some('.') => text.split('.').count() == 4,
+            _ => false,
+        };
+    Some((class, bits | (u32::from(!may_be_code) * seen::AMOUNT)))
 }

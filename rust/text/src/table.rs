@@ -1,8 +1,9 @@
 //! CSV rows into arrays.
 
+use crate::Dialect;
 use crate::fields::{Broken, Fields};
-use crate::number::{self, Decimal, long_float};
-use crate::{Dialect, time};
+use crate::number::{self, Decimal, Written, long_float};
+use crate::time::{self, Order};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -34,9 +35,29 @@ impl Kind {
     }
 }
 
+/// How the numbers and dates of some columns are written.
+#[derive(Clone, Copy)]
+pub struct Notation {
+    pub decimal: u8,
+    /// Whether any usual mark may separate thousands, and not only the dialect's.
+    pub grouped: bool,
+    pub date_order: Option<Order>,
+}
+
+impl Notation {
+    pub fn of(dialect: &Dialect) -> Self {
+        Notation {
+            decimal: dialect.decimal,
+            grouped: false,
+            date_order: None,
+        }
+    }
+}
+
 /// Some columns of one kind, as a row-major matrix.
 pub struct Output<'a> {
     pub kind: Kind,
+    pub notation: Notation,
     pub columns: &'a [usize],
     /// Room for all the numbers, little-endian. A null or bad cell becomes zero.
     pub values: &'a mut [u8],
@@ -152,13 +173,14 @@ impl Parser<'_> {
         output: &mut Output,
         quick: impl Fn(Decimal) -> Option<u64>,
     ) {
-        let (plain, point) = (self.plain, self.dialect.decimal);
+        let (plain, point) = (self.plain, output.notation.decimal);
+        let (kind, notation) = (output.kind, &output.notation);
         let first = self.row * output.columns.len();
         let slots = &mut output.values.as_chunks_mut::<SIZE>().0[first..];
         for (place, (slot, &column)) in slots.iter_mut().zip(output.columns).enumerate() {
             let decimal = fields.decimal(column, point).filter(|_| plain);
             let bits = decimal.and_then(|(decimal, _)| quick(decimal));
-            let bits = bits.or_else(|| self.number(fields.get(column), column, output.kind));
+            let bits = bits.or_else(|| self.number(fields.get(column), column, kind, notation));
             if bits.is_none() {
                 output.found.nulls.push((first + place) as i64);
             }
@@ -168,11 +190,18 @@ impl Parser<'_> {
 
     /// The bits of any cell, or `None` for a null.
     #[inline(never)]
-    fn number(&mut self, cell: &[u8], column: usize, kind: Kind) -> Option<u64> {
+    fn number(
+        &mut self,
+        cell: &[u8],
+        column: usize,
+        kind: Kind,
+        notation: &Notation,
+    ) -> Option<u64> {
+        let (point, dialect) = (notation.decimal, self.dialect);
         let long = match kind {
             _ if !self.plain => None,
-            Kind::Float32 => long_float(cell, self.dialect).map(|v: f32| v.to_bits().into()),
-            Kind::Float64 => long_float(cell, self.dialect).map(f64::to_bits),
+            Kind::Float32 => long_float(cell, point, dialect).map(|v: f32| v.to_bits().into()),
+            Kind::Float64 => long_float(cell, point, dialect).map(f64::to_bits),
             _ => None,
         };
         if long.is_some() {
@@ -182,10 +211,12 @@ impl Parser<'_> {
         if self.dialect.is_missing(cell) {
             return None;
         }
-        Some(convert(cell, kind, self.dialect).unwrap_or_else(|problem| {
-            self.report(column, problem, cell);
-            0
-        }))
+        Some(
+            convert(cell, kind, notation, dialect).unwrap_or_else(|problem| {
+                self.report(column, problem, cell);
+                0
+            }),
+        )
     }
 
     fn texts(&mut self, fields: &Fields, output: &mut Output) {
@@ -238,18 +269,34 @@ fn fit(value: i128, size: usize, signed: bool) -> Result<u64, Problem> {
     fits.then_some(value as u64).ok_or(Problem::Range)
 }
 
-fn convert(cell: &[u8], kind: Kind, dialect: &Dialect) -> Result<u64, Problem> {
-    let text = || number::plain(cell, dialect).ok_or(Problem::Syntax);
+fn convert(
+    cell: &[u8],
+    kind: Kind,
+    notation: &Notation,
+    dialect: &Dialect,
+) -> Result<u64, Problem> {
+    let text = || {
+        if notation.grouped
+            && let Ok(text) = str::from_utf8(cell)
+            && let Some(number) = Written::read(text, notation.decimal)
+        {
+            return Ok(number.plain().into());
+        }
+        number::plain(cell, notation.decimal, dialect).ok_or(Problem::Syntax)
+    };
     match kind {
         Kind::Text => Err(Problem::Syntax),
         Kind::Boolean => match cell {
             b"0" | b"1" => Ok(u64::from(cell == b"1")),
             _ => number::boolean(cell).map(u64::from).ok_or(Problem::Syntax),
         },
-        Kind::Time { nanos } => match time::parse(cell).ok_or(Problem::Syntax)?.nanos {
-            moment if moment % nanos == 0 => fit(moment / nanos, 8, true),
-            _ => Err(Problem::Range),
-        },
+        Kind::Time { nanos } => {
+            let moment = time::read(cell).and_then(|time| time.nanos(notation.date_order));
+            match moment.ok_or(Problem::Syntax)? {
+                moment if moment % nanos == 0 => fit(moment / nanos, 8, true),
+                _ => Err(Problem::Range),
+            }
+        }
         Kind::Integer { size, signed } => {
             let text = text()?;
             let whole = match text.split_once('.') {

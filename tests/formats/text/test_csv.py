@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import pickle
-import re
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +49,25 @@ SAME = {
     "trailing delimiter in the rows": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
     "spaces around names and numbers": CLEAN.replace("id,", "id ,").replace("0.25", " 0.25 "),
     "quoted numbers and exponents": CLEAN.replace("1234.5", '"1.2345E+3"'),
+    "some rows end in cr": CLEAN.replace("\n3", "\r3").replace("\n2", "\r\n2"),
+    "lf cr": CLEAN.replace("\n", "\n\r"),
+    "title": "Report\n\n" + CLEAN,
+    "padded title": "Report,,\n,,\n" + CLEAN,
+    "title above spaced fields": "Report\n" + separated(", "),
+    "title with another delimiter": "Sales, 2024\n" + separated(";").replace(".", ","),
+    "details": "Made;today\nBy;me\n" + separated(";"),
+    "padded details": "Made,today,\nRows,4,\n" + CLEAN,
+    "comments": "# made today\n" + CLEAN,
+    "comments with commas": "# by: Al, Bo, Cy\n# tags: a, b, c, d, e\n#\n" + CLEAN,
+    "more comments than rows": "# key: value\n" * 300 + separated("\t"),
+    "decimal comma": separated(";").replace(".", ","),
+    "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "both marks": separated(";").replace(".", ",").replace("1234", "1.234"),
+    "no-break space": separated(";").replace(".", ",").replace("1234", "1\xa0234"),
+    "typographic minus": CLEAN.replace("-", "\u2212"),
+    "totals": CLEAN + ",Total,1220.0\n",
+    "totals with marks": separated(";").replace(".", ",") + "Summe:;;1.220,00\n;;\n",
+    "repeated header": CLEAN.replace("\n3", "\n\ufeffid,name,price\r\n3") + "id,name,price",
 }
 
 
@@ -59,19 +77,19 @@ def test_files_as_people_save_them_read_like_the_clean_one(opened, text):
 
 
 NEEDS_AN_OPTION = {
-    "title": ("Report\n\n" + CLEAN, "title.*header=1", {"header": 1}),
-    "padded title": ("Report,,\n,,\n" + CLEAN, "title.*header=1", {"header": 1}),
-    "details": ("Made;today\nBy;me\n" + separated(";"), "title.*header=2", {"header": 2}),
-    "comments": ("# made today\n" + CLEAN, "title.*header=1", {"comment": "#"}),
-    "units": (CLEAN.replace("\n", "\n,,$\n", 1), "line 2, field 'price': '\\$'", {"skip_rows": 1}),
-    "no header": (CLEAN.split("\n", 1)[1], "like data.*header=None", {"names": list(VALUES)}),
-    "decimal comma": (separated(";").replace(".", ","), "'1234,5'.*decimal=", {"decimal": ","}),
-    "thousands": (CLEAN.replace("1234.5", '"1,234.5"'), "thousands=", {"thousands": ","}),
-    "both marks": (
-        separated(";").replace(".", ",").replace("1234", "1\xa0234"),
-        "decimal= and thousands=",
-        {"decimal": ",", "thousands": " "},
+    "title and no header": (
+        "Report,,\n" + CLEAN.split("\n", 1)[1],
+        "line 1: 'Report'.*skip_rows=1",
+        {"names": list(VALUES), "skip_rows": 1},
     ),
+    "other totals": (CLEAN + "Total,,7\n", "line 6.*'Total'.*skip_footer=1", {"skip_footer": 1}),
+    "notes": (CLEAN + "\nSource: us\nDraft", "line 7.*skip_footer=", {"skip_footer": 2}),
+    "units": (
+        CLEAN.replace("\n", "\n,,$\n", 1),
+        "line 2, field 'price': '\\$'.*skip_rows=1",
+        {"skip_rows": 1},
+    ),
+    "no header": (CLEAN.split("\n", 1)[1], "like data.*header=None", {"names": list(VALUES)}),
     "utf-16": (CLEAN.encode("utf-16"), 'encoding="utf-16"', {"encoding": "utf-16"}),
     "bare utf-16": (CLEAN.encode("utf-16-le"), "encoding=", {"encoding": "utf-16-le"}),
     "cp1252": (CLEAN.encode("cp1252"), "line 2, field 'name'.*encoding=", {"encoding": "cp1252"}),
@@ -201,22 +219,115 @@ def test_quoted_newlines_can_be_turned_off(opened):
         data[0]
 
 
+def test_rows_of_bare_delimiters_are_reported(opened, caplog):
+    opened("a.csv", CLEAN + ",,\n")
+    assert "Left out 1 row" in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "line", "joined", "apart"),
     [
-        (CLEAN + ",,\n", "Left out 1 row"),
-        ("name,n\nx,1\ny,2\nTotal,3\n", "line 4 looks like a row of totals"),
-        ("a,b\nx,y\na,c\na,b\nz,w\n", "line 4 repeats the header"),
-        ('a\tb\n1\t"p\nq"\n2\t"x\n3\ty"\n', "line 4 starts a quoted field.* quote=None"),
-        ('n,a,b\n0,w,w\n1,"Bo,x\n2,Al,y\n3,5",z\n', "a.csv, line 3 starts.* quoted_newlines=False"),
-        ('n;a\r\n1;"Bo\r\n\r\n2;Al, B\r\n3;5"\r\n4;x\r\n', "line 2 starts a quoted field"),
-        ('a,b,c\n"p,q","Bo,x\nr,Al,y\ns,5",z\n', "line 2 starts a quoted field"),
-        ('a, b\n1, "x\n2, y\n3, z"\n', "line 2 starts a quoted field"),
+        ('a\tb\n1\tp\n2\t"x\n3\ty"\n', 3, 2, 3),
+        ('n,a,b\n0,w,w\n1,"Bo,x\n2,Al,y\n3,5",z\n', 3, 2, 4),
+        ('n;a\r\n1;"Bo\r\n\r\n2;Al, B\r\n3;5"\r\n4;x\r\n', 2, 2, 4),
+        ('a,b,c\n"p,q","Bo,x\nr,Al,y\ns,5",z\n', 2, 1, 3),
+        ('a, b\n1, "x\n2, y\n3, z"\n', 2, 1, 3),
+        ("n,a\n" + '1,"p\nq\nr"\n' * 300 + '2,"x\n3,y"\n', 902, 301, 902),
+    ],
+    ids=range(6),
+)
+def test_a_quote_that_joins_rows_is_refused(opened, text, line, joined, apart):
+    with pytest.raises(DataError, match=f"a.csv, line {line}: a quote .* quoted_newlines=True"):
+        opened("a.csv", text)
+    assert len(opened("a.csv", text, quoted_newlines=True)) == joined
+    assert len(opened("a.csv", text, quoted_newlines=False)) == apart
+
+
+@pytest.mark.parametrize("mark", "\t|")
+@pytest.mark.parametrize(
+    "odd", ['"No," he said.', 'A 5" disk.', '"Never closed', 'He said "yes".', '"Long' + "x" * 99]
+)
+def test_quotes_that_no_csv_writer_makes_show_that_all_are_text(opened, monkeypatch, mark, odd):
+    monkeypatch.setattr(text_rows, "_CHUNK", 256)
+    texts = ['"Speech."', *["plain"] * 200, odd, *["plain"] * 200]
+    text = f"n{mark}text\n" + "".join(f"{n}{mark}{text}\n" for n, text in enumerate(texts))
+    assert opened("a.tsv", text)["text"] == texts
+    assert opened("a.tsv", text, quote='"')[0]["text"] == "Speech."
+
+
+def test_unquoted_files_whose_quotes_join_lines_or_start_the_header(opened):
+    data = opened("a.tsv", 'n\tt\n1\t"Go\n2\thome"\n3\t"Now" he said\n')
+    assert data["t"] == ['"Go', 'home"', '"Now" he said']
+    assert list(opened("b.tsv", '"Big" cats\tn\nlion\t1\n').features) == ['"Big" cats', "n"]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_one_broken_row_leaves_a_quoted_tsv_quoted(opened, quoting):
+    text = io.StringIO()
+    csv.writer(text, "excel-tab", quoting=quoting).writerows([["n", "t"], [1, 'a "b"'], [2, "c"]])
+    data = opened("a.tsv", text.getvalue() + '3\t"cut')
+    assert data[:2]["t"] == ['a "b"', "c"]
+    with pytest.raises(DataError, match=r"line 4.*never closed"):
+        data[2]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("place", range(3))
+def test_a_lone_cr_stays_in_its_cell(opened, end, place):
+    rows = [["a", "b", "c"], ["p", "q", "r"], ["s", "t", "u"], ["v", "w", "x"]]
+    rows[2][place] = "one\rtwo\rthree"
+    data = opened("a.csv", "".join(",".join(row) + end for row in rows))
+    assert [list(row.values()) for row in data] == rows[1:]
+    assert data._node.describe(2).endswith("line 4")
+
+
+def test_each_file_has_its_own_line_ends_title_and_totals(tmp_path):
+    texts = [
+        't,n\r"a\n\n\n\nb",1\rc,2\r',
+        "May\n# by: me\nn,t\n3,d\re\n4,f\n0,z\n7,TOTAL\n",
+        "t,n\ng,5",
+    ]
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.csv").write_bytes(text.encode())
+    assert values_of(stoker.open(tmp_path)) == {
+        "t": ["a\n\n\n\nb", "c", "d\re", "f", "z", "g"],
+        "n": [1, 2, 3, 4, 0, 5],
+    }
+
+
+@pytest.mark.parametrize("chunk", [1, 9, 1000])
+def test_the_footer_is_found_however_the_file_is_cut(opened, monkeypatch, chunk):
+    monkeypatch.setattr(text_rows, "_CHUNK", chunk)
+    text = "k,n\na,1\nsum,2\nb,4\nTotal,7\n\n,\n"
+    assert opened("a.csv", text)["n"].tolist() == [1, 2, 4]
+    for count in range(6):
+        assert len(opened("a.csv", text, skip_footer=count)) == max(4 - count, 0)
+    assert opened("b.csv", "word,kind\nred,adjective\nsum,noun\n")["word"] == ["red", "sum"]
+
+
+def test_a_repeated_header_that_could_be_data_is_refused(opened):
+    text = "word\ncat\nword\ndog\n"
+    with pytest.raises(DataError, match=r"line 3: 'word' repeats the header.*repeated_header="):
+        opened("a.csv", text)
+    assert opened("a.csv", text, repeated_header="skip")["word"] == ["cat", "dog"]
+    assert opened("a.csv", text, repeated_header="keep")["word"] == ["cat", "word", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (CLEAN, None),
+        (SAME["cr"], None),
+        (SAME["some rows end in cr"], None),
+        (SAME["totals"], "totals"),
+        (SAME["repeated header"], "repeat the header"),
+        (CLEAN.replace("Bob", "B\rb"), "carriage return"),
+        ('n\tt\n1\t"a\n2\tb"\n3\t5"\n', "quotes"),
     ],
 )
-def test_doubtful_rows_are_reported(opened, caplog, text, warning):
-    opened("a.csv", text)
-    assert re.search(warning, caplog.text)
+def test_rows_that_the_first_release_cut_otherwise_are_declared(opened, text, reason):
+    corrections = opened("a.csv", text)._node.source.corrections()
+    assert [reason in sentence for sentence in corrections] == [True] * bool(reason)
 
 
 @pytest.mark.parametrize(
@@ -227,13 +338,13 @@ def test_real_cells_of_several_lines_raise_no_doubt(opened, caplog, cell):
     assert data["text"] == [cell, "plain"] and not caplog.text
 
 
-def test_a_stray_quote_is_reported_once_and_its_remedy_works(opened, caplog):
+def test_a_stray_quote_far_down_is_found_and_its_remedy_works(opened):
     lines = [f"{n},name {n},{n}.5" for n in range(90_000)]
     for start in (70_000, 80_000):
         lines[start], lines[start + 40] = f'{start},"name,1', f'{start + 40},5",1'
     text = "\n".join(["n,name,x", *lines])
-    assert len(opened("a.csv", text)) == 90_000 - 80
-    assert len(caplog.records) == 1 and "line 70002 starts" in caplog.text
+    with pytest.raises(DataError, match="line 70002: a quote"):
+        opened("a.csv", text)
     assert opened("a.csv", text, quote=None)["n"].tolist() == list(range(90_000))
 
 
@@ -311,7 +422,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, end, ch
         line = io.StringIO()
         csv.writer(line).writerow([number or "n", *row])
         text.write(line.getvalue()[:-2] + end)
-        lines.append(len(text.getvalue().encode().splitlines()) + 1)
+        lines.append(text.getvalue().count("\n") + 1)
     (path := tmp_path_factory.mktemp("csv") / "a.csv").write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_rows, "_CHUNK", chunk)

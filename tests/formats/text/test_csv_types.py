@@ -76,10 +76,8 @@ def test_a_few_odd_cells_are_bad_rows_not_a_text_column(opened, caplog):
         ([*range(20), *"abcde"], "5 cell(s) such as 'a' make the column text"),
         ([*range(20), "05"], "1 cell(s) such as '05' make the column text"),
         ([1, 10**30], "do not fit 64 bits"),
-        ([0.5, 2**53 + 1], "may round"),
         (["2024-01-31 10:00", "2024-01-31 10:00Z"], "only some of its times have a zone"),
-        (["01/02/2024"], "'01/02/2024' is neither"),
-        (["$5", "$6"], "'$5' is neither"),
+        (["$5", "$6"], "'$5' has a unit"),
     ],
 )
 def test_a_doubtful_type_is_reported_until_it_is_settled(opened, caplog, texts, warning):
@@ -87,6 +85,13 @@ def test_a_doubtful_type_is_reported_until_it_is_settled(opened, caplog, texts, 
     assert not caplog.text
     column(opened, texts)
     assert warning in caplog.text
+
+
+def test_a_whole_number_that_float64_would_round_is_refused(opened):
+    with pytest.raises(DataError, match=r"line 3, field 'x'.*'9007199254740993'.*types="):
+        column(opened, [0.5, 2**53 + 1])
+    assert column(opened, [0.5, 2**53 + 1], types={"x": "float64"})[1]["x"] == 2**53
+    assert column(opened, [0.5, 10**16, 10**30])["x"].tolist() == [0.5, 1e16, 1e30]
 
 
 def test_nulls_can_be_filled_and_large_floats_kept(opened):

@@ -8,6 +8,17 @@ import stoker
     [
         "0,3,05db9164\n1,4,12345678\n0,5,68fd1e64\n",  # Some hex ids spell numbers.
         "7,NA,a\n1,4,b\n0,5,c\n",
+        "7,-,2.5\n1,4,3.5\n0,5,1.5\n",
+        "7,unknown,9.5,12\n1,4,3.5,3\n0,5,1.5,2\n",
+        "0,good film\n1,bad film\n1,dull\n",
+        "0,1\n1,0\n0,0\n1,1\n",
+        "2024-01-05,Rome\n2024-01-06,Oslo\n",
+        "true,Rome\nfalse,Oslo\n",
+        "Go.\tGeh.\nHi!\tHallo!\nWho?\tWer?\n",
+        "spam,win now\nham,see you\nspam,free\nspam,prize\n",
+        "cat.jpg,cat\ndog.jpg,dog\n",
+        "user_1,Al\nuser_20,Bo\nuser_3,Cy\n",
+        "https://a.example/x,one\nhttps://b.example/y,two\n",
     ],
 )
 def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, text):
@@ -19,3 +30,31 @@ def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, text):
 def test_a_name_above_numbers_and_nulls_marks_the_header(tmp_path):
     (path := tmp_path / "x.csv").write_text("id,50\nNA,1\n2,3\n")
     assert list(stoker.open(path).features) == ["id", "50"]
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        ("en,de", "Go.,Geh.\nHi!,Hallo!\n"),
+        ("col1,col2", "val1,val2\nval3,val4\nval5,val6\n"),
+        ("text,spam", "Win now!,spam\nSee you.,ham\nFree!,spam\n"),
+        ("age,Are you well?", "31,Yes.\n45,No.\n"),
+        ("sample,400.5,401.5,402.5", "1,0.5,0.2,0.1\n2,0.4,0.3,0.2\n"),
+        ("land,1/22/20,1/23/20", "Peru,0,4\nChad,1,2\n"),
+        ("inf,sup", "1,2\n3,4\n"),
+        ("#,name", "1,Al\n2,Bo\n"),
+        ("# x,y", "1,2\n3,4\n"),
+        ("id,tags", "1,a|b|c\n2,d|e|f\n3,g|h|i\n"),
+    ],
+)
+@pytest.mark.parametrize("title", ["", "Survey of May\n\n", "# source: a, b\n# rows=2\n"])
+def test_names_are_found_with_or_without_a_title(opened, title, names, rows):
+    data = opened("a.csv", f"{title}{names}\n{rows}")
+    assert list(data.features) == names.split(",") and len(data) == rows.count("\n")
+
+
+def test_a_column_with_unquoted_commas_is_not_taken_for_a_table_below_a_title(opened):
+    text = "name\nLee,Ann\nRoy,Bo\nDay,Cy\n"
+    with pytest.raises(stoker.DataError, match=r"line 1: 'name' may be a title.*delimiter="):
+        opened("a.csv", text)
+    assert opened("a.csv", text, header=0, delimiter="\t")[0] == {"name": "Lee,Ann"}

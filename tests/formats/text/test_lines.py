@@ -34,3 +34,24 @@ def test_limits(opened):
     assert opened("a.txt", "xxx\r\nyyy", max_line_length=3)["text"] == ["xxx", "yyy"]
     with pytest.raises(DataError, match=r"line 2.*limit of 3 bytes"):
         opened("a.txt", "xxx\nyyyy\n", max_line_length=3)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
+@pytest.mark.parametrize("first", ["one", "x" * 200_000, "a\rb"], ids=["short", "long", "cr"])
+def test_a_lone_cr_starts_no_row_where_lines_end_in_lf(opened, end, first):
+    lines = [first, "", "\rtwo", "three", "four"]
+    data = opened("a.txt", end.join(lines) + end)
+    assert data["text"] == lines and data._node.source.corrections()
+
+
+def test_a_file_of_cr_may_have_long_lines_and_end_in_lf(opened):
+    lines = ["x" * 200_000, "b", "c"]
+    assert opened("a.txt", "\r".join(lines) + "\n")["text"] == lines
+
+
+@pytest.mark.parametrize("text", ["a\rb\rc\rd\ne\n", "a\nb\rc\rd\re\n"])
+def test_a_mix_of_line_ends_is_refused(opened, text):
+    with pytest.raises(DataError, match=r"a\.txt, line \d.*newline="):
+        opened("a.txt", text)
+    assert opened("a.txt", text, newline="\r")["text"] == list("abcde")
+    assert opened("a.txt", text, newline="\n")["text"] == text.split("\n")[:-1]

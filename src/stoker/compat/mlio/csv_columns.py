@@ -79,6 +79,7 @@ def _infer(first: Blobs | None, dialect: Dialect, width: int, where: str) -> lis
 def _data_type(kind: int, seen: int, field: bytes) -> DataType:
     if kind == Class.PADDED:  # Stoker keeps 007 as text; to MLIO it is a number.
         kind = Class.INTEGER if field.strip().lstrip(b"+-").isdigit() else Class.FLOAT
+    kind = Class.INTEGER if kind == Class.LONG else kind
     if kind == Class.INTEGER and not seen & Seen.HUGE:
         return DataType.UINT64 if seen & Seen.UNSIGNED else DataType.INT64
     return DataType.FLOAT64 if kind in (Class.INTEGER, Class.FLOAT) else DataType.STRING

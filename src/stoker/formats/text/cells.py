@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stoker import _native
 from stoker.columns import Blobs, Ints, concat, offsets_of, take
 from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.notation import Notation
 from stoker.runtime import INLINE, Runtime
 
 NUMBERS = (
@@ -25,6 +26,7 @@ DTYPES = ("string", *NUMBERS, *(f"datetime64[{unit}]" for unit in ("D", "s", "ms
 
 _PIECE_BYTES = 2 << 20
 _GROUPED = re.compile(r"-?\d+([.,' \xa0\u202f]\d+)+")
+_ACCOUNTING = re.compile(r"\([\d.,]+\)|[\d.,]+-")
 
 
 class Target(NamedTuple):
@@ -32,6 +34,7 @@ class Target(NamedTuple):
 
     dtype: str
     columns: Sequence[int]
+    notation: Notation | None = None  # None stands for the dialect's own.
 
 
 class Cells(NamedTuple):
@@ -70,7 +73,7 @@ def parse(
     count, read = len(rows.lengths), rows.read if isinstance(rows, Unread) else partial(take, rows)
     matrices: list[Any] = [
         None if dtype == "string" else runtime.empty((count, len(columns)), dtype)
-        for dtype, columns in targets
+        for dtype, columns, _ in targets
     ]
     found: dict[int, list[Any]] = {}
     faults: list[Fault] = []
@@ -85,7 +88,7 @@ def parse(
 
     runtime.spread(count, parse_piece, count * _PIECE_BYTES // (int(rows.lengths.sum()) + 1) + 1)
     cells = []
-    for place, ((dtype, columns), values) in enumerate(zip(targets, matrices, strict=True)):
+    for place, ((dtype, columns, _), values) in enumerate(zip(targets, matrices, strict=True)):
         parts: list[Any] = [(start, *found[start][place]) for start in sorted(found)]
         nulls = concat([nulls + start * len(columns) for start, nulls, _, _ in parts])
         if dtype == "string":
@@ -94,14 +97,17 @@ def parse(
     return cells, sorted(faults)
 
 
-def explain(fault: Fault, dialect: Dialect, width: int, name: str, dtype: str) -> str:
-    """A fault's reason and remedy, given the name and dtype of its column."""
+def explain(
+    fault: Fault, dialect: Dialect, width: int, name: str, dtype: str, is_first: bool
+) -> str:
+    """A fault's reason and remedy, given its column, and whether its row is a file's first."""
     as_text = f'types={{"{name}": "string"}}'
     match fault.problem:
         case "Width":
             return (
                 f"the row has {fault.column} field(s), not {width}: {fault.cell.strip()!r}. Mend "
-                "it, or pass delimiter=, quote= or comment= if the file is written another way"
+                "it, pass skip_footer= if it is a note below the table, or pass delimiter=, "
+                "quote=, comment= or newline= if the file is written another way"
             )
         case "UnclosedQuote" | "TextAfterQuote":
             broken = "is never closed" if fault.problem == "UnclosedQuote" else "closes too early"
@@ -116,12 +122,17 @@ def explain(fault: Fault, dialect: Dialect, width: int, name: str, dtype: str) -
                 "Raise that, or pass truncate=True"
             )
         case "Range":
-            return f"{fault.cell!r} does not fit {dtype}. Pass types= with a wider type"
+            wider = dtype not in ("int64", "uint64", "float64")
+            remedy = "types= with a type that holds it, or " * wider
+            return f"{fault.cell!r} does not fit {dtype}. Pass {remedy}{as_text} to read text"
     is_float = fault.cell.lstrip("-").replace(dialect.decimal, "", 1).isdigit()
     if _GROUPED.fullmatch(fault.cell) and dtype in NUMBERS and not is_float:
-        remedy = "Pass decimal= and thousands= with the marks that this file uses"
+        remedy = "Mend it, pass decimal= and thousands= with the marks that this file uses"
+    elif _ACCOUNTING.fullmatch(fault.cell) and dtype in NUMBERS:
+        remedy = "Write a negative number with its minus sign in front"
     else:
         remedy = "Mend it, pass missing= if it stands for no value"
+        remedy += ", pass skip_rows=1 if this row belongs to the header" * is_first
     return f"{fault.cell!r} is not {_noun(dtype)}. {remedy}, or pass {as_text} to read text"
 
 

@@ -19,6 +19,9 @@ class Dialect:
     quote: str | None = '"'
     comment: str | None = None
     quoted_newlines: bool = True
+    cr_ends_lines: bool = True
+    # Where CR does not end lines, it still ends a row of this many fields if more fields follow.
+    width: int = 0
     skip_blank_lines: bool = True
     trim: bool = False
     max_line_length: int = MAX_LINE_LENGTH

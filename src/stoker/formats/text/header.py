@@ -1,4 +1,4 @@
-"""The top of a CSV file: its delimiter, its header and its column names."""
+"""The top of a CSV file: its delimiter, its title, its header and its column names."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain, islice, pairwise
+from dataclasses import dataclass, replace
 
+from stoker.columns import Blobs
 from stoker.errors import DataError
-from stoker.formats.text.dialect import MISSING, Dialect
+from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.first_row import judge
+from stoker.formats.text.inference import Survey
 from stoker.formats.text.rows import read_rows
 
 MAX_COLUMNS = 1 << 20
 
 _DELIMITERS = ",;\t|"
-_SAMPLED_ROWS = 50
+_SAMPLED_ROWS = 64
+_MOST_COMMENTS = 10_000
 _SEP_LINE = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?(?:[\r\n]|$)', re.IGNORECASE)
-_NUMBER = re.compile(rb"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_KEY_AND_VALUE = re.compile(rb'"?#[^,;\t|:=]*(: |=)')
 
 
 def declared_delimiter(head: bytes) -> str | None:
@@ -28,26 +31,136 @@ def declared_delimiter(head: bytes) -> str | None:
     return found[1].decode() if found else None
 
 
-def sample(head: bytes, dialect: Dialect, label: str, start: int) -> list[list[bytes]]:
-    """The fields of some rows from row `start` on. A row with broken quotes has none."""
-    start += declared_delimiter(head) is not None
-    chunks = read_rows(io.BytesIO(head).read, dialect, label)
-    rows = islice(chain.from_iterable(chunk.rows for chunk in chunks), start, start + _SAMPLED_ROWS)
-    return [dialect.fields(row) or [] for row in rows]
+@dataclass(frozen=True)
+class Sample:
+    """Some rows at the top of a file. A row with broken quotes has no fields."""
+
+    dialect: Dialect
+    label: str
+    texts: list[bytes]
+    lines: list[int]
+    rows: list[list[bytes]]
+    comments: int  # The rows at the start that begin with "#".
+
+    @classmethod
+    def of(cls, head: bytes, dialect: Dialect, label: str, start: int) -> Sample:
+        """From row `start` on."""
+        start += declared_delimiter(head) is not None
+        texts: list[bytes] = []
+        lines: list[int] = []
+        comments = 0
+        for chunk in read_rows(io.BytesIO(head).read, dialect, label):
+            for row in range(start, len(chunk.rows)):
+                if len(texts) == min(comments, _MOST_COMMENTS) + _SAMPLED_ROWS:
+                    break
+                text = chunk.rows[row]
+                comments += comments == len(texts) and text.startswith((b"#", b'"#'))
+                texts.append(text)
+                lines.append(int(chunk.lines[row]))
+            start = max(start - len(chunk.rows), 0)
+        rows = [dialect.fields(text) or [] for text in texts]
+        return cls(dialect, label, texts, lines, rows, comments)
+
+    def judge(self, row: int) -> str:
+        """Whether a row holds "names" or "data", or "unknown"."""
+        first, below = self.rows[row], self.rows[row + 1 :]
+        width = min(width_of(first, below), MAX_COLUMNS)
+        own, others = (
+            Survey.of(Blobs.of(texts), self.dialect, width)
+            for texts in (self.texts[row : row + 1], self.texts[row + 1 :])
+        )
+        return judge(first, below, own, others) if width else "unknown"
+
+    def table(self) -> tuple[int, int]:
+        """The first row that is as wide as the last ones and is no comment, and that width."""
+        body = self.rows[self.comments :] or self.rows
+        width = _usual([filled_width(row) for row in body[len(body) // 2 :]])[0]
+        for row, (text, fields) in enumerate(zip(self.texts, self.rows, strict=True)):
+            is_comment = row < self.comments and (
+                _KEY_AND_VALUE.match(text) or filled_width(fields) > usual_width(body[:9])
+            )
+            if not is_comment and filled_width(fields) >= width:
+                return row, width
+        return 0, width
+
+    def title_rows(self) -> int:
+        """The number of rows above the header, if they can only be a title or comments."""
+        start, width = self.table() if self.rows else (0, 0)
+        if start < self.comments < len(self.rows) - 1 and self._names_all(self.comments, width):
+            return self.comments if self.judge(self.comments) == "names" else start
+        if not start or not self._names_all(start, width):
+            return start * (start <= self.comments and self.judge(start) != "data")
+        filled = [sum(map(bool, map(bytes.strip, row))) for row in self.rows[self.comments : start]]
+        verdict = self.judge(start)
+        if verdict == "data" or max(filled, default=0) > max(width // 2, 2):
+            return 0
+        if verdict == "names" or not filled:
+            return start
+        # With only text below, these could be the header and rows of one column that has commas.
+        has_gap = self.lines[start] > self.lines[start - 1] + 1
+        is_prose = b", " in self.texts[start]
+        regular = len({len(row) for row in self.rows[start:-1]}) <= 1
+        could_be_table = regular and not is_prose and (width > 2 or self.dialect.delimiter != ",")
+        is_padded_pair = width == 2 and len(self.rows[0]) == 2
+        return start * (has_gap or (max(filled) == 1 and could_be_table and not is_padded_pair))
+
+    def _names_all(self, row: int, width: int) -> bool:
+        """Whether at most one column would be without a name."""
+        return sum(bool(name.strip()) for name in self.rows[row]) >= max(width - 1, 1)
+
+    def find_header(self) -> int:
+        """The row with the names. Refuses a first row that is more likely a title or data."""
+        if (titles := self.title_rows()) or not self.rows[0]:
+            return titles
+        first, (start, width) = self.rows[0], self.table()
+        agreeing = sum(filled_width(row) == width for row in self.rows[1:])
+        narrow = len(first) < width and 2 * agreeing > len(self.rows) - 1
+        unnamed = sum(not name.strip() for name in first[:width])
+        gappy = unnamed >= max(width / 2, 2) or (width > 1 and filled_width(first) == 1)
+        shown = b", ".join(filter(None, first)).decode(errors="replace")[:60]
+        found = f"{self.label}, line {self.lines[0]}: {shown!r}"
+        if start and (narrow or gappy or self.comments) and self.judge(start) != "data":
+            raise DataError(
+                f"{found} may be a title above a table of {width} columns. Pass header={start} to "
+                f"take the names from line {self.lines[start]}, or header=0 and delimiter= or "
+                "names= if the first row is the header."
+            )
+        if start and (narrow or filled_width(first) == 1 or start <= self.comments):
+            raise DataError(
+                f"{found} is {filled_width(first)} name(s) above rows of {width} fields. Pass "
+                f"header=None and skip_rows={start} if it is a title above a table with no header, "
+                "header=0 and names= with all the names, or the right delimiter=."
+            )
+        if self.judge(0) == "data":
+            raise DataError(
+                f"{found} looks like data. Pass header=None if the file has no header, or header=0 "
+                "if these are the names."
+            )
+        return 0
 
 
-def choose_delimiter(head: bytes, dialect: Dialect, label: str, header: int | None) -> str:
-    """The one that cuts most rows into the same number of fields; the dialect's if in doubt."""
+def choose_delimiter(
+    head: bytes, dialect: Dialect, label: str, header: int | None, titles: bool
+) -> str:
+    """The one that cuts most rows into the same number of fields; the dialect's if in doubt.
+
+    With `titles`, a title may stand above the header.
+    """
     if declared := declared_delimiter(head):
         return declared
     scores = {}
     for mark in dict.fromkeys(f"{dialect.delimiter}{_DELIMITERS}".replace(str(dialect.quote), "")):
-        rows = sample(head, replace(dialect, delimiter=mark, trim=True), label, header or 0)
+        sample = Sample.of(head, replace(dialect, delimiter=mark, trim=True), label, header or 0)
+        start = sample.title_rows() if titles else 0
+        rows = sample.rows[start:]
         width, agreeing = _usual([len(row) for row in rows])
         regular = width > 1 and 2 * agreeing > len(rows)
-        scores[mark] = bool(rows) and len(rows[0]) > 1, regular * agreeing
+        # A mark that splits the header is better, unless it takes rows of a table for a title.
+        is_table = titles and regular and all(len(row) > 1 for row in rows[:2])
+        splits_header = bool(rows) and len(rows[0]) > 1
+        scores[mark] = is_table and not start, is_table, splits_header, regular * agreeing
     best = [mark for mark, score in scores.items() if score == max(scores.values())]
-    if header is None and len(best) > 1 and scores[best[0]][1]:
+    if header is None and len(best) > 1 and scores[best[0]][-1]:
         raise DataError(
             f"{label} can be split at {best[0]!r} or at {best[1]!r}. Pass delimiter= with one."
         )
@@ -56,36 +169,9 @@ def choose_delimiter(head: bytes, dialect: Dialect, label: str, header: int | No
 
 def is_spaced(head: bytes, dialect: Dialect, label: str, header: int | None) -> bool:
     """Whether a space follows every delimiter in the first row, and so belongs to it."""
-    rows = sample(head, replace(dialect, trim=False), label, header or 0)
+    rows = Sample.of(head, replace(dialect, trim=False), label, header or 0).rows
     later = rows[0][1:] if rows else []
     return any(later) and all(field.startswith(b" ") for field in later if field)
-
-
-def check_header(rows: list[list[bytes]], label: str) -> None:
-    """Refuses a first row that is more likely a title or data than the names of the columns."""
-    first, *below = rows
-    width, agreeing = _usual([filled_width(row) for row in below])
-    unnamed = sum(not name.strip() for name in first[:width])
-    narrow = len(first) < width and 2 * agreeing > len(below)
-    gappy = unnamed >= max(width / 2, 2) or (width == 2 and filled_width(first) == 1)
-    shown = b", ".join(filter(None, first)).decode(errors="replace")[:60]
-    likely = next((i for i, row in enumerate(rows) if _could_name(row, width)), 0)
-    if likely and (narrow or gappy):
-        raise DataError(
-            f"{label} starts with {shown!r}, which looks like a title above a table of {width} "
-            f"columns. Pass header={likely} to take the names from that row (counted from 0, "
-            "without blank lines), or delimiter= and header=0 if the first row is the header."
-        )
-    if narrow:
-        raise DataError(
-            f"{label} starts with {shown!r}, {len(first)} name(s) above rows of {width} fields. "
-            "Pass header=0 and names= with all the names, or the right delimiter=."
-        )
-    if _is_data(first, below or [first]):
-        raise DataError(
-            f"{label} starts with {shown!r}, which looks like data. Pass header=None if the file "
-            "has no header, or header=0 if these are the names."
-        )
 
 
 def width_of(first: list[bytes], below: list[list[bytes]]) -> int:
@@ -130,31 +216,3 @@ def deduplicated(names: Sequence[str]) -> list[str]:
 def _usual(widths: list[int]) -> tuple[int, int]:
     """The commonest width, the greatest of them in a tie, and its count."""
     return max(Counter(widths).items(), key=lambda item: item[::-1], default=(0, 0))
-
-
-def _could_name(row: list[bytes], width: int) -> bool:
-    names = [name for name in row if name.strip() and not _NUMBER.fullmatch(name)]
-    return filled_width(row) >= width and len(names) >= max(width - 1, 2)
-
-
-def _is_word(field: bytes) -> bool:
-    return not _NUMBER.fullmatch(field) and field.strip().decode(errors="replace") not in MISSING
-
-
-def _holds_numbers(rows: list[list[bytes]], place: int) -> bool:
-    """Most cells must be numbers: in a column of hex ids, some are by chance."""
-    cells = [row[place] for row in rows if place < len(row)]
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 2 * sum(map(_is_word, cells))
-
-
-def _is_data(first: list[bytes], below: list[list[bytes]]) -> bool:
-    """Numbers stand above numbers, and do not count up as years or pandas' default names do."""
-    numbers = [field.strip() for field in first if _NUMBER.fullmatch(field)]
-    words = (place for place, field in enumerate(first) if _is_word(field))
-    if not numbers or any(_holds_numbers(below, place) for place in words):
-        return False
-    if not all(number.isdigit() and len(number) < 10 for number in numbers):
-        return True
-    values = [int(number) for number in numbers]
-    years = len(values) > 1 and 1000 < values[0] < 2200 and all(a < b for a, b in pairwise(values))
-    return not (years or values == list(range(len(values))))

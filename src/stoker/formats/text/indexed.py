@@ -69,7 +69,8 @@ class RowSource(RecordSource):
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
         numbers = locate_rows(self.file_starts, rows)[0]
-        return Extents(numbers, self.index["start"][rows], self.index["length"][rows].astype("i8"))
+        lengths = self.index.take("length", rows).astype("i8")
+        return Extents(numbers, self.index.take("start", rows), lengths)
 
     def read_rows(self, rows: Ints, runtime: Runtime = INLINE) -> Blobs:
         """The text of the rows, with their line ends."""
@@ -80,7 +81,10 @@ class RowSource(RecordSource):
         (jump,), (since,) = locate_rows(self.index["jump_rows"], np.array([row]))
         return f"{self.files.label(int(number))}, line {self.index['jump_lines'][jump] + since}"
 
+    def corrections(self) -> Sequence[str]:
+        return list(self.index.meta.get("corrections", ()))
+
     def identity(self) -> Any:
         # Options such as `header` and `comment` decide which lines are rows.
         spots = np.linspace(0, len(self) - 1, min(len(self), 16)).astype(np.int64)
-        return [super().identity(), self.index["start"][spots].tolist()]
+        return [super().identity(), self.index.take("start", spots).tolist()]

@@ -23,10 +23,18 @@ class Class(IntEnum):
     MISSING = auto()
     INTEGER = auto()
     FLOAT = auto()
-    FOREIGN = auto()
+    LONG = auto()
+    GROUPED = auto()
+    OTHER_MARK = auto()
+    EITHER_MARK = auto()
+    ACCOUNTING = auto()
     PADDED = auto()
     BOOLEAN = auto()
     TIME = auto()
+    DAY_FIRST = auto()
+    MONTH_FIRST = auto()
+    EITHER_FIRST = auto()
+    SHORT_YEAR = auto()
     TEXT = auto()
 
 
@@ -39,19 +47,30 @@ class Seen(IntFlag):
     NANOS = auto()
     ZONED = auto()
     UNZONED = auto()
+    OWN_MARK = auto()
+    THREE_DECIMALS = auto()
+    SURELY_OTHER_MARK = auto()
+    OWN_FRACTION = auto()
+    OTHER_FRACTION = auto()
+    AMOUNT = auto()
+    LIST = auto()
 
 
+_PLAIN = [Class.INTEGER, Class.FLOAT, Class.LONG]
+MARKED = [Class.GROUPED, Class.OTHER_MARK, Class.EITHER_MARK]
+NUMBERS = [*_PLAIN, *MARKED, Class.ACCOUNTING, Class.PADDED]
+BOOLEANS = [Class.BOOLEAN]
+TIMES = [Class.TIME, Class.DAY_FIRST, Class.MONTH_FIRST, Class.EITHER_FIRST, Class.SHORT_YEAR]
+FAMILIES = NUMBERS, BOOLEANS, TIMES
 _VALUES = [kind for kind in Class if kind not in (Class.EMPTY, Class.MISSING)]
-_FAMILIES = [Class.INTEGER, Class.FLOAT, Class.FOREIGN, Class.PADDED], [Class.BOOLEAN], [Class.TIME]
 
 
 class Verdict(NamedTuple):
-    dtype: str
-    # In a typed column, the cells that do not fit. In a text column that is mostly of another
+    family: list[Class] | None  # One of `FAMILIES`, or None for text.
+    # In a typed column, the classes that do not fit. In a text column that is mostly of another
     # type, those that make it text.
-    misfits: int = 0
-    first_misfit: int = -1  # Its row.
-    doubt: str = ""  # What else a user should know about the choice.
+    misfits: list[Class]
+    doubt: str = ""  # Why a column is text, though its cells are of one family.
 
 
 class Survey:
@@ -72,6 +91,12 @@ class Survey:
         self.counts += later.counts
         self.seen |= later.seen
 
+    def count(self, column: int, kinds: list[Class]) -> int:
+        return sum(map(self.counts[column].tolist().__getitem__, kinds))
+
+    def seen_in(self, column: int) -> Seen:
+        return Seen(int(self.seen[column]))
+
     def first(self, column: int, kinds: list[Class]) -> int:
         """The first row with a cell of one of these classes, or -1."""
         rows = (int(self.firsts[column, kind]) for kind in kinds if self.counts[column, kind])
@@ -81,34 +106,41 @@ class Survey:
         return not self.counts[column, Class.MISSING :].any()
 
     def verdict(self, column: int) -> Verdict:
-        counts, seen = self.counts[column].tolist(), Seen(int(self.seen[column]))
-        family = max(_FAMILIES, key=lambda kinds: sum(counts[kind] for kind in kinds))
+        counts, seen = self.counts[column].tolist(), self.seen_in(column)
+
+        def count(kinds: list[Class]) -> int:
+            return sum(counts[kind] for kind in kinds)
+
+        family = max(FAMILIES, key=count)
         strangers: list[Class] = [kind for kind in _VALUES if kind not in family]
-        fitting, others = (sum(counts[kind] for kind in kinds) for kinds in (family, strangers))
-        padded = counts[Class.PADDED] if Class.PADDED in family else 0
+        if family is NUMBERS and count(MARKED):
+            # Beside `1,4,7`, `8,20` is a list too, unless such cells are rare slips. Telephone
+            # numbers and IP addresses have groups of three digits by chance.
+            are_lists = Seen.LIST in seen and 100 * counts[Class.TEXT] > count(MARKED)
+            if are_lists or not (Seen.AMOUNT in seen or count(_PLAIN)):
+                return Verdict(None, [])
+        fitting, others = count(family), count(strangers)
+        padded = counts[Class.PADDED] if family is NUMBERS else 0
         if fitting <= others or 10 * padded > fitting:
-            return Verdict("string")
+            return Verdict(None, [])
         if padded:
-            return Verdict("string", padded, self.first(column, [Class.PADDED]))
+            return Verdict(None, [Class.PADDED])
         if 9 * others > fitting and (others > _FEW or 3 * others > fitting):
-            return Verdict("string", others, self.first(column, strangers))
-        dtype, doubt = _dtype(family[0], counts, seen)
-        bad = [] if dtype == "string" else list({*strangers, Class.FOREIGN})
-        return Verdict(dtype, sum(counts[kind] for kind in bad), self.first(column, bad), doubt)
+            return Verdict(None, strangers)
+        if family is TIMES and Seen.ZONED | Seen.UNZONED in seen:
+            return Verdict(None, TIMES, "only some of its times have a zone")
+        return Verdict(family, strangers)
 
-
-def _dtype(kind: Class, counts: list[int], seen: Seen) -> tuple[str, str]:
-    if kind == Class.BOOLEAN:
-        return "bool", ""
-    if kind == Class.TIME:
-        if Seen.ZONED | Seen.UNZONED in seen:
-            return "string", "only some of its times have a zone"
+    def time_dtype(self, column: int) -> str:
+        seen = self.seen_in(column)
         unit = "ns" if Seen.NANOS in seen else "us" if Seen.CLOCK in seen else "D"
-        return f"datetime64[{unit}]", ""
-    if counts[Class.FLOAT] or counts[Class.FOREIGN] > counts[Class.INTEGER]:
-        return "float64", "it has fractions, which may round its long whole numbers" * (
-            Seen.WIDE in seen
-        )
-    if Seen.HUGE in seen or Seen.UNSIGNED | Seen.NEGATIVE in seen:
-        return "string", "its whole numbers do not fit 64 bits"
-    return "uint64" if Seen.UNSIGNED in seen else "int64", ""
+        return f"datetime64[{unit}]"
+
+    def number_dtype(self, column: int, other_mark: bool) -> str:
+        """With the dialect's decimal mark or the other; "string" if no type is wide enough."""
+        seen, floats = self.seen_in(column), self.count(column, [Class.FLOAT])
+        if Seen.OTHER_FRACTION in seen if other_mark else floats or Seen.OWN_FRACTION in seen:
+            return "float64"
+        if Seen.HUGE in seen or Seen.UNSIGNED | Seen.NEGATIVE in seen:
+            return "string"
+        return "uint64" if Seen.UNSIGNED in seen else "int64"

@@ -44,15 +44,26 @@ class Split(NamedTuple):
     bare: int
 
 
+class Quotes(NamedTuple):
+    """How quotes are used; see `Quotes` in rust/text/src/rows.rs."""
+
+    fields: int = 0
+    escaped: int = 0
+    inner: int = 0
+    broken: int = 0
+
+
 @dataclass(frozen=True)
 class Chunk:
     rows: Blobs  # Each with its line end.
     offset: int  # Where in the stream `rows.data` starts.
     lines: Ints  # The line on which each row starts, counted from 1.
     bare: int  # Rows left out for holding nothing but delimiters.
+    kept_crs: int  # Carriage returns that ended no line.
+    quotes: Quotes
 
-    def after(self, count: int) -> Chunk:
-        return replace(self, rows=take(self.rows, slice(count, None)), lines=self.lines[count:])
+    def select(self, places: slice | Ints) -> Chunk:
+        return replace(self, rows=take(self.rows, places), lines=self.lines[places])
 
 
 def check_start(head: bytes, label: str) -> None:
@@ -87,16 +98,18 @@ def read_rows(
             data = data[offset:]
         buffer = np.frombuffer(data, np.uint8)
         try:
-            found = (
-                split(buffer, last) if split else Split(*_native.split_rows(buffer, dialect, last))
-            )
+            if split:
+                found, kept_crs, quotes = split(buffer, last), 0, [0]
+            else:
+                parts, kept_crs, quotes = _native.split_rows(buffer, dialect, last)
+                found = Split(*parts)
         except DataError:
             raise
         except ValueError as error:
             raise _too_long(label, line + error.args[0], dialect) from None
         if len(found.starts) or found.bare:
             rows = Blobs(buffer, found.starts, found.lengths)
-            yield Chunk(rows, offset, found.lines + line, found.bare)
+            yield Chunk(rows, offset, found.lines + line, found.bare, kept_crs, Quotes(*quotes))
         rest, offset, line = data[found.used :], offset + found.used, line + found.line_count
         if len(rest) > dialect.max_line_length + 1:
             raise _too_long(label, line, dialect)

@@ -1,0 +1,91 @@
+"""Whether a lone carriage return (CR) ends a line, which is settled for each file."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from stoker.errors import DataError, check_choice
+from stoker.formats.text.dialect import Dialect
+from stoker.formats.text.rows import Chunk, Read, read_rows, without_line_ends
+
+KEPT_CRS = "a carriage return inside a line does not start a new row"
+
+_HEAD_BYTES = 1 << 16
+_LINE_END = re.compile(rb"\r+\n?|\n")
+_LONE_CR = re.compile(rb"\r[^\r\n]")
+
+
+def check_newline(newline: str | None) -> None:
+    check_choice("newline", newline, [None, "\n", "\r"])
+
+
+def with_line_ends(dialect: Dialect, head: bytes, newline: str | None) -> Dialect:
+    """Unless `newline` says, CR ends lines if the first line and most others end in it."""
+    if newline is not None:
+        return replace(dialect, cr_ends_lines=newline == "\r", width=0)
+    head = head[: head.find(b"\r") + _HEAD_BYTES]
+    if not _LONE_CR.search(head):
+        return replace(dialect, cr_ends_lines=False)
+    if dialect.quote:
+        head = b" ".join(head.split(dialect.quote.encode())[::2])
+    crs = [end.endswith(b"\r") for end in _LINE_END.findall(head)]
+    return replace(dialect, cr_ends_lines=2 * sum(crs) > len(crs) and crs[0])
+
+
+def read_file_rows(
+    read: Read, dialect: Dialect, label: str, newline: str | None
+) -> Iterator[Chunk]:
+    """The rows of a file, split at the line ends that it uses."""
+    head = more = read(_HEAD_BYTES)
+    while (
+        more
+        and b"\n" not in head
+        and b"\r" not in head[:-1]
+        and len(head) <= dialect.max_line_length
+    ):
+        head += (more := read(len(head)))
+    fields_decide, unread = dialect.width > 1, io.BytesIO(head)
+    dialect = with_line_ends(dialect, head, newline)
+    chunks = read_rows(lambda size: unread.read(size) or read(size), dialect, label)
+    if newline is not None or fields_decide:
+        return chunks
+    return _refuse_lfs(chunks, label) if dialect.cr_ends_lines else _refuse_many_crs(chunks, label)
+
+
+def _refuse_lfs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
+    """Among lines that end in CR, only the last may end in LF."""
+    line = 0
+    for chunk in chunks:
+        rows = chunk.rows
+        ends = chunk.lines[rows.data[rows.starts + rows.lengths - 1] == ord("\n")]
+        line = line or (int(ends[0]) if len(ends) else 0)
+        if line and np.any(chunk.lines > line):
+            raise _mixed(f"{label}, line {line} ends in LF, below lines that end in CR")
+        yield chunk
+
+
+def _refuse_many_crs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
+    """So many CRs inside lines suggest that part of the file ends its lines with them."""
+    crs, count, line = 0, 0, 0
+    for chunk in chunks:
+        if chunk.kept_crs and not crs:
+            texts = zip(chunk.lines.tolist(), without_line_ends(chunk.rows), strict=True)
+            line = next(line for line, text in texts if b"\r" in text)
+        crs, count = crs + chunk.kept_crs, count + len(chunk.rows)
+        yield chunk
+    if crs > 2 and 2 * crs > count:
+        raise _mixed(
+            f"{label}, line {line} holds the first of {crs:,} CRs among lines that end in LF"
+        )
+
+
+def _mixed(finding: str) -> DataError:
+    return DataError(
+        f'{finding}. Pass newline="\\r" if a carriage return (CR) ends a line too, or '
+        'newline="\\n" if it is part of the text.'
+    )
