@@ -3,6 +3,7 @@
 Each serves a dict of names and bytes, by as much of its service's protocol as reading needs.
 """
 
+import gzip
 import hashlib
 import json
 import re
@@ -20,11 +21,16 @@ def _tag(data):
 
 
 class Mock(Loopback):
-    """`log` holds the path and the headers of each request."""
+    """`log` holds the path and the headers of each request.
+
+    `intercept` gets each request's handler first, and returns a status, headers and a body to
+    answer with, or None. `extra` holds more headers for every object.
+    """
 
     def __init__(self, handler, objects):
         super().__init__(handler)
-        self.objects, self.log = objects, []
+        self.objects, self.log, self.extra = objects, [], {}
+        self.intercept = lambda request: None
 
 
 class Web(Handler):
@@ -32,10 +38,13 @@ class Web(Handler):
 
     def do_GET(self):
         self.server.log.append((self.path, self.headers))
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if answer := self.server.intercept(self):
+            return self.reply(*answer)
         parts = urlsplit(self.path)
         self.route(unquote(parts.path)[1:], dict(parse_qsl(parts.query)))
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_CONNECT = do_GET
 
     def route(self, path, query):
         if "id" in query:
@@ -46,13 +55,14 @@ class Web(Handler):
 
     def reply(self, status, headers=(), body=b""):
         self.start(status, dict(headers), len(body))
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def send_object(self, data):
         if data is None:
             return self.reply(404)
         headers = {"ETag": f'"{_tag(data)}"', "Last-Modified": _DATE, "x-goog-generation": "1"}
+        headers = {name: text for name, text in (headers | self.server.extra).items() if text}
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if not (asked and self.ranged):
             return self.reply(200, headers, data)
@@ -70,6 +80,18 @@ class Web(Handler):
 
 class WholeFiles(Web):
     ranged = False
+
+
+class Streams(WholeFiles):
+    """Sends no lengths."""
+
+    def reply(self, status, headers=(), body=b""):
+        self.send_response_only(status)
+        for name, value in {**dict(headers), "Transfer-Encoding": "chunked"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(body), body) * bool(body) + b"0\r\n\r\n")
 
 
 class Google(Web):
@@ -92,6 +114,22 @@ class Google(Web):
         self.reply(200, body=f"<ListBucketResult>{items}{more}</ListBucketResult>".encode())
 
 
+class Transcoding(Google):
+    """Serves gzip data expanded, whole and without a length, unless the client accepts gzip."""
+
+    def send_object(self, data):
+        accepted = "gzip" in (self.headers["Accept-Encoding"] or "")
+        if accepted or not (data or b"").startswith(b"\x1f\x8b"):
+            return super().send_object(data)
+        headers = {
+            "ETag": f'W/"{_tag(data)}"',
+            "Last-Modified": _DATE,
+            "x-goog-stored-content-encoding": "gzip",
+            "x-goog-stored-content-length": len(data),
+        }
+        Streams.reply(self, 200, headers, gzip.decompress(data))
+
+
 class Azure(Web):
     def route(self, path, query):
         if query.get("comp") != "list":
@@ -108,25 +146,33 @@ class Azure(Web):
 
 
 class Hub(Web):
-    """The private data set owner/name. Objects are "COMMIT/PATH"; set `main` and `cdn` on the
-    server, the commit of the main branch and the web server that downloads are sent on to."""
+    """The private repository owner/name, of any kind. Objects are "COMMIT/PATH". Set `main` and
+    `cdn` on the server: the commit of the main branch, which is also a bucket's content, and the
+    web server that downloads are sent on to."""
 
     def route(self, path, query):
         server = self.server
         if self.headers["Authorization"] != "Bearer hf_dummy" or "owner/name" not in path:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if found := re.fullmatch(r"datasets/owner/name/resolve/(.*)", path):
-            return self.reply(302, {"Location": f"{server.cdn.url}/{quote(found[1])}?signed=1"})
-        if found := re.fullmatch(r"api/datasets/owner/name(?:/revision/(.*))?", path):
+        path = re.sub(r"(buckets/owner/name/(resolve|tree))", rf"\1/{server.main}", path)
+        if found := re.fullmatch(r"(?:datasets/|buckets/)?owner/name/resolve/(.*)", path):
+            headers = {"Location": f"{server.cdn.url}/{quote(found[1])}?signed={len(server.log)}"}
+            return self.reply(
+                302, headers | {"X-Xet-Hash": _tag(server.objects.get(found[1], b""))}
+            )
+        if found := re.fullmatch(r"api/(?:dataset|model)s/owner/name(?:/revision/(.*))?", path):
             info = {"id": "owner/name", "sha": found[1] or server.main}
             return self.reply(200, body=json.dumps(info).encode())
-        prefix = path.removeprefix("api/datasets/owner/name/tree/") + "/"
+        prefix = re.sub(r"api/\w+/owner/name/tree/", "", path) + "/"
         names, token = self.page(prefix, query.get("cursor", ""))
         if not names:
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
         items = [
-            {"type": "file", "path": name.partition("/")[2], "size": len(data), "oid": _tag(data)}
+            {"type": "file", "path": name.partition("/")[2], "size": len(data)}
+            | {"xetHash" if "buckets/" in path else "oid": _tag(data)}
             for name, data in zip(names, map(server.objects.get, names), strict=True)
         ]
-        more = {"Link": f'<{server.url}/{path}?cursor={quote(token)}>; rel="next"'}
+        more = {
+            "Link": f'<{server.url}{urlsplit(self.path).path}?cursor={quote(token)}>; rel="next"'
+        }
         self.reply(200, more if token else {}, json.dumps(items).encode())

@@ -25,7 +25,7 @@ START = """
         return stoker.open(sys.argv[1], storage_options={options!r})
 
     def forget():
-        shutil.rmtree(os.environ["STOKER_CACHE"] + "/chunks-v1")
+        shutil.rmtree(os.environ["STOKER_CACHE"] + "/chunks-v2")
 
     def interrupt_once_stalled():
         while not os.path.exists(sys.argv[2]):

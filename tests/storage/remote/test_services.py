@@ -1,7 +1,6 @@
 """The services other than S3, each against a mock on loopback."""
 
 import base64
-import gc
 import json
 import os
 
@@ -13,7 +12,7 @@ from stoker.errors import OptionError, SourceNotFoundError
 from servers.mocks import Azure, Google, Hub, Mock, Web, WholeFiles
 from support import plain, write_shards
 
-pytestmark = pytest.mark.usefixtures("cache")
+pytestmark = pytest.mark.usefixtures("cache", "offline")
 
 
 @pytest.fixture(scope="module")
@@ -92,18 +91,13 @@ def test_files_that_differ_only_in_their_query_are_kept_apart(shards):
 
 
 def test_the_hugging_face_hub(shards, monkeypatch, tmp_path):
-    from stoker.storage.remote.link import end_fetcher
-
     old, new = "a" * 40, "b" * 40
     objects = under(f"{old}/data", shards[0]) | {f"{old}/README.md": b"hello"}
     objects[f"{new}/data/train-000.tar"] = shards[0]["train-004.tar"]
     with Mock(Hub, objects) as hub, Mock(Web, objects) as hub.cdn:
         hub.main = old
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-        gc.collect()  # An earlier test's loader would keep the fetcher alive.
-        end_fetcher()  # The Hub's library reads its settings when it is imported.
         options, repo = {"endpoint": hub.url}, "hf://datasets/owner/name"
         for source in (repo, f"{repo}/data/*.tar", f"{repo}/data/train-{{000..004}}.tar"):
             assert read(source, **options) == shards[1]
@@ -118,7 +112,6 @@ def test_the_hugging_face_hub(shards, monkeypatch, tmp_path):
             read(repo, token="hf_wrong", **options)
         with pytest.raises(SourceNotFoundError):
             read(f"{repo}/other", **options)
-    end_fetcher()
     assert "hf_dummy" not in state + str([dict(headers) for _, headers in hub.cdn.log])
 
 

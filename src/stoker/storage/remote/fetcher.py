@@ -9,6 +9,7 @@ import pickle
 import resource
 import socket
 import time
+import traceback
 from collections.abc import Awaitable, Iterable
 from contextlib import aclosing, suppress
 from functools import lru_cache
@@ -19,7 +20,15 @@ from stoker.errors import StokerError, StorageError
 from stoker.storage.remote import requests
 from stoker.storage.remote.clients import Clients
 from stoker.storage.remote.keeper import Claim, Keeper, NoRoom
-from stoker.storage.remote.terms import CHUNK, HEADER, Space, Target, chunk_name, frame
+from stoker.storage.remote.terms import (
+    CHUNK,
+    HEADER,
+    AccessDenied,
+    Space,
+    Target,
+    chunk_name,
+    frame,
+)
 
 T = TypeVar("T")
 Span = tuple[Target, int, int]
@@ -103,7 +112,9 @@ async def keep(clients: Clients, space: Space, spans: list[Span]) -> str | None:
     keeper = _keeper(space)
 
     async def keep_span(target: Target, first: int, stop: int) -> None:
-        deadline = time.monotonic() + 2 * clients.timeout  # Another writer may be suspended.
+        deadline = (
+            time.monotonic() + 2 * clients.settings.timeout
+        )  # Another writer may be suspended.
         chunks, pause = range(first, stop), _SHORTEST_PAUSE
         while busy := await _limited(_wanted, _fill, clients, keeper, target, chunks):
             if (claim := keeper.claims.get(busy)) and not claim.ended.is_set():
@@ -120,7 +131,7 @@ async def keep(clients: Clients, space: Space, spans: list[Span]) -> str | None:
 
 async def keep_ahead(clients: Clients, space: Space, spans: list[Span]) -> None:
     async def keep_span(target: Target, first: int, stop: int) -> None:
-        with suppress(StokerError):  # The read that needs these bytes will report it.
+        with suppress(Exception):  # The read that needs these bytes will report it.
             await _limited(_ahead, _fill, clients, _keeper(space), target, range(first, stop))
 
     await _all(keep_span(*span) for span in spans)
@@ -135,13 +146,9 @@ async def get(clients: Clients, spans: list[Span]) -> list[bytes]:
     return await _all(_limited(_wanted, get_span, *span) for span in spans)
 
 
-async def download(clients: Clients, target: Target, path: str) -> None:
-    with open(path, "wb") as file:
-        async for piece in requests.stream(clients, target, 0, target.size):
-            file.write(piece)
-
-
-async def stat(clients: Clients, places: list[tuple[str, str]]) -> list[Target | None]:
+async def stat(
+    clients: Clients, places: list[tuple[str, str]]
+) -> list[Target | AccessDenied | None]:
     return await _all(_limited(_wanted, requests.stat, clients, *place) for place in places)
 
 
@@ -160,9 +167,9 @@ _CALLS: dict[str, Any] = {
         keep,
         keep_ahead,
         get,
-        download,
         stat,
         set_environment,
+        requests.find,
         requests.list_folder,
         requests.put,
     )
@@ -177,9 +184,18 @@ async def _answer(writer: asyncio.StreamWriter, name: str, options: bytes, *argu
     except OSError as error:
         result = StorageError(f"The cache cannot be used: {error.strerror}. Check STOKER_CACHE.")
     except Exception as error:
-        result = StorageError(f"The fetcher failed in {name} with {type(error).__name__}.")
+        result = _fault(error)
     if name != "keep_ahead":
         writer.write(frame(result))
+
+
+def _fault(error: Exception) -> RuntimeError:
+    """Reports a fault in the code. Its message is left out, because that can quote credentials."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return RuntimeError(
+        f"Stoker's download process raised {type(error).__name__}. This is a fault in Stoker or "
+        f"in a library, not in the data or the connection; please report it.\n{frames}"
+    )
 
 
 async def _serve(connection: socket.socket) -> None:

@@ -1,77 +1,152 @@
-"""The Hugging Face Hub: `hf://datasets/OWNER/NAME@REVISION/PATH`.
+"""Files on the Hugging Face Hub. Its library finds the user's token; the requests are made here.
 
 A listing pins each file to a commit, so a push to the repository does not disturb a run.
 """
 
-import re
-from collections.abc import Mapping
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin
 
 from stoker.errors import OptionError, StorageError, require, unknown
+from stoker.storage.remote.failures import Attempts, Failure, refusal
+from stoker.storage.remote.hub_urls import HubUrl, is_pinned
+from stoker.storage.remote.protocol import Range, Reply, Settings
 from stoker.storage.remote.terms import Target, stamp_of
+from stoker.storage.remote.transport import Response, Transport, body_of, read_headers, reply_of
 
-_URL = re.compile(
-    r"(?P<root>hf://(?:(?P<type>dataset|space)s/)?(?P<repo>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?)/?(?P<path>.*)"
-)
+_REMEMBERED = 8192
 
 
-def _parse(url: str) -> re.Match[str]:
-    if not (found := _URL.fullmatch(url)):
-        raise OptionError(f"{url} names no repository. Write hf://datasets/OWNER/NAME/PATH.")
-    return found
+class Hub:
+    def __init__(self, settings: Settings, options: Mapping[str, Any]) -> None:
+        for name in options.keys() - {"endpoint", "token"}:
+            raise OptionError(unknown("hf:// storage option", name, ["endpoint", "token"]))
+        constants = require("huggingface_hub.constants", "hub")
+        if constants.HF_HUB_OFFLINE:
+            raise StorageError("The Hub cannot be reached while HF_HUB_OFFLINE is set. Unset it.")
+        endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
+        self._endpoint = endpoint.rstrip("/")
+        try:
+            login = require("huggingface_hub.utils", "hub").build_hf_headers(
+                token=options.get("token")
+            )
+        except require("huggingface_hub.errors", "hub").LocalTokenNotFoundError:
+            raise StorageError("No token for the Hub was found. Set HF_TOKEN or log in.") from None
+        self._headers = settings.headers | {name.title(): text for name, text in login.items()}
+        self._transport, self._retries = Transport(settings), settings.retries
+        # The Hub limits how often it is asked where a file lies, so each answer is used until it
+        # fails. An event stands for a question that is still open.
+        self._locations: dict[str, str | asyncio.Event] = {}
+
+    @asynccontextmanager
+    async def get(self, address: str, span: Range | None) -> AsyncIterator[Reply]:
+        async with AsyncExitStack() as stack:
+            reply = reply_of(await self._open(stack, address, span), span)
+            if is_pinned(address):
+                reply = reply._replace(version=HubUrl.parse(address).revision)
+            yield reply
+
+    async def put(self, address: str, file: str) -> None:
+        raise Failure("Stoker only reads from the Hub", "Use a folder or a bucket.")
+
+    async def _open(self, stack: AsyncExitStack, address: str, span: Range | None) -> Response:
+        parts = HubUrl.parse(address)
+        headers = self._headers | read_headers(quote(parts.path), span)
+
+        async def ask(url: str) -> list[Response]:
+            request = self._transport.request("GET", url, headers, home=self._endpoint)
+            return await stack.enter_async_context(request)
+
+        if isinstance(known := self._locations.get(address), asyncio.Event):
+            await known.wait()
+        if isinstance(known := self._locations.get(address), str):
+            try:
+                return (await ask(known))[-1]
+            except Failure as failure:
+                if not failure.remedy:
+                    raise
+                if self._locations.get(address) == known:  # Its signature has expired.
+                    del self._locations[address]
+                if address in self._locations:
+                    return await self._open(stack, address, span)
+        self._locations[address] = question = asyncio.Event()
+        try:
+            chain = await ask(self._resolve_url(parts))
+        finally:
+            self._locations.pop(address, None)
+            question.set()
+        if is_pinned(address):
+            hashes = {response.headers.get("X-Xet-Hash") for response in chain}
+            if parts.kind == "buckets" and parts.revision not in hashes:
+                raise refusal(412)
+            if len(chain) > 1:
+                self._locations[address] = str(chain[-1].url)
+            if len(self._locations) > _REMEMBERED:
+                del self._locations[next(iter(self._locations))]
+        return chain[-1]
+
+    def _resolve_url(self, parts: HubUrl) -> str:
+        kind = "" if parts.kind == "models" else f"{parts.kind}/"
+        revision = "" if parts.kind == "buckets" else _escape(parts.revision or "main") + "/"
+        return f"{self._endpoint}/{kind}{quote(parts.repo)}/resolve/{revision}{quote(parts.path)}"
+
+    async def list_folder(self, url: str) -> list[Target]:
+        """Every file under a folder."""
+        parts = HubUrl.parse(url)
+        api, commit = f"{self._endpoint}/api/{parts.kind}/{quote(parts.repo)}", ""
+        if parts.kind != "buckets":
+            revision = parts.revision and f"/revision/{_escape(parts.revision)}"
+            info, _ = await self._json(parts, f"{api}{revision}?expand=sha")
+            if not info:
+                return []
+            commit = info["sha"]
+        elif parts.revision:
+            raise OptionError(f"{parts.root} is a bucket, which has no revisions.")
+        tree = [api, "tree", commit, quote(parts.path.strip("/"), safe="")]
+        page: str | None = "/".join(filter(None, tree)) + "?recursive=true"
+        found: list[dict[str, Any]] = []
+        while page:
+            items, page = await self._json(parts, page, first=not found)
+            found += items or []
+        return [
+            Target(
+                f"{parts.root}/{item['path']}",
+                item["size"],
+                stamp_of(item["oid" if commit else "xetHash"]),
+                parts.at(commit or item["xetHash"], item["path"]),
+            )
+            for item in found
+            if item["type"] == "file"
+        ]
+
+    async def _json(self, parts: HubUrl, url: str, first: bool = True) -> tuple[Any, str | None]:
+        """One page of the Hub's API and the URL of the next. Only a first page may be missing."""
+        attempts = Attempts(parts.root, self._retries)
+        while True:
+            async with attempts:
+                try:
+                    request = self._transport.request(
+                        "GET", url, self._headers, home=self._endpoint
+                    )
+                    async with request as chain:
+                        body, link = await body_of(chain[-1]), chain[-1].links.get("next")
+                except Failure as failure:
+                    if first and failure.code in ("EntryNotFound", "RevisionNotFound"):
+                        return None, None
+                    if failure.code == "RepoNotFound" or failure.status == 401:
+                        raise StorageError(
+                            f"{parts.root} does not exist, or is private or gated. Check the "
+                            "name, and set HF_TOKEN or log in."
+                        ) from None
+                    raise
+                with suppress(ValueError):
+                    return json.loads(body), urljoin(url, str(link["url"])) if link else None
+                raise Failure("its server does not answer as the Hub does", "Check the endpoint.")
 
 
-def _api(options: Mapping[str, Any]) -> Any:
-    for name in options.keys() - {"endpoint", "token"}:
-        raise OptionError(unknown("hf:// storage option", name, ["endpoint", "token"]))
-    return require("huggingface_hub", "hub").HfApi(**options)
-
-
-def headers(options: Mapping[str, Any]) -> dict[str, str]:
-    return require("huggingface_hub.utils", "hub").build_hf_headers(token=options.get("token"))
-
-
-def download_url(address: str, options: Mapping[str, Any]) -> str:
-    parts = _parse(address)
-    return require("huggingface_hub", "hub").hf_hub_url(
-        parts["repo"],
-        parts["path"],
-        repo_type=parts["type"],
-        revision=parts["revision"],
-        endpoint=options.get("endpoint"),
-    )
-
-
-def list_folder(url: str, options: Mapping[str, Any], timeout: float) -> list[Target]:
-    """Every file under a folder. This blocks."""
-    parts, api = _parse(url), _api(options)
-    errors = require("huggingface_hub.errors", "hub")
-    repo = {"repo_id": parts["repo"], "repo_type": parts["type"]}
-    revision = parts["revision"] and unquote(parts["revision"])
-    try:
-        commit = api.repo_info(**repo, revision=revision, expand=["sha"], timeout=timeout).sha
-        folder = parts["path"].strip("/") or None
-        found = list(
-            api.list_repo_tree(**repo, path_in_repo=folder, revision=commit, recursive=True)
-        )
-    except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
-        return []
-    except errors.RepositoryNotFoundError:
-        raise StorageError(
-            f"{parts['root']} does not exist, or is private or gated. Check the name, and set "
-            "HF_TOKEN or log in."
-        ) from None
-    pinned = f"{parts['root'].partition('@')[0]}@{quote(commit)}"
-    return [
-        Target(f"{parts['root']}/{f.path}", f.size, stamp_of(f.blob_id), f"{pinned}/{f.path}")
-        for f in found
-        if hasattr(f, "blob_id")
-    ]
-
-
-def folder_of(url: str) -> str:
-    """The folder that holds a path, or the repository if the URL names nothing in it."""
-    parts = _parse(url)
-    return f"{parts['root']}/{parts['path'].rpartition('/')[0]}"
+def _escape(revision: str) -> str:
+    return quote(unquote(revision), safe="")

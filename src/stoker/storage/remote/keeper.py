@@ -3,6 +3,7 @@
 A chunk is written under a temporary name, which its writer holds locked, and then renamed. A
 ledger counts bytes before they are written, so a killed writer can only make it too high; when it
 reaches the limit, the folder is counted anew and the least recently wanted chunks are removed.
+A chunk's access time says when it was last wanted.
 """
 
 import asyncio
@@ -10,16 +11,21 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from stoker.storage.remote.terms import WHOLE_NS, Space
+from stoker import _native
+from stoker.storage.remote.terms import OLD_CHUNK_FOLDERS, Space
 
 _LEDGER = "ledger"
 _PARTIAL = ".partial"
 _PAGE = 4096
+# A chunk's data is followed by a checksum of this size for each page.
+_CHECKSUM = 8
 # Counting the folder is dear, so each count makes this much room.
 _SLACK = 0.1
 _REST_SECONDS = 30
@@ -37,21 +43,38 @@ class Claim:
     descriptor: int | None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def __post_init__(self) -> None:
+        assert self.descriptor is not None
+        self._checksums = _native.ChunkChecksums(os.path.basename(self.path))
+        self._file = os.fstat(self.descriptor)
+
     def write(self, data: memoryview) -> None:
+        self._checksums.update(bytes(data))
+        self._append(data)
+
+    def _append(self, data: memoryview) -> None:
         assert self.descriptor is not None
         while data:
             data = data[os.write(self.descriptor, data) :]
 
     def finish(self) -> None:
         assert self.descriptor is not None
-        os.utime(self.descriptor, ns=(time.time_ns(), WHOLE_NS))
-        os.replace(self.path + _PARTIAL, self.path)
+        self._append(memoryview(self._checksums.finish()))
+        _mark_wanted(self.descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            if self._has_its_name():
+                os.replace(self.path + _PARTIAL, self.path)
         self._end(self.descriptor)
+
+    def _has_its_name(self) -> bool:
+        """After the cache is cleared, the temporary name can be another writer's."""
+        return os.path.samestat(self._file, os.stat(self.path + _PARTIAL))
 
     def drop(self) -> None:
         if self.descriptor is not None:
             with contextlib.suppress(OSError):
-                os.unlink(self.path + _PARTIAL)
+                if self._has_its_name():
+                    os.unlink(self.path + _PARTIAL)
             self._end(self.descriptor)
 
     def _end(self, descriptor: int) -> None:
@@ -66,25 +89,28 @@ class Keeper:
         self._resting_until = 0.0
         self.trouble: str | None = None
         self.claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()  # This process's.
+        for name in OLD_CHUNK_FOLDERS:  # Nothing reads or counts them, and they can be large.
+            if os.path.isdir(old := os.path.join(os.path.dirname(self._folder), name)):
+                threading.Thread(target=shutil.rmtree, args=(old, True), daemon=True).start()
 
     def touch(self, name: str, size: int) -> bool:
-        """Whether the chunk is there and whole. If so, it counts as wanted now."""
+        """Whether the chunk is there, with its full size. If so, it counts as wanted now."""
         path = f"{self._folder}/{name}"
         try:
             status = os.stat(path)
         except OSError:
             return False
-        if (status.st_size, status.st_mtime_ns) != (size, WHOLE_NS):
+        if status.st_size != _file_size(size):
             return False
         with contextlib.suppress(OSError):  # Another user's, or just removed.
-            os.utime(path, ns=(time.time_ns(), WHOLE_NS))
+            _mark_wanted(path)
         return True
 
     def claim(self, name: str, size: int) -> Claim | None:
         """Room for a chunk, or None if another writer has it or has just finished it."""
         if (claim := self.claims.get(name)) and not claim.ended.is_set():
             return None
-        if _on_disk(size) > self._limit or time.monotonic() < self._resting_until:
+        if _on_disk(_file_size(size)) > self._limit or time.monotonic() < self._resting_until:
             raise NoRoom
         path = f"{self._folder}/{name}"
         with self.writing(), self._ledger() as ledger:
@@ -96,8 +122,8 @@ class Keeper:
                 if self.touch(name, size):
                     claim.drop()
                     return None
-                self._reserve(ledger, _on_disk(size))
-                os.ftruncate(descriptor, size)  # A count of the folder must see it.
+                self._reserve(ledger, _on_disk(_file_size(size)))
+                os.ftruncate(descriptor, _file_size(size))  # A count of the folder must see it.
             except BaseException:
                 claim.drop()
                 raise
@@ -109,6 +135,8 @@ class Keeper:
         """A cache that cannot be written is left alone for a while; a full disk gets room back."""
         try:
             yield
+        except FileNotFoundError:  # The cache is being cleared.
+            raise NoRoom from None
         except OSError as error:
             self._resting_until = time.monotonic() + _REST_SECONDS
             self.trouble = error.strerror
@@ -182,6 +210,15 @@ def _remove(path: str) -> bool:
             Claim(path.removesuffix(_PARTIAL), descriptor).drop()
             return True
     return False
+
+
+def _mark_wanted(file: str | int) -> None:
+    now = time.time_ns()
+    os.utime(file, ns=(now, now))
+
+
+def _file_size(size: int) -> int:
+    return size + _CHECKSUM * -(-size // _PAGE)
 
 
 def _on_disk(size: int) -> int:

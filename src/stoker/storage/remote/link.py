@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import pickle
+import select
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from stoker.errors import StorageError, require
 from stoker.runtime import check_stopped
 from stoker.storage.remote.terms import HEADER, frame
 
-_POLL_SECONDS = 0.05
+_POLL_MILLISECONDS = 50
 _STARTS = 3
 _BOOT = """
 import json, sys
@@ -62,7 +63,7 @@ class Line:
     def __init__(self) -> None:
         global _fetcher
         self.socket, theirs = socket.socketpair()
-        self.socket.settimeout(_POLL_SECONDS)
+        self.socket.setblocking(False)
         with _lock, theirs:
             _lines.add(self)
             if _fetcher is not None and _fetcher.process.poll() is not None:
@@ -72,20 +73,28 @@ class Line:
                 socket.send_fds(_fetcher.control, [b"."], [theirs.fileno()])
 
     def send(self, *message: Any) -> None:
-        self._move(self.socket.send, memoryview(frame(message)))
+        self._move(self.socket.send, select.POLLOUT, memoryview(frame(message)))
 
     def receive(self) -> Any:
-        self._move(self.socket.recv_into, header := memoryview(bytearray(HEADER.size)))
-        self._move(self.socket.recv_into, body := memoryview(bytearray(*HEADER.unpack(header))))
+        self._move(
+            self.socket.recv_into, select.POLLIN, header := memoryview(bytearray(HEADER.size))
+        )
+        body = memoryview(bytearray(*HEADER.unpack(header)))
+        self._move(self.socket.recv_into, select.POLLIN, body)
         return pickle.loads(body)
 
-    def _move(self, transfer: Any, rest: memoryview) -> None:
+    def _move(self, transfer: Any, event: int, rest: memoryview) -> None:
+        """A socket's own timeout is not used: its TimeoutError looks like a signal handler's."""
+        if (descriptor := self.socket.fileno()) < 0:  # A fork has closed it.
+            raise ConnectionAbortedError
+        (waiter := select.poll()).register(descriptor, event)
         while rest:
             check_stopped()
             try:
                 if not (count := transfer(rest)):
                     raise ConnectionResetError
-            except TimeoutError:
+            except BlockingIOError:
+                waiter.poll(_POLL_MILLISECONDS)
                 continue
             except ConnectionError:
                 # A dying process hangs up before `poll` reports its end, so the next line would

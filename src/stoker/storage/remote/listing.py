@@ -13,11 +13,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
-from stoker.storage.cache import cache_root, locked, replacing
 from stoker.storage.files import is_hidden
-from stoker.storage.remote import hub, link
+from stoker.storage.remote import hub_urls, link
 from stoker.storage.remote.store import RemoteStore
-from stoker.storage.remote.terms import Target, chunk_name, stamp_of
+from stoker.storage.remote.terms import AccessDenied, Target, stamp_of
 
 SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf")
 _WILDCARD = re.compile(r"[*?[]")
@@ -25,15 +24,16 @@ _WILDCARD = re.compile(r"[*?[]")
 _SIGNED = re.compile(r"[?&][\w-]*(sig|signature|token|credential|key|secret)=", re.IGNORECASE)
 # More names than this are looked up in a listing, which holds a thousand to a request.
 _MOST_LOOKUPS = 64
+_LOOKUPS_A_CALL = 1024
+_HUB_KINDS = tuple(f"{kind}/" for kind in hub_urls.KINDS)
 
 
 class Lister:
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         if not isinstance(storage_options, Mapping | None):
             raise OptionError("storage_options must be a dict.")
-        self._addresses: dict[str, str] = {}
         self._first_address: dict[str, str] = {}
-        self.store = RemoteStore(pickle.dumps(dict(storage_options or {})), self._addresses)
+        self.store = RemoteStore(pickle.dumps(dict(storage_options or {})))
         self.found_folder = False
         self._call("set_environment", dict(os.environ))
 
@@ -47,10 +47,12 @@ class Lister:
         """
         for (scheme, _), group in groupby(names, _service):
             check_choice("URL scheme", scheme, SCHEMES)
-            web = scheme.startswith("http")
-            for target in self._on_web([*group]) if web else self._in_bucket([*group], hidden):
-                if target.address != target.url:
-                    self._addresses[target.url] = target.address
+            web, alike = scheme.startswith("http"), [*group]
+            targets = self._on_web(alike) if web else self._in_bucket(alike, hidden)
+            for target in self._as_served([*targets]) if scheme in ("gs", "gcs") else targets:
+                if web or scheme == "hf":
+                    self.store.addresses[target.url] = target.address
+                    self.store.roots.setdefault(*_root(target))
                 yield target[:3]
 
     def starting_with(self, start: str) -> list[str]:
@@ -62,50 +64,88 @@ class Lister:
 
     def _on_web(self, addresses: Sequence[str]) -> Iterator[Target]:
         urls = [*map(without_secrets, addresses)]
-        found = self._call("stat", [*zip(urls, addresses, strict=True)])
-        for url, target in zip(urls, found, strict=True):
+        for url, target in zip(urls, self._stat(urls, addresses), strict=True):
             if target is None:
                 raise SourceNotFoundError(
                     f"No file is at {url}. A web server cannot be listed, so name each file."
                 )
-            if not target.ranged:
-                target = self._downloaded(target)
-            elif self._first_address.setdefault(url, target.address) != target.address:
+            if isinstance(target, AccessDenied):
+                raise target
+            if self._first_address.setdefault(url, target.address) != target.address:
                 target = target._replace(url=f"{url}#{stamp_of(target.address) % 2**64:x}")
             yield target
 
-    def _downloaded(self, target: Target) -> Target:
-        """A copy in the cache, from a server that sends files only whole."""
-        path = cache_root() / "expanded" / f"{chunk_name(target, 0)}-{os.path.basename(target.url)}"
-        with locked(path):
-            if not path.exists():
-                with replacing(path) as copy:
-                    self._call("download", target, copy.name)
-        return Target(str(path), target.size, path.stat().st_mtime_ns, str(path))
+    def _stat(
+        self, urls: Sequence[str], addresses: Sequence[str]
+    ) -> Iterator[Target | AccessDenied | None]:
+        places = [*zip(urls, addresses, strict=True)]
+        for start in range(0, len(places), _LOOKUPS_A_CALL):
+            yield from self._call("stat", places[start : start + _LOOKUPS_A_CALL])
+
+    def _as_served(self, listed: list[Target]) -> list[Target]:
+        """Google lists the stored size of a gzip-encoded object, and then serves it expanded.
+
+        Its tools choose the files to encode by suffix, so one file of each suffix is looked at.
+        """
+
+        def served(targets: Sequence[Target]) -> dict[str, Target]:
+            urls = [target.url for target in targets]
+            return {t.url: t for t in self._stat(urls, urls) if isinstance(t, Target)}
+
+        by_suffix: dict[str, list[Target]] = {}
+        for target in listed:
+            if target.size:
+                by_suffix.setdefault(os.path.splitext(target.url)[1], []).append(target)
+        groups = sorted(by_suffix.values(), key=len, reverse=True)[:_MOST_LOOKUPS]
+        found = served([group[0] for group in groups])
+        for first, *others in groups:
+            if found.get(first.url, first).size != first.size:
+                found |= served(others)
+        return [found.get(target.url, target) for target in listed]
 
     def _in_bucket(self, names: Sequence[str], hidden: bool) -> Iterator[Target]:
         for name in names:
             refuse_secrets(name)
-        plain = [name for name in names if not (_WILDCARD.search(name) or _is_folder(name))]
-        if len(plain) > _MOST_LOOKUPS or names[0].startswith("hf:"):
-            known = {target.url: target for target in self._between(plain)}
-        else:
-            known = {t.url: t for t in self._call("stat", [(name, name) for name in plain]) if t}
+        looked_up = self._look_up([name for name in names if _is_plain(name)])
         for name in names:
+            target = next(looked_up) if _is_plain(name) else None
             # A folder's marker is an empty object, and some services answer for folders too.
-            if (target := known.get(name)) and target.size:
+            if isinstance(target, Target) and target.size:
                 yield target
-            elif found := self._matching(name, hidden) or (target and [target]):
+                continue
+            try:
+                found = self._matching(name, hidden)
+            except AccessDenied as denial:
+                if target is None or not denial.lacks_permission:
+                    raise
+                found = []
+            if found:
                 yield from found
+            elif isinstance(target, Target):
+                yield target
+            elif target is not None:
+                raise AccessDenied(f"{target} A missing object can give this answer too.")
             else:
                 raise SourceNotFoundError(f"No object matches {name}.{self._near_match(name)}")
+
+    def _look_up(self, names: Sequence[str]) -> Iterator[Target | AccessDenied | None]:
+        """What is at each name. Many are found in a listing, if the user may list."""
+        if names and (len(names) > _MOST_LOOKUPS or names[0].startswith("hf:")):
+            try:
+                return map({target.url: target for target in self._between(names)}.get, names)
+            except AccessDenied as denial:
+                if not denial.lacks_permission:
+                    raise
+        return self._stat(names, names)
 
     def _between(self, starts: Sequence[str]) -> Sequence[Target]:
         """At least the objects whose URLs begin with any of these."""
         if not starts:
             return []
         common, last = os.path.commonprefix(starts), max(starts)  # noqa: RUF071
-        folder = hub.folder_of(common) if common.startswith("hf:") else common.rpartition("/")[0]
+        folder = (
+            hub_urls.folder_of(common) if common.startswith("hf:") else common.rpartition("/")[0]
+        )
         return self._call("list_folder", folder.rstrip("/") + "/", common, last)
 
     def _matching(self, name: str, hidden: bool) -> Sequence[Target]:
@@ -162,12 +202,23 @@ def refuse_secrets(url: str) -> None:
 
 def _service(url: str) -> tuple[str, str]:
     scheme, _, rest = url.partition("://")
-    depth = 1 if scheme != "hf" else 3 if rest.startswith(("datasets/", "spaces/")) else 2
+    depth = 1 if scheme != "hf" else 3 if rest.startswith(_HUB_KINDS) else 2
     return scheme, "/".join(rest.split("/", depth)[:depth])
 
 
-def _is_folder(url: str) -> bool:
-    return url.endswith("/") or url.count("/") < 3
+def _root(target: Target) -> tuple[str, str | None]:
+    """The start of a URL on the web or the Hub, and what stands for it in addresses."""
+    if target.url.startswith("hf:"):
+        root, pinned = hub_urls.HubUrl.parse(target.url).root, hub_urls.HubUrl.parse(target.address)
+        return f"{root}/", f"{root if pinned.kind == 'buckets' else pinned.root}/"
+    url, address = urlsplit(target.url), urlsplit(target.address)
+    start = None if address.query else f"{address.scheme}://{address.netloc}/"
+    return f"{url.scheme}://{url.netloc}/", start
+
+
+def _is_plain(url: str) -> bool:
+    """Whether it can be the name of one object, and is no pattern or folder."""
+    return not (_WILDCARD.search(url) or url.endswith("/") or url.count("/") < 3)
 
 
 def _without_markers(listed: Sequence[Target]) -> list[Target]:

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import binascii
-import contextlib
 import io
 import logging
 import os
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs, Bytes, Ints, offsets_of, runs
+from stoker.columns import Bytes, Ints, offsets_of, runs
 from stoker.runtime import Runtime
-from stoker.storage.cache import cache_limit, cache_root, locked, replacing
-from stoker.storage.files import Extents, Files
-from stoker.storage.local import LOCAL
+from stoker.storage.cache import cache_limit, cache_root
+from stoker.storage.copies import expanded
+from stoker.storage.files import Extents, Files, digest
 from stoker.storage.mixed import far_store, is_local
 from stoker.storage.reader import Reader
 from stoker.storage.remote import link
 from stoker.storage.remote.terms import (
     CHUNK,
+    CHUNK_FOLDER,
     CHUNKS_A_REQUEST,
-    WHOLE_NS,
     Space,
     Target,
     chunk_name,
@@ -45,7 +42,7 @@ _FARTHEST = 64 << 20
 def space() -> Space:
     limit = cache_limit()
     spare = 0 if os.environ.get("STOKER_CACHE_SIZE") else limit // 10
-    return Space(str(cache_root() / "chunks-v1"), limit, spare)
+    return Space(str(cache_root() / CHUNK_FOLDER), limit, spare)
 
 
 def cut(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
@@ -63,20 +60,30 @@ def cut(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
 class RemoteStore:
     options: bytes = field(repr=False)  # The pickled `storage_options`.
     # Where objects are fetched from, if not from their URL.
-    addresses: Mapping[str, str] = field(repr=False, default_factory=dict)
+    addresses: dict[str, str] = field(repr=False, default_factory=dict)
+    # The same for the start of a URL, so that a file which was not listed is read with the login,
+    # or at the commit, of those that were. It is None where each file has its own signature.
+    roots: dict[str, str | None] = field(repr=False, default_factory=dict)
 
     remote = True
 
     def target(self, files: Files, number: int) -> Target:
         url = files.path(number)
         size, stamp = int(files.sizes[number]), int(files.stamps[number])
-        return Target(url, size, stamp, self.addresses.get(url, url))
+        return Target(url, size, stamp, self._address(url) or url)
+
+    def _address(self, url: str) -> str | None:
+        if url in self.addresses:
+            return self.addresses[url]
+        for root, start in self.roots.items():
+            if url.startswith(root):
+                return start and start + url.removeprefix(root)
+        return url
 
     def find(self, url: str) -> tuple[str, int, int] | None:
         """URL, size and stamp of one object."""
-        if url.startswith("http") and self.addresses:
-            return None  # A signature is good for its own file only.
-        (target,) = link.call("stat", self.options, [(url, url)])
+        address = self._address(url)
+        target = link.call("find", self.options, url, address) if address else None
         return target and target[:3]
 
     def read(
@@ -128,14 +135,13 @@ class RemoteStore:
         return io.BufferedReader(_EagerReader(files, number), 64 << 10)
 
     def local_path(self, files: Files, number: int) -> str:
-        name = chunk_name(self.target(files, number), 0) + os.path.splitext(files.name(number))[1]
-        path = cache_root() / "expanded" / name
-        if not path.exists():
-            with locked(path):
-                if not path.exists():
-                    with self.open(files, number) as source, replacing(path) as copy:
-                        shutil.copyfileobj(source, copy, CHUNK)
-        return str(path)
+        def write(copy: BinaryIO) -> None:
+            with self.open(files, number) as source:
+                shutil.copyfileobj(source, copy, CHUNK)
+
+        target = self.target(files, number)
+        version = digest(chunk_name(target, 0).encode())
+        return str(expanded(digest(b"remote", os.fsencode(target.url)), version, write))
 
 
 class Prefetch:
@@ -161,9 +167,12 @@ class Prefetch:
 
     def _send(self, options: bytes, spans: list[tuple[Target, int, int]]) -> None:
         self._line = self._line or link.Line()
-        with contextlib.suppress(OSError):
-            return self._line.send("keep_ahead", options, space(), spans)
-        self.close()
+        try:
+            self._line.send("keep_ahead", options, space(), spans)
+        except BaseException as error:
+            self.close()  # Half a message may have been sent.
+            if not isinstance(error, ConnectionError):
+                raise
 
     def close(self) -> None:
         if self._line is not None:
@@ -205,22 +214,15 @@ def _distinct(numbers: Ints, chunks: Ints) -> tuple[Ints, Ints, Ints]:
 
 
 def _cached(files: Files, extents: Extents) -> Bytes | None:
+    """The ranges, if all are in the cache and sound. A damaged chunk is removed."""
     numbers, chunks, begins, sizes = cut(extents)
     numbers, chunks, which = _distinct(numbers, chunks)
     out = np.empty(sizes.sum(), np.uint8)
-    failure = _native.read_ranges(_chunk_files(files, numbers, chunks), which, begins, sizes, out)
-    return None if failure else out
+    # This is `chunk_name` for many chunks at once.
+    keys = np.stack([files.stamps[numbers], files.sizes[numbers], chunks], axis=1).astype(">i8")
+    stored = space().folder, keys.tobytes().hex(), _chunk_sizes(files, numbers, chunks)
+    return out if _native.read_chunks(stored, which, begins, sizes, out) else None
 
 
 def _chunk_sizes(files: Files, numbers: Ints, chunks: Ints) -> Ints:
     return np.minimum(files.sizes[numbers] - chunks * CHUNK, CHUNK)
-
-
-def _chunk_files(files: Files, numbers: Ints, chunks: Ints) -> Files:
-    """The files that hold these chunks if they are cached; `chunk_name` for many at once."""
-    keys = np.stack([files.stamps[numbers], files.sizes[numbers], chunks], axis=1).astype(">i8")
-    text = np.frombuffer(binascii.hexlify(keys.tobytes()), np.uint8)
-    names = Blobs.packed(text, np.arange(len(keys) + 1) * 48)
-    folder = os.fsencode(space().folder + "/")
-    sizes = _chunk_sizes(files, numbers, chunks)
-    return Files(LOCAL, folder, names, sizes, np.full(len(keys), WHOLE_NS))

@@ -5,12 +5,14 @@ import pickle
 import struct
 from typing import Any, NamedTuple
 
+from stoker.errors import StorageError
+
 # Objects are cached in pieces of this size, and neighbouring pieces are fetched in one request.
 CHUNK = 1 << 20
 CHUNKS_A_REQUEST = 16
-# A chunk's file gets this modification time once it is whole. Its access time says when it was
-# last wanted.
-WHOLE_NS = 1_000_000_000 * 10**9
+# The name holds the version of the chunks' format, which rust/core/src/chunks.rs describes.
+CHUNK_FOLDER = "chunks-v2"
+OLD_CHUNK_FOLDERS = ("chunks-v1",)
 HEADER = struct.Struct("<Q")
 
 
@@ -21,7 +23,20 @@ class Target(NamedTuple):
     size: int
     stamp: int
     address: str  # Where it is fetched from: the URL with its credentials or its commit.
-    ranged: bool = True  # Whether its server sends parts of it.
+
+
+class AccessDenied(StorageError):
+    """A service has answered 401 or 403."""
+
+    # Whether it accepts the credentials as such. It then answers so for a missing object too.
+    lacks_permission = False
+
+    @classmethod
+    def of(cls, message: str, status: int, code: str) -> "AccessDenied":
+        denial = cls(message)
+        codes = ("", "AccessDenied", "AuthorizationPermissionMismatch")
+        denial.lacks_permission = status == 403 and code in codes
+        return denial
 
 
 class Space(NamedTuple):

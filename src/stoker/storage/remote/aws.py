@@ -1,0 +1,166 @@
+"""Amazon S3 and the services that imitate it. Options beat variables, which beat the profile."""
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from obstore.store import S3Store
+
+from stoker.errors import OptionError, StorageError, require
+from stoker.storage.remote.failures import Failure
+from stoker.storage.remote.service import Service, is_set
+
+_KEYS = ("access_key_id", "secret_access_key", "token")
+_RESOLVED = (*_KEYS, "profile", "endpoint", "endpoint_url_s3", "default_region")
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+
+
+class Amazon(Service):
+    prefixes = ("aws_",)
+    spellings = {  # noqa: RUF012
+        "key": "access_key_id",
+        "secret": "secret_access_key",
+        "session_token": "token",
+        "endpoint_url": "endpoint",
+        "region_name": "region",
+        "requester_pays": "request_payer",
+    }
+    own_hosts = (".amazonaws.com", ".amazonaws.com.cn")
+    version_parameter = "versionId"
+
+    def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
+        super().__init__(bucket, options)
+        options, variables = self.options, self.variables
+        named = options.get("access_key_id") or options.get("profile")
+        self._anonymous = is_set(
+            options.get("skip_signature") if named else self.setting("skip_signature")
+        )
+        self._keys = None if self._anonymous else self._given_keys()
+        searches = not (self._anonymous or self._keys)
+        profile: dict[str, Any] = {}
+        # botocore takes a quarter of a second to import, so it is left out if it has no work.
+        if searches or any(os.path.exists(_path(*file)) for file in _FILES.items()):
+            profile = self._read_profile(searches)
+        endpoints = [options.get("endpoint_url_s3"), options.get("endpoint")]
+        endpoints += map(os.environ.get, _ENDPOINT_VARIABLES)
+        if not (self._anonymous or options.get("access_key_id")):
+            endpoints.append(profile.get("endpoint_url"))
+        self.endpoint = next(filter(None, endpoints), None)
+        places = options, variables, profile
+        regions = (place.get(name) for place in places for name in ("region", "default_region"))
+        self._regions = [next(filter(None, regions), "us-east-1")]
+        self.sends_token = bool(
+            self.credentials()["token"] or self.setting("sse_customer_key_base64")
+        )
+        self.can_sign = not is_set(self.setting("s3_express"))
+
+    def _given_keys(self) -> dict[str, Any] | None:
+        key = self.options.get("access_key_id")
+        if not key and (self.options.get("profile") or "access_key_id" not in self.variables):
+            return None
+        keys = {name: self.setting(name) or None for name in _KEYS}
+        if keys["access_key_id"] != self.variables.get("access_key_id"):
+            keys["token"] = self.options.get("token") or None  # The variable is another key's.
+        if not keys["secret_access_key"]:
+            raise OptionError('An AWS key needs its secret. Pass "secret" in storage_options.')
+        return keys
+
+    def _read_profile(self, with_credentials: bool) -> dict[str, Any]:
+        session = require("botocore.session", "remote").Session(profile=self.options.get("profile"))
+        try:
+            with _loading_credentials():
+                profile = dict(session.get_scoped_config())
+        except StorageError:
+            if with_credentials or self.options.get("profile"):
+                raise
+            return {}  # The keys that were given do not depend on a profile.
+        if with_credentials:
+            with _loading_credentials():
+                self._found = session.get_credentials()
+            if self._found is None:
+                raise StorageError(
+                    "No AWS credentials were found. Set them up as for the AWS command line, or "
+                    'pass storage_options={"anon": True} for a public bucket.'
+                )
+        services = session.full_config.get("services", {}).get(profile.get("services"), {})
+        return profile | dict(services.get("s3", {}))
+
+    def credentials(self) -> dict[str, Any]:
+        if self._anonymous:
+            return dict.fromkeys(_KEYS, "")
+        if self._keys:
+            return self._keys
+        with _loading_credentials():
+            return dict(zip(_KEYS, self._found.get_frozen_credentials(), strict=False))
+
+    def move_to(self, region: str) -> bool:
+        if region in self._regions or not re.fullmatch(r"[a-z0-9-]+", region):
+            return False
+        self._regions.append(region)
+        return True
+
+    def store(self, **settings: Any) -> Any:
+        config = {name: value for name, value in self.options.items() if name not in _RESOLVED}
+        config |= {"region": self._regions[-1], "skip_signature": self._anonymous}
+        if self.endpoint:  # obstore prefers this name to all others, even if a variable sets it.
+            config["aws_endpoint_url_s3"] = self.endpoint
+        return S3Store(self.bucket, config=config, credential_provider=self.provide, **settings)  # type: ignore[arg-type]
+
+    def bucket_url(self) -> str:
+        virtual = is_set(self.setting("virtual_hosted_style_request"))
+        if self.endpoint:
+            return self.endpoint.rstrip("/") + ("" if virtual else f"/{self.bucket}")
+        host = f"s3.{self._regions[-1]}.amazonaws.com"
+        return f"https://{self.bucket}.{host}" if virtual else f"https://{host}/{self.bucket}"
+
+    def sign(self, method: str, url: str, headers: dict[str, str]) -> tuple[str, dict[str, str]]:
+        if self._anonymous:
+            return url, headers
+        auth, awsrequest, config, credentials = (
+            require(f"botocore.{name}", "remote")
+            for name in ("auth", "awsrequest", "config", "credentials")
+        )
+        # Proxies may rewrite other headers, so only Amazon's own are signed.
+        own = {k: v for k, v in headers.items() if k.lower().startswith("x-amz-")}
+        if is_set(self.setting("request_payer")):
+            own["x-amz-request-payer"] = "requester"
+        if "list-type=" not in url:
+            own |= self._encryption_headers(writing=method == "PUT")
+        request = awsrequest.AWSRequest(method, url, own)
+        request.context["client_config"] = config.Config(s3={"payload_signing_enabled": False})
+        keys = credentials.Credentials(*map(self.credentials().get, _KEYS))
+        auth.S3SigV4Auth(keys, "s3", self._regions[-1]).add_auth(request)
+        others = {k: v for k, v in headers.items() if k not in request.headers}
+        return url, others | dict(request.headers)
+
+    def _encryption_headers(self, writing: bool) -> dict[str, str]:
+        name = "x-amz-server-side-encryption"
+        if key := self.setting("sse_customer_key_base64"):
+            digest = hashlib.md5(base64.b64decode(key), usedforsecurity=False).digest()
+            return {
+                f"{name}-customer-algorithm": "AES256",
+                f"{name}-customer-key": key,
+                f"{name}-customer-key-MD5": base64.b64encode(digest).decode(),
+            }
+        wanted = {name: "server_side_encryption", f"{name}-aws-kms-key-id": "sse_kms_key_id"}
+        return {k: self.setting(v) for k, v in wanted.items() if writing and self.setting(v)}
+
+
+def _path(variable: str, default: str) -> str:
+    return os.path.expanduser(os.path.expandvars(os.environ.get(variable, default)))
+
+
+@contextmanager
+def _loading_credentials() -> Iterator[None]:
+    errors = require("botocore.exceptions", "remote")
+    try:
+        yield
+    except (errors.ConnectionError, errors.HTTPClientError, errors.MetadataRetrievalError):
+        raise Failure("no credentials could be obtained") from None
+    except (errors.BotoCoreError, errors.ClientError) as error:
+        raise StorageError(f"The AWS credentials cannot be loaded: {error}") from None
