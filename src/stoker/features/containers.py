@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from stoker.errors import DataError, require
 from stoker.features.cuts import EBML, is_cut
 
@@ -18,6 +20,7 @@ _FORMATS = (
 )
 # The largest frame that FFmpeg may decode while it looks at a file.
 _PROBE_PIXELS = 1 << 26
+_LARGEST_BLOCK = 1 << 31
 
 
 class MemoryFile:
@@ -49,6 +52,13 @@ def ffmpeg_errors() -> Iterator[None]:
     try:
         yield
     except pyav().FFmpegError as error:
+        errors = pyav().error
+        if isinstance(error, errors.OptionNotFoundError | errors.FilterNotFoundError):
+            raise
+        if isinstance(error, MemoryError):
+            # FFmpeg says the same of an absurd count in a header, since it refuses any block of
+            # over 2 GiB. If the machine cannot give such a block, this raises MemoryError.
+            np.empty(_LARGEST_BLOCK, np.uint8)
         raise DataError(
             f"it is damaged or of an unsupported kind (FFmpeg: {error.strerror}). "
             "Encode it again, or leave it out"
@@ -102,10 +112,14 @@ def close_with(owner: object, container: Any) -> None:
     weakref.finalize(owner, container.close).atexit = False
 
 
-def main_stream(container: Any, kind: str) -> Any:
-    """The "audio" or "video" stream that a player would choose, if any. Others are not read."""
-    av = pyav()
-    chosen = container.streams.best(kind)
+def main_stream(container: Any, kind: str, index: int | None) -> Any:
+    """The "audio" or "video" stream at `index`, or else the one that a player would choose, if
+    any. Others are not read."""
+    av, streams = pyav(), container.streams
+    if index is not None and (index >= len(streams) or streams[index].type != kind):
+        kinds = ", ".join(f"{stream.index} is {stream.type}" for stream in streams)
+        raise DataError(f"its stream {index} is not {kind} ({kinds}). Change stream=")
+    chosen = streams.best(kind) if index is None else streams[index]
     if chosen is None or chosen.disposition & av.stream.Disposition.attached_pic:
         return None
     if chosen.codec_context is None:

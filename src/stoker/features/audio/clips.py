@@ -15,6 +15,7 @@ from stoker.features.audio.tracks import Samples, Span, Track, write_floats
 from stoker.features.containers import pyav
 
 MAX_RATE = 1 << 20
+MOST_SPEAKERS = 8
 # FFmpeg's filter reaches 16 samples each way at the lower of the two rates.
 _FILTER_REACH = 32
 
@@ -26,10 +27,16 @@ class Converted:
     track: Track
     wanted_rate: int | None
     mono: bool
+    wanted_channels: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.track.rate <= MAX_RATE:
             raise DataError(f"its rate of {self.track.rate:,} Hz is not within 1 to {MAX_RATE:,}")
+        if self.wanted_channels and self.track.channels > MOST_SPEAKERS:
+            raise DataError(
+                f"its {self.track.channels} channels have no usual layout to mix them by. "
+                "Leave out channels=, or use mono=True"
+            )
 
     @property
     def rate(self) -> int:
@@ -37,7 +44,7 @@ class Converted:
 
     @property
     def channels(self) -> int:
-        return 1 if self.mono else self.track.channels
+        return 1 if self.mono else self.wanted_channels or self.track.channels
 
     @property
     def length(self) -> int:
@@ -79,10 +86,13 @@ class Converted:
         write_floats(samples, floats)
         if self.mono and len(floats) > 1:
             floats = floats.mean(axis=0, keepdims=True)
-        if self.rate == self.track.rate:
+        if self.rate == self.track.rate and self.channels == len(floats):
             return floats
         av, channels = pyav(), len(floats)
         layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
+        formats = f"sample_rates={self.rate}:sample_fmts=flt"
+        if self.channels != channels:  # Mixing needs to know the speakers, so take the usual ones.
+            layout, formats = f"{channels}c", f"{formats}:channel_layouts={self.channels}c"
         frame = av.AudioFrame.from_ndarray(floats.T.reshape(1, -1), "flt", layout)
         frame.sample_rate = self.track.rate
         # `av.AudioResampler` starts a thread for each core, which lives until a garbage collection.
@@ -91,7 +101,7 @@ class Converted:
         source = graph.add(
             "abuffer", f"sample_rate={self.track.rate}:sample_fmt=flt:channel_layout={layout}"
         )
-        target = graph.add("aformat", f"sample_rates={self.rate}:sample_fmts=flt")
+        target = graph.add("aformat", formats)
         graph.link_nodes(source, target, graph.add("abuffersink")).configure()
         graph.push(frame)
         graph.push(None)
@@ -99,7 +109,7 @@ class Converted:
         with suppress(av.EOFError):
             while True:
                 parts.append(graph.pull().to_ndarray())
-        return np.hstack([np.empty((1, 0), np.float32), *parts]).reshape(-1, channels).T
+        return np.hstack([np.empty((1, 0), np.float32), *parts]).reshape(-1, self.channels).T
 
 
 def even_starts(total: int, length: int, count: int) -> list[int]:

@@ -15,18 +15,11 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Ints, offsets_of
-from stoker.errors import DataError
-from stoker.features.audio.frames import Frames, append, collect, drain
-from stoker.features.audio.tracks import ArrayTrack, Samples, Span, Track
-from stoker.features.containers import (
-    check_bytes,
-    check_duration,
-    close_with,
-    is_mp4,
-    main_stream,
-    open_container,
-    pyav,
-)
+from stoker.features.audio import joins
+from stoker.features.audio.frames import Frames, collect
+from stoker.features.audio.tracks import Samples, Span, Track
+from stoker.features.audio.whole import Limits, decode_whole, lateness
+from stoker.features.containers import close_with, is_mp4, main_stream, open_container
 
 # Packets to decode and discard after a jump. AAC and Vorbis overlap one packet with the next. MP3
 # may keep a frame's bits up to 511 bytes earlier. Opus halves its error with each packet.
@@ -51,41 +44,50 @@ class Sound:
             self.codec.options = {"err_detect": "crccheck+explode"}
 
     @classmethod
-    def open(cls, data: memoryview) -> Sound | None:
+    def open(cls, data: memoryview, index: int | None) -> Sound | None:
         container = open_container(data, probe=False)
-        stream = main_stream(container, "audio")
+        stream = main_stream(container, "audio", index)
         return None if stream is None else cls(container, stream)
 
     def packets(self) -> Iterator[Any]:
         return (packet for packet in self.container.demux(self.stream) if packet.size)
 
     def frames(self) -> Frames:
-        position = 0
+        position, mpeg = 0, self.codec.name in ("mp2", "mp3float")
         for packet in chain(self.packets(), [None]):
             for frame in self.codec.decode(packet):
+                if mpeg:  # These decoders label each frame with the rate of the one before it.
+                    frame.sample_rate = self.codec.sample_rate
                 yield position, frame
                 position += frame.samples
 
 
 def open_track(
-    data: memoryview, *, whole: bool, exact: bool, max_duration: float, max_bytes: int
+    data: memoryview, index: int | None, *, whole: bool, exact: bool, on_clock: bool, limits: Limits
 ) -> Track | None:
-    """The file's sound, if it has any. `whole` says that all of it is going to be read."""
-    sound = Sound.open(data)
+    """The file's sound, if it has any. `whole` says that all of it is going to be read.
+
+    With `on_clock`, samples lie where the timestamps put them, as the sound of a video must.
+    """
+    data, *others = joins.parts(data)
+    sound = Sound.open(data, index)
     if sound is None:
         return None
+    if others:
+        sounds = chain([sound], filter(None, (Sound.open(part, index) for part in others)))
+        return decode_whole((frame for one in sounds for _, frame in one.frames()), False, limits)
     if not whole and sound.codec.name in _WARM_UP:
         try:
-            return CountedTrack(data, sound, exact)
+            return CountedTrack(data, sound, exact, on_clock)
         except _NoJumpError:
-            sound = _again(data)
-    return _decode_whole(sound, max_duration, max_bytes)
+            sound = _again(data, sound)
+    return decode_whole((frame for _, frame in sound.frames()), on_clock, limits)
 
 
 class CountedTrack(Track):
     """MP3, AAC, Vorbis and Opus. Packet k yields the samples from `_starts[k]` on."""
 
-    def __init__(self, data: memoryview, sound: Sound, exact: bool) -> None:
+    def __init__(self, data: memoryview, sound: Sound, exact: bool, on_clock: bool) -> None:
         self._data, self._sound, self._exact = data, sound, exact
         codec, stream = sound.codec, sound.stream
         # MP4 lists its packets, so that they need not be read to be counted.
@@ -94,6 +96,8 @@ class CountedTrack(Track):
         count = len(stream.index_entries) if self._listed else len(self._packets)
         head = [codec.decode(packet) for packet in self._packets[:_HEAD]]
         if count <= 2 * _HEAD or len(head) < _HEAD or not (head[-2] and head[-1]):
+            raise _NoJumpError
+        if not self._listed and _changes(self._packets, codec.name):
             raise _NoJumpError
         first = next(chain.from_iterable(head))
         self.rate, self.channels = first.sample_rate, first.layout.nb_channels
@@ -106,8 +110,11 @@ class CountedTrack(Track):
         self._starts = offsets_of(lengths)
         # The encoder's padding is cut from the last packets.
         self._tail = count - _HEAD
-        ends = [at + frame.samples for at, frame in self._frames(self._tail - 1)]
-        self.length = max(ends, default=0)
+        self.length = 0
+        for at, frame in self._frames(self._tail - 1):
+            self.length = at + frame.samples
+            if on_clock and lateness(frame, self.start + at / self.rate):
+                raise _NoJumpError
 
     def _lengths(self, count: int, usual: int) -> Ints:
         if self._sound.codec.name in ("aac", "mp3float"):
@@ -126,12 +133,12 @@ class CountedTrack(Track):
         try:
             return [self._read(span) for span in spans]
         except _NoJumpError:
-            return collect(_again(self._data).frames(), spans)
+            return collect(_again(self._data, self._sound).frames(), spans)
 
     def _read(self, span: Span) -> Samples:
         first = min(int(np.searchsorted(self._starts, span[0], "right")) - 1, self._tail)
         if first < _HEAD + _WARM_UP[self._sound.codec.name]:
-            return collect(_again(self._data).frames(), [span])[0]
+            return collect(_again(self._data, self._sound).frames(), [span])[0]
         (samples,) = collect(self._frames(first), [span])
         if self._exact and self._needs_history(first, span, samples):
             raise _NoJumpError
@@ -191,20 +198,18 @@ class CountedTrack(Track):
         raise _NoJumpError
 
 
-def _again(data: memoryview) -> Sound:
-    sound = Sound.open(data)
+def _changes(packets: list[Any], codec: str) -> bool:
+    """Whether the headers of MP3 or ADTS frames state more than one rate or count of channels."""
+    if codec not in ("mp3float", "aac"):
+        return False
+    heads = {bytes(memoryview(packet)[:4]) for packet in [*packets[::_HEAD], packets[-1]]}
+    words = [int.from_bytes(head) for head in heads]
+    if codec == "aac":
+        return len({word & 0x3DC0 for word in words if word >> 20 == 0xFFF}) > 1
+    return len({(word & 0x180C00, word & 0xC0 == 0xC0) for word in words}) > 1
+
+
+def _again(data: memoryview, used: Sound) -> Sound:
+    sound = Sound.open(data, used.stream.index)
     assert sound is not None
     return sound
-
-
-def _decode_whole(sound: Sound, max_duration: float, max_bytes: int) -> ArrayTrack:
-    queue, start = pyav().AudioFifo(), 0.0
-    for position, frame in sound.frames():
-        if not position:
-            start, width = frame.time or 0.0, 4 * frame.layout.nb_channels
-        check_duration((position + frame.samples) / frame.sample_rate, max_duration)
-        check_bytes((position + frame.samples) * width, max_bytes)
-        append(queue, frame)
-    if not queue.samples:
-        raise DataError("it holds no samples. Leave it out")
-    return ArrayTrack(drain(queue), queue.sample_rate, start)

@@ -12,9 +12,10 @@ from stoker.columns import Blobs, Column
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media
 from stoker.features.audio import coded
-from stoker.features.audio.clips import MAX_RATE, Converted, even_starts
+from stoker.features.audio.clips import MAX_RATE, MOST_SPEAKERS, Converted, even_starts
 from stoker.features.audio.flac import FlacTrack
 from stoker.features.audio.tracks import PcmTrack, Track
+from stoker.features.audio.whole import Limits
 from stoker.features.base import Context, Feature
 from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
 from stoker.features.media import Allocate, Stack
@@ -36,6 +37,8 @@ class Audio(Feature):
             and in Opus speech. They are in the right place, but not equal to the last bit.
         return_info: Makes each value a dict: "audio", its "sample_rate", the "duration" of the
             whole track, and with clips their "starts", in seconds.
+        channels: Mixes up or down to this many channels, with FFmpeg's weights.
+        stream: The stream's index among all those of the file. None takes a player's choice.
         max_duration: Longer tracks are refused.
         max_bytes: The most that one file may decode to.
     """
@@ -48,12 +51,19 @@ class Audio(Feature):
     random: bool = False
     exact: bool = True
     return_info: bool = False
+    channels: int | None = None
+    stream: int | None = None
     max_duration: float = media.MAX_DURATION
     max_bytes: int = media.MAX_BYTES
 
     def __post_init__(self) -> None:
         if self.sample_rate is not None and check_count("sample_rate", self.sample_rate) > MAX_RATE:
             raise OptionError(f"sample_rate is at most {MAX_RATE:,}, not {self.sample_rate:,}.")
+        channels = 0 if self.channels is None else check_count("channels", self.channels)
+        if channels > MOST_SPEAKERS or (channels and self.mono):
+            raise OptionError(f"channels is at most {MOST_SPEAKERS}, and excludes mono=True.")
+        if self.stream is not None:
+            check_count("stream", self.stream, 0)
         if self.clips is not None:
             check_count("clips", self.clips)
         elif self.random or self.clip_duration != 1:
@@ -101,17 +111,12 @@ class Audio(Feature):
     def names(self) -> list[str]:
         return ["audio", "sample_rate", "duration", *(["starts"] if self.clips else [])]
 
-    def open(self, data: memoryview, whole: bool) -> Track | None:
-        return (
-            PcmTrack.open(data)
-            or FlacTrack.open(data)
-            or coded.open_track(
-                data,
-                whole=whole,
-                exact=self.exact,
-                max_duration=self.max_duration,
-                max_bytes=self.max_bytes,
-            )
+    def open(self, data: memoryview, whole: bool, on_clock: bool = False) -> Track | None:
+        """The file's sound, if it has any. See `coded.open_track` for the arguments."""
+        limits = Limits(self.max_duration, self.max_bytes)
+        direct = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
+        return direct or coded.open_track(
+            data, self.stream, whole=whole, exact=self.exact, on_clock=on_clock, limits=limits
         )
 
     def take(
@@ -122,7 +127,7 @@ class Audio(Feature):
         allocate: Allocate = np.empty,
     ) -> dict[str, Any]:
         """One value, from all of a track or from a (start, duration) on its file's clock."""
-        sound = Converted(track, self.sample_rate, self.mono)
+        sound = Converted(track, self.sample_rate, self.mono, self.channels)
         rate, duration = sound.rate, track.length / track.rate
         check_duration(duration, self.max_duration)
         origin, total = 0, sound.length

@@ -10,16 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import require
+from stoker.errors import DataError, require
 from stoker.features.containers import MemoryFile, cut_short
+from stoker.features.cuts import UNKNOWN_LENGTH
 
 # (channels, samples), of any number type and with any strides.
 Samples: TypeAlias = NDArray[Any]
 Span: TypeAlias = tuple[int, int]
 
 _PLAIN_SUBTYPES = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
-# Programs that write to a pipe cannot know the length, and state about 2 or 4 GiB.
-_UNKNOWN_LENGTH = 0x7FFF0000
 
 
 class Track(ABC):
@@ -60,7 +59,7 @@ class PcmTrack(Track):
             return None
         stated = int.from_bytes(data[4:8], "little" if bytes(data[:4]) == b"RIFF" else "big")
         # Some writers count the 8 bytes before the size, or a padding byte that they left out.
-        if len(data) + 1 < stated < _UNKNOWN_LENGTH:
+        if len(data) + 1 < stated < UNKNOWN_LENGTH:
             raise cut_short()
         soundfile = require("soundfile", "media")
         try:
@@ -72,13 +71,20 @@ class PcmTrack(Track):
     def read(self, spans: Sequence[Span]) -> list[Samples]:
         pieces = []
         for start, stop in spans:
-            self._file.seek(start)
-            pieces.append(self._file.read(stop - start, "float32", always_2d=True).T)
+            try:
+                self._file.seek(start)
+                pieces.append(self._file.read(stop - start, "float32", always_2d=True).T)
+            except require("soundfile", "media").LibsndfileError as error:
+                raise DataError(f"it is damaged ({error}). Copy it again") from None
+            if pieces[-1].shape[1] < stop - start:
+                raise cut_short()
         return pieces
 
 
 def write_floats(samples: Samples, out: NDArray[np.float32]) -> None:
     """Integers are scaled so that their type's range runs from -1 to 1."""
+    if samples.dtype == np.float64 and (np.abs(samples) > np.finfo(np.float32).max).any():
+        raise DataError("its samples are too large for float32. Scale them, or leave it out")
     np.copyto(out, samples, casting="unsafe")
     if samples.dtype.kind in "iu":
         out *= np.float32(2.0 ** (1 - 8 * samples.dtype.itemsize))

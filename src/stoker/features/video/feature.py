@@ -42,6 +42,7 @@ class Video(Feature):
         crop: As for `stoker.Image`. All frames of a video get the same crop and flip.
         flip: The probability of mirroring a video from left to right.
         return_timestamps: Makes each value a dict of "video" and "timestamps", in seconds.
+        stream: The stream's index among all those of the file. None takes a player's choice.
         max_pixels: Larger frames are refused before they are decoded.
         max_duration: Longer videos are refused.
         max_bytes: The most that one file may decode to.
@@ -58,6 +59,7 @@ class Video(Feature):
     crop: Crop = None
     flip: float = 0.0
     return_timestamps: bool = False
+    stream: int | None = None
     max_pixels: int = MAX_PIXELS
     max_duration: float = media.MAX_DURATION
     max_bytes: int = media.MAX_BYTES
@@ -77,6 +79,8 @@ class Video(Feature):
                 "With lazy=True, ask the object for frames and timestamps. "
                 "Leave out frames, fps, clip and return_timestamps."
             )
+        if self.stream is not None:
+            check_count("stream", self.stream, 0)
         check_count("max_pixels", self.max_pixels)
         check_count("max_bytes", self.max_bytes)
         media.check_positive("max_duration", self.max_duration)
@@ -105,7 +109,7 @@ class Video(Feature):
         return self if name == "video" else Audio().child(name)
 
     def open(self, data: memoryview) -> Reel:
-        return Reel(data, self.max_pixels, self.max_duration)
+        return Reel(data, self.max_pixels, self.max_duration, self.stream)
 
     @property
     def draws(self) -> bool:
@@ -159,6 +163,6 @@ class Video(Feature):
         if self.sound is None:
             return value
         whole = self.sound.clips is None and duration == reel.end - reel.times[0]
-        if (track := self.sound.open(data, whole)) is None:
+        if (track := self.sound.open(data, whole, on_clock=True)) is None:
             return value | dict.fromkeys(self._sound_names)
         return value | self.sound.take(track, key_of("audio", look.key), (start, duration))

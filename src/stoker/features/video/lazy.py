@@ -53,7 +53,7 @@ class LazyVideo:
     @cached_property
     def _track(self) -> Track | None:
         with ffmpeg_errors():
-            return self._audio.open(memoryview(self._data), whole=False)
+            return self._audio.open(memoryview(self._data), whole=False, on_clock=True)
 
     @property
     def timestamps(self) -> NDArray[np.float64]:
@@ -77,8 +77,7 @@ class LazyVideo:
     def size(self) -> tuple[int, int]:
         """The (height, width) of the upright video, before any crop or scaling."""
         with self._lock, ffmpeg_errors():
-            ((_, first),) = self._reel.frames(np.zeros(1, np.int64))
-            return Painter(first, replace(self._look, geometry=Geometry())).size
+            return Painter(self._reel.first, replace(self._look, geometry=Geometry())).size
 
     @property
     def sample_rate(self) -> int | None:

@@ -52,9 +52,11 @@ class Look:
         for place, number in enumerate(numbers.tolist()):
             places.setdefault(number, []).append(place)
         painter = None
+        # Every frame gets the size of frame 0, which is decoded only if it may differ.
+        model = None if reel.one_size or 0 in places else reel.first
         for number, frame in reel.frames(np.unique(numbers)):
             if painter is None:
-                painter = Painter(frame, self)
+                painter = Painter(frame if model is None else model, self)
                 check_bytes(len(numbers) * int(np.prod(painter.shape)), self.max_bytes)
                 out = allocate((len(numbers), *painter.shape), np.uint8)
             first, *repeats = places[number]
