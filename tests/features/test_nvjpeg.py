@@ -151,3 +151,46 @@ def test_an_absent_library_is_named(mixed, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", None)
     with pytest.raises(ImportError, match=r"nvimgcodec.*'nvjpeg' extra"):
         load(mixed, "nvjpeg", on_error="skip")
+
+
+def refusing(monkeypatch, refuses):
+    """Makes the decoder give None for the files that `refuses` picks."""
+    decode = nvjpeg._decode_regions
+
+    def fake(codec, files, *rest):
+        crops = decode(codec, files, *rest)
+        return [None if refuses(file) else crop for file, crop in zip(files, crops, strict=True)]
+
+    monkeypatch.setattr(nvjpeg, "_decode_regions", fake)
+
+
+def test_lack_of_memory_never_moves_a_picture_to_the_cpu(mixed, device, monkeypatch):
+    (expected,) = load(mixed, "nvjpeg", device, size=24)
+    freed = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
+    refusing(monkeypatch, lambda file: not freed)
+    (batch,) = load(mixed, "nvjpeg", device, size=24)
+    assert freed and torch.equal(batch["jpg"]["image"], expected["jpg"]["image"])
+    refusing(monkeypatch, lambda file: True)
+    with pytest.raises(MemoryError, match="out of memory"):
+        load(mixed, "nvjpeg", device, on_error="skip", size=24)
+
+
+def test_a_file_that_the_decoder_always_refuses_goes_to_the_cpu(mixed, device, monkeypatch):
+    odd = mixed.decode(jpg=stoker.Raw())[3]["jpg"]
+    refusing(monkeypatch, lambda file: file == odd)
+    ours, theirs = (load(mixed, name, device, size=24)[0]["jpg"] for name in ("nvjpeg", "auto"))
+    assert torch.equal(ours["image"][3], theirs["image"][3])
+
+
+def test_no_copy_to_the_device_blocks(mixed, device, monkeypatch):
+    copy, blocking = torch.Tensor.to, []
+
+    def watched(tensor, target=None, *rest, **options):
+        if isinstance(target, torch.device):
+            blocking.append(not options.get("non_blocking"))
+        return copy(tensor, target, *rest, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", watched)
+    mixed.decode(jpg=stoker.Image(size=8, decoder="nvjpeg", **NORMAL))[:]
+    assert len(blocking) > 3 and not any(blocking)

@@ -2,8 +2,28 @@
 
 const ORIENTATION: u32 = 0x0112;
 
+/// The TIFF structure in a segment. Some programs write the prefix more than once.
+fn tiff(segment: &[u8]) -> Option<&[u8]> {
+    const PREFIX: &[u8] = b"Exif\0\0";
+    let mut tiff = segment.strip_prefix(PREFIX)?;
+    while let Some(rest) = tiff.strip_prefix(PREFIX) {
+        tiff = rest;
+    }
+    Some(tiff)
+}
+
+/// Whether the first directory starts past this segment, as it may in EXIF of over 64 KiB.
+pub fn continues(segment: &[u8]) -> bool {
+    let directory = match tiff(segment) {
+        Some(&[b'M', b'M', 0, 42, a, b, c, d, ..]) => u32::from_be_bytes([a, b, c, d]),
+        Some(&[b'I', b'I', 42, 0, a, b, c, d, ..]) => u32::from_le_bytes([a, b, c, d]),
+        _ => return false,
+    };
+    tiff(segment).is_some_and(|tiff| directory as usize > tiff.len())
+}
+
 pub fn orientation(segment: &[u8]) -> Option<u16> {
-    let tiff = segment.strip_prefix(b"Exif\0\0")?;
+    let tiff = tiff(segment)?;
     let big_endian = tiff.starts_with(b"MM");
     let number = |at: usize, size: usize| {
         let bytes = tiff.get(at..)?.get(..size)?.iter();

@@ -129,6 +129,7 @@ impl<'a> Segments<'a> {
             }
             (0xDD, &[high, low]) => self.interval = number(high, low),
             (0xE0, _) => self.jfif |= body.len() >= 14 && body.starts_with(b"JFIF\0"),
+            (0xE1, _) if exif::continues(body) => return None, // Pillow joins the segments.
             (0xE1, _) => {
                 self.exif = self.exif.or_else(|| exif::orientation(body));
                 self.xmp = self.xmp.or_else(|| exif::xmp_orientation(body));

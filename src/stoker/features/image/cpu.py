@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Blobs, Column, Ints, offsets_of, take
-from stoker.features.base import Context, blames_data
+from stoker.errors import DataError, OptionError
+from stoker.features.base import Context
 from stoker.features.image import pixels, seek
 from stoker.features.image.geometry import Plan
 from stoker.order.keys import Keys
 
 if TYPE_CHECKING:
     from stoker.features.image.feature import Image
-    from stoker.features.image.pillow import Picture
+    from stoker.features.image.picture import Picture
 
 # A file's status, numbered as `Refusal` is in the native code. Zero is for one that it decodes.
 _FOR_PILLOW, _MISFIT = 1, 255
@@ -52,6 +53,17 @@ def decode(files: Blobs, image: Image, keys: Keys | None, context: Context) -> t
     for row in sorted(batch.reasons):
         context.reject(row, batch.reasons[row])
     return batch.images, batch.plan
+
+
+def _check_complete(file: Blobs, image: Image) -> None:
+    """Raises if this one file is a baseline JPEG whose data ends before its last row."""
+
+    def refuse(row: int, reason: str) -> None:
+        raise DataError(reason)
+
+    one_pixel = type(image)(crop=(0, 0, 1, 1), max_pixels=image.max_pixels)
+    if headers(file, one_pixel).native[0]:
+        decode(file, one_pixel, None, Context(refuse, lambda: np.zeros(1, np.uint64)))
 
 
 class _Batch:
@@ -107,22 +119,25 @@ class _Batch:
         from stoker.features.image import pillow
 
         image, held = self.image, 0
+        dtype = "float32" if image.refuses_depth else image.dtype
         group: dict[int, Picture] = {}
         for row in rows:
             try:
-                group[row] = pillow.read(
-                    self.files[row],
-                    image.mode,
-                    image.dtype != "uint8",
-                    image.orient,
-                    image.max_pixels,
+                picture = pillow.read(
+                    self.files[row], image.mode, dtype, image.orient, image.max_pixels
                 )
-            except Exception as error:
-                if not blames_data(error):
-                    raise
-                self.reasons[row] = str(error) or type(error).__name__
+                if image.decoder == "pillow" and pillow.may_be_filled(picture):
+                    _check_complete(take(self.files, slice(row, row + 1)), image)
+            except DataError as error:
+                self.reasons[row] = str(error)
                 continue
-            held += group[row].array.nbytes
+            if image.refuses_depth and picture.array.dtype != np.uint8:
+                raise OptionError(
+                    "normalize_on_device sends 8 bits a channel, but a picture holds "
+                    f"{picture.array.dtype}. Leave that option out, so that no depth is lost."
+                )
+            group[row] = picture
+            held += picture.array.nbytes
             if held > _GROUP_BYTES:
                 self._write(group)
                 group, held = {}, 0

@@ -62,6 +62,14 @@ class Windows:
         return self.corners[:, 2:] - self.corners[:, :2]
 
 
+def upload(array: NDArray[Any], device: Any) -> Any:
+    """An array as a tensor on a device. A blocking copy would spin until the stream is idle."""
+    import torch
+
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def resize(crops: Sequence[Any], windows: Windows) -> Iterator[tuple[Ints, Any]]:
     """Takes each window's region as uint8 (height, width, 3). Yields the numbers of some of them,
     with their results as uint8 (count, 3, height, width), until all are done."""
@@ -83,7 +91,7 @@ def _resize(crops: list[Any], windows: Windows) -> Any:
     (height, width), (rows, columns) = extents.max(axis=0).tolist(), windows.sizes[0].tolist()
     line_starts = offsets_of(3 * extents.prod(axis=1))[:-1]
     table = np.column_stack([line_starts, extents, windows.origins, windows.steps])
-    starts, heights, widths, *axes = torch.from_numpy(table).to(device).T[:, :, None]
+    starts, heights, widths, *axes = upload(table, device).T[:, :, None]
     flat = torch.cat([*(crop.reshape(-1) for crop in crops), crops[0].new_zeros(3 * width)])
     # A canvas line runs on into whatever follows it in memory. Those samples get no weight.
     lines = torch.minimum(torch.arange(height, device=device), heights - 1) * widths * 3 + starts

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -59,6 +59,9 @@ class Image(Feature):
     dct_scaling: bool = True
     max_pixels: int = MAX_PIXELS
     return_crop: bool = False
+
+    # Whether a file of more than 8 bits a channel is refused.
+    refuses_depth: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, CHANNELS)

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from stoker.features.image import pixels
+from stoker.features.image.device_resize import upload
+from stoker.features.image.feature import Image
 from stoker.features.image.geometry import Geometry
 
-if TYPE_CHECKING:
-    from stoker.features.image.feature import Image
+
+class Levels(Image):
+    """The 8-bit levels of a float image, for `convert` to finish."""
+
+    refuses_depth = True
+
+    @classmethod
+    def of(cls, image: Image) -> Levels:
+        options = {field.name: getattr(image, field.name) for field in fields(image)}
+        return cls(**options | {"dtype": "uint8", "mean": None, "std": None})
 
 
 def convert(levels: Any, image: Image) -> Any:
@@ -24,7 +35,7 @@ def convert(levels: Any, image: Image) -> Any:
     bases = torch.arange(0, 256 * channels, 256, dtype=torch.int16, device=levels.device)
     places = (levels + bases[:, None, None]).int().reshape(-1)
     # Looked up as signed integers, since torch indexes few unsigned types.
-    table = torch.from_numpy(_table(image.output(channels_first=True))).to(levels.device)
+    table = upload(_table(image.output(channels_first=True)), levels.device)
     return table.index_select(0, places).view(getattr(torch, image.dtype)).reshape(levels.shape)
 
 

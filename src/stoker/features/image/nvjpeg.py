@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import threading
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stoker import _native
 from stoker.columns import Blobs, Column, Ints, take
 from stoker.errors import require
 from stoker.features.base import Context
 from stoker.features.image import cpu, device_resize, levels
-from stoker.features.image.device_resize import Windows
+from stoker.features.image.device_resize import Windows, upload
 from stoker.features.image.geometry import Plan
 from stoker.order.keys import Keys
 
@@ -30,6 +32,7 @@ _NO_DEVICE = -99999  # nvImageCodec's number for "never touch CUDA".
 # While one decoder waits for the GPU, another can parse. More only take memory.
 _DECODERS_A_DEVICE = 3
 _CPU_THREADS = 4
+_LONGEST_SIDE = 65500
 # Decoded crops are resized and dropped once they take this much of the device's memory.
 _CHUNK_BYTES = 512 << 20
 
@@ -52,7 +55,7 @@ def decode(files: Blobs, image: Image, keys: Keys | None, context: Context) -> t
     rows = np.flatnonzero(suited)
     windows = Windows.of(plan[rows], headers.sizes[rows], headers.orientation[rows])
     for part in np.split(np.arange(len(rows)), _cuts(windows)):
-        crops = _decode_regions(codec, take(files, rows[part]), windows[part], device)
+        crops = _decode_surely(codec, take(files, rows[part]), windows[part], device)
         decoded = np.array([crop is not None for crop in crops], bool)
         suited[rows[part[~decoded]]] = False
         part, crops = part[decoded], [crop for crop in crops if crop is not None]
@@ -65,7 +68,7 @@ def decode(files: Blobs, image: Image, keys: Keys | None, context: Context) -> t
         pictures, own_plan = cpu.decode(take(files, rest), image, own_keys, on_cpu)
         plan.table[rest] = own_plan.table
         for index, picture in enumerate(pictures):
-            _put(out, rest[index : index + 1], torch.tensor(picture[None], device=device))
+            _put(out, rest[index : index + 1], upload(picture[None], device))
     return (out if context.channels_first else _as_arrays(out)), plan
 
 
@@ -78,6 +81,41 @@ def _terminated(files: Blobs) -> Any:
 def _cuts(windows: Windows) -> Ints:
     held = np.cumsum(3 * windows.extents.prod(axis=1))
     return np.flatnonzero(np.diff(held // _CHUNK_BYTES)) + 1
+
+
+def _decode_surely(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
+    """As `_decode_regions`, but None always means that the file itself does not suit.
+
+    nvImageCodec also gives None when it finds no memory. Leaving such a file to the CPU would
+    make its pixels depend on what else the GPU holds. So a refused file is tried again after torch
+    has given back its spare memory, and after a blank picture of its size has been decoded.
+    """
+    import torch
+
+    crops = _decode_regions(codec, files, windows, device)
+    for index in [index for index, crop in enumerate(crops) if crop is None]:
+        torch.cuda.empty_cache()
+        one = slice(index, index + 1)
+        height, width = _native.jpeg_headers(take(files, one), False)[0, :2].tolist()
+        blank = _blank(width, height)
+        if blank and _decode_regions(codec, Blobs.of([blank]), windows[one], device)[0] is None:
+            raise MemoryError(
+                f"nvImageCodec cannot decode even a blank JPEG of {width} x {height} pixels, so "
+                "the GPU is probably out of memory. Leave more of it free, or use decoder='auto'."
+            )
+        (crops[index],) = _decode_regions(codec, take(files, one), windows[one], device)
+    return crops
+
+
+def _blank(width: int, height: int) -> bytes | None:
+    """None for a size that libjpeg cannot write."""
+    from PIL import Image as Pillow
+
+    if max(width, height) > _LONGEST_SIDE:
+        return None
+    file = io.BytesIO()
+    Pillow.new("RGB", (width, height)).save(file, "JPEG", subsampling="4:4:4")
+    return file.getvalue()
 
 
 def _decode_regions(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
@@ -116,14 +154,21 @@ def _put(out: Any, rows: Ints, pictures: Any) -> None:
     import torch
 
     # As bytes, since torch indexes few unsigned types.
-    places = torch.from_numpy(rows).to(out.device)
+    places = upload(rows, out.device)
     out.view(torch.uint8).index_copy_(0, places, pictures.contiguous().view(torch.uint8))
 
 
 def _as_arrays(pictures: Any) -> Any:
     if isinstance(pictures, list):
         return [_as_arrays(picture) for picture in pictures]
-    return pictures.movedim(-3, -1).contiguous().cpu().numpy()
+    import torch
+
+    host = pictures.movedim(-3, -1).contiguous().to("cpu", non_blocking=True)
+    if pictures.is_cuda:
+        copied = torch.cuda.Event(blocking=True)  # The thread sleeps while it waits for this kind.
+        copied.record()
+        copied.synchronize()
+    return host.numpy()
 
 
 @cache

@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 import sys
-from dataclasses import dataclass
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFile
 
 from stoker.errors import DataError
-from stoker.features.image import pixels
-from stoker.features.image.geometry import Plan, too_large
+from stoker.features.base import blames_data
+from stoker.features.image import pixels, png, tiff
+from stoker.features.image.geometry import too_large
+from stoker.features.image.picture import Picture, deep_picture
 
 # Raster formats only: Pillow would hand EPS to Ghostscript, which runs the file as a program.
 _COMMON = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _RARE = ("AVIF", "JPEG2000", "HEIF", "JXL", "QOI", "PSD", "DDS", "PCX", "SGI", "SUN", "ICO", "TGA")
 
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0")
+
+# These parsers use a header's values unchecked, so damage makes them raise Python's own errors.
+# Raised anywhere else, such an error is a mistake in a program.
+_TRUSTING = re.compile(r"tifffile|PIL\.(?!Jpeg|Png)\w+ImagePlugin|stoker.*\.tiff$")
+_TRIPS = TypeError, LookupError, ZeroDivisionError, RuntimeError
+
+_REPEATED_PREFIX = re.compile(b"(?:Exif\0\0){2,}")
 _ORIENTATION = 0x0112
+_INVERSE = {6: 8, 8: 6}  # Every other turn undoes itself.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,67 +56,55 @@ _LOW_BYTES = {"LA;16B": "RGBA"} | {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Picture:
-    """Upright pixels (height, width, channels), and what their channels mean."""
-
-    array: NDArray[Any]
-    alpha: bool = False
-    indexed: bool = False
-
-    def write(self, plan: Plan, output: pixels.Output, out: NDArray[Any]) -> None:
-        """Carries out a plan of one row."""
-        if self.array.dtype == np.uint8 and not (self.alpha or self.indexed):
-            pixels.resize([self.array], plan, output, out)
-            return
-        left, top, width, height = plan.bounds[0].tolist()
-        part = self.array[top : top + height, left : left + width]
-        x, y, across, down = (plan.crops[0] - (left, top, 0, 0)).tolist()
-        size = (int(plan.sizes[0, 1]), int(plan.sizes[0, 0]))
-        if (x, y, across, down) != (0, 0, *size) or size != (width, height):
-            box = (x, y, min(x + across, width), min(y + down, height))
-            part = self._resized(part, size, box)
-        out[...] = output.convert(part[:, ::-1] if plan.flips[0] else part)
-
-    def _resized(self, part: NDArray[Any], size: tuple[int, int], box: Any) -> NDArray[Any]:
-        """Palette indices are never blended, and colours count by their opacity."""
-        method = Image.Resampling.NEAREST if self.indexed else Image.Resampling.BILINEAR
-        if part.dtype == np.uint8 and self.alpha:
-            return np.asarray(Image.fromarray(part).resize(size, method, box))
-        planes = (Image.fromarray(plane) for plane in part.transpose(2, 0, 1).astype(np.float32))
-        resized = np.dstack([np.asarray(plane.resize(size, method, box)) for plane in planes])
-        return resized if part.dtype.kind == "f" else np.rint(resized).astype(part.dtype)
+def load(data: bytes, mode: str | None, max_pixels: int) -> Image.Image:
+    """The first frame of an image file, as a Pillow image in `mode` or as stored."""
+    image, _ = _decoded(data, max_pixels)
+    if mode is None or not image.mode.startswith(("I", "F")):
+        return convert(image, mode or image.mode)
+    array = read(data, mode, "uint8", False, max_pixels).array
+    levels = pixels.Output.of().convert(array).astype(np.uint8)
+    return Image.fromarray(levels[:, :, 0] if mode == "L" else levels)
 
 
-def load(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame of an image file, decoded."""
-    image = _open(data, max_pixels)
-    image.load()
-    return image
-
-
-def read(data: bytes, mode: str | None, deep: bool, orient: bool, max_pixels: int) -> Picture:
-    """An image file in `mode`, or as stored. `deep` asks for every bit of 16-bit colour."""
-    image = _open(data, max_pixels)
-    rawmode = _rawmode(image)
-    image = _upright(image, orient)
-    if deep and rawmode in _LOW_BYTES:
-        low = _open(data, max_pixels)
-        _set_rawmode(low, _LOW_BYTES[rawmode])
-        array = np.asarray(_upright(low, orient))
+def read(
+    data: bytes, mode: str | None, dtype: str | None, orient: bool, max_pixels: int
+) -> Picture:
+    """An image file in `mode`, or as stored, for an output of `dtype`."""
+    turn = 1
+    if data.startswith(_TIFF):
+        with _damage():
+            page = tiff.Tiff(data)
+            array = None if page.suits_pillow(mode is None) else page.read(max_pixels)
+        if array is not None:
+            return _tiff_picture(page, array, mode, dtype, orient)
+        turn = page.orientation  # Pillow turns a TIFF upright unasked.
+    image, rawmode = _decoded(data, max_pixels)
+    image = _upright(image) if orient else _turned(image, _INVERSE.get(turn, turn))
+    if dtype != "uint8" and rawmode in _LOW_BYTES:
+        low, _ = _decoded(data, max_pixels, _LOW_BYTES[rawmode])
+        array = np.asarray(_upright(low) if orient else _turned(low, _INVERSE.get(turn, turn)))
         if rawmode == "LA;16B":
             array = array.view(">u2").astype(np.uint16)
         else:
             array = np.asarray(image).astype(np.uint16) << 8 | array
-        return _deep_picture(array, mode)
-    if image.mode.startswith("I") or (image.mode == "F" and mode is None):
+        return deep_picture(array, array.shape[2] in (2, 4), mode, dtype)
+    if image.mode.startswith(("I", "F")):
         array = np.asarray(image)[:, :, None]
-        if image.mode != "F" and (image.mode != "I" or image.format == "PPM" or mode):
-            array = array.clip(0, 65535).astype(np.uint16)
-        return _deep_picture(array, mode)
+        if image.mode.startswith("I;16") or (image.mode == "I" and data.startswith(b"P")):
+            array = array.astype(np.uint16)  # Pillow widens a 16-bit PGM to 32 bits.
+        return deep_picture(array, False, mode, dtype)
     image = convert(image, mode or ("L" if image.mode == "1" else image.mode))
     array = np.asarray(image).reshape(image.height, image.width, -1)
     return Picture(array, alpha=image.mode in ("LA", "RGBA"), indexed=image.mode == "P")
+
+
+def may_be_filled(picture: Picture) -> bool:
+    """Whether a corner has the grey with which Pillow fills a JPEG that ends early.
+
+    Never true for a program that has told Pillow to accept such files.
+    """
+    corners = picture.array[[0, 0, -1, -1], [0, -1, 0, -1], :3]
+    return bool((corners == 128).all(axis=1).any()) and not ImageFile.LOAD_TRUNCATED_IMAGES
 
 
 def convert(image: Image.Image, mode: str) -> Image.Image:
@@ -110,24 +112,69 @@ def convert(image: Image.Image, mode: str) -> Image.Image:
         return image
     if mode != "RGBA":
         image.info.pop("transparency", None)  # Pillow warns that it is lost.
-    return image.convert(mode)
+    with _damage():
+        return image.convert(mode)
 
 
-def _deep_picture(array: NDArray[Any], mode: str | None) -> Picture:
-    """Changes the channels of 16-bit pixels, which Pillow would clip to white."""
-    alpha = array.shape[2] in (2, 4)
-    if mode is None:
-        return Picture(array, alpha)
-    colour = array[:, :, :-1] if alpha else array
-    if mode == "L":
-        if colour.shape[2] == 3:
-            colour = np.rint(colour @ [[0.299], [0.587], [0.114]]).astype(np.uint16)
-        return Picture(colour)
-    colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
-    if mode == "RGB":
-        return Picture(colour)
-    opacity = array[:, :, -1] if alpha else np.full(array.shape[:2], 65535, np.uint16)
-    return Picture(np.dstack([colour, opacity]), alpha)
+@contextmanager
+def _damage() -> Iterator[None]:
+    """Turns what a decoding library says of a damaged file into a `DataError`."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        module = frame.f_globals.get("__name__", "")
+        trips = isinstance(error, _TRIPS) and _TRUSTING.match(module)
+        if not (trips or blames_data(error)):
+            raise
+        raise DataError(str(error) or type(error).__name__) from error
+
+
+def _decoded(data: bytes, max_pixels: int, rawmode: str = "") -> tuple[Image.Image, str]:
+    """The first frame, and how the file stores a pixel. `rawmode` reads it as if it were so."""
+
+    def decode(data: bytes) -> tuple[Image.Image, str]:
+        image = _open(data, max_pixels)
+        stored = _rawmode(image)
+        if rawmode:
+            _set_rawmode(image, rawmode)
+        image.load()
+        return image, stored
+
+    with _damage():
+        try:
+            return decode(data)
+        except ValueError as error:
+            if "MAX_TEXT" not in str(error):
+                raise
+        return decode(png.without_metadata(data))
+
+
+def _tiff_picture(
+    page: tiff.Tiff, array: NDArray[Any], mode: str | None, dtype: str | None, orient: bool
+) -> Picture:
+    meant = page.colours + page.alpha
+    if array.shape[2] < meant or (mode and page.colours == 1 and array.shape[2] > meant):
+        raise DataError(
+            f"the TIFF has {array.shape[2]} bands, and does not say which are colours. "
+            "Read them all with stoker.Image(mode=None)"
+        )
+    if (mode or dtype) and array.dtype == np.uint16 and page.bits < 16:
+        array = np.rint(array * (65535 / ((1 << page.bits) - 1))).astype(np.uint16)
+    if orient and page.orientation in _TURNS:
+        array = array[:: -1 if page.orientation in (3, 4, 6, 7) else 1]
+        array = array[:, :: -1 if page.orientation in (2, 3, 7, 8) else 1]
+        array = array.swapaxes(0, 1) if page.orientation >= 5 else array
+    array = array[:, :, :meant] if mode else array
+    if mode and page.premultiplied and array.dtype.kind in "uf":
+        white = 1 if array.dtype.kind == "f" else np.iinfo(array.dtype).max
+        colour, opacity = array[:, :, :-1], array[:, :, -1:] / white
+        colour = np.divide(colour, opacity, out=np.zeros(colour.shape), where=opacity > 0)
+        colour = colour if white == 1 else np.rint(colour).clip(0, white)
+        array = np.dstack([colour.astype(array.dtype), array[:, :, -1]])
+    return deep_picture(array, page.alpha and array.shape[2] == meant, mode, dtype)
 
 
 def _open(data: bytes, max_pixels: int) -> Image.Image:
@@ -165,15 +212,26 @@ def _register(names: tuple[str, ...]) -> None:
         from PIL import TiffImagePlugin, WebPImagePlugin  # noqa: F401
 
 
-def _upright(image: Image.Image, orient: bool) -> Image.Image:
-    image.load()
-    if not (orient and image.info):
+def _upright(image: Image.Image) -> Image.Image:
+    if not image.info:
         return image
     try:
-        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
-    except (SyntaxError, ValueError, struct.error):  # The pixels are sound, whatever the EXIF is.
+        with _damage():
+            # Pillow's releases differ in how many repeats of the prefix they drop.
+            stored = image.info.get("exif")
+            if isinstance(stored, bytes) and (repeats := _REPEATED_PREFIX.match(stored)):
+                exif = Image.Exif()
+                exif.load(stored[repeats.end() :])
+            else:
+                exif = image.getexif()
+            orientation = exif.get(_ORIENTATION, 1)
+    except DataError:  # The pixels are sound, whatever the EXIF is.
         return image
-    return image if turn is None else image.transpose(turn)
+    return _turned(image, orientation)
+
+
+def _turned(image: Image.Image, orientation: Any) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
 def _rawmode(image: Any) -> str:

@@ -63,8 +63,8 @@ class Output:
             if self.dtype.kind == "u":
                 picture = np.rint(picture.clip(0, 1) * np.iinfo(self.dtype).max)
             else:
-                channels = picture.shape[2]
-                picture = (picture - self.mean[:channels]) / self.std[:channels]
+                mean, std = (np.resize(part, picture.shape[2]) for part in (self.mean, self.std))
+                picture = (picture - mean) / std
         return picture.transpose(2, 0, 1) if self.channels_first else picture
 
 

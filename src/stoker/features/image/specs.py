@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from stoker.columns import Blobs, Column
@@ -70,11 +71,8 @@ class PillowImage(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         from stoker.features.image import pillow
 
-        def read(data: bytes) -> Any:
-            image = pillow.load(data, MAX_PIXELS)
-            return pillow.convert(image, self.mode or image.mode)
-
-        return context.each(Blobs.of(column), read)
+        read = partial(pillow.load, mode=self.mode, max_pixels=MAX_PIXELS)
+        return context.parse_each(Blobs.of(column), read)
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
         return Image().pictures(column)

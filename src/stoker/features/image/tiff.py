@@ -1,0 +1,91 @@
+"""TIFF files that Pillow refuses or reads wrongly: many bands, and most number types."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import TiffImagePlugin as Tags
+
+from stoker.errors import DataError, require
+from stoker.features.containers import cut_short
+from stoker.features.image.geometry import too_large
+from stoker.features.image.pixels import MOST_CHANNELS
+
+# Photometric interpretations.
+_GREY, _RGB = 1, 2
+# Kinds of extra sample that are opacity: with colours multiplied by it, and without.
+_PREMULTIPLIED, _STRAIGHT = (1,), (2,)
+_UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
+# The other sample formats and bits that Pillow reads rightly, if there is one band.
+_WIDE_GREY = ((_SIGNED, 16), (_SIGNED, 32), (_FLOAT, 32))
+_ORIENTATION = 0x0112
+# Compressions that tifffile undoes by itself: none, two numbers for Deflate, and LZMA.
+_BUILT_IN = (1, 8, 32946, 34925)
+
+
+class Tiff:
+    """The first page of a TIFF file."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._tags = tags = Tags.ImageFileDirectory_v2(data[: 16 if data[2:3] == b"+" else 8])
+        file = io.BytesIO(data)
+        file.seek(tags.next)
+        tags.load(file)
+        offsets = tags.get(Tags.STRIPOFFSETS) or tags.get(Tags.TILEOFFSETS, ())
+        if not all(isinstance(offset, int) for offset in offsets):
+            raise DataError("the TIFF header is damaged: its offsets are not whole numbers")
+        self.bands: int = tags.get(Tags.SAMPLESPERPIXEL, 1)
+        self.bits: int = max(tags.get(Tags.BITSPERSAMPLE, (1,)))
+        self.orientation = tags.get(_ORIENTATION, 1)
+        # How many of the first bands are known to be grey or colour, and whether opacity follows.
+        self.colours = {_GREY: 1, _RGB: 3}.get(tags.get(Tags.PHOTOMETRIC_INTERPRETATION, 0), 0)
+        extra = tags.get(Tags.EXTRASAMPLES, ())[:1]
+        self.alpha, self.premultiplied = (
+            extra in (_PREMULTIPLIED, _STRAIGHT),
+            extra == _PREMULTIPLIED,
+        )
+
+    def suits_pillow(self, all_bands: bool) -> bool:
+        """Palettes, CMYK and other colour spaces are always left to Pillow."""
+        tags, extra = self._tags, self.bands - self.colours
+        if not self.colours or self.bits < 8:
+            return True
+        number_type = max(tags.get(Tags.SAMPLEFORMAT, (_UNSIGNED,))), self.bits
+        if number_type not in ((_UNSIGNED, 8), (_UNSIGNED, 16)):
+            return self.bands == 1 and number_type in _WIDE_GREY and tags.prefix == b"II"
+        if self.premultiplied and self.bits == 16:
+            return False
+        if self.bands > 1 and tags.get(Tags.PLANAR_CONFIGURATION, 1) != 1:
+            return self.bits == 8 and not extra
+        if self.colours == 1:
+            return not extra or (
+                extra == 1 and self.bits == 8 and tags.get(Tags.EXTRASAMPLES) == _STRAIGHT
+            )
+        # Pillow takes a fourth band for opacity unless the file says that it is something else.
+        return not extra or (
+            extra == 1 and (self.alpha or Tags.EXTRASAMPLES not in tags or not all_bands)
+        )
+
+    def read(self, max_pixels: int) -> NDArray[Any]:
+        """(height, width, bands), with the stored number type and orientation."""
+        with require("tifffile", "tiff").TiffFile(io.BytesIO(self._data)) as file:
+            page = file.pages.first
+            planes, depth, height, width, samples = page.shaped
+            if width * height > max_pixels:
+                raise DataError(too_large(width, height, max_pixels))
+            tile = page.tilelength * page.tilewidth * page.tiledepth * samples
+            if max(page.size, tile) > MOST_CHANNELS * max(max_pixels, 1 << 24):
+                raise DataError(f"its {planes * samples} bands are too large. Raise max_pixels")
+            if page.dtype is None or page.dtype.kind not in "uif" or depth != 1 or not page.size:
+                raise DataError("the TIFF holds no plain picture of integers or floats")
+            ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
+            if len(page.dataoffsets) < np.prod(page.chunked) or max(ends) > len(self._data):
+                raise cut_short()
+            if page.compression not in _BUILT_IN or page.predictor > 2 or self.bits % 8:
+                require("imagecodecs", "tiff")
+            array: NDArray[Any] = page.asarray(squeeze=False, maxworkers=1)
+        return np.moveaxis(array[:, 0], 0, 2).reshape(height, width, -1)
