@@ -194,6 +194,8 @@ def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[byt
 def _chunks(
     file: Files, codec: str | None, excess: _Excess, advance: Callable[[int], object]
 ) -> Iterator[bytes]:
+    if codec == "zstd" and not file.sizes[0]:
+        return  # Writers leave an empty file for a part without rows.
     done = written = beyond = 0
     try:
         with (
