@@ -16,7 +16,7 @@ from stoker.columns import is_tensor
 from stoker.features.audio import Audio
 from stoker.features.base import Feature
 from stoker.features.image import Image
-from stoker.features.values import ClassLabel
+from stoker.features.labels import ClassLabel
 
 SIDE = 256
 _MOST_FRAMES = 9
