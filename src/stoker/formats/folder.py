@@ -11,7 +11,7 @@ from stoker.errors import OptionError
 from stoker.features.audio import Audio
 from stoker.features.base import Feature
 from stoker.features.extensions import image_feature
-from stoker.features.values import ClassLabel
+from stoker.features.labels import ClassLabel
 from stoker.features.video import Video
 from stoker.formats.base import Reading, Source
 from stoker.formats.layout.classes import find_classes
