@@ -20,6 +20,7 @@ from stoker.formats.tfrecord import example_source, wants_survey
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.parallel import scan_files
+from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 1
 # Stoker has threads and an order of its own, so the reader is to have neither.
@@ -72,7 +73,7 @@ class _Readers:
     def lend(self, files: Files, number: int) -> Iterator[Any]:
         module = require("array_record.python.array_record_module", "array-record")
         path = files.local_path(number)
-        key = path, int(files.sizes[number]), int(files.stamps[number]), threading.get_ident()
+        key = path, signature_of(path), threading.get_ident()
         with self._lock:
             reader = self._idle.pop(key, None)
         try:
