@@ -179,7 +179,8 @@ def test_zstd_with_long_windows_and_skippable_frames(tmp_path, cache):
     (path := tmp_path / "a.txt.zst").write_bytes(content)
     assert stoker.open(path)["text"] == ["a", "b"]
     (empty := tmp_path / "b.txt.zst").touch()
-    assert stoker.open([path, empty])["text"] == ["a", "b"]
+    (nothing := tmp_path / "c.txt.gz").write_bytes(gzip.compress(b""))
+    assert stoker.open([path, empty, nothing])["text"] == ["a", "b"]
     for broken in (content[:-12], content + b"trailing bytes"):
         path.write_bytes(broken)
         with pytest.raises(stoker.DataError, match="not a whole zstd file"):

@@ -47,7 +47,8 @@ pub fn hash_file(file: &File, most: u64) -> io::Result<u64> {
     } else {
         (most / piece).max(2)
     };
-    let (mut buffer, mut hash) = (vec![0; piece.min(size) as usize], size);
+    let mut buffer = vec![0; piece.min(size) as usize];
+    let mut hash = XxHash3_64::oneshot(&size.to_le_bytes());
     for number in 0..count {
         let start = if whole {
             number * piece
