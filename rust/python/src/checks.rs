@@ -61,6 +61,13 @@ fn each_path<T: Send>(
     detached(py, || names.iter().map(one).collect())
 }
 
+/// One file's signature, or 0 if it cannot be found.
+#[pyfunction]
+fn file_signature(py: Python<'_>, path: &[u8]) -> PyResult<i64> {
+    let status = detached(py, || fs::metadata(OsStr::from_bytes(path)))?;
+    Ok(status.map_or(0, |now| checks::signature(&now)))
+}
+
 /// Each file's signature and change time. Both are 0 for a file that cannot be found.
 #[pyfunction]
 fn file_signatures<'py>(
@@ -94,6 +101,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("CHECKSUM_BLOCK", BLOCK)?;
     module.add_function(wrap_pyfunction!(block_checksums, module)?)?;
     module.add_function(wrap_pyfunction!(unchecked_blocks, module)?)?;
+    module.add_function(wrap_pyfunction!(file_signature, module)?)?;
     module.add_function(wrap_pyfunction!(file_signatures, module)?)?;
     module.add_function(wrap_pyfunction!(file_hashes, module)?)
 }

@@ -27,7 +27,7 @@ _WHOLE = 2**63
 
 def signature_of(path: str | os.PathLike[str]) -> int:
     """The file's signature, or 0 if it is missing."""
-    return int(_native.file_signatures(b"", Blobs.of([os.fsencode(path)]))[0][0])
+    return _native.file_signature(os.fsencode(path))
 
 
 def hash_of(path: str | os.PathLike[str], most: int = _WHOLE) -> int:
