@@ -230,6 +230,34 @@ def test_reloaded_loaders_may_hold_other_data_in_each_epoch(run):
         run(shuffled(12), "end", max_epochs=3)
 
 
+@pytest.mark.parametrize("kind", ["own fetching", "fetching ahead"])
+def test_other_ways_of_fetching_lose_no_batch(run, kind):
+    seen = []
+
+    class Model(run.package.LightningModule):
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.0)
+
+    class Fetching(Model):
+        def training_step(self, dataloader_iter):
+            seen.append((self.current_epoch, next(dataloader_iter)[0].ids.tolist()))
+
+    class Paired(Model):
+        def training_step(self, batch):
+            seen.append((self.current_epoch, batch[0].ids.tolist()))
+
+    class Unsized:
+        def __iter__(self):
+            return iter(range(5))
+
+    trainer = run.package.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+    if kind == "own fetching":
+        trainer.fit(Fetching(), shuffled())
+    else:
+        trainer.fit(Paired(), [shuffled(), Unsized()])
+    assert seen == steps_of([0])
+
+
 def test_a_program_without_stoker_is_left_alone(tmp_path):
     code = """
         import sys, torch, lightning

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -73,8 +74,9 @@ class _GatherValid:
 
     def __call__(self, input_data: Any, use_gather_object: bool = False) -> Any:
         import torch
-        from accelerate.utils import gather_object, recursively_apply
 
+        utils = importlib.import_module("accelerate.utils")
+        gather_object, recursively_apply = utils.gather_object, utils.recursively_apply
         loader = self.accelerator.gradient_state.active_dataloader
         if not isinstance(loader, _Prepared):
             return self.gather(input_data, use_gather_object)
@@ -95,6 +97,7 @@ class _GatherValid:
             use_gather_object = True
         if not use_gather_object:
             return recursively_apply(gathered, input_data)
-        if len(input_data) == len(valid) and not isinstance(input_data, dict):
+        rows = isinstance(input_data, list | tuple | np.ndarray | torch.Tensor)
+        if rows and len(input_data) == len(valid):
             input_data = [item for item, counts in zip(input_data, valid, strict=True) if counts]
         return gather_object(input_data)

@@ -67,7 +67,8 @@ class LoaderHooks:
             _recount_steps(trainer, pacer)
         # Only a loader whose whole epoch is the trainer's can go on where the trainer starts anew.
         goes_on = pacer is not None and pacer._cursor.position and not trainer.overfit_batches
-        if not (inside_epoch or goes_on):
+        # Beside an iterable that has no length, the trainer has already fetched a batch ahead.
+        if not (inside_epoch or goes_on or trainer.fit_loop._data_fetcher.fetched):
             _start_epoch(trainer)
         for loader in loaders:
             loader.set_epoch(loader.epoch)  # A spawned rank's copy is meant to start here.
@@ -85,7 +86,8 @@ class LoaderHooks:
         if self._trained:
             return
         self._trained = True
-        if (pacer := _pacer(trainer)) is not None:
+        # A step that takes `dataloader_iter` fetches for itself, and has no batch yet.
+        if batch is not None and (pacer := _pacer(trainer)) is not None:
             progress = trainer.fit_loop.epoch_loop.batch_progress
             trainer.fit_loop._data_fetcher.fetched += _recount_steps(trainer, pacer)
             progress.is_last_batch = progress.current.ready == len(pacer)

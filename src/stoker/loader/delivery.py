@@ -50,7 +50,7 @@ class Delivery:
         if self._gpu_decoded:
             torch = require("torch", "nvjpeg")
         elif in_torch:
-            import torch
+            torch = require("torch", "torch")
         # In any format, a user's function may use torch on the trainer's GPU.
         elif not hasattr(torch := sys.modules.get("torch"), "cuda"):
             return
@@ -135,8 +135,7 @@ def defer_floats(node: Node) -> tuple[Node, dict[str, Image]]:
             "normalize_on_device needs a field decoded by a float stoker.Image, the same in all "
             "sources of a blend, and no map."
         )
-    plain = {"dtype": "uint8", "mean": None, "std": None}
-    return node.decoding({name: replace(one, **plain) for name, one in floats.items()}), floats  # type: ignore[arg-type]
+    return node.decoding({name: levels.Levels.of(one) for name, one in floats.items()}), floats
 
 
 def _images_agree(node: Node) -> bool:

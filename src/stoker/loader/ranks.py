@@ -136,7 +136,7 @@ def distributed_jax() -> Any:
     jax = sys.modules.get("jax")
     if is_initialized := getattr(getattr(jax, "distributed", None), "is_initialized", None):
         return jax if is_initialized() else None
-    # JAX before 0.5 has no public way to ask.
+    # An old JAX, such as 0.4.35, has no public way to ask.
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return None if getattr(state, "client", None) is None else jax
 
