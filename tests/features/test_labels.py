@@ -87,6 +87,8 @@ def test_other_names_renumber_or_rename():
     assert numbers(stored, first, wider, ClassLabel([*"wxyz"])).tolist() == [3, 2, 1, -1]
     assert numbers([0, None], first, wider, Value(fill=-1)).tolist() == [3, -1]
     assert numbers(stored, first, ClassLabel([*"xyz"])).tolist() == stored
+    mapped = stoker.open({"y": stored}).map(lambda row: {"y": float(row["y"])})
+    assert mapped.decode(y=first).decode(y=wider)["y"].tolist() == [3, 2, 1, -1]
     with pytest.raises(OptionError, match="stands twice"):
         numbers(stored, ClassLabel([*"aab"]), ClassLabel([*"baa"]))
 

@@ -41,7 +41,7 @@ class Array(Feature):
         values = decode(self.item, lists.values, context.items(lists.offsets))
         if not (numbers := isinstance(values, np.ndarray)):
             values = np.fromiter(to_rows(self.item, values), object)
-        arrays = []
+        arrays: list[Any] = []
         for index, (flat, shape) in enumerate(
             zip(columns.split(Ragged(values, lists.offsets)), shapes, strict=True)
         ):

@@ -9,9 +9,10 @@ from itertools import repeat
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.columns import Blobs, Column, Ints
+from stoker.columns import Blobs, Column, Ints, collate, is_tensor, to_numpy
 from stoker.errors import OptionError
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.wrapper import Wrapper
@@ -50,6 +51,8 @@ class ClassLabel(Feature):
             column = Blobs.of(column)
         if isinstance(column, Blobs):
             return self._from_text(column, context)
+        if self._renumbered:
+            column = _as_integers(column)
         if not isinstance(column, np.ndarray) or column.dtype.kind not in "iu" or not column.size:
             return column
         count = len(self._renumbered) or self.num_classes
@@ -86,8 +89,8 @@ class ClassLabel(Feature):
             return numbers
         # A label in a file of its own often ends with a line end.
         missed = np.flatnonzero(numbers == _UNKNOWN)
-        again = np.array(texts, object)[missed]
-        again[np.equal(again, None)] = "\ufffd"  # It is not UTF-8.
+        again: Any = np.array(texts, object)[missed]
+        again[again == None] = "\ufffd"  # noqa: E711  None stands for bytes that are not UTF-8.
         numbers[missed] = self._looked_up(map(str.strip, again))
         for index in np.flatnonzero(numbers <= _UNKNOWN).tolist():
             name = column[index].decode(errors="replace")
@@ -114,6 +117,20 @@ class ClassLabel(Feature):
             renumbered = tuple(numbers[self.names[number]] for number in stored)
         object.__setattr__(result, "_renumbered", renumbered)
         return result
+
+
+def _as_integers(column: Column) -> NDArray[Any]:
+    """Class numbers in any of the forms that a function may give them."""
+    values = collate(column) if isinstance(column, list) else column
+    values = to_numpy(values) if is_tensor(values) else values
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        return values
+    if isinstance(values, np.ndarray) and values.dtype.kind in "bf" and (values % 1 == 0).all():
+        return values.astype(np.int64)
+    raise OptionError(
+        "Classes can be numbered anew only where the field holds whole numbers of one shape. "
+        "Call decode before map."
+    )
 
 
 @dataclass(frozen=True)

@@ -278,3 +278,14 @@ def test_other_processes_make_the_same_batches(suffix, tmp_path):
     data = stoker.open(write(tmp_path / f"a.{suffix}", numbered(0, 40)))
     with stoker.Loader(data, 8, shuffle=True, executor="processes", threads=1) as loader:
         assert plain(list(loader)) == plain(list(stoker.Loader(data, 8, shuffle=True)))
+
+
+@pytest.mark.parametrize("kind", [TypeError, pa.ArrowTypeError, pa.ArrowNotImplementedError])
+def test_a_fault_in_pyarrow_is_not_skipped_as_damage(kind, tmp_path, monkeypatch):
+    def broken(*arguments, **options):
+        raise kind("no such codec")
+
+    data = stoker.open(write(tmp_path / "a.parquet", numbered(0, 30)))
+    monkeypatch.setattr(pq, "ParquetFile", broken)
+    with pytest.raises((TypeError, OSError), match="no such codec"):
+        list(stoker.Loader(data, 15, on_error="skip"))

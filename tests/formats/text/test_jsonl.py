@@ -32,6 +32,7 @@ SAME = {
     "escaped": lines(ROWS),
     "plain": lines(ROWS, ensure_ascii=False, separators=(",", ":")),
     "windows": "\ufeff" + lines(ROWS).replace("\n", "\r\n \r\n"),
+    "carriage returns": lines(ROWS).replace("\n", "\r"),
     "no last line end": lines(ROWS)[:-1],
     "array": json.dumps(ROWS),
     "indented array": "\ufeff\n" + json.dumps(ROWS, indent=2) + "\n",

@@ -98,9 +98,10 @@ def chunk_of(array: Any, field: Any = None) -> Chunk:
 
     `field` is the array's own, and says what an extension type means.
     """
-    field = pa.field("", array.type) if field is None else field
+    if field is None and isinstance(array.type, pa.BaseExtensionType):
+        field = pa.field("", array.type)
     array = _simplified(array)
-    if (dtype := number_dtype(field)) is None:
+    if field is None or (dtype := number_dtype(field)) is None:
         chunk = _without_nulls(array)
     else:
         stored = _items(array, np.int8 if dtype == _BOOL else dtype, len(array))

@@ -217,7 +217,8 @@ def reading_file(files: Files, number: int) -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         label = files.label(number)
-        if not blames_data(error):
+        # What pyarrow lacks, such as a codec, is no damage to the file.
+        if not blames_data(error) or isinstance(error, pa.ArrowNotImplementedError):
             raise StorageError(f"{label} cannot be read: {error}.") from error
         if not files.store.remote:
             files.local_path(number)  # Raises if the cause is a change to the file.

@@ -59,6 +59,8 @@ def _declared_in(schema: Any) -> Mapping[str, Any]:
 
 def feature_of(type: Any, node: Any = None) -> Feature:
     """A `node` that disagrees with the type is ignored."""
+    if "extension<" not in str(type):
+        return _of_type(type, node)
     return features_of(pa.schema({"": type}), {"": node})[""]
 
 

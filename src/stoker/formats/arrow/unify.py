@@ -22,7 +22,7 @@ types = pa.types
 
 def unified(schema: Any, other: Any, label: str) -> Any:
     """The schema that holds the values of both. `label` names the file of the `other`."""
-    if schema.equals(other, check_metadata=True):
+    if schema.remove_metadata().equals(other.remove_metadata(), check_metadata=True):
         return schema
     fields = {field.name: field for field in schema}
     before = dict(zip(schema.names, described(schema), strict=True))
@@ -98,7 +98,7 @@ def _common_type(type: Any, other: Any) -> Any:
             parts[part.name] = _common(parts.get(part.name, part), part)
         return pa.struct(parts.values())
     if all(types.is_timestamp(one) and one.tz for one in both) and type.tz != other.tz:
-        both = [pa.timestamp(one.unit, "UTC") for one in both]  # Both count in UTC.
+        both = pa.timestamp(type.unit, "UTC"), pa.timestamp(other.unit, "UTC")
     if any(map(types.is_decimal, both)) and any(map(types.is_floating, both)):
         raise _ConflictError(f"no type holds both {other} and {type} exactly")
     schemas = [pa.schema({"of that name": one}) for one in both]

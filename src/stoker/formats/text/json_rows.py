@@ -15,7 +15,7 @@ from stoker.columns import Blobs, Bytes
 from stoker.errors import DataError
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.json_layout import Layout, are_numbers
-from stoker.formats.text.rows import Chunk, Read, Split, read_rows
+from stoker.formats.text.rows import Chunk, Quotes, Read, Split, read_rows
 
 # The forms whose rows are put together, since no run of the file's bytes holds one.
 TABLES = ("columns", "index", "split")
@@ -35,10 +35,10 @@ def chunks_in(
     if layout.form in TABLES:
         rows = _table_rows(b"".join(iter(lambda: read(_PIECE), b"")), layout.form, label, first_row)
         while texts := [*map(json.dumps, islice(rows, _CHUNK_ROWS))]:
-            yield Chunk(Blobs.of(texts), 0, np.full(len(texts), lines + 1), 0)
+            yield Chunk(Blobs.of(texts), 0, np.full(len(texts), lines + 1), 0, 0, Quotes())
         return
-    split = {"array": _ArrayItems(label), "values": _Values(label)}.get(layout.form)
-    for chunk in read_rows(read, dialect, label, split):
+    splitter = _ArrayItems(label) if layout.form == "array" else _Values(label)
+    for chunk in read_rows(read, dialect, label, None if layout.form == "lines" else splitter):
         yield replace(chunk, offset=chunk.offset + layout.start, lines=chunk.lines + lines)
 
 

@@ -167,7 +167,7 @@ def _column(parsed: tuple[Any, Any], kind: Type) -> Column:
 
 def _explain(row: bytes, at: int, reason: str) -> str:
     near = row[max(at - 20, 0) : at + 20].decode(errors="replace").strip()
-    return f"bad JSON at column {at + 1}, near {near!r}: {reason}. Mend the row, or skip it"
+    return f"bad JSON at column {at + 1}, near {near!r}: {reason}. Each row must be one value"
 
 
 def _build(
