@@ -68,12 +68,26 @@ def test_labels_stored_as_text_or_returned_as_tensors():
     text = stoker.open({"label": ["b", "c"], "name": ["b", "c"]})
     tensors = labelled("cb").with_format("torch").map(dict).with_format("numpy")
     others = [data.decode(label=label) for data in (text, text.map(dict), tensors)]
-    assert_named_rightly(stoker.blend([labelled("ab"), *others]))
+    numerals = stoker.open({"label": ["1", "0"], "name": ["b", "c"]}).decode(label=label)
+    assert_named_rightly(stoker.blend([labelled("a1"), numerals, *others]))
+
+
+def test_packs_of_different_classes_are_refused():
+    rows = stoker.open({"tags": [[0, 1]]})
+    parts = [rows.decode(tags=stoker.ClassLabel([*names])) for names in ("ab", "bc")]
+    with pytest.raises(OptionError, match="Before pack, decode"):
+        stoker.blend([part.pack("tags", 2) for part in parts])
+    label = stoker.ClassLabel([*"abc"])
+    after = stoker.blend([part.decode(tags=label).pack("tags", 2) for part in parts])
+    assert sorted(after["tags"].tolist()) == [[0, 1], [1, 2]]
+    assert sorted(stoker.blend(parts).pack("tags", 2)["tags"].tolist()) == [[0, 1], [1, 2]]
 
 
 def test_validation_data_can_take_the_blends_numbers():
     label = stoker.blend([labelled("ab"), labelled("bc")]).features["label"]
     assert_named_rightly(labelled("cb").decode(label=label))
+    label = stoker.blend([labelled("cb"), labelled("ab")]).features["label"]
+    assert stoker.open({"label": [0, 1, 2]}).decode(label=label)["label"].tolist() == [0, 1, 2]
 
 
 def test_nested_null_and_unlabelled_values():

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.columns import Ints, groups, offsets_of
-from stoker.dataset.classes import for_source
 from stoker.dataset.members import Member, Schema, unite
 from stoker.dataset.merge import merge
 from stoker.dataset.node import Node, Reach, Request, Shuffle, Table, check_fields
@@ -145,9 +144,7 @@ class Blend(Node):
     def decoding(self, overrides: Mapping[str, Any]) -> Node:
         check_fields(overrides, self._schema.features)
         sources = (
-            source.decoding(
-                {n: for_source(new, own[n]) for n, new in overrides.items() if n in own}
-            )
+            source.decoding({name: new for name, new in overrides.items() if name in own})
             for source, own in zip(self.sources, self._schema.own, strict=True)
         )
         return replace(self, sources=tuple(sources))

@@ -3,43 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stoker.columns import Blobs, Column
 from stoker.dataset.mapping import Mapped
-from stoker.dataset.node import Node, decoders
+from stoker.dataset.node import Node, decoders, tree
+from stoker.dataset.pack import Pack
 from stoker.dataset.scan import probed_features
 from stoker.errors import OptionError
 from stoker.features import nested
-from stoker.features.base import Context, Feature
-from stoker.features.labels import ClassLabel
-from stoker.features.values import Value
-
-_NUMBERS = Value("int64")
-
-
-@dataclass(frozen=True)
-class Renumbered(Feature):
-    """Class numbers by a blend's names, which stay so when the field is decoded in another way."""
-
-    label: Feature  # Gives the blend's numbers.
-    outer: Feature  # Decodes those.
-
-    def decode(self, column: Column, context: Context) -> Column:
-        first = next(iter(column), None) if isinstance(column, list) else None
-        if not (isinstance(column, Blobs) or isinstance(first, str | bytes)):
-            column = _NUMBERS.decode(column, context)  # A function gives lists or tensors.
-        return self.outer.decode(self.label.decode(column, context), context)
-
-    def override(self, new: Any) -> Feature:
-        return replace(self, outer=self.outer.override(new))
+from stoker.features.base import Feature
+from stoker.features.labels import ClassLabel, Renumbered
 
 
 def as_decoded(feature: Feature) -> Feature:
     """The feature that a source's values have once their classes are renumbered."""
     if isinstance(feature, Renumbered):
         return as_decoded(feature.outer)
+    if isinstance(feature, ClassLabel):
+        return replace(feature)  # A copy has no `new_numbers`.
     if isinstance(feature, nested.Sequence):
         return replace(feature, feature=as_decoded(feature.feature))
     if isinstance(feature, nested.Struct):
@@ -47,20 +29,9 @@ def as_decoded(feature: Feature) -> Feature:
     return feature
 
 
-def for_source(override: Any, own: Feature) -> Any:
-    """An override of a blend's field as one source needs it, whose classes may be stored apart."""
-    if isinstance(override, Mapping):
-        return {name: for_source(part, own.child(name)) for name, part in override.items()}
-    if not isinstance(override, Renumbered):
-        return override
-    while isinstance(own := as_decoded(own), nested.Sequence):
-        own = own.feature
-    return replace(override, label=own.override(override.outer))
-
-
 def renumbers(node: Node) -> bool:
-    """Whether a blend changes class numbers in any field of this node."""
-    return any(isinstance(one, Renumbered) for one in decoders(node))
+    """Whether class numbers in any field of this node differ from the stored ones."""
+    return any(isinstance(one, ClassLabel) and one.new_numbers for one in decoders(node))
 
 
 class _Part(NamedTuple):
@@ -72,6 +43,7 @@ class _Part(NamedTuple):
 
 def with_common_classes(nodes: Sequence[Node]) -> list[Node]:
     """The nodes, with one list of names for each class label that several of them have."""
+    _check_packs(nodes)
     sources = [dict(_parts(node.features)) for node in nodes]
     if _clashes(sources):  # A function may have dropped the field.
         sources = [dict(_parts(probed_features(node))) for node in nodes]
@@ -84,11 +56,30 @@ def with_common_classes(nodes: Sequence[Node]) -> list[Node]:
             label, mapped = parts[path]
             if label is None or mapped:
                 raise _unknown_classes(number, path, mapped)
-            override: Any = Renumbered(label.override(common), common)
+            override: Any = common
             for name in reversed(path):
                 override = {name: override}
             result[number] = result[number].decoding(override)
     return result
+
+
+def _check_packs(nodes: Sequence[Node]) -> None:
+    """Packed labels have lost their names and lie among padding, so they are not renumbered."""
+    packs = ((node, one) for node in nodes for one in tree(node) if isinstance(one, Pack))
+    sources = [
+        {
+            path: part
+            for path, part in _parts(pack.child.features)
+            if path[0] in pack.packed and path[0] in node.features
+        }
+        for node, pack in packs
+    ]
+    for path in _clashes(sources):
+        raise OptionError(
+            f"The packs of a blend have different classes in {path[0]!r}. Before pack, decode the "
+            "field of each dataset with one stoker.ClassLabel(names=...) that has all the names, "
+            "or with stoker.Value() to keep its own numbers."
+        )
 
 
 def _parts(

@@ -31,7 +31,7 @@ class ClassLabel(Feature):
     names: tuple[str, ...] = ()
     num_classes: int | None = None
     # The number that each stored number becomes, if they differ. Only `override` sets it.
-    _renumbered = cast(tuple[int, ...], ())
+    new_numbers = cast(tuple[int, ...], ())
 
     def __post_init__(self) -> None:
         if isinstance(self.names, str | set | frozenset):
@@ -51,11 +51,11 @@ class ClassLabel(Feature):
             column = Blobs.of(column)
         if isinstance(column, Blobs):
             return self._from_text(column, context)
-        if self._renumbered:
+        if self.new_numbers:
             column = _as_integers(column)
         if not isinstance(column, np.ndarray) or column.dtype.kind not in "iu" or not column.size:
             return column
-        count = len(self._renumbered) or self.num_classes
+        count = len(self.new_numbers) or self.num_classes
         if count and column.max() >= count:
             for index, *place in np.argwhere(column >= count).tolist():
                 context.reject(
@@ -63,21 +63,23 @@ class ClassLabel(Feature):
                     f"{column[index, *place]} is no class number, since the {count} classes "
                     "count from 0. If it is a name, read the column as text",
                 )
-        if self._renumbered:
-            return np.where(column < 0, column, self._new_numbers.take(column, mode="clip"))
+        if self.new_numbers:
+            return np.where(column < 0, column, self._table.take(column, mode="clip"))
         return column
 
     @cached_property
-    def _new_numbers(self) -> Ints:
-        return np.array(self._renumbered, np.int64)
+    def _table(self) -> Ints:
+        return np.array(self.new_numbers, np.int64)
 
     @cached_property
     def _numbers(self) -> dict[str | None, int]:
-        """The number of each name. A numeral stands for itself, unless a name is one."""
+        """The number of each name. A numeral is a stored number, unless a stored name is one."""
         names = [*map(str, self.names)]
-        numerals = range(-1, 0 if any(map(str.isdecimal, names)) else self.num_classes or 0)
-        numbers: dict[str | None, int] = {str(number): number for number in numerals}
-        numbers.update(zip(names, range(len(names)), strict=True))
+        numbers: dict[str | None, int] = dict(zip(names, range(len(names)), strict=True))
+        numbers.setdefault("-1", -1)
+        stored = self.new_numbers or range(self.num_classes or 0)
+        if not any(names[number].isdecimal() for number in stored if number < len(names)):
+            numbers.update((str(old), new) for old, new in enumerate(stored))
         return numbers | {name: _REPEATED for name, count in Counter(names).items() if count > 1}
 
     def _from_text(self, column: Blobs, context: Context) -> Ints:
@@ -104,9 +106,9 @@ class ClassLabel(Feature):
     def override(self, new: Any) -> Feature:
         if not isinstance(new, ClassLabel):
             outer = super().override(new)
-            return _Then(self, outer) if self._renumbered and outer != Raw() else outer
+            return Renumbered(self, outer) if self.new_numbers and outer != Raw() else outer
         numbers = {name: number for number, name in enumerate(new.names)}
-        renumbered, result = self._renumbered, replace(new)
+        renumbered, result = self.new_numbers, replace(new)
         if new.names[: len(self.names)] != self.names and numbers.keys() >= set(self.names):
             if len(numbers) < len(new.names) or len(set(self.names)) < len(self.names):
                 raise OptionError(
@@ -115,7 +117,7 @@ class ClassLabel(Feature):
                 )
             stored = renumbered or range(len(self.names))
             renumbered = tuple(numbers[self.names[number]] for number in stored)
-        object.__setattr__(result, "_renumbered", renumbered)
+        object.__setattr__(result, "new_numbers", renumbered)
         return result
 
 
@@ -134,7 +136,7 @@ def _as_integers(column: Column) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class _Then(Wrapper):
+class Renumbered(Wrapper):
     """Decodes the new numbers of classes with another feature."""
 
     label: ClassLabel

@@ -83,8 +83,8 @@ class States:
         return Cursor(order, state["epoch"], state["position"])
 
     def _corrections(self) -> list[str]:
-        blended = "the classes of a blend's datasets are numbered by one list of names"
-        return self.node.corrections() + [blended] * renumbers(self.node)
+        labels = "classes are numbered anew by one list of names, in a blend or by decode"
+        return self.node.corrections() + [labels] * renumbers(self.node)
 
     def _check_data(self, state: Mapping[str, Any]) -> None:
         rows, old = len(self.node), state["format"] == 1
