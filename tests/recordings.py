@@ -56,9 +56,9 @@ def _add_sound(container, codec, rate, channels, options=None):
 
 
 def _write_sound(container, stream, samples, start=0):
-    frame = av.AudioFrame.from_ndarray(samples, "fltp", stream.layout.name)
-    frame.sample_rate, frame.time_base = stream.rate, Fraction(1, stream.rate)
-    frame.pts = round(start * stream.rate)
+    rate = stream.codec_context.sample_rate
+    frame = av.AudioFrame.from_ndarray(samples, "fltp", stream.codec_context.layout.name)
+    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate)
     container.mux(stream.encode(frame) + stream.encode(None))
 
 
@@ -133,7 +133,7 @@ def plain_sound(file, rate=None):
                 parts += resampler.resample(converted)
         parts += [part for part in resampler.resample(None) if part]
         samples = np.hstack([part.to_ndarray() for part in parts])
-        return samples.reshape(-1, stream.channels).T, parts[0].sample_rate
+        return samples.reshape(-1, stream.codec_context.channels).T, parts[0].sample_rate
 
 
 def plain_frames(file):

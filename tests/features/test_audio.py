@@ -27,7 +27,7 @@ KINDS = {
     "opus-webm": ("webm", "libopus", 48000),
     "opus-speech": ("ogg", "libopus", 48000, None, {"application": "voip", "b": "10000"}),
     "aac": ("mp4", "aac", 16000, None, {"aac_pns": "0"}),
-    "aac-noise": ("mp4", "aac", 44100),
+    "aac-noise": ("mp4", "aac", 44100, None, {"aac_coder": "twoloop"}),
     "aac-adts": ("adts", "aac", 16000),
     "aac-mkv": ("matroska", "aac", 16000),
 }

@@ -22,7 +22,8 @@ class Levels(Image):
     @classmethod
     def of(cls, image: Image) -> Levels:
         options = {field.name: getattr(image, field.name) for field in fields(image)}
-        return cls(**options | {"dtype": "uint8", "mean": None, "std": None})
+        options.update(dtype="uint8", mean=None, std=None)
+        return cls(**options)
 
 
 def convert(levels: Any, image: Image) -> Any:

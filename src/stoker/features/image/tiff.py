@@ -72,7 +72,9 @@ class Tiff:
 
     def read(self, max_pixels: int) -> NDArray[Any]:
         """(height, width, bands), with the stored number type and orientation."""
-        with require("tifffile", "tiff").TiffFile(io.BytesIO(self._data)) as file:
+        import tifffile
+
+        with tifffile.TiffFile(io.BytesIO(self._data)) as file:
             page = file.pages.first
             planes, depth, height, width, samples = page.shaped
             if width * height > max_pixels:

@@ -31,7 +31,7 @@ def describe(keyframes: list[Any], codec: Any) -> list[Keyframe]:
 
 
 def _describe(units: Iterator[memoryview], name: str) -> Keyframe:
-    sets = []
+    sets: list[bytes] = []
     for unit in filter(len, units):
         kind = unit[0] & 31 if name == "h264" else unit[0] >> 1 & 63
         if kind <= (_H264_IDR if name == "h264" else 31):  # The first slice of the picture.

@@ -83,7 +83,9 @@ class Reel:
     @property
     def stated_sample_rate(self) -> int:
         sound = self._container.streams.best("audio")
-        return 0 if sound is None or sound.codec_context is None else sound.sample_rate
+        return (
+            0 if sound is None or sound.codec_context is None else sound.codec_context.sample_rate
+        )
 
     def _open(self, probe: bool, strict: bool = True) -> None:
         self._container = open_container(self._data, probe)
