@@ -8,11 +8,12 @@ from .features.audio import Audio
 from .features.base import Raw
 from .features.custom import Decoder
 from .features.image import Image, RandomCrop
+from .features.labels import ClassLabel
 from .features.nested import Sequence, Struct
 from .features.sparse import Sparse
 from .features.tensor import Tensor
 from .features.text import Text
-from .features.values import ClassLabel, Value
+from .features.values import Value
 from .features.video import Video
 from .loader.batch import Batch
 from .loader.loader import Loader

@@ -14,7 +14,6 @@ from stoker import columns
 from stoker.columns import Blobs, Column, Nullable, Ragged, as_dtype, is_float
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features.base import Context, Feature, Kind, decode
-from stoker.features.labels import ClassLabel as ClassLabel
 from stoker.features.shapes import in_shape
 
 _TRUTHS = (b"0", b"1", b"false", b"true")

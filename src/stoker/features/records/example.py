@@ -14,13 +14,14 @@ from stoker.errors import OptionError
 from stoker.features.audio.stored import Waveform
 from stoker.features.base import Feature, Raw
 from stoker.features.custom import Custom
+from stoker.features.labels import ClassLabel
 from stoker.features.nested import Sequence, Struct, override_fields
 from stoker.features.records.messages import Found, Key, check
 from stoker.features.records.slots import Levels, Slot
 from stoker.features.records.survey import Seen
 from stoker.features.tensor import STRINGS, Tensor, dtype_name, feature_of_dtype
 from stoker.features.text import Text
-from stoker.features.values import ClassLabel, Value
+from stoker.features.values import Value
 from stoker.features.video.stored import ChosenFrames
 
 # Tells a feature list from a context feature of the same name.

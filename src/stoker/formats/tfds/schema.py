@@ -16,12 +16,13 @@ from typing import Any
 from stoker.errors import DataError, FieldError, unknown
 from stoker.features.audio.stored import Waveform
 from stoker.features.base import Feature, Raw
+from stoker.features.labels import ClassLabel
 from stoker.features.nested import Sequence, Struct
 from stoker.features.records.example import as_feature, as_stored
 from stoker.features.records.kinds import DeclaredImage, FloatImage, SoundFile
 from stoker.features.tensor import Tensor, dtype_name
 from stoker.features.text import Text
-from stoker.features.values import ClassLabel, Value
+from stoker.features.values import Value
 from stoker.features.video.stored import FrameSequence
 from stoker.storage.files import Files
 
