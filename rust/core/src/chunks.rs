@@ -67,21 +67,28 @@ impl Checksums {
 /// `chunk` gives the path of a range's file and the size of its data, within which the range must
 /// lie. A file that is cut or damaged is removed, so that it will be downloaded again.
 pub fn read(ranges: &[Range], chunk: impl Fn(usize) -> (PathBuf, usize), out: &mut [u8]) -> bool {
-    let mut placed = Vec::with_capacity(ranges.len());
+    let mut placed: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
     let mut at = 0;
     for &range in ranges.iter().filter(|range| range.length > 0) {
-        placed.push((range, at));
+        match placed.last_mut() {
+            Some((run, _))
+                if run.file == range.file && run.start + run.length as u64 == range.start =>
+            {
+                run.length += range.length
+            }
+            _ => placed.push((range, at)),
+        }
         at += range.length;
     }
     placed.sort_unstable_by_key(|(range, _)| (range.file, range.start));
-    let (mut buffer, mut sound) = (Vec::new(), true);
+    let mut sound = true;
     for placed in placed.chunk_by(|a, b| a.0.file == b.0.file) {
         let (path, size) = chunk(placed[0].0.file);
         let Ok(file) = File::open(&path) else {
             sound = false;
             continue;
         };
-        if read_file(&file, &path, size, placed, &mut buffer, out).is_err() {
+        if read_file(&file, &path, size, placed, out).is_err() {
             sound = false;
             let _ = fs::remove_file(&path);
         }
@@ -89,42 +96,43 @@ pub fn read(ranges: &[Range], chunk: impl Fn(usize) -> (PathBuf, usize), out: &m
     sound
 }
 
-/// Reads ranges that are sorted by their start. Those in adjoining blocks are read together.
+/// Reads ranges that are sorted by their start. Whole blocks go straight into `out`.
 fn read_file(
     file: &File,
     path: &Path,
     size: usize,
-    mut placed: &[(Range, usize)],
-    buffer: &mut Vec<u8>,
+    placed: &[(Range, usize)],
     out: &mut [u8],
 ) -> io::Result<()> {
     let key = XxHash3_64::oneshot(path.file_name().unwrap_or_default().as_bytes());
     let mut sums = vec![0; size.div_ceil(BLOCK) * SUM];
     file.read_exact_at(&mut sums, size as u64)?;
-    while let Some((first, _)) = placed.first() {
-        let start = first.start as usize / BLOCK * BLOCK;
-        let (mut stop, mut count) = (start, 0);
-        while let Some((next, _)) = placed.get(count)
-            && (next.start as usize) < stop + BLOCK
-        {
-            stop = stop.max((next.start as usize + next.length).next_multiple_of(BLOCK));
-            count += 1;
-        }
-        let length = stop.min(size) - start;
-        if buffer.len() < length {
-            *buffer = vec![0; length];
-        }
-        file.read_exact_at(&mut buffer[..length], start as u64)?;
-        for (number, block) in (start / BLOCK..).zip(buffer[..length].chunks(BLOCK)) {
-            if checksum(key, number, block) != sums[number * SUM..][..SUM] {
-                return Err(ErrorKind::InvalidData.into());
+    let read_blocks = |first: usize, blocks: &mut [u8]| {
+        file.read_exact_at(blocks, (first * BLOCK) as u64)?;
+        let sound = (first..)
+            .zip(blocks.chunks(BLOCK))
+            .all(|(number, block)| checksum(key, number, block) == sums[number * SUM..][..SUM]);
+        sound
+            .then_some(())
+            .ok_or(io::Error::from(ErrorKind::InvalidData))
+    };
+    let (mut block, mut held) = ([0; BLOCK], None);
+    for &(range, at) in placed {
+        let (mut position, mut rest) = (range.start as usize, &mut out[at..][..range.length]);
+        while !rest.is_empty() {
+            let (number, offset) = (position / BLOCK, position % BLOCK);
+            let mut length = rest.len() / BLOCK * BLOCK;
+            if offset == 0 && length > 0 {
+                read_blocks(number, &mut rest[..length])?;
+            } else {
+                if held.replace(number) != Some(number) {
+                    read_blocks(number, &mut block[..BLOCK.min(size - number * BLOCK)])?;
+                }
+                length = rest.len().min(BLOCK - offset);
+                rest[..length].copy_from_slice(&block[offset..][..length]);
             }
+            (position, rest) = (position + length, &mut rest[length..]);
         }
-        for (range, at) in &placed[..count] {
-            let data = &buffer[range.start as usize - start..][..range.length];
-            out[*at..][..range.length].copy_from_slice(data);
-        }
-        placed = &placed[count..];
     }
     Ok(())
 }

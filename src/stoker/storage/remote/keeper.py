@@ -26,6 +26,8 @@ _PARTIAL = ".partial"
 _PAGE = 4096
 # A chunk's data is followed by a checksum of this size for each page.
 _CHECKSUM = 8
+# Data is copied to be summed, in pieces that stay in the processor's cache.
+_COPY = 32 << 10
 # Counting the folder is dear, so each count makes this much room.
 _SLACK = 0.1
 _REST_SECONDS = 30
@@ -49,7 +51,8 @@ class Claim:
         self._file = os.fstat(self.descriptor)
 
     def write(self, data: memoryview) -> None:
-        self._checksums.update(bytes(data))
+        for start in range(0, len(data), _COPY):
+            self._checksums.update(bytes(data[start : start + _COPY]))
         self._append(data)
 
     def _append(self, data: memoryview) -> None:
