@@ -49,9 +49,9 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
         else:
             found = walk(paths[0]) if folder else chain.from_iterable(map(_list, paths))
             files = collect(LOCAL, outside_leftover_folders(found, paths), folder)
-    except StorageError:
-        raise
     except OSError as error:
+        if error.errno is None:  # It is Stoker's own, or comes from the user's signal handler.
+            raise
         raise StorageError(f"{error.filename} cannot be listed: {error.strerror}.") from error
     if not len(files):
         raise SourceNotFoundError(f"There are no files in {', '.join(sources)}.")
@@ -113,7 +113,7 @@ def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[s
     store, lister = far_store(files.store), None
     for folder in folders:
         names = []
-        with suppress(OSError, StorageError):
+        with suppress(StorageError if is_url(folder) else OSError):
             if not is_url(folder):
                 names = os.listdir(folder)
             elif isinstance(store, RemoteStore) and not folder.startswith("http"):

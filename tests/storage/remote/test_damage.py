@@ -184,5 +184,7 @@ def test_a_timeout_from_a_signal_handler_reaches_the_caller():
             server.intercept = stall
             with pytest.raises(TimeoutError, match="the user's own"):
                 files.read_bytes(0)
+            with pytest.raises(TimeoutError, match="the user's own"):
+                stoker.open(f"{server.url}/a")
     finally:
         signal.signal(signal.SIGUSR1, before)
