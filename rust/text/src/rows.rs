@@ -36,11 +36,10 @@ pub struct Quotes {
     pub broken: usize,
 }
 
-/// Where the text of a row ends, with what was counted up to there.
+/// Where the text of a row ends, and how many line ends it holds.
 struct End {
     at: usize,
     inner_lines: i64,
-    quotes: Quotes,
 }
 
 impl Rows {
@@ -59,26 +58,33 @@ pub struct TooLong {
 
 /// Splits a buffer that starts with a row. Unless it is the `last`, an unfinished row is left.
 pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong> {
-    let mut rows = Rows::default();
+    // `quotes` also counts the row in hand, which may turn out to be unfinished.
+    let (mut rows, mut quotes) = (Rows::default(), Quotes::default());
+    for values in [&mut rows.starts, &mut rows.lengths, &mut rows.lines] {
+        values.reserve(data.len() / 64);
+    }
     while rows.used < data.len() {
         let rest = &data[rows.used..];
         let fits = rest.len() <= dialect.max_line_length;
         let window = &rest[..rest.len().min(dialect.max_line_length.saturating_add(1))];
         let comment = !dialect.comment.is_empty() && rest.starts_with(&dialect.comment);
         let (quote, complete) = (dialect.quote.filter(|_| !comment), last && fits);
-        let mut found = row_end(window, quote, b'\r', dialect, complete, rows.quotes);
-        let (mut line_end_length, mut kept_crs) = (1, 0);
+        let mut found = row_end(window, quote, b'\r', dialect, complete, &mut quotes);
+        // The bytes of the line end, and how many of them the row keeps.
+        let (mut line_end_length, mut kept_length, mut kept_crs) = (1, 1, 0);
         match found.as_ref().map(|end| &rest[end.at..]) {
-            Some([]) => line_end_length = 0,
+            Some([b'\n', ..]) => {}
+            Some([]) => (line_end_length, kept_length) = (0, 0),
             Some([b'\r']) if !last => break,
-            Some([b'\r', b'\n', ..]) => line_end_length = 2,
+            Some([b'\r', b'\n', ..]) => (line_end_length, kept_length) = (2, 2),
             Some([b'\r', _, ..]) if !dialect.cr_ends_lines => {
-                let further = found.and_then(|end| {
-                    past_lone_cr(window, end, quote, dialect, complete, rows.quotes)
-                });
-                found = further.map(|(end, length, kept)| {
-                    (line_end_length, kept_crs) = (length, kept);
-                    end
+                found = found.and_then(|end| {
+                    let (end, length, kept, recounted) =
+                        past_lone_cr(window, end, quote, dialect, complete, rows.quotes)?;
+                    // Of a longer line end, such as CR CR LF, the row keeps only the first byte.
+                    (line_end_length, kept_length, kept_crs) = (length, length.min(1), kept);
+                    quotes = recounted.unwrap_or(quotes);
+                    Some(end)
                 });
             }
             _ => {}
@@ -96,20 +102,19 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
         if dialect.skip_blank_lines && !comment && row.iter().all(is_filler) {
             rows.bare += usize::from(dialect.delimiter.is_some_and(|mark| row.contains(&mark)));
         } else if !comment {
-            // Of a longer line end, such as CR CR LF, the row keeps only the first CR.
-            let is_crlf = line_end_length == 2 && rest[end.at + 1] == b'\n';
-            rows.push(end.at + line_end_length.min(1) + usize::from(is_crlf));
+            rows.push(end.at + kept_length);
             rows.kept_crs += kept_crs;
         }
         rows.used += end.at + line_end_length;
         rows.line_count += 1 + end.inner_lines;
-        rows.quotes = end.quotes;
+        rows.quotes = quotes;
     }
     Ok(rows)
 }
 
-/// For a row that reaches a lone CR at `first`: its true end, the length of its line end, and
-/// the number of CRs that stay inside it. `None` if that needs more text.
+/// For a row that reaches a lone CR at `first`: its true end, the length of its line end, the
+/// number of CRs that stay inside it, and `quotes` counted up to a new end. `None` if that needs
+/// more text.
 #[cold]
 fn past_lone_cr(
     text: &[u8],
@@ -117,14 +122,14 @@ fn past_lone_cr(
     quote: Option<u8>,
     dialect: &Dialect,
     complete: bool,
-    quotes: Quotes,
-) -> Option<(End, usize, usize)> {
+    mut quotes: Quotes,
+) -> Option<(End, usize, usize, Option<Quotes>)> {
     let is_cr = |byte: &&u8| **byte == b'\r';
     let (before, after) = text.split_at(first.at);
     let run = after.iter().take_while(is_cr).count();
     match after.get(run) {
-        None => return complete.then_some((first, run, 0)),
-        Some(b'\n') => return Some((first, run + 1, 0)),
+        None => return complete.then_some((first, run, 0, None)),
+        Some(b'\n') => return Some((first, run + 1, 0, None)),
         _ => {}
     }
     if let Some(mark) = dialect.delimiter.filter(|_| dialect.width > 1) {
@@ -135,15 +140,15 @@ fn past_lone_cr(
         let mut fields = Fields::default();
         let is_whole = fields.split(before, dialect).is_ok() && fields.has_width(dialect.width);
         if before.is_empty() || (is_whole && next == Some(mark)) {
-            return Some((first, run, 0));
+            return Some((first, run, 0, None));
         }
     }
-    let mut end = row_end(text, quote, b'\n', dialect, complete, quotes)?;
+    let mut end = row_end(text, quote, b'\n', dialect, complete, &mut quotes)?;
     let trailing = text[..end.at].iter().rev().take_while(is_cr).count();
     let length = trailing + usize::from(end.at < text.len());
     end.at -= trailing;
     let kept = text[..end.at].iter().filter(is_cr).count();
-    Some((end, length, kept))
+    Some((end, length, kept, Some(quotes)))
 }
 
 fn line_end(text: &[u8], from: usize, cr: u8, complete: bool) -> Option<usize> {
@@ -162,7 +167,7 @@ fn row_end(
     cr: u8,
     dialect: &Dialect,
     complete: bool,
-    mut quotes: Quotes,
+    quotes: &mut Quotes,
 ) -> Option<End> {
     let (mut at, mut inner_lines) = (0, 0);
     let at = loop {
@@ -202,15 +207,12 @@ fn row_end(
         quotes.escaped += usize::from(doubled.is_some());
         inner_lines += match dialect.cr_ends_lines {
             true => count_lines(&text[at..close]),
-            false => memchr_iter(b'\n', &text[at..close]).count() as i64,
+            // `count` is slower on short text.
+            false => memchr_iter(b'\n', &text[at..close]).fold(0, |count, _| count + 1),
         };
         at = close + 1;
     };
-    Some(End {
-        at,
-        inner_lines,
-        quotes,
-    })
+    Some(End { at, inner_lines })
 }
 
 /// The first quote from `at` on that is not doubled.

@@ -71,6 +71,32 @@ pub struct Column {
     /// The first row of each class that has a count.
     pub firsts: [i64; CLASSES],
     pub seen: u32,
+    /// The classes of which further cells need only be counted.
+    settled: [bool; CLASSES],
+}
+
+impl Column {
+    /// Notes the first cell of a class, and looks at fractions until one shows the decimal mark.
+    #[cold]
+    fn settle(&mut self, class: Class, row: usize, cell: &[u8], decimal: u8) {
+        if self.counts[class as usize] == 0 {
+            self.firsts[class as usize] = row as i64;
+        }
+        if class == Class::Float {
+            let cell = cell.trim_ascii();
+            let unsigned = &cell[usize::from(matches!(cell.first(), Some(b'-' | b'+')))..];
+            self.seen |= match *unsigned {
+                [b'1'..=b'9', .., mark, b'0'..=b'9', b'0'..=b'9', b'0'..=b'9']
+                    if mark == decimal && unsigned.len() <= 7 =>
+                {
+                    seen::THREE_DECIMALS
+                }
+                _ if unsigned.contains(&decimal) => seen::OWN_MARK,
+                _ => seen::OTHER_FRACTION,
+            };
+        }
+        self.settled[class as usize] = class != Class::Float || self.seen & seen::OWN_MARK != 0;
+    }
 }
 
 /// Rows that do not split into `width` fields are not counted.
@@ -87,21 +113,16 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
                 Some((decimal, unsigned))
                     if plain && decimal.size.digits <= EXACT && !is_padded(unsigned) =>
                 {
-                    let size = decimal.size;
-                    let groups = (size.scale == 3) & (size.digits.wrapping_sub(1000) < 999_000);
-                    let mark = (u32::from(size.has_point) * seen::OWN_MARK) << u32::from(groups);
                     (
-                        [Class::Integer, Class::Float][usize::from(size.has_point)],
-                        (u32::from(decimal.negative) * seen::NEGATIVE) | mark,
+                        [Class::Integer, Class::Float][usize::from(decimal.size.has_point)],
+                        u32::from(decimal.negative) * seen::NEGATIVE,
                     )
                 }
-                _ if plain && is_long_float(fields.get(index), dialect) => {
-                    (Class::Float, seen::OWN_MARK)
-                }
+                _ if plain && is_long_float(fields.get(index), dialect) => (Class::Float, 0),
                 _ => classify(fields.get(index), dialect),
             };
-            if column.counts[class as usize] == 0 {
-                column.firsts[class as usize] = row as i64;
+            if !column.settled[class as usize] {
+                column.settle(class, row, fields.get(index), dialect.decimal);
             }
             column.counts[class as usize] += 1;
             column.seen |= seen;
@@ -119,8 +140,7 @@ fn is_padded(unsigned: &[u8]) -> bool {
 
 fn is_long_float(cell: &[u8], dialect: &Dialect) -> bool {
     let signed = matches!(cell.first(), Some(b'-' | b'+'));
-    cell.len() > 8
-        && !cell[0].is_ascii_alphabetic()
+    !cell.first().is_some_and(u8::is_ascii_alphabetic)
         && memchr::memchr(b'.', cell).is_some()
         && !is_padded(&cell[usize::from(signed)..])
         && number::long_float::<f64>(cell, dialect.decimal, dialect).is_some()
@@ -137,6 +157,7 @@ pub fn range_of(value: i128) -> u32 {
     size | (u32::from(value < 0) * seen::NEGATIVE)
 }
 
+#[inline(never)]
 fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
     let cell = cell.trim_ascii();
     if dialect.is_missing(cell) {
@@ -147,17 +168,25 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
         };
         return (class, 0);
     }
-    // Prose is not worth checking for UTF-8, nor copying.
-    if dialect.base <= 10 && cell.len() > 9 && cell[0].is_ascii_alphabetic() {
-        let is_year = |four: &[u8]| four.iter().all(u8::is_ascii_digit);
-        let may_be_date = cell.len() <= 60
+    // Words and prose are not worth checking for UTF-8, nor copying.
+    if dialect.base <= 10 && cell.first().is_some_and(u8::is_ascii_alphabetic) {
+        let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
+        let may_be_date = (8..=60).contains(&cell.len())
             && matches!(
                 cell[cell.len() - 1],
                 b'0'..=b'9' | b'M' | b'm' | b'T' | b'C' | b'Z'
             )
-            && cell[3..].windows(4).any(is_year);
-        let time = may_be_date.then(|| classify_time(cell)).flatten();
-        return time.unwrap_or((Class::Text, 0));
+            && cell[3..].iter().take(7).any(|byte| b" ,.-/".contains(byte));
+        return match may_be_date.then(|| classify_time(cell)).flatten() {
+            Some(time) => time,
+            None if number::boolean(cell).is_some() => (Class::Boolean, 0),
+            None if is(b"nan") || is(b"inf") || is(b"infinity") => (Class::Float, 0),
+            None => (Class::Text, 0),
+        };
+    }
+    // No number has two hyphens or slashes after its first digit.
+    if let [b'0'..=b'9', _, _, _, b'-' | b'/', _, _, b'-' | b'/', ..] = cell {
+        return classify_time(cell).unwrap_or((Class::Text, 0));
     }
     if let Some(text) = number::plain(cell, dialect.decimal, dialect) {
         let unsigned = text.trim_start_matches(['-', '+']).as_bytes();
@@ -170,23 +199,11 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
         }
         // Digits that the base lacks make a bad whole number, not a float.
         if text.parse::<f64>().is_ok() && number::integer(&text, 10).is_none() {
-            let mark = match unsigned {
-                [b'1'..=b'9', .., b'.', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9']
-                    if unsigned.len() <= 7 =>
-                {
-                    seen::THREE_DECIMALS
-                }
-                _ if unsigned.contains(&b'.') => seen::OWN_MARK,
-                _ => seen::OTHER_FRACTION,
-            };
-            return (class(Class::Float), mark);
+            return (class(Class::Float), 0);
         }
     }
     if number::boolean(cell).is_some() {
         return (Class::Boolean, 0);
-    }
-    if cell.first().is_none_or(u8::is_ascii_alphabetic) && cell.len() < 8 {
-        return (Class::Text, 0);
     }
     (classify_time(cell).or_else(|| classify_marked(cell, dialect))).unwrap_or((Class::Text, 0))
 }

@@ -50,6 +50,7 @@ SAME = {
     "spaces around names and numbers": CLEAN.replace("id,", "id ,").replace("0.25", " 0.25 "),
     "quoted numbers and exponents": CLEAN.replace("1234.5", '"1.2345E+3"'),
     "some rows end in cr": CLEAN.replace("\n3", "\r3").replace("\n2", "\r\n2"),
+    "only the header ends in lf": CLEAN.replace("\n", "\r").replace("\r", "\n", 1),
     "lf cr": CLEAN.replace("\n", "\n\r"),
     "title": "Report\n\n" + CLEAN,
     "padded title": "Report,,\n,,\n" + CLEAN,

@@ -53,8 +53,9 @@ def test_names_are_found_with_or_without_a_title(opened, title, names, rows):
     assert list(data.features) == names.split(",") and len(data) == rows.count("\n")
 
 
-def test_a_column_with_unquoted_commas_is_not_taken_for_a_table_below_a_title(opened):
-    text = "name\nLee,Ann\nRoy,Bo\nDay,Cy\n"
+@pytest.mark.parametrize("cell", ["Lee,Ann", "war|drama|crime"])
+def test_a_column_of_lists_is_not_taken_for_a_table_below_a_title(opened, cell):
+    text = f"name\n{cell}\n{cell.upper()}\n{cell[::-1]}\n"
     with pytest.raises(stoker.DataError, match=r"line 1: 'name' may be a title.*delimiter="):
         opened("a.csv", text)
-    assert opened("a.csv", text, header=0, delimiter="\t")[0] == {"name": "Lee,Ann"}
+    assert opened("a.csv", text, header=0, delimiter="\t")[0] == {"name": cell}

@@ -132,7 +132,7 @@ def explain(
         remedy = "Write a negative number with its minus sign in front"
     else:
         remedy = "Mend it, pass missing= if it stands for no value"
-        remedy += ", pass skip_rows=1 if this row belongs to the header" * is_first
+        remedy += ", skip_rows=1 if this row holds units, header=1 if it holds names" * is_first
     return f"{fault.cell!r} is not {_noun(dtype)}. {remedy}, or pass {as_text} to read text"
 
 

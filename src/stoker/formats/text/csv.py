@@ -26,7 +26,7 @@ from stoker.formats.text.header import deduplicated
 from stoker.formats.text.indexed import RowSource
 from stoker.formats.text.inference import BOOLEANS, NUMBERS, TIMES, Class, Seen, Survey, Verdict
 from stoker.formats.text.line_ends import check_newline
-from stoker.formats.text.notation import Notations
+from stoker.formats.text.notation import Notation, Notations
 from stoker.storage.compression import expand, plain_name
 from stoker.storage.files import Files
 from stoker.storage.index import Index
@@ -211,13 +211,17 @@ class CsvSource(RowSource):
         by_priority = sorted(types, key=lambda column: isinstance(column, str))
         wanted = {number_of(column): types[column] for column in by_priority}
         survey, doubts = notations.survey, list[str]()
+        plain = survey.plain_dtypes()
         for number in dict.fromkeys(map(number_of, columns)):
             name, given = self.names[number], wanted.get(number, default_type)
             if name in self.features:
                 raise OptionError(
                     f"Two columns are named {name!r}. Pass names= or dedupe_names=True."
                 )
-            if given is None:
+            if given is None and plain[number]:
+                dtype = plain[number]
+                target = Target(dtype, [number], Notation(self.dialect.decimal))
+            elif given is None:
                 target, verdict = self._infer(number, notations)
                 dtype = target.dtype
                 if len(doubts) < _MOST_DOUBTS and (
@@ -262,7 +266,7 @@ class CsvSource(RowSource):
         notations = {
             part.notation
             for part in parts
-            if counts[part.columns, Class.FLOAT : Class.BOOLEAN].any()
+            if part.notation and counts[part.columns, Class.FLOAT : Class.BOOLEAN].any()
         }
 
         def parses_alike(part: Target) -> bool:
@@ -274,11 +278,12 @@ class CsvSource(RowSource):
 
         if matrix.dtype not in cells.NUMBERS or not all(map(parses_alike, parts)):
             return None
-        if len(notations) > 1:
+        if len({notation.decimal for notation in notations}) > 1:
             return None
         source = copy.copy(self)
+        notation = max(notations, key=lambda notation: notation.grouped, default=None)
         columns = [column for part in parts for column in part.columns]
-        source._targets = {**self._targets, field: Target(matrix.dtype, columns, *notations)}
+        source._targets = {**self._targets, field: Target(matrix.dtype, columns, notation)}
         source._matrices = {**self._matrices, field: matrix}
         source.features = {**self.features, field: Value(matrix.dtype, (len(columns),))}
         return source

@@ -117,7 +117,7 @@ class _Reader:
             self.first, label = number, files.label(number)
             head = read_head(files, number, _HEAD_BYTES)
             dialect = with_line_ends(dialect, head, layout.newline)
-            if top.Sample.of(head, dialect, label, 0).rows:
+            if top.Sample.of(head, dialect, label, 0, 1).rows:
                 break
         else:
             raise DataError(f"{files.label(0)} is empty: it has neither a header nor rows.")
@@ -125,15 +125,16 @@ class _Reader:
         if layout.guess_delimiter:
             mark = top.choose_delimiter(head, dialect, label, self.header, titles)
             dialect = replace(dialect, delimiter=mark)
+        if layout.newline is None and b"\r" in head:
+            first_rows = top.Sample.of(head, dialect, label, start, 1).rows
+            dialect = replace(dialect, width=len(first_rows[-1]) if first_rows else 0)
         while len(head) < files.sizes[number]:  # The last row may be cut.
-            if len(top.Sample.of(head, dialect, label, start).rows) >= 3:
+            if len(top.Sample.of(head, dialect, label, start, 3).rows) >= 3:
                 break
             head = read_head(files, number, 4 * len(head))
             dialect = with_line_ends(dialect, head, layout.newline)
         if layout.guess_trim:
-            spaced = replace(dialect, trim=True)
-            above = top.Sample.of(head, spaced, label, 0).title_rows() if titles else start
-            dialect = replace(dialect, trim=top.is_spaced(head, dialect, label, above))
+            dialect = replace(dialect, trim=top.is_spaced(head, dialect, label, start, titles))
         sample = top.Sample.of(head, dialect, label, start)
         if not sample.rows:
             raise DataError(f"{label} has no row {self.header} to take the names from.")
@@ -149,7 +150,7 @@ class _Reader:
             and not (titles and self.first_row and sample.texts[first].startswith(b'"'))
         )
         self.order = np.arange(self.width)  # Of the file that is being read.
-        self.orders = {tuple(range(self.width)): 0}
+        self.orders, self.order_number = {tuple(range(self.width)): 0}, 0
         self.file_orders = np.zeros(len(files), np.int64)
 
     def _settle_header(self, sample: top.Sample) -> int:
@@ -193,25 +194,29 @@ class _Reader:
                     header = None if self.header is None else self._header_row(chunk, above)
                     above = (above if header is None else header + 1) + self.layout.skip_rows
             if header is not None and 0 <= header < len(chunk.rows):
-                self.header_text = chunk.rows[header].rstrip(b"\r\n")
-                order = self._order_of(self.header_text, f"{label}, line {chunk.lines[header]}")
-                self.order = np.array(order, np.int64)
-                self.file_orders[number] = self.orders.setdefault(order, len(self.orders))
-            yield self._without_repeats(chunk.select(slice(above or 0, None)), label)
+                text = chunk.rows[header].rstrip(b"\r\n")
+                if text != self.header_text or self.names is None:
+                    order = self._order_of(text, f"{label}, line {chunk.lines[header]}")
+                    self.header_text, self.order = text, np.array(order, np.int64)
+                    self.order_number = self.orders.setdefault(order, len(self.orders))
+                self.file_orders[number] = self.order_number
+            yield self._without_repeats(chunk.select(slice(above, None)) if above else chunk, label)
             header = None if header is None else header - len(chunk.rows)
             above = above and max(above - len(chunk.rows), 0)
 
     def _header_row(self, chunk: Chunk, start: int) -> int:
         """In a file's first chunk. The title of a later file may be longer, shorter or absent."""
         if self.layout.guess_header and self.names is not None:
-            names = sorted(name.encode() for name in self.names)
             for row in range(start, len(chunk.rows)):
-                text = chunk.rows[row]
+                if (text := chunk.rows[row].rstrip(b"\r\n")) == self.header_text:
+                    return row
+                names = sorted(name.encode() for name in self.names)
                 fields = self.dialect.fields(text) or []
                 filled = top.filled_width(fields)
                 if sorted(name.strip() for name in fields[:filled]) == names:
                     return row
-                if filled >= self.width and not text.startswith((b"#", b'"#')):
+                is_row = filled >= self.width and not text.startswith((b"#", b'"#'))
+                if is_row or row > top.MOST_COMMENTS:
                     break
         return start + (self.header or 0)
 

@@ -37,11 +37,17 @@ def judge(
 
     kinds, usual = _families(own), _families(others)
     # A column may be called "inf" or "nan".
-    kinds[(kinds == 0) & [not _DIGITS.search(cell) for cell in cells]] = -1
+    kinds[[place for place in np.flatnonzero(kinds == 0) if not _DIGITS.search(cells[place])]] = -1
     filled = own.counts[:, Class.INTEGER :].any(axis=1)
     odd = np.flatnonzero(filled & (usual >= 0) & (kinds != usual)).tolist()
     # Neither "?" nor a word that stands for no value further down is a name.
-    names = [p for p in odd if any(map(str.isalnum, cells[p])) and cells[p] not in column(p)]
+    may_recur = (own.counts * others.counts).sum(axis=1)
+    names = [
+        place
+        for place in odd
+        if any(map(str.isalnum, cells[place]))
+        and not (may_recur[place] and cells[place] in column(place))
+    ]
     values = np.flatnonzero((kinds == 0) | ((kinds > 0) & (kinds == usual))).tolist()
     if names:
         fractions = others.counts[:, Class.FLOAT] > others.counts[:, Class.INTEGER]

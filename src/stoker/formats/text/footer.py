@@ -15,8 +15,7 @@ from stoker.formats.text.notation import Notation
 from stoker.formats.text.rows import Chunk
 
 _TOTAL = re.compile(
-    r"((grand )?totals?|sum|summe|gesamt(summe)?|totaal|totale|итого|合[计計]|总计)( \(.*\))? ?:?",
-    re.IGNORECASE,
+    r"((grand )?totals?|sum|summe|gesamt(summe)?|totaal|totale|итого|合[计計]|总计)( \(.*\))? ?:?"
 )
 
 
@@ -50,10 +49,10 @@ def without_totals(
 
 def totals_label(row: bytes, dialect: Dialect) -> str | None:
     """The cell with a word such as "Total", in a row that also has numbers."""
-    if not _TOTAL.search(row.decode(errors="replace")):
+    if not _TOTAL.search(row.decode(errors="replace").lower()):
         return None
     texts = (field[:80].decode(errors="replace").strip() for field in dialect.fields(row) or [])
-    label = next(filter(_TOTAL.fullmatch, texts), None)
+    label = next((text for text in texts if _TOTAL.fullmatch(text.lower())), None)
     return label if label and _number_columns(row, dialect) else None
 
 

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from stoker.columns import Blobs
 from stoker.errors import DataError
@@ -20,7 +21,7 @@ MAX_COLUMNS = 1 << 20
 
 _DELIMITERS = ",;\t|"
 _SAMPLED_ROWS = 64
-_MOST_COMMENTS = 10_000
+MOST_COMMENTS = 10_000
 _SEP_LINE = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?(?:[\r\n]|$)', re.IGNORECASE)
 _KEY_AND_VALUE = re.compile(rb'"?#[^,;\t|:=]*(: |=)')
 
@@ -43,15 +44,17 @@ class Sample:
     comments: int  # The rows at the start that begin with "#".
 
     @classmethod
-    def of(cls, head: bytes, dialect: Dialect, label: str, start: int) -> Sample:
-        """From row `start` on."""
+    def of(
+        cls, head: bytes, dialect: Dialect, label: str, start: int, count: int = _SAMPLED_ROWS
+    ) -> Sample:
+        """`count` rows from row `start` on, besides comments."""
         start += declared_delimiter(head) is not None
         texts: list[bytes] = []
         lines: list[int] = []
         comments = 0
         for chunk in read_rows(io.BytesIO(head).read, dialect, label):
             for row in range(start, len(chunk.rows)):
-                if len(texts) == min(comments, _MOST_COMMENTS) + _SAMPLED_ROWS:
+                if len(texts) == min(comments, MOST_COMMENTS) + count:
                     break
                 text = chunk.rows[row]
                 comments += comments == len(texts) and text.startswith((b"#", b'"#'))
@@ -88,7 +91,9 @@ class Sample:
         start, width = self.table() if self.rows else (0, 0)
         if start < self.comments < len(self.rows) - 1 and self._names_all(self.comments, width):
             return self.comments if self.judge(self.comments) == "names" else start
-        if not start or not self._names_all(start, width):
+        if not start:
+            return 0
+        if not self._names_all(start, width):
             return start * (start <= self.comments and self.judge(start) != "data")
         filled = [sum(map(bool, map(bytes.strip, row))) for row in self.rows[self.comments : start]]
         verdict = self.judge(start)
@@ -96,13 +101,13 @@ class Sample:
             return 0
         if verdict == "names" or not filled:
             return start
-        # With only text below, these could be the header and rows of one column that has commas.
-        has_gap = self.lines[start] > self.lines[start - 1] + 1
-        is_prose = b", " in self.texts[start]
-        regular = len({len(row) for row in self.rows[start:-1]}) <= 1
-        could_be_table = regular and not is_prose and (width > 2 or self.dialect.delimiter != ",")
-        is_padded_pair = width == 2 and len(self.rows[0]) == 2
-        return start * (has_gap or (max(filled) == 1 and could_be_table and not is_padded_pair))
+        # With only text below, these could be the header and rows of one column of lists or prose.
+        if len({len(row) for row in self.rows[start:-1]}) > 1:
+            return 0
+        gaps = [after - line > 1 for line, after in pairwise(self.lines[start - 1 : start + 2])]
+        is_phrase = max(filled) == 1 and b" " in self.texts[start - 1].strip()
+        is_table = b", " not in self.texts[start] and (width > 2 or self.dialect.delimiter == "\t")
+        return start * (gaps == [True, False] or (is_phrase and is_table))
 
     def _names_all(self, row: int, width: int) -> bool:
         """Whether at most one column would be without a name."""
@@ -148,8 +153,10 @@ def choose_delimiter(
     """
     if declared := declared_delimiter(head):
         return declared
-    scores = {}
+    scores: dict[str, tuple[bool, bool, bool, int]] = {}
     for mark in dict.fromkeys(f"{dialect.delimiter}{_DELIMITERS}".replace(str(dialect.quote), "")):
+        if scores and mark.encode() not in head:
+            continue
         sample = Sample.of(head, replace(dialect, delimiter=mark, trim=True), label, header or 0)
         start = sample.title_rows() if titles else 0
         rows = sample.rows[start:]
@@ -167,9 +174,13 @@ def choose_delimiter(
     return best[0]
 
 
-def is_spaced(head: bytes, dialect: Dialect, label: str, header: int | None) -> bool:
+def is_spaced(head: bytes, dialect: Dialect, label: str, header: int | None, titles: bool) -> bool:
     """Whether a space follows every delimiter in the first row, and so belongs to it."""
-    rows = Sample.of(head, replace(dialect, trim=False), label, header or 0).rows
+    if b" " not in head:
+        return False
+    if titles:
+        header = Sample.of(head, replace(dialect, trim=True), label, 0).title_rows()
+    rows = Sample.of(head, replace(dialect, trim=False), label, header or 0, 1).rows
     later = rows[0][1:] if rows else []
     return any(later) and all(field.startswith(b" ") for field in later if field)
 
@@ -184,7 +195,10 @@ def usual_width(rows: list[list[bytes]]) -> int:
 
 
 def filled_width(row: Sequence[bytes]) -> int:
-    return next((width for width in range(len(row), 0, -1) if row[width - 1].strip()), 0)
+    width = len(row)
+    while width and not row[width - 1].strip():
+        width -= 1
+    return width
 
 
 def header_names(fields: list[bytes] | None, place: str) -> list[str]:

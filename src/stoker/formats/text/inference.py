@@ -105,6 +105,13 @@ class Survey:
     def is_empty(self, column: int) -> bool:
         return not self.counts[column, Class.MISSING :].any()
 
+    def plain_dtypes(self) -> list[str]:
+        """For all columns at once: the type of those that hold only ordinary numbers, or ""."""
+        plain = ~self.counts[:, Class.LONG :].any(axis=1) & (self.seen & Seen.WIDE == 0)
+        whole = plain & (self.counts[:, Class.INTEGER] > 0) & (self.counts[:, Class.FLOAT] == 0)
+        fractions = plain & (self.seen & Seen.OWN_MARK > 0)
+        return list(np.where(whole, "int64", np.where(fractions, "float64", "")).tolist())
+
     def verdict(self, column: int) -> Verdict:
         counts, seen = self.counts[column].tolist(), self.seen_in(column)
 

@@ -15,7 +15,8 @@ from stoker.formats.text.rows import Chunk, Read, read_rows, without_line_ends
 
 KEPT_CRS = "a carriage return inside a line does not start a new row"
 
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 20
+_SAMPLED_BYTES = 1 << 14
 _LINE_END = re.compile(rb"\r+\n?|\n")
 _LONE_CR = re.compile(rb"\r[^\r\n]")
 
@@ -28,9 +29,9 @@ def with_line_ends(dialect: Dialect, head: bytes, newline: str | None) -> Dialec
     """Unless `newline` says, CR ends lines if the first line and most others end in it."""
     if newline is not None:
         return replace(dialect, cr_ends_lines=newline == "\r", width=0)
-    head = head[: head.find(b"\r") + _HEAD_BYTES]
-    if not _LONE_CR.search(head):
-        return replace(dialect, cr_ends_lines=False)
+    head = head[: head.find(b"\r") + _SAMPLED_BYTES]
+    if b"\r" not in head or not _LONE_CR.search(head):
+        return replace(dialect, cr_ends_lines=False) if dialect.cr_ends_lines else dialect
     if dialect.quote:
         head = b" ".join(head.split(dialect.quote.encode())[::2])
     crs = [end.endswith(b"\r") for end in _LINE_END.findall(head)]

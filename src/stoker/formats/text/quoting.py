@@ -28,7 +28,8 @@ class Quoting:
 
     def add(self, chunk: Chunk, first_row: int, dialect: Dialect, survey: Survey) -> None:
         """`survey` is of this chunk."""
-        self.quotes = Quotes(*map(sum, zip(self.quotes, chunk.quotes, strict=True)))
+        if any(chunk.quotes):
+            self.quotes = Quotes(*map(sum, zip(self.quotes, chunk.quotes, strict=True)))
         if not chunk.quotes.fields or not len(chunk.rows):
             return
         tall = np.flatnonzero(np.diff(chunk.lines) > 1)
