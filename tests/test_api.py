@@ -29,7 +29,7 @@ PRIVATE_MEMBERS = {
     "rows_with_nulls stacked",
     "Files": "content_digest each_name find is_folder local_path names path place_digest prefix "
     "read_bytes root searched shelf stamps store take under version_digest",
-    "Image": "channels geometry output",
+    "Image": "channels geometry output refuses_depth",
     "Ragged": "lengths of",
     "RandomCrop": "boxes",
     "Source": "blocks corrections extents lend settings with_matrix",
