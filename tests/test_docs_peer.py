@@ -13,7 +13,7 @@ from jobs import job_environment
 from pages import setting_of
 from support import TF_PYTHON, run_python
 
-PAGE = Path(__file__).parents[1] / "docs" / "migrating.md"
+PAGE = Path(__file__).parents[1] / "docs" / "guides" / "migrating.md"
 TEXT = PAGE.read_text()
 BLOCKS = dict(re.findall(r"^## ([^\n]*)\n.*?^```text\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE))
 COMMON = "MEAN, STD, rank, world_size = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0, 1\n"

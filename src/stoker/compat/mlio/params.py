@@ -1,4 +1,4 @@
-"""The readers' settings, with MLIO's names, order and defaults. docs/mlio.md explains each."""
+"""The readers' settings, with MLIO's names, order and defaults. docs/reference/mlio.md explains each."""
 
 from __future__ import annotations
 
