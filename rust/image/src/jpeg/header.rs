@@ -59,6 +59,7 @@ struct Segments<'a> {
     jfif: bool,
     adobe_transform: Option<u8>,
     exif: Option<u16>,
+    exif_continues: bool,
     xmp: Option<u16>,
 }
 
@@ -129,8 +130,10 @@ impl<'a> Segments<'a> {
             }
             (0xDD, &[high, low]) => self.interval = number(high, low),
             (0xE0, _) => self.jfif |= body.len() >= 14 && body.starts_with(b"JFIF\0"),
-            (0xE1, _) if exif::continues(body) => return None, // Pillow joins the segments.
+            // EXIF that spans several segments is left to Pillow, which joins them.
+            (0xE1, _) if self.exif_continues && body.starts_with(b"Exif") => return None,
             (0xE1, _) => {
+                self.exif_continues |= exif::continues(body);
                 self.exif = self.exif.or_else(|| exif::orientation(body));
                 self.xmp = self.xmp.or_else(|| exif::xmp_orientation(body));
             }
