@@ -209,7 +209,7 @@ def _in_order(numbers: Ints, rows: Ints) -> bool:
 
 
 @contextmanager
-def reading_file(files: Files, number: int) -> Iterator[None]:
+def reading_file(files: Files, number: int, indexing: bool = False) -> Iterator[None]:
     """Turns what pyarrow raises into a `DataError` or a `StorageError` that names the file."""
     try:
         yield
@@ -217,8 +217,10 @@ def reading_file(files: Files, number: int) -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         label = files.label(number)
-        # What pyarrow lacks, such as a codec, is no damage to the file.
-        if not blames_data(error) or isinstance(error, pa.ArrowNotImplementedError):
+        # A codec that pyarrow lacks must not make rows bad. Indexing reads only the metadata,
+        # where the same error means an impossible type.
+        unsupported = isinstance(error, pa.ArrowNotImplementedError) and not indexing
+        if unsupported or not blames_data(error):
             raise StorageError(f"{label} cannot be read: {error}.") from error
         if not files.store.remote:
             files.local_path(number)  # Raises if the cause is a change to the file.
@@ -231,7 +233,7 @@ def build_index(
     files: Files, writer: IndexWriter, scan: Callable[[Files, int], Scan]
 ) -> dict[str, Any]:
     def scan_one(number: int) -> Scan:
-        with reading_file(files, number):
+        with reading_file(files, number, indexing=True):
             found = scan(files, number)
         check_names(found.schema, files.label(number))
         return found
