@@ -27,10 +27,10 @@ def prepare(work):
 
 
 def epochs(loader, count):
-    from stoker.storage.blocks import BLOCKS
+    from stoker.storage.blocks import BLOCK_CACHE
 
     def epoch():
-        BLOCKS.clear()
+        BLOCK_CACHE.clear()
         return map(count, loader)
 
     return epoch

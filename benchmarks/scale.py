@@ -81,9 +81,9 @@ def simulate(samples, shards, ranks, rate, folder):
     import psutil
 
     import stoker
-    from stoker.loader.ahead import Planner
+    from stoker.loader.read_ahead import Planner
+    from stoker.storage.remote.protocol import CHUNK
     from stoker.storage.remote.store import Prefetch
-    from stoker.storage.remote.terms import CHUNK
 
     each, process = samples // shards, psutil.Process()
     index, entry_bytes = ComputedIndex(shards, each), index_bytes_a_sample(folder)
@@ -107,7 +107,7 @@ def simulate(samples, shards, ranks, rate, folder):
         )
         opened = time.perf_counter()
         loader = stoker.Loader(data, BATCH, shuffle=True, rank=ranks // 2, world_size=ranks)
-        planner = Planner(loader._maker, loader._cursor)
+        planner = Planner(loader._builder, loader._cursor)
         planner.advance(0)
         planned, memory = time.perf_counter(), process.memory_info().rss - memory
         first_pieces = len(np.unique(np.concatenate(index.touched) * PAGE // CHUNK))

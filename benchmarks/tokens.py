@@ -31,13 +31,13 @@ def prepare(work):
 
 def stoker_loader(name, shuffle, work, cold=False):
     import stoker
-    from stoker.storage.blocks import BLOCKS
+    from stoker.storage.blocks import BLOCK_CACHE
 
     loader = stoker.Loader(stoker.open(work / name).with_format("torch"), BATCH, shuffle=shuffle)
 
     def epoch():
         if cold:
-            BLOCKS.clear()
+            BLOCK_CACHE.clear()
         return (len(batch["input_ids"]) for batch in loader)
 
     return epoch

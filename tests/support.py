@@ -126,9 +126,10 @@ def run_python(code, *arguments, python=sys.executable, **options):
 def be_patient():
     """For a script that looks for leftovers: `close` gives a thread only a moment to end, which a
     busy machine can miss."""
-    from stoker.loader import ahead, processes, threads
+    from stoker.loader import read_ahead
+    from stoker.loader.executors import processes, threads
 
-    for module in (ahead, processes, threads):
+    for module in (read_ahead, processes, threads):
         assert module._PATIENCE_SECONDS
         module._PATIENCE_SECONDS = 60
 

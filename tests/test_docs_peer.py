@@ -15,7 +15,9 @@ from support import TF_PYTHON, run_python
 
 PAGE = Path(__file__).parents[1] / "docs" / "guides" / "migrating.md"
 TEXT = PAGE.read_text()
-BLOCKS = dict(re.findall(r"^## ([^\n]*)\n.*?^```text\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE))
+BLOCK_CACHE = dict(
+    re.findall(r"^## ([^\n]*)\n.*?^```text\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
+)
 COMMON = "MEAN, STD, rank, world_size = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0, 1\n"
 
 # What each block takes for granted, and around it, a check of what it gives.
@@ -91,7 +93,7 @@ PROGRAMS = {
 
 
 def test_every_block_has_a_program():
-    assert BLOCKS.keys() == PROGRAMS.keys() and len(BLOCKS) == TEXT.count("```text")
+    assert BLOCK_CACHE.keys() == PROGRAMS.keys() and len(BLOCK_CACHE) == TEXT.count("```text")
 
 
 @pytest.mark.peer
@@ -104,7 +106,7 @@ def test_other_loaders_blocks_run(loader, tmp_path, monkeypatch):
             shutil.rmtree(tmp_path / "coco" / ".nv-meta")
             fields = {"image": "jpg", "caption": "txt"}
             energon_prepare(tmp_path / "coco", "CaptioningSample", fields, "1,0,0")
-        code = COMMON + textwrap.dedent(PROGRAMS[loader]).replace("BLOCK", BLOCKS[loader])
+        code = COMMON + textwrap.dedent(PROGRAMS[loader]).replace("BLOCK", BLOCK_CACHE[loader])
         python = TF_PYTHON if loader == "TFDS" else sys.executable
         environment = job_environment() | {"HF_HUB_OFFLINE": "1"}
         run_python(code, python=python, cwd=tmp_path, env=environment)

@@ -30,21 +30,21 @@ WAITS = {
         list(in_order(locate([sys.argv[1]], {}), stuck))
     """,
     "block": """
-        from stoker.storage.blocks import BLOCKS
-        threading.Thread(target=BLOCKS.get, args=("key", stuck), daemon=True).start()
+        from stoker.storage.blocks import BLOCK_CACHE
+        threading.Thread(target=BLOCK_CACHE.get, args=("key", stuck), daemon=True).start()
         entered.wait()
-        BLOCKS.get("key", stuck)
+        BLOCK_CACHE.get("key", stuck)
     """,
     "check": """
         from stoker.cli.check import _find_bad_rows
         _find_bad_rows(support.numbers(4).decode(x=stuck)._node)
     """,
     "mlio task": """
-        from stoker.compat.mlio.ahead import Ahead
+        from stoker.compat.mlio.prefetch import Ahead
         Ahead(stuck, (stuck for _ in "a"), 1, 1).take()
     """,
     "mlio stream": """
-        from stoker.compat.mlio.ahead import Ahead
+        from stoker.compat.mlio.prefetch import Ahead
         Ahead(stuck, (stuck() for _ in "a"), 1, 1).take()
     """,
 }

@@ -1,8 +1,8 @@
 # Read at run time too, by lazy_loader, which needs relative imports.
-from .dataset.blending import blend
 from .dataset.dataset import Dataset
 from .dataset.features import Features
 from .dataset.opening import open
+from .dataset.ops.blend.build import blend
 from .errors import DataError, StateError, StokerError, StorageError
 from .features.audio import Audio
 from .features.base import Raw

@@ -80,7 +80,7 @@ logging.getLogger("stoker").addFilter(_escape)
 logging.getLogger("mlio").addFilter(_escape)
 
 
-def unknown(kind: str, name: object, valid: Iterable[object], limit: int = 40) -> str:
+def unknown_message(kind: str, name: object, valid: Iterable[object], limit: int = 40) -> str:
     """A one-line complaint about a mistyped name, with the near match and the valid ones."""
     names = [str(choice) for choice in valid]
     folded = {choice.casefold(): choice for choice in names}
@@ -94,7 +94,7 @@ def check_choice(option: str, value: object, valid: Iterable[object]) -> None:
     """Refuses a `value` that is not among the `valid` ones."""
     choices = list(valid)
     if value not in choices:
-        raise OptionError(unknown(option, value, choices))
+        raise OptionError(unknown_message(option, value, choices))
 
 
 def check_count(option: str, value: Any, least: int = 1) -> int:

@@ -70,7 +70,7 @@ def stopping_pool(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def awaited(future: Future[T]) -> Future[T]:
+def wait_interruptibly(future: Future[T]) -> Future[T]:
     """The future, once it is done. Ctrl-C always ends the wait."""
     while not future.done():
         wait([future], WAKE_SECONDS)

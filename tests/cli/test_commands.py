@@ -139,7 +139,7 @@ def test_check_lists_what_open_then_excludes(tmp_path, shards):
 
 
 def test_excluding_keeps_the_lane_shuffle(tmp_path):
-    from stoker.dataset.exclude import bad_list
+    from stoker.dataset.ops.exclude import bad_list
 
     data = numbers(40, block=10)
     (path := tmp_path / "bad.json").write_text(

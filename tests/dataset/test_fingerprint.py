@@ -8,7 +8,7 @@ import pytest
 
 import stoker
 from stoker.dataset import fingerprint
-from stoker.dataset.exclude import bad_list
+from stoker.dataset.ops.exclude import bad_list
 from stoker.formats.base import Source
 from stoker.storage.local import LocalStore
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from prepared import CAPTIONS, captioned, prepare
 
-PAGE = Path(__file__).parents[2] / "docs" / "energon.md"
+PAGE = Path(__file__).parents[2] / "docs" / "formats" / "energon.md"
 
 
 def setting(folder, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from recordings import dataset, decode, melody, plain_sound, sound_file, video_file
 
 import stoker
-from stoker.features.audio import coded
+from stoker.features.audio import ffmpeg
 
 from support import plain, run_python, write_tar
 
@@ -108,7 +108,7 @@ def test_flac_from_another_encoder(rate, subtype, channels, length, loud_share):
 def test_a_late_clip_does_not_decode_from_the_start(kind, monkeypatch):
     audio = stoker.Audio(exact=kind != "aac-noise")
     expected, rate = plain_sound(recording(kind))
-    monkeypatch.delattr(coded.Sound, "frames")
+    monkeypatch.delattr(ffmpeg.Sound, "frames")
     track = audio.open(memoryview(recording(kind)), whole=False)
     clip = audio.take(track, window=(track.start + 2, 0.5))["audio"]
     error = np.abs(clip - expected[:, 2 * rate :][:, : rate // 2])

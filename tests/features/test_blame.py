@@ -11,7 +11,7 @@ from recordings import dataset, decode, sound_file, video_file
 
 import stoker
 from stoker.features import containers
-from stoker.features.base import Context, blames_data
+from stoker.features.base import Context, is_data_error
 from stoker.features.image import from_spec
 
 MISTAKES = [
@@ -63,7 +63,7 @@ def test_stokers_own_parsers_are_held_to_a_stricter_rule_than_users_functions():
     with pytest.raises(TypeError):
         context.parse_each([1], raising(TypeError("a mistake")))
     assert rejected == ["the user's", "damage"]
-    assert not any(blames_data(kind()) for kind in MISTAKES)
+    assert not any(is_data_error(kind()) for kind in MISTAKES)
 
 
 def test_ffmpeg_out_of_memory_is_damage_only_if_there_is_memory(monkeypatch):

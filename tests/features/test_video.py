@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from recordings import dataset, decode, melody, plain_frames, plain_sound, scene, video_file
 
 import stoker
-from stoker.features.video.reel import Reel
+from stoker.features.video.reader import Reel
 
 from support import plain, ranks, write_tar
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import stoker
-from stoker.loader.clock import Clock
-from stoker.loader.stats import Stats, Tally
+from stoker.loader.profiler import Profiler
+from stoker.loader.stats import Counters, Stats
 
 from support import numbers, plain, write_shards
 
@@ -19,16 +19,16 @@ from support import numbers, plain, write_shards
     ],
 )
 def test_the_slowest_stage_is_blamed_only_if_training_waits(stage, cure):
-    clock = Clock()
+    clock = Profiler()
     clock.add(dict.fromkeys(clock.seconds, 1.0) | {stage: 7.0})
-    starved = Stats(Tally(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), clock)
+    starved = Stats(Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), clock)
     assert (starved["bottleneck"], starved["wait_share"], starved["samples_per_second"]) == (
         stage,
         0.75,
         20,
     )
     assert cure in starved["advice"] and f"{stage} 70%" in str(starved)
-    fed = Stats(Tally(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), clock)
+    fed = Stats(Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), clock)
     assert fed["bottleneck"] is None
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stoker.order import lanes
-from stoker.storage.blocks import BLOCKS, BlockCache
+from stoker.storage.blocks import BLOCK_CACHE, BlockCache
 
 
 def test_the_least_recently_used_goes_first(monkeypatch):
@@ -44,12 +44,14 @@ def test_threads_share_one_load_but_not_its_failure(fails):
 def test_a_child_does_not_wait_for_its_parents_load():
     started, done = threading.Event(), threading.Event()
     key = object()
-    thread = threading.Thread(target=BLOCKS.get, args=(key, lambda: (started.set(), done.wait())))
+    thread = threading.Thread(
+        target=BLOCK_CACHE.get, args=(key, lambda: (started.set(), done.wait()))
+    )
     thread.start()
     started.wait()
     if not (child := os.fork()):
         signal.alarm(60)
-        os._exit(BLOCKS.get(key, lambda: (7, 1)))
+        os._exit(BLOCK_CACHE.get(key, lambda: (7, 1)))
     done.set()
     thread.join()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

@@ -17,7 +17,7 @@ import stoker
 from stoker.cli.main import main
 from stoker.formats.arrow import parquet
 from stoker.storage import compression
-from stoker.storage.blocks import BLOCKS
+from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.cache import locked, replacing
 
 CODECS = {
@@ -70,7 +70,7 @@ def test_damaged_pieces_of_a_row_group_are_written_again(tmp_path, cache, monkey
     for harm in HARMS:
         (copy,) = entries(cache / "expanded")
         replace_bytes(copy, harm(copy.read_bytes()))
-        BLOCKS.forget()
+        BLOCK_CACHE.forget()
         assert data["n"].tolist() == list(range(3000))
 
 

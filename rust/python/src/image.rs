@@ -55,7 +55,7 @@ impl PyOutput<'_> {
     }
 }
 
-/// The views in the rows of `stoker.features.image.geometry.Plan.table`.
+/// The views in the rows of `stoker.transforms.geometry.Plan.table`.
 pub fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
     let view = |row: &[f64; 11]| {
         let axis = |at: usize, size: f64, reversed| Axis {

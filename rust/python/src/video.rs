@@ -5,7 +5,7 @@ use stoker_image::yuv::{Frame, Matrix, Plane};
 use crate::image::{PyOutput, mismatch, next_target, views, with_decoder};
 use crate::support::detached;
 
-/// A `stoker.features.video.render.Yuv` as an argument. Rows of planes include their padding.
+/// A `stoker.features.video.convert.Yuv` as an argument. Rows of planes include their padding.
 #[derive(FromPyObject)]
 struct PyFrame<'py> {
     planes: [PyReadonlyArray2<'py, u8>; 3],

@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 
 from stoker.cli.source import Named, report, takes_source
-from stoker.dataset.exclude import bad_list
-from stoker.dataset.node import Node, reason_of
+from stoker.dataset.node import Node, describe_error
+from stoker.dataset.ops.exclude import bad_list
+from stoker.dataset.ops.views import Select
 from stoker.dataset.scan import scan
-from stoker.dataset.views import Select
 from stoker.errors import OptionError, printable
 from stoker.loader.cores import default_threads
-from stoker.runtime import awaited, check_stopped, stopping_pool
+from stoker.runtime import check_stopped, stopping_pool, wait_interruptibly
 from stoker.storage.cache import progress
 
 _PIECES_A_THREAD = 8
@@ -67,8 +67,10 @@ def _find_bad_rows(node: Node) -> dict[int, str]:
 
     def work(start: int) -> None:
         for table in scan(Select(node, range(len(node))[start : start + size])):
-            errors.update({start + slot: reason_of(fault) for slot, fault in table.faults.items()})
-            count = len(table.slots) + len(table.faults)
+            errors.update(
+                {start + slot: describe_error(fault) for slot, fault in table.errors.items()}
+            )
+            count = len(table.slots) + len(table.errors)
             start += count
             bar.update(count)
             check_stopped()
@@ -78,5 +80,5 @@ def _find_bad_rows(node: Node) -> dict[int, str]:
         stopping_pool(threads, "stoker-check") as pool,
     ):
         for piece in [pool.submit(work, start) for start in range(0, len(node), size)]:
-            awaited(piece).result()
+            wait_interruptibly(piece).result()
     return errors

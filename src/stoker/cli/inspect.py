@@ -9,7 +9,7 @@ import click
 
 import stoker
 from stoker.cli.source import Named, report, takes_source
-from stoker.dataset.node import reason_of
+from stoker.dataset.node import describe_error
 from stoker.dataset.scan import scan
 from stoker.errors import SplitError, printable
 from stoker.features.base import Feature
@@ -48,8 +48,8 @@ def _fields(data: stoker.Dataset) -> list[dict[str, str]]:
     }
     seen = False
     for table in islice(scan(data._node), 2):
-        for fault in islice(table.faults.values(), 1):
-            click.echo(printable(f"stoker: A bad sample: {reason_of(fault)}"), err=True)
+        for fault in islice(table.errors.values(), 1):
+            click.echo(printable(f"stoker: A bad sample: {describe_error(fault)}"), err=True)
         for row in table.rows():
             found = found if seen else {}
             seen = True

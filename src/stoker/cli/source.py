@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 import stoker
-from stoker.errors import OptionError, SourceNotFoundError, printable, unknown
+from stoker.errors import OptionError, SourceNotFoundError, printable, unknown_message
 from stoker.features.base import Feature
 
 _SCRIPT = re.compile(r"(.+\.py):(\w+)")
@@ -144,5 +144,5 @@ def _from_script(path: str, name: str) -> stoker.Dataset:
         defined = runpy.run_path(path)
     datasets = {key: value for key, value in defined.items() if isinstance(value, stoker.Dataset)}
     if name not in datasets:
-        raise OptionError(f"In {path}: {unknown('dataset', name, datasets)}")
+        raise OptionError(f"In {path}: {unknown_message('dataset', name, datasets)}")
     return datasets[name]

@@ -35,7 +35,7 @@ class LoaderHooks:
         # Under tensor parallelism, the strategy knows which ranks need different data.
         if getattr(trainer.strategy, "_device_mesh", None) is not None:
             place = trainer.distributed_sampler_kwargs
-            ranks.declare(ranks.Place(place["rank"], place["num_replicas"]))
+            ranks.declare(ranks.RankInfo(place["rank"], place["num_replicas"]))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         ranks.declare(None)

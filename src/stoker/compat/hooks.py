@@ -55,7 +55,7 @@ def _register_format() -> None:
 
 
 def _steps_once(scheduler: Any) -> bool:
-    feed = sys.modules.get("stoker.loader.feed")
+    feed = sys.modules.get("stoker.loader.prefetch")
     return vars(scheduler)["split_batches"] or (hasattr(feed, "looping") and feed.looping())  # type: ignore[union-attr]
 
 

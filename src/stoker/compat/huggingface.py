@@ -13,8 +13,8 @@ from stoker.dataset.node import bad_sample
 from stoker.features.base import Context, Raw, decode, to_batch, to_rows
 from stoker.formats.arrow.chunks import to_column
 from stoker.formats.arrow.embedded import unwrap
-from stoker.formats.arrow.home import ANYWHERE
 from stoker.formats.arrow.schema import feature_of
+from stoker.storage.references import ANYWHERE
 
 
 class StokerFormatter(TensorFormatter):

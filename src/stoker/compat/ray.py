@@ -13,8 +13,8 @@ import numpy as np
 from stoker import columns
 from stoker.dataset.dataset import Dataset
 from stoker.errors import OptionError, require
+from stoker.loader.builder import OnError
 from stoker.loader.loader import Loader
-from stoker.loader.maker import OnError
 
 __all__ = ["read"]
 

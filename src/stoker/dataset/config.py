@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
+from stoker.dataset.ops.leaf import Leaf
 from stoker.features.base import Feature
 from stoker.formats.base import Matrix
 from stoker.storage.files import digest
@@ -39,7 +39,11 @@ _QUERY = re.compile(r"(https?://[^?\s]*)\?\S*", re.IGNORECASE)
 # Longer arrays of row numbers are given by their length and a hash.
 _MOST_NUMBERS = 64
 # Views are named after the calls that make them.
-_VIEWS = {"Keep": "select_columns", "Rename": "rename_columns", "Tag": "source_field"}
+_VIEWS = {
+    "SelectColumns": "select_columns",
+    "Rename": "rename_columns",
+    "SourceField": "source_field",
+}
 
 
 def config_of(node: Node, formatter: Formatter) -> dict[str, Any]:

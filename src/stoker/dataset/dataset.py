@@ -11,16 +11,17 @@ import numpy as np
 
 from stoker import tensors
 from stoker.columns import Ints
-from stoker.dataset.bucket import bucket, keeping_buckets
 from stoker.dataset.config import config_of
 from stoker.dataset.features import Features, features_of
-from stoker.dataset.mapping import Map
-from stoker.dataset.node import Node, Request, Table, check_fields
-from stoker.dataset.packing import Method, Overlong, Token, pack
+from stoker.dataset.node import Node
+from stoker.dataset.ops.bucket import bucket, keeping_buckets
+from stoker.dataset.ops.mapping import Map
+from stoker.dataset.ops.pack.plan import Method, Overlong, Token, pack
+from stoker.dataset.ops.stack import stack
+from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
+from stoker.dataset.request import Request, Table, check_fields
 from stoker.dataset.scan import probe, scan, scan_keys
 from stoker.dataset.seek import build_seek_indexes
-from stoker.dataset.stack import stack
-from stoker.dataset.views import Keep, Rename, Select, as_range
 from stoker.errors import OptionError, printable
 from stoker.storage.cache import progress
 from stoker.tensors.base import Formatter, format_fields
@@ -49,7 +50,7 @@ class Dataset:
         if not self._node.maps or not len(self):
             return features_of(self._node, self._node.features)
         table = probe(self._node, self._formatter.channels_first)
-        table.raise_first_fault()
+        table.raise_first_error()
         return features_of(self._node, table.features)
 
     def __getitem__(self, key: Any) -> Any:
@@ -74,8 +75,8 @@ class Dataset:
         # The system's entropy, unlike any generator's state, is not copied by `fork`.
         keys = np.frombuffer(os.urandom(8 * len(rows)), np.uint64)
         channels_first = self._formatter.channels_first
-        table = self._node.decoded(Request(rows, keys, channels_first=channels_first))
-        table.raise_first_fault()
+        table = self._node.fetch_decoded(Request(rows, keys, channels_first=channels_first))
+        table.raise_first_error()
         return table
 
     def _rows(self, key: slice | Iterable[int]) -> Ints | range:
@@ -108,7 +109,7 @@ class Dataset:
 
     def select_columns(self, names: str | Iterable[str]) -> Dataset:
         """These fields. The others are not read."""
-        return self._with(Keep(self._node, self._names(names)))
+        return self._with(SelectColumns(self._node, self._names(names)))
 
     def rename_columns(self, mapping: Mapping[str, str]) -> Dataset:
         if not isinstance(mapping, Mapping):
@@ -122,7 +123,7 @@ class Dataset:
         """Overrides how fields decode, each with a feature, a function or a dict of those."""
         if not isinstance(fields, Mapping | None):
             raise OptionError(f"Name the field, as in decode(image={fields!r}).")
-        return self._with(self._node.decoding({**(fields or {}), **named}))
+        return self._with(self._node.with_overrides({**(fields or {}), **named}))
 
     def filter(
         self,
@@ -137,7 +138,7 @@ class Dataset:
         kept = []
         with progress("Filtering", len(self), " rows") as bar:
             for table in scan(data._node, self._formatter.channels_first):
-                table.raise_first_fault()
+                table.raise_first_error()
                 if batched:
                     verdicts = fn(format_fields(self._formatter, table.batch(), table.features))
                 else:

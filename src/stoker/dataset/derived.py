@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stoker.columns import Ints
-from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, decoders, tree
+from stoker.dataset.ops.leaf import Leaf
 from stoker.features.base import Apply, Feature
 from stoker.features.custom import Custom
 from stoker.storage.files import Files, digest
-from stoker.storage.index import Build, Index, open_index
-from stoker.storage.shelf import Shelf
+from stoker.storage.index import Build, Index, MemoryIndex, open_index
+from stoker.storage.index_store import IndexStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +40,8 @@ class Fields:
         return [files for files in self._files() if files]
 
     @property
-    def shelf(self) -> Shelf | None:
-        return next((files.shelf for files in self._files() if files), None)
+    def index_store(self) -> IndexStore | None:
+        return next((files.index_store for files in self._files() if files), None)
 
     def __len__(self) -> int:
         return sum(len(files) for files in self._files() if files)
@@ -54,11 +49,11 @@ class Fields:
     def label(self, number: int) -> str:
         return next((files.label(number) for files in self._files() if files), "memory")
 
-    def place_digest(self) -> str:
+    def path_digest(self) -> str:
         steps = [
             (type(node).__name__, dict(node.features), node.settings()) for node in tree(self.node)
         ]
-        places = [files and files.place_digest() for files in self._files()]
+        places = [files and files.path_digest() for files in self._files()]
         recipe = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
         opened = [node.origin.get("options") for node in tree(self.node) if isinstance(node, Leaf)]
         parts = [recipe, places, opened, self.node.identity(), self.names, self.key]
@@ -72,28 +67,9 @@ def _is_users(feature: Feature) -> bool:
     return isinstance(feature, Apply | Custom) or not type(feature).__module__.startswith("stoker.")
 
 
-class Held:
-    """An index that stays in memory."""
-
-    def __init__(self, fields: Fields, build: Build, options: dict[str, Any]) -> None:
-        self._pieces: dict[str, list[NDArray[Any]]] = defaultdict(list)
-        self.meta = build(fields, self, **options)
-        self._arrays = {name: np.concatenate(self._pieces.pop(name)) for name in [*self._pieces]}
-
-    def append(self, name: str, values: NDArray[Any]) -> None:
-        self._pieces[name].append(values)
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._arrays[name]
-
-    def take(self, name: str, places: Ints) -> NDArray[Any]:
-        return self._arrays[name][places]
-
-    def length(self, name: str) -> int:
-        return len(self._arrays[name])
-
-
-def derive(kind: str, version: int, fields: Fields, build: Build, **options: Any) -> Index | Held:
+def derive(
+    kind: str, version: int, fields: Fields, build: Build, **options: Any
+) -> Index | MemoryIndex:
     if fields.cacheable:
         return open_index(kind, version, fields, build, options)
-    return Held(fields, build, options)
+    return MemoryIndex(fields, build, options)

@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
-from stoker.dataset.views import Rename
-from stoker.errors import FieldError, OptionError, SourceNotFoundError, unknown
+from stoker.dataset.ops.leaf import Leaf
+from stoker.dataset.ops.views import Rename
+from stoker.errors import FieldError, OptionError, SourceNotFoundError, unknown_message
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
 from stoker.features.records.example import Part, as_feature, as_stored, layouts_of
@@ -61,7 +61,7 @@ class Features(Mapping[str, Feature]):
 
     def __getitem__(self, name: str) -> Feature:
         if name not in self._fields:
-            raise FieldError(unknown("field", name, self._fields))
+            raise FieldError(unknown_message("field", name, self._fields))
         return self._fields[name]
 
     def __contains__(self, name: object) -> bool:

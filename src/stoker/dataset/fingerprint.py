@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Ints, offsets_of
-from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node, tree
+from stoker.dataset.ops.leaf import Leaf
 from stoker.errors import StorageError
-from stoker.runtime import awaited, stopping_pool
+from stoker.runtime import stopping_pool, wait_interruptibly
 from stoker.storage.cache import progress
 from stoker.storage.files import Extents, Files, digest
 from stoker.storage.index import IndexWriter, open_index
@@ -108,6 +108,6 @@ def _hash(files: Files, share: int, pieces: int) -> str:
         for first in range(0, count, step * _THREADS):
             starts = range(first, min(first + step * _THREADS, count), step)
             for future in [pool.submit(read, start) for start in starts]:
-                hasher.update(awaited(future).result())
+                hasher.update(wait_interruptibly(future).result())
             bar.update(starts.stop - first)
     return hasher.hexdigest()

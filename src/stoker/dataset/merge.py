@@ -6,13 +6,13 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Column, Ints, Nullable
-from stoker.dataset.node import Table
+from stoker.dataset.request import Table
 
 
 def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
     """One table from tables in the same stage of decoding, each with the places of its request's
     rows in the whole. A field that a part lacks is null there; the first part's feature counts."""
-    faults = {int(places[s]): fault for table, places in parts for s, fault in table.faults.items()}
+    errors = {int(places[s]): fault for table, places in parts for s, fault in table.errors.items()}
     filled = [(table, places) for table, places in parts if len(table.slots)] or parts[:1]
     tables = [table for table, _ in filled]
     features = {name: feature for table in tables for name, feature in table.features.items()}
@@ -24,7 +24,7 @@ def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
     slots = slots[order]
     encoded = {name for table in tables for name in table.encoded}
     seek = tuple(dict.fromkeys(seek for table in tables for seek in table.seek))
-    return Table(joined, features, slots, faults, encoded, seek, _origins(parts))
+    return Table(joined, features, slots, errors, encoded, seek, _origins(parts))
 
 
 def _joined(parts: Sequence[Column], order: Ints) -> Column:

@@ -5,99 +5,19 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from stoker import columns
-from stoker.columns import Column, Ints
-from stoker.errors import DataError, FieldError, unknown
+from stoker.columns import Ints
+from stoker.dataset.request import PlannedRead, Request, Shuffle, Table
+from stoker.errors import DataError
 from stoker.features import base as features
 from stoker.features.base import Context, Feature
-from stoker.formats.base import Source
-from stoker.order.keys import Keys, key_of, permute, salted
+from stoker.order.keys import Keys, permute, salted
 from stoker.order.lanes import Blocks, lane_rows
-from stoker.runtime import INLINE, Runtime
 from stoker.storage.files import digest
-
-
-class Shuffle(NamedTuple):
-    """One epoch's shuffle. With no lanes it is a true shuffle, even over blocks."""
-
-    key: int
-    lanes: int = 0
-    # What the key was made of, for a node whose order goes on from one epoch to the next.
-    seed: int = 0
-    epoch: int = 0
-
-    @classmethod
-    def of(cls, seed: int, epoch: int, lanes: int) -> Shuffle:
-        return cls(key_of("order", seed, epoch), lanes, seed, epoch)
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    rows: Ints
-    keys: Keys  # One for each row; all randomness beneath derives from them.
-    fields: Sequence[str] | None = None  # None asks for all.
-    # The shuffle that `rows` came from. Only a node with an order of its own needs it.
-    shuffle: Shuffle | None = None
-    channels_first: bool = False
-    runtime: Runtime = INLINE
-
-
-@dataclass(slots=True)
-class Table:
-    """The columns of the good rows of a request. Each fetch makes a new one, free to change."""
-
-    columns: dict[str, Column]
-    features: dict[str, Feature]
-    slots: Ints  # The place in the request of each row here, rising.
-    faults: dict[int, Exception] = field(default_factory=dict)  # By the place of a bad row.
-    encoded: set[str] = field(default_factory=set)  # The fields that are not decoded yet.
-    seek: tuple[Any, ...] = ()  # See `Context.seek`.
-    # From a blend: `origins[:, place]` is the source and source row at a place in the request.
-    origins: Ints | None = None
-
-    def drop(self, faults: Mapping[int, Exception]) -> None:
-        """Moves the rows at these indices from the columns to the faults."""
-        if faults:
-            self.faults |= {int(self.slots[index]): fault for index, fault in faults.items()}
-            kept = np.delete(np.arange(len(self.slots)), list(faults))
-            self.columns, self.slots = columns.take(self.columns, kept), self.slots[kept]
-
-    def keep(self, fields: Sequence[str] | None) -> None:
-        if fields is not None:
-            check_fields(fields, self.columns)
-            self.columns = {name: self.columns[name] for name in fields}
-            self.features = {name: self.features[name] for name in fields}
-            self.encoded &= set(fields)
-
-    def raise_first_fault(self) -> None:
-        if self.faults:
-            raise self.faults[min(self.faults)]
-
-    def batch(self) -> dict[str, Any]:
-        return {
-            name: features.to_batch(self.features[name], column)
-            for name, column in self.columns.items()
-        }
-
-    def rows(self) -> list[dict[str, Any]]:
-        rows = {
-            name: features.to_rows(self.features[name], column)
-            for name, column in self.columns.items()
-        }
-        return columns.split(rows) if rows else [{} for _ in self.slots]
-
-
-class Reach(NamedTuple):
-    """The rows of one source that a request draws on."""
-
-    source: Source
-    rows: Ints
-    fields: Sequence[str]
 
 
 class Node(ABC):
@@ -120,7 +40,7 @@ class Node(ABC):
         """The requested rows and fields, left encoded where nothing needed their values."""
 
     @abstractmethod
-    def reach(self, request: Request) -> Iterator[Reach]:
+    def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
         """What `fetch` would read."""
 
     @abstractmethod
@@ -128,7 +48,7 @@ class Node(ABC):
         """JSON that settles which row is which. Saved states hold a hash of it."""
 
     @abstractmethod
-    def decoding(self, overrides: Mapping[str, Any]) -> Node:
+    def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         """The same rows, with some features overridden."""
 
     def settings(self) -> Any:
@@ -174,7 +94,7 @@ class Node(ABC):
         """The blocks of all sources that are read side by side, to choose lanes by."""
         return [blocks for child in self.children for blocks in child.blocks_in_use()]
 
-    def arrange(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
+    def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         """The row at each position of an epoch."""
         if shuffle is None:
             return positions
@@ -187,33 +107,33 @@ class Node(ABC):
         request = Request(np.array([row]), np.zeros(1, np.uint64), shuffle=shuffle)
         names = [
             reach.source.describe(row)
-            for reach in self.reach(request)
+            for reach in self.planned_reads(request)
             for row in reach.rows.tolist()
         ]
         return "; ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
-    def decoded(self, request: Request) -> Table:
+    def fetch_decoded(self, request: Request) -> Table:
         """`fetch`, with every field decoded."""
         table = self.fetch(request)
         with request.runtime.timed("decode"):
-            faults: dict[int, Exception] = {}
+            errors: dict[int, Exception] = {}
             for name, column in table.columns.items():
                 if name in table.encoded:
-                    context = self._context(request, table, name, faults)
+                    context = self._context(request, table, name, errors)
                     table.columns[name] = features.decode(table.features[name], column, context)
             table.encoded = set()
-            table.drop(faults)
+            table.drop(errors)
         return table
 
     def _context(
-        self, request: Request, table: Table, name: str, faults: dict[int, Exception]
+        self, request: Request, table: Table, name: str, errors: dict[int, Exception]
     ) -> Context:
         slots = table.slots
 
         def reject(index: int, reason: str) -> None:
-            if index not in faults:
+            if index not in errors:
                 record = self.describe(int(request.rows[slots[index]]), request.shuffle)
-                faults[index] = bad_sample(record, name, reason)
+                errors[index] = bad_sample(record, name, reason)
 
         def keys() -> Keys:
             return salted(request.keys[slots], "decode", name, self.maps)
@@ -249,14 +169,14 @@ class View(Node):
     def fetch(self, request: Request) -> Table:
         return self.child.fetch(self.forward(request))
 
-    def reach(self, request: Request) -> Iterator[Reach]:
-        return self.child.reach(self.forward(request))
+    def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
+        return self.child.planned_reads(self.forward(request))
 
     def identity(self) -> Any:
         return self.child.identity()
 
-    def decoding(self, overrides: Mapping[str, Any]) -> Node:
-        return replace(self, child=self.child.decoding(overrides))
+    def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
+        return replace(self, child=self.child.with_overrides(overrides))
 
     @property
     def blended(self) -> bool:
@@ -269,8 +189,8 @@ class View(Node):
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
         return self.child.blocks_in_use(self.fields_beneath(fields))
 
-    def arrange(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
-        return self.child.arrange(positions, shuffle)
+    def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
+        return self.child.rows_at(positions, shuffle)
 
 
 def tree(node: Node) -> Iterator[Node]:
@@ -296,13 +216,7 @@ def bad_sample(record: str, field: str | None, reason: str) -> DataError:
     return DataError(f"{place}: {reason.rstrip('.')}.")
 
 
-def check_fields(names: Sequence[str] | Mapping[str, Any], known: Mapping[str, Any]) -> None:
-    for name in names:
-        if name not in known:
-            raise FieldError(unknown("field", name, known))
-
-
-def reason_of(fault: Exception) -> str:
+def describe_error(fault: Exception) -> str:
     """Why a sample is bad, with its record."""
     text = str(fault) if isinstance(fault, DataError) else repr(fault)
     return " ".join([text, *getattr(fault, "__notes__", [])])

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from stoker.dataset.blending import blend
 from stoker.dataset.config import plain
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.exclude import excluding
-from stoker.dataset.leaf import Leaf
+from stoker.dataset.ops.blend.build import blend
+from stoker.dataset.ops.exclude import excluding
+from stoker.dataset.ops.leaf import Leaf
 from stoker.errors import OptionError
 from stoker.formats.base import Source
 from stoker.formats.opening import open_files
 from stoker.storage.files import Files
+from stoker.storage.index_store import IndexStore
 from stoker.storage.locate import locate
 from stoker.storage.msc import resolve_profiles
 from stoker.storage.remote.listing import without_secrets
-from stoker.storage.shelf import Shelf
 
 
 def open(
@@ -57,7 +57,7 @@ def open(
 
     def find(*paths: str) -> Files:
         files = locate(*resolve_profiles(paths, reach_options))
-        return replace(files, shelf=Shelf.of(index_dir, storage_options))
+        return replace(files, index_store=IndexStore.of(index_dir, storage_options))
 
     content, format, options = open_files(find(*resolved), format, split, options, find)
     shown = [*map(without_secrets, paths)]

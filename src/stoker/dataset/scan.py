@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from stoker.columns import Ints, nbytes
-from stoker.dataset.node import Node, Request, Table
+from stoker.dataset.node import Node
+from stoker.dataset.request import Request, Table
 from stoker.features.base import Feature
 from stoker.order.keys import Keys, key_of, mix
 
@@ -27,15 +28,15 @@ def spread_rows(count: int, most: int) -> Ints:
 def probe(node: Node, channels_first: bool = False) -> Table:
     """The first good row of a node that has rows; or, if the first few are bad, the last tried."""
     for rows in np.arange(min(len(node), _MOST_PROBES))[:, None]:
-        table = node.decoded(Request(rows, mix(0, rows), channels_first=channels_first))
-        if not table.faults:
+        table = node.fetch_decoded(Request(rows, mix(0, rows), channels_first=channels_first))
+        if not table.errors:
             break
     return table
 
 
 def probed_features(node: Node) -> Mapping[str, Feature]:
     """The fields of a node, with those that its functions add to the first good row."""
-    if node.maps and not (table := probe(node)).faults:
+    if node.maps and not (table := probe(node)).errors:
         return table.features
     return node.features
 
@@ -52,7 +53,7 @@ def scan(
     while start < len(node):
         rows = np.arange(start, min(start + count, len(node)))
         request = Request(rows, scan_keys(rows), fields, channels_first=channels_first)
-        table = node.decoded(request) if decode else node.fetch(request)
+        table = node.fetch_decoded(request) if decode else node.fetch(request)
         start += len(rows)
         fitting = count * _CHUNK_BYTES // (nbytes(table.columns) + 1) + 1
         count = min(4 * count, fitting, _MOST_ROWS)

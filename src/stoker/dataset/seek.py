@@ -24,7 +24,7 @@ from stoker.storage.index import IndexWriter, find_index, open_index
 from stoker.storage.index_file import IndexFile
 
 if TYPE_CHECKING:
-    from stoker.dataset.leaf import Leaf
+    from stoker.dataset.ops.leaf import Leaf
 
 _KIND = "jpeg-seek"
 _ARRAYS = ("keys", "places", "words")
@@ -109,7 +109,7 @@ def _collect(
                 keys.append(key)
                 lengths.append(length)
                 append("words", words)
-            bar.update(len(table.slots) + len(table.faults))
+            bar.update(len(table.slots) + len(table.errors))
     sizes = np.concatenate(lengths)
     distinct, firsts = np.unique(np.concatenate(keys), return_index=True)
     append("keys", distinct)

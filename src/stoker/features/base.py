@@ -75,11 +75,11 @@ class Context:
 
     def each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
         """A user's `decode` applied to every value; those on which it raises are rejected."""
-        return self._each(column, decode, blames_sample)
+        return self._each(column, decode, is_sample_error)
 
     def parse_each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
         """As `each`, for Stoker's own code, where an error such as a TypeError is raised."""
-        return self._each(column, decode, blames_data)
+        return self._each(column, decode, is_data_error)
 
     def _each(
         self, column: Column, decode: Callable[[Any], Any], blames: Callable[[Exception], bool]
@@ -96,10 +96,10 @@ class Context:
         return decoded
 
 
-def blames_sample(error: Exception) -> bool:
+def is_sample_error(error: Exception) -> bool:
     """Whether an error from a user's function makes a bad sample. All do but the machine's."""
     if isinstance(error, OSError) and isinstance(reason := getattr(error, "reason", 0), Exception):
-        return blames_sample(reason)  # urllib wraps the real failure.
+        return is_sample_error(reason)  # urllib wraps the real failure.
     kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(error, _NOT_THE_DATA) or _MACHINE_CLASS.search(kinds):
         return False
@@ -108,14 +108,14 @@ def blames_sample(error: Exception) -> bool:
     return not (isinstance(error, OSError) and error.errno is not None)
 
 
-def blames_data(error: Exception) -> bool:
+def is_data_error(error: Exception) -> bool:
     """Whether an error from Stoker's own code, or from a library under it, means damaged data.
 
     A library raises its own classes on purpose. Of Python's, only a few describe input. The rest,
     such as TypeError and KeyError, are mistakes in a program.
     """
     built_in = type(error).__module__ == "builtins"
-    return blames_sample(error) and (not built_in or isinstance(error, _BAD_INPUT))
+    return is_sample_error(error) and (not built_in or isinstance(error, _BAD_INPUT))
 
 
 class Feature:
@@ -131,7 +131,7 @@ class Feature:
         return "numbers"
 
     @property
-    def draws(self) -> bool:
+    def is_random(self) -> bool:
         """Whether this feature itself, apart from those within it, decodes at random."""
         return False
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError, require
-from stoker.features.cuts import EBML, is_cut
+from stoker.features.truncation import EBML, is_cut
 
 # Formats that hold their own media. Playlists and the like (hls, dash, concat) name other files.
 _FORMATS = (

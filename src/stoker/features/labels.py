@@ -143,7 +143,7 @@ class Renumbered(Wrapper):
     outer: Feature
 
     @property
-    def shown(self) -> Feature:
+    def output_feature(self) -> Feature:
         return self.outer
 
     def decode(self, column: Column, context: Context) -> Column:

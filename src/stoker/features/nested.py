@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged
-from stoker.errors import FieldError, OptionError, check_choice, check_count, unknown
+from stoker.errors import FieldError, OptionError, check_choice, check_count, unknown_message
 from stoker.features.base import (
     Context,
     Feature,
@@ -264,7 +264,7 @@ def override_fields(
     """Features with some of them overridden. An override that names no field is an error."""
     for name in overrides:
         if name not in features:
-            raise FieldError(unknown("field", name, features))
+            raise FieldError(unknown_message("field", name, features))
     return {name: _overridden(feature, overrides.get(name)) for name, feature in features.items()}
 
 

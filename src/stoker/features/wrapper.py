@@ -9,21 +9,21 @@ from stoker.features.base import Feature, Kind, to_batch, to_rows
 
 
 class Wrapper(Feature):
-    """Its decoded values reach the user as those of `shown` do."""
+    """Its decoded values reach the user as those of `output_feature` do."""
 
     @property
-    def shown(self) -> Feature:
+    def output_feature(self) -> Feature:
         raise NotImplementedError
 
     @property
     def kind(self) -> Kind:
-        return self.shown.kind
+        return self.output_feature.kind
 
     def batch(self, column: Column) -> Any:
-        return to_batch(self.shown, column)
+        return to_batch(self.output_feature, column)
 
     def rows(self, column: Column) -> list[Any]:
-        return to_rows(self.shown, column)
+        return to_rows(self.output_feature, column)
 
     def batch_with_nulls(self, column: Nullable) -> Any:
         return self.batch(nullable(column.values, column.valid))
@@ -32,4 +32,4 @@ class Wrapper(Feature):
         return self.rows(nullable(column.values, column.valid))
 
     def child(self, name: str) -> Feature:
-        return self.shown.child(name)
+        return self.output_feature.child(name)

@@ -44,7 +44,7 @@ class Matrix:
     NULL: ClassVar[str] = "a null cannot be stacked. Pass fill= to stack with the number to use"
 
 
-class Lent(NamedTuple):
+class ListViews(NamedTuple):
     """Lists of numbers where they lie, which the borrower must not change.
 
     List i is `lengths[i]` items of `dtype`, from item `starts[i]` of `buffers[which[i]]`.
@@ -102,7 +102,9 @@ class Source(ABC):
         """This source with the matrix as one more field, if it can read that without a copy."""
         return None
 
-    def lend(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Lent] | None:
+    def read_views(
+        self, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[ListViews] | None:
         """Each field without a copy, if all are plain lists of numbers and no row is bad."""
         return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from stoker.errors import DataError, OptionError, unknown
+from stoker.errors import DataError, OptionError, unknown_message
 from stoker.formats import registry
 from stoker.formats.base import Locate, Mixture, Source
 from stoker.formats.layout.plan import find_layout
@@ -34,7 +34,7 @@ def open_files(
     own = {key: value for key, value in [*parameters.items()][1:] if key not in services}
     for option in options:
         if option not in own:
-            raise OptionError(unknown(f"{layout.format} option", option, [*own, *_COMMON]))
+            raise OptionError(unknown_message(f"{layout.format} option", option, [*own, *_COMMON]))
     given = {key: value for key, value in services.items() if key in parameters}
     try:
         content = format.load()(files, **given, **options)

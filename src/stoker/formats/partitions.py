@@ -15,7 +15,7 @@ from stoker.columns import Blobs, Column, Ints, take, with_nulls
 from stoker.features.base import Feature
 from stoker.features.text import Text
 from stoker.features.values import Value
-from stoker.formats.base import Lent, Matrix, Reading, RecordSource, Source, locate_rows
+from stoker.formats.base import ListViews, Matrix, Reading, RecordSource, Source, locate_rows
 from stoker.formats.messages import PayloadSource
 from stoker.order.lanes import Blocks
 from stoker.storage.files import Extents, Files
@@ -122,9 +122,11 @@ class Partitioned(Source):
             source.features = {**self.features, field: Value(matrix.dtype, (len(matrix.columns),))}
         return source
 
-    def lend(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Lent] | None:
+    def read_views(
+        self, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[ListViews] | None:
         plain = not any(name in self._columns or name in self._inserts for name in fields)
-        return self.inner.lend(rows, fields, reading) if plain else None
+        return self.inner.read_views(rows, fields, reading) if plain else None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
         stored = self._stored(fields)

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Blobs, Column, Ints, offsets_of, runs, take, with_nulls
-from stoker.errors import DataError, FieldError, OptionError, StokerError, check_choice, unknown
+from stoker.errors import (
+    DataError,
+    FieldError,
+    OptionError,
+    StokerError,
+    check_choice,
+    unknown_message,
+)
 from stoker.features.base import Feature
 from stoker.features.extensions import Decoders, image_feature
 from stoker.features.text import Name
@@ -155,7 +162,7 @@ def _fields(extensions: list[str], merge: Mapping[str, Sequence[str]]) -> dict[s
         ]
         merged[name] = [extensions.index(item) for item in choices if item in extensions]
         if not merged[name]:
-            raise FieldError(unknown("extension", ";".join(choices), extensions))
+            raise FieldError(unknown_message("extension", ";".join(choices), extensions))
     used = {part for parts in merged.values() for part in parts}
     plain = {name: [part] for part, name in enumerate(extensions) if part not in used}
     if clash := merged.keys() & {KEY, *plain}:

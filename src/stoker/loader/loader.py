@@ -11,24 +11,25 @@ from dataclasses import replace
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.mapping import Map
-from stoker.dataset.node import Node, Request, decoders
+from stoker.dataset.node import Node, decoders
+from stoker.dataset.ops.mapping import Map
+from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
 from stoker.loader.batch import Batch
-from stoker.loader.clock import Clock
+from stoker.loader.builder import BatchBuilder, OnError, RawBatch, Task
 from stoker.loader.copies import Copies
 from stoker.loader.cores import default_threads
-from stoker.loader.delivery import Delivery, defer_floats, gpu_decoded
-from stoker.loader.executors import executor_class
-from stoker.loader.feed import Feed
-from stoker.loader.maker import Made, Maker, OnError, Task
-from stoker.loader.ranks import Seat, data_worker
+from stoker.loader.executors.base import executor_class
+from stoker.loader.prefetch import Prefetcher
+from stoker.loader.profiler import Profiler
+from stoker.loader.ranks import RankResolver, data_worker
+from stoker.loader.sampler import FixedBatchSampler, Last
 from stoker.loader.state import Cursor, Order, States
-from stoker.loader.stats import Stats, Tally
-from stoker.loader.steps import Last, Steps
+from stoker.loader.stats import Counters, Stats
+from stoker.loader.transfer import DeviceTransfer, defer_floats, gpu_decoded
 from stoker.order.lanes import choose_lanes
 from stoker.runtime import INLINE
-from stoker.storage.remote.link import end_fetcher
+from stoker.storage.remote.connection import end_fetcher
 
 log = logging.getLogger("stoker")
 
@@ -65,27 +66,33 @@ class Loader:
         check_choice("on_error", on_error, get_args(OnError))
         if not hasattr(seed, "__index__"):
             raise OptionError(f"seed must be a whole number, the same on all ranks, not {seed!r}.")
-        self._seat = Seat.of(rank, world_size, process_group).refreshed()
+        self._seat = RankResolver.of(rank, world_size, process_group).refreshed()
         self._free_lanes = lanes is None and bool(shuffle)
         order = Order(int(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
         node, floats = defer_floats(data._node) if normalize_on_device else (data._node, {})
         self._executor_class = executor_class(executor)
-        self._delivery = Delivery(data._formatter, device, floats, gpu_decoded(node, executor))
+        self._delivery = DeviceTransfer(
+            data._formatter, device, floats, gpu_decoded(node, executor)
+        )
         self._cursor = Cursor(order)
         self._states, self._copies = States(data._node), Copies()
-        steps = Steps(len(data), check_count("batch_size", batch_size), *self._seat.place, last)
+        steps = FixedBatchSampler(
+            len(data), check_count("batch_size", batch_size), *self._seat.place, last
+        )
         formatter = data._formatter
-        self._maker = Maker(node, steps, on_error, formatter.channels_first, formatter.widens)
+        self._builder = BatchBuilder(
+            node, steps, on_error, formatter.channels_first, formatter.widens
+        )
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._threads = None if threads is None else check_count("threads", threads)
-        self._clock = Clock()
-        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._clock = Profiler()
+        self._feeds: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self._bad: set[str] = set()
-        self._tally = Tally()
+        self._tally = Counters()
         self._equip(steps)
 
-    def _equip(self, steps: Steps) -> None:
+    def _equip(self, steps: FixedBatchSampler) -> None:
         """Sets up all that depends on the rank and the world size."""
         if not steps.count():
             raise OptionError(
@@ -96,17 +103,17 @@ class Loader:
         uneven = None
         if steps.last == "short":
             uneven = 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
-        elif self._maker.on_error == "skip":
+        elif self._builder.on_error == "skip":
             uneven = 'on_error="skip" leaves rows out. Pass on_error="replace"'
         self._delivery.join(steps.world_size, uneven)
-        self._steps, self._maker = steps, replace(self._maker, steps=steps)
+        self._steps, self._builder = steps, replace(self._builder, steps=steps)
         if self._free_lanes and not self._tally.batches:
-            lanes = choose_lanes(self._maker.node.blocks_in_use(), steps.world_size)
+            lanes = choose_lanes(self._builder.node.blocks_in_use(), steps.world_size)
             self._cursor = replace(self._cursor, order=replace(self._cursor.order, lanes=lanes))
         self._cursor = self._settled(self._cursor)
         self._workers = self._threads or default_threads()
         self._executor = self._executor_class(
-            self._maker, self._delivery, self._workers, self._clock
+            self._builder, self._delivery, self._workers, self._clock
         )
 
     def _follow_job(self) -> None:
@@ -124,7 +131,7 @@ class Loader:
         return {**vars(self), **idle, "_copies": self._copies.for_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _clock=Clock(), _feeds=weakref.WeakSet())
+        vars(self).update(state, _clock=Profiler(), _feeds=weakref.WeakSet())
         self._tally = replace(self._tally)
         self._equip(self._steps)
 
@@ -197,8 +204,8 @@ class Loader:
             copies.start(cursor, self._seat.process_rank, worker.rank)
 
     def _epochs_differ(self) -> bool:
-        node = self._maker.node
-        draws = _maps_at_random(node) or any(feature.draws for feature in decoders(node))
+        node = self._builder.node
+        draws = _maps_at_random(node) or any(feature.is_random for feature in decoders(node))
         return self._cursor.order.shuffle or draws
 
     def __iter__(self) -> Iterator[Batch]:
@@ -233,9 +240,9 @@ class Loader:
             if feed is not None:
                 feed.close()
 
-    def _feed(self, cursor: Cursor, prefetch: int) -> Feed:
+    def _feed(self, cursor: Cursor, prefetch: int) -> Prefetcher:
         self._delivery.begin()
-        feed = Feed(self._executor.start(), self._maker, cursor, prefetch, self._workers)
+        feed = Prefetcher(self._executor.start(), self._builder, cursor, prefetch, self._workers)
         self._feeds.add(feed)
         return feed
 
@@ -245,7 +252,7 @@ class Loader:
             cursor if self._steps.count(cursor.position) else Cursor(cursor.order, cursor.epoch + 1)
         )
 
-    def _counted(self, made: Made) -> Made:
+    def _counted(self, made: RawBatch) -> RawBatch:
         for reason in made.left_out:
             self._bad.add(reason)
             if len(self._bad) > self._max_errors:
@@ -259,7 +266,7 @@ class Loader:
         self._tally.left_out += len(made.left_out)
         return made
 
-    def _batch(self, made: Made) -> Batch:
+    def _batch(self, made: RawBatch) -> Batch:
         self._delivery.hand_over(made)
         batch = Batch(made.values)
         batch.ids, batch.valid = made.ids, made.valid
@@ -279,12 +286,12 @@ class Loader:
     def records(self, step: int, *, epoch: int = 0, start: int = 0) -> list[str]:
         """The file and record of each sample that this rank drew at a step, bad ones included."""
         request = self._request(step, epoch, start)
-        return [self._maker.node.describe(row, request.shuffle) for row in request.rows.tolist()]
+        return [self._builder.node.describe(row, request.shuffle) for row in request.rows.tolist()]
 
     def _request(self, step: int, epoch: int, start: int) -> Request:
         cursor = self._cursor_at(step, epoch, start)
         task = Task(cursor.order, cursor.epoch, cursor.position, 1)
-        return self._maker.request(task, self._steps.positions(task.start, 1)[0], INLINE)
+        return self._builder.request(task, self._steps.positions(task.start, 1)[0], INLINE)
 
     def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
         self._follow_job()

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stoker.dataset.classes import renumbers
 from stoker.dataset.fingerprint import fingerprint, same_content
 from stoker.dataset.node import Node
+from stoker.dataset.ops.blend.classes import renumbers
 from stoker.errors import StateError
 
 # The layout of the dict, and the arithmetic of `stoker.order` with the way nodes use it. A change

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.loader.clock import Clock, Span
+from stoker.loader.profiler import Profiler, Span
 
 # Training that spends less than this share of its time waiting is not held up by its data.
 _TOLERABLE_WAIT = 0.05
@@ -34,7 +34,7 @@ _ADVICE = {
 
 
 @dataclass
-class Tally:
+class Counters:
     """What the trainer's side of a loader counts."""
 
     batches: int = 0
@@ -48,7 +48,7 @@ class Tally:
 class Stats(dict[str, Any]):
     """Plain numbers, fit for a log. `print` gives a short report."""
 
-    def __init__(self, tally: Tally, clock: Clock) -> None:
+    def __init__(self, tally: Counters, clock: Profiler) -> None:
         busy = tally.wait_seconds + tally.step_seconds
         share = tally.wait_seconds / busy if busy else 0.0
         stages = dict(clock.seconds)

@@ -28,7 +28,7 @@ class Blocks:
     largest_bytes: int
     total_bytes: int
     # Whether a block is read whole into memory. If not, blocks matter only for downloading.
-    held: bool = True
+    in_memory: bool = True
     remote: bool = False
 
 
@@ -45,7 +45,7 @@ def even_blocks(file_starts: Ints, sizes: Ints, remote: bool) -> Blocks:
 
 def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
     """Lanes for sources that are read side by side; 0, a true shuffle, if that costs little."""
-    blocks = [part for part in blocks if part.held or part.remote]
+    blocks = [part for part in blocks if part.in_memory or part.remote]
     # In a true shuffle, every rank would download everything.
     shared = world_size > 1 and any(part.remote and len(part.starts) > 2 for part in blocks)
     if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2 and not shared:

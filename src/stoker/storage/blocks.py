@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from stoker.order import lanes
-from stoker.runtime import awaited
+from stoker.runtime import wait_interruptibly
 
 
 class BlockCache:
@@ -63,7 +63,7 @@ class BlockCache:
             if not wait:
                 return None
             # A failure, such as Ctrl-C, may be that thread's alone, so this one then tries itself.
-            if (value := awaited(loading).result()) is not None:
+            if (value := wait_interruptibly(loading).result()) is not None:
                 return value
         value = None
         try:
@@ -83,6 +83,6 @@ class BlockCache:
             self.nbytes += size
 
 
-BLOCKS = BlockCache()
+BLOCK_CACHE = BlockCache()
 # A child has none of the threads that held the lock or were loading.
-os.register_at_fork(after_in_child=BLOCKS.clear)
+os.register_at_fork(after_in_child=BLOCK_CACHE.clear)

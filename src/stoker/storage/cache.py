@@ -77,7 +77,7 @@ def _concerns(error: OSError, entry: Path) -> bool:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def lock_entry(path: Path) -> Iterator[None]:
     """The sole right, among processes, to make a cache entry. Look for it again once inside."""
     from filelock import FileLock
 
@@ -86,8 +86,8 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole or not at all. The caller holds `locked(path)`.
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole or not at all. The caller holds `lock_entry(path)`.
 
     The temporary name is fixed, so the next writer clears up after one that was killed. The
     cache may be cleared meanwhile, and the lock with it.

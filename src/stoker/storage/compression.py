@@ -18,13 +18,13 @@ import numpy as np
 from stoker.columns import Blobs
 from stoker.errors import DataError, OptionError, StokerError, check_choice
 from stoker.runtime import check_stopped
-from stoker.storage.blocks import BLOCKS
+from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.cache import progress
 from stoker.storage.copies import Copy, sound_copy
 from stoker.storage.files import Files, digest
 from stoker.storage.local import reading
-from stoker.storage.mixed import far_store, store_for
-from stoker.storage.parallel import in_order
+from stoker.storage.mixed import remote_store_of, store_for
+from stoker.storage.parallel import map_in_order
 from stoker.storage.signatures import watch_of
 
 if sys.version_info >= (3, 14):
@@ -97,7 +97,7 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
                 return None
             return _plain_copy(files.take([number]), methods[number], recode, excess, bar.update)
 
-        for number, copy in enumerate(in_order(files, copy_of)):
+        for number, copy in enumerate(map_in_order(files, copy_of)):
             if copy:
                 # With its checksum as its stamp, a copy that is written again keeps its indexes.
                 sizes[number], stamps[number] = copy.size, copy.checksum
@@ -106,12 +106,12 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
 
     def restore(number: int) -> int:
         copy = _plain_copy(files.take([number]), methods[number], recode, _Excess(), bool)
-        BLOCKS.forget()  # Some may view the damaged copy.
+        BLOCK_CACHE.forget()  # Some may view the damaged copy.
         return copy.signature if copy.checksum == stamps[number] else 0
 
     how: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
     plain = _Expanded(files.store, b"", Blobs.of(paths), sizes, stamps, **how)
-    plain = replace(plain, store=store_for(plain, far_store(files.store)))
+    plain = replace(plain, store=store_for(plain, remote_store_of(files.store)))
     watch = watch_of(plain)
     watch.signatures, watch.copies, watch.restore = signatures, copied, restore
     return plain

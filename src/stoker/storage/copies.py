@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from stoker.errors import StorageError
-from stoker.storage.cache import cache_root, locked, replacing
+from stoker.storage.cache import atomic_write, cache_root, lock_entry
 from stoker.storage.files import digest
 from stoker.storage.signatures import hash_of, signature_of
 
@@ -56,14 +56,14 @@ def sound_copy(
     record = path.with_name(f"{place}.json")
     if copy := _verified(record, path, original):
         return copy
-    with locked(record):
+    with lock_entry(record):
         if copy := _verified(record, path, original):
             return copy
         if stale := _read(record):
             stale.path.unlink(missing_ok=True)
         before = (signature_of(original), hash_of(original)) if original else (0, 0)
         for _ in range(_ATTEMPTS):
-            with replacing(path) as file:
+            with atomic_write(path) as file:
                 write(file)
                 file.flush()
                 # File times are coarse. After this, even a write that follows at once shows.

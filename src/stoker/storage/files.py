@@ -14,7 +14,7 @@ from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.runtime import INLINE, Runtime
 
 if TYPE_CHECKING:
-    from stoker.storage.shelf import Shelf
+    from stoker.storage.index_store import IndexStore
 
 
 class Extents(NamedTuple):
@@ -58,7 +58,7 @@ class Files:
     # Whether these are the contents of one folder, `prefix`, that the user named.
     is_folder: bool = False
     # Where indexes of these files are kept for other machines too.
-    shelf: Shelf | None = None
+    index_store: IndexStore | None = None
     # Whether a folder or a wildcard found these files, rather than the user naming each.
     searched: bool = False
 
@@ -129,7 +129,7 @@ class Files:
     def local_path(self, number: int) -> str:
         return self.store.local_path(self, number)
 
-    def place_digest(self) -> str:
+    def path_digest(self) -> str:
         """Names these paths, whatever they hold."""
         return digest(self.prefix, b"\0".join(self.names))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,17 +17,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Ints
 from stoker.errors import StorageError
-from stoker.storage.cache import cache_root, locked, replacing
+from stoker.storage.cache import atomic_write, cache_root, lock_entry
 from stoker.storage.files import Files, digest
 from stoker.storage.freshness import SAMPLES, LocalFiles
 from stoker.storage.index_file import LAYOUT, DamagedIndexError, IndexFile, RemoteIndexFile
 from stoker.storage.index_file import IndexWriter as IndexWriter
+from stoker.storage.index_store import IndexStore
 from stoker.storage.mapped import map_file, map_open
-from stoker.storage.shelf import Shelf
 
 log = logging.getLogger("stoker")
 
@@ -37,11 +39,11 @@ class Subject(Protocol):
     """What an index is made from, if that is not `Files` but something that is read from files."""
 
     @property
-    def shelf(self) -> Shelf | None: ...
+    def index_store(self) -> IndexStore | None: ...
     def __len__(self) -> int: ...
     def label(self, number: int) -> str: ...
     def file_lists(self) -> list[Files]: ...
-    def place_digest(self) -> str: ...
+    def path_digest(self) -> str: ...
     def version_digest(self) -> str: ...
 
 
@@ -97,6 +99,27 @@ class Index:
         return _unpickled, (self._recipe, self._file.checksum)
 
 
+class MemoryIndex:
+    """An index that stays in memory."""
+
+    def __init__(self, subject: Subject, build: Build, options: dict[str, Any]) -> None:
+        self._pieces: dict[str, list[NDArray[Any]]] = defaultdict(list)
+        self.meta = build(subject, self, **options)
+        self._arrays = {name: np.concatenate(self._pieces.pop(name)) for name in [*self._pieces]}
+
+    def append(self, name: str, values: NDArray[Any]) -> None:
+        self._pieces[name].append(values)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._arrays[name]
+
+    def take(self, name: str, places: Ints) -> NDArray[Any]:
+        return self._arrays[name][places]
+
+    def length(self, name: str) -> int:
+        return len(self._arrays[name])
+
+
 def open_index(
     kind: str,
     version: int,
@@ -132,12 +155,14 @@ def find_index(
     """
     entry = _Entry(_Recipe(kind, version, files, dict, options or {}))
     kept = entry.load(entry.path)
-    if files.shelf is None or (kept and kept.footer["stamp"] == entry.version):
+    if files.index_store is None or (kept and kept.footer["stamp"] == entry.version):
         return kept
-    with locked(entry.path):
+    with lock_entry(entry.path):
         if (kept := entry.load(entry.path)) and kept.footer["stamp"] == entry.version:
             return kept
-        found = files.shelf.find(entry.shelf_name(LAYOUT)) or files.shelf.find(entry.shelf_name(1))
+        found = files.index_store.find(entry.shelf_name(LAYOUT)) or files.index_store.find(
+            entry.shelf_name(1)
+        )
         return entry.load(found) or kept
 
 
@@ -172,7 +197,7 @@ class _Entry:
     def __init__(self, recipe: _Recipe) -> None:
         self._recipe, files = recipe, recipe.files
         options = json.dumps(recipe.options, sort_keys=True)
-        name = digest(files.place_digest().encode(), options.encode())
+        name = digest(files.path_digest().encode(), options.encode())
         self.path = cache_root() / "indexes" / f"{recipe.kind}-v{recipe.version}-{name}"
         self.version = files.version_digest()
         lists = [files] if isinstance(files, Files) else files.file_lists()
@@ -183,12 +208,12 @@ class _Entry:
         return f"{self.path.name}-{self.version}" + (f"-{layout}" if layout > 1 else "")
 
     def find_or_build(self, serves: Callable[[IndexFile], bool]) -> IndexFile:
-        shelf, name = self._recipe.files.shelf, self.shelf_name(LAYOUT)
+        index_store, name = self._recipe.files.index_store, self.shelf_name(LAYOUT)
         usable, overwrite = partial(self._usable, serves), False
         if not (file := usable(self.load(self.path))):
-            with locked(self.path):
+            with lock_entry(self.path):
                 if not (file := usable(self.load(self.path))):
-                    found = None if shelf is None else shelf.find(name)
+                    found = None if index_store is None else index_store.find(name)
                     if file := usable(shelved := self.load(found)):
                         if isinstance(found, Path) or isinstance(file, RemoteIndexFile):
                             self.path.unlink(missing_ok=True)  # It would be tried first each time.
@@ -196,9 +221,9 @@ class _Entry:
                     file = self._build()
                     # Others may be reading the shelf's entry, so an equal one is left alone.
                     overwrite = found is not None and not _are_equal(shelved, file)
-        if shelf is not None and self.path.exists():  # The cache may have been cleared.
+        if index_store is not None and self.path.exists():  # The cache may have been cleared.
             try:
-                shelf.publish(name, self.path, overwrite)
+                index_store.publish(name, self.path, overwrite)
             except StorageError as error:
                 log.warning("The index is kept on this machine only. %s", error)
         return file
@@ -220,7 +245,7 @@ class _Entry:
             elif place is not None and place.sizes[0]:
                 if self._recipe.piecemeal and place.sizes[0] > _LARGEST_COPY:
                     return RemoteIndexFile(self.path, place)
-                with place.open(0) as source, replacing(self.path) as copy:
+                with place.open(0) as source, atomic_write(self.path) as copy:
                     shutil.copyfileobj(source, copy, 4 << 20)
                     copy.flush()
                     return IndexFile(self.path, map_open(copy))
@@ -236,7 +261,7 @@ class _Entry:
             meta = recipe.build(files, writer, **recipe.options)
             writer.append(SAMPLES, samples)
             about = {"kind": recipe.kind, "source": files.label(0), "files": len(files)}
-            with replacing(self.path) as file:
+            with atomic_write(self.path) as file:
                 writer.finish(file, {**about, "stamp": self.version, "meta": meta}, signatures)
                 return IndexFile(self.path, map_open(file), just_written=True)
 

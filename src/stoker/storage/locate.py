@@ -22,7 +22,7 @@ from stoker.errors import OptionError, SourceNotFoundError, StorageError
 from stoker.storage.files import Files, Store, is_hidden
 from stoker.storage.leftovers import is_passed_over, outside_leftover_folders
 from stoker.storage.local import LOCAL, walk
-from stoker.storage.mixed import far_store, store_for
+from stoker.storage.mixed import remote_store_of, store_for
 from stoker.storage.pipes import spool
 from stoker.storage.remote.listing import Lister, without_secrets
 from stoker.storage.remote.store import RemoteStore
@@ -96,13 +96,13 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
 
 def beside(files: Files, name: str) -> Files | None:
     """A file that was not listed, by its name under the root, if it exists."""
-    path, store = files.root + name, far_store(files.store)
+    path, store = files.root + name, remote_store_of(files.store)
     if not is_url(path):
         found = [*_list(path)] if os.path.isfile(path) else []
         store = LOCAL
     else:
         found = [*filter(None, [store.find(path)])] if isinstance(store, RemoteStore) else []
-    return replace(collect(store, found, None), shelf=files.shelf) if found else None
+    return replace(collect(store, found, None), index_store=files.index_store) if found else None
 
 
 def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
@@ -110,7 +110,7 @@ def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[s
 
     A local folder gives its own entries, and a remote one the paths of all objects below it.
     """
-    store, lister = far_store(files.store), None
+    store, lister = remote_store_of(files.store), None
     for folder in folders:
         names = []
         with suppress(StorageError if is_url(folder) else OSError):

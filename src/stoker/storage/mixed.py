@@ -46,7 +46,7 @@ class MixedStore:
         return LOCAL if files.path(number).startswith("/") else self.far
 
 
-def far_store(store: Store) -> Store:
+def remote_store_of(store: Store) -> Store:
     return store.far if isinstance(store, MixedStore) else store
 
 

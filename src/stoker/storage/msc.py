@@ -9,7 +9,7 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.errors import OptionError, require, unknown
+from stoker.errors import OptionError, require, unknown_message
 
 _PREFIX = "msc://"
 _LOCAL_PROFILES = ("default", "__filesystem__")
@@ -60,7 +60,7 @@ def _read_profile(name: str) -> tuple[str, dict[str, Any]]:
     if profile is None:
         if name in _LOCAL_PROFILES:
             return "/", {}
-        raise OptionError(unknown("Multi-Storage Client profile", name, profiles))
+        raise OptionError(unknown_message("Multi-Storage Client profile", name, profiles))
     provider, credentials = profile.get("storage_provider", {}), profile.get("credentials_provider")
     kind, settings = provider.get("type"), provider.get("options", {})
     if (

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from stoker.runtime import awaited, stopping_pool
+from stoker.runtime import stopping_pool, wait_interruptibly
 from stoker.storage.cache import cache_limit, progress
 from stoker.storage.files import Extents, Files
 from stoker.storage.local import reading
@@ -25,7 +25,7 @@ _WINDOW_BYTES = 256 << 20
 _MOST_FILES_AHEAD = 256
 
 
-def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
+def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
     """`work(number)` for each file, on threads.
 
     Few results are held at a time, and the error raised is that of the first bad file.
@@ -39,18 +39,18 @@ def in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
         for number in range(len(files)):
             for ahead in range(number + len(flying), min(number + 2 * threads, len(files))):
                 flying.append(pool.submit(work, ahead))
-            yield awaited(flying.popleft()).result()
+            yield wait_interruptibly(flying.popleft()).result()
 
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
-    """`in_order` with a progress bar, for building an index."""
+    """`map_in_order` with a progress bar, for building an index."""
 
     def scan_one(number: int) -> T:
         with reading(files, number):
             return scan(number)
 
     with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number, found in enumerate(in_order(files, scan_one)):
+        for number, found in enumerate(map_in_order(files, scan_one)):
             yield found
             bar.update(int(files.sizes[number]))
 

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.storage.cache import cache_root, locked, progress, writing
+from stoker.storage.cache import cache_root, lock_entry, progress, writing
 
 _CHUNK = 1 << 20
 # The copies on which this process holds a shared lock, with the descriptors that hold it.
@@ -31,7 +31,7 @@ def spool(pipe: str) -> str:
             bar.update(copy.write(chunk))
         copy.flush()
         path = folder / f"{hasher.hexdigest()}-{os.path.basename(pipe)}"
-        with locked(path):
+        with lock_entry(path):
             if path.exists() and not filecmp.cmp(copy.name, path, shallow=False):
                 path.unlink()
             if not path.exists():

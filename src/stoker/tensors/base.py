@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import collate, is_float
-from stoker.errors import OptionError, require, unknown
+from stoker.errors import OptionError, require, unknown_message
 from stoker.features.base import Feature, Kind
 
 _NUMBERS = (np.ndarray, np.generic, bool, int, float)
@@ -29,7 +29,7 @@ class Formatter:
         valid = [field.name for field in fields(cls)]
         for option in options:
             if option not in valid:
-                raise OptionError(unknown(f"{cls.name} option", option, valid))
+                raise OptionError(unknown_message(f"{cls.name} option", option, valid))
         require(cls.name, cls.name)
         return cls(**options)
 

@@ -18,7 +18,7 @@ from arrow_tables import LEAVES, expected_rows, python, random_table, rows_of, w
 import stoker
 from stoker.formats.arrow import parquet
 from stoker.order import lanes
-from stoker.storage.blocks import BLOCKS
+from stoker.storage.blocks import BLOCK_CACHE
 
 from support import plain, ranks
 
@@ -47,10 +47,10 @@ def decodes(monkeypatch):
 
     def counting(self, number, file, fields):
         counts[number, *fields] += 1
-        assert BLOCKS.nbytes <= lanes.BLOCK_MEMORY
+        assert BLOCK_CACHE.nbytes <= lanes.BLOCK_MEMORY
         return decode(self, number, file, fields)
 
-    BLOCKS.clear()
+    BLOCK_CACHE.clear()
     monkeypatch.setattr(parquet.ParquetSource, "decode", counting)
     return counts
 
@@ -86,7 +86,7 @@ def test_lanes_decode_each_row_group_about_once(tmp_path, monkeypatch, decodes):
     data = stoker.open(write(tmp_path / "a.parquet", numbered(0, 8000, 64), 100))
     seen = []
     for loader in ranks(data, 16, 2, shuffle=True, prefetch=0):
-        BLOCKS.clear()
+        BLOCK_CACHE.clear()
         for batch in loader:
             assert (batch["tokens"][:, 0] == batch.ids).all()
             seen += batch.ids.tolist()
@@ -98,7 +98,7 @@ def test_lanes_decode_each_row_group_about_once(tmp_path, monkeypatch, decodes):
 @pytest.mark.parametrize(("rows", "ahead"), [([2, 3], True), ([3, 2], False)])
 def test_a_thread_decodes_ahead_rather_than_wait(rows, ahead, tmp_path, monkeypatch, decodes):
     data = stoker.open(write(tmp_path / "a.parquet", numbered(0, 30))).select_columns("id")
-    started, waiting, get = threading.Event(), threading.Event(), BLOCKS.get
+    started, waiting, get = threading.Event(), threading.Event(), BLOCK_CACHE.get
     decode = parquet.ParquetSource.decode
 
     def slow(self, number, file, fields):
@@ -113,7 +113,7 @@ def test_a_thread_decodes_ahead_rather_than_wait(rows, ahead, tmp_path, monkeypa
         return get(key, load, wait)
 
     monkeypatch.setattr(parquet.ParquetSource, "decode", slow)
-    monkeypatch.setattr(BLOCKS, "get", watched)
+    monkeypatch.setattr(BLOCK_CACHE, "get", watched)
     (first := threading.Thread(target=lambda: data[:2])).start()
     started.wait()
     assert data[rows]["id"].tolist() == rows
@@ -149,7 +149,7 @@ def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
     seen = []
     for batch in stoker.Loader(data, 64, shuffle=True):
         assert plain(dict(batch)) == plain(stoker.open(table)[batch.ids])
-        assert BLOCKS.nbytes <= 1 << 18
+        assert BLOCK_CACHE.nbytes <= 1 << 18
         seen += batch.ids.tolist()
     assert sorted(seen) == list(range(5000))
     assert data["id"].tolist() == list(range(5000))

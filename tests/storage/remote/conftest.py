@@ -4,8 +4,8 @@ from textwrap import dedent
 
 import pytest
 
-from stoker.storage.remote import link
-from stoker.storage.remote.terms import CHUNK_FOLDER
+from stoker.storage.remote import connection
+from stoker.storage.remote.protocol import CHUNK_FOLDER
 
 from servers.mocks import Mock, Web
 
@@ -29,7 +29,7 @@ def empty_chunks(cache):
 
 @pytest.fixture(scope="session")
 def end_any_fetcher():
-    return lambda: link._fetcher and link._retire(link._fetcher)
+    return lambda: connection._fetcher and connection._retire(connection._fetcher)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def outside_world(tmp_path_factory, end_any_fetcher):
         settings |= dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], host)
         for name, value in settings.items():
             patch.setenv(name, value)
-        patch.setattr(link, "_BOOT", LOOPBACK_ONLY + link._BOOT)
+        patch.setattr(connection, "_BOOT", LOOPBACK_ONLY + connection._BOOT)
         end_any_fetcher()
         yield sink
         end_any_fetcher()
@@ -75,7 +75,9 @@ def fetcher_with(offline, monkeypatch, end_any_fetcher):
 
     def restart(code):
         start = "from stoker.storage.remote.fetcher"
-        monkeypatch.setattr(link, "_BOOT", link._BOOT.replace(start, dedent(code) + start))
+        monkeypatch.setattr(
+            connection, "_BOOT", connection._BOOT.replace(start, dedent(code) + start)
+        )
         end_any_fetcher()
 
     yield restart

@@ -16,9 +16,9 @@ import pytest
 import stoker
 from stoker.errors import OptionError
 from stoker.storage.cache import cache_limit
-from stoker.storage.remote import link
-from stoker.storage.remote.keeper import Keeper, NoRoom
-from stoker.storage.remote.terms import Space
+from stoker.storage.remote import connection
+from stoker.storage.remote.chunk_cache import Keeper, NoRoom
+from stoker.storage.remote.protocol import Space
 
 from support import checksums, write_noise, write_tar
 
@@ -178,7 +178,7 @@ def test_the_cache_is_sound_after_its_writer_is_killed(s3, small, cache, monkeyp
 def test_a_disk_that_takes_no_more_bytes_is_gone_round(s3, small, cache, empty_chunks, caplog):
     data = s3.open(small[1])
     empty_chunks()
-    resource.prlimit(link._fetcher.process.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
+    resource.prlimit(connection._fetcher.process.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
     assert epoch(data, prefetch=0) == epoch(small[0])
     assert "Reading past the cache" in caplog.text and used(cache) == 0
     assert epoch(data) == epoch(small[0]) and used(cache) > 12e6
@@ -211,7 +211,7 @@ def test_the_cache_leaves_room_on_the_disk(tmp_path):
 def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks, lingers):
     data = s3.open(small[1])
     empty_chunks()
-    victim = link._fetcher.process
+    victim = connection._fetcher.process
     if lingers:  # As a process does until the last of its threads has ended.
         victim.poll = lambda: None
     once = iter([victim.kill])

@@ -12,8 +12,8 @@ import pytest
 
 import stoker
 from stoker.storage.locate import beside, locate
-from stoker.storage.remote.keeper import Keeper
-from stoker.storage.remote.terms import CHUNK, CHUNK_FOLDER, Space
+from stoker.storage.remote.chunk_cache import Keeper
+from stoker.storage.remote.protocol import CHUNK, CHUNK_FOLDER, Space
 
 from servers.mocks import Google, Mock, Streams, Web, WholeFiles
 

@@ -10,7 +10,7 @@ from stoker.columns import Blobs
 from stoker.compat.mlio.errors import SchemaError, log
 from stoker.compat.mlio.params import CsvParams
 from stoker.compat.mlio.tensors import DataType
-from stoker.errors import OptionError, unknown
+from stoker.errors import OptionError, unknown_message
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.inference import Class, Seen, Survey
 
@@ -49,7 +49,10 @@ def choose_columns(
 def _check_references(names: list[str], params: CsvParams) -> None:
     def complaints(kind: str, by_name: set[str], by_index: set[int]) -> list[str]:
         return [
-            *(unknown(f"column in {kind}:", name, names) for name in sorted(by_name - known)),
+            *(
+                unknown_message(f"column in {kind}:", name, names)
+                for name in sorted(by_name - known)
+            ),
             *(
                 f"{kind}_by_index has {index}, but there are {len(names)} column(s)."
                 for index in sorted(by_index - indices)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker.compat.mlio.tensors import DataType, Tensor, row_major
-from stoker.errors import FieldError, OptionError, unknown
+from stoker.errors import FieldError, OptionError, unknown_message
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class Example:
     def __getitem__(self, key: str | int) -> Any:
         place = self.schema.get_index(key) if isinstance(key, str) else key
         if place is None:
-            raise FieldError(unknown("feature", key, (one.name for one in self.schema.attributes)))
+            raise FieldError(
+                unknown_message("feature", key, (one.name for one in self.schema.attributes))
+            )
         return self._features[place]
 
     def __repr__(self) -> str:

@@ -20,9 +20,9 @@ from stoker.compat.mlio.streams import read_all
 from stoker.compat.mlio.tensors import DataType, dense
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.image import Image
-from stoker.features.image.geometry import Geometry, Plan
 from stoker.formats.recordio.images import image_columns
 from stoker.order.keys import Keys
+from stoker.transforms.geometry import Geometry, Plan
 
 # Four channels are read as stored, to see whether the file has them.
 _MODES: dict[int, Any] = {1: "L", 3: "RGB", 4: None}

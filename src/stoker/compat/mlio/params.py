@@ -1,4 +1,4 @@
-"""The readers' settings, with MLIO's names, order and defaults. docs/reference/mlio.md explains each."""
+"""The settings of the readers, with the names, order and defaults that MLIO has."""
 
 from __future__ import annotations
 

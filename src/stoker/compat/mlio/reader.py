@@ -12,11 +12,11 @@ from itertools import chain
 import numpy as np
 
 from stoker.compat.mlio import order
-from stoker.compat.mlio.ahead import Ahead
 from stoker.compat.mlio.decoding import Format, Made, make
 from stoker.compat.mlio.errors import log
 from stoker.compat.mlio.example import Example, Schema
 from stoker.compat.mlio.params import DataReaderParams, check
+from stoker.compat.mlio.prefetch import Ahead
 from stoker.loader.cores import default_threads
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from stoker.columns import Blobs, Column
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media
-from stoker.features.audio import coded
+from stoker.features.audio import ffmpeg
 from stoker.features.audio.clips import MAX_RATE, MOST_SPEAKERS, Converted, even_starts
 from stoker.features.audio.flac import FlacTrack
 from stoker.features.audio.tracks import PcmTrack, Track
@@ -76,7 +76,7 @@ class Audio(Feature):
         return media.short_repr(self)
 
     @property
-    def draws(self) -> bool:
+    def is_random(self) -> bool:
         return self.random
 
     def decode(self, column: Column, context: Context) -> Column:
@@ -112,10 +112,10 @@ class Audio(Feature):
         return ["audio", "sample_rate", "duration", *(["starts"] if self.clips else [])]
 
     def open(self, data: memoryview, whole: bool, on_clock: bool = False) -> Track | None:
-        """The file's sound, if it has any. See `coded.open_track` for the arguments."""
+        """The file's sound, if it has any. See `ffmpeg.open_track` for the arguments."""
         limits = Limits(self.max_duration, self.max_bytes)
         direct = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
-        return direct or coded.open_track(
+        return direct or ffmpeg.open_track(
             data, self.stream, whole=whole, exact=self.exact, on_clock=on_clock, limits=limits
         )
 

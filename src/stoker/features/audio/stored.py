@@ -27,7 +27,7 @@ class Waveform(Wrapper):
     audio: Audio | None = None
 
     @property
-    def shown(self) -> Feature:
+    def output_feature(self) -> Feature:
         return self.audio or self.stored
 
     def decode(self, column: Column, context: Context) -> Column:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError, require
 from stoker.features.containers import MemoryFile, cut_short
-from stoker.features.cuts import UNKNOWN_LENGTH
+from stoker.features.truncation import UNKNOWN_LENGTH
 
 # (channels, samples), of any number type and with any strides.
 Samples: TypeAlias = NDArray[Any]

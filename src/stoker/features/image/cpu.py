@@ -13,8 +13,8 @@ from stoker.columns import Blobs, Column, Ints, offsets_of, take
 from stoker.errors import DataError, OptionError
 from stoker.features.base import Context
 from stoker.features.image import pixels, seek
-from stoker.features.image.geometry import Plan
 from stoker.order.keys import Keys
+from stoker.transforms.geometry import Plan
 
 if TYPE_CHECKING:
     from stoker.features.image.feature import Image

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from stoker.columns import Blobs, Column
 from stoker.features.base import Context
-from stoker.features.image.geometry import Plan
 from stoker.order.keys import Keys
+from stoker.transforms.geometry import Plan
 
 if TYPE_CHECKING:
     from stoker.features.image.feature import Image

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Ints, Selection, groups, offsets_of
-from stoker.features.image.geometry import Floats, Plan
+from stoker.transforms.geometry import Floats, Plan
 
 _UNIT = 2048
 _CANVAS_BYTES = 256 << 20

@@ -13,8 +13,8 @@ from stoker.columns import Blobs, Column
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.image.decoders import DECODERS, decoder_named
-from stoker.features.image.geometry import Crop, Geometry, Size
 from stoker.features.image.pixels import Output
+from stoker.transforms.geometry import Crop, Geometry, Size
 
 MAX_PIXELS = 1 << 28
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, None: 0}
@@ -102,12 +102,12 @@ class Image(Feature):
         return Output.of(self.dtype or str(stored), channels_first, self.mean, self.std)
 
     @property
-    def draws(self) -> bool:
+    def is_random(self) -> bool:
         return self.geometry.random
 
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
-        keys = context.keys() if self.draws else None
+        keys = context.keys() if self.is_random else None
         images, plan = decoder_named(self.decoder).decode(files, self, keys, context)
         if not len(files):
             output = self.output(context.channels_first)

@@ -11,7 +11,7 @@ import numpy as np
 from stoker.features.image import pixels
 from stoker.features.image.device_resize import upload
 from stoker.features.image.feature import Image
-from stoker.features.image.geometry import Geometry
+from stoker.transforms.geometry import Geometry
 
 
 class Levels(Image):

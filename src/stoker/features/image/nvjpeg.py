@@ -20,8 +20,8 @@ from stoker.errors import require
 from stoker.features.base import Context
 from stoker.features.image import cpu, device_resize, levels
 from stoker.features.image.device_resize import Windows, upload
-from stoker.features.image.geometry import Plan
 from stoker.order.keys import Keys
+from stoker.transforms.geometry import Plan
 
 if TYPE_CHECKING:
     from stoker.features.image.feature import Image

@@ -11,7 +11,7 @@ from PIL import Image
 
 from stoker.errors import DataError
 from stoker.features.image import pixels
-from stoker.features.image.geometry import Plan
+from stoker.transforms.geometry import Plan
 
 # Floats may lie this far outside 0 to 1, which is what rounding leaves.
 _ROUNDING = 1 / 512

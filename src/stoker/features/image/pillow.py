@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 from stoker.errors import DataError
-from stoker.features.base import blames_data
+from stoker.features.base import is_data_error
 from stoker.features.image import pixels, png, tiff
-from stoker.features.image.geometry import too_large
 from stoker.features.image.picture import Picture, deep_picture
+from stoker.transforms.geometry import too_large
 
 # Raster formats only: Pillow would hand EPS to Ghostscript, which runs the file as a program.
 _COMMON = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -127,7 +127,7 @@ def _damage() -> Iterator[None]:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         module = frame.f_globals.get("__name__", "")
         trips = isinstance(error, _TRIPS) and _TRUSTING.match(module)
-        if not (trips or blames_data(error)):
+        if not (trips or is_data_error(error)):
             raise
         raise DataError(str(error) or type(error).__name__) from error
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Bytes
-from stoker.features.image.geometry import Plan
+from stoker.transforms.geometry import Plan
 
 MOST_CHANNELS = 4
 

@@ -11,8 +11,8 @@ from PIL import TiffImagePlugin as Tags
 
 from stoker.errors import DataError, require
 from stoker.features.containers import cut_short
-from stoker.features.image.geometry import too_large
 from stoker.features.image.pixels import MOST_CHANNELS
+from stoker.transforms.geometry import too_large
 
 # Photometric interpretations.
 _GREY, _RGB = 1, 2

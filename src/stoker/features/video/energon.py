@@ -15,12 +15,12 @@ from stoker.features.audio import Audio
 from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.containers import ffmpeg_errors
-from stoker.features.image.geometry import Geometry
 from stoker.features.text import Json
+from stoker.features.video.convert import Look
 from stoker.features.video.feature import Video
 from stoker.features.video.lazy import LazyVideo
-from stoker.features.video.reel import NoVideoError
-from stoker.features.video.render import Look
+from stoker.features.video.reader import NoVideoError
+from stoker.transforms.geometry import Geometry
 
 _FIELDS = ["frames", "aframes", "info"]
 

@@ -14,13 +14,13 @@ from stoker.features import media
 from stoker.features.audio import Audio
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.containers import ffmpeg_errors
-from stoker.features.image.geometry import Crop, Geometry, Size
 from stoker.features.media import Allocate, Stack
-from stoker.features.video import choice
+from stoker.features.video import selection
+from stoker.features.video.convert import Look
 from stoker.features.video.lazy import LazyVideo
-from stoker.features.video.reel import Reel
-from stoker.features.video.render import Look
+from stoker.features.video.reader import Reel
 from stoker.order.keys import Keys, key_of, salted, uniform
+from stoker.transforms.geometry import Crop, Geometry, Size
 
 MAX_PIXELS = 1 << 26
 
@@ -112,7 +112,7 @@ class Video(Feature):
         return Reel(data, self.max_pixels, self.max_duration, self.stream)
 
     @property
-    def draws(self) -> bool:
+    def is_random(self) -> bool:
         return self.geometry.random or self.clip == "random"
 
     def decode(self, column: Column, context: Context) -> Column:
@@ -143,10 +143,10 @@ class Video(Feature):
             return uniform(salted(keys, "clip")).tolist()
         return [0.5 if self.clip == "center" else 0.0] * len(keys)
 
-    def choose(self, times: Any, end: float, place: float) -> choice.Choice:
+    def choose(self, times: Any, end: float, place: float) -> selection.Choice:
         if self.frames and (self.clip or self.fps):
-            return choice.clip(times, end, self.frames, self.fps, place)
-        return choice.whole(times, end, self.frames, self.fps, self.max_bytes)
+            return selection.clip(times, end, self.frames, self.fps, place)
+        return selection.whole(times, end, self.frames, self.fps, self.max_bytes)
 
     @property
     def _sound_names(self) -> list[str]:

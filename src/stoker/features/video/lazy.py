@@ -16,10 +16,10 @@ from stoker.features import media
 from stoker.features.audio import Audio
 from stoker.features.audio.tracks import Track
 from stoker.features.containers import ffmpeg_errors
-from stoker.features.image.geometry import Geometry
-from stoker.features.video import choice
-from stoker.features.video.reel import Reel
-from stoker.features.video.render import Look, Painter
+from stoker.features.video import selection
+from stoker.features.video.convert import Look, Painter
+from stoker.features.video.reader import Reel
+from stoker.transforms.geometry import Geometry
 
 if TYPE_CHECKING:
     from stoker.features.video.feature import Video
@@ -97,20 +97,20 @@ class LazyVideo:
     def at(self, seconds: float | Sequence[float]) -> Any:
         """The frame that is on the screen at a moment, or one for each of several."""
         moments, reel = np.asarray(seconds, float), self._reel
-        if not ((moments >= reel.times[0] - choice.SLACK) & (moments <= reel.end)).all():
+        if not ((moments >= reel.times[0] - selection.SLACK) & (moments <= reel.end)).all():
             raise IndexError(
                 f"The video runs from {reel.times[0]:g} to {reel.end:g} s; {seconds} is outside."
             )
-        return self[choice.shown_at(reel.times, moments).tolist()]
+        return self[selection.shown_at(reel.times, moments).tolist()]
 
     def clip(self, start: float, stop: float, fps: float | None = None) -> Any:
         """The frames that appear from `start` up to `stop`, or `fps` a second of that stretch."""
         if fps is None:
-            bounds = np.searchsorted(self._reel.times, np.array([start, stop]) - choice.SLACK)
+            bounds = np.searchsorted(self._reel.times, np.array([start, stop]) - selection.SLACK)
             return self[bounds[0] : bounds[1]]
         media.check_positive("fps", fps)
         start, stop = max(start, self._reel.times[0]), min(stop, self._reel.end)
-        moments = choice.ticks(start, stop - start, fps, self._look.max_bytes).tolist()
+        moments = selection.ticks(start, stop - start, fps, self._look.max_bytes).tolist()
         return self.at(moments if start < stop else [])
 
     def audio(self, start: float | None = None, stop: float | None = None) -> Any:

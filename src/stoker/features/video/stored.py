@@ -41,7 +41,7 @@ class ChosenFrames(Wrapper):
             )
 
     @property
-    def shown(self) -> Feature:
+    def output_feature(self) -> Feature:
         return Sequence(Image())
 
     def decode(self, column: Column, context: Context) -> Column:

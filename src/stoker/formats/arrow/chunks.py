@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stoker import _native, memory
 from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
 from stoker.formats.arrow.extensions import number_dtype
-from stoker.formats.base import Lent
+from stoker.formats.base import ListViews
 
 types = pa.types
 _NOTHING: Bytes = np.empty(0, np.uint8)
@@ -243,14 +243,14 @@ def _present(chunks: Sequence[Chunk], picks: Picks) -> Column:
     )
 
 
-def lent(chunks: Sequence[Chunk], picks: Picks) -> Lent | None:
+def list_views(chunks: Sequence[Chunk], picks: Picks) -> ListViews | None:
     """Rows of chunks in place, if those hold lists of numbers and no null."""
     if chunks[0].form != "lists" or (first := chunks[0].inner[0]).form != "values":
         return None
     buffers = [c.inner[0].data for c in chunks if c.valid is None and c.inner[0].valid is None]
     if len(buffers) < len(chunks):
         return None
-    return Lent(buffers, first.dtype, picks.which, *_spans(chunks, picks))
+    return ListViews(buffers, first.dtype, picks.which, *_spans(chunks, picks))
 
 
 def _spans(chunks: Sequence[Chunk], picks: Picks) -> tuple[Ints, Ints]:

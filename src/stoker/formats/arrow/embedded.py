@@ -15,8 +15,8 @@ from stoker.features.arrays import Array
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.nested import Sequence, Struct
 from stoker.features.wrapper import Wrapper
-from stoker.formats.arrow.home import ANYWHERE, Home
 from stoker.storage.locate import collect
+from stoker.storage.references import ANYWHERE, Home
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Content(Wrapper):
         return repr(self.feature)
 
     @property
-    def shown(self) -> Feature:
+    def output_feature(self) -> Feature:
         return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:

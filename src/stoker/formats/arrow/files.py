@@ -16,11 +16,10 @@ import pyarrow as pa
 
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import DataError, StokerError, StorageError
-from stoker.features.base import blames_data
+from stoker.features.base import is_data_error
 from stoker.features.nested import class_names
 from stoker.formats.arrow.chunks import chunk_of
 from stoker.formats.arrow.embedded import at_home
-from stoker.formats.arrow.home import Home
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
 from stoker.formats.arrow.unify import conformed, unified
@@ -28,10 +27,11 @@ from stoker.formats.base import Reading, locate_rows
 from stoker.formats.partitions import partition_columns
 from stoker.order import lanes
 from stoker.order.lanes import Blocks
-from stoker.storage.blocks import BLOCKS
+from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter
 from stoker.storage.parallel import scan_files
+from stoker.storage.references import Home
 
 _BUFFER_OVERHEAD = 500  # Bytes of Python and Arrow objects around each buffer of a block.
 _MOST_AHEAD = 64  # Blocks.
@@ -119,13 +119,13 @@ class FileSource(ArrowSource):
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
         name, wanted = repr((self.token, *fields)), numbers.tolist()
-        held = BLOCKS.find([(name, number) for number in wanted])
+        held = BLOCK_CACHE.find([(name, number) for number in wanted])
         missing = [place for place, block in enumerate(held) if block is None]
         if not missing:
             return held
 
         def get(number: int, wait: bool) -> Any:
-            return BLOCKS.get((name, number), partial(self._load, number, fields), wait)
+            return BLOCK_CACHE.get((name, number), partial(self._load, number, fields), wait)
 
         def work(start: int, stop: int) -> None:
             for place in missing[start:stop]:
@@ -136,7 +136,9 @@ class FileSource(ArrowSource):
         awaited = [place for place in missing if held[place] is None]
         if awaited and _in_order(numbers, rows):
             ahead = self._following(wanted[-1], fields)
-            if (number := next((n for n in ahead if BLOCKS.lacks((name, n))), None)) is not None:
+            if (
+                number := next((n for n in ahead if BLOCK_CACHE.lacks((name, n))), None)
+            ) is not None:
                 with suppress(StokerError, MemoryError):  # The step that needs it will report this.
                     get(number, False)
         for place in awaited:
@@ -220,7 +222,7 @@ def reading_file(files: Files, number: int, indexing: bool = False) -> Iterator[
         # A codec that pyarrow lacks must not make rows bad. Indexing reads only the metadata,
         # where the same error means an impossible type.
         unsupported = isinstance(error, pa.ArrowNotImplementedError) and not indexing
-        if unsupported or not blames_data(error):
+        if unsupported or not is_data_error(error):
             raise StorageError(f"{label} cannot be read: {error}.") from error
         if not files.store.remote:
             files.local_path(number)  # Raises if the cause is a change to the file.

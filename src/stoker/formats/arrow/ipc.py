@@ -15,7 +15,6 @@ import pyarrow as pa
 
 from stoker.columns import Bytes, Ints
 from stoker.formats.arrow.files import FileSource, Scan, build_index
-from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.source import Block
 from stoker.formats.base import Reading
 from stoker.storage.compression import expand
@@ -23,6 +22,7 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.mapped import map_file
 from stoker.storage.reader import open_ranged
+from stoker.storage.references import Home, MediaRoot
 from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 2

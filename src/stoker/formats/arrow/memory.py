@@ -21,7 +21,7 @@ from stoker.formats.arrow.extensions import FIXED_TENSOR, NUMPY, VARIABLE_TENSOR
 from stoker.formats.arrow.saved import choose_splits
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
-from stoker.formats.base import Lent, Reading
+from stoker.formats.base import ListViews, Reading
 from stoker.runtime import INLINE
 from stoker.storage.files import digest
 
@@ -194,8 +194,10 @@ class TableSource(ArrowSource):
     def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         return super().stored(self._beneath(rows), fields, reading)
 
-    def lend(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Lent] | None:
-        return super().lend(self._beneath(rows), fields, reading)
+    def read_views(
+        self, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[ListViews] | None:
+        return super().read_views(self._beneath(rows), fields, reading)
 
     def fetch(
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading

@@ -17,12 +17,12 @@ from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
 from stoker.formats.arrow.counts import check_footer, check_pages, counted
 from stoker.formats.arrow.files import FileSource, Scan, build_index
-from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.pieces import read_piece
-from stoker.storage.blocks import BLOCKS
+from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
+from stoker.storage.references import Home, MediaRoot
 
 _INDEX_VERSION = 5
 # A row group that takes more than this once decoded is cut into pieces. The order depends on it.
@@ -87,7 +87,7 @@ class ParquetSource(FileSource):
                 footer = pq.read_metadata(stream)
                 return footer, footer.serialized_size * _PARSED_FOOTER
 
-            footer = BLOCKS.get((self.token, "footer", file), read_footer)
+            footer = BLOCK_CACHE.get((self.token, "footer", file), read_footer)
             reader = _reader(stream, self.int96, footer, buffer)
             places = _leaf_places(reader.schema_arrow)
             leaves = {leaf: name for name in fields for leaf in places.get(name, ())}

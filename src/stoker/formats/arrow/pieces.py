@@ -26,7 +26,7 @@ def read_piece(
 
     `what` names the part of the file that `batches` yields. No batch may span two pieces.
     """
-    place = digest(file.place_digest().encode(), f"pieces {_VERSION} {rows} {what}".encode())
+    place = digest(file.path_digest().encode(), f"pieces {_VERSION} {rows} {what}".encode())
     version = digest(file.version_digest().encode(), content_stamp(file.path(0)))
 
     def map_copy() -> memoryview:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from stoker.errors import DataError, SourceNotFoundError, SplitError, check_choice
-from stoker.formats.arrow.home import Home, MediaRoot
 from stoker.formats.arrow.ipc import IpcSource
 from stoker.storage.files import Files
+from stoker.storage.references import Home, MediaRoot
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 

@@ -15,11 +15,11 @@ import pyarrow as pa
 from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.features.base import Context
-from stoker.formats.arrow.chunks import Chunk, Picks, chunk_of, gather, lent
+from stoker.formats.arrow.chunks import Chunk, Picks, chunk_of, gather, list_views
 from stoker.formats.arrow.embedded import unwrap
-from stoker.formats.arrow.home import ANYWHERE
-from stoker.formats.base import Lent, Reading, Source, locate_rows
+from stoker.formats.base import ListViews, Reading, Source, locate_rows
 from stoker.order import lanes
+from stoker.storage.references import ANYWHERE
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,9 @@ class ArrowSource(Source):
             taken.append(places)
         return columns.take(columns.concat(parts), np.argsort(np.concatenate(taken)))
 
-    def lend(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Lent] | None:
+    def read_views(
+        self, rows: Ints, fields: Sequence[str], reading: Reading
+    ) -> list[ListViews] | None:
         numbers, which = _distinct(np.searchsorted(self.starts, rows, "right") - 1)
         if self._waves(numbers, fields) is not None:
             return None
@@ -91,7 +93,7 @@ class ArrowSource(Source):
         if any(block.damage for block in held):
             return None
         parts, picks = self._pick(held, numbers, which, rows)
-        found = [lent(chunks, picks) for chunks in zip(*parts, strict=True)]
+        found = [list_views(chunks, picks) for chunks in zip(*parts, strict=True)]
         return None if None in found else [*filter(None, found)]
 
     def _waves(self, numbers: Ints, fields: Sequence[str]) -> Ints | None:

@@ -51,7 +51,7 @@ class Forgiving(Wrapper):
     feature: Feature
 
     @property
-    def shown(self) -> Feature:
+    def output_feature(self) -> Feature:
         return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from stoker.errors import DataError, unknown
+from stoker.errors import DataError, unknown_message
 from stoker.storage.files import Files
 
 T = TypeVar("T")
@@ -95,4 +95,4 @@ def expect(value: Any, kind: type[T], label: str, what: str) -> T:
 def check_keys(entry: dict[str, Any], valid: Collection[str], label: str) -> None:
     for key in entry:
         if key not in valid:
-            raise DataError(f"{label}: {unknown('key', key, valid)}")
+            raise DataError(f"{label}: {unknown_message('key', key, valid)}")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.errors import DataError, OptionError, SourceNotFoundError, SplitError, unknown
+from stoker.errors import DataError, OptionError, SourceNotFoundError, SplitError, unknown_message
 from stoker.formats.energon import documents
 from stoker.formats.energon.documents import expect
 from stoker.storage.files import Files
@@ -87,7 +87,7 @@ def choose_split(split: str | None, filled: dict[str, bool], label: str) -> str:
             raise SplitError(label, [*map(str, choices)])
         return choices[0]
     if split not in filled:
-        raise OptionError(f"In {label}: {unknown('split', split, filled)}")
+        raise OptionError(f"In {label}: {unknown_message('split', split, filled)}")
     return split
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import DataError, OptionError, check_choice, unknown
+from stoker.errors import DataError, OptionError, check_choice, unknown_message
 from stoker.features.image import from_spec
 from stoker.features.video.energon import VideoData
 from stoker.formats.base import Reading
@@ -180,7 +180,9 @@ def _field_map(
         if expect(name, str, label, "a field's name") in (KEY, "__subflavors__"):
             raise DataError(f"{label}: the field {name!r} is always there, and cannot be mapped.")
         if kind and name not in kind.fields:
-            raise DataError(f"{label}: {unknown('field of this sample type', name, kind.fields)}")
+            raise DataError(
+                f"{label}: {unknown_message('field of this sample type', name, kind.fields)}"
+            )
     for name in kind.required if kind else ():
         if name not in mapping:
             raise DataError(f"{label}: the field_map lacks {name!r}, which its sample type needs.")

@@ -14,7 +14,7 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Blobs, Column, Nullable
 from stoker.features import base as features
-from stoker.features.base import Context, Feature, Raw, blames_sample
+from stoker.features.base import Context, Feature, Raw, is_sample_error
 from stoker.features.extensions import Decoders
 from stoker.features.text import Name
 from stoker.features.values import Exact
@@ -205,7 +205,7 @@ class Scripted(Recipe):
                 try:
                     samples.append(dict(self._loader(raw)))
                 except Exception as error:
-                    if not blames_sample(error):
+                    if not is_sample_error(error):
                         raise
                     parts.reading.reject(index, f"{self._loader.path} raised {error!r}")
                     samples.append({})

@@ -11,7 +11,7 @@ from operator import gt
 import numpy as np
 
 from stoker.columns import Ints
-from stoker.errors import OptionError, unknown
+from stoker.errors import OptionError, unknown_message
 from stoker.formats import registry
 from stoker.formats.layout.plan import Layout
 from stoker.formats.layout.splits import HOLDER, USUAL, WORD, Splits, shared_start
@@ -48,7 +48,9 @@ def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
             own = plain
         numbers = {name: number for number, name in enumerate(names)}
         if strangers := sorted({*own} - {"", *names}):
-            raise OptionError(f"In {data.root}: {unknown('class folder', strangers[0], names)}")
+            raise OptionError(
+                f"In {data.root}: {unknown_message('class folder', strangers[0], names)}"
+            )
     elif any(own):
         sets = {key: {*found.values()} for key, found in classes.items()}
         if not layout.splits.places:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.columns import Ints, groups
-from stoker.errors import OptionError, SplitError, unknown
+from stoker.errors import OptionError, SplitError, unknown_message
 from stoker.formats.layout.pointers import spread
 from stoker.storage.files import Files
 
@@ -220,7 +220,7 @@ def select_split(
     parts = [numbers for name, numbers in members.items() if word.search(name)]
     named = parts or [np.flatnonzero([bool(word.search(name)) for name in files.each_name()])]
     if not len(chosen := np.unique(np.concatenate(named))):
-        raise OptionError(f"In {files.root}: {unknown('split', split, members)}")
+        raise OptionError(f"In {files.root}: {unknown_message('split', split, members)}")
     return splits, None, chosen
 
 

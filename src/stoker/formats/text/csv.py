@@ -12,7 +12,14 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.columns import Blobs, Column, Ints, Nullable, concat, groups, take
-from stoker.errors import DataError, FieldError, OptionError, check_choice, check_count, unknown
+from stoker.errors import (
+    DataError,
+    FieldError,
+    OptionError,
+    check_choice,
+    check_count,
+    unknown_message,
+)
 from stoker.features.base import Feature, Raw
 from stoker.features.text import Text
 from stoker.features.values import Timestamp, Value
@@ -20,8 +27,8 @@ from stoker.formats.base import Matrix, Reading, locate_rows
 from stoker.formats.text import cells
 from stoker.formats.text.cells import Cells, Fault, Target
 from stoker.formats.text.csv_index import Layout, open_csv_index
+from stoker.formats.text.diagnostics import doubt_about
 from stoker.formats.text.dialect import MAX_LINE_LENGTH, MISSING, Dialect
-from stoker.formats.text.doubts import doubt_about
 from stoker.formats.text.header import deduplicated
 from stoker.formats.text.indexed import RowSource
 from stoker.formats.text.inference import BOOLEANS, NUMBERS, TIMES, Class, Seen, Survey, Verdict
@@ -201,7 +208,7 @@ class CsvSource(RowSource):
             if isinstance(column, str) and column in places:
                 return places[column]
             if isinstance(column, str):
-                raise FieldError(unknown("column", column, self.names))
+                raise FieldError(unknown_message("column", column, self.names))
             if check_count("A column's number", column, 0) >= len(self.names):
                 raise FieldError(
                     f"There is no column {column}; they count from 0 to {len(self.names) - 1}."

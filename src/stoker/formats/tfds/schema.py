@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.errors import DataError, FieldError, unknown
+from stoker.errors import DataError, FieldError, unknown_message
 from stoker.features.audio.stored import Waveform
 from stoker.features.base import Feature, Raw
 from stoker.features.labels import ClassLabel
@@ -68,7 +68,7 @@ def read_features(
     reader = _Reader(files, files.root + name, stack_steps, given, [])
     tree = reader.feature(read_json(files, name), (), 0)
     for path in given.keys() - reader.paths:
-        raise FieldError(unknown("field", path, reader.paths))
+        raise FieldError(unknown_message("field", path, reader.paths))
     if not isinstance(tree := as_stored(tree), Struct):
         raise DataError(f"{reader.label} does not describe a dict of features.")
     return dict(tree.fields)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from stoker.errors import OptionError, unknown
+from stoker.errors import OptionError, unknown_message
 
 _PART = re.compile(r"([\w.-]+)(?:\[(.*)\])?")
 _BOUND = re.compile(r"(-?\d+(?:_\d+)*(?:\.\d*)?)(%|shard)?|")
@@ -32,7 +32,7 @@ def pieces_of(spec: str | None, splits: Mapping[str, Sequence[int]]) -> list[Pie
         if not (found := _PART.fullmatch(part)) or (found[1] == "all" and found[2] is not None):
             raise OptionError(f"{part!r} is no split. {_FORMS}")
         if found[1] != "all" and found[1] not in splits:
-            raise OptionError(unknown("split", found[1], splits))
+            raise OptionError(unknown_message("split", found[1], splits))
         for name in splits if found[1] == "all" else [found[1]]:
             starts = [0, *accumulate(splits[name])]
             start, stop = _bounds(part, ":" if found[2] is None else found[2], starts)

@@ -16,9 +16,9 @@ from obstore import exceptions
 
 from stoker.errors import OptionError, require
 from stoker.storage.remote.failures import Again, Failure, lost_connection, refusal, untrusted
-from stoker.storage.remote.protocol import Entry, Range, Reply, Settings
+from stoker.storage.remote.interface import Entry, Range, Reply, Settings
+from stoker.storage.remote.protocol import CHUNK
 from stoker.storage.remote.service import Service
-from stoker.storage.remote.terms import CHUNK
 
 if TYPE_CHECKING:
     from stoker.storage.remote.rest import RestClient

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from obstore.store import HTTPStore
 
-from stoker.errors import OptionError, check_count, require, unknown
+from stoker.errors import OptionError, check_count, require, unknown_message
 from stoker.storage.remote.aws import Amazon
 from stoker.storage.remote.azure import Azure
 from stoker.storage.remote.buckets import Bucket, refusing_options
 from stoker.storage.remote.google import Google
-from stoker.storage.remote.protocol import Client, Settings
+from stoker.storage.remote.interface import Client, Settings
 
 if TYPE_CHECKING:
     from stoker.storage.remote.hub import Hub
@@ -75,7 +75,7 @@ class Clients:
         from stoker.storage.remote.web import Web
 
         for name in self._options:
-            raise OptionError(unknown("http:// storage option", name, _COMMON[:4]))
+            raise OptionError(unknown_message("http:// storage option", name, _COMMON[:4]))
         return Web(self._web_settings())
 
     def _web_settings(self) -> Settings:

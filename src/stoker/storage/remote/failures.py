@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import TracebackType
 
 from stoker.errors import SourceNotFoundError, StorageError
-from stoker.storage.remote.terms import AccessDenied
+from stoker.storage.remote.protocol import AccessDenied
 
 log = logging.getLogger("stoker")
 

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from stoker.errors import StokerError, StorageError
 from stoker.storage.remote import requests
+from stoker.storage.remote.chunk_cache import Claim, Keeper, NoRoom
 from stoker.storage.remote.clients import Clients
-from stoker.storage.remote.keeper import Claim, Keeper, NoRoom
-from stoker.storage.remote.terms import (
+from stoker.storage.remote.protocol import (
     CHUNK,
     HEADER,
     AccessDenied,

@@ -11,11 +11,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
-from stoker.errors import OptionError, StorageError, require, unknown
+from stoker.errors import OptionError, StorageError, require, unknown_message
 from stoker.storage.remote.failures import Attempts, Failure, refusal
 from stoker.storage.remote.hub_urls import HubUrl, is_pinned
-from stoker.storage.remote.protocol import Range, Reply, Settings
-from stoker.storage.remote.terms import Target, stamp_of
+from stoker.storage.remote.interface import Range, Reply, Settings
+from stoker.storage.remote.protocol import Target, stamp_of
 from stoker.storage.remote.transport import Response, Transport, body_of, read_headers, reply_of
 
 _REMEMBERED = 8192
@@ -24,7 +24,7 @@ _REMEMBERED = 8192
 class Hub:
     def __init__(self, settings: Settings, options: Mapping[str, Any]) -> None:
         for name in options.keys() - {"endpoint", "token"}:
-            raise OptionError(unknown("hf:// storage option", name, ["endpoint", "token"]))
+            raise OptionError(unknown_message("hf:// storage option", name, ["endpoint", "token"]))
         constants = require("huggingface_hub.constants", "hub")
         if constants.HF_HUB_OFFLINE:
             raise StorageError("The Hub cannot be reached while HF_HUB_OFFLINE is set. Unset it.")

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
 from stoker.storage.files import is_hidden
-from stoker.storage.remote import hub_urls, link
+from stoker.storage.remote import connection, hub_urls
+from stoker.storage.remote.protocol import AccessDenied, Target, stamp_of
 from stoker.storage.remote.store import RemoteStore
-from stoker.storage.remote.terms import AccessDenied, Target, stamp_of
 
 SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf")
 _WILDCARD = re.compile(r"[*?[]")
@@ -38,7 +38,7 @@ class Lister:
         self._call("set_environment", dict(os.environ))
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        return link.call(name, self.store.options, *arguments)
+        return connection.call(name, self.store.options, *arguments)
 
     def objects(self, names: Sequence[str], hidden: bool) -> Iterator[tuple[str, int, int]]:
         """URL, size and stamp of what these objects, folders and globs name.

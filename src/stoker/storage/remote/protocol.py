@@ -1,49 +1,62 @@
-"""What the client of every service offers."""
+"""What a process and its fetcher agree on."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+import hashlib
+import pickle
+import struct
+from typing import Any, NamedTuple
 
-from stoker.storage.remote.terms import stamp_of
+from stoker.errors import StorageError
 
-Range = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The `storage_options` that mean the same for every service."""
-
-    timeout: float
-    retries: int
-    version_id: str | None
-    headers: dict[str, str] = field(repr=False)
-    client_options: dict[str, Any] = field(repr=False)
+# Objects are cached in pieces of this size, and neighbouring pieces are fetched in one request.
+CHUNK = 1 << 20
+CHUNKS_A_REQUEST = 16
+# The name holds the version of the chunks' format, which rust/core/src/chunks.rs describes.
+CHUNK_FOLDER = "chunks-v2"
+OLD_CHUNK_FOLDERS = ("chunks-v1",)
+HEADER = struct.Struct("<Q")
 
 
-class Reply(NamedTuple):
-    size: int | None  # Of the whole object.
-    version: str | None  # Its ETag, or else the time of its last change.
-    partial: bool  # Whether the body starts where the range does, and is not the whole object.
-    pieces: AsyncIterator[bytes]
+class Target(NamedTuple):
+    """One version of an object."""
 
-
-class Entry(NamedTuple):
-    """An object in a bucket's listing."""
-
-    path: str
+    url: str  # Free of credentials.
     size: int
-    version: str
+    stamp: int
+    address: str  # Where it is fetched from: the URL with its credentials or its commit.
 
 
-class Client(Protocol):
-    """Its methods raise `Failure` for a failed request."""
+class AccessDenied(StorageError):
+    """A service has answered 401 or 403."""
 
-    def get(self, address: str, span: Range | None) -> AbstractAsyncContextManager[Reply]: ...
+    # Whether it accepts the credentials as such. It then answers so for a missing object too.
+    lacks_permission = False
 
-    async def put(self, address: str, file: str) -> None: ...
+    @classmethod
+    def of(cls, message: str, status: int, code: str) -> "AccessDenied":
+        denial = cls(message)
+        codes = ("", "AccessDenied", "AuthorizationPermissionMismatch")
+        denial.lacks_permission = status == 403 and code in codes
+        return denial
 
 
-def version_stamp(address: str, version: str) -> int:
-    # Services differ in whether a listing quotes ETags.
-    return stamp_of(address, version.removeprefix("W/").strip('"'))
+class Space(NamedTuple):
+    """The folder of cached chunks, and the bytes that it may hold."""
+
+    folder: str
+    limit: int
+    spare: int = 0  # It also stops growing when the disk has no more than this free.
+
+
+def stamp_of(*parts: str) -> int:
+    text = "\0".join(parts).encode(errors="surrogateescape")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big", signed=True)
+
+
+def chunk_name(target: Target, chunk: int) -> str:
+    return struct.pack(">qqq", target.stamp, target.size, chunk).hex()
+
+
+def frame(message: Any) -> bytes:
+    """Messages pass only between a process and its own child, over an unnamed socket."""
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data

@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from stoker.errors import SourceNotFoundError
-from stoker.storage.remote import whole
+from stoker.storage.remote import downloads
 from stoker.storage.remote.buckets import path_in_bucket
 from stoker.storage.remote.clients import Clients, kind_of
 from stoker.storage.remote.failures import Attempts, Failure
-from stoker.storage.remote.protocol import Reply, version_stamp
-from stoker.storage.remote.terms import AccessDenied, Target
+from stoker.storage.remote.interface import Reply, version_stamp
+from stoker.storage.remote.protocol import AccessDenied, Target
 
 # A web server's signed URL allows no HEAD request, and Google's answer to one hides transcoding.
 _ALWAYS_RANGED = ("s3", "az")
@@ -18,12 +18,12 @@ _ALWAYS_RANGED = ("s3", "az")
 async def stream(clients: Clients, target: Target, start: int, stop: int) -> AsyncGenerator[bytes]:
     """The bytes of a range. After a broken connection it goes on from the last piece."""
     attempts, address = Attempts(target.url, clients.settings.retries), target.address
-    ranged = kind_of(address) in _ALWAYS_RANGED or not whole.exists(target)
+    ranged = kind_of(address) in _ALWAYS_RANGED or not downloads.exists(target)
     while ranged and start < stop:
         async with attempts:
             try:
                 async with clients.of(address).get(address, (start, stop)) as reply:
-                    whole.check_version(target, reply.size, reply.version)
+                    downloads.check_version(target, reply.size, reply.version)
                     if not (ranged := reply.partial and _is_described(reply)):
                         break
                     async for piece in reply.pieces:
@@ -32,12 +32,12 @@ async def stream(clients: Clients, target: Target, start: int, stop: int) -> Asy
                             yield piece
             except Failure as failure:
                 if failure.status in (404, 412, 416):  # It is gone, replaced or shorter.
-                    raise whole.changed(target) from None
+                    raise downloads.changed(target) from None
                 raise
             if start < stop:
                 raise Failure("the reply ended early")
     if start < stop:
-        async with aclosing(whole.stream(clients, target, start, stop)) as pieces:
+        async with aclosing(downloads.stream(clients, target, start, stop)) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -55,7 +55,7 @@ async def stat(clients: Clients, url: str, address: str) -> Target | AccessDenie
                 size, version, *_ = await _describe(clients, address)
                 break
         if size is None or not version:
-            return await whole.measure(clients, url, address, version)
+            return await downloads.measure(clients, url, address, version)
         return Target(url, size, version_stamp(address, version), address)
     except SourceNotFoundError:
         return None

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 
 from stoker.storage.remote.azure import Azure
 from stoker.storage.remote.failures import Failure
-from stoker.storage.remote.protocol import Entry, Range, Reply, Settings
+from stoker.storage.remote.interface import Entry, Range, Reply, Settings
 from stoker.storage.remote.service import Service
 from stoker.storage.remote.transport import Response, Transport, body_of, read_headers, reply_of
 

@@ -17,10 +17,10 @@ from stoker.runtime import Runtime
 from stoker.storage.cache import cache_limit, cache_root
 from stoker.storage.copies import expanded
 from stoker.storage.files import Extents, Files, digest
-from stoker.storage.mixed import far_store, is_local
+from stoker.storage.mixed import is_local, remote_store_of
 from stoker.storage.reader import Reader
-from stoker.storage.remote import link
-from stoker.storage.remote.terms import (
+from stoker.storage.remote import connection
+from stoker.storage.remote.protocol import (
     CHUNK,
     CHUNK_FOLDER,
     CHUNKS_A_REQUEST,
@@ -83,7 +83,7 @@ class RemoteStore:
     def find(self, url: str) -> tuple[str, int, int] | None:
         """URL, size and stamp of one object."""
         address = self._address(url)
-        target = link.call("find", self.options, url, address) if address else None
+        target = connection.call("find", self.options, url, address) if address else None
         return target and target[:3]
 
     def read(
@@ -93,7 +93,7 @@ class RemoteStore:
         if (data := _cached(files, extents)) is not None:
             return data
         spans = self.spans(files, *_distinct(*cut(extents)[:2])[:2])
-        if trouble := link.call("keep", self.options, space(), spans):
+        if trouble := connection.call("keep", self.options, space(), spans):
             log.warning("Reading past the cache in %s: %s.", cache_root(), trouble)
         return self.peek(files, *extents)
 
@@ -113,7 +113,7 @@ class RemoteStore:
                 spans[-1][2] = max(spans[-1][2], start + length)
                 places.append((index, len(spans) - 1, start - spans[-1][1], length))
         wanted = [(self.target(files, number), start, stop) for number, start, stop in spans]
-        got = link.call("get", self.options, wanted)
+        got = connection.call("get", self.options, wanted)
         for index, span, offset, length in places:
             out[offsets[index] :][:length] = np.frombuffer(got[span], np.uint8, length, offset)
         return out
@@ -148,12 +148,12 @@ class Prefetch:
     """Asks for bytes that will be read soon. It never waits for them, and never fails."""
 
     def __init__(self) -> None:
-        self._line: link.Line | None = None
+        self._line: connection.Line | None = None
         self._asked = np.empty(0, np.int64)
 
     def ask(self, files: Files, extents: Extents) -> tuple[int, int]:
         """Returns the bytes and the number of chunks that were not asked for lately."""
-        if not isinstance(store := far_store(files.store), RemoteStore):
+        if not isinstance(store := remote_store_of(files.store), RemoteStore):
             return 0, 0
         numbers, chunks, _, _ = cut(Extents(*(np.asarray(part, np.int64) for part in extents)))
         numbers, chunks, _ = _distinct(numbers, chunks)
@@ -166,7 +166,7 @@ class Prefetch:
         return int(_chunk_sizes(files, numbers, chunks).sum()), len(chunks)
 
     def _send(self, options: bytes, spans: list[tuple[Target, int, int]]) -> None:
-        self._line = self._line or link.Line()
+        self._line = self._line or connection.Line()
         try:
             self._line.send("keep_ahead", options, space(), spans)
         except BaseException as error:

@@ -16,8 +16,8 @@ from yarl import URL
 
 from stoker.errors import OptionError
 from stoker.storage.remote.failures import Failure, lost_connection, refusal, untrusted
-from stoker.storage.remote.protocol import Range, Reply, Settings
-from stoker.storage.remote.terms import CHUNK
+from stoker.storage.remote.interface import Range, Reply, Settings
+from stoker.storage.remote.protocol import CHUNK
 
 Response = aiohttp.ClientResponse
 

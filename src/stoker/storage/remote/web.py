@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from stoker.storage.remote.protocol import Range, Reply, Settings
+from stoker.storage.remote.interface import Range, Reply, Settings
 from stoker.storage.remote.transport import Transport, read_headers, reply_of
 
 

@@ -1,0 +1,1 @@
+"""The nodes of the tree beneath a `Dataset`, one module for each operation."""

@@ -1,0 +1,1 @@
+"""`stoker.blend`: several datasets mixed by weight."""

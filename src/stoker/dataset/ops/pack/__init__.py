@@ -1,0 +1,1 @@
+"""`Dataset.pack`: rows of tokens joined into rows of one length."""

@@ -1,0 +1,41 @@
+"""Which positions of an epoch's sequence each rank takes in each step."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from stoker.columns import Ints, offsets_of
+
+Last: TypeAlias = Literal["short", "drop", "pad"]
+
+
+@dataclass(frozen=True)
+class FixedBatchSampler:
+    """A step that starts at position p covers [p, p + stride); a rank takes those that equal
+    it modulo the world size. A position at or past `rows` is filler."""
+
+    rows: int
+    batch_size: int
+    rank: int
+    world_size: int
+    last: Last
+
+    @property
+    def stride(self) -> int:
+        return self.batch_size * self.world_size
+
+    def count(self, start: int = 0) -> int:
+        """The steps from a position to the end of the epoch, which is the same on every rank."""
+        whole, rest = divmod(max(self.rows - start, 0), self.stride)
+        return whole + (rest > 0 and self.last != "drop")
+
+    def positions(self, start: int, count: int) -> tuple[Ints, Ints]:
+        """This rank's positions in `count` steps, and the offsets of the steps among them."""
+        first = start + (self.rank - start) % self.world_size
+        sizes = np.full(count, self.batch_size)
+        if self.last == "short":
+            left = -((first + (count - 1) * self.stride - self.rows) // self.world_size)
+            sizes[-1] = min(max(left, 1), self.batch_size)
+        offsets = offsets_of(sizes)
+        return first + np.arange(offsets[-1]) * self.world_size, offsets

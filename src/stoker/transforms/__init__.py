@@ -1,0 +1,1 @@
+"""Random and fixed changes to images, described without decoding any pixels."""

@@ -1,0 +1,175 @@
+"""Blends, packs and buckets, alone and in any nesting, keep the guarantees of the order."""
+
+import json
+import pickle
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import stoker
+from stoker.dataset.request import Request, Shuffle
+from stoker.storage.files import digest
+
+from documents import ROW, SOURCE, documents
+from support import plain, ranks
+
+
+def mark(row):
+    return {"first": int(row["tokens"][0])}
+
+
+def draw(row, rng):
+    return {"noise": rng.integers(1 << 30)}
+
+
+def every_other(data):
+    return data.select(slice(None, None, -2))
+
+
+@st.composite
+def sources(draw):
+    lengths = draw(st.lists(st.integers(1, 9), min_size=1, max_size=25))
+    return documents(lengths, draw(st.integers(0, 9)), block=draw(st.sampled_from([None, 3])))
+
+
+@st.composite
+def blends(draw, inner):
+    parts = draw(st.lists(inner, min_size=1, max_size=3))
+    amounts = [draw(st.sampled_from([1, 1.5, 2])) for _ in parts]
+    if draw(st.booleans()):
+        return stoker.blend(parts, repetitions=amounts)
+    return stoker.blend(parts, amounts, draw(st.integers(5, 150)))
+
+
+@st.composite
+def packs(draw, inner):
+    method = draw(st.sampled_from(["concat", "best_fit"]))
+    return draw(inner).pack("tokens", draw(st.integers(3, 16)), method=method, overlong="split")
+
+
+@st.composite
+def buckets(draw, inner):
+    window, group = draw(st.integers(1, 40)), draw(st.sampled_from([None, 4]))
+    return draw(inner).bucket("tokens", window=window, group=group)
+
+
+@st.composite
+def nestings(draw, depth=3):
+    if not depth:
+        return draw(sources())
+    inner = nestings(draw(st.integers(0, depth - 1)))
+    data = draw(st.one_of(blends(inner), packs(inner), buckets(inner)))
+    view = draw(st.sampled_from([None, None, every_other, lambda data: data.map(mark)]))
+    return view(data) if view else data
+
+
+ORDERS = st.fixed_dictionaries(
+    {"shuffle": st.booleans(), "seed": st.integers(0, 9), "lanes": st.sampled_from([0, 1, 3, 4])}
+)
+SHAPES = st.tuples(st.integers(1, 9), st.integers(1, 4))
+
+
+def samples(loaders, start=0, steps=None):
+    """The valid samples of all ranks, by position. Every rank must take the same steps."""
+    found, counts = {}, set()
+    for rank, loader in enumerate(loaders):
+        batches = list(islice(loader, steps))
+        counts.add(len(batches))
+        rows = [
+            (int(batch.ids[i]), *(np.asarray(column[i]).tolist() for column in batch.values()))
+            for batch in batches
+            for i in np.flatnonzero(batch.valid)
+        ]
+        first = start + (rank - start) % len(loaders)
+        found |= {first + turn * len(loaders): row for turn, row in enumerate(rows)}
+    assert len(counts) == 1
+    assert sorted(found) == list(range(start, start + len(found)))
+    return [found[position] for position in sorted(found)]
+
+
+@settings(max_examples=80)
+@given(nestings(), ORDERS, SHAPES, SHAPES, st.integers(0, 6), st.sampled_from(["short", "pad"]))
+def test_one_sequence_on_any_ranks_and_across_a_resume(data, order, before, after, steps, last):
+    data = data.map(draw, random=True)
+    whole = stoker.Loader(data, len(data), threads=1, **order)
+    whole.set_epoch(1)
+    expected = samples([whole])
+    assert sorted(row[0] for row in expected) == list(range(len(data)))
+
+    loaders = ranks(data, *before, last=last, threads=2, **order)
+    for loader in loaders:
+        loader.set_epoch(1)
+    head = samples(loaders, steps=min(steps, len(loaders[0]) - 1))
+    (state,) = {json.dumps(loader.state_dict()) for loader in loaders}
+
+    loaders = ranks(pickle.loads(pickle.dumps(data)), *after, last=last, threads=1)
+    for loader in loaders:
+        loader.load_state_dict(json.loads(state))
+    assert head + samples(loaders, len(head)) == expected
+
+
+@given(nestings(), st.sampled_from([None, Shuffle.of(1, 2, 0), Shuffle.of(1, 2, 3)]))
+def test_reach_names_the_rows_that_are_read(data, shuffle):
+    rows = np.arange(len(data))[::2].copy()
+    request = Request(rows, np.zeros(len(rows), np.uint64), ["tokens"], shuffle)
+    reached = {
+        (reach.source.first // SOURCE, row)
+        for reach in data._node.planned_reads(request)
+        for row in reach.rows.tolist()
+    }
+    tokens = np.concatenate(list(data._node.fetch_decoded(request).batch()["tokens"]))
+    assert {(t // SOURCE, t % SOURCE // ROW) for t in tokens.tolist() if t} <= reached
+
+
+@given(nestings())
+def test_indexing_agrees_with_the_unshuffled_loader(data):
+    data = data.select_columns("tokens")
+    for batch in stoker.Loader(data, 16, threads=1):
+        assert plain(dict(batch)) == plain(data[batch.ids])
+
+
+def frozen(name):
+    first, second = (
+        documents(np.arange(count) * 37 % 23 + 1, source, block=50)
+        for source, count in enumerate([3000, 700])
+    )
+    blend = stoker.blend([first, second, second.select([4, 1, 9])], [0.3, 0.6, 0.1], 2000)
+    return {
+        "blend": lambda: blend,
+        "repetitions": lambda: stoker.blend([blend, second], repetitions=[0.4, 2.3]),
+        "concat": lambda: first.pack("tokens", 16, separator=5),
+        "best fit": lambda: first.pack("tokens", 25, method="best_fit"),
+        "packed blend": lambda: blend.pack("tokens", 32),
+        "bucket": lambda: first.bucket("tokens", window=500),
+        "groups": lambda: blend.bucket("tokens", window=500, group=12),
+    }[name]().select_columns("tokens")
+
+
+# Saved states depend on these for ever: a failure here means that the code is wrong, not the table.
+GOLDEN = {
+    "blend": ["070daab93444", "3926d6bf1a09", "11dc54890fb2", "d3c79911aa03"],
+    "repetitions": ["887d4443b1ea", "f681691927ec", "7993a06fcc48", "86385bb6099d"],
+    "concat": ["d9c35ff2c102", "f36e11349460", "bc72ef1301fc", "7f5c97abb062"],
+    "best fit": ["b43ded3999c0", "996d7b605e3d", "b6a6734c4dc5", "cde851576358"],
+    "packed blend": ["46c3d726d596", "d8db3d23adac", "e481844ad165", "af99411e17b2"],
+    "bucket": ["704b4cd52807", "fa78e6641297", "f3fd3a023498", "a46e9f8aafb7"],
+    "groups": ["14f441bcc549", "7a8ab8b4adfd", "52574b63a325", "0e69dbd1c804"],
+}
+
+
+def fingerprint(data):
+    marks = [stoker.Loader(data, 1).state_dict()["identity"][:12]]
+    for order in ({}, {"shuffle": True, "lanes": 0}, {"shuffle": True, "lanes": 6}):
+        loader = stoker.Loader(data, len(data), seed=7, **order)
+        loader.set_epoch(3)
+        tokens = np.concatenate(list(next(iter(loader))["tokens"]))
+        marks.append(digest(tokens.astype("<i8").tobytes())[:12])
+    return marks
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_identities_and_orders_are_frozen(name):
+    assert fingerprint(frozen(name)) == GOLDEN[name]
