@@ -14,7 +14,7 @@ from stoker import _native, memory
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import StorageError
 from stoker.runtime import INLINE, Runtime
-from stoker.storage.files import Files
+from stoker.storage.files import Extents, Files
 from stoker.storage.signatures import WATCHES, signature_of
 
 _PIECE_BYTES = 2 << 20
@@ -59,23 +59,10 @@ class LocalStore:
     ) -> Bytes:
         offsets = offsets_of(lengths)
         out = memory.empty((offsets[-1],), np.uint8)
-        signatures = watch.signatures if (watch := WATCHES.get(files)) else None
 
         def read_piece(start: int, stop: int) -> None:
-            ranges = numbers[start:stop], starts[start:stop], lengths[start:stop]
-            piece = out[offsets[start] : offsets[stop]]
-            delays, renewals = iter(_RETRY_DELAYS), 0
-            while failure := _native.read_ranges(files, *ranges, piece, signatures):
-                number, code = failure
-                if code in (0, errno.ENOENT) and _renew(files, number, renewals := renewals + 1):
-                    if stop - start == 1:
-                        continue
-                    # Many of the files may need the same, and should not each restart the read.
-                    read_piece(start, middle := (start + stop) // 2)
-                    return read_piece(middle, stop)
-                if code not in _PASSING or (delay := next(delays, None)) is None:
-                    raise _unreadable(files, number, code) if code else changed(files, number)
-                time.sleep(delay)
+            extents = Extents(numbers[start:stop], starts[start:stop], lengths[start:stop])
+            _read_into(files, extents, out[offsets[start] : offsets[stop]])
 
         runtime.spread(len(numbers), read_piece, len(numbers) * _PIECE_BYTES // (len(out) + 1) + 1)
         return out
@@ -101,6 +88,27 @@ class LocalStore:
         if watched or (now.st_size, now.st_mtime_ns) != (files.sizes[number], files.stamps[number]):
             raise changed(files, number)
         return path
+
+
+def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
+    """Reads ranges back to back into `out`, and retries after transient errors."""
+    signatures = watch.signatures if (watch := WATCHES.get(files)) else None
+    delays, renewals = iter(_RETRY_DELAYS), 0
+    while failure := _native.read_ranges(files, *extents, out, signatures):
+        number, code = failure
+        if code in (0, errno.ENOENT) and _renew(files, number, renewals := renewals + 1):
+            if len(extents.numbers) == 1:
+                continue
+            # Other files may need revalidation too. Halving the read stops each of them from
+            # restarting all of it.
+            middle = len(extents.numbers) // 2
+            split = extents.lengths[:middle].sum()
+            _read_into(files, Extents(*(array[:middle] for array in extents)), out[:split])
+            _read_into(files, Extents(*(array[middle:] for array in extents)), out[split:])
+            return
+        if code not in _PASSING or (delay := next(delays, None)) is None:
+            raise _unreadable(files, number, code) if code else changed(files, number)
+        time.sleep(delay)
 
 
 def _renew(files: Files, number: int, attempt: int) -> bool:
