@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.order import lanes
+from stoker.storage import blocks
 from stoker.storage.blocks import BLOCK_CACHE, BlockCache
 
 
 def test_the_least_recently_used_goes_first(monkeypatch):
-    monkeypatch.setattr(lanes, "BLOCK_MEMORY", 30)
+    monkeypatch.setattr(blocks, "CACHE_BYTES", 30)
     cache = BlockCache()
     for key in "abcad":
         assert cache.get(key, lambda key=key: (key.upper(), 10)) == key.upper()

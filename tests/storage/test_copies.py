@@ -18,7 +18,7 @@ from stoker.cli.main import main
 from stoker.formats.arrow import parquet
 from stoker.storage import compression
 from stoker.storage.blocks import BLOCK_CACHE
-from stoker.storage.cache import locked, replacing
+from stoker.storage.cache import atomic_write, lock_entry
 
 CODECS = {
     "gz": gzip.compress,
@@ -111,11 +111,11 @@ def test_clearing_the_cache_while_entries_are_written(tmp_path, cache, monkeypat
 
 def test_a_writer_whose_lock_was_cleared_publishes_only_its_own_bytes(cache):
     path = cache / "folder" / "entry"
-    with locked(path):
-        first = replacing(path)
+    with lock_entry(path):
+        first = atomic_write(path)
         first.__enter__().write(b"first")
     shutil.rmtree(path.parent)
-    with locked(path), replacing(path) as second:
+    with lock_entry(path), atomic_write(path) as second:
         second.write(b"sec")
         first.__exit__(None, None, None)
         assert path.read_bytes() == b"first"

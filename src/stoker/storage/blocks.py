@@ -9,12 +9,14 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from stoker.order import lanes
 from stoker.runtime import wait_interruptibly
+
+# The most memory that decoded blocks take in one process. It does not affect the sample order.
+CACHE_BYTES = 1 << 30
 
 
 class BlockCache:
-    """Keeps the most recently used values within `lanes.BLOCK_MEMORY`, and always the newest."""
+    """Keeps the most recently used values within `CACHE_BYTES`, and always the newest."""
 
     def __init__(self) -> None:
         self.clear()
@@ -77,7 +79,7 @@ class BlockCache:
 
     def _keep(self, key: Hashable, value: Any, size: int) -> None:
         with self._lock:
-            while self._kept and self.nbytes + size > lanes.BLOCK_MEMORY:
+            while self._kept and self.nbytes + size > CACHE_BYTES:
                 self.nbytes -= self._kept.popitem(last=False)[1][1]
             self._kept[key] = value, size
             self.nbytes += size
