@@ -8,8 +8,8 @@ import lazy_loader as _lazy
 
 from stoker.compat import hooks as _hooks
 
-# Each name of `__init__.pyi` is imported on first use, so that a helper process, or a program that
-# only may load data, does not pay for NumPy and the engine.
+# The names in `__init__.pyi` are imported on first use, so `import stoker` does not load NumPy or
+# the engine. That keeps start-up quick for subprocesses and for programs that never read data.
 __getattr__, __dir__, __all__ = _lazy.attach_stub(__name__, __file__)
 
 _hooks.install()

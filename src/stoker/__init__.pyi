@@ -1,4 +1,4 @@
-# Read at run time too, by lazy_loader, which needs relative imports.
+# lazy_loader also reads this file at run time, and requires relative imports.
 from .dataset.dataset import Dataset
 from .dataset.features import Features
 from .dataset.opening import open

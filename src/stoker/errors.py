@@ -1,32 +1,75 @@
-"""Stoker's exceptions, and the wording that several layers share."""
+"""Stoker's exceptions, and the argument checks and messages that several layers share."""
 
 import difflib
 import importlib
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 
 class StokerError(Exception):
-    """The base of every error that Stoker raises on purpose."""
+    """The base class of every error that Stoker raises deliberately.
+
+    The message names the file, the record and the field, where these apply. Control characters
+    in it are escaped, so it is safe to print.
+
+    Example:
+        >>> try:
+        ...     stoker.open({"label": [0, 1]}).select_columns("lable")
+        ... except stoker.StokerError as error:
+        ...     print(error)
+        Unknown field 'lable'. Did you mean 'label'? Valid: label.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
     def add_note(self, note: str) -> None:
+        """Adds a note to the traceback, with its control characters escaped."""
         super().add_note(printable(note))
 
 
 class DataError(StokerError, ValueError):
-    """A file or a record is damaged, or past a stated limit."""
+    """A file or a record is damaged, or exceeds a documented limit.
+
+    This is also a `ValueError`. A loader's `on_error` option can skip or replace the rows that
+    raise it.
+
+    Example:
+        >>> data = stoker.open({"jpg": [b"not an image"]}).decode(jpg=stoker.Image())
+        >>> try:
+        ...     data[0]
+        ... except stoker.DataError as error:
+        ...     print(str(error).partition(":")[0])
+        row 0, field 'jpg'
+    """
 
 
 class StorageError(StokerError, OSError):
-    """Bytes could not be read or stored. `on_error` never skips this."""
+    """A file is missing, unreadable or has changed, or the cache cannot be written.
+
+    This is also an `OSError`. A loader's `on_error` option never skips it, because the data
+    itself may be intact.
+
+    Example:
+        >>> try:
+        ...     stoker.open("no-such-file.tar")
+        ... except stoker.StorageError as error:
+        ...     print(isinstance(error, FileNotFoundError))
+        True
+    """
+
+    # The `Files.label` of the file that could not be read, if the error concerns one file.
+    file_label: str | None = None
+
+    def in_file(self, label: str) -> Self:
+        """Records which file could not be read, and returns this error."""
+        self.file_label = label
+        return self
 
 
 class SourceNotFoundError(StorageError, FileNotFoundError):
-    """A path, pattern or URL names no file."""
+    """A path, pattern or URL matches no file."""
 
 
 class OptionError(StokerError, ValueError, TypeError):
@@ -34,16 +77,16 @@ class OptionError(StokerError, ValueError, TypeError):
 
 
 class SplitError(OptionError):
-    """A source has several splits, and none was named."""
+    """A source has several splits, and the caller did not choose one."""
 
-    def __init__(self, place: str, splits: Iterable[str], remedy: str = "") -> None:
+    def __init__(self, location: str, splits: Iterable[str], remedy: str = "") -> None:
         self.splits = list(splits)
-        super().__init__(place, self.splits, remedy)
+        super().__init__(location, self.splits, remedy)
 
     def __str__(self) -> str:
-        place, splits, remedy = self.args
+        location, splits, remedy = self.args
         return printable(
-            f"{place} holds the splits {', '.join(splits)}. Pass split= with one of them{remedy}."
+            f"{location} holds the splits {', '.join(splits)}. Pass split= with one of them{remedy}."
         )
 
 
@@ -55,7 +98,18 @@ class FieldError(StokerError, KeyError, ValueError):
 
 
 class StateError(StokerError, ValueError):
-    """A saved state does not belong to this data or this version."""
+    """A loader's saved state belongs to other data, or was written by a later release.
+
+    This is also a `ValueError`.
+
+    Example:
+        >>> state = stoker.Loader(stoker.open({"x": [1, 2, 3]}), 2).state_dict()
+        >>> try:
+        ...     stoker.Loader(stoker.open({"x": [4, 5]}), 2).load_state_dict(state)
+        ... except stoker.StateError:
+        ...     print("The state belongs to other data.")
+        The state belongs to other data.
+    """
 
 
 class MissingExtraError(StokerError, ImportError):
@@ -63,49 +117,49 @@ class MissingExtraError(StokerError, ImportError):
 
 
 def printable(text: str) -> str:
-    """Text in which names from a dataset cannot steer a terminal. Line feeds are kept."""
+    """Escapes control characters other than line feeds, so that text is safe in a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def _escape(record: logging.LogRecord) -> bool:
+def _escape_log_record(record: logging.LogRecord) -> bool:
     message = record.getMessage()
     if (escaped := printable(message)) != message:
         record.msg, record.args = escaped, ()
     return True
 
 
-logging.getLogger("stoker").addFilter(_escape)
-logging.getLogger("mlio").addFilter(_escape)
+logging.getLogger("stoker").addFilter(_escape_log_record)
+logging.getLogger("mlio").addFilter(_escape_log_record)
 
 
 def unknown_message(kind: str, name: object, valid: Iterable[object], limit: int = 40) -> str:
-    """A one-line complaint about a mistyped name, with the near match and the valid ones."""
+    """Returns the message for an unknown name, with the closest match and the valid names."""
     names = [str(choice) for choice in valid]
     folded = {choice.casefold(): choice for choice in names}
-    near = difflib.get_close_matches(str(name).casefold(), folded, n=1)
-    hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
+    closest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {folded[closest[0]]!r}?" if closest else ""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names[:limit]) or 'none'}{more}."
 
 
 def check_choice(option: str, value: object, valid: Iterable[object]) -> None:
-    """Refuses a `value` that is not among the `valid` ones."""
+    """Raises `OptionError` if `value` is not one of the `valid` choices."""
     choices = list(valid)
     if value not in choices:
         raise OptionError(unknown_message(option, value, choices))
 
 
-def check_count(option: str, value: Any, least: int = 1) -> int:
-    """`value` as an int; refuses anything but a whole number of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise OptionError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+def check_count(option: str, value: Any, minimum: int = 1) -> int:
+    """Returns `value` as an int, or raises `OptionError` if it is not an integer or too small."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise OptionError(f"{option} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
 
 
 def require(module: str, extra: str) -> Any:
-    """Imports an optional dependency, or says which extra brings it."""
+    """Imports an optional dependency. If it is missing, the error names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -141,10 +141,15 @@ def _object(value: Any) -> Any:
         return str(value)
     ours = isinstance(value, Feature) or kind.__module__.startswith("stoker.")
     if ours and dataclasses.is_dataclass(kind):
-        return {"type": kind.__name__, **_attributes(value)}
+        return {"type": vars(kind).get("config_name", kind.__name__), **_attributes(value)}
     named = value if callable(value) and hasattr(value, "__qualname__") else kind
     return f"{getattr(named, '__module__', None) or 'builtins'}.{named.__qualname__}"
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    return plain(
+        {
+            field.metadata.get("config_name", field.name): getattr(value, field.name)
+            for field in dataclasses.fields(value)
+        }
+    )

@@ -1,4 +1,4 @@
-"""What a format gives the engine: a source of rows with random access."""
+"""`Source`, the interface through which every format provides rows with random access."""
 
 from __future__ import annotations
 
@@ -16,18 +16,44 @@ from stoker.order.lanes import Blocks, even_blocks
 from stoker.runtime import Runtime
 from stoker.storage.files import Extents, Files
 
-# Finds what a path or URL names, as `stoker.open` would, for files that refer to others.
+# Resolves a path or URL as `stoker.open` would. Formats use it for files that refer to other files.
 Locate: TypeAlias = Callable[[str], Files]
 
 
 class Reject(Protocol):
+    """The callback through which a source reports a bad row."""
+
     def __call__(self, index: int, reason: str, field: str | None = None) -> None:
-        """Reports `rows[index]` as bad. Any placeholder may stand in its place in the columns."""
+        """Reports `rows[index]` as bad. The columns may hold any placeholder for that row."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """What a source may use while it reads."""
+    """The context that `Source.read` receives. Stoker creates one for each call.
+
+    Args:
+        reject: Reports a bad row, when called as `reject(index, reason, field=None)`. `index` is
+            the position in `rows`, and Stoker adds the file and the record to `reason`. The
+            columns must still hold some placeholder at that position.
+        runtime: Shares work among the loader's threads. Pass it to `Files.read`, or call its
+            `spread(count, work)`.
+
+    Example:
+        >>> from stoker import extend
+        >>> class EvenOnly(extend.Source):
+        ...     features = {"x": stoker.Value("int64")}
+        ...
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def read(self, rows, fields, reading):
+        ...         for index in np.flatnonzero(rows % 2):
+        ...             reading.reject(int(index), "the number is odd", "x")
+        ...         return {name: rows.copy() for name in fields}
+        >>> (batch,) = stoker.Loader(stoker.open(EvenOnly()), 4, on_error="skip")
+        >>> batch["x"]
+        array([0, 2])
+    """
 
     reject: Reject
     runtime: Runtime
@@ -35,17 +61,18 @@ class Reading:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Fields side by side, as `Dataset.stack` asks for them. `fill` stands in for nulls."""
+    """The matrix that `Dataset.stack` requests: its columns, dtype and the value for nulls."""
 
     columns: tuple[str, ...]
     dtype: str
     fill: float | None
 
+    # The reason for rejecting a row that has a null, when there is no `fill`.
     NULL: ClassVar[str] = "a null cannot be stacked. Pass fill= to stack with the number to use"
 
 
 class ListViews(NamedTuple):
-    """Lists of numbers where they lie, which the borrower must not change.
+    """Zero-copy views of lists of numbers in a source's buffers, which must not be modified.
 
     List i is `lengths[i]` items of `dtype`, from item `starts[i]` of `buffers[which[i]]`.
     """
@@ -58,79 +85,187 @@ class ListViews(NamedTuple):
 
 
 class Source(ABC):
-    """Rows of one format. A source is immutable, picklable and safe to read from many threads."""
+    """The base class for reading the rows of a format.
+
+    A subclass provides `features`, `__len__` and `read`. It must be immutable, picklable, and
+    safe to read from several threads at once. Pass an instance to `stoker.open`, or register the
+    format with `register_format`. To read efficiently from object storage, also implement
+    `extents` and `blocks`.
+
+    Attributes:
+        features: A mapping from each field's name to the feature that decodes it.
+        files: The `Files` that the source reads, or None for data in memory. A source without
+            files should override `identity`.
+
+    Example:
+        >>> from stoker import extend
+        >>> class Squares(extend.Source):
+        ...     features = {"square": stoker.Value("int64")}
+        ...
+        ...     def __len__(self):
+        ...         return 100
+        ...
+        ...     def read(self, rows, fields, reading):
+        ...         return {name: rows**2 for name in fields}
+        >>> stoker.open(Squares())[[3, 5]]
+        {'square': array([ 9, 25])}
+    """
 
     features: Mapping[str, Feature]
-    # The files that the rows come from; None for data in memory, which overrides `identity`.
     files: Files | None = None
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns the number of rows."""
 
     @abstractmethod
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        """Encoded columns (see `stoker.columns`) of those fields, for rows in any order.
+        """Reads some rows as encoded columns, which the features then decode.
 
-        Rows may repeat, and there may be none. The columns can reach the user as they are, so
-        each array is either fresh or read-only.
+        Args:
+            rows: An array of row numbers in any order. It can be empty or contain repeats.
+            fields: The names of the fields to read.
+            reading: The context, whose `reject` reports bad rows.
+
+        Returns:
+            A dict with one column for each of `fields`. A column is a NumPy array, `Blobs`,
+            `Ragged`, a dict of columns, or the result of `with_nulls`. An array can reach the
+            user as it is, so it must be newly allocated or read-only.
+
+        Raises:
+            StorageError: If the files cannot be read.
         """
 
     def describe(self, row: int) -> str:
-        """The file and the record, for messages."""
+        """Names the file and the record of a row, for error messages.
+
+        Args:
+            row: The row number.
+
+        Returns:
+            Text such as `"/data/a.bin, record 7"`. The default is `"row 7"`.
+        """
         return f"row {row}"
 
     def identity(self) -> Any:
-        """JSON that tells this data from other data, wherever it lies. Saved states hold it."""
+        """Identifies the data, so that a saved state is refused on different data.
+
+        Returns:
+            JSON data that stays the same when the files move. The default is the number of rows
+            and a hash of bytes sampled from `files`.
+        """
         return [len(self), None if self.files is None else self.files.content_digest()]
 
     def corrections(self) -> Sequence[str]:
-        """Why these rows differ from those that release 0.1.0 read from the same files.
+        """Lists the reasons why release 0.1.0 read different rows from the same files.
 
         A state from that release is refused if there is any reason, and the error quotes them.
         """
         return ()
 
     def settings(self) -> Mapping[str, Any]:
-        """What `Dataset.config` should say of this source, beyond the options that opened it."""
+        """Returns entries for `Dataset.config`, in addition to the options that were passed."""
         return {}
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
-        """The runs of rows that are read as a whole, where a single row is dear to reach."""
+        """Describes the runs of rows that should be read together, such as row groups.
+
+        The loader can then shuffle in lanes, so that only a few blocks are in use at a time and
+        each rank reads mostly its own. The sample order depends on the blocks' `starts`, so they
+        must be the same for any `fields`, and for local and remote copies of the data.
+
+        Args:
+            fields: The fields that will be read, which determine the size of a block.
+
+        Returns:
+            The blocks, or None (the default) if any row can be read cheaply by itself.
+        """
         return None
 
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
-        """This source with the matrix as one more field, if it can read that without a copy."""
+        """Returns a source that reads `matrix` directly as an extra field, or None if it cannot."""
         return None
 
     def read_views(
         self, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[ListViews] | None:
-        """Each field without a copy, if all are plain lists of numbers and no row is bad."""
+        """Returns a zero-copy view of each field.
+
+        The result is None unless every field holds plain lists of numbers and no row is bad.
+        """
         return None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
-        """The bytes of `files` that `read` would want, so that they can be downloaded ahead."""
+        """Lists the byte ranges that `read` needs, so that the loader can download them early.
+
+        Args:
+            rows: The row numbers, as for `read`.
+            fields: The names of the fields, as for `read`.
+
+        Returns:
+            Ranges of `files`, or None (the default) to download bytes only when they are read.
+        """
         return None
 
 
 class RecordSource(Source):
-    """Rows that lie one after another in files, where each can be read by itself."""
+    """A `Source` whose records are stored one after another, and can each be read by itself.
+
+    It implements `blocks`, with blocks of about 16 MiB, so that ranks download different parts of
+    remote files. A subclass sets `files`, and provides `file_starts` in addition to `features`,
+    `__len__` and `read`.
+
+    Example:
+        >>> from stoker import extend
+        >>> class Pairs(extend.RecordSource):
+        ...     features = {"pair": stoker.Raw()}
+        ...
+        ...     def __init__(self, files):
+        ...         self.files = files
+        ...
+        ...     @property
+        ...     def file_starts(self):
+        ...         return np.cumsum([0, *self.files.sizes // 2])
+        ...
+        ...     def __len__(self):
+        ...         return int(self.file_starts[-1])
+        ...
+        ...     def extents(self, rows, fields):
+        ...         numbers = np.searchsorted(self.file_starts, rows, "right") - 1
+        ...         starts = 2 * (rows - self.file_starts[numbers])
+        ...         return extend.Extents(numbers, starts, np.full_like(rows, 2))
+        ...
+        ...     def read(self, rows, fields, reading):
+        ...         return dict.fromkeys(fields, self.files.read(*self.extents(rows, fields)))
+        >>> extend.register_format("pairs", Pairs, suffixes=["pairs"])
+        >>> np.frombuffer(b"aabbcc", np.uint8).tofile("letters.pairs")
+        >>> stoker.open("letters.pairs")["pair"]
+        [b'aa', b'bb', b'cc']
+    """
 
     files: Files
 
     @property
     @abstractmethod
     def file_starts(self) -> Ints:
-        """The first row of each file, then the number of rows."""
+        """An int64 array with the first row of each file, followed by the number of rows."""
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
-        # Local files have the same blocks, so that a state gives one order wherever they lie.
+        """Divides each file's rows into blocks of about 16 MiB.
+
+        Args:
+            fields: The fields that will be read. They do not affect the result.
+
+        Returns:
+            The blocks. Local and remote files have the same ones, so that a saved state resumes
+            in the same order after the files move.
+        """
         return even_blocks(self.file_starts, self.files.sizes, self.files.store.remote)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """What an opener returns for files that describe a blend. One of the two lists is given."""
+    """An opener's result for files that describe a blend, with either weights or repetitions."""
 
     sources: Sequence[Source]
     weights: Sequence[Fraction] | None = None
@@ -138,6 +273,9 @@ class Mixture:
 
 
 def locate_rows(starts: Ints, rows: Ints) -> tuple[Ints, Ints]:
-    """The part (a file, say) of each row and the row's number in it, given the parts' starts."""
+    """Returns the part (such as a file) that holds each row, and the row's number within it.
+
+    `starts` holds the first row of each part.
+    """
     parts = np.searchsorted(starts, rows, "right") - 1
     return parts, rows - starts[parts]

@@ -1,4 +1,4 @@
-"""The table of formats."""
+"""The formats that `stoker.open` knows, and how each one is detected."""
 
 from __future__ import annotations
 
@@ -9,39 +9,47 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.errors import OptionError
 from stoker.features import extensions
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files
 
-# "x.tfrecord-00000-of-00004" has the suffix "tfrecord".
+# A shard number is not part of the suffix: "x.tfrecord-00000-of-00004" has the suffix "tfrecord".
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
-# Pictures that Pillow reads with a plug-in, or that are too rare to decode unasked in a tar.
-_OTHER_PICTURES = ("heic", "heif", "jxl", "pcx", "dib", "jpx", "jpf")
+# These count as images in a folder, but are not decoded by default in a tar file, because they are
+# rare or need a Pillow plug-in.
+_RARE_IMAGE_SUFFIXES = ("heic", "heif", "jxl", "pcx", "dib", "jpx", "jpf")
 
 
 @dataclass(frozen=True)
 class Format:
+    """How to detect and open one file format."""
+
     # `opener(files, **options)` returns a `Source`, and its keyword parameters are the format's
-    # options; it handles `split` itself if it has that parameter, and gets `locate`, `layout`
-    # and `explicit` if it has those. As "module:function" it is imported on first use.
+    # options. If it has a parameter named `split`, `locate`, `layout` or `explicit`, it receives
+    # that value from `open_files`. A "module:function" string is imported on first use.
     opener: str | Callable[..., Any]
     suffixes: Sequence[str] = ()
-    # A folder that holds all the files of one entry is of this format; the opener gets all of it.
+    # A folder has this format if it contains every file of any one entry. The opener then receives
+    # all the files in the folder.
     markers: Sequence[Sequence[str]] = ()
-    # Suffixes that name the format only for a file that is opened by itself.
-    lone_suffixes: Sequence[str] = ()
-    nested: bool = False  # Whether the markers may lie in a sub-folder.
-    media: bool = False  # Whether each file is a sample.
+    # Suffixes that identify the format only when a single file is opened.
+    single_file_suffixes: Sequence[str] = ()
+    nested_markers: bool = False  # Whether the markers may be in a sub-folder.
+    media: bool = False  # Whether each file is one sample, as in a folder of images.
 
     def load(self) -> Callable[..., Any]:
+        """Returns the opener, and imports it if necessary."""
         return pkgutil.resolve_name(self.opener) if isinstance(self.opener, str) else self.opener
 
     def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Returns the parameters of the opener."""
         return inspect.signature(self.load()).parameters
 
     def marks(self, files: Files) -> bool:
+        """Whether marker files, or the suffix of a single file, identify this format."""
         if not files.is_folder:
-            return len(files) == 1 and suffix_of(files.name(0)) in self.lone_suffixes
+            return len(files) == 1 and suffix_of(files.name(0)) in self.single_file_suffixes
         return any(
             all(files.find(folder + name) is not None for name in names)
             for names in self.markers
@@ -49,8 +57,9 @@ class Format:
         )
 
     def _folders(self, files: Files, marker: str) -> Iterator[str]:
+        """Yields the folders in which to look for markers, relative to the root."""
         yield ""
-        if self.nested and marker.encode() in files.names.data.tobytes():
+        if self.nested_markers and marker.encode() in files.names.data.tobytes():
             names = files.each_name()
             yield from (name.removesuffix(marker) for name in names if name.endswith(f"/{marker}"))
 
@@ -60,7 +69,7 @@ FORMATS: dict[str, Format] = {
     "energon": Format(
         "stoker.formats.energon.opener:open_energon",
         markers=[[".nv-meta/.info.json"], [".nv-meta/.info.yaml"]],
-        lone_suffixes=["yaml", "yml"],
+        single_file_suffixes=["yaml", "yml"],
     ),
     "huggingface": Format(
         "stoker.formats.arrow.saved:open_saved",
@@ -72,13 +81,13 @@ FORMATS: dict[str, Format] = {
     "jsonl": Format(
         "stoker.formats.text.jsonl:open_jsonl", ["jsonl", "ndjson", "jsonlines", "ldjson"]
     ),
-    # A format of its own, so that the JSON files that describe a folder are not taken for rows.
+    # This is separate from "jsonl", so that a folder's JSON metadata is not mistaken for rows.
     "json": Format("stoker.formats.text.jsonl:open_jsonl", ["json"]),
     "text": Format("stoker.formats.text.lines:open_lines", ["txt", "text"]),
     "tfds": Format(
         "stoker.formats.tfds.source:open_tfds",
         markers=[["features.json", "dataset_info.json"]],
-        nested=True,
+        nested_markers=True,
     ),
     "array_record": Format(
         "stoker.formats.array_record:open_array_record", ["array_record", "arrayrecord"]
@@ -91,18 +100,64 @@ FORMATS: dict[str, Format] = {
         ["rec", "recordio", "idx", "pbr", "pr", "pb"],
     ),
     "images": Format(
-        "stoker.formats.folder:open_images", extensions.IMAGE + _OTHER_PICTURES, media=True
+        "stoker.formats.folder:open_images", extensions.IMAGE + _RARE_IMAGE_SUFFIXES, media=True
     ),
     "audio": Format("stoker.formats.folder:open_audio", extensions.AUDIO, media=True),
     "videos": Format("stoker.formats.folder:open_videos", extensions.VIDEO, media=True),
 }
 
 
-def register_format(name: str, opener: Callable[..., Any], *, suffixes: Sequence[str] = ()) -> None:
-    """Teaches `stoker.open` a format. `opener(files, **options)` returns a `Source`."""
-    FORMATS[name] = Format(opener, [suffix.lower().lstrip(".") for suffix in suffixes])
+def register_format(
+    name: str,
+    opener: Callable[..., Any],
+    *,
+    suffixes: Sequence[str] = (),
+    markers: Sequence[Sequence[str]] = (),
+) -> None:
+    """Makes a file format available to `stoker.open`.
+
+    Args:
+        name: The value of `format=` that selects the format. An earlier format of the same name
+            is replaced.
+        opener: A function or class that is called as `opener(files, **options)` and returns a
+            `Source`. Its keyword parameters become the format's options in `stoker.open`.
+        suffixes: The file suffixes by which the format is detected, such as `["note"]`.
+        markers: Lists of file names by which a folder is detected, such as
+            `[["survey.json", "points.bin"]]`. A folder has this format if it contains every file
+            of any one list. Markers are checked before suffixes, and the opener receives all the
+            files in the folder, including the markers.
+
+    Raises:
+        ValueError: If an entry of `markers` is not a list of one or more file names.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from stoker import extend
+        >>> class Notes(extend.Source):
+        ...     def __init__(self, files):
+        ...         self.files, self.features = files, {"body": stoker.Text()}
+        ...
+        ...     def __len__(self):
+        ...         return len(self.files)
+        ...
+        ...     def read(self, rows, fields, reading):
+        ...         return dict.fromkeys(fields, self.files.read_whole(rows))
+        >>> extend.register_format("notes", Notes, suffixes=["note"])
+        >>> _ = Path("first.note").write_text("hello")
+        >>> stoker.open("first.note")[0]
+        {'body': 'hello'}
+    """
+    if any(isinstance(names, str) or not names for names in markers):
+        raise OptionError(
+            'markers is a list of lists of file names, such as [["info.json", "data.bin"]], '
+            f"not {markers!r}."
+        )
+    suffixes = [suffixes] if isinstance(suffixes, str) else suffixes
+    suffixes = [suffix.lower().lstrip(".") for suffix in suffixes]
+    FORMATS[name] = Format(opener, suffixes, [list(names) for names in markers])
 
 
 def suffix_of(name: str) -> str:
+    """Returns a file's suffix, ignoring any compression suffix and shard number."""
     base = _SHARD_NUMBER.sub("", plain_name(name.rpartition("/")[2]))
     return base.rpartition(".")[2] if "." in base else ""

@@ -1,8 +1,9 @@
-"""A shuffle for data in which a single row is dear to reach, so blocks of rows are read whole.
+"""Block shuffle, for formats where reading one row means reading its whole block.
 
-The blocks are permuted and that sequence is cut into lanes of equal row count. Rows are permuted
-within the part of a block that lies in one lane, and the lanes take turns. So only one block a
-lane is in use at a time, and when the lanes are a multiple of the ranks, each belongs to one rank.
+The blocks are permuted, and the resulting sequence of rows is cut into equal parts called lanes.
+Within a lane, the rows of each block are permuted. An epoch takes one row from each lane in turn,
+so each lane has only one block in use at a time. When the number of lanes is a multiple of the
+number of ranks, each lane is read by a single rank.
 """
 
 import os
@@ -11,89 +12,124 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from cachetools import LRUCache
 
 from stoker.columns import Ints, offsets_of, runs
 from stoker.order.keys import key_of, mix, permute
 
-# The memory that one process gives to blocks. The default number of lanes is chosen to fit.
+# The default number of lanes is chosen so that one process's blocks fit in this many bytes. It
+# affects the sample order, so it must not change. The block cache has a separate limit.
 BLOCK_MEMORY = 1 << 30
-_MOST_LANES_A_RANK = 16
-_KEPT_BLOCKS = 1 << 18
+_MAX_LANES_PER_RANK = 16
+# Limits the total number of blocks in the cached permutations of one `Blocks`.
+_MAX_CACHED_BLOCKS = 1 << 18
 _BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    starts: Ints  # The first row of each block, then the number of rows. Blocks may be empty.
+    """The runs of rows that a source reads together, as `Source.blocks` returns them.
+
+    The loader uses the sizes to choose between a true shuffle and a shuffle in lanes. Blocks only
+    affect the order of the rows, so `Source.read` must itself cache the blocks that it decodes.
+
+    Args:
+        starts: An int64 array with the first row of each block, followed by the number of rows.
+            A block may be empty.
+        largest_bytes: The size of the largest block, counting only the fields that are read.
+        total_bytes: The size of all the blocks, counting only the fields that are read.
+        in_memory: Whether a block is read into memory as a whole. If it is false, the blocks
+            matter only for downloading.
+        remote: Whether the files are in object storage.
+
+    Example:
+        Three blocks of 1,000 rows and 1 MiB each:
+
+        >>> from stoker import extend
+        >>> blocks = extend.Blocks(np.array([0, 1000, 2000, 3000]), 1 << 20, 3 << 20)
+        >>> np.diff(blocks.starts)
+        array([1000, 1000, 1000])
+    """
+
+    starts: Ints
     largest_bytes: int
     total_bytes: int
-    # Whether a block is read whole into memory. If not, blocks matter only for downloading.
     in_memory: bool = True
     remote: bool = False
 
 
 def even_blocks(file_starts: Ints, sizes: Ints, remote: bool) -> Blocks:
-    """Each file's rows in equal runs of about `_BLOCK_BYTES`. The order depends on these."""
+    """Divides each file into equal blocks of about 16 MiB. The sample order depends on them."""
     rows = np.diff(file_starts)
     counts = np.minimum(-(-sizes // _BLOCK_BYTES), rows)
-    part = runs(np.zeros_like(counts), counts)
-    part *= np.repeat(rows, counts)
-    part //= np.repeat(counts, counts)
-    part += np.repeat(file_starts[:-1], counts)
-    return Blocks(np.append(part, file_starts[-1]), _BLOCK_BYTES, int(sizes.sum()), False, remote)
+    starts = runs(np.zeros_like(counts), counts)
+    starts *= np.repeat(rows, counts)
+    starts //= np.repeat(counts, counts)
+    starts += np.repeat(file_starts[:-1], counts)
+    return Blocks(np.append(starts, file_starts[-1]), _BLOCK_BYTES, int(sizes.sum()), False, remote)
 
 
 def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
-    """Lanes for sources that are read side by side; 0, a true shuffle, if that costs little."""
+    """Returns the number of lanes for sources that are read at the same time.
+
+    The result is 0, which means a true shuffle, if a true shuffle is cheap enough.
+    """
     blocks = [part for part in blocks if part.in_memory or part.remote]
     # In a true shuffle, every rank would download everything.
-    shared = world_size > 1 and any(part.remote and len(part.starts) > 2 for part in blocks)
-    if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2 and not shared:
+    split_downloads = world_size > 1 and any(
+        part.remote and len(part.starts) > 2 for part in blocks
+    )
+    if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2 and not split_downloads:
         return 0
     # A lane holds two blocks while it passes from one to the next.
-    fitting = BLOCK_MEMORY // (2 * sum(part.largest_bytes for part in blocks))
-    useful = max(len(part.starts) - 1 for part in blocks) // world_size
-    return world_size * max(1, min(fitting, useful, _MOST_LANES_A_RANK))
+    max_by_memory = BLOCK_MEMORY // (2 * sum(part.largest_bytes for part in blocks))
+    max_by_blocks = max(len(part.starts) - 1 for part in blocks) // world_size
+    return world_size * max(1, min(max_by_memory, max_by_blocks, _MAX_LANES_PER_RANK))
 
 
-class _Orders:
-    """The last few orders of each set of blocks. One takes 16 bytes a block, and a billion
-    samples have millions of blocks, so it is made by one thread and not kept for long."""
+class _PermutationCache:
+    """Caches the most recently used permutations of each `Blocks`.
+
+    A permutation takes 16 bytes for each block, and a billion samples have millions of blocks.
+    Only one thread computes each permutation, and only a few are kept.
+    """
 
     def __init__(self) -> None:
-        self._kept: WeakKeyDictionary[Blocks, dict[int, tuple[Ints, Ints]]] = WeakKeyDictionary()
-        self.renew_lock()
+        self._caches: WeakKeyDictionary[Blocks, LRUCache[int, tuple[Ints, Ints]]]
+        self._caches = WeakKeyDictionary()
+        self.reset_lock()
 
-    def renew_lock(self) -> None:
+    def reset_lock(self) -> None:
         self._lock = threading.Lock()
 
     def get(self, blocks: Blocks, key: int) -> tuple[Ints, Ints]:
-        """The blocks in shuffled order, and the first position of each in that sequence."""
+        """Returns the block numbers in shuffled order, and where each starts in that sequence."""
         count = len(blocks.starts) - 1
         with self._lock:
-            kept = self._kept.setdefault(blocks, {})
-            if key not in kept:
-                if len(kept) >= np.clip(_KEPT_BLOCKS // (count + 1), 2, 64):
-                    del kept[next(iter(kept))]
+            if (cache := self._caches.get(blocks)) is None:
+                size = min(max(_MAX_CACHED_BLOCKS // (count + 1), 2), 64)
+                cache = self._caches[blocks] = LRUCache(size)
+            if key not in cache:
                 order = permute(np.arange(count), count, key_of(key, "blocks"))
-                kept[key] = order, offsets_of(np.diff(blocks.starts)[order])
-            return kept[key]
+                cache[key] = order, offsets_of(np.diff(blocks.starts)[order])
+            return cache[key]
 
 
-_orders = _Orders()
-os.register_at_fork(after_in_child=_orders.renew_lock)
+_permutations = _PermutationCache()
+os.register_at_fork(after_in_child=_permutations.reset_lock)
 
 
 def lane_rows(positions: Ints, blocks: Blocks, lanes: int, key: int) -> Ints:
-    """The row at each position of the lane shuffle."""
-    order, starts = _orders.get(blocks, key)
-    short, longer = divmod(int(starts[-1]), lanes)
+    """Returns the row at each of these positions in the shuffled epoch."""
+    order, starts = _permutations.get(blocks, key)
+    # The first `remainder` lanes have one more row than the others.
+    lane_length, remainder = divmod(int(starts[-1]), lanes)
     turn, lane = np.divmod(positions, lanes)
-    lane_start = lane * short + np.minimum(lane, longer)
-    lane_stop = lane_start + short + (lane < longer)
-    place = lane_start + turn
-    block = np.searchsorted(starts, place, "right") - 1
+    lane_start = lane * lane_length + np.minimum(lane, remainder)
+    lane_stop = lane_start + lane_length + (lane < remainder)
+    index = lane_start + turn
+    block = np.searchsorted(starts, index, "right") - 1
     start = np.maximum(starts[block], lane_start)
     stop = np.minimum(starts[block + 1], lane_stop)
-    place = start + permute(place - start, stop - start, mix(key, start))
-    return blocks.starts[order[block]] + place - starts[block]
+    index = start + permute(index - start, stop - start, mix(key, start))
+    return blocks.starts[order[block]] + index - starts[block]
