@@ -26,18 +26,18 @@ VALUES = {
 }
 
 
-def separated(mark):
-    return CLEAN.replace(",", mark).replace(f"Lee{mark}", "Lee,")
+def separated(delimiter):
+    return CLEAN.replace(",", delimiter).replace(f"Lee{delimiter}", "Lee,")
 
 
-SAME = {
+EQUIVALENT_FILES = {
     "clean": CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "doubled cr": CLEAN.replace("\n", "\r\r\n"),
     "no last line end": CLEAN[:-1],
     "byte-order mark": "\ufeff" + CLEAN,
-    "mark before a quote": '\ufeff"id"' + CLEAN[2:],
+    "byte-order mark before a quote": '\ufeff"id"' + CLEAN[2:],
     "semicolons": separated(";"),
     "tabs": separated("\t"),
     "bars": separated("|"),
@@ -63,16 +63,16 @@ SAME = {
     "more comments than rows": "# key: value\n" * 300 + separated("\t"),
     "decimal comma": separated(";").replace(".", ","),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
-    "both marks": separated(";").replace(".", ",").replace("1234", "1.234"),
+    "decimal comma and thousands": separated(";").replace(".", ",").replace("1234", "1.234"),
     "no-break space": separated(";").replace(".", ",").replace("1234", "1\xa0234"),
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "totals": CLEAN + ",Total,1220.0\n",
-    "totals with marks": separated(";").replace(".", ",") + "Summe:;;1.220,00\n;;\n",
+    "totals with separators": separated(";").replace(".", ",") + "Summe:;;1.220,00\n;;\n",
     "repeated header": CLEAN.replace("\n3", "\n\ufeffid,name,price\r\n3") + "id,name,price",
 }
 
 
-@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+@pytest.mark.parametrize("text", EQUIVALENT_FILES.values(), ids=EQUIVALENT_FILES)
 def test_files_as_people_save_them_read_like_the_clean_one(opened, text):
     assert values_of(opened("a.csv", text)) == VALUES
 
@@ -204,7 +204,7 @@ def test_duplicate_names_can_be_refused(opened):
         ("5,xxxxx,1", {"max_field_length": 4}, "field 'b': 'xxxxx' is longer than"),
     ],
 )
-def test_a_bad_row_is_named_and_costs_that_row_alone(opened, row, options, message):
+def test_a_bad_row_is_named_and_loses_only_that_row(opened, row, options, message):
     text = f'a,b,c\n1,"p\nq",1.5\n\n{row}\n2,r,2.5\n3,"s",3.5\n4,t,4.5\n'
     data = opened("a.csv", text, **options)
     with pytest.raises(DataError, match=f"a.csv, .*{message}"):
@@ -226,7 +226,7 @@ def test_rows_of_bare_delimiters_are_reported(opened, caplog):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "joined", "apart"),
+    ("text", "line", "joined", "separate"),
     [
         ('a\tb\n1\tp\n2\t"x\n3\ty"\n', 3, 2, 3),
         ('n,a,b\n0,w,w\n1,"Bo,x\n2,Al,y\n3,5",z\n', 3, 2, 4),
@@ -237,21 +237,24 @@ def test_rows_of_bare_delimiters_are_reported(opened, caplog):
     ],
     ids=range(6),
 )
-def test_a_quote_that_joins_rows_is_refused(opened, text, line, joined, apart):
+def test_a_quote_that_joins_rows_is_refused(opened, text, line, joined, separate):
     with pytest.raises(DataError, match=f"a.csv, line {line}: a quote .* quoted_newlines=True"):
         opened("a.csv", text)
     assert len(opened("a.csv", text, quoted_newlines=True)) == joined
-    assert len(opened("a.csv", text, quoted_newlines=False)) == apart
+    assert len(opened("a.csv", text, quoted_newlines=False)) == separate
 
 
-@pytest.mark.parametrize("mark", "\t|")
+@pytest.mark.parametrize("delimiter", "\t|")
 @pytest.mark.parametrize(
-    "odd", ['"No," he said.', 'A 5" disk.', '"Never closed', 'He said "yes".', '"Long' + "x" * 99]
+    "unusual",
+    ['"No," he said.', 'A 5" disk.', '"Never closed', 'He said "yes".', '"Long' + "x" * 99],
 )
-def test_quotes_that_no_csv_writer_makes_show_that_all_are_text(opened, monkeypatch, mark, odd):
-    monkeypatch.setattr(text_rows, "_CHUNK", 256)
-    texts = ['"Speech."', *["plain"] * 200, odd, *["plain"] * 200]
-    text = f"n{mark}text\n" + "".join(f"{n}{mark}{text}\n" for n, text in enumerate(texts))
+def test_invalid_csv_quoting_makes_all_quotes_text(opened, monkeypatch, delimiter, unusual):
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", 256)
+    texts = ['"Speech."', *["plain"] * 200, unusual, *["plain"] * 200]
+    text = f"n{delimiter}text\n" + "".join(
+        f"{n}{delimiter}{text}\n" for n, text in enumerate(texts)
+    )
     assert opened("a.tsv", text)["text"] == texts
     assert opened("a.tsv", text, quote='"')[0]["text"] == "Speech."
 
@@ -297,8 +300,8 @@ def test_each_file_has_its_own_line_ends_title_and_totals(tmp_path):
 
 
 @pytest.mark.parametrize("chunk", [1, 9, 1000])
-def test_the_footer_is_found_however_the_file_is_cut(opened, monkeypatch, chunk):
-    monkeypatch.setattr(text_rows, "_CHUNK", chunk)
+def test_the_footer_is_found_with_any_chunk_size(opened, monkeypatch, chunk):
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", chunk)
     text = "k,n\na,1\nsum,2\nb,4\nTotal,7\n\n,\n"
     assert opened("a.csv", text)["n"].tolist() == [1, 2, 4]
     for count in range(6):
@@ -318,15 +321,15 @@ def test_a_repeated_header_that_could_be_data_is_refused(opened):
     ("text", "reason"),
     [
         (CLEAN, None),
-        (SAME["cr"], None),
-        (SAME["some rows end in cr"], None),
-        (SAME["totals"], "totals"),
-        (SAME["repeated header"], "repeat the header"),
+        (EQUIVALENT_FILES["cr"], None),
+        (EQUIVALENT_FILES["some rows end in cr"], None),
+        (EQUIVALENT_FILES["totals"], "totals"),
+        (EQUIVALENT_FILES["repeated header"], "repeat the header"),
         (CLEAN.replace("Bob", "B\rb"), "carriage return"),
         ('n\tt\n1\t"a\n2\tb"\n3\t5"\n', "quotes"),
     ],
 )
-def test_rows_that_the_first_release_cut_otherwise_are_declared(opened, text, reason):
+def test_rows_that_the_first_release_split_differently_are_reported(opened, text, reason):
     corrections = opened("a.csv", text)._node.source.corrections()
     assert [reason in sentence for sentence in corrections] == [True] * bool(reason)
 
@@ -334,7 +337,7 @@ def test_rows_that_the_first_release_cut_otherwise_are_declared(opened, text, re
 @pytest.mark.parametrize(
     "cell", ["Dear Al\nthanks, Bo", "one\ntwo\n\nthree", "f(\nx,y\nu,v)", "a,b,c\n1,2,3", "x\n"]
 )
-def test_real_cells_of_several_lines_raise_no_doubt(opened, caplog, cell):
+def test_real_cells_of_several_lines_give_no_warning(opened, caplog, cell):
     data = opened("a.csv", f'n,text\n1,"{cell}"\n2,plain\n')
     assert data["text"] == [cell, "plain"] and not caplog.text
 
@@ -398,7 +401,7 @@ def test_a_state_belongs_to_the_rows_that_the_options_chose(opened):
         stoker.Loader(opened("a.csv", text, comment="%"), 1).load_state_dict(state)
 
 
-def test_a_batch_split_across_threads_keeps_nulls_text_and_faults_in_place(opened):
+def test_a_batch_split_across_threads_keeps_nulls_text_and_errors_in_place(opened):
     count, wide = 3000, "x" * 2000
     lines = [f"{'' if i % 7 == 0 else i},{i}{wide}" + ",extra" * (i == 2500) for i in range(count)]
     data = opened("a.csv", "\n".join(["n,t", *lines]))
@@ -426,7 +429,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, end, ch
         lines.append(text.getvalue().count("\n") + 1)
     (path := tmp_path_factory.mktemp("csv") / "a.csv").write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_rows, "_CHUNK", chunk)
+        patch.setattr(text_rows, "_CHUNK_BYTES", chunk)
         data = stoker.open(path, default_type=str)
     assert [(row["a"], row["b"]) for row in data] == rows
     described = [data._node.describe(row) for row in range(len(rows))]

@@ -60,7 +60,7 @@ def test_the_last_cell_of_a_long_file_counts(opened):
     assert data[0]["x"].dtype == np.float64
 
 
-def test_a_few_odd_cells_are_bad_rows_not_a_text_column(opened, caplog):
+def test_a_few_mismatched_cells_are_bad_rows_not_a_text_column(opened, caplog):
     texts = [*range(50), "#DIV/0!", *range(50), "12x"]
     data = column(opened, texts)
     assert "line 52, field 'x': '#DIV/0!'" in caplog.text and "2 such bad" in caplog.text
@@ -80,7 +80,7 @@ def test_a_few_odd_cells_are_bad_rows_not_a_text_column(opened, caplog):
         (["$5", "$6"], "'$5' has a unit"),
     ],
 )
-def test_a_doubtful_type_is_reported_until_it_is_settled(opened, caplog, texts, warning):
+def test_an_uncertain_type_gives_a_warning_unless_types_is_passed(opened, caplog, texts, warning):
     column(opened, texts, types={"x": "string"})
     assert not caplog.text
     column(opened, texts)
@@ -100,8 +100,8 @@ def test_nulls_can_be_filled_and_large_floats_kept(opened):
 
 
 def parsed(texts, dtype):
-    (found,), faults = cells.parse(Blobs.of(texts), Dialect(), 1, [cells.Target(dtype, [0])])
-    assert not faults
+    (found,), errors = cells.parse(Blobs.of(texts), Dialect(), 1, [cells.Target(dtype, [0])])
+    assert not errors
     return found.values[:, 0]
 
 
@@ -137,8 +137,8 @@ def test_a_stream_is_parsed_as_it_arrives():
     stream, dialect = io.BytesIO(b"1,2\r\n3,x\r\n5,6"), Dialect(quoted_newlines=False)
     seen = []
     for chunk in read_rows(lambda size: stream.read(2), dialect, "pipe"):
-        (found,), faults = cells.parse(chunk.rows, dialect, 2, [cells.Target("int8", [1, 0])])
-        seen.append((stream.tell(), chunk.lines.tolist(), found.values.tolist(), faults))
+        (found,), errors = cells.parse(chunk.rows, dialect, 2, [cells.Target("int8", [1, 0])])
+        seen.append((stream.tell(), chunk.lines.tolist(), found.values.tolist(), errors))
     assert seen == [
         (6, [1], [[2, 1]], []),
         (10, [2], [[0, 3]], [(0, 1, "Syntax", "x")]),

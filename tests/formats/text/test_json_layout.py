@@ -17,12 +17,12 @@ WRAPPED = {
     "after a version": {"version": "v2.0", "data": ROWS},
     "before other keys": {"questions": ROWS, "info": {"url": "[{"}, "licences": ["a", "b"]},
     "deep": {"took": 3, "hits": {"total": {"value": 4}, "hits": ROWS}},
-    "alone, twice over": {"result": {"items": ROWS}},
+    "nested under single keys": {"result": {"items": ROWS}},
     "as columns": VALUES,
 }
 
 
-def written(folder, **documents):
+def write_documents(folder, **documents):
     for name, document in documents.items():
         (folder / f"{name}.json").write_text(json.dumps(document))
     return folder
@@ -31,8 +31,8 @@ def written(folder, **documents):
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("document", WRAPPED.values(), ids=WRAPPED)
 def test_rows_inside_one_object(opened, monkeypatch, document, indent):
-    monkeypatch.setattr(text_rows, "_CHUNK", 7)
-    monkeypatch.setattr(json_layout, "_HEAD", 40)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", 7)
+    monkeypatch.setattr(json_layout, "_HEAD_BYTES", 40)
     text = "\ufeff\n" + json.dumps(document, indent=indent).replace("\n", "\r\n") + "\n"
     data = opened("a.json", text)
     assert values_of(data) == VALUES
@@ -65,7 +65,7 @@ def test_shards_of_one_frame_and_a_series(tmp_path, opened):
     assert values_of(opened("t.json", frame[::-3].to_json()))["index_"] == [3, 0]
 
 
-def test_a_table_that_reads_both_ways_needs_its_orient(opened):
+def test_an_ambiguous_table_needs_its_orient(opened):
     text = json.dumps({"a": {"x": 1, "y": 2}, "b": {"x": 3, "y": 4}})
     with pytest.raises(DataError, match=r"a\.json.*orient=\"columns\".*'a', 'b'"):
         opened("a.json", text)
@@ -109,7 +109,7 @@ def test_one_line_of_json_lines_stays_one_row(tmp_path, opened):
     chat = {"id": 1, "turns": ROWS}
     assert len(opened("a.jsonl", json.dumps(chat))) == 1
     (folder := tmp_path / "parts").mkdir()
-    written(folder, a=chat)
+    write_documents(folder, a=chat)
     (folder / "b.json").write_text(f"{json.dumps(chat)}\n" * 2)
     assert stoker.open(folder)["id"].tolist() == [1, 1, 1]
 
@@ -123,7 +123,7 @@ def test_a_file_for_each_row(tmp_path, indent):
 
 @pytest.mark.parametrize("key", ["data", "turns"])
 def test_files_that_may_be_samples_or_shards(tmp_path, key):
-    written(tmp_path, a={"id": 1, key: ROWS[:2]}, b={"id": 2, key: ROWS[2:]})
+    write_documents(tmp_path, a={"id": 1, key: ROWS[:2]}, b={"id": 2, key: ROWS[2:]})
     with pytest.raises(DataError, match=f"field=.*'{key}'.*orient=\"lines\""):
         stoker.open(tmp_path)
     assert values_of(stoker.open(tmp_path, field=key)) == VALUES
@@ -132,15 +132,17 @@ def test_files_that_may_be_samples_or_shards(tmp_path, key):
 
 def test_shards_in_several_layouts(tmp_path):
     table = pd.DataFrame(ROWS[3:]).to_dict()
-    written(tmp_path, a={"v": 1, "data": ROWS[:1]}, b={"v": 1, "data": ROWS[1:2]}, c=ROWS[2:3])
-    assert values_of(stoker.open(written(tmp_path, d=table))) == VALUES
+    write_documents(
+        tmp_path, a={"v": 1, "data": ROWS[:1]}, b={"v": 1, "data": ROWS[1:2]}, c=ROWS[2:3]
+    )
+    assert values_of(stoker.open(write_documents(tmp_path, d=table))) == VALUES
     with pytest.raises(DataError, match=r"e\.json is one object, while other files"):
-        stoker.open(written(tmp_path, e={"licence": "free"}))
+        stoker.open(write_documents(tmp_path, e={"licence": "free"}))
 
 
 @pytest.mark.parametrize(("indent", "between"), [(2, "\n"), (None, ""), (None, ",\n"), (0, ", ")])
 def test_objects_that_follow_one_another(opened, monkeypatch, indent, between):
-    monkeypatch.setattr(text_rows, "_CHUNK", 5)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", 5)
     text = between.join(json.dumps(row, indent=indent) for row in ROWS)
     assert values_of(opened("a.json", text)) == VALUES
     with pytest.raises(DataError, match="brackets"):
@@ -149,13 +151,13 @@ def test_objects_that_follow_one_another(opened, monkeypatch, indent, between):
 
 @pytest.mark.parametrize("first", ['{"a": "cu', '{"a": [', '{"a": 1} x', "{"])
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
-def test_a_broken_first_line_costs_that_line_alone(opened, first, name):
+def test_a_broken_first_line_loses_only_that_line(opened, first, name):
     data = opened(name, first + '\n{"a": 2}\n{"a": 3}\n')
     assert [batch["a"].tolist() for batch in stoker.Loader(data, 8, on_error="skip")] == [[2, 3]]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_no_cut_document_opens(opened, indent):
+def test_a_truncated_document_is_refused(opened, indent):
     text = json.dumps({"v": 1, "data": [{"a": [1, 2]}, {"a": [3]}]}, indent=indent)
     for size in range(1, len(text), 3):
         with pytest.raises(DataError):
@@ -171,7 +173,7 @@ def test_a_bad_item_is_named_by_its_line_and_number(opened):
 def test_half_a_surrogate_pair_is_the_replacement_character(opened):
     texts = ["a\ud83d", "\ude00b", "\ud83d\ud83d\ude00", "\ud83d\n", "\ud83dé"]
     data = opened("a.jsonl", "\n".join(json.dumps({"t\ud83d": [text]}) for text in texts))
-    mended = [
+    replaced = [
         [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")] for text in texts
     ]
-    assert data["t\ufffd"] == mended
+    assert data["t\ufffd"] == replaced

@@ -28,7 +28,7 @@ def lines(rows, **options):
     return "".join(json.dumps(row, **options) + "\n" for row in rows)
 
 
-SAME = {
+EQUIVALENT_FILES = {
     "escaped": lines(ROWS),
     "plain": lines(ROWS, ensure_ascii=False, separators=(",", ":")),
     "windows": "\ufeff" + lines(ROWS).replace("\n", "\r\n \r\n"),
@@ -40,9 +40,9 @@ SAME = {
 
 
 @pytest.mark.parametrize("chunk", [1, 1000])
-@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
-def test_nested_values_and_fields_that_come_and_go(opened, monkeypatch, text, chunk):
-    monkeypatch.setattr(text_rows, "_CHUNK", chunk)
+@pytest.mark.parametrize("text", EQUIVALENT_FILES.values(), ids=EQUIVALENT_FILES)
+def test_nested_values_and_optional_fields(opened, monkeypatch, text, chunk):
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", chunk)
     assert values_of(opened("a.json", text)) == VALUES
 
 
@@ -100,7 +100,7 @@ def test_rows_that_are_not_objects_and_repeated_keys(opened):
     ],
     ids=lambda text: ascii(text[:20]),
 )
-def test_a_bad_row_is_named_and_costs_that_row_alone(opened, row, message):
+def test_a_bad_row_is_named_and_loses_only_that_row(opened, row, message):
     text = f'{{"a": [1], "b": "p"}}\n\n{row}\n{{"a": [2], "b": "q"}}\n'
     data = opened("a.jsonl", text.encode(errors="surrogateescape"))
     with pytest.raises(DataError, match=f"a.jsonl, line 3.*{message}"):

@@ -4,12 +4,12 @@ import stoker
 from stoker.errors import DataError
 
 
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("last", [True, False])
-def test_lines_are_kept_as_they_are(opened, mark, end, last):
+def test_lines_are_kept_as_they_are(opened, bom, end, last):
     lines = ["", '"one, é ', "", " ", "two\u2028\x0cthree"]
-    text = mark + end.join(lines) + end * last
+    text = bom + end.join(lines) + end * last
     assert opened("a.txt", text)["text"] == lines
     assert opened("a.txt", text, skip_blank_lines=True)["text"] == [lines[1], lines[4]]
 

@@ -9,16 +9,18 @@ from stoker.errors import DataError
 from support import values_of
 
 
-def table(opened, mark, texts, **options):
+def table(opened, delimiter, texts, **options):
     """Each column is given as one string, with bars between its cells."""
     rows = zip(*(column.split("|") for column in texts), strict=True)
-    lines = [mark.join(["id", *"xyz"[: len(texts)]])]
-    lines += [mark.join([str(n), *(f'"{cell}"' for cell in row)]) for n, row in enumerate(rows)]
+    lines = [delimiter.join(["id", *"xyz"[: len(texts)]])]
+    lines += [
+        delimiter.join([str(n), *(f'"{cell}"' for cell in row)]) for n, row in enumerate(rows)
+    ]
     return opened("a.csv", "\n".join(lines), **options)
 
 
 @pytest.mark.parametrize(
-    ("mark", "columns", "expected"),
+    ("delimiter", "columns", "expected"),
     [
         (",", ["950|12,750"], [950, 12750]),
         (",", ["1,20,300|-1,000.5"], [120300.0, -1000.5]),
@@ -33,8 +35,8 @@ def table(opened, mark, texts, **options):
         (";", ["1.200.100.200|7"], [1200100200, 7]),
     ],
 )
-def test_the_one_reading_that_fits_the_file(opened, mark, columns, expected):
-    found = values_of(table(opened, mark, columns))["x"]
+def test_the_only_notation_that_fits_is_inferred(opened, delimiter, columns, expected):
+    found = values_of(table(opened, delimiter, columns))["x"]
     assert found == expected and list(map(type, found)) == list(map(type, expected))
 
 
@@ -55,7 +57,7 @@ def test_lists_and_codes_stay_text(opened, cells):
 
 
 @pytest.mark.parametrize(
-    ("mark", "cells", "line", "option", "expected"),
+    ("delimiter", "cells", "line", "option", "expected"),
     [
         (";", "5|1,234", 3, {"decimal": ","}, [5, 1.234]),
         (";", "5|1,234", 3, {"decimal": "."}, [5, 1234]),
@@ -68,20 +70,22 @@ def test_lists_and_codes_stay_text(opened, cells):
         (",", "31-Jan-24", 2, {"date_order": "dmy"}, [date(2024, 1, 31)]),
     ],
 )
-def test_two_readings_are_refused_until_one_is_chosen(opened, mark, cells, line, option, expected):
+def test_two_notations_are_refused_until_one_is_chosen(
+    opened, delimiter, cells, line, option, expected
+):
     cell, (name,) = cells.split("|")[line - 2], option
     with pytest.raises(DataError, match=f"line {line}, field 'x': '{cell}'.*{name}=.*types="):
-        table(opened, mark, [cells])
-    assert values_of(table(opened, mark, [cells], **option))["x"] == expected
-    assert table(opened, mark, [cells], types={"x": "string"})["x"] == cells.split("|")
-    assert list(table(opened, mark, [cells], columns=["id"]).features) == ["id"]
+        table(opened, delimiter, [cells])
+    assert values_of(table(opened, delimiter, [cells], **option))["x"] == expected
+    assert table(opened, delimiter, [cells], types={"x": "string"})["x"] == cells.split("|")
+    assert list(table(opened, delimiter, [cells], columns=["id"]).features) == ["id"]
 
 
 @pytest.mark.parametrize(
     ("cells", "option"),
     [("1.5|2,5", {"decimal": "."}), ("31/1/2024|1/31/2024", {"date_order": "dmy"})],
 )
-def test_a_column_that_needs_both_readings(opened, cells, option):
+def test_a_column_that_needs_both_notations(opened, cells, option):
     with pytest.raises(DataError, match="line 3, field 'x'"):
         table(opened, ";", [cells])
     (batch,) = stoker.Loader(table(opened, ";", [cells], **option), 2, on_error="skip")
@@ -112,7 +116,7 @@ def test_dates_read_as_in_strptime(opened, spelling):
     assert found == (expected if "%M" in spelling else [time.date() for time in expected])
 
 
-def test_another_column_or_file_settles_the_reading(opened, tmp_path):
+def test_another_column_or_file_decides_the_notation(opened, tmp_path):
     assert values_of(table(opened, ",", ["1/2/2024", "1/13/2024"]))["x"] == [date(2024, 1, 2)]
     (tmp_path / "a.csv").write_text("n;day\n1.200;01.02.2024\n")
     (tmp_path / "b.csv").write_text("day;n\n13.02.2024;0,5\n")
@@ -121,7 +125,7 @@ def test_another_column_or_file_settles_the_reading(opened, tmp_path):
 
 
 @pytest.mark.parametrize("last", ["3|4", "3,0|4,0", "3.0|4.0"])
-def test_given_types_and_matrices_keep_the_reading(opened, last):
+def test_given_types_and_matrices_keep_the_notation(opened, last):
     columns = ["1.200|15", "0,5|1.000,25", last]
     for options in ({}, {"default_type": "float32"}):
         if "." in last:

@@ -1,1 +1,4 @@
-"""CSV, JSON Lines and text. `dialect`, `rows` and `cells` also work on bytes with no index."""
+"""CSV, JSON and plain text files.
+
+`dialect`, `rows` and `cells` need no index, so they also work on streams such as pipes.
+"""

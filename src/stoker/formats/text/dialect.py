@@ -1,4 +1,4 @@
-"""How rows, fields and numbers are written."""
+"""The syntax of a delimited text file: its delimiter, quotes, line ends and number format."""
 
 from __future__ import annotations
 
@@ -13,14 +13,18 @@ MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N")
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """The defaults are RFC 4180's. Lengths count bytes of UTF-8."""
+    """The syntax of a file. The defaults follow RFC 4180, and lengths are in bytes of UTF-8.
+
+    The Rust extension reads these fields by name (see rust/python/src/csv.rs).
+    """
 
     delimiter: str | None = ","
     quote: str | None = '"'
     comment: str | None = None
     quoted_newlines: bool = True
     cr_ends_lines: bool = True
-    # Where CR does not end lines, it still ends a row of this many fields if more fields follow.
+    # The expected number of fields. Even if `cr_ends_lines` is false, a CR ends a row that already
+    # has this many fields when more fields follow it.
     width: int = 0
     skip_blank_lines: bool = True
     trim: bool = False
@@ -35,14 +39,14 @@ class Dialect:
 
     def __post_init__(self) -> None:
         for name in ("delimiter", "quote"):
-            mark = getattr(self, name)
-            single = isinstance(mark, str) and len(mark) == 1 and mark.isascii()
-            if mark is not None and (not single or mark in "\r\n"):
-                raise OptionError(f"{name} must be one ASCII character, not {mark!r}.")
+            value = getattr(self, name)
+            is_one_character = isinstance(value, str) and len(value) == 1 and value.isascii()
+            if value is not None and (not is_one_character or value in "\r\n"):
+                raise OptionError(f"{name} must be one ASCII character, not {value!r}.")
         if self.quote is not None and self.quote in (self.delimiter, " "):
             raise OptionError(f"quote={self.quote!r} is the delimiter or a space. Choose another.")
         if not isinstance(self.comment, str | None):
-            raise OptionError(f"comment is the text that starts one, not {self.comment!r}.")
+            raise OptionError(f"comment must be a string or None, not {self.comment!r}.")
         if self.decimal not in (".", ","):
             raise OptionError(f'decimal must be "." or ",", not {self.decimal!r}.')
         if self.thousands not in {None, ".", ",", " ", "'", "_"} - {self.decimal}:
@@ -59,11 +63,11 @@ class Dialect:
             raise OptionError("max_line_length cannot be more than 2 GiB.")
         if self.max_field_length is not None:
             check_count("max_field_length", self.max_field_length)
-        object.__setattr__(self, "missing", tuple(str(mark).strip() for mark in self.missing))
+        object.__setattr__(self, "missing", tuple(str(value).strip() for value in self.missing))
 
     @classmethod
     def of_lines(cls, skip_blank_lines: bool, max_line_length: int = MAX_LINE_LENGTH) -> Dialect:
-        """Rows that are whole lines, with no fields."""
+        """Returns a dialect in which each line is a row that is not split into fields."""
         return cls(
             delimiter=None,
             quote=None,
@@ -72,5 +76,5 @@ class Dialect:
         )
 
     def fields(self, row: bytes) -> list[bytes] | None:
-        """One row's fields without their quotes; None if its quotes are broken."""
+        """Splits one row into unquoted fields. Returns None if its quotes are malformed."""
         return _native.split_fields(row, self)

@@ -1,4 +1,4 @@
-"""Whether a CSV row holds the names of the columns or data, judged by the rows below it."""
+"""Decides whether a CSV row holds column names or data, by comparing it with the rows below."""
 
 from __future__ import annotations
 
@@ -8,81 +8,92 @@ from typing import Literal
 
 import numpy as np
 
-from stoker.formats.text.inference import FAMILIES, Class, Survey
+from stoker.formats.text.inference import FAMILIES, NUMBERS, Class, Survey
 
 _DIGITS = re.compile(r"\d+")
+_NUMERIC = FAMILIES.index(NUMBERS)
 _NAME = re.compile(r"[^\W\d]\w*")
-# Shapes of text that values often have and names do not.
-_SHAPES = [
-    re.compile(shape, re.DOTALL)
-    for shape in (
+# Patterns that values often match and column names rarely do.
+_VALUE_PATTERNS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
         r".*[.!?。\uff01\uff1f][\"')”]*|(\S+\s+){5}.*|.{60,}",  # A sentence.
         r"\S*\.(?i:jpe?g|png|gif|tiff?|bmp|webp|wav|flac|mp[34]|ogg|avi|npy|txt|json|dcm)",
-        r"\w+://\S+|[\w.+-]+@[\w.-]+|([\w.-]*/){2}\S*",  # An address or a path.
-        r"[0-9a-fA-F-]{16,}",
+        r"\w+://\S+|[\w.+-]+@[\w.-]+|([\w.-]*/){2}\S*",  # A URL, an email address or a path.
+        r"[0-9a-fA-F-]{16,}",  # A hash or a UUID.
     )
 ]
 
 
-def judge(
-    first: list[bytes], below: list[list[bytes]], own: Survey, others: Survey
+def classify_row(
+    first: list[bytes], below: list[list[bytes]], first_survey: Survey, below_survey: Survey
 ) -> Literal["names", "data", "unknown"]:
-    """`own` is the survey of the first row, and `others` that of the rows below."""
-    width = len(own.table)
+    """Classifies the row `first`.
+
+    `first_survey` is the survey of that row alone, and `below_survey` is that of the rows `below`.
+    """
+    width = len(first_survey.table)
     cells = [field.decode(errors="replace").strip() for field in first[:width]]
     rows = [row for row in below if len(row) >= width and row[:width] != first[:width]]
 
-    def column(place: int) -> list[str]:
-        return [row[place].decode(errors="replace").strip() for row in rows]
+    def column(i: int) -> list[str]:
+        return [row[i].decode(errors="replace").strip() for row in rows]
 
-    kinds, usual = _families(own), _families(others)
+    families, below_families = _families(first_survey), _families(below_survey)
     # A column may be called "inf" or "nan".
-    kinds[[place for place in np.flatnonzero(kinds == 0) if not _DIGITS.search(cells[place])]] = -1
-    filled = own.counts[:, Class.INTEGER :].any(axis=1)
-    odd = np.flatnonzero(filled & (usual >= 0) & (kinds != usual)).tolist()
-    # Neither "?" nor a word that stands for no value further down is a name.
-    may_recur = (own.counts * others.counts).sum(axis=1)
+    families[[i for i in np.flatnonzero(families == _NUMERIC) if not _DIGITS.search(cells[i])]] = -1
+    filled = first_survey.counts[:, Class.INTEGER :].any(axis=1)
+    mismatched = np.flatnonzero(
+        filled & (below_families >= 0) & (families != below_families)
+    ).tolist()
+    # A word above a typed column is a name, unless it is a missing-value marker: punctuation such
+    # as "?", or a word that appears again further down.
+    may_recur = (first_survey.counts * below_survey.counts).sum(axis=1)
     names = [
-        place
-        for place in odd
-        if any(map(str.isalnum, cells[place]))
-        and not (may_recur[place] and cells[place] in column(place))
+        i
+        for i in mismatched
+        if any(map(str.isalnum, cells[i])) and not (may_recur[i] and cells[i] in column(i))
     ]
-    values = np.flatnonzero((kinds == 0) | ((kinds > 0) & (kinds == usual))).tolist()
+    values = np.flatnonzero(
+        (families == _NUMERIC) | ((families >= 0) & (families == below_families))
+    ).tolist()
     if names:
-        fractions = others.counts[:, Class.FLOAT] > others.counts[:, Class.INTEGER]
-        alike = (kinds >= 0) & (kinds == usual) & ~(fractions & (own.counts[:, Class.INTEGER] > 0))
-        is_series = _is_monotonic([cells[place] for place in values]) and not any(
-            values[0] < place < values[-1] for place in names
+        # The row is still data if most of its cells have their column's type, unless those cells
+        # form a series such as 400, 401, 402. An integer above floats does not count as a match.
+        is_float = below_survey.counts[:, Class.FLOAT] > below_survey.counts[:, Class.INTEGER]
+        is_integer = first_survey.counts[:, Class.INTEGER] > 0
+        matching = (families >= 0) & (families == below_families) & ~(is_float & is_integer)
+        is_series = _is_monotonic([cells[i] for i in values]) and not any(
+            values[0] < i < values[-1] for i in names
         )
-        return "data" if alike.sum() > len(names) and not is_series else "names"
-    words = np.flatnonzero(filled & (kinds < 0)).tolist()
-    likeness = {_likeness(cells[place], column(place)) for place in words}
-    if 1 in likeness and -1 not in likeness:
+        return "data" if matching.sum() > len(names) and not is_series else "names"
+    words = np.flatnonzero(filled & (families < 0)).tolist()
+    similarities = {_similarity(cells[i], column(i)) for i in words}
+    if 1 in similarities and -1 not in similarities:
         return "data"
     if not values:
         return "unknown"
-    numbers = [cells[place] for place in values]
+    numbers = [cells[i] for i in values]
     if len(numbers) > 1 and _is_monotonic(numbers) and all(map(_is_year, numbers)):
         return "names"
     # pandas calls columns 0, 1, 2 and so on, but a row of labels may start like that too.
     counts_up = numbers == [str(number) for number in range(len(numbers))]
-    recurs = all(cells[place] in column(place) for place in range(width))
+    recurs = all(cells[i] in column(i) for i in range(width))
     return "unknown" if counts_up and not recurs and (len(numbers) > 1 or not words) else "data"
 
 
 def _families(survey: Survey) -> np.typing.NDArray[np.int64]:
-    """For each column, the place in `FAMILIES` of over two thirds of its values, or -1."""
-    counts = np.stack([survey.counts[:, kinds].sum(axis=1) for kinds in FAMILIES], axis=1)
-    most = 3 * counts.max(axis=1) > 2 * survey.counts[:, Class.INTEGER :].sum(axis=1)
-    return np.where(most, counts.argmax(axis=1), -1)
+    """Returns each column's index in `FAMILIES`, or -1 if no family has over 2/3 of its values."""
+    counts = np.stack([survey.counts[:, family].sum(axis=1) for family in FAMILIES], axis=1)
+    is_dominant = 3 * counts.max(axis=1) > 2 * survey.counts[:, Class.INTEGER :].sum(axis=1)
+    return np.where(is_dominant, counts.argmax(axis=1), -1)
 
 
-def _likeness(cell: str, column: list[str]) -> int:
-    """1 if the text is like the column's values, -1 if it is a mere word above such, else 0."""
-    for shape in _SHAPES:
-        if 2 * sum(bool(shape.fullmatch(value)) for value in column) > len(column):
-            if shape.fullmatch(cell):
+def _similarity(cell: str, column: list[str]) -> int:
+    """Returns 1 if the cell resembles the column's values, -1 if it looks like a name, else 0."""
+    for pattern in _VALUE_PATTERNS:
+        if 2 * sum(bool(pattern.fullmatch(value)) for value in column) > len(column):
+            if pattern.fullmatch(cell):
                 return 1
             if _NAME.fullmatch(cell):
                 return -1

@@ -1,4 +1,4 @@
-"""The rows at the end of a CSV file that are not data."""
+"""Drops the rows at the end of a CSV file that are not data, such as totals or notes."""
 
 from __future__ import annotations
 
@@ -21,34 +21,34 @@ _TOTAL = re.compile(
 
 def without_last(chunks: Iterable[Chunk], count: int) -> Iterator[Chunk]:
     """Leaves out the last `count` rows."""
-    held: list[Chunk] = []
+    pending: list[Chunk] = []
     for chunk in chunks:
-        held.append(chunk)
-        while held and sum(len(later.rows) for later in held[1:]) >= count:
-            yield held.pop(0)
-    if held:
-        yield held[0].select(slice(max(sum(len(chunk.rows) for chunk in held) - count, 0)))
+        pending.append(chunk)
+        while pending and sum(len(later.rows) for later in pending[1:]) >= count:
+            yield pending.pop(0)
+    if pending:
+        yield pending[0].select(slice(max(sum(len(chunk.rows) for chunk in pending) - count, 0)))
 
 
 def without_totals(
     chunks: Iterable[Chunk], dialect: Dialect, is_totals: Callable[[Chunk], bool]
 ) -> Iterator[Chunk]:
-    """Leaves out a last row that is labelled as totals, if `is_totals` of that row agrees."""
-    held = None
+    """Drops the last row if it has a label such as "Total" and `is_totals` confirms it."""
+    pending = None
     for chunk in chunks:
-        if held and len(chunk.rows):
-            yield held
-            held = None
+        if pending and len(chunk.rows):
+            yield pending
+            pending = None
         if len(chunk.rows) and totals_label(chunk.rows[len(chunk.rows) - 1], dialect):
-            held = chunk
+            pending = chunk
         else:
             yield chunk
-    if held:
-        yield held.select(slice(-1)) if is_totals(held.select(slice(-1, None))) else held
+    if pending:
+        yield pending.select(slice(-1)) if is_totals(pending.select(slice(-1, None))) else pending
 
 
 def totals_label(row: bytes, dialect: Dialect) -> str | None:
-    """The cell with a word such as "Total", in a row that also has numbers."""
+    """Returns the cell with a word such as "Total", if the row has one and also has numbers."""
     if not _TOTAL.search(row.decode(errors="replace").lower()):
         return None
     texts = (field[:80].decode(errors="replace").strip() for field in dialect.fields(row) or [])
@@ -57,14 +57,17 @@ def totals_label(row: bytes, dialect: Dialect) -> str | None:
 
 
 def ends_in_sums(chunks: Iterable[Chunk], last: bytes, dialect: Dialect) -> bool:
-    """Whether a number in the `last` row of the chunks is the sum of three or more above it."""
+    """Returns whether a number in the `last` row is the sum of three or more rows above it.
+
+    `chunks` includes that last row.
+    """
     columns = _number_columns(last, dialect)
 
     def sums(rows: Blobs) -> list[np.typing.NDArray[np.float64]]:
-        """With a decimal point and with a comma. A cell that is no number counts as zero."""
+        """Sums the columns once for each decimal mark. A cell that is not a number counts as 0."""
         targets = [cells.Target("float64", columns, Notation(mark, True)) for mark in ".,"]
         parsed, _ = cells.parse(rows, dialect, dialect.width, targets)
-        return [np.nansum(found.values, axis=0) for found in parsed]
+        return [np.nansum(matrix.values, axis=0) for matrix in parsed]
 
     with np.errstate(all="ignore"):
         stated = np.array(sums(Blobs.of([last])))

@@ -1,11 +1,11 @@
-"""Random access to the rows of text files.
+"""Random access to the rows of text files, through an index.
 
-The index takes 12 bytes a row:
+The index takes 12 bytes a row, and has these arrays:
 
-- `start` and `length`: each row's bytes in its file;
-- `files`: the first row of each file, then the number of rows;
-- `jump_rows` and `jump_lines`: the rows that are not on the line after the row before them, and
-  their lines.
+- `start` and `length` give the byte range of each row in its file.
+- `files` gives the first row of each file, followed by the total number of rows.
+- `jump_rows` lists the rows that do not start on the line after the previous row, and `jump_lines`
+  gives their line numbers. All other line numbers follow from these.
 """
 
 from __future__ import annotations
@@ -30,10 +30,13 @@ _ARRAYS = {"start": "i8", "length": "u4", "jump_rows": "i8", "jump_lines": "i8"}
 def index_rows(
     files: Files, writer: IndexWriter, chunks_of: Callable[[int, Read], Iterable[Chunk]]
 ) -> Iterator[tuple[int, Chunk]]:
-    """Indexes the chunks of `chunks_of(file number, read)`, and yields each with its first row."""
+    """Writes the chunks from `chunks_of(file number, read)` to the index.
+
+    Yields the number of each chunk's first row, and the chunk.
+    """
     for name, dtype in _ARRAYS.items():
         writer.append(name, np.empty(0, dtype))
-    firsts, count, line = [0], 0, -1
+    first_rows, count, line = [0], 0, -1
     with progress("Indexing", int(files.sizes.sum())) as bar:
         for number in in_turn(files):
             with files.open(number) as file:
@@ -47,8 +50,8 @@ def index_rows(
                     count += len(chunk.rows)
                     line = chunk.lines[-1] if len(chunk.rows) else line
                     bar.update(int(chunk.rows.lengths.sum()))
-            firsts.append(count)
-    writer.append("files", np.array(firsts, np.int64))
+            first_rows.append(count)
+    writer.append("files", np.array(first_rows, np.int64))
 
 
 def read_head(files: Files, number: int, size: int = 1 << 16) -> bytes:
@@ -57,6 +60,8 @@ def read_head(files: Files, number: int, size: int = 1 << 16) -> bytes:
 
 
 class RowSource(RecordSource):
+    """A source whose rows are byte ranges of text files."""
+
     def __init__(self, files: Files, index: Index) -> None:
         self.files, self.index = files, index
 
@@ -73,18 +78,20 @@ class RowSource(RecordSource):
         return Extents(numbers, self.index.take("start", rows), lengths)
 
     def read_rows(self, rows: Ints, runtime: Runtime = INLINE) -> Blobs:
-        """The text of the rows, with their line ends."""
+        """Returns the text of the rows, including their line ends."""
         return self.files.read(*self.extents(rows, ()), runtime)
 
     def describe(self, row: int) -> str:
         number = locate_rows(self.index["files"], np.array([row]))[0][0]
-        (jump,), (since,) = locate_rows(self.index["jump_rows"], np.array([row]))
-        return f"{self.files.label(int(number))}, line {self.index['jump_lines'][jump] + since}"
+        (jump,), (since_jump,) = locate_rows(self.index["jump_rows"], np.array([row]))
+        return (
+            f"{self.files.label(int(number))}, line {self.index['jump_lines'][jump] + since_jump}"
+        )
 
     def corrections(self) -> Sequence[str]:
         return list(self.index.meta.get("corrections", ()))
 
     def identity(self) -> Any:
         # Options such as `header` and `comment` decide which lines are rows.
-        spots = np.linspace(0, len(self) - 1, min(len(self), 16)).astype(np.int64)
-        return [super().identity(), self.index.take("start", spots).tolist()]
+        sampled_rows = np.linspace(0, len(self) - 1, min(len(self), 16)).astype(np.int64)
+        return [super().identity(), self.index.take("start", sampled_rows).tolist()]

@@ -1,4 +1,4 @@
-"""The type of a CSV column, from all of its cells."""
+"""Infers the type of a CSV column from all of its cells."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from stoker import _native
 from stoker.columns import Blobs, Ints
 from stoker.formats.text.dialect import Dialect
 
-# A column keeps its type if at most a tenth of its cells do not fit, or at most a quarter and
-# no more than this many.
-_FEW = 3
+# A column keeps its type if at most a tenth of its cells do not fit, or if at most a quarter and no
+# more than this number do not fit.
+_MAX_MISMATCHES = 3
 
 
 class Class(IntEnum):
-    """These two follow rust/text/src/survey.rs."""
+    """The kind of value in a cell. It mirrors an enum in rust/text/src/survey.rs, with examples."""
 
     EMPTY = 0
     MISSING = auto()
@@ -39,6 +39,8 @@ class Class(IntEnum):
 
 
 class Seen(IntFlag):
+    """Properties that at least one cell of a column has. See rust/text/src/survey.rs for each."""
+
     NEGATIVE = auto()
     WIDE = auto()
     UNSIGNED = auto()
@@ -56,25 +58,33 @@ class Seen(IntFlag):
     LIST = auto()
 
 
-_PLAIN = [Class.INTEGER, Class.FLOAT, Class.LONG]
-MARKED = [Class.GROUPED, Class.OTHER_MARK, Class.EITHER_MARK]
-NUMBERS = [*_PLAIN, *MARKED, Class.ACCOUNTING, Class.PADDED]
+_PLAIN_NUMBERS = [Class.INTEGER, Class.FLOAT, Class.LONG]
+# Numbers that contain a thousands separator or a decimal mark other than the dialect's.
+WITH_SEPARATORS = [Class.GROUPED, Class.OTHER_MARK, Class.EITHER_MARK]
+NUMBERS = [*_PLAIN_NUMBERS, *WITH_SEPARATORS, Class.ACCOUNTING, Class.PADDED]
 BOOLEANS = [Class.BOOLEAN]
 TIMES = [Class.TIME, Class.DAY_FIRST, Class.MONTH_FIRST, Class.EITHER_FIRST, Class.SHORT_YEAR]
 FAMILIES = NUMBERS, BOOLEANS, TIMES
-_VALUES = [kind for kind in Class if kind not in (Class.EMPTY, Class.MISSING)]
+_NOT_NULL = [cell_class for cell_class in Class if cell_class not in (Class.EMPTY, Class.MISSING)]
 
 
-class Verdict(NamedTuple):
+class InferredType(NamedTuple):
+    """The inferred type of a column, and the cells that do not fit it."""
+
     family: list[Class] | None  # One of `FAMILIES`, or None for text.
-    # In a typed column, the classes that do not fit. In a text column that is mostly of another
-    # type, those that make it text.
-    misfits: list[Class]
-    doubt: str = ""  # Why a column is text, though its cells are of one family.
+    # For a typed column, the cell classes that do not fit. For a text column whose cells are mostly
+    # of another type, the classes that make it text.
+    mismatches: list[Class]
+    text_reason: str = ""  # Why the column is text even though all its cells are of one family.
 
 
 class Survey:
-    """For each column, how many cells are of each class, the first such row, and what was seen."""
+    """Statistics about the cells of each column, from which its type is inferred.
+
+    `counts[column, cell_class]` is the number of cells of a class, and `firsts` gives the first row
+    with such a cell. `seen[column]` holds the column's `Seen` flags. All three are views of
+    `table`.
+    """
 
     def __init__(self, table: Ints) -> None:
         self.table = table.reshape(-1, 2 * len(Class) + 1)
@@ -91,52 +101,62 @@ class Survey:
         self.counts += later.counts
         self.seen |= later.seen
 
-    def count(self, column: int, kinds: list[Class]) -> int:
-        return sum(map(self.counts[column].tolist().__getitem__, kinds))
+    def count(self, column: int, classes: list[Class]) -> int:
+        return sum(map(self.counts[column].tolist().__getitem__, classes))
 
     def seen_in(self, column: int) -> Seen:
         return Seen(int(self.seen[column]))
 
-    def first(self, column: int, kinds: list[Class]) -> int:
-        """The first row with a cell of one of these classes, or -1."""
-        rows = (int(self.firsts[column, kind]) for kind in kinds if self.counts[column, kind])
+    def first(self, column: int, classes: list[Class]) -> int:
+        """Returns the first row with a cell of one of these classes, or -1."""
+        rows = (
+            int(self.firsts[column, cell_class])
+            for cell_class in classes
+            if self.counts[column, cell_class]
+        )
         return min(rows, default=-1)
 
     def is_empty(self, column: int) -> bool:
         return not self.counts[column, Class.MISSING :].any()
 
     def plain_dtypes(self) -> list[str]:
-        """For all columns at once: the type of those that hold only ordinary numbers, or ""."""
+        """Returns the dtype of each column that holds only plain numbers, and "" for the others.
+
+        This is a vectorised shortcut that keeps files with thousands of columns quick to open.
+        """
         plain = ~self.counts[:, Class.LONG :].any(axis=1) & (self.seen & Seen.WIDE == 0)
         whole = plain & (self.counts[:, Class.INTEGER] > 0) & (self.counts[:, Class.FLOAT] == 0)
         fractions = plain & (self.seen & Seen.OWN_MARK > 0)
         return list(np.where(whole, "int64", np.where(fractions, "float64", "")).tolist())
 
-    def verdict(self, column: int) -> Verdict:
+    def infer_type(self, column: int) -> InferredType:
         counts, seen = self.counts[column].tolist(), self.seen_in(column)
 
-        def count(kinds: list[Class]) -> int:
-            return sum(counts[kind] for kind in kinds)
+        def count(classes: list[Class]) -> int:
+            return sum(counts[cell_class] for cell_class in classes)
 
         family = max(FAMILIES, key=count)
-        strangers: list[Class] = [kind for kind in _VALUES if kind not in family]
-        if family is NUMBERS and count(MARKED):
-            # Beside `1,4,7`, `8,20` is a list too, unless such cells are rare slips. Telephone
-            # numbers and IP addresses have groups of three digits by chance.
-            are_lists = Seen.LIST in seen and 100 * counts[Class.TEXT] > count(MARKED)
-            if are_lists or not (Seen.AMOUNT in seen or count(_PLAIN)):
-                return Verdict(None, [])
-        fitting, others = count(family), count(strangers)
+        other_classes: list[Class] = [
+            cell_class for cell_class in _NOT_NULL if cell_class not in family
+        ]
+        if family is NUMBERS and count(WITH_SEPARATORS):
+            # If the column has lists such as `1,4,7`, then `8,20` is a list too, unless the lists
+            # are rare enough to be typos. Telephone numbers and IP addresses can look like numbers
+            # with thousands separators, so at least one cell must be clearly a number.
+            are_lists = Seen.LIST in seen and 100 * counts[Class.TEXT] > count(WITH_SEPARATORS)
+            if are_lists or not (Seen.AMOUNT in seen or count(_PLAIN_NUMBERS)):
+                return InferredType(None, [])
+        fitting, others = count(family), count(other_classes)
         padded = counts[Class.PADDED] if family is NUMBERS else 0
         if fitting <= others or 10 * padded > fitting:
-            return Verdict(None, [])
+            return InferredType(None, [])
         if padded:
-            return Verdict(None, [Class.PADDED])
-        if 9 * others > fitting and (others > _FEW or 3 * others > fitting):
-            return Verdict(None, strangers)
+            return InferredType(None, [Class.PADDED])
+        if 9 * others > fitting and (others > _MAX_MISMATCHES or 3 * others > fitting):
+            return InferredType(None, other_classes)
         if family is TIMES and Seen.ZONED | Seen.UNZONED in seen:
-            return Verdict(None, TIMES, "only some of its times have a zone")
-        return Verdict(family, strangers)
+            return InferredType(None, TIMES, "only some of its times have a zone")
+        return InferredType(family, other_classes)
 
     def time_dtype(self, column: int) -> str:
         seen = self.seen_in(column)
@@ -144,7 +164,10 @@ class Survey:
         return f"datetime64[{unit}]"
 
     def number_dtype(self, column: int, other_mark: bool) -> str:
-        """With the dialect's decimal mark or the other; "string" if no type is wide enough."""
+        """Returns the dtype of a numeric column, or "string" if no dtype is wide enough.
+
+        `other_mark` says that the column's decimal mark is not the dialect's.
+        """
         seen, floats = self.seen_in(column), self.count(column, [Class.FLOAT])
         if Seen.OTHER_FRACTION in seen if other_mark else floats or Seen.OWN_FRACTION in seen:
             return "float64"

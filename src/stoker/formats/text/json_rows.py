@@ -1,12 +1,13 @@
-"""The text of each row of a JSON file, in any of its layouts."""
+"""Yields the text of each row of a JSON file, given the file's layout."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,45 +15,64 @@ from stoker import _native
 from stoker.columns import Blobs, Bytes
 from stoker.errors import DataError
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.json_layout import Layout, are_numbers
 from stoker.formats.text.rows import Chunk, Quotes, Read, Split, read_rows
 
-# The forms whose rows are put together, since no run of the file's bytes holds one.
+# In these forms, a row is not a contiguous range of the file, so it has to be assembled.
 TABLES = ("columns", "index", "split")
-_PIECE = 1 << 20
+_READ_BYTES = 1 << 20
 _CHUNK_ROWS = 4096
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the rows are arranged in a file's bytes from `start` to `stop`.
+
+    A row is a line in the form "lines", a top-level value in "values", and an item in "array".
+    The other forms are the tables that pandas writes with an `orient` of the same name.
+    """
+
+    form: Literal["lines", "values", "array", "columns", "index", "split"]
+    start: int = 0
+    stop: int | None = None
+
+
+def are_integers(keys: Any) -> bool:
+    return all(map(_INTEGER.fullmatch, keys))
 
 
 def chunks_in(
     layout: Layout, read: Read, dialect: Dialect, label: str, first_row: int
 ) -> Iterator[Chunk]:
-    """The rows of a file, which has `first_row` rows of other files before it."""
-    lines, left = 0, layout.start
-    while left and (piece := read(min(left, _PIECE))):
-        lines, left = lines + piece.count(b"\n"), left - len(piece)
+    """Yields the rows of a file. `first_row` is the number of rows in the files before it."""
+    lines, remaining = 0, layout.start
+    while remaining and (piece := read(min(remaining, _READ_BYTES))):
+        lines, remaining = lines + piece.count(b"\n"), remaining - len(piece)
     if layout.stop is not None:
         read = _limited(read, layout.stop - layout.start)
     if layout.form in TABLES:
-        rows = _table_rows(b"".join(iter(lambda: read(_PIECE), b"")), layout.form, label, first_row)
+        rows = _table_rows(
+            b"".join(iter(lambda: read(_READ_BYTES), b"")), layout.form, label, first_row
+        )
         while texts := [*map(json.dumps, islice(rows, _CHUNK_ROWS))]:
             yield Chunk(Blobs.of(texts), 0, np.full(len(texts), lines + 1), 0, 0, Quotes())
         return
-    splitter = _ArrayItems(label) if layout.form == "array" else _Values(label)
+    splitter = _ArraySplitter(label) if layout.form == "array" else _ValueSplitter(label)
     for chunk in read_rows(read, dialect, label, None if layout.form == "lines" else splitter):
         yield replace(chunk, offset=chunk.offset + layout.start, lines=chunk.lines + lines)
 
 
-def _limited(read: Read, left: int) -> Read:
+def _limited(read: Read, remaining: int) -> Read:
     def limited(size: int) -> bytes:
-        nonlocal left
-        piece = read(min(size, left)) if left else b""
-        left -= len(piece)
+        nonlocal remaining
+        piece = read(min(size, remaining)) if remaining else b""
+        remaining -= len(piece)
         return piece
 
     return limited
 
 
-class _ArrayItems:
+class _ArraySplitter:
     """Splits a file that is one array into its items."""
 
     def __init__(self, label: str) -> None:
@@ -81,8 +101,8 @@ class _ArrayItems:
         )
 
 
-class _Values:
-    """Splits a file into values that follow one another, on any number of lines each."""
+class _ValueSplitter:
+    """Splits a file into consecutive JSON values, each of which may span several lines."""
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -101,7 +121,7 @@ def _table_rows(text: bytes, orient: str, label: str, first_row: int) -> Iterato
     except UnicodeDecodeError:
         raise DataError(f"{label} is not UTF-8 text. Pass encoding=.") from None
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{label} is not valid JSON: {error}. Mend the file.") from None
+        raise DataError(f"{label} is not valid JSON: {error}. Fix the file.") from None
     found = {"columns": _by_columns, "index": _by_index, "split": _by_split}[orient](table)
     if found is None:
         raise DataError(
@@ -109,17 +129,18 @@ def _table_rows(text: bytes, orient: str, label: str, first_row: int) -> Iterato
             "repeats. Pass another orient, or field= with the key that holds the rows."
         )
     names, labels, rows = found
-    if labels and all(isinstance(one, str) for one in labels) and are_numbers(labels):
+    if labels and all(isinstance(row_label, str) for row_label in labels) and are_integers(labels):
         labels = [*map(int, labels)]
+    # Labels that only count the rows are dropped. Others become a field.
     if not labels or any(labels == [*range(n, n + len(labels))] for n in (0, first_row)):
         return rows
     name = "index"
     while name in names:
         name += "_"
-    return ({name: one, **row} for one, row in zip(labels, rows, strict=True))
+    return ({name: row_label, **row} for row_label, row in zip(labels, rows, strict=True))
 
 
-# The names of the columns, the rows' labels if they have any, and the rows.
+# A table's column names, row labels (if any) and rows. None means that it has another orient.
 _Table = tuple[Any, list[Any], Iterator[dict[str, Any]]] | None
 
 

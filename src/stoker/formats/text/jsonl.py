@@ -1,7 +1,8 @@
 """JSON Lines and other JSON files.
 
-The index is that of any text file. If a file is a table in one object, the index also has `text`,
-which holds every row as JSON, and the rows' places count in that array.
+The index is the same as for other text files. If any file is a table in a single object, the index
+also has the array `text`, which holds every row as JSON. The row offsets then refer to that array
+instead of the files.
 """
 
 from __future__ import annotations
@@ -43,14 +44,14 @@ from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter, open_index
 
-# The name of a scalar type, a list of one type, or a dict of types.
+# An inferred JSON type: the name of a scalar type, a list of one type, or a dict of types.
 Type: TypeAlias = Any
 
 log = logging.getLogger("stoker")
 
 _INDEX_VERSION = 3
 _PIECE_BYTES = 2 << 20
-_VALUE = "value"  # The field of rows that are not objects.
+_VALUE_FIELD = "value"  # The field name for rows that are not objects.
 _LINES_SUFFIX = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -65,7 +66,7 @@ def open_jsonl(
 ) -> JsonSource:
     check_choice("orient", orient, ["infer", "lines", *TABLES])
     if field is not None and (not isinstance(field, str) or orient == "lines"):
-        raise OptionError('field is the key that holds the rows, and excludes orient="lines".')
+        raise OptionError('field must be the key of the rows, which excludes orient="lines".')
     lines = bool(_LINES_SUFFIX.search(files.name(0)))
     options = {"max_line_length": max_line_length, "field": field, "orient": orient, "lines": lines}
     files = expand(files, compression, encoding)
@@ -73,18 +74,24 @@ def open_jsonl(
 
 
 class JsonSource(RowSource):
+    """The rows of JSON files, parsed into columns of the types that indexing inferred."""
+
     def __init__(self, files: Files, index: Index) -> None:
         super().__init__(files, index)
         meta = index.meta
-        self._records = isinstance(meta["type"], dict)
-        self._types = meta["type"] if self._records else {_VALUE: meta["type"]}
-        self.features = {name: _feature(kind) for name, kind in self._types.items()}
+        self._rows_are_objects = isinstance(meta["type"], dict)
+        self._types = meta["type"] if self._rows_are_objects else {_VALUE_FIELD: meta["type"]}
+        self.features = {name: _feature(json_type) for name, json_type in self._types.items()}
         if meta["bad"]:
             row, reason = meta["first_bad"]
             log.warning(
                 "%s: %s. There are %d such bad row(s).", self.describe(row), reason, meta["bad"]
             )
-        if mixed := [path for name, kind in self._types.items() for path in _mixed(kind, name)]:
+        if mixed := [
+            path
+            for name, json_type in self._types.items()
+            for path in _mixed_paths(json_type, name)
+        ]:
             log.warning(
                 "In %s, these fields hold values of several types and are read as Python "
                 "objects: %s.",
@@ -107,21 +114,21 @@ class JsonSource(RowSource):
         return f"{super().describe(row)} (item {item})"
 
     def corrections(self) -> Sequence[str]:
-        inside = "its rows are read from inside a JSON object, which counted as one row"
-        return [inside] * self.index.meta["nested"]
+        reason = "its rows are read from inside a JSON object, which counted as one row"
+        return [reason] * self.index.meta["nested"]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         text = self.read_rows(rows, reading.runtime)
         types = {name: self._types[name] for name in fields}
-        kind = types if self._records else self._types[_VALUE]
+        json_type = types if self._rows_are_objects else self._types[_VALUE_FIELD]
         pieces = {}
 
         def parse_piece(start: int, stop: int) -> None:
-            (valid, values), faults = _native.parse_json(take(text, slice(start, stop)), kind)
-            for row, at, reason in faults:
-                reading.reject(start + row, _explain(text[start + row], at, reason))
-            if not self._records:
-                pieces[start] = dict.fromkeys(fields, _column((valid, values), kind))
+            (valid, values), errors = _native.parse_json(take(text, slice(start, stop)), json_type)
+            for row, offset, reason in errors:
+                reading.reject(start + row, _explain(text[start + row], offset, reason))
+            if not self._rows_are_objects:
+                pieces[start] = dict.fromkeys(fields, _column((valid, values), json_type))
                 return
             for row in np.flatnonzero(~valid).tolist():
                 reading.reject(start + row, "the row is null, but the others are objects")
@@ -129,45 +136,49 @@ class JsonSource(RowSource):
             pieces[start] = found if valid.all() else {n: nullable(found[n], valid) for n in found}
 
         with reading.runtime.timed("decode"):
-            grain = len(rows) * _PIECE_BYTES // (len(text.data) + 1) + 1
-            reading.runtime.spread(len(rows), parse_piece, grain)
+            piece_rows = len(rows) * _PIECE_BYTES // (len(text.data) + 1) + 1
+            reading.runtime.spread(len(rows), parse_piece, piece_rows)
         return concat([pieces[start] for start in sorted(pieces)])
 
 
-def _feature(kind: Type, in_list: bool = False) -> Feature:
-    if isinstance(kind, dict):
+def _feature(json_type: Type, in_list: bool = False) -> Feature:
+    if isinstance(json_type, dict):
         return nested.Struct(
-            {name: _feature(inner) for name, inner in kind.items()}, records=in_list
+            {name: _feature(inner) for name, inner in json_type.items()}, records=in_list
         )
-    if isinstance(kind, list):
-        return nested.Sequence(_feature(kind[0], in_list=True))
-    return {"string": Text(), "json": Json(), "mixed": Json()}.get(kind) or Value(kind)
+    if isinstance(json_type, list):
+        return nested.Sequence(_feature(json_type[0], in_list=True))
+    return {"string": Text(), "json": Json(), "mixed": Json()}.get(json_type) or Value(json_type)
 
 
-def _mixed(kind: Type, path: str) -> Iterator[str]:
-    if isinstance(kind, dict):
-        for name, inner in kind.items():
-            yield from _mixed(inner, f"{path}.{name}")
-    elif isinstance(kind, list):
-        yield from _mixed(kind[0], f"{path}[]")
-    elif kind == "mixed":
+def _mixed_paths(json_type: Type, path: str) -> Iterator[str]:
+    """Yields the path of each field that holds values of several types."""
+    if isinstance(json_type, dict):
+        for name, inner in json_type.items():
+            yield from _mixed_paths(inner, f"{path}.{name}")
+    elif isinstance(json_type, list):
+        yield from _mixed_paths(json_type[0], f"{path}[]")
+    elif json_type == "mixed":
         yield path
 
 
-def _column(parsed: tuple[Any, Any], kind: Type) -> Column:
+def _column(parsed: tuple[Any, Any], json_type: Type) -> Column:
     valid, values = parsed
-    if isinstance(kind, dict):
-        values = {name: _column(part, kind[name]) for name, part in zip(kind, values, strict=True)}
-    elif isinstance(kind, list):
-        values = Ragged(_column(values[0], kind[0]), values[1])
+    if isinstance(json_type, dict):
+        values = {
+            name: _column(part, json_type[name])
+            for name, part in zip(json_type, values, strict=True)
+        }
+    elif isinstance(json_type, list):
+        values = Ragged(_column(values[0], json_type[0]), values[1])
     elif isinstance(values, tuple):
         values = Blobs.packed(*values)
     return with_nulls(values, valid)
 
 
-def _explain(row: bytes, at: int, reason: str) -> str:
-    near = row[max(at - 20, 0) : at + 20].decode(errors="replace").strip()
-    return f"bad JSON at column {at + 1}, near {near!r}: {reason}. Each row must be one value"
+def _explain(row: bytes, offset: int, reason: str) -> str:
+    near = row[max(offset - 20, 0) : offset + 20].decode(errors="replace").strip()
+    return f"bad JSON at column {offset + 1}, near {near!r}: {reason}. Each row must be one value"
 
 
 def _build(
@@ -195,30 +206,30 @@ def _build(
 
     shape, bad, first_bad = _native.JsonShape(), 0, None
     for first_row, chunk in index_rows(files, writer, chunks_of):
-        faults = shape.add(chunk.rows)
-        if faults and not bad:
-            row, at, reason = faults[0]
-            first_bad = first_row + row, _explain(chunk.rows[row], at, reason)
-            place = f"{label}, line {chunk.lines[row]}"
-        bad += len(faults)
+        errors = shape.add(chunk.rows)
+        if errors and not bad:
+            row, offset, reason = errors[0]
+            first_bad = first_row + row, _explain(chunk.rows[row], offset, reason)
+            location = f"{label}, line {chunk.lines[row]}"
+        bad += len(errors)
     try:
-        kind, records, others = shape.result()
+        json_type, records, others = shape.result()
     except UnicodeDecodeError:
         raise DataError(f"{files.label(0)} has keys that are not UTF-8. Pass encoding=.") from None
     if first_bad and bad > records + others:
         raise DataError(
-            f"{place}: {first_bad[1]}. Most rows are like this. Check that the file is "
-            "JSON, and whole."
+            f"{location}: {first_bad[1]}. Most rows are like this. Check that the file is "
+            "JSON and is complete."
         )
     if not records + others:
         raise DataError(f"{files.label(0)} is empty: it has no JSON values.")
-    if records and not isinstance(kind, dict):
+    if records and not isinstance(json_type, dict):
         raise DataError(
             f"The objects in {files.label(0)} have no keys, or are past the limit of 16,384 "
             "different ones. Put such a mapping under one key."
         )
     return {
-        "type": kind,
+        "type": json_type,
         "bad": bad,
         "first_bad": first_bad,
         "copied": copied,

@@ -1,4 +1,4 @@
-"""Whether a lone carriage return (CR) ends a line, which is settled for each file."""
+"""Decides, for each file, whether a lone carriage return (CR) ends a line."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def check_newline(newline: str | None) -> None:
 
 
 def with_line_ends(dialect: Dialect, head: bytes, newline: str | None) -> Dialect:
-    """Unless `newline` says, CR ends lines if the first line and most others end in it."""
+    """Returns the dialect with `cr_ends_lines` set for the file that starts with `head`.
+
+    Unless `newline` is given, CR ends lines if the first line and most others end in CR.
+    """
     if newline is not None:
         return replace(dialect, cr_ends_lines=newline == "\r", width=0)
     head = head[: head.find(b"\r") + _SAMPLED_BYTES]
@@ -41,7 +44,7 @@ def with_line_ends(dialect: Dialect, head: bytes, newline: str | None) -> Dialec
 def read_file_rows(
     read: Read, dialect: Dialect, label: str, newline: str | None
 ) -> Iterator[Chunk]:
-    """The rows of a file, split at the line ends that it uses."""
+    """Yields the rows of a file, split at the line ends that the file uses."""
     head = more = read(_HEAD_BYTES)
     while (
         more
@@ -50,28 +53,31 @@ def read_file_rows(
         and len(head) <= dialect.max_line_length
     ):
         head += (more := read(len(head)))
-    fields_decide, unread = dialect.width > 1, io.BytesIO(head)
+    # With several columns, the number of fields shows whether each CR ends a row.
+    has_columns, unread = dialect.width > 1, io.BytesIO(head)
     dialect = with_line_ends(dialect, head, newline)
     chunks = read_rows(lambda size: unread.read(size) or read(size), dialect, label)
-    if newline is not None or fields_decide:
+    if newline is not None or has_columns:
         return chunks
     return _refuse_lfs(chunks, label) if dialect.cr_ends_lines else _refuse_many_crs(chunks, label)
 
 
 def _refuse_lfs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
-    """Among lines that end in CR, only the last may end in LF."""
+    """Raises `DataError` if a line other than the last ends in LF, in a file that uses CR."""
     line = 0
     for chunk in chunks:
         rows = chunk.rows
         ends = chunk.lines[rows.data[rows.starts + rows.lengths - 1] == ord("\n")]
         line = line or (int(ends[0]) if len(ends) else 0)
         if line and np.any(chunk.lines > line):
-            raise _mixed(f"{label}, line {line} ends in LF, below lines that end in CR")
+            raise _mixed_line_ends_error(
+                f"{label}, line {line} ends in LF, below lines that end in CR"
+            )
         yield chunk
 
 
 def _refuse_many_crs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
-    """So many CRs inside lines suggest that part of the file ends its lines with them."""
+    """Raises `DataError` if so many lines contain a CR that part of the file probably uses CR."""
     crs, count, line = 0, 0, 0
     for chunk in chunks:
         if chunk.kept_crs and not crs:
@@ -80,12 +86,12 @@ def _refuse_many_crs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
         crs, count = crs + chunk.kept_crs, count + len(chunk.rows)
         yield chunk
     if crs > 2 and 2 * crs > count:
-        raise _mixed(
+        raise _mixed_line_ends_error(
             f"{label}, line {line} holds the first of {crs:,} CRs among lines that end in LF"
         )
 
 
-def _mixed(finding: str) -> DataError:
+def _mixed_line_ends_error(finding: str) -> DataError:
     return DataError(
         f'{finding}. Pass newline="\\r" if a carriage return (CR) ends a line too, or '
         'newline="\\n" if it is part of the text.'

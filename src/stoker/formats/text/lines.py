@@ -1,4 +1,4 @@
-"""Text files, a row to a line."""
+"""Plain text files, in which each line is a row."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ def open_lines(
 
 
 class LineSource(RowSource):
+    """The lines of text files, as the field `text`."""
+
     features = {"text": Text()}  # noqa: RUF012
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:

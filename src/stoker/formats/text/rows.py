@@ -1,4 +1,4 @@
-"""The rows of a stream of UTF-8 text, as it arrives."""
+"""Splits a stream of UTF-8 text into rows as it arrives."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stoker.errors import DataError
 from stoker.formats.text.dialect import Dialect
 
 # Small enough to stay in the processor's cache between splitting and parsing.
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _NOT_UTF8 = {
     codecs.BOM_UTF32_LE: 'UTF-32 text. Pass encoding="utf-32"',
     codecs.BOM_UTF32_BE: 'UTF-32 text. Pass encoding="utf-32"',
@@ -30,22 +30,22 @@ Read: TypeAlias = Callable[[int], bytes]
 
 
 class RowTooLongError(DataError):
-    """A row is past the dialect's `max_line_length`."""
+    """A row is longer than the dialect's `max_line_length`."""
 
 
 class Split(NamedTuple):
-    """The whole rows of a buffer; see `Rows` in rust/text/src/rows.rs."""
+    """The complete rows in a buffer. It mirrors `Rows` in rust/text/src/rows.rs."""
 
     starts: Ints
     lengths: Ints
     lines: Ints
     used: int
     line_count: int
-    bare: int
+    empty_rows: int
 
 
 class Quotes(NamedTuple):
-    """How quotes are used; see `Quotes` in rust/text/src/rows.rs."""
+    """Counts of the ways that quotes are used. It mirrors `Quotes` in rust/text/src/rows.rs."""
 
     fields: int = 0
     escaped: int = 0
@@ -55,22 +55,24 @@ class Quotes(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    rows: Blobs  # Each with its line end.
-    offset: int  # Where in the stream `rows.data` starts.
+    """The rows that one read of a stream completed."""
+
+    rows: Blobs  # Each row includes its line end.
+    offset: int  # The position of `rows.data` in the stream.
     lines: Ints  # The line on which each row starts, counted from 1.
-    bare: int  # Rows left out for holding nothing but delimiters.
-    kept_crs: int  # Carriage returns that ended no line.
+    empty_rows: int  # The number of rows that were dropped because they hold only delimiters.
+    kept_crs: int  # The number of carriage returns that did not end a line.
     quotes: Quotes
 
-    def select(self, places: slice | Ints) -> Chunk:
-        return replace(self, rows=take(self.rows, places), lines=self.lines[places])
+    def select(self, positions: slice | Ints) -> Chunk:
+        return replace(self, rows=take(self.rows, positions), lines=self.lines[positions])
 
 
 def check_start(head: bytes, label: str) -> None:
-    """Refuses a stream whose first bytes show that it is not UTF-8 text."""
-    for signature, what in _NOT_UTF8.items():
+    """Raises `DataError` if the first bytes of a stream show that it is not UTF-8 text."""
+    for signature, problem in _NOT_UTF8.items():
         if head.startswith(signature):
-            raise DataError(f"{label} is {what}.")
+            raise DataError(f"{label} is {problem}.")
     if len(head) >= 8 and not (any(head[0:8:2]) and any(head[1:8:2])):
         raise DataError(f'{label} is not UTF-8 text. Pass encoding=, such as "utf-16-le".')
 
@@ -81,17 +83,18 @@ def read_rows(
     label: str,
     split: Callable[[Bytes, bool], Split] | None = None,
 ) -> Iterator[Chunk]:
-    """A chunk for every `read(size)` that completes rows. Only an empty read ends the stream.
+    """Yields a chunk for each `read(size)` that completes some rows.
 
-    `split(buffer, is_last)` replaces the dialect's own way of finding rows.
+    Only an empty read ends the stream. If `split(buffer, is_last)` is given, it finds the rows
+    instead of the dialect.
     """
-    rest, offset, line, last = b"", 0, 1, False
-    while not last:
-        more = read(max(_CHUNK, len(rest)))
-        last, data = not more, rest + more
+    remainder, offset, line, is_last = b"", 0, 1, False
+    while not is_last:
+        more = read(max(_CHUNK_BYTES, len(remainder)))
+        is_last, data = not more, remainder + more
         if not offset:
-            if len(data) < 4 and not last:
-                rest = data
+            if len(data) < 4 and not is_last:
+                remainder = data
                 continue
             check_start(data, label)
             offset = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
@@ -99,23 +102,25 @@ def read_rows(
         buffer = np.frombuffer(data, np.uint8)
         try:
             if split:
-                found, kept_crs, quotes = split(buffer, last), 0, [0]
+                found, kept_crs, quotes = split(buffer, is_last), 0, [0]
             else:
-                parts, kept_crs, quotes = _native.split_rows(buffer, dialect, last)
+                parts, kept_crs, quotes = _native.split_rows(buffer, dialect, is_last)
                 found = Split(*parts)
         except DataError:
             raise
         except ValueError as error:
-            raise _too_long(label, line + error.args[0], dialect) from None
-        if len(found.starts) or found.bare:
+            raise _too_long_error(label, line + error.args[0], dialect) from None
+        if len(found.starts) or found.empty_rows:
             rows = Blobs(buffer, found.starts, found.lengths)
-            yield Chunk(rows, offset, found.lines + line, found.bare, kept_crs, Quotes(*quotes))
-        rest, offset, line = data[found.used :], offset + found.used, line + found.line_count
-        if len(rest) > dialect.max_line_length + 1:
-            raise _too_long(label, line, dialect)
+            yield Chunk(
+                rows, offset, found.lines + line, found.empty_rows, kept_crs, Quotes(*quotes)
+            )
+        remainder, offset, line = data[found.used :], offset + found.used, line + found.line_count
+        if len(remainder) > dialect.max_line_length + 1:
+            raise _too_long_error(label, line, dialect)
 
 
-def _too_long(label: str, line: int, dialect: Dialect) -> RowTooLongError:
+def _too_long_error(label: str, line: int, dialect: Dialect) -> RowTooLongError:
     quotes = ", or a quote in it is never closed; then pass quoted_newlines=False"
     return RowTooLongError(
         f"{label}, line {line}: the row is past the limit of {dialect.max_line_length:,} bytes. "

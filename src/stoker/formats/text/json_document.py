@@ -1,0 +1,159 @@
+"""Finds the rows inside a JSON file that consists of a single object."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from stoker.errors import DataError
+from stoker.formats.text.json_object import JsonObject
+from stoker.formats.text.json_rows import Layout, are_integers
+
+_HOLDS_OBJECTS = re.compile(rb'\[(?:\s*null\s*,)*\s*\{|\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')
+_COMMON_ROW_KEYS = ("data", "rows", "records", "examples", "instances")
+_SPLIT_KEYS = ({"columns", "data"}, {"columns", "index", "data"})
+# A single object with more keys than this is probably a mapping, not a row.
+_MAX_ROW_KEYS = 256
+_MAX_DEPTH = 3  # The number of levels of nested objects that are searched for rows.
+
+
+class DocumentInspector:
+    """Finds the rows in each single-object file of a dataset, from the options or by inference."""
+
+    def __init__(self, file_count: int, field: str | None, orient: str) -> None:
+        self.several_files, self.field, self.orient = file_count > 1, field, orient
+        self.has_options = field is not None or orient not in ("infer", "lines")
+        self.first_other_members: Any = None  # The members of the first file other than its rows.
+        self.label = ""
+
+    def layout(self, top: JsonObject, label: str) -> Layout:
+        """Returns the layout of the file `label`, which consists of the object `top`."""
+        self.label = label
+        if self.has_options:
+            return self._from_options(top)
+        return self._infer(top) or Layout("values")
+
+    def _from_options(self, top: JsonObject) -> Layout:
+        rest = self.field
+        while rest is not None:
+            key, rest = (rest, None) if rest in top.members else (*rest.split(".", 1), None)[:2]
+            if key not in top.members or top.bracket(key) not in ("[{" if rest is None else "{"):
+                raise DataError(
+                    f"{self.label} has no array or object under field={self.field!r}. The keys "
+                    f"are {_format_keys(top.members)}."
+                )
+            if top.bracket(key) == "[":
+                return Layout("array", *top.members[key])
+            top = top.child(key)
+        form: Any = self.orient if self.orient != "infer" else self._table_orient(top) or "index"
+        return Layout(form, top.start, top.stop)
+
+    def _infer(self, top: JsonObject) -> Layout | None:
+        """Returns the inferred layout, or None if the object itself is a row."""
+        several = self.several_files
+        if form := self._table_orient(top):
+            return Layout(form, top.start, top.stop)
+        candidates = [*_row_collections(top, "", _MAX_DEPTH)]
+        if no_objects := not candidates:
+            arrays = [key for key in top.members if top.bracket(key) == "["]
+            candidates = [
+                (key, top, key) for key in arrays if key in _COMMON_ROW_KEYS or not several
+            ]
+        if not candidates:
+            if len(top.members) > _MAX_ROW_KEYS and not several:
+                self._refuse('Pass orient="index" if each of its keys names a row')
+            return None
+        path, parent, key = candidates[0]
+        arrays = [other for other in parent.members if parent.bracket(other) == "["]
+        longest = max((parent.count(other) for other in arrays if other != key), default=-1)
+        unambiguous = len(candidates) == 1 and (longest < 0 or parent.count(key) > longest)
+        unambiguous &= not no_objects or key in _COMMON_ROW_KEYS or len(top.members) == 1
+        if unambiguous and several:
+            # Each file could also be one sample. In that case, the files differ in their other
+            # members too.
+            other_members = {name: top.text(name).tobytes() for name in top.members if name != key}
+            if self.first_other_members is None:
+                self.first_other_members = other_members
+            unambiguous = path in _COMMON_ROW_KEYS and other_members == self.first_other_members
+        if not unambiguous or parent.bracket(key) != "[":
+            keys = dict.fromkeys(
+                [*(candidate[0] for candidate in candidates), *(arrays if parent is top else [])]
+            )
+            self._refuse(f"Pass field= with the key that holds the rows: {_format_keys(keys)}")
+        return Layout("array", *parent.members[key])
+
+    def _table_orient(self, top: JsonObject) -> Any:
+        """Returns the pandas `orient` of an object that is a table, or None if it is not one."""
+        keys = top.members.keys()
+        brackets = set(map(top.bracket, keys))
+        # With several files, each may be one sample, so only a structure that is specific to pandas
+        # counts as a table.
+        is_only_file = not self.several_files or self.has_options
+        if brackets == {"["} and keys in _SPLIT_KEYS:
+            return "split"
+        if brackets == {"["} and len(keys) > 1:
+            object_arrays = sum(bool(_HOLDS_OBJECTS.match(top.text(key))) for key in keys)
+            if object_arrays > 1 or len(set(map(top.count, keys))) > 1:
+                return None
+            if not is_only_file:
+                self._refuse('Pass orient="columns" if it is a table')
+            return "columns"
+        numbered = bool(keys) and are_integers(keys)
+        if brackets != {"{"}:
+            return "index" if numbered else None
+        labels = top.child(next(iter(keys))).members.keys()
+        inner_numbered = bool(labels) and are_integers(labels)
+        if numbered != inner_numbered:
+            return "index" if numbered else "columns"
+        if not numbered and (len(keys) == 1 or not is_only_file):
+            return None
+        parts = [json.loads(top.text(key).tobytes()) for key in keys]
+        if any(part.keys() != labels for part in parts):
+            return "index" if set(labels).intersection(*parts) else None
+        # The values in a column usually have one type, while those in a row usually differ.
+        by_column = all(_same_type(part.values()) for part in parts)
+        if by_column != all(_same_type(part[label] for part in parts) for label in labels):
+            return "columns" if by_column else "index"
+        self._refuse(
+            'If it is a table, as pandas writes one, pass orient="columns" if its keys '
+            f'({_format_keys(keys)}) are columns, or orient="index" if they are rows'
+        )
+
+    def _refuse(self, remedy: str) -> NoReturn:
+        raise DataError(
+            f"{self.label} is one JSON object, and it is unclear where its rows are. {remedy}. "
+            'Pass orient="lines" if the whole object is one row.'
+        )
+
+
+def _row_collections(
+    parent: JsonObject, path: str, levels: int
+) -> Iterator[tuple[str, JsonObject, str]]:
+    """Yields the path, parent and key of each member that is a collection of objects.
+
+    Only the topmost level that has an array of objects is considered.
+    """
+    keys = [key for key in parent.members if _HOLDS_OBJECTS.match(parent.text(key))]
+    if any(parent.bracket(key) == "[" for key in keys):
+        longest_array = (
+            max(parent.count(key) for key in keys if parent.bracket(key) == "[") if keys[1:] else 0
+        )
+        for key in keys:
+            if parent.bracket(key) == "[" or parent.count(key) > longest_array:
+                yield path + key, parent, key
+    elif levels > 1:
+        for key in parent.members:
+            if parent.bracket(key) == "{":
+                yield from _row_collections(parent.child(key), f"{path}{key}.", levels - 1)
+
+
+def _same_type(values: Any) -> bool:
+    types = {float if type(value) is int else type(value) for value in values}
+    return len(types - {type(None)}) < 2
+
+
+def _format_keys(keys: Any) -> str:
+    names = list(keys)
+    return ", ".join([*(f"{name!r:.60}" for name in names[:12]), *["..."] * (len(names) > 12)])
