@@ -1,4 +1,4 @@
-"""Small datasets of each indexed format, and ways to harm what is cached of them."""
+"""Small datasets of each indexed format, and helpers that damage their cached files."""
 
 import json
 import os
@@ -40,7 +40,7 @@ WORDS = [f"w{n:03}" + "x" * (n % 10) for n in range(300)]
 
 
 def write(folder, suffix, words=WORDS):
-    """The file has a fixed time, as those from reproducible archives have."""
+    """Writes a dataset with a fixed modification time, as reproducible archives have."""
     FORMATS[suffix][1](path := folder / f"data.{suffix}", words)
     os.utime(path, (0, 0))
     return path
@@ -51,22 +51,23 @@ def words_of(data, suffix):
 
 
 def entries(folder, pattern="*"):
-    """Indexes or copies, without their locks and records."""
+    """Returns the indexes or copies in a folder, without their locks and records."""
     return sorted(path for path in folder.glob(pattern) if not path.suffix)
 
 
 def replace_bytes(path, content):
-    """Leaves alone the old file, which a dataset of this process may have mapped."""
+    """Writes a new file at `path`. The old one is untouched, as a dataset may have mapped it."""
     path.unlink(missing_ok=True)
     path.write_bytes(content)
 
 
 def flipped(content, at):
+    """Returns the content with one bit of the byte at offset `at` inverted."""
     return content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :]
 
 
 def overwrite(path, content):
-    """Writes into the file itself, and puts its modification time back."""
+    """Rewrites a file in place, and restores its modification time."""
     status = path.stat()
     with path.open("r+b") as file:
         file.write(content)

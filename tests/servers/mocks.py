@@ -1,6 +1,6 @@
-"""Stand-ins for a web server, Google Cloud Storage, Azure Blob Storage and the Hugging Face Hub.
+"""Mocks of a web server, Google Cloud Storage, Azure Blob Storage and the Hugging Face Hub.
 
-Each serves a dict of names and bytes, by as much of its service's protocol as reading needs.
+Each serves a dict of names and bytes, and implements as much of its protocol as reading needs.
 """
 
 import gzip
@@ -13,18 +13,18 @@ from xml.sax.saxutils import escape
 from .proxy import Handler, Loopback
 
 _DATE = "Thu, 01 Jan 2026 00:00:00 GMT"
-_PAGE = 2
+_PAGE_SIZE = 2
 
 
-def _tag(data):
+def _etag(data):
     return hashlib.sha1(data).hexdigest()
 
 
 class Mock(Loopback):
-    """`log` holds the path and the headers of each request.
+    """A server for `objects`. `log` holds the path and the headers of each request.
 
-    `intercept` gets each request's handler first, and returns a status, headers and a body to
-    answer with, or None. `extra` holds more headers for every object.
+    `intercept` is called first with each request's handler. It returns a status, headers and a body
+    to answer with, or None. `extra` holds additional headers for every object.
     """
 
     def __init__(self, handler, objects):
@@ -61,7 +61,7 @@ class Web(Handler):
     def send_object(self, data):
         if data is None:
             return self.reply(404)
-        headers = {"ETag": f'"{_tag(data)}"', "Last-Modified": _DATE, "x-goog-generation": "1"}
+        headers = {"ETag": f'"{_etag(data)}"', "Last-Modified": _DATE, "x-goog-generation": "1"}
         headers = {name: text for name, text in (headers | self.server.extra).items() if text}
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if not (asked and self.ranged):
@@ -73,17 +73,19 @@ class Web(Handler):
         self.reply(206, headers, data[start : last + 1])
 
     def page(self, prefix, after):
-        """Some names, and the one to go on after."""
+        """Returns one page of names, and the name after which the next page starts."""
         names = sorted(n for n in self.server.objects if n.startswith(prefix) and n > after)
-        return names[:_PAGE], names[_PAGE - 1] if len(names) > _PAGE else ""
+        return names[:_PAGE_SIZE], names[_PAGE_SIZE - 1] if len(names) > _PAGE_SIZE else ""
 
 
 class WholeFiles(Web):
+    """A web server that ignores the Range header."""
+
     ranged = False
 
 
 class Streams(WholeFiles):
-    """Sends no lengths."""
+    """A web server that also sends no Content-Length."""
 
     def reply(self, status, headers=(), body=b""):
         self.send_response_only(status)
@@ -95,10 +97,10 @@ class Streams(WholeFiles):
 
 
 class Google(Web):
-    """Its XML interface, which is also S3's."""
+    """The XML interface of Google Cloud Storage, which is also that of S3."""
 
     def describe(self, name):
-        return len(self.server.objects[name]), _tag(self.server.objects[name])
+        return len(self.server.objects[name]), _etag(self.server.objects[name])
 
     def route(self, path, query):
         if "list-type" not in query:
@@ -122,7 +124,7 @@ class Transcoding(Google):
         if accepted or not (data or b"").startswith(b"\x1f\x8b"):
             return super().send_object(data)
         headers = {
-            "ETag": f'W/"{_tag(data)}"',
+            "ETag": f'W/"{_etag(data)}"',
             "Last-Modified": _DATE,
             "x-goog-stored-content-encoding": "gzip",
             "x-goog-stored-content-length": len(data),
@@ -137,7 +139,7 @@ class Azure(Web):
         names, token = self.page(query.get("prefix", ""), query.get("marker", ""))
         items = "".join(
             f"<Blob><Name>{escape(name)}</Name><Properties><Last-Modified>{_DATE}</Last-Modified>"
-            f"<Etag>{_tag(data)}</Etag><Content-Length>{len(data)}</Content-Length>"
+            f"<Etag>{_etag(data)}</Etag><Content-Length>{len(data)}</Content-Length>"
             "<Content-Type>text/plain</Content-Type></Properties></Blob>"
             for name, data in zip(names, map(self.server.objects.get, names), strict=True)
         )
@@ -146,9 +148,11 @@ class Azure(Web):
 
 
 class Hub(Web):
-    """The private repository owner/name, of any kind. Objects are "COMMIT/PATH". Set `main` and
-    `cdn` on the server: the commit of the main branch, which is also a bucket's content, and the
-    web server that downloads are sent on to."""
+    """The private repository owner/name, of any kind. Objects are named "COMMIT/PATH".
+
+    Set two attributes on the server. `main` is the commit of the main branch, whose files are also
+    the content of the bucket. `cdn` is the web server that downloads are redirected to.
+    """
 
     def route(self, path, query):
         server = self.server
@@ -158,7 +162,7 @@ class Hub(Web):
         if found := re.fullmatch(r"(?:datasets/|buckets/)?owner/name/resolve/(.*)", path):
             headers = {"Location": f"{server.cdn.url}/{quote(found[1])}?signed={len(server.log)}"}
             return self.reply(
-                302, headers | {"X-Xet-Hash": _tag(server.objects.get(found[1], b""))}
+                302, headers | {"X-Xet-Hash": _etag(server.objects.get(found[1], b""))}
             )
         if found := re.fullmatch(r"api/(?:dataset|model)s/owner/name(?:/revision/(.*))?", path):
             info = {"id": "owner/name", "sha": found[1] or server.main}
@@ -169,7 +173,7 @@ class Hub(Web):
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
         items = [
             {"type": "file", "path": name.partition("/")[2], "size": len(data)}
-            | {"xetHash" if "buckets/" in path else "oid": _tag(data)}
+            | {"xetHash" if "buckets/" in path else "oid": _etag(data)}
             for name, data in zip(names, map(server.objects.get, names), strict=True)
         ]
         more = {

@@ -4,7 +4,7 @@ import socket
 
 
 def reserved_port():
-    """A free port that the system offers to nobody else for about a minute.
+    """Returns a free port that the system gives to no other program for about a minute.
 
     A port that is merely closed can go to another test before the program has started. This one is
     left in TIME_WAIT, where only a server that asks for it by number gets it.

@@ -36,13 +36,14 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):  # Clients hang up when they give up.
+        with contextlib.suppress(ConnectionError):  # A client may close at any time.
             super().handle()
 
     def log_message(self, *arguments):
         pass
 
     def start(self, status, headers, length):
+        """Sends the status line and the headers."""
         self.send_response_only(status)
         for name, value in {**headers, "Content-Length": length}.items():
             self.send_header(name, value)
@@ -50,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @dataclass
-class Seen:
+class LoggedRequest:
     method: str
     path: str
     range: str | None
@@ -59,7 +60,11 @@ class Seen:
 
 
 class Proxy(Loopback):
-    """Set `latency` in seconds, and `fault` to a function from a `Seen` to one of `FAULTS`."""
+    """Forwards requests to a server on loopback, and logs them.
+
+    Set `latency` in seconds. Set `fault` to a function that takes a `LoggedRequest` and returns one
+    of `FAULTS` or None.
+    """
 
     def __init__(self, port, latency=0.0):
         super().__init__(_Relay)
@@ -85,7 +90,7 @@ class _Relay(Handler):
 
     def relay(self):
         proxy = self.server
-        seen = Seen(self.command, self.path, self.headers["Range"])
+        seen = LoggedRequest(self.command, self.path, self.headers["Range"])
         proxy.log.append(seen)
         fault = seen.fault = proxy.fault(seen)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))

@@ -24,6 +24,8 @@ def options_for(url):
 
 
 class Server:
+    """A running S3 server, with methods to write objects to it."""
+
     def __init__(self, port, kind):
         import botocore.config
         import botocore.session
@@ -70,7 +72,7 @@ class Server:
 
 
 class Bucket(Proxy):
-    """A proxy that also offers its server's ways to write. Only reading goes through the proxy."""
+    """A proxy in front of a `Server`, with that server's methods for writing, which bypass it."""
 
     def __init__(self, server):
         super().__init__(server.port)
@@ -86,6 +88,7 @@ class Bucket(Proxy):
 
 @contextlib.contextmanager
 def running():
+    """Starts a server on loopback, and stops it at the end of the block."""
     weed = shutil.which(os.environ.get("STOKER_TEST_WEED", _WEED))
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
         port, *others = (reserved_port() for _ in range(8))

@@ -9,7 +9,7 @@ from stoker.storage import blocks
 from stoker.storage.blocks import BLOCK_CACHE, BlockCache
 
 
-def test_the_least_recently_used_goes_first(monkeypatch):
+def test_the_least_recently_used_value_is_evicted_first(monkeypatch):
     monkeypatch.setattr(blocks, "CACHE_BYTES", 30)
     cache = BlockCache()
     for key in "abcad":
@@ -21,7 +21,7 @@ def test_the_least_recently_used_goes_first(monkeypatch):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_threads_share_one_load_but_not_its_failure(fails):
-    cache, loads, together = BlockCache(), [], threading.Barrier(4)
+    cache, loads, barrier = BlockCache(), [], threading.Barrier(4)
 
     def load():
         loads.append(None)
@@ -31,7 +31,7 @@ def test_threads_share_one_load_but_not_its_failure(fails):
         return "value", 1
 
     def get():
-        together.wait()
+        barrier.wait()
         return cache.get("key", load)
 
     with ThreadPoolExecutor(4) as pool:

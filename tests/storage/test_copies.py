@@ -26,7 +26,7 @@ CODECS = {
     "xz": lzma.compress,
     "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
 }
-HARMS = [
+DAMAGES = [
     lambda content: content[: len(content) // 2],
     lambda content: flipped(content, len(content) // 3),
     lambda content: content + content[:100],
@@ -45,20 +45,20 @@ def compressed(folder, suffix, codec="gz"):
 def test_a_damaged_copy_is_expanded_again(tmp_path, cache, suffix):
     data = stoker.open(path := compressed(tmp_path, suffix))
     (copy,) = entries(cache / "expanded")
-    sound = copy.read_bytes()
-    for harm in HARMS:
-        overwrite(copy, harm(sound))
+    intact = copy.read_bytes()
+    for damage in DAMAGES:
+        overwrite(copy, damage(intact))
         assert words_of(data, suffix) == WORDS
-        replace_bytes(copy, harm(sound))
-        assert words_of(stoker.open(path), suffix) == WORDS and copy.read_bytes() == sound
+        replace_bytes(copy, damage(intact))
+        assert words_of(stoker.open(path), suffix) == WORDS and copy.read_bytes() == intact
 
 
 def test_a_recoded_copy_and_its_record_are_checked_too(tmp_path, cache):
     (path := tmp_path / "a.txt").write_text("\n".join(WORDS), "utf-16")
     stoker.open(path, encoding="utf-16")
     for target in (*entries(cache / "expanded"), *cache.glob("expanded/*.json")):
-        for harm in HARMS:
-            overwrite(target, harm(target.read_bytes()))
+        for damage in DAMAGES:
+            overwrite(target, damage(target.read_bytes()))
             assert stoker.open(path, encoding="utf-16")["text"] == WORDS
 
 
@@ -67,10 +67,10 @@ def test_damaged_pieces_of_a_row_group_are_written_again(tmp_path, cache, monkey
     pq.write_table(pa.table({"n": range(3000)}), path := tmp_path / "a.parquet")
     data = stoker.open(path)
     data[:]
-    for harm in HARMS:
+    for damage in DAMAGES:
         (copy,) = entries(cache / "expanded")
-        replace_bytes(copy, harm(copy.read_bytes()))
-        BLOCK_CACHE.forget()
+        replace_bytes(copy, damage(copy.read_bytes()))
+        BLOCK_CACHE.evict_all()
         assert data["n"].tolist() == list(range(3000))
 
 
@@ -82,7 +82,7 @@ def test_a_moved_cache_and_a_touched_original_need_no_expansion(tmp_path, cache,
     assert stoker.open(path)["text"] == WORDS
 
 
-def test_a_new_version_replaces_its_copy_without_a_look_at_the_others(tmp_path, cache, monkeypatch):
+def test_a_new_version_replaces_its_copy_without_listing_the_cache(tmp_path, cache, monkeypatch):
     stoker.open(path := compressed(tmp_path, "txt"))
     path.write_bytes(gzip.compress(b"new\n"))
     listed, scandir = [], os.scandir
@@ -92,7 +92,7 @@ def test_a_new_version_replaces_its_copy_without_a_look_at_the_others(tmp_path, 
 
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])
-def test_clearing_the_cache_harms_no_run(tmp_path, cache, executor):
+def test_a_run_survives_clearing_the_cache(tmp_path, cache, executor):
     parts = [compressed(tmp_path, "jsonl"), write(tmp_path, "jsonl")]
     data, seen = stoker.open(parts), []
     shutil.rmtree(cache)
@@ -132,7 +132,7 @@ def test_a_copy_is_not_restored_from_other_data(tmp_path, cache):
         data[:]
 
 
-def test_the_copy_of_a_pipe_outlives_a_clearing_and_is_never_trusted_again(tmp_path, cache):
+def test_the_copy_of_a_pipe_survives_clearing_and_is_replaced_if_damaged(tmp_path, cache):
     os.mkfifo(pipe := tmp_path / "pipe")
 
     def opened():
@@ -149,7 +149,9 @@ def test_the_copy_of_a_pipe_outlives_a_clearing_and_is_never_trusted_again(tmp_p
 
 
 @pytest.mark.parametrize("codec", ["bz2", "xz", "zst"])
-def test_a_bomb_is_refused_early_and_leaves_nothing(tmp_path, cache, monkeypatch, codec):
+def test_a_decompression_bomb_is_refused_early_and_leaves_no_files(
+    tmp_path, cache, monkeypatch, codec
+):
     monkeypatch.setattr(compression, "MAX_EXCESS", 1 << 20)
     chunks = []
     monkeypatch.setattr(compression, "check_stopped", lambda: chunks.append(1))
@@ -159,7 +161,7 @@ def test_a_bomb_is_refused_early_and_leaves_nothing(tmp_path, cache, monkeypatch
     assert len(chunks) < 30 and not any(p.stat().st_size for p in cache.glob("*/*"))
 
 
-def test_many_small_bombs_share_one_allowance(tmp_path, cache, monkeypatch):
+def test_files_that_are_opened_together_share_the_expansion_limit(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(compression, "MAX_EXCESS", 3 << 20)
     for number in range(6):
         (tmp_path / f"{number}.txt.zst").write_bytes(CODECS["zst"](b"a" * (1 << 20)))

@@ -34,20 +34,20 @@ def test_a_flipped_bit_changes_no_row(tmp_path, cache, suffix):
     path = write(tmp_path, suffix)
     assert words_of(stoker.open(path), suffix) == WORDS
     (index,) = entries(cache / "indexes")
-    sound = index.read_bytes()
-    for at in [*range(0, len(sound), len(sound) // 12), len(sound) - 1, len(sound) - 13]:
-        replace_bytes(index, flipped(sound, at))
+    intact = index.read_bytes()
+    for at in [*range(0, len(intact), len(intact) // 12), len(intact) - 1, len(intact) - 13]:
+        replace_bytes(index, flipped(intact, at))
         assert words_of(stoker.open(path), suffix) == WORDS
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda b: b[64:], lambda b: b[:64] + b, lambda b: bytes(512) + b[512:]]
+    "damage", [lambda b: b[64:], lambda b: b[:64] + b, lambda b: bytes(512) + b[512:]]
 )
-def test_moved_and_zeroed_bytes_change_no_row(tmp_path, cache, harm):
+def test_moved_and_zeroed_bytes_change_no_row(tmp_path, cache, damage):
     stoker.open(path := write(tmp_path, "txt"))
     (index,) = entries(cache / "indexes")
-    replace_bytes(index, harm(sound := index.read_bytes()))
-    assert stoker.open(path)["text"] == WORDS and index.read_bytes() == sound
+    replace_bytes(index, damage(intact := index.read_bytes()))
+    assert stoker.open(path)["text"] == WORDS and index.read_bytes() == intact
 
 
 def test_damaged_lengths_and_pack_plans_change_no_pack(tmp_path, cache):
@@ -67,24 +67,24 @@ def test_only_the_blocks_in_use_are_checked_and_only_once(squares, monkeypatch):
     monkeypatch.setattr(
         _native, "block_checksums", lambda data, at: checked.extend(at) or checksums(data, at)
     )
-    index, places = pickle.loads(pickled), np.array([[3, 300_000], [-1, 4]])
+    index, positions = pickle.loads(pickled), np.array([[3, 300_000], [-1, 4]])
     for _ in range(2):
-        assert index.take("squares", places).tolist() == ((places % COUNT) ** 2).tolist()
+        assert index.take("squares", positions).tolist() == ((positions % COUNT) ** 2).tolist()
     assert index.length("squares") == COUNT and len(checked) == 3
     with pytest.raises(IndexError):
         index.take("squares", np.array([COUNT]))
 
 
-@pytest.mark.parametrize("place", [1000, 511_999, COUNT - 1])
-def test_damage_that_is_met_during_a_run_is_repaired_there(squares, place):
+@pytest.mark.parametrize("position", [1000, 511_999, COUNT - 1])
+def test_damage_that_is_found_during_a_run_is_repaired(squares, position):
     path = squares().path
-    replace_bytes(path, flipped(sound := path.read_bytes(), 64 + 8 * place))
+    replace_bytes(path, flipped(intact := path.read_bytes(), 64 + 8 * position))
     index = squares()
-    assert index.take("squares", np.array([5, place])).tolist() == [25, place**2]
-    assert path.read_bytes() == sound
+    assert index.take("squares", np.array([5, position])).tolist() == [25, position**2]
+    assert path.read_bytes() == intact
 
 
-def test_a_repair_never_brings_in_other_data(squares, monkeypatch):
+def test_a_rebuild_from_changed_data_raises(squares, monkeypatch):
     path = squares().path
     replace_bytes(path, flipped(path.read_bytes(), 80_000))
     index = squares()
@@ -94,21 +94,23 @@ def test_a_repair_never_brings_in_other_data(squares, monkeypatch):
 
 
 def test_a_shared_index_is_repaired_for_all_machines(tmp_path, cache):
-    path, shelf = write(tmp_path, "txt"), tmp_path / "shelf"
-    stoker.open(path, index_dir=shelf)
-    (entry,) = shelf.iterdir()
-    sound = entry.read_bytes()
+    path, index_dir = write(tmp_path, "txt"), tmp_path / "shared"
+    stoker.open(path, index_dir=index_dir)
+    (entry,) = index_dir.iterdir()
+    intact = entry.read_bytes()
     for at in (0, 2000):
         shutil.rmtree(cache)
-        replace_bytes(entry, flipped(sound, at))
-        assert stoker.open(path, index_dir=shelf)["text"] == WORDS
-        assert entry.read_bytes() == sound
+        replace_bytes(entry, flipped(intact, at))
+        assert stoker.open(path, index_dir=index_dir)["text"] == WORDS
+        assert entry.read_bytes() == intact
 
 
-def test_a_damaged_index_on_a_read_only_shelf_is_built_once_a_machine(tmp_path, cache, monkeypatch):
-    path, shelf = write(tmp_path, "tar"), tmp_path / "shelf"
-    stoker.open(path, index_dir=shelf)
-    (entry,) = shelf.iterdir()
+def test_a_damaged_index_in_a_read_only_index_dir_is_rebuilt_once_per_machine(
+    tmp_path, cache, monkeypatch
+):
+    path, index_dir = write(tmp_path, "tar"), tmp_path / "shared"
+    stoker.open(path, index_dir=index_dir)
+    (entry,) = index_dir.iterdir()
     shutil.rmtree(cache)
     replace_bytes(entry, flipped(entry.read_bytes(), 100))
 
@@ -116,23 +118,23 @@ def test_a_damaged_index_on_a_read_only_shelf_is_built_once_a_machine(tmp_path, 
         raise PermissionError(13, "Permission denied")
 
     monkeypatch.setattr(shutil, "copyfile", refuse)
-    assert stoker.open(path, index_dir=shelf)["txt"] == WORDS
+    assert stoker.open(path, index_dir=index_dir)["txt"] == WORDS
     monkeypatch.delattr(_native, "scan_tar")
-    assert stoker.open(path, index_dir=shelf)["txt"] == WORDS
+    assert stoker.open(path, index_dir=index_dir)["txt"] == WORDS
 
 
-@pytest.mark.parametrize("largest_copy", [0, 1 << 30])
-def test_a_damaged_index_in_a_bucket(s3, tmp_path, cache, monkeypatch, largest_copy):
-    monkeypatch.setattr("stoker.storage.index._LARGEST_COPY", largest_copy)
+@pytest.mark.parametrize("max_download", [0, 1 << 30])
+def test_a_damaged_index_in_a_bucket(s3, tmp_path, cache, monkeypatch, max_download):
+    monkeypatch.setattr("stoker.storage.index._MAX_DOWNLOAD_BYTES", max_download)
     members = {f"{n:04}.txt": b"%d" % n for n in range(800)}
-    url, shelf = s3.upload(write_tar(tmp_path / "a.tar", members)), s3.folder()
-    index = s3.open(url, index_dir=shelf)._node.source.index
-    sound = index.path.read_bytes()
+    url, index_dir = s3.upload(write_tar(tmp_path / "a.tar", members)), s3.folder()
+    index = s3.open(url, index_dir=index_dir)._node.source.index
+    intact = index.path.read_bytes()
     name = f"{index.path.name}-{index._file.footer['stamp']}-{index_file.LAYOUT}"
-    s3.put(f"{shelf}/{name}", flipped(sound, 100))
+    s3.put(f"{index_dir}/{name}", flipped(intact, 100))
     shutil.rmtree(cache)
-    data = s3.open(url, index_dir=shelf)
+    data = s3.open(url, index_dir=index_dir)
     assert data["txt"] == [str(n) for n in range(800)]
     shutil.rmtree(cache)
     monkeypatch.delattr(_native, "scan_tar")
-    assert s3.open(url, index_dir=shelf)["txt"] == data["txt"]
+    assert s3.open(url, index_dir=index_dir)["txt"] == data["txt"]

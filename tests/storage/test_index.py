@@ -1,3 +1,5 @@
+"""Where indexes are stored, how processes share them, and the errors of building one."""
+
 import errno
 import pickle
 import shutil
@@ -81,9 +83,9 @@ def test_other_failures_are_not_blamed_on_the_cache(tmp_path, cache, monkeypatch
 
 
 def test_an_index_that_another_machine_shared_meanwhile_is_left_alone(tmp_path, cache, monkeypatch):
-    path, shelf = write_tar(tmp_path / "x.tar", {"a.txt": b""}), tmp_path / "indexes"
-    stoker.open(path, index_dir=shelf)
-    (entry,) = shelf.iterdir()
+    path, index_dir = write_tar(tmp_path / "x.tar", {"a.txt": b""}), tmp_path / "indexes"
+    stoker.open(path, index_dir=index_dir)
+    (entry,) = index_dir.iterdir()
     theirs, scan = entry.rename(tmp_path / "theirs"), _native.scan_tar
     shutil.rmtree(cache)
 
@@ -92,4 +94,4 @@ def test_an_index_that_another_machine_shared_meanwhile_is_left_alone(tmp_path, 
         return scan(*arguments)
 
     monkeypatch.setattr(_native, "scan_tar", slow_scan)
-    assert len(stoker.open(path, index_dir=shelf)) == 1 and entry.samefile(theirs)
+    assert len(stoker.open(path, index_dir=index_dir)) == 1 and entry.samefile(theirs)

@@ -43,7 +43,7 @@ def test_patterns(folder, monkeypatch, source, keys):
         ("pipe:cat s-08.tar", "No file matches"),
     ],
 )
-def test_a_missing_file_is_never_passed_over(folder, source, message):
+def test_a_missing_file_is_an_error(folder, source, message):
     with pytest.raises(FileNotFoundError, match=message):
         stoker.open(folder / source)
 
@@ -57,7 +57,7 @@ def test_a_pipe_is_read_once(folder):
     assert data["__key__"] == data["__key__"] == ["08"]
 
 
-def test_hidden_folders_are_read_only_where_they_are_spelt_out(folder):
+def test_hidden_folders_are_read_only_when_named_explicitly(folder):
     for name in (".cache/s-12", "deep/.checkpoints/s-13", "deep/._s-14"):
         write_tar(folder / f"{name}.tar", {f"{name[-2:]}.txt": b""})
     for format in (None, "webdataset"):
@@ -68,7 +68,7 @@ def test_hidden_folders_are_read_only_where_they_are_spelt_out(folder):
 
 
 @pytest.mark.parametrize("name", ["run[1]", "run{a,b}", "run{"])
-def test_the_working_folder_is_no_pattern(tmp_path, monkeypatch, name):
+def test_the_working_directory_is_not_treated_as_a_pattern(tmp_path, monkeypatch, name):
     write_tar(tmp_path / name / "s-1.tar", {"1.txt": b""})
     monkeypatch.chdir(tmp_path / name)
     assert len(stoker.open("s-{1..1}*.tar")) == 1

@@ -12,12 +12,12 @@ import stoker
 from stoker import _native
 from stoker.storage import signatures
 
-OTHERS = WORDS[::-1]
+OTHER_WORDS = WORDS[::-1]
 
 
 def other_bytes(path, suffix):
     (folder := path.parent / "other").mkdir()
-    content = write(folder, suffix, OTHERS).read_bytes()
+    content = write(folder, suffix, OTHER_WORDS).read_bytes()
     assert len(content) == path.stat().st_size
     return content
 
@@ -30,9 +30,9 @@ def rename_over(path, content):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    """Small files are treated as large ones are: only some of their bytes are sampled."""
-    monkeypatch.setattr(signatures, "_SAMPLED", 256)
-    monkeypatch.setattr(signatures, "_SAMPLED_A_FILE", 256)
+    """Makes small files behave like large ones, of which only some bytes are hashed."""
+    monkeypatch.setattr(signatures, "_HASH_BYTES_TOTAL", 256)
+    monkeypatch.setattr(signatures, "_MIN_HASH_BYTES_PER_FILE", 256)
 
 
 @pytest.mark.parametrize("change", [rename_over, overwrite])
@@ -41,12 +41,12 @@ def test_the_next_open_reads_the_new_rows(tmp_path, cache, suffix, change):
     before = stoker.open(path := write(tmp_path, suffix))
     assert words_of(before, suffix) == WORDS
     change(path, other_bytes(path, suffix))
-    assert words_of(stoker.open(path), suffix) == OTHERS
+    assert words_of(stoker.open(path), suffix) == OTHER_WORDS
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_change_between_the_samples_is_noticed(tmp_path, cache, sampled, shared):
-    path, options = write(tmp_path, "txt"), {"index_dir": tmp_path / "shelf"} if shared else {}
+def test_a_change_outside_the_hashed_bytes_is_detected(tmp_path, cache, sampled, shared):
+    path, options = write(tmp_path, "txt"), {"index_dir": tmp_path / "shared"} if shared else {}
     stoker.open(path, **options)
     words = [*WORDS[:150], WORDS[151], WORDS[150], *WORDS[152:]]
     overwrite(path, "".join(f"{word}\n" for word in words).encode())
@@ -55,7 +55,7 @@ def test_a_change_between_the_samples_is_noticed(tmp_path, cache, sampled, share
 
 def test_a_link_that_is_pointed_at_another_file(tmp_path, cache):
     other_bytes(first := write(tmp_path, "txt"), "txt")
-    for target, words in (first, WORDS), (tmp_path / "other" / "data.txt", OTHERS):
+    for target, words in (first, WORDS), (tmp_path / "other" / "data.txt", OTHER_WORDS):
         (link := tmp_path / "latest.txt").unlink(missing_ok=True)
         link.symlink_to(target)
         assert stoker.open(link)["text"] == words
@@ -65,8 +65,8 @@ def test_a_compressed_file_is_expanded_again(tmp_path, cache):
     path = tmp_path / "a.txt.gz"
     path.write_bytes(gzip.compress("\n".join(WORDS).encode(), 0))
     assert stoker.open(path)["text"] == WORDS
-    overwrite(path, gzip.compress("\n".join(OTHERS).encode(), 0))
-    assert stoker.open(path)["text"] == OTHERS
+    overwrite(path, gzip.compress("\n".join(OTHER_WORDS).encode(), 0))
+    assert stoker.open(path)["text"] == OTHER_WORDS
 
 
 def test_lengths_are_measured_again(tmp_path, cache, sampled):
@@ -98,7 +98,7 @@ def test_a_change_during_a_run_raises_in_every_process(tmp_path, cache, suffix, 
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_changes_that_leave_the_bytes_alone_harm_no_run(tmp_path, cache, sampled, suffix):
+def test_a_run_survives_changes_to_metadata_only(tmp_path, cache, sampled, suffix):
     path = write(tmp_path, suffix)
     for touch in (
         lambda: path.chmod(0o440),
@@ -111,11 +111,11 @@ def test_changes_that_leave_the_bytes_alone_harm_no_run(tmp_path, cache, sampled
 
 
 def test_machines_with_their_own_copies_share_an_index(tmp_path, sampled, monkeypatch):
-    path, shelf = write(tmp_path, "tar"), tmp_path / "shelf"
+    path, index_dir = write(tmp_path, "tar"), tmp_path / "shared"
 
     def machine(name):
         monkeypatch.setenv("STOKER_CACHE", str(tmp_path / name))
-        return stoker.open(path, index_dir=shelf)
+        return stoker.open(path, index_dir=index_dir)
 
     machine("first")
     rename_over(path, path.read_bytes())
@@ -125,4 +125,4 @@ def test_machines_with_their_own_copies_share_an_index(tmp_path, sampled, monkey
         patch.delattr(_native, "file_hashes")  # The comparison is made once.
         assert machine("second")["txt"] == WORDS
     rename_over(path, other_bytes(path, "tar"))
-    assert machine("third")["txt"] == OTHERS
+    assert machine("third")["txt"] == OTHER_WORDS

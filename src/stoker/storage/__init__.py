@@ -1,1 +1,1 @@
-"""Bytes by range, and the cache. Storage knows nothing of what the bytes mean."""
+"""Byte-range reads of local and remote files, and the cache. Nothing here parses a format."""

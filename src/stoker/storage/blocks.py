@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
+from operator import itemgetter
 from typing import Any
+
+from cachetools import LRUCache
 
 from stoker.runtime import wait_interruptibly
 
@@ -16,75 +19,81 @@ CACHE_BYTES = 1 << 30
 
 
 class BlockCache:
-    """Keeps the most recently used values within `CACHE_BYTES`, and always the newest."""
+    """A thread-safe LRU cache of at most `CACHE_BYTES`. The newest value is kept at any size."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
+        """Resets the cache and its lock. No other thread may be using it."""
         self._lock = threading.Lock()
-        self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        # Entries are (value, bytes). `_add` applies the limit, because `LRUCache` would refuse a
+        # value that is larger than it.
+        self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(math.inf, itemgetter(1))
         self._loading: dict[Hashable, Future[Any]] = {}
-        self.nbytes = 0
 
-    def forget(self) -> None:
-        """Drops what is kept. Unlike `clear`, this may be called while other threads work."""
+    @property
+    def nbytes(self) -> int:
+        return int(self._entries.currsize)
+
+    def evict_all(self) -> None:
+        """Drops every value. Unlike `clear`, this may be called while other threads work."""
         with self._lock:
-            self._kept.clear()
-            self.nbytes = 0
+            self._entries.clear()
 
     def find(self, keys: Iterable[Hashable]) -> list[Any]:
-        """The value of each key, or None where it is not here."""
-        kept, found = self._kept, []
+        """Returns the value of each key, or None for a key that is not cached."""
+        entries, values = self._entries, []
         with self._lock:
             for key in keys:
-                if entry := kept.get(key):
-                    kept.move_to_end(key)
-                found.append(entry and entry[0])
-        return found
+                try:
+                    values.append(entries[key][0])
+                except KeyError:
+                    values.append(None)
+        return values
 
     def lacks(self, key: Hashable) -> bool:
-        """Whether the key's value is neither here nor on its way."""
+        """Whether the key is neither cached nor being loaded."""
         with self._lock:
-            return key not in self._kept and key not in self._loading
+            return key not in self._entries and key not in self._loading
 
     def get(self, key: Hashable, load: Callable[[], tuple[Any, int]], wait: bool = True) -> Any:
-        """The key's value. One thread calls `load` for the value and its bytes.
+        """Returns the key's value, and loads it if it is not cached.
 
-        Others wait for it, or get None if they would rather not.
+        Only one thread calls `load`, which returns the value and its size in bytes. Other threads
+        wait for that value, or get None if `wait` is false.
         """
-        mine: Future[Any] = Future()
+        own_load: Future[Any] = Future()
         while True:
             with self._lock:
-                if key in self._kept:
-                    self._kept.move_to_end(key)
-                    return self._kept[key][0]
-                loading = self._loading.setdefault(key, mine)
-            if loading is mine:
+                if key in self._entries:
+                    return self._entries[key][0]
+                loading = self._loading.setdefault(key, own_load)
+            if loading is own_load:
                 break
             if not wait:
                 return None
-            # A failure, such as Ctrl-C, may be that thread's alone, so this one then tries itself.
+            # The other thread may fail for a reason of its own, such as Ctrl-C. This thread then
+            # tries the load itself.
             if (value := wait_interruptibly(loading).result()) is not None:
                 return value
         value = None
         try:
             value, size = load()
-            self._keep(key, value, size)
+            self._add(key, value, size)
             return value
         finally:
             with self._lock:
                 self._loading.pop(key, None)
-            mine.set_result(value)
+            own_load.set_result(value)
 
-    def _keep(self, key: Hashable, value: Any, size: int) -> None:
+    def _add(self, key: Hashable, value: Any, size: int) -> None:
         with self._lock:
-            while self._kept and self.nbytes + size > CACHE_BYTES:
-                self.nbytes -= self._kept.popitem(last=False)[1][1]
-            self._kept[key] = value, size
-            self.nbytes += size
+            while self._entries and self._entries.currsize + size > CACHE_BYTES:
+                self._entries.popitem()
+            self._entries[key] = value, size
 
 
 BLOCK_CACHE = BlockCache()
-# A child has none of the threads that held the lock or were loading.
+# A forked child has none of the threads that held the lock or were loading.
 os.register_at_fork(after_in_child=BLOCK_CACHE.clear)

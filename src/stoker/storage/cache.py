@@ -1,4 +1,4 @@
-"""The folder where Stoker keeps what it derives from data, and safe ways to write there."""
+"""The cache folder, where Stoker keeps what it derives from data, and safe writes to it."""
 
 import errno
 import os
@@ -16,9 +16,9 @@ from stoker.errors import OptionError, StorageError, printable
 
 T = TypeVar("T")
 
-_ATTEMPTS = 8
+_MAX_ATTEMPTS = 8
 _DEFAULT_LIMIT = 200 * 10**9
-_CANNOT_WRITE = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOLCK}
+_WRITE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOLCK}
 
 
 def cache_root() -> Path:
@@ -28,7 +28,7 @@ def cache_root() -> Path:
 
 
 def cache_limit() -> int:
-    """The bytes that downloaded data may take: STOKER_CACHE_SIZE, or a share of the disk."""
+    """Returns the bytes that downloads may take: STOKER_CACHE_SIZE, or a share of the disk."""
     if not (text := os.environ.get("STOKER_CACHE_SIZE")):
         return _default_limit(cache_root())
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
@@ -43,8 +43,8 @@ def _default_limit(root: Path) -> int:
 
 
 def in_folder(folder: Path, create: Callable[[], T]) -> T:
-    """Makes a folder of the cache and calls `create`, again if the folder is cleared meanwhile."""
-    for _ in range(_ATTEMPTS):
+    """Makes a cache folder and calls `create`. Retries if the cache is cleared in between."""
+    for _ in range(_MAX_ATTEMPTS):
         with suppress(FileNotFoundError, FileExistsError):
             folder.mkdir(parents=True, exist_ok=True)
             return create()
@@ -54,12 +54,12 @@ def in_folder(folder: Path, create: Callable[[], T]) -> T:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Makes the folder of a cache entry, and explains a failure to write there."""
+    """Makes the folder of a cache entry, and turns a failed write into a `StorageError`."""
     try:
         in_folder(path.parent, bool)
         yield
     except OSError as error:
-        if not _concerns(error, path):
+        if not _is_cache_error(error, path):
             raise
         raise StorageError(
             f"{path} cannot be written: {error.strerror}. Free some space, or set STOKER_CACHE "
@@ -67,9 +67,9 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _concerns(error: OSError, entry: Path) -> bool:
-    """Making an entry also reads data and runs a user's functions, whose errors are their own."""
-    if error.errno in _CANNOT_WRITE:
+def _is_cache_error(error: OSError, entry: Path) -> bool:
+    """Whether an error comes from writing the entry, and not from the data or user code."""
+    if error.errno in _WRITE_ERRORS:
         return True
     if not isinstance(error.filename, str | Path):
         return False
@@ -78,7 +78,10 @@ def _concerns(error: OSError, entry: Path) -> bool:
 
 @contextmanager
 def lock_entry(path: Path) -> Iterator[None]:
-    """The sole right, among processes, to make a cache entry. Look for it again once inside."""
+    """Locks a cache entry against other processes.
+
+    Once the lock is held, check whether another process has created the entry meanwhile.
+    """
     from filelock import FileLock
 
     with writing(path), in_folder(path.parent, FileLock(f"{path}.lock").acquire):
@@ -87,37 +90,39 @@ def lock_entry(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole or not at all. The caller holds `lock_entry(path)`.
+    """Yields a file that appears at `path` complete or not at all.
 
-    The temporary name is fixed, so the next writer clears up after one that was killed. The
-    cache may be cleared meanwhile, and the lock with it.
+    The caller holds `lock_entry(path)`. The temporary name is fixed, so the next writer removes
+    what a killed writer left. If the cache is cleared during the write, that name and the lock are
+    lost, and the content is copied from the open file under a unique name.
     """
     temporary = Path(f"{path}.partial")
-    with _created(temporary) as file:
+    with _create(temporary) as file:
         try:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if not _moved(file, temporary, path):
+            if not _rename_if_unchanged(file, temporary, path):
                 file.seek(0)
-                with _created(spare := Path(f"{path}.{uuid.uuid4().hex}.partial")) as again:
-                    shutil.copyfileobj(file, again, 4 << 20)
-                    again.flush()
-                    os.fsync(again.fileno())
-                    _moved(again, spare, path)
+                with _create(unique := Path(f"{path}.{uuid.uuid4().hex}.partial")) as copy:
+                    shutil.copyfileobj(file, copy, 4 << 20)
+                    copy.flush()
+                    os.fsync(copy.fileno())
+                    _rename_if_unchanged(copy, unique, path)
         finally:
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(file.fileno()), temporary.stat()):
                     temporary.unlink()
 
 
-def _created(path: Path) -> BinaryIO:
-    path.unlink(missing_ok=True)  # A writer whose lock was cleared away may still use it.
+def _create(path: Path) -> BinaryIO:
+    # A writer whose lock was removed with the cache may still be writing to the old file.
+    path.unlink(missing_ok=True)
     return in_folder(path.parent, lambda: path.open("w+b"))
 
 
-def _moved(file: BinaryIO, name: Path, target: Path) -> bool:
-    """Renames an open file, if `name` is still its name."""
+def _rename_if_unchanged(file: BinaryIO, name: Path, target: Path) -> bool:
+    """Renames an open file if `name` still refers to it, and returns whether it did."""
     with suppress(FileNotFoundError):
         if os.path.samestat(os.fstat(file.fileno()), name.stat()):
             name.replace(target)
@@ -127,7 +132,7 @@ def _moved(file: BinaryIO, name: Path, target: Path) -> bool:
 
 def progress(description: str, total: int | None, unit: str = "B") -> Any:
     """A progress bar that shows only on a terminal or in a notebook, and only for slow work."""
-    return _bar()(
+    return _progress_bar_class()(
         desc=printable(description),
         total=total,
         unit=unit,
@@ -139,7 +144,7 @@ def progress(description: str, total: int | None, unit: str = "B") -> Any:
 
 
 @cache
-def _bar() -> Any:
+def _progress_bar_class() -> Any:
     from tqdm.auto import tqdm
 
     class Bar(tqdm):

@@ -1,4 +1,7 @@
-"""A compressed file cannot seek, so it is expanded once into the cache. So is recoded text."""
+"""Expands compressed files into the cache, where they can be read at any offset.
+
+Text in an encoding other than UTF-8 is converted in the same way.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,12 @@ from stoker.errors import DataError, OptionError, StokerError, check_choice
 from stoker.runtime import check_stopped
 from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.cache import progress
-from stoker.storage.copies import Copy, sound_copy
+from stoker.storage.copies import CachedCopy, CopyRecord, copies_folder
 from stoker.storage.files import Files, digest
 from stoker.storage.local import reading
 from stoker.storage.mixed import remote_store_of, store_for
 from stoker.storage.parallel import map_in_order
-from stoker.storage.signatures import watch_of
+from stoker.storage.signatures import detector_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -43,14 +46,15 @@ SUFFIXES = {
     ".bz2": "bzip2",
     ".xz": "xz",
 }
-_CHUNK = 1 << 20
-# Files may expand to this many times their size, and together by this many bytes more.
+_READ_BYTES = 1 << 20
+# A file may expand to `MAX_RATIO` times its size. The files that are opened together may exceed
+# that by `MAX_EXCESS` bytes in total.
 MAX_RATIO = 1000
 MAX_EXCESS = 256 << 20
 
 
 def plain_name(name: str) -> str:
-    """A file's lower-case name as it would be once expanded."""
+    """Returns a file's name in lower case, without its compression suffix."""
     stem, suffix = os.path.splitext(name.lower())
     if suffix not in SUFFIXES:
         return stem + suffix
@@ -59,6 +63,8 @@ def plain_name(name: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class _Expanded(Files):
+    """Files that are read from plain copies in the cache, and named after their originals."""
+
     origin: Files = field(kw_only=True)
     compression: str | None = field(kw_only=True)
     encoding: str = field(kw_only=True)
@@ -70,63 +76,77 @@ class _Expanded(Files):
         return expand(self.origin.take(numbers), self.compression, self.encoding)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Another machine has another cache.
+        # The copies' paths are not valid on another machine, which has its own cache.
         return expand, (self.origin, self.compression, self.encoding)
 
 
 def expand(files: Files, compression: str | None = "infer", encoding: str = "utf-8") -> Files:
-    """The same files in the same order, with cached plain copies in place of compressed ones.
+    """Returns the same files in the same order, with plain copies in place of compressed ones.
 
-    "infer" goes by each file's suffix. Text in another `encoding` is copied as UTF-8.
+    With `compression="infer"`, each file's suffix decides. Text in another `encoding` is copied as
+    UTF-8.
     """
     check_choice("compression", compression, ["infer", None, *dict.fromkeys(SUFFIXES.values())])
-    recode = _needs_recoding(encoding)
+    recode = _encoding_to_convert(encoding)
     methods = [
         SUFFIXES.get(os.path.splitext(name)[1].lower()) if compression == "infer" else compression
         for name in files.each_name()
     ]
     if not (recode or any(methods)):
         return files
-    copied = np.array([bool(codec or recode) for codec in methods])
-    paths, sizes, stamps, excess = [], files.sizes.copy(), files.stamps.copy(), _Excess()
-    signatures = np.zeros_like(sizes)
-    with progress("Expanding", int(sizes[copied].sum())) as bar, closing(excess):
+    is_copy = np.array([bool(codec or recode) for codec in methods])
+    paths = [files.path(number) for number in range(len(files))]
+    sizes, stamps, signatures = files.sizes.copy(), files.stamps.copy(), np.zeros_like(files.sizes)
+    folder, missing = copies_folder(), []
 
-        def copy_of(number: int) -> Copy | None:
-            if not copied[number]:
-                return None
-            return _plain_copy(files.take([number]), methods[number], recode, excess, bar.update)
+    def use(number: int, record: CopyRecord) -> None:
+        # The checksum is the copy's stamp, so its indexes stay valid if it is written again.
+        sizes[number], stamps[number] = record.size, record.checksum
+        paths[number], signatures[number] = f"{folder}/{record.name}", record.signature
 
-        for number, copy in enumerate(map_in_order(files, copy_of)):
-            if copy:
-                # With its checksum as its stamp, a copy that is written again keeps its indexes.
-                sizes[number], stamps[number] = copy.size, copy.checksum
-                signatures[number] = copy.signature
-            paths.append(os.fsencode(copy.path if copy else files.path(number)))
+    # Finding an unchanged copy takes less time than handing the task to a thread.
+    for number in np.flatnonzero(is_copy).tolist():
+        if record := _cached_copy(folder, files, number, methods[number], recode).find_unchanged():
+            use(number, record)
+        else:
+            missing.append(number)
+    if missing:
+        total = int(files.sizes[missing].sum())
+        with progress("Expanding", total) as bar, closing(_ExpansionLimit()) as limit:
+
+            def expand_one(position: int) -> CopyRecord:
+                number = missing[position]
+                return _expand_file(
+                    folder, files, number, methods[number], recode, limit, bar.update
+                )
+
+            for position, record in enumerate(map_in_order(files.take(missing), expand_one)):
+                use(missing[position], record)
 
     def restore(number: int) -> int:
-        copy = _plain_copy(files.take([number]), methods[number], recode, _Excess(), bool)
-        BLOCK_CACHE.forget()  # Some may view the damaged copy.
-        return copy.signature if copy.checksum == stamps[number] else 0
+        limit = _ExpansionLimit()
+        record = _expand_file(folder, files, number, methods[number], recode, limit, lambda _: None)
+        BLOCK_CACHE.evict_all()  # Cached blocks may be views of the damaged copy.
+        return record.signature if record.checksum == stamps[number] else 0
 
-    how: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
-    plain = _Expanded(files.store, b"", Blobs.of(paths), sizes, stamps, **how)
+    origin: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
+    plain = _Expanded(files.store, b"", Blobs.of(map(os.fsencode, paths)), sizes, stamps, **origin)
     plain = replace(plain, store=store_for(plain, remote_store_of(files.store)))
-    watch = watch_of(plain)
-    watch.signatures, watch.copies, watch.restore = signatures, copied, restore
+    detector = detector_of(plain)
+    detector.signatures, detector.is_copy, detector.restore = signatures, is_copy, restore
     return plain
 
 
-class _Excess:
-    """Counts the bytes by which files that are expanded together go past `MAX_RATIO`."""
+class _ExpansionLimit:
+    """Counts the bytes by which the files that are opened together exceed `MAX_RATIO`."""
 
     def __init__(self) -> None:
         self._lock, self._total = threading.Lock(), 0
-        self.copies: list[Path] = []  # The finished copies that are past it.
+        self.oversized: list[Path] = []  # The finished copies that exceed the ratio.
 
     def close(self) -> None:
-        """A refusal leaves none of those behind."""
-        for path in self.copies if self._total > MAX_EXCESS else ():
+        """Removes the oversized copies if the limit was exceeded."""
+        for path in self.oversized if self._total > MAX_EXCESS else ():
             path.unlink(missing_ok=True)
 
     def add(self, count: int, label: str) -> None:
@@ -140,8 +160,8 @@ class _Excess:
                 )
 
 
-def _needs_recoding(encoding: str) -> str | None:
-    """The encoding's standard name, unless it is UTF-8."""
+def _encoding_to_convert(encoding: str) -> str | None:
+    """Returns the encoding's standard name, or None for UTF-8."""
     try:
         "".encode(encoding)  # Refuses codecs that are not for text.
         name = codecs.lookup(encoding).name
@@ -153,7 +173,10 @@ def _needs_recoding(encoding: str) -> str | None:
 
 
 def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
-    """A reader of the expanded bytes. Joined members are read through; a cut one raises."""
+    """Returns a stream of the expanded bytes.
+
+    Concatenated members are read one after another, and a truncated member raises an error.
+    """
     if codec == "xz":
         return lzma.open(stream)  # type: ignore[return-value]
     if codec == "zstd":
@@ -165,23 +188,35 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
     return pa.CompressedInputStream(stream, {"zlib": "gzip", "bzip2": "bz2"}.get(codec, codec))
 
 
-def _plain_copy(
-    file: Files,
+def _cached_copy(
+    folder: str, files: Files, number: int, codec: str | None, recode: str | None
+) -> CachedCopy:
+    path = files.path(number)
+    key = digest(os.fsencode(path), f"{codec} {recode}".encode())
+    version = digest(files.sizes[number].tobytes(), files.stamps[number].tobytes())
+    return CachedCopy(folder, key, version, path if path[0] == "/" else None)
+
+
+def _expand_file(
+    folder: str,
+    files: Files,
+    number: int,
     codec: str | None,
     recode: str | None,
-    excess: _Excess,
+    limit: _ExpansionLimit,
     advance: Callable[[int], object],
-) -> Copy:
-    def write(copy: BinaryIO) -> None:
-        chunks = _chunks(file, codec, excess, advance)
-        copy.writelines(_as_utf8(chunks, recode, file.label(0)) if recode else chunks)
+) -> CopyRecord:
+    """Returns the record of a file's plain copy, and writes the copy if it is not valid."""
 
-    path = file.path(0)
-    place = digest(os.fsencode(path), f"{codec} {recode}".encode())
-    copy = sound_copy(place, file.version_digest(), write, path if path[0] == "/" else None)
-    if copy.size > MAX_RATIO * file.sizes[0]:
-        excess.copies.append(copy.path)
-    return copy
+    def write(target: BinaryIO) -> None:
+        chunks = _plain_chunks(files, number, codec, limit, advance)
+        target.writelines(_as_utf8(chunks, recode, files.label(number)) if recode else chunks)
+
+    copy = _cached_copy(folder, files, number, codec, recode)
+    record = copy.find_or_write(write)
+    if record.size > MAX_RATIO * files.sizes[number]:
+        limit.oversized.append(Path(copy.path))
+    return record
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[bytes]:
@@ -191,29 +226,34 @@ def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[byt
         raise DataError(f"{label} is not {encoding} text ({error}). Pass its encoding=.") from None
 
 
-def _chunks(
-    file: Files, codec: str | None, excess: _Excess, advance: Callable[[int], object]
+def _plain_chunks(
+    files: Files,
+    number: int,
+    codec: str | None,
+    limit: _ExpansionLimit,
+    advance: Callable[[int], object],
 ) -> Iterator[bytes]:
-    if codec == "zstd" and not file.sizes[0]:
+    """Yields a file's expanded bytes, and reports the compressed bytes read to `advance`."""
+    if codec == "zstd" and not files.sizes[number]:
         return  # Writers leave an empty file for a part without rows.
-    done = written = beyond = 0
+    consumed = written = excess = 0
     try:
         with (
-            reading(file, 0),
-            file.open(0) as stream,
+            reading(files, number),
+            files.open(number) as stream,
             decompress(stream, codec) if codec else nullcontext(stream) as plain,
         ):
-            while chunk := plain.read(_CHUNK):
+            while chunk := plain.read(_READ_BYTES):
                 check_stopped()
-                advance(stream.tell() - done)
-                done, written = stream.tell(), written + len(chunk)
-                before, beyond = beyond, max(written - MAX_RATIO * done, 0)
-                excess.add(beyond - before, file.label(0))
+                advance(stream.tell() - consumed)
+                consumed, written = stream.tell(), written + len(chunk)
+                previous, excess = excess, max(written - MAX_RATIO * consumed, 0)
+                limit.add(excess - previous, files.label(number))
                 yield chunk
     except StokerError:
         raise
     except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError) as error:
         raise DataError(
-            f"{file.label(0)} is not a whole {codec} file ({error}). Copy it again, or pass "
+            f"{files.label(number)} is not a whole {codec} file ({error}). Copy it again, or pass "
             "compression= with the right method, or None."
         ) from error

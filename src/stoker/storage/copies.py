@@ -1,7 +1,7 @@
-"""Plain copies in the cache, such as expanded files. One that is not as written is written again.
+"""Derived files in the cache, such as expanded copies. A damaged one is written again.
 
-Beside the copy `PLACE-VERSION` lies its record, `PLACE.json`, with a checksum of all its bytes and
-its signature. The checksum is compared whenever the signature differs, as it does after any write.
+The copy `KEY-VERSION` has a record, `KEY.json`, which holds its signature and a checksum of all its
+bytes. The checksum is verified whenever the signature differs, as it does after any write.
 """
 
 from __future__ import annotations
@@ -20,89 +20,110 @@ from stoker.storage.cache import atomic_write, cache_root, lock_entry
 from stoker.storage.files import digest
 from stoker.storage.signatures import hash_of, signature_of
 
-_FORMAT = 1
-_ATTEMPTS = 8
+_RECORD_VERSION = 1
+_MAX_ATTEMPTS = 8
 
 
-class Copy(NamedTuple):
-    """A copy's record."""
+class CopyRecord(NamedTuple):
+    """What is stored about a copy, to detect a change to it or to its original."""
 
     name: str
     size: int
     signature: int
     checksum: int
-    # Those of the local file that it was made from, or 0.
+    # These two describe the local file that the copy was made from. They are 0 if there is none.
     original_signature: int
     original_checksum: int
 
-    @property
-    def path(self) -> Path:
-        return cache_root() / "expanded" / self.name
 
+class CachedCopy:
+    """One version of a derived file. `key` and `version` are digests.
 
-def expanded(place: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
-    """The path of a sound copy, which `write` makes if need be. Both names are digests."""
-    return sound_copy(place, version, write).path
-
-
-def sound_copy(
-    place: str, version: str, write: Callable[[BinaryIO], object], original: str | None = None
-) -> Copy:
-    """`expanded`, with the whole record. The copy of another version is removed.
-
-    If the local file `original` has other bytes than it had, the copy is written again too.
+    If `original` names the local file that the copy is made from, the copy is also invalid once
+    that file's bytes have changed. Paths are strings, because building `Path` objects is slow
+    enough to matter when many small files are opened.
     """
-    path = cache_root() / "expanded" / f"{place}-{version}"
-    record = path.with_name(f"{place}.json")
-    if copy := _verified(record, path, original):
-        return copy
-    with lock_entry(record):
-        if copy := _verified(record, path, original):
-            return copy
-        if stale := _read(record):
-            stale.path.unlink(missing_ok=True)
+
+    def __init__(self, folder: str, key: str, version: str, original: str | None = None) -> None:
+        self._folder, self._name, self._original = folder, f"{key}-{version}", original
+        self.path, self._record_path = f"{folder}/{self._name}", f"{folder}/{key}.json"
+
+    def find_unchanged(self) -> CopyRecord | None:
+        """Returns the record if the signatures show no change. This reads no data."""
+        record = self._read_record()
+        return record if record and record == self._with_current_signatures(record) else None
+
+    def find_or_write(self, write: Callable[[BinaryIO], object]) -> CopyRecord:
+        """Returns the record of a valid copy. If there is none, `write` replaces any older one."""
+        if record := self._find_valid():
+            return record
+        with lock_entry(Path(self._record_path)):
+            if record := self._find_valid():
+                return record
+            if stale := self._read_record():
+                Path(self._folder, stale.name).unlink(missing_ok=True)
+            return self._write(write)
+
+    def _write(self, write: Callable[[BinaryIO], object]) -> CopyRecord:
+        path, original = self.path, self._original
         before = (signature_of(original), hash_of(original)) if original else (0, 0)
-        for _ in range(_ATTEMPTS):
-            with atomic_write(path) as file:
+        for _ in range(_MAX_ATTEMPTS):
+            with atomic_write(Path(path)) as file:
                 write(file)
                 file.flush()
-                # File times are coarse. After this, even a write that follows at once shows.
+                # File times are coarse. Backdating the copy lets even an immediate write to it
+                # change its signature.
                 with suppress(OSError):
                     os.utime(file.fileno(), (earlier := time.time() - 10, earlier))
                 size = file.tell()
-            # The checksum is 0 if the cache was cleared at this very moment.
+            # These are 0 if the cache has just been cleared.
             if (signature := signature_of(path)) and (checksum := hash_of(path)):
-                return _recorded(record, Copy(path.name, size, signature, checksum, *before))
-    raise StorageError(f"{path} cannot be read back. Set STOKER_CACHE to another folder.")
+                return self._save_record(CopyRecord(self._name, size, signature, checksum, *before))
+        raise StorageError(f"{path} cannot be read back. Set STOKER_CACHE to another folder.")
 
+    def _find_valid(self) -> CopyRecord | None:
+        """Returns the record if the copy and its original have the recorded content."""
+        if not (record := self._read_record()) or record.name != self._name:
+            return None
+        if (current := self._with_current_signatures(record)) == record:
+            return record
+        if current.signature != record.signature and hash_of(self.path) != record.checksum:
+            return None
+        touched = current.original_signature != record.original_signature
+        if self._original and touched and hash_of(self._original) != record.original_checksum:
+            return None
+        return self._save_record(current)
 
-def _verified(record: Path, path: Path, original: str | None) -> Copy | None:
-    if not (copy := _read(record)) or copy.name != path.name:
+    def _with_current_signatures(self, record: CopyRecord) -> CopyRecord:
+        return record._replace(
+            name=self._name,
+            signature=signature_of(self.path),
+            original_signature=signature_of(self._original) if self._original else 0,
+        )
+
+    def _read_record(self) -> CopyRecord | None:
+        with suppress(OSError), open(self._record_path, "rb", buffering=0) as file:
+            checksum, _, text = file.read().partition(b" ")
+            if checksum == digest(text).encode():
+                version, *fields = json.loads(text)
+                return CopyRecord(*fields) if version == _RECORD_VERSION else None
         return None
-    now = copy._replace(
-        signature=signature_of(path), original_signature=signature_of(original) if original else 0
-    )
-    if now == copy:
-        return copy
-    if now.signature != copy.signature and hash_of(path) != copy.checksum:
-        return None
-    touched = now.original_signature != copy.original_signature
-    if original and touched and hash_of(original) != copy.original_checksum:
-        return None
-    return _recorded(record, now)
+
+    def _save_record(self, record: CopyRecord) -> CopyRecord:
+        text = json.dumps([_RECORD_VERSION, *record])
+        temporary = Path(f"{self._record_path}.{uuid.uuid4().hex}.partial")
+        with suppress(OSError):  # A read-only cache is still usable.
+            temporary.write_text(f"{digest(text.encode())} {text}")
+            temporary.replace(self._record_path)
+        return record
 
 
-def _read(record: Path) -> Copy | None:
-    with suppress(OSError):
-        checksum, _, text = record.read_bytes().partition(b" ")
-        if checksum == digest(text).encode() and (fields := json.loads(text))[0] == _FORMAT:
-            return Copy(*fields[1:])
-    return None
+def copies_folder() -> str:
+    return str(cache_root() / "expanded")
 
 
-def _recorded(record: Path, copy: Copy) -> Copy:
-    text, temporary = json.dumps([_FORMAT, *copy]), Path(f"{record}.{uuid.uuid4().hex}.partial")
-    with suppress(OSError):  # A cache that is read-only still serves.
-        temporary.write_text(f"{digest(text.encode())} {text}")
-        temporary.replace(record)
-    return copy
+def expanded(key: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
+    """Returns the path of a valid copy, which `write` creates if there is none."""
+    copy = CachedCopy(copies_folder(), key, version)
+    copy.find_or_write(write)
+    return Path(copy.path)

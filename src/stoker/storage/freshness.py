@@ -1,7 +1,8 @@
-"""Whether an index was made from the local files as they are now.
+"""Decides whether an index was built from the local files as they are now.
 
-Equal sizes and modification times do not settle that. An index holds its files' signatures and
-samples, and beside it lies a record, `NAME.seen`, of how this machine last saw the files.
+Equal sizes and modification times are not enough for that. An index also holds its files'
+signatures and content hashes (see `signatures.py`). A record beside the index, `NAME.seen`, holds
+the signatures with which this machine last accepted the files.
 """
 
 from __future__ import annotations
@@ -18,74 +19,85 @@ from stoker import _native
 from stoker.columns import Ints, take
 from stoker.storage.files import Files, digest
 from stoker.storage.index_file import IndexFile
-from stoker.storage.signatures import watch_of
+from stoker.storage.signatures import detector_of
 
-SAMPLES = "samples of the files"
+# The name of the array in every index that holds the content hashes.
+CONTENT_HASHES = "samples of the files"
 
 
 class LocalFiles:
-    """The users' local files behind an index. They are looked at once, on first need."""
+    """The local files that an index describes. Their state is read once, on first use."""
 
     def __init__(self, lists: Sequence[Files], index_path: Path, version: str) -> None:
         local = (files for files in lists if files.prefix[:1] in (b"", b"/"))
-        self._parts = [(files, watch_of(files)) for files in local]
+        self._parts = [(files, detector_of(files)) for files in local]
         self._index_path, self._version = index_path, version
-        self._record = Path(f"{index_path}.seen")
+        self._record_path = Path(f"{index_path}.seen")
 
     @cached_property
-    def _status(self) -> tuple[Ints, Ints]:
+    def _signatures_and_times(self) -> tuple[Ints, Ints]:
         found = [
-            _native.file_signatures(files.prefix, take(files.names, watch.originals()))
-            for files, watch in self._parts
+            _native.file_signatures(files.prefix, take(files.names, detector.originals()))
+            for files, detector in self._parts
         ]
-        return _joined(part[0] for part in found), _joined(part[1] for part in found)
+        return _concatenate(part[0] for part in found), _concatenate(part[1] for part in found)
 
     @property
     def signatures(self) -> Ints:
-        return self._status[0]
+        return self._signatures_and_times[0]
 
     @cached_property
-    def samples(self) -> Ints:
-        return _joined(watch.sample(files, watch.originals()) for files, watch in self._parts)
+    def hashes(self) -> Ints:
+        return _concatenate(
+            detector.compute_hashes(files, detector.originals()) for files, detector in self._parts
+        )
 
-    def made(self, index: IndexFile) -> bool:
-        """Whether the index was made from these files or from equal ones."""
+    def match(self, index: IndexFile) -> bool:
+        """Whether the index was built from these files, or from files with equal content."""
         if np.array_equal(index.signatures(), self.signatures):
             return True
-        last, now = self._last_seen(), self._seen(index)
-        if last == now:
+        saved, current = self._saved_record(), self._current_record(index)
+        if saved == current:
             return True
-        # Samples stand for large files only where there is no sign of a write: on a machine that
-        # meets its own copies for the first time, or where only the inode numbers have changed.
-        written = last["times"] != now["times"] if last else index.path == self._index_path
-        if written and not all(watch.samples_all_bytes(files) for files, watch in self._parts):
+        # The hashes of large files cover only some bytes, so they are trusted only if nothing
+        # suggests a write: when this machine first uses a shared index with its own copy of the
+        # data, or when only the inode numbers have changed.
+        if saved:
+            may_be_modified = saved["times"] != current["times"]
+        else:
+            may_be_modified = index.path == self._index_path
+        complete = (detector.hashes_all_bytes(files) for files, detector in self._parts)
+        if may_be_modified and not all(complete):
             return False
-        return np.array_equal(index.whole(SAMPLES), self.samples)
+        return np.array_equal(index.whole(CONTENT_HASHES), self.hashes)
 
-    def watch(self, signatures: Ints, samples: Ints) -> None:
-        """From here on, reading compares the files with these."""
+    def expect(self, signatures: Ints, hashes: Ints) -> None:
+        """Makes later reads check the files against these signatures and hashes."""
         start = 0
-        for _, watch in self._parts:
-            part = slice(start, start := start + len(watch.originals()))
-            watch.expect(signatures[part], samples[part])
+        for _, detector in self._parts:
+            part = slice(start, start := start + len(detector.originals()))
+            detector.expect(signatures[part], hashes[part])
 
-    def remember(self, index: IndexFile) -> None:
-        if self.signatures.any() and (now := self._seen(index)) != self._last_seen():
-            with suppress(OSError):  # A cache that is read-only still serves.
-                self._record.write_text(json.dumps(now))
+    def save_record(self, index: IndexFile) -> None:
+        """Records that the files match the index, so the next open need not hash them."""
+        if not self.signatures.any():
+            return
+        if (current := self._current_record(index)) != self._saved_record():
+            with suppress(OSError):  # A read-only cache is still usable.
+                self._record_path.write_text(json.dumps(current))
 
-    def _seen(self, index: IndexFile) -> dict[str, str]:
-        signatures, times = (digest(array.tobytes()) for array in self._status)
-        about = {"version": self._version, "index": index.checksum}
-        return {**about, "signatures": signatures, "times": times}
+    def _current_record(self, index: IndexFile) -> dict[str, str]:
+        signatures, times = (digest(array.tobytes()) for array in self._signatures_and_times)
+        identity = {"version": self._version, "index": index.checksum}
+        return {**identity, "signatures": signatures, "times": times}
 
-    def _last_seen(self) -> dict[str, str] | None:
+    def _saved_record(self) -> dict[str, str] | None:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            last: dict[str, str] = json.loads(self._record.read_bytes())
-            if last["version"] == self._version and last["times"]:
-                return last
+            saved: dict[str, str] = json.loads(self._record_path.read_bytes())
+            if saved["version"] == self._version and saved["times"]:
+                return saved
         return None
 
 
-def _joined(arrays: Iterable[Ints]) -> Ints:
+def _concatenate(arrays: Iterable[Ints]) -> Ints:
     return np.concatenate([np.empty(0, np.int64), *arrays])

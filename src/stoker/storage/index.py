@@ -1,7 +1,8 @@
-"""Indexes: named arrays and a little JSON, kept in the cache and perhaps in an `index_dir`.
+"""Indexes: named arrays with JSON metadata, stored in the cache and in the `index_dir` if set.
 
 Each kind of index has a version, which is part of the file's name. An index that is missing, stale
-or of another version is built again from the data. So is one that proves damaged while in use.
+or of another version is built again from the data. So is one that turns out to be damaged while it
+is in use.
 """
 
 from __future__ import annotations
@@ -23,23 +24,23 @@ from numpy.typing import NDArray
 from stoker.columns import Ints
 from stoker.errors import StorageError
 from stoker.storage.cache import atomic_write, cache_root, lock_entry
-from stoker.storage.files import Files, digest
-from stoker.storage.freshness import SAMPLES, LocalFiles
-from stoker.storage.index_file import LAYOUT, DamagedIndexError, IndexFile, RemoteIndexFile
+from stoker.storage.files import Files, SharedIndexes, digest
+from stoker.storage.freshness import CONTENT_HASHES, LocalFiles
+from stoker.storage.index_file import LAYOUT, DamagedIndexError, IndexFile, RemoteIndex
 from stoker.storage.index_file import IndexWriter as IndexWriter
-from stoker.storage.index_store import IndexStore
 from stoker.storage.mapped import map_file, map_open
 
 log = logging.getLogger("stoker")
 
-_LARGEST_COPY = 1 << 30
+# A remote index above this size is read in place, if its reader allows that.
+_MAX_DOWNLOAD_BYTES = 1 << 30
 
 
-class Subject(Protocol):
-    """What an index is made from, if that is not `Files` but something that is read from files."""
+class DerivedData(Protocol):
+    """Data that is computed from files, such as a view of a dataset, and can be indexed."""
 
     @property
-    def index_store(self) -> IndexStore | None: ...
+    def index_store(self) -> SharedIndexes | None: ...
     def __len__(self) -> int: ...
     def label(self, number: int) -> str: ...
     def file_lists(self) -> list[Files]: ...
@@ -48,63 +49,68 @@ class Subject(Protocol):
 
 
 # `build(files, writer, **options)` appends arrays and returns the index's JSON `meta`. It must
-# give the same arrays for the same data. It must also be picklable, because an index is pickled
-# as the way to get it.
+# give the same arrays for the same data. It must also be picklable, because a pickled index holds
+# the instructions to find or rebuild it, and not its arrays.
 Build: TypeAlias = Callable[..., dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _IndexSpec:
+    """Everything that is needed to find an index or to build it."""
+
     kind: str
     version: int
-    files: Files | Subject
+    files: Files | DerivedData
     build: Build
     options: dict[str, Any]
     piecemeal: bool = False
 
 
 class Index:
-    """`index[name]` is a read-only array, and `index.meta` what the builder returned.
+    """A stored index. `index[name]` is a read-only array, and `meta` is the builder's result.
 
-    `index[name]` checks all of the array on first use. For a long one, use `take` and `length`.
+    `index[name]` verifies the checksums of the whole array on first use. For a long array, use
+    `take` and `length` instead.
     """
 
-    def __init__(self, file: IndexFile, recipe: _Recipe) -> None:
-        self._file, self._recipe = file, recipe
+    def __init__(self, file: IndexFile, spec: _IndexSpec) -> None:
+        self._file, self._spec = file, spec
         self.path: Path = file.path
         self.meta: dict[str, Any] = file.footer["meta"]
-        # Names this index of these files, for keys to what is kept in memory.
+        # Identifies this index and its files, for use in the keys of in-memory caches.
         self.token = f"{file.path.name}-{file.checksum}-{digest(file.signatures().tobytes())}"
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        array = self._file.sound.get(name)
+        array = self._file.verified.get(name)
         return self._read(lambda file: file.whole(name)) if array is None else array
 
-    def take(self, name: str, places: Ints) -> NDArray[Any]:
-        """`index[name][places]`, for which only the blocks that hold them are read and checked."""
-        array = self._file.sound.get(name)
-        return self._read(lambda file: file.take(name, places)) if array is None else array[places]
+    def take(self, name: str, positions: Ints) -> NDArray[Any]:
+        """Returns `index[name][positions]`, and verifies only the blocks that hold those items."""
+        if (array := self._file.verified.get(name)) is not None:
+            return array[positions]
+        return self._read(lambda file: file.take(name, positions))
 
     def length(self, name: str) -> int:
         return int(self._file.footer["arrays"][name][1])
 
     def _read(self, read: Callable[[IndexFile], NDArray[Any]]) -> NDArray[Any]:
-        # An object in a bucket also fails to be read once another machine has repaired it.
+        """Calls `read` on the file. If the file is damaged, rebuilds it and tries once more."""
+        # A remote index raises StorageError after another machine has repaired and replaced it.
         with suppress(DamagedIndexError, StorageError):
             return read(self._file)
-        self._file = _same_again(self._recipe, self._file.checksum, read)
+        self._file = _reload(self._spec, self._file.checksum, read)
         return read(self._file)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._recipe, self._file.checksum)
+        return _unpickle, (self._spec, self._file.checksum)
 
 
 class MemoryIndex:
-    """An index that stays in memory."""
+    """An index that is built in memory and never stored."""
 
-    def __init__(self, subject: Subject, build: Build, options: dict[str, Any]) -> None:
+    def __init__(self, data: DerivedData, build: Build, options: dict[str, Any]) -> None:
         self._pieces: dict[str, list[NDArray[Any]]] = defaultdict(list)
-        self.meta = build(subject, self, **options)
+        self.meta = build(data, self, **options)
         self._arrays = {name: np.concatenate(self._pieces.pop(name)) for name in [*self._pieces]}
 
     def append(self, name: str, values: NDArray[Any]) -> None:
@@ -113,8 +119,8 @@ class MemoryIndex:
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._arrays[name]
 
-    def take(self, name: str, places: Ints) -> NDArray[Any]:
-        return self._arrays[name][places]
+    def take(self, name: str, positions: Ints) -> NDArray[Any]:
+        return self._arrays[name][positions]
 
     def length(self, name: str) -> int:
         return len(self._arrays[name])
@@ -123,104 +129,107 @@ class MemoryIndex:
 def open_index(
     kind: str,
     version: int,
-    files: Files | Subject,
+    files: Files | DerivedData,
     build: Build,
     options: dict[str, Any] | None = None,
     piecemeal: bool = False,
     fit: Callable[[IndexFile], bool] = bool,
 ) -> Index:
-    """The index of these files with these JSON options: found, or built by one process of many.
+    """Finds the index of these files and JSON options, or builds it.
 
-    With `piecemeal`, the caller uses `Index.take` on the long arrays. A stored index that is not
-    `fit` is built again, and replaced on the shelf too.
+    If several processes need the same index, one builds it while the others wait. `piecemeal` says
+    that the caller reads long arrays only through `Index.take`, so a huge remote index need not be
+    downloaded. A stored index for which `fit` returns false is built again, and is replaced in the
+    `index_dir` too.
     """
-    entry = _Entry(recipe := _Recipe(kind, version, files, build, options or {}, piecemeal))
+    entry = _CacheEntry(spec := _IndexSpec(kind, version, files, build, options or {}, piecemeal))
 
-    def serves(file: IndexFile) -> bool:
-        file.whole(SAMPLES)
-        return entry.local.made(file) and fit(file)
+    def is_valid(file: IndexFile) -> bool:
+        file.whole(CONTENT_HASHES)
+        return entry.sources.match(file) and fit(file)
 
-    file = entry.find_or_build(serves)
-    entry.local.watch(entry.local.signatures, file.whole(SAMPLES))
-    entry.local.remember(file)
-    return Index(file, recipe)
+    file = entry.find_or_build(is_valid)
+    entry.sources.expect(entry.sources.signatures, file.whole(CONTENT_HASHES))
+    entry.sources.save_record(file)
+    return Index(file, spec)
 
 
 def find_index(
     kind: str, version: int, files: Files, options: dict[str, Any] | None = None
 ) -> IndexFile | None:
-    """A stored index whose records check themselves against the data, if there is one.
+    """Returns a stored index if there is one, and never builds it.
 
-    Such an index cannot mislead, so one of an earlier layout or of earlier data is given too.
+    This is for indexes whose records are verified against the data when they are used. They cannot
+    give a wrong result, so one with an older layout or for older data is returned too.
     """
-    entry = _Entry(_Recipe(kind, version, files, dict, options or {}))
-    kept = entry.load(entry.path)
-    if files.index_store is None or (kept and kept.footer["stamp"] == entry.version):
-        return kept
+    entry = _CacheEntry(_IndexSpec(kind, version, files, dict, options or {}))
+    cached = entry.load(entry.path)
+    if files.index_store is None or (cached and cached.footer["stamp"] == entry.version):
+        return cached
     with lock_entry(entry.path):
-        if (kept := entry.load(entry.path)) and kept.footer["stamp"] == entry.version:
-            return kept
-        found = files.index_store.find(entry.shelf_name(LAYOUT)) or files.index_store.find(
-            entry.shelf_name(1)
-        )
-        return entry.load(found) or kept
+        if (cached := entry.load(entry.path)) and cached.footer["stamp"] == entry.version:
+            return cached
+        find = files.index_store.find
+        found = find(entry.shared_name(LAYOUT)) or find(entry.shared_name(1))
+        return entry.load(found) or cached
 
 
-def _unpickled(recipe: _Recipe, checksum: str) -> Index:
-    """A worker does not look at the files here. Each is compared when it is first read."""
-    file = _same_again(recipe, checksum, lambda file: None)
-    _Entry(recipe).local.watch(file.signatures(), file.whole(SAMPLES))
-    return Index(file, recipe)
+def _unpickle(spec: _IndexSpec, checksum: str) -> Index:
+    """Reopens an index in a worker. Each data file is checked later, when it is first read."""
+    file = _reload(spec, checksum, lambda file: None)
+    _CacheEntry(spec).sources.expect(file.signatures(), file.whole(CONTENT_HASHES))
+    return Index(file, spec)
 
 
-def _same_again(recipe: _Recipe, checksum: str, use: Callable[[IndexFile], object]) -> IndexFile:
-    """A file with this checksum, on which `use` meets no damage."""
+def _reload(spec: _IndexSpec, checksum: str, use: Callable[[IndexFile], object]) -> IndexFile:
+    """Finds or rebuilds the index with this checksum, such that `use` meets no damage in it."""
 
-    def serves(file: IndexFile) -> bool:
+    def is_valid(file: IndexFile) -> bool:
         if same := file.checksum == checksum:
-            file.whole(SAMPLES)
+            file.whole(CONTENT_HASHES)
             use(file)
         return same
 
-    file = _Entry(recipe).find_or_build(serves)
+    file = _CacheEntry(spec).find_or_build(is_valid)
     if file.checksum != checksum:
         raise StorageError(
-            f"{recipe.files.label(0)}, or other data of its dataset, has changed since it was "
+            f"{spec.files.label(0)}, or other data of its dataset, has changed since it was "
             "indexed. Open the dataset again."
         )
     return file
 
 
-class _Entry:
-    """The places where one index is kept, and the making of it."""
+class _CacheEntry:
+    """Finds one index in the cache or the `index_dir`, or builds it and stores it in both."""
 
-    def __init__(self, recipe: _Recipe) -> None:
-        self._recipe, files = recipe, recipe.files
-        options = json.dumps(recipe.options, sort_keys=True)
+    def __init__(self, spec: _IndexSpec) -> None:
+        self._spec, files = spec, spec.files
+        options = json.dumps(spec.options, sort_keys=True)
         name = digest(files.path_digest().encode(), options.encode())
-        self.path = cache_root() / "indexes" / f"{recipe.kind}-v{recipe.version}-{name}"
+        self.path = cache_root() / "indexes" / f"{spec.kind}-v{spec.version}-{name}"
         self.version = files.version_digest()
         lists = [files] if isinstance(files, Files) else files.file_lists()
-        self.local = LocalFiles(lists, self.path, self.version)
+        self.sources = LocalFiles(lists, self.path, self.version)
 
-    def shelf_name(self, layout: int) -> str:
-        """Releases that share a shelf do not replace each other's entries."""
+    def shared_name(self, layout: int) -> str:
+        """The name in the `index_dir`. It holds the layout, so releases can share the folder."""
         return f"{self.path.name}-{self.version}" + (f"-{layout}" if layout > 1 else "")
 
-    def find_or_build(self, serves: Callable[[IndexFile], bool]) -> IndexFile:
-        index_store, name = self._recipe.files.index_store, self.shelf_name(LAYOUT)
-        usable, overwrite = partial(self._usable, serves), False
-        if not (file := usable(self.load(self.path))):
+    def find_or_build(self, is_valid: Callable[[IndexFile], bool]) -> IndexFile:
+        index_store, name = self._spec.files.index_store, self.shared_name(LAYOUT)
+        if_usable, overwrite = partial(self._if_usable, is_valid), False
+        if not (file := if_usable(self.load(self.path))):
             with lock_entry(self.path):
-                if not (file := usable(self.load(self.path))):
+                if not (file := if_usable(self.load(self.path))):
                     found = None if index_store is None else index_store.find(name)
-                    if file := usable(shelved := self.load(found)):
-                        if isinstance(found, Path) or isinstance(file, RemoteIndexFile):
-                            self.path.unlink(missing_ok=True)  # It would be tried first each time.
+                    if file := if_usable(shared := self.load(found)):
+                        if isinstance(found, Path) or isinstance(file, RemoteIndex):
+                            # Remove the unusable local entry, or every open would try it first.
+                            self.path.unlink(missing_ok=True)
                         return file
                     file = self._build()
-                    # Others may be reading the shelf's entry, so an equal one is left alone.
-                    overwrite = found is not None and not _are_equal(shelved, file)
+                    # Other machines may be reading the shared entry, so an equal one stays.
+                    overwrite = found is not None and not _have_same_content(shared, file)
         if index_store is not None and self.path.exists():  # The cache may have been cleared.
             try:
                 index_store.publish(name, self.path, overwrite)
@@ -228,45 +237,50 @@ class _Entry:
                 log.warning("The index is kept on this machine only. %s", error)
         return file
 
-    def _usable(
-        self, serves: Callable[[IndexFile], bool], file: IndexFile | None
+    def _if_usable(
+        self, is_valid: Callable[[IndexFile], bool], file: IndexFile | None
     ) -> IndexFile | None:
         with suppress(DamagedIndexError):
             if file and (file.layout, file.footer["stamp"]) == (LAYOUT, self.version):
-                return file if serves(file) else None
+                return file if is_valid(file) else None
         return None
 
-    def load(self, place: Path | Files | None) -> IndexFile | None:
-        """A file is mapped where it is. An object is copied into the cache, if it is not huge."""
+    def load(self, location: Path | Files | None) -> IndexFile | None:
+        """Opens an index, or returns None if it is missing or damaged.
+
+        A local file is memory-mapped in place. A remote one is downloaded into the cache, unless it
+        is huge.
+        """
         with suppress(DamagedIndexError):
-            if isinstance(place, Path):
+            if isinstance(location, Path):
                 with suppress(OSError):
-                    return IndexFile(place, map_file(place))
-            elif place is not None and place.sizes[0]:
-                if self._recipe.piecemeal and place.sizes[0] > _LARGEST_COPY:
-                    return RemoteIndexFile(self.path, place)
-                with place.open(0) as source, atomic_write(self.path) as copy:
+                    return IndexFile(location, map_file(location))
+            elif location is not None and location.sizes[0]:
+                if self._spec.piecemeal and location.sizes[0] > _MAX_DOWNLOAD_BYTES:
+                    return RemoteIndex(self.path, location)
+                with location.open(0) as source, atomic_write(self.path) as copy:
                     shutil.copyfileobj(source, copy, 4 << 20)
                     copy.flush()
                     return IndexFile(self.path, map_open(copy))
         return None
 
     def _build(self) -> IndexFile:
-        recipe, files = self._recipe, self._recipe.files
-        # The files are looked at first, so that a change during the build is noticed.
-        signatures, samples = self.local.signatures, self.local.samples
-        self.local.watch(signatures, samples)
+        spec, files = self._spec, self._spec.files
+        # Signatures and hashes are taken first, so that a change during the build is detected.
+        signatures, hashes = self.sources.signatures, self.sources.hashes
+        self.sources.expect(signatures, hashes)
         with ExitStack() as cleanup:
             writer = IndexWriter(self.path.parent, cleanup)
-            meta = recipe.build(files, writer, **recipe.options)
-            writer.append(SAMPLES, samples)
-            about = {"kind": recipe.kind, "source": files.label(0), "files": len(files)}
+            meta = spec.build(files, writer, **spec.options)
+            writer.append(CONTENT_HASHES, hashes)
+            description = {"kind": spec.kind, "source": files.label(0), "files": len(files)}
+            footer = {**description, "stamp": self.version, "meta": meta}
             with atomic_write(self.path) as file:
-                writer.finish(file, {**about, "stamp": self.version, "meta": meta}, signatures)
+                writer.finish(file, footer, signatures)
                 return IndexFile(self.path, map_open(file), just_written=True)
 
 
-def _are_equal(old: IndexFile | None, new: IndexFile) -> bool:
+def _have_same_content(old: IndexFile | None, new: IndexFile) -> bool:
     if old is None or old.damaged:
         return False
     return (old.checksum, old.footer["meta"]) == (new.checksum, new.footer["meta"])

@@ -1,4 +1,4 @@
-"""A folder or a bucket where indexes are kept for all the machines of a cluster."""
+"""The `index_dir`: a folder or bucket where the machines of a cluster share indexes."""
 
 import os
 import shutil
@@ -17,40 +17,46 @@ from stoker.storage.remote.listing import Lister, refuse_secrets, without_secret
 
 @dataclass(frozen=True)
 class IndexStore:
-    """An index's name here includes the version of its data, so no entry goes stale."""
+    """One `index_dir`. Names here include the data's version, so no entry can become stale."""
 
-    place: str
+    location: str
     storage_options: Mapping[str, Any] | None = field(repr=False)
 
     @classmethod
-    def of(cls, place: Any, storage_options: Mapping[str, Any] | None) -> "IndexStore | None":
-        if not (place := place or os.environ.get("STOKER_INDEX_DIR")):
+    def of(cls, location: Any, storage_options: Mapping[str, Any] | None) -> "IndexStore | None":
+        """Returns the store at `location` or at STOKER_INDEX_DIR, or None if neither is set."""
+        if not (location := location or os.environ.get("STOKER_INDEX_DIR")):
             return None
-        place = absolute(os.fsdecode(place)).rstrip("/")
-        if place != without_secrets(place):
+        location = absolute(os.fsdecode(location)).rstrip("/")
+        if location != without_secrets(location):
             raise OptionError('index_dir takes no login or query. Use storage_options "headers".')
-        if is_url(place) and not place.startswith("http"):
-            refuse_secrets(place)
-        return cls(place, storage_options)
+        if is_url(location) and not location.startswith("http"):
+            refuse_secrets(location)
+        return cls(location, storage_options)
 
     def find(self, name: str) -> Path | Files | None:
-        """The entry's path or its object, if there is one."""
-        if not is_url(entry := f"{self.place}/{name}"):
+        """Returns the local path or the remote object of an index, if it exists."""
+        if not is_url(entry := f"{self.location}/{name}"):
             return Path(entry) if os.path.exists(entry) else None
         store = Lister(self.storage_options).store
         found = store.find(entry)
         return collect(store, [found], None) if found else None
 
     def publish(self, name: str, path: Path, overwrite: bool) -> None:
-        """Writing a sound object again could change its ETag under those who are reading it."""
+        """Stores the file at `path` as the index `name`.
+
+        An existing entry is replaced only if `overwrite` is true, because a new upload can change
+        its ETag while other machines are reading it.
+        """
         if not overwrite and self.find(name) is not None:
             return
-        if is_url(entry := f"{self.place}/{name}"):
+        if is_url(entry := f"{self.location}/{name}"):
             Lister(self.storage_options).put(entry, path)
         else:
-            partial = Path(f"{entry}.{uuid.uuid4().hex}.partial")  # Locks may not span machines.
+            # The name is unique because file locks may not work across machines.
+            partial = Path(f"{entry}.{uuid.uuid4().hex}.partial")
             try:
-                os.makedirs(self.place, exist_ok=True)
+                os.makedirs(self.location, exist_ok=True)
                 shutil.copyfile(path, partial)
                 partial.replace(entry)
             except OSError as error:

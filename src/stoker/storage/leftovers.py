@@ -1,4 +1,4 @@
-"""The files that other programs leave among data."""
+"""Recognises files that other programs leave among data, such as `_SUCCESS` and `Thumbs.db`."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,8 +7,8 @@ from stoker.errors import OptionError, SourceNotFoundError
 from stoker.storage.files import Files, is_hidden
 
 # Not every name with an underscore is a leftover: some cameras call their photos _DSC0001.JPG.
-_FOLDER = re.compile(r"/(_temporary|_spark_metadata|__MACOSX|__pycache__|@eaDir)(?=/)")
-_FILE = re.compile(
+_LEFTOVER_FOLDER = re.compile(r"/(_temporary|_spark_metadata|__MACOSX|__pycache__|@eaDir)(?=/)")
+_LEFTOVER_FILE = re.compile(
     r"\..*|~\$.*"  # Hidden files, and the locks of office programs.
     r"|(readme|licen[cs]e)(\.txt|\.md)?|thumbs\.db|desktop\.ini"
     r"|_success|_(started|committed)_.*|_(common_)?metadata|.*_\$folder\$"  # Spark and Hadoop.
@@ -22,42 +22,45 @@ _MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 def outside_leftover_folders(
     found: Iterable[tuple[str, int, int]], sources: Sequence[str]
 ) -> Iterator[tuple[str, int, int]]:
-    """Drops the contents of leftover folders, except those that one of `sources` spells out."""
-    marked = (source for source in sources if "_" in source or "@" in source)
-    spelt = {part for source in marked for part in re.split("[/{,}]", source)}
-    kept, example = False, None
+    """Drops the contents of leftover folders, unless one of `sources` names the folder."""
+    candidates = (source for source in sources if "_" in source or "@" in source)
+    named = {part for source in candidates for part in re.split("[/{,}]", source)}
+    any_kept, dropped = False, None
     for file in found:
         path = file[0]
-        if ("/_" not in path and "/@" not in path) or spelt.issuperset(_FOLDER.findall(path)):
-            kept = True
+        is_ordinary = "/_" not in path and "/@" not in path  # This is faster than the pattern.
+        if is_ordinary or named.issuperset(_LEFTOVER_FOLDER.findall(path)):
+            any_kept = True
             yield file
         else:
-            example = path
-    if example and not kept:
+            dropped = path
+    if dropped and not any_kept:
         raise SourceNotFoundError(
-            f"There are no files but leftovers such as {example}. The job that was to write the "
+            f"There are no files but leftovers such as {dropped}. The job that was to write the "
             "data may not have finished."
         )
 
 
-def is_passed_over(name: str) -> bool:
-    """Whether a path inside a folder is hidden, or is or lies in a leftover folder."""
-    return is_hidden(name) or bool(_FOLDER.search(f"/{name}/"))
+def is_ignored(name: str) -> bool:
+    """Whether a relative path is hidden, is a leftover folder, or lies inside one."""
+    return is_hidden(name) or bool(_LEFTOVER_FOLDER.search(f"/{name}/"))
 
 
 def without_leftovers(files: Files) -> Files:
-    """The files that can be data. A file that is named by itself always can."""
+    """Returns the files that can be data. A single file that the user named is always kept."""
     if len(files) == 1 and not files.searched:
         return files
     kept: list[int] = []
-    results: list[int] = []
+    map_results: list[int] = []
     for number, name in enumerate(files.each_name()):
         base = name.rpartition("/")[2]
         # In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for.
-        if not (_FILE.fullmatch(base) or (files.is_folder and is_hidden(name))):
-            is_result = files.searched and base.startswith("cache-") and _MAP_RESULT.fullmatch(base)
-            (results if is_result else kept).append(number)
-    if not (kept := kept or ([] if files.is_folder else results)):
+        if not (_LEFTOVER_FILE.fullmatch(base) or (files.is_folder and is_hidden(name))):
+            is_cache = files.searched and base.startswith("cache-")
+            is_map_result = is_cache and _MAP_RESULT.fullmatch(base)
+            (map_results if is_map_result else kept).append(number)
+    # A pattern that matches nothing but cached `map` results is taken to ask for them.
+    if not (kept := kept or ([] if files.is_folder else map_results)):
         raise OptionError(
             f"{files.root} holds only files that are not data, such as {files.name(0)}. Name a "
             "file to open it all the same."

@@ -1,4 +1,4 @@
-"""Files on this machine's file systems."""
+"""Reads and lists files on this machine's file systems."""
 
 import errno
 import os
@@ -15,22 +15,30 @@ from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import StorageError
 from stoker.runtime import INLINE, Runtime
 from stoker.storage.files import Extents, Files
-from stoker.storage.signatures import WATCHES, signature_of
+from stoker.storage.signatures import DETECTORS, signature_of
 
+# A read is divided among threads in pieces of about this size.
 _PIECE_BYTES = 2 << 20
 # Network file systems give these errors for a moment and then recover.
-_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
+_TRANSIENT_ERRORS = {
+    errno.EIO,
+    errno.ESTALE,
+    errno.EAGAIN,
+    errno.ETIMEDOUT,
+    errno.EMFILE,
+    errno.ENFILE,
+}
 _RETRY_DELAYS = (0.02, 0.1, 0.5)
-_MOST_RENEWALS = 16
+_MAX_REVALIDATIONS = 16
 
 
-def changed(files: Files, number: int) -> StorageError:
+def _changed_error(files: Files, number: int) -> StorageError:
     return StorageError(
         f"{files.label(number)} has changed since it was indexed. Open the dataset again."
     )
 
 
-def _unreadable(files: Files, number: int, code: int) -> StorageError:
+def _read_error(files: Files, number: int, code: int) -> StorageError:
     return StorageError(
         f"{files.label(number)} cannot be read: {os.strerror(code)}. "
         "Restore the file or its permissions, or open the dataset again."
@@ -39,18 +47,18 @@ def _unreadable(files: Files, number: int, code: int) -> StorageError:
 
 @contextmanager
 def reading(files: Files, number: int) -> Iterator[None]:
-    """Names the file in an error of the system."""
+    """Turns an operating system error into a `StorageError` that names the file."""
     try:
         yield
     except OSError as error:
         if error.errno is None:
             raise
-        raise _unreadable(files, number, error.errno) from error
+        raise _read_error(files, number, error.errno) from error
 
 
 @dataclass(frozen=True)
 class LocalStore:
-    """Reads with `pread`. A memory map would end the process if a file were cut during a run."""
+    """Reads with `pread`. A memory map would crash the process if a file were truncated."""
 
     remote = False
 
@@ -77,26 +85,27 @@ class LocalStore:
             return open(self.local_path(files, number), "rb")
 
     def local_path(self, files: Files, number: int) -> str:
-        path, watch = files.path(number), WATCHES.get(files)
-        watched = watch is not None and watch.signatures[number] != 0
-        if watch and watched and signature_of(path) == watch.signatures[number]:
+        path, detector = files.path(number), DETECTORS.get(files)
+        has_signature = detector is not None and detector.signatures[number] != 0
+        if detector and has_signature and signature_of(path) == detector.signatures[number]:
             return path
-        if watched and _renew(files, number, 1):
+        if has_signature and _revalidate(files, number, 1):
             return path
         with reading(files, number):
             now = os.stat(path)
-        if watched or (now.st_size, now.st_mtime_ns) != (files.sizes[number], files.stamps[number]):
-            raise changed(files, number)
+        listed = files.sizes[number], files.stamps[number]
+        if has_signature or (now.st_size, now.st_mtime_ns) != listed:
+            raise _changed_error(files, number)
         return path
 
 
 def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
     """Reads ranges back to back into `out`, and retries after transient errors."""
-    signatures = watch.signatures if (watch := WATCHES.get(files)) else None
-    delays, renewals = iter(_RETRY_DELAYS), 0
+    signatures = detector.signatures if (detector := DETECTORS.get(files)) else None
+    delays, attempts = iter(_RETRY_DELAYS), 0
     while failure := _native.read_ranges(files, *extents, out, signatures):
-        number, code = failure
-        if code in (0, errno.ENOENT) and _renew(files, number, renewals := renewals + 1):
+        number, code = failure  # The code is an errno, or 0 if the file has changed.
+        if code in (0, errno.ENOENT) and _revalidate(files, number, attempts := attempts + 1):
             if len(extents.numbers) == 1:
                 continue
             # Other files may need revalidation too. Halving the read stops each of them from
@@ -106,38 +115,42 @@ def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
             _read_into(files, Extents(*(array[:middle] for array in extents)), out[:split])
             _read_into(files, Extents(*(array[middle:] for array in extents)), out[split:])
             return
-        if code not in _PASSING or (delay := next(delays, None)) is None:
-            raise _unreadable(files, number, code) if code else changed(files, number)
+        if code not in _TRANSIENT_ERRORS or (delay := next(delays, None)) is None:
+            raise _read_error(files, number, code) if code else _changed_error(files, number)
         time.sleep(delay)
 
 
-def _renew(files: Files, number: int, attempt: int) -> bool:
-    """Whether a file that is missing or has another signature can be read after all."""
-    if (watch := WATCHES.get(files)) is None or not watch.signatures[number]:
+def _revalidate(files: Files, number: int, attempt: int) -> bool:
+    """Whether a file that is missing or has a new signature can be read after all.
+
+    A copy in the cache is restored. Any other file must still have the same content.
+    """
+    if (detector := DETECTORS.get(files)) is None or not detector.signatures[number]:
         return False
     with reading(files, number):
-        renewed = attempt <= _MOST_RENEWALS and watch.renew(files, number)
-    if watch.copies[number]:
-        if not renewed:
-            raise changed(files, number)
-    elif renewed and attempt == _MOST_RENEWALS:
-        watch.signatures[number] = 0  # This file system gives no steady signature.
-    return renewed
+        valid = attempt <= _MAX_REVALIDATIONS and detector.revalidate(files, number)
+    if detector.is_copy[number]:
+        if not valid:
+            raise _changed_error(files, number)
+    elif valid and attempt == _MAX_REVALIDATIONS:
+        detector.signatures[number] = 0  # Signatures are not stable on this file system.
+    return valid
 
 
 LOCAL = LocalStore()
 
 
 def walk(
-    folder: str, above: frozenset[tuple[int, int]] = frozenset()
+    folder: str, ancestors: frozenset[tuple[int, int]] = frozenset()
 ) -> Iterator[tuple[str, int, int]]:
-    """Path, size and time of each file in a folder, then of those in its sub-folders, by name.
+    """Yields the path, size and modification time of each file under a folder.
 
-    Links are followed, except one that leads back to a folder above it.
+    A folder's own files come first, sorted by name, and then its sub-folders. Links are followed,
+    except one that leads back to an ancestor.
     """
     status = os.stat(folder)
     identity = status.st_dev, status.st_ino
-    if identity in above:
+    if identity in ancestors:
         return
     with os.scandir(folder) as found:
         entries = sorted(found, key=lambda entry: entry.name)
@@ -146,8 +159,8 @@ def walk(
         if entry.is_dir():
             folders.append(entry.path)
         elif entry.is_file() or not (entry.name.startswith(".") or os.path.exists(entry.path)):
-            status = entry.stat()  # Raises for a broken link, which may well be lost data.
+            status = entry.stat()  # This raises for a broken link, which may be lost data.
             yield entry.path, status.st_size, status.st_mtime_ns
     for path in folders:
         if os.path.basename(path) not in (".git", "lost+found"):
-            yield from walk(path, above | {identity})
+            yield from walk(path, ancestors | {identity})

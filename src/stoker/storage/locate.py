@@ -1,4 +1,4 @@
-"""From what the user typed to a list of files."""
+"""Turns the paths, URLs and patterns that the user passed into a list of files."""
 
 import difflib
 import glob
@@ -20,7 +20,7 @@ from braceexpand import UnbalancedBracesError, braceexpand
 from stoker.columns import Blobs, offsets_of
 from stoker.errors import OptionError, SourceNotFoundError, StorageError
 from stoker.storage.files import Files, Store, is_hidden
-from stoker.storage.leftovers import is_passed_over, outside_leftover_folders
+from stoker.storage.leftovers import is_ignored, outside_leftover_folders
 from stoker.storage.local import LOCAL, walk
 from stoker.storage.mixed import remote_store_of, store_for
 from stoker.storage.pipes import spool
@@ -32,10 +32,11 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> Files:
-    """The files that paths, URLs, folders, globs and brace patterns name, in the order given.
+    """Lists the files that paths, URLs, folders, globs and brace patterns name, in that order.
 
-    A lone folder keeps its hidden files, which can mark a format. Otherwise those are listed only
-    where they are spelt out, and so are the leftover folders of other tools.
+    If the source is a single folder, its hidden files are included, because they can identify a
+    format. Otherwise, hidden files are included only if they are named explicitly. The same goes
+    for the leftover folders of other tools.
     """
     if not sources or not all(sources):
         raise OptionError(
@@ -47,24 +48,26 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
         if any(map(is_url, paths)):
             files = _locate_urls(paths, storage_options)
         else:
-            found = walk(paths[0]) if folder else chain.from_iterable(map(_list, paths))
+            found = walk(paths[0]) if folder else chain.from_iterable(map(_list_local, paths))
             files = collect(LOCAL, outside_leftover_folders(found, paths), folder)
     except OSError as error:
-        if error.errno is None:  # It is Stoker's own, or comes from the user's signal handler.
+        if error.errno is None:  # Stoker or the user's signal handler raised it.
             raise
         raise StorageError(f"{error.filename} cannot be listed: {error.strerror}.") from error
     if not len(files):
         raise SourceNotFoundError(f"There are no files in {', '.join(sources)}.")
-    return replace(files, searched=not _names_each(paths, files))
+    return replace(files, searched=not _names_every_file(paths, files))
 
 
-def _names_each(paths: Sequence[str], files: Files) -> bool:
-    def are_found(names: Iterable[str]) -> bool:
+def _names_every_file(paths: Sequence[str], files: Files) -> bool:
+    """Whether `paths` name each of the files explicitly, with no folder or wildcard."""
+
+    def equal_the_files(names: Iterable[str]) -> bool:
         return all(starmap(eq, zip_longest(names, map(files.path, range(len(files))))))
 
     with suppress(UnbalancedBracesError):
         expanded = (braceexpand(path, escape=False) if "{" in path else [path] for path in paths)
-        return are_found(paths) or are_found(chain.from_iterable(expanded))
+        return equal_the_files(paths) or equal_the_files(chain.from_iterable(expanded))
     return False
 
 
@@ -73,6 +76,7 @@ def is_url(source: str) -> bool:
 
 
 def absolute(source: str) -> str:
+    """Returns an absolute path, or a URL with its scheme in lower case."""
     if url := _URL.match(source := source.removeprefix("file://")):
         return url[0].lower() + source[url.end() :]
     return os.path.abspath(os.path.expanduser(source))
@@ -82,9 +86,9 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
     lister = Lister(storage_options)
     names = [name for path in paths for name in (expand_braces(path) if is_url(path) else [path])]
     parts = (
-        lister.objects([*group], hidden=len(names) == 1)
+        lister.objects([*group], include_hidden=len(names) == 1)
         if remote
-        else chain.from_iterable(map(_list, group))
+        else chain.from_iterable(map(_list_local, group))
         for remote, group in groupby(names, is_url)
     )
     found = chain.from_iterable(parts)
@@ -95,10 +99,10 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
 
 
 def beside(files: Files, name: str) -> Files | None:
-    """A file that was not listed, by its name under the root, if it exists."""
+    """Looks up a file that was not listed, by its name relative to the root of `files`."""
     path, store = files.root + name, remote_store_of(files.store)
     if not is_url(path):
-        found = [*_list(path)] if os.path.isfile(path) else []
+        found = [*_list_local(path)] if os.path.isfile(path) else []
         store = LOCAL
     else:
         found = [*filter(None, [store.find(path)])] if isinstance(store, RemoteStore) else []
@@ -106,9 +110,10 @@ def beside(files: Files, name: str) -> Files | None:
 
 
 def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """What each folder near these files holds; nothing if it is missing or cannot be listed.
+    """Yields each folder with its contents, using the same storage options as `files`.
 
-    A local folder gives its own entries, and a remote one the paths of all objects below it.
+    A local folder gives its own entries, and a remote one the paths of all objects below it. A
+    folder that is missing or cannot be listed gives an empty list.
     """
     store, lister = remote_store_of(files.store), None
     for folder in folders:
@@ -125,36 +130,43 @@ def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[s
 def filled_folders(
     files: Files, folders: Iterable[str], wanted: Callable[[str], bool]
 ) -> dict[str, set[str]]:
-    """For each folder near these files, its sub-folders that hold a file with a wanted name."""
+    """Returns, for each folder, its sub-folders that hold a file whose name is `wanted`."""
 
-    def holds(path: str) -> bool:
+    def has_wanted_file(path: str) -> bool:
         with suppress(OSError), os.scandir(path) as entries:
-            visible = (entry for entry in entries if not is_passed_over(entry.name))
-            return any(holds(e.path) if e.is_dir() else wanted(e.name) for e in visible)
+            visible = (entry for entry in entries if not is_ignored(entry.name))
+            return any(has_wanted_file(e.path) if e.is_dir() else wanted(e.name) for e in visible)
         return False
 
-    def counts(folder: str, name: str) -> bool:
+    def is_nonempty_subfolder(folder: str, name: str) -> bool:
         if is_url(folder):
             return "/" in name and wanted(name)
-        return not wanted(name) and holds(folder + name)
+        return not wanted(name) and has_wanted_file(folder + name)
 
     return {
-        folder: {n.partition("/")[0] for n in names if not is_passed_over(n) and counts(folder, n)}
+        folder: {
+            n.partition("/")[0]
+            for n in names
+            if not is_ignored(n) and is_nonempty_subfolder(folder, n)
+        }
         for folder, names in names_in(files, folders)
     }
 
 
 def collect(store: Store, found: Iterable[tuple[str, int, int]], folder: str | None) -> Files:
-    """Files from (path, size, stamp). Their root is `folder`, or else the deepest common one."""
-    paths, numbers, prefix = bytearray(), array("q"), folder
+    """Builds `Files` from (path, size, stamp) tuples.
+
+    Their root is `folder`, or else the deepest folder that holds them all.
+    """
+    paths, attributes, prefix = bytearray(), array("q"), folder
     for path, size, stamp in found:
         prefix = path[: path.rfind("/") + 1] if prefix is None else prefix
         while not path.startswith(prefix):
             prefix = prefix[: prefix.rfind("/", 0, -1) + 1]
         encoded = os.fsencode(path)
         paths += encoded
-        numbers.extend((len(encoded), size, stamp))
-    lengths, sizes, stamps = np.frombuffer(numbers, np.int64).reshape(-1, 3).T.copy()
+        attributes.extend((len(encoded), size, stamp))
+    lengths, sizes, stamps = np.frombuffer(attributes, np.int64).reshape(-1, 3).T.copy()
     root = os.fsencode(prefix or "")
     starts = offsets_of(lengths)[:-1] + len(root)
     names = Blobs(np.frombuffer(paths, np.uint8), starts, lengths - len(root))
@@ -173,20 +185,20 @@ def expand_braces(pattern: str) -> list[str]:
     return names
 
 
-def _list(pattern: str) -> Iterator[tuple[str, int, int]]:
-    # A name that exists is taken as it is, even with braces or brackets in it. So is a folder.
-    folder, rest = _existing_start(pattern)
+def _list_local(pattern: str) -> Iterator[tuple[str, int, int]]:
+    # The part of the path that exists is taken literally, even with braces or brackets in it.
+    folder, rest = _split_at_existing_folder(pattern)
     for part in [rest] if os.path.exists(pattern) else expand_braces(rest):
         name = folder + part
         matches = [name]
         if not os.path.exists(name):
             matches = sorted({*glob.iglob(glob.escape(folder) + part, recursive=True)})
         if not matches:
-            raise SourceNotFoundError(f"No file matches {name}.{_near_match(name)}")
+            raise SourceNotFoundError(f"No file matches {name}.{_suggestion(name)}")
         for path in matches:
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
-                if "**" not in part:  # Such a pattern lists what is inside by itself.
+                if "**" not in part:  # A recursive pattern matches the folder's files too.
                     yield from (file for file in walk(path) if not is_hidden(file[0][len(path) :]))
                 continue
             if stat.S_ISFIFO(status.st_mode):
@@ -195,8 +207,8 @@ def _list(pattern: str) -> Iterator[tuple[str, int, int]]:
             yield path, status.st_size, status.st_mtime_ns
 
 
-def _existing_start(path: str) -> tuple[str, str]:
-    """An absolute path cut after the deepest folder above it that exists."""
+def _split_at_existing_folder(path: str) -> tuple[str, str]:
+    """Splits an absolute path after the deepest of its parent folders that exists."""
     folder = os.path.dirname(path)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
@@ -204,8 +216,9 @@ def _existing_start(path: str) -> tuple[str, str]:
     return folder, path[len(folder) :]
 
 
-def _near_match(path: str) -> str:
-    folder, rest = _existing_start(path)
+def _suggestion(path: str) -> str:
+    """Returns a sentence that suggests a similar existing name, or an empty string."""
+    folder, rest = _split_at_existing_folder(path)
     name = rest.partition("/")[0]
     near = difflib.get_close_matches(name, list(islice(glob.iglob("*", root_dir=folder), 5000)), 1)
     return f" Did you mean {os.path.join(folder, near[0])}?" if near and near != [name] else ""

@@ -17,19 +17,19 @@ _libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
 
 
 def map_file(path: Path) -> memoryview:
-    """A file's bytes, read-only. The map ends when nothing refers to them any more."""
+    """Maps a file read-only. It is unmapped when nothing refers to its bytes any more."""
     with path.open("rb") as file:
         return map_open(file)
 
 
 def map_open(file: BinaryIO) -> memoryview:
-    """The same for a file that is open, and may have no name any more."""
+    """Like `map_file`, for an open file, which may already have been deleted."""
     size = os.fstat(file.fileno()).st_size
     return _map(file.fileno(), size, mmap.PROT_READ, mmap.MAP_SHARED, file.name).toreadonly()
 
 
 def map_private(descriptor: int, size: int) -> memoryview:
-    """The start of an open file, writable. Writes stay in this process, even after `fork`."""
+    """Maps the start of a file copy-on-write, so writes stay in this process after `fork` too."""
     return _map(descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, None)
 
 
@@ -38,6 +38,6 @@ def _map(descriptor: int, size: int, access: int, sharing: int, name: str | None
     if address == -1:
         raise OSError(code := ctypes.get_errno(), os.strerror(code), name)
     data = (ctypes.c_ubyte * size).from_address(address)
-    # Not at exit, when other threads may still be reading.
+    # The file stays mapped at exit, when other threads may still be reading it.
     weakref.finalize(data, _libc.munmap, address, size).atexit = False
     return memoryview(data).cast("B")

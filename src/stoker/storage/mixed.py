@@ -20,15 +20,17 @@ def is_local(files: Files, numbers: Ints) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class MixedStore:
-    far: Store
+    """Reads each file from the local store or the remote one, according to its path."""
+
+    remote_store: Store
 
     remote = True
 
     def read(
         self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
     ) -> Bytes:
-        out, near = np.empty(lengths.sum(), np.uint8), is_local(files, numbers)
-        for store, chosen in ((LOCAL, near), (self.far, ~near)):
+        out, local = np.empty(lengths.sum(), np.uint8), is_local(files, numbers)
+        for store, chosen in ((LOCAL, local), (self.remote_store, ~local)):
             ranges = numbers[chosen], starts[chosen], lengths[chosen]
             out[np.repeat(chosen, lengths)] = store.read(files, *ranges, runtime)
         return out
@@ -37,20 +39,20 @@ class MixedStore:
         return self.read(files, numbers, starts, lengths, INLINE)
 
     def open(self, files: Files, number: int) -> BinaryIO:
-        return self._holder(files, number).open(files, number)
+        return self._store_of(files, number).open(files, number)
 
     def local_path(self, files: Files, number: int) -> str:
-        return self._holder(files, number).local_path(files, number)
+        return self._store_of(files, number).local_path(files, number)
 
-    def _holder(self, files: Files, number: int) -> Store:
-        return LOCAL if files.path(number).startswith("/") else self.far
+    def _store_of(self, files: Files, number: int) -> Store:
+        return LOCAL if files.path(number).startswith("/") else self.remote_store
 
 
 def remote_store_of(store: Store) -> Store:
-    return store.far if isinstance(store, MixedStore) else store
+    return store.remote_store if isinstance(store, MixedStore) else store
 
 
-def store_for(files: Files, far: Store) -> Store:
-    """The store that can read all of these files, given the one for the remote ones."""
-    near = is_local(files, np.arange(len(files)))
-    return LOCAL if near.all() else MixedStore(far) if near.any() else far
+def store_for(files: Files, remote_store: Store) -> Store:
+    """Returns a store that can read all these files, given the store for the remote ones."""
+    local = is_local(files, np.arange(len(files)))
+    return LOCAL if local.all() else MixedStore(remote_store) if local.any() else remote_store

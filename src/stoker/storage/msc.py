@@ -1,6 +1,7 @@
 """`msc://PROFILE/PATH`, the URLs of NVIDIA's Multi-Storage Client, which Energon uses.
 
-The client's library only reads the user's profiles. The data is read like any other path or URL.
+The client's library is used only to read the user's profiles. The data is then read like any other
+path or URL.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ _PREFIX = "msc://"
 _LOCAL_PROFILES = ("default", "__filesystem__")
 _SCHEMES = {"s3": "s3", "s8k": "s3", "gcs_s3": "s3", "ais_s3": "s3", "gcs": "gs"}
 _S3_KEYS = {"access_key": "key", "secret_key": "secret", "session_token": "session_token"}
-# The caller's other options may hold credentials, which must not go to a profile's endpoint.
+# Only these of the caller's options are passed on. The others may hold credentials, which must not
+# be sent to a profile's endpoint.
 _CALLER_OPTIONS = ("timeout", "retries")
 
 
@@ -26,7 +28,7 @@ def is_msc(path: str) -> bool:
 def resolve_profiles(
     paths: Sequence[str], options: Mapping[str, Any] | None
 ) -> tuple[Sequence[str], Mapping[str, Any] | None]:
-    """The paths or URLs that `msc://` URLs stand for, and the storage options that reach them."""
+    """Returns the paths or URLs that `msc://` URLs stand for, and their storage options."""
     if not any(map(is_msc, paths)):
         return paths, options
     parts = [path.removeprefix(_PREFIX).partition("/") for path in paths if is_msc(path)]
@@ -41,7 +43,7 @@ def resolve_profiles(
 
 
 def _read_profile(name: str) -> tuple[str, dict[str, Any]]:
-    """The folder or URL at the root of a profile, and its storage options."""
+    """Returns the folder or URL at the root of a profile, and its storage options."""
     library = require("multistorageclient", "msc")
     try:
         files = [library.StorageClientConfig.read_msc_config(), library.rclone.read_rclone_config()]
@@ -52,7 +54,7 @@ def _read_profile(name: str) -> tuple[str, dict[str, Any]]:
         }
         profile = library.utils.expand_env_vars(profiles.get(name))
     except (ValueError, RuntimeError) as error:
-        # The library's message can quote the file, which holds keys.
+        # The library's message is left out, because it can quote keys from the file.
         raise OptionError(
             f"The Multi-Storage Client cannot read the settings of the profile {name!r} "
             f"({type(error).__name__}). Check them with `msc config validate`."

@@ -1,4 +1,4 @@
-"""Work on many files at once, with the results in order."""
+"""Processes many files at once, and returns the results in order."""
 
 import os
 from collections import deque
@@ -19,27 +19,28 @@ T = TypeVar("T")
 
 # Threads mostly wait on remote files, and mostly compute on local ones.
 _REMOTE_THREADS = 16
-_MOST_THREADS = 32
+_MAX_THREADS = 32
+# `in_turn` prefetches this much of the start of each file, up to `_WINDOW_BYTES` in total.
 _HEAD_BYTES = 32 << 20
 _WINDOW_BYTES = 256 << 20
-_MOST_FILES_AHEAD = 256
+_MAX_FILES_AHEAD = 256
 
 
 def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
-    """`work(number)` for each file, on threads.
+    """Yields `work(number)` for each file, computed on threads.
 
-    Few results are held at a time, and the error raised is that of the first bad file.
+    Only a few results are held at a time. If several files fail, the first one's error is raised.
     """
     if len(files) == 1:
         yield work(0)
         return
-    threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.store.remote), _MOST_THREADS)
-    flying: deque[Future[T]] = deque()
+    threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.store.remote), _MAX_THREADS)
+    pending: deque[Future[T]] = deque()
     with stopping_pool(threads, "stoker-files") as pool:
         for number in range(len(files)):
-            for ahead in range(number + len(flying), min(number + 2 * threads, len(files))):
-                flying.append(pool.submit(work, ahead))
-            yield wait_interruptibly(flying.popleft()).result()
+            for ahead in range(number + len(pending), min(number + 2 * threads, len(files))):
+                pending.append(pool.submit(work, ahead))
+            yield wait_interruptibly(pending.popleft()).result()
 
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
@@ -56,16 +57,18 @@ def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
 
 
 def in_turn(files: Files) -> Iterator[int]:
-    """The files' numbers, for a scan that needs one file after another. Meanwhile the starts of
-    the next remote ones are downloaded; an open file sees to its own rest."""
+    """Yields the files' numbers for a sequential scan, and prefetches the next remote files.
+
+    Only the start of each file is prefetched, because an open file prefetches its own remainder.
+    """
     if not files.store.remote:
         yield from range(len(files))
         return
     heads = np.minimum(files.sizes, _HEAD_BYTES)
-    ends, window, asked = np.cumsum(heads), min(_WINDOW_BYTES, cache_limit() // 4), 0
+    ends, window, requested = np.cumsum(heads), min(_WINDOW_BYTES, cache_limit() // 4), 0
     with closing(Prefetch()) as prefetch:
         for number in range(len(files)):
             stop = int(np.searchsorted(ends, ends[number] + window, "right"))
-            numbers = np.arange(asked, asked := min(stop, number + _MOST_FILES_AHEAD))
+            numbers = np.arange(requested, requested := min(stop, number + _MAX_FILES_AHEAD))
             prefetch.ask(files, Extents(numbers, np.zeros_like(numbers), heads[numbers]))
             yield number

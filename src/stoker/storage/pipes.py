@@ -1,4 +1,4 @@
-"""A pipe can be read only once, so its bytes stay in the cache while a run uses them."""
+"""Copies a pipe into the cache, because a pipe can be read only once."""
 
 import fcntl
 import filecmp
@@ -10,9 +10,9 @@ from pathlib import Path
 
 from stoker.storage.cache import cache_root, lock_entry, progress, writing
 
-_CHUNK = 1 << 20
+_READ_BYTES = 1 << 20
 # The copies on which this process holds a shared lock, with the descriptors that hold it.
-_held: dict[Path, int] = {}
+_locked_copies: dict[Path, int] = {}
 
 
 def spool(pipe: str) -> str:
@@ -25,8 +25,8 @@ def spool(pipe: str) -> str:
         tempfile.NamedTemporaryFile(dir=folder, suffix=".partial") as copy,
         progress(f"Reading {pipe}", None) as bar,
     ):
-        _hold(copy.fileno())
-        while chunk := stream.read(_CHUNK):
+        _lock_shared(copy.fileno())
+        while chunk := stream.read(_READ_BYTES):
             hasher.update(chunk)
             bar.update(copy.write(chunk))
         copy.flush()
@@ -37,14 +37,15 @@ def spool(pipe: str) -> str:
             if not path.exists():
                 os.link(copy.name, path)
             descriptor = os.open(path, os.O_RDONLY)
-            _hold(descriptor)
-            if path in _held:
-                os.close(_held[path])
-            _held[path] = descriptor
+            _lock_shared(descriptor)
+            if path in _locked_copies:
+                os.close(_locked_copies[path])
+            _locked_copies[path] = descriptor
     return str(path)
 
 
-def _hold(descriptor: int) -> None:
+def _lock_shared(descriptor: int) -> None:
+    """Marks a copy as in use, so that `remove_unused` keeps it."""
     with suppress(OSError):  # Not every file system has locks.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 

@@ -1,4 +1,4 @@
-"""A listed file as a seekable stream, by ranged reads."""
+"""Seekable streams over one of a list of files, built on ranged reads."""
 
 import io
 from typing import Any, BinaryIO
@@ -8,7 +8,9 @@ import numpy as np
 from stoker.storage.files import Files
 
 
-class Reader(io.RawIOBase):
+class RangeReader(io.RawIOBase):
+    """An unbuffered stream in which every read is one call of `Files.read`."""
+
     def __init__(self, files: Files, number: int) -> None:
         self._files, self._number, self._size = files, np.array([number]), int(files.sizes[number])
         self._position = 0
@@ -36,5 +38,5 @@ class Reader(io.RawIOBase):
 
 
 def open_ranged(files: Files, number: int) -> BinaryIO:
-    """Unlike `Files.open`, this downloads nothing ahead: it is for picking parts out of a file."""
-    return io.BufferedReader(Reader(files, number))
+    """Opens a file for reading scattered parts. Unlike `Files.open`, it does not prefetch."""
+    return io.BufferedReader(RangeReader(files, number))

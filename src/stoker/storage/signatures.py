@@ -1,8 +1,8 @@
-"""Notices a local file that has changed while its size and modification time have not.
+"""Detects a local file that has changed while its size and modification time have not.
 
-A file's signature is a hash of its size, times and inode number. Every write changes it, and so
-does `chmod` or a new hard link. So a signature that differs is only a reason to look at the
-content. A file's sample is a hash of its bytes, or of some of them if the files are large.
+A file's signature is a hash of its size, times and inode number. Every write changes it, but so
+does `chmod` or a new hard link. A signature that differs is therefore only a reason to compare the
+content hash. That hash covers all of a file's bytes, or a sample of them if the files are large.
 """
 
 from __future__ import annotations
@@ -17,99 +17,112 @@ from stoker import _native
 from stoker.columns import Blobs, Ints, take
 from stoker.storage.files import Files
 
-# The bytes that are sampled from a list of files, and from each file at least.
-_SAMPLED = 16 << 20
-_SAMPLED_A_FILE = 8 << 10
-# Of a longer list, only this many evenly spaced files are sampled.
-_SAMPLED_FILES = 1 << 14
-_WHOLE = 2**63
+# The content hashes of a list of files cover this many bytes in total, or more if the minimum for
+# each file requires it.
+_HASH_BYTES_TOTAL = 16 << 20
+_MIN_HASH_BYTES_PER_FILE = 8 << 10
+# In a longer list, only this many evenly spaced files are hashed.
+_MAX_HASHED_FILES = 1 << 14
+_ALL_BYTES = 2**63
 
 
 def signature_of(path: str | os.PathLike[str]) -> int:
-    """The file's signature, or 0 if it is missing."""
+    """Returns the file's signature, or 0 if the file is missing."""
     return _native.file_signature(os.fsencode(path))
 
 
-def hash_of(path: str | os.PathLike[str], most: int = _WHOLE) -> int:
-    """A hash of all of the file's bytes, or of `most` of them. It is 0 if they cannot be read."""
-    return int(_native.file_hashes(b"", Blobs.of([os.fsencode(path)]), most)[0])
+def hash_of(path: str | os.PathLike[str], max_bytes: int = _ALL_BYTES) -> int:
+    """Returns a hash of up to `max_bytes` of the file, or 0 if the file cannot be read."""
+    return int(_native.file_hashes(b"", Blobs.of([os.fsencode(path)]), max_bytes)[0])
 
 
 def content_stamp(path: str) -> bytes:
-    """Changes with any write to a local file, but not with its inode number. A URL's is fixed."""
+    """Returns a value that changes with every write to a local file, and is constant for a URL.
+
+    Unlike the signature, it does not depend on the inode number.
+    """
     _, times = _native.file_signatures(b"", Blobs.of([os.fsencode(path)]))
-    return b"%d %d" % (times[0], hash_of(path, _SAMPLED_A_FILE))
+    return b"%d %d" % (times[0], hash_of(path, _MIN_HASH_BYTES_PER_FILE))
 
 
-class Watch:
-    """What the files of one list are compared with whenever they are read.
+class ChangeDetector:
+    """The expected signatures and content hashes of one list of files, which every read checks.
 
-    A file whose signature here is 0 is compared by its size and modification time alone.
+    A file whose expected signature is 0 is checked by its size and modification time alone.
     """
 
     def __init__(self, files: Files) -> None:
         self.signatures = np.zeros(len(files), np.int64)
-        self.samples: Ints | None = None
-        # The files that are copies in the cache. `restore(number)` makes one sound again and
-        # returns its signature, or 0 if its original has changed.
-        self.copies = np.zeros(len(files), bool)
+        self.hashes: Ints | None = None
+        # Marks the files that are copies in the cache, such as expanded files.
+        self.is_copy = np.zeros(len(files), bool)
+        # `restore(number)` repairs a copy. It returns the copy's new signature, or 0 if the
+        # original has changed.
         self.restore: Callable[[int], int] = lambda _: 0
-        self._most: int | None = None
+        self._max_bytes: int | None = None
 
     def originals(self) -> Ints:
-        return np.flatnonzero(~self.copies)
+        """Returns the numbers of the files that are not copies."""
+        return np.flatnonzero(~self.is_copy)
 
     def _sampling(self, files: Files) -> tuple[int, int]:
-        """Every how many files one is sampled, and the most bytes that are read of it."""
-        if self._most is None:
-            sizes = files.sizes[~self.copies]
-            few = sizes.sum() <= _SAMPLED
-            self._most = _SAMPLED if few else max(_SAMPLED // len(sizes), _SAMPLED_A_FILE)
-        return len(files) // _SAMPLED_FILES + 1, self._most
+        """Returns the step between hashed files, and the maximum bytes to hash of each."""
+        if self._max_bytes is None:
+            sizes = files.sizes[~self.is_copy]
+            if sizes.sum() <= _HASH_BYTES_TOTAL:
+                self._max_bytes = _HASH_BYTES_TOTAL
+            else:
+                self._max_bytes = max(_HASH_BYTES_TOTAL // len(sizes), _MIN_HASH_BYTES_PER_FILE)
+        return len(files) // _MAX_HASHED_FILES + 1, self._max_bytes
 
-    def samples_all_bytes(self, files: Files) -> bool:
-        step, most = self._sampling(files)
-        return step == 1 and bool((files.sizes[~self.copies] <= most).all())
+    def hashes_all_bytes(self, files: Files) -> bool:
+        step, max_bytes = self._sampling(files)
+        return step == 1 and bool((files.sizes[~self.is_copy] <= max_bytes).all())
 
-    def sample(self, files: Files, numbers: Ints) -> Ints:
-        step, most = self._sampling(files)
-        samples, chosen = np.zeros_like(numbers), numbers % step == 0
+    def compute_hashes(self, files: Files, numbers: Ints) -> Ints:
+        """Returns the current content hash of these files. It is 0 for a file that is skipped."""
+        step, max_bytes = self._sampling(files)
+        hashes, chosen = np.zeros_like(numbers), numbers % step == 0
         names = take(files.names, numbers[chosen])
-        samples[chosen] = _native.file_hashes(files.prefix, names, most)
-        return samples
+        hashes[chosen] = _native.file_hashes(files.prefix, names, max_bytes)
+        return hashes
 
-    def expect(self, signatures: Ints, samples: Ints) -> None:
-        """Sets what the originals must be like. The first call counts, as rows depend on it."""
-        if self.samples is None:
-            known = np.zeros_like(self.signatures)
-            known[~self.copies] = samples
-            self.samples = known
-            self.signatures[~self.copies] = signatures
+    def expect(self, signatures: Ints, hashes: Ints) -> None:
+        """Sets the expected values for the originals.
 
-    def renew(self, files: Files, number: int) -> bool:
-        """Takes a file's new signature, if its content is as it was."""
-        if self.copies[number]:
+        Later calls are ignored, because an open dataset's rows depend on the first index.
+        """
+        if self.hashes is None:
+            all_hashes = np.zeros_like(self.signatures)
+            all_hashes[~self.is_copy] = hashes
+            self.hashes = all_hashes
+            self.signatures[~self.is_copy] = signatures
+
+    def revalidate(self, files: Files, number: int) -> bool:
+        """Accepts a file's new signature if its content is unchanged, and returns whether it is."""
+        if self.is_copy[number]:
             signature = self.restore(number)
         else:
             signature = signature_of(files.path(number))
-            if not (signature and self._is_alike(files, number)):
+            if not (signature and self._has_same_content(files, number)):
                 return False
         if signature:
             self.signatures[number] = signature
         return bool(signature)
 
-    def _is_alike(self, files: Files, number: int) -> bool:
+    def _has_same_content(self, files: Files, number: int) -> bool:
         now = os.stat(files.path(number))
         return bool(
-            self.samples is not None
+            self.hashes is not None
             and (now.st_size, now.st_mtime_ns) == (files.sizes[number], files.stamps[number])
-            and self.sample(files, np.array([number]))[0] == self.samples[number]
+            and self.compute_hashes(files, np.array([number]))[0] == self.hashes[number]
         )
 
 
-# A watch belongs to one process. Whatever set it up does so again when it is unpickled.
-WATCHES: weakref.WeakKeyDictionary[Files, Watch] = weakref.WeakKeyDictionary()
+# Detectors are not pickled. An index or an expanded list sets one up again when it is unpickled.
+DETECTORS: weakref.WeakKeyDictionary[Files, ChangeDetector] = weakref.WeakKeyDictionary()
 
 
-def watch_of(files: Files) -> Watch:
-    return WATCHES.get(files) or WATCHES.setdefault(files, Watch(files))
+def detector_of(files: Files) -> ChangeDetector:
+    """Returns the detector of these files, and creates it on first use."""
+    return DETECTORS.get(files) or DETECTORS.setdefault(files, ChangeDetector(files))

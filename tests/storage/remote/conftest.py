@@ -4,12 +4,14 @@ from textwrap import dedent
 
 import pytest
 
+from stoker import subprocesses
 from stoker.storage.remote import connection
 from stoker.storage.remote.protocol import CHUNK_FOLDER
 
 from servers.mocks import Mock, Web
 
-# The fetcher runs this first. It stops Python's sockets, and the proxy stops obstore's.
+# The fetcher runs this first, to block other hosts for Python's sockets. obstore's requests are
+# caught by the proxy that `outside_world` sets.
 LOOPBACK_ONLY = """
 import sys
 def guard(event, arguments):
@@ -21,20 +23,28 @@ sys.addaudithook(guard)
 """
 
 
+def run_in_children(monkeypatch, code):
+    """Makes Stoker's child processes run `code` before they import their main module."""
+    start, escaped = "from {module}", dedent(code).replace("{", "{{").replace("}", "}}")
+    assert start in subprocesses._PROGRAM
+    program = subprocesses._PROGRAM.replace(start, escaped + start)
+    monkeypatch.setattr(subprocesses, "_PROGRAM", program)
+
+
 @pytest.fixture
 def empty_chunks(cache):
-    """A function that forgets what was downloaded, and keeps the indexes."""
+    """A function that deletes the downloaded chunks and keeps the indexes."""
     return lambda: shutil.rmtree(cache / CHUNK_FOLDER)
 
 
 @pytest.fixture(scope="session")
 def end_any_fetcher():
-    return lambda: connection._fetcher and connection._retire(connection._fetcher)
+    return lambda: connection._fetcher and connection._stop(connection._fetcher)
 
 
 @pytest.fixture(scope="module")
 def outside_world(tmp_path_factory, end_any_fetcher):
-    """A mock that gets every request for another host, from a fetcher that has no credentials."""
+    """A mock that receives every request for another host. All credentials are unset too."""
     with Mock(Web, {}) as sink, pytest.MonkeyPatch.context() as patch:
         sink.intercept = lambda request: (403,)
         prefixes = ("AWS_", "GOOGLE_", "AZURE_", "HF_", "CLOUDSDK_", "IDENTITY_", "XDG_", "BOTO")
@@ -55,7 +65,7 @@ def outside_world(tmp_path_factory, end_any_fetcher):
         settings |= dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], host)
         for name, value in settings.items():
             patch.setenv(name, value)
-        patch.setattr(connection, "_BOOT", LOOPBACK_ONLY + connection._BOOT)
+        run_in_children(patch, LOOPBACK_ONLY)
         end_any_fetcher()
         yield sink
         end_any_fetcher()
@@ -63,7 +73,7 @@ def outside_world(tmp_path_factory, end_any_fetcher):
 
 @pytest.fixture
 def offline(outside_world, cache):
-    """Fails a test that has asked for anything but its own servers."""
+    """Fails a test that makes a request to anything but its own servers."""
     outside_world.log.clear()
     yield
     assert outside_world.log == []
@@ -71,13 +81,10 @@ def offline(outside_world, cache):
 
 @pytest.fixture
 def fetcher_with(offline, monkeypatch, end_any_fetcher):
-    """A function that has the next fetcher run some code as it starts."""
+    """A function that makes the next fetcher run some code when it starts."""
 
     def restart(code):
-        start = "from stoker.storage.remote.fetcher"
-        monkeypatch.setattr(
-            connection, "_BOOT", connection._BOOT.replace(start, dedent(code) + start)
-        )
+        run_in_children(monkeypatch, code)
         end_any_fetcher()
 
     yield restart

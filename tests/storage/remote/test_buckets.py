@@ -16,7 +16,9 @@ from servers.tls import use_tls
 pytestmark = pytest.mark.usefixtures("offline")
 
 KEYS = {"key": "given", "secret": "dummy"}
-ACT = "/v1/projects/-/serviceAccounts/dummy@dummy.iam.gserviceaccount.com:generateAccessToken"
+IMPERSONATION_PATH = (
+    "/v1/projects/-/serviceAccounts/dummy@dummy.iam.gserviceaccount.com:generateAccessToken"
+)
 DENIED = 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
 
 
@@ -25,7 +27,7 @@ def read(source, **options):
 
 
 def signed_for(headers):
-    """The key and the region of an S3 signature."""
+    """Returns the key and the region of an S3 signature."""
     key, _, region, *_ = headers["Authorization"].partition("Credential=")[2].split("/")
     return key, region
 
@@ -43,23 +45,27 @@ def keys_in_variables(monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"])
-def test_s3_options_beat_variables(bucket, monkeypatch, keys_in_variables, variable):
+def test_s3_options_override_environment_variables(
+    bucket, monkeypatch, keys_in_variables, variable
+):
     with Mock(Google, {"d/a.txt": b"other\n"}) as other:
         monkeypatch.setenv(variable, other.url)
         assert read("s3://bucket/d") == ["other"]
         assert {headers["x-amz-security-token"] for _, headers in other.log} == {"variable"}
         monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
         monkeypatch.setenv("AWS_REGION", "variable")
-        for place in (
+        for endpoint in (
             {"endpoint_url": bucket.url},
             {"client_kwargs": {"endpoint_url": bucket.url}},
         ):
-            assert read("s3://bucket/d", region="eu-north-1", **KEYS, **place) == ["right"]
+            assert read("s3://bucket/d", region="eu-north-1", **KEYS, **endpoint) == ["right"]
     assert {signed_for(headers) for _, headers in bucket.log} == {("given", "eu-north-1")}
     assert not any("variable" in str(headers) for _, headers in bucket.log)
 
 
-def test_google_and_azure_options_beat_variables(bucket, monkeypatch, outside_world):
+def test_google_and_azure_options_override_environment_variables(
+    bucket, monkeypatch, outside_world
+):
     for name in ("GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "AZURITE_BLOB_STORAGE_URL"):
         monkeypatch.setenv(name, outside_world.url)
     for name in ("GOOGLE_BEARER_TOKEN", "AZURE_STORAGE_TOKEN"):
@@ -91,7 +97,7 @@ def test_the_region_that_a_bucket_names_is_used(bucket, status, source):
     moved = status, {"x-amz-bucket-region": "ap-south-1"}
     bucket.intercept = lambda request: signed_for(request.headers)[1] != "ap-south-1" and moved
     assert read(f"s3://bucket/{source}", endpoint_url=bucket.url, **KEYS) == ["right", "b", "c"]
-    assert "object_store" in bucket.log[-1][1]["User-Agent"]  # The faster client goes on.
+    assert "object_store" in bucket.log[-1][1]["User-Agent"]  # obstore is used again.
 
 
 def test_a_region_that_never_works_is_an_error(bucket):
@@ -100,8 +106,8 @@ def test_a_region_that_never_works_is_an_error(bucket):
         read("s3://bucket/d/", endpoint_url=bucket.url, **KEYS)
 
 
-def permit(server, listable):
-    """As S3 does, deny listings outside a prefix, and say 403 for a missing key."""
+def restrict_access(server, listable):
+    """Denies listings outside a prefix and answers 403 for a missing key, as S3 does."""
 
     def intercept(request):
         parts = urlsplit(request.path)
@@ -114,7 +120,7 @@ def permit(server, listable):
 
 
 def test_a_folder_opens_under_a_policy_for_its_prefix(bucket):
-    permit(bucket, "d/")
+    restrict_access(bucket, "d/")
     options = KEYS | {"endpoint_url": bucket.url}
     assert read("s3://bucket/d", **options) == read("s3://bucket/d/", **options) == ["right"]
     bucket.objects["d/private.idx"] = b"x"
@@ -126,7 +132,7 @@ def test_a_folder_opens_under_a_policy_for_its_prefix(bucket):
 
 def test_any_number_of_named_objects_open_without_the_right_to_list(bucket):
     bucket.objects |= {f"d/{n:02}.txt": b"x" * n for n in range(70)}
-    permit(bucket, ())
+    restrict_access(bucket, ())
     options = KEYS | {"endpoint_url": bucket.url}
     files = locate(["s3://bucket/d/{00..69}.txt"], options)
     assert files.sizes.tolist() == list(range(70)) and beside(files, "a.idx") is None
@@ -168,10 +174,10 @@ def test_objects_that_google_stores_gzip_encoded_read_as_their_names_say():
 
 @pytest.fixture
 def tokens(tmp_path, monkeypatch):
-    """Google's services for exchanging tokens."""
+    """A mock of Google's token exchange and impersonation services."""
     answers = {
         "/sts": {"access_token": "federated", "expires_in": 3600},
-        ACT: {"accessToken": "acting", "expireTime": "2999-01-01T00:00:00Z"},
+        IMPERSONATION_PATH: {"accessToken": "acting", "expireTime": "2999-01-01T00:00:00Z"},
     }
     use_tls(server := Mock(Web, {}), tmp_path / "pem")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "pem"))
@@ -193,7 +199,7 @@ def test_federated_and_impersonated_google_credentials(
         "credential_source": {"file": str(tmp_path / "subject")},
     }
     if token == "acting":
-        info["service_account_impersonation_url"] = tokens.url + ACT
+        info["service_account_impersonation_url"] = tokens.url + IMPERSONATION_PATH
     (path := tmp_path / "credentials.json").write_text(json.dumps(info))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(path))
     assert read("gs://bucket/d", endpoint_url=bucket.url) == ["right"]

@@ -1,4 +1,4 @@
-"""The machine's cache, the cluster's indexes, and how much is downloaded."""
+"""The chunk cache, indexes that machines share, and how much is downloaded."""
 
 import os
 import pickle
@@ -17,8 +17,8 @@ import stoker
 from stoker.errors import OptionError
 from stoker.storage.cache import cache_limit
 from stoker.storage.remote import connection
-from stoker.storage.remote.chunk_cache import Keeper, NoRoom
-from stoker.storage.remote.protocol import Space
+from stoker.storage.remote.chunk_cache import CacheUnavailableError, ChunkCache
+from stoker.storage.remote.protocol import CacheConfig
 
 from support import checksums, write_noise, write_tar
 
@@ -47,7 +47,7 @@ def used(cache):
     return sum(path.stat().st_size for path in files)
 
 
-def test_data_is_downloaded_once_in_merged_requests_and_a_second_epoch_asks_nothing(s3, noise):
+def test_data_is_downloaded_once_in_merged_requests(s3, noise):
     local, url, size = noise
     loader = stoker.Loader(s3.open(url), 20, shuffle=True)
     assert checksums(loader) == epoch(local)
@@ -57,12 +57,12 @@ def test_data_is_downloaded_once_in_merged_requests_and_a_second_epoch_asks_noth
     assert epoch(s3.open(url)) == epoch(local) and s3.downloads == []
 
 
-@pytest.mark.parametrize("shelf", ["folder", "bucket"])
+@pytest.mark.parametrize("kind", ["folder", "bucket"])
 def test_four_machines_share_an_index_and_download_different_bytes(
-    s3, noise, tmp_path, monkeypatch, shelf
+    s3, noise, tmp_path, monkeypatch, kind
 ):
     local, url, size = noise
-    index_dir = tmp_path / "indexes" if shelf == "folder" else s3.folder()
+    index_dir = tmp_path / "indexes" if kind == "folder" else s3.folder()
     stoker.Loader(s3.open(url, index_dir=index_dir), 20).state_dict()
     s3.log.clear()
     seen = {}
@@ -101,32 +101,32 @@ def test_coming_steps_are_downloaded_while_the_trainer_is_busy(s3, noise, empty_
     assert s3.downloaded == noise[2]
 
 
-def test_a_huge_index_is_read_where_it_lies(s3, small, cache, monkeypatch):
+def test_a_huge_remote_index_is_read_without_a_local_copy(s3, small, cache, monkeypatch):
     index_dir = s3.folder()
     s3.open(small[1], index_dir=index_dir)
     shutil.rmtree(cache)
-    monkeypatch.setattr("stoker.storage.index._LARGEST_COPY", 0)
+    monkeypatch.setattr("stoker.storage.index._MAX_DOWNLOAD_BYTES", 0)
     data = pickle.loads(pickle.dumps(s3.open(small[1], index_dir=index_dir)))
     assert not [path for path in (cache / "indexes").iterdir() if path.suffix != ".lock"]
     assert epoch(data) == epoch(small[0]) and data["__key__"] == small[0]["__key__"]
 
 
-def test_a_shelf_never_gives_a_stale_or_damaged_index(s3, tmp_path, cache, caplog):
-    url, shelf = s3.upload(write_tar(tmp_path / "a.tar", {"a.txt": b"1"})), tmp_path / "shelf"
+def test_an_index_dir_never_gives_a_stale_or_damaged_index(s3, tmp_path, cache, caplog):
+    url, index_dir = s3.upload(write_tar(tmp_path / "a.tar", {"a.txt": b"1"})), tmp_path / "shared"
     s3.open(url)
-    s3.open(url, index_dir=shelf)
-    (entry,) = shelf.iterdir()
+    s3.open(url, index_dir=index_dir)
+    (entry,) = index_dir.iterdir()
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-9])
     shutil.rmtree(cache)
-    assert s3.open(url, index_dir=shelf)["txt"] == ["1"] and entry.read_bytes() == whole
+    assert s3.open(url, index_dir=index_dir)["txt"] == ["1"] and entry.read_bytes() == whole
     s3.put(url, write_tar(tmp_path / "a.tar", {"b.txt": b"22"}).read_bytes())
-    assert s3.open(url, index_dir=shelf)["txt"] == ["22"]
+    assert s3.open(url, index_dir=index_dir)["txt"] == ["22"]
     assert s3.open(url, index_dir=tmp_path / "a.tar" / "x")["txt"] == ["22"]
     assert "kept on this machine only" in caplog.text
 
 
-def test_shards_of_one_name_in_different_folders_are_cached_apart(s3, tmp_path):
+def test_shards_of_one_name_in_different_folders_are_cached_separately(s3, tmp_path):
     for word in ("one", "two"):
         write_tar(tmp_path / word / "shard.tar", {"a.txt": word.encode()})
     url = s3.upload(tmp_path)
@@ -145,7 +145,7 @@ def test_a_cache_smaller_than_the_data_in_flight_is_slower_and_never_stuck(
         assert not cache_limit() or 0 < used(cache) <= cache_limit()
 
 
-def test_the_least_recently_wanted_chunks_go_first(s3, tmp_path, monkeypatch):
+def test_the_least_recently_used_chunks_are_evicted_first(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE_SIZE", "3.5MB")
     urls = [
         s3.upload(write_tar(tmp_path / f"{n}.tar", {"a.bin": bytes(900_000)})) for n in range(4)
@@ -158,7 +158,7 @@ def test_the_least_recently_wanted_chunks_go_first(s3, tmp_path, monkeypatch):
         assert len(s3.downloads) == downloads
 
 
-def test_the_cache_is_sound_after_its_writer_is_killed(s3, small, cache, monkeypatch):
+def test_the_cache_is_usable_after_its_writer_is_killed(s3, small, cache, monkeypatch):
     stalled = threading.Event()
     s3.fault = lambda seen: stalled.set() or "stall in body" if seen.range else None
     code = f"import stoker; stoker.open({small[1]!r}, storage_options={s3.options!r})"
@@ -175,7 +175,7 @@ def test_the_cache_is_sound_after_its_writer_is_killed(s3, small, cache, monkeyp
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs prlimit")
-def test_a_disk_that_takes_no_more_bytes_is_gone_round(s3, small, cache, empty_chunks, caplog):
+def test_the_cache_is_bypassed_when_its_disk_is_full(s3, small, cache, empty_chunks, caplog):
     data = s3.open(small[1])
     empty_chunks()
     resource.prlimit(connection._fetcher.process.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
@@ -186,38 +186,42 @@ def test_a_disk_that_takes_no_more_bytes_is_gone_round(s3, small, cache, empty_c
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_in_the_middle_of_a_chunk_leaves_no_fragment(tmp_path):
-    keeper = Keeper(Space(str(tmp_path), 10**9))
+    chunk_cache = ChunkCache(CacheConfig(str(tmp_path), 10**9))
     for name in "abc":
-        claim = keeper.claim(name, 5000)
-        claim.write(memoryview(bytes(5000)))
-        claim.finish()
-    claim = keeper.claim("d", 5000)
+        writer = chunk_cache.start_writing(name, 5000)
+        writer.write(memoryview(bytes(5000)))
+        writer.finish()
+    writer = chunk_cache.start_writing("d", 5000)
     with open("/dev/full", "wb") as full:
-        os.dup2(full.fileno(), claim.descriptor)
-    with pytest.raises(NoRoom), keeper.writing():
-        claim.write(memoryview(bytes(5000)))
-    claim.drop()
+        os.dup2(full.fileno(), writer.descriptor)
+    with pytest.raises(CacheUnavailableError), chunk_cache.writing():
+        writer.write(memoryview(bytes(5000)))
+    writer.abort()
     assert sorted(os.listdir(tmp_path)) == ["b", "c", "ledger"]
 
 
 def test_the_cache_leaves_room_on_the_disk(tmp_path):
-    keeper = Keeper(Space(str(tmp_path), 10**9, spare=shutil.disk_usage(tmp_path).total))
-    with pytest.raises(NoRoom):
-        keeper.claim("a", 5000)
-    assert keeper.trouble == "its disk is nearly full" and os.listdir(tmp_path) == ["ledger"]
+    chunk_cache = ChunkCache(
+        CacheConfig(str(tmp_path), 10**9, min_free=shutil.disk_usage(tmp_path).total)
+    )
+    with pytest.raises(CacheUnavailableError):
+        chunk_cache.start_writing("a", 5000)
+    assert chunk_cache.write_error == "its disk is nearly full" and os.listdir(tmp_path) == [
+        "ledger"
+    ]
 
 
 @pytest.mark.parametrize("lingers", [False, True])
 def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks, lingers):
     data = s3.open(small[1])
     empty_chunks()
-    victim = connection._fetcher.process
-    if lingers:  # As a process does until the last of its threads has ended.
-        victim.poll = lambda: None
-    once = iter([victim.kill])
+    process = connection._fetcher.process
+    if lingers:  # A killed process seems alive until its last thread has ended.
+        process.poll = lambda: None
+    once = iter([process.kill])
     s3.fault = lambda seen: next(once, lambda: None)()
     assert epoch(data) == epoch(small[0])
-    assert victim.returncode == -signal.SIGKILL and next(once, None) is None
+    assert process.returncode == -signal.SIGKILL and next(once, None) is None
 
 
 def test_cache_sizes(monkeypatch):

@@ -1,4 +1,4 @@
-"""Damage to downloads in the cache, servers that describe files badly, and faults in the code."""
+"""Damaged downloads in the cache, servers that omit sizes or versions, and bugs in libraries."""
 
 import os
 import random
@@ -12,8 +12,8 @@ import pytest
 
 import stoker
 from stoker.storage.locate import beside, locate
-from stoker.storage.remote.chunk_cache import Keeper
-from stoker.storage.remote.protocol import CHUNK, CHUNK_FOLDER, Space
+from stoker.storage.remote.chunk_cache import ChunkCache
+from stoker.storage.remote.protocol import CHUNK, CHUNK_FOLDER, CacheConfig
 
 from servers.mocks import Google, Mock, Streams, Web, WholeFiles
 
@@ -49,10 +49,10 @@ def test_a_damaged_chunk_is_downloaded_again_and_no_other(cache, damage):
     with Mock(Web, {"a": DATA}) as server:
         files = locate([f"{server.url}/a"])
         assert files.read_bytes(0) == DATA
-        other, victim, _ = chunks(cache)
-        before = victim.stat()
-        victim.write_bytes(DAMAGE[damage](victim.read_bytes(), other.read_bytes()))
-        os.utime(victim, ns=(before.st_atime_ns, before.st_mtime_ns))
+        other, damaged, _ = chunks(cache)
+        before = damaged.stat()
+        damaged.write_bytes(DAMAGE[damage](damaged.read_bytes(), other.read_bytes()))
+        os.utime(damaged, ns=(before.st_atime_ns, before.st_mtime_ns))
         server.log.clear()
         assert files.read_bytes(0) == files.read_bytes(0) == DATA
         assert [h["Range"] for _, h in server.log] == [f"bytes={CHUNK}-{2 * CHUNK - 1}"]
@@ -95,25 +95,25 @@ def test_the_cache_can_be_cleared_while_a_file_downloads(cache, caplog, handler)
 
 
 def test_a_writer_does_not_publish_another_writers_chunk_after_a_clearing(tmp_path):
-    space = Space(str(tmp_path / "chunks"), 10**9)
-    first = Keeper(space).claim("a", 5)
-    shutil.rmtree(space.folder)
-    second = Keeper(space).claim("a", 5)
-    for claim, there in ((first, False), (second, True)):
-        claim.write(memoryview(b"hello"))
-        claim.finish()
-        assert Keeper(space).touch("a", 5) == there
+    config = CacheConfig(str(tmp_path / "chunks"), 10**9)
+    first = ChunkCache(config).start_writing("a", 5)
+    shutil.rmtree(config.folder)
+    second = ChunkCache(config).start_writing("a", 5)
+    for writer, published in ((first, False), (second, True)):
+        writer.write(memoryview(b"hello"))
+        writer.finish()
+        assert ChunkCache(config).touch("a", 5) == published
 
 
 @pytest.mark.parametrize("handler", [WholeFiles, Streams])
-def test_a_file_that_is_sent_only_whole_is_kept_and_checked(cache, monkeypatch, handler):
+def test_a_file_without_range_support_is_cached_and_verified(cache, monkeypatch, handler):
     monkeypatch.setenv("STOKER_CACHE_SIZE", "0")
     with Mock(handler, {"d/a": DATA}) as server:
         files = locate([f"{server.url}/d/a"])
         assert (files.path(0), files.read_bytes(0)) == (f"{server.url}/d/a", DATA)
         (copy,) = cache.glob("expanded/download-*[0-9]")
-        sound = copy.read_bytes()
-        for content, downloads in ((sound, 0), (flipped(sound, -9), 1), (sound[:-1], 1)):
+        intact = copy.read_bytes()
+        for content, downloads in ((intact, 0), (flipped(intact, -9), 1), (intact[:-1], 1)):
             copy.write_bytes(content)
             server.log.clear()
             assert files.read([0], [CHUNK - 3], [CHUNK + 5003])[0] == DATA[CHUNK - 3 :]
@@ -153,7 +153,7 @@ def test_a_file_that_was_not_listed_is_read_with_the_same_login():
     ("scheme", "broken"),
     [("s3", "obstore.store.S3Store.get_async"), ("http", "aiohttp.ClientSession.request")],
 )
-def test_a_fault_in_a_library_is_not_a_failed_connection(fetcher_with, scheme, broken):
+def test_a_bug_in_a_library_is_not_reported_as_a_failed_connection(fetcher_with, scheme, broken):
     fetcher_with(f"""
         import aiohttp, obstore.store
         def fail(*arguments, **options):

@@ -1,4 +1,4 @@
-"""Every format reads from S3 what it reads from a disk, and says beforehand what it will read."""
+"""Every format reads the same data from S3 as from a disk, and reports its extents in advance."""
 
 import gzip
 import json
@@ -112,7 +112,7 @@ def test_a_format_gives_the_same_batches_and_state_from_s3(s3, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [name for name in WRITERS if name not in READ_WHOLE])
-def test_a_format_names_the_bytes_of_its_rows(s3, tmp_path, name):
+def test_a_format_reports_the_extents_of_its_rows(s3, tmp_path, name):
     WRITERS[name](tmp_path)
     source = s3.open(s3.upload(tmp_path))._node.source
     fields = list(source.features)
@@ -123,7 +123,7 @@ def test_a_format_names_the_bytes_of_its_rows(s3, tmp_path, name):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "arrows"])
-def test_a_table_downloads_just_the_blocks_that_it_named(s3, tmp_path, empty_chunks, kind):
+def test_a_table_downloads_only_its_reported_extents(s3, tmp_path, empty_chunks, kind):
     rng = np.random.default_rng(0)
     wide = pa.table({name: [rng.bytes(1 << 20) for _ in range(6)] for name in "ab"})
     path = tmp_path / f"a.{kind}"
@@ -137,10 +137,10 @@ def test_a_table_downloads_just_the_blocks_that_it_named(s3, tmp_path, empty_chu
     empty_chunks()
     s3.log.clear()
     source.files.read(*source.extents(np.array([3]), ["b"]))
-    named = s3.downloaded
+    planned = s3.downloaded
     assert data[3]["b"] == wide["b"][3].as_py()
-    assert named <= (4.1 if kind == "parquet" else 5) * remote.CHUNK
-    assert s3.downloaded - named <= (0 if kind == "parquet" else 1.1) * remote.CHUNK
+    assert planned <= (4.1 if kind == "parquet" else 5) * remote.CHUNK
+    assert s3.downloaded - planned <= (0 if kind == "parquet" else 1.1) * remote.CHUNK
 
 
 def test_files_beside_the_named_one_are_found_with_the_same_credentials(s3, tmp_path):

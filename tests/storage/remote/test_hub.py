@@ -1,4 +1,4 @@
-"""The Hub's rate limits and its kinds of repository."""
+"""The Hugging Face Hub: rate limits, kinds of repository and pinned commits."""
 
 import shutil
 

@@ -16,7 +16,7 @@ START = """
 
     support.be_patient()
 
-    def leftovers():
+    def still_running():
         if interrupter.is_alive():
             interrupter.join()
         return threading.enumerate()[1:], psutil.Process().children(recursive=True)
@@ -24,7 +24,7 @@ START = """
     def opened():
         return stoker.open(sys.argv[1], storage_options={options!r})
 
-    def forget():
+    def delete_chunks():
         shutil.rmtree(os.environ["STOKER_CACHE"] + "/chunks-v2")
 
     def interrupt_once_stalled():
@@ -56,17 +56,17 @@ def test_ctrl_c_and_close_end_a_loader_whose_requests_stall(s3, script):
     s3.fault = lambda seen: script.stall() if seen.range and "noise-001" in seen.path else None
     code = """
         data = opened()
-        forget()
+        delete_chunks()
         interrupter.start()
         try:
             for batch in stoker.Loader(data, 8, shuffle=True):
                 pass
         except KeyboardInterrupt:
-            print(leftovers())
+            print(still_running())
         loader = stoker.Loader(data, 4)
         next(batches := iter(loader))
         loader.close()
-        print(leftovers())
+        print(still_running())
     """
     assert script(code).split("\n") == ["([], [])"] * 2
     assert any(seen.fault for seen in s3.log)
@@ -79,7 +79,7 @@ def test_ctrl_c_ends_indexing_whose_requests_stall(s3, script):
         try:
             opened()
         except KeyboardInterrupt:
-            print(leftovers()[0])
+            print(still_running()[0])
     """
     assert script(code) == "[]"
 
@@ -89,9 +89,9 @@ def test_the_fetcher_ends_with_a_parent_that_is_killed(script):
         data = opened()
         reader, writer = os.pipe()
         if not (child := os.fork()):
-            forget()
+            delete_chunks()
             data[0]
-            os.write(writer, b"%d" % leftovers()[1][0].pid)
+            os.write(writer, b"%d" % still_running()[1][0].pid)
             os.kill(os.getpid(), signal.SIGKILL)
         pid = int(os.read(reader, 20))
         try:
@@ -117,7 +117,7 @@ def test_a_forked_child_and_a_pickled_copy_download_for_themselves(script):
             sys.exit(copy[:]["bin"] != rows or first + rest != rows)
         rest = [row for batch in batches for row in batch["bin"]]
         status = os.waitpid(child, 0)[1]
-        forget()
+        delete_chunks()
         print(status, first + rest == rows == data[:]["bin"])
     """
     assert script(code) == "0 True"

@@ -56,7 +56,7 @@ def test_a_missing_object_is_named_with_its_near_match(s3, tree):
         locate([f"{tree[1]}/a-{{1..2}}.tar"], s3.options)
 
 
-def test_long_listings_are_paged_and_go_on_after_a_fault(s3):
+def test_long_listings_are_paged_and_resume_after_a_failure(s3):
     url, count = s3.folder(), 1010
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: s3.put(f"{url}/part-{n:04}.tar", b"x"), range(count)))

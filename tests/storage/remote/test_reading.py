@@ -1,4 +1,4 @@
-"""Reading from a real S3 server, through a proxy that misbehaves on demand."""
+"""Reading from a real S3 server, through a proxy that injects faults."""
 
 import os
 import pickle
@@ -78,10 +78,10 @@ def test_any_ranges_and_seeks_give_the_right_bytes(s3, noise):
 def test_faults_on_one_request_in_twenty_change_no_byte(s3, tmp_path, noise, lanes):
     for number in range(100):
         write_tar(tmp_path / f"{number:03}.tar", {f"{number}.bin": os.urandom(3000)})
-    url, turns = s3.upload(tmp_path), iter(range(10**6))
+    url, counter = s3.upload(tmp_path), iter(range(10**6))
 
     def fault(seen):
-        kind, rest = divmod(next(turns), 20)
+        kind, rest = divmod(next(counter), 20)
         return None if rest else FAULTS[kind % len(FAULTS)]
 
     s3.fault = fault
@@ -104,7 +104,7 @@ def test_faults_while_training_change_no_byte(s3, noise, empty_chunks):
     assert any(seen.fault for seen in s3.log)
 
 
-def test_a_read_that_is_cut_inside_a_member_goes_on_from_there(s3, tmp_path):
+def test_an_interrupted_read_resumes_inside_a_member(s3, tmp_path):
     member = os.urandom(8 * MIB)
     url = s3.upload(write_tar(tmp_path / "a.tar", {"a.bin": member, "b.bin": b"b"}))
     data = s3.open(url)
@@ -118,7 +118,7 @@ def test_a_read_that_is_cut_inside_a_member_goes_on_from_there(s3, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["503", "drop", "cut", "stall"])
-def test_a_lasting_failure_is_raised_and_never_skipped(s3, tmp_path, empty_chunks, fault):
+def test_a_persistent_failure_is_raised_and_never_skipped(s3, tmp_path, empty_chunks, fault):
     write_shards(tmp_path, 4, 1)
     data = s3.open(s3.upload(tmp_path), {"retries": 1, "timeout": 2 if fault == "stall" else 60})
     empty_chunks()

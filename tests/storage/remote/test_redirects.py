@@ -98,13 +98,13 @@ def test_a_buckets_credentials_stay_on_its_endpoint(other, handler, root, option
     assert not any(word in everything_sent_to(other) for word in ("hush", "authoriz", "referer"))
 
 
-def test_an_azure_identity_is_not_offered_to_another_partys_endpoint(other):
+def test_an_azure_identity_is_not_sent_to_a_third_party_endpoint(other):
     with pytest.raises(ValueError, match="could take a token or headers to another host"):
         read("az://container/a.txt", endpoint=other.url, **AZURE)
     assert other.log == []
 
 
-def test_both_clients_sign_alike_with_an_azure_key():
+def test_both_clients_sign_correctly_with_an_azure_key():
     def check(request):
         parts, headers = urlsplit(request.path), request.headers
         own = sorted(f"{k.lower()}:{v}" for k, v in headers.items() if k.startswith("x-ms-"))
@@ -125,14 +125,14 @@ def test_both_clients_sign_alike_with_an_azure_key():
 
 
 def test_a_real_s3_server_accepts_the_signatures_of_both_clients(s3, tmp_path, monkeypatch):
-    url, shelf = s3.folder(), s3.folder()
+    url, index_dir = s3.folder(), s3.folder()
     for name in ("a b+c=%20&.txt", "é/猫~*.txt"):
         s3.put(f"{url}/{name}", TEXT)
     options = {"headers": {"X-Key": "1", "X-Amz-Expected-Bucket-Owner": ""}, "requester_pays": True}
-    assert s3.open(f"{url}/**/*.txt", options, index_dir=shelf)["text"] == LINES * 2
+    assert s3.open(f"{url}/**/*.txt", options, index_dir=index_dir)["text"] == LINES * 2
     assert [seen.method for seen in s3.log].count("PUT") == 1
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path))
-    assert s3.open(f"{url}/**/*.txt", index_dir=shelf)["text"] == LINES * 2
+    assert s3.open(f"{url}/**/*.txt", index_dir=index_dir)["text"] == LINES * 2
     assert [seen.method for seen in s3.log].count("PUT") == 1
 
 
@@ -154,7 +154,7 @@ def test_an_address_is_sent_as_it_was_written(written, sent):
 @pytest.mark.parametrize(
     ("location", "message"), [("/a.txt", "in a loop"), ("file:///a.txt", "no valid web address")]
 )
-def test_a_redirect_that_leads_nowhere_is_named(location, message):
+def test_a_redirect_loop_or_an_invalid_location_is_reported(location, message):
     with Mock(Web, {}) as server, pytest.raises(stoker.StorageError, match=message):
         server.intercept = lambda request: (302, {"Location": location})
         read(f"{server.url}/a.txt")
@@ -175,7 +175,7 @@ def test_a_proxy_is_used_unless_the_host_is_excluded(other):
         assert read(f"{other.url}/a.txt", client_options=settings) == LINES
 
 
-def test_tls_is_verified_and_is_not_left_by_a_redirect(other, tmp_path):
+def test_tls_is_verified_and_a_redirect_cannot_downgrade_it(other, tmp_path):
     server = Mock(Web, {"b.txt": TEXT})
     trusting = {"root_certificate": use_tls(server, tmp_path / "pem")}
     server.intercept, url = sends_files_to(other), server.url

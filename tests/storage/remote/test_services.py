@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("cache", "offline")
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    """Five shards as a dict, and what they hold."""
+    """Five shards as a dict of names and bytes, and the rows that they hold."""
     folder = tmp_path_factory.mktemp("shards")
     data = stoker.open(write_shards(folder, 10, 5)).select_columns(["__key__", "cls"])
     return {path.name: path.read_bytes() for path in folder.iterdir()}, plain(data[:])
@@ -58,7 +58,7 @@ def test_web_servers_with_and_without_ranges(shards, handler):
         assert {headers["X-Key"] for _, headers in server.log} == {"1"}
         server.log.clear()
         assert read(source) == shards[1]
-        assert len(server.log) <= 10  # Only to see that nothing has changed.
+        assert len(server.log) <= 10  # These requests only check the versions.
         with pytest.raises(SourceNotFoundError, match="cannot be listed, so name each"):
             read(f"{server.url}/a%20b/*.tar")
         with pytest.raises(stoker.DataError, match=r"empty\.tar"):

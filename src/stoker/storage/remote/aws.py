@@ -1,4 +1,7 @@
-"""Amazon S3 and the services that imitate it. Options beat variables, which beat the profile."""
+"""Amazon S3 and compatible services.
+
+A setting is taken from `storage_options`, or else from the environment, or else from the profile.
+"""
 
 import base64
 import hashlib
@@ -11,18 +14,18 @@ from typing import Any
 from obstore.store import S3Store
 
 from stoker.errors import OptionError, StorageError, require
-from stoker.storage.remote.failures import Failure
+from stoker.storage.remote.failures import RequestError
 from stoker.storage.remote.service import Service, is_set
 
 _KEYS = ("access_key_id", "secret_access_key", "token")
-_RESOLVED = (*_KEYS, "profile", "endpoint", "endpoint_url_s3", "default_region")
+_RESOLVED_HERE = (*_KEYS, "profile", "endpoint", "endpoint_url_s3", "default_region")
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 
 
 class Amazon(Service):
     prefixes = ("aws_",)
-    spellings = {  # noqa: RUF012
+    aliases = {  # noqa: RUF012
         "key": "access_key_id",
         "secret": "secret_access_key",
         "session_token": "token",
@@ -36,23 +39,23 @@ class Amazon(Service):
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         super().__init__(bucket, options)
         options, variables = self.options, self.variables
-        named = options.get("access_key_id") or options.get("profile")
+        has_explicit_login = options.get("access_key_id") or options.get("profile")
         self._anonymous = is_set(
-            options.get("skip_signature") if named else self.setting("skip_signature")
+            options.get("skip_signature") if has_explicit_login else self.setting("skip_signature")
         )
         self._keys = None if self._anonymous else self._given_keys()
-        searches = not (self._anonymous or self._keys)
+        needs_lookup = not (self._anonymous or self._keys)
         profile: dict[str, Any] = {}
-        # botocore takes a quarter of a second to import, so it is left out if it has no work.
-        if searches or any(os.path.exists(_path(*file)) for file in _FILES.items()):
-            profile = self._read_profile(searches)
+        # botocore takes a quarter of a second to import, so it is imported only when needed.
+        if needs_lookup or any(os.path.exists(_path(*file)) for file in _FILES.items()):
+            profile = self._read_profile(needs_lookup)
         endpoints = [options.get("endpoint_url_s3"), options.get("endpoint")]
         endpoints += map(os.environ.get, _ENDPOINT_VARIABLES)
         if not (self._anonymous or options.get("access_key_id")):
             endpoints.append(profile.get("endpoint_url"))
         self.endpoint = next(filter(None, endpoints), None)
-        places = options, variables, profile
-        regions = (place.get(name) for place in places for name in ("region", "default_region"))
+        sources = options, variables, profile
+        regions = (source.get(name) for source in sources for name in ("region", "default_region"))
         self._regions = [next(filter(None, regions), "us-east-1")]
         self.sends_token = bool(
             self.credentials()["token"] or self.setting("sse_customer_key_base64")
@@ -65,7 +68,8 @@ class Amazon(Service):
             return None
         keys = {name: self.setting(name) or None for name in _KEYS}
         if keys["access_key_id"] != self.variables.get("access_key_id"):
-            keys["token"] = self.options.get("token") or None  # The variable is another key's.
+            # A token in the environment belongs to the key in the environment.
+            keys["token"] = self.options.get("token") or None
         if not keys["secret_access_key"]:
             raise OptionError('An AWS key needs its secret. Pass "secret" in storage_options.')
         return keys
@@ -81,8 +85,8 @@ class Amazon(Service):
             return {}  # The keys that were given do not depend on a profile.
         if with_credentials:
             with _loading_credentials():
-                self._found = session.get_credentials()
-            if self._found is None:
+                self._botocore_credentials = session.get_credentials()
+            if self._botocore_credentials is None:
                 raise StorageError(
                     "No AWS credentials were found. Set them up as for the AWS command line, or "
                     'pass storage_options={"anon": True} for a public bucket.'
@@ -96,20 +100,22 @@ class Amazon(Service):
         if self._keys:
             return self._keys
         with _loading_credentials():
-            return dict(zip(_KEYS, self._found.get_frozen_credentials(), strict=False))
+            keys = self._botocore_credentials.get_frozen_credentials()
+        return dict(zip(_KEYS, keys, strict=False))
 
-    def move_to(self, region: str) -> bool:
+    def switch_region(self, region: str) -> bool:
         if region in self._regions or not re.fullmatch(r"[a-z0-9-]+", region):
             return False
         self._regions.append(region)
         return True
 
     def store(self, **settings: Any) -> Any:
-        config = {name: value for name, value in self.options.items() if name not in _RESOLVED}
+        config = {name: value for name, value in self.options.items() if name not in _RESOLVED_HERE}
         config |= {"region": self._regions[-1], "skip_signature": self._anonymous}
-        if self.endpoint:  # obstore prefers this name to all others, even if a variable sets it.
+        if self.endpoint:  # obstore gives this name priority, so no variable can override it.
             config["aws_endpoint_url_s3"] = self.endpoint
-        return S3Store(self.bucket, config=config, credential_provider=self.provide, **settings)  # type: ignore[arg-type]
+        settings["credential_provider"] = self.provide_credentials
+        return S3Store(self.bucket, config=config, **settings)  # type: ignore[arg-type]
 
     def bucket_url(self) -> str:
         virtual = is_set(self.setting("virtual_hosted_style_request"))
@@ -126,12 +132,12 @@ class Amazon(Service):
             for name in ("auth", "awsrequest", "config", "credentials")
         )
         # Proxies may rewrite other headers, so only Amazon's own are signed.
-        own = {k: v for k, v in headers.items() if k.lower().startswith("x-amz-")}
+        amazon_headers = {k: v for k, v in headers.items() if k.lower().startswith("x-amz-")}
         if is_set(self.setting("request_payer")):
-            own["x-amz-request-payer"] = "requester"
+            amazon_headers["x-amz-request-payer"] = "requester"
         if "list-type=" not in url:
-            own |= self._encryption_headers(writing=method == "PUT")
-        request = awsrequest.AWSRequest(method, url, own)
+            amazon_headers |= self._encryption_headers(writing=method == "PUT")
+        request = awsrequest.AWSRequest(method, url, amazon_headers)
         request.context["client_config"] = config.Config(s3={"payload_signing_enabled": False})
         keys = credentials.Credentials(*map(self.credentials().get, _KEYS))
         auth.S3SigV4Auth(keys, "s3", self._regions[-1]).add_auth(request)
@@ -161,6 +167,6 @@ def _loading_credentials() -> Iterator[None]:
     try:
         yield
     except (errors.ConnectionError, errors.HTTPClientError, errors.MetadataRetrievalError):
-        raise Failure("no credentials could be obtained") from None
+        raise RequestError("no credentials could be obtained") from None
     except (errors.BotoCoreError, errors.ClientError) as error:
         raise StorageError(f"The AWS credentials cannot be loaded: {error}") from None

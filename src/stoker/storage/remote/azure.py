@@ -1,4 +1,4 @@
-"""Azure Blob Storage. obstore obtains the tokens of Entra ID, such as a managed identity's."""
+"""Azure Blob Storage. Entra ID tokens, such as a managed identity's, are obtained by obstore."""
 
 import base64
 import hmac
@@ -12,7 +12,7 @@ from obstore.store import AzureStore
 from stoker.storage.remote.service import Service, is_set
 
 # The setting that selects each `credential_type`, in obstore's order of preference.
-_TYPES = {
+_CREDENTIAL_TYPES = {
     "token": "bearer_token",
     "account_key": "access_key",
     "federated_token_file": "workload_identity",
@@ -28,7 +28,7 @@ _SIGNED_HEADERS = (
 
 class Azure(Service):
     prefixes = ("azure_storage_", "azure_")
-    spellings = {  # noqa: RUF012
+    aliases = {  # noqa: RUF012
         "endpoint_url": "endpoint",
         "sas_token": "sas_key",
         "bearer_token": "token",
@@ -95,5 +95,7 @@ class Azure(Service):
 def _credential_type(settings: Mapping[str, Any]) -> str | None:
     if (named := settings.get("credential_type", "auto")) != "auto":
         return str(named)
-    chosen = (name for name in _TYPES if settings.get(name) not in (None, "", False, "false"))
-    return next(map(_TYPES.get, chosen), None)
+    chosen = (
+        name for name in _CREDENTIAL_TYPES if settings.get(name) not in (None, "", False, "false")
+    )
+    return next(map(_CREDENTIAL_TYPES.get, chosen), None)

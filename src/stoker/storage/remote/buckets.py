@@ -1,8 +1,8 @@
 """The client of one bucket.
 
-Requests go through obstore, which is the faster client, and otherwise through `rest`. obstore
-cannot read some names, headers and replies. It also sends credentials along a redirect, so it is
-given none that another party could use if the endpoint is not the provider's own.
+Requests go through obstore, which is faster, or through `rest.RestClient` in two cases. The first
+is a name, header or reply that obstore cannot read. The second is a token or custom headers at an
+endpoint that is not the provider's own, because obstore would send them along a redirect.
 """
 
 import re
@@ -15,7 +15,13 @@ from typing import TYPE_CHECKING, Any
 from obstore import exceptions
 
 from stoker.errors import OptionError, require
-from stoker.storage.remote.failures import Again, Failure, lost_connection, refusal, untrusted
+from stoker.storage.remote.failures import (
+    RequestError,
+    RetryImmediately,
+    lost_connection,
+    status_error,
+    untrusted_certificate,
+)
 from stoker.storage.remote.interface import Entry, Range, Reply, Settings
 from stoker.storage.remote.protocol import CHUNK
 from stoker.storage.remote.service import Service
@@ -24,22 +30,27 @@ if TYPE_CHECKING:
     from stoker.storage.remote.rest import RestClient
 
 _STATUS = re.compile(r"status code: (\d{3})|'(\d{3}) [A-Z]")
-_ODD_NAME = re.compile(r'Path \\?"(.*?)\\?" contained|Could not parse path')
-_ODD_REPLY = re.compile(r"non UTF-8|non-ASCII|non-partial|[Hh]eader (missing|not present)")
-_LOST = re.compile(r"HTTP error|HttpError|error sending request|body error|error decoding")
+_UNSUPPORTED_NAME = re.compile(r'Path \\?"(.*?)\\?" contained|Could not parse path')
+_UNSUPPORTED_REPLY = re.compile(r"non UTF-8|non-ASCII|non-partial|[Hh]eader (missing|not present)")
+_CONNECTION_LOST = re.compile(
+    r"HTTP error|HttpError|error sending request|body error|error decoding"
+)
 
 
 class Bucket:
     def __init__(self, service: Service, settings: Settings) -> None:
         self._service, self._settings = service, settings
         self._store = self._make_store()
-        self._guarded = service.is_third_party and bool(service.sends_token or settings.headers)
-        if self._guarded and not service.can_sign:
+        self._protects_credentials = service.is_third_party and bool(
+            service.sends_token or settings.headers
+        )
+        if self._protects_credentials and not service.can_sign:
             raise OptionError(
                 "A redirect from this endpoint could take a token or headers to another host. "
                 "Use the provider's own endpoint, or pass a key or a token in storage_options."
             )
-        self._unreadable: set[str] = set()  # The operations whose replies obstore has refused.
+        # The operations that use the REST client because obstore could not read their replies.
+        self._rest_operations: set[str] = set()
 
     def _make_store(self) -> Any:
         timeout = timedelta(seconds=self._settings.timeout)
@@ -51,8 +62,8 @@ class Bucket:
             **self._settings.client_options,
             "default_headers": self._settings.headers,
         }
-        with refusing_options():
-            # Requests are repeated by the fetcher, which can also go on in the middle of a body.
+        with validating_options():
+            # The fetcher does its own retries, which can resume in the middle of a body.
             return self._service.store(
                 retry_config={"max_retries": 0}, client_options=client_options
             )
@@ -66,7 +77,7 @@ class Bucket:
 
     async def _uses_rest(self, operation: str) -> bool:
         await self._service.check_credentials()
-        return self._guarded or operation in self._unreadable
+        return self._protects_credentials or operation in self._rest_operations
 
     @asynccontextmanager
     async def get(
@@ -79,7 +90,7 @@ class Bucket:
                     reply = await stack.enter_async_context(request)
             else:
                 options = {"range": span, "head": head, "version": self._settings.version_id}
-                with self._translating("get"):
+                with self._translating_errors("get"):
                     result = await self._store.get_async(
                         path_in_bucket(address), options={k: v for k, v in options.items() if v}
                     )
@@ -88,19 +99,19 @@ class Bucket:
             yield reply
 
     async def _pieces(self, result: Any) -> AsyncIterator[bytes]:
-        with self._translating("get"):
+        with self._translating_errors("get"):
             async for piece in result.stream(CHUNK):
                 yield piece
 
     async def pages(self, folder: str, offset: str) -> AsyncGenerator[list[Entry]]:
-        """The objects under a folder. Those up to `offset` may be left out."""
+        """Yields the pages of a folder's listing. Objects up to `offset` may be left out."""
         if await self._uses_rest("list"):
             with self._following_region():
                 async with aclosing(self._rest.pages(folder, offset)) as pages:
                     async for page in pages:
                         yield page
         else:
-            with self._translating("list"):
+            with self._translating_errors("list"):
                 listing = self._store.list(folder or None, offset=offset or None, chunk_size=1000)
                 async for metas in listing:
                     yield [*map(_entry, metas)]
@@ -110,69 +121,70 @@ class Bucket:
             with self._following_region():
                 await self._rest.put(path_in_bucket(address), file)
         else:
-            with open(file, "rb") as source, self._translating("put"):
+            with open(file, "rb") as source, self._translating_errors("put"):
                 await self._store.put_async(
                     path_in_bucket(address), source, chunk_size=32 << 20, max_concurrency=4
                 )
 
     @contextmanager
     def _following_region(self) -> Iterator[None]:
+        """Retries in another region if a failed reply says that the bucket is there."""
         store = self._store
         try:
             yield
-        except Failure as failure:
-            if failure.status in (301, 400, 403) and self._service.move_to(failure.region):
+        except RequestError as failure:
+            if failure.status in (301, 400, 403) and self._service.switch_region(failure.region):
                 self._store = self._make_store()
-                self._unreadable.clear()
+                self._rest_operations.clear()
             if self._store is not store:
-                raise Again from None
+                raise RetryImmediately from None
             raise
 
     @contextmanager
-    def _translating(self, operation: str) -> Iterator[None]:
-        """Turns obstore's errors into failures. Any other exception is a fault in the code."""
+    def _translating_errors(self, operation: str) -> Iterator[None]:
+        """Turns obstore's errors into `RequestError`. Any other exception is a bug."""
         store = self._store
         try:
             yield
         except FileNotFoundError:
-            raise refusal(404) from None
+            raise status_error(404) from None
         except (exceptions.BaseError, ValueError) as error:
-            if isinstance(error, ValueError) and not _ODD_NAME.search(str(error)):
+            if isinstance(error, ValueError) and not _UNSUPPORTED_NAME.search(str(error)):
                 raise
-            failure, rest_may_work = _explain(error)
+            failure, rest_may_work = _classify(error)
             if not (rest_may_work and self._service.can_sign):
                 raise failure from None
             if self._store is store:
-                self._unreadable.add(operation)
-            raise Again from None
+                self._rest_operations.add(operation)
+            raise RetryImmediately from None
 
 
-def _explain(error: Exception) -> tuple[Failure, bool]:
-    """The failure, and whether the other client could do better."""
+def _classify(error: Exception) -> tuple[RequestError, bool]:
+    """Returns the `RequestError` for an obstore error, and whether `RestClient` may succeed."""
     text = str(error)
     if "redirect without LOCATION" in text:
-        return refusal(301), True
+        return status_error(301), True
     if found := _STATUS.search(text):
-        failure = refusal(int(found[1] or found[2]), text)
+        failure = status_error(int(found[1] or found[2]), text)
         # Amazon answers 400 to a request that is signed for another region.
         return failure, failure.status == 400 and bool(failure.remedy)
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
-        return refusal(403), False
-    if (found := _ODD_NAME.search(text)) or isinstance(error, exceptions.InvalidPathError):
+        return status_error(403), False
+    if (found := _UNSUPPORTED_NAME.search(text)) or isinstance(error, exceptions.InvalidPathError):
         name = f"the name {found[1]!r}" if found and found[1] else "a name"
         reason = f"{name} has an empty or relative part, or a control character"
-        return Failure(reason, "Rename it."), True
+        return RequestError(reason, "Rename it."), True
     if "InvalidCertificate" in text:
-        return untrusted(), False
+        return untrusted_certificate(), False
     if "TokenRequest" in text:
-        return Failure("no credentials could be obtained"), False
-    if _LOST.search(text):
+        return RequestError("no credentials could be obtained"), False
+    if _CONNECTION_LOST.search(text):
         return lost_connection(bool(re.search("timed? ?out", text, re.IGNORECASE))), False
-    if _ODD_REPLY.search(text):
+    if _UNSUPPORTED_REPLY.search(text):
         reason = "its reply lacks a length or a range, or has a header that is not ASCII"
-        return Failure(reason, "Change the object's metadata, or pass a key or a token."), True
+        return RequestError(reason, "Change the object's metadata, or pass a key or a token."), True
     reason = f"obstore cannot read the reply ({type(error).__name__})"
-    return Failure(reason, "Check the endpoint and storage_options."), True
+    return RequestError(reason, "Check the endpoint and storage_options."), True
 
 
 def _entry(meta: Any) -> Entry:
@@ -184,8 +196,8 @@ def path_in_bucket(url: str) -> str:
 
 
 @contextmanager
-def refusing_options() -> Iterator[None]:
-    """Reports what obstore finds wrong with the settings of a new client."""
+def validating_options() -> Iterator[None]:
+    """Turns obstore's complaints about a new client's settings into `OptionError`."""
     try:
         yield
     except (exceptions.BaseError, TypeError, ValueError) as error:

@@ -1,9 +1,9 @@
 """Writes chunks into the cache that a machine's processes share, and keeps it within its limit.
 
-A chunk is written under a temporary name, which its writer holds locked, and then renamed. A
-ledger counts bytes before they are written, so a killed writer can only make it too high; when it
-reaches the limit, the folder is counted anew and the least recently wanted chunks are removed.
-A chunk's access time says when it was last wanted.
+A chunk is written under a temporary name, which its writer keeps locked, and is then renamed. A
+file named `ledger` counts the bytes in use. Bytes are added to it before they are written, so a
+killed writer can only leave the count too high. When the count reaches the limit, the folder is
+scanned and the least recently used chunks are evicted. A chunk's access time records its last use.
 """
 
 import asyncio
@@ -19,27 +19,28 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from stoker import _native
-from stoker.storage.remote.protocol import OLD_CHUNK_FOLDERS, Space
+from stoker.storage.remote.protocol import OLD_CHUNK_FOLDERS, CacheConfig
 
 _LEDGER = "ledger"
 _PARTIAL = ".partial"
-_PAGE = 4096
+_PAGE_BYTES = 4096
 # A chunk's data is followed by a checksum of this size for each page.
-_CHECKSUM = 8
-# Data is copied to be summed, in pieces that stay in the processor's cache.
-_COPY = 32 << 10
-# Counting the folder is dear, so each count makes this much room.
-_SLACK = 0.1
-_REST_SECONDS = 30
+_CHECKSUM_BYTES = 8
+# Data is copied for the checksum function, in pieces small enough to stay in the CPU's cache.
+_COPY_BYTES = 32 << 10
+# Scanning the folder is slow, so each eviction frees this fraction of the limit.
+_EVICTED_FRACTION = 0.1
+# After a failed write, the cache is bypassed for this long.
+_BYPASS_SECONDS = 30
 
 
-class NoRoom(Exception):
-    """The cache cannot take a chunk now. Readers go round it."""
+class CacheUnavailableError(Exception):
+    """The cache cannot store a chunk at the moment, so readers bypass it."""
 
 
 @dataclass
-class Claim:
-    """The sole right to write a chunk. It ends with `finish`, `drop` or the process."""
+class ChunkWriter:
+    """The exclusive right to write one chunk, until `finish`, `abort` or the process's exit."""
 
     path: str
     descriptor: int | None
@@ -48,11 +49,11 @@ class Claim:
     def __post_init__(self) -> None:
         assert self.descriptor is not None
         self._checksums = _native.ChunkChecksums(os.path.basename(self.path))
-        self._file = os.fstat(self.descriptor)
+        self._status = os.fstat(self.descriptor)
 
     def write(self, data: memoryview) -> None:
-        for start in range(0, len(data), _COPY):
-            self._checksums.update(bytes(data[start : start + _COPY]))
+        for start in range(0, len(data), _COPY_BYTES):
+            self._checksums.update(bytes(data[start : start + _COPY_BYTES]))
         self._append(data)
 
     def _append(self, data: memoryview) -> None:
@@ -61,43 +62,50 @@ class Claim:
             data = data[os.write(self.descriptor, data) :]
 
     def finish(self) -> None:
+        """Appends the checksums and publishes the chunk."""
         assert self.descriptor is not None
         self._append(memoryview(self._checksums.finish()))
-        _mark_wanted(self.descriptor)
+        _mark_used(self.descriptor)
         with contextlib.suppress(FileNotFoundError):
-            if self._has_its_name():
+            if self._owns_temporary_name():
                 os.replace(self.path + _PARTIAL, self.path)
-        self._end(self.descriptor)
+        self._close(self.descriptor)
 
-    def _has_its_name(self) -> bool:
-        """After the cache is cleared, the temporary name can be another writer's."""
-        return os.path.samestat(self._file, os.stat(self.path + _PARTIAL))
+    def _owns_temporary_name(self) -> bool:
+        """Whether the name is this writer's. It can be another's after the cache is cleared."""
+        return os.path.samestat(self._status, os.stat(self.path + _PARTIAL))
 
-    def drop(self) -> None:
+    def abort(self) -> None:
+        """Removes the unfinished chunk. This does nothing after `finish`."""
         if self.descriptor is not None:
             with contextlib.suppress(OSError):
-                if self._has_its_name():
+                if self._owns_temporary_name():
                     os.unlink(self.path + _PARTIAL)
-            self._end(self.descriptor)
+            self._close(self.descriptor)
 
-    def _end(self, descriptor: int) -> None:
+    def _close(self, descriptor: int) -> None:
         self.descriptor = None
         self.ended.set()
         os.close(descriptor)
 
 
-class Keeper:
-    def __init__(self, space: Space) -> None:
-        self._folder, self._limit, self._spare = space
-        self._resting_until = 0.0
-        self.trouble: str | None = None
-        self.claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()  # This process's.
-        for name in OLD_CHUNK_FOLDERS:  # Nothing reads or counts them, and they can be large.
+class ChunkCache:
+    """The writing side of the chunk cache. `store.py` reads chunks directly from their files."""
+
+    def __init__(self, config: CacheConfig) -> None:
+        self._folder, self._limit, self._min_free = config
+        self._bypass_until = 0.0
+        # The reason for the last failed write, for a warning to the user.
+        self.write_error: str | None = None
+        # The chunks that this process is writing, by name.
+        self.writers: WeakValueDictionary[str, ChunkWriter] = WeakValueDictionary()
+        # Chunks of an earlier format are never read or counted, and can take much space.
+        for name in OLD_CHUNK_FOLDERS:
             if os.path.isdir(old := os.path.join(os.path.dirname(self._folder), name)):
                 threading.Thread(target=shutil.rmtree, args=(old, True), daemon=True).start()
 
     def touch(self, name: str, size: int) -> bool:
-        """Whether the chunk is there, with its full size. If so, it counts as wanted now."""
+        """Whether the chunk is cached with its full size. If so, it is marked as just used."""
         path = f"{self._folder}/{name}"
         try:
             status = os.stat(path)
@@ -105,51 +113,60 @@ class Keeper:
             return False
         if status.st_size != _file_size(size):
             return False
-        with contextlib.suppress(OSError):  # Another user's, or just removed.
-            _mark_wanted(path)
+        with contextlib.suppress(OSError):  # It is another user's, or was just removed.
+            _mark_used(path)
         return True
 
-    def claim(self, name: str, size: int) -> Claim | None:
-        """Room for a chunk, or None if another writer has it or has just finished it."""
-        if (claim := self.claims.get(name)) and not claim.ended.is_set():
+    def start_writing(self, name: str, size: int) -> ChunkWriter | None:
+        """Reserves space for a chunk and returns its writer.
+
+        Returns None if another writer is writing the chunk or has just finished it. Raises
+        `CacheUnavailableError` if the cache cannot store it.
+        """
+        if (writer := self.writers.get(name)) and not writer.ended.is_set():
             return None
-        if _on_disk(_file_size(size)) > self._limit or time.monotonic() < self._resting_until:
-            raise NoRoom
+        if _disk_usage(_file_size(size)) > self._limit or time.monotonic() < self._bypass_until:
+            raise CacheUnavailableError
         path = f"{self._folder}/{name}"
-        with self.writing(), self._ledger() as ledger:
-            descriptor = _lock(path + _PARTIAL)
+        with self.writing(), self._locked_ledger() as ledger:
+            descriptor = _try_lock(path + _PARTIAL)
             if descriptor is None:
                 return None
-            claim = Claim(path, descriptor)
+            writer = ChunkWriter(path, descriptor)
             try:
                 if self.touch(name, size):
-                    claim.drop()
+                    writer.abort()
                     return None
-                self._reserve(ledger, _on_disk(_file_size(size)))
-                os.ftruncate(descriptor, _file_size(size))  # A count of the folder must see it.
+                self._reserve(ledger, _disk_usage(_file_size(size)))
+                # A scan of the folder must count the chunk's final size.
+                os.ftruncate(descriptor, _file_size(size))
             except BaseException:
-                claim.drop()
+                writer.abort()
                 raise
-            self.claims[name] = claim
-            return claim
+            self.writers[name] = writer
+            return writer
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """A cache that cannot be written is left alone for a while; a full disk gets room back."""
+        """Turns a failed write into `CacheUnavailableError`, and bypasses the cache for a while.
+
+        If the disk is full, some chunks are evicted too.
+        """
         try:
             yield
         except FileNotFoundError:  # The cache is being cleared.
-            raise NoRoom from None
+            raise CacheUnavailableError from None
         except OSError as error:
-            self._resting_until = time.monotonic() + _REST_SECONDS
-            self.trouble = error.strerror
+            self._bypass_until = time.monotonic() + _BYPASS_SECONDS
+            self.write_error = error.strerror
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                with contextlib.suppress(OSError), self._ledger() as ledger:
-                    _write(ledger, self._evict(int(_read(ledger) * (1 - _SLACK))))
-            raise NoRoom from None
+                with contextlib.suppress(OSError), self._locked_ledger() as ledger:
+                    target = int(_read_ledger(ledger) * (1 - _EVICTED_FRACTION))
+                    _write_ledger(ledger, self._evict(target))
+            raise CacheUnavailableError from None
 
     @contextlib.contextmanager
-    def _ledger(self) -> Iterator[int]:
+    def _locked_ledger(self) -> Iterator[int]:
         os.makedirs(self._folder, exist_ok=True)
         ledger = os.open(f"{self._folder}/{_LEDGER}", os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -159,78 +176,81 @@ class Keeper:
             os.close(ledger)
 
     def _reserve(self, ledger: int, size: int) -> None:
-        used = _read(ledger)
+        used = _read_ledger(ledger)
         disk = os.fstatvfs(ledger)
-        limit = min(self._limit, used + disk.f_bavail * disk.f_frsize - self._spare)
+        limit = min(self._limit, used + disk.f_bavail * disk.f_frsize - self._min_free)
         if limit < size:
-            self.trouble = "its disk is nearly full"
-            self._resting_until = time.monotonic() + _REST_SECONDS
-            raise NoRoom
+            self.write_error = "its disk is nearly full"
+            self._bypass_until = time.monotonic() + _BYPASS_SECONDS
+            raise CacheUnavailableError
         if not used or used + size > limit:
-            used = self._evict(min(limit - size, int(limit * (1 - _SLACK))), above=limit - size)
+            target = min(limit - size, int(limit * (1 - _EVICTED_FRACTION)))
+            used = self._evict(target, threshold=limit - size)
         fits = used + size <= limit
-        _write(ledger, used + size * fits)
+        _write_ledger(ledger, used + size * fits)
         if not fits:
-            raise NoRoom
+            raise CacheUnavailableError
 
-    def _evict(self, goal: int, above: int = 0) -> int:
-        """The bytes in the folder, after bringing it down to `goal` if it is past `above`."""
+    def _evict(self, target: int, threshold: int = 0) -> int:
+        """Returns the folder's size, after reducing it to `target` if it exceeds `threshold`."""
         found = {}
         with os.scandir(self._folder) as entries:
             names = {entry.name.removesuffix(_PARTIAL) for entry in entries} - {_LEDGER}
         for name in names:
-            # In this order, so that a chunk which is renamed meanwhile is not missed.
+            # The temporary name comes first, so that a chunk being renamed is not missed.
             for path in (f"{self._folder}/{name}{_PARTIAL}", f"{self._folder}/{name}"):
                 with contextlib.suppress(FileNotFoundError):
                     status = os.stat(path)
-                    found[path] = status.st_atime_ns, _on_disk(status.st_size)
+                    found[path] = status.st_atime_ns, _disk_usage(status.st_size)
         used = sum(size for _, size in found.values())
-        for path in sorted(found, key=found.__getitem__) if used > above else ():
-            if used <= goal:
+        for path in sorted(found, key=found.__getitem__) if used > threshold else ():
+            if used <= target:
                 break
             if _remove(path):
                 used -= found[path][1]
         return used
 
 
-def _lock(path: str, create: int = os.O_CREAT) -> int | None:
+def _try_lock(path: str, create: int = os.O_CREAT) -> int | None:
+    """Opens and locks a temporary file. Returns None if another writer has it."""
     descriptor = os.open(path, os.O_WRONLY | create, 0o666)
     with contextlib.suppress(BlockingIOError, FileNotFoundError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), os.stat(path)):  # Else it was just finished.
+        # Another writer may have finished and renamed the file before the lock was taken.
+        if os.path.samestat(os.fstat(descriptor), os.stat(path)):
             return descriptor
     os.close(descriptor)
     return None
 
 
 def _remove(path: str) -> bool:
-    """Removes a chunk, or the remains of one whose writer is gone."""
+    """Removes a chunk, or a temporary file whose writer has died. Returns whether it did."""
     with contextlib.suppress(FileNotFoundError):
         if not path.endswith(_PARTIAL):
             os.unlink(path)
             return True
-        if (descriptor := _lock(path, create=0)) is not None:
-            Claim(path.removesuffix(_PARTIAL), descriptor).drop()
+        if (descriptor := _try_lock(path, create=0)) is not None:
+            ChunkWriter(path.removesuffix(_PARTIAL), descriptor).abort()
             return True
     return False
 
 
-def _mark_wanted(file: str | int) -> None:
+def _mark_used(file: str | int) -> None:
     now = time.time_ns()
     os.utime(file, ns=(now, now))
 
 
 def _file_size(size: int) -> int:
-    return size + _CHECKSUM * -(-size // _PAGE)
+    return size + _CHECKSUM_BYTES * -(-size // _PAGE_BYTES)
 
 
-def _on_disk(size: int) -> int:
-    return size + -size % _PAGE
+def _disk_usage(size: int) -> int:
+    return size + -size % _PAGE_BYTES
 
 
-def _read(ledger: int) -> int:
+def _read_ledger(ledger: int) -> int:
     return int.from_bytes(os.pread(ledger, 8, 0), "little")
 
 
-def _write(ledger: int, used: int) -> None:
+def _write_ledger(ledger: int, used: int) -> None:
     os.pwrite(ledger, used.to_bytes(8, "little"), 0)

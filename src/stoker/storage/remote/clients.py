@@ -1,4 +1,4 @@
-"""The client for each kind of URL, made from `storage_options`."""
+"""Creates the client for each kind of URL from `storage_options`."""
 
 import re
 from collections.abc import Mapping
@@ -10,26 +10,26 @@ from obstore.store import HTTPStore
 from stoker.errors import OptionError, check_count, require, unknown_message
 from stoker.storage.remote.aws import Amazon
 from stoker.storage.remote.azure import Azure
-from stoker.storage.remote.buckets import Bucket, refusing_options
+from stoker.storage.remote.buckets import Bucket, validating_options
 from stoker.storage.remote.google import Google
 from stoker.storage.remote.interface import Client, Settings
 
 if TYPE_CHECKING:
     from stoker.storage.remote.hub import Hub
 
-_KINDS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "https": "http"}
+_SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "https": "http"}
 _SERVICES = {"s3": Amazon, "gs": Google, "az": Azure}
-_COMMON = ("timeout", "retries", "headers", "client_options", "version_id")
+_COMMON_OPTIONS = ("timeout", "retries", "headers", "client_options", "version_id")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[^\x00-\x08\x0a-\x1f\x7f]*", re.ASCII)
 
 
 def kind_of(url: str) -> str:
     scheme = url.partition("://")[0]
-    return _KINDS.get(scheme, scheme)
+    return _SCHEME_ALIASES.get(scheme, scheme)
 
 
 class Clients:
-    """aiohttp is imported on first use, because most buckets do not need it."""
+    """The clients for one set of options. aiohttp is imported late, as most buckets need none."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         options = {**options.get("client_kwargs", {}), **options}
@@ -48,7 +48,7 @@ class Clients:
         self._options = {
             name: value
             for name, value in options.items()
-            if name not in (*_COMMON, "client_kwargs") and value is not None
+            if name not in (*_COMMON_OPTIONS, "client_kwargs") and value is not None
         }
         self._bucket = lru_cache(256)(self._make_bucket)
 
@@ -75,13 +75,16 @@ class Clients:
         from stoker.storage.remote.web import Web
 
         for name in self._options:
-            raise OptionError(unknown_message("http:// storage option", name, _COMMON[:4]))
+            raise OptionError(unknown_message("http:// storage option", name, _COMMON_OPTIONS[:4]))
         return Web(self._web_settings())
 
     def _web_settings(self) -> Settings:
-        """`client_options` has obstore's names for every kind of URL, so obstore checks them."""
+        """Returns the settings, after obstore has validated `client_options`.
+
+        That option uses obstore's names for every kind of URL.
+        """
         if options := self.settings.client_options:
-            with refusing_options():
+            with validating_options():
                 HTTPStore("https://unused.invalid", client_options=options)  # type: ignore[arg-type]
             if agent := options.get("user_agent"):
                 self.settings.headers.setdefault("User-Agent", agent)

@@ -1,15 +1,13 @@
-"""Starts this process's fetcher on first use, calls it, and ends it. There is no thread here."""
+"""Starts this process's fetcher on first use, calls it, and stops it. No thread is used."""
 
 import atexit
 import contextlib
 import importlib.util
-import json
 import os
 import pickle
 import select
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from typing import Any
@@ -17,104 +15,97 @@ from typing import Any
 from stoker.errors import StorageError, require
 from stoker.runtime import check_stopped
 from stoker.storage.remote.protocol import HEADER, frame
+from stoker.subprocesses import start_python
 
 _POLL_MILLISECONDS = 50
-_STARTS = 3
-_BOOT = """
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-from stoker.storage.remote.fetcher import main
-main(int(sys.argv[2]))
-"""
+_MAX_STARTS = 3
 
 
-class _Fetcher:
+class _FetcherProcess:
+    """The child process, and the socket over which new connections are passed to it."""
+
     def __init__(self) -> None:
         if importlib.util.find_spec("obstore") is None:
             require("obstore", "remote")
-        self.control, theirs = socket.socketpair()
-        self.control.setblocking(True)
-        paths = json.dumps([os.fspath(path) for path in sys.path])
-        with theirs:
-            theirs.setblocking(True)
-            self.process = subprocess.Popen(
-                [sys.executable, "-Pc", _BOOT, paths, f"{theirs.fileno()}"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={"TOKIO_WORKER_THREADS": "4", **os.environ},
-                start_new_session=True,  # Ctrl-C is for the parent to act on.
-            )
+        self.process, self.control = start_python(
+            "stoker.storage.remote.fetcher",
+            default_env={"TOKIO_WORKER_THREADS": "4"},
+            stdout=subprocess.DEVNULL,
+        )
 
-    def end(self) -> None:
+    def kill(self) -> None:
         self.process.kill()
         self.process.wait()
         self.control.close()
 
 
-_lock = threading.RLock()  # A collected generator can close its loader on any thread, at any time.
-_fetcher: _Fetcher | None = None
-_lines: weakref.WeakSet["Line"] = weakref.WeakSet()
+# The lock is reentrant because the garbage collector can close a loader at any point.
+_lock = threading.RLock()
+_fetcher: _FetcherProcess | None = None
+_connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 
 
-class Line:
-    """A connection to the fetcher. Closing it gives up on whatever it has asked for."""
+class Connection:
+    """A connection to the fetcher. Closing it cancels the calls that were made over it."""
 
     def __init__(self) -> None:
         global _fetcher
-        self.socket, theirs = socket.socketpair()
+        self.socket, fetcher_end = socket.socketpair()
         self.socket.setblocking(False)
-        with _lock, theirs:
-            _lines.add(self)
+        with _lock, fetcher_end:
+            _connections.add(self)
             if _fetcher is not None and _fetcher.process.poll() is not None:
-                _retire(_fetcher)
-            self._fetcher = _fetcher = _fetcher or _Fetcher()
-            with contextlib.suppress(ConnectionError):  # The first use of the line will tell.
-                socket.send_fds(_fetcher.control, [b"."], [theirs.fileno()])
+                _stop(_fetcher)
+            self._fetcher = _fetcher = _fetcher or _FetcherProcess()
+            with contextlib.suppress(ConnectionError):  # The first use will report it.
+                socket.send_fds(_fetcher.control, [b"."], [fetcher_end.fileno()])
 
     def send(self, *message: Any) -> None:
-        self._move(self.socket.send, select.POLLOUT, memoryview(frame(message)))
+        self._transfer_all(self.socket.send, select.POLLOUT, memoryview(frame(message)))
 
     def receive(self) -> Any:
-        self._move(
-            self.socket.recv_into, select.POLLIN, header := memoryview(bytearray(HEADER.size))
-        )
+        header = memoryview(bytearray(HEADER.size))
+        self._transfer_all(self.socket.recv_into, select.POLLIN, header)
         body = memoryview(bytearray(*HEADER.unpack(header)))
-        self._move(self.socket.recv_into, select.POLLIN, body)
+        self._transfer_all(self.socket.recv_into, select.POLLIN, body)
         return pickle.loads(body)
 
-    def _move(self, transfer: Any, event: int, rest: memoryview) -> None:
-        """A socket's own timeout is not used: its TimeoutError looks like a signal handler's."""
+    def _transfer_all(self, transfer: Any, event: int, remaining: memoryview) -> None:
+        """Sends or receives all of `remaining`, and checks regularly for cancellation.
+
+        Socket timeouts are not used, because their `TimeoutError` cannot be told from one that the
+        user's signal handler raises.
+        """
         if (descriptor := self.socket.fileno()) < 0:  # A fork has closed it.
             raise ConnectionAbortedError
-        (waiter := select.poll()).register(descriptor, event)
-        while rest:
+        (poller := select.poll()).register(descriptor, event)
+        while remaining:
             check_stopped()
             try:
-                if not (count := transfer(rest)):
+                if not (count := transfer(remaining)):
                     raise ConnectionResetError
             except BlockingIOError:
-                waiter.poll(_POLL_MILLISECONDS)
+                poller.poll(_POLL_MILLISECONDS)
                 continue
             except ConnectionError:
-                # A dying process hangs up before `poll` reports its end, so the next line would
-                # go to it again.
-                _retire(self._fetcher)
+                # A dying process closes its sockets before `Popen.poll` reports its exit, so the
+                # next connection would otherwise go to it again.
+                _stop(self._fetcher)
                 raise
-            rest = rest[count:]
+            remaining = remaining[count:]
 
     def close(self) -> None:
         with _lock:
-            _lines.discard(self)
+            _connections.discard(self)
             self.socket.close()
 
 
 def call(name: str, options: bytes, *arguments: Any) -> Any:
-    """The result of one of the fetcher's functions. A fetcher that has died is replaced."""
-    for _ in range(_STARTS):
-        with contextlib.closing(Line()) as line, contextlib.suppress(ConnectionError):
-            line.send(name, options, *arguments)
-            if isinstance(result := line.receive(), Exception):
+    """Calls a function in the fetcher and returns its result. A dead fetcher is restarted."""
+    for _ in range(_MAX_STARTS):
+        with contextlib.closing(Connection()) as connection, contextlib.suppress(ConnectionError):
+            connection.send(name, options, *arguments)
+            if isinstance(result := connection.receive(), Exception):
                 raise result
             return result
     raise StorageError(
@@ -126,24 +117,24 @@ def call(name: str, options: bytes, *arguments: Any) -> Any:
 def end_fetcher() -> None:
     """Ends the fetcher unless it is in use. The next call starts another."""
     with _lock:
-        if _fetcher is not None and not _lines:
-            _retire(_fetcher)
+        if _fetcher is not None and not _connections:
+            _stop(_fetcher)
 
 
-def _retire(fetcher: _Fetcher) -> None:
+def _stop(fetcher: _FetcherProcess) -> None:
     global _fetcher
     with _lock:
         if fetcher is _fetcher:
             _fetcher = None
-            fetcher.end()
+            fetcher.kill()
 
 
-def _forget() -> None:
-    """A forked child leaves its parent's fetcher alone, and starts its own."""
+def _after_fork_in_child() -> None:
+    """Drops the parent's fetcher without stopping it. The child starts its own."""
     global _fetcher, _lock
     _lock = threading.RLock()
-    for line in list(_lines):
-        line.close()
+    for connection in list(_connections):
+        connection.close()
     if _fetcher is not None:
         _fetcher.control.close()
         _fetcher.process.returncode = 0
@@ -151,4 +142,4 @@ def _forget() -> None:
 
 
 atexit.register(end_fetcher)
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,7 +1,7 @@
-"""Checked copies of the objects that cannot be read in ranges.
+"""Cached copies of the objects that cannot be read in ranges.
 
-Such an object's server sends it only whole, or gives no length or no version for it. The copy holds
-each chunk behind its CRC-32, and is downloaded again if it is missing or damaged.
+The server of such an object only sends it whole, or gives no length or no version for it. In the
+copy, each chunk is preceded by its CRC-32. A missing or damaged copy is downloaded again.
 """
 
 import asyncio
@@ -16,89 +16,95 @@ from typing import BinaryIO
 from stoker.errors import StorageError
 from stoker.storage.cache import cache_root
 from stoker.storage.remote.clients import Clients, kind_of
-from stoker.storage.remote.failures import Attempts, Failure
+from stoker.storage.remote.failures import Attempts, RequestError
 from stoker.storage.remote.hub_urls import is_pinned
 from stoker.storage.remote.interface import Reply, version_stamp
-from stoker.storage.remote.protocol import CHUNK, Target, stamp_of
+from stoker.storage.remote.protocol import CHUNK, RemoteObject, stamp_of
 
-_CRC = 4
+_CRC_BYTES = 4
 _POLL_SECONDS = 0.02
 
 
-def changed(target: Target) -> StorageError:
+def changed(target: RemoteObject) -> StorageError:
     return StorageError(f"{target.url} has changed since it was indexed. Open the dataset again.")
 
 
-def check_version(target: Target, size: int | None, version: str | None) -> None:
-    """Raises if what is known about the object shows that it is not `target`."""
+def check_version(target: RemoteObject, size: int | None, version: str | None) -> None:
+    """Raises if a reply's size or version shows that the object is no longer `target`."""
     versioned = version and not is_pinned(target.address)
     stamp = version_stamp(target.address, str(version)) if versioned else target.stamp
     if stamp != target.stamp or size not in (None, target.size):
         raise changed(target)
 
 
-def _stem(address: str) -> Path:
+def _path_prefix(address: str) -> Path:
     return cache_root() / "expanded" / f"download-v1-{stamp_of(address) % 2**64:016x}"
 
 
-def _path(target: Target) -> Path:
-    return Path(f"{_stem(target.address)}-{target.stamp % 2**64:016x}-{target.size}")
+def _path(target: RemoteObject) -> Path:
+    return Path(f"{_path_prefix(target.address)}-{target.stamp % 2**64:016x}-{target.size}")
 
 
-def exists(target: Target) -> bool:
+def exists(target: RemoteObject) -> bool:
     return _path(target).exists()
 
 
-async def measure(clients: Clients, url: str, address: str, version: str | None) -> Target:
-    """Finds the size of an object, and its version if the server names none, from its content."""
+async def measure(clients: Clients, url: str, address: str, version: str | None) -> RemoteObject:
+    """Downloads an object to learn its size, and its version if the server gives none."""
     with await _lock(address):
         if version:
-            stamp, stem = version_stamp(address, version), _stem(address)
-            for path in stem.parent.glob(f"{stem.name}-{stamp % 2**64:016x}-*"):
-                return Target(url, int(path.name.rpartition("-")[2]), stamp, address)
+            stamp, prefix = version_stamp(address, version), _path_prefix(address)
+            for path in prefix.parent.glob(f"{prefix.name}-{stamp % 2**64:016x}-*"):
+                return RemoteObject(url, int(path.name.rpartition("-")[2]), stamp, address)
         copy, target = await _download(clients, url, address, None)
         copy.close()
         return target
 
 
-async def stream(clients: Clients, target: Target, start: int, stop: int) -> AsyncGenerator[bytes]:
+async def stream(
+    clients: Clients, target: RemoteObject, start: int, stop: int
+) -> AsyncGenerator[bytes]:
+    """Yields the bytes of a range from the copy, and downloads the object if necessary."""
     with ExitStack() as stack:
         copy = None
         for chunk in range(start // CHUNK, -(-stop // CHUNK)):
-            if not (data := copy and _read(copy, target, chunk)):
-                copy, data = await _sound_copy(clients, target, chunk)
+            if not (data := copy and _read_chunk(copy, target, chunk)):
+                copy, data = await _open_valid_copy(clients, target, chunk)
                 stack.enter_context(copy)
             yield data[max(start - chunk * CHUNK, 0) : stop - chunk * CHUNK]
 
 
-async def _sound_copy(clients: Clients, target: Target, chunk: int) -> tuple[BinaryIO, bytes]:
-    """An open copy in which this chunk is sound, and the chunk."""
+async def _open_valid_copy(
+    clients: Clients, target: RemoteObject, chunk: int
+) -> tuple[BinaryIO, bytes]:
+    """Returns an open copy in which this chunk is intact, and the chunk's data."""
     with await _lock(target.address):
         with suppress(FileNotFoundError):
             copy: BinaryIO = _path(target).open("rb")
-            if data := _read(copy, target, chunk):
+            if data := _read_chunk(copy, target, chunk):
                 return copy, data
             copy.close()
         copy, _ = await _download(clients, target.url, target.address, target)
-    if data := _read(copy, target, chunk):
+    if data := _read_chunk(copy, target, chunk):
         return copy, data
     copy.close()
     raise StorageError(f"The disk of {cache_root()} damages files. Set STOKER_CACHE to another.")
 
 
-def _read(copy: BinaryIO, target: Target, chunk: int) -> bytes | None:
-    copy.seek(chunk * (_CRC + CHUNK))
-    crc, data = copy.read(_CRC), copy.read(CHUNK)
+def _read_chunk(copy: BinaryIO, target: RemoteObject, chunk: int) -> bytes | None:
+    """Returns a chunk's data, or None if it is damaged."""
+    copy.seek(chunk * (_CRC_BYTES + CHUNK))
+    crc, data = copy.read(_CRC_BYTES), copy.read(CHUNK)
     whole = len(data) == min(CHUNK, target.size - chunk * CHUNK)
     return data if whole and crc == _crc(data, chunk) else None
 
 
 def _crc(data: bytes | bytearray, chunk: int) -> bytes:
-    return zlib.crc32(data, chunk).to_bytes(_CRC)
+    return zlib.crc32(data, chunk).to_bytes(_CRC_BYTES)
 
 
 def _create(path: str, mode: str) -> BinaryIO:
-    """Opens a file for writing, in a folder that can be removed at any time."""
+    """Opens a file for writing, and makes its folder again if the cache has been cleared."""
     while True:
         with suppress(FileNotFoundError):
             return open(path, mode)  # type: ignore[return-value]
@@ -106,9 +112,9 @@ def _create(path: str, mode: str) -> BinaryIO:
 
 
 async def _lock(address: str) -> BinaryIO:
-    """The sole right to download an object, until the file is closed."""
+    """Locks an object against other downloads, until the returned file is closed."""
     with ExitStack() as stack:
-        file = stack.enter_context(_create(f"{_stem(address)}.lock", "ab"))
+        file = stack.enter_context(_create(f"{_path_prefix(address)}.lock", "ab"))
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -118,11 +124,11 @@ async def _lock(address: str) -> BinaryIO:
 
 
 async def _download(
-    clients: Clients, url: str, address: str, expected: Target | None
-) -> tuple[BinaryIO, Target]:
-    """A new copy, which stays readable while it is open even if the cache is cleared."""
-    stem = _stem(address)
-    temporary = Path(f"{stem}.partial")
+    clients: Clients, url: str, address: str, expected: RemoteObject | None
+) -> tuple[BinaryIO, RemoteObject]:
+    """Returns a new copy, which stays readable while it is open even if the cache is cleared."""
+    prefix = _path_prefix(address)
+    temporary = Path(f"{prefix}.partial")
     attempts = Attempts(url, clients.settings.retries)
     while True:
         async with attempts:
@@ -136,8 +142,10 @@ async def _download(
                 version = reply.version or digest
                 if expected:
                     _check_download(expected, size, version, reply)
-                target = expected or Target(url, size, version_stamp(address, version), address)
-                for old in stem.parent.glob(f"{stem.name}-*"):
+                target = expected or RemoteObject(
+                    url, size, version_stamp(address, version), address
+                )
+                for old in prefix.parent.glob(f"{prefix.name}-*"):
                     old.unlink(missing_ok=True)
                 with suppress(FileNotFoundError):
                     temporary.replace(_path(target))
@@ -145,7 +153,7 @@ async def _download(
                 return copy, target
 
 
-def _check_download(expected: Target, size: int, version: str, reply: Reply) -> None:
+def _check_download(expected: RemoteObject, size: int, version: str, reply: Reply) -> None:
     if kind_of(expected.url) == "gs" and reply.size is None and size != expected.size:
         raise StorageError(
             f"{expected.url} is stored with Content-Encoding: gzip, unlike the first file with "
@@ -156,7 +164,7 @@ def _check_download(expected: Target, size: int, version: str, reply: Reply) -> 
 
 
 async def _write(reply: Reply, copy: BinaryIO) -> tuple[int, str]:
-    """Returns the size and a digest of the content."""
+    """Writes the body to `copy`. Returns its size, and its hash if the reply has no version."""
     size, digest = 0, hashlib.sha256()
     async for data in _chunks(reply.pieces):
         copy.writelines([_crc(data, size // CHUNK), data])
@@ -164,12 +172,13 @@ async def _write(reply: Reply, copy: BinaryIO) -> tuple[int, str]:
         if not reply.version:
             digest.update(data)
     if reply.size not in (None, size):
-        raise Failure("the reply ended early")
+        raise RequestError("the reply ended early")
     copy.flush()
     return size, digest.hexdigest()
 
 
 async def _chunks(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
+    """Regroups the pieces of a body into chunks."""
     rest = bytearray()
     async for piece in pieces:
         rest += piece

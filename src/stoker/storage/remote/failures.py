@@ -1,6 +1,6 @@
-"""Failed requests: which ones are made again, when, and what the user is told.
+"""Failed requests: which ones are retried, after what delay, and what the user is told.
 
-A library's own text is never passed on, because it quotes URLs and replies, which can hold keys.
+A library's own message is never passed on, because it quotes URLs and replies, which can hold keys.
 """
 
 import asyncio
@@ -17,15 +17,15 @@ from stoker.storage.remote.protocol import AccessDenied
 
 log = logging.getLogger("stoker")
 
-_LONGEST_DELAY = 10
-# A server can ask for a longer pause. The Hub's limits are counted over five minutes.
-_LONGEST_WAIT = 600
-_CODE = re.compile(r"<Code>(\w+)</Code>")
+_MAX_BACKOFF_SECONDS = 10
+# A server can ask for a longer delay. The Hub counts its rate limits over five minutes.
+_MAX_RETRY_AFTER_SECONDS = 600
+_ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 
 
 @dataclass
-class Failure(Exception):
-    """A request has failed. It is made again unless the user must apply a `remedy`."""
+class RequestError(Exception):
+    """A request has failed. It is retried unless `remedy` says what the user must change."""
 
     reason: str
     remedy: str = ""
@@ -35,23 +35,23 @@ class Failure(Exception):
     region: str = ""  # The bucket's region, if the server has named it.
 
 
-class Again(Exception):
-    """The client has changed how it asks. The request is repeated at once, as no failure."""
+class RetryImmediately(Exception):
+    """The client has changed its settings. The request is retried at once, and not counted."""
 
 
-def lost_connection(timed_out: bool = False) -> Failure:
-    return Failure("it timed out" if timed_out else "the connection failed")
+def lost_connection(timed_out: bool = False) -> RequestError:
+    return RequestError("it timed out" if timed_out else "the connection failed")
 
 
-def untrusted() -> Failure:
-    return Failure(
+def untrusted_certificate() -> RequestError:
+    return RequestError(
         "its TLS certificate is not trusted", 'Pass "root_certificate" in client_options.'
     )
 
 
-def refusal(status: int, body: str = "", code: str = "") -> Failure:
-    """The failure that an HTTP status stands for."""
-    code = found[1] if (found := _CODE.search(body)) else re.sub(r"\W", "", code)[:64]
+def status_error(status: int, body: str = "", code: str = "") -> RequestError:
+    """Returns the error for an HTTP status."""
+    code = found[1] if (found := _ERROR_CODE.search(body)) else re.sub(r"\W", "", code)[:64]
     remedy = "Check the name, the credentials and storage_options."
     if status >= 500 or status in (408, 429) or code == "RequestTimeout":
         remedy = ""
@@ -59,10 +59,10 @@ def refusal(status: int, body: str = "", code: str = "") -> Failure:
         remedy = "The bucket is in another region. Set the endpoint and the region to match it."
     elif code == "GatedRepo":
         remedy = "The repository is gated. Accept its terms, and set HF_TOKEN or log in."
-    return Failure(f"the server answered {status} {code}".strip(), remedy, status, code)
+    return RequestError(f"the server answered {status} {code}".strip(), remedy, status, code)
 
 
-@lru_cache(1)  # Many requests wait for the same moment, and one notice is enough.
+@lru_cache(1)  # Many requests wait until the same minute, and one warning is enough.
 def _announce_wait(minute: int) -> None:
     until = time.strftime("%H:%M", time.localtime(minute * 60))
     log.warning("A server limits the rate of requests. Stoker waits until about %s.", until)
@@ -70,7 +70,11 @@ def _announce_wait(minute: int) -> None:
 
 @dataclass
 class Attempts:
-    """`async with` this swallows a `Failure`, after a pause, if another attempt is due."""
+    """Counts the attempts at one request. Use it as `async with` inside a retry loop.
+
+    If the block raises a `RequestError` that may be retried, this waits and suppresses it.
+    Otherwise it raises the error that the user sees.
+    """
 
     url: str
     retries: int
@@ -83,8 +87,8 @@ class Attempts:
     async def __aexit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        if not isinstance(error, Failure):
-            return isinstance(error, Again)
+        if not isinstance(error, RequestError):
+            return isinstance(error, RetryImmediately)
         if error.status == 404:
             raise SourceNotFoundError(f"{self.url} does not exist.") from None
         if error.remedy:
@@ -99,9 +103,9 @@ class Attempts:
                 f'{error.reason}. Check the endpoint, or raise "retries" or "timeout" in '
                 "storage_options."
             ) from None
-        wait = min(error.wait, _LONGEST_WAIT)
-        if wait > _LONGEST_DELAY:
+        wait = min(error.wait, _MAX_RETRY_AFTER_SECONDS)
+        if wait > _MAX_BACKOFF_SECONDS:
             _announce_wait(round((time.time() + wait) / 60))
-        delay = min(0.05 * 2 ** min(self.failures, 16), _LONGEST_DELAY)
+        delay = min(0.05 * 2 ** min(self.failures, 16), _MAX_BACKOFF_SECONDS)
         await asyncio.sleep(wait + delay * random.uniform(0.5, 1))
         return True

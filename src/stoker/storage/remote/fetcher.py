@@ -1,6 +1,7 @@
-"""The process that talks to the services. Each call arrives on a socket of its own.
+"""The process that makes all requests to remote services.
 
-A call is given up when its socket is closed, and the process ends when its parent does.
+Each caller has a socket of its own, and closing that socket cancels its calls. The process exits
+when its parent does.
 """
 
 import asyncio
@@ -18,26 +19,27 @@ from typing import Any, TypeVar
 
 from stoker.errors import StokerError, StorageError
 from stoker.storage.remote import requests
-from stoker.storage.remote.chunk_cache import Claim, Keeper, NoRoom
+from stoker.storage.remote.chunk_cache import CacheUnavailableError, ChunkCache, ChunkWriter
 from stoker.storage.remote.clients import Clients
 from stoker.storage.remote.protocol import (
     CHUNK,
     HEADER,
     AccessDenied,
-    Space,
-    Target,
+    CacheConfig,
+    RemoteObject,
     chunk_name,
     frame,
 )
 
 T = TypeVar("T")
-Span = tuple[Target, int, int]
+# An object, with the start and the end of a range of its chunks or bytes.
+Span = tuple[RemoteObject, int, int]
 
-# Reads that somebody waits for never queue behind those made ahead of time.
-_REQUESTS = 64
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.1
-_wanted, _ahead = asyncio.Semaphore(_REQUESTS), asyncio.Semaphore(_REQUESTS)
-_keeper = lru_cache(16)(Keeper)
+_MAX_REQUESTS = 64
+_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.003, 0.1
+# The limits are separate, so that a read which a caller waits for never queues behind prefetching.
+_read_slots, _prefetch_slots = asyncio.Semaphore(_MAX_REQUESTS), asyncio.Semaphore(_MAX_REQUESTS)
+_chunk_cache = lru_cache(16)(ChunkCache)
 
 
 @lru_cache(64)
@@ -45,7 +47,8 @@ def _clients(options: bytes) -> Clients:
     return Clients(pickle.loads(options))
 
 
-async def _all(calls: Iterable[Awaitable[T]]) -> list[T]:
+async def _gather(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but cancels the other calls when one fails."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
@@ -59,41 +62,47 @@ async def _limited(slots: asyncio.Semaphore, function: Any, *arguments: Any) -> 
         return await function(*arguments)
 
 
-def _size(target: Target, chunk: int) -> int:
+def _chunk_size(target: RemoteObject, chunk: int) -> int:
     return min(CHUNK, target.size - chunk * CHUNK)
 
 
-async def _fill(clients: Clients, keeper: Keeper, target: Target, chunks: range) -> str:
-    """Downloads the chunks that nobody has or is fetching. Returns one that somebody is, if any."""
-    claims: dict[int, Claim] = {}
-    busy = ""
+async def _download_missing(
+    clients: Clients, cache: ChunkCache, target: RemoteObject, chunks: range
+) -> str:
+    """Downloads the chunks that are neither cached nor being downloaded.
+
+    Returns the name of a chunk that another task or process is downloading, or an empty string.
+    """
+    writers: dict[int, ChunkWriter] = {}
+    in_progress = ""
     try:
-        with suppress(NoRoom):
+        with suppress(CacheUnavailableError):
             for chunk in chunks:
-                name, size = chunk_name(target, chunk), _size(target, chunk)
-                if keeper.touch(name, size):
+                name, size = chunk_name(target, chunk), _chunk_size(target, chunk)
+                if cache.touch(name, size):
                     continue
-                if claim := keeper.claim(name, size):
-                    claims[chunk] = claim
+                if writer := cache.start_writing(name, size):
+                    writers[chunk] = writer
                 else:
-                    busy = name
-        runs = groupby(enumerate(claims), lambda pair: pair[1] - pair[0])
-        await _all(
-            _download(clients, keeper, target, {chunk: claims[chunk] for _, chunk in run})
+                    in_progress = name
+        runs = groupby(enumerate(writers), lambda pair: pair[1] - pair[0])
+        await _gather(
+            _download(clients, cache, target, {chunk: writers[chunk] for _, chunk in run})
             for _, run in runs
         )
-    except NoRoom:
+    except CacheUnavailableError:
         return ""
     finally:
-        for claim in claims.values():
-            claim.drop()
-    return busy
+        for writer in writers.values():
+            writer.abort()
+    return in_progress
 
 
 async def _download(
-    clients: Clients, keeper: Keeper, target: Target, claims: dict[int, Claim]
+    clients: Clients, cache: ChunkCache, target: RemoteObject, writers: dict[int, ChunkWriter]
 ) -> None:
-    position, stop = min(claims) * CHUNK, min((max(claims) + 1) * CHUNK, target.size)
+    """Downloads consecutive chunks in one request."""
+    position, stop = min(writers) * CHUNK, min((max(writers) + 1) * CHUNK, target.size)
     async with aclosing(requests.stream(clients, target, position, stop)) as pieces:
         async for piece in pieces:
             rest = memoryview(piece)
@@ -101,59 +110,66 @@ async def _download(
                 chunk, offset = divmod(position, CHUNK)
                 part, rest = rest[: CHUNK - offset], rest[CHUNK - offset :]
                 position += len(part)
-                with keeper.writing():
-                    claims[chunk].write(part)
-                    if offset + len(part) == _size(target, chunk):
-                        claims[chunk].finish()
+                with cache.writing():
+                    writers[chunk].write(part)
+                    if offset + len(part) == _chunk_size(target, chunk):
+                        writers[chunk].finish()
 
 
-async def keep(clients: Clients, space: Space, spans: list[Span]) -> str | None:
-    """Brings runs of chunks into the cache, as far as it has room; else says why it has none."""
-    keeper = _keeper(space)
+async def cache_chunks(clients: Clients, config: CacheConfig, spans: list[Span]) -> str | None:
+    """Downloads ranges of chunks into the cache, as far as it has room.
 
-    async def keep_span(target: Target, first: int, stop: int) -> None:
-        deadline = (
-            time.monotonic() + 2 * clients.settings.timeout
-        )  # Another writer may be suspended.
-        chunks, pause = range(first, stop), _SHORTEST_PAUSE
-        while busy := await _limited(_wanted, _fill, clients, keeper, target, chunks):
-            if (claim := keeper.claims.get(busy)) and not claim.ended.is_set():
-                await claim.ended.wait()
+    Returns the reason if a write to the cache has failed.
+    """
+    cache = _chunk_cache(config)
+
+    async def cache_span(target: RemoteObject, first: int, stop: int) -> None:
+        # Another process that is writing a chunk may be suspended, so the wait is limited.
+        deadline = time.monotonic() + 2 * clients.settings.timeout
+        chunks, pause = range(first, stop), _MIN_POLL_SECONDS
+        while in_progress := await _limited(
+            _read_slots, _download_missing, clients, cache, target, chunks
+        ):
+            if (writer := cache.writers.get(in_progress)) and not writer.ended.is_set():
+                await writer.ended.wait()
             elif time.monotonic() < deadline:
-                await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+                await asyncio.sleep(pause := min(1.5 * pause, _MAX_POLL_SECONDS))
             else:
                 return
 
-    await _all(keep_span(*span) for span in spans)
-    trouble, keeper.trouble = keeper.trouble, None
-    return trouble
+    await _gather(cache_span(*span) for span in spans)
+    write_error, cache.write_error = cache.write_error, None
+    return write_error
 
 
-async def keep_ahead(clients: Clients, space: Space, spans: list[Span]) -> None:
-    async def keep_span(target: Target, first: int, stop: int) -> None:
+async def prefetch_chunks(clients: Clients, config: CacheConfig, spans: list[Span]) -> None:
+    """Like `cache_chunks`, but ignores errors, waits for no other writer, and sends no reply."""
+
+    async def cache_span(target: RemoteObject, first: int, stop: int) -> None:
         with suppress(Exception):  # The read that needs these bytes will report it.
-            await _limited(_ahead, _fill, clients, _keeper(space), target, range(first, stop))
+            cache, chunks = _chunk_cache(config), range(first, stop)
+            await _limited(_prefetch_slots, _download_missing, clients, cache, target, chunks)
 
-    await _all(keep_span(*span) for span in spans)
+    await _gather(cache_span(*span) for span in spans)
 
 
-async def get(clients: Clients, spans: list[Span]) -> list[bytes]:
-    """Ranges of bytes, past the cache."""
+async def read_uncached(clients: Clients, spans: list[Span]) -> list[bytes]:
+    """Downloads ranges of bytes without using the chunk cache."""
 
-    async def get_span(target: Target, start: int, stop: int) -> bytes:
+    async def read_span(target: RemoteObject, start: int, stop: int) -> bytes:
         return b"".join([piece async for piece in requests.stream(clients, target, start, stop)])
 
-    return await _all(_limited(_wanted, get_span, *span) for span in spans)
+    return await _gather(_limited(_read_slots, read_span, *span) for span in spans)
 
 
 async def stat(
-    clients: Clients, places: list[tuple[str, str]]
-) -> list[Target | AccessDenied | None]:
-    return await _all(_limited(_wanted, requests.stat, clients, *place) for place in places)
+    clients: Clients, objects: list[tuple[str, str]]
+) -> list[RemoteObject | AccessDenied | None]:
+    return await _gather(_limited(_read_slots, requests.stat, clients, *urls) for urls in objects)
 
 
 async def set_environment(clients: Clients, variables: dict[str, str]) -> None:
-    """Credentials can be set after this process was started."""
+    """Copies the parent's environment, where credentials may have been set since the start."""
     if variables != dict(os.environ):
         for name in os.environ.keys() - variables.keys():
             del os.environ[name]
@@ -164,9 +180,9 @@ async def set_environment(clients: Clients, variables: dict[str, str]) -> None:
 _CALLS: dict[str, Any] = {
     call.__name__: call
     for call in (
-        keep,
-        keep_ahead,
-        get,
+        cache_chunks,
+        prefetch_chunks,
+        read_uncached,
         stat,
         set_environment,
         requests.find,
@@ -176,7 +192,7 @@ _CALLS: dict[str, Any] = {
 }
 
 
-async def _answer(writer: asyncio.StreamWriter, name: str, options: bytes, *arguments: Any) -> None:
+async def _answer(stream: asyncio.StreamWriter, name: str, options: bytes, *arguments: Any) -> None:
     try:
         result = await _CALLS[name](_clients(options), *arguments)
     except StokerError as error:
@@ -184,23 +200,23 @@ async def _answer(writer: asyncio.StreamWriter, name: str, options: bytes, *argu
     except OSError as error:
         result = StorageError(f"The cache cannot be used: {error.strerror}. Check STOKER_CACHE.")
     except Exception as error:
-        result = _fault(error)
-    if name != "keep_ahead":
-        writer.write(frame(result))
+        result = _internal_error(error)
+    if name != "prefetch_chunks":
+        stream.write(frame(result))
 
 
-def _fault(error: Exception) -> RuntimeError:
-    """Reports a fault in the code. Its message is left out, because that can quote credentials."""
+def _internal_error(error: Exception) -> RuntimeError:
+    """Reports a bug. The original message is left out, because it can quote credentials."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     return RuntimeError(
-        f"Stoker's download process raised {type(error).__name__}. This is a fault in Stoker or "
+        f"Stoker's download process raised {type(error).__name__}. This is a bug in Stoker or "
         f"in a library, not in the data or the connection; please report it.\n{frames}"
     )
 
 
 async def _serve(connection: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
-    with suppress(ExceptionGroup):  # The caller has hung up.
+    with suppress(ExceptionGroup):  # The caller has closed the socket.
         async with asyncio.TaskGroup() as calls:
             while True:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
@@ -218,9 +234,9 @@ def main(descriptor: int) -> None:
     def accept() -> None:
         data, received, *_ = socket.recv_fds(control, 1, 1)
         if not data:
-            os._exit(0)  # An orderly exit can crash on the client's threads.
-        for one in received:
-            serving.add(task := loop.create_task(_serve(socket.socket(fileno=one))))
+            os._exit(0)  # A normal exit can crash because of obstore's threads.
+        for received_descriptor in received:
+            serving.add(task := loop.create_task(_serve(socket.socket(fileno=received_descriptor))))
             task.add_done_callback(serving.discard)
 
     loop.add_reader(control, accept)

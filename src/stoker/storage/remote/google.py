@@ -11,7 +11,7 @@ from typing import Any
 from obstore.store import GCSStore
 
 from stoker.errors import StorageError, require
-from stoker.storage.remote.failures import Failure
+from stoker.storage.remote.failures import RequestError
 from stoker.storage.remote.service import Service, is_set
 
 _SOURCES = ("bearer_token", "service_account_key", "service_account", "application_credentials")
@@ -24,7 +24,7 @@ _REMEDY = (
 
 class Google(Service):
     prefixes = ("google_",)
-    spellings = {  # noqa: RUF012
+    aliases = {  # noqa: RUF012
         "endpoint_url": "base_url",
         "endpoint": "base_url",
         "service_account_path": "service_account",
@@ -35,21 +35,21 @@ class Google(Service):
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         super().__init__(bucket, options)
         self.endpoint = self.setting("base_url")
-        self._token, self._renewing = "", threading.Lock()
-        self._found: Any = None
+        self._token, self._refresh_lock = "", threading.Lock()
+        self._credentials: Any = None
         if path := os.environ.get("SERVICE_ACCOUNT"):
             self.variables.setdefault("service_account", path)
-        named = not self.options.keys().isdisjoint(_SOURCES)
-        if not is_set((self.options.get if named else self.setting)("skip_signature")):
-            place = self.options if named else self.variables
-            source = next((name for name in _SOURCES if place.get(name)), "")
+        has_explicit_login = not self.options.keys().isdisjoint(_SOURCES)
+        if not is_set((self.options.get if has_explicit_login else self.setting)("skip_signature")):
+            settings = self.options if has_explicit_login else self.variables
+            source = next((name for name in _SOURCES if settings.get(name)), "")
             if source == "bearer_token":
-                self._token = place[source]
+                self._token = settings[source]
             else:
-                self._find(source, place.get(source, ""))
-        self.sends_token = bool(self._token or self._found)
+                self._load_credentials(source, settings.get(source, ""))
+        self.sends_token = bool(self._token or self._credentials)
 
-    def _find(self, source: str, value: str) -> None:
+    def _load_credentials(self, source: str, value: str) -> None:
         auth = require("google.auth", "remote")
         with _loading_credentials():
             if not source:
@@ -64,23 +64,24 @@ class Google(Service):
                 found, _ = auth.load_credentials_from_dict(info)
         # With scopes, the calls above would also make a request for the name of the project.
         scoped = require("google.auth.credentials", "remote").with_scopes_if_required
-        self._found = scoped(found, _SCOPES)
+        self._credentials = scoped(found, _SCOPES)
 
     def credentials(self) -> dict[str, Any]:
-        if self._found is None:
+        if self._credentials is None:
             return {"token": self._token}
         request = require("google.auth.transport.requests", "remote").Request
-        with self._renewing, _loading_credentials():
-            if not self._found.valid:
-                self._found.refresh(request())
-            return {"token": self._found.token}
+        with self._refresh_lock, _loading_credentials():
+            if not self._credentials.valid:
+                self._credentials.refresh(request())
+            return {"token": self._credentials.token}
 
     def store(self, **settings: Any) -> Any:
         config = {name: value for name, value in self.options.items() if name not in _SOURCES}
         config["skip_signature"] = not self.sends_token
         if self.endpoint:
             config["base_url"] = self.endpoint
-        return GCSStore(self.bucket, config=config, credential_provider=self.provide, **settings)  # type: ignore[arg-type]
+        settings["credential_provider"] = self.provide_credentials
+        return GCSStore(self.bucket, config=config, **settings)  # type: ignore[arg-type]
 
     def bucket_url(self) -> str:
         return f"{(self.endpoint or 'https://storage.googleapis.com').rstrip('/')}/{self.bucket}"
@@ -97,7 +98,7 @@ def _loading_credentials() -> Iterator[None]:
         yield
     except errors.GoogleAuthError as error:
         if error.retryable or isinstance(error, errors.TransportError):
-            raise Failure("no credentials could be obtained") from None
+            raise RequestError("no credentials could be obtained") from None
         missing = isinstance(error, errors.DefaultCredentialsError)
         problem = "No usable Google credentials were found" if missing else "Google gave no token"
         raise StorageError(f"{problem} ({type(error).__name__}). {_REMEDY}") from None

@@ -12,13 +12,13 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 from stoker.errors import OptionError, StorageError, require, unknown_message
-from stoker.storage.remote.failures import Attempts, Failure, refusal
+from stoker.storage.remote.failures import Attempts, RequestError, status_error
 from stoker.storage.remote.hub_urls import HubUrl, is_pinned
 from stoker.storage.remote.interface import Range, Reply, Settings
-from stoker.storage.remote.protocol import Target, stamp_of
+from stoker.storage.remote.protocol import RemoteObject, stamp_of
 from stoker.storage.remote.transport import Response, Transport, body_of, read_headers, reply_of
 
-_REMEMBERED = 8192
+_MAX_CACHED_LOCATIONS = 8192
 
 
 class Hub:
@@ -38,8 +38,8 @@ class Hub:
             raise StorageError("No token for the Hub was found. Set HF_TOKEN or log in.") from None
         self._headers = settings.headers | {name.title(): text for name, text in login.items()}
         self._transport, self._retries = Transport(settings), settings.retries
-        # The Hub limits how often it is asked where a file lies, so each answer is used until it
-        # fails. An event stands for a question that is still open.
+        # The Hub limits the rate of requests that resolve a file to its download URL, so each URL
+        # is reused until it fails. An event marks a file that is being resolved.
         self._locations: dict[str, str | asyncio.Event] = {}
 
     @asynccontextmanager
@@ -51,41 +51,41 @@ class Hub:
             yield reply
 
     async def put(self, address: str, file: str) -> None:
-        raise Failure("Stoker only reads from the Hub", "Use a folder or a bucket.")
+        raise RequestError("Stoker only reads from the Hub", "Use a folder or a bucket.")
 
     async def _open(self, stack: AsyncExitStack, address: str, span: Range | None) -> Response:
         parts = HubUrl.parse(address)
         headers = self._headers | read_headers(quote(parts.path), span)
 
-        async def ask(url: str) -> list[Response]:
-            request = self._transport.request("GET", url, headers, home=self._endpoint)
+        async def request_url(url: str) -> list[Response]:
+            request = self._transport.request("GET", url, headers, trusted_url=self._endpoint)
             return await stack.enter_async_context(request)
 
         if isinstance(known := self._locations.get(address), asyncio.Event):
             await known.wait()
         if isinstance(known := self._locations.get(address), str):
             try:
-                return (await ask(known))[-1]
-            except Failure as failure:
+                return (await request_url(known))[-1]
+            except RequestError as failure:
                 if not failure.remedy:
                     raise
                 if self._locations.get(address) == known:  # Its signature has expired.
                     del self._locations[address]
                 if address in self._locations:
                     return await self._open(stack, address, span)
-        self._locations[address] = question = asyncio.Event()
+        self._locations[address] = resolving = asyncio.Event()
         try:
-            chain = await ask(self._resolve_url(parts))
+            chain = await request_url(self._resolve_url(parts))
         finally:
             self._locations.pop(address, None)
-            question.set()
+            resolving.set()
         if is_pinned(address):
             hashes = {response.headers.get("X-Xet-Hash") for response in chain}
             if parts.kind == "buckets" and parts.revision not in hashes:
-                raise refusal(412)
+                raise status_error(412)
             if len(chain) > 1:
                 self._locations[address] = str(chain[-1].url)
-            if len(self._locations) > _REMEMBERED:
+            if len(self._locations) > _MAX_CACHED_LOCATIONS:
                 del self._locations[next(iter(self._locations))]
         return chain[-1]
 
@@ -94,8 +94,8 @@ class Hub:
         revision = "" if parts.kind == "buckets" else _escape(parts.revision or "main") + "/"
         return f"{self._endpoint}/{kind}{quote(parts.repo)}/resolve/{revision}{quote(parts.path)}"
 
-    async def list_folder(self, url: str) -> list[Target]:
-        """Every file under a folder."""
+    async def list_folder(self, url: str) -> list[RemoteObject]:
+        """Lists every file under a folder."""
         parts = HubUrl.parse(url)
         api, commit = f"{self._endpoint}/api/{parts.kind}/{quote(parts.repo)}", ""
         if parts.kind != "buckets":
@@ -113,7 +113,7 @@ class Hub:
             items, page = await self._json(parts, page, first=not found)
             found += items or []
         return [
-            Target(
+            RemoteObject(
                 f"{parts.root}/{item['path']}",
                 item["size"],
                 stamp_of(item["oid" if commit else "xetHash"]),
@@ -124,17 +124,17 @@ class Hub:
         ]
 
     async def _json(self, parts: HubUrl, url: str, first: bool = True) -> tuple[Any, str | None]:
-        """One page of the Hub's API and the URL of the next. Only a first page may be missing."""
+        """Returns a page of the Hub's API and the next one's URL. Only the first may be absent."""
         attempts = Attempts(parts.root, self._retries)
         while True:
             async with attempts:
                 try:
                     request = self._transport.request(
-                        "GET", url, self._headers, home=self._endpoint
+                        "GET", url, self._headers, trusted_url=self._endpoint
                     )
                     async with request as chain:
                         body, link = await body_of(chain[-1]), chain[-1].links.get("next")
-                except Failure as failure:
+                except RequestError as failure:
                     if first and failure.code in ("EntryNotFound", "RevisionNotFound"):
                         return None, None
                     if failure.code == "RepoNotFound" or failure.status == 401:
@@ -145,7 +145,9 @@ class Hub:
                     raise
                 with suppress(ValueError):
                     return json.loads(body), urljoin(url, str(link["url"])) if link else None
-                raise Failure("its server does not answer as the Hub does", "Check the endpoint.")
+                raise RequestError(
+                    "its server does not answer as the Hub does", "Check the endpoint."
+                )
 
 
 def _escape(revision: str) -> str:

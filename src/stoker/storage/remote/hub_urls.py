@@ -28,6 +28,7 @@ class HubUrl(NamedTuple):
         return cls(found["root"], kind, found["repo"], revision, found["path"])
 
     def at(self, revision: str, path: str) -> str:
+        """Returns the URL of a path in this repository at a given revision."""
         return f"{self.root.partition('@')[0]}@{revision}/{path}"
 
 
@@ -37,6 +38,6 @@ def is_pinned(address: str) -> bool:
 
 
 def folder_of(url: str) -> str:
-    """The folder that holds a path, or the repository if the URL names nothing in it."""
+    """Returns the folder that holds a path, or the repository if the URL has no path."""
     parts = HubUrl.parse(url)
     return f"{parts.root}/{parts.path.rpartition('/')[0]}"

@@ -1,4 +1,4 @@
-"""What the client of every service offers."""
+"""The interface that the client of every service implements."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -22,9 +22,9 @@ class Settings:
 
 
 class Reply(NamedTuple):
-    size: int | None  # Of the whole object.
+    size: int | None  # The size of the whole object.
     version: str | None  # Its ETag, or else the time of its last change.
-    partial: bool  # Whether the body starts where the range does, and is not the whole object.
+    partial: bool  # Whether the body is the requested range, rather than the whole object.
     pieces: AsyncIterator[bytes]
 
 
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
 
 class Client(Protocol):
-    """Its methods raise `Failure` for a failed request."""
+    """Reads and writes objects. Its methods raise `RequestError` when a request fails."""
 
     def get(self, address: str, span: Range | None) -> AbstractAsyncContextManager[Reply]: ...
 

@@ -1,11 +1,11 @@
-"""From URLs, with patterns in them, to objects, in the order that the same local files have."""
+"""Lists the objects that URLs and patterns name, in the same order as local files."""
 
 import difflib
 import os
 import pickle
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
@@ -15,20 +15,22 @@ from urllib.parse import urlsplit
 from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
 from stoker.storage.files import is_hidden
 from stoker.storage.remote import connection, hub_urls
-from stoker.storage.remote.protocol import AccessDenied, Target, stamp_of
+from stoker.storage.remote.protocol import AccessDenied, RemoteObject, stamp_of
 from stoker.storage.remote.store import RemoteStore
 
 SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf")
 _WILDCARD = re.compile(r"[*?[]")
-# In a bucket's URL "?" is a wildcard, so a query is known by what it holds.
+# In a bucket's URL "?" is a wildcard, so a signed query is recognised by its parameter names.
 _SIGNED = re.compile(r"[?&][\w-]*(sig|signature|token|credential|key|secret)=", re.IGNORECASE)
-# More names than this are looked up in a listing, which holds a thousand to a request.
-_MOST_LOOKUPS = 64
-_LOOKUPS_A_CALL = 1024
+# For more names than this, a listing is faster, because one request lists a thousand objects.
+_MAX_LOOKUPS = 64
+_LOOKUPS_PER_CALL = 1024
 _HUB_KINDS = tuple(f"{kind}/" for kind in hub_urls.KINDS)
 
 
 class Lister:
+    """Lists and uploads objects with one set of storage options. `store` reads what it lists."""
+
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         if not isinstance(storage_options, Mapping | None):
             raise OptionError("storage_options must be a dict.")
@@ -40,29 +42,34 @@ class Lister:
     def _call(self, name: str, *arguments: Any) -> Any:
         return connection.call(name, self.store.options, *arguments)
 
-    def objects(self, names: Sequence[str], hidden: bool) -> Iterator[tuple[str, int, int]]:
-        """URL, size and stamp of what these objects, folders and globs name.
+    def objects(self, names: Sequence[str], include_hidden: bool) -> Iterator[tuple[str, int, int]]:
+        """Yields the URL, size and stamp of each object that these URLs, folders and globs name.
 
-        `hidden` says whether a folder that is named outright gives its hidden files too.
+        With `include_hidden`, a folder that is named without wildcards yields its hidden files too.
         """
-        for (scheme, _), group in groupby(names, _service):
+        for (scheme, _), group in groupby(names, _scheme_and_bucket):
             check_choice("URL scheme", scheme, SCHEMES)
-            web, alike = scheme.startswith("http"), [*group]
-            targets = self._on_web(alike) if web else self._in_bucket(alike, hidden)
-            for target in self._as_served([*targets]) if scheme in ("gs", "gcs") else targets:
+            if web := scheme.startswith("http"):
+                targets: Iterable[RemoteObject] = self._find_on_web([*group])
+            else:
+                targets = self._find_in_bucket([*group], include_hidden)
+            if scheme in ("gs", "gcs"):
+                targets = self._with_served_sizes([*targets])
+            for target in targets:
                 if web or scheme == "hf":
                     self.store.addresses[target.url] = target.address
-                    self.store.roots.setdefault(*_root(target))
+                    self.store.roots.setdefault(*_url_and_address_roots(target))
                 yield target[:3]
 
     def starting_with(self, start: str) -> list[str]:
-        """The URLs of the objects in a bucket that begin with this text, taken as it is."""
-        return [t.url for t in _without_markers(self._between([start])) if t.url.startswith(start)]
+        """Returns the URLs of the objects in a bucket that begin with this literal text."""
+        listed = _without_folder_markers(self._list_prefixes([start]))
+        return [target.url for target in listed if target.url.startswith(start)]
 
     def put(self, url: str, path: Path) -> None:
         self._call("put", url, str(path))
 
-    def _on_web(self, addresses: Sequence[str]) -> Iterator[Target]:
+    def _find_on_web(self, addresses: Sequence[str]) -> Iterator[RemoteObject]:
         urls = [*map(without_secrets, addresses)]
         for url, target in zip(urls, self._stat(urls, addresses), strict=True):
             if target is None:
@@ -77,116 +84,121 @@ class Lister:
 
     def _stat(
         self, urls: Sequence[str], addresses: Sequence[str]
-    ) -> Iterator[Target | AccessDenied | None]:
-        places = [*zip(urls, addresses, strict=True)]
-        for start in range(0, len(places), _LOOKUPS_A_CALL):
-            yield from self._call("stat", places[start : start + _LOOKUPS_A_CALL])
+    ) -> Iterator[RemoteObject | AccessDenied | None]:
+        objects = [*zip(urls, addresses, strict=True)]
+        for start in range(0, len(objects), _LOOKUPS_PER_CALL):
+            yield from self._call("stat", objects[start : start + _LOOKUPS_PER_CALL])
 
-    def _as_served(self, listed: list[Target]) -> list[Target]:
-        """Google lists the stored size of a gzip-encoded object, and then serves it expanded.
+    def _with_served_sizes(self, listed: list[RemoteObject]) -> list[RemoteObject]:
+        """Corrects the sizes of gzip-encoded objects, which Google lists compressed.
 
-        Its tools choose the files to encode by suffix, so one file of each suffix is looked at.
+        Google serves such an object expanded. Its tools choose the files to encode by suffix, so
+        one file of each suffix is checked, and the others only if that one is encoded.
         """
 
-        def served(targets: Sequence[Target]) -> dict[str, Target]:
+        def served(targets: Sequence[RemoteObject]) -> dict[str, RemoteObject]:
             urls = [target.url for target in targets]
-            return {t.url: t for t in self._stat(urls, urls) if isinstance(t, Target)}
+            return {t.url: t for t in self._stat(urls, urls) if isinstance(t, RemoteObject)}
 
-        by_suffix: dict[str, list[Target]] = {}
+        by_suffix: dict[str, list[RemoteObject]] = {}
         for target in listed:
             if target.size:
                 by_suffix.setdefault(os.path.splitext(target.url)[1], []).append(target)
-        groups = sorted(by_suffix.values(), key=len, reverse=True)[:_MOST_LOOKUPS]
+        groups = sorted(by_suffix.values(), key=len, reverse=True)[:_MAX_LOOKUPS]
         found = served([group[0] for group in groups])
         for first, *others in groups:
             if found.get(first.url, first).size != first.size:
                 found |= served(others)
         return [found.get(target.url, target) for target in listed]
 
-    def _in_bucket(self, names: Sequence[str], hidden: bool) -> Iterator[Target]:
+    def _find_in_bucket(self, names: Sequence[str], include_hidden: bool) -> Iterator[RemoteObject]:
         for name in names:
             refuse_secrets(name)
-        looked_up = self._look_up([name for name in names if _is_plain(name)])
+        looked_up = self._look_up([name for name in names if _is_object_name(name)])
         for name in names:
-            target = next(looked_up) if _is_plain(name) else None
-            # A folder's marker is an empty object, and some services answer for folders too.
-            if isinstance(target, Target) and target.size:
+            target = next(looked_up) if _is_object_name(name) else None
+            # An empty object may stand for a folder, so it is accepted only if nothing is under it.
+            if isinstance(target, RemoteObject) and target.size:
                 yield target
                 continue
             try:
-                found = self._matching(name, hidden)
-            except AccessDenied as denial:
-                if target is None or not denial.lacks_permission:
+                found = self._matching(name, include_hidden)
+            except AccessDenied as error:
+                if target is None or not error.lacks_permission:
                     raise
                 found = []
             if found:
                 yield from found
-            elif isinstance(target, Target):
+            elif isinstance(target, RemoteObject):
                 yield target
             elif target is not None:
                 raise AccessDenied(f"{target} A missing object can give this answer too.")
             else:
-                raise SourceNotFoundError(f"No object matches {name}.{self._near_match(name)}")
+                raise SourceNotFoundError(f"No object matches {name}.{self._suggestion(name)}")
 
-    def _look_up(self, names: Sequence[str]) -> Iterator[Target | AccessDenied | None]:
-        """What is at each name. Many are found in a listing, if the user may list."""
-        if names and (len(names) > _MOST_LOOKUPS or names[0].startswith("hf:")):
+    def _look_up(self, names: Sequence[str]) -> Iterator[RemoteObject | AccessDenied | None]:
+        """Looks up each name. Many names are found by one listing, if the user may list."""
+        if names and (len(names) > _MAX_LOOKUPS or names[0].startswith("hf:")):
             try:
-                return map({target.url: target for target in self._between(names)}.get, names)
-            except AccessDenied as denial:
-                if not denial.lacks_permission:
+                return map({target.url: target for target in self._list_prefixes(names)}.get, names)
+            except AccessDenied as error:
+                if not error.lacks_permission:
                     raise
         return self._stat(names, names)
 
-    def _between(self, starts: Sequence[str]) -> Sequence[Target]:
-        """At least the objects whose URLs begin with any of these."""
-        if not starts:
+    def _list_prefixes(self, prefixes: Sequence[str]) -> Sequence[RemoteObject]:
+        """Lists the objects whose URLs begin with any of the prefixes, and perhaps others."""
+        if not prefixes:
             return []
-        common, last = os.path.commonprefix(starts), max(starts)  # noqa: RUF071
+        common, last = os.path.commonprefix(prefixes), max(prefixes)  # noqa: RUF071
         folder = (
             hub_urls.folder_of(common) if common.startswith("hf:") else common.rpartition("/")[0]
         )
         return self._call("list_folder", folder.rstrip("/") + "/", common, last)
 
-    def _matching(self, name: str, hidden: bool) -> Sequence[Target]:
+    def _matching(self, name: str, include_hidden: bool) -> Sequence[RemoteObject]:
         name = name.rstrip("/")
-        if not (wild := _WILDCARD.search(name)):
-            inside = _in_walk_order(self._between([name + "/"]), name + "/", hidden)
+        if not (wildcard := _WILDCARD.search(name)):
+            inside = _in_walk_order(self._list_prefixes([name + "/"]), name + "/", include_hidden)
             self.found_folder = bool(inside)
             return inside
-        listed = _without_markers(self._between([name[: wild.start()]]))
-        # A name that exists is taken as it is, even with brackets in it.
+        listed = _without_folder_markers(self._list_prefixes([name[: wildcard.start()]]))
+        # A name that exists is taken literally, even with brackets in it.
         for parts, wildcards in ((name.split("/"), False), (name.split("/"), True)):
-            heads = {head for t in listed if (head := _matched(t.url, parts, wildcards))}
-            if heads:
+            matches = {head for t in listed if (head := _matching_path(t.url, parts, wildcards))}
+            if matches:
                 break
         urls, found = [target.url for target in listed], []
-        for head in sorted(heads):
+        for head in sorted(matches):
             if urls[at := bisect_left(urls, head)] == head:
                 found.append(listed[at])
+            # "0" is the character after "/", so this is everything under the folder.
             inside = listed[bisect_left(urls, head + "/") : bisect_left(urls, head + "0")]
-            found += _in_walk_order(inside, head + "/", hidden=False)
+            found += _in_walk_order(inside, head + "/", include_hidden=False)
         return found
 
-    def _near_match(self, name: str) -> str:
+    def _suggestion(self, name: str) -> str:
         start = _WILDCARD.split(name)[0].rstrip("/")
         folder, _, last = start.rpartition("/")
+        if folder.count("/") < 2:  # The name is that of a bucket.
+            return ""
         try:
-            beside = self._between([f"{folder}/{last[:2]}"]) if folder.count("/") > 1 else []
+            siblings = self._list_prefixes([f"{folder}/{last[:2]}"])
         except (StorageError, OptionError):
             return ""
-        names = {t.url[len(folder) + 1 :].partition("/")[0] for t in beside[:5000]} - {last}
+        names = {t.url[len(folder) + 1 :].partition("/")[0] for t in siblings[:5000]} - {last}
         near = difflib.get_close_matches(name[len(folder) + 1 :], names, 1)
         return f" Did you mean {folder}/{near[0]}?" if near else ""
 
 
 def without_secrets(url: str) -> str:
-    """A web address without the user, the password and the query, which can all be credentials."""
+    """Returns a web address without its user, password and query, which may be credentials."""
     if not url.lower().startswith(("http://", "https://")):
         return url
     try:
         _ = (parts := urlsplit(url)).port
-    except ValueError:  # Most often a password that ends the host's name early, so is not quoted.
+    except ValueError:
+        # The usual cause is an unescaped character in a password, so the URL is not quoted.
         raise OptionError(
             "A web address has no valid host and port. In a password, write / as %2F, ? as %3F "
             "and # as %23."
@@ -195,19 +207,19 @@ def without_secrets(url: str) -> str:
 
 
 def refuse_secrets(url: str) -> None:
-    """For a URL that messages and indexes will quote whole."""
-    if ":" in _service(url)[1] or _SIGNED.search(url):
+    """Refuses a bucket URL with credentials, because messages and indexes quote it whole."""
+    if ":" in _scheme_and_bucket(url)[1] or _SIGNED.search(url):
         raise OptionError("Pass credentials and endpoints in storage_options, not in the URL.")
 
 
-def _service(url: str) -> tuple[str, str]:
+def _scheme_and_bucket(url: str) -> tuple[str, str]:
     scheme, _, rest = url.partition("://")
     depth = 1 if scheme != "hf" else 3 if rest.startswith(_HUB_KINDS) else 2
     return scheme, "/".join(rest.split("/", depth)[:depth])
 
 
-def _root(target: Target) -> tuple[str, str | None]:
-    """The start of a URL on the web or the Hub, and what stands for it in addresses."""
+def _url_and_address_roots(target: RemoteObject) -> tuple[str, str | None]:
+    """Returns the start of a web or Hub URL and of its address, for `RemoteStore.roots`."""
     if target.url.startswith("hf:"):
         root, pinned = hub_urls.HubUrl.parse(target.url).root, hub_urls.HubUrl.parse(target.address)
         return f"{root}/", f"{root if pinned.kind == 'buckets' else pinned.root}/"
@@ -216,13 +228,13 @@ def _root(target: Target) -> tuple[str, str | None]:
     return f"{url.scheme}://{url.netloc}/", start
 
 
-def _is_plain(url: str) -> bool:
-    """Whether it can be the name of one object, and is no pattern or folder."""
+def _is_object_name(url: str) -> bool:
+    """Whether the URL can name one object, rather than a pattern or a folder."""
     return not (_WILDCARD.search(url) or url.endswith("/") or url.count("/") < 3)
 
 
-def _without_markers(listed: Sequence[Target]) -> list[Target]:
-    """Sorted, and without the empty objects that some tools write for folders."""
+def _without_folder_markers(listed: Sequence[RemoteObject]) -> list[RemoteObject]:
+    """Sorts the objects, and drops the empty ones that some tools write for folders."""
     ordered = sorted(listed)
     urls = [target.url for target in ordered]
     return [
@@ -232,22 +244,25 @@ def _without_markers(listed: Sequence[Target]) -> list[Target]:
     ]
 
 
-def _in_walk_order(listed: Sequence[Target], folder: str, hidden: bool) -> list[Target]:
-    """A folder's files by name, and then its sub-folders."""
+def _in_walk_order(
+    listed: Sequence[RemoteObject], folder: str, include_hidden: bool
+) -> list[RemoteObject]:
+    """Orders objects as `local.walk` does: a folder's files by name, then its sub-folders."""
 
-    def place(target: Target) -> tuple[list[str], str]:
+    def sort_key(target: RemoteObject) -> tuple[list[str], str]:
         *folders, name = target.url[len(folder) :].split("/")
         return folders, name
 
     def wanted(url: str) -> bool:
         name = url[len(folder) - 1 :]
-        return url.startswith(folder) and not ("/.git/" in name if hidden else is_hidden(name))
+        ignored = "/.git/" in name if include_hidden else is_hidden(name)
+        return url.startswith(folder) and not ignored
 
-    return sorted((t for t in _without_markers(listed) if wanted(t.url)), key=place)
+    return sorted((t for t in _without_folder_markers(listed) if wanted(t.url)), key=sort_key)
 
 
-def _matched(url: str, pattern: list[str], wildcards: bool) -> str | None:
-    """The URL, or the folder above it, that the pattern matches by the rules of `glob`."""
+def _matching_path(url: str, pattern: list[str], wildcards: bool) -> str | None:
+    """Returns the URL, or the folder above it, that the pattern matches as in `glob`."""
     parts = url.split("/")
     if wildcards and "**" in pattern:
         return url if _matches(parts, pattern) else None
@@ -256,7 +271,7 @@ def _matched(url: str, pattern: list[str], wildcards: bool) -> str | None:
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    reached = {0}  # How many parts the pattern so far can cover.
+    reached = {0}  # The numbers of parts that the pattern so far can match.
     for piece in pattern:
         if piece == "**":
             for at in range(min(reached), len(parts)):

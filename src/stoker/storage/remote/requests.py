@@ -1,4 +1,4 @@
-"""Reading, listing and writing objects on any service, with failed requests repeated."""
+"""Reads, lists and writes objects on any service, and retries failed requests."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -7,16 +7,19 @@ from stoker.errors import SourceNotFoundError
 from stoker.storage.remote import downloads
 from stoker.storage.remote.buckets import path_in_bucket
 from stoker.storage.remote.clients import Clients, kind_of
-from stoker.storage.remote.failures import Attempts, Failure
+from stoker.storage.remote.failures import Attempts, RequestError
 from stoker.storage.remote.interface import Reply, version_stamp
-from stoker.storage.remote.protocol import AccessDenied, Target
+from stoker.storage.remote.protocol import AccessDenied, RemoteObject
 
-# A web server's signed URL allows no HEAD request, and Google's answer to one hides transcoding.
+# These services always serve ranges and answer HEAD correctly. Elsewhere HEAD is avoided: a signed
+# web URL does not allow it, and Google's answer does not show that an object is served expanded.
 _ALWAYS_RANGED = ("s3", "az")
 
 
-async def stream(clients: Clients, target: Target, start: int, stop: int) -> AsyncGenerator[bytes]:
-    """The bytes of a range. After a broken connection it goes on from the last piece."""
+async def stream(
+    clients: Clients, target: RemoteObject, start: int, stop: int
+) -> AsyncGenerator[bytes]:
+    """Yields the bytes of a range. After a broken connection, it resumes where it stopped."""
     attempts, address = Attempts(target.url, clients.settings.retries), target.address
     ranged = kind_of(address) in _ALWAYS_RANGED or not downloads.exists(target)
     while ranged and start < stop:
@@ -24,61 +27,65 @@ async def stream(clients: Clients, target: Target, start: int, stop: int) -> Asy
             try:
                 async with clients.of(address).get(address, (start, stop)) as reply:
                     downloads.check_version(target, reply.size, reply.version)
-                    if not (ranged := reply.partial and _is_described(reply)):
+                    if not (ranged := reply.partial and _has_size_and_version(reply)):
                         break
                     async for piece in reply.pieces:
                         if piece := piece[: stop - start]:
                             start, attempts.failures = start + len(piece), 0
                             yield piece
-            except Failure as failure:
+            except RequestError as failure:
                 if failure.status in (404, 412, 416):  # It is gone, replaced or shorter.
                     raise downloads.changed(target) from None
                 raise
             if start < stop:
-                raise Failure("the reply ended early")
+                raise RequestError("the reply ended early")
     if start < stop:
         async with aclosing(downloads.stream(clients, target, start, stop)) as pieces:
             async for piece in pieces:
                 yield piece
 
 
-def _is_described(reply: Reply) -> bool:
+def _has_size_and_version(reply: Reply) -> bool:
     return reply.size is not None and bool(reply.version)
 
 
-async def stat(clients: Clients, url: str, address: str) -> Target | AccessDenied | None:
-    """One object. A service also denies access to a missing one if the user may not list it."""
+async def stat(clients: Clients, url: str, address: str) -> RemoteObject | AccessDenied | None:
+    """Returns an object's size and version, or None if it does not exist.
+
+    `AccessDenied` is returned, not raised, because a service also denies access to a missing object
+    if the user may not list its folder.
+    """
     attempts = Attempts(url, clients.settings.retries)
     try:
         while True:
             async with attempts:
-                size, version, *_ = await _describe(clients, address)
+                size, version, *_ = await _request_metadata(clients, address)
                 break
         if size is None or not version:
             return await downloads.measure(clients, url, address, version)
-        return Target(url, size, version_stamp(address, version), address)
+        return RemoteObject(url, size, version_stamp(address, version), address)
     except SourceNotFoundError:
         return None
-    except AccessDenied as denial:
-        return denial
+    except AccessDenied as error:
+        return error
 
 
-async def _describe(clients: Clients, address: str) -> Reply:
+async def _request_metadata(clients: Clients, address: str) -> Reply:
     if kind_of(address) in _ALWAYS_RANGED:
         async with clients.bucket(address).get(address, None, head=True) as reply:
             return reply
     try:
         async with clients.of(address).get(address, (0, 1)) as reply:
             return reply
-    except Failure as failure:
-        if failure.status != 416:  # That means it is empty.
+    except RequestError as failure:
+        if failure.status != 416:  # 416 means that the object is empty.
             raise
     async with clients.of(address).get(address, None) as reply:
         return reply
 
 
-async def find(clients: Clients, url: str, address: str) -> Target | None:
-    """An object that need not exist."""
+async def find(clients: Clients, url: str, address: str) -> RemoteObject | None:
+    """Looks up an optional object. A denial counts as "missing" unless a listing shows it."""
     if not isinstance(found := await stat(clients, url, address), AccessDenied):
         return found
     if not found.lacks_permission or kind_of(url) == "hf":
@@ -87,8 +94,8 @@ async def find(clients: Clients, url: str, address: str) -> Target | None:
         return None
     try:
         listed = await list_folder(clients, url.rpartition("/")[0] + "/", url, url)
-    except AccessDenied as denial:
-        if denial.lacks_permission:
+    except AccessDenied as error:
+        if error.lacks_permission:
             return None
         raise
     if any(target.url == url for target in listed):
@@ -96,16 +103,16 @@ async def find(clients: Clients, url: str, address: str) -> Target | None:
     return None
 
 
-async def list_folder(clients: Clients, folder: str, start: str, last: str) -> list[Target]:
-    """The objects under `folder`, or at least those that begin with `start`, up to `last`."""
+async def list_folder(clients: Clients, folder: str, start: str, last: str) -> list[RemoteObject]:
+    """Lists a folder's objects, at least from the prefix `start` to the prefix `last`."""
     if kind_of(folder) == "hf":
         return await clients.hub.list_folder(folder)
     attempts = Attempts(folder, clients.settings.retries, verb="listed")
     path = path_in_bucket(folder)
     root = folder.removesuffix(path)
-    # An offset must be a valid path, and is itself left out.
+    # A listing starts after its offset, which must be a valid path.
     before = start[len(folder) : -1].rstrip(".")
-    found: dict[str, Target] = {}
+    found: dict[str, RemoteObject] = {}
     after, in_order = "", True
     while True:
         async with attempts:
@@ -114,18 +121,22 @@ async def list_folder(clients: Clients, folder: str, start: str, last: str) -> l
                 async for page in pages:
                     for name, size, version in page:
                         url = root + name
-                        found[url] = Target(url, size, version_stamp(url, version), url)
-                        # A folder's marker has lost its slash, so it can seem out of order.
+                        found[url] = RemoteObject(url, size, version_stamp(url, version), url)
+                        # A folder marker is listed without its slash, so can seem out of order.
                         if size:
                             after, in_order = name, in_order and name > after
-                    attempts.failures *= not in_order
+                    if in_order:  # A retry resumes after this page, so it counts as progress.
+                        attempts.failures = 0
                     if in_order and _is_past(root + after, last):
                         break
             return list(found.values())
 
 
 def _is_past(url: str, last: str) -> bool:
-    """In both orders that servers list in: by character, and folder by folder."""
+    """Whether the URL follows the prefix `last` both by character and folder by folder.
+
+    Servers list objects in one of these two orders.
+    """
     head = url[: len(last)]
     return head > last and head.split("/") > last.split("/")
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from stoker.storage.remote.azure import Azure
-from stoker.storage.remote.failures import Failure
+from stoker.storage.remote.failures import RequestError
 from stoker.storage.remote.interface import Entry, Range, Reply, Settings
 from stoker.storage.remote.service import Service
 from stoker.storage.remote.transport import Response, Transport, body_of, read_headers, reply_of
@@ -50,7 +50,7 @@ class RestClient:
         token = None
         while True:
             entries, token = await read_page(folder, offset, token)
-            # A folder's marker loses its slash, as it does in obstore.
+            # The trailing slash of a folder marker is removed, as obstore does.
             yield [entry._replace(path=entry.path.removesuffix("/")) for entry in entries]
             if not token:
                 return
@@ -95,9 +95,9 @@ class RestClient:
         try:
             page = ElementTree.fromstring(body)
         except ElementTree.ParseError:
-            raise Failure("its listing is not valid XML") from None
+            raise RequestError("its listing is not valid XML") from None
         if not page.tag.endswith(("ListBucketResult", "EnumerationResults")):
-            raise Failure("its server does not answer as a bucket does", "Check the endpoint.")
+            raise RequestError("its server does not answer as a bucket does", "Check the endpoint.")
         return page
 
 

@@ -1,4 +1,4 @@
-"""What Stoker must know about a bucket's service: where it is, and how requests are signed."""
+"""The base class for what differs between bucket services: endpoints, settings and signing."""
 
 import asyncio
 import os
@@ -15,33 +15,35 @@ _LIFETIME = timedelta(minutes=5, seconds=_CHECK_SECONDS)
 
 
 class Service:
-    prefixes: tuple[str, ...]  # Of the variables that hold settings.
-    spellings: Mapping[str, str]  # Other names for settings.
-    own_hosts: tuple[str, ...]  # The provider's domains, which redirect to no other party.
-    version_parameter: str
+    """The settings of one bucket, taken from `storage_options` and the environment."""
 
-    endpoint: str | None = None  # A custom one.
-    sends_token = False  # Whether requests carry a secret, beyond a signature of their own.
+    prefixes: tuple[str, ...]  # The prefixes of settings, as in `aws_region` or AWS_REGION.
+    aliases: Mapping[str, str]  # Maps other names of settings to obstore's.
+    own_hosts: tuple[str, ...]  # The provider's domains, which never redirect to a third party.
+    version_parameter: str  # The query parameter that selects a version of an object.
+
+    endpoint: str | None = None  # The endpoint that the user has set, if any.
+    sends_token = False  # Whether requests carry a reusable secret, and not just a signature.
     can_sign = True  # Whether `sign` works with these credentials.
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         self.bucket = bucket
-        self.options = {self._spelt(k): v for k, v in options.items() if v is not None}
+        self.options = {self._canonical_name(k): v for k, v in options.items() if v is not None}
         self.variables = {
-            self._spelt(name): value
+            self._canonical_name(name): value
             for name, value in os.environ.items()
             if value and name.startswith(self.prefixes[-1].upper())
         }
-        self._checking, self._checked = asyncio.Lock(), -float("inf")
+        self._check_lock, self._checked_at = asyncio.Lock(), -float("inf")
 
-    def _spelt(self, name: str) -> str:
+    def _canonical_name(self, name: str) -> str:
         name = str(name).lower()
         for prefix in self.prefixes:
             name = name.removeprefix(prefix)
-        return "skip_signature" if name == "anon" else self.spellings.get(name, name)
+        return "skip_signature" if name == "anon" else self.aliases.get(name, name)
 
     def setting(self, name: str) -> Any:
-        """An option, or else its variable."""
+        """Returns a setting from the options, or else from its environment variable."""
         return self.options.get(name, self.variables.get(name))
 
     @property
@@ -51,33 +53,34 @@ class Service:
         )
 
     def store(self, **settings: Any) -> Any:
-        """obstore's client for the bucket."""
+        """Returns obstore's client for the bucket."""
         raise NotImplementedError
 
     def bucket_url(self) -> str:
         raise NotImplementedError
 
     def sign(self, method: str, url: str, headers: dict[str, str]) -> tuple[str, dict[str, str]]:
-        """The URL and the headers with their credentials."""
+        """Returns the URL and the headers with the credentials added."""
         raise NotImplementedError
 
     def credentials(self) -> dict[str, Any]:
-        """The current credentials, by obstore's names. This blocks while they are renewed."""
+        """Returns the current credentials under obstore's names. Renewing them blocks."""
         return {}
 
-    def move_to(self, region: str) -> bool:
-        """Takes up the region that the service has named, and returns whether it is new."""
+    def switch_region(self, region: str) -> bool:
+        """Switches to the region that the service has named, and returns whether it is new."""
         return False
 
-    def provide(self) -> dict[str, Any]:
+    def provide_credentials(self) -> dict[str, Any]:
+        """Returns the credentials with an expiry time, as obstore's `credential_provider`."""
         return self.credentials() | {"expires_at": datetime.now(UTC) + _LIFETIME}
 
     async def check_credentials(self) -> None:
-        """Renews them outside of obstore, which would hide the cause of a failure."""
-        async with self._checking:
-            if time.monotonic() > self._checked + _CHECK_SECONDS:
+        """Renews the credentials outside obstore, which would hide the cause of a failure."""
+        async with self._check_lock:
+            if time.monotonic() > self._checked_at + _CHECK_SECONDS:
                 await asyncio.to_thread(self.credentials)
-                self._checked = time.monotonic()
+                self._checked_at = time.monotonic()
 
 
 def is_set(flag: Any) -> bool:

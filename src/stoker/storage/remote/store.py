@@ -18,59 +18,63 @@ from stoker.storage.cache import cache_limit, cache_root
 from stoker.storage.copies import expanded
 from stoker.storage.files import Extents, Files, digest
 from stoker.storage.mixed import is_local, remote_store_of
-from stoker.storage.reader import Reader
+from stoker.storage.reader import RangeReader
 from stoker.storage.remote import connection
 from stoker.storage.remote.protocol import (
     CHUNK,
     CHUNK_FOLDER,
-    CHUNKS_A_REQUEST,
-    Space,
-    Target,
+    CHUNKS_PER_REQUEST,
+    CacheConfig,
+    RemoteObject,
     chunk_name,
 )
 
 log = logging.getLogger("stoker")
 
-# Reading through a gap this small is cheaper than another request.
+# Downloading a gap of this size is cheaper than making another request.
 _GAP_BYTES = 64 << 10
 _GAP_CHUNKS = 3
-_REMEMBERED = 4096
-_EAGERNESS = 16
-_FARTHEST = 64 << 20
+# `Prefetch` remembers this many chunks, so that it does not request them again.
+_MAX_RECENT_CHUNKS = 4096
+# An open file prefetches this multiple of the bytes that it has read sequentially, up to a limit.
+_READ_AHEAD_FACTOR = 16
+_MAX_READ_AHEAD_BYTES = 64 << 20
 
 
-def space() -> Space:
+def chunk_cache_config() -> CacheConfig:
     limit = cache_limit()
-    spare = 0 if os.environ.get("STOKER_CACHE_SIZE") else limit // 10
-    return Space(str(cache_root() / CHUNK_FOLDER), limit, spare)
+    min_free = 0 if os.environ.get("STOKER_CACHE_SIZE") else limit // 10
+    return CacheConfig(str(cache_root() / CHUNK_FOLDER), limit, min_free)
 
 
-def cut(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
-    """The ranges cut at the chunks' edges: each piece's file, chunk, offset in it, and length."""
+def _split_into_chunks(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
+    """Splits ranges at chunk boundaries. Returns each piece's file, chunk, offset and length."""
     numbers, starts, lengths = extents
     first = starts // CHUNK
     counts = np.where(lengths > 0, (starts + lengths - 1) // CHUNK - first + 1, 0)
-    chunks, owners = runs(first, counts), np.repeat(np.arange(len(counts)), counts)
-    begin = np.maximum(starts[owners] - chunks * CHUNK, 0)
-    end = np.minimum((starts + lengths)[owners] - chunks * CHUNK, CHUNK)
-    return numbers[owners], chunks, begin, end - begin
+    chunks, ranges = runs(first, counts), np.repeat(np.arange(len(counts)), counts)
+    begin = np.maximum(starts[ranges] - chunks * CHUNK, 0)
+    end = np.minimum((starts + lengths)[ranges] - chunks * CHUNK, CHUNK)
+    return numbers[ranges], chunks, begin, end - begin
 
 
 @dataclass(frozen=True, eq=False)
 class RemoteStore:
+    """The `Store` for URLs. The fetcher downloads chunks, and this reads them from the cache."""
+
     options: bytes = field(repr=False)  # The pickled `storage_options`.
-    # Where objects are fetched from, if not from their URL.
+    # Maps a URL to the address to request, where that has credentials or a pinned commit.
     addresses: dict[str, str] = field(repr=False, default_factory=dict)
-    # The same for the start of a URL, so that a file which was not listed is read with the login,
-    # or at the commit, of those that were. It is None where each file has its own signature.
+    # Maps the start of a URL to the start of its address, so that a file which was not listed is
+    # read with the same login or commit. The value is None if each file has its own signed URL.
     roots: dict[str, str | None] = field(repr=False, default_factory=dict)
 
     remote = True
 
-    def target(self, files: Files, number: int) -> Target:
+    def target(self, files: Files, number: int) -> RemoteObject:
         url = files.path(number)
         size, stamp = int(files.sizes[number]), int(files.stamps[number])
-        return Target(url, size, stamp, self._address(url) or url)
+        return RemoteObject(url, size, stamp, self._address(url) or url)
 
     def _address(self, url: str) -> str | None:
         if url in self.addresses:
@@ -81,7 +85,7 @@ class RemoteStore:
         return url
 
     def find(self, url: str) -> tuple[str, int, int] | None:
-        """URL, size and stamp of one object."""
+        """Returns the URL, size and stamp of one object, or None if it does not exist."""
         address = self._address(url)
         target = connection.call("find", self.options, url, address) if address else None
         return target and target[:3]
@@ -90,49 +94,52 @@ class RemoteStore:
         self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
     ) -> Bytes:
         extents = Extents(numbers, starts, lengths)
-        if (data := _cached(files, extents)) is not None:
+        if (data := _read_cached(files, extents)) is not None:
             return data
-        spans = self.spans(files, *_distinct(*cut(extents)[:2])[:2])
-        if trouble := connection.call("keep", self.options, space(), spans):
-            log.warning("Reading past the cache in %s: %s.", cache_root(), trouble)
+        chunk_files, chunks, _, _ = _split_into_chunks(extents)
+        spans = self.spans(files, *_distinct(chunk_files, chunks)[:2])
+        write_error = connection.call("cache_chunks", self.options, chunk_cache_config(), spans)
+        if write_error:
+            log.warning("Reading past the cache in %s: %s.", cache_root(), write_error)
         return self.peek(files, *extents)
 
     def peek(self, files: Files, numbers: Ints, starts: Ints, lengths: Ints) -> Bytes:
-        """From the cache if all is there, and else past it."""
-        if (data := _cached(files, Extents(numbers, starts, lengths))) is not None:
+        """Reads from the cache if it has all the ranges, and otherwise bypasses it."""
+        if (data := _read_cached(files, Extents(numbers, starts, lengths))) is not None:
             return data
         offsets = offsets_of(lengths)
         out = np.empty(offsets[-1], np.uint8)
-        spans: list[list[int]] = []
-        places = []
+        spans: list[list[int]] = []  # Each request's file number, start and stop.
+        locations = []  # Each range's index, span, offset in that span, and length.
         for index in np.lexsort((starts, numbers)).tolist():
             number, start, length = int(numbers[index]), int(starts[index]), int(lengths[index])
             if length:
                 if not spans or spans[-1][0] != number or start > spans[-1][2] + _GAP_BYTES:
                     spans.append([number, start, start])
                 spans[-1][2] = max(spans[-1][2], start + length)
-                places.append((index, len(spans) - 1, start - spans[-1][1], length))
-        wanted = [(self.target(files, number), start, stop) for number, start, stop in spans]
-        got = connection.call("get", self.options, wanted)
-        for index, span, offset, length in places:
-            out[offsets[index] :][:length] = np.frombuffer(got[span], np.uint8, length, offset)
+                locations.append((index, len(spans) - 1, start - spans[-1][1], length))
+        requests = [(self.target(files, number), start, stop) for number, start, stop in spans]
+        downloaded = connection.call("read_uncached", self.options, requests)
+        for index, span, offset, length in locations:
+            data = np.frombuffer(downloaded[span], np.uint8, length, offset)
+            out[offsets[index] :][:length] = data
         return out
 
     def spans(
         self, files: Files, numbers: Ints, chunks: Ints, gap: int = 0
-    ) -> list[tuple[Target, int, int]]:
-        """Sorted chunks as runs that each make one request."""
+    ) -> list[tuple[RemoteObject, int, int]]:
+        """Groups sorted chunks into runs, each of which is downloaded in one request."""
         found: list[list[int]] = []
         for number, chunk in zip(numbers.tolist(), chunks.tolist(), strict=True):
-            owner, first, stop = found[-1] if found else (-1, 0, 0)
-            if owner == number and chunk <= stop + gap and chunk < first + CHUNKS_A_REQUEST:
+            last_number, first, stop = found[-1] if found else (-1, 0, 0)
+            if last_number == number and chunk <= stop + gap and chunk < first + CHUNKS_PER_REQUEST:
                 found[-1][2] = chunk + 1
             else:
                 found.append([number, chunk, chunk + 1])
         return [(self.target(files, number), first, stop) for number, first, stop in found]
 
     def open(self, files: Files, number: int) -> BinaryIO:
-        return io.BufferedReader(_EagerReader(files, number), 64 << 10)
+        return io.BufferedReader(_ReadAheadReader(files, number), 64 << 10)
 
     def local_path(self, files: Files, number: int) -> str:
         def write(copy: BinaryIO) -> None:
@@ -145,59 +152,60 @@ class RemoteStore:
 
 
 class Prefetch:
-    """Asks for bytes that will be read soon. It never waits for them, and never fails."""
+    """Starts downloads of bytes that will be read soon. It never waits, and ignores failures."""
 
     def __init__(self) -> None:
-        self._line: connection.Line | None = None
-        self._asked = np.empty(0, np.int64)
+        self._connection: connection.Connection | None = None
+        self._recent = np.empty(0, np.int64)
 
     def ask(self, files: Files, extents: Extents) -> tuple[int, int]:
-        """Returns the bytes and the number of chunks that were not asked for lately."""
+        """Requests the chunks that were not requested recently. Returns their bytes and count."""
         if not isinstance(store := remote_store_of(files.store), RemoteStore):
             return 0, 0
-        numbers, chunks, _, _ = cut(Extents(*(np.asarray(part, np.int64) for part in extents)))
+        extents = Extents(*(np.asarray(part, np.int64) for part in extents))
+        numbers, chunks, _, _ = _split_into_chunks(extents)
         numbers, chunks, _ = _distinct(numbers, chunks)
-        names = files.stamps[numbers] + chunks
-        new = ~(is_local(files, numbers) | np.isin(names, self._asked))
-        self._asked = np.append(self._asked, names[new])[-_REMEMBERED:]
+        keys = files.stamps[numbers] + chunks  # Stamps are hashes, so these rarely collide.
+        new = ~(is_local(files, numbers) | np.isin(keys, self._recent))
+        self._recent = np.append(self._recent, keys[new])[-_MAX_RECENT_CHUNKS:]
         numbers, chunks = numbers[new], chunks[new]
         if len(chunks):
             self._send(store.options, store.spans(files, numbers, chunks, _GAP_CHUNKS))
         return int(_chunk_sizes(files, numbers, chunks).sum()), len(chunks)
 
-    def _send(self, options: bytes, spans: list[tuple[Target, int, int]]) -> None:
-        self._line = self._line or connection.Line()
+    def _send(self, options: bytes, spans: list[tuple[RemoteObject, int, int]]) -> None:
+        self._connection = self._connection or connection.Connection()
         try:
-            self._line.send("keep_ahead", options, space(), spans)
+            self._connection.send("prefetch_chunks", options, chunk_cache_config(), spans)
         except BaseException as error:
             self.close()  # Half a message may have been sent.
             if not isinstance(error, ConnectionError):
                 raise
 
     def close(self) -> None:
-        if self._line is not None:
-            self._line.close()
-            self._line = None
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
 
 
-class _EagerReader(Reader):
-    """The longer reading has moved steadily forward, the further ahead it downloads."""
+class _ReadAheadReader(RangeReader):
+    """A stream that prefetches further ahead the longer it is read sequentially."""
 
     def __init__(self, files: Files, number: int) -> None:
         super().__init__(files, number)
         self._prefetch = Prefetch()
-        self._farthest = min(_FARTHEST, cache_limit() // 64)
-        self._run_start = self._run_stop = self._asked = 0
+        self._max_distance = min(_MAX_READ_AHEAD_BYTES, cache_limit() // 64)
+        self._run_start = self._run_stop = self._requested_until = 0
 
     def readinto(self, buffer: Any) -> int:
         start, stop = self._position, self._position + len(buffer)
         if not self._run_start <= start <= self._run_stop + CHUNK:
-            self._run_start = self._asked = start
+            self._run_start = self._requested_until = start
         self._run_stop = stop
-        distance = min(_EAGERNESS * (start - self._run_start), self._farthest)
-        first, last = max(self._asked, stop), min(stop + distance, self._size)
+        distance = min(_READ_AHEAD_FACTOR * (start - self._run_start), self._max_distance)
+        first, last = max(self._requested_until, stop), min(stop + distance, self._size)
         if first < last and first - stop <= distance // 2:
-            self._asked = last + -last % CHUNK
+            self._requested_until = last + -last % CHUNK
             ahead = Extents(self._number, np.array([first]), np.array([last - first]))
             self._prefetch.ask(self._files, ahead)
         return super().readinto(buffer)
@@ -208,19 +216,19 @@ class _EagerReader(Reader):
 
 
 def _distinct(numbers: Ints, chunks: Ints) -> tuple[Ints, Ints, Ints]:
-    """The distinct chunks in order, and the place of each given one among them."""
+    """Returns the distinct chunks in order, and each given chunk's position among them."""
     keys, which = np.unique(numbers << 32 | chunks, return_inverse=True)
     return keys >> 32, keys & 0xFFFFFFFF, which
 
 
-def _cached(files: Files, extents: Extents) -> Bytes | None:
-    """The ranges, if all are in the cache and sound. A damaged chunk is removed."""
-    numbers, chunks, begins, sizes = cut(extents)
+def _read_cached(files: Files, extents: Extents) -> Bytes | None:
+    """Returns the ranges if all are cached and intact. A damaged chunk is removed."""
+    numbers, chunks, begins, sizes = _split_into_chunks(extents)
     numbers, chunks, which = _distinct(numbers, chunks)
     out = np.empty(sizes.sum(), np.uint8)
     # This is `chunk_name` for many chunks at once.
     keys = np.stack([files.stamps[numbers], files.sizes[numbers], chunks], axis=1).astype(">i8")
-    stored = space().folder, keys.tobytes().hex(), _chunk_sizes(files, numbers, chunks)
+    stored = chunk_cache_config().folder, keys.tobytes().hex(), _chunk_sizes(files, numbers, chunks)
     return out if _native.read_chunks(stored, which, begins, sizes, out) else None
 
 

@@ -1,4 +1,4 @@
-"""HTTP requests by aiohttp. Redirects are followed here, so that credentials stay on their host."""
+"""HTTP requests with aiohttp. Redirects are followed here, to keep credentials on their host."""
 
 import re
 import ssl
@@ -15,21 +15,26 @@ import aiohttp
 from yarl import URL
 
 from stoker.errors import OptionError
-from stoker.storage.remote.failures import Failure, lost_connection, refusal, untrusted
+from stoker.storage.remote.failures import (
+    RequestError,
+    lost_connection,
+    status_error,
+    untrusted_certificate,
+)
 from stoker.storage.remote.interface import Range, Reply, Settings
 from stoker.storage.remote.protocol import CHUNK
 
 Response = aiohttp.ClientResponse
 
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 # These headers are the only ones that follow a redirect to another host.
-_PUBLIC = {"range", "accept-encoding", "content-length", "content-type", "user-agent"}
-_GZIP_NAMES = (".gz", ".gzip", ".tgz")
-# Anything else in an address is sent as it was written, because a signature covers it.
+_PUBLIC_HEADERS = {"range", "accept-encoding", "content-length", "content-type", "user-agent"}
+_GZIP_SUFFIXES = (".gz", ".gzip", ".tgz")
+# Only these characters are escaped. The rest is sent as written, since a signature may cover it.
 _NEEDS_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})|[^\w%!$&'()*+,/:;=?@\[\]~.-]", re.ASCII)
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(?:(\d+)|\*)")
-_LIMIT_RESET = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+_RATE_LIMIT_RESET = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 
 
 @cache
@@ -60,21 +65,22 @@ class Transport:
         address: str,
         headers: Mapping[str, str],
         *,
-        home: str | None = None,
+        trusted_url: str | None = None,
         file: str | None = None,
     ) -> AsyncIterator[list[Response]]:
-        """The responses along a chain of redirects. The last one is a success, with its body.
+        """Makes a request, and yields the responses along its chain of redirects.
 
-        The private headers go to the origin of `home`, which is `address` unless given, and only
-        until the chain has left that origin once.
+        The last response is a success whose body can be read. Headers that may hold credentials go
+        only to the origin of `trusted_url`, which defaults to `address`, and only until a redirect
+        has left that origin.
         """
         chain: list[Response] = []
-        url, last = _parse(address), _parse(home or address)
-        while len(chain) <= _MOST_REDIRECTS:
-            if not _same_party(last, url):
-                headers = {k: v for k, v in headers.items() if k.lower() in _PUBLIC}
+        url, last = _parse(address), _parse(trusted_url or address)
+        while len(chain) <= _MAX_REDIRECTS:
+            if not _same_origin(last, url):
+                headers = {k: v for k, v in headers.items() if k.lower() in _PUBLIC_HEADERS}
             if (last.scheme, url.scheme) == ("https", "http") and not self._allows("allow_http"):
-                raise Failure(
+                raise RequestError(
                     "it redirects from https to http", 'Pass "allow_http" in client_options.'
                 )
             with ExitStack() as stack:
@@ -87,15 +93,15 @@ class Transport:
                     return
                 location = response.headers.get("Location")
                 if response.status not in _REDIRECTS or not location:
-                    raise await _refusal(response)
+                    raise await _error_of(response)
             url, last = _parse(location, base=str(url)), url
-        raise Failure("it redirects in a loop", "Check the address and the credentials.")
+        raise RequestError("it redirects in a loop", "Check the address and the credentials.")
 
     async def _send(self, method: str, url: URL, headers: Mapping[str, str], body: Any) -> Response:
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
         if proxy and proxy_bypass_environment(f"{url.host}:{url.port}", self._proxies):
             proxy = None
-        with _translating():
+        with _translating_errors():
             return await _session().request(
                 method,
                 url,
@@ -134,42 +140,45 @@ def _parse(address: str, base: str = "") -> URL:
             raise ValueError
         origin = URL(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
     except ValueError:
-        raise Failure("it leads to no valid web address", "Check the URL or endpoint.") from None
+        raise RequestError(
+            "it leads to no valid web address", "Check the URL or endpoint."
+        ) from None
     rest = parts.path + (parts.query and f"?{parts.query}")
     rest = _NEEDS_ESCAPE.sub(lambda found: quote(found[0], errors="surrogateescape"), rest)
     return URL(str(origin).rstrip("/") + rest, encoded=True)
 
 
-def _same_party(old: URL, new: URL) -> bool:
-    """Whether both have one origin, or `new` is the same host's secure port."""
-    ways = (old.scheme, old.port), (new.scheme, new.port)
-    upgraded = ways == (("http", 80), ("https", 443))
-    return old.host == new.host and (ways[0] == ways[1] or upgraded)
+def _same_origin(old: URL, new: URL) -> bool:
+    """Whether both URLs have one origin, or `new` is the same host upgraded to HTTPS."""
+    schemes_and_ports = (old.scheme, old.port), (new.scheme, new.port)
+    upgraded = schemes_and_ports == (("http", 80), ("https", 443))
+    return old.host == new.host and (schemes_and_ports[0] == schemes_and_ports[1] or upgraded)
 
 
 @contextmanager
-def _translating() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
+    """Turns aiohttp's errors into `RequestError`."""
     try:
         yield
     except aiohttp.ClientConnectorCertificateError:
-        raise untrusted() from None
+        raise untrusted_certificate() from None
     except aiohttp.ClientHttpProxyError as error:
         remedy = "Check the proxy's settings." if error.status < 500 else ""
-        raise Failure(f"the proxy answered {error.status}", remedy) from None
+        raise RequestError(f"the proxy answered {error.status}", remedy) from None
     except aiohttp.InvalidURL:
-        raise Failure("its address or the proxy's is not valid", "Check both.") from None
+        raise RequestError("its address or the proxy's is not valid", "Check both.") from None
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
         raise lost_connection(isinstance(error, TimeoutError)) from None
 
 
-async def _refusal(response: Response) -> Failure:
+async def _error_of(response: Response) -> RequestError:
     body, headers = b"", response.headers
-    with suppress(Failure), _translating():
+    with suppress(RequestError), _translating_errors():
         body = await response.content.read(4096)
     code = headers.get("X-Error-Code") or headers.get("x-ms-error-code", "")
-    failure = refusal(response.status, body.decode(errors="replace"), code)
+    failure = status_error(response.status, body.decode(errors="replace"), code)
     failure.region = headers.get("x-amz-bucket-region", "")
-    resets = [int(seconds) for seconds in _LIMIT_RESET.findall(headers.get("RateLimit", ""))]
+    resets = [int(seconds) for seconds in _RATE_LIMIT_RESET.findall(headers.get("RateLimit", ""))]
     failure.wait = max([0, _seconds_until(headers.get("Retry-After", "")), *resets])
     return failure
 
@@ -183,8 +192,8 @@ def _seconds_until(retry_after: str) -> float:
 
 
 def read_headers(address: str, span: Range | None) -> dict[str, str]:
-    """The headers that ask for an object's bytes as its name describes them."""
-    gzipped = urlsplit(address).path.lower().endswith(_GZIP_NAMES)
+    """Returns the headers for a read. Only a file with a gzip suffix may be sent compressed."""
+    gzipped = urlsplit(address).path.lower().endswith(_GZIP_SUFFIXES)
     headers = {"Accept-Encoding": "gzip" if gzipped else "identity"}
     return headers | ({"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
 
@@ -194,7 +203,7 @@ def reply_of(response: Response, span: Range | None) -> Reply:
     if partial:
         found = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
         if not (span and found and int(found[1]) == span[0]):
-            raise Failure("the server sent another range than was asked for")
+            raise RequestError("the server sent another range than was asked for")
         size = int(found[2]) if found[2] else None
     version = headers.get("ETag") or headers.get("Last-Modified")
     return Reply(size, version, partial, _pieces(response))
@@ -202,7 +211,7 @@ def reply_of(response: Response, span: Range | None) -> Reply:
 
 async def _pieces(response: Response) -> AsyncIterator[bytes]:
     while True:
-        with _translating():
+        with _translating_errors():
             piece = await response.content.readany()
         if not piece:
             return
@@ -210,5 +219,5 @@ async def _pieces(response: Response) -> AsyncIterator[bytes]:
 
 
 async def body_of(response: Response) -> bytes:
-    with _translating():
+    with _translating_errors():
         return await response.read()

@@ -11,6 +11,8 @@ from stoker.storage.remote.transport import Transport, read_headers, reply_of
 
 
 class Web:
+    """The client for web addresses. A login in the URL is sent as basic authentication."""
+
     def __init__(self, settings: Settings) -> None:
         self._transport, self._headers = Transport(settings), settings.headers
 
