@@ -1,10 +1,11 @@
-"""The folder that the blocks of a page of the manual run in. It starts with:
+"""The pages of the manual, and the folder that their examples run in. That folder starts with:
 
 - `imagenet/train-{000..003}.tar`: 64 samples of `jpg` and `cls`;
 - `photos/{cat,dog}/*.jpg`: 8 pictures.
 
-A page writes any other files in its own blocks, or `tests/docs/PAGE.py` does so in a fixture-like
-generator `setting(folder, monkeypatch)`, which can also start a server.
+A page writes any other files in its own examples, or has a script that does so. The script defines
+a generator `setting(folder, monkeypatch)`, which works like a fixture and can also start a server.
+For `docs/FOLDER/PAGE.md`, it is `tests/docs/FOLDER/PAGE.py` or else `tests/docs/PAGE.py`.
 """
 
 import runpy
@@ -13,14 +14,33 @@ from pathlib import Path
 
 from support import picture, write_shards
 
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
-def setting_of(page, folder, monkeypatch):
+
+def name_of(page):
+    """Returns a name such as `guides/tables`, which no other page has."""
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
+
+
+def write_common_files(folder):
     write_shards(folder / "imagenet", count=64, shards=4)
     for number in range(8):
         path = folder / "photos" / ("cat", "dog")[number % 2] / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(picture(number, (320, 240)))
-    script = Path(__file__).parent / "docs" / f"{page.stem}.py"
-    if not script.exists():
-        return nullcontext()
-    return contextmanager(runpy.run_path(str(script))["setting"])(folder, monkeypatch)
+
+
+def own_setting(page):
+    """Returns the generator function in the page's script, or None if it has no script."""
+    for name in (name_of(page), page.stem):
+        if (script := ROOT / "tests" / "docs" / f"{name}.py").exists():
+            return runpy.run_path(str(script))["setting"]
+    return None
+
+
+def setting_of(page, folder, monkeypatch):
+    """Fills the folder, and returns the context manager in which the page's examples run."""
+    write_common_files(folder)
+    setting = own_setting(page)
+    return contextmanager(setting)(folder, monkeypatch) if setting else nullcontext()

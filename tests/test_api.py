@@ -1,5 +1,6 @@
-"""Holds docs/api.md to the code, in both directions."""
+"""Checks the public API against its reference pages, its frozen signatures and its docstrings."""
 
+import doctest
 import enum
 import importlib.util
 import inspect
@@ -7,57 +8,67 @@ import pkgutil
 import re
 import sys
 import tomllib
-from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
+import yaml
 
 import stoker.compat.mlio.integ
 
-ROOT = Path(__file__).parents[1]
-PARTS = re.split(r"^## (.*)", (ROOT / "docs" / "api.md").read_text(), flags=re.MULTILINE)
-SECTIONS = {title.strip("`"): text for title, text in zip(PARTS[1::2], PARTS[2::2], strict=True)}
+from pages import ROOT, write_common_files
 
-# What has no underscore only because other modules of Stoker use it.
+# Each line is a public name with its signature. Add to this file, but change a line only together
+# with an upgrade step in the changelog.
+FROZEN = (ROOT / "tests" / "docs" / "public_api.txt").read_text().splitlines()
+
+# These modules have no underscore only because other modules of Stoker import them.
 PRIVATE_MODULES = {"stoker.compat.hooks", "stoker.compat.huggingface"}
 PRIVATE_MODULES |= {"stoker.compat.callback", "stoker.compat.pytorch_lightning"}
-PRIVATE_MEMBERS = {
-    "Audio": "decode_tracks names open take",
-    "Blobs": "data lengths packed starts view",
-    "Context": "channels_first field items seek subset",
-    "Feature": "batch batch_with_nulls child decode_example draws kind override pictures rows "
-    "rows_with_nulls stacked",
-    "Files": "content_digest each_name find is_folder local_path names path place_digest prefix "
-    "read_bytes root searched shelf stamps store take under version_digest",
-    "Image": "channels geometry output refuses_depth",
-    "Ragged": "lengths of",
-    "RandomCrop": "boxes",
-    "Source": "blocks corrections extents lend settings with_matrix",
-    "Tensor": "stores_shape",
-    "Video": "choose geometry open places sound",
+PEER_MODULES = {"stoker.compat.accelerate", "stoker.compat.lightning", "stoker.compat.ray"}
+
+# These classes also have members for Stoker's own use, so only their frozen members are public. In
+# every other class, each member without an underscore is public.
+PARTLY_PUBLIC = {"Audio", "ClassLabel", "Image", "RandomCrop", "Tensor", "Video"}
+PARTLY_PUBLIC = {f"stoker.{name}" for name in PARTLY_PUBLIC} | {
+    f"stoker.extend.{name}"
+    for name in ("Blobs", "Blocks", "Context", "Extents", "Feature", "Files", "Ragged", "Source")
 }
-# Users get these from Stoker, or subclass them, and never call them.
+
+# Users get these from Stoker, so their constructors are private.
 NOT_CALLED = {"Batch", "Blobs", "Context", "Dataset", "Files", "Reading", "Record", "DeviceArray"}
-NOT_CALLED |= {"memoryview"}
 
 
-def entries(section):
-    """The code in the first column of a section's tables."""
-    cells = re.findall(r"^\| (`.*?) \|", SECTIONS[section], re.MULTILINE)
-    return [code for cell in cells for code in re.findall(r"`(.*?)`", cell)]
-
-
-def modules():
-    """Each public module, the section that lists it, and what goes before its names there."""
-    for name in ("stoker", "stoker.extend", "stoker.compat.mlio"):
-        yield name, name, ""
+def module_names():
+    yield from ("stoker", "stoker.extend", "stoker.compat.mlio")
     for package in (stoker.compat, stoker.compat.mlio.integ):
-        for found in pkgutil.iter_modules(package.__path__):
-            name = f"{package.__name__}.{found.name}"
-            if not found.ispkg and name not in PRIVATE_MODULES:
-                slow = name.removeprefix("stoker.compat.") in ("accelerate", "lightning", "ray")
-                marks = [pytest.mark.peer] * slow
-                yield pytest.param(name, package.__name__, f"{found.name}.", marks=marks)
+        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            if not found.ispkg and found.name not in PRIVATE_MODULES:
+                yield found.name
+
+
+MODULES = list(module_names())
+
+
+def in_module(path, module_name):
+    """Whether the longest public module that `path` starts with is this one."""
+    return max((name for name in MODULES if path.startswith(f"{name}.")), key=len) == module_name
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.peer] * (name in PEER_MODULES)) for name in MODULES
+    ]
+)
+def module(request, monkeypatch):
+    library = request.param.removeprefix("stoker.compat.mlio.integ.")
+    if library not in ("mxnet", "tensorflow"):
+        return importlib.import_module(request.param)
+    # These libraries are not installed. The module is a copy, so that no other test sees the mock.
+    monkeypatch.setitem(sys.modules, library, MagicMock())
+    spec = importlib.util.find_spec(request.param)
+    spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+    return copy
 
 
 def exports(module):
@@ -65,65 +76,122 @@ def exports(module):
     return getattr(module, "__all__", None) or [name for name in own if name[0] != "_"]
 
 
-def members(cls):
-    """Those that a class adds to its bases and its arguments. A callback's are Lightning's."""
-    if issubclass(cls, enum.Enum | Exception) or cls.__name__ == "LoaderCallback":
+def members(path, cls):
+    """Returns the public members that a class adds to those of its bases and to its arguments."""
+    # The members of LoaderCallback belong to Lightning's interface.
+    if issubclass(cls, enum.Enum | Exception | memoryview) or cls.__name__ == "LoaderCallback":
         return set()
     names = {*vars(cls), *inspect.get_annotations(cls)}
-    names -= set(PRIVATE_MEMBERS.get(cls.__name__, "").split())
     names -= {parameter.name for parameter in parameters(cls) or ()}
     bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("stoker")]
-    inherited = {name for base in bases for name in vars(base)}
-    return {name for name in names - inherited if name[0] != "_"}
+    names -= {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
+    if path in PARTLY_PUBLIC:
+        frozen = {line.partition("(")[0] for line in FROZEN}
+        return {name for name in names if f"{path}.{name}" in frozen}
+    return {name for name in names if name[0] != "_"}
+
+
+def public_objects(module):
+    """Returns each public name and member of a module, by its full path."""
+    found = {}
+    for name in exports(module):
+        path, value = f"{module.__name__}.{name}", getattr(module, name)
+        found[path] = value
+        for member in members(path, value) if inspect.isclass(value) else ():
+            found[f"{path}.{member}"] = getattr(value, member, None)
+    return found
 
 
 def parameters(value):
-    """None for what is not called."""
+    """Returns the parameters of a class or function, or None if users do not call it."""
     if inspect.isclass(value):
-        if value.__name__ in NOT_CALLED or issubclass(value, enum.Enum | Exception):
+        if value.__name__ in NOT_CALLED or issubclass(value, enum.Enum | Exception | memoryview):
             return None
     elif not inspect.isroutine(value) or not callable(value):
         return None
     return [one for one in inspect.signature(value).parameters.values() if one.name != "self"]
 
 
-def check_signature(code, value):
-    actual = parameters(value)
-    if "(" not in code:
-        assert not actual and not inspect.isfunction(value), f"{code} lacks its signature"
-        return
-    stub = eval(f"lambda {code[code.index('(') + 1 : -1]}: None", {"Raw": stoker.Raw})
-    listed = parameters(stub)
-    assert [(one.name, one.kind) for one in listed] == [(one.name, one.kind) for one in actual]
-    for said, real in zip(listed, actual, strict=True):
-        hidden = said.default is ... or repr(real.default) == "<factory>"
-        same = real.default is not real.empty if hidden else said.default == real.default
-        assert same, f"{code}: the default of {real.name} is {real.default!r}"
+def signature(value):
+    """Returns the parameters and their defaults, or the members of an enumeration."""
+    if inspect.isclass(value) and issubclass(value, enum.Enum):
+        return f"({' | '.join(value.__members__)})"
+    if (found := parameters(value)) is None:
+        return ""
+    # The default runtime is a private object.
+    found = [one.replace(default=...) if one.name == "runtime" else one for one in found]
+    return str(inspect.Signature([one.replace(annotation=one.empty) for one in found]))
 
 
-@pytest.mark.parametrize(("name", "section", "prefix"), list(modules()))
-def test_the_reference_has_every_name_member_and_parameter(name, section, prefix, monkeypatch):
-    if prefix in ("mxnet.", "tensorflow."):  # Only signatures are read, so these need not exist.
-        monkeypatch.setitem(sys.modules, prefix[:-1], MagicMock())
-    spec = importlib.util.find_spec(name)
-    if section.endswith("integ"):  # A copy, so that no other test meets the stand-in.
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    else:
-        module = importlib.import_module(name)
-    public = {export: getattr(module, export) for export in exports(module)}
-    for export, cls in [item for item in public.items() if inspect.isclass(item[1])]:
-        if cls is memoryview:
+def reference_paths():
+    """Yields the full path of each name and member that the pages in docs/api show."""
+    for page in (ROOT / "docs" / "api").glob("*.md"):
+        for path, settings in re.findall(r"^::: (\S+)\n((?: .*\n)*)", page.read_text(), re.M):
+            yield path
+            shown = (yaml.safe_load(settings) or {"options": {}})["options"].get("members", [])
+            if shown is True:
+                assert issubclass(pkgutil.resolve_name(path), enum.Enum), f"List {path}'s members."
+            else:
+                yield from (f"{path}.{member}" for member in shown)
+
+
+def test_the_reference_shows_exactly_the_public_names(module):
+    shown = [path for path in reference_paths() if in_module(path, module.__name__)]
+    assert sorted(shown) == sorted(public_objects(module))
+
+
+def test_the_public_signatures_are_frozen(module):
+    actual = {path + signature(value) for path, value in public_objects(module).items()}
+    assert actual == {line for line in FROZEN if in_module(line, module.__name__)}
+
+
+def docstring_of(value):
+    if not inspect.isclass(value):
+        return value.__doc__ or ""
+    own = vars(value).get("__doc__") or ""
+    if own.startswith(f"{value.__name__}("):  # dataclass and NamedTuple write such a docstring.
+        return ""
+    return own + "\n" + (getattr(vars(value).get("__init__"), "__doc__", None) or "")
+
+
+def test_every_docstring_describes_each_argument(module):
+    missing = []
+    for path, value in public_objects(module).items():
+        if value is memoryview or not (inspect.isclass(value) or inspect.isroutine(value)):
             continue
-        public |= {f"{export}.{member}": getattr(cls, member, None) for member in members(cls)}
-    codes = [code.removeprefix(prefix) for code in entries(section) if code.startswith(prefix)]
-    listed = {code.partition("(")[0]: code for code in codes}
-    assert set(listed) == set(public)
-    for key, code in listed.items():
-        check_signature(code, public[key])
+        text = docstring_of(value)
+        if not text.strip():
+            missing.append(f"{path} has no docstring")
+        for name in (parameter.name for parameter in parameters(value) or ()):
+            if not re.search(rf"^ +\*{{0,2}}{name}( \(.*\))?: ", text, re.M):
+                missing.append(f"{path} does not describe {name}")
+    assert not missing, "\n".join(missing)
 
 
-def test_the_reference_has_every_extra_and_variable():
+def test_the_examples_in_docstrings_run(module, tmp_path, monkeypatch, cache):
+    runner, report = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
+    objects = {module.__name__: module} | public_objects(module)
+    for path, value in objects.items():
+        if ">>>" not in (text := docstring_of(value)):
+            continue
+        write_common_files(tmp_path / path)
+        monkeypatch.chdir(tmp_path / path)
+        names = {"stoker": stoker, "np": np}
+        example = doctest.DocTestParser().get_doctest(text, names, path, None, None)
+        runner.run(example, out=report.append)
+    assert not runner.failures, "".join(report)
+
+
+def first_column(section):
+    """Returns the code in the first column of a table on the installation page."""
+    text = (ROOT / "docs" / "reference" / "installation.md").read_text()
+    cells = re.findall(r"^\| (`.*?) \|", text.split(f"## {section}\n")[1].split("\n## ")[0], re.M)
+    return [code for cell in cells for code in re.findall(r"`(.*?)`", cell)]
+
+
+def test_every_extra_and_variable_is_documented():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert sorted(entries("Extras")) == sorted(project["optional-dependencies"])
+    assert sorted(first_column("Extras")) == sorted(project["optional-dependencies"])
     code = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    assert set(entries("Environment variables")) == set(re.findall(r"\bSTOKER_[A-Z_]+", code))
+    variables = set(re.findall(r"\bSTOKER_[A-Z_]+", code))
+    assert set(first_column("Environment variables")) == variables

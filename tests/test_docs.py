@@ -1,59 +1,115 @@
 """Runs every Python block of the manual, and each `$ stoker` line of its console blocks.
 
-The blocks of a page share a namespace, and the scratch folder that `pages.py` describes.
+The blocks of a page share a namespace, and the scratch folder that `pages.py` describes. What a
+Python block prints must equal the `text title="Output"` block after it, if there is one. What a
+command prints must equal the lines below it, if there are any. In an output block, "..." stands
+for the scratch folder.
 """
 
+import contextlib
+import io
+import os
 import re
 import sys
+import textwrap
 import types
-from pathlib import Path
 
+import numpy as np
+import PIL.Image
 import pytest
 from click.testing import CliRunner
 
 from stoker.cli.main import main
 
-from pages import setting_of
+from jobs import run_job
+from pages import PAGES, ROOT, name_of, setting_of
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```(?P<language>python|console)\n(?P<code>.*?)^```", re.DOTALL | re.MULTILINE)
-PEER_PAGES = {"distributed"}  # These need the large libraries of the peer suites.
-PAGES = [
-    page
-    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-    if BLOCK.search(page.read_text())
-]
+FENCE = re.compile(r"^( *)```(?P<kind>[^\n]*)\n(?P<text>.*?)^\1```$", re.DOTALL | re.MULTILINE)
+OUTPUT = 'text title="Output"'
+PEER_PAGES = {"reference/distributed"}  # These need the large libraries of the peer suites.
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
-def marked(page):
-    return pytest.param(page, marks=[pytest.mark.peer] if page.stem in PEER_PAGES else [])
+def blocks_of(page):
+    """Yields the kind, the text and the line number of each fenced block."""
+    text = page.read_text()
+    for block in FENCE.finditer(text):
+        line = text.count("\n", 0, block.start("text"))
+        yield block["kind"], textwrap.dedent(block["text"]), line
 
 
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES], ids=lambda page: page.stem)
-def test_examples_run(page, tmp_path, monkeypatch, cache):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    text = page.read_text()
-    with setting_of(page, tmp_path, monkeypatch):
-        for block in BLOCK.finditer(text):
-            padding = "\n" * text.count(
-                "\n", 0, block.start("code")
-            )  # Tracebacks name the page's line.
-            if block["language"] == "python":
-                exec(compile(padding + block["code"], str(page), "exec"), vars(module))
-                continue
-            for line in re.findall(r"^\$ stoker (.*)", block["code"], re.MULTILINE):
-                result = CliRunner().invoke(main, line, catch_exceptions=False)
+    printed = None
+    for kind, text, line in blocks_of(page):
+        if kind == OUTPUT:
+            assert printed.getvalue().replace(os.getcwd(), "...") == text, f"{page}:{line}"
+        elif kind.startswith("python"):
+            padding = "\n" * line  # Tracebacks then name the line of the page.
+            with contextlib.redirect_stdout(printed := io.StringIO()):
+                exec(compile(padding + text, str(page), "exec"), vars(module))
+        elif kind.startswith("console"):
+            for command, shown in re.findall(r"^\$ stoker (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
+                result = CliRunner().invoke(main, command, catch_exceptions=False)
                 assert result.exit_code == 0, result.output
+                assert not shown or result.stdout == shown, f"{page}:{line}"
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+def pages_with_examples():
+    for page in PAGES:
+        kinds = [kind for kind, _, _ in blocks_of(page)]
+        if page != TUTORIAL and any(kind.startswith(("python", "console")) for kind in kinds):
+            marks = [pytest.mark.peer] if name_of(page) in PEER_PAGES else []
+            yield pytest.param(page, id=name_of(page), marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
+def test_examples_run(page, tmp_path, monkeypatch, cache):
+    monkeypatch.chdir(tmp_path)
+    with setting_of(page, tmp_path, monkeypatch):
+        run_examples(page, monkeypatch)
+
+
+def test_the_tutorial_makes_its_output_and_pictures_in_an_empty_folder(
+    tmp_path, monkeypatch, cache
+):
+    monkeypatch.chdir(tmp_path)
+    run_examples(TUTORIAL, monkeypatch)
+    pictures = re.findall(r"\]\(images/(.*?)\)", TUTORIAL.read_text())
+    assert sorted(pictures) == sorted(path.name for path in tmp_path.glob("*.png"))
+    for name in pictures:
+        shown, made = (
+            np.asarray(PIL.Image.open(folder / name).convert("RGB"), float)
+            for folder in (TUTORIAL.parent / "images", tmp_path)
+        )
+        # Other versions of Pillow draw the captions slightly differently.
+        assert shown.shape == made.shape and np.abs(shown - made).mean() < 2, name
+
+
+@pytest.mark.peer
+def test_the_guide_to_many_gpus_runs_on_several_ranks(tmp_path, monkeypatch, cache):
+    page = ROOT / "docs" / "guides" / "many-gpus.md"
+    code = "\n".join(text for kind, text, _ in blocks_of(page) if kind == "python")
+    with setting_of(page, tmp_path, monkeypatch):
+        reports = run_job(tmp_path, code + "report([len(loader), totals.tolist()])", ranks=2)
+    assert len(reports) == 2 and reports[0] == reports[1] and reports[0][0] == 64 // (2 * 8)
+
+
+def prose_of(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page).lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose_of(page)):
             target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-                assert anchor in slugs, (page.name, path, anchor)
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((name_of(page), path, anchor))
+    assert not broken
