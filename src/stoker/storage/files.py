@@ -75,9 +75,9 @@ class Files:
     """The files that the user named, with the same access to local and remote ones.
 
     Stoker creates this object and passes it to a format's opener. A file is identified by its
-    number, from 0 to `len(files) - 1`. The public members are `sizes`, `name`, `label`, `read`,
-    `read_whole` and `open`; the others are internal. The object can be pickled, and used from
-    several threads at once.
+    number, from 0 to `len(files) - 1`. The public members are `sizes`, `remote`, `name`, `label`,
+    `read`, `read_whole` and `open`; the others are internal. The object can be pickled, and used
+    from several threads at once.
 
     Attributes:
         sizes: An int64 array with the size of each file in bytes.
@@ -118,6 +118,11 @@ class Files:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def remote(self) -> bool:
+        """Whether any of the files is in object storage or on a web server."""
+        return self.store.remote
 
     @property
     def root(self) -> str:

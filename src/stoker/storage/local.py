@@ -33,16 +33,17 @@ _MAX_REVALIDATIONS = 16
 
 
 def _changed_error(files: Files, number: int) -> StorageError:
-    return StorageError(
-        f"{files.label(number)} has changed since it was indexed. Open the dataset again."
-    )
+    label = files.label(number)
+    message = f"{label} has changed since it was indexed. Open the dataset again."
+    return StorageError(message).in_file(label)
 
 
 def _read_error(files: Files, number: int, code: int) -> StorageError:
+    label = files.label(number)
     return StorageError(
-        f"{files.label(number)} cannot be read: {os.strerror(code)}. "
+        f"{label} cannot be read: {os.strerror(code)}. "
         "Restore the file or its permissions, or open the dataset again."
-    )
+    ).in_file(label)
 
 
 @contextmanager

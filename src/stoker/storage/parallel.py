@@ -34,7 +34,7 @@ def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
     if len(files) == 1:
         yield work(0)
         return
-    threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.store.remote), _MAX_THREADS)
+    threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.remote), _MAX_THREADS)
     pending: deque[Future[T]] = deque()
     with stopping_pool(threads, "stoker-files") as pool:
         for number in range(len(files)):
@@ -61,7 +61,7 @@ def in_turn(files: Files) -> Iterator[int]:
 
     Only the start of each file is prefetched, because an open file prefetches its own remainder.
     """
-    if not files.store.remote:
+    if not files.remote:
         yield from range(len(files))
         return
     heads = np.minimum(files.sizes, _HEAD_BYTES)

@@ -14,7 +14,7 @@ START = """
     import gc, os, pickle, shutil, signal, sys, threading, time
     import psutil, stoker, support
 
-    support.be_patient()
+    support.extend_shutdown_timeout()
 
     def still_running():
         if interrupter.is_alive():

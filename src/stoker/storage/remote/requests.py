@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from stoker.errors import SourceNotFoundError
+from stoker.errors import SourceNotFoundError, StorageError
 from stoker.storage.remote import downloads
 from stoker.storage.remote.buckets import path_in_bucket
 from stoker.storage.remote.clients import Clients, kind_of
@@ -20,6 +20,18 @@ async def stream(
     clients: Clients, target: RemoteObject, start: int, stop: int
 ) -> AsyncGenerator[bytes]:
     """Yields the bytes of a range. After a broken connection, it resumes where it stopped."""
+    try:
+        async with aclosing(_stream(clients, target, start, stop)) as pieces:
+            async for piece in pieces:
+                yield piece
+    except StorageError as error:
+        error.in_file(target.url)
+        raise
+
+
+async def _stream(
+    clients: Clients, target: RemoteObject, start: int, stop: int
+) -> AsyncGenerator[bytes]:
     attempts, address = Attempts(target.url, clients.settings.retries), target.address
     ranged = kind_of(address) in _ALWAYS_RANGED or not downloads.exists(target)
     while ranged and start < stop:
