@@ -128,8 +128,10 @@ def reference_paths():
     for page in (ROOT / "docs" / "api").glob("*.md"):
         for path, settings in re.findall(r"^::: (\S+)\n((?: .*\n)*)", page.read_text(), re.M):
             yield path
-            shown = (yaml.safe_load(settings) or {"options": {}})["options"].get("members", [])
-            if shown is True:
+            options = yaml.safe_load(settings)["options"] if settings else {}
+            shows_constructor = options.get("merge_init_into_class", True)
+            assert shows_constructor == (path.rpartition(".")[2] not in NOT_CALLED), path
+            if (shown := options.get("members", [])) is True:
                 assert issubclass(pkgutil.resolve_name(path), enum.Enum), f"List {path}'s members."
             else:
                 yield from (f"{path}.{member}" for member in shown)
