@@ -2,12 +2,14 @@
 
 import gzip
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from records import write_tfrecord
 
 import stoker
 from stoker.errors import OptionError, SplitError
@@ -206,6 +208,84 @@ def test_part_of_a_set_opens_by_the_pattern_that_the_error_gives(tmp_path):
     with pytest.raises(stoker.DataError) as caught:
         stoker.open(tmp_path, split="train")
     assert len(stoker.open(str(caught.value).split("the pattern ")[1].split()[0])) == 1
+
+
+# Several formats in one folder
+
+
+def write_tables(root, names):
+    """Each file has rows in the format that its suffix names. The first is the largest."""
+    for number, name in enumerate(names.split()):
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        rows = [{"x": n} for n in range(2 if number else 400)]
+        if name.endswith(".parquet"):
+            pq.write_table(pa.Table.from_pylist(rows), path)
+        elif name.endswith(".tfrecord"):
+            write_tfrecord(path, rows)
+        elif name.endswith(".tar"):
+            write_tar(path, {f"{row['x']}.cls": b"1" for row in rows})
+        elif name.endswith(".json"):
+            path.write_text(json.dumps(rows, indent=1))
+        elif name.endswith(".jsonl"):
+            path.write_text("\n".join(map(json.dumps, rows)))
+        else:
+            path.write_text("x\n" + "".join(f"{row['x']}\n" for row in rows))
+    return root
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "b.parquet a.csv",
+        "north.csv south.jsonl",
+        "train/a.jsonl val/a.json",
+        "train.parquet test.csv",
+        "sales.2020.parquet sales.2021.csv",
+        "a.tar b.tfrecord",
+    ],
+)
+def test_data_in_two_formats_is_refused_until_one_is_named(tmp_path, names):
+    first, second = names.split()
+    with pytest.raises(OptionError, match=rf"{first}.*{second}.*Pass format=") as caught:
+        stoker.open(write_tables(tmp_path, names))
+    formats = re.findall(r"format='(\w+)'", str(caught.value))
+    assert [len(stoker.open(tmp_path, format=format)) for format in formats] == [400, 2]
+    with pytest.raises(OptionError, match="two formats"):
+        stoker.open(tmp_path / "**/*.*")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.parquet labels.csv class_names.json words.txt sample_submission.csv",
+        "a.snappy.parquet a.csv",
+        "data/all-00000-of-00001.parquet all.csv",
+        "00000.tar 00000.parquet 00000_stats.json captions.csv",
+        "a.tfrecord a.tfrecord.idx",
+    ],
+)
+def test_side_files_of_tables_are_left_out_with_a_warning(tmp_path, names, caplog):
+    (tmp_path / "run.json").write_text(json.dumps({"seed": 1, "mean": {"x": 0.5}}, indent=1))
+    assert len(stoker.open(write_tables(tmp_path, names))) == 400
+    assert "leaving out" in caplog.text
+
+
+def test_a_large_file_is_data_whatever_its_name(tmp_path):
+    write(tmp_path, "a.csv", b"x\n" + b"1\n" * 700_000)
+    with pytest.raises(OptionError, match=r"a.csv.*notes.txt"):
+        stoker.open(write(tmp_path, "notes.txt", b"1\n" * 600_000))
+
+
+def test_another_format_matters_only_in_the_split_that_is_read(tmp_path):
+    write_tables(tmp_path, "train.parquet test.csv stores.csv")
+    assert len(stoker.open(tmp_path, split="train")) == 400
+    for split in ("test", "all"):
+        with pytest.raises(OptionError, match="two formats"):
+            stoker.open(tmp_path, split=split)
+
+
+def test_tables_beside_images_are_side_files(tmp_path):
+    assert len(stoker.open(write(tmp_path, "a.jpg b.jpg boxes.jsonl people.json"))) == 2
 
 
 # Leftovers, pointers and other tools

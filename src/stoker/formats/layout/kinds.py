@@ -12,6 +12,7 @@ from stoker.columns import Ints
 from stoker.errors import OptionError
 from stoker.formats import registry
 from stoker.formats.layout.foreign import check_foreign
+from stoker.formats.layout.left_out import check_other_tables, check_same_series
 from stoker.formats.layout.pointers import check_pointers, find_pointers, spread
 from stoker.formats.layout.signatures import format_by_content
 from stoker.storage.files import Files
@@ -66,7 +67,7 @@ class Kinds:
                 if format := format_by_content(self.files, sample):
                     self.formats[self.unknown.pop(suffix)] = format
 
-    def choose(self, on_card: Ints | None) -> tuple[str, Ints]:
+    def choose(self, on_card: Ints | None) -> tuple[str, Ints, Ints]:
         """The format that was named, or else the one with most bytes; and its files' numbers."""
         files, pool = self.files, np.arange(len(self.files))
         name = self.named or self._heaviest(pool)
@@ -82,15 +83,18 @@ class Kinds:
         wanted = self.formats[pool] == (name if (self.formats == name).any() else "")
         if not wanted.any():
             raise OptionError(f"There are no files of the format {name!r} in {files.root}.")
-        chosen, others = pool[wanted], pool[~wanted]
+        return name, pool[wanted], pool[~wanted]
+
+    def leave_out(self, name: str, chosen: Ints, others: Ints, split: str | None) -> None:
+        """Warns that `others` are not read, or raises if they could be part of the data."""
         if len(others):
+            files = self.files
             self._check_unfinished(name)
-            self._check_left_out(name, chosen, others)
+            self._check_left_out(name, chosen, others, split)
             log.warning(
                 "Reading %s as %r and leaving out %d other file(s), such as %s.",
                 *(files.root, name, len(others), files.name(others[0])),
             )
-        return name, chosen
 
     def _heaviest(self, numbers: Ints) -> str:
         formats, sizes = self.formats[numbers], self.sizes[numbers]
@@ -133,29 +137,16 @@ class Kinds:
                     "it, or open a pattern for the files that are whole."
                 )
 
-    def _check_left_out(self, name: str, chosen: Ints, others: Ints) -> None:
-        """Refuses to leave out a file that holds more of the same data, and is no companion."""
-        files, media = self.files, registry.FORMATS[name].media
-
-        def stem(path: str) -> str:
-            folder, slash, base = path.rpartition("/")
-            return folder + slash + base.partition(".")[0]
-
-        def series(path: str) -> str | None:
-            """What the names of related files share: a folder, or all but their numbers."""
-            pattern = path.rpartition("/")[0] if media else _DIGITS.sub("0", stem(path))
-            return pattern if media or "0" in pattern.rpartition("/")[2] else None
-
-        tables = ["", *(key for key, other in registry.FORMATS.items() if not other.media)]
-        # Sounds come in the containers of videos too, but pictures beside either only show them.
-        rivals = [] if self.named or name == "images" else ["audio", "videos"] if media else tables
-        if not len(suspects := others[np.isin(self.formats[others], rivals)]):
+    def _check_left_out(self, name: str, chosen: Ints, others: Ints, split: str | None) -> None:
+        """Refuses to leave out files that hold data rather than describe it."""
+        if self.named or name == "images":
             return
-        paths = [*files.take(chosen).each_name()]
-        stems, known = set(map(stem, paths)), {series(path): path for path in paths}
-        for path in files.take(suspects).each_name():
-            if stem(path) not in stems and (key := series(path)) is not None and key in known:
-                raise OptionError(
-                    f"{files.root}{path} seems to be more of the same data as {known[key]}, but "
-                    f"has another format. Convert it, or pass format={name!r} to leave it out."
-                )
+        media, formats = registry.FORMATS[name].media, self.formats[others]
+        tables = [key for key, format in registry.FORMATS.items() if not format.media]
+        # Audio is also stored in video containers, but images beside either are only previews.
+        similar = ["audio", "videos"] if media else ["", *tables]
+        if len(candidates := others[np.isin(formats, similar)]):
+            check_same_series(self.files, name, chosen, candidates)
+            if not media:
+                by_format = {key: others[formats == key] for key in tables if key in formats}
+                check_other_tables(self.files, name, chosen, by_format, split)

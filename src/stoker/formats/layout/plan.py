@@ -54,10 +54,13 @@ def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
     card = read_card(listed, files, split)
     if named and not listed.is_folder:
         name, numbers = named, np.arange(len(files))
+        check_lake(listed, files, name)
     else:
-        name, numbers = Kinds(listed, files, named).choose(card.numbers if card else None)
+        kinds = Kinds(listed, files, named)
+        name, numbers, others = kinds.choose(card.numbers if card else None)
+        check_lake(listed, files.take(numbers), name)
+        kinds.leave_out(name, numbers, others, split)
     data, format = files.take(numbers), registry.FORMATS[name]
-    check_lake(listed, data, name)
     if "split" in format.parameters():
         return Layout.whole(name, data)
 
