@@ -196,6 +196,8 @@ def test_doubled_and_missing_shards_are_refused(tmp_path, names, message):
         "0/p-0-of-2.jsonl 1/p-1-of-2.jsonl",
         "p-1-of-2.jsonl p-2-of-2.jsonl",
         "page-1-of-9.jpg page-1-of-3.jpg",
+        "week_1_of_2020.jsonl week_2_of_2020.jsonl week_1_of_2021.jsonl",
+        "2020_of_50_states.jsonl",
     ],
 )
 def test_whole_sets_open(tmp_path, names):

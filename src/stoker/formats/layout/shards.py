@@ -12,6 +12,12 @@ from stoker.storage.files import Files
 _SHARD = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(?:-[0-9a-f]{16})?(\D.*)?", re.DOTALL)
 
 
+def _is_numbering(number: str, total: str) -> bool:
+    """Whether "3 of 8" counts shards, unlike "week_3_of_2020", where the total is a year."""
+    is_year = len(number) < len(total) == 4 and 1900 <= int(total) <= 2100
+    return int(number) <= int(total) and not is_year
+
+
 def check_shards(files: Files) -> None:
     """Refuses files that hold the same rows twice, and a folder that lacks some of its shards."""
     seen: dict[str, str] = {}
@@ -25,7 +31,9 @@ def check_shards(files: Files) -> None:
         # Only the suffixes may differ in case: a.csv and A.csv are two files.
         stem, dot, rest = base.partition(".")
         plain = stem + plain_name(f"x{dot}{rest}")[1:]
-        if found := "of" in plain and _SHARD.fullmatch(plain):
+        if (found := "of" in plain and _SHARD.fullmatch(plain)) and _is_numbering(
+            *found.group(2, 3)
+        ):
             series, number, total = f"{found[1]}*{found[4] or ''}", int(found[2]), int(found[3])
             plain = f"{series} {number} {total}"
             sets[series, total][folder].add(number)
