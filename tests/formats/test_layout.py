@@ -80,6 +80,7 @@ def test_splits_are_kept_apart(tmp_path, names, train):
         ["night_train_01.jpg", "crash_test_01.jpg", "kite_01.jpg"],
         ["bullet_train/0.jpg", "test_tube/0.jpg", "cab/0.jpg"],
         ["train/0.jpg", "train_station/0.jpg", "bus/0.jpg"],
+        ["train/0.jpg", "test/0.jpg", "bus/0.jpg", "exam/0.jpg", "road/0.jpg"],
         ["en-00000-of-00001.jsonl", "de-00000-of-00001.jsonl"],
         ["train_a-00000-of-00001.jsonl", "train_b-00000-of-00001.jsonl"],
         ["split=train/0.jsonl", "split=test/0.jsonl"],

@@ -124,7 +124,10 @@ def _by_folders(folders: Folders, media: bool) -> Iterator[Splits]:
         if (places := [Place(part, at) for at, part in enumerate(parts) if part in worded])
     }
     depths = {at for path in anywhere for at, p in enumerate(folders.parts[path]) if p in worded}
-    for level in [*map(folders.at, sorted(depths)), anywhere] if depths else ():
+    # If all images lie at one depth, the sibling folders decide whether train/ is a class.
+    is_flat = media and {len(p) - 1 for p in folders.parts.values()} == depths and len(depths) == 1
+    levels = [*map(folders.at, sorted(depths)), *[anywhere] * (bool(depths) and not is_flat)]
+    for level in levels:
         usual = {path: place for path, place in level.items() if place.split in worded}
         parents = {tuple(folders.parts[path][: place.depth]) for path, place in usual.items()}
         beside = {
