@@ -493,3 +493,22 @@ def test_headers_that_cannot_be_matched(tmp_path, texts, message):
         (tmp_path / f"{number}.csv").write_text(text)
     with pytest.raises(DataError, match=f"1.csv, line 1: the header differs .*{message}"):
         stoker.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,op,answer\n0,sum,1\n1,max,2\n2,min,0\n3,sum,3\n",
+        "id,company,flag\n5,Shell,0\n6,Eni,1\n7,BP,0\n8,Total,1\n",
+        "sex,n\nMale,5\nFemale,6\nTotal,11\nMale,1\nFemale,2\nTotal,3\n",
+        "word,count\nthe,900\ncat,40\ntotal,12\n",
+    ],
+    ids=["recurring label", "one other flag", "category", "vocabulary"],
+)
+def test_a_last_row_of_data_is_kept_despite_its_label(opened, text):
+    assert len(opened("a.csv", text)) == text.count("\n") - 1
+
+
+def test_a_sum_beside_an_id_may_be_data(opened):
+    with pytest.raises(DataError, match=r"line 5.*skip_footer=0"):
+        opened("a.csv", "id,company,n\n5,Shell,1\n6,Eni,1\n7,BP,1\n8,Total,3\n")

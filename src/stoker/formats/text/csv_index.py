@@ -28,7 +28,7 @@ from stoker.formats.text.rows import Chunk, Read, RowTooLongError
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter, open_index
 
-_INDEX_VERSION = 5
+_INDEX_VERSION = 6
 _HEAD_BYTES = 1 << 20
 
 
@@ -264,13 +264,12 @@ class _RowReader:
         """
         with self.files.open(number) as file:
             chunks = self._below_header(number, file.read)
-            if footer.ends_in_sums(chunks, last.rows[0], self.dialect):
-                self.corrections.add("the row of totals at the end of a file is left out")
-                return True
+            row_kind = footer.classify_last_row(chunks, last.rows[0], self.dialect)
+        if row_kind == "totals":
+            self.corrections.add("the row of totals at the end of a file is left out")
+        if row_kind != "unknown":
+            return row_kind == "totals"
         label = footer.totals_label(last.rows[0], self.dialect)
-        first = next(field for field in self.dialect.fields(last.rows[0]) or [] if field.strip())
-        if first.decode(errors="replace").strip() != label:
-            return False  # "Total" is a category here, as in `2024,Total,17`.
         raise DataError(
             f"{self.files.label(number)}, line {last.lines[0]}: the last row is labelled "
             f"{label!r}, and may be a row of totals. "

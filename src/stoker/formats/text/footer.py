@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.columns import Blobs
 from stoker.formats.text import cells
@@ -56,26 +58,45 @@ def totals_label(row: bytes, dialect: Dialect) -> str | None:
     return label if label and _number_columns(row, dialect) else None
 
 
-def ends_in_sums(chunks: Iterable[Chunk], last: bytes, dialect: Dialect) -> bool:
-    """Returns whether a number in the `last` row is the sum of three or more rows above it.
-
-    `chunks` includes that last row.
-    """
+def classify_last_row(
+    chunks: Iterable[Chunk], last: bytes, dialect: Dialect
+) -> Literal["totals", "data", "unknown"]:
+    """Classifies the `last` row of the chunks, which has a label such as "Total"."""
+    label = (totals_label(last, dialect) or "").encode()
+    fields = [field.strip() for field in dialect.fields(last) or []]
+    label_column = next((i for i, field in enumerate(fields) if field.startswith(label)), 0)
     columns = _number_columns(last, dialect)
 
-    def sums(rows: Blobs) -> list[np.typing.NDArray[np.float64]]:
-        """Sums the columns once for each decimal mark. A cell that is not a number counts as 0."""
+    def parse(rows: Blobs) -> tuple[NDArray[np.float64], int]:
+        """Returns the numbers as read with each decimal mark, and the count of the label."""
         targets = [cells.Target("float64", columns, Notation(mark, True)) for mark in ".,"]
-        parsed, _ = cells.parse(rows, dialect, dialect.width, targets)
-        return [np.nansum(matrix.values, axis=0) for matrix in parsed]
+        targets.append(cells.Target("string", [label_column]))
+        (*numbers, labels), _ = cells.parse(rows, dialect, dialect.width, targets)
+        values = np.nan_to_num(np.stack([matrix.values for matrix in numbers], axis=1))
+        return values, sum(text.strip() == label for text in labels.values)
 
+    # The statistics include the last row, which the comparisons below allow for.
+    (stated,), _ = parse(Blobs.of([last]))
+    sums, terms, larger = np.zeros((3, *stated.shape))
+    rows = label_count = 0
     with np.errstate(all="ignore"):
-        stated = np.array(sums(Blobs.of([last])))
-        above, count = -stated, -1
         for chunk in filter(lambda chunk: len(chunk.rows), chunks):
-            above, count = above + sums(chunk.rows), count + len(chunk.rows)
-        matches = np.isclose(above, stated, rtol=1e-6, atol=0) & (stated != 0)
-    return count >= 3 and bool(matches.any())
+            values, count = parse(chunk.rows)
+            sums += values.sum(axis=0)
+            terms += (values != 0).sum(axis=0)
+            larger += (values > stated).sum(axis=0)
+            rows, label_count = rows + len(values), label_count + count
+        is_sum = np.isclose(sums - stated, stated, rtol=1e-6, atol=0)
+    if label_count > 1:
+        return "data"  # The label is a category, as in Male, Female, Total for each year.
+    label_is_first = not any(fields[:label_column])
+    # A number that equals the only other non-zero number in its column may do so by chance.
+    is_evidence = is_sum & (stated != 0) & (terms > 2)
+    if rows > 3 and is_evidence.any():
+        return "totals" if label_is_first or is_sum.any(axis=0).all() else "unknown"
+    if label.islower() and all(fields) and larger[0].all():
+        return "data"  # An ordinary word, as in a vocabulary with counts.
+    return "unknown" if label_is_first and fields[label_column] == label else "data"
 
 
 def _number_columns(row: bytes, dialect: Dialect) -> list[int]:
