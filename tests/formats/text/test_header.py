@@ -59,3 +59,16 @@ def test_a_column_of_lists_is_not_taken_for_a_table_below_a_title(opened, cell):
     with pytest.raises(stoker.DataError, match=r"line 1: 'name' may be a title.*delimiter="):
         opened("a.csv", text)
     assert opened("a.csv", text, header=0, delimiter="\t")[0] == {"name": cell}
+
+
+@pytest.mark.parametrize("names", ["Name,How did you like the course?", "Who are you?,Why?"])
+def test_questions_above_answers_are_names(opened, names):
+    rows = "".join(f"Ann {'e' * n},It was very {'o' * n}k.\n" for n in range(20))
+    assert list(opened("a.csv", f"{names}\n{rows}").features) == names.split(",")
+
+
+def test_evenly_spaced_numbers_are_names_unless_the_rows_are_series_too(opened):
+    first = "kind,400,402,404,406,408\n"
+    assert len(opened("a.csv", first + "oak,3,1,4,1,5\nash,9,2,6,5,3\n")) == 2
+    with pytest.raises(stoker.DataError, match="looks like data"):
+        opened("b.csv", first + "oak,1,2,3,4,5\nash,2,3,4,5,6\n")

@@ -11,6 +11,8 @@ import numpy as np
 from stoker.formats.text.inference import FAMILIES, NUMBERS, Class, Survey
 
 _DIGITS = re.compile(r"\d+")
+_MIN_ANSWERS = 16  # A question above this many values that are not questions is a column name.
+_MIN_SERIES = 5  # This many evenly spaced numbers are names, unless a row below is a series too.
 _NUMERIC = FAMILIES.index(NUMBERS)
 _NAME = re.compile(r"[^\W\d]\w*")
 # Patterns that values often match and column names rarely do.
@@ -76,6 +78,10 @@ def classify_row(
     numbers = [cells[i] for i in values]
     if len(numbers) > 1 and _is_monotonic(numbers) and all(map(_is_year, numbers)):
         return "names"
+    if _is_series(numbers):
+        texts = ([row[i].decode(errors="replace") for i in values] for row in rows)
+        if not any(map(_is_series, texts)):
+            return "names"
     # pandas calls columns 0, 1, 2 and so on, but a row of labels may start like that too.
     counts_up = numbers == [str(number) for number in range(len(numbers))]
     recurs = all(cells[i] in column(i) for i in range(width))
@@ -91,6 +97,9 @@ def _families(survey: Survey) -> np.typing.NDArray[np.int64]:
 
 def _similarity(cell: str, column: list[str]) -> int:
     """Returns 1 if the cell resembles the column's values, -1 if it looks like a name, else 0."""
+    is_question = cell.endswith("?") and len(column) >= _MIN_ANSWERS
+    if is_question and not any("?" in value for value in column):
+        return -1  # Forms and surveys name each column after its question.
     for pattern in _VALUE_PATTERNS:
         if 2 * sum(bool(pattern.fullmatch(value)) for value in column) > len(column):
             if pattern.fullmatch(cell):
@@ -105,6 +114,15 @@ def _similarity(cell: str, column: list[str]) -> int:
 
 def _is_year(cell: str) -> bool:
     return len(cell) == 4 and cell.isdecimal() and 1000 < int(cell) < 2200
+
+
+def _is_series(cells: list[str]) -> bool:
+    """Returns whether the cells are several evenly spaced numbers, such as 400, 402, 404."""
+    try:
+        steps = {round(b - a, 9) for a, b in pairwise(map(float, cells))}
+    except ValueError:
+        return False
+    return len(cells) >= _MIN_SERIES and len(steps) == 1 and steps != {0}
 
 
 def _is_monotonic(cells: list[str]) -> bool:
