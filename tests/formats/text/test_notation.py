@@ -132,3 +132,9 @@ def test_given_types_and_matrices_keep_the_notation(opened, last):
             columns[0] = "1200|15"
         data = table(opened, ";", columns, **options).stack("m", ["id", "x", "y", "z"])
         assert data["m"].tolist() == [[0, 1200, 0.5, 3], [1, 15, 1000.25, 4]]
+
+
+def test_lists_of_three_digit_labels_stay_text(opened):
+    cells = [" ".join(str(100 + 7 * n + k) for k in range(n % 3 + 1)) for n in range(30)]
+    assert table(opened, ",", ["|".join(cells)])["x"] == cells
+    assert table(opened, ",", ["950|120 000"])["x"].tolist() == [950, 120_000]

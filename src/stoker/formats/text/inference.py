@@ -14,6 +14,8 @@ from stoker.formats.text.dialect import Dialect
 # A column keeps its type if at most a tenth of its cells do not fit, or if at most a quarter and no
 # more than this number do not fit.
 _MAX_MISMATCHES = 3
+# If this many cells look like `101 205` and none like `1 205` or `12 205`, they are lists of codes.
+_MIN_CODE_LISTS = 8
 
 
 class Class(IntEnum):
@@ -144,6 +146,7 @@ class Survey:
             # are rare enough to be typos. Telephone numbers and IP addresses can look like numbers
             # with thousands separators, so at least one cell must be clearly a number.
             are_lists = Seen.LIST in seen and 100 * counts[Class.TEXT] > count(WITH_SEPARATORS)
+            are_lists |= Seen.AMOUNT not in seen and counts[Class.GROUPED] >= _MIN_CODE_LISTS
             if are_lists or not (Seen.AMOUNT in seen or count(_PLAIN_NUMBERS)):
                 return InferredType(None, [])
         fitting, others = count(family), count(other_classes)
