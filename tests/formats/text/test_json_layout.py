@@ -121,7 +121,7 @@ def test_a_file_for_each_row(tmp_path, indent):
     assert values_of(stoker.open(tmp_path)) == VALUES
 
 
-@pytest.mark.parametrize("key", ["data", "turns"])
+@pytest.mark.parametrize("key", ["data", "records"])
 def test_files_that_may_be_samples_or_shards(tmp_path, key):
     write_documents(tmp_path, a={"id": 1, key: ROWS[:2]}, b={"id": 2, key: ROWS[2:]})
     with pytest.raises(DataError, match=f"field=.*'{key}'.*orient=\"lines\""):
@@ -177,3 +177,45 @@ def test_half_a_surrogate_pair_is_the_replacement_character(opened):
         [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")] for text in texts
     ]
     assert data["t\ufffd"] == replaced
+
+
+@pytest.mark.parametrize("with_id", [True, False])
+def test_a_file_for_each_conversation_or_annotation(tmp_path, with_id):
+    samples = {
+        name: {"id": name, "shapes": ROWS[:size]} if with_id else {"messages": ROWS[:size]}
+        for name, size in zip("abc", (2, 3, 1), strict=True)
+    }
+    data = stoker.open(write_documents(tmp_path, **samples))
+    assert [len(items) for items in data["shapes" if with_id else "messages"]] == [2, 3, 1]
+
+
+def test_files_with_long_arrays_may_be_shards(tmp_path):
+    write_documents(tmp_path, a={"part": 1, "turns": ROWS * 99}, b={"part": 2, "turns": ROWS})
+    with pytest.raises(DataError, match=r"field=.*'turns'"):
+        stoker.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [["cat.jpg", "dog.jpg"], [*"012"], [f"v{n}" for n in range(9)], ["w" * n for n in range(300)]],
+    ids=["files", "numbers", "ids", "words"],
+)
+def test_a_mapping_from_ids_to_arrays_is_not_transposed(opened, keys):
+    text = json.dumps({key: [key, "b", "c"] for key in keys})
+    with pytest.raises(DataError, match=r'orient="index".*orient="columns"'):
+        opened("a.json", text)
+    assert opened("a.json", text, orient="index")["value"] == [[key, "b", "c"] for key in keys]
+    assert list(opened("a.json", text, orient="columns").features) == keys
+
+
+def test_a_large_mapping_from_ids_to_text_rows(opened):
+    rows = {f"q{n}": {"question": f"Why {n}?", "answer": "So."} for n in range(300)}
+    assert opened("a.json", json.dumps(rows))["index"] == list(rows)
+
+
+@pytest.mark.parametrize(
+    ("other", "path"), [({"v1": ROWS[0], "v2": ROWS[1]}, "videos"), ({"all": ROWS}, "videos.all")]
+)
+def test_rows_beside_an_array_of_metadata_are_not_dropped(opened, other, path):
+    with pytest.raises(DataError, match=f"field=.*'taxonomy', '{path}'"):
+        opened("a.json", json.dumps({"taxonomy": ROWS[:3], "videos": other}))

@@ -160,3 +160,9 @@ def test_a_shard_with_one_row_that_is_an_array(tmp_path):
     (tmp_path / "0.jsonl").write_text("[1, 2, 3]\n")
     (tmp_path / "1.jsonl").write_text("[4]\n[5, 6]\n")
     assert values_of(stoker.open(tmp_path)) == {"value": [[1, 2, 3], [4], [5, 6]]}
+
+
+@pytest.mark.parametrize("suffix", ["ndjson", "jsonlines", "ldjson", "jsonl-00000-of-00001"])
+def test_one_line_is_one_row_under_every_json_lines_suffix(opened, suffix):
+    text = lines([{"id": 1, "turns": [{"a": 1}, {"a": 2}]}])
+    assert opened(f"a.{suffix}", text, format="jsonl")["id"].tolist() == [1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
 from stoker.errors import DataError
@@ -13,9 +13,12 @@ from stoker.formats.text.json_rows import Layout, are_integers
 
 _HOLDS_OBJECTS = re.compile(rb'\[(?:\s*null\s*,)*\s*\{|\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')
 _COMMON_ROW_KEYS = ("data", "rows", "records", "examples", "instances")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_FILE_NAME = re.compile(r".+\.(?i:jpe?g|png|gif|tiff?|bmp|webp|wav|flac|mp[34]|ogg|avi|npy|txt)")
 _SPLIT_KEYS = ({"columns", "data"}, {"columns", "index", "data"})
 # A single object with more keys than this is probably a mapping, not a row.
 _MAX_ROW_KEYS = 256
+_MAX_ROW_ITEMS = 256  # An object with a longer array may be a shard instead of one sample.
 _MAX_DEPTH = 3  # The number of levels of nested objects that are searched for rows.
 
 
@@ -97,6 +100,11 @@ class DocumentInspector:
             object_arrays = sum(bool(_HOLDS_OBJECTS.match(top.text(key))) for key in keys)
             if object_arrays > 1 or len(set(map(top.count, keys))) > 1:
                 return None
+            if not self.has_options and _look_like_ids(keys, top.count(next(iter(keys)))):
+                self._refuse(
+                    f'Pass orient="index" if each of its keys ({_format_keys(keys)}) names a row, '
+                    'or orient="columns" if they are columns'
+                )
             if not is_only_file:
                 self._refuse('Pass orient="columns" if it is a table')
             return "columns"
@@ -116,6 +124,8 @@ class DocumentInspector:
         by_column = all(_same_type(part.values()) for part in parts)
         if by_column != all(_same_type(part[label] for part in parts) for label in labels):
             return "columns" if by_column else "index"
+        if len(keys) > _MAX_ROW_KEYS and all(isinstance(v, str) for v in parts[0].values()):
+            return "index"  # Tables do not have hundreds of text columns.
         self._refuse(
             'If it is a table, as pandas writes one, pass orient="columns" if its keys '
             f'({_format_keys(keys)}) are columns, or orient="index" if they are rows'
@@ -128,25 +138,57 @@ class DocumentInspector:
         )
 
 
+def are_samples(first: JsonObject, second: JsonObject) -> bool:
+    """Returns whether two files are one sample each, even if they have arrays in them.
+
+    Their arrays must be short and must not be under a key such as "data". The files must also be
+    conversations, or differ in a plain value such as an id.
+    """
+    for top in (first, second):
+        for key in top.members:
+            is_collection = top.bracket(key) in "[{"
+            if is_collection and (key in _COMMON_ROW_KEYS or top.count(key) > _MAX_ROW_ITEMS):
+                return False
+    shared = [key for key in first.members if key in second.members]
+    return any(
+        first.text(key) != second.text(key)
+        for key in shared
+        if first.bracket(key) not in "[{" or key in _CHAT_KEYS
+    )
+
+
 def _row_collections(
     parent: JsonObject, path: str, levels: int
 ) -> Iterator[tuple[str, JsonObject, str]]:
     """Yields the path, parent and key of each member that is a collection of objects.
 
-    Only the topmost level that has an array of objects is considered.
+    Once a level has an array of objects, deeper members count only if they are at least as long
+    and that array is not under a key such as "data".
     """
     keys = [key for key in parent.members if _HOLDS_OBJECTS.match(parent.text(key))]
-    if any(parent.bracket(key) == "[" for key in keys):
-        longest_array = (
-            max(parent.count(key) for key in keys if parent.bracket(key) == "[") if keys[1:] else 0
-        )
-        for key in keys:
-            if parent.bracket(key) == "[" or parent.count(key) > longest_array:
+    arrays = [key for key in keys if parent.bracket(key) == "["]
+    objects = [key for key in parent.members if parent.bracket(key) == "{"]
+    longest_array = max(map(parent.count, arrays), default=0) if objects else 0
+    for key in arrays:
+        yield path + key, parent, key
+    for key in objects:
+        child = parent.child(key)
+        if arrays and key in keys:
+            maps_ids = len(child.members) > 1 and {*map(child.bracket, child.members)} == {"{"}
+            if maps_ids or len(child.members) > longest_array:
                 yield path + key, parent, key
-    elif levels > 1:
-        for key in parent.members:
-            if parent.bracket(key) == "{":
-                yield from _row_collections(parent.child(key), f"{path}{key}.", levels - 1)
+                continue
+        if levels > 1 and not set(arrays).intersection(_COMMON_ROW_KEYS):
+            for nested in _row_collections(child, f"{path}{key}.", levels - 1):
+                if not arrays or nested[1].count(nested[2]) >= longest_array:
+                    yield nested
+
+
+def _look_like_ids(keys: Collection[str], array_length: int) -> bool:
+    """Returns whether the keys of equally long arrays may name rows instead of columns."""
+    if len(keys) > _MAX_ROW_KEYS or are_integers(keys) or all(map(_FILE_NAME.fullmatch, keys)):
+        return True
+    return len(keys) > array_length and all(any(map(str.isdigit, key)) for key in keys)
 
 
 def _same_type(values: Any) -> bool:

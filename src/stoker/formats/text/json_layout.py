@@ -12,7 +12,7 @@ import numpy as np
 from stoker.columns import Bytes
 from stoker.errors import DataError
 from stoker.formats.text.indexed import read_head
-from stoker.formats.text.json_document import DocumentInspector
+from stoker.formats.text.json_document import DocumentInspector, are_samples
 from stoker.formats.text.json_object import JsonObject
 from stoker.formats.text.json_rows import Layout
 from stoker.storage.files import Files
@@ -47,14 +47,15 @@ class _LayoutDetector:
         # A JSON Lines file with one row looks like a single object, so all files are classified
         # first. If any has a row on each line, the others are read that way too.
         forms = [*map(self._classify, range(len(self.files)))]
-        found, single_row_files, has_consecutive_values = [], [], "values" in forms
+        objects_are_rows = "values" in forms or self._are_samples(forms)
+        found, single_row_files = [], []
         for number, form in enumerate(forms):
             self.label = self.files.label(number)
             if self.has_options and form not in ("object", "line", "empty"):
                 raise DataError(f"{self.label} is not one JSON object. Leave out field and orient.")
             if form == "empty" or (form == "line" and self.lines):
                 layout = Layout("lines")
-            elif form in ("object", "line") and not has_consecutive_values:
+            elif form in ("object", "line") and not objects_are_rows:
                 layout = self._document_layout(number)
                 single_row_files += [self.label] * (layout.form == "values")
             else:
@@ -67,6 +68,15 @@ class _LayoutDetector:
                 'Leave it out with a pattern, or pass orient="lines" if it is a row.'
             )
         return found
+
+    def _are_samples(self, forms: list[str]) -> bool:
+        """Returns whether the dataset has a file for each sample, judging by its first two."""
+        if self.has_options or self.lines or len(forms) < 2 or {*forms} - {"object", "line"}:
+            return False
+        try:
+            return are_samples(self._first_object(0), self._first_object(1))
+        except ValueError:
+            return False  # `_document_layout` reports the malformed file.
 
     @cached_property
     def _rows_are_arrays(self) -> bool:

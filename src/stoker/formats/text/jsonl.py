@@ -49,10 +49,12 @@ Type: TypeAlias = Any
 
 log = logging.getLogger("stoker")
 
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 _PIECE_BYTES = 2 << 20
 _VALUE_FIELD = "value"  # The field name for rows that are not objects.
-_LINES_SUFFIX = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_LINES_SUFFIX = re.compile(
+    r"\.(jsonl|ndjson|jsonlines|ldjson)(-\d+-of-\d+)?(\.\w+)?$", re.IGNORECASE
+)
 
 
 def open_jsonl(
