@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,11 +35,17 @@ def with_line_ends(dialect: Dialect, head: bytes, newline: str | None) -> Dialec
         return replace(dialect, cr_ends_lines=newline == "\r", width=0)
     head = head[: head.find(b"\r") + _SAMPLED_BYTES]
     if b"\r" not in head or not _LONE_CR.search(head):
-        return replace(dialect, cr_ends_lines=False) if dialect.cr_ends_lines else dialect
+        return _without_cr_ends(dialect)
     if dialect.quote:
         head = b" ".join(head.split(dialect.quote.encode())[::2])
     crs = [end.endswith(b"\r") for end in _LINE_END.findall(head)]
     return replace(dialect, cr_ends_lines=2 * sum(crs) > len(crs) and crs[0])
+
+
+@lru_cache(maxsize=16)
+def _without_cr_ends(dialect: Dialect) -> Dialect:
+    # This runs for every file, and a new `Dialect` validates all its fields again.
+    return replace(dialect, cr_ends_lines=False)
 
 
 def read_file_rows(
