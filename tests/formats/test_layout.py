@@ -53,6 +53,7 @@ def classes(data):
         ("raw/train/train_0 raw/val/train_1", "raw/train/train_0"),
         ("train/a test/b more/c more/d more/e", "train/a"),
         ("train train_val val", "train"),
+        ("train test a b c d e f g", "train"),
         ("eval_train eval_test", "eval_train"),
         ("train_1 train_2 test sample", "train_1 train_2"),
         ("train-00000-of-00001 train.hard-00000-of-00001", "train-00000-of-00001"),

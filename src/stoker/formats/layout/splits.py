@@ -153,7 +153,10 @@ def _by_names(files: Files, media: bool) -> Splits:
     sample = [*bases(files.take(spread(np.arange(len(files)), _MOST_SAMPLED)))]
     worded = [base for base in sample if WORD.search(base)]
     hub = bool(worded) and all(map(_HUB_SHARD.match, sample))
-    if not hub and 4 * len(worded) < len(sample):
+    # Files called exactly train.csv and test.csv are splits, however many tables lie beside them.
+    exact = {stem for base in worded if (stem := base.partition(".")[0].lower()) in USUAL}
+    is_certain = not media and len(exact) > 1
+    if not (hub or is_certain) and 4 * len(worded) < len(sample):
         return Splits()
     if media:
         # The title of a picture can hold such a word too, as in "steam train at dusk".
@@ -173,7 +176,7 @@ def _by_names(files: Files, media: bool) -> Splits:
     # Shards of train_a and train_b alone are parts of one split.
     found = by_stem if len(by_word) > 1 or by_word.keys() <= by_stem.keys() else by_word
     strays = len(found.pop("", ()))
-    if strays and (len(found) < 2 or 2 * strays > len(files)):
+    if strays and (len(found) < 2 or (2 * strays > len(files) and not is_certain)):
         return Splits()
     return Splits({name: np.array(numbers) for name, numbers in found.items()})
 
