@@ -6,10 +6,18 @@ import pickle
 import numpy as np
 import pyarrow.dataset
 import pytest
+from records import (
+    image_record,
+    sagemaker_record,
+    tensor,
+    write_array_record,
+    write_recordio,
+    write_tfrecord,
+)
 
 import stoker
 
-from support import values_of, write_tar
+from support import picture, values_of, write_tar
 
 FOLDERS = ["year=2023/city=K%C3%B6ln", "year=2024/city=__HIVE_DEFAULT_PARTITION__"]
 TEXTS = {
@@ -43,6 +51,32 @@ def test_folders_become_columns_and_leave_the_identity_alone(tmp_path, suffix):
     assert values_of(data.select_columns(list(plain.features))) == values_of(plain)
 
 
+RECORD_WRITERS = {
+    "tfrecord": lambda path, values: write_tfrecord(path, [{"x": n} for n in values]),
+    "array_record": lambda path, values: write_array_record(path, [{"x": n} for n in values]),
+    "rec": lambda path, values: write_recordio(
+        path, [image_record(picture(size=(8, 8)), n) for n in values], keys=values
+    ),
+    "pbr": lambda path, values: write_recordio(
+        path, [sagemaker_record({"x": tensor([n])}) for n in values]
+    ),
+}
+
+
+@pytest.mark.parametrize("suffix", RECORD_WRITERS)
+def test_folders_of_records_become_columns(tmp_path, suffix):
+    for folder, values in {"day=1/os=a": [0], "day=2/os=b": [], "day=3/os=c": [1, 2]}.items():
+        (tmp_path / folder).mkdir(parents=True)
+        RECORD_WRITERS[suffix](tmp_path / folder / f"part.{suffix}", values)
+    data = pickle.loads(pickle.dumps(stoker.open(tmp_path)))
+    (batch,) = stoker.Loader(data, 3, shuffle=True)
+    values = batch["label" if suffix == "rec" else "x"].ravel().tolist()
+    rows = zip(values, batch["day"].tolist(), batch["os"], strict=True)
+    assert sorted(rows) == [(0, 1, "a"), (1, 3, "c"), (2, 3, "c")]
+    raw = {"payload": "raw"} if suffix in ("rec", "pbr") else {"raw": True}
+    assert list(stoker.open(tmp_path, **raw).features) == ["record", "day", "os"]
+
+
 @pytest.mark.parametrize(("suffix", "format"), [("csv", "csv"), ("jsonl", "json")])
 def test_the_values_are_pyarrows(tmp_path, suffix, format):
     expected = pyarrow.dataset.dataset(write(tmp_path, suffix), format=format, partitioning="hive")
@@ -60,7 +94,9 @@ def test_stack(tmp_path, names):
     data = stoker.open(write(tmp_path, "csv", ["y=2023/m=1", "y=2024/m=2"]))
     stacked = data.stack("x", list(names))
     assert np.array_equal(stacked["x"], np.stack([data[name] for name in names], axis=1))
-    assert (type(stacked._node).__name__ == "Stack") == (names == "y")  # Else the parser fills it.
+    assert (type(stacked._node).__name__ == "Stack") == (
+        names == "y"
+    )  # Otherwise it is read directly.
     with pytest.raises(stoker.DataError, match="uint8"):
         data.stack("x", ["a", "y"], dtype="uint8")[0]
 
