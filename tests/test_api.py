@@ -131,10 +131,7 @@ def reference_paths():
             options = yaml.safe_load(settings)["options"] if settings else {}
             shows_constructor = options.get("merge_init_into_class", True)
             assert shows_constructor == (path.rpartition(".")[2] not in NOT_CALLED), path
-            if (shown := options.get("members", [])) is True:
-                assert issubclass(pkgutil.resolve_name(path), enum.Enum), f"List {path}'s members."
-            else:
-                yield from (f"{path}.{member}" for member in shown)
+            yield from (f"{path}.{member}" for member in options.get("members", []))
 
 
 def test_the_reference_shows_exactly_the_public_names(module):

@@ -14,6 +14,27 @@ class Examples(griffe.Extension):
             obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
 
 
+class Attributes(griffe.Extension):
+    """Gives each attribute its description from the class's docstring, so no entry is empty."""
+
+    def on_class_members(self, *, cls, **kwargs):
+        section = cls.docstring.value.partition("\nAttributes:\n")[2] if cls.docstring else ""
+        for name, attribute in cls.attributes.items():
+            entry = re.search(rf"(?m)^    {name}: (.*(\n        .*)*)", section)
+            if entry and not attribute.docstring:
+                attribute.docstring = griffe.Docstring(entry[1], parent=attribute)
+
+
+class Enumerations(griffe.Extension):
+    """Lists an enumeration's members in one sentence, unless its docstring names them all."""
+
+    def on_class_members(self, *, cls, **kwargs):
+        if cls.docstring and any(str(base).endswith("Enum") for base in cls.bases):
+            names = [name for name in cls.attributes if name.isupper()]
+            if not all(name in cls.docstring.value for name in names):
+                cls.docstring.value += f"\n\nIts members are `{'`, `'.join(names)}`."
+
+
 class NamedTuples(griffe.Extension):
     """Gives a named tuple the constructor that Python generates for it."""
 
