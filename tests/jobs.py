@@ -22,7 +22,7 @@ def job_environment():
 
 
 def run_job(folder, code, *arguments, ranks=None, fails=False):
-    """Under torchrun if `ranks` is given. Returns all that the script passed to `report`."""
+    """Runs the code, under torchrun if `ranks` is given. Returns the values passed to `report`."""
     reports = folder / "reports"
     reports.write_text("")
     (folder / "job.py").write_text(

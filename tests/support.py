@@ -123,15 +123,13 @@ def run_python(code, *arguments, python=sys.executable, **options):
     return done.stdout
 
 
-def be_patient():
-    """For a script that looks for leftovers: `close` gives a thread only a moment to end, which a
-    busy machine can miss."""
-    from stoker.loader import read_ahead
-    from stoker.loader.executors import processes, threads
+def extend_shutdown_timeout():
+    """For a script that checks for leftover threads. On a busy machine, a thread can take longer
+    to end than `close` normally waits."""
+    from stoker import runtime
 
-    for module in (read_ahead, processes, threads):
-        assert module._PATIENCE_SECONDS
-        module._PATIENCE_SECONDS = 60
+    assert runtime.SHUTDOWN_TIMEOUT_SECONDS
+    runtime.SHUTDOWN_TIMEOUT_SECONDS = 60
 
 
 def in_own_process(test):
@@ -142,7 +140,7 @@ def in_own_process(test):
     def run():
         code = """
             import runpy, sys, support
-            support.be_patient()
+            support.extend_shutdown_timeout()
             runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__()
         """
         run_python(code, test.__code__.co_filename, test.__name__, cwd=Path(__file__).parent)

@@ -7,7 +7,7 @@ import pytest
 
 from support import run_python, write_shards
 
-START = """
+PRELUDE = """
     import os, signal, sys, threading, time, stoker, support
     from stoker.runtime import check_stopped
 
@@ -26,8 +26,8 @@ WAITS = {
     "loader": "list(stoker.Loader(support.numbers(4).map(stuck), 2))",
     "indexing": """
         from stoker.storage.locate import locate
-        from stoker.storage.parallel import in_order
-        list(in_order(locate([sys.argv[1]], {}), stuck))
+        from stoker.storage.parallel import map_in_order
+        list(map_in_order(locate([sys.argv[1]], {}), stuck))
     """,
     "block": """
         from stoker.storage.blocks import BLOCK_CACHE
@@ -59,5 +59,5 @@ except KeyboardInterrupt:
     print("interrupted", flush=True)
     os._exit(0)
 """
-    script, shards = textwrap.dedent(START) + code, write_shards(tmp_path)
+    script, shards = textwrap.dedent(PRELUDE) + code, write_shards(tmp_path)
     assert run_python(script, shards, cwd=Path(__file__).parent) == "interrupted\n"

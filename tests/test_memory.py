@@ -1,3 +1,5 @@
+"""The buffer pool reuses memory, but never memory that something still refers to."""
+
 import gc
 
 import numpy as np
@@ -10,7 +12,7 @@ from stoker import memory
 
 @pytest.fixture
 def empty_pool():
-    gc.collect()  # Else the batches of earlier tests may come back in the middle of this one.
+    gc.collect()  # Otherwise the batches of earlier tests may be released during this one.
     memory._idle.clear()
 
 
@@ -28,14 +30,14 @@ def test_memory_is_used_again_only_when_nothing_holds_it(hold, empty_pool):
     del held
     assert memory.empty((512, 512), np.float32).ctypes.data == address
     del others
-    assert sum(len(idle.buffer) for idle in memory._idle.values()) <= memory._MOST_IDLE_BYTES
+    assert sum(len(idle.buffer) for idle in memory._idle.values()) <= memory._MAX_IDLE_BYTES
 
 
-def test_a_buffer_that_is_passed_over_is_freed(monkeypatch, empty_pool):
-    monkeypatch.setattr(memory, "_IDLE_SECONDS", -1)
+def test_a_buffer_that_stays_idle_is_freed(monkeypatch, empty_pool):
+    monkeypatch.setattr(memory, "_STALE_SECONDS", -1)
     memory.empty((8 << 20,), np.uint8)
     kept = []
-    for _ in range(memory._IDLE_RETURNS + 1):
+    for _ in range(memory._STALE_RELEASES + 1):
         memory.empty((1 << 20,), np.uint8)
         kept.append(any(len(idle.buffer) == 8 << 20 for idle in memory._idle.values()))
     assert kept[0] and not kept[-1]

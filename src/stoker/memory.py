@@ -1,7 +1,7 @@
-"""Large arrays whose memory is used again once nothing refers to it.
+"""Allocates large arrays from a pool of buffers, and reuses a buffer once nothing refers to it.
 
-Left to `malloc`, the memory of a freed batch goes back to the system, and the page faults of
-getting it again can cost several times as much as filling it.
+`malloc` returns the memory of a freed batch to the system. The page faults of allocating it again
+can cost several times as much as filling it.
 """
 
 import itertools
@@ -13,60 +13,63 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_SMALLEST, _LARGEST = 1 << 17, 1 << 28
+_MIN_POOLED_BYTES, _MAX_POOLED_BYTES = 1 << 17, 1 << 28
 # `malloc` puts large buffers 16 bytes into a page. On AMD processors, copying page-aligned rows to
 # such places takes six times as long.
 _ALIGNMENT = 64
-# Idle buffers may take this much, or a few times the largest of them.
-_MOST_IDLE_BYTES, _LARGEST_TIMES = 1 << 27, 3
-# A buffer that waits this long, while this many others come back, is spare or of a size no longer
-# in use. Time alone would empty the pool at every pause.
-_IDLE_SECONDS, _IDLE_RETURNS = 0.1, 32
+# Idle buffers may total this many bytes, or this multiple of the largest one if that is more.
+_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE = 1 << 27, 3
+# A buffer is freed once it has been idle for this long and this many others have been released.
+# Going by time alone would empty the pool at every pause in training.
+_STALE_SECONDS, _STALE_RELEASES = 0.1, 32
 
 
-class _Idle(NamedTuple):
+class _IdleBuffer(NamedTuple):
     buffer: NDArray[np.uint8]
     since: float
-    number: int  # Of its return.
+    release_number: int
 
 
-# Oldest first. Buffers come back inside finalisers, where a lock could deadlock, so every change
-# is one atomic call.
-_idle: dict[int, _Idle] = {}
-_returns = itertools.count()
+# The idle buffers by `id`, oldest first. Buffers are released inside finalizers, where a lock could
+# deadlock, so every change to this dict is a single atomic call.
+_idle: dict[int, _IdleBuffer] = {}
+_release_counter = itertools.count()
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """As `np.empty`."""
+    """Returns an uninitialized array, like `np.empty`."""
     dtype = np.dtype(dtype)
     count = math.prod(shape)
     size = int(count) * dtype.itemsize
-    if not _SMALLEST <= size <= _LARGEST or dtype.hasobject:
+    if not _MIN_POOLED_BYTES <= size <= _MAX_POOLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
-    buffer = _take(size)
-    # Every view of this array, and every tensor on one, keeps it alive rather than `buffer`.
-    lease = np.frombuffer(buffer.data, dtype, count)
-    weakref.finalize(lease, _give_back, buffer).atexit = False
-    return lease.reshape(shape)
+    buffer = _acquire(size)
+    # Views and tensors keep this array alive as their base, so it is finalized after all of them.
+    array = np.frombuffer(buffer.data, dtype, count)
+    weakref.finalize(array, _release, buffer).atexit = False
+    return array.reshape(shape)
 
 
-def _take(size: int) -> NDArray[np.uint8]:
+def _acquire(size: int) -> NDArray[np.uint8]:
     for key, (buffer, _, _) in reversed(_idle.copy().items()):
         if size <= len(buffer) < 2 * size and _idle.pop(key, None) is not None:
             return buffer
-    step = 1 << (size.bit_length() - 3)  # Some room to spare suits the next, similar request.
+    step = 1 << (size.bit_length() - 3)  # Rounding up lets a slightly larger request reuse it.
     size = -(-size // step) * step
-    whole = np.empty(size + _ALIGNMENT, np.uint8)
-    return whole[-whole.ctypes.data % _ALIGNMENT :][:size]
+    padded = np.empty(size + _ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % _ALIGNMENT :][:size]
 
 
-def _give_back(buffer: NDArray[np.uint8]) -> None:
-    _idle[id(buffer)] = new = _Idle(buffer, time.monotonic(), next(_returns))
+def _release(buffer: NDArray[np.uint8]) -> None:
+    _idle[id(buffer)] = new = _IdleBuffer(buffer, time.monotonic(), next(_release_counter))
     idle = _idle.copy()
     sizes = [len(old.buffer) for old in idle.values()]
-    excess = sum(sizes) - max(_MOST_IDLE_BYTES, _LARGEST_TIMES * max(sizes, default=0))
+    excess = sum(sizes) - max(_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE * max(sizes, default=0))
     for key, old in idle.items():
-        stale = new.since - old.since > _IDLE_SECONDS and new.number - old.number > _IDLE_RETURNS
+        stale = (
+            new.since - old.since > _STALE_SECONDS
+            and new.release_number - old.release_number > _STALE_RELEASES
+        )
         if excess <= 0 and not stale:
             break
         excess -= len(old.buffer)

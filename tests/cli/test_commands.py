@@ -1,3 +1,5 @@
+"""Each command's output, options and exit codes."""
+
 import json
 import re
 from html.parser import HTMLParser
@@ -21,7 +23,7 @@ def run(*arguments, code=0):
     return result
 
 
-def facts(*arguments, code=0):
+def run_json(*arguments, code=0):
     return json.loads(run(*arguments, "--json", code=code).stdout)
 
 
@@ -37,7 +39,7 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.text += data
 
-    def pictures(self):
+    def images(self):
         import base64
         import io
 
@@ -55,7 +57,7 @@ def shards(tmp_path):
 
 def test_inspect_lists_splits_and_fields_and_its_python_runs(tmp_path, shards):
     write_shards(tmp_path / "val", count=6)
-    found = facts("inspect", tmp_path)
+    found = run_json("inspect", tmp_path)
     assert (found["format"], found["splits"], found["rows"]) == (
         "webdataset",
         {"train": 24, "val": 6},
@@ -71,7 +73,7 @@ def test_inspect_lists_splits_and_fields_and_its_python_runs(tmp_path, shards):
     assert "Splits  train (24), val (6)" in run("inspect", tmp_path).stdout
 
 
-def test_options_reach_open_and_names_cannot_steer_the_terminal(tmp_path):
+def test_options_reach_open_and_control_characters_are_escaped(tmp_path):
     (path := tmp_path / "x.dat").write_text("a|\x1b[2Jb\n1|2\n")
     shown = run("inspect", path, "--format", "csv", "-O", "delimiter=|").stdout
     assert "\x1b" not in shown and r"\x1b[2Jb" in shown and "delimiter='|'" in shown
@@ -87,10 +89,10 @@ def test_the_preview_shows_a_loaders_first_samples_with_normalisation_undone(tmp
     run("preview", f"{script}:train", "-o", tmp_path / "x.html", "-n", 5, "--seed", 3)
     data = stoker.open(shards).decode(jpg=stoker.Image(size=130, crop="random", flip=0.5))
     batch = next(iter(stoker.Loader(data, 5, shuffle=True, seed=3)))
-    assert np.array_equal(Page((tmp_path / "x.html").read_text()).pictures(), batch["jpg"])
+    assert np.array_equal(Page((tmp_path / "x.html").read_text()).images(), batch["jpg"])
     flags = "--size", 130, "--crop", "random", "--flip", 0.5, "--seed", 3
     assert (
-        facts("preview", shards, "-o", tmp_path / "x.png", "-n", 5, *flags)["rows"]
+        run_json("preview", shards, "-o", tmp_path / "x.png", "-n", 5, *flags)["rows"]
         == batch.ids.tolist()
     )
     assert np.array_equal(
@@ -99,7 +101,7 @@ def test_the_preview_shows_a_loaders_first_samples_with_normalisation_undone(tmp
 
 
 @pytest.mark.parametrize("visual", [True, False])
-def test_captions_stay_text(tmp_path, visual):
+def test_markup_in_captions_is_escaped(tmp_path, visual):
     markup = '</p></td><script>alert(1)</script><img src=x onerror="alert(2)">'
     members = {'"><u>k.<i>.txt': markup.encode(), '"><s>bad.cls': b"<script>"}
     path = write_tar(tmp_path / "x.tar", members | ({"z.jpg": picture()} if visual else {}))
@@ -108,13 +110,13 @@ def test_captions_stay_text(tmp_path, visual):
         page = Page(text)
         assert markup in page.text and "is not an integer" in page.text
         assert not {"script", "u", "i", "s"} & {tag for tag, _ in page.tags}
-        assert len(page.pictures()) == visual
+        assert len(page.images()) == visual
 
 
-def test_sound_and_video_become_pictures(tmp_path):
+def test_audio_and_video_become_thumbnails(tmp_path):
     path = write_tar(tmp_path / "x.tar", {"a.wav": sound_file(), "a.mp4": video_file()})
     run("preview", path, "-o", tmp_path / "x.html", "--frames", 4, "--size", 64)
-    waveform, frames = Page((tmp_path / "x.html").read_text()).pictures()
+    waveform, frames = Page((tmp_path / "x.html").read_text()).images()
     assert waveform.shape[1] == 256 and waveform.std() > 10
     assert np.array_equal(
         frames[:64, :64], stoker.open(path).decode(mp4=stoker.Video(4, 64))[0]["mp4"][0]
@@ -127,7 +129,7 @@ def test_check_lists_what_open_then_excludes(tmp_path, shards):
     listed = tmp_path / "bad.json"
     lines = run("check", shards, "-o", listed, code=1).stdout.splitlines()
     assert re.search(r"train-001.tar, key '00013', field 'jpg': .*truncated", lines[1])
-    assert facts("check", shards, "-o", listed, code=1) == json.loads(listed.read_text())
+    assert run_json("check", shards, "-o", listed, code=1) == json.loads(listed.read_text())
     (batch,) = stoker.Loader(stoker.open(shards, exclude=listed), 24, shuffle=True)
     assert sorted(batch["cls"]) == [*range(1, 13), *range(15, 23)]
     run("check", shards, "-O", f"exclude={listed}")
@@ -154,16 +156,16 @@ def test_excluding_keeps_the_lane_shuffle(tmp_path):
 
 def test_index_and_cache(shards, cache):
     (cache / "mine.txt").write_text("keep")
-    assert facts("index", shards)["rows"] == 24
-    offsets = facts("cache")["bytes"]["indexes"]
+    assert run_json("index", shards)["rows"] == 24
+    offsets = run_json("cache")["bytes"]["indexes"]
     run("index", shards, "--jpeg")
-    assert facts("cache", "--clear=expanded")["bytes"]["indexes"] > offsets > 0
+    assert run_json("cache", "--clear=expanded")["bytes"]["indexes"] > offsets > 0
     assert set(json.loads(run("cache", "--json", "--clear").stdout)["bytes"].values()) == {0}
     assert [path.name for path in cache.iterdir()] == ["mine.txt"]
 
 
 def test_bench(shards):
-    found = facts("bench", shards, "--size", 16, "--seconds", 0, "--batch-size", 4)
+    found = run_json("bench", shards, "--size", 16, "--seconds", 0, "--batch-size", 4)
     assert found["samples_per_second"] > 0 and found["peak_memory_bytes"] > 10**7
     assert list(found["stage_seconds"]) == ["read", "decode", "function", "transfer"]
 
@@ -192,7 +194,9 @@ def test_bench(shards):
         ("inspect cut.tar", 1, "cut.tar"),
     ],
 )
-def test_a_mistake_gets_one_line(tmp_path, shards, monkeypatch, arguments, code, message):
+def test_an_error_is_one_line_and_an_exit_code(
+    tmp_path, shards, monkeypatch, arguments, code, message
+):
     monkeypatch.chdir(tmp_path)
     if "cut.tar" in arguments:
         (tmp_path / "cut.tar").write_bytes(b"")
@@ -200,39 +204,39 @@ def test_a_mistake_gets_one_line(tmp_path, shards, monkeypatch, arguments, code,
     assert re.search(message, line)
 
 
-def test_remedies_are_spelt_as_flags(tmp_path):
+def test_error_messages_suggest_flags_instead_of_keywords(tmp_path):
     (path := tmp_path / "day_0").write_text("5,3\n1,2\n")
     assert "Pass --format with" in run("inspect", path, code=2).output
     assert "Pass -O header=None" in run("inspect", path, "--format", "csv", code=1).output
-    assert facts("inspect", path, "--format", "csv", "-O", "header=None")["rows"] == 2
+    assert run_json("inspect", path, "--format", "csv", "-O", "header=None")["rows"] == 2
 
 
 def test_a_tab_can_be_typed(tmp_path):
     (path := tmp_path / "x.csv").write_text("a,b\tc\nx,y\tz\n")
-    found = facts("inspect", path, "-O", r"delimiter=\t")
+    found = run_json("inspect", path, "-O", r"delimiter=\t")
     assert [field["name"] for field in found["fields"]] == ["a,b", "c"]
 
 
 def test_inspect_looks_inside_lists_of_dicts(tmp_path):
     (path := tmp_path / "x.jsonl").write_text('{"turns": [{"role": "user", "n": 1}]}\n')
-    found = {field["name"]: field["value"] for field in facts("inspect", path)["fields"]}
+    found = {field["name"]: field["value"] for field in run_json("inspect", path)["fields"]}
     assert found == {"turns[].role": "str", "turns[].n": "int64"}
 
 
 def test_a_bad_sample_is_mentioned_once(tmp_path, caplog):
     shards = write_shards(tmp_path, count=4, bad=[0])
     assert run("inspect", shards).stderr.count("key '00000'") == 1
-    assert facts("bench", shards, "--seconds", 0)["left_out"] == 2
+    assert run_json("bench", shards, "--seconds", 0)["left_out"] == 2
     assert caplog.text.count("key '00000'") == 1
 
 
-def test_the_python_for_declared_pictures_runs():
+def test_the_printed_python_runs_for_tfds_images():
     prepared = Path(__file__).parents[1] / "fixtures" / "tfds" / "tfrecord"
-    exec(facts("inspect", prepared, "--columns", "images,steps")["python"], names := {})
+    exec(run_json("inspect", prepared, "--columns", "images,steps")["python"], names := {})
     assert next(iter(names["loader"]))["images"]["jpeg"].shape[1:] == (3, 224, 224)
 
 
-REAL = [
+REAL_SOURCES = [
     "audio/lhotse",
     "csv/seaborn/titanic.csv",
     "huggingface/kzgov/dataset",
@@ -248,14 +252,14 @@ REAL = [
 ]
 
 
-@pytest.mark.parametrize("source", REAL)
+@pytest.mark.parametrize("source", REAL_SOURCES)
 def test_every_command_on_every_kind_of_real_source(shared, tmp_path, source):
     path, *flags = source.split()
     source = [shared / path, *flags]
-    found = facts("inspect", *source)
+    found = run_json("inspect", *source)
     exec(found["python"], names := {})
     assert len(next(iter(names["loader"])).ids) == min(found["rows"], 32)
-    assert facts("index", *source)["rows"] == facts("check", *source)["rows"] == found["rows"]
-    assert facts("bench", *source, "--seconds", 0, "--batch-size", 2)["left_out"] == 0
+    assert run_json("index", *source)["rows"] == run_json("check", *source)["rows"] == found["rows"]
+    assert run_json("bench", *source, "--seconds", 0, "--batch-size", 2)["left_out"] == 0
     for name in ("x.png", "x.html"):
-        assert facts("preview", *source, "-n", 3, "-o", tmp_path / name)["bad"] == 0
+        assert run_json("preview", *source, "-n", 3, "-o", tmp_path / name)["bad"] == 0

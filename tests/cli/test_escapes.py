@@ -15,7 +15,7 @@ from stoker.storage import cache
 
 from support import picture
 
-# They set the window's title, start a C1 sequence, rewrite the line and reverse the text.
+# This name sets the window's title, starts a C1 sequence, rewrites the line and reverses the text.
 HOSTILE = "a\x1b]0;x\x07\x9b2J\r\u202e"
 
 

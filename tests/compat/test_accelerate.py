@@ -1,3 +1,5 @@
+"""Loaders under Accelerate, in real jobs on the CPU."""
+
 import pytest
 
 from jobs import run_job

@@ -1,3 +1,5 @@
+"""Loaders under real Lightning trainers: resuming, limited epochs and several ranks."""
+
 import importlib
 
 import pytest
@@ -79,13 +81,13 @@ def test_resumes_inside_and_at_the_end_of_an_epoch(tmp_path):
     assert trained == [report for step in [0, *steps] for report in expected[step:]]
 
 
-class Run:
+class FitRunner:
     """Fits in this process, and records the rows of each step and the epochs that validated."""
 
     def __init__(self, package, folder):
         self.package, self.folder = importlib.import_module(package), folder
 
-    def __call__(self, loaders, resume=None, callbacks=(), without=False, **options):
+    def __call__(self, loaders, resume=None, callbacks=(), without_callback=False, **options):
         steps, self.validated = [], []
         run = self
 
@@ -127,7 +129,7 @@ class Run:
             callbacks=[*callbacks, saver],
             **options,
         )
-        if without:
+        if without_callback:
             trainer.callbacks = [saver]
         trainer.fit(Model(), ckpt_path=resume and self.folder / f"{resume}.ckpt")
         return steps
@@ -135,7 +137,7 @@ class Run:
 
 @pytest.fixture
 def run(tmp_path):
-    return Run("lightning.pytorch", tmp_path)
+    return FitRunner("lightning.pytorch", tmp_path)
 
 
 def shuffled(count=10, batch_size=2):
@@ -154,8 +156,8 @@ def steps_of(epochs, limit=None, count=10):
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 @pytest.mark.parametrize("saved_without_callback", [False, True])
 def test_both_packages_resume_between_epochs(tmp_path, package, saved_without_callback):
-    run = Run(package, tmp_path)
-    run(shuffled(), max_epochs=2, without=saved_without_callback)
+    run = FitRunner(package, tmp_path)
+    run(shuffled(), max_epochs=2, without_callback=saved_without_callback)
     run.trainer.save_checkpoint(tmp_path / "end.ckpt")
     assert run(shuffled(), "end", max_epochs=3) == steps_of([2])
 
@@ -208,7 +210,7 @@ def test_epochs_stay_whole_when_the_steps_change_size(run, batch_size, step):
     assert run.validated[-1] == 1
 
 
-def test_loaders_of_unlike_lengths_resume(run):
+def test_loaders_of_different_lengths_resume(run):
     whole = run([shuffled(4), shuffled()], max_epochs=3)
     assert [(epoch, ids) for epoch, _, ids in whole] == steps_of(range(3))
     for step in (3, 5, 7):

@@ -1,3 +1,5 @@
+"""Ray Data and Ray Train, on a local cluster."""
+
 import runpy
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""What `on_error` does with bad samples, and which errors are never treated as bad samples."""
+
 from urllib.error import HTTPError, URLError
 
 import numpy as np
@@ -21,20 +23,24 @@ from support import numbers, plain, ranks, write_shards
     st.sampled_from([None, 5]),
     st.data(),
 )
-def test_good_rows_come_once_and_ranks_stay_level(count, size, world, on_error, last, block, draw):
+def test_good_rows_come_once_and_ranks_take_equal_steps(
+    count, size, world, on_error, last, block, draw
+):
     bad = draw.draw(st.sets(st.integers(0, count - 1), max_size=count - 1))
     options = {"shuffle": True, "last": last, "lanes": 2}
     data = numbers(count, bad=bad, block=block)
-    epochs = [list(one) for one in ranks(data, size, world, on_error=on_error, **options)]
-    clean = [list(one) for one in ranks(numbers(count, block=block), size, world, **options)]
-    for epoch, model in zip(epochs, clean, strict=True):
-        for batch, whole in zip(epoch, model, strict=True):
-            good = [row for row in whole.ids[whole.valid] if row not in bad]
+    epochs = [list(loader) for loader in ranks(data, size, world, on_error=on_error, **options)]
+    clean = [list(loader) for loader in ranks(numbers(count, block=block), size, world, **options)]
+    for epoch, clean_epoch in zip(epochs, clean, strict=True):
+        for batch, clean_batch in zip(epoch, clean_epoch, strict=True):
+            good = [row for row in clean_batch.ids[clean_batch.valid] if row not in bad]
             assert batch["x"][batch.valid].tolist() == good
             assert batch["x"].tolist() == batch.ids.tolist() and not bad & set(batch.ids)
-            assert len(batch.ids) == len(whole.ids) if on_error == "replace" else len(batch.ids)
+            assert (
+                len(batch.ids) == len(clean_batch.ids) if on_error == "replace" else len(batch.ids)
+            )
     again = ranks(data, size, world, on_error=on_error, threads=1, prefetch=0, **options)
-    assert plain(epochs) == plain([list(one) for one in again])
+    assert plain(epochs) == plain([list(loader) for loader in again])
 
 
 def test_raise_names_the_sample_at_its_own_step_and_keeps_the_position(tmp_path):
@@ -56,7 +62,7 @@ def test_images_stay_stacked_and_the_log_names_what_was_left_out(tmp_path, caplo
     assert ["key '00003'" in message for message in caplog.messages] == [True]
 
 
-def test_the_budget_counts_each_bad_sample_once():
+def test_max_errors_counts_each_bad_sample_once():
     data = numbers(20, bad=[1, 5, 9])
     loader = stoker.Loader(data, 4, on_error="skip", max_errors=3)
     assert [sum(len(batch.ids) for batch in loader) for _ in range(3)] == [17] * 3
@@ -79,19 +85,19 @@ def test_a_function_that_fails_on_one_sample():
     assert [b.valid.sum() for b in stoker.Loader(data, 1, on_error="skip")] == [1, 1, 1, 1, 0, 1]
 
 
-def test_a_batched_function_sees_the_mended_batch():
+def test_a_batched_function_sees_the_batch_after_skipping_or_replacing():
     data = numbers(6, bad=[2]).map(lambda b: {"n": [len(b["x"])] * len(b["x"])}, batched=True)
     assert next(iter(stoker.Loader(data, 6, on_error="replace")))["n"].tolist() == [6] * 6
     assert next(iter(stoker.Loader(data, 6, on_error="skip")))["n"].tolist() == [5] * 5
 
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])
-def test_a_mistake_in_a_decoder_is_never_skipped(executor):
-    class Mistaken(stoker.Raw):
+def test_a_bug_in_a_decoder_is_never_skipped(executor):
+    class BuggyFeature(stoker.Raw):
         def decode(self, column, context):
             raise TypeError("an unexpected keyword")
 
-    data = stoker.open({"x": [b"a", b"b"]}).decode(x=Mistaken())
+    data = stoker.open({"x": [b"a", b"b"]}).decode(x=BuggyFeature())
     with stoker.Loader(data, 1, on_error="skip", executor=executor, threads=1) as loader:
         with pytest.raises(TypeError, match="an unexpected keyword") as caught:
             list(loader)
@@ -120,7 +126,7 @@ def test_failures_of_storage_are_never_skipped(tmp_path):
     ],
     ids=lambda error: type(error).__name__,
 )
-def test_a_functions_trouble_with_the_machine_is_never_skipped(error):
+def test_network_import_and_memory_errors_in_a_function_are_never_skipped(error):
     def fetch(row):
         if row["x"] == 2:
             raise error

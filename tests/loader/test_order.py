@@ -1,3 +1,5 @@
+"""The order of samples is the same across batch sizes, ranks, threads and resumes."""
+
 import json
 from itertools import islice
 
@@ -13,7 +15,7 @@ from support import numbers, plain, ranks, write_shards
 LAST = st.sampled_from(["short", "drop", "pad"])
 
 
-def noisy(count, **options):
+def with_random_field(count, **options):
     return numbers(count, **options).map(lambda _, rng: {"noise": rng.random()}, random=True)
 
 
@@ -64,7 +66,7 @@ def test_each_row_once_and_equal_steps(count, size, world, last, shuffle, thread
     st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 3)),
     st.sampled_from(["short", "pad"]),
     st.sampled_from([None, 7]),
-    st.sampled_from([numbers, noisy]),
+    st.sampled_from([numbers, with_random_field]),
     st.data(),
 )
 def test_resume_on_any_world_size_gives_the_same_values(count, old, new, last, block, make, draw):
@@ -118,7 +120,7 @@ def test_epochs_and_seeds_differ(crops):
 
 
 def test_each_random_operation_has_its_own_numbers():
-    data = noisy(20).map(lambda _, rng: {"more": rng.random()}, random=True)
+    data = with_random_field(20).map(lambda _, rng: {"more": rng.random()}, random=True)
     (batch,) = stoker.Loader(data, 20)
     assert len({*batch["noise"], *batch["more"]}) == 40
 
@@ -148,7 +150,7 @@ def test_state_after_the_last_batch_starts_a_whole_epoch(last):
     assert len(following) == len(loader) and plain(following) == plain(list(loader))
 
 
-def test_a_rest_too_small_for_the_new_world_is_dropped():
+def test_a_remainder_too_small_for_the_new_world_size_is_dropped():
     old = stoker.Loader(numbers(10), 2, last="drop")
     list(islice(old, 4))
     new = stoker.Loader(numbers(10), 2, last="drop", rank=0, world_size=2)

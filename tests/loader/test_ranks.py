@@ -1,3 +1,5 @@
+"""Rank detection under each launcher and framework, and each rank's share of the cores."""
+
 import copy
 import os
 import pickle
@@ -50,7 +52,7 @@ def test_launchers(launch, variables, rank, world_size):
     assert rows(stoker.Loader(numbers(24), 2)) == list(range(rank, 24, world_size))
 
 
-def test_a_variable_that_is_no_number_is_named(launch):
+def test_a_variable_that_is_not_a_number_is_named_in_the_error(launch):
     launch({"RANK": "first", "WORLD_SIZE": "2"})
     with pytest.raises(stoker.StokerError, match=r"RANK must be a whole number"):
         stoker.Loader(numbers(4), 1)
@@ -105,7 +107,9 @@ def test_a_jax_without_is_initialized(monkeypatch, client, expected):
         ("ds_device_mesh", {"tp": 2}, 2, 4),
     ],
 )
-def test_accelerates_mesh(launch, monkeypatch, key, sizes, rank, world_size):
+def test_the_rank_follows_the_device_mesh_of_accelerate(
+    launch, monkeypatch, key, sizes, rank, world_size
+):
     launch({"RANK": "5", "WORLD_SIZE": "8"})
     mesh = types.SimpleNamespace(mesh_dim_names=tuple(sizes), shape=tuple(sizes.values()))
     state = types.SimpleNamespace(_shared_state={key: mesh})
@@ -122,7 +126,7 @@ def test_a_wrong_process_group_is_refused(options):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
-def test_a_copy_of_a_running_loader_goes_on_from_its_position(clone):
+def test_a_copy_of_a_running_loader_continues_from_its_position(clone):
     loader = stoker.Loader(numbers(20), 3, shuffle=True)
     running = iter(loader)
     next(running)
@@ -158,7 +162,7 @@ def test_dataloader_workers_split_their_ranks_share():
 
 
 @pytest.mark.parametrize(
-    ("variables", "own", "files", "threads"),
+    ("variables", "own_cores", "files", "threads"),
     [
         ({}, 64, {}, 64),
         ({"LOCAL_WORLD_SIZE": "8"}, 64, {}, 8),
@@ -174,30 +178,30 @@ def test_dataloader_workers_split_their_ranks_share():
         ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}, 64, {}, 32),
     ],
 )
-def test_cores_are_shared(launch, monkeypatch, tmp_path, variables, own, files, threads):
+def test_cores_are_shared(launch, monkeypatch, tmp_path, variables, own_cores, files, threads):
     launch(variables)
     for name, text in {"groups": "2:cpu,cpuacct:/docker/a\n0::/pod/job", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "_GROUPS", tmp_path / "groups")
-    monkeypatch.setattr(cores, "_LIMITS", tmp_path)
-    monkeypatch.setattr(cores, "_allowed", lambda pid: set(range(64 if pid else own)))
+    monkeypatch.setattr(cores, "_PROC_CGROUP", tmp_path / "groups")
+    monkeypatch.setattr(cores, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cores, "_affinity", lambda pid: set(range(64 if pid else own_cores)))
     assert cores.default_threads() == threads
 
 
 @pytest.mark.parametrize(
-    ("masks", "own", "threads"),
+    ("masks", "own_cores", "threads"),
     [
         (["0xFFF", "0xFFF000", "0xFFF000000", "0xFFF000000000"], 12, 12),
         (["0xFFFFFFFFFFFF"], 48, 12),
         (["0x00FF", "0xFF00", "0x00FF", "0xFF00"], 8, 4),
     ],
 )
-def test_sruns_masks_give_the_share_whatever_the_parent(launch, monkeypatch, masks, own, threads):
+def test_slurm_cpu_masks_set_the_number_of_threads(launch, monkeypatch, masks, own_cores, threads):
     binding = {"SLURM_CPU_BIND_TYPE": "mask_cpu:", "SLURM_CPU_BIND_LIST": ",".join(masks)}
     launch(SRUN | binding | {"SLURM_STEP_TASKS_PER_NODE": "4"})
-    monkeypatch.setattr(cores, "_quotas", list)
-    monkeypatch.setattr(cores, "_allowed", lambda pid: set(range(own)))
+    monkeypatch.setattr(cores, "_cgroup_quotas", list)
+    monkeypatch.setattr(cores, "_affinity", lambda pid: set(range(own_cores)))
     assert cores.default_threads() == threads
 
 
@@ -216,8 +220,8 @@ def test_wrappers_between_the_launcher_and_a_pinned_rank(launch, variables, wrap
         import sys
         from stoker.loader import cores
 
-        cores._quotas = list
-        cores._allowed = lambda pid: set(range(48 if pid == int(sys.argv[1]) else 12))
+        cores._cgroup_quotas = list
+        cores._affinity = lambda pid: set(range(48 if pid == int(sys.argv[1]) else 12))
         print(cores.default_threads())
     """
     wrapper = ["sh", "-c", '"$@"; exit', "wrapper"]

@@ -1,3 +1,5 @@
+"""Which data a saved state accepts, and which states are refused."""
+
 import os
 import shutil
 

@@ -1,3 +1,5 @@
+"""A loader's statistics and trace, `rebuild`, `records` and `repr`."""
+
 import json
 
 import pytest
@@ -10,7 +12,7 @@ from support import numbers, plain, write_shards
 
 
 @pytest.mark.parametrize(
-    ("stage", "cure"),
+    ("stage", "advice"),
     [
         ("read", "select_columns"),
         ("decode", "build_index"),
@@ -18,18 +20,20 @@ from support import numbers, plain, write_shards
         ("transfer", "normalize_on_device"),
     ],
 )
-def test_the_slowest_stage_is_blamed_only_if_training_waits(stage, cure):
-    clock = Profiler()
-    clock.add(dict.fromkeys(clock.seconds, 1.0) | {stage: 7.0})
-    starved = Stats(Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), clock)
-    assert (starved["bottleneck"], starved["wait_share"], starved["samples_per_second"]) == (
+def test_a_bottleneck_is_reported_only_if_training_waits(stage, advice):
+    profiler = Profiler()
+    profiler.add(dict.fromkeys(profiler.seconds, 1.0) | {stage: 7.0})
+    waiting = Stats(Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), profiler)
+    assert (waiting["bottleneck"], waiting["wait_share"], waiting["samples_per_second"]) == (
         stage,
         0.75,
         20,
     )
-    assert cure in starved["advice"] and f"{stage} 70%" in str(starved)
-    fed = Stats(Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), clock)
-    assert fed["bottleneck"] is None
+    assert advice in waiting["advice"] and f"{stage} 70%" in str(waiting)
+    not_waiting = Stats(
+        Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), profiler
+    )
+    assert not_waiting["bottleneck"] is None
 
 
 def test_counts_and_trace(tmp_path):

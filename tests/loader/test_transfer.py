@@ -1,3 +1,5 @@
+"""Copying batches to a device, and choosing the GPU. Tests without the `gpu` mark use fakes."""
+
 import threading
 from contextlib import nullcontext
 from unittest.mock import Mock
@@ -9,7 +11,7 @@ import stoker
 
 from support import numbers, picture, plain, write_shards, write_tar
 
-NORMAL = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+NORMALIZATION = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -22,8 +24,8 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize(
     "options",
     [
-        {"size": 16, "crop": "random", "flip": 0.5, **NORMAL},
-        {"size": 16, "dtype": "float16", "return_crop": True, **NORMAL},
+        {"size": 16, "crop": "random", "flip": 0.5, **NORMALIZATION},
+        {"size": 16, "dtype": "float16", "return_crop": True, **NORMALIZATION},
         {"mode": "L", "dtype": "float32"},
     ],
 )
@@ -34,15 +36,15 @@ def test_normalising_on_the_device_gives_the_same_numbers(data, device, options)
     assert plain(batches) == plain(list(stoker.Loader(data, 5)))
 
 
-def test_a_missing_picture_stays_none(tmp_path):
+def test_a_missing_image_stays_none(tmp_path):
     data = stoker.open(write_tar(tmp_path / "x.tar", {"a.jpg": picture(), "b.cls": b"1"}))
-    data = data.decode(jpg=stoker.Image(**NORMAL)).with_format("torch")
+    data = data.decode(jpg=stoker.Image(**NORMALIZATION)).with_format("torch")
     (batch,) = stoker.Loader(data, 2, normalize_on_device=True)
     assert plain(batch["jpg"]) == plain([data[0]["jpg"], None])
 
 
-def test_normalising_late_is_refused_where_it_would_change_values(data):
-    floats = data.decode(jpg=stoker.Image(**NORMAL))
+def test_normalize_on_device_is_refused_where_it_would_change_values(data):
+    floats = data.decode(jpg=stoker.Image(**NORMALIZATION))
     mixed = stoker.blend([floats, data.decode(jpg=stoker.Image(dtype="float32"))])
     for wrong in (data, floats.map(lambda row: row), mixed, floats.with_format("numpy")):
         with pytest.raises(ValueError, match="normalize_on_device needs"):
@@ -50,7 +52,7 @@ def test_normalising_late_is_refused_where_it_would_change_values(data):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_an_absent_gpu_is_named(data):
+def test_a_missing_gpu_is_a_clear_error(data):
     with pytest.raises(ValueError, match="finds no GPU"):
         list(stoker.Loader(data, 2, device="cuda"))
 
@@ -72,12 +74,12 @@ def test_memory_is_not_reused_while_a_slow_trainer_still_needs_it(data, executor
 
 
 @pytest.mark.gpu
-def test_pictures_are_decoded_into_pinned_memory_off_the_trainers_stream(data):
-    def look(batch):
+def test_images_are_decoded_into_pinned_memory_on_a_side_stream(data):
+    def observe(batch):
         side = torch.cuda.current_stream() != torch.cuda.default_stream()
         return {"seen": [[batch["jpg"].is_pinned(), side]] * len(batch["cls"])}
 
-    data = data.decode(jpg=stoker.Image(size=8)).map(look, batched=True)
+    data = data.decode(jpg=stoker.Image(size=8)).map(observe, batched=True)
     assert all(batch["seen"].all() for batch in stoker.Loader(data, 8, device="cuda"))
 
 
@@ -87,17 +89,17 @@ def test_jax_batches_go_to_the_device(device):
     assert batch["x"].device.platform == device and batch["x"].tolist() == [0, 1, 2, 3]
 
 
-def test_a_failed_device_is_an_error_and_no_hang(data, monkeypatch):
+def test_a_failed_device_raises_instead_of_hanging(data, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "set_device", Mock(side_effect=RuntimeError("it fell off")))
-    with pytest.raises(RuntimeError, match="it fell off"):
+    monkeypatch.setattr(torch.cuda, "set_device", Mock(side_effect=RuntimeError("device lost")))
+    with pytest.raises(RuntimeError, match="device lost"):
         list(stoker.Loader(data, 2))
 
 
 @pytest.fixture
-def gpus(monkeypatch):
-    """Stands in for CUDA, whose current device belongs to a thread. The trainer's is GPU 3."""
+def fake_cuda(monkeypatch):
+    """Fakes CUDA, where each thread has its own current device. The trainer's is GPU 3."""
     current = threading.local()
     fakes = {
         "is_available": lambda: True,
@@ -113,14 +115,14 @@ def gpus(monkeypatch):
     torch.cuda.set_device(3)
 
 
-@pytest.mark.parametrize("form", ["numpy", "torch", "jax"])
-def test_a_function_finds_the_trainers_gpu_in_any_format(gpus, form):
-    data = numbers(4).map(lambda row: {"gpu": torch.cuda.current_device()}).with_format(form)
+@pytest.mark.parametrize("format", ["numpy", "torch", "jax"])
+def test_a_function_finds_the_trainers_gpu_in_any_format(fake_cuda, format):
+    data = numbers(4).map(lambda row: {"gpu": torch.cuda.current_device()}).with_format(format)
     assert next(iter(stoker.Loader(data, 4)))["gpu"].tolist() == [3] * 4
 
 
-@pytest.mark.parametrize(("form", "gpu"), [("numpy", 3), ("torch", 3), ("jax", 5)])
-def test_nvjpeg_runs_on_the_trainers_gpu_in_any_format(gpus, data, monkeypatch, form, gpu):
+@pytest.mark.parametrize(("format", "gpu"), [("numpy", 3), ("torch", 3), ("jax", 5)])
+def test_nvjpeg_runs_on_the_trainers_gpu_in_any_format(fake_cuda, data, monkeypatch, format, gpu):
     import jax
 
     def decode(*arguments):
@@ -128,7 +130,7 @@ def test_nvjpeg_runs_on_the_trainers_gpu_in_any_format(gpus, data, monkeypatch, 
 
     monkeypatch.setattr("stoker.features.image.nvjpeg.decode", decode)
     monkeypatch.setattr(jax, "local_devices", lambda: [Mock(platform="gpu", local_hardware_id=5)])
-    data = data.decode(jpg=stoker.Image(size=8, decoder="nvjpeg")).with_format(form)
+    data = data.decode(jpg=stoker.Image(size=8, decoder="nvjpeg")).with_format(format)
     with pytest.raises(MemoryError, match=f"on GPU {gpu}"):
         next(iter(stoker.Loader(data, 2)))
 

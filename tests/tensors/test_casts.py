@@ -1,3 +1,5 @@
+"""A cast to a tensor format's dtype keeps each value or raises, apart from rounding floats."""
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -44,7 +46,7 @@ def test_a_float_may_round_but_not_overflow(format, dtype, rounded, too_large):
 
 @FORMATS
 @pytest.mark.parametrize("value", [0.5, np.nan, np.inf, 1e10])
-def test_a_float_is_not_cut_to_an_integer(format, value):
+def test_a_float_is_not_truncated_to_an_integer(format, value):
     assert cast(format, np.array([-2.0]), "int32").tolist() == [-2]
     with pytest.raises(stoker.DataError, match="does not fit int32"):
         cast(format, np.array([1.0, value]), "int32")
@@ -58,20 +60,20 @@ def test_tensors_from_a_function_are_checked_too(format):
             list(stoker.Loader(data.with_format(format, dtype="float16"), 1))
 
 
-def halves(row):
+def bfloat16_pair(row):
     return {"x": torch.tensor([row["n"] + 0.5, 2.0**100], dtype=torch.bfloat16)}
 
 
 @FORMATS
 def test_bfloat16_from_a_function(format):
-    data = stoker.open({"n": [0, 1]}).map(halves).with_format(format)
+    data = stoker.open({"n": [0, 1]}).map(bfloat16_pair).with_format(format)
     (batch,) = stoker.Loader(data, 2)
     assert str(batch["x"].dtype).endswith("bfloat16") and type(batch["x"]) is type(batch["n"])
     assert batch["x"].tolist() == [[0.5, 2.0**100], [1.5, 2.0**100]]
 
 
 def test_bfloat16_through_the_views():
-    data = stoker.open({"n": [0, 1]}).map(halves)
+    data = stoker.open({"n": [0, 1]}).map(bfloat16_pair)
     values = [0.5, 2.0**100, 1.5, 2.0**100]
     assert plain(data.pack("x", 4)[0]["x"]) == ("float32", (4,), values)
     assert data.stack("m", ["n", "x"])[1]["m"].tolist() == [1, *values[2:]]
@@ -85,7 +87,7 @@ def test_bfloat16_through_the_views():
     assert short.with_format("jax")["x"].dtype == ml_dtypes.bfloat16
 
 
-def test_a_bfloat16_picture_from_a_function_turns_its_channels(tmp_path):
+def test_a_bfloat16_image_from_a_function_gets_the_channel_order_of_the_format(tmp_path):
     data = stoker.open(write_tar(tmp_path / "x.tar", {"a.jpg": picture()}))
     halved = data.with_format("torch").map(lambda row: {"jpg": row["jpg"].bfloat16()})
     for format in ("numpy", "jax"):
@@ -93,7 +95,7 @@ def test_a_bfloat16_picture_from_a_function_turns_its_channels(tmp_path):
         assert pixels.dtype == ml_dtypes.bfloat16 and pixels.tolist() == data[0]["jpg"].tolist()
 
 
-def test_a_fault_of_the_format_is_no_bad_sample(monkeypatch):
+def test_a_bug_in_a_formatter_is_not_a_bad_sample(monkeypatch):
     data = stoker.open({"n": [0, 1]}).with_format("torch").map(dict).with_format("numpy")
     monkeypatch.setattr(torch, "from_numpy", lambda: None)
     with pytest.raises(TypeError, match="positional argument"):

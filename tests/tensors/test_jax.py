@@ -1,3 +1,5 @@
+"""The JAX format: dtypes, options, and batches that are sharded across processes."""
+
 import os
 import socket
 import subprocess
@@ -12,7 +14,7 @@ import stoker
 from support import plain
 
 
-def test_stored_dtypes_are_kept_as_far_as_jax_does():
+def test_stored_dtypes_are_kept_where_jax_has_them():
     data = stoker.open({"a": np.ones(1, np.uint8), "b": [2], "c": [0.5], "s": ["x"]})
     batch = data.with_format("jax", device="cpu")[:]
     assert isinstance(batch["a"], jax.Array)
@@ -37,7 +39,7 @@ def test_a_bad_option_is_named(options):
         stoker.open({"x": [1]}).with_format("jax", **options)[0]
 
 
-RANK = """
+RANK_SCRIPT = """
 import sys
 import jax, numpy as np, pytest, stoker
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -84,7 +86,7 @@ def test_ranks_share_a_global_batch():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = {name: os.environ[name] for name in ("PATH", "STOKER_CACHE")}
     environment["JAX_PLATFORMS"] = "cpu"
-    command = [sys.executable, "-c", RANK, address]
+    command = [sys.executable, "-c", RANK_SCRIPT, address]
     ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
         assert [rank.wait(120) for rank in ranks] == [0, 0]

@@ -1,3 +1,5 @@
+"""The torch format: dtypes, memory layouts, nested values and options."""
+
 import ml_dtypes
 import numpy as np
 import PIL.Image
@@ -66,7 +68,7 @@ def test_no_copy_where_none_is_needed():
         np.empty((0, 3), np.int64)[::-1],
     ],
 )
-def test_awkward_arrays(array):
+def test_reversed_unaligned_and_byte_swapped_arrays(array):
     assert plain(formatted(array, keep_dtypes=True)) == ("torch.int64", array.shape, array.tolist())
 
 
@@ -76,7 +78,7 @@ def test_bfloat16_arrays():
     assert plain(formatted(array, keep_dtypes=True)) == ("torch.bfloat16", (1,), [1.5])
 
 
-def test_recursion_stacks_only_what_agrees():
+def test_lists_are_stacked_only_if_shapes_and_dtypes_match():
     one, two = np.ones(1, np.int8), np.ones(2, np.int8)
     result = formatted({"a": [two, two], "b": [one, two], "c": [one, one * 1.0], "d": [1, None]})
     assert result["a"].shape == (2, 2)
@@ -87,7 +89,7 @@ def test_recursion_stacks_only_what_agrees():
     assert formatted(np.complex64(1j)).dtype == torch.complex64
 
 
-def test_pictures_are_channels_first_and_unscaled():
+def test_images_are_channels_first_and_unscaled():
     assert plain(formatted(PIL.Image.new("L", (2, 1), 7))) == ("torch.uint8", (1, 1, 2), [[[7, 7]]])
     assert formatted(PIL.Image.new("RGB", (5, 4))).shape == (3, 4, 5)
 
@@ -102,7 +104,7 @@ def test_keywords_reach_every_tensor():
     ("options", "message"),
     [
         ({"keep_dtype": True}, "Did you mean 'keep_dtypes'"),
-        ({"dtype": "real"}, "no torch dtype"),
+        ({"dtype": "real"}, "not a torch dtype"),
         ({"device": "gpu"}, "device='gpu'"),
         ({"dtype": torch.int8, "keep_dtypes": True}, "not both"),
     ],

@@ -1,4 +1,4 @@
-"""`stoker index` and `stoker cache`."""
+"""The `stoker index` and `stoker cache` commands, which fill, show and clear the cache."""
 
 import os
 import time
@@ -9,12 +9,13 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from stoker.cli.source import Named, report, takes_source
+from stoker.cli.source import SourceArgs, report, with_source_args
 from stoker.errors import SplitError
 from stoker.storage.cache import cache_root
 from stoker.storage.pipes import remove_unused
 
-# Only these are ever removed, in case STOKER_CACHE names a folder that holds other things.
+# The subfolders of each part of the cache. Nothing else is removed, because STOKER_CACHE may name a
+# folder that also holds the user's own files.
 _PARTS = {
     "indexes": ["indexes"],
     "expanded": ["expanded", "pipes"],
@@ -23,18 +24,18 @@ _PARTS = {
 
 
 @click.command()
-@takes_source
+@with_source_args
 @click.option("--jpeg", is_flag=True, help="Also build the JPEG seek index, which speeds up crops.")
-def index(source: Named, as_json: bool, jpeg: bool) -> None:
-    """Build the index now, so that training starts at once. With no --split, of every split."""
+def index(source: SourceArgs, as_json: bool, jpeg: bool) -> None:
+    """Build the index ahead of training. Without --split, every split is indexed."""
     start = time.perf_counter()
     try:
         datasets = [source.open()]
     except SplitError as error:
         datasets = [replace(source, split=name).open() for name in error.splits]
     rows = sum(len(data.build_index(jpeg=jpeg)) for data in datasets)
-    facts = {"rows": rows, "seconds": time.perf_counter() - start, "cache": str(cache_root())}
-    report(as_json, facts, f"{rows:,} rows are indexed, after {facts['seconds']:.1f} s.")
+    result = {"rows": rows, "seconds": time.perf_counter() - start, "cache": str(cache_root())}
+    report(as_json, result, f"{rows:,} rows are indexed, after {result['seconds']:.1f} s.")
 
 
 @click.command()
@@ -49,7 +50,7 @@ def index(source: Named, as_json: bool, jpeg: bool) -> None:
 def cache(clear: str | None, as_json: bool) -> None:
     """Show what is stored under STOKER_CACHE, or clear it."""
     root = cache_root()
-    parts = {name: [f for one in _PARTS[name] for f in root.glob(one)] for name in _PARTS}
+    parts = {name: [f for pattern in _PARTS[name] for f in root.glob(pattern)] for name in _PARTS}
     for name, folders in parts.items():
         for folder in folders if clear in ("all", name) else ():
             (remove_unused if folder.name == "pipes" else _remove)(folder)
@@ -59,7 +60,7 @@ def cache(clear: str | None, as_json: bool) -> None:
 
 
 def _remove(folder: Path) -> None:
-    """A running job may add and remove files meanwhile."""
+    """Removes a folder, even while a running job adds and removes files in it."""
     for path, _, names in os.walk(folder, topdown=False):
         for name in names:
             Path(path, name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""`stoker check`."""
+"""The `stoker check` command, which decodes every row and lists the bad ones."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from stoker.cli.source import Named, report, takes_source
+from stoker.cli.source import SourceArgs, report, with_source_args
 from stoker.dataset.node import Node, describe_error
 from stoker.dataset.ops.exclude import bad_list
 from stoker.dataset.ops.views import Select
@@ -16,32 +16,34 @@ from stoker.loader.cores import default_threads
 from stoker.runtime import check_stopped, stopping_pool, wait_interruptibly
 from stoker.storage.cache import progress
 
-_PIECES_A_THREAD = 8
+_PIECES_PER_THREAD = 8
 
 
 @click.command()
-@takes_source
+@with_source_args
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
     help="A .json file to list them in, for stoker.open(..., exclude=FILE).",
 )
-def check(source: Named, as_json: bool, output: Path | None) -> None:
+def check(source: SourceArgs, as_json: bool, output: Path | None) -> None:
     """Decode everything, and list each bad record with its cause. Exits with 1 if there is one."""
-    if output and (source.script or "exclude" in source.keywords):
-        raise OptionError("A list counts the rows of a plain source, with no script or exclude.")
+    if output and (source.script or "exclude" in source.open_options):
+        raise OptionError(
+            "-o lists the row numbers of the files, so it cannot be used with a script or exclude."
+        )
     if output and not output.parent.is_dir():
         raise OptionError(f"There is no folder {output.parent} for the list.")
-    if output and output.is_file() and output.stat().st_size and not _is_list(output):
+    if output and output.is_file() and output.stat().st_size and not _is_bad_row_list(output):
         raise OptionError(f"{output} exists and is not a list of bad rows. Name another file.")
     node = source.open()._node
     errors = _find_bad_rows(node)
-    listed = bad_list(node, errors)
+    bad_rows = bad_list(node, errors)
     if output:
-        output.write_text(json.dumps(listed, indent=1))
+        output.write_text(json.dumps(bad_rows, indent=1))
     if not as_json:
-        for entry in listed["bad"]:
+        for entry in bad_rows["bad"]:
             click.echo(printable(entry["error"]))
     text = f"{len(errors):,} of {len(node):,} rows are bad."
     if errors:
@@ -50,12 +52,12 @@ def check(source: Named, as_json: bool, output: Path | None) -> None:
             if output
             else " -o FILE writes a list to exclude."
         )
-    report(as_json, listed, text)
+    report(as_json, bad_rows, text)
     click.get_current_context().exit(1 if errors else 0)
 
 
-def _is_list(path: Path) -> bool:
-    """Data can be JSON too, so a slip of the hand must not write over it."""
+def _is_bad_row_list(path: Path) -> bool:
+    """Recognizes this command's output, so that a mistyped -o cannot overwrite JSON data."""
     with path.open("rb") as file:
         return bool(re.match(rb'\s*{\s*"format": \d+,\s*"rows": \d+,\s*"identity"', file.read(200)))
 
@@ -63,12 +65,12 @@ def _is_list(path: Path) -> bool:
 def _find_bad_rows(node: Node) -> dict[int, str]:
     errors: dict[int, str] = {}
     threads = default_threads()
-    size = len(node) // (threads * _PIECES_A_THREAD) + 1
+    size = len(node) // (threads * _PIECES_PER_THREAD) + 1
 
-    def work(start: int) -> None:
+    def check_piece(start: int) -> None:
         for table in scan(Select(node, range(len(node))[start : start + size])):
             errors.update(
-                {start + slot: describe_error(fault) for slot, fault in table.errors.items()}
+                {start + slot: describe_error(error) for slot, error in table.errors.items()}
             )
             count = len(table.slots) + len(table.errors)
             start += count
@@ -79,6 +81,6 @@ def _find_bad_rows(node: Node) -> dict[int, str]:
         progress("Checking", len(node), " rows") as bar,
         stopping_pool(threads, "stoker-check") as pool,
     ):
-        for piece in [pool.submit(work, start) for start in range(0, len(node), size)]:
+        for piece in [pool.submit(check_piece, start) for start in range(0, len(node), size)]:
             wait_interruptibly(piece).result()
     return errors

@@ -1,4 +1,4 @@
-"""The group of commands, and how their failures become one line and an exit code."""
+"""The group of all commands. It turns their errors into one line of text and an exit code."""
 
 import logging
 import re
@@ -20,16 +20,16 @@ BAD_DATA, BAD_USAGE, BAD_STORAGE, INTERRUPTED = 1, 2, 3, 130
 
 class _Commands(click.Group):
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
-        with _one_line(context):
+        with _report_errors(context):
             return super().parse_args(context, arguments)
 
     def invoke(self, context: click.Context) -> Any:
-        with _one_line(context):
+        with _report_errors(context):
             return super().invoke(context)
 
 
 @contextmanager
-def _one_line(context: click.Context) -> Iterator[None]:
+def _report_errors(context: click.Context) -> Iterator[None]:
     try:
         yield
         return
@@ -38,14 +38,14 @@ def _one_line(context: click.Context) -> Iterator[None]:
     except (BrokenPipeError, click.exceptions.NoArgsIsHelpError):
         raise
     except click.UsageError as error:
-        message, code = _usage(error, context), BAD_USAGE
+        message, code = _usage_message(error, context), BAD_USAGE
     except (StokerError, OSError) as error:
-        message, code = _with_flags(str(error)), _exit_code(error)
+        message, code = _keywords_to_flags(str(error)), _exit_code(error)
     click.echo(printable(f"stoker: {' '.join(message.splitlines())}"), err=True)
     context.exit(code)
 
 
-def _usage(error: click.UsageError, context: click.Context) -> str:
+def _usage_message(error: click.UsageError, context: click.Context) -> str:
     message, command = error.format_message(), context.invoked_subcommand
     if "Did you mean" in message:
         return message
@@ -54,8 +54,8 @@ def _usage(error: click.UsageError, context: click.Context) -> str:
     return f"{message.rstrip('.')}. See `stoker {f'{command} ' if command else ''}--help`."
 
 
-def _with_flags(message: str) -> str:
-    """The library's remedies name its keywords, which are spelt otherwise here."""
+def _keywords_to_flags(message: str) -> str:
+    """Rewrites advice such as "Pass split=" in an error message to the matching flag."""
     message = re.sub(r"\bPass (format|split)= ", r"Pass --\1 ", message)
     return re.sub(r"\bPass (?!format=|split=)(?=\w+=)", "Pass -O ", message)
 

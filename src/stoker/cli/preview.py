@@ -1,11 +1,11 @@
-"""`stoker preview`."""
+"""The `stoker preview` command, which draws decoded samples into an image or an HTML page."""
 
 from pathlib import Path
 
 import click
 
 import stoker
-from stoker.cli.source import Named, report, takes_source
+from stoker.cli.source import SourceArgs, report, with_source_args
 from stoker.dataset.samples import samples_of
 from stoker.errors import OptionError
 from stoker.preview import html
@@ -14,7 +14,7 @@ from stoker.storage.cache import progress
 
 
 @click.command(short_help="Draw what the model will see.")
-@takes_source
+@with_source_args
 @click.option(
     "-o",
     "--output",
@@ -23,10 +23,10 @@ from stoker.storage.cache import progress
     help="A .png or .html file.",
 )
 @click.option("-n", "--count", type=click.IntRange(1, 1000), default=16, help="Samples to show.")
-@click.option("--shuffle/--no-shuffle", default=True, help="As for a loader.")
-@click.option("--seed", default=0, help="As for a loader.")
+@click.option("--shuffle/--no-shuffle", default=True, help="Shuffle the samples as a loader does.")
+@click.option("--seed", default=0, help="The seed of the shuffle and of random crops.")
 def preview(
-    source: Named, as_json: bool, output: Path, count: int, shuffle: bool, seed: int
+    source: SourceArgs, as_json: bool, output: Path, count: int, shuffle: bool, seed: int
 ) -> None:
     """Show what the model will see: the first samples that a loader gives."""
     if output.suffix.lower() not in (".png", ".html", ".htm"):
@@ -46,5 +46,7 @@ def preview(
     else:
         output.write_text(html.page(output.stem, repr(data), samples), "utf-8", "replace")
     bad = sum(sample.error is not None for sample in samples)
-    facts = {"output": str(output), "rows": request.rows.tolist(), "bad": bad}
-    report(as_json, facts, f"Wrote {len(samples)} samples to {output}" + f"; {bad} bad" * bool(bad))
+    result = {"output": str(output), "rows": request.rows.tolist(), "bad": bad}
+    report(
+        as_json, result, f"Wrote {len(samples)} samples to {output}" + f"; {bad} bad" * bool(bad)
+    )

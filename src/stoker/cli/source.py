@@ -1,4 +1,4 @@
-"""The arguments that name a dataset, which every command shares."""
+"""The arguments that specify a dataset, which all commands share."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ import stoker
 from stoker.errors import OptionError, SourceNotFoundError, printable, unknown_message
 from stoker.features.base import Feature
 
-_SCRIPT = re.compile(r"(.+\.py):(\w+)")
-_WORDS = {"true": True, "false": False, "null": None, "none": None, "\\t": "\t"}
+_SCRIPT_PATTERN = re.compile(r"(.+\.py):(\w+)")
+_NAMED_VALUES = {"true": True, "false": False, "null": None, "none": None, "\\t": "\t"}
 
 _ARGUMENTS = [
     click.argument("paths", metavar="SOURCE...", nargs=-1, required=True),
-    click.option("--format", help="The format, where names do not tell it."),
+    click.option("--format", help="The format, if the file names do not show it."),
     click.option("--split", help="The split, such as train."),
     click.option(
         "-O",
@@ -35,19 +35,21 @@ _ARGUMENTS = [
         multiple=True,
         help="Any option of stoker.open.",
     ),
-    click.option("--columns", metavar="A,B", help="Only these fields."),
-    click.option("--size", type=click.IntRange(1), help="The output size of pictures and videos."),
-    click.option("--resize", type=click.IntRange(1), help="Their shorter edge before the crop."),
-    click.option("--crop", type=click.Choice(["random", "center"]), help="Their crop."),
-    click.option("--flip", type=click.FloatRange(0, 1), help="Their chance of a mirror image."),
+    click.option("--columns", metavar="A,B", help="Read only these fields."),
+    click.option("--size", type=click.IntRange(1), help="The output size of images and videos."),
+    click.option("--resize", type=click.IntRange(1), help="The shorter edge before cropping."),
+    click.option("--crop", type=click.Choice(["random", "center"]), help="How to crop each image."),
+    click.option(
+        "--flip", type=click.FloatRange(0, 1), help="The probability of a horizontal flip."
+    ),
     click.option("--frames", type=click.IntRange(1), help="Frames to take from each video."),
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
 ]
 
 
 @dataclass(frozen=True)
-class Named:
-    """A dataset as the command line names it."""
+class SourceArgs:
+    """The command-line arguments that say which dataset to open, and how to decode it."""
 
     paths: tuple[str, ...]
     format: str | None
@@ -62,46 +64,51 @@ class Named:
 
     @property
     def script(self) -> re.Match[str] | None:
-        return _SCRIPT.fullmatch(self.paths[0]) if len(self.paths) == 1 else None
+        """The path and the variable's name, if the source has the form `script.py:name`."""
+        return _SCRIPT_PATTERN.fullmatch(self.paths[0]) if len(self.paths) == 1 else None
 
     @property
-    def keywords(self) -> dict[str, Any]:
-        """Those for `stoker.open`."""
+    def open_options(self) -> dict[str, Any]:
+        """The keyword arguments for `stoker.open`."""
         given = {"format": self.format, "split": self.split}
-        return {k: v for k, v in given.items() if v is not None} | dict(map(_option, self.options))
+        return {k: v for k, v in given.items() if v is not None} | dict(
+            map(_parse_option, self.options)
+        )
 
     def open(self) -> stoker.Dataset:
-        if self.script and self.keywords:
+        if self.script and self.open_options:
             raise OptionError("A script opens its own data. Leave out --format, --split and -O.")
         if self.paths[0].endswith(".py") and self.format is None:
             raise OptionError(f"Name a dataset that the script makes, as in {self.paths[0]}:train.")
         script = self.script
         data = (
-            _from_script(*script.groups()) if script else stoker.open(self.paths, **self.keywords)
+            _from_script(*script.groups())
+            if script
+            else stoker.open(self.paths, **self.open_options)
         )
         if self.columns:
             data = data.select_columns(self.columns.split(","))
         overrides = self.overrides(data._node.features)
-        if not overrides and (asked := self._geometry()):
-            raise OptionError(f"--{next(iter(asked))} applies to no field of this dataset.")
+        if not overrides and (flags := self._geometry_flags()):
+            raise OptionError(f"--{next(iter(flags))} applies to no field of this dataset.")
         return data.decode(overrides) if overrides else data
 
-    def _geometry(self) -> dict[str, Any]:
+    def _geometry_flags(self) -> dict[str, Any]:
         names = "size", "resize", "crop", "flip", "frames"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def overrides(self, features: Mapping[str, Feature]) -> dict[str, Any]:
-        """The picture and video features at any depth, changed as the flags ask."""
+        """Returns the image and video features at any depth, with the geometry flags applied."""
         found = {name: self._override(feature) for name, feature in features.items()}
         return {name: new for name, new in found.items() if new}
 
     def _override(self, feature: Feature) -> Any:
-        changes = self._geometry()
+        changes = self._geometry_flags()
         if isinstance(feature, stoker.Struct):
             return self.overrides(feature.fields)
         if isinstance(feature, stoker.Image):
             changes.pop("frames", None)
-            # A format's own subclass declares the stored shape, and users cannot name it.
+            # A format may use a private subclass, which `inspect` could not print as Python.
             kept = {field.name: getattr(feature, field.name) for field in fields(stoker.Image)}
             return stoker.Image(**kept | changes) if changes else None
         if isinstance(feature, stoker.Video):
@@ -110,27 +117,27 @@ class Named:
         return next(map(self._override, inner), None)
 
 
-def takes_source(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the shared arguments; the command gets a `Named` first, and `as_json`."""
+def with_source_args(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared arguments to a command, which receives a `SourceArgs` and `as_json`."""
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
-        command(Named(*(values.pop(field.name) for field in fields(Named))), **values)
+        command(SourceArgs(*(values.pop(field.name) for field in fields(SourceArgs))), **values)
 
     return functools.reduce(lambda inner, add: add(inner), reversed(_ARGUMENTS), wrapper)
 
 
-def report(as_json: bool, facts: Any, text: str) -> None:
-    click.echo(json.dumps(facts, indent=2) if as_json else printable(text))
+def report(as_json: bool, json_data: Any, text: str) -> None:
+    click.echo(json.dumps(json_data, indent=2) if as_json else printable(text))
 
 
-def _option(text: str) -> tuple[str, Any]:
+def _parse_option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise OptionError(f"-O takes NAME=VALUE, not {text!r}.")
     if name == "source":
         raise OptionError("The source is an argument of its own, not an option.")
-    for parse in (lambda text: _WORDS[text.lower()], json.loads, ast.literal_eval):
+    for parse in (lambda text: _NAMED_VALUES[text.lower()], json.loads, ast.literal_eval):
         with contextlib.suppress(KeyError, ValueError, SyntaxError):
             return name, parse(value)
     return name, value

@@ -1,1 +1,9 @@
-"""Other tools' interfaces. Import the module that you need."""
+"""Integrations with other libraries. Import the module that you need.
+
+- `stoker.compat.accelerate` wraps a loader for Hugging Face Accelerate.
+- `stoker.compat.lightning` keeps loaders in step with Lightning's `Trainer`.
+- `stoker.compat.ray` turns a dataset into a Ray Data dataset.
+- `stoker.compat.mlio` provides the interface of MLIO.
+
+Importing `stoker` is enough to use `with_format("stoker")` on a Hugging Face dataset.
+"""

@@ -1,4 +1,4 @@
-"""A loader under Hugging Face Accelerate."""
+"""Support for training and evaluating with Hugging Face Accelerate."""
 
 from __future__ import annotations
 
@@ -17,31 +17,65 @@ from stoker.loader.loader import Loader
 __all__ = ["prepare"]
 
 
-def prepare(accelerator: Any, loader: Loader) -> _Prepared:
-    """What `accelerator.prepare` does for a torch `DataLoader`, but for the sharding.
+def prepare(accelerator: Any, loader: Loader) -> _PreparedLoader:
+    """Prepares a loader as `accelerator.prepare` does a torch `DataLoader`, without sharding it.
 
-    Batches arrive on the accelerator's device, the loader's state goes into `save_state`,
-    `accumulate` steps the optimizer at the end of an epoch, and `gather_for_metrics` leaves out
-    the samples that are not valid.
+    A loader already reads only its own rank's share. After this call:
+
+    - Batches arrive on the accelerator's device.
+    - `save_state` and `load_state` include the loader's state.
+    - `accumulate` steps the optimizer at the end of an epoch.
+    - `gather_for_metrics` leaves out the samples that are false in `batch.valid`, and accepts
+      batches that differ in size between ranks.
+
+    Give the length of a learning-rate schedule in optimizer steps, such as `epochs * len(loader)`,
+    and do not multiply it by the number of processes.
+
+    Args:
+        accelerator: The `accelerate.Accelerator`.
+        loader: The loader to wrap.
+
+    Returns:
+        An iterable of batches that has the loader's length, methods and attributes.
+
+    Raises:
+        ValueError: If `loader` is not a `stoker.Loader`, or is what this function returned.
+
+    Example:
+        >>> from accelerate import Accelerator
+        >>> from stoker.compat.accelerate import prepare
+        >>> data = stoker.open({"x": np.arange(3)}).with_format("torch")
+        >>> accelerator = Accelerator(cpu=True)
+        >>> for batch in prepare(accelerator, stoker.Loader(data, batch_size=2, last="pad")):
+        ...     print(accelerator.gather_for_metrics(batch["x"]))
+        tensor([0, 1])
+        tensor([2])
     """
     if not isinstance(loader, Loader):
-        raise OptionError(f"Pass a stoker.Loader, once, not a {type(loader).__name__}.")
+        raise OptionError(
+            f"Pass a stoker.Loader that is not yet prepared, not a {type(loader).__name__}."
+        )
     accelerator.register_for_checkpointing(loader)
     if not isinstance(accelerator.gather_for_metrics, _GatherValid):
         accelerator.gather_for_metrics = _GatherValid(accelerator, accelerator.gather_for_metrics)
-    return _Prepared(accelerator, loader)
+    return _PreparedLoader(accelerator, loader)
 
 
-class _Prepared:
-    """Accelerate's own wrapper fetches a batch ahead to find the last; here the epoch tells."""
+class _PreparedLoader:
+    """Wraps a loader with the attributes that Accelerate reads from its active data loader.
 
-    # Accelerate would cut this many samples off the end, but filler need not come last.
+    Accelerate's own wrapper fetches one batch ahead to detect the last one, which would put the
+    saved state ahead too. This one detects the last batch from the change of epoch.
+    """
+
+    # Accelerate drops this many samples from the end of the last gathered batch. Filler can be
+    # anywhere in a batch, so `_GatherValid` removes it instead.
     remainder = 0
 
     def __init__(self, accelerator: Any, loader: Loader) -> None:
         self._accelerator, self._loader = accelerator, loader
         self.end_of_dataloader = False
-        self._valid: NDArray[np.bool_] = np.ones(0, bool)  # Of the latest batch.
+        self._valid: NDArray[np.bool_] = np.ones(0, bool)  # The latest batch's `valid`.
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -78,26 +112,28 @@ class _GatherValid:
         utils = importlib.import_module("accelerate.utils")
         gather_object, recursively_apply = utils.gather_object, utils.recursively_apply
         loader = self.accelerator.gradient_state.active_dataloader
-        if not isinstance(loader, _Prepared):
+        if not isinstance(loader, _PreparedLoader):
             return self.gather(input_data, use_gather_object)
         valid = loader._valid
-        shapes = set(gather_object([(len(valid), bool(valid.all()))]))
-        if shapes == {(len(valid), True)}:
+        batch_summaries = set(gather_object([(len(valid), bool(valid.all()))]))
+        if batch_summaries == {(len(valid), True)}:
             return self.gather(input_data, use_gather_object)
 
-        def gathered(tensor: Any) -> Any:
-            own = torch.atleast_1d(tensor.detach().cpu())
+        def gather_tensor(tensor: Any) -> Any:
+            local = torch.atleast_1d(tensor.detach().cpu())
             if tensor.shape[:1] == valid.shape:
-                own = own[torch.from_numpy(valid)]
-            return torch.cat(gather_object([own.clone()])).to(tensor.device)
+                local = local[torch.from_numpy(valid)]
+            return torch.cat(gather_object([local.clone()])).to(tensor.device)
 
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
         if not use_gather_object:
-            return recursively_apply(gathered, input_data)
-        rows = isinstance(input_data, list | tuple | np.ndarray | torch.Tensor)
-        if rows and len(input_data) == len(valid):
-            input_data = [item for item, counts in zip(input_data, valid, strict=True) if counts]
+            return recursively_apply(gather_tensor, input_data)
+        is_sequence = isinstance(input_data, list | tuple | np.ndarray | torch.Tensor)
+        if is_sequence and len(input_data) == len(valid):
+            input_data = [
+                item for item, is_valid in zip(input_data, valid, strict=True) if is_valid
+            ]
         return gather_object(input_data)

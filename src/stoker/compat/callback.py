@@ -18,79 +18,87 @@ if TYPE_CHECKING:
     from stoker.loader.batch import Batch
     from stoker.loader.loader import Loader
 
-_KEY = "stoker_loaders"
+_CHECKPOINT_KEY = "stoker_loaders"
 
 
 class LoaderHooks:
+    """The methods of `LoaderCallback`, without the base class from either Lightning package."""
+
     def __init__(self) -> None:
         self._states: list[dict[str, Any]] = []
-        self._trained = False  # Whether this call of `fit` has taken a batch.
+        self._training_started = False  # Whether this call of `fit` has run a step.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # The user may have passed a callback too. The first one does the work.
-        first = next(one for one in trainer.callbacks if isinstance(one, LoaderHooks))
+        first = next(item for item in trainer.callbacks if isinstance(item, LoaderHooks))
         trainer.callbacks = [
-            one for one in trainer.callbacks if one is first or not isinstance(one, LoaderHooks)
+            item for item in trainer.callbacks if item is first or not isinstance(item, LoaderHooks)
         ]
         # Under tensor parallelism, the strategy knows which ranks need different data.
         if getattr(trainer.strategy, "_device_mesh", None) is not None:
-            place = trainer.distributed_sampler_kwargs
-            ranks.declare(ranks.RankInfo(place["rank"], place["num_replicas"]))
+            sampler_kwargs = trainer.distributed_sampler_kwargs
+            ranks.set_data_parallel_rank(
+                ranks.RankInfo(sampler_kwargs["rank"], sampler_kwargs["num_replicas"])
+            )
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        ranks.declare(None)
+        ranks.set_data_parallel_rank(None)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """The trainer saves these too, but ignores them if it takes the epoch to be over."""
-        if loaders := _loaders(trainer.train_dataloader):
-            checkpoint[_KEY] = [loader.state_dict() for loader in loaders]
+        """Saves the states. The trainer saves them too, but drops them at the end of an epoch."""
+        if loaders := _find_loaders(trainer.train_dataloader):
+            checkpoint[_CHECKPOINT_KEY] = [loader.state_dict() for loader in loaders]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
-            self._states = checkpoint.get(_KEY) or _states_saved_by_trainer(checkpoint)
+            self._states = checkpoint.get(_CHECKPOINT_KEY) or _states_saved_by_trainer(checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        states, self._states, self._trained = self._states, [], False
+        """Restores the loaders' states, and aligns the trainer's step count with them."""
+        states, self._states, self._training_started = self._states, [], False
         _keep_batch_attributes(trainer)
-        if not _loaders(trainer.train_dataloader):
+        if not _find_loaders(trainer.train_dataloader):
             return
         # If new loaders are due for this epoch, those are the ones to restore.
         trainer.fit_loop.setup_data()
-        loaders, loop = _loaders(trainer.train_dataloader), trainer.fit_loop.epoch_loop
-        taken = loop.batch_progress.current.ready if loop.restarting else 0
-        inside_epoch = 0 < taken < trainer.num_training_batches
+        loaders, loop = _find_loaders(trainer.train_dataloader), trainer.fit_loop.epoch_loop
+        steps_taken = loop.batch_progress.current.ready if loop.restarting else 0
+        inside_epoch = 0 < steps_taken < trainer.num_training_batches
         inside_epoch = inside_epoch and not loop.batch_progress.is_last_batch
         if states:
             _restore(trainer, loaders, states, inside_epoch)
-        pacer = _pacer(trainer)
-        if pacer is not None and taken:
-            _recount_steps(trainer, pacer)
-        # Only a loader whose whole epoch is the trainer's can go on where the trainer starts anew.
-        goes_on = pacer is not None and pacer._cursor.position and not trainer.overfit_batches
-        # Beside an iterable that has no length, the trainer has already fetched a batch ahead.
-        if not (inside_epoch or goes_on or trainer.fit_loop._data_fetcher.fetched):
-            _start_epoch(trainer)
+        main_loader = _main_loader(trainer)
+        if main_loader is not None and steps_taken:
+            _align_step_count(trainer, main_loader)
+        # When the trainer starts a new epoch, only a main loader may continue in the middle of one.
+        continues = (
+            main_loader is not None and main_loader._cursor.position and not trainer.overfit_batches
+        )
+        # If one of the iterables has no length, the trainer has already fetched the first batch.
+        if not (inside_epoch or continues or trainer.fit_loop._data_fetcher.fetched):
+            _start_next_epoch(trainer)
         for loader in loaders:
-            loader.set_epoch(loader.epoch)  # A spawned rank's copy is meant to start here.
+            # This tells a copy in a spawned rank that it is not repeating an epoch by mistake.
+            loader.set_epoch(loader.epoch)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._trained:
-            _start_epoch(trainer)
-        for loader in _loaders(trainer.train_dataloader):
+        if self._training_started:
+            _start_next_epoch(trainer)
+        for loader in _find_loaders(trainer.train_dataloader):
             # `reload_dataloaders_every_n_epochs` makes new loaders, which would repeat epoch 0.
             if not (loader.epoch or loader._cursor.position or trainer.overfit_batches):
                 loader.set_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
-        """The trainer may have begun its count at 0 while the loader was inside an epoch."""
-        if self._trained:
+        """Corrects the trainer's step count if the loader started in the middle of an epoch."""
+        if self._training_started:
             return
-        self._trained = True
+        self._training_started = True
         # A step that takes `dataloader_iter` fetches for itself, and has no batch yet.
-        if batch is not None and (pacer := _pacer(trainer)) is not None:
+        if batch is not None and (main_loader := _main_loader(trainer)) is not None:
             progress = trainer.fit_loop.epoch_loop.batch_progress
-            trainer.fit_loop._data_fetcher.fetched += _recount_steps(trainer, pacer)
-            progress.is_last_batch = progress.current.ready == len(pacer)
+            trainer.fit_loop._data_fetcher.fetched += _align_step_count(trainer, main_loader)
+            progress.is_last_batch = progress.current.ready == len(main_loader)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         _start_evaluation(trainer, trainer.val_dataloaders)
@@ -124,10 +132,10 @@ def _restore(
         for loader, state in zip(loaders, states, strict=True):
             loader.load_state_dict(state)
     except StateError as error:
-        # Loaders that are made anew between epochs may hold other data, and start from the top.
+        # Loaders that are recreated between epochs may hold other data. They start a new epoch.
         if inside_epoch or not trainer.reload_dataloaders_every_n_epochs:
             error.add_note(
-                "To go on with other data from the end of an epoch, pass "
+                "To continue with other data from the end of an epoch, pass "
                 "reload_dataloaders_every_n_epochs to the Trainer."
             )
             raise
@@ -135,28 +143,28 @@ def _restore(
             loader._restart(trainer.current_epoch)
 
 
-def _pacer(trainer: Any) -> Loader | None:
-    """The loader whose whole epoch is the trainer's epoch, if there is one."""
-    loaders = _loaders(trainer.train_dataloader)
-    return next((one for one in loaders if len(one) == trainer.num_training_batches), None)
+def _main_loader(trainer: Any) -> Loader | None:
+    """Returns the training loader that has as many steps as the trainer's epoch, if any does."""
+    loaders = _find_loaders(trainer.train_dataloader)
+    return next((item for item in loaders if len(item) == trainer.num_training_batches), None)
 
 
-def _recount_steps(trainer: Any, pacer: Loader) -> int:
-    """Shifts the count by which the trainer ends an epoch, so that it ends with the loader's.
+def _align_step_count(trainer: Any, main_loader: Loader) -> int:
+    """Shifts the trainer's step count so that its epoch ends together with the loader's.
 
-    The size of a step changes with the number of ranks. Gives the shift.
+    The two differ after resuming with another batch size or number of ranks. Returns the shift.
     """
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
-    left = pacer._steps_left if pacer._cursor.position else 0
-    shift = len(pacer) - left - progress.ready
+    left = main_loader._steps_left if main_loader._cursor.position else 0
+    shift = len(main_loader) - left - progress.ready
     for name in ("ready", "started", "processed", "completed"):
         setattr(progress, name, getattr(progress, name) + shift)
     return shift
 
 
-def _start_epoch(trainer: Any) -> None:
-    """The trainer expects a loader to start over when it left the last epoch early."""
-    for loader in _loaders(trainer.train_dataloader):
+def _start_next_epoch(trainer: Any) -> None:
+    """Moves loaders that stopped in the middle of an epoch to the start of the next one."""
+    for loader in _find_loaders(trainer.train_dataloader):
         if trainer.overfit_batches:
             loader._restart(0)
         elif loader._cursor.position:
@@ -164,39 +172,41 @@ def _start_epoch(trainer: Any) -> None:
 
 
 def _start_evaluation(trainer: Any, loaders: Any) -> None:
-    """The sanity check and the `limit_*_batches` options leave an evaluation half read."""
+    """Rewinds the loaders, which the sanity check or `limit_*_batches` may have left half read."""
     _keep_batch_attributes(trainer)
-    for loader in _loaders(loaders):
+    for loader in _find_loaders(loaders):
         loader._restart(loader.epoch)
 
 
 def _keep_batch_attributes(trainer: Any) -> None:
-    """Precisions such as "bf16-true" rebuild each batch as if it were a bare dict."""
+    """Keeps `ids` and `valid` under precisions such as "bf16-true", which rebuild each batch."""
     if "stoker.loader.batch" not in sys.modules:
         return
     plugin = trainer.precision_plugin
     convert = getattr(plugin, "convert_input", None)
-    if convert and not isinstance(convert, _KeepingAttributes):
-        plugin.convert_input = _KeepingAttributes(convert)
+    if convert and not isinstance(convert, _ConvertKeepingAttributes):
+        plugin.convert_input = _ConvertKeepingAttributes(convert)
 
 
 @dataclass
-class _KeepingAttributes:
+class _ConvertKeepingAttributes:
+    """Wraps a precision plugin's `convert_input`, and copies the attributes to the new batches."""
+
     convert: Callable[[Any], Any]
 
     def __call__(self, data: Any) -> Any:
         converted = self.convert(data)
-        for old, new in zip(_batches(data), _batches(converted), strict=False):
+        for old, new in zip(_find_batches(data), _find_batches(converted), strict=False):
             vars(new).update(vars(old))
         return converted
 
 
-def _loaders(tree: Any) -> list[Loader]:
+def _find_loaders(tree: Any) -> list[Loader]:
     module = sys.modules.get("stoker.loader.loader")
     return list(_leaves(tree, module.Loader)) if module else []
 
 
-def _batches(tree: Any) -> Iterator[Batch]:
+def _find_batches(tree: Any) -> Iterator[Batch]:
     from stoker.loader.batch import Batch
 
     return _leaves(tree, Batch)

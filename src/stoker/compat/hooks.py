@@ -1,4 +1,4 @@
-"""Meets other libraries whichever is imported first, without importing them."""
+"""Registers Stoker with other libraries when they are imported, without importing them itself."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 
-class _Watcher:
-    """A finder that lets the usual ones find a module, and acts once that has run."""
+class _PostImportFinder:
+    """An import hook that calls `action` after a module has been imported.
+
+    `wrapt.register_post_import_hook` does the same, but importing wrapt takes about three times as
+    long as importing Stoker, and every worker process would pay for it.
+    """
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
@@ -24,11 +28,13 @@ class _Watcher:
         finally:
             self._finding = False
         if spec is not None:
-            spec.loader = _Loader(spec.loader, self._action)
+            spec.loader = _PostImportLoader(spec.loader, self._action)
         return spec
 
 
-class _Loader:
+class _PostImportLoader:
+    """Wraps a module's loader, to call `action` once the module has run."""
+
     def __init__(self, loader: Any, action: Callable[[], None]) -> None:
         self._loader, self._action = loader, action
 
@@ -54,12 +60,14 @@ def _register_format() -> None:
         register(_formatter, "stoker")
 
 
-def _steps_once(scheduler: Any) -> bool:
-    feed = sys.modules.get("stoker.loader.prefetch")
-    return vars(scheduler)["split_batches"] or (hasattr(feed, "looping") and feed.looping())  # type: ignore[union-attr]
+def _split_batches(scheduler: Any) -> bool:
+    prefetch = sys.modules.get("stoker.loader.prefetch")
+    return vars(scheduler)["split_batches"] or (
+        hasattr(prefetch, "any_loop_open") and prefetch.any_loop_open()
+    )  # type: ignore[union-attr]
 
 
-def _pace_schedulers() -> None:
+def _patch_scheduler() -> None:
     """Makes Accelerate's schedulers step once for each optimizer step inside a loop over a loader.
 
     Unless its `split_batches` is true, such a scheduler steps once for each process, because it
@@ -71,14 +79,14 @@ def _pace_schedulers() -> None:
         vars(scheduler)["split_batches"] = value
 
     if scheduler := getattr(sys.modules["accelerate.scheduler"], "AcceleratedScheduler", None):
-        scheduler.split_batches = property(_steps_once, store)
+        scheduler.split_batches = property(_split_batches, store)
 
 
 def install() -> None:
     """Makes `with_format("stoker")` work in `datasets`, and schedules run in full in Accelerate."""
-    actions = {"datasets.formatting": _register_format, "accelerate.scheduler": _pace_schedulers}
+    actions = {"datasets.formatting": _register_format, "accelerate.scheduler": _patch_scheduler}
     for name, action in actions.items():
         if name in sys.modules:
             action()
         else:
-            sys.meta_path.insert(0, _Watcher(name, action))
+            sys.meta_path.insert(0, _PostImportFinder(name, action))

@@ -9,7 +9,7 @@ from datasets.features.features import Features, require_decoding
 from datasets.formatting import TensorFormatter
 
 from stoker import tensors
-from stoker.dataset.node import bad_sample
+from stoker.dataset.description import bad_sample
 from stoker.features.base import Context, Raw, decode, to_batch, to_rows
 from stoker.formats.arrow.chunks import to_column
 from stoker.formats.arrow.embedded import unwrap
@@ -18,7 +18,7 @@ from stoker.storage.references import ANYWHERE
 
 
 class StokerFormatter(TensorFormatter):
-    """`datasets` makes one for every look-up, and hands it just the rows that were asked for."""
+    """Decodes and converts the rows of one look-up. `datasets` creates a new one for each."""
 
     def __init__(self, features: Any = None, token_per_repo_id: Any = None, **options: Any) -> None:
         super().__init__(features=features, token_per_repo_id=token_per_repo_id)
@@ -28,13 +28,13 @@ class StokerFormatter(TensorFormatter):
         def reject(index: int, reason: str) -> None:
             raise bad_sample(f"Row {index} of those asked for", name, reason)
 
-        array, node = table[name], None
-        # Only what changes the values is described: a long list of class names would take time.
+        array, description = table[name], None
+        # Only features that decode are converted. Converting a long list of class names is slow.
         if self.features and require_decoding(self.features.get(name)):
-            node = Features({name: self.features[name]}).to_dict()[name]
-        feature = feature_of(array.type, node)
+            description = Features({name: self.features[name]}).to_dict()[name]
+        feature = feature_of(array.type, description)
         context = Context(reject, lambda: np.zeros(len(array), np.uint64), channels_first=True)
-        # A batch of chosen rows comes as one small array a row.
+        # Rows that were selected by index arrive as one chunk for each row.
         column = to_column(array.combine_chunks() if array.num_chunks == len(array) > 1 else array)
         column = decode(feature, unwrap(feature, column, context, ANYWHERE), context)
         value = to_rows(feature, column)[0] if row else to_batch(feature, column)
@@ -50,5 +50,5 @@ class StokerFormatter(TensorFormatter):
         return {name: self._format(pa_table, name) for name in pa_table.column_names}
 
     def recursive_tensorize(self, data_struct: Any) -> Any:
-        """Rows that an `IterableDataset` holds as Python objects."""
+        """Converts a row that an `IterableDataset` holds as Python objects."""
         return {name: self._formatter(value, Raw(), name) for name, value in data_struct.items()}

@@ -1,8 +1,8 @@
-"""Loaders under the `Trainer` of the `pytorch_lightning` package."""
+"""Support for the `Trainer` of the `pytorch_lightning` package."""
 
 from stoker.compat.callback import LoaderHooks
 from stoker.errors import require
 
 
 class LoaderCallback(LoaderHooks, require("pytorch_lightning", "lightning").Callback):  # type: ignore[misc]
-    """The package's entry point adds this to every `Trainer`."""
+    """The same callback as in `stoker.compat.lightning`. An entry point adds it to trainers."""

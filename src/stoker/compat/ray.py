@@ -1,4 +1,4 @@
-"""A dataset as a source of Ray Data."""
+"""Reads a Stoker dataset as a Ray Data dataset."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from stoker.loader.loader import Loader
 
 __all__ = ["read"]
 
-_data = require("ray.data", "ray")
+_ray_data = require("ray.data", "ray")
 
 
 def read(
@@ -32,9 +32,32 @@ def read(
     max_errors: int = 1000,
     **read_options: Any,
 ) -> Any:
-    """A `ray.data.Dataset` of the valid samples that a loader with these settings would give.
+    """Turns one epoch of a dataset into a Ray Data dataset, which Ray's workers decode.
 
-    `batch_size` rows are decoded at a time. `read_options` go to `ray.data.read_datasource`.
+    Ray Data keeps the order of the samples only if its `preserve_order` option is set.
+
+    Args:
+        data: The dataset. Its values are read in the NumPy format.
+        batch_size: The number of rows to decode at a time.
+        shuffle: Whether to shuffle the rows.
+        seed: The seed of the shuffle, random crops and random `map` functions.
+        epoch: The epoch whose order and random values to use.
+        on_error: `"raise"` raises on a bad sample. `"skip"` and `"replace"` both leave it out.
+        max_errors: How many bad samples each read task may leave out.
+        **read_options: Passed to `ray.data.read_datasource`, such as `override_num_blocks`.
+
+    Returns:
+        A `ray.data.Dataset` of the valid samples that a loader with these settings would yield.
+
+    Raises:
+        ValueError: If `data` is not a Stoker dataset, or another argument is invalid.
+
+    Example:
+        With a Ray cluster running:
+
+        >>> from stoker.compat.ray import read
+        >>> read(stoker.open("imagenet/train-*.tar"), shuffle=True).count()  # doctest: +SKIP
+        64
     """
     if not isinstance(data, Dataset):
         raise OptionError(f"Pass a dataset from stoker.open, not a {type(data).__name__}.")
@@ -50,13 +73,15 @@ def read(
         prefetch=0,
     )
     loader.set_epoch(epoch)
-    return _data.read_datasource(_Stoker(loader, batch_size, on_error != "raise"), **read_options)
+    return _ray_data.read_datasource(
+        _StokerDatasource(loader, batch_size, on_error != "raise"), **read_options
+    )
 
 
-class _Stoker(_data.Datasource):  # type: ignore[name-defined]
-    def __init__(self, loader: Loader, batch_size: int, lossy: bool) -> None:
+class _StokerDatasource(_ray_data.Datasource):  # type: ignore[name-defined]
+    def __init__(self, loader: Loader, batch_size: int, may_skip_rows: bool) -> None:
         super().__init__()
-        self._loader, self._batch_size, self._lossy = loader, batch_size, lossy
+        self._loader, self._batch_size, self._may_skip_rows = loader, batch_size, may_skip_rows
         self._state = loader.state_dict()
 
     def get_name(self) -> str:
@@ -74,27 +99,31 @@ class _Stoker(_data.Datasource):  # type: ignore[name-defined]
         for first, last in pairwise(steps * task // count for task in range(count + 1)):
             start = first * self._batch_size
             rows = min(last * self._batch_size, self._state["rows"]) - start
-            about = _data.block.BlockMetadata(
-                num_rows=None if self._lossy else rows,
+            metadata = _ray_data.block.BlockMetadata(
+                num_rows=None if self._may_skip_rows else rows,
                 size_bytes=None,
                 input_files=None,
                 exec_stats=None,
             )
-            work = partial(_blocks, self._loader, {**self._state, "position": start}, last - first)
-            tasks.append(_data.ReadTask(work, about, per_task_row_limit=per_task_row_limit))
+            read_blocks = partial(
+                _read_blocks, self._loader, {**self._state, "position": start}, last - first
+            )
+            tasks.append(
+                _ray_data.ReadTask(read_blocks, metadata, per_task_row_limit=per_task_row_limit)
+            )
         return tasks
 
 
-def _blocks(loader: Loader, state: dict[str, Any], steps: int) -> Iterator[Any]:
-    with copy.copy(loader) as own:
-        own.load_state_dict(state)
-        for batch in islice(own, steps):
+def _read_blocks(loader: Loader, state: dict[str, Any], steps: int) -> Iterator[Any]:
+    with copy.copy(loader) as task_loader:
+        task_loader.load_state_dict(state)
+        for batch in islice(task_loader, steps):
             if not batch.valid.any():
                 continue
             fields = (
                 batch if batch.valid.all() else columns.take(batch, np.flatnonzero(batch.valid))
             )
-            # Ray takes a nested field as one dict a row.
-            yield _data.block.BlockAccessor.batch_to_block(
+            # Ray takes a nested field as one dict for each row.
+            yield _ray_data.block.BlockAccessor.batch_to_block(
                 {name: columns.split(c) if isinstance(c, dict) else c for name, c in fields.items()}
             )

@@ -1,1 +1,1 @@
-"""From a dataset to a stream of batches: steps, executors, state and statistics."""
+"""Turns a dataset into a stream of batches: sampling, executors, saved state and statistics."""

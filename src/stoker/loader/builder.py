@@ -1,4 +1,4 @@
-"""Batches as a pure function of a task, so that any thread, process or machine can make them."""
+"""Builds batches as a pure function of a task, so that any thread, process or machine can do it."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from stoker.order.keys import key_of, mix, permute, salted
 from stoker.runtime import Runtime
 
 OnError: TypeAlias = Literal["raise", "skip", "replace"]
-_MOST_SUBSTITUTES = 256
+_MAX_REPLACEMENT_ATTEMPTS = 256
 
 
 @dataclass(frozen=True)
 class Task:
-    """`count` consecutive steps, the first of which starts at position `start`."""
+    """A unit of work: `count` consecutive steps of an epoch, beginning at position `start`."""
 
     order: Order
     epoch: int
@@ -43,80 +43,92 @@ class Task:
 
 @dataclass
 class RawBatch:
-    """One step's batch."""
+    """One step's batch, before it is handed to the user as a `Batch`."""
 
     values: dict[str, Any]
     features: dict[str, Feature]
     ids: Ints
     valid: NDArray[np.bool_]
-    left_out: list[str] = field(default_factory=list)  # Why, for each bad sample.
-    origins: Ints | None = None  # Of a blend: the samples' sources, and their rows there.
+    bad_sample_errors: list[str] = field(default_factory=list)  # One for each row left out.
+    origins: Ints | None = None  # In a blend, each sample's source and its row in that source.
 
 
 @dataclass(frozen=True)
 class BatchBuilder:
+    """Reads and decodes the rows of a task, handles bad rows, and splits the rest into batches."""
+
     node: Node
-    steps: FixedBatchSampler
+    sampler: FixedBatchSampler
     on_error: OnError
     channels_first: bool
-    widens: bool = False  # Whether the format will turn integers into int64.
+    widens_integers: bool = False  # Whether the tensor format will turn integers into int64.
 
     def request(self, task: Task, positions: Ints, runtime: Runtime) -> Request:
+        """Returns the request for the rows at these positions, with a random key for each."""
         shuffle = task.shuffle
-        rows = self.node.rows_at(positions % self.steps.rows, shuffle)
+        rows = self.node.rows_at(positions % self.sampler.rows, shuffle)
         keys = mix(key_of("sample", task.order.seed, task.epoch), positions)
         return Request(rows, keys, None, shuffle, self.channels_first, runtime)
 
-    def make(self, task: Task, runtime: Runtime) -> list[RawBatch | Exception]:
-        """The task's batches. An error takes the place of its step, and ends the list."""
+    def build(self, task: Task, runtime: Runtime) -> list[RawBatch | Exception]:
+        """Returns the task's batches. If a step fails, its error is the last item of the list."""
         try:
-            return [*self._make(task, runtime)]
+            return [*self._build(task, runtime)]
         except Exception as error:
             if task.count == 1:
                 return [error]
-        made: list[RawBatch | Exception] = []
+        # Build the steps one at a time, to find the one that fails.
+        batches: list[RawBatch | Exception] = []
         for step in range(task.count):
-            start = task.start + step * self.steps.stride
-            made += self.make(replace(task, start=start, count=1), runtime)
-            if isinstance(made[-1], Exception):
+            start = task.start + step * self.sampler.stride
+            batches += self.build(replace(task, start=start, count=1), runtime)
+            if isinstance(batches[-1], Exception):
                 break
-        return made
+        return batches
 
-    def _make(self, task: Task, runtime: Runtime) -> list[RawBatch]:
-        positions, offsets = self.steps.positions(task.start, task.count)
+    def _build(self, task: Task, runtime: Runtime) -> list[RawBatch]:
+        positions, offsets = self.sampler.positions(task.start, task.count)
         request = self.request(task, positions, runtime)
         table = self.node.fetch_decoded(request)
         if self.on_error == "raise":
             table.raise_first_error()
-        real = positions < self.steps.rows
+        not_filler = positions < self.sampler.rows
         if not table.errors:
             with runtime.timed("decode"):
-                return list(self._cut(table, request.rows, real, offsets, runtime))
-        cuts = np.searchsorted(table.slots, offsets).tolist()
-        made = []
+                return list(self._split(table, request.rows, not_filler, offsets, runtime))
+        bounds = np.searchsorted(table.slots, offsets).tolist()
+        batches = []
         with runtime.timed("decode"):
-            for (start, stop), cut in zip(pairwise(offsets.tolist()), pairwise(cuts), strict=True):
+            for (start, stop), bound in zip(
+                pairwise(offsets.tolist()), pairwise(bounds), strict=True
+            ):
                 part = Table(
-                    columns.take(table.columns, slice(*cut)),
+                    columns.take(table.columns, slice(*bound)),
                     table.features,
-                    table.slots[slice(*cut)],
+                    table.slots[slice(*bound)],
                 )
                 if table.origins is not None:
                     part.origins = table.origins[:, start:stop]
-                ids, valid = request.rows[start:stop], real[start:stop]
+                ids, valid = request.rows[start:stop], not_filler[start:stop]
                 if len(part.slots) == stop - start:
-                    made.append(RawBatch(part.batch(), part.features, ids, valid, [], part.origins))
+                    batches.append(
+                        RawBatch(part.batch(), part.features, ids, valid, [], part.origins)
+                    )
                     continue
                 part.slots = part.slots - start
-                part.errors = {s - start: f for s, f in table.errors.items() if start <= s < stop}
+                part.errors = {
+                    slot - start: error
+                    for slot, error in table.errors.items()
+                    if start <= slot < stop
+                }
                 step = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
-                made.append(self._handle_bad_rows(part, step, positions[start:stop], valid))
-        return made
+                batches.append(self._handle_bad_rows(part, step, positions[start:stop], valid))
+        return batches
 
-    def _cut(
+    def _split(
         self, table: Table, ids: Ints, valid: NDArray[np.bool_], offsets: Ints, runtime: Runtime
     ) -> Iterator[RawBatch]:
-        """The batches of a table with no bad rows. Most cost only one slice for each field."""
+        """Splits a table without bad rows into batches, usually by one slice for each field."""
         features, origins = table.features, table.origins
         fields = [
             (name, column, self._stacked(features[name], column, runtime))
@@ -133,53 +145,63 @@ class BatchBuilder:
             yield RawBatch(values, features, ids[step], valid[step], [], sources)
 
     def _stacked(self, feature: Feature, column: Column, runtime: Runtime) -> NDArray[Any] | None:
+        """Returns the column as one array that can be sliced into batches, if it has that form."""
         array = feature.stacked(column)
-        if array is None or not self.widens or feature.kind != "numbers":
+        if array is None or not self.widens_integers or feature.kind != "numbers":
             return array
         if array.dtype.kind not in "iu" or array.itemsize == 8:
             return array
-        # One cast for the whole task gives up the GIL once, instead of once a batch.
+        # Casting the whole task releases the GIL once, instead of once for each batch.
         wide = runtime.empty(array.shape, np.int64)
         np.copyto(wide, array)
         return wide
 
     def _handle_bad_rows(
-        self, table: Table, request: Request, positions: Ints, real: NDArray[np.bool_]
+        self, table: Table, request: Request, positions: Ints, not_filler: NDArray[np.bool_]
     ) -> RawBatch:
-        """A batch from a table with bad rows. Substitutes are written into `request.rows`."""
+        """Skips or replaces the bad rows of one step. Replacements go into `request.rows`."""
         bad = np.array(sorted(table.errors))
-        left_out = [describe_error(table.errors[slot]) for slot in bad.tolist() if real[slot]]
-        valid = real.copy()
+        bad_sample_errors = [
+            describe_error(table.errors[slot]) for slot in bad.tolist() if not_filler[slot]
+        ]
+        valid = not_filler.copy()
         valid[bad] = False
         if self.on_error == "replace" or not len(table.slots):
-            wanted = bad if self.on_error == "replace" else bad[:1]
-            parts = self._substitutes(request, positions, wanted, table.errors[bad[0]])
+            # A batch is never empty, so "skip" replaces one row if all of them are bad.
+            bad_slots = bad if self.on_error == "replace" else bad[:1]
+            parts = self._fetch_replacements(request, positions, bad_slots, table.errors[bad[0]])
             table = merge([(table, np.arange(len(valid))), *parts])
             if self.node.batchwise and self.on_error == "replace":
                 table = self.node.fetch_decoded(request)
         slots = table.slots
         ids = request.rows[slots]
         origins = None if table.origins is None else table.origins[:, slots]
-        return RawBatch(table.batch(), table.features, ids, valid[slots], left_out, origins)
-
-    def _substitutes(
-        self, request: Request, positions: Ints, wanted: Ints, fault: Exception
-    ) -> list[tuple[Table, Ints]]:
-        """A good row for each wanted slot, which depends on nothing but the slot's position."""
-        count, shuffle = self.steps.rows, request.shuffle
-        parts = []
-        for attempt in range(-1 if shuffle and shuffle.lanes else 0, min(count, _MOST_SUBSTITUTES)):
-            keys = request.keys[wanted]
-            if shuffle and attempt < 0:  # The next row of the lane is likely in memory already.
-                chosen = (positions[wanted] + shuffle.lanes) % count
-            else:
-                chosen = permute(np.full(len(wanted), attempt), count, salted(keys, "substitute"))
-            request.rows[wanted] = self.node.rows_at(chosen, shuffle)
-            table = self.node.fetch_decoded(replace(request, rows=request.rows[wanted], keys=keys))
-            parts.append((table, wanted))
-            wanted = wanted[sorted(table.errors)]
-            if not len(wanted):
-                return parts
-        raise DataError(
-            f"No good sample was found to stand in for a bad one: {describe_error(fault)}"
+        return RawBatch(
+            table.batch(), table.features, ids, valid[slots], bad_sample_errors, origins
         )
+
+    def _fetch_replacements(
+        self, request: Request, positions: Ints, bad_slots: Ints, error: Exception
+    ) -> list[tuple[Table, Ints]]:
+        """Finds a good row for each slot. The choice depends only on the slot's position."""
+        count, shuffle = self.sampler.rows, request.shuffle
+        parts = []
+        for attempt in range(
+            -1 if shuffle and shuffle.lanes else 0, min(count, _MAX_REPLACEMENT_ATTEMPTS)
+        ):
+            keys = request.keys[bad_slots]
+            if shuffle and attempt < 0:  # The next row of the lane is likely in memory already.
+                chosen = (positions[bad_slots] + shuffle.lanes) % count
+            else:
+                chosen = permute(
+                    np.full(len(bad_slots), attempt), count, salted(keys, "substitute")
+                )
+            request.rows[bad_slots] = self.node.rows_at(chosen, shuffle)
+            table = self.node.fetch_decoded(
+                replace(request, rows=request.rows[bad_slots], keys=keys)
+            )
+            parts.append((table, bad_slots))
+            bad_slots = bad_slots[sorted(table.errors)]
+            if not len(bad_slots):
+                return parts
+        raise DataError(f"No good sample was found to replace a bad one: {describe_error(error)}")

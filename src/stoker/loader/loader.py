@@ -1,4 +1,4 @@
-"""`Loader`: a cursor over epochs, and the batches at it."""
+"""`Loader`, which iterates over a dataset in batches and keeps track of its position."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
 from stoker.loader.batch import Batch
 from stoker.loader.builder import BatchBuilder, OnError, RawBatch, Task
-from stoker.loader.copies import Copies
+from stoker.loader.copy_tracker import CopyTracker
 from stoker.loader.cores import default_threads
-from stoker.loader.executors.base import executor_class
+from stoker.loader.executors.registry import executor_class
 from stoker.loader.prefetch import Prefetcher
 from stoker.loader.profiler import Profiler
-from stoker.loader.ranks import RankResolver, data_worker
+from stoker.loader.ranks import RankResolver, dataloader_worker
 from stoker.loader.sampler import FixedBatchSampler, Last
-from stoker.loader.state import Cursor, Order, States
+from stoker.loader.state import Cursor, Order, StateSerializer
 from stoker.loader.stats import Counters, Stats
-from stoker.loader.transfer import DeviceTransfer, defer_floats, gpu_decoded
+from stoker.loader.transfer import DeviceTransfer, check_gpu_decoding, defer_normalization
 from stoker.order.lanes import choose_lanes
 from stoker.runtime import INLINE
 from stoker.storage.remote.connection import end_fetcher
@@ -35,9 +35,67 @@ log = logging.getLogger("stoker")
 
 
 class Loader:
-    """Batches of a dataset. Each loop runs to the end of an epoch, from where the last one left.
+    """Iterates over a dataset in batches, which background workers prepare ahead.
 
-    `batch_size` is per rank, and every rank takes the same number of steps.
+    Each loop over a loader yields a `Batch` for every step up to the end of an epoch, and the next
+    loop is the next epoch. A loop that follows a `break` continues where that one stopped.
+    `len(loader)` is the number of steps in a whole epoch, and is the same on every rank.
+
+    For a given seed and number of lanes, the sequence of samples, with every random crop, is the
+    same for any batch size, number of ranks, number of threads and executor. A loader is also a
+    context manager, which calls `close` on exit.
+
+    Args:
+        data: The dataset, from `stoker.open` or `stoker.blend`.
+        batch_size: The number of samples in a step on each rank.
+        shuffle: Whether to shuffle the rows in each epoch.
+        seed: The seed of the shuffle, random crops and random `map` functions. Use the same seed
+            on all ranks.
+        last: What to do with the rows at the end of an epoch that do not fill a step. `"short"`
+            divides them among the ranks, and gives one filler to a rank that would get none.
+            `"pad"` fills every batch with fillers, and `"drop"` leaves the rows out. A filler is a
+            repeated row that is false in `batch.valid`.
+        on_error: What to do with a sample that cannot be decoded, or on which a `map` function
+            raises. `"raise"` raises the error at that step. `"skip"` shortens the batch.
+            `"replace"` puts a good row in its place, which is false in `batch.valid`. A failure to
+            read is always raised.
+        max_errors: How many different bad samples may be skipped or replaced before the loop
+            raises `DataError`.
+        lanes: For data that is read in blocks, such as Parquet row groups, the number of blocks
+            that the shuffle draws from at a time. `0` forces a true shuffle. By default, the
+            shuffle is a true one if the blocks fit in memory, and otherwise the number follows
+            from the world size and a memory budget.
+        rank: This process's rank. By default it is detected from `torch.distributed`, JAX or the
+            launcher's environment variables, even if the job forms after the loader is created.
+        world_size: The number of ranks that divide the data. It is detected like `rank`. Pass `1`
+            to read all the data on every rank.
+        process_group: A torch process group or one-dimensional device mesh of the ranks that need
+            different data. Pass it instead of `rank` and `world_size`.
+        threads: The number of workers. The default is this rank's share of the cores.
+        prefetch: The number of tasks to prepare ahead. A task is one batch, or several small ones.
+            The loader adds tasks to keep all workers busy. With `0`, batches are built on demand.
+        device: The device to which batches are copied. This needs the torch or JAX format.
+        normalize_on_device: Whether to copy float images as uint8, and convert and normalize them
+            on the device. This needs the torch format, and a dataset without `map`.
+        executor: Where the workers run: `"threads"`, `"processes"` or `"ray"`. Choose processes
+            if a `map` function spends most of its time in Python.
+
+    Raises:
+        ValueError: If an argument is invalid, or an epoch would have no steps.
+        DataError: During a loop, if a sample is bad and `on_error` or `max_errors` forbids it.
+        StorageError: During a loop, if the data cannot be read.
+        StateError: During a loop in a child process, such as a torch `DataLoader` worker, if it
+            would repeat the order or the random values of an earlier epoch. Call `set_epoch`.
+
+    Example:
+        >>> data = stoker.open("imagenet/train-*.tar")
+        >>> data = data.decode(jpg=stoker.Image(size=32, crop="random"))
+        >>> loader = stoker.Loader(data, batch_size=16, shuffle=True)
+        >>> for epoch in range(2):
+        ...     for batch in loader:
+        ...         images, labels = batch["jpg"], batch["cls"]
+        >>> images.shape, len(loader), loader.epoch
+        ((16, 32, 32, 3), 4, 2)
     """
 
     def __init__(
@@ -66,128 +124,159 @@ class Loader:
         check_choice("on_error", on_error, get_args(OnError))
         if not hasattr(seed, "__index__"):
             raise OptionError(f"seed must be a whole number, the same on all ranks, not {seed!r}.")
-        self._seat = RankResolver.of(rank, world_size, process_group).refreshed()
-        self._free_lanes = lanes is None and bool(shuffle)
+        self._rank_resolver = RankResolver.from_arguments(
+            rank, world_size, process_group
+        ).refreshed()
+        self._auto_lanes = lanes is None and bool(shuffle)
         order = Order(int(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
-        node, floats = defer_floats(data._node) if normalize_on_device else (data._node, {})
+        node, float_images = (
+            defer_normalization(data._node) if normalize_on_device else (data._node, {})
+        )
         self._executor_class = executor_class(executor)
-        self._delivery = DeviceTransfer(
-            data._formatter, device, floats, gpu_decoded(node, executor)
+        self._transfer = DeviceTransfer(
+            data._formatter, device, float_images, check_gpu_decoding(node, executor)
         )
         self._cursor = Cursor(order)
-        self._states, self._copies = States(data._node), Copies()
-        steps = FixedBatchSampler(
-            len(data), check_count("batch_size", batch_size), *self._seat.place, last
+        self._serializer, self._copy_tracker = StateSerializer(data._node), CopyTracker()
+        sampler = FixedBatchSampler(
+            len(data), check_count("batch_size", batch_size), *self._rank_resolver.rank_info, last
         )
         formatter = data._formatter
         self._builder = BatchBuilder(
-            node, steps, on_error, formatter.channels_first, formatter.widens
+            node, sampler, on_error, formatter.channels_first, formatter.widens_integers
         )
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._threads = None if threads is None else check_count("threads", threads)
-        self._clock = Profiler()
-        self._feeds: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-        self._bad: set[str] = set()
-        self._tally = Counters()
-        self._equip(steps)
+        self._profiler = Profiler()
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._distinct_errors: set[str] = set()
+        self._counters = Counters()
+        self._configure(sampler)
 
-    def _equip(self, steps: FixedBatchSampler) -> None:
-        """Sets up all that depends on the rank and the world size."""
-        if not steps.count():
+    def _configure(self, sampler: FixedBatchSampler) -> None:
+        """Sets up everything that depends on the rank and the world size."""
+        if not sampler.count():
             raise OptionError(
-                f'last="drop" leaves no step: one takes {steps.stride:,} rows, of {steps.rows:,}.'
-                if steps.rows
+                f'last="drop" leaves no step: a step takes {sampler.stride:,} rows, and the '
+                f"dataset has {sampler.rows:,}."
+                if sampler.rows
                 else "The dataset has no rows."
             )
-        uneven = None
-        if steps.last == "short":
-            uneven = 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
+        uneven_reason = None
+        if sampler.last == "short":
+            uneven_reason = 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
         elif self._builder.on_error == "skip":
-            uneven = 'on_error="skip" leaves rows out. Pass on_error="replace"'
-        self._delivery.join(steps.world_size, uneven)
-        self._steps, self._builder = steps, replace(self._builder, steps=steps)
-        if self._free_lanes and not self._tally.batches:
-            lanes = choose_lanes(self._builder.node.blocks_in_use(), steps.world_size)
+            uneven_reason = 'on_error="skip" leaves rows out. Pass on_error="replace"'
+        self._transfer.set_world_size(sampler.world_size, uneven_reason)
+        self._sampler, self._builder = sampler, replace(self._builder, sampler=sampler)
+        if self._auto_lanes and not self._counters.batches:
+            lanes = choose_lanes(self._builder.node.blocks_in_use(), sampler.world_size)
             self._cursor = replace(self._cursor, order=replace(self._cursor.order, lanes=lanes))
-        self._cursor = self._settled(self._cursor)
-        self._workers = self._threads or default_threads()
+        self._cursor = self._roll_over(self._cursor)
+        self._num_workers = self._threads or default_threads()
         self._executor = self._executor_class(
-            self._builder, self._delivery, self._workers, self._clock
+            self._builder, self._transfer, self._num_workers, self._profiler
         )
 
-    def _follow_job(self) -> None:
-        """Takes up the rank in a job that has formed since the loader was made."""
-        self._seat = self._seat.refreshed()
-        steps = replace(self._steps, **self._seat.place._asdict())
-        if steps != self._steps:
+    def _refresh_rank(self) -> None:
+        """Reconfigures the loader if a distributed job has formed since it was created."""
+        self._rank_resolver = self._rank_resolver.refreshed()
+        sampler = replace(self._sampler, **self._rank_resolver.rank_info._asdict())
+        if sampler != self._sampler:
             self.close()
-            self._equip(steps)
+            self._configure(sampler)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on from the same position, with no work under way."""
-        self._follow_job()
-        idle = {"_clock": None, "_executor": None, "_feeds": None}
-        return {**vars(self), **idle, "_copies": self._copies.for_copy()}
+        """Copies the settings and the position, but not the workers or the prefetched batches."""
+        self._refresh_rank()
+        unpicklable = {"_profiler": None, "_executor": None, "_prefetchers": None}
+        return {**vars(self), **unpicklable, "_copy_tracker": self._copy_tracker.for_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _clock=Profiler(), _feeds=weakref.WeakSet())
-        self._tally = replace(self._tally)
-        self._equip(self._steps)
+        vars(self).update(state, _profiler=Profiler(), _prefetchers=weakref.WeakSet())
+        self._counters = replace(self._counters)
+        self._configure(self._sampler)
 
     def __len__(self) -> int:
-        """The steps in a whole epoch."""
-        self._follow_job()
-        return self._steps.count()
+        """Returns the number of steps in a whole epoch."""
+        self._refresh_rank()
+        return self._sampler.count()
 
     def __repr__(self) -> str:
-        steps, cursor = self._steps, self._cursor
+        sampler, cursor = self._sampler, self._cursor
         order = f"shuffled with seed {cursor.order.seed}" if cursor.order.shuffle else "in order"
         return (
-            f"Loader of {steps.rows:,} rows {order}, in {steps.count():,} steps of "
-            f"{steps.batch_size:,} on rank {steps.rank} of {steps.world_size}, "
+            f"Loader of {sampler.rows:,} rows {order}, in {sampler.count():,} steps of "
+            f"{sampler.batch_size:,} on rank {sampler.rank} of {sampler.world_size}, "
             f"at position {cursor.position:,} of epoch {cursor.epoch}"
         )
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
+        """The epoch of the next batch, counted from 0.
+
+        It advances as the last batch of an epoch is delivered. An outer loop that is written as
+        `while loader.epoch < epochs:` therefore resumes correctly from any saved state.
+        """
         return self._cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Goes to the start of an epoch, unless it is the current one."""
+        """Moves to the start of an epoch, unless it is already the current epoch.
+
+        Epochs advance by themselves, so most programs need not call this. Calling it before every
+        epoch is harmless, and does not undo `load_state_dict`.
+
+        Args:
+            epoch: The epoch, counted from 0.
+
+        Raises:
+            ValueError: If `epoch` is not an integer of at least 0.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+            >>> loader.set_epoch(3)
+            >>> loader.epoch
+            3
+        """
         same = check_count("epoch", epoch, 0) == self._cursor.epoch
-        self._set(self._cursor if same else Cursor(self._cursor.order, int(epoch)))
+        self._seek(self._cursor if same else Cursor(self._cursor.order, int(epoch)))
 
     def _restart(self, epoch: int) -> None:
-        """Goes to the start of an epoch, even of the current one."""
-        self._set(Cursor(self._cursor.order, epoch))
+        """Moves to the start of an epoch, even if it is the current one."""
+        self._seek(Cursor(self._cursor.order, epoch))
 
-    def _set(self, cursor: Cursor) -> None:
-        if self._copies.inherited and (worker := data_worker()):
-            self._follow_job()
-            self._copies.start(self._cursor, self._seat.process_rank, worker.rank)
-        self._cursor, self._copies = cursor, self._copies.set(cursor)
+    def _seek(self, cursor: Cursor) -> None:
+        if self._copy_tracker.inherited and (worker := dataloader_worker()):
+            self._refresh_rank()
+            self._copy_tracker.record_start(
+                self._cursor, self._rank_resolver.process_rank, worker.rank
+            )
+        self._cursor, self._copy_tracker = cursor, self._copy_tracker.record_seek(cursor)
 
     @property
     def _steps_left(self) -> int:
-        """The steps from the position to the end of the epoch."""
-        self._follow_job()
-        return self._steps.count(self._cursor.position)
+        """The number of steps from the current position to the end of the epoch."""
+        self._refresh_rank()
+        return self._sampler.count(self._cursor.position)
 
     def _check_copy(self) -> None:
-        """Refuses a loop in a child process that would repeat the epoch of an earlier child."""
-        copies, worker = self._copies, data_worker()
-        if not copies.inherited:
-            if worker and not copies.settings and self._epochs_differ():
+        """Raises if this is a child process that would repeat an earlier child's epoch."""
+        tracker, worker = self._copy_tracker, dataloader_worker()
+        if not tracker.inherited:
+            if worker and not tracker.seek_count and self._epochs_differ():
                 raise StateError(
                     "A loader that is made in a DataLoader worker starts at epoch 0 in every new "
                     "worker, and would repeat its order and random values. Call set_epoch(epoch) "
                     "on it in the worker, or loop over the loader without a DataLoader."
                 )
-        elif copies.first_loop():
-            reader = self._cursor, self._seat.process_rank, worker.rank if worker else None
-            if copies.started(*reader) and self._epochs_differ():
+        elif tracker.first_loop():
+            start_key = (
+                self._cursor,
+                self._rank_resolver.process_rank,
+                worker.rank if worker else None,
+            )
+            if tracker.has_started(*start_key) and self._epochs_differ():
                 raise StateError(
                     f"Another process has read epoch {self.epoch} from its copy of this loader, "
                     "which did not move the original, so this copy would repeat the same order "
@@ -195,137 +284,250 @@ class Loader:
                     "over the DataLoader or each new process, or loop over the loader directly. "
                     "To repeat an epoch on purpose, call set_epoch on the copy."
                 )
-            copies.start(*reader)
-        elif worker and (cursor := copies.later_setting()):
-            # This is a persistent worker. It keeps the lanes that it chose for its number of ranks.
-            own = self._cursor.order
-            keeps = self._free_lanes and replace(cursor.order, lanes=own.lanes) == own
-            self._cursor = self._settled(replace(cursor, order=own) if keeps else cursor)
-            copies.start(cursor, self._seat.process_rank, worker.rank)
+            tracker.record_start(*start_key)
+        elif worker and (cursor := tracker.poll_seek()):
+            # This persistent worker follows the original's seek, but keeps the number of lanes
+            # that it chose for its own world size.
+            own_order = self._cursor.order
+            keep_lanes = (
+                self._auto_lanes and replace(cursor.order, lanes=own_order.lanes) == own_order
+            )
+            self._cursor = self._roll_over(
+                replace(cursor, order=own_order) if keep_lanes else cursor
+            )
+            tracker.record_start(cursor, self._rank_resolver.process_rank, worker.rank)
 
     def _epochs_differ(self) -> bool:
         node = self._builder.node
-        draws = _maps_at_random(node) or any(feature.is_random for feature in decoders(node))
-        return self._cursor.order.shuffle or draws
+        is_random = _has_random_map(node) or any(feature.is_random for feature in decoders(node))
+        return self._cursor.order.shuffle or is_random
 
     def __iter__(self) -> Iterator[Batch]:
-        self._follow_job()
+        self._refresh_rank()
         self._check_copy()
-        feed, expected, tally = None, None, self._tally
+        prefetcher, expected, counters = None, None, self._counters
         try:
             while True:
-                start, first = time.perf_counter(), feed is None
-                # The cursor may have been moved from outside, or the process forked.
-                if feed is None or self._cursor is not expected or not feed.alive:
-                    if feed is not None:
-                        feed.close()
-                    feed = self._feed(self._cursor, self._prefetch)
-                batch = self._batch(self._counted(feed.next()))
+                start, first = time.perf_counter(), prefetcher is None
+                # The body of the loop may have moved the cursor, closed the loader or forked.
+                if prefetcher is None or self._cursor is not expected or not prefetcher.alive:
+                    if prefetcher is not None:
+                        prefetcher.close()
+                    prefetcher = self._start_prefetcher(self._cursor, self._prefetch)
+                batch = self._to_batch(self._count(prefetcher.next()))
                 cursor = self._cursor
-                position = cursor.position + self._steps.stride
-                expected = self._cursor = self._settled(
+                position = cursor.position + self._sampler.stride
+                expected = self._cursor = self._roll_over(
                     Cursor(cursor.order, cursor.epoch, position)
                 )
                 if first:
-                    tally.startup_seconds += self._clock.note("start", start)
+                    counters.startup_seconds += self._profiler.record_span("start", start)
                 else:
-                    tally.wait_seconds += self._clock.note("wait", start)
+                    counters.wait_seconds += self._profiler.record_span("wait", start)
                 start = time.perf_counter()
                 yield batch
                 del batch
-                tally.step_seconds += self._clock.note("step", start)
+                counters.step_seconds += self._profiler.record_span("step", start)
                 if expected.epoch != cursor.epoch:
                     return
         finally:
-            if feed is not None:
-                feed.close()
+            if prefetcher is not None:
+                prefetcher.close()
 
-    def _feed(self, cursor: Cursor, prefetch: int) -> Prefetcher:
-        self._delivery.begin()
-        feed = Prefetcher(self._executor.start(), self._builder, cursor, prefetch, self._workers)
-        self._feeds.add(feed)
-        return feed
+    def _start_prefetcher(self, cursor: Cursor, prefetch: int) -> Prefetcher:
+        self._transfer.select_device()
+        prefetcher = Prefetcher(
+            self._executor.start(), self._builder, cursor, prefetch, self._num_workers
+        )
+        self._prefetchers.add(prefetcher)
+        return prefetcher
 
-    def _settled(self, cursor: Cursor) -> Cursor:
-        """The end of an epoch is the start of the next, so no loop is ever empty."""
+    def _roll_over(self, cursor: Cursor) -> Cursor:
+        """Moves a cursor at the end of an epoch to the start of the next, so no loop is empty."""
         return (
-            cursor if self._steps.count(cursor.position) else Cursor(cursor.order, cursor.epoch + 1)
+            cursor
+            if self._sampler.count(cursor.position)
+            else Cursor(cursor.order, cursor.epoch + 1)
         )
 
-    def _counted(self, made: RawBatch) -> RawBatch:
-        for reason in made.left_out:
-            self._bad.add(reason)
-            if len(self._bad) > self._max_errors:
+    def _count(self, raw: RawBatch) -> RawBatch:
+        """Adds a batch to the statistics, logs its bad samples and enforces `max_errors`."""
+        for reason in raw.bad_sample_errors:
+            self._distinct_errors.add(reason)
+            if len(self._distinct_errors) > self._max_errors:
                 raise DataError(
-                    f"More than max_errors={self._max_errors} samples are bad. Mend the data, or "
+                    f"More than max_errors={self._max_errors} samples are bad. Fix the data, or "
                     f"raise max_errors. The last one: {reason}"
                 )
             log.warning("Left out a bad sample: %s", reason)
-        self._tally.batches += 1
-        self._tally.samples += len(made.ids)
-        self._tally.left_out += len(made.left_out)
-        return made
+        self._counters.batches += 1
+        self._counters.samples += len(raw.ids)
+        self._counters.left_out += len(raw.bad_sample_errors)
+        return raw
 
-    def _batch(self, made: RawBatch) -> Batch:
-        self._delivery.hand_over(made)
-        batch = Batch(made.values)
-        batch.ids, batch.valid = made.ids, made.valid
-        if made.origins is not None:
-            batch.sources, batch.source_ids = made.origins
+    def _to_batch(self, raw: RawBatch) -> Batch:
+        self._transfer.record_stream(raw)
+        batch = Batch(raw.values)
+        batch.ids, batch.valid = raw.ids, raw.valid
+        if raw.origins is not None:
+            batch.sources, batch.source_ids = raw.origins
         return batch
 
     def rebuild(self, step: int, *, epoch: int = 0, start: int = 0) -> Batch:
-        """This rank's batch at a step of an epoch, exactly as it was. The loader does not move.
+        """Builds this rank's batch for any step of any epoch, with the same random values.
 
-        Steps count from position `start`, which matters if the epoch was resumed with another
-        batch size or world size.
+        Use it to look at the batch behind a loss spike. The loader's position does not change.
+
+        Args:
+            step: The step in the epoch, counted from 0.
+            epoch: The epoch.
+            start: The position from which steps are counted. If the epoch was resumed with another
+                batch size or world size, pass the `"position"` of that state.
+
+        Returns:
+            The batch that a loop yields at that step.
+
+        Raises:
+            ValueError: If the epoch has no such step.
+            DataError: If a sample is bad and `on_error` is `"raise"`.
+            StorageError: If the data cannot be read.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+            >>> loader.rebuild(1)["x"]
+            array([4, 5, 6, 7])
         """
-        with closing(self._feed(self._cursor_at(step, epoch, start), prefetch=0)) as feed:
-            return self._batch(feed.next())
+        with closing(
+            self._start_prefetcher(self._cursor_at(step, epoch, start), prefetch=0)
+        ) as prefetcher:
+            return self._to_batch(prefetcher.next())
 
     def records(self, step: int, *, epoch: int = 0, start: int = 0) -> list[str]:
-        """The file and record of each sample that this rank drew at a step, bad ones included."""
+        """Names the file and record of each sample that this rank draws at a step.
+
+        Bad samples are listed too, and their replacements are not. The position does not change.
+
+        Args:
+            step: The step in the epoch, counted from 0.
+            epoch: The epoch.
+            start: The position from which steps are counted, as for `rebuild`.
+
+        Returns:
+            One description for each sample, in the order of the batch.
+
+        Raises:
+            ValueError: If the epoch has no such step.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open("imagenet/train-*.tar"), batch_size=16)
+            >>> loader.records(2)[0].rpartition("/")[2]
+            "train-002.tar, key '00032'"
+        """
         request = self._request(step, epoch, start)
         return [self._builder.node.describe(row, request.shuffle) for row in request.rows.tolist()]
 
     def _request(self, step: int, epoch: int, start: int) -> Request:
         cursor = self._cursor_at(step, epoch, start)
         task = Task(cursor.order, cursor.epoch, cursor.position, 1)
-        return self._builder.request(task, self._steps.positions(task.start, 1)[0], INLINE)
+        return self._builder.request(task, self._sampler.positions(task.start, 1)[0], INLINE)
 
     def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
-        self._follow_job()
-        count = self._steps.count(check_count("start", start, 0))
+        self._refresh_rank()
+        count = self._sampler.count(check_count("start", start, 0))
         if check_count("step", step, 0) >= count:
             raise OptionError(f"There is no step {step}: the epoch has {count:,}, counted from 0.")
-        position = int(start) + int(step) * self._steps.stride
+        position = int(start) + int(step) * self._sampler.stride
         return Cursor(self._cursor.order, check_count("epoch", epoch, 0), position)
 
     def state_dict(self) -> dict[str, Any]:
-        """What was delivered so far, as small JSON. It is the same on every rank."""
-        self._follow_job()
-        if not data_worker() and self._copies.started(self._cursor, self._seat.process_rank, 0):
+        """Returns the loader's position, to save with a checkpoint.
+
+        The state counts the batches that your loop has received, and not those that were only
+        prefetched. The first call hashes the files, or samples of them if they are large.
+
+        Returns:
+            A small dict of JSON data, which is the same on every rank.
+
+        Raises:
+            StateError: If the workers of a torch `DataLoader` have read from copies of this
+                loader, because its own position is then out of date.
+            StorageError: If the files cannot be read.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+            >>> batch = next(iter(loader))
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["position"]
+            (0, 4)
+        """
+        self._refresh_rank()
+        if not dataloader_worker() and self._copy_tracker.has_started(
+            self._cursor, self._rank_resolver.process_rank, 0
+        ):
             raise StateError(
                 "The workers of a DataLoader read copies of this loader, so it does not know what "
                 "was delivered. Loop over the loader without a DataLoader, or call set_epoch with "
                 "the next epoch before taking the state."
             )
-        return self._states.save(self._cursor)
+        return self._serializer.save(self._cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state, on any number of ranks. Its seed, shuffle and lanes win."""
-        self._follow_job()
-        self._set(self._settled(self._states.load(state)))
-        self._free_lanes = False
+        """Resumes at the next sample of a saved state, without replaying any batch.
+
+        The batch size and the number of ranks may differ from those of the loader that saved the
+        state. The state's `seed`, `shuffle` and `lanes` override this loader's own.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            StateError: If the state is damaged, was saved on other data, or was saved by a later
+                release in a format that this one does not know.
+            StorageError: If the files cannot be read.
+
+        Example:
+            >>> data = stoker.open({"x": np.arange(10)})
+            >>> loader = stoker.Loader(data, batch_size=4)
+            >>> batch = next(iter(loader))
+            >>> resumed = stoker.Loader(data, batch_size=3)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"].tolist() for batch in resumed]
+            [[4, 5, 6], [7, 8, 9]]
+        """
+        self._refresh_rank()
+        self._seek(self._roll_over(self._serializer.load(state)))
+        self._auto_lanes = False
 
     def stats(self) -> Stats:
-        """Whether training has waited for data so far, which stage is to blame, and the cure."""
-        return Stats(self._tally, self._clock)
+        """Reports whether training has waited for data, the slowest stage, and what to change.
+
+        Returns:
+            A dict of counts, timings and advice. Print it for a short report, or call its
+            `save_trace(path)` method for a timeline.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+            >>> batches = list(loader)
+            >>> stats = loader.stats()
+            >>> stats["batches"], stats["samples"], stats["left_out"]
+            (3, 10, 0)
+        """
+        return Stats(self._counters, self._profiler)
 
     def close(self) -> None:
-        """Stops all background work. A later loop starts it again, at the same position."""
-        for feed in list(self._feeds):
-            feed.close()
+        """Stops all background threads and worker processes.
+
+        The loader stays usable. A later loop starts them again, at the same position.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+            >>> batch = next(iter(loader))
+            >>> loader.close()
+            >>> next(iter(loader))["x"]
+            array([4, 5, 6, 7])
+        """
+        for prefetcher in list(self._prefetchers):
+            prefetcher.close()
         self._executor.close()
         end_fetcher()
 
@@ -336,5 +538,5 @@ class Loader:
         self.close()
 
 
-def _maps_at_random(node: Node) -> bool:
-    return (isinstance(node, Map) and node.random) or any(map(_maps_at_random, node.children))
+def _has_random_map(node: Node) -> bool:
+    return (isinstance(node, Map) and node.random) or any(map(_has_random_map, node.children))

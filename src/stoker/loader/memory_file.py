@@ -10,12 +10,12 @@ _MFD_CLOEXEC = 1
 
 @cache
 def _memfd_create() -> Any:
-    """The C library's function. A Python built for an old glibc has no `os.memfd_create`."""
+    """Returns libc's function, because a Python built for an old glibc has no `os.memfd_create`."""
     return getattr(ctypes.CDLL(None), "memfd_create", None)
 
 
 def memory_file() -> IO[bytes]:
-    """On Linux the file is in memory, and does not count against /dev/shm."""
+    """Opens an anonymous file. On Linux it is in memory, and does not count against /dev/shm."""
     create = _memfd_create()
     if create and (descriptor := create(b"stoker", _MFD_CLOEXEC)) >= 0:
         return open(descriptor, "wb")

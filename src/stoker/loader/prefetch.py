@@ -1,4 +1,4 @@
-"""Keeps a bounded number of tasks in flight, and hands out their batches in order."""
+"""Keeps a bounded number of tasks in flight, and returns their batches in order."""
 
 from __future__ import annotations
 
@@ -7,84 +7,91 @@ from collections import deque
 from concurrent.futures import Future
 
 from stoker.loader.builder import BatchBuilder, RawBatch, Task
-from stoker.loader.executors.base import Result, Run
+from stoker.loader.executors.base import Session, TaskResult
 from stoker.loader.read_ahead import ReadAhead
 from stoker.loader.state import Cursor
 from stoker.runtime import wait_interruptibly
 
-# Small batches are made several to a task, so that Python's cost for each task is spread thin.
+# Each task has a fixed overhead in Python, so small batches are grouped into tasks of this size.
 _TASK_SECONDS = 0.02
 _TASK_BYTES = 8 << 20
-_MOST_STEPS = 256
-# Beyond `prefetch`, each further worker gets a task of its own while they fit in this.
-_EXTRA_BYTES = 256 << 20
+_MAX_STEPS_PER_TASK = 256
+# On top of `prefetch`, there is one task for each worker after the first, up to this many bytes.
+_EXTRA_TASKS_BYTES = 256 << 20
 
-_open: set[int] = set()
+_open_prefetchers: set[int] = set()
 
 
-def looping() -> bool:
-    """Whether a loop over any loader is under way in this process."""
-    return bool(_open)
+def any_loop_open() -> bool:
+    """Returns whether a loop over any loader is in progress in this process."""
+    return bool(_open_prefetchers)
 
 
 class Prefetcher:
-    """The rest of one epoch, from a cursor on."""
+    """Produces the batches from a cursor to the end of its epoch."""
 
     def __init__(
-        self, run: Run, builder: BatchBuilder, cursor: Cursor, prefetch: int, workers: int
+        self,
+        session: Session,
+        builder: BatchBuilder,
+        cursor: Cursor,
+        prefetch: int,
+        num_workers: int,
     ) -> None:
-        self._run, self._steps, self._cursor = run, builder.steps, cursor
-        self._prefetch, self._workers = prefetch, workers
-        self._most_steps = _MOST_STEPS if prefetch and builder.node.sliceable else 1
-        self._unsent = cursor.position
-        self._flying: deque[Future[Result]] = deque()
+        self._session, self._sampler, self._cursor = session, builder.sampler, cursor
+        self._prefetch, self._num_workers = prefetch, num_workers
+        self._max_steps = _MAX_STEPS_PER_TASK if prefetch and builder.node.sliceable else 1
+        self._next_start = cursor.position  # The position of the next task to submit.
+        self._in_flight: deque[Future[TaskResult]] = deque()
         self._ready: deque[RawBatch | Exception] = deque()
-        self._steps_a_task, self._ahead = 1, prefetch
+        self._steps_per_task, self._max_in_flight = 1, prefetch
         self._pid, self._closed = os.getpid(), False
-        # Workers on other machines fill their own caches.
-        here = prefetch and not getattr(run, "elsewhere", False)
-        self._read_ahead = ReadAhead.of(builder, cursor) if here else None
-        _open.add(id(self))
+        reads_ahead = prefetch and not getattr(session, "remote_workers", False)
+        self._read_ahead = ReadAhead.if_remote(builder, cursor) if reads_ahead else None
+        _open_prefetchers.add(id(self))
 
     @property
     def alive(self) -> bool:
+        """False after `close`, and in a forked child."""
         return not self._closed and self._pid == os.getpid()
 
     def next(self) -> RawBatch:
+        """Waits for the next batch, or raises the error that prevented it."""
         if not self._ready:
-            self._send(max(self._ahead, 1))
-            result = wait_interruptibly(self._flying[0]).result()
-            self._flying.popleft()
-            self._ready.extend(result.made)
-            self._adapt(result)
-            self._send(self._ahead)
-        made = self._ready.popleft()
-        if isinstance(made, Exception):
-            raise made
-        return made
+            self._submit_up_to(max(self._max_in_flight, 1))
+            result = wait_interruptibly(self._in_flight[0]).result()
+            self._in_flight.popleft()
+            self._ready.extend(result.batches)
+            self._tune(result)
+            self._submit_up_to(self._max_in_flight)
+        batch = self._ready.popleft()
+        if isinstance(batch, Exception):
+            raise batch
+        return batch
 
-    def _adapt(self, result: Result) -> None:
-        room = min(_TASK_SECONDS / (result.seconds + 1e-9), _TASK_BYTES / (result.nbytes + 1), 4)
-        self._steps_a_task = min(max(int(len(result.made) * room), 1), self._most_steps)
+    def _tune(self, result: TaskResult) -> None:
+        """Sets the size and the number of later tasks from what this one cost."""
+        growth = min(_TASK_SECONDS / (result.seconds + 1e-9), _TASK_BYTES / (result.nbytes + 1), 4)
+        self._steps_per_task = min(max(int(len(result.batches) * growth), 1), self._max_steps)
         if self._prefetch:
-            extra = min(self._workers - 1, _EXTRA_BYTES // (result.nbytes + 1))
-            self._ahead = self._prefetch + extra
+            extra = min(self._num_workers - 1, _EXTRA_TASKS_BYTES // (result.nbytes + 1))
+            self._max_in_flight = self._prefetch + extra
 
-    def _send(self, wanted: int) -> None:
-        while len(self._flying) < wanted and (left := self._steps.count(self._unsent)):
-            count = min(self._steps_a_task, left)
-            task = Task(self._cursor.order, self._cursor.epoch, self._unsent, count)
-            self._flying.append(self._run.submit(task))
-            self._unsent += count * self._steps.stride
+    def _submit_up_to(self, limit: int) -> None:
+        while len(self._in_flight) < limit and (left := self._sampler.count(self._next_start)):
+            count = min(self._steps_per_task, left)
+            task = Task(self._cursor.order, self._cursor.epoch, self._next_start, count)
+            self._in_flight.append(self._session.submit(task))
+            self._next_start += count * self._sampler.stride
         if self._read_ahead:
-            self._read_ahead.advance(self._unsent)
+            self._read_ahead.advance(self._next_start)
 
     def close(self) -> None:
-        _open.discard(id(self))
+        _open_prefetchers.discard(id(self))
         if self.alive:
             self._closed = True
-            self._run.close()
+            self._session.close()
             if self._read_ahead:
-                self._read_ahead.close(finished=not (self._flying or self._ready))
-            self._flying.clear()
+                self._read_ahead.close(epoch_finished=not (self._in_flight or self._ready))
+            self._in_flight.clear()
             self._ready.clear()

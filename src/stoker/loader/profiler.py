@@ -1,4 +1,4 @@
-"""Where the time of a loader's threads goes."""
+"""Measures the time that a loader's threads spend in each stage."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import TypeAlias, get_args
 
 from stoker.runtime import Stage
 
-# What a thread did, the thread, and from when to when.
+# One event of the trace: its name, the thread's ID, the start time and the end time.
 Span: TypeAlias = tuple[str, int, float, float]
 
-_MOST_SPANS = 20_000
-_SHORTEST_SPAN = 1e-4
+_MAX_SPANS = 20_000
+_MIN_SPAN_SECONDS = 1e-4
 
 
 class Profiler:
@@ -23,7 +23,7 @@ class Profiler:
 
     def __init__(self) -> None:
         self.seconds: dict[Stage, float] = dict.fromkeys(get_args(Stage), 0.0)
-        self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+        self.spans: deque[Span] = deque(maxlen=_MAX_SPANS)
         self._local = threading.local()
 
     @property
@@ -32,27 +32,27 @@ class Profiler:
 
     @contextmanager
     def timed(self, stage: Stage | None) -> Iterator[None]:
-        outer = self._switch(stage)
+        outer = self._switch_stage(stage)
         try:
             yield
         finally:
-            self._switch(outer)
+            self._switch_stage(outer)
 
     def add(self, seconds: Mapping[Stage, float]) -> None:
-        """Counts what a clock in another process measured."""
+        """Adds the times that a profiler in another process measured."""
         for stage, spent in seconds.items():
             self.seconds[stage] += spent
 
-    def note(self, name: str, start: float) -> float:
-        """Puts what this thread did since `start` into the trace, and gives its length."""
+    def record_span(self, name: str, start: float) -> float:
+        """Adds a span from `start` until now to the trace, and returns its duration."""
         now = time.perf_counter()
-        if now - start > _SHORTEST_SPAN:
+        if now - start > _MIN_SPAN_SECONDS:
             self.spans.append((name, threading.get_native_id(), start, now))
         return now - start
 
-    def _switch(self, stage: Stage | None) -> Stage | None:
+    def _switch_stage(self, stage: Stage | None) -> Stage | None:
         if (old := self.stage) is not None:
-            spent = self.note(old, self._local.since)
+            spent = self.record_span(old, self._local.since)
             self.seconds[old] += spent
         self._local.stage, self._local.since = stage, time.perf_counter()
         return old

@@ -1,4 +1,4 @@
-"""Who this process is in a distributed job."""
+"""Finds this process's rank and world size in a distributed job."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ class RankInfo(NamedTuple):
     world_size: int
 
 
-# What a trainer has said of this process, when several of its ranks need the same batches.
-_declared: RankInfo | None = None
+# A trainer sets this when several of its ranks need the same batches, as in tensor parallelism.
+_data_parallel_override: RankInfo | None = None
 
 
-def declare(place: RankInfo | None) -> None:
-    """Sets this process's place among those that need different data, or withdraws it."""
-    global _declared
-    _declared = place
+def set_data_parallel_rank(rank_info: RankInfo | None) -> None:
+    """Overrides the detected data-parallel rank of this process. None removes the override."""
+    global _data_parallel_override
+    _data_parallel_override = rank_info
 
 
-def data_worker() -> RankInfo | None:
-    """This process among the workers of a torch `DataLoader`."""
+def dataloader_worker() -> RankInfo | None:
+    """Returns the worker number and count if this is a torch `DataLoader` worker, or else None."""
     data = sys.modules.get("torch.utils.data")
     worker = data and data.get_worker_info()
     return RankInfo(worker.id, worker.num_workers) if worker else None
@@ -37,52 +37,56 @@ def data_worker() -> RankInfo | None:
 
 @dataclass(frozen=True)
 class RankResolver:
-    """What the caller said of a loader's rank, and the job that was last seen.
+    """Combines a loader's `rank` and `world_size` arguments with the detected job.
 
-    A loader is often made before its job has a process group, so it keeps asking.
+    A loader is often created before the process group exists, so it calls `refreshed` at each use.
     """
 
     rank: int | None
     world_size: int | None
-    job: RankInfo | None = None  # Among the processes that need different data.
-    process_rank: int = 0  # Among all the processes of the job.
-    made_in_worker: bool = field(default_factory=lambda: data_worker() is not None)
+    job: RankInfo | None = None  # The detected data-parallel rank and world size.
+    process_rank: int = 0  # The rank among all the processes of the job.
+    created_in_worker: bool = field(default_factory=lambda: dataloader_worker() is not None)
 
     @classmethod
-    def of(cls, rank: int | None, world_size: int | None, process_group: Any) -> RankResolver:
+    def from_arguments(
+        cls, rank: int | None, world_size: int | None, process_group: Any
+    ) -> RankResolver:
         if process_group is not None:
             if rank is not None or world_size is not None:
                 raise OptionError("Pass process_group, or rank and world_size, but not both.")
-            return cls(*_place_in(process_group), made_in_worker=False)
+            return cls(*_rank_in_group(process_group), created_in_worker=False)
         return cls(0 if world_size == 1 and rank is None else rank, world_size)
 
     def refreshed(self) -> RankResolver:
-        spelled_out = self.rank is not None and self.world_size is not None
-        # A spawned worker has no process group, and knows less than the process that it serves.
-        if (self.job or spelled_out) and data_worker() and not _torch_job():
+        """Detects the job again."""
+        explicit = self.rank is not None and self.world_size is not None
+        # A spawned `DataLoader` worker has no process group, so it keeps what its parent found.
+        if (self.job or explicit) and dataloader_worker() and not _torch_job():
             return self
         job = find_job()
-        return replace(self, job=_data_parallel(job), process_rank=job.rank) if job else self
+        return replace(self, job=_data_parallel_rank(job), process_rank=job.rank) if job else self
 
     @property
-    def place(self) -> RankInfo:
+    def rank_info(self) -> RankInfo:
+        """The rank and world size by which the loader divides the data."""
         rank, world_size = self.rank, self.world_size
-        spelled_out = rank is not None and world_size is not None
-        if not spelled_out and self.job is None and (rank or world_size is not None):
+        explicit = rank is not None and world_size is not None
+        if not explicit and self.job is None and (rank or world_size is not None):
             raise OptionError("No distributed job was found, so pass both rank and world_size.")
         job = self.job or RankInfo(0, 1)
         rank = check_count("rank", job.rank if rank is None else rank, 0)
         world_size = check_count("world_size", job.world_size if world_size is None else world_size)
         if rank >= world_size:
             raise OptionError(f"rank must be below world_size={world_size}, not {rank}.")
-        worker = data_worker()
-        if worker is None or (spelled_out and self.made_in_worker):
+        worker = dataloader_worker()
+        if worker is None or (explicit and self.created_in_worker):
             return RankInfo(rank, world_size)
-        # Every worker has a copy of the loader, and they would all give the same batches.
+        # Each `DataLoader` worker counts as a rank. Otherwise all would yield the same batches.
         return RankInfo(rank + worker.rank * world_size, world_size * worker.world_size)
 
 
-def _place_in(group: Any) -> RankInfo:
+def _rank_in_group(group: Any) -> RankInfo:
     if hasattr(group, "get_group") and group.ndim == 1:
         group = group.get_group()
     if not (hasattr(group, "rank") and hasattr(group, "size")):
@@ -93,10 +97,10 @@ def _place_in(group: Any) -> RankInfo:
     return RankInfo(group.rank(), group.size())
 
 
-def _data_parallel(job: RankInfo) -> RankInfo:
-    """Ranks that split one model by tensor or context parallelism count as one."""
-    if _declared:
-        return _declared
+def _data_parallel_rank(job: RankInfo) -> RankInfo:
+    """Counts ranks that split one model by tensor or context parallelism as a single rank."""
+    if _data_parallel_override:
+        return _data_parallel_override
     accelerate = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     state = getattr(accelerate, "_shared_state", {})
     mesh = state.get("ds_device_mesh") or state.get("device_mesh")
@@ -104,23 +108,23 @@ def _data_parallel(job: RankInfo) -> RankInfo:
         return job
     # Accelerate makes these the innermost dimensions, so such ranks are neighbours.
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True))
-    alike = sizes.get("tp", 1) * sizes.get("cp", 1)
-    return RankInfo(job.rank // alike, job.world_size // alike)
+    group_size = sizes.get("tp", 1) * sizes.get("cp", 1)
+    return RankInfo(job.rank // group_size, job.world_size // group_size)
 
 
 def find_job() -> RankInfo | None:
-    """This process among all those of its job. It starts no framework and talks to no one."""
+    """Returns this process's global rank, without importing a framework or contacting a peer."""
     if job := _torch_job():
         return job
     if jax := distributed_jax():
         return RankInfo(jax.process_index(), jax.process_count())
     # The launcher nearest to the process comes first: torchrun may itself run under srun.
     return (
-        _launched("RANK", "WORLD_SIZE")
-        or _by_lightning()
-        or _launched("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-        or _launched("PMI_RANK", "PMI_SIZE")
-        or _by_srun()
+        _from_env("RANK", "WORLD_SIZE")
+        or _from_lightning_env()
+        or _from_env("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+        or _from_env("PMI_RANK", "PMI_SIZE")
+        or _from_slurm_env()
     )
 
 
@@ -132,7 +136,7 @@ def _torch_job() -> RankInfo | None:
 
 
 def distributed_jax() -> Any:
-    """The `jax` module, if `jax.distributed.initialize` has been called."""
+    """Returns the `jax` module if `jax.distributed.initialize` has been called."""
     jax = sys.modules.get("jax")
     if is_initialized := getattr(getattr(jax, "distributed", None), "is_initialized", None):
         return jax if is_initialized() else None
@@ -141,8 +145,8 @@ def distributed_jax() -> Any:
     return None if getattr(state, "client", None) is None else jax
 
 
-def variable(name: str) -> int | None:
-    """The number in one of a launcher's variables."""
+def env_int(name: str) -> int | None:
+    """Returns the integer in an environment variable, or None if it is unset or empty."""
     text = os.environ.get(name, "")
     try:
         return int(text) if text else None
@@ -150,28 +154,28 @@ def variable(name: str) -> int | None:
         raise OptionError(f"The variable {name} must be a whole number, not {text!r}.") from None
 
 
-def _launched(rank_name: str, size_name: str) -> RankInfo | None:
+def _from_env(rank_name: str, size_name: str) -> RankInfo | None:
     if size_name not in os.environ:
         return None
-    rank, size = variable(rank_name), variable(size_name)
+    rank, size = env_int(rank_name), env_int(size_name)
     return None if rank is None or rank < 0 or not size else RankInfo(rank, size)
 
 
-def _by_lightning() -> RankInfo | None:
-    """Lightning's own launcher sets no RANK, so only its first machine can tell by variables."""
-    place = _launched("LOCAL_RANK", "WORLD_SIZE")
-    node = place and variable("NODE_RANK")
-    if node and data_worker():
+def _from_lightning_env() -> RankInfo | None:
+    """Lightning's launcher sets no RANK. On its first node, LOCAL_RANK is the global rank."""
+    rank_info = _from_env("LOCAL_RANK", "WORLD_SIZE")
+    node = rank_info and env_int("NODE_RANK")
+    if node and dataloader_worker():
         raise OptionError(
-            "This DataLoader worker cannot tell its rank. Make the loader outside it."
+            "This DataLoader worker cannot detect its rank. Create the loader outside the worker."
         )
-    return place if node == 0 else None
+    return rank_info if node == 0 else None
 
 
-def _by_srun() -> RankInfo | None:
-    """A batch script or an interactive shell has an allocation's variables, but is one process."""
+def _from_slurm_env() -> RankInfo | None:
+    """Ignores batch scripts and interactive shells, which have Slurm's variables but no peers."""
     if "SLURM_PTY_PORT" in os.environ or "SLURM_STEP_NUM_TASKS" not in os.environ:
         return None
-    if not 0 <= (variable("SLURM_STEP_ID") or 0) < _SLURM_SPECIAL_STEPS:
+    if not 0 <= (env_int("SLURM_STEP_ID") or 0) < _SLURM_SPECIAL_STEPS:
         return None
-    return _launched("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    return _from_env("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")

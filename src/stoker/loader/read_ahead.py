@@ -1,4 +1,4 @@
-"""Downloads what coming steps will read. The order is arithmetic, so that is known exactly."""
+"""Downloads remote data before the steps that read it. The order of samples is known in advance."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ from stoker.loader.builder import BatchBuilder, Task
 from stoker.loader.cores import local_ranks
 from stoker.loader.state import Cursor
 from stoker.order.keys import permute
-from stoker.runtime import INLINE, Stopped, check_stopped, watch
+from stoker.runtime import INLINE, Stopped, check_stopped, join_threads, watch
 from stoker.storage.cache import cache_limit
 from stoker.storage.remote.connection import end_fetcher
 from stoker.storage.remote.store import Prefetch
 
-_PATIENCE_SECONDS = 0.3
+# Downloads run ahead of the current step by about this many bytes.
 _WINDOW_BYTES = 256 << 20
 # A request for a small object takes about as long as one for this much.
-_LEAST_BYTES = 64 << 10
-# Beyond this many rows in a plan, they lie so close together that a sample finds their chunks.
-_MOST_ROWS = 8192
-_MOST_ROWS_AHEAD = 1 << 21
+_MIN_REQUEST_BYTES = 64 << 10
+# If a plan has more rows, they lie so close together that a random subset covers their chunks.
+_MAX_ROWS_PER_PLAN = 8192
+_MAX_ROWS_AHEAD = 1 << 21
 
 
 class ReadAhead:
-    """Runs a `Planner` on a thread, since it may have to wait for an index that is far away."""
+    """Runs a `Planner` on its own thread, because planning may have to wait for a remote index."""
 
     def __init__(self, builder: BatchBuilder, cursor: Cursor) -> None:
         self._positions: SimpleQueue[int] = SimpleQueue()
@@ -46,7 +46,7 @@ class ReadAhead:
         atexit.register(self.close)
 
     @classmethod
-    def of(cls, builder: BatchBuilder, cursor: Cursor) -> ReadAhead | None:
+    def if_remote(cls, builder: BatchBuilder, cursor: Cursor) -> ReadAhead | None:
         return cls(builder, cursor) if _is_remote(builder.node) else None
 
     def advance(self, position: int) -> None:
@@ -54,67 +54,75 @@ class ReadAhead:
 
     def _run(self, planner: Planner) -> None:
         watch(lambda: self._closed)
-        # Whatever fails here fails again in the step that needs it, where it is reported.
+        # Errors are ignored here, because the step that reads the data raises them again.
         with closing(planner.prefetch), suppress(Stopped, StokerError):
             while (position := self._positions.get()) >= 0:
                 if self._positions.empty():
                     planner.advance(position)
 
-    def close(self, finished: bool = False) -> None:
-        """After a whole epoch, the fetcher stays with its connections for the next one."""
+    def close(self, epoch_finished: bool = False) -> None:
+        """Stops planning. After a whole epoch, the fetcher process is kept for the next one."""
         atexit.unregister(self.close)
         self._closed = True
         self._positions.put(-1)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(_PATIENCE_SECONDS)
-        if not finished:
+        join_threads([self._thread])
+        if not epoch_finished:
             end_fetcher()
 
 
 class Planner:
-    """Plans a quarter of the window at a time, so that neighbouring chunks share a request."""
+    """Keeps a window of downloads ahead of the loader.
+
+    A plan is a run of steps whose downloads start together. It covers about a quarter of the
+    window, so that neighbouring chunks can share a request.
+    """
 
     def __init__(self, builder: BatchBuilder, cursor: Cursor) -> None:
         self._builder, self._task = builder, Task(cursor.order, cursor.epoch, cursor.position, 1)
         ranks = local_ranks()
-        self._window = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
+        self._window_bytes = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
         self.prefetch = Prefetch()
-        self._planned, self._steps_a_plan = cursor.position, 1
-        self._plans: deque[tuple[int, int]] = deque()  # Where each ends, and its bytes.
+        self._planned_until, self._steps_per_plan = cursor.position, 1
+        self._plans: deque[tuple[int, int]] = deque()  # Each plan's end position and bytes.
 
     def advance(self, position: int) -> None:
-        """Tops the window up, given that the steps before `position` are being made already."""
-        steps, plans = self._builder.steps, self._plans
+        """Refills the window. The steps before `position` have already been sent to workers."""
+        sampler, plans = self._builder.sampler, self._plans
         while plans and plans[0][0] <= position:
             plans.popleft()
-        self._planned = max(self._planned, position)
+        self._planned_until = max(self._planned_until, position)
         while (
-            (left := steps.count(self._planned))
-            and sum(size for _, size in plans) < self._window
-            and self._planned - position < _MOST_ROWS_AHEAD * steps.world_size
+            (left := sampler.count(self._planned_until))
+            and sum(size for _, size in plans) < self._window_bytes
+            and self._planned_until - position < _MAX_ROWS_AHEAD * sampler.world_size
         ):
             check_stopped()
-            count = min(self._steps_a_plan, left)
-            size = self._ask(self._request(count))
-            self._planned += count * steps.stride
-            plans.append((self._planned, size))
-            fitting = min(count * self._window // (4 * size + 1), 4 * count)
-            self._steps_a_plan = max(min(fitting, _MOST_ROWS_AHEAD // 4 // steps.batch_size), 1)
+            count = min(self._steps_per_plan, left)
+            size = self._start_downloads(self._request(count))
+            self._planned_until += count * sampler.stride
+            plans.append((self._planned_until, size))
+            next_count = min(count * self._window_bytes // (4 * size + 1), 4 * count)
+            self._steps_per_plan = max(
+                min(next_count, _MAX_ROWS_AHEAD // 4 // sampler.batch_size), 1
+            )
 
     def _request(self, count: int) -> Request:
-        positions: Ints = self._builder.steps.positions(self._planned, count)[0]
-        if count > 1 and len(positions) > _MOST_ROWS:
-            positions = positions[permute(np.arange(_MOST_ROWS), len(positions), self._planned)]
+        positions: Ints = self._builder.sampler.positions(self._planned_until, count)[0]
+        if count > 1 and len(positions) > _MAX_ROWS_PER_PLAN:
+            positions = positions[
+                permute(np.arange(_MAX_ROWS_PER_PLAN), len(positions), self._planned_until)
+            ]
         return self._builder.request(self._task, positions, INLINE)
 
-    def _ask(self, request: Request) -> int:
+    def _start_downloads(self, request: Request) -> int:
+        """Returns the bytes that the downloads count for in the window."""
         total = 0
         for source, rows, fields in self._builder.node.planned_reads(request):
             if source.files is None or not source.files.store.remote:
                 continue
             if (extents := source.extents(rows, fields)) is not None:
                 size, chunks = self.prefetch.ask(source.files, extents)
-                total += max(size, chunks * _LEAST_BYTES)
+                total += max(size, chunks * _MIN_REQUEST_BYTES)
         return total
 
 

@@ -1,4 +1,4 @@
-"""Which positions of an epoch's sequence each rank takes in each step."""
+"""Decides which positions of an epoch's sequence each rank takes in each step."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -12,8 +12,12 @@ Last: TypeAlias = Literal["short", "drop", "pad"]
 
 @dataclass(frozen=True)
 class FixedBatchSampler:
-    """A step that starts at position p covers [p, p + stride); a rank takes those that equal
-    it modulo the world size. A position at or past `rows` is filler."""
+    """Divides an epoch into steps of a fixed batch size.
+
+    A step that starts at position p covers the positions [p, p + stride). Rank r takes those that
+    equal r modulo the world size. A position at or past `rows` is filler: it only completes the
+    last step, and is false in `batch.valid`.
+    """
 
     rows: int
     batch_size: int
@@ -23,15 +27,16 @@ class FixedBatchSampler:
 
     @property
     def stride(self) -> int:
+        """The number of positions that all ranks together take in one step."""
         return self.batch_size * self.world_size
 
     def count(self, start: int = 0) -> int:
-        """The steps from a position to the end of the epoch, which is the same on every rank."""
+        """Returns the number of steps from a position to the end of the epoch, on any rank."""
         whole, rest = divmod(max(self.rows - start, 0), self.stride)
         return whole + (rest > 0 and self.last != "drop")
 
     def positions(self, start: int, count: int) -> tuple[Ints, Ints]:
-        """This rank's positions in `count` steps, and the offsets of the steps among them."""
+        """Returns this rank's positions in `count` steps, and the offset of each step in them."""
         first = start + (self.rank - start) % self.world_size
         sizes = np.full(count, self.batch_size)
         if self.last == "short":

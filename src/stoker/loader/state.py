@@ -1,4 +1,4 @@
-"""The saved state of a loader: a few numbers that say what was delivered."""
+"""Saves, checks and loads a loader's state, which records how far the loader has come."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.classes import renumbers
 from stoker.errors import StateError
 
-# The layout of the dict, and the arithmetic of `stoker.order` with the way nodes use it. A change
-# to either takes a new number, and the old one must go on giving the old order.
+# The format is the layout of the dict. The algorithm is `stoker.order` and the way nodes use it.
+# A change to either needs a new version, and states of the old version must keep their order.
 FORMAT_VERSION = 2
 ALGORITHM_VERSION = 1
 
-_FIRST_KEYS = {
+_FORMAT_1_KEYS = {
     "seed": int,
     "shuffle": bool,
     "lanes": int,
@@ -26,7 +26,7 @@ _FIRST_KEYS = {
     "rows": int,
     "identity": str,
 }
-_KEYS_BY_FORMAT = {1: _FIRST_KEYS, 2: {**_FIRST_KEYS, "content": str}}
+_KEYS_BY_FORMAT = {1: _FORMAT_1_KEYS, 2: {**_FORMAT_1_KEYS, "content": str}}
 _START_AGAIN = "start without the state"
 
 
@@ -41,14 +41,16 @@ class Order:
 
 @dataclass(frozen=True)
 class Cursor:
+    """The epoch and the position in it at which the next step starts."""
+
     order: Order
     epoch: int = 0
     position: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class States:
-    """Saves and loads the states of one dataset. Its digests are worked out once, on first use."""
+class StateSerializer:
+    """Saves and loads the states of one dataset. Its hashes are computed once, on first use."""
 
     node: Node
 
@@ -83,29 +85,31 @@ class States:
         return Cursor(order, state["epoch"], state["position"])
 
     def _corrections(self) -> list[str]:
+        """Returns the ways in which Stoker 0.1.0 read this dataset differently."""
         labels = "classes are numbered anew by one list of names, in a blend or by decode"
         return self.node.corrections() + [labels] * renumbers(self.node)
 
     def _check_data(self, state: Mapping[str, Any]) -> None:
-        rows, old = len(self.node), state["format"] == 1
-        sizes = f" of {state['rows']:,} rows, not {rows:,}" if state["rows"] != rows else ""
-        if old and (reasons := self._corrections()):
+        rows, is_format_1 = len(self.node), state["format"] == 1
+        row_mismatch = f" of {state['rows']:,} rows, not {rows:,}" if state["rows"] != rows else ""
+        if is_format_1 and (reasons := self._corrections()):
+            differences = "; ".join(reason.rstrip(".") for reason in reasons)
             raise StateError(
-                f"The state was saved by Stoker 0.1.0{sizes and ' on data' + sizes}. This release "
-                f"reads the data differently: {'; '.join(why.rstrip('.') for why in reasons)}. "
+                f"The state was saved by Stoker 0.1.0{row_mismatch and ' on data' + row_mismatch}. "
+                f"This release reads the data differently: {differences}. "
                 f"See the changelog, and {_START_AGAIN} or finish the run with 0.1.0."
             )
-        if sizes or state["identity"] != self._identity:
-            upgraded = (
+        if row_mismatch or state["identity"] != self._identity:
+            upgrade_hint = (
                 " If nothing has changed, this release may read these files differently from "
                 "Stoker 0.1.0, which saved the state. See the changelog."
             )
             raise StateError(
-                f"The state was saved on other data{sizes}. Open the same files in the same order, "
-                f"with the same select, filter, blend and pack; or {_START_AGAIN}."
-                + (upgraded if old else "")
+                f"The state was saved on other data{row_mismatch}. Open the same files in the same "
+                f"order, with the same select, filter, blend and pack; or {_START_AGAIN}."
+                + (upgrade_hint if is_format_1 else "")
             )
-        if not (old or same_content(state["content"], self._content)):
+        if not (is_format_1 or same_content(state["content"], self._content)):
             raise StateError(
                 "The state was saved on other data: the files have the same sizes, but other "
                 f"contents. Open the same files in the same order, or {_START_AGAIN}."

@@ -1,4 +1,4 @@
-"""Whether training waits for data, which stage is to blame, and what to change."""
+"""A loader's statistics: whether training waits for data, the slowest stage, and what to change."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from stoker.loader.profiler import Profiler, Span
 
 # Training that spends less than this share of its time waiting is not held up by its data.
-_TOLERABLE_WAIT = 0.05
+_MAX_WAIT_SHARE = 0.05
 
 _ADVICE = {
     "read": (
@@ -19,7 +19,7 @@ _ADVICE = {
     ),
     "decode": (
         "Decoding is slow. Give each rank more cores, and leave out unused fields with "
-        "select_columns. If there are pictures, let stoker.Image or stoker.Video resize them, and "
+        "select_columns. If there are images, let stoker.Image or stoker.Video resize them, and "
         "for JPEGs call build_index(jpeg=True) once or use decoder='nvjpeg'."
     ),
     "function": (
@@ -35,34 +35,56 @@ _ADVICE = {
 
 @dataclass
 class Counters:
-    """What the trainer's side of a loader counts."""
+    """The counts that the training loop's thread keeps. The field names are keys of `Stats`."""
 
     batches: int = 0
     samples: int = 0
     left_out: int = 0
-    startup_seconds: float = 0.0  # Waiting for the first batch of each loop.
-    wait_seconds: float = 0.0  # Waiting for the others.
-    step_seconds: float = 0.0  # In the body of the user's loop.
+    startup_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    step_seconds: float = 0.0
 
 
 class Stats(dict[str, Any]):
-    """Plain numbers, fit for a log. `print` gives a short report."""
+    """A snapshot of a loader's statistics, as `Loader.stats` returns it.
 
-    def __init__(self, tally: Counters, clock: Profiler) -> None:
-        busy = tally.wait_seconds + tally.step_seconds
-        share = tally.wait_seconds / busy if busy else 0.0
-        stages = dict(clock.seconds)
-        slowest = max(stages, key=stages.__getitem__) if share > _TOLERABLE_WAIT else None
-        total = busy + tally.startup_seconds
+    It is a dict of JSON data, and covers the time since the loader was created. Printing it gives
+    a short report.
+
+    | Key | Meaning |
+    |---|---|
+    | `batches`, `samples`, `samples_per_second` | What was delivered, and at what rate. |
+    | `left_out` | The number of bad samples that were skipped or replaced. |
+    | `startup_seconds` | The time spent waiting for the first batch of each loop. |
+    | `wait_seconds` | The time spent waiting for all other batches. |
+    | `step_seconds` | The time spent in the body of your loop. |
+    | `wait_share` | `wait_seconds / (wait_seconds + step_seconds)`. |
+    | `stage_seconds` | The workers' time in `read`, `decode`, `function` and `transfer`. |
+    | `bottleneck` | The slowest stage if `wait_share` is over 5%, and otherwise None. |
+    | `advice` | What to change to speed up that stage. |
+
+    Example:
+        >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+        >>> batches = list(loader)
+        >>> list(loader.stats()["stage_seconds"])
+        ['read', 'decode', 'function', 'transfer']
+    """
+
+    def __init__(self, counters: Counters, profiler: Profiler) -> None:
+        busy = counters.wait_seconds + counters.step_seconds
+        share = counters.wait_seconds / busy if busy else 0.0
+        stages = dict(profiler.seconds)
+        slowest = max(stages, key=stages.__getitem__) if share > _MAX_WAIT_SHARE else None
+        total = busy + counters.startup_seconds
         super().__init__(
-            vars(tally),
-            samples_per_second=tally.samples / total if total else 0.0,
+            vars(counters),
+            samples_per_second=counters.samples / total if total else 0.0,
             wait_share=share,
             stage_seconds=stages,
             bottleneck=slowest,
             advice=_ADVICE[slowest] if slowest else "Training does not wait for data.",
         )
-        self._spans = clock.spans.copy()
+        self._spans = profiler.spans.copy()
 
     def __str__(self) -> str:
         stages = self["stage_seconds"]
@@ -76,12 +98,26 @@ class Stats(dict[str, Any]):
         )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the latest work of each thread as JSON that ui.perfetto.dev opens."""
+        """Writes a timeline of the loader's work, which ui.perfetto.dev can open.
+
+        The trace holds the latest 20,000 spans from the threads of this process.
+
+        Args:
+            path: The JSON file to write. An existing file is replaced.
+
+        Raises:
+            OSError: If the file cannot be written.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open("imagenet/train-*.tar"), batch_size=16)
+            >>> batches = list(loader)
+            >>> loader.stats().save_trace("trace.json")
+        """
         with open(path, "w") as file:
-            json.dump({"traceEvents": list(map(_event, self._spans))}, file)
+            json.dump({"traceEvents": list(map(_trace_event, self._spans))}, file)
 
 
-def _event(span: Span) -> dict[str, Any]:
+def _trace_event(span: Span) -> dict[str, Any]:
     name, thread, start, stop = span
     times = {"ts": start * 1e6, "dur": (stop - start) * 1e6}
     return {"name": name, "ph": "X", "pid": os.getpid(), "tid": thread, **times}

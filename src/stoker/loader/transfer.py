@@ -1,4 +1,4 @@
-"""The last step of a batch: into tensors, and onto the device."""
+"""The last stage of a batch: converting its arrays to tensors, and copying them to the device."""
 
 from __future__ import annotations
 
@@ -16,105 +16,114 @@ from stoker.features.image import Image, levels
 from stoker.loader.builder import RawBatch
 from stoker.loader.ranks import distributed_jax
 from stoker.tensors.base import Formatter, format_fields
-from stoker.tensors.cuda import SideStream, on_gpu
+from stoker.tensors.cuda import SideStream, use_gpu
 from stoker.tensors.jax import JaxFormatter
 
 
 class DeviceTransfer:
-    """`floats` are the image fields that travel as uint8, with the feature that was asked for."""
+    """Converts a loader's batches to its tensor format, on its device.
+
+    `float_images` maps each field that is copied as uint8, and normalized on the device, to the
+    feature that the user asked for.
+    """
 
     def __init__(
-        self, formatter: Formatter, device: Any, floats: dict[str, Image], gpu_decoded: bool
+        self,
+        formatter: Formatter,
+        device: Any,
+        float_images: dict[str, Image],
+        decodes_on_gpu: bool,
     ) -> None:
         if formatter.name == "numpy" and device is not None:
             raise OptionError('device needs tensors. Call with_format("torch") or "jax" first.')
-        if floats and (formatter.name != "torch" or formatter.dtype is not None):  # type: ignore[attr-defined]
+        if float_images and (formatter.name != "torch" or formatter.dtype is not None):  # type: ignore[attr-defined]
             raise OptionError('normalize_on_device needs with_format("torch"), with no dtype.')
-        self._asked = formatter if device is None else replace(formatter, device=device)  # type: ignore[call-arg]
-        self._formatter = self._asked
-        self._floats, self._gpu_decoded = floats, gpu_decoded
-        self._gpu: int | None = None  # The trainer's, for a user's function to find current.
-        self._side: SideStream | None = None
-        self._pins = False
+        self._base_formatter = formatter if device is None else replace(formatter, device=device)  # type: ignore[call-arg]
+        self._formatter = self._base_formatter
+        self._float_images, self._decodes_on_gpu = float_images, decodes_on_gpu
+        self._gpu: int | None = None  # The trainer's GPU, which `map` functions see as current.
+        self._side_stream: SideStream | None = None
+        self._pin_memory = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_side": None, "_gpu": None}
+        return {**vars(self), "_side_stream": None, "_gpu": None}
 
-    def join(self, world_size: int, uneven: str | None) -> None:
-        """Tells the format how many ranks share a step, and why their batches may differ."""
-        self._formatter = self._asked.across(world_size, uneven)
+    def set_world_size(self, world_size: int, uneven_reason: str | None) -> None:
+        """Tells the format the number of ranks, and why their batches may differ in size."""
+        self._formatter = self._base_formatter.for_world_size(world_size, uneven_reason)
 
-    def begin(self) -> None:
-        """Called on the trainer's thread, whose current GPU is the one that "cuda" means."""
-        in_torch = self._formatter.name == "torch"
-        if self._gpu_decoded:
+    def select_device(self) -> None:
+        """Picks the GPU. This runs on the trainer's thread, whose current GPU "cuda" refers to."""
+        is_torch = self._formatter.name == "torch"
+        if self._decodes_on_gpu:
             torch = require("torch", "nvjpeg")
-        elif in_torch:
+        elif is_torch:
             torch = require("torch", "torch")
         # In any format, a user's function may use torch on the trainer's GPU.
         elif not hasattr(torch := sys.modules.get("torch"), "cuda"):
             return
-        asked = self._formatter.device if in_torch else None  # type: ignore[attr-defined]
-        device = None if asked is None else torch.device(asked)
-        self._pins = device is not None and device.type == "cuda"
-        if not (self._pins or (self._gpu_decoded and torch.cuda.is_available())):
+        requested = self._formatter.device if is_torch else None  # type: ignore[attr-defined]
+        device = None if requested is None else torch.device(requested)
+        self._pin_memory = device is not None and device.type == "cuda"
+        if not (self._pin_memory or (self._decodes_on_gpu and torch.cuda.is_available())):
             self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
             return
-        index = None if in_torch else _jax_gpu(self._formatter)
-        if device is not None and self._pins:
+        index = None if is_torch else _jax_gpu(self._formatter)
+        if device is not None and self._pin_memory:
             index = device.index
-        if index is None and torch.cuda.is_available():  # Otherwise `SideStream` refuses.
+        if index is None and torch.cuda.is_available():  # With no GPU, `SideStream` raises.
             index = torch.cuda.current_device()
-        if self._side is None or self._side.stream.device.index != index:
-            self._side = SideStream(torch.device("cuda", index))
+        if self._side_stream is None or self._side_stream.stream.device.index != index:
+            self._side_stream = SideStream(torch.device("cuda", index))
 
-    def scope(self) -> AbstractContextManager[None]:
-        """Surrounds all that the loader's threads do."""
-        if self._side:
-            return self._side.current()
-        return nullcontext() if self._gpu is None else on_gpu(self._gpu)
+    def thread_context(self) -> AbstractContextManager[None]:
+        """Returns a context that makes the loader's GPU and stream current on a worker thread."""
+        if self._side_stream:
+            return self._side_stream.current()
+        return nullcontext() if self._gpu is None else use_gpu(self._gpu)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        if self._side and self._pins:
-            return self._side.pinned(shape, dtype)
+        if self._side_stream and self._pin_memory:
+            return self._side_stream.pinned(shape, dtype)
         return memory.empty(shape, dtype)
 
-    def finish(self, batches: list[RawBatch | Exception]) -> None:
-        """Works in place. An error takes the place of its batch, and ends the list."""
-        with self.scope():
-            for step, made in enumerate(batches):
+    def convert(self, batches: list[RawBatch | Exception]) -> None:
+        """Converts the batches in place. If one fails, its error replaces the rest of the list."""
+        with self.thread_context():
+            for step, batch in enumerate(batches):
                 try:
-                    if isinstance(made, RawBatch):
-                        made.values = format_fields(self._formatter, made.values, made.features)
-                        for name, image in self._floats.items():
-                            made.values[name] = _as_floats(made.values[name], image)
+                    if isinstance(batch, RawBatch):
+                        batch.values = format_fields(self._formatter, batch.values, batch.features)
+                        for name, image in self._float_images.items():
+                            batch.values[name] = _normalize(batch.values[name], image)
                 except Exception as error:
                     batches[step:] = [error]
-            if self._side:
-                self._side.wait()
+            if self._side_stream:
+                self._side_stream.wait()
 
-    def hand_over(self, made: RawBatch) -> None:
-        """Called on the trainer's thread."""
-        if self._side:
-            self._side.hand_over(made.values)
+    def record_stream(self, batch: RawBatch) -> None:
+        """Marks the batch as used by the trainer's stream. This runs on the trainer's thread."""
+        if self._side_stream:
+            self._side_stream.record_stream(batch.values)
 
 
 def _jax_gpu(formatter: Formatter) -> int | None:
-    """The GPU of a JAX trainer, which torch's current device does not follow."""
+    """Returns the GPU of a JAX trainer, which can differ from torch's current device."""
     if isinstance(formatter, JaxFormatter):
         import jax
 
-        target = formatter._device()
+        target = formatter.resolve_device()
     elif jax := distributed_jax():
         target = None
     else:
         return None
     devices = getattr(target, "addressable_devices", [target]) if target else jax.local_devices()
-    return min((one.local_hardware_id for one in devices if one.platform == "gpu"), default=None)
+    return min((item.local_hardware_id for item in devices if item.platform == "gpu"), default=None)
 
 
-def gpu_decoded(node: Node, executor: str) -> bool:
-    found = any(isinstance(one, Image) and one.decoder == "nvjpeg" for one in decoders(node))
+def check_gpu_decoding(node: Node, executor: str) -> bool:
+    """Returns whether any field is decoded on the GPU, and raises if the executor has none."""
+    found = any(isinstance(item, Image) and item.decoder == "nvjpeg" for item in decoders(node))
     if found and executor != "threads":
         raise OptionError(
             f"decoder='nvjpeg' needs this rank's GPU, which the workers of executor={executor!r} "
@@ -123,26 +132,27 @@ def gpu_decoded(node: Node, executor: str) -> bool:
     return found
 
 
-def defer_floats(node: Node) -> tuple[Node, dict[str, Image]]:
-    """The node with its float images as uint8, and what those fields were."""
-    floats = {
+def defer_normalization(node: Node) -> tuple[Node, dict[str, Image]]:
+    """Returns the node with its float images changed to uint8, and their original features."""
+    float_images = {
         name: feature
         for name, feature in node.features.items()
         if isinstance(feature, Image) and str(feature.dtype).startswith("float")
     }
-    if node.maps or not floats or not _images_agree(node):
+    if node.maps or not float_images or not _image_features_match(node):
         raise OptionError(
             "normalize_on_device needs a field decoded by a float stoker.Image, the same in all "
             "sources of a blend, and no map."
         )
     return node.with_overrides(
-        {name: levels.Levels.of(one) for name, one in floats.items()}
-    ), floats
+        {name: levels.Levels.of(item) for name, item in float_images.items()}
+    ), float_images
 
 
-def _images_agree(node: Node) -> bool:
+def _image_features_match(node: Node) -> bool:
+    """Returns whether all sources of each blend decode each image field in the same way."""
     return all(
-        _images_agree(child)
+        _image_features_match(child)
         and (len(node.children) == 1 or child.features.get(name, feature) == feature)
         for child in node.children
         for name, feature in node.features.items()
@@ -150,9 +160,9 @@ def _images_agree(node: Node) -> bool:
     )
 
 
-def _as_floats(value: Any, image: Image) -> Any:
+def _normalize(value: Any, image: Image) -> Any:
     if isinstance(value, list):
-        return [_as_floats(item, image) for item in value]
+        return [_normalize(item, image) for item in value]
     if isinstance(value, dict):
-        return {**value, "image": _as_floats(value["image"], image)}
+        return {**value, "image": _normalize(value["image"], image)}
     return None if value is None else levels.convert(value, image)

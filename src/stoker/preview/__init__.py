@@ -1,1 +1,1 @@
-"""Decoded rows as something to look at: a page, or a contact sheet."""
+"""Draws decoded rows, as an HTML page or as a contact sheet."""

@@ -1,4 +1,4 @@
-"""Each value of a row as pictures, a waveform or a line of text."""
+"""Turns each value of a row into a thumbnail, a waveform or a line of text."""
 
 from __future__ import annotations
 
@@ -18,20 +18,24 @@ from stoker.features.base import Feature
 from stoker.features.image import Image
 from stoker.features.labels import ClassLabel
 
-SIDE = 256
-_MOST_FRAMES = 9
-_MOST_CHARACTERS = 400
+THUMBNAIL_SIZE = 256
+_MAX_FRAMES = 9
+_MAX_CHARACTERS = 400
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One field of a sample, ready to be drawn."""
+
     name: str
     text: str
-    picture: PIL.Image.Image | None = None
+    thumbnail: PIL.Image.Image | None = None
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One row: the file and record that it came from, and its cells or its decoding error."""
+
     record: str
     cells: list[Cell] = field(default_factory=list)
     error: str | None = None
@@ -41,8 +45,8 @@ def cells_of(row: Mapping[str, Any], features: Mapping[str, Feature]) -> list[Ce
     return [cell for name, value in row.items() for cell in _cells(name, value, features[name])]
 
 
-def _cells(name: str, value: Any, feature: Feature, sound: bool = False) -> Iterator[Cell]:
-    sound = sound or (feature.kind != "pixels" and _within(feature, Audio) is not None)
+def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> Iterator[Cell]:
+    is_audio = is_audio or (feature.kind != "pixels" and _find_feature(feature, Audio) is not None)
     if is_tensor(value) and not value.is_sparse:
         value = value.cpu().numpy()
     if isinstance(value, dict) and feature.kind != "objects":
@@ -58,15 +62,15 @@ def _cells(name: str, value: Any, feature: Feature, sound: bool = False) -> Iter
             name, {key: [item and item.get(key) for item in value] for key in value[0]}, feature
         )
     elif frames := _frames(value, feature):
-        yield Cell(name, summary(value), _montage(frames, _within(feature, Image)))
-    elif sound and isinstance(value, np.ndarray) and value.ndim and value.size:
+        yield Cell(name, summary(value), _montage(frames, _find_feature(feature, Image)))
+    elif is_audio and isinstance(value, np.ndarray) and value.ndim and value.size:
         yield Cell(name, summary(value), _waveform(value))
     else:
-        yield Cell(name, _text(value, _within(feature, ClassLabel)))
+        yield Cell(name, _text(value, _find_feature(feature, ClassLabel)))
 
 
-def _within(feature: Any, kind: type[Any]) -> Any:
-    """The feature of this kind, looking through those that wrap another."""
+def _find_feature(feature: Any, kind: type[Any]) -> Any:
+    """Returns the feature, or one that it wraps, that is an instance of `kind`. Otherwise None."""
     while feature is not None and not isinstance(feature, kind):
         inner = (part for part in vars(feature).values() if isinstance(part, Feature))
         feature = next(inner, None)
@@ -74,7 +78,7 @@ def _within(feature: Any, kind: type[Any]) -> Any:
 
 
 def summary(value: Any) -> str:
-    """A value's type and shape."""
+    """Describes a value's type and shape."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{value.dtype}{list(value.shape) if value.shape else ''}"
     if isinstance(value, list):
@@ -92,18 +96,18 @@ def _text(value: Any, label: ClassLabel | None) -> str:
         text = f"{len(value):,} bytes {value[:24]!r}"
     else:
         text = reprlib.repr(value) if isinstance(value, list | dict) else str(value)
-    text = text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
+    text = text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + "..."
     return text.encode(errors="replace").decode()
 
 
 def _frames(value: Any, feature: Feature) -> list[NDArray[Any]]:
-    """A picture, or a few evenly spaced ones of a video or a list."""
+    """Returns the image in a value, or a few evenly spaced frames of a video or a list."""
     if isinstance(value, PIL.Image.Image):
         return [np.asarray(value.convert("RGBA"))]
     if not isinstance(value, np.ndarray | list) or not getattr(value, "size", value):
         return []
     if isinstance(value, list) or value.ndim > 3:
-        picks = np.unique(np.linspace(0, len(value) - 1, _MOST_FRAMES).astype(int))
+        picks = np.unique(np.linspace(0, len(value) - 1, _MAX_FRAMES).astype(int))
         return [frame for pick in picks for frame in _frames(value[pick], feature)[:1]]
     if feature.kind != "pixels" and not (value.ndim == 3 and value.dtype == np.uint8):
         return []
@@ -113,22 +117,23 @@ def _frames(value: Any, feature: Feature) -> list[NDArray[Any]]:
 
 
 def _montage(frames: list[NDArray[Any]], image: Image | None) -> PIL.Image.Image:
-    across = int(np.ceil(np.sqrt(len(frames))))
-    tiles = [_tile(frame, image, SIDE // across) for frame in frames]
+    columns = int(np.ceil(np.sqrt(len(frames))))
+    tiles = [_to_tile(frame, image, THUMBNAIL_SIZE // columns) for frame in frames]
     width, height = (max(tile.size[axis] for tile in tiles) for axis in (0, 1))
-    sheet = PIL.Image.new("RGB", (across * width, -(-len(tiles) // across) * height), "white")
+    sheet = PIL.Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
     for number, tile in enumerate(tiles):
-        sheet.paste(tile, (number % across * width, number // across * height), tile)
+        sheet.paste(tile, (number % columns * width, number // columns * height), tile)
     return sheet
 
 
-def _tile(array: NDArray[Any], image: Image | None, side: int) -> PIL.Image.Image:
+def _to_tile(array: NDArray[Any], image: Image | None, side: int) -> PIL.Image.Image:
+    """Undoes the feature's normalization, and scales the pixels to fit a square of `side`."""
     if array.dtype.kind == "f":
         array = array.astype(np.float32)
         if image is not None:
             array = array * (image.std or 1) + (image.mean or 0)
         low, high = np.nanmin(array), np.nanmax(array)
-        if low < -0.05 or high > 1.05:  # A function has put it on some other scale.
+        if low < -0.05 or high > 1.05:  # A `map` function has rescaled the values.
             array = (array - low) / (high - low or 1)
         array = np.nan_to_num(array).clip(0, 1) * 255 + 0.5
     elif array.dtype != np.uint8:
@@ -144,18 +149,18 @@ def _tile(array: NDArray[Any], image: Image | None, side: int) -> PIL.Image.Imag
 
 
 def _waveform(samples: NDArray[Any]) -> PIL.Image.Image:
-    """A lane for each of the first few channels or clips, scaled to the loudest sample."""
-    lanes = np.nan_to_num(samples.reshape(-1, samples.shape[-1])[:4].astype(np.float32))
-    lanes /= np.abs(lanes).max() or 1
-    cuts = np.arange(SIDE) * lanes.shape[1] // SIDE
+    """Draws the first few channels or clips one above another, scaled to the loudest sample."""
+    channels = np.nan_to_num(samples.reshape(-1, samples.shape[-1])[:4].astype(np.float32))
+    channels /= np.abs(channels).max() or 1
+    starts = np.arange(THUMBNAIL_SIZE) * channels.shape[1] // THUMBNAIL_SIZE
     height = 56
-    picture = PIL.Image.new("RGB", (SIDE, height * len(lanes)), "#f3f4f6")
-    draw = PIL.ImageDraw.Draw(picture)
-    for number, lane in enumerate(lanes):
-        levels = (number + 0.5 - 0.46 * lane) * height
+    thumbnail = PIL.Image.new("RGB", (THUMBNAIL_SIZE, height * len(channels)), "#f3f4f6")
+    draw = PIL.ImageDraw.Draw(thumbnail)
+    for number, channel in enumerate(channels):
+        levels = (number + 0.5 - 0.46 * channel) * height
         spans = zip(
-            np.minimum.reduceat(levels, cuts), np.maximum.reduceat(levels, cuts), strict=True
+            np.minimum.reduceat(levels, starts), np.maximum.reduceat(levels, starts), strict=True
         )
         for x, (top, bottom) in enumerate(spans):
             draw.line([(x, float(top)), (x, float(bottom))], "#1d4ed8")
-    return picture
+    return thumbnail

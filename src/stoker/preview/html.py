@@ -1,4 +1,4 @@
-"""Samples as HTML that needs no other file. All text is escaped."""
+"""Draws samples as self-contained HTML. All text from the data is escaped."""
 
 import base64
 import io
@@ -20,13 +20,17 @@ _STYLE = """<style>
 .stoker .record { opacity: 0.6; font-size: 11px; }
 .stoker .error { color: #dc2626; }
 </style>"""
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def fragment(heading: str, samples: Sequence[Sample]) -> str:
-    """Cards if there is anything to see, and otherwise a table."""
-    visual = any(cell.picture for sample in samples for cell in sample.cells)
-    body = f'<div class="cards">{"".join(map(_card, samples))}</div>' if visual else _table(samples)
+    """Returns a card for each sample if any has a thumbnail, and otherwise a table."""
+    has_images = any(cell.thumbnail for sample in samples for cell in sample.cells)
+    body = (
+        f'<div class="cards">{"".join(map(_card, samples))}</div>'
+        if has_images
+        else _table(samples)
+    )
     text = f'{_STYLE}<div class="stoker"><pre>{escape(heading)}</pre>{body}</div>'
     return text.encode(errors="replace").decode()
 
@@ -34,22 +38,22 @@ def fragment(heading: str, samples: Sequence[Sample]) -> str:
 def page(title: str, heading: str, samples: Sequence[Sample]) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">'
         f"<title>{escape(title)}</title>{fragment(heading, samples)}</html>\n"
     )
 
 
 def _card(sample: Sample) -> str:
-    cells = sorted(sample.cells, key=lambda cell: cell.picture is None)
+    cells = sorted(sample.cells, key=lambda cell: cell.thumbnail is None)
     parts = (f"{_image(c)}<p><b>{escape(c.name)}</b> {escape(c.text)}</p>" for c in cells)
     note = f'<p class="{"error" if sample.error else "record"}">'
     return f"<figure>{''.join(parts)}{note}{escape(sample.error or sample.record)}</p></figure>"
 
 
 def _image(cell: Cell) -> str:
-    if cell.picture is None:
+    if cell.thumbnail is None:
         return ""
-    cell.picture.save(file := io.BytesIO(), "PNG")
+    cell.thumbnail.save(file := io.BytesIO(), "PNG")
     content = base64.b64encode(file.getvalue()).decode()
     return f'<img alt="{escape(cell.name)}" src="data:image/png;base64,{content}">'
 

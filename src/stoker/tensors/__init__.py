@@ -1,4 +1,4 @@
-"""Arrays to torch or JAX, and to the device."""
+"""Converts NumPy arrays to torch or JAX tensors, and moves them to a device."""
 
 from typing import Any
 
@@ -15,5 +15,6 @@ _FORMATTERS: dict[str, type[Formatter]] = {
 
 
 def formatter(name: str, options: dict[str, Any]) -> Formatter:
+    """Returns the formatter for `Dataset.with_format(name, **options)`."""
     check_choice("format", name, _FORMATTERS)
     return _FORMATTERS[name].create(options)

@@ -1,4 +1,4 @@
-"""The walk over a row or a batch that every tensor format shares."""
+"""The base classes of the tensor formats."""
 
 from __future__ import annotations
 
@@ -34,12 +34,15 @@ class Formatter:
         return cls(**options)
 
     @property
-    def widens(self) -> bool:
-        """Whether the integers of plain numbers become int64."""
+    def widens_integers(self) -> bool:
+        """Whether integer fields, other than images and the like, become int64."""
         return False
 
-    def across(self, world_size: int, uneven: str | None) -> Formatter:
-        """This format for a loader. `uneven` says why its ranks' batches can differ in size."""
+    def for_world_size(self, world_size: int, uneven_reason: str | None) -> Formatter:
+        """Returns the formatter for a loader on this many ranks.
+
+        If the ranks' batches can differ in size, `uneven_reason` says why, for an error message.
+        """
         return self
 
     def __call__(self, value: Any, feature: Feature, field: str) -> Any:
@@ -48,6 +51,8 @@ class Formatter:
 
 @dataclass(frozen=True)
 class TensorFormatter(Formatter):
+    """Walks a nested value, and converts its parts with the subclass's `from_*` methods."""
+
     def __call__(self, value: Any, feature: Feature, field: str) -> Any:
         kind = feature.kind
         if kind == "objects" or value is None or isinstance(value, str | bytes):
@@ -83,13 +88,15 @@ class TensorFormatter(Formatter):
         raise NotImplementedError
 
     def from_sparse(self, array: Any, kind: Kind, field: str) -> Any:
-        """From one of SciPy's sparse arrays."""
+        """Converts a SciPy sparse array."""
         return array
 
     def from_list(self, items: list[Any], field: str) -> Any:
+        """Combines the items of a list, which have already been converted."""
         return items
 
     def from_other(self, value: Any, kind: Kind, field: str) -> Any:
+        """Converts any other value, such as a tensor that a user's function returned."""
         return value
 
 

@@ -1,4 +1,4 @@
-"""Copies to a CUDA device that overlap with training."""
+"""Copies tensors to a CUDA device on a separate stream, so that copying overlaps with training."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from numpy.typing import DTypeLike, NDArray
 from stoker.columns import is_tensor
 from stoker.errors import OptionError
 
-_current: ContextVar[SideStream | None] = ContextVar("side_stream", default=None)
+_current_stream: ContextVar[SideStream | None] = ContextVar("side_stream", default=None)
 
 
 def to_device(tensor: Any, device: Any) -> Any:
-    """`tensor.to(device)`, which does not wait for the copy on a loader's own stream."""
-    side = _current.get()
-    return tensor.to(device) if side is None else side.copy(tensor, device)
+    """Like `tensor.to(device)`, but asynchronous while a loader's `SideStream` is current."""
+    stream = _current_stream.get()
+    return tensor.to(device) if stream is None else stream.copy(tensor, device)
 
 
 @contextmanager
-def on_gpu(index: int) -> Iterator[None]:
-    """Makes a GPU current for good. To restore a new thread's would start a context on GPU 0."""
+def use_gpu(index: int) -> Iterator[None]:
+    """Makes a GPU current on this thread, and leaves it current on exit.
+
+    A new thread starts on GPU 0, so restoring its device would create a CUDA context there.
+    """
     import torch
 
     torch.cuda.set_device(index)
@@ -34,10 +37,10 @@ def on_gpu(index: int) -> Iterator[None]:
 
 
 class SideStream:
-    """A stream of the loader's own, on which its threads copy and compute.
+    """A loader's own CUDA stream, on which its threads copy and compute.
 
-    Those threads wait for their own work. So host memory is free only once its copy is done, and
-    a batch is complete when the trainer gets it, whatever stream the trainer is on.
+    Each thread calls `wait` before it finishes a task. Host memory is therefore released only after
+    its copy, and a batch is complete when the trainer receives it, whichever stream that uses.
     """
 
     def __init__(self, device: Any) -> None:
@@ -54,48 +57,49 @@ class SideStream:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        token = _current.set(self)
+        token = _current_stream.set(self)
         try:
-            with on_gpu(self.stream.device.index), self._torch.cuda.stream(self.stream):
+            with use_gpu(self.stream.device.index), self._torch.cuda.stream(self.stream):
                 yield
         finally:
-            _current.reset(token)
+            _current_stream.reset(token)
 
     def copy(self, tensor: Any, device: Any) -> Any:
-        """Starts a copy that `wait` ends. A blocking one would spin until the stream is empty."""
+        """Starts an asynchronous copy. A blocking one would busy-wait for the whole stream."""
         torch, target = self._torch, self._torch.device(device)
-        here = target.type == "cuda" and target.index in (None, self.stream.device.index)
-        if not (here and tensor.is_cpu and tensor.layout == torch.strided):
+        on_this_gpu = target.type == "cuda" and target.index in (None, self.stream.device.index)
+        if not (on_this_gpu and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(device)
-        source = tensor.pin_memory()  # The tensor itself, if it is pinned already.
+        source = tensor.pin_memory()  # This does not copy a tensor that is already pinned.
         copied = source.to(device, non_blocking=True)
-        # Torch cannot keep pinned memory from reuse once it has passed through NumPy.
+        # Keep the source until `wait`. Torch does not track memory that passed through NumPy.
         with self._lock:
             self._sources.append(source)
         return copied
 
     def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Page-locked memory from torch's pool, to which it returns when the array is dropped."""
+        """Allocates an array in pinned memory from torch's pool."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         memory = self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True)
         return memory.numpy().view(dtype).reshape(shape)
 
     def wait(self) -> None:
+        """Waits for all work that is queued on the stream, and releases the copies' sources."""
         with self._lock:
             sources, self._sources = self._sources, []
-        event = self._torch.cuda.Event(blocking=True)  # Sleeps, where the default would spin.
+        event = self._torch.cuda.Event(blocking=True)  # The default would busy-wait.
         event.record(self.stream)
         event.synchronize()
         sources.clear()
 
-    def hand_over(self, value: Any) -> None:
-        """Keeps a batch's memory from the next copy until the trainer's stream is done with it."""
+    def record_stream(self, value: Any) -> None:
+        """Stops torch from reusing a batch's memory until the trainer's stream is done with it."""
         if isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
-                self.hand_over(item)
+                self.record_stream(item)
         elif is_tensor(value) and value.is_sparse:
-            self.hand_over([value._indices(), value._values()])
+            self.record_stream([value._indices(), value._values()])
         elif is_tensor(value) and value.is_sparse_csr:
-            self.hand_over([value.crow_indices(), value.col_indices(), value.values()])
+            self.record_stream([value.crow_indices(), value.col_indices(), value.values()])
         elif is_tensor(value) and value.is_cuda:
             value.record_stream(self._torch.cuda.current_stream(value.device))

@@ -18,7 +18,7 @@ from stoker.tensors.casts import as_integers, check_floats
 
 @dataclass(frozen=True)
 class JaxFormatter(TensorFormatter):
-    """Keeps stored dtypes as far as JAX does. `device` is a device, a sharding or a platform."""
+    """Keeps stored dtypes where JAX has them. `device` is a device, a sharding or a platform."""
 
     name: ClassVar[str] = "jax"
 
@@ -29,14 +29,17 @@ class JaxFormatter(TensorFormatter):
         try:
             np.dtype(self.dtype)
         except TypeError:
-            raise OptionError(f"dtype={self.dtype!r} is no JAX dtype, such as 'float16'.") from None
+            raise OptionError(
+                f"dtype={self.dtype!r} is not a JAX dtype, such as 'float16'."
+            ) from None
 
-    def across(self, world_size: int, uneven: str | None) -> JaxFormatter:
+    def for_world_size(self, world_size: int, uneven_reason: str | None) -> JaxFormatter:
         if getattr(self.device, "is_fully_addressable", True):
             return self
-        if uneven and world_size > 1:
+        if uneven_reason and world_size > 1:
             raise OptionError(
-                f"A sharding across processes needs batches of one size on all ranks, but {uneven}."
+                "A sharding across processes needs batches of one size on all ranks, but "
+                f"{uneven_reason}."
             )
         return _GlobalFormatter(self.dtype, self.device, world_size)
 
@@ -46,24 +49,26 @@ class JaxFormatter(TensorFormatter):
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         import jax
 
-        wanted = array.dtype if self.dtype is None or kind == "exact" else np.dtype(self.dtype)
-        dtype = jax.dtypes.canonicalize_dtype(wanted if wanted.isnative else wanted.newbyteorder())
+        requested = array.dtype if self.dtype is None or kind == "exact" else np.dtype(self.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(
+            requested if requested.isnative else requested.newbyteorder()
+        )
         # Without its 64-bit mode, JAX would wrap large numbers round, or make them infinite.
-        narrowed = dtype.itemsize < wanted.itemsize
+        narrowed = dtype.itemsize < requested.itemsize
         remedy = "Turn on jax_enable_x64." if narrowed else "Widen dtype."
         if dtype.kind in "iu":
             array = as_integers(array, dtype, field, remedy)
         elif dtype.kind != "b" and dtype != array.dtype:
             check_floats(array, jax.numpy.finfo(dtype), kind == "pixels", field, remedy)
-        return self._placed(array.astype(dtype, copy=False), field)
+        return self._to_device(array.astype(dtype, copy=False), field)
 
-    def _placed(self, array: NDArray[Any], field: str) -> Any:
+    def _to_device(self, array: NDArray[Any], field: str) -> Any:
         import jax
 
-        return jax.device_put(array, self._device())
+        return jax.device_put(array, self.resolve_device())
 
-    def _device(self) -> Any:
-        """Looked up late, because listing devices must not precede `jax.distributed.initialize`."""
+    def resolve_device(self) -> Any:
+        """Looks the device up on use, since that must come after `jax.distributed.initialize`."""
         import jax
 
         if not isinstance(self.device, str):
@@ -85,22 +90,22 @@ class _GlobalFormatter(JaxFormatter):
         if isinstance(feature, Sequence) and feature.layout != "list" and self.world_size > 1:
             fixed = feature.layout == "padded" and feature.length is not None
             if not fixed:
-                raise _varies(field)
+                raise _varying_shape_error(field)
         return super().__call__(value, feature, field)
 
     def from_list(self, items: list[Any], field: str) -> Any:
         import jax
 
         if self.world_size > 1 and any(
-            isinstance(one, jax.Array) for one in jax.tree.leaves(items)
+            isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(items)
         ):
-            raise _varies(field)
+            raise _varying_shape_error(field)
         return items
 
-    def _placed(self, array: NDArray[Any], field: str) -> Any:
+    def _to_device(self, array: NDArray[Any], field: str) -> Any:
         import jax
 
-        # Given the whole shape, JAX refuses a sharding that takes different batches for copies.
+        # With the global shape, JAX rejects a sharding that treats different batches as replicas.
         shape = (len(array) * self.world_size, *array.shape[1:]) if array.ndim else ()
         try:
             return jax.make_array_from_process_local_data(self.device, array, shape)
@@ -113,7 +118,7 @@ class _GlobalFormatter(JaxFormatter):
             ) from None
 
 
-def _varies(field: str) -> OptionError:
+def _varying_shape_error(field: str) -> OptionError:
     return OptionError(
         f"Field {field!r} has rows of varying shape or nulls, so its batches cannot be sharded "
         'across processes. Give it a size, a fill, or Sequence(layout="padded", length=...).'

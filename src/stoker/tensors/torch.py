@@ -16,8 +16,8 @@ from stoker.tensors.casts import as_integers, check_floats
 from stoker.tensors.cuda import to_device
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
-_KEEP = "Pass keep_dtypes=True to with_format."
-_WIDEN = "Pass a wider dtype to with_format, or none."
+_KEEP_DTYPES_HINT = "Pass keep_dtypes=True to with_format."
+_WIDER_DTYPE_HINT = "Pass a wider dtype to with_format, or none."
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class TorchFormatter(TensorFormatter):
         if self.dtype is not None:
             dtype = getattr(torch, self.dtype, None) if isinstance(self.dtype, str) else self.dtype
             if not isinstance(dtype, torch.dtype):
-                raise OptionError(f"dtype={self.dtype!r} is no torch dtype, such as torch.float16.")
+                raise OptionError(
+                    f"dtype={self.dtype!r} is not a torch dtype, such as torch.float16."
+                )
             if self.keep_dtypes:
                 raise OptionError("Pass either dtype or keep_dtypes=True, not both.")
             object.__setattr__(self, "dtype", dtype)
@@ -50,16 +52,16 @@ class TorchFormatter(TensorFormatter):
                 raise OptionError(f"device={self.device!r} cannot be used: {error}") from None
 
     @property
-    def widens(self) -> bool:
+    def widens_integers(self) -> bool:
         return self.dtype is None and not self.keep_dtypes
 
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         import torch
 
         if kind != "exact" and self.dtype is not None:
-            array = self._fitted(array, kind, field)
+            array = self._check_fits_dtype(array, kind, field)
         elif kind == "numbers" and not self.keep_dtypes:
-            array = _default(array, field)
+            array = _to_default_dtype(array, field)
         flags = array.flags
         if not (flags.writeable and flags.c_contiguous and flags.aligned and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -67,29 +69,29 @@ class TorchFormatter(TensorFormatter):
             array = array.reshape(-1).reshape(array.shape)  # Torch refuses any negative stride.
         if array.dtype.isbuiltin == 2:  # bfloat16 or float8, from ml_dtypes.
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}"))
-            return self._placed(tensor.view(getattr(torch, array.dtype.name)), kind)
-        return self._placed(torch.from_numpy(array), kind)
+            return self._apply_options(tensor.view(getattr(torch, array.dtype.name)), kind)
+        return self._apply_options(torch.from_numpy(array), kind)
 
-    def _fitted(self, array: NDArray[Any], kind: Kind, field: str) -> NDArray[Any]:
-        """Refuses the values that torch would spoil on the way to `dtype`."""
+    def _check_fits_dtype(self, array: NDArray[Any], kind: Kind, field: str) -> NDArray[Any]:
+        """Raises if a value would not survive torch's cast to `dtype`. Integers are cast here."""
         import torch
 
         name = str(self.dtype).removeprefix("torch.")
         if "int" in name:
-            return as_integers(array, np.dtype(name), field, _WIDEN)
+            return as_integers(array, np.dtype(name), field, _WIDER_DTYPE_HINT)
         if name != "bool":
-            check_floats(array, torch.finfo(self.dtype), kind == "pixels", field, _WIDEN)
+            check_floats(array, torch.finfo(self.dtype), kind == "pixels", field, _WIDER_DTYPE_HINT)
         return array
 
     def from_sparse(self, array: Any, kind: Kind, field: str) -> Any:
         import torch
 
         entries = array.tocoo()
-        plain = replace(self, device=None, requires_grad=False, pin_memory=False)
+        on_cpu = replace(self, device=None, requires_grad=False, pin_memory=False)
         indices = torch.from_numpy(np.stack(entries.coords, dtype=np.int64))
-        values = plain.from_array(entries.data, kind, field)
+        values = on_cpu.from_array(entries.data, kind, field)
         tensor = torch.sparse_coo_tensor(indices, values, entries.shape, check_invariants=False)
-        return self._placed(tensor.coalesce(), kind)
+        return self._apply_options(tensor.coalesce(), kind)
 
     def from_list(self, items: list[Any], field: str) -> Any:
         return columns.collate(items) if items and columns.is_tensor(items[0]) else items
@@ -97,16 +99,16 @@ class TorchFormatter(TensorFormatter):
     def from_other(self, value: Any, kind: Kind, field: str) -> Any:
         if not columns.is_tensor(value):
             return value
-        # To check pictures that are on a GPU would mean copying them back.
-        checked = kind == "numbers" or (kind == "pixels" and value.is_cpu)
-        if checked and self.dtype not in (None, value.dtype) and not value.is_meta:
+        # Images on a GPU are not checked, because that would mean copying them back.
+        should_check = kind == "numbers" or (kind == "pixels" and value.is_cpu)
+        if should_check and self.dtype not in (None, value.dtype) and not value.is_meta:
             stored = (
                 value.to_sparse().coalesce().values() if "sparse" in str(value.layout) else value
             )
-            self._fitted(columns.to_numpy(stored), kind, field)
-        return self._placed(value, kind)
+            self._check_fits_dtype(columns.to_numpy(stored), kind, field)
+        return self._apply_options(value, kind)
 
-    def _placed(self, value: Any, kind: Kind) -> Any:
+    def _apply_options(self, value: Any, kind: Kind) -> Any:
         if self.dtype is not None and kind != "exact":
             value = value.to(self.dtype)
         if self.device is not None:
@@ -116,10 +118,10 @@ class TorchFormatter(TensorFormatter):
         return value.requires_grad_() if self.requires_grad and value.is_floating_point() else value
 
 
-def _default(array: NDArray[Any], field: str) -> NDArray[Any]:
+def _to_default_dtype(array: NDArray[Any], field: str) -> NDArray[Any]:
     dtype = array.dtype
     if dtype.kind in "iu":
-        return as_integers(array, _INT64, field, _KEEP)
+        return as_integers(array, _INT64, field, _KEEP_DTYPES_HINT)
     if not columns.is_float(dtype):
         return array
     if dtype.itemsize <= 4:
@@ -128,5 +130,7 @@ def _default(array: NDArray[Any], field: str) -> NDArray[Any]:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
             return array.astype(_FLOAT32)
     except FloatingPointError:
-        check_floats(array, np.finfo(_FLOAT32), True, field, _KEEP)  # Names the value.
+        check_floats(
+            array, np.finfo(_FLOAT32), True, field, _KEEP_DTYPES_HINT
+        )  # Its error names the value.
         raise

@@ -1,4 +1,4 @@
-"""Every executor gives the bytes that threads give, whatever happens to its workers."""
+"""Every executor gives the same batches as the threads executor, even if its workers crash."""
 
 import os
 import signal
@@ -24,36 +24,36 @@ def executor(request):
         yield request.param
 
 
-def pictures(folder, bad=()):
+def images(folder, bad=()):
     image = stoker.Image(size=160, crop="random", flip=0.5)
     return stoker.open(write_shards(folder, 41, 3, bad)).decode(jpg=image)
 
 
-def exact(batches):
-    """Like `plain`, but quick on pictures."""
+def comparable(batches):
+    """Like `plain`, but fast for images."""
     return [
         (plain({**b, "jpg": np.asarray(b["jpg"]).tobytes()}), plain(b.ids), plain(b.valid))
         for b in batches
     ]
 
 
-def epochs(data, count=1, **options):
+def load_epochs(data, count=1, **options):
     with stoker.Loader(data, 4, shuffle=True, seed=3, threads=2, **options) as loader:
         return [batch for _ in range(count) for batch in loader]
 
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
-def test_same_bytes_as_threads_and_held_arrays_stay(executor, tmp_path, on_error):
+def test_same_bytes_as_threads_and_batches_share_no_memory(executor, tmp_path, on_error):
     scale = 3
-    data = pictures(tmp_path, bad=[5, 17]).map(
+    data = images(tmp_path, bad=[5, 17]).map(
         lambda row, rng: {"noise": rng.random(2) * scale, "words": ["a"] * row["cls"]}, random=True
     )
     options = {"on_error": on_error, "rank": 1, "world_size": 2}
-    batches = epochs(data, 3, executor=executor, **options)
-    assert exact(batches) == exact(epochs(data, 3, **options))
-    kept = exact(batches[1:])
+    batches = load_epochs(data, 3, executor=executor, **options)
+    assert comparable(batches) == comparable(load_epochs(data, 3, **options))
+    kept = comparable(batches[1:])
     batches[0]["jpg"][:] = 0
-    assert exact(batches[1:]) == kept
+    assert comparable(batches[1:]) == kept
 
 
 def test_torch_tensors_from_a_function(executor, tmp_path):
@@ -61,9 +61,9 @@ def test_torch_tensors_from_a_function(executor, tmp_path):
         jpg = batch["jpg"]
         return {"jpg": jpg.float().flip(-1).mT, "half": batch["cls"].bfloat16()}
 
-    data = pictures(tmp_path).with_format("torch").map(convert, batched=True)
+    data = images(tmp_path).with_format("torch").map(convert, batched=True)
     with stoker.Loader(data, 8, executor=executor, threads=1) as loader:
-        assert exact(loader) == exact(stoker.Loader(data, 8))
+        assert comparable(loader) == comparable(stoker.Loader(data, 8))
 
 
 def test_resume_break_and_stage_times(executor):
@@ -78,21 +78,23 @@ def test_resume_break_and_stage_times(executor):
         assert min(loader.stats()["stage_seconds"][stage] for stage in ("read", "decode")) > 0
 
 
-def test_a_workers_death_changes_no_byte(executor, tmp_path):
+def test_worker_crashes_do_not_change_the_batches(executor, tmp_path):
     def die_once(row):
-        mark = tmp_path / f"died-{row['cls']}"
-        if row["cls"] in (7, 20, 33) and not mark.exists():
-            mark.touch()
+        marker = tmp_path / f"died-{row['cls']}"
+        if row["cls"] in (7, 20, 33) and not marker.exists():
+            marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return {}
 
-    data = pictures(tmp_path)
-    assert exact(epochs(data.map(die_once), executor=executor)) == exact(epochs(data.map(dict)))
+    data = images(tmp_path)
+    assert comparable(load_epochs(data.map(die_once), executor=executor)) == comparable(
+        load_epochs(data.map(dict))
+    )
     assert len(list(tmp_path.glob("died-*"))) == 3
 
 
-def test_workers_killed_from_outside_change_no_byte(executor, tmp_path):
-    data = pictures(tmp_path).map(lambda row: {"pid": os.getpid()})
+def test_killing_workers_does_not_change_the_batches(executor, tmp_path):
+    data = images(tmp_path).map(lambda row: {"pid": os.getpid()})
     batches, killed = [], set()
     with stoker.Loader(data, 4, shuffle=True, seed=3, executor=executor, threads=2) as loader:
         for step, batch in enumerate(loader):
@@ -106,7 +108,7 @@ def test_workers_killed_from_outside_change_no_byte(executor, tmp_path):
             del batch["pid"]
             batches.append(batch)
     assert killed
-    assert exact(batches) == exact(epochs(pictures(tmp_path).map(dict), 2))
+    assert comparable(batches) == comparable(load_epochs(images(tmp_path).map(dict), 2))
 
 
 def test_a_batch_that_kills_every_worker_ends_the_loop_at_its_step(executor, tmp_path):
@@ -129,20 +131,20 @@ def test_errors_keep_their_class_record_and_traceback(executor):
     class OwnError(Exception):
         pass
 
-    class AwkwardError(Exception):
+    class UnpicklableError(Exception):
         def __init__(self, one, two):
             super().__init__(f"{one} and {two}")
 
     def complain(row):
-        raise OwnError("mine") if row["x"] == 0 else AwkwardError("this", "that")
+        raise OwnError("mine") if row["x"] == 0 else UnpicklableError("this", "that")
 
     with pytest.raises(OwnError, match=r"(?s)mine.*given to map.*in complain"):
         list(stoker.Loader(numbers(1).map(complain), 1, executor=executor))
-    with pytest.raises(stoker.StokerError, match="AwkwardError: this and that"):
+    with pytest.raises(stoker.StokerError, match="UnpicklableError: this and that"):
         list(stoker.Loader(numbers(2).select([1]).map(complain), 1, executor=executor))
 
 
-def test_what_cannot_travel_is_explained(executor):
+def test_unpicklable_functions_and_results_raise_clear_errors(executor):
     lock = threading.Lock()
     with pytest.raises(stoker.StokerError, match=r"cannot be sent to a worker.*lock"):
         list(stoker.Loader(numbers(2).map(lambda row: {"y": lock.locked()}), 1, executor=executor))

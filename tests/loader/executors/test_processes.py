@@ -1,4 +1,4 @@
-"""Worker processes and their memory end with whatever needed them."""
+"""Worker processes and their shared memory are released as soon as nothing needs them."""
 
 import gc
 import os
@@ -22,7 +22,7 @@ TESTS = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def loader_of(count=8):
+def make_loader(count=8):
     data = numbers(count).map(lambda row: {"pid": os.getpid(), "big": np.full(1 << 15, row["x"])})
     return stoker.Loader(data, 1, executor="processes", threads=2)
 
@@ -31,7 +31,7 @@ def pids(batches):
     return {int(batch["pid"][0]) for batch in batches}
 
 
-def footprint():
+def resources_in_use():
     gc.collect()
     return (
         {child.pid for child in psutil.Process().children()},
@@ -43,42 +43,42 @@ def footprint():
 
 @in_own_process
 def test_workers_serve_many_epochs_and_end_with_close():
-    before = footprint()
-    with loader_of() as loader:
-        assert footprint() == before
+    before = resources_in_use()
+    with make_loader() as loader:
+        assert resources_in_use() == before
         first = pids(loader)
         assert len(first) == 2 and os.getpid() not in first
         assert pids(loader) == first
-    assert footprint() == before
+    assert resources_in_use() == before
     assert pids(loader).isdisjoint(first)
     del loader
-    assert footprint() == before
+    assert resources_in_use() == before
 
 
 @in_own_process
 def test_break_ends_the_workers():
-    before, loader = footprint(), loader_of(50)
+    before, loader = resources_in_use(), make_loader(50)
     for _batch in loader:
         break
     del _batch
-    assert footprint() == before
+    assert resources_in_use() == before
 
 
 @in_own_process
 def test_kept_batches_are_shared_memory_and_hold_no_descriptor():
-    before = footprint()
-    with loader_of(50) as loader:
+    before = resources_in_use()
+    with make_loader(50) as loader:
         batches = list(loader)
-    assert footprint() == (*before[:3], before[3] + 50)
+    assert resources_in_use() == (*before[:3], before[3] + 50)
     assert all((batch["big"] == row).all() for row, batch in enumerate(batches))
     labels = [batch["x"] for batch in batches]
     del batches
-    assert footprint() == before
+    assert resources_in_use() == before
     assert np.concatenate(labels).tolist() == list(range(50))
 
 
 def test_workers_outlive_the_thread_that_first_used_them():
-    with loader_of() as loader:
+    with make_loader() as loader:
         seen = []
         thread = threading.Thread(target=lambda: seen.append(pids(loader)))
         thread.start()
@@ -86,7 +86,7 @@ def test_workers_outlive_the_thread_that_first_used_them():
         assert pids(loader) == seen[0]
 
 
-def test_a_fork_gets_workers_of_its_own_and_spares_the_parents():
+def test_a_fork_starts_its_own_workers_and_leaves_the_parents_running():
     run_python(
         """
         import os, sys, stoker
@@ -106,14 +106,14 @@ def test_a_fork_gets_workers_of_its_own_and_spares_the_parents():
 
 STUCK = """
     import signal, sys, threading, time, numpy, psutil, stoker
-    from support import be_patient, numbers
+    from support import extend_shutdown_timeout, numbers
 
     def stall(row):
         if row["x"] > 0:
-            sum(range(10**15))  # Never returns, and never lets go of the GIL.
+            sum(range(10**15))  # Never returns, and never releases the GIL.
         return {"big": numpy.zeros(1 << 20)}
 
-    be_patient()
+    extend_shutdown_timeout()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     loader = stoker.Loader(numbers(9).map(stall), 1, executor="processes", threads=2)
     batches = iter(loader)
@@ -150,7 +150,7 @@ def test_nothing_outlives_the_trainer(end):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has memfd_create")
-def test_batches_travel_in_memory_where_python_lacks_memfd_create(monkeypatch):
+def test_memory_files_work_where_python_lacks_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     with memory_file() as file:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:stoker")

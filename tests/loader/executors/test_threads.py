@@ -1,3 +1,5 @@
+"""The threads executor: its threads' lifetime, prefetching, forks and the loader's arguments."""
+
 import gc
 import threading
 
@@ -9,54 +11,54 @@ import stoker
 from support import numbers, plain, run_python, write_shards
 
 
-def our_threads():
+def loader_threads():
     return {thread for thread in threading.enumerate() if thread.name == "stoker"}
 
 
-def test_threads_start_late_and_end_with_the_loop():
-    others = our_threads()
+def test_threads_start_and_end_with_the_loop():
+    others = loader_threads()
     loader = stoker.Loader(numbers(100), 2, threads=3)
-    assert not our_threads() - others
+    assert not loader_threads() - others
     for ending in (list, lambda batches: loader.close(), lambda batches: None):
         batches = iter(loader)
         next(batches)
-        started = our_threads() - others
+        started = loader_threads() - others
         assert len(started) == 3
         ending(batches)
         del batches
         gc.collect()
         for thread in started:
             thread.join(60)
-        assert not our_threads() - others
+        assert not loader_threads() - others
 
 
-def test_a_loop_goes_on_after_close():
+def test_a_loop_continues_after_close():
     loader = stoker.Loader(numbers(6), 1)
     assert [(loader.close(), int(batch.ids[0]))[1] for batch in loader] == list(range(6))
 
 
-@pytest.mark.parametrize(("prefetch", "most"), [(0, 1), (2, 4)])
-def test_prefetch_is_bounded(prefetch, most):
+@pytest.mark.parametrize(("prefetch", "max_batches_ahead"), [(0, 1), (2, 4)])
+def test_prefetch_is_bounded(prefetch, max_batches_ahead):
     calls = []
     data = numbers(500).map(lambda row: calls.append(row) or {})
     for step, _ in enumerate(stoker.Loader(data, 5, prefetch=prefetch, threads=2)):
-        assert len(calls) <= (step + most) * 5
+        assert len(calls) <= (step + max_batches_ahead) * 5
     assert len(calls) == 500
 
 
 def test_one_batch_is_shared_among_threads():
-    meeting = threading.Barrier(3, timeout=120)
+    barrier = threading.Barrier(3, timeout=120)
 
-    def meet(row):
+    def wait_for_other_threads(row):
         if row["x"] % 8 == 0:
-            meeting.wait()
+            barrier.wait()
         return {}
 
-    (batch,) = stoker.Loader(numbers(24).map(meet), 24, threads=3)
+    (batch,) = stoker.Loader(numbers(24).map(wait_for_other_threads), 24, threads=3)
     assert batch["x"].tolist() == list(range(24))
 
 
-def test_batches_are_the_users_to_keep_and_to_change(tmp_path):
+def test_batches_can_be_kept_and_modified(tmp_path):
     data = stoker.open(write_shards(tmp_path)).decode(jpg=stoker.Image(size=8))
     loader = stoker.Loader(data, 2)
     held = [(batch, plain(batch)) for batch in loader]
@@ -66,7 +68,7 @@ def test_batches_are_the_users_to_keep_and_to_change(tmp_path):
     assert all(plain(batch) == copy for batch, copy in held)
 
 
-def test_a_forked_child_goes_on_from_the_middle_of_a_loop(tmp_path):
+def test_a_forked_child_continues_from_the_middle_of_a_loop(tmp_path):
     code = """
         import os, sys, stoker
         batches = iter(stoker.Loader(stoker.open(sys.argv[1]), 4))

@@ -1,1 +1,1 @@
-"""Where batches are built: in threads, in processes or on Ray. All give the same bytes."""
+"""Executors build batches in threads, in processes or on Ray. All produce the same bytes."""

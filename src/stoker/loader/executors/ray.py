@@ -1,4 +1,4 @@
-"""The "ray" executor. Each task is a Ray task, which Ray places and runs again if need be."""
+"""The "ray" executor, which runs each task as a Ray task. Ray schedules and retries them."""
 
 from __future__ import annotations
 
@@ -8,103 +8,105 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from stoker.columns import Bytes
 from stoker.errors import OptionError, StokerError, require
 from stoker.loader.builder import BatchBuilder, Task
-from stoker.loader.executors.base import Result, Run, finished
+from stoker.loader.executors.base import Session, TaskResult, transfer_result
 from stoker.loader.executors.serialization import (
-    MOST_ATTEMPTS,
+    MAX_ATTEMPTS,
     SerializedBuilder,
     SerializedResult,
     TaskRunner,
 )
-from stoker.loader.executors.threads import Pool
+from stoker.loader.executors.thread_pool import ThreadPool
 from stoker.loader.profiler import Profiler
 from stoker.loader.transfer import DeviceTransfer
 
-# Threads that fetch finished batches from the object store.
-_MOST_FETCHERS = 4
+# These threads fetch finished batches from Ray's object store.
+_MAX_FETCH_THREADS = 4
 _POLL_SECONDS = 0.1
-# A Ray worker keeps this many loaders' datasets open, with their indexes and caches.
-_MOST_WORKSHOPS = 4
 
-_workshops: dict[str, TaskRunner] = {}
+# A Ray worker keeps the datasets of the last few loaders open, with their indexes and caches.
+_runners: LRUCache[str, TaskRunner] = LRUCache(maxsize=4)
 
 
-def _make(token: str, payload: Bytes, task: Task) -> SerializedResult:
-    """Runs in a Ray worker. The payload is an array, which Ray passes without a copy."""
-    workshop = _workshops.pop(token, None) or TaskRunner(payload.tobytes())
-    _workshops[token] = workshop
-    if len(_workshops) > _MOST_WORKSHOPS:
-        del _workshops[next(iter(_workshops))]
-    parcel = workshop.make(task)
+def _run_task(builder_id: str, payload: Bytes, task: Task) -> SerializedResult:
+    """Runs in a Ray worker. The payload is an array, because Ray passes those without a copy."""
+    if builder_id not in _runners:
+        _runners[builder_id] = TaskRunner(payload.tobytes())
+    result = _runners[builder_id].run(task)
     return SerializedResult(
-        parcel.pickled, [np.frombuffer(buffer, np.uint8) for buffer in parcel.buffers]
+        result.pickled, [np.frombuffer(buffer, np.uint8) for buffer in result.buffers]
     )
 
 
 @cache
-def _remote_make() -> Any:
+def _remote_function() -> Any:
     import ray
 
-    # By default tasks would crowd onto the trainer's own node, and into its placement group.
-    options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", "max_retries": MOST_ATTEMPTS - 1}
-    return ray.remote(**options)(_make)
+    # Without SPREAD, most tasks would run on the trainer's own node and in its placement group.
+    options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", "max_retries": MAX_ATTEMPTS - 1}
+    return ray.remote(**options)(_run_task)
 
 
-class Ray:
+class RayExecutor:
+    """Serializes the builder once, so that Ray's workers can reuse it from epoch to epoch."""
+
     def __init__(
-        self, builder: BatchBuilder, delivery: DeviceTransfer, workers: int, clock: Profiler
+        self, builder: BatchBuilder, transfer: DeviceTransfer, num_workers: int, profiler: Profiler
     ) -> None:
         self.ray = require("ray", "ray")
-        self.builder, self.delivery, self.workers, self.clock = builder, delivery, workers, clock
-        self._shipped: tuple[str, SerializedBuilder] | None = None
+        self.builder, self.transfer = builder, transfer
+        self.num_workers, self.profiler = num_workers, profiler
+        self._serialized: tuple[str, SerializedBuilder] | None = None  # The string is its ID.
 
-    def start(self) -> Run:
+    def start(self) -> Session:
         if not self.ray.is_initialized():
             raise OptionError('executor="ray" needs a cluster. Call ray.init() before the loop.')
-        self._shipped = self._shipped or (
-            uuid.uuid4().hex,
-            SerializedBuilder(self.builder, self.clock),
-        )
-        return _RayRun(self, *self._shipped)
+        if self._serialized is None:
+            self._serialized = uuid.uuid4().hex, SerializedBuilder(self.builder, self.profiler)
+        return _RaySession(self, *self._serialized)
 
     def close(self) -> None:
-        self._shipped = None
+        self._serialized = None
 
 
-class _RayRun:
-    elsewhere = True  # Downloading ahead on this machine would not help the workers.
+class _RaySession:
+    # The workers may be on other machines, so read-ahead on this one would not help them.
+    remote_workers = True
 
-    def __init__(self, owner: Ray, token: str, shipment: SerializedBuilder) -> None:
-        self._owner, self._ray, self._token, self._shipment = owner, owner.ray, token, shipment
-        self._payload = self._ray.put(np.frombuffer(shipment.payload, np.uint8))
-        self._pool = Pool(min(owner.workers, _MOST_FETCHERS), owner.clock, owner.delivery)
+    def __init__(self, executor: RayExecutor, builder_id: str, builder: SerializedBuilder) -> None:
+        self._ray, self._builder_id, self._builder = executor.ray, builder_id, builder
+        self._transfer, self._profiler = executor.transfer, executor.profiler
+        self._payload = self._ray.put(np.frombuffer(builder.payload, np.uint8))
+        threads = min(executor.num_workers, _MAX_FETCH_THREADS)
+        self._pool = ThreadPool(threads, self._profiler, self._transfer)
         self._closed = False
 
-    def submit(self, task: Task) -> Future[Result]:
-        reference = _remote_make().remote(self._token, self._payload, task)
+    def submit(self, task: Task) -> Future[TaskResult]:
+        reference = _remote_function().remote(self._builder_id, self._payload, task)
         return self._pool.submit(lambda: self._fetch(reference, task))
 
-    def _fetch(self, reference: Any, task: Task) -> Result:
+    def _fetch(self, reference: Any, task: Task) -> TaskResult:
         ray = self._ray
         while not ray.wait([reference], timeout=_POLL_SECONDS)[0]:
             if self._closed:
                 raise CancelledError
         try:
-            parcel = ray.get(reference)
+            result = ray.get(reference)
         except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError) as error:
             raise StokerError(
-                f"{MOST_ATTEMPTS} Ray workers died on the step at position {task.start:,} of epoch "
+                f"{MAX_ATTEMPTS} Ray workers died on the step at position {task.start:,} of epoch "
                 f'{task.epoch}. See Ray\'s logs, or find the crash with executor="threads".'
             ) from error
-        # Arrays in the object store are read-only, and batches that are kept would fill it.
-        parcel.buffers = [buffer.copy() for buffer in parcel.buffers]
-        return finished(self._shipment.receive(parcel), self._owner.delivery, self._owner.clock)
+        # Arrays in the object store are read-only, and batches that the user keeps would fill it.
+        result.buffers = [buffer.copy() for buffer in result.buffers]
+        return transfer_result(self._builder.load_result(result), self._transfer, self._profiler)
 
     def close(self) -> None:
-        """The few tasks in flight run out: `ray.cancel` on a task that is just ending can abort
-        this process (seen with Ray 2.61)."""
+        # The few submitted tasks are left to finish. Calling `ray.cancel` on a task that is about
+        # to end can abort this process, as seen with Ray 2.61.
         self._closed = True
         self._pool.close()

@@ -1,4 +1,4 @@
-"""How a loader's work travels to another process, and how its batches come back."""
+"""Serializes a batch builder for a worker in another process, and the worker's results."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from stoker.columns import is_tensor
 from stoker.errors import OptionError, StokerError
 from stoker.features.base import Feature
 from stoker.loader.builder import BatchBuilder, Task
-from stoker.loader.executors.base import Result, perform
+from stoker.loader.executors.base import TaskResult, run_task
 from stoker.loader.profiler import Profiler
 from stoker.runtime import Runtime, Stage
 
-# A task is given up when this many workers have died on it.
-MOST_ATTEMPTS = 4
-# Smaller arrays travel inside the pickle, so that keeping labels does not keep the pictures.
-_LARGE_BYTES = 256 << 10
+# A task fails once this many workers have died while running it.
+MAX_ATTEMPTS = 4
+# Larger arrays share one block of memory outside the pickle. Smaller ones are copied, so that a
+# user who keeps only the labels does not keep the memory of the images alive too.
+_OUT_OF_BAND_BYTES = 256 << 10
 
 
 @dataclass
@@ -35,88 +36,94 @@ class SerializedResult:
 
 
 class SerializedBuilder:
-    """The loader's side. `payload` is all that a worker needs in order to make any batch."""
+    """A pickled builder, in the loader's process. A worker can build any batch from `payload`."""
 
-    def __init__(self, builder: BatchBuilder, clock: Profiler) -> None:
+    def __init__(self, builder: BatchBuilder, profiler: Profiler) -> None:
         file = io.BytesIO()
-        pickler = _MakerPickler(file)
+        pickler = _BuilderPickler(file)
         try:
-            pickler.dump((builder, _Afterwards(pickler.features)))
+            pickler.dump((builder, _LazyList(pickler.features)))
         except Exception as error:
             raise OptionError(
                 f"The dataset cannot be sent to a worker: {error}. A function given to map or "
-                "decode must not hold a lock, an open file or the like; make that inside the "
+                "decode must not hold a lock, an open file or the like. Create it inside the "
                 'function, or use executor="threads".'
             ) from error
-        self.payload, self._features, self._clock = file.getvalue(), pickler.features, clock
+        self.payload, self._features, self._profiler = file.getvalue(), pickler.features, profiler
 
-    def receive(self, parcel: SerializedResult) -> Result:
-        unpickler = _ResultUnpickler(io.BytesIO(parcel.pickled), buffers=parcel.buffers)
+    def load_result(self, serialized: SerializedResult) -> TaskResult:
+        unpickler = _ResultUnpickler(io.BytesIO(serialized.pickled), buffers=serialized.buffers)
         unpickler.features = self._features
         result, seconds = unpickler.load()
-        self._clock.add(seconds)
+        self._profiler.add(seconds)
         return result
 
 
 class TaskRunner(Runtime):
-    """The worker's side."""
+    """Runs tasks in a worker, and serializes their results. It unpickles the builder once."""
 
     def __init__(self, payload: bytes) -> None:
         self._payload = payload
         self._builder: BatchBuilder | None = None
-        self._numbers: dict[int, int] = {}
+        self._feature_indexes: dict[int, int] = {}
 
     def timed(self, stage: Stage) -> AbstractContextManager[None]:
-        return self._clock.timed(stage)
+        return self._profiler.timed(stage)
 
-    def make(self, task: Task) -> SerializedResult:
-        self._clock = Profiler()
+    def run(self, task: Task) -> SerializedResult:
+        self._profiler = Profiler()
         try:
             if self._builder is None:
                 self._builder, self._features = pickle.loads(self._payload)
-                self._numbers = {id(one): number for number, one in enumerate(self._features)}
+                self._feature_indexes = {
+                    id(feature): index for index, feature in enumerate(self._features)
+                }
                 self._payload = b""
-            return self._pack(perform(self._builder, task, self))
+            return self._serialize(run_task(self._builder, task, self))
         except Exception as error:
-            return self._pack(Result([error], 0.0, 0))
+            return self._serialize(TaskResult([error], 0.0, 0))
 
-    def _pack(self, result: Result) -> SerializedResult:
-        result.made = [_portable(m) if isinstance(m, Exception) else m for m in result.made]
+    def _serialize(self, result: TaskResult) -> SerializedResult:
+        result.batches = [
+            _picklable_error(batch) if isinstance(batch, Exception) else batch
+            for batch in result.batches
+        ]
         file, buffers = io.BytesIO(), []
 
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if large := buffer.raw().nbytes >= _LARGE_BYTES:
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if large := buffer.raw().nbytes >= _OUT_OF_BAND_BYTES:
                 buffers.append(buffer.raw())
             return not large
 
-        pickler = _ResultPickler(file, 5, stays_inside)
-        pickler.numbers = self._numbers
-        pickler.dump((result, self._clock.seconds))
+        pickler = _ResultPickler(file, 5, keep_in_band)
+        pickler.feature_indexes = self._feature_indexes
+        pickler.dump((result, self._profiler.seconds))
         return SerializedResult(file.getvalue(), buffers)
 
 
-def _portable(error: Exception) -> Exception:
-    """The error with its traceback as a note; a stand-in if a pickle would not bring it back."""
-    story = "".join(traceback.format_exception(error)).rstrip()
+def _picklable_error(error: Exception) -> Exception:
+    """Adds the traceback as a note. An error that cannot be pickled becomes a `StokerError`."""
+    trace = "".join(traceback.format_exception(error)).rstrip()
     try:
         error = pickle.loads(cloudpickle.dumps(error))
     except Exception:
         error = StokerError(f"{type(error).__name__}: {error}")
-    error.add_note(f"In the worker:\n{story}")
+    error.add_note(f"In the worker:\n{trace}")
     return error
 
 
-# Every batch names its features, and a feature can hold thousands of class names or a user's
-# function with its tokenizer. So those that came with the maker go back as mere numbers.
+# Every batch refers to its features, and a feature can hold thousands of class names or a user's
+# function with its tokenizer. To keep results small, both sides hold the same list of the builder's
+# features, and a result refers to them by index.
 
 
-def _feature(number: int) -> Feature:
-    raise NotImplementedError  # `_ResultUnpickler` looks the number up in its place.
+def _feature_by_index(index: int) -> Feature:
+    raise NotImplementedError  # `_ResultUnpickler` replaces this function with a lookup.
 
 
 @dataclass
-class _Afterwards:
-    """Pickles as a copy of the list as it is by then."""
+class _LazyList:
+    """Pickles as a list of whatever `items` holds when the pickler reaches this object."""
 
     items: list[Feature]
 
@@ -124,7 +131,9 @@ class _Afterwards:
         return list, (tuple(self.items),)
 
 
-class _MakerPickler(cloudpickle.Pickler):
+class _BuilderPickler(cloudpickle.Pickler):
+    """Collects every feature that it pickles."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, 5)
         self.features: list[Feature] = []
@@ -136,11 +145,13 @@ class _MakerPickler(cloudpickle.Pickler):
 
 
 class _ResultPickler(cloudpickle.Pickler):
-    numbers: dict[int, int]
+    """Pickles the builder's features as indexes, and torch tensors as NumPy arrays."""
+
+    feature_indexes: dict[int, int]  # The key is the feature's `id`.
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self.numbers:
-            return _feature, (self.numbers[id(value)],)
+        if id(value) in self.feature_indexes:
+            return _feature_by_index, (self.feature_indexes[id(value)],)
         if is_tensor(value):
             import torch
 
@@ -152,9 +163,11 @@ class _ResultPickler(cloudpickle.Pickler):
 
 
 class _ResultUnpickler(pickle.Unpickler):
+    """Turns the indexes of features back into the loader's own feature objects."""
+
     features: list[Feature]
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _feature.__name__):
+        if (module, name) == (__name__, _feature_by_index.__name__):
             return self.features.__getitem__
         return super().find_class(module, name)

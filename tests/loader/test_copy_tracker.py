@@ -17,16 +17,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 
 
 class Batches(torch.utils.data.IterableDataset):
-    def __init__(self, get):
-        self.get = get
+    def __init__(self, get_loader):
+        self.get_loader = get_loader
 
     def __iter__(self):
-        return (batch.ids[batch.valid].tolist() for batch in self.get())
+        return (batch.ids[batch.valid].tolist() for batch in self.get_loader())
 
 
-def workers(get, count=2, **options):
+def dataloader(get_loader, count=2, **options):
     return torch.utils.data.DataLoader(
-        Batches(get), None, num_workers=count, multiprocessing_context="fork", **options
+        Batches(get_loader), None, num_workers=count, multiprocessing_context="fork", **options
     )
 
 
@@ -34,9 +34,9 @@ def rows(batches):
     return [row for batch in batches for row in batch]
 
 
-def refusal(outer):
-    """The error's text. Workers that are left to the garbage collector take seconds to end."""
-    batches = iter(outer)
+def state_error_of(torch_loader):
+    """Returns the error's text. It stops the workers, which garbage collection does slowly."""
+    batches = iter(torch_loader)
     with pytest.raises(stoker.StateError) as caught:
         list(batches)
     batches._shutdown_workers()
@@ -64,44 +64,44 @@ def test_a_repeat_of_anything_random_is_refused(tmp_path, kind):
         data = data.decode(jpg=stoker.Image(size=4, crop="random"))
     loader = stoker.Loader(data, 2, shuffle=kind == "shuffle")
     loader.set_epoch(3)
-    assert sorted(rows(workers(lambda: loader))) == list(range(len(data)))
-    assert re.search(r"read epoch 3 .* set_epoch", refusal(workers(lambda: loader, 1)))
+    assert sorted(rows(dataloader(lambda: loader))) == list(range(len(data)))
+    assert re.search(r"read epoch 3 .* set_epoch", state_error_of(dataloader(lambda: loader, 1)))
 
 
-def test_epochs_that_are_alike_may_be_read_again():
+def test_an_epoch_without_randomness_may_be_read_again():
     loader = stoker.Loader(numbers(6), 3)
-    outer = workers(lambda: loader)
-    assert rows(outer) == rows(outer) == [0, 2, 4, 1, 3, 5]
+    torch_loader = dataloader(lambda: loader)
+    assert rows(torch_loader) == rows(torch_loader) == [0, 2, 4, 1, 3, 5]
 
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_follow_set_epoch(persistent):
     loader = stoker.Loader(numbers(24), 3, shuffle=True)
-    outer = workers(lambda: loader, persistent_workers=persistent)
+    torch_loader = dataloader(lambda: loader, persistent_workers=persistent)
     for epoch, steps in [(0, 8), (5, 1), (6, 8), (6, 8)]:
         loader.set_epoch(epoch)
-        assert rows(islice(outer, steps)) == split_epoch(epoch)[: 3 * steps]
+        assert rows(islice(torch_loader, steps)) == split_epoch(epoch)[: 3 * steps]
 
 
 def test_persistent_workers_move_on_by_themselves_and_follow_a_loaded_state():
     loader = stoker.Loader(numbers(24), 3, shuffle=True)
     state = loader.state_dict()
-    outer = workers(lambda: loader, persistent_workers=True)
-    assert [rows(outer), rows(outer)] == [split_epoch(0), split_epoch(1)]
+    torch_loader = dataloader(lambda: loader, persistent_workers=True)
+    assert [rows(torch_loader), rows(torch_loader)] == [split_epoch(0), split_epoch(1)]
     loader.load_state_dict(state | {"position": 6})
-    assert rows(outer) == split_epoch(0)[6:]
+    assert rows(torch_loader) == split_epoch(0)[6:]
 
 
 @pytest.mark.parametrize("set_in_worker", [False, True])
-def test_the_original_gives_no_state_that_misses_what_workers_delivered(set_in_worker):
+def test_state_dict_raises_after_workers_have_read_from_copies(set_in_worker):
     loader = stoker.Loader(numbers(24), 3)
 
-    def get():
+    def get_loader():
         if set_in_worker:
             loader.set_epoch(0)
         return loader
 
-    next(iter(workers(get, 1)))
+    next(iter(dataloader(get_loader, 1)))
     with pytest.raises(stoker.StateError, match="does not know what was delivered"):
         loader.state_dict()
     loader.set_epoch(1)
@@ -115,8 +115,8 @@ def test_a_shuffled_loader_made_in_a_worker_must_be_told_its_epoch():
             loader.set_epoch(epoch)
         return loader
 
-    assert re.search(r"made in a DataLoader worker .* set_epoch", refusal(workers(make)))
-    assert rows(workers(lambda: make(0))) == split_epoch(0)
+    assert re.search(r"made in a DataLoader worker .* set_epoch", state_error_of(dataloader(make)))
+    assert rows(dataloader(lambda: make(0))) == split_epoch(0)
 
 
 def test_other_child_processes(monkeypatch):
@@ -150,8 +150,8 @@ def test_other_child_processes(monkeypatch):
 )
 def test_a_copy_within_a_process_is_a_loader_of_its_own(clone):
     loader = stoker.Loader(numbers(24), 3, shuffle=True)
-    twin = clone(loader)
-    assert rows(workers(lambda: loader, 1)) == rows(workers(lambda: twin, 1))
+    cloned = clone(loader)
+    assert rows(dataloader(lambda: loader, 1)) == rows(dataloader(lambda: cloned, 1))
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

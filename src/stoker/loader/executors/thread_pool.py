@@ -1,0 +1,162 @@
+"""A thread pool that runs one task on each thread. Idle threads help with the oldest task."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, ExitStack
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from numpy.typing import DTypeLike, NDArray
+
+from stoker.loader.profiler import Profiler
+from stoker.loader.transfer import DeviceTransfer
+from stoker.runtime import Runtime, Stage, Stopped, join_threads, watch
+
+T = TypeVar("T")
+
+# Having more pieces than threads balances the load, and lets a cancelled batch stop sooner.
+_PIECES_PER_THREAD = 4
+
+_pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
+
+
+class _ParallelJob:
+    """The pieces of one call of `spread`, which any thread of the pool may run."""
+
+    def __init__(
+        self, work: Callable[[int, int], object], bounds: list[int], stage: Stage | None
+    ) -> None:
+        self.work, self.stage = work, stage
+        self.pieces = deque(pairwise(bounds))
+        self.running = 0
+        self.errors: dict[int, BaseException] = {}  # The key is the start of the piece.
+
+
+class ThreadPool(Runtime):
+    """Runs submitted tasks, and is also the `Runtime` through which they split up their work."""
+
+    def __init__(self, threads: int, profiler: Profiler, transfer: DeviceTransfer) -> None:
+        self._size, self._profiler, self._transfer = threads, profiler, transfer
+        self._changed = threading.Condition()
+        self._tasks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._jobs: list[_ParallelJob] = []
+        self._closed = False
+        self._device_error: Exception | None = None
+        self._pid = os.getpid()
+        self._threads: list[threading.Thread] = []
+        _pools.add(self)
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._changed:
+            self._tasks.append((task, future))
+            self._changed.notify_all()
+        while len(self._threads) < self._size:
+            thread = threading.Thread(target=self._run_thread, name="stoker", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return future
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return  # This is a forked child. It has no threads, and the lock may be held for ever.
+        with self._changed:
+            self._closed = True
+            while self._tasks:
+                self._tasks.pop()[1].cancel()
+            self._changed.notify_all()
+        if threading.current_thread() not in self._threads:
+            join_threads(self._threads)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self._transfer.empty(shape, dtype)
+
+    def timed(self, stage: Stage) -> AbstractContextManager[None]:
+        return self._profiler.timed(stage)
+
+    def spread(self, count: int, work: Callable[[int, int], object], grain: int = 1) -> None:
+        if self._closed:
+            raise Stopped
+        pieces = min(count // max(grain, 1), self._size * _PIECES_PER_THREAD)
+        if pieces <= 1:
+            work(0, count)
+            return
+        job = _ParallelJob(
+            work, [count * piece // pieces for piece in range(pieces + 1)], self._profiler.stage
+        )
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify_all()
+            while job.pieces:
+                self._run_piece(job)
+            with self._profiler.timed(None):
+                self._changed.wait_for(lambda: not job.running)
+        if job.errors:
+            raise job.errors[min(job.errors)]
+
+    def _run_piece(self, job: _ParallelJob) -> None:
+        """Runs the job's next piece. The caller holds the lock, which is released meanwhile."""
+        start, stop = job.pieces.popleft()
+        if not job.pieces:
+            self._jobs.remove(job)
+        job.running += 1
+        self._changed.release()
+        try:
+            if self._closed:
+                raise Stopped
+            with self._profiler.timed(job.stage):
+                job.work(start, stop)
+        except BaseException as error:
+            job.errors[start] = error
+        finally:
+            self._changed.acquire()
+            job.running -= 1
+            if not (job.running or job.pieces):
+                self._changed.notify_all()
+
+    def _run_thread(self) -> None:
+        watch(lambda: self._closed)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._transfer.thread_context())
+            except Exception as error:  # The device has failed, so every task raises this error.
+                self._device_error = error
+            while self._run_next():
+                pass
+
+    def _run_next(self) -> bool:
+        """Waits for a task or a piece and runs it. Returns False once the pool is closed.
+
+        This is a separate method so that no local variable of an idle thread keeps a batch alive.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._jobs or self._tasks)
+            if self._closed:
+                return False
+            # Whole tasks come first, because threads that split a task wait for its last piece.
+            if not self._tasks:
+                self._run_piece(self._jobs[0])
+                return True
+            task, future = self._tasks.popleft()
+        if future.set_running_or_notify_cancel():
+            try:
+                if self._device_error:
+                    raise self._device_error
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(CancelledError() if isinstance(error, Stopped) else error)
+        return True
+
+
+@atexit.register
+def _close_pools() -> None:
+    """Stops all threads. One that returns from native code during exit can abort the process."""
+    for pool in list(_pools):
+        pool.close()
