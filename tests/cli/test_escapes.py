@@ -63,7 +63,7 @@ def test_log_messages(sources, caplog):
 
 
 def test_progress_bars(monkeypatch):
-    monkeypatch.setattr(cache, "_bar", lambda: dict)
+    monkeypatch.setattr(cache, "_progress_bar_class", lambda: dict)
     assert is_harmless(cache.progress(f"Reading {HOSTILE}", None)["desc"])
 
 
