@@ -1,4 +1,4 @@
-"""Image files that tests write, and Pillow's answer for them."""
+"""Creates image files for tests, and computes the expected results with Pillow."""
 
 import io
 from contextlib import contextmanager
@@ -39,7 +39,8 @@ def encode(pixels, format="JPEG", orientation=None, **options):
 def jpeg(width, height, sampling="4:2:0", seed=0, noise=20, restart=0, **options):
     options["restart_marker_blocks"] = restart
     if sampling == "4:4:0":
-        # Pillow cannot write it, but a 4:2:2 stream has the same blocks, here in other places.
+        # Pillow cannot write 4:4:0. A transposed 4:2:2 image has as many blocks, so patch its
+        # header.
         data = encode(scene(height, width, seed, noise), subsampling="4:2:2", **options)
         at = data.index(b"\xff\xc0\x00\x11\x08") + 5
         frame = height.to_bytes(2) + width.to_bytes(2) + b"\x03\x01\x12"
@@ -72,6 +73,7 @@ def boxes(draw, width, height):
 
 
 def upright(data, mode="RGB"):
+    """Decodes a file with Pillow, and applies its EXIF orientation."""
     image = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
     if mode != "RGBA":
         image.info.pop("transparency", None)
@@ -79,12 +81,13 @@ def upright(data, mode="RGB"):
 
 
 def cut(pixels, box):
+    """Crops an image to the box (left, top, width, height)."""
     left, top, width, height = box
     return np.asarray(pixels)[top : top + height, left : left + width]
 
 
 def bilinear(image, box, size, flip=False):
-    """torchvision's resized crop of a Pillow image; `size` is (height, width)."""
+    """Crops and resizes a Pillow image as torchvision does. `size` is (height, width)."""
     left, top, width, height = map(int, box)
     part = image.crop((left, top, left + width, top + height))
     pixels = np.atleast_3d(part.resize(size[::-1], PIL.Image.Resampling.BILINEAR))
@@ -97,21 +100,21 @@ def distance(ours, theirs):
     return np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).mean()
 
 
-class Pictures(Source):
+class ImageSource(Source):
     """Image files in memory, as the field `image`."""
 
     def __init__(self, files):
-        self.held, self.features = list(files), {"image": stoker.Image()}
+        self.values, self.features = list(files), {"image": stoker.Image()}
 
     def __len__(self):
-        return len(self.held)
+        return len(self.values)
 
     def read(self, rows, fields, reading):
-        return {name: Blobs.of(self.held[row] for row in rows) for name in fields}
+        return {name: Blobs.of(self.values[row] for row in rows) for name in fields}
 
 
 def dataset(files, **options):
-    return stoker.open(Pictures(files)).decode(image=stoker.Image(**options))
+    return stoker.open(ImageSource(files)).decode(image=stoker.Image(**options))
 
 
 def decode(data, **options):
@@ -119,13 +122,14 @@ def decode(data, **options):
 
 
 def batch(files, seed=0, threads=1, **options):
-    """All the files as one batch, with the same crops for the same seed."""
+    """Decodes all the files as one batch. The same seed gives the same crops."""
     data = files if isinstance(files, stoker.Dataset) else dataset(files, **options)
     return next(iter(stoker.Loader(data, len(data), seed=seed, threads=threads)))["image"]
 
 
 @contextmanager
 def portable():
+    """Turns off the native code's AVX2 paths inside the block."""
     _native.force_portable(True)
     try:
         yield
@@ -134,7 +138,7 @@ def portable():
 
 
 def on_both_paths(work):
-    """What `work` returns, which must be the same with and without SIMD."""
+    """Calls `work` with and without AVX2, checks that the results agree, and returns one."""
     with portable():
         plain = work()
     np.testing.assert_array_equal(result := work(), plain, strict=True)

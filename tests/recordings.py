@@ -1,4 +1,4 @@
-"""Audio and video files for tests, and the plain decodes that Stoker's results are held against."""
+"""Creates audio and video files for tests, and decodes them sequentially for comparison."""
 
 import io
 import os
@@ -19,7 +19,7 @@ _ENCODER_OPTIONS = {
 }
 
 
-class Stored(Source):
+class BytesSource(Source):
     """Files in memory, as the field "x"."""
 
     def __init__(self, files, feature):
@@ -33,7 +33,7 @@ class Stored(Source):
 
 
 def dataset(feature, *files):
-    return stoker.open(Stored(files, feature))
+    return stoker.open(BytesSource(files, feature))
 
 
 def decode(feature, file):
@@ -41,7 +41,7 @@ def decode(feature, file):
 
 
 def melody(seconds=3.0, rate=16000, channels=2, noise=0.01):
-    """Rising tones with clicks, so that no two stretches are alike."""
+    """Returns rising tones with clicks, so that no two parts of the signal are alike."""
     time = np.arange(round(seconds * rate)) / rate
     tones = [0.3 * np.sin(2 * np.pi * (200 + 90 * c + 60 * time) * time) for c in range(channels)]
     sound = np.array(tones) + noise * np.random.default_rng(0).normal(size=(channels, len(time)))
@@ -71,12 +71,12 @@ def sound_file(format="wav", codec="pcm_s16le", rate=16000, samples=None, option
 
 
 def scene(number, size=(64, 96)):
-    """Smooth colours that drift, and a bar whose place tells the frame."""
+    """Returns a frame of drifting colours, with a bar whose position shows the frame number."""
     y, x = np.mgrid[: size[0], : size[1]]
     waves = [np.sin((x + 2 * number) / 19), np.cos((y - number) / 13), np.sin((x + y) / 23)]
-    picture = (128 + 80 * np.stack(waves, -1)).astype(np.uint8)
-    picture[:8, number % size[1]] = 255
-    return picture
+    image = (128 + 80 * np.stack(waves, -1)).astype(np.uint8)
+    image[:8, number % size[1]] = 255
+    return image
 
 
 def video_file(
@@ -95,23 +95,23 @@ def video_file(
     turn=None,
     **settings,
 ):
-    """`times` are the frames' own, in milliseconds; `sound` is samples at 16 kHz."""
+    """Encodes a video. `times` are in milliseconds, and `sound` is samples at 16 kHz."""
     file = io.BytesIO()
-    tick = Fraction(1) / fps if times is None else Fraction(1, 1000)
+    time_base = Fraction(1) / fps if times is None else Fraction(1, 1000)
     with av.open(file, "w", format) as container:
         options = _ENCODER_OPTIONS.get(codec, {}) | (options or {})
-        stream = container.add_stream(codec, fps, options, time_base=tick)
-        usual = {"height": size[0], "width": size[1], "gop_size": 12, "thread_count": 1}
-        for name, value in (usual | settings).items():
+        stream = container.add_stream(codec, fps, options, time_base=time_base)
+        defaults = {"height": size[0], "width": size[1], "gop_size": 12, "thread_count": 1}
+        for name, value in (defaults | settings).items():
             setattr(stream.codec_context, name, value)
         if turn:
             stream.set_display_rotation(*turn)
         if sound is not None:
             track = _add_sound(container, sound_codec, 16000, len(sound))
-        for number, stamp in enumerate(range(count) if times is None else times):
-            picture = scene(number, size) if pictures is None else pictures[number]
-            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
-            frame.pts, frame.time_base = stamp, tick
+        for number, pts in enumerate(range(count) if times is None else times):
+            image = scene(number, size) if pictures is None else pictures[number]
+            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            frame.pts, frame.time_base = pts, time_base
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
         if sound is not None:
@@ -124,7 +124,7 @@ def video_file(
 
 
 def plain_sound(file, rate=None):
-    """(channels, samples) and the rate, from one pass with no seeking."""
+    """Returns (channels, samples) and the rate, from one pass with no seeking."""
     with av.open(io.BytesIO(file)) as container:
         stream, parts = container.streams.best("audio"), []
         floats, resampler = av.AudioResampler("flt"), av.AudioResampler(rate=rate)
@@ -137,7 +137,7 @@ def plain_sound(file, rate=None):
 
 
 def plain_frames(file):
-    """All frames, upright, and their times, from one pass with no seeking or skipping."""
+    """Returns all frames, upright, and their times, from one pass with no seeking."""
     with av.open(io.BytesIO(file)) as container:
         frames = list(container.decode(container.streams.best("video")))
         converter = av.video.reformatter.VideoReformatter()

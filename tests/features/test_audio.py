@@ -1,3 +1,5 @@
+"""Compares `stoker.Audio` with sequential decodes by PyAV and soundfile."""
+
 import io
 from functools import cache
 
@@ -39,7 +41,7 @@ def recording(kind):
 
 
 def assert_clips_are_slices(file, count=5, duration=0.11, rate=None):
-    """Evenly spaced and seeded random clips, and the last samples, against a plain decode."""
+    """Checks even clips, random clips and the last samples against a sequential decode."""
     expected, rate = plain_sound(file, rate)
     whole = decode(stoker.Audio(rate), file)
     assert whole.dtype == np.float32 and 0 <= whole.shape[1] - expected.shape[1] <= 1
@@ -52,8 +54,10 @@ def assert_clips_are_slices(file, count=5, duration=0.11, rate=None):
         assert value["duration"][0] == pytest.approx(total / rate, abs=1 / rate)
         starts = np.rint(value["starts"][0] * rate).astype(int)
         assert np.array_equal(value["audio"][0], [padded[:, at : at + length] for at in starts])
-    track = audio.open(memoryview(file), whole=False)
-    end = stoker.Audio(rate).take(track, window=(track.start + (total - 50) / rate, 50 / rate))
+    track = audio.open(memoryview(file), read_all=False)
+    end = stoker.Audio(rate).decode_track(
+        track, window=(track.start + (total - 50) / rate, 50 / rate)
+    )
     assert np.array_equal(end["audio"], whole[:, -50:])
 
 
@@ -75,7 +79,7 @@ def test_every_real_file(shared):
         assert_clips_are_slices(path.read_bytes())
 
 
-def test_lengths_that_upstream_states(shared):
+def test_lengths_match_hugging_face_datasets(shared):
     for name, rate, shape in [
         ("test_audio_44100.mp3", None, (2, 110592)),
         ("test_audio_44100.mp3", 48000, (2, 120373)),
@@ -93,9 +97,9 @@ def test_lengths_that_upstream_states(shared):
     st.integers(1, 200_000),
     st.floats(0, 1),
 )
-def test_flac_from_another_encoder(rate, subtype, channels, length, loud_share):
+def test_flac_from_another_encoder(rate, subtype, channels, length, loud_fraction):
     noise = np.random.default_rng(length).uniform(-1, 1, (length, channels))
-    noise[round(loud_share * length) :] = 0  # An uneven bit rate misleads the search.
+    noise[round(loud_fraction * length) :] = 0  # An uneven bit rate misleads the search.
     soundfile.write(file := io.BytesIO(), noise, rate, subtype, format="FLAC")
     expected = soundfile.read(io.BytesIO(file.getvalue()), dtype="float32", always_2d=True)[0].T
     audio = stoker.Audio(clips=4, clip_duration=min(length, 700) / rate, return_info=True)
@@ -108,9 +112,9 @@ def test_flac_from_another_encoder(rate, subtype, channels, length, loud_share):
 def test_a_late_clip_does_not_decode_from_the_start(kind, monkeypatch):
     audio = stoker.Audio(exact=kind != "aac-noise")
     expected, rate = plain_sound(recording(kind))
-    monkeypatch.delattr(ffmpeg.Sound, "frames")
-    track = audio.open(memoryview(recording(kind)), whole=False)
-    clip = audio.take(track, window=(track.start + 2, 0.5))["audio"]
+    monkeypatch.delattr(ffmpeg.AudioStream, "frames")
+    track = audio.open(memoryview(recording(kind)), read_all=False)
+    clip = audio.decode_track(track, window=(track.start + 2, 0.5))["audio"]
     error = np.abs(clip - expected[:, 2 * rate :][:, : rate // 2])
     assert error.max() == 0 if audio.exact else 0 < error.mean() < 0.02
 
@@ -133,7 +137,7 @@ def test_many_channels_keep_their_order():
     assert np.array_equal(decode(stoker.Audio(8000), file.getvalue())[9:], alone)
 
 
-def test_random_clips_follow_the_seed_alone():
+def test_random_clips_depend_only_on_the_seed():
     data = dataset(stoker.Audio(clips=2, clip_duration=0.01, random=True), *[recording("wav")] * 6)
 
     def epoch(batch_size, **options):
@@ -167,7 +171,7 @@ def test_folders_tars_and_batches(tmp_path):
     )
 
 
-def spoiled(file):
+def with_zeroed_middle(file):
     middle = len(file) // 2
     return file[:middle] + bytes(200) + file[middle + 200 :]
 
@@ -183,11 +187,11 @@ def spoiled(file):
         (lambda: recording("mp3")[:9000], "cut short"),
         (lambda: recording("mp3-8k")[:-2000], "cut short"),
         (lambda: recording("vorbis")[:-10], "cut short"),
-        (lambda: spoiled(recording("flac")), "damaged"),
+        (lambda: with_zeroed_middle(recording("flac")), "damaged"),
         (lambda: video_file(count=2), "no sound"),
     ],
 )
-def test_a_damaged_file_costs_one_sample(make, message):
+def test_a_damaged_file_is_one_bad_sample(make, message):
     data = dataset(stoker.Audio(8000, clips=3), recording("wav"), make(), recording("mp3"))
     with pytest.raises(stoker.DataError, match=f"row 1, field 'x'.*{message}"):
         data[1]
@@ -196,7 +200,7 @@ def test_a_damaged_file_costs_one_sample(make, message):
 
 
 @given(st.sampled_from(sorted(KINDS)), st.integers(0, 2**32), st.sampled_from([None, 2]))
-def test_mangled_files_decode_or_are_refused(kind, seed, clips):
+def test_corrupted_files_decode_or_are_refused(kind, seed, clips):
     rng, file = np.random.default_rng(seed), np.frombuffer(recording(kind), np.uint8).copy()
     file[rng.integers(rng.choice([60, 600, len(file)]), size=4)] = rng.integers(256, size=4)
     try:
@@ -232,12 +236,12 @@ def test_the_libraries_are_imported_on_use():
 
 
 @pytest.mark.parametrize("kind", ["mp3", "vorbis"])
-def test_a_tag_at_the_end_is_no_cut(kind):
+def test_a_trailing_tag_is_not_mistaken_for_truncation(kind):
     tagged = decode(stoker.Audio(), recording(kind) + b"TAG".ljust(128, b"\0"))
     assert np.array_equal(tagged, decode(stoker.Audio(), recording(kind)))
 
 
-def test_a_dtype_changes_the_sound_but_not_its_rate():
+def test_a_format_dtype_casts_the_audio_but_not_its_rate():
     data = dataset(stoker.Audio(return_info=True), recording("flac"))
     value = data.with_format("torch", dtype="float16")[:]["x"]
     assert (str(value["audio"].dtype), value["sample_rate"].tolist()) == ("torch.float16", [44100])

@@ -13,7 +13,7 @@ from stoker import Features, Raw, Sequence, Struct, Tensor, Text, Value
 from support import plain
 
 STEP = Struct({"word": Text(), "words": Sequence(Text())}, records=True)
-TREE = {
+SCHEMA = {
     "word": Text(),
     "group": Sequence({"words": Text(), "count": Value("int32")}),
     "ragged": Sequence(Sequence(Text())),
@@ -37,7 +37,7 @@ RECORD = example(
 )
 
 
-def words(change, as_list=lambda items: items):
+def expected_record(change, as_list=lambda items: items):
     """The record with `change` applied to each word and `as_list` to each innermost list."""
 
     def each(letters):
@@ -55,7 +55,7 @@ def words(change, as_list=lambda items: items):
     }
 
 
-def everywhere(override):
+def for_every_text_field(override):
     return {
         **dict.fromkeys(["word", "ragged", "deep"], override),
         "group": {"words": override, "count": None},
@@ -65,20 +65,20 @@ def everywhere(override):
 
 @pytest.fixture(params=["bytes", "parsed", "dataset", "its features", "struct"])
 def decode(request, tmp_path):
-    data = stoker.open(write_tfrecord(tmp_path / "x.tfrecord", [RECORD]), schema=TREE)
-    features = pickle.loads(pickle.dumps(Features(TREE)))
-    parsed = features.decode_example(RECORD, dict.fromkeys(TREE, Raw()))
-    way = {
+    data = stoker.open(write_tfrecord(tmp_path / "x.tfrecord", [RECORD]), schema=SCHEMA)
+    features = pickle.loads(pickle.dumps(Features(SCHEMA)))
+    parsed = features.decode_example(RECORD, dict.fromkeys(SCHEMA, Raw()))
+    method = {
         "bytes": lambda decoders: features.decode_example(RECORD, decoders),
         "parsed": lambda decoders: features.decode_example(parsed, decoders=decoders),
         "dataset": lambda decoders: data.decode(decoders)[0],
         "its features": lambda decoders: data.decode(decoders).features.decode_example(RECORD),
-        "struct": lambda decoders: Struct(TREE).decode_example(RECORD, decoders),
+        "struct": lambda decoders: Struct(SCHEMA).decode_example(RECORD, decoders),
     }[request.param]
-    return lambda decoders=None: plain(way(decoders))
+    return lambda decoders=None: plain(method(decoders))
 
 
-class Shout(stoker.Decoder):
+class Upper(stoker.Decoder):
     def decode_example(self, value):
         return self.feature.decode_example(value).upper()
 
@@ -92,29 +92,31 @@ class Join:
 
 
 def test_defaults_skipping_and_functions(decode):
-    assert decode() == words(str)
-    assert decode(everywhere(Raw())) == words(str.encode)
-    assert decode(everywhere(lambda value: value * 2)) == words(lambda word: word.encode() * 2)
+    assert decode() == expected_record(str)
+    assert decode(for_every_text_field(Raw())) == expected_record(str.encode)
+    assert decode(for_every_text_field(lambda value: value * 2)) == expected_record(
+        lambda word: word.encode() * 2
+    )
 
 
-def test_an_object_is_told_its_feature(decode):
-    shout = Shout()
-    assert decode(everywhere(shout)) == words(str.upper)
-    assert shout.feature == Text()
+def test_a_decoder_is_set_up_with_its_feature(decode):
+    upper = Upper()
+    assert decode(for_every_text_field(upper)) == expected_record(str.upper)
+    assert upper.feature == Text()
 
 
-def test_an_object_has_its_own_batch_and_ragged_methods(decode):
+def test_a_decoders_own_batch_and_ragged_methods_are_used(decode):
     class Whole(Join):
         def decode_ragged_example(self, lists):
             return repr(lists)
 
-    joined = words(str, "".join)
-    assert decode(everywhere(Join())) == joined
+    joined = expected_record(str, "".join)
+    assert decode(for_every_text_field(Join())) == joined
     whole = {"ragged": "[[b'd', b'e'], [], [b'f']]", "deep": "[[], [[b'g'], []]]"}
-    assert decode(everywhere(Whole())) == joined | whole
+    assert decode(for_every_text_field(Whole())) == joined | whole
 
 
-def test_one_object_serves_fields_of_different_kinds(decode):
+def test_one_decoder_works_for_fields_with_different_features(decode):
     class Name(stoker.Decoder):
         def decode_example(self, value):
             return type(self.feature).__name__
@@ -132,7 +134,7 @@ def test_an_override_that_names_no_field_is_an_error(decode, decoders):
 
 
 def test_features_follow_views(tmp_path):
-    data = stoker.open(write_tfrecord(tmp_path / "x.tfrecord", [RECORD]), schema=TREE)
+    data = stoker.open(write_tfrecord(tmp_path / "x.tfrecord", [RECORD]), schema=SCHEMA)
     view = data.select_columns(["word"]).rename_columns({"word": "name"}).decode(name=len)
     assert view.features.decode_example(RECORD) == view[0] == {"name": 1}
     assert data.select_columns("word").features == {"word": Text()}
@@ -169,7 +171,7 @@ DYNAMIC = Tensor("uint8", (None, None), encoding="zlib")
 
 
 @pytest.mark.parametrize(
-    ("feature", "record", "complaint"),
+    ("feature", "record", "message"),
     [
         (RAGGED, example({"x/ragged_flat_values": 1, "x/ragged_row_lengths_0": 2}), "shape"),
         (RAGGED, example({"x/ragged_flat_values": 1, "x/ragged_row_lengths_0": [2, -1]}), "agree"),
@@ -191,6 +193,6 @@ DYNAMIC = Tensor("uint8", (None, None), encoding="zlib")
         (Sequence(Text()), {"x": "word"}, "a list is needed"),
     ],
 )
-def test_a_record_that_does_not_fit_names_the_field(feature, record, complaint):
-    with pytest.raises(stoker.DataError, match=f"Field 'x'.*{complaint}"):
+def test_a_record_that_does_not_fit_names_the_field(feature, record, message):
+    with pytest.raises(stoker.DataError, match=f"Field 'x'.*{message}"):
         Features({"x": feature}).decode_example(record)

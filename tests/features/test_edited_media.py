@@ -1,4 +1,4 @@
-"""Sound and video that were joined, cut, tagged or copied without being encoded again."""
+"""Audio and video that were concatenated, cut, tagged or copied without re-encoding."""
 
 import io
 from fractions import Fraction
@@ -14,7 +14,7 @@ from recordings import decode, melody, plain_frames, plain_sound, sound_file, vi
 import stoker
 from stoker.features import mp3
 
-OPEN_GROUPS = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}
+OPEN_GOP = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}
 # Its body looks like frame headers, as a cover picture may.
 ID3 = b"ID3\3\0\0\0\0\x10\0" + b"\xff\xfb\x90\0" * 512
 APE = b"APETAGEX" + (2000).to_bytes(4, "little") + (40).to_bytes(4, "little") + bytes(56)
@@ -27,13 +27,13 @@ def sound(format, codec, rate=16000, channels=1, seconds=1.0):
 
 
 def bare_mp3(*arguments):
-    """Only the frames of sound, with no tag and no Xing header."""
+    """Returns only the audio frames, with no tag and no Xing header."""
     data = memoryview(sound("mp3", "libmp3lame", *arguments))
     return bytes(data[mp3.frame_offsets(data, mp3.skip_tags(data, 0))[1] :])
 
 
-def whole_and_clips(file):
-    """The whole track and its rate, once its clips are seen to be slices of it."""
+def decode_and_check_clips(file):
+    """Checks that clips are slices of the whole track, and returns the track and its rate."""
     whole = decode(stoker.Audio(return_info=True), file)
     samples, rate = whole["audio"], int(whole["sample_rate"])
     clips = decode(stoker.Audio(clips=4, clip_duration=0.1, return_info=True), file)
@@ -61,7 +61,7 @@ def shifted(packets, seconds):
     return packets
 
 
-def assert_any_frame_is_that_of_the_whole(file):
+def assert_seeking_matches_a_full_decode(file):
     whole, lazy = decode(stoker.Video(), file), decode(stoker.Video(lazy=True), file)
     for number in range(len(whole) - 1, -1, -3):
         assert_array_equal(lazy[number], whole[number])
@@ -83,7 +83,7 @@ def assert_any_frame_is_that_of_the_whole(file):
 def test_joined_files_give_each_part_in_turn(kind, between):
     parts = [sound(*kind), sound(*kind, seconds=0.7), sound(*kind)]
     expected = np.hstack([plain_sound(part)[0] for part in parts])
-    assert_array_equal(whole_and_clips(between.join(parts))[0], expected)
+    assert_array_equal(decode_and_check_clips(between.join(parts))[0], expected)
 
 
 @pytest.mark.parametrize("tag", TAGS, ids=range(len(TAGS)))
@@ -92,7 +92,7 @@ def test_tags_among_and_after_frames_change_no_sample(tag):
         data = memoryview(file)
         at = mp3.frame_offsets(data, mp3.skip_tags(data, 0))[11]
         for tagged in file[:at] + tag + file[at:], file + tag:
-            assert_array_equal(whole_and_clips(tagged)[0], plain_sound(file)[0])
+            assert_array_equal(decode_and_check_clips(tagged)[0], plain_sound(file)[0])
 
 
 @pytest.mark.parametrize("middle", [(44100, 1), (16000, 2), (32000, 2)])
@@ -102,7 +102,7 @@ def test_a_rate_or_channels_that_change_and_change_back(format, middle):
         return bare_mp3(*arguments) if format == "mp3" else sound("adts", "aac", *arguments)
 
     parts = [part(), part(*middle), part()]
-    samples, rate = whole_and_clips(b"".join(parts))
+    samples, rate = decode_and_check_clips(b"".join(parts))
     first, second = (decode(stoker.Audio(rate), one) for one in parts[:2])
     assert (rate, len(samples)) == middle
     assert samples.shape[1] == 2 * first.shape[1] + second.shape[1]
@@ -114,14 +114,14 @@ def test_a_rate_or_channels_that_change_and_change_back(format, middle):
 @pytest.mark.parametrize(
     "kind", [("mp3", "libmp3lame"), ("au", "pcm_s16be"), ("caf", "pcm_s16le"), ("asf", "wmav2")]
 )
-def test_a_small_cut_is_found_where_the_length_is_stated(kind):
+def test_slight_truncation_is_detected_if_the_length_is_stated(kind):
     file = sound_file(*kind, options={"b": "32000"})
     assert_array_equal(decode(stoker.Audio(), file), plain_sound(file)[0])
     with pytest.raises(stoker.DataError, match="cut short"):
         decode(stoker.Audio(), file[: -len(file) // 50])
 
 
-def test_cut_sphere_and_avi_files():
+def test_truncated_sphere_and_avi_files():
     soundfile.write(sphere := io.BytesIO(), melody(0.5).T, 16000, "PCM_16", format="NIST")
     avi = video_file("avi", "mpeg4", 9)
     for feature, file in (stoker.Audio(), sphere.getvalue()), (stoker.Video(), avi):
@@ -133,20 +133,20 @@ def test_cut_sphere_and_avi_files():
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
 @pytest.mark.parametrize("early", [0, 4], ids=["from a keyframe", "from within a group"])
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
-def test_a_stream_copy_of_open_groups(codec, early, format):
+def test_a_stream_copy_with_open_gops(codec, early, format):
     def cut(packets):
         first = [number for number, packet in enumerate(packets) if packet.is_keyframe][1]
         return shifted(packets[first - early :], -0.6)  # MP4 hides frames before 0 by an edit list.
 
-    original = video_file(codec=codec, options=OPEN_GROUPS if codec == "libx264" else None)
+    original = video_file(codec=codec, options=OPEN_GOP if codec == "libx264" else None)
     file = remuxed(original, format, cut)
-    whole = assert_any_frame_is_that_of_the_whole(file)
+    whole = assert_seeking_matches_a_full_decode(file)
     assert_array_equal(whole, plain_frames(file)[0])
     assert len(whole) >= 24
     assert_array_equal(whole[-24:], plain_frames(original)[0][-24:])
 
 
-def test_damage_in_a_stream_copy_of_open_groups_is_found():
+def test_damage_in_a_stream_copy_with_open_gops_is_detected():
     def cut(packets):
         keys = [number for number, packet in enumerate(packets) if packet.is_keyframe]
         key = memoryview(packets[keys[2]])
@@ -154,32 +154,32 @@ def test_damage_in_a_stream_copy_of_open_groups_is_found():
         return packets[keys[1] :]
 
     with pytest.raises(stoker.DataError, match="damaged"):
-        decode(stoker.Video(), remuxed(video_file(options=OPEN_GROUPS), "mp4", cut))
+        decode(stoker.Video(), remuxed(video_file(options=OPEN_GOP), "mp4", cut))
 
 
 @pytest.mark.parametrize(
     "sizes", [[(64, 96), (96, 128), (64, 96)], [(96, 128), (64, 96), (64, 96)]]
 )
 @pytest.mark.parametrize("codec", ["libvpx-vp9", "libx264", "libx265"])
-def test_frames_of_a_changing_size_all_get_the_first(codec, sizes):
+def test_frames_that_change_size_get_the_size_of_the_first(codec, sizes):
     # A transport stream repeats the parameter sets. The header states the last part's size.
     inner = "webm" if codec == "libvpx-vp9" else "mpegts"
     parts = [video_file(inner, codec, 6, size=size) for size in sizes]
-    olds = [av.open(io.BytesIO(part)) for part in parts]
+    inputs = [av.open(io.BytesIO(part)) for part in parts]
     with av.open(out := io.BytesIO(), "w", "matroska") as new:
-        stream = new.add_stream_from_template(olds[-1].streams[0])
-        for number, old in enumerate(olds):
+        stream = new.add_stream_from_template(inputs[-1].streams[0])
+        for number, old in enumerate(inputs):
             for packet in shifted([packet for packet in old.demux() if packet.size], number):
                 packet.stream = stream
                 new.mux(packet)
-    whole = assert_any_frame_is_that_of_the_whole(out.getvalue())
+    whole = assert_seeking_matches_a_full_decode(out.getvalue())
     assert whole.shape == (18, *sizes[0], 3)
     expected = np.concatenate([decode(stoker.Video(size=sizes[0]), part) for part in parts])
     assert np.abs(whole.astype(int) - expected).mean() < 3
 
 
 @pytest.mark.parametrize(("format", "codec"), [("matroska", "pcm_f32le"), ("mp4", "aac")])
-def test_sound_keeps_its_place_after_a_gap(format, codec):
+def test_audio_stays_in_sync_after_a_gap(format, codec):
     out = io.BytesIO()
     with av.open(io.BytesIO(video_file(count=75))) as old, av.open(out, "w", format) as new:
         video, track = (
@@ -207,10 +207,10 @@ def test_sound_keeps_its_place_after_a_gap(format, codec):
 
 def test_streams_by_their_index():
     files = [video_file(count=3), sound("mp4", "aac"), video_file(count=2, size=(32, 32))]
-    olds = [av.open(io.BytesIO(file)) for file in [*files, sound("mp4", "aac", 8000, 2, 4)]]
+    inputs = [av.open(io.BytesIO(file)) for file in [*files, sound("mp4", "aac", 8000, 2, 4)]]
     with av.open(out := io.BytesIO(), "w", "mp4") as new:
-        streams = [new.add_stream_from_template(old.streams[0]) for old in olds]
-        for old, stream in zip(olds, streams, strict=True):
+        streams = [new.add_stream_from_template(old.streams[0]) for old in inputs]
+        for old, stream in zip(inputs, streams, strict=True):
             for packet in (packet for packet in old.demux() if packet.size):
                 packet.stream = stream
                 new.mux(packet)

@@ -41,7 +41,7 @@ def test_silence_noise_spikes_and_unused_low_bits(subtype):
     assert np.array_equal(decode(stoker.Audio(), file.getvalue()), expected)
 
 
-def test_a_changed_bit_or_a_missing_stretch_is_noticed():
+def test_a_flipped_bit_or_missing_bytes_are_detected():
     file = sound_file("flac", "flac", samples=melody(1), options={"frame_size": "256"})
     for at in np.random.default_rng(0).integers(len(file) // 2, len(file), 40).tolist():
         for damaged in (

@@ -1,3 +1,5 @@
+"""`stoker.ClassLabel`: looking up names, and renumbering classes."""
+
 import json
 import pickle
 import sys
@@ -41,19 +43,19 @@ def test_text_becomes_numbers_and_an_unknown_name_a_bad_sample(kind, tmp_path):
     assert batch["y"].tolist() == [1, 2, 0, 1]
 
 
-def numbers(values, *features):
+def decode_labels(values, *features):
     data = stoker.open({"y": values})
     for feature in features:
         data = data.decode(y=feature)
     return data["y"]
 
 
-def test_lists_nulls_line_ends_and_numerals():
+def test_lists_nulls_newlines_and_digit_strings():
     label = ClassLabel(NAMES)
-    assert [one.tolist() for one in numbers([["cat", "dog"], []], label)] == [[1, 0], []]
-    assert numbers(["cat", None], label) == [1, None]
-    assert numbers([b"cat\r\n", b"2\n", b"-1"], label).tolist() == [1, 2, -1]
-    assert numbers(["1", "2"], ClassLabel(["2", "1"])).tolist() == [1, 0]
+    assert [one.tolist() for one in decode_labels([["cat", "dog"], []], label)] == [[1, 0], []]
+    assert decode_labels(["cat", None], label) == [1, None]
+    assert decode_labels([b"cat\r\n", b"2\n", b"-1"], label).tolist() == [1, 2, -1]
+    assert decode_labels(["1", "2"], ClassLabel(["2", "1"])).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -63,34 +65,34 @@ def test_lists_nulls_line_ends_and_numerals():
         ("", NAMES, "not among"),
         (b"\xff", NAMES, "not among"),
         ("0", ["1", "2"], "not among"),
-        ("crane", ["crane", "crane"], "stands twice"),
-        (3, ["1", "2", "3"], "3 is no class number"),
+        ("crane", ["crane", "crane"], "appears twice"),
+        (3, ["1", "2", "3"], "3 is not a class number"),
     ],
 )
 def test_values_that_name_no_class(value, names, message):
     with pytest.raises(stoker.DataError, match=message):
-        numbers([value], ClassLabel(names))
+        decode_labels([value], ClassLabel(names))
 
 
-def test_names_are_needed_and_ordered():
+def test_text_needs_names_and_names_must_be_ordered():
     with pytest.raises(OptionError, match="needs names"):
-        numbers(LABELS, ClassLabel())
+        decode_labels(LABELS, ClassLabel())
     with pytest.raises(OptionError, match="in order"):
         ClassLabel(set(NAMES))
 
 
-def test_other_names_renumber_or_rename():
+def test_an_override_renumbers_or_renames_classes():
     stored, first = [0, 1, 2, -1], ClassLabel(NAMES)
     wider = ClassLabel(["ant", *NAMES[::-1]])
-    assert numbers(stored, first, wider).tolist() == [3, 2, 1, -1]
-    assert numbers(stored, first, wider, ClassLabel([*NAMES, "ant"])).tolist() == stored
-    assert numbers(stored, first, wider, ClassLabel([*"wxyz"])).tolist() == [3, 2, 1, -1]
-    assert numbers([0, None], first, wider, Value(fill=-1)).tolist() == [3, -1]
-    assert numbers(stored, first, ClassLabel([*"xyz"])).tolist() == stored
+    assert decode_labels(stored, first, wider).tolist() == [3, 2, 1, -1]
+    assert decode_labels(stored, first, wider, ClassLabel([*NAMES, "ant"])).tolist() == stored
+    assert decode_labels(stored, first, wider, ClassLabel([*"wxyz"])).tolist() == [3, 2, 1, -1]
+    assert decode_labels([0, None], first, wider, Value(fill=-1)).tolist() == [3, -1]
+    assert decode_labels(stored, first, ClassLabel([*"xyz"])).tolist() == stored
     mapped = stoker.open({"y": stored}).map(lambda row: {"y": float(row["y"])})
     assert mapped.decode(y=first).decode(y=wider)["y"].tolist() == [3, 2, 1, -1]
-    with pytest.raises(OptionError, match="stands twice"):
-        numbers(stored, ClassLabel([*"aab"]), ClassLabel([*"baa"]))
+    with pytest.raises(OptionError, match="appears twice"):
+        decode_labels(stored, ClassLabel([*"aab"]), ClassLabel([*"baa"]))
 
 
 def test_no_python_runs_for_each_sample():

@@ -1,3 +1,5 @@
+"""`stoker.Sequence` and `stoker.Struct`: their batch layouts and nulls."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -36,7 +38,7 @@ def test_the_three_layouts_hold_the_same_values(values):
 
 
 @given(LISTS, st.sampled_from(["list", "padded", "offsets"]), st.sampled_from(["numpy", "torch"]))
-def test_a_batch_does_not_depend_on_its_neighbours(values, layout, format):
+def test_loader_batches_equal_indexing_by_their_ids(values, layout, format):
     data = lists(values * 5, layout=layout).with_format(format)
     for batch in stoker.Loader(data, 2):
         assert plain(dict(batch)) == plain(data[batch.ids])

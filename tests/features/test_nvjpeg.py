@@ -15,8 +15,8 @@ from support import picture, plain, write_tar
 pytest.importorskip("nvidia.nvimgcodec", reason="nvImageCodec is not made for this platform")
 from stoker.features.image import nvjpeg
 
-NORMAL = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-SHAPES = [
+NORMALIZATION = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+GEOMETRIES = [
     {"size": (40, 56), "crop": "random", "flip": 0.5},
     {"size": 32, "resize": 40, "crop": "center"},
     {"size": (300, 17), "flip": 1},
@@ -32,22 +32,22 @@ def device(request, monkeypatch):
     return request.param
 
 
-def recoded(data, mode, **options):
+def reencode(data, mode, **options):
     PIL.Image.open(io.BytesIO(data)).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
     return file.getvalue()
 
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """Odd sizes, every subsampling and every orientation; then four for the CPU path."""
+    """JPEGs of odd sizes, with every subsampling and orientation, then four CPU-only files."""
     files = []
     for number in range(24):
         exif = PIL.Image.Exif()
         exif[274] = number % 8 + 1
         size = 67 + 29 * number, 151 - 4 * number
         files.append(picture(number, size, quality=95, subsampling=number % 3, exif=exif))
-    files.append(recoded(files[0], "L"))
-    files += [recoded(files[0], "CMYK"), recoded(files[0], "RGB", progressive=True)]
+    files.append(reencode(files[0], "L"))
+    files += [reencode(files[0], "CMYK"), reencode(files[0], "RGB", progressive=True)]
     files += [picture(1, (90, 70), "PNG"), picture(2, (90, 70), "WEBP")]
     members = {f"{number:02}.jpg": data for number, data in enumerate(files)}
     return stoker.open(write_tar(tmp_path_factory.mktemp("mixed") / "x.tar", members))
@@ -61,50 +61,50 @@ def load(data, decoder, device=None, batch_size=100, format="torch", on_error="r
     return list(stoker.Loader(data, batch_size, device=device, on_error=on_error))
 
 
-def gaps(ours, theirs):
+def mean_differences(ours, theirs):
     assert [(a.shape, a.dtype) for a in ours] == [(b.shape, b.dtype) for b in theirs]
     return [
         float((a.cpu().float() - b.float()).abs().mean()) for a, b in zip(ours, theirs, strict=True)
     ]
 
 
-@pytest.mark.parametrize("options", SHAPES, ids=str)
-def test_mixed_batches_have_the_cpus_crops_and_pixels(mixed, device, options, monkeypatch):
+@pytest.mark.parametrize("options", GEOMETRIES, ids=str)
+def test_mixed_batches_match_the_cpu_decoder(mixed, device, options, monkeypatch):
     (theirs,) = (batch["jpg"] for batch in load(mixed, "auto", **options))
-    fallen, decode = [], nvjpeg.cpu.decode
+    fallbacks, decode = [], nvjpeg.cpu.decode
     monkeypatch.setattr(
-        nvjpeg.cpu, "decode", lambda f, *rest: fallen.append(len(f)) or decode(f, *rest)
+        nvjpeg.cpu, "decode", lambda f, *rest: fallbacks.append(len(f)) or decode(f, *rest)
     )
     (ours,) = (batch["jpg"] for batch in load(mixed, "nvjpeg", device, **options))
-    assert fallen == [4]
+    assert fallbacks == [4]
     assert plain([ours["crop"], ours["flip"]]) == plain([theirs["crop"], theirs["flip"]])
     assert all(image.device.type == device and image.is_contiguous() for image in ours["image"])
-    differences = gaps(ours["image"], theirs["image"])
+    differences = mean_differences(ours["image"], theirs["image"])
     # The GPU's inverse DCT and chroma upsampling are not libjpeg's.
     assert max(differences) < (0.5 if device == "cpu" else 2) and differences[-4:] == [0] * 4
 
 
 def test_pixels_do_not_depend_on_the_batch(mixed, device):
     def pixels(batch_size):
-        batches = load(mixed, "nvjpeg", device, batch_size, **SHAPES[0])
+        batches = load(mixed, "nvjpeg", device, batch_size, **GEOMETRIES[0])
         return torch.cat([batch["jpg"]["image"] for batch in batches])
 
     assert torch.equal(pixels(100), pixels(1)) and torch.equal(pixels(100), pixels(7))
 
 
 @pytest.mark.parametrize(
-    "options", [NORMAL, {"dtype": "float16"}, {"dtype": "uint16"}, {"mode": "L"}]
+    "options", [NORMALIZATION, {"dtype": "float16"}, {"dtype": "uint16"}, {"mode": "L"}]
 )
 @pytest.mark.parametrize("format", ["torch", "numpy"])
-def test_number_types_modes_and_layouts(mixed, device, options, format):
+def test_dtypes_modes_and_layouts(mixed, device, options, format):
     ours, theirs = (
         torch.as_tensor(
-            load(mixed, decoder, format=format, **SHAPES[0], **options)[0]["jpg"]["image"]
+            load(mixed, decoder, format=format, **GEOMETRIES[0], **options)[0]["jpg"]["image"]
         )
         for decoder in ("nvjpeg", "auto")
     )
     span = theirs.float().max() - theirs.float().min()
-    assert max(gaps(ours, theirs)) < span * 2 / 255
+    assert max(mean_differences(ours, theirs)) < span * 2 / 255
 
 
 def test_bad_samples_follow_on_error(tmp_path, device):
@@ -127,7 +127,7 @@ def test_bad_samples_follow_on_error(tmp_path, device):
             load(data, name, device, on_error=on_error, **options)[0] for name in ("nvjpeg", "auto")
         )
         assert plain([ours.ids, ours.valid]) == plain([theirs.ids, theirs.valid])
-        assert max(gaps(ours["jpg"]["image"], theirs["jpg"]["image"].cpu())) < 2
+        assert max(mean_differences(ours["jpg"]["image"], theirs["jpg"]["image"].cpu())) < 2
 
 
 def test_rows_and_empty_batches_outside_a_loader(mixed, device):
@@ -142,43 +142,45 @@ def test_real_photos(shared, device):
         load(data, decoder, size=224, crop="random")[0]["image"]["image"]
         for decoder in ("nvjpeg", "auto")
     )
-    differences = gaps(ours, theirs)
+    differences = mean_differences(ours, theirs)
     print(f"mean {np.mean(differences):.2f}, worst {max(differences):.2f} levels on {device}")
     assert np.mean(differences) < 1
 
 
-def test_an_absent_library_is_named(mixed, monkeypatch):
+def test_the_error_names_a_missing_library(mixed, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", None)
     with pytest.raises(ImportError, match=r"nvimgcodec.*'nvjpeg' extra"):
         load(mixed, "nvjpeg", on_error="skip")
 
 
-def refusing(monkeypatch, refuses):
-    """Makes the decoder give None for the files that `refuses` picks."""
+def fail_decoding(monkeypatch, should_fail):
+    """Makes the decoder return None for the files for which `should_fail` is true."""
     decode = nvjpeg._decode_regions
 
     def fake(codec, files, *rest):
         crops = decode(codec, files, *rest)
-        return [None if refuses(file) else crop for file, crop in zip(files, crops, strict=True)]
+        return [
+            None if should_fail(file) else crop for file, crop in zip(files, crops, strict=True)
+        ]
 
     monkeypatch.setattr(nvjpeg, "_decode_regions", fake)
 
 
-def test_lack_of_memory_never_moves_a_picture_to_the_cpu(mixed, device, monkeypatch):
+def test_lack_of_memory_never_causes_a_cpu_fallback(mixed, device, monkeypatch):
     (expected,) = load(mixed, "nvjpeg", device, size=24)
     freed = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
-    refusing(monkeypatch, lambda file: not freed)
+    fail_decoding(monkeypatch, lambda file: not freed)
     (batch,) = load(mixed, "nvjpeg", device, size=24)
     assert freed and torch.equal(batch["jpg"]["image"], expected["jpg"]["image"])
-    refusing(monkeypatch, lambda file: True)
+    fail_decoding(monkeypatch, lambda file: True)
     with pytest.raises(MemoryError, match="out of memory"):
         load(mixed, "nvjpeg", device, on_error="skip", size=24)
 
 
 def test_a_file_that_the_decoder_always_refuses_goes_to_the_cpu(mixed, device, monkeypatch):
-    odd = mixed.decode(jpg=stoker.Raw())[3]["jpg"]
-    refusing(monkeypatch, lambda file: file == odd)
+    unsupported = mixed.decode(jpg=stoker.Raw())[3]["jpg"]
+    fail_decoding(monkeypatch, lambda file: file == unsupported)
     ours, theirs = (load(mixed, name, device, size=24)[0]["jpg"] for name in ("nvjpeg", "auto"))
     assert torch.equal(ours["image"][3], theirs["image"][3])
 
@@ -192,5 +194,5 @@ def test_no_copy_to_the_device_blocks(mixed, device, monkeypatch):
         return copy(tensor, target, *rest, **options)
 
     monkeypatch.setattr(torch.Tensor, "to", watched)
-    mixed.decode(jpg=stoker.Image(size=8, decoder="nvjpeg", **NORMAL))[:]
+    mixed.decode(jpg=stoker.Image(size=8, decoder="nvjpeg", **NORMALIZATION))[:]
     assert len(blocking) > 3 and not any(blocking)

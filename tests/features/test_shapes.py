@@ -22,7 +22,7 @@ def decoded(rows, *arguments, **options):
     return stoker.open({"x": rows}).decode(x=stoker.Value(*arguments, **options))
 
 
-def kept(data):
+def good_rows(data):
     return [
         batch["x"][0].tolist()
         for batch in stoker.Loader(data, 1, on_error="skip")
@@ -47,15 +47,19 @@ def test_a_shape_that_does_not_fit_is_an_error(form, shape):
         FORMS[form]().decode(x=stoker.Value("float32", shape))[0]
 
 
-def test_a_misfit_costs_its_row_alone():
+def test_only_rows_of_the_wrong_shape_are_bad():
     rows = [[1, 2], [3], [4, None], [], [5, 6, 7, 8]]
-    assert kept(decoded(rows, shape=(2,))) == [[1, 2]]
-    assert kept(decoded(rows, shape=(None, 2))) == [[[1, 2]], [], [[5, 6], [7, 8]]]
-    assert kept(decoded(rows, shape=(2, None))) == [[[1], [2]], [[], []], [[5, 6], [7, 8]]]
-    assert kept(decoded(rows, shape=(2,), fill=0)) == [[1, 2], [4, 0]]
+    assert good_rows(decoded(rows, shape=(2,))) == [[1, 2]]
+    assert good_rows(decoded(rows, shape=(None, 2))) == [[[1, 2]], [], [[5, 6], [7, 8]]]
+    assert good_rows(decoded(rows, shape=(2, None))) == [[[1], [2]], [[], []], [[5, 6], [7, 8]]]
+    assert good_rows(decoded(rows, shape=(2,), fill=0)) == [[1, 2], [4, 0]]
     square = [[1, 2], [3, 4]]
     nested = [[[1], [2, 3, 4]], square, [[1, 2, 3, 4]], [[1, 2], None]]
-    assert kept(decoded(nested, shape=(2, 2))) == kept(decoded(nested, shape=(None, 2))) == [square]
+    assert (
+        good_rows(decoded(nested, shape=(2, 2)))
+        == good_rows(decoded(nested, shape=(None, 2)))
+        == [square]
+    )
 
 
 def test_null_rows_and_the_shapes_of_items():
@@ -67,7 +71,7 @@ def test_null_rows_and_the_shapes_of_items():
             decoded(rows, shape=(2,))[0]
 
 
-def test_a_shape_from_before_a_function_is_not_enforced():
+def test_the_stored_shape_is_not_enforced_after_map():
     data = stoker.open({"x": FLAT}).map(lambda row: {"x": row["x"][:4]})
     assert data.decode(x=stoker.Value("float32"))[:]["x"].tolist() == FLAT[:, :4].tolist()
     assert data.stack("y", ["x"])[:]["y"].tolist() == FLAT[:, :4].tolist()

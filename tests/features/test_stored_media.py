@@ -1,4 +1,4 @@
-"""Audio and video that come from tables, and that are stored as numbers or pictures."""
+"""Audio and video in tables, or stored as numbers or as one image per frame."""
 
 import io
 import json
@@ -60,7 +60,7 @@ def test_sound_stored_as_numbers(dtype):
         stoker.open(Lists(rows, Waveform(stoker.Sequence()))).decode(x=stoker.Audio())
 
 
-def test_video_stored_as_pictures():
+def test_video_stored_as_images():
     frames = [picture(seed) for seed in range(3)]
     rows = [[frames[0], b"never decoded", frames[1], b"", frames[2]], [frames[0]] * 4, [b"bad"]]
     data = stoker.open(Lists(rows, FrameSequence(stoker.Image())))
@@ -69,11 +69,11 @@ def test_video_stored_as_pictures():
     cropped = data.decode(x=stoker.Video(3, 8, crop="random", flip=0.5)).with_format("torch")
     (batch,) = stoker.Loader(cropped, 3, on_error="skip")
     assert batch["x"].shape == (2, 3, 3, 8, 8) and (batch["x"][1] == batch["x"][1, 0]).all()
-    with pytest.raises(ValueError, match="no times"):
+    with pytest.raises(ValueError, match="no timestamps"):
         data.decode(x=stoker.Video(fps=1))
 
 
-def test_an_empty_list_of_pictures_does_not_take_its_neighbours_size():
+def test_an_empty_list_of_images_has_the_same_shape_in_any_batch():
     rows = [[picture()], [], [picture(1, (8, 8))]]
     data = stoker.open(Lists(rows, stoker.Sequence(DeclaredImage())))
     assert data[1]["x"].shape == data[:2]["x"][1].shape == data[:]["x"][1].shape == (0, 0, 0, 3)

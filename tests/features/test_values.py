@@ -1,3 +1,5 @@
+"""`stoker.Value`: casts, parsing and nulls. Also serialized arrays."""
+
 import io
 
 import ml_dtypes
@@ -31,14 +33,14 @@ def test_nulls_stay_visible_unless_filled_or_masked():
 
 
 @pytest.mark.parametrize("format", ["numpy", "torch", "jax"])
-def test_every_masked_batch_has_one_form(format):
+def test_masked_batches_have_the_same_dtypes_with_or_without_nulls(format):
     data = column([1, 2, None, None, 3, None], pa.int16(), mask=True).with_format(format)
     batches = [batch["x"] for batch in stoker.Loader(data, 2)]
     assert [batch["mask"].tolist() for batch in batches] == [[1, 1], [0, 0], [1, 0]]
     assert len({(batch["values"].dtype, batch["mask"].dtype) for batch in batches}) == 1
 
 
-def test_a_column_of_nulls_alone():
+def test_a_column_of_only_nulls():
     assert plain(column([None, None], dtype="int8", fill=7)["x"]) == ("int8", (2,), [7, 7])
 
 
@@ -80,7 +82,7 @@ def test_a_value_that_does_not_fit_is_a_bad_sample(values, dtype):
     assert python(batch["x"]) == [1]
 
 
-def test_a_null_inside_a_tensor_is_no_number():
+def test_a_null_inside_a_tensor_is_a_bad_sample():
     storage = pa.array([[1, 2], [3, None]], pa.list_(pa.int8(), 2))
     data = stoker.open({"x": pa.fixed_shape_tensor(pa.int8(), [2, 1]).wrap_array(storage)})
     assert data[0]["x"].tolist() == [[1], [2]]
@@ -90,7 +92,7 @@ def test_a_null_inside_a_tensor_is_no_number():
 
 
 def test_an_unknown_dtype():
-    with pytest.raises(ValueError, match="no NumPy dtype"):
+    with pytest.raises(ValueError, match="not a NumPy dtype"):
         Value("double precision")
 
 
@@ -137,7 +139,7 @@ def test_a_fill_that_overflows():
         Value("float16", fill=1e6)
 
 
-def test_bfloat16_in_files_of_numpy():
+def test_bfloat16_in_npy_and_npz_files():
     def saved(save, array):
         save(buffer := io.BytesIO(), array)
         return stoker.open({"x": [buffer.getvalue()]})
@@ -155,7 +157,7 @@ def test_bfloat16_in_files_of_numpy():
 
 
 @pytest.mark.parametrize("encoding", ["npy", "msgpack"])
-def test_a_fault_in_a_library_is_not_bad_data(encoding, monkeypatch):
+def test_a_bug_in_a_library_is_not_bad_data(encoding, monkeypatch):
     def broken(data):
         raise TypeError("an unexpected keyword")
 

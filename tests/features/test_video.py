@@ -1,3 +1,5 @@
+"""Compares `stoker.Video` with sequential decodes by PyAV."""
+
 import io
 import pickle
 import shutil
@@ -14,11 +16,11 @@ from hypothesis import strategies as st
 from recordings import dataset, decode, melody, plain_frames, plain_sound, scene, video_file
 
 import stoker
-from stoker.features.video.reader import Reel
+from stoker.features.video.reader import FrameReader
 
 from support import plain, ranks, write_tar
 
-UNEVEN = (np.cumsum(np.random.default_rng(0).integers(10, 120, 50)) + 8300).tolist()
+UNEVEN_TIMES = (np.cumsum(np.random.default_rng(0).integers(10, 120, 50)) + 8300).tolist()
 KINDS = {
     "h264": {},
     "h264-mov": {"format": "mov"},
@@ -27,8 +29,8 @@ KINDS = {
     "h264-refresh": {"options": {"x264-params": "intra-refresh=1"}},
     "h264-10-bit": {"pix_fmt": "yuv420p10le"},
     "h264-ts": {"format": "mpegts"},
-    "uneven-late": {"times": UNEVEN},
-    "uneven-late-mkv": {"times": UNEVEN, "format": "matroska"},
+    "uneven-late": {"times": UNEVEN_TIMES},
+    "uneven-late-mkv": {"times": UNEVEN_TIMES, "format": "matroska"},
     "hevc": {"codec": "libx265"},
     "hevc-layers": {
         "codec": "libx265",
@@ -84,13 +86,14 @@ def test_real_files_against_the_ffmpeg_program(shared):
         done = subprocess.run(["ffmpeg", "-i", path, *options], capture_output=True, check=True)
         ours = stoker.open(path)[0]["video"]
         theirs = np.frombuffer(done.stdout, np.uint8).reshape(ours.shape)
-        if path.name in ("h264_10bits.mp4", "testsrc2_hdr.mp4"):  # Releases reduce depth otherwise.
+        # FFmpeg releases differ in how they reduce bit depth.
+        if path.name in ("h264_10bits.mp4", "testsrc2_hdr.mp4"):
             assert np.abs(ours.astype(np.int16) - theirs).mean(axis=(1, 2, 3)).max() < 4, path
         else:
             assert np.array_equal(ours, theirs), path
 
 
-def test_flash_and_click_line_up(shared):
+def test_a_flash_and_its_click_are_in_sync(shared):
     data = stoker.open(shared / "video/energon/sync_test.mp4")
     lazy = data.decode(video=stoker.Video(lazy=True))[0]["video"]
     assert (lazy.at(4 + 1 / 30)[18:55, 18:55] > 250).all()
@@ -109,7 +112,7 @@ def test_flash_and_click_line_up(shared):
 def test_only_needed_packets_are_decoded():
     class Counting:
         def __init__(self, codec):
-            vars(self).update(codec=codec, made=[])
+            vars(self).update(codec=codec, decoded=[])
 
         def __getattr__(self, name):
             return getattr(self.codec, name)
@@ -118,14 +121,14 @@ def test_only_needed_packets_are_decoded():
             setattr(self.codec, name, value)
 
         def decode(self, packet):
-            self.made.extend(frames := self.codec.decode(packet))
+            self.decoded.extend(frames := self.codec.decode(packet))
             return frames
 
-    reel = Reel(memoryview(recording()[0]), 1 << 20, 60)
-    reel.codec = counting = Counting(reel.codec)
-    assert [number for number, _ in reel.frames(np.array([12, 47]))] == [12, 47]
-    made = {round(frame.time * 25) for frame in counting.made}
-    assert made < {12, *range(36, 48)} and len(made) < 10
+    reader = FrameReader(memoryview(recording()[0]), 1 << 20, 60)
+    reader.codec = counting = Counting(reader.codec)
+    assert [number for number, _ in reader.frames(np.array([12, 47]))] == [12, 47]
+    decoded = {round(frame.time * 25) for frame in counting.decoded}
+    assert decoded < {12, *range(36, 48)} and len(decoded) < 10
 
 
 def test_frame_rates_and_clips():
@@ -146,7 +149,7 @@ def test_frame_rates_and_clips():
     assert numbers(fps=2) == [np.sum(times <= times[0] + k / 2) - 1 for k in range(6)]
 
 
-def test_random_clips_crops_and_flips_follow_the_seed_alone():
+def test_random_clips_crops_and_flips_depend_only_on_the_seed():
     video = stoker.Video(4, 16, clip="random", crop="random", flip=0.5, return_timestamps=True)
     data = dataset(video, *[video_file(count=6)] * 30)
     (first,), (other,) = (list(stoker.Loader(data, 30, seed=seed)) for seed in (0, 1))
@@ -183,7 +186,7 @@ def as_image(frame, **options):
     ],
     ids=str,
 )
-def test_size_and_crop_are_those_of_an_image(stored, options):
+def test_size_and_crop_match_image(stored, options):
     file = video_file(count=2, **stored)
     data = dataset(stoker.Video(**options), file)
     ours = next(iter(stoker.Loader(data, 1)))["x"][0]
@@ -247,7 +250,7 @@ def test_folders_and_tars(tmp_path):
     assert np.array_equal(tar[1]["webm"], recording("vp9")[1])
 
 
-def header_first(file, path):
+def with_faststart(file, path):
     with (
         av.open(io.BytesIO(file)) as old,
         av.open(path, "w", options={"movflags": "faststart"}) as new,
@@ -260,12 +263,12 @@ def header_first(file, path):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_damaged_files_cost_one_sample_and_ranks_stay_level(tmp_path, lazy):
+def test_damaged_files_are_bad_samples_and_ranks_keep_equal_steps(tmp_path, lazy):
     good = recording()[0]
     bad = {
         "empty": b"",
         "damaged": good[: good.index(b"moov") - 4],
-        "cut short": header_first(good, tmp_path / "a.mp4")[:-300],
+        "cut short": with_faststart(good, tmp_path / "a.mp4")[:-300],
         "it is cut": recording("vp9")[0][:-900],
     }
     members = {f"{n}.mp4": file for n, file in enumerate([good, *bad.values(), good, good])}
@@ -281,7 +284,7 @@ def test_damaged_files_cost_one_sample_and_ranks_stay_level(tmp_path, lazy):
 
 @settings(max_examples=100)
 @given(st.sampled_from(sorted(KINDS)), st.integers(0, 2**32))
-def test_mangled_files_decode_or_are_refused(kind, seed):
+def test_corrupted_files_decode_or_are_refused(kind, seed):
     rng, file = np.random.default_rng(seed), np.frombuffer(recording(kind)[0], np.uint8).copy()
     file[rng.integers(len(file), size=4)] = rng.integers(256, size=4)
     try:
@@ -294,7 +297,7 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.ts").write_bytes(recording("h264-ts")[0])
     concat = b"ffconcat version 1.0\nfile other.ts\n"
-    assert len(plain_frames(concat)[0]) == 50  # Left to itself, FFmpeg reads the other file.
+    assert len(plain_frames(concat)[0]) == 50  # By default, FFmpeg reads the other file.
     hls = b"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\nother.ts\n#EXT-X-ENDLIST\n"
     for playlist in (concat, hls):
         for feature in (stoker.Video(), stoker.Audio()):

@@ -1,1 +1,1 @@
-"""Encoded columns to values, a module for each kind. Features know nothing of files."""
+"""Features decode encoded columns into values. They never open files themselves."""

@@ -1,4 +1,4 @@
-"""Tensors that a table stores as flat lists, where `Value` cannot give them their shape."""
+"""Tensors that a table stores as flat lists, in the cases that `Value` cannot reshape."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from stoker.features.values import Value
 
 @dataclass(frozen=True)
 class Array(Feature):
-    """An array of `item` values: one of NumPy if those are numbers, else nested lists.
+    """Reshapes each row's items: numbers into a NumPy array, and others into nested lists.
 
-    With no `shape`, each row is a dict of its flat "data" and its own "shape".
+    If `shape` is None, each stored row is a dict of its flat "data" and its own "shape".
     """
 
     item: Feature
@@ -39,26 +39,27 @@ class Array(Feature):
             lengths[lists.valid] = lists.values.lengths
             lists = Ragged(lists.values.values, columns.offsets_of(lengths))
         values = decode(self.item, lists.values, context.items(lists.offsets))
-        if not (numbers := isinstance(values, np.ndarray)):
+        if not (is_numeric := isinstance(values, np.ndarray)):
             values = np.fromiter(to_rows(self.item, values), object)
         arrays: list[Any] = []
         for index, (flat, shape) in enumerate(
             zip(columns.split(Ragged(values, lists.offsets)), shapes, strict=True)
         ):
-            if not self._fills(len(flat), shape):
-                context.reject(index, f"{len(flat)} values do not fill its shape {shape}. Mend it")
+            if not self._fits_shape(len(flat), shape):
+                reason = f"{len(flat)} values do not fill its shape {shape}. Fix the row"
+                context.reject(index, reason)
                 arrays.append(None)
                 continue
             array = flat.reshape(shape).transpose(self.permutation or range(len(shape)))
-            arrays.append(np.asarray(array, order="C") if numbers else array.tolist())
+            arrays.append(np.asarray(array, order="C") if is_numeric else array.tolist())
         return arrays
 
-    def _fills(self, count: int, shape: Any) -> bool:
+    def _fits_shape(self, count: int, shape: Any) -> bool:
         if not isinstance(shape, np.ndarray | tuple):
             return False
         sizes = [*map(int, shape)]
-        fits = len(self.permutation) in (0, len(sizes)) and len(sizes) <= 32
-        return fits and min(sizes, default=0) >= 0 and math.prod(sizes) == count
+        valid_rank = len(self.permutation) in (0, len(sizes)) and len(sizes) <= 32
+        return valid_rank and min(sizes, default=0) >= 0 and math.prod(sizes) == count
 
     def override(self, new: Any) -> Feature:
         if isinstance(new, Value) and not new.shape:

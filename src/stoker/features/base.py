@@ -1,8 +1,7 @@
-"""What a feature is: the rule that turns an encoded column into values."""
+"""The `Feature` base class, which decodes a column, and the `Context` that it decodes with."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable
-from stoker.errors import OptionError, StorageError
+from stoker.errors import OptionError
+from stoker.features.bad_rows import is_data_error, is_sample_error, try_each
 from stoker.order.keys import Keys, mix, salted
 from stoker.runtime import INLINE, Runtime
 
@@ -23,45 +23,63 @@ from stoker.runtime import INLINE, Runtime
 #   "objects": are left as they are.
 Kind: TypeAlias = Literal["numbers", "pixels", "exact", "objects"]
 
-_BAD_INPUT = ValueError, OSError, EOFError, SyntaxError, OverflowError, RecursionError
-_NOT_THE_DATA = StorageError, OptionError, ImportError, MemoryError, ConnectionError, TimeoutError
-# HTTP clients and frameworks have classes of their own for those, or only a RuntimeError.
-_MACHINE_CLASS = re.compile("OutOfMemory|Connect|Timeout|AcceleratorError")
-_MACHINE_TEXT = re.compile("can't allocate memory|CUDA error|RESOURCE_EXHAUSTED")
-
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """What a feature may know about the column that it decodes."""
+    """The services that Stoker passes to `Feature.decode`.
 
-    # `reject(i, reason)` reports value i as bad. The reason ends with the remedy, if there is
-    # one; the caller adds file, record and field. Any placeholder may stand in that place.
+    Stoker creates the context. A feature uses it to report bad values, to get random numbers and to
+    share work among threads.
+
+    Attributes:
+        reject: `reject(index, reason)` reports a value as bad, and the loader's `on_error` then
+            decides what happens to its row. Give the cause and, if there is one, the remedy; Stoker
+            adds the file, record and field. Put any placeholder in the decoded column.
+        keys: `keys()` returns a random uint64 for each value. This is the only source of randomness
+            that a feature may use, since it makes results reproducible.
+        channels_first: Whether the dataset's format expects images with channels first.
+        runtime: Its `spread(count, work)` calls `work(start, stop)` on the loader's threads, for
+            ranges that together cover `range(count)`.
+        seek: For each source of the column, a function that returns its JPEG seek index or None.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from stoker.extend import Feature
+        >>> @dataclass(frozen=True)
+        ... class Log2(Feature):
+        ...     def decode(self, column, context):
+        ...         for index in np.flatnonzero(column <= 0).tolist():
+        ...             context.reject(index, "it is not positive")
+        ...         return np.log2(np.maximum(column, 1))
+        >>> data = stoker.open({"x": [8, -1, 2]}).decode(x=Log2())
+        >>> next(iter(stoker.Loader(data, 3, on_error="skip")))["x"]
+        array([3., 1.])
+    """
+
     reject: Callable[[int, str], None]
-    # One key for each value, the only source of randomness that a feature may use.
     keys: Callable[[], Keys]
     channels_first: bool = False
     runtime: Runtime = INLINE
-    # For each source that the column came from, what returns its JPEG seek index or None.
     seek: tuple[Callable[[], Any], ...] = ()
 
     def field(self, name: str) -> Context:
-        """The context of a named part of each value."""
+        """Returns the context for the entry `name` of each value in a column of dicts."""
         return replace(
             self,
             reject=lambda index, reason: self.reject(index, f"in {name!r}: {reason}"),
             keys=lambda: salted(self.keys(), name),
         )
 
-    def subset(self, places: Ints) -> Context:
-        """The context of the values at `places`."""
+    def subset(self, indices: Ints) -> Context:
+        """Returns the context for the values at `indices`."""
         return replace(
             self,
-            reject=lambda index, reason: self.reject(int(places[index]), reason),
-            keys=lambda: self.keys()[places],
+            reject=lambda index, reason: self.reject(int(indices[index]), reason),
+            keys=lambda: self.keys()[indices],
         )
 
     def items(self, offsets: Ints) -> Context:
-        """The context of the items of a `Ragged` column with these offsets."""
+        """Returns the context for the items of a `Ragged` column with these offsets."""
 
         def reject(index: int, reason: str) -> None:
             parent = int(np.searchsorted(offsets, index, "right")) - 1
@@ -74,72 +92,108 @@ class Context:
         return replace(self, reject=reject, keys=keys)
 
     def each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
-        """A user's `decode` applied to every value; those on which it raises are rejected."""
+        """Applies a function to every value, and rejects those on which it raises.
+
+        Args:
+            column: The encoded column.
+            decode: Takes one stored value and returns the decoded value.
+
+        Returns:
+            A list of the results, with None for each rejected value.
+
+        Raises:
+            Exception: An error that the data cannot have caused, such as `MemoryError`,
+                `ImportError` or a failed connection, is raised unchanged.
+
+        Example:
+            >>> from stoker.extend import Feature
+            >>> class Hex(Feature):
+            ...     def decode(self, column, context):
+            ...         return context.each(column, lambda text: int(text, 16))
+            >>> stoker.open({"x": ["ff", "10"]}).decode(x=Hex())["x"]
+            array([255,  16])
+        """
         return self._each(column, decode, is_sample_error)
 
     def parse_each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
-        """As `each`, for Stoker's own code, where an error such as a TypeError is raised."""
+        """Like `each`, for Stoker's own parsers: a bug, such as a TypeError, is raised."""
         return self._each(column, decode, is_data_error)
 
     def _each(
-        self, column: Column, decode: Callable[[Any], Any], blames: Callable[[Exception], bool]
+        self, column: Column, decode: Callable[[Any], Any], is_bad: Callable[[Exception], bool]
     ) -> list[Any]:
-        decoded = []
-        for index, value in enumerate(columns.split(column)):
-            try:
-                decoded.append(decode(value))
-            except Exception as error:
-                if not blames(error):
-                    raise
-                self.reject(index, str(error) or type(error).__name__)
-                decoded.append(None)
+        def reason(index: int, error: Exception) -> str | None:
+            return (str(error) or type(error).__name__) if is_bad(error) else None
+
+        decoded, reasons = try_each(decode, columns.split(column), reason)
+        for index, message in reasons.items():
+            self.reject(index, message)
         return decoded
 
 
-def is_sample_error(error: Exception) -> bool:
-    """Whether an error from a user's function makes a bad sample. All do but the machine's."""
-    if isinstance(error, OSError) and isinstance(reason := getattr(error, "reason", 0), Exception):
-        return is_sample_error(reason)  # urllib wraps the real failure.
-    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
-    if isinstance(error, _NOT_THE_DATA) or _MACHINE_CLASS.search(kinds):
-        return False
-    if isinstance(error, RuntimeError) and _MACHINE_TEXT.search(str(error)):
-        return False
-    return not (isinstance(error, OSError) and error.errno is not None)
-
-
-def is_data_error(error: Exception) -> bool:
-    """Whether an error from Stoker's own code, or from a library under it, means damaged data.
-
-    A library raises its own classes on purpose. Of Python's, only a few describe input. The rest,
-    such as TypeError and KeyError, are mistakes in a program.
-    """
-    built_in = type(error).__module__ == "builtins"
-    return is_sample_error(error) and (not built_in or isinstance(error, _BAD_INPUT))
-
-
 class Feature:
-    """Decodes a column at a time. Subclasses are frozen dataclasses, so they compare and pickle.
+    """The base class of features, which say how a field's stored values are decoded.
 
-    `decode` treats each value on its own, because the engine may then drop values or cut the
-    column into several batches. Whatever depends on a whole batch belongs in `batch`. Only
-    `batch_with_nulls` and `rows_with_nulls` ever see a null.
+    To write your own, subclass it as a frozen dataclass, so that it compares and pickles, and
+    implement `decode`. A feature is immutable, and its arguments are also its attributes.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from stoker.extend import Feature
+        >>> @dataclass(frozen=True)
+        ... class Scaled(Feature):
+        ...     factor: float
+        ...
+        ...     def decode(self, column, context):
+        ...         return column * self.factor
+        >>> stoker.open({"x": [1, 2, 3]}).decode(x=Scaled(0.5))["x"]
+        array([0.5, 1. , 1.5])
     """
 
     @property
     def kind(self) -> Kind:
+        """How the torch and JAX formats convert this feature's values. See `Kind`."""
         return "numbers"
 
     @property
     def is_random(self) -> bool:
-        """Whether this feature itself, apart from those within it, decodes at random."""
+        """Whether `decode` uses `context.keys()`. Override it in a feature that does.
+
+        Stoker then raises an error where every epoch would get the same random values, as in
+        `Dataset.pack`. Nested features are checked separately.
+
+        Example:
+            >>> stoker.Image(size=224).is_random, stoker.Image(size=224, flip=0.5).is_random
+            (False, True)
+        """
         return False
 
     def decode(self, column: Column, context: Context) -> Column:
+        """Decodes a column of stored values.
+
+        Each result must depend only on its own value, because Stoker may afterwards drop rows or
+        split the column into several batches. Nulls are removed first and restored afterwards.
+
+        Args:
+            column: The stored values: an array for numbers, `Blobs` for bytes and text, `Ragged`
+                for lists, or a dict of columns for dicts. After `Dataset.map`, it may be a list.
+            context: Reports bad values, and provides random keys and threads.
+
+        Returns:
+            A column of the same length, such as an array or a list. The default returns `column`.
+
+        Example:
+            >>> from stoker.extend import Feature
+            >>> class ByteCount(Feature):
+            ...     def decode(self, column, context):
+            ...         return np.array([len(value) for value in column])
+            >>> stoker.open({"x": [b"a", b"abc"]}).decode(x=ByteCount())["x"]
+            array([1, 3])
+        """
         return column
 
     def batch(self, column: Column) -> Any:
-        """A decoded column as the user gets it in a batch."""
+        """Converts a decoded column to the form that the user gets in a batch."""
         if isinstance(column, dict):
             return {name: to_batch(self.child(name), inner) for name, inner in column.items()}
         if hasattr(column, "shape"):
@@ -148,25 +202,27 @@ class Feature:
         return rows if self.kind == "objects" else columns.collate(rows)
 
     def stacked(self, column: Column) -> NDArray[Any] | None:
-        """A decoded column as one array whose every slice is the batch of those rows, or None."""
+        """Returns a decoded column as one array that can be sliced into batches, or None."""
         return column if isinstance(column, np.ndarray) and self.batch(column) is column else None
 
     def batch_with_nulls(self, column: Nullable) -> Any:
+        """Like `batch`, for a column that contains nulls."""
         return self.rows_with_nulls(column)
 
     def rows(self, column: Column) -> list[Any]:
-        """A decoded column as the user gets it one row at a time."""
+        """Converts a decoded column to the list of values that the user gets row by row."""
         return columns.split(column)
 
     def rows_with_nulls(self, column: Nullable) -> list[Any]:
+        """Like `rows`, for a column that contains nulls."""
         return columns.scatter(self.rows(column.values), column.valid)
 
     def child(self, name: str) -> Feature:
-        """The feature of the entry `name`, where values are or contain dicts."""
+        """Returns the feature of the entry `name`, for values that are or contain dicts."""
         return self
 
     def override(self, new: Any) -> Feature:
-        """The feature that results from `Dataset.decode(field=new)` on a field with this one."""
+        """Returns the feature that replaces this one after `Dataset.decode(field=new)`."""
         if isinstance(new, Feature):
             return new
         if isinstance(new, type) and issubclass(new, Feature):
@@ -179,24 +235,46 @@ class Feature:
         )
 
     def decode_example(self, serialized: Any, decoders: Any = None) -> Any:
-        """One value as a `tf.train.Example` stores it. See `Features.decode_example`."""
+        """Decodes one value in the form in which a `tf.train.Example` stores it.
+
+        Args:
+            serialized: The stored value. A `Struct` also takes the bytes of a whole record.
+            decoders: Overrides, as for `Features.decode_example`.
+
+        Returns:
+            The decoded value.
+
+        Raises:
+            DataError: The value does not fit the feature.
+
+        Example:
+            >>> stoker.Text().decode_example(b"cat")
+            'cat'
+        """
+        # The Example parser builds on every feature, so it cannot be imported with this module.
         from stoker.features.records.single import decode_value
 
         return decode_value(self, serialized, decoders)
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
-        """The image files in an encoded column, at any depth."""
+        """Yields the image files in an encoded column, at any depth of nesting."""
         return iter(())
 
 
 @dataclass(frozen=True)
 class Raw(Feature):
-    """Leaves a field as it is stored: bytes for files and text, numbers for numbers."""
+    """Leaves a field as it is stored: bytes for files and text, and numbers for numbers.
+
+    Example:
+        >>> data = stoker.open("photos").decode(image=stoker.Raw())
+        >>> data[0]["image"][:2].hex()  # The signature of a JPEG file.
+        'ffd8'
+    """
 
 
 @dataclass(frozen=True)
 class Apply(Feature):
-    """Decodes each stored value with a function of the user's."""
+    """Decodes each stored value with a user's function."""
 
     function: Callable[[Any], Any]
 
@@ -205,7 +283,7 @@ class Apply(Feature):
 
 
 def within(value: Any) -> Iterator[Feature]:
-    """Every feature in a feature, or in a collection of them, at any depth."""
+    """Yields every feature in a feature or a collection of features, at any depth."""
     if isinstance(value, Feature):
         yield value
         value = vars(value)
@@ -215,7 +293,7 @@ def within(value: Any) -> Iterator[Feature]:
 
 
 def decode(feature: Feature, column: Column, context: Context) -> Column:
-    """Decodes a column that may have nulls."""
+    """Decodes a column that may contain nulls."""
     if not isinstance(column, Nullable):
         return feature.decode(column, context)
     present = context.subset(np.flatnonzero(column.valid))
@@ -223,16 +301,19 @@ def decode(feature: Feature, column: Column, context: Context) -> Column:
 
 
 def to_batch(feature: Feature, column: Column) -> Any:
+    """Converts a decoded column, which may contain nulls, to a batch."""
     if isinstance(column, Nullable):
         return feature.batch_with_nulls(column)
     return feature.batch(column)
 
 
 def to_rows(feature: Feature, column: Column) -> list[Any]:
+    """Converts a decoded column, which may contain nulls, to a list of rows."""
     if isinstance(column, Nullable):
         return feature.rows_with_nulls(column)
     return feature.rows(column)
 
 
 def pictures(feature: Feature, column: Column) -> Iterator[Blobs]:
+    """Yields the image files in an encoded column that may contain nulls."""
     return feature.pictures(column.values if isinstance(column, Nullable) else column)

@@ -1,4 +1,4 @@
-"""Media files in memory, as FFmpeg sees them. It is never allowed to open anything else."""
+"""Opens in-memory media files with FFmpeg, which is never allowed to open other files or URLs."""
 
 from __future__ import annotations
 
@@ -11,44 +11,49 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError, require
-from stoker.features.truncation import EBML, is_cut
+from stoker.features.truncation import EBML_MAGIC, is_truncated
 
-# Formats that hold their own media. Playlists and the like (hls, dash, concat) name other files.
-_FORMATS = (
+# Only self-contained formats are allowed. Playlists (hls, dash, concat) refer to other files.
+_ALLOWED_FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,yuv4mpegpipe,"
     "flac,mp3,aac,ac3,eac3,wav,w64,aiff,caf,au,nistsphere,wv,amr"
 )
-# The largest frame that FFmpeg may decode while it looks at a file.
-_PROBE_PIXELS = 1 << 26
-_LARGEST_BLOCK = 1 << 31
+# The largest frame that FFmpeg may decode while it probes a file.
+_MAX_PROBE_PIXELS = 1 << 26
+_FFMPEG_MAX_ALLOCATION = 1 << 31
 
 
 class MemoryFile:
-    """A file object on a buffer. `io.BytesIO` would copy all of it."""
+    """A read-only file object over a buffer. `io.BytesIO` would copy the whole buffer."""
 
     def __init__(self, data: memoryview) -> None:
-        self._data, self._at = data, 0
+        self._data, self._position = data, 0
 
     def read(self, count: int) -> bytes:
-        piece = self._data[self._at : self._at + count]
-        self._at += len(piece)
-        return piece.tobytes()
+        chunk = self._data[self._position : self._position + count]
+        self._position += len(chunk)
+        return chunk.tobytes()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max((0, self._at, len(self._data))[whence] + offset, 0)
-        return self._at
+        self._position = max((0, self._position, len(self._data))[whence] + offset, 0)
+        return self._position
 
     def tell(self) -> int:
-        return self._at
+        return self._position
 
 
 def pyav() -> Any:
+    """Imports PyAV, or raises an error that names the extra to install."""
     return require("av", "media")
 
 
 @contextmanager
 def ffmpeg_errors() -> Iterator[None]:
-    """FFmpeg reports bad data with system error numbers too, but it only ever reads memory."""
+    """Converts FFmpeg's errors to `DataError`.
+
+    That includes errors with a system error number: FFmpeg only reads memory here, so the data
+    caused them.
+    """
     try:
         yield
     except pyav().FFmpegError as error:
@@ -56,16 +61,16 @@ def ffmpeg_errors() -> Iterator[None]:
         if isinstance(error, errors.OptionNotFoundError | errors.FilterNotFoundError):
             raise
         if isinstance(error, MemoryError):
-            # FFmpeg says the same of an absurd count in a header, since it refuses any block of
-            # over 2 GiB. If the machine cannot give such a block, this raises MemoryError.
-            np.empty(_LARGEST_BLOCK, np.uint8)
+            # FFmpeg refuses any allocation over 2 GiB, so an absurd count in a damaged header also
+            # looks like lack of memory. If memory really is short, this test raises MemoryError.
+            np.empty(_FFMPEG_MAX_ALLOCATION, np.uint8)
         raise DataError(
             f"it is damaged or of an unsupported kind (FFmpeg: {error.strerror}). "
             "Encode it again, or leave it out"
         ) from None
 
 
-def cut_short() -> DataError:
+def truncated_error() -> DataError:
     return DataError("it is cut short. Copy it again, or leave it out")
 
 
@@ -86,13 +91,13 @@ def check_bytes(size: int, limit: int) -> None:
 
 
 def open_container(data: memoryview, probe: bool = True) -> Any:
-    """Without `probe`, a file whose header describes its streams is opened with no trial decode."""
+    """Opens a media file. Without `probe`, MP4 and Matroska files skip FFmpeg's trial decode."""
     if not len(data):
         raise DataError("the file is empty. Copy it again, or leave it out")
-    if is_cut(data):
-        raise cut_short()
-    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    if not probe and (bytes(data[:4]) == EBML or bytes(data[4:8]) == b"ftyp"):
+    if is_truncated(data):
+        raise truncated_error()
+    options = {"format_whitelist": _ALLOWED_FORMATS, "protocol_whitelist": "none"}
+    if not probe and (bytes(data[:4]) == EBML_MAGIC or bytes(data[4:8]) == b"ftyp"):
         options["codec_whitelist"] = "none"
     av = pyav()
     # PyAV 18 refuses tags that are not UTF-8 unless told otherwise. Later ones accept them.
@@ -100,21 +105,26 @@ def open_container(data: memoryview, probe: bool = True) -> Any:
     return av.open(
         MemoryFile(data),
         "r",
-        options={"max_pixels": str(_PROBE_PIXELS)},
+        options={"max_pixels": str(_MAX_PROBE_PIXELS)},
         container_options=options,
         **tags,
     )
 
 
 def close_with(owner: object, container: Any) -> None:
-    """A container and its streams form a cycle. Left to the garbage collector, it would keep the
-    file's bytes, its decoder's frames and any threads of the decoder for a long while."""
+    """Closes `container` as soon as `owner` is freed.
+
+    A container and its streams form a reference cycle. Left to the garbage collector, they would
+    keep the file's bytes and the decoder's frames and threads alive for a long time.
+    """
     weakref.finalize(owner, container.close).atexit = False
 
 
-def main_stream(container: Any, kind: str, index: int | None) -> Any:
-    """The "audio" or "video" stream at `index`, or else the one that a player would choose, if
-    any. Others are not read."""
+def select_stream(container: Any, kind: str, index: int | None) -> Any:
+    """Returns the "audio" or "video" stream to decode, and tells FFmpeg to skip the others.
+
+    If `index` is None, this is the stream that a player would choose, or None if there is none.
+    """
     av, streams = pyav(), container.streams
     if index is not None and (index >= len(streams) or streams[index].type != kind):
         kinds = ", ".join(f"{stream.index} is {stream.type}" for stream in streams)
@@ -127,11 +137,11 @@ def main_stream(container: Any, kind: str, index: int | None) -> Any:
     for stream in container.streams:
         if stream.index != chosen.index:
             stream.discard = av.stream.Discard.all
-    chosen.codec_context.thread_count = 1  # The loader's threads each take a file.
+    chosen.codec_context.thread_count = 1  # The loader decodes several files in parallel.
     if is_mp4(container) and len(entries := chosen.index_entries):
         last = entries[len(entries) - 1]
         if last.pos + last.size > container.size:
-            raise cut_short()
+            raise truncated_error()
     return chosen
 
 

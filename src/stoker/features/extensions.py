@@ -1,4 +1,4 @@
-"""Which feature a file's extension calls for."""
+"""Maps file extensions to their default features."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ VIDEO = (
     *("flv", "f4v", "wmv", "asf", "3gp", "3g2", "ogv", "ivf", "y4m"),
 )
 
-_PLAIN: dict[str, Feature] = {
+_SAFE_FEATURES: dict[str, Feature] = {
     **dict.fromkeys(AUDIO, Audio()),
     **dict.fromkeys(VIDEO, Video()),
     **dict.fromkeys(("txt", "text", "transcript"), Text()),
@@ -32,7 +32,7 @@ _PLAIN: dict[str, Feature] = {
     **dict.fromkeys(("ten", "tb"), Serialized("tenbin")),
     **{name: Serialized(name) for name in ("npy", "npz", "cbor")},
 }
-_RUNS_CODE: dict[str, Feature] = {
+_PICKLE_FEATURES: dict[str, Feature] = {
     **dict.fromkeys(("pkl", "pickle", "pyd"), Serialized("pickle")),
     "pth": Serialized("torch"),
 }
@@ -40,22 +40,22 @@ _RUNS_CODE: dict[str, Feature] = {
 
 @dataclass(frozen=True)
 class Decoders:
-    """The default decoders of a WebDataset, by the last extension of a field's name."""
+    """Chooses the default feature of a WebDataset field from the last extension in its name."""
 
     image: Feature = field(default_factory=Image)
     allow_pickle: bool = False
 
     def feature(self, name: str) -> Feature:
-        rest, _, extension = name.lower().rpartition(".")
+        stem, _, extension = name.lower().rpartition(".")
         if extension == "gz":
-            return Gzipped(self.feature(rest))
+            return Gzipped(self.feature(stem))
         if extension in IMAGE:
             return self.image
-        if extension in _RUNS_CODE and self.allow_pickle:
-            return _RUNS_CODE[extension]
-        return _PLAIN.get(extension, Raw())
+        if extension in _PICKLE_FEATURES and self.allow_pickle:
+            return _PICKLE_FEATURES[extension]
+        return _SAFE_FEATURES.get(extension, Raw())
 
 
 def image_feature(image_decode: str | None) -> Feature:
-    """The feature for pictures: the default, or that of a WebDataset image spec."""
+    """Returns the default image feature, or the one for a WebDataset image spec."""
     return Image() if image_decode is None else from_spec(image_decode)

@@ -1,4 +1,4 @@
-"""`stoker.ClassLabel`."""
+"""`stoker.ClassLabel`: class numbers with names."""
 
 from __future__ import annotations
 
@@ -17,20 +17,38 @@ from stoker.errors import OptionError
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.wrapper import Wrapper
 
-_UNKNOWN, _REPEATED = -2, -3
+# The results of looking up a name that is missing from `names`, or is in it more than once.
+_UNKNOWN, _DUPLICATE = -2, -3
 
 
 @dataclass(frozen=True, repr=False)
 class ClassLabel(Feature):
-    """An int64 class number; `names[number]` is the class. Text is looked up in `names`.
+    """A class number, with the names of the classes.
 
-    As an override of another `ClassLabel`, it numbers the classes anew if it has all their names,
-    and otherwise renames them.
+    A field of text is looked up in `names` and becomes int64. An unknown name, or a number of
+    `num_classes` or more, is a bad sample. The number -1 means that a row has no label.
+
+    When it overrides another `ClassLabel`, it renumbers the classes by name if it includes all
+    their names. Otherwise it renames them and keeps their numbers.
+
+    Args:
+        names: The class names in order, so that `names[number]` is a number's class.
+        num_classes: The number of classes. The default is `len(names)`.
+
+    Raises:
+        OptionError: `names` is a string or a set.
+
+    Example:
+        >>> stoker.open("photos").features["label"].names
+        ('cat', 'dog')
+        >>> pets = stoker.open({"pet": ["dog", "cat", "dog"]})
+        >>> pets.decode(pet=stoker.ClassLabel(["cat", "dog"]))["pet"]
+        array([1, 0, 1])
     """
 
     names: tuple[str, ...] = ()
     num_classes: int | None = None
-    # The number that each stored number becomes, if they differ. Only `override` sets it.
+    # The new number of each stored number, or empty if they are equal. Only `override` sets it.
     new_numbers = cast(tuple[int, ...], ())
 
     def __post_init__(self) -> None:
@@ -47,7 +65,7 @@ class ClassLabel(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         if isinstance(column, np.ndarray) and column.dtype.kind in "SU":
             column = column.tolist()
-        if isinstance(column, list) and all(isinstance(one, str | bytes) for one in column):
+        if isinstance(column, list) and all(isinstance(value, str | bytes) for value in column):
             column = Blobs.of(column)
         if isinstance(column, Blobs):
             return self._from_text(column, context)
@@ -57,51 +75,51 @@ class ClassLabel(Feature):
             return column
         count = len(self.new_numbers) or self.num_classes
         if count and column.max() >= count:
-            for index, *place in np.argwhere(column >= count).tolist():
+            for index, *position in np.argwhere(column >= count).tolist():
                 context.reject(
                     index,
-                    f"{column[index, *place]} is no class number, since the {count} classes "
-                    "count from 0. If it is a name, read the column as text",
+                    f"{column[index, *position]} is not a class number, since the {count} classes "
+                    "are numbered from 0. If it is a name, read the column as text",
                 )
         if self.new_numbers:
-            return np.where(column < 0, column, self._table.take(column, mode="clip"))
+            return np.where(column < 0, column, self._renumbering.take(column, mode="clip"))
         return column
 
     @cached_property
-    def _table(self) -> Ints:
+    def _renumbering(self) -> Ints:
         return np.array(self.new_numbers, np.int64)
 
     @cached_property
-    def _numbers(self) -> dict[str | None, int]:
-        """The number of each name. A numeral is a stored number, unless a stored name is one."""
+    def _number_by_name(self) -> dict[str | None, int]:
+        """Maps text to class numbers. Digits are a stored number, unless any name is digits."""
         names = [*map(str, self.names)]
         numbers: dict[str | None, int] = dict(zip(names, range(len(names)), strict=True))
         numbers.setdefault("-1", -1)
         stored = self.new_numbers or range(self.num_classes or 0)
         if not any(names[number].isdecimal() for number in stored if number < len(names)):
             numbers.update((str(old), new) for old, new in enumerate(stored))
-        return numbers | {name: _REPEATED for name, count in Counter(names).items() if count > 1}
+        return numbers | {name: _DUPLICATE for name, count in Counter(names).items() if count > 1}
 
     def _from_text(self, column: Blobs, context: Context) -> Ints:
         if not self.num_classes and len(column):
             raise OptionError("ClassLabel needs names= to give numbers for a column of text.")
         texts = _native.to_strings(column)
-        numbers = self._looked_up(texts)
+        numbers = self._look_up(texts)
         if not len(texts) or numbers.min() > _UNKNOWN:
             return numbers
-        # A label in a file of its own often ends with a line end.
+        # Retry without whitespace, since a label in a file of its own often ends with a newline.
         missed = np.flatnonzero(numbers == _UNKNOWN)
-        again: Any = np.array(texts, object)[missed]
-        again[again == None] = "\ufffd"  # noqa: E711  None stands for bytes that are not UTF-8.
-        numbers[missed] = self._looked_up(map(str.strip, again))
+        retried: Any = np.array(texts, object)[missed]
+        retried[retried == None] = "\ufffd"  # noqa: E711  None marks bytes that are not UTF-8.
+        numbers[missed] = self._look_up(map(str.strip, retried))
         for index in np.flatnonzero(numbers <= _UNKNOWN).tolist():
             name = column[index].decode(errors="replace")
-            how = "is not among" if numbers[index] == _UNKNOWN else "stands twice in"
-            context.reject(index, f"{name!r:.60} {how} the names of {self!r}. Correct names=")
+            problem = "is not among" if numbers[index] == _UNKNOWN else "appears twice in"
+            context.reject(index, f"{name!r:.60} {problem} the names of {self!r}. Correct names=")
         return numbers
 
-    def _looked_up(self, texts: Any) -> Ints:
-        return np.fromiter(map(self._numbers.get, texts, repeat(_UNKNOWN)), np.int64)
+    def _look_up(self, texts: Any) -> Ints:
+        return np.fromiter(map(self._number_by_name.get, texts, repeat(_UNKNOWN)), np.int64)
 
     def override(self, new: Any) -> Feature:
         if not isinstance(new, ClassLabel):
@@ -112,8 +130,8 @@ class ClassLabel(Feature):
         if new.names[: len(self.names)] != self.names and numbers.keys() >= set(self.names):
             if len(numbers) < len(new.names) or len(set(self.names)) < len(self.names):
                 raise OptionError(
-                    f"The classes of {self!r} cannot be numbered anew by name, because a name "
-                    "stands twice. Keep their order, or give them distinct names first."
+                    f"The classes of {self!r} cannot be renumbered by name, because a name "
+                    "appears twice. Keep their order, or give them distinct names first."
                 )
             stored = renumbered or range(len(self.names))
             renumbered = tuple(numbers[self.names[number]] for number in stored)
@@ -122,7 +140,7 @@ class ClassLabel(Feature):
 
 
 def _as_integers(column: Column) -> NDArray[Any]:
-    """Class numbers in any of the forms that a function may give them."""
+    """Converts class numbers that a map function returned to an integer array."""
     values = collate(column) if isinstance(column, list) else column
     values = to_numpy(values) if is_tensor(values) else values
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
@@ -130,14 +148,14 @@ def _as_integers(column: Column) -> NDArray[Any]:
     if isinstance(values, np.ndarray) and values.dtype.kind in "bf" and (values % 1 == 0).all():
         return values.astype(np.int64)
     raise OptionError(
-        "Classes can be numbered anew only where the field holds whole numbers of one shape. "
+        "Classes can be renumbered only where the field holds whole numbers of one shape. "
         "Call decode before map."
     )
 
 
 @dataclass(frozen=True)
 class Renumbered(Wrapper):
-    """Decodes the new numbers of classes with another feature."""
+    """Renumbers classes with `label`, and then decodes the new numbers with `outer`."""
 
     label: ClassLabel
     outer: Feature

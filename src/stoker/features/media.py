@@ -1,4 +1,4 @@
-"""What the audio and video features share: files spread over threads, and where results go."""
+"""Helpers that the audio and video features share: parallel decoding and output allocation."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.columns import Column
 from stoker.errors import DataError, OptionError
+from stoker.features.bad_rows import try_each
 from stoker.features.base import Context
 
 MAX_DURATION = 24 * 3600.0
@@ -23,7 +24,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
 def short_repr(feature: Any) -> str:
-    """A dataclass with only the options that differ from their defaults."""
+    """Returns a dataclass's repr with only the options that differ from their defaults."""
     values = ((field, getattr(feature, field.name)) for field in fields(feature))
     shown = (f"{field.name}={value!r}" for field, value in values if value != field.default)
     return f"{type(feature).__name__}({', '.join(shown)})"
@@ -34,51 +35,53 @@ def check_positive(option: str, value: Any) -> None:
         raise OptionError(f"{option} must be a number above 0, not {value!r}.")
 
 
-def decode_each(count: int, work: Callable[[int], Any], context: Context) -> list[Any]:
-    """`work(i)` for each value, on the loader's threads; None where it raises a `DataError`."""
-    values: list[Any] = [None] * count
-    reasons = {}
+def decode_each(count: int, decode: Callable[[int], Any], context: Context) -> list[Any]:
+    """Calls `decode(index)` on the loader's threads. A `DataError` rejects that row."""
 
-    def run(start: int, stop: int) -> None:
-        for index in range(start, stop):
-            try:
-                values[index] = work(index)
-            except DataError as error:
-                reasons[index] = str(error)
+    def reason(index: int, error: Exception) -> str | None:
+        return str(error) if isinstance(error, DataError) else None
 
-    context.runtime.spread(count, run)
-    for index in sorted(reasons):
-        context.reject(index, reasons[index])
+    values, reasons = try_each(decode, range(count), reason, runtime=context.runtime)
+    for index, text in reasons.items():
+        context.reject(index, text)
     return values
 
 
-def by_name(values: list[dict[str, Any] | None], names: list[str]) -> dict[str, list[Any]]:
+def to_columns(values: list[dict[str, Any] | None], names: list[str]) -> dict[str, list[Any]]:
+    """Converts one dict for each row, or None for a bad row, to a dict of columns."""
     return {name: [value and value[name] for value in values] for name in names}
 
 
-class Stack:
-    """Memory for values that probably have one shape, so that they need no copy into a batch."""
+class BatchBuffer:
+    """Allocates a batch's values in one array, so that stacking them needs no copy.
 
-    def __init__(self, count: int, context: Context, likely: bool) -> None:
-        self._count, self._runtime, self._likely = count, context.runtime, likely
+    `same_shape` says whether the values are expected to have one shape. The first value sets that
+    shape, and any value that differs gets an array of its own.
+    """
+
+    def __init__(self, count: int, context: Context, same_shape: bool) -> None:
+        self._count, self._runtime, self._same_shape = count, context.runtime, same_shape
         self._array: NDArray[Any] | None = None
-        self._strays = False
+        self._mixed_shapes = False
         self._lock = threading.Lock()
 
-    def place(self, index: int) -> Allocate:
+    def allocator(self, index: int) -> Allocate:
+        """Returns the function that allocates the value at `index`."""
+
         def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-            # The shape comes from one file's header, which must not claim memory for all of them.
-            modest = self._count * math.prod(shape) * np.dtype(dtype).itemsize <= MAX_BYTES
+            # The shape comes from one file's header, so a damaged file must not be able to cause a
+            # huge allocation for the whole batch.
+            within_limit = self._count * math.prod(shape) * np.dtype(dtype).itemsize <= MAX_BYTES
             with self._lock:
-                if self._likely and modest and self._array is None:
+                if self._same_shape and within_limit and self._array is None:
                     self._array = self._runtime.empty((self._count, *shape), dtype)
             if self._array is not None and self._array.shape[1:] == shape:
                 return self._array[index]
-            self._strays = True
+            self._mixed_shapes = True
             return np.empty(shape, dtype)
 
         return allocate
 
     def column(self, values: list[Any]) -> Column:
-        """The values, which all lie in memory from `place`."""
-        return values if self._array is None or self._strays else self._array
+        """Returns the shared array if it holds every value, and otherwise the list."""
+        return values if self._array is None or self._mixed_shapes else self._array

@@ -1,4 +1,4 @@
-"""The layout of an MP3 file: its frames, the tags around them, and the Xing header."""
+"""Parses the layout of an MP3 file: its frames, the tags around them, and the Xing header."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 _MPEG_1_KBPS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
 _MPEG_2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-# Where in its first frame a file may have a Xing header, by version and channels.
-_XING_PLACES = (13, 21, 36)
+# The offset of a Xing header within its frame depends on the MPEG version and the channels.
+_XING_OFFSETS = (13, 21, 36)
 _LYRICS = re.compile(rb"LYRICSBEGIN.{0,999999}?LYRICS(?:200|END)", re.DOTALL)
 _PADDING = re.compile(rb"\0*")
 
 
-class Xing(NamedTuple):
-    """What an encoder states about the whole file. Either number is 0 if it was left out."""
+class XingHeader(NamedTuple):
+    """The frame count and byte size that the encoder recorded. Either is 0 if it is absent."""
 
     frames: int
     size: int
@@ -23,7 +23,7 @@ class Xing(NamedTuple):
 
 @cache
 def _frame_sizes() -> list[int]:
-    """The size of a layer III frame by the second and third bytes of its header, or 0."""
+    """Returns layer III frame sizes, indexed by a header's second and third bytes; 0 if invalid."""
     sizes = [0] * (1 << 16)
     for version, divisor in (3, 1), (2, 2), (0, 4):
         samples, bit_rates = (1152, _MPEG_1_KBPS) if version == 3 else (576, _MPEG_2_KBPS)
@@ -36,51 +36,55 @@ def _frame_sizes() -> list[int]:
     return sizes
 
 
-def frame_size(data: memoryview, at: int) -> int:
-    """The size of the frame that starts here, or 0 if none does."""
-    if at + 4 > len(data) or data[at] != 0xFF:
+def frame_size(data: memoryview, offset: int) -> int:
+    """Returns the size of the frame that starts at `offset`, or 0 if none does."""
+    if offset + 4 > len(data) or data[offset] != 0xFF:
         return 0
-    return _frame_sizes()[data[at + 1] << 8 | data[at + 2]]
+    return _frame_sizes()[data[offset + 1] << 8 | data[offset + 2]]
 
 
-def frame_offsets(data: memoryview, at: int) -> list[int]:
-    """Where each of the whole frames that follow one another starts, and where the last ends."""
-    sizes, end, offsets = _frame_sizes(), len(data), [at]
-    while at + 4 <= end and data[at] == 0xFF and (size := sizes[data[at + 1] << 8 | data[at + 2]]):
-        at += size
-        offsets.append(at)
-    return offsets if at <= end else offsets[:-1] or offsets
+def frame_offsets(data: memoryview, offset: int) -> list[int]:
+    """Returns the start of each consecutive complete frame, followed by the end of the last."""
+    sizes, end, offsets = _frame_sizes(), len(data), [offset]
+    while (
+        offset + 4 <= end
+        and data[offset] == 0xFF
+        and (size := sizes[data[offset + 1] << 8 | data[offset + 2]])
+    ):
+        offset += size
+        offsets.append(offset)
+    return offsets if offset <= end else offsets[:-1] or offsets
 
 
-def skip_tags(data: memoryview, at: int) -> int:
-    """The first place from `at` on that is not in an ID3, APE or Lyrics3 tag, or its padding."""
+def skip_tags(data: memoryview, offset: int) -> int:
+    """Advances `offset` past any ID3, APE and Lyrics3 tags and their padding."""
     while True:
-        head = bytes(data[at : at + 32])
+        head = bytes(data[offset : offset + 32])
         if head.startswith(b"ID3") and len(head) >= 10:  # The size has seven bits to a byte.
-            size = sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
+            size = sum(byte << 7 * shift for shift, byte in enumerate(head[9:5:-1]))
             size += 20 if head[5] & 0x10 else 10
         elif head.startswith(b"TAG"):
             size = 128
         elif head.startswith(b"APETAGEX"):
             size = 32 + int.from_bytes(head[12:16], "little")
-        elif lyrics := _LYRICS.match(data, at):
-            size = lyrics.end() - at
+        elif lyrics := _LYRICS.match(data, offset):
+            size = lyrics.end() - offset
         else:
-            return at
-        if at + size > len(data):
-            return at
-        padding = _PADDING.match(data, at + size)
-        at = padding.end() if padding else at + size
+            return offset
+        if offset + size > len(data):
+            return offset
+        padding = _PADDING.match(data, offset + size)
+        offset = padding.end() if padding else offset + size
 
 
-def xing(data: memoryview, at: int) -> Xing | None:
-    """The Xing or Info header in the frame that starts here, if it has one."""
-    frame = bytes(data[at : at + 52])
-    for place in _XING_PLACES:
-        if frame[place : place + 4] in (b"Xing", b"Info") and frame_size(data, at):
+def read_xing(data: memoryview, offset: int) -> XingHeader | None:
+    """Returns the Xing or Info header of the frame at `offset`, if it has one."""
+    frame = bytes(data[offset : offset + 52])
+    for start in _XING_OFFSETS:
+        if frame[start : start + 4] in (b"Xing", b"Info") and frame_size(data, offset):
             flags, first, second = (
-                int.from_bytes(frame[place + n : place + n + 4]) for n in (4, 8, 12)
+                int.from_bytes(frame[start + n : start + n + 4]) for n in (4, 8, 12)
             )
             size = second if flags & 1 else first
-            return Xing(first if flags & 1 else 0, size if flags & 2 else 0)
+            return XingHeader(first if flags & 1 else 0, size if flags & 2 else 0)
     return None

@@ -1,4 +1,4 @@
-"""Lists and dicts of other features."""
+"""`stoker.Sequence` and `stoker.Struct`: lists and dicts of other features."""
 
 from __future__ import annotations
 
@@ -26,17 +26,36 @@ from stoker.features.base import (
 from stoker.features.custom import Custom, is_decoder
 from stoker.features.labels import ClassLabel
 from stoker.features.tensor import feature_of_dtype
-from stoker.features.values import Exact, Value, exactly
+from stoker.features.values import Exact, Value, checked_scalar
 
 
 @dataclass(frozen=True, repr=False)
 class Sequence(Feature):
-    """A list of values of one feature. As an override, it may leave out `feature` to keep it.
+    """A list of values that share one feature.
 
-    `layout` is the form of a batch: "list" has one array a row, stacked if the lengths agree;
-    "padded" is a dict of "values", filled with `pad` to the longest row or to `length`, and
-    "lengths"; "offsets" is a dict of all "values" end to end and the rows' "offsets". Those
-    two have no place for a null row unless `mask=True`, which adds a "mask" that is false for it.
+    Args:
+        feature: The feature of the items. A dtype, a dict of features or a function also works. As
+            an override, leave it out to keep the field's item feature.
+        length: The number of items, if it is fixed. With `layout="padded"`, rows are padded to this
+            length, and a longer row is a bad sample.
+        layout: The form of a batch. "list" gives one array for each row, stacked if the lengths
+            agree. "padded" gives a dict of "values", padded to the longest row or to `length`, and
+            "lengths". "offsets" gives a dict of all "values" concatenated and the rows' "offsets".
+        pad: The value that pads short rows.
+        mask: Whether to add a "mask" that is false for null rows. The "padded" and "offsets"
+            layouts need it if a row is null.
+
+    Raises:
+        OptionError: `layout` is unknown, `length` is negative, or `mask` is used with "list".
+
+    Example:
+        >>> data = stoker.open({"tokens": [[1, 2, 3], [4]]})
+        >>> batch = data.decode(tokens=stoker.Sequence(layout="padded", pad=-1))["tokens"]
+        >>> batch["values"]
+        array([[ 1,  2,  3],
+               [ 4, -1, -1]])
+        >>> batch["lengths"]
+        array([3, 1])
     """
 
     feature: Feature = field(default_factory=Raw)
@@ -60,11 +79,11 @@ class Sequence(Feature):
             raise OptionError('mask needs layout="padded" or "offsets"; a list shows None.')
 
     def __repr__(self) -> str:
-        plain = Sequence(self.feature)
+        default = Sequence(self.feature)
         shown = [
             f"{name}={value!r}"
             for name, value in vars(self).items()
-            if value != getattr(plain, name)
+            if value != getattr(default, name)
         ]
         return f"Sequence({', '.join([repr(self.feature), *shown])})"
 
@@ -86,7 +105,7 @@ class Sequence(Feature):
     def batch(self, column: Column) -> Any:
         lists = Ragged.of(column)
         if self.layout != "list":
-            return self._laid_out(lists.values, lists.lengths, np.ones(len(lists), bool))
+            return self._apply_layout(lists.values, lists.lengths, np.ones(len(lists), bool))
         lengths = lists.lengths
         if len(lengths) and lengths[0] and (lengths == lengths[0]).all():
             values = to_batch(self.feature, lists.values)
@@ -108,25 +127,25 @@ class Sequence(Feature):
             return super().batch_with_nulls(column)
         if not self.mask:
             raise OptionError(
-                f"A row is null, which layout={self.layout!r} cannot show. Pass mask=True to "
+                f"A row is null, which layout={self.layout!r} cannot represent. Pass mask=True to "
                 "stoker.Sequence, or filter such rows out."
             )
         lists = Ragged.of(column.values)
         lengths = np.zeros(len(column), np.int64)
         lengths[column.valid] = lists.lengths
-        return self._laid_out(lists.values, lengths, column.valid.copy())
+        return self._apply_layout(lists.values, lengths, column.valid.copy())
 
-    def _laid_out(self, items: Column, lengths: Ints, valid: Any) -> dict[str, Any]:
+    def _apply_layout(self, items: Column, lengths: Ints, valid: Any) -> dict[str, Any]:
         values = to_batch(_columnar(self.feature), items)
         if self.layout == "offsets":
             batch = {"values": values, "offsets": columns.offsets_of(lengths)}
         else:
-            batch = {"values": self._padded(values, lengths), "lengths": lengths}
+            batch = {"values": self._pad(values, lengths), "lengths": lengths}
         return batch | {"mask": valid} if self.mask else batch
 
-    def _padded(self, values: Any, lengths: Ints) -> Any:
+    def _pad(self, values: Any, lengths: Ints) -> Any:
         if isinstance(values, dict):
-            return {name: self._padded(inner, lengths) for name, inner in values.items()}
+            return {name: self._pad(inner, lengths) for name, inner in values.items()}
         if isinstance(values, list) and not values:
             values = np.empty(0)
         if not isinstance(values, np.ndarray):
@@ -138,7 +157,7 @@ class Sequence(Feature):
         pad = (
             np.False_
             if values.dtype == bool and self.pad != 1
-            else exactly(self.pad, values.dtype, "pad")
+            else checked_scalar(self.pad, values.dtype, "pad")
         )
         padded = np.full((len(lengths), width, *values.shape[1:]), pad)
         padded[np.arange(width) < lengths[:, None]] = values
@@ -161,7 +180,8 @@ class Sequence(Feature):
         while isinstance(item, Sequence):
             item = item.feature
         if isinstance(new, Value) and new.shape and not getattr(item, "shape", ()):
-            return item.override(new)  # Items that are single numbers leave it the row's shape.
+            # The items are scalars, so the shape applies to the whole row.
+            return item.override(new)
         if not isinstance(new, Sequence):
             return replace(self, feature=self.feature.override(new))
         keep = new.feature == Raw()
@@ -173,9 +193,18 @@ class Sequence(Feature):
 
 @dataclass(frozen=True)
 class Struct(Feature):
-    """Named parts. A batch is a dict of batches or, with `records=True`, a list of dicts.
+    """A dict of named fields, each with its own feature.
 
-    As an override, it may leave out `fields` to keep them all.
+    Args:
+        fields: The feature of each field. As an override, leave it out to keep them all.
+        records: Whether a batch is a list of dicts. Otherwise it is a dict of batches.
+
+    Example:
+        >>> data = stoker.open({"point": [{"x": 1, "y": 2}, {"x": 3, "y": 4}]})
+        >>> data.decode(point=stoker.Struct())["point"]
+        {'x': array([1, 3]), 'y': array([2, 4])}
+        >>> data.decode(point=stoker.Struct(records=True))["point"][1]["y"].item()
+        4
     """
 
     fields: Mapping[str, Feature] = field(default_factory=dict)
@@ -185,17 +214,19 @@ class Struct(Feature):
         return self.fields[name]
 
     def decode(self, column: Column, context: Context) -> Column:
-        column = self._parts(column)
+        column = self._as_columns(column)
         return {
             name: decode(feature, column[name], context.field(name))
             for name, feature in self.fields.items()
         }
 
-    def _parts(self, column: Column) -> dict[str, Column]:
-        """A list of dicts, such as a function gives, as a dict of columns."""
+    def _as_columns(self, column: Column) -> dict[str, Column]:
+        """Converts a list of dicts, such as a map function returns, to a dict of columns."""
         if isinstance(column, dict):
             return column
-        if not isinstance(column, list) or not all(isinstance(one, Mapping) for one in column):
+        if not isinstance(column, list) or not all(
+            isinstance(record, Mapping) for record in column
+        ):
             raise OptionError("stoker.Struct decodes dicts, but this field does not hold dicts.")
         parts = {}
         for name in self.fields:
@@ -205,13 +236,13 @@ class Struct(Feature):
         return parts
 
     def batch(self, column: Column) -> Any:
-        return self.rows(column) if self.records else super().batch(self._parts(column))
+        return self.rows(column) if self.records else super().batch(self._as_columns(column))
 
     def batch_with_nulls(self, column: Nullable) -> Any:
-        """As a dict of batches, a null row is a null in every part."""
+        """Without `records`, a null row becomes a null in every field."""
         if self.records:
             return super().batch_with_nulls(column)
-        parts = self._parts(column.values).items()
+        parts = self._as_columns(column.values).items()
         return self.batch({name: columns.nullable(part, column.valid) for name, part in parts})
 
     def rows(self, column: Column) -> list[Any]:
@@ -241,14 +272,14 @@ def _is_dtype(value: Any) -> bool:
 
 
 def _columnar(feature: Feature) -> Feature:
-    """The same feature with batches as dicts of arrays, at any depth."""
+    """Returns the feature with `records=False` in all its nested structs."""
     if not isinstance(feature, Struct):
         return feature
     return Struct({name: _columnar(part) for name, part in feature.fields.items()})
 
 
 def class_names(features: Mapping[str, Feature]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The path and the names of each class label, at any depth."""
+    """Yields the dotted path and the class names of each `ClassLabel`, at any depth."""
     for name, feature in features.items():
         while isinstance(feature, Sequence):
             feature = feature.feature
@@ -261,14 +292,16 @@ def class_names(features: Mapping[str, Feature]) -> Iterator[tuple[str, tuple[st
 def override_fields(
     features: Mapping[str, Feature], overrides: Mapping[str, Any]
 ) -> dict[str, Feature]:
-    """Features with some of them overridden. An override that names no field is an error."""
+    """Applies overrides to features by name. An unknown name raises `FieldError`."""
     for name in overrides:
         if name not in features:
             raise FieldError(unknown_message("field", name, features))
-    return {name: _overridden(feature, overrides.get(name)) for name, feature in features.items()}
+    return {
+        name: _override_field(feature, overrides.get(name)) for name, feature in features.items()
+    }
 
 
-def _overridden(feature: Feature, new: Any) -> Feature:
+def _override_field(feature: Feature, new: Any) -> Feature:
     if not is_decoder(new):
         return feature if new is None else feature.override(new)
     stored = inner = feature.stored if isinstance(feature, Custom) else feature

@@ -1,4 +1,4 @@
-"""Whole files that hold arrays or objects: NumPy, tenbin, MessagePack, CBOR, pickle, gzip."""
+"""Decodes serialized arrays and objects: NumPy, tenbin, MessagePack, CBOR, pickle and gzip."""
 
 from __future__ import annotations
 
@@ -21,35 +21,35 @@ from stoker.columns import Blobs, Column, as_dtype
 from stoker.errors import check_choice, require
 from stoker.features.base import Context, Feature, Kind, Raw
 
-# The most that one compressed value may expand to.
+# The maximum size of one value after decompression.
 MAX_EXPANDED_BYTES = 1 << 30
 _UNNAMED_FLOAT = re.compile(rb"'descr': '<V[12]'")
 
 
 @contextmanager
-def _bad_input(*kinds: type[Exception]) -> Iterator[None]:
-    """For a library call that answers damaged input with one of these errors."""
+def _as_value_error(*error_types: type[Exception]) -> Iterator[None]:
+    """Converts these errors to ValueError, around a library call that raises them on bad input."""
     try:
         yield
-    except kinds as error:
+    except error_types as error:
         raise ValueError(f"it is damaged ({error})") from None
 
 
 def _read_npy(file: IO[bytes], size: int) -> NDArray[Any]:
-    # NumPy allocates whatever the header states, so hold that against the real size first.
+    # NumPy allocates whatever the header declares, so check that against the real size first.
     npy = np.lib.format
-    header = (
+    read_header = (
         npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     )
     start = file.tell()
-    with _bad_input(TypeError, IndexError):
-        shape, _, dtype = header(file)
-    length = file.tell() - start
+    with _as_value_error(TypeError, IndexError):
+        shape, _, dtype = read_header(file)
+    header_length = file.tell() - start
     if math.prod(shape) * dtype.itemsize > size:
         raise ValueError(f"the array of shape {shape} is cut short")
     file.seek(0)
-    # NumPy saves the floats of ml_dtypes without their name. Plain bytes would be "|V2".
-    unnamed = _UNNAMED_FLOAT.search(file.read(start + length)) if dtype.kind == "V" else None
+    # NumPy saves ml_dtypes floats as "<V1" or "<V2", without their name. Raw bytes are "|V2".
+    unnamed = _UNNAMED_FLOAT.search(file.read(start + header_length)) if dtype.kind == "V" else None
     if unnamed and dtype.itemsize == 1:
         raise ValueError(
             "it holds a float8 type that the file does not name. Decode it with a function that "
@@ -61,19 +61,24 @@ def _read_npy(file: IO[bytes], size: int) -> NDArray[Any]:
 
 
 def _load_npz(data: bytes) -> dict[str, NDArray[Any]]:
-    with _bad_input(NotImplementedError), zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with _as_value_error(NotImplementedError), zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         _check_expanded(sum(member.file_size for member in members))
         arrays = {}
         for member in members:
-            with _bad_input(RuntimeError):  # It is encrypted, or compressed by an unknown method.
+            with _as_value_error(
+                RuntimeError
+            ):  # It is encrypted, or compressed by an unknown method.
                 file = archive.open(member)
             arrays[member.filename.removesuffix(".npy")] = _read_npy(file, member.file_size)
         return arrays
 
 
 def _load_tenbin(data: bytes) -> list[NDArray[Any]]:
-    """Chunks of "~TenBin~", a length and a body padded to 64 bytes: a header, then the values."""
+    """Reads tenbin, which stores each array as a header chunk followed by a data chunk.
+
+    A chunk is "~TenBin~", a length, and a body padded to a multiple of 64 bytes.
+    """
     chunks, offset = [], 0
     while offset < len(data):
         magic, size = struct.unpack_from("<8sQ", data, offset)
@@ -84,7 +89,7 @@ def _load_tenbin(data: bytes) -> list[NDArray[Any]]:
     arrays = []
     for header, body in zip(chunks[::2], chunks[1::2], strict=True):
         rank, *sizes = np.frombuffer(header, "<i8", offset=16).tolist()
-        with _bad_input(TypeError):
+        with _as_value_error(TypeError):
             dtype = np.dtype(header[:8].rstrip(b"\0").decode())
         arrays.append(np.frombuffer(body, dtype).reshape(sizes[:rank]).copy())
     return arrays
@@ -92,7 +97,7 @@ def _load_tenbin(data: bytes) -> list[NDArray[Any]]:
 
 def _load_msgpack(data: bytes) -> Any:
     unpack = require("msgpack", "serial").unpackb
-    with _bad_input(TypeError):  # A list or a map stands as a key.
+    with _as_value_error(TypeError):  # Raised if a key is a list or a map.
         return unpack(data, strict_map_key=False)
 
 
@@ -102,12 +107,12 @@ def _check_expanded(size: int) -> None:
 
 
 def _gunzip(data: bytes) -> bytes:
-    pieces, size = [], 0
+    chunks, size = [], 0
     with gzip.open(io.BytesIO(data)) as file:
-        while piece := file.read(1 << 20):
-            pieces.append(piece)
-            _check_expanded(size := size + len(piece))
-    return b"".join(pieces)
+        while chunk := file.read(1 << 20):
+            chunks.append(chunk)
+            _check_expanded(size := size + len(chunk))
+    return b"".join(chunks)
 
 
 _LOADERS: dict[str, Callable[[bytes], Any]] = {
@@ -125,7 +130,7 @@ _LOADERS: dict[str, Callable[[bytes], Any]] = {
 
 @dataclass(frozen=True)
 class Serialized(Feature):
-    """One file a value, in the named `encoding`. "pickle" and "torch" run code that it names."""
+    """Decodes each value as a file in `encoding`. "pickle" and "torch" can run arbitrary code."""
 
     encoding: str
 
@@ -144,7 +149,7 @@ class Serialized(Feature):
 
 @dataclass(frozen=True)
 class Gzipped(Feature):
-    """Values that are each compressed with gzip, around another feature."""
+    """Decompresses each value with gzip, and then decodes it with `feature`."""
 
     feature: Feature
 
@@ -153,9 +158,9 @@ class Gzipped(Feature):
         return self.feature.kind
 
     def decode(self, column: Column, context: Context) -> Column:
-        # A value's first rejection is the one reported, so the empty stand-ins do no harm.
-        plain = Blobs.of(value or b"" for value in context.parse_each(column, _gunzip))
-        return self.feature.decode(plain, context)
+        # Bad values become empty. Only the first error for a value is reported, so that is safe.
+        expanded = Blobs.of(value or b"" for value in context.parse_each(column, _gunzip))
+        return self.feature.decode(expanded, context)
 
     def batch(self, column: Column) -> Any:
         return self.feature.batch(column)

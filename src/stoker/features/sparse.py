@@ -1,4 +1,8 @@
-"""`stoker.Sparse`."""
+"""`stoker.Sparse`: arrays that are mostly zero.
+
+The encoded column is a `Ragged` of dicts, with row-major flat indices in "keys" and the numbers in
+"values".
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,33 @@ from stoker.features.values import Value
 
 @dataclass(frozen=True)
 class Sparse(Feature):
-    """Arrays that are mostly zero: SciPy sparse arrays or, under torch, sparse COO tensors.
+    """An array that is stored sparse, as in SageMaker's RecordIO-protobuf files.
 
-    A batch of vectors is a `csr_array`; all else is a `coo_array`. `dense=True` gives plain
-    arrays instead. As an override, it may leave out `dtype` and `shape` to keep them.
+    A batch of vectors is a SciPy `csr_array`, and anything else is a `coo_array`. SciPy comes with
+    the `sparse` extra. Under the torch format, values are sparse COO tensors.
 
-    The encoded column is `Ragged`, of a dict of row-major flat "keys" and their "values".
+    Args:
+        dtype: The dtype of the values. As an override, leave it out to keep the field's.
+        shape: The shape of one row. As an override, leave it out to keep the field's, or give
+            another shape with the same number of elements.
+        dense: Whether to return ordinary arrays instead.
+
+    Raises:
+        OptionError: On decoding, if the field is not stored sparse.
+
+    Example:
+        >>> from stoker.extend import Ragged, Source
+        >>> class OneHot(Source):
+        ...     features = {"x": stoker.Sparse("float32", (4,))}
+        ...
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def read(self, rows, fields, reading):
+        ...         entries = {"keys": rows, "values": np.ones(len(rows))}
+        ...         return {"x": Ragged(entries, np.arange(len(rows) + 1))}
+        >>> stoker.open(OneHot()).decode(x=stoker.Sparse(dense=True))[2]["x"]
+        array([0., 0., 1., 0.], dtype=float32)
     """
 
     dtype: str | None = None
@@ -55,8 +80,8 @@ class Sparse(Feature):
             for name in ("keys", "values")
         )
         return [
-            _scipy().coo_array((data, np.unravel_index(places, self.shape)), self.shape)
-            for places, data in zip(keys, values, strict=True)
+            _scipy().coo_array((data, np.unravel_index(indices, self.shape)), self.shape)
+            for indices, data in zip(keys, values, strict=True)
         ]
 
     def override(self, new: Any) -> Feature:

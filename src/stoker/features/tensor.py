@@ -1,4 +1,4 @@
-"""`stoker.Tensor`."""
+"""`stoker.Tensor`: arrays in a `tf.train.Example`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ DTYPES = (
 
 
 def dtype_name(dtype: Any) -> str:
-    """One of `DTYPES`, from a name or from a type of Python, NumPy or TensorFlow."""
+    """Returns the name in `DTYPES` for a name or a Python, NumPy or TensorFlow type."""
     name = getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
     aliases = {"string": "bytes", "object": "bytes", "int": "int64", "float": "float32"}
     name = str(name).removesuffix("_")
@@ -37,21 +37,34 @@ def dtype_name(dtype: Any) -> str:
 
 
 def feature_of_dtype(dtype: Any) -> Feature:
+    """Returns the default feature for scalars of this dtype."""
     name = dtype_name(dtype)
     return {"bytes": Raw(), "str": Text()}.get(name) or Value(name)
 
 
 @dataclass(frozen=True, repr=False)
 class Tensor(Value):
-    """An array in a `tf.train.Example`, for what `Value` does not say.
+    """A `Value` in a `tf.train.Example` that may be absent or stored as bytes.
 
     Args:
         dtype: A NumPy dtype, "bytes" or "str". "bfloat16" is read as float32.
-        shape: None stands for a size that varies. Two or more of those need an `encoding`.
-        encoding: "none" is a list of values; "bytes" is the array's memory, in C order and
-            little-endian; "zlib" is that memory, compressed.
-        optional: Whether a record may lack it, which then gives None.
-        default: The value of a record that lacks it.
+        shape: The shape of one value, with None for a size that varies. Two or more varying sizes
+            need an `encoding`.
+        fill: The number that replaces a null, as for `Value`.
+        mask: Whether to return a dict of "values" and "mask", as for `Value`.
+        encoding: How the array is stored. "none" is a list of values; "bytes" is the array's
+            memory, in C order and little-endian; "zlib" is that memory, compressed.
+        optional: Whether a record may lack the field, which then gives None.
+        default: The value for a record that lacks the field.
+
+    Raises:
+        OptionError: The dtype or encoding is unknown, or an encoding is combined with a string
+            dtype or a default.
+
+    Example:
+        >>> tensor = stoker.Tensor("int16", (2,), encoding="bytes")
+        >>> tensor.decode_example(np.array([1, 300], "<i2").tobytes())
+        array([  1, 300], dtype=int16)
     """
 
     _: KW_ONLY
@@ -83,7 +96,7 @@ class Tensor(Value):
 
     def decode(self, column: Column, context: Context) -> Column:
         if self.dtype in STRINGS:
-            return _texts(column, context) if self.dtype == "str" else column
+            return _decode_text(column, context) if self.dtype == "str" else column
         if self.encoding == "none":
             return column if self.dtype == "bfloat16" else super().decode(column, context)
         if None not in self.shape:
@@ -93,7 +106,7 @@ class Tensor(Value):
     def batch(self, column: Column) -> Any:
         if not columns.length(column) and self.dtype not in STRINGS and None in self.shape:
             shape = [size or 0 for size in self.shape]
-            column = self._widened(np.empty((0, *shape), self._dtype))
+            column = self._widen_bfloat16(np.empty((0, *shape), self._dtype))
         return super().batch(column)
 
     def override(self, new: Any) -> Feature:
@@ -103,7 +116,7 @@ class Tensor(Value):
             raise OptionError(f"{self!r} cannot change its dtype or shape. Use Dataset.map.")
         return replace(self, fill=new.fill, mask=new.mask)
 
-    def _widened(self, array: NDArray[Any]) -> NDArray[Any]:
+    def _widen_bfloat16(self, array: NDArray[Any]) -> NDArray[Any]:
         return array.astype(np.float32) if self.dtype == "bfloat16" else array
 
     def _decode_fixed(self, values: Blobs, context: Context) -> Column:
@@ -111,23 +124,26 @@ class Tensor(Value):
         size = math.prod(shape) * self._dtype.itemsize
         if self.encoding == "bytes" and len(values) and (values.lengths == size).all():
             memory = sliding_window_view(values.data, size)[values.starts]
-            return self._widened(memory.view(self._dtype).reshape(len(values), *shape))
+            return self._widen_bfloat16(memory.view(self._dtype).reshape(len(values), *shape))
         if not len(values):
-            return self._widened(np.empty((0, *shape), self._dtype))
+            return self._widen_bfloat16(np.empty((0, *shape), self._dtype))
         return columns.collate(context.parse_each(values, self._decode_one))
 
     def _decode_one(self, data: Any) -> NDArray[Any]:
         shape = [-1 if size is None else size for size in self.shape]
         if self.stores_shape:
             stored, data = data["shape"].tolist(), data["value"]
-            if any(a < 0 or b not in (a, -1) for a, b in zip(stored, shape, strict=True)):
+            if any(
+                actual < 0 or wanted not in (actual, -1)
+                for actual, wanted in zip(stored, shape, strict=True)
+            ):
                 raise ValueError(f"its shape is {tuple(stored)}, not {self.shape}")
             shape = stored
         if self.encoding == "zlib":
             size = MAX_EXPANDED_BYTES if -1 in shape else math.prod(shape) * self._dtype.itemsize
             data = _inflate(data, min(size, MAX_EXPANDED_BYTES))
         try:
-            return self._widened(np.frombuffer(data, self._dtype).reshape(shape).copy())
+            return self._widen_bfloat16(np.frombuffer(data, self._dtype).reshape(shape).copy())
         except ValueError:
             raise ValueError(
                 f"{len(data):,} bytes do not make {self.dtype} of shape {tuple(shape)}. "
@@ -137,15 +153,15 @@ class Tensor(Value):
 
 def _inflate(data: bytes, limit: int) -> bytes:
     stream = zlib.decompressobj()
-    plain = stream.decompress(data, limit + 1)
-    if len(plain) > limit:
-        raise ValueError(f"it expands past {limit:,} bytes, which its shape or the limit allows")
+    expanded = stream.decompress(data, limit + 1)
+    if len(expanded) > limit:
+        raise ValueError(f"it expands past {limit:,} bytes, the most allowed for its shape")
     if not stream.eof:
         raise ValueError("its zlib stream is cut short")
-    return plain
+    return expanded
 
 
-def _texts(column: Column, context: Context) -> Column:
+def _decode_text(column: Column, context: Context) -> Column:
     if isinstance(column, Ragged):
-        return Ragged(_texts(column.values, context.items(column.offsets)), column.offsets)
+        return Ragged(_decode_text(column.values, context.items(column.offsets)), column.offsets)
     return Text().decode(column, context)

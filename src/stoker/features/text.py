@@ -1,4 +1,4 @@
-"""Values that are stored as text."""
+"""Features for values that are stored as text."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,12 @@ _NOT_UTF8 = (
 
 @dataclass(frozen=True)
 class Text(Feature):
-    """UTF-8 text, as `str`."""
+    """Decodes UTF-8 bytes to `str`. A value that is not UTF-8 is a bad sample.
+
+    Example:
+        >>> stoker.open({"word": [b"cat", b"dog"]}).decode(word=stoker.Text())["word"]
+        ['cat', 'dog']
+    """
 
     def decode(self, column: Column, context: Context) -> Column:
         texts = _native.to_strings(Blobs.of(column))
@@ -27,7 +32,7 @@ class Text(Feature):
 
 @dataclass(frozen=True)
 class Name(Feature):
-    """A file name. Bytes that are not UTF-8 are kept as `os.fsdecode` keeps them."""
+    """A file name. Bytes that are not UTF-8 become surrogates, as with `os.fsdecode`."""
 
     def decode(self, column: Column, context: Context) -> Column:
         names = _native.to_strings(column)
@@ -52,7 +57,7 @@ class Integer(Feature):
 
 @dataclass(frozen=True)
 class Json(Feature):
-    """A JSON document, as plain Python objects under every format."""
+    """A JSON document, which stays plain Python objects under every tensor format."""
 
     @property
     def kind(self) -> Kind:

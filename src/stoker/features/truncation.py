@@ -1,4 +1,7 @@
-"""Media files that end before their headers say. FFmpeg would just decode less of them."""
+"""Detects truncated media files, which FFmpeg would decode in part without reporting an error.
+
+Each `_*_size` function returns the size that a file's headers declare, or 0 if it is unknown.
+"""
 
 from __future__ import annotations
 
@@ -6,55 +9,58 @@ import re
 
 from stoker.features import mp3
 
-EBML = b"\x1a\x45\xdf\xa3"
-# Programs that write to a pipe cannot know the length, and state about 2 or 4 GiB.
+EBML_MAGIC = b"\x1a\x45\xdf\xa3"
+# A program that writes to a pipe cannot know the length, and declares about 2 or 4 GiB.
 UNKNOWN_LENGTH = 0x7FFF0000
-_OGG_PAGE = b"OggS\0"
-_OGG_HEADER = 27
-_LONGEST_OGG_PAGE = _OGG_HEADER + 255 + 255 * 255
+_OGG_MAGIC = b"OggS\0"
+_OGG_HEADER_BYTES = 27
+_MAX_OGG_PAGE_BYTES = _OGG_HEADER_BYTES + 255 + 255 * 255
 _ASF_FILE_PROPERTIES = re.compile(re.escape(bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")))
 _SPHERE_FIELD = re.compile(rb"^(\w+) -\w+ (\S+)", re.MULTILINE)
 
 
-def is_cut(data: memoryview) -> bool:
-    """Whether this file is shorter than it states."""
-    stated_size = _STATED_SIZES.get(bytes(data[:4]))
-    return _mp3_is_cut(data) if stated_size is None else stated_size(data) > len(data)
+def is_truncated(data: memoryview) -> bool:
+    """Whether the file is shorter than its headers declare."""
+    read_size = _SIZE_READERS.get(bytes(data[:4]))
+    return _is_truncated_mp3(data) if read_size is None else read_size(data) > len(data)
 
 
 def _matroska_size(data: memoryview) -> int:
-    """0 for a live recording."""
-    at = 0
-    for _ in range(2):  # The EBML header, then the segment: a 4-byte name and a size each.
-        at += 4
-        width = 9 - data[at].bit_length() if at < len(data) else 1
+    """Returns the end of the segment. A live recording declares none."""
+    offset = 0
+    for _ in range(2):  # The EBML header and the segment each have a 4-byte ID and a size.
+        offset += 4
+        width = 9 - data[offset].bit_length() if offset < len(data) else 1
         all_ones = (1 << 7 * width) - 1
-        size = int.from_bytes(data[at : at + width]) & all_ones
+        size = int.from_bytes(data[offset : offset + width]) & all_ones
         if size == all_ones:
             return 0
-        at += width + size
-    return at
+        offset += width + size
+    return offset
 
 
 def _ogg_size(data: memoryview) -> int:
-    """Where the last page should end. Its header ends with a count of the lengths that follow."""
-    tail = bytes(data[-_LONGEST_OGG_PAGE:])
-    if (start := tail.rfind(_OGG_PAGE)) < 0:
+    """Returns the end of the last page, whose header is followed by its segments' lengths."""
+    tail = bytes(data[-_MAX_OGG_PAGE_BYTES:])
+    if (start := tail.rfind(_OGG_MAGIC)) < 0:
         return 0
-    lengths = start + _OGG_HEADER
+    lengths = start + _OGG_HEADER_BYTES
     count = int.from_bytes(tail[lengths - 1 : lengths])
     return len(data) - len(tail) + lengths + count + sum(tail[lengths : lengths + count])
 
 
 def _avi_size(data: memoryview) -> int:
-    """A large file is a series of RIFF chunks. Some writers count a chunk's first 8 bytes."""
-    at = 0
-    while bytes(data[at : at + 4]) == b"RIFF" and bytes(data[at + 8 : at + 11]) == b"AVI":
-        size = int.from_bytes(data[at + 4 : at + 8], "little")
+    """Adds up the RIFF chunks, allowing for writers that include a chunk's header in its size."""
+    offset = 0
+    while (
+        bytes(data[offset : offset + 4]) == b"RIFF"
+        and bytes(data[offset + 8 : offset + 11]) == b"AVI"
+    ):
+        size = int.from_bytes(data[offset + 4 : offset + 8], "little")
         if size >= UNKNOWN_LENGTH:
             return 0
-        at += 8 + size + size % 2
-    return at - 9
+        offset += 8 + size + size % 2
+    return offset - 9
 
 
 def _au_size(data: memoryview) -> int:
@@ -63,18 +69,21 @@ def _au_size(data: memoryview) -> int:
 
 
 def _caf_size(data: memoryview) -> int:
-    """Chunks have a name and a size, which is -1 for a live recording. The last is the sound."""
-    at, name = 8, b""
-    while name != b"data" and at + 12 <= len(data):
-        name, size = bytes(data[at : at + 4]), int.from_bytes(data[at + 4 : at + 12], signed=True)
+    """Returns the end of the "data" chunk. Its size is -1 in a live recording."""
+    offset, name = 8, b""
+    while name != b"data" and offset + 12 <= len(data):
+        name, size = (
+            bytes(data[offset : offset + 4]),
+            int.from_bytes(data[offset + 4 : offset + 12], signed=True),
+        )
         if size < 0:
             return 0
-        at += 12 + size
-    return at
+        offset += 12 + size
+    return offset
 
 
 def _asf_size(data: memoryview) -> int:
-    """The end of the data object, which follows the header. A broadcast has no valid size."""
+    """Returns the end of the data object, which follows the header. A broadcast declares none."""
     header = int.from_bytes(data[16:24], "little")
     found = _ASF_FILE_PROPERTIES.search(data[:header])
     if found is None or int.from_bytes(data[found.start() + 88 : found.start() + 89]) & 1:
@@ -83,7 +92,7 @@ def _asf_size(data: memoryview) -> int:
 
 
 def _sphere_size(data: memoryview) -> int:
-    """0 if the samples are compressed, which the coding's name then says after a comma."""
+    """Computes the size from the sample count. A comma in the coding's name means compression."""
     fields = dict(_SPHERE_FIELD.findall(bytes(data[:1024])))
     numbers = [fields.get(name, b"") for name in (b"sample_count", b"channel_count")]
     numbers += [fields.get(b"sample_n_bytes", b""), bytes(data[8:15]).strip()]
@@ -93,19 +102,19 @@ def _sphere_size(data: memoryview) -> int:
     return header + samples * channels * width
 
 
-def _mp3_is_cut(data: memoryview) -> bool:
-    """Some encoders count tags in the size, so a file that seems short has its frames counted."""
+def _is_truncated_mp3(data: memoryview) -> bool:
+    """Some encoders include tags in the size, so a short file is checked by counting frames."""
     start = mp3.skip_tags(data, 0)
-    stated = mp3.xing(data, start)
-    if stated is None or start + stated.size <= len(data):
+    header = mp3.read_xing(data, start)
+    if header is None or start + header.size <= len(data):
         return False
     offsets = mp3.frame_offsets(data, start)
-    return len(offsets) - 1 < stated.frames or mp3.frame_size(data, offsets[-1]) > 0
+    return len(offsets) - 1 < header.frames or mp3.frame_size(data, offsets[-1]) > 0
 
 
-_STATED_SIZES = {
-    EBML: _matroska_size,
-    _OGG_PAGE[:4]: _ogg_size,
+_SIZE_READERS = {
+    EBML_MAGIC: _matroska_size,
+    _OGG_MAGIC[:4]: _ogg_size,
     b"RIFF": _avi_size,
     b".snd": _au_size,
     b"caff": _caf_size,

@@ -1,4 +1,4 @@
-"""Numbers, times and fixed-shape arrays."""
+"""`stoker.Value` and other features for numbers, times and fixed-shape arrays."""
 
 from __future__ import annotations
 
@@ -14,18 +14,37 @@ from stoker import columns
 from stoker.columns import Blobs, Column, Nullable, Ragged, as_dtype, is_float
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features.base import Context, Feature, Kind, decode
-from stoker.features.shapes import in_shape
+from stoker.features.shapes import reshape_column
 
-_TRUTHS = (b"0", b"1", b"false", b"true")
-_MICROS = "datetime64[us]"
+# False values are at even indices, and true ones at odd indices.
+_BOOLEAN_TEXTS = (b"0", b"1", b"false", b"true")
+_MICROSECONDS = "datetime64[us]"
 
 
 @dataclass(frozen=True, repr=False)
 class Value(Feature):
-    """A number, or an array of a fixed `shape`, of the stored dtype or of `dtype`.
+    """A number, or an array of numbers with a fixed shape.
 
-    A batch with nulls is a list that holds None, unless `fill` names the number to put there.
-    With `mask=True` every batch is a dict: "values", and "mask", which is false for a null.
+    A cast may round a float. Any other change to a value, such as an overflow or a lost fraction,
+    makes it a bad sample. A batch with nulls is a list that holds None, unless `fill` or `mask` is
+    given.
+
+    Args:
+        dtype: The NumPy dtype to cast numbers to, or to parse text as. None keeps the stored dtype.
+        shape: The shape of one value, with None or -1 for a size that varies. The default keeps the
+            stored shape.
+        fill: The number that replaces a null.
+        mask: Whether every batch is a dict of "values" and a "mask" that is false for nulls.
+
+    Raises:
+        OptionError: The dtype is unknown, a size is invalid, or `fill` does not fit the dtype.
+
+    Example:
+        >>> data = stoker.open({"age": [31, None, 58]})
+        >>> data.decode(age=stoker.Value("float32", fill=-1))["age"]
+        array([31., -1., 58.], dtype=float32)
+        >>> data.decode(age=stoker.Value(mask=True))["age"]["mask"]
+        array([ True, False,  True])
     """
 
     dtype: Any = None
@@ -42,10 +61,10 @@ class Value(Feature):
         try:
             dtype = as_dtype(self.dtype)
         except TypeError:
-            raise OptionError(f"{self.dtype!r} is no NumPy dtype, such as 'float32'.") from None
+            raise OptionError(f"{self.dtype!r} is not a NumPy dtype, such as 'float32'.") from None
         object.__setattr__(self, "dtype", str(dtype))
         if self.fill is not None:
-            self._filler(dtype)
+            self._fill_value(dtype)
 
     def __repr__(self) -> str:
         options = {"shape": self.shape or None, "fill": self.fill, "mask": self.mask or None}
@@ -60,16 +79,16 @@ class Value(Feature):
         if isinstance(column, list) and column and isinstance(column[0], bytes | str):
             column = Blobs.of(column)
         if isinstance(column, Blobs) and self.dtype is not None:
-            column = self._parsed(column, context)
+            column = self._parse(column, context)
         else:
-            column = self._converted(column, context)
-        fill = None if self.fill is None else self._filler
-        return in_shape(column, self.shape, context, fill) if self.shape else column
+            column = self._convert(column, context)
+        fill = None if self.fill is None else self._fill_value
+        return reshape_column(column, self.shape, context, fill) if self.shape else column
 
-    def _converted(self, column: Column, context: Context) -> Column:
-        """Each value gets the dtype, whether or not it would stack with the others."""
+    def _convert(self, column: Column, context: Context) -> Column:
+        """Casts every value to `dtype`, whether or not the values stack into one array."""
         if isinstance(column, list):
-            column = self._collated(column)
+            column = self._collate(column)
         if self.dtype is None:
             return column
         if isinstance(column, Ragged):
@@ -80,26 +99,26 @@ class Value(Feature):
         if columns.is_tensor(column):
             column = columns.to_numpy(column)
         if isinstance(column, list):
-            return self._collated(context.parse_each(column, self._converted_one))
+            return self._collate(context.parse_each(column, self._convert_value))
         if not isinstance(column, np.ndarray) or column.dtype == self._dtype:
             return column
         return self._cast(column, context.reject)
 
-    def _converted_one(self, value: Any) -> Any:
+    def _convert_value(self, value: Any) -> Any:
         array = columns.to_numpy(value) if columns.is_tensor(value) else np.asarray(value)
         if array.dtype == self._dtype:
             return array[()]
         if array.dtype.kind in "OSU":
             raise DataError(f"{value!r:.40} is not {self.dtype}. Change dtype")
-        return self._cast(array[None], _refuse)[0]
+        return self._cast(array[None], _raise_data_error)[0]
 
-    def _collated(self, values: list[Any]) -> Column:
+    def _collate(self, values: list[Any]) -> Column:
         if values:
             return columns.collate(values)
         return np.empty((0, *(size or 0 for size in self.shape)), self._dtype)
 
     def _cast(self, column: NDArray[Any], reject: Callable[[int, str], None]) -> NDArray[Any]:
-        """Floats may round; anything else that changes a value makes it a bad sample."""
+        """Casts an array. Floats may be rounded; any other change to a value rejects its row."""
         dtype = self._dtype
         if column.dtype.kind == "c" and dtype.kind != "c":
             for index in np.unique(np.nonzero(column.imag)[0]).tolist():
@@ -107,7 +126,7 @@ class Value(Feature):
             column = column.real
         with np.errstate(invalid="ignore", over="ignore"):
             cast = column.astype(dtype)
-            lost = _changed(column, cast)
+            lost = _lossy_mask(column, cast)
         if lost is None:
             return cast
         for index in np.flatnonzero(lost.any(axis=tuple(range(1, column.ndim)))).tolist():
@@ -115,20 +134,25 @@ class Value(Feature):
             reject(index, f"{value} does not fit {self.dtype}. Widen dtype")
         return cast
 
-    def _parsed(self, texts: Blobs, context: Context) -> NDArray[Any]:
+    def _parse(self, texts: Blobs, context: Context) -> NDArray[Any]:
+        """Parses all the texts at once or, if that fails, one by one to find the bad rows."""
+
         def parse(values: list[bytes]) -> NDArray[Any]:
-            if self.dtype == "bool":  # NumPy would take any text but the empty one for true.
-                return np.array([_TRUTHS.index(value.lower()) % 2 for value in values], bool)
+            if self.dtype == "bool":  # NumPy would treat any non-empty text as true.
+                return np.array([_BOOLEAN_TEXTS.index(value.lower()) % 2 for value in values], bool)
             strings = [value.decode() for value in values]
             if self.dtype.startswith(columns.ML_DTYPES):
-                return self._cast(np.array(strings, np.float64), _refuse)
+                return self._cast(np.array(strings, np.float64), _raise_data_error)
             with np.errstate(over="raise"):
                 parsed = np.array(strings, self.dtype)
             if parsed.dtype.kind == "M":
-                # NumPy would cut a time short, wrap it round, take no text for NaT, or take
-                # 20240131 for a year.
-                far = np.array(strings, "datetime64[Y]") > np.datetime64("9999")
-                if far.any() or (parsed.astype(_MICROS) != np.array(strings, _MICROS)).any():
+                # NumPy silently truncates or overflows a time, reads empty text as NaT, and reads
+                # 20240131 as a year.
+                past_9999 = np.array(strings, "datetime64[Y]") > np.datetime64("9999")
+                if (
+                    past_9999.any()
+                    or (parsed.astype(_MICROSECONDS) != np.array(strings, _MICROSECONDS)).any()
+                ):
                     raise ValueError
             return parsed
 
@@ -152,10 +176,10 @@ class Value(Feature):
     def batch_with_nulls(self, column: Nullable) -> Any:
         if self.fill is None and not self.mask:
             return super().batch_with_nulls(column)
-        present = self._collated(column.values) if type(column.values) is list else column.values
+        present = self._collate(column.values) if type(column.values) is list else column.values
         if not isinstance(present, np.ndarray):
             raise OptionError("fill and mask need numbers of one shape. Give Value a dtype.")
-        values = np.full((len(column), *present.shape[1:]), self._filler(present.dtype))
+        values = np.full((len(column), *present.shape[1:]), self._fill_value(present.dtype))
         values[column.valid] = present
         return {"values": values, "mask": column.valid.copy()} if self.mask else values
 
@@ -167,10 +191,10 @@ class Value(Feature):
             return super().rows_with_nulls(column)
         return columns.split(self.batch_with_nulls(column))
 
-    def _filler(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _fill_value(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         if self.fill is None:
             return np.zeros((), dtype)
-        return exactly(self.fill, dtype, "fill")
+        return checked_scalar(self.fill, dtype, "fill")
 
     def child(self, name: str) -> Feature:
         return Exact() if name == "mask" else self
@@ -181,20 +205,20 @@ class Value(Feature):
         return super().override(new)
 
 
-def _refuse(index: int, reason: str) -> None:
+def _raise_data_error(index: int, reason: str) -> None:
     raise DataError(reason)
 
 
-def _changed(values: NDArray[Any], cast: NDArray[Any]) -> NDArray[np.bool_] | None:
-    """Where a cast did more than round a float. None if it can be seen that it did not."""
+def _lossy_mask(values: NDArray[Any], cast: NDArray[Any]) -> NDArray[np.bool_] | None:
+    """Marks the values that a cast changed, float rounding aside. None means that none changed."""
     if {cast.dtype.kind, values.dtype.kind} & {"m", "M"}:
         return (cast.astype(values.dtype) != values) & ~np.isnan(values)
     if not (is_float(cast.dtype) or cast.dtype.kind == "c"):
         return cast != values
     if values.dtype.kind not in "iu":
         return ~np.isfinite(cast) & np.isfinite(values)
-    exact = 2 ** (np.finfo(cast.dtype).nmant + 1) if cast.dtype.isbuiltin == 1 else 0
-    if not values.size or (-exact <= int(values.min()) and int(values.max()) <= exact):
+    max_exact = 2 ** (np.finfo(cast.dtype).nmant + 1) if cast.dtype.isbuiltin == 1 else 0
+    if not values.size or (-max_exact <= int(values.min()) and int(values.max()) <= max_exact):
         return None
     # Comparing the two directly would round the integers too.
     wide = cast.real.astype(np.float64)
@@ -205,8 +229,8 @@ def _changed(values: NDArray[Any], cast: NDArray[Any]) -> NDArray[np.bool_] | No
     )
 
 
-def exactly(value: Any, dtype: np.dtype[Any], option: str) -> NDArray[Any]:
-    """An option's value as a scalar of `dtype`; refuses one that an integer type would change."""
+def checked_scalar(value: Any, dtype: np.dtype[Any], option: str) -> NDArray[Any]:
+    """Converts an option's value to a scalar of `dtype`, or raises if it does not fit."""
     try:
         with np.errstate(over="raise"):
             scalar = np.array(value, dtype)
@@ -219,7 +243,7 @@ def exactly(value: Any, dtype: np.dtype[Any], option: str) -> NDArray[Any]:
 
 @dataclass(frozen=True, repr=False)
 class Timestamp(Value):
-    """A `datetime64`. With a `zone` it counts in UTC; without one it is a local clock's time."""
+    """A `datetime64`. With a `zone` the values are in UTC; without one they are local times."""
 
     zone: str | None = field(default=None, kw_only=True)
 
@@ -229,7 +253,7 @@ class Timestamp(Value):
 
 @dataclass(frozen=True)
 class Decimal(Feature):
-    """An exact `decimal.Decimal`, from its digits. `Value` in its place gives floats."""
+    """An exact `decimal.Decimal`, stored as digits. Override it with `Value` to get floats."""
 
     precision: int
     scale: int

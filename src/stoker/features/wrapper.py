@@ -1,4 +1,4 @@
-"""The base of features that add a step to the decoding of another."""
+"""The base class of features that add a step to the decoding of another feature."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from stoker.features.base import Feature, Kind, to_batch, to_rows
 
 
 class Wrapper(Feature):
-    """Its decoded values reach the user as those of `output_feature` do."""
+    """A feature that leaves the batching of its decoded values to `output_feature`."""
 
     @property
     def output_feature(self) -> Feature:

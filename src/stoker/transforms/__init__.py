@@ -1,1 +1,1 @@
-"""Random and fixed changes to images, described without decoding any pixels."""
+"""Random and fixed image transforms, planned without decoding any pixels."""

@@ -1,4 +1,7 @@
-"""From sizes and keys to crops. Every decoder asks here, so all of them draw the same ones."""
+"""Plans crops, resizes and flips from image sizes and random keys.
+
+Every decoder uses these plans, so all decoders draw the same crops.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,24 @@ Size: TypeAlias = int | Sequence[int]
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """A crop of random area and shape at a random place, as used to train on ImageNet.
+    """A crop with a random area, aspect ratio and position, for `Image` or `Video`.
+
+    The defaults are those of torchvision's `RandomResizedCrop`, and are what `crop="random"` means.
+    In a `Loader`, the crop depends only on the seed, the epoch and the sample's position.
 
     Args:
-        area: The least and greatest share of the picture's area.
-        aspect: The least and greatest ratio of width to height, drawn on a log scale.
-        attempts: Draws to try. If none fits, the largest crop within both ranges is taken.
+        area: The minimum and maximum fraction of the image's area.
+        aspect: The minimum and maximum ratio of width to height. It is drawn on a log scale.
+        attempts: The number of boxes to try. If none fits, the largest box within both ranges is
+            taken, at a random position.
+
+    Raises:
+        OptionError: A range is not (min, max) above 0, `area` exceeds 1, or `attempts` is below 1.
+
+    Example:
+        >>> crop = stoker.RandomCrop(area=(0.25, 0.25), aspect=(4 / 3, 4 / 3))
+        >>> stoker.open("photos").decode(image=stoker.Image(crop=crop))[0]["image"].shape
+        (120, 160, 3)
     """
 
     area: tuple[float, float] = (0.08, 1.0)
@@ -33,29 +48,31 @@ class RandomCrop:
     attempts: int = 10
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "area", _interval("area", self.area, 1))
-        object.__setattr__(self, "aspect", _interval("aspect", self.aspect, 1e6))
+        object.__setattr__(self, "area", _check_range("area", self.area, 1))
+        object.__setattr__(self, "aspect", _check_range("aspect", self.aspect, 1e6))
         check_count("attempts", self.attempts)
 
     def boxes(self, sizes: Ints, keys: Keys) -> Floats:
-        """A box (left, top, width, height) of whole pixels for each (height, width)."""
+        """Draws a box (left, top, width, height) of whole pixels for each (height, width)."""
         draws = 2 * self.attempts + 2
-        numbers = uniform(mix(np.repeat(keys, draws), np.arange(len(keys) * draws) % draws))
-        numbers = numbers.reshape(len(keys), draws)
+        uniforms = uniform(mix(np.repeat(keys, draws), np.arange(len(keys) * draws) % draws))
+        uniforms = uniforms.reshape(len(keys), draws)
         height, width = sizes[:, :1], sizes[:, 1:]
-        (least, most), (tallest, widest) = self.area, self.aspect
-        area = (least + (most - least) * numbers[:, 2::2]) * (width * height)
-        aspect = tallest * (widest / tallest) ** numbers[:, 3::2]
+        (min_area, max_area), (min_aspect, max_aspect) = self.area, self.aspect
+        area = (min_area + (max_area - min_area) * uniforms[:, 2::2]) * (width * height)
+        aspect = min_aspect * (max_aspect / min_aspect) ** uniforms[:, 3::2]
         # The fallback is one more attempt, which always fits.
-        nearest = np.clip(width / height, tallest, widest)
-        largest = np.minimum(width * width / nearest, height * height * nearest)
-        area = np.hstack([area, np.minimum(largest, most * width * height)])
-        aspect = np.hstack([aspect, nearest])
+        fallback_aspect = np.clip(width / height, min_aspect, max_aspect)
+        fallback_area = np.minimum(
+            width * width / fallback_aspect, height * height * fallback_aspect
+        )
+        area = np.hstack([area, np.minimum(fallback_area, max_area * width * height)])
+        aspect = np.hstack([aspect, fallback_aspect])
         widths = np.maximum(np.rint(np.sqrt(area * aspect)), 1)
         heights = np.maximum(np.rint(np.sqrt(area / aspect)), 1)
         chosen = np.arange(len(keys)), ((widths <= width) & (heights <= height)).argmax(axis=1)
         extents = np.column_stack([widths[chosen], heights[chosen]])
-        return np.hstack([np.floor(numbers[:, :2] * (sizes[:, ::-1] - extents + 1)), extents])
+        return np.hstack([np.floor(uniforms[:, :2] * (sizes[:, ::-1] - extents + 1)), extents])
 
 
 Crop: TypeAlias = Literal["random", "center"] | RandomCrop | Sequence[int] | None
@@ -63,7 +80,10 @@ Crop: TypeAlias = Literal["random", "center"] | RandomCrop | Sequence[int] | Non
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
-    """What to make of each of some upright pictures: one row of `table` for each."""
+    """The crop, output size and flip of each image, with one row of `table` for each.
+
+    Coordinates are in the upright image, that is, after the EXIF orientation is applied.
+    """
 
     table: Floats
 
@@ -75,12 +95,12 @@ class Plan:
 
     @property
     def crops(self) -> Floats:
-        """The part (left, top, width, height) that is shown. `resize` can make it fractional."""
+        """The box (left, top, width, height) to keep. `resize` can make it fractional."""
         return self.table[:, :4]
 
     @property
     def bounds(self) -> Ints:
-        """The box that the filter may read: the crop, or the whole picture if that is resized."""
+        """The box that the resize filter may read: the crop, or with `resize` the whole image."""
         return self.table[:, 4:8].astype(np.int64)
 
     @property
@@ -96,7 +116,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The options of `stoker.Image` that decide which pixels are shown, checked."""
+    """The validated options of `stoker.Image` that decide the crop, size and flip."""
 
     size: tuple[int, int] | None = None
     resize: int | None = None
@@ -107,18 +127,19 @@ class Geometry:
     def of(
         cls, size: Size | None = None, resize: int | None = None, crop: Crop = None, flip: float = 0
     ) -> Geometry:
+        """Validates the options in any of the forms that `stoker.Image` accepts."""
         if not (isinstance(flip, Real) and 0 <= float(flip) <= 1):
             raise OptionError(f"flip is a probability, from 0 to 1, not {flip!r}.")
-        checked = _crop(crop)
+        checked = _check_crop(crop)
         if checked == "center" and size is None:
             raise OptionError("crop='center' needs a size, such as size=224.")
         if checked is None and size is not None and resize is not None:
             raise OptionError(
                 "With both resize and size, say how to get from one to the other: "
-                "add crop='center', or leave resize out to stretch the whole picture."
+                "add crop='center', or leave resize out to stretch the whole image."
             )
         return cls(
-            None if size is None else _size(size),
+            None if size is None else _check_size(size),
             None if resize is None else check_count("resize", resize),
             checked,
             float(flip),
@@ -130,23 +151,23 @@ class Geometry:
         return isinstance(self.crop, RandomCrop) or 0 < self.flip < 1
 
     def misfits(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
-        """The pictures of these (height, width) that cannot be planned, and why."""
+        """Returns the reason, by row, for each (height, width) that is too large or too small."""
         scaled = self._scaled(sizes)
         reasons = {}
         if isinstance(self.crop, tuple):
             left, top, width, height = self.crop
             for row in np.flatnonzero((scaled < (top + height, left + width)).any(axis=1)).tolist():
                 reasons[row] = (
-                    f"the crop {self.crop} (left, top, width, height) reaches outside the picture, "
+                    f"the crop {self.crop} (left, top, width, height) reaches outside the image, "
                     f"which is {scaled[row, 1]} wide and {scaled[row, 0]} high"
                 )
         for shapes in [sizes] if self.size else [scaled, sizes]:
             for row in np.flatnonzero(shapes.prod(axis=1, dtype=float) > max_pixels).tolist():
-                reasons[row] = too_large(shapes[row, 1], shapes[row, 0], max_pixels)
+                reasons[row] = too_large_message(shapes[row, 1], shapes[row, 0], max_pixels)
         return reasons
 
     def plan(self, sizes: Ints, keys: Keys | None) -> Plan:
-        """The plan for upright pictures of these (height, width), each drawn from its own key."""
+        """Plans upright images of these (height, width). Each uses its own random key."""
         table = np.zeros((len(sizes), 11))
         crops, bounds = table[:, :4], table[:, 4:8]
         scaled = self._scaled(sizes)
@@ -156,7 +177,7 @@ class Geometry:
         elif isinstance(self.crop, tuple):
             crops[:] = self.crop
         elif self.crop and self.size:
-            crops[:] = _centred(scaled, self.size)
+            crops[:] = _center_boxes(scaled, self.size)
         else:
             crops[:, 2:] = scaled[:, ::-1]
         table[:, 8:10] = self.size or crops[:, :1:-1]
@@ -169,34 +190,34 @@ class Geometry:
         return Plan(table)
 
     def _scaled(self, sizes: Ints) -> Ints:
-        """The sizes after `resize`, with the longer edge rounded down as torchvision does."""
+        """Returns the sizes after `resize`, with the longer edge rounded down as in torchvision."""
         if self.resize is None:
             return sizes
         return sizes * self.resize // sizes.min(axis=1, keepdims=True)
 
 
-def too_large(width: int, height: int, max_pixels: int) -> str:
+def too_large_message(width: int, height: int, max_pixels: int) -> str:
     return (
-        f"a picture of {width} x {height} pixels is past the limit of {max_pixels:,}; "
+        f"an image of {width} x {height} pixels is past the limit of {max_pixels:,}; "
         "raise it with stoker.Image(max_pixels=...)"
     )
 
 
-def _centred(sizes: Ints, size: tuple[int, int]) -> Floats:
-    """Boxes of `size` in the middle; in a smaller picture, the largest box of that shape."""
+def _center_boxes(sizes: Ints, size: tuple[int, int]) -> Floats:
+    """Returns centred boxes of `size`. A smaller image gets the largest box of that shape."""
     shrink = np.minimum((sizes / size).min(axis=1, keepdims=True), 1)
     extents = np.maximum(np.rint(shrink * size), 1)
     return np.hstack([np.rint((sizes - extents) / 2)[:, ::-1], extents[:, ::-1]])
 
 
-def _size(size: Any) -> tuple[int, int]:
+def _check_size(size: Any) -> tuple[int, int]:
     pair = tuple(size) if np.ndim(size) else (size, size)
     if len(pair) != 2:
         raise OptionError(f"size is a number or (height, width), not {size!r}.")
     return check_count("size", pair[0]), check_count("size", pair[1])
 
 
-def _crop(crop: Any) -> Literal["center"] | RandomCrop | tuple[int, ...] | None:
+def _check_crop(crop: Any) -> Literal["center"] | RandomCrop | tuple[int, ...] | None:
     if crop is None or isinstance(crop, RandomCrop):
         return crop
     if isinstance(crop, str):
@@ -208,13 +229,13 @@ def _crop(crop: Any) -> Literal["center"] | RandomCrop | tuple[int, ...] | None:
             f"(left, top, width, height), not {crop!r}."
         )
     parts = zip(("left", "top", "width", "height"), crop, (0, 0, 1, 1), strict=True)
-    return tuple(check_count(f"The crop's {name}", value, least) for name, value, least in parts)
+    return tuple(
+        check_count(f"The crop's {name}", value, minimum) for name, value, minimum in parts
+    )
 
 
-def _interval(option: str, pair: Any, most: float) -> tuple[float, float]:
-    numbers = np.shape(pair) == (2,) and all(isinstance(value, Real) for value in pair)
-    if not (numbers and 0 < pair[0] <= pair[1] <= most):
-        raise OptionError(
-            f"{option} is (least, greatest), above 0 and at most {most:g}, not {pair!r}."
-        )
+def _check_range(option: str, pair: Any, maximum: float) -> tuple[float, float]:
+    is_numeric = np.shape(pair) == (2,) and all(isinstance(value, Real) for value in pair)
+    if not (is_numeric and 0 < pair[0] <= pair[1] <= maximum):
+        raise OptionError(f"{option} is (min, max), above 0 and at most {maximum:g}, not {pair!r}.")
     return float(pair[0]), float(pair[1])

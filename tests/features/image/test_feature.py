@@ -41,11 +41,14 @@ MIXED = [
 
 
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 90), st.integers(1, 90), st.data())
-def test_resize_is_pillows_bilinear(width, height, across, down, draw):
+def test_resize_matches_pillows_bilinear(width, height, out_width, out_height, draw):
     data = encode(scene(width, height, noise=120), "BMP")
     box, flip = draw.draw(boxes(width, height)), draw.draw(st.booleans())
-    ours = on_both_paths(lambda: decode(data, crop=box, size=(down, across), flip=flip))
-    assert np.abs(ours.astype(int) - bilinear(upright(data), box, (down, across), flip)).max() <= 1
+    ours = on_both_paths(lambda: decode(data, crop=box, size=(out_height, out_width), flip=flip))
+    assert (
+        np.abs(ours.astype(int) - bilinear(upright(data), box, (out_height, out_width), flip)).max()
+        <= 1
+    )
 
 
 @pytest.mark.parametrize("shape", [(3, 9000), (9000, 3), (70, 70)])
@@ -57,7 +60,7 @@ def test_flat_colours_survive_any_reduction(shape):
 
 
 @pytest.mark.parametrize("decoder", ["auto", "pillow"])
-def test_a_mixed_batch_shows_the_crops_that_it_returns(decoder):
+def test_returned_crops_match_the_pixels_of_a_mixed_batch(decoder):
     options = {"size": (48, 40), "crop": "random", "flip": 0.5, "return_crop": True}
     result = batch(MIXED * 4, threads=2, decoder=decoder, dct_scaling=False, **options)
     assert result["image"].shape == (24, 48, 40, 3)
@@ -67,7 +70,7 @@ def test_a_mixed_batch_shows_the_crops_that_it_returns(decoder):
         assert distance(pixels, bilinear(upright(data), box, (48, 40), flip)) < 0.5
 
 
-def test_decoders_and_threads_agree_and_seeds_do_not():
+def test_pixels_depend_on_the_seed_but_not_on_decoder_or_threads():
     options = {"size": 64, "crop": "random", "flip": 0.5}
     first = batch(MIXED * 12, **options)
     assert_array_equal(first, batch(MIXED * 12, threads=4, **options))
@@ -75,7 +78,7 @@ def test_decoders_and_threads_agree_and_seeds_do_not():
     assert distance(first, batch(MIXED * 12, seed=1, **options)) > 10
 
 
-def test_pictures_of_different_sizes_stay_a_list():
+def test_images_of_different_sizes_stay_a_list():
     for pixels, data in zip(batch(MIXED), MIXED, strict=True):
         assert_array_equal(pixels, upright(data))
     assert batch([jpeg(8, 6), encode(scene(8, 6), "PNG")]).shape == (2, 6, 8, 3)
@@ -83,7 +86,7 @@ def test_pictures_of_different_sizes_stay_a_list():
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (257, 256), (101, 67), (256, 301)])
-def test_resize_and_centre_crop_are_torchvisions(size):
+def test_resize_and_centre_crop_match_torchvision(size):
     from torchvision.transforms import v2
 
     data = jpeg(*size, quality=90)
@@ -95,19 +98,19 @@ def test_resize_and_centre_crop_are_torchvisions(size):
     )
 
 
-def test_a_box_after_resize_is_in_the_resized_picture():
+def test_a_box_after_resize_is_in_the_resized_image():
     result = decode(MIXED[0], resize=40, crop=(10, 5, 30, 20), return_crop=True)
     assert result["crop"].tolist() == [20, 10, 60, 40]
     assert distance(result["image"], cut(decode(MIXED[0], resize=40), (10, 5, 30, 20))) < 0.01
 
 
-def test_a_centre_crop_of_a_small_picture_is_scaled_up():
+def test_a_centre_crop_of_a_small_image_is_scaled_up():
     result = decode(MIXED[0], size=200, crop="center", return_crop=True)
     assert result["crop"].tolist() == [20, 0, 80, 80]
     assert result["image"].shape == (200, 200, 3)
 
 
-def test_random_crops_are_spread_like_torchvisions():
+def test_random_crops_have_torchvisions_distribution():
     import torch
     from torchvision.transforms import RandomResizedCrop
 
@@ -123,10 +126,12 @@ def test_random_crops_are_spread_like_torchvisions():
 def test_random_crops_always_fit(width, height, area, aspect):
     crop = stoker.RandomCrop(area=(area, area), aspect=(aspect, aspect), attempts=2)
     result = batch([jpeg(width, height)] * 4, crop=crop, return_crop=True)
-    for pixels, (left, top, across, down) in zip(result["image"], result["crop"], strict=True):
-        assert 0 <= left < left + across <= width and 0 <= top < top + down <= height
-        assert pixels.shape == (down, across, 3)
-        assert (across - 1) * (down - 1) <= area * width * height
+    for pixels, (left, top, out_width, out_height) in zip(
+        result["image"], result["crop"], strict=True
+    ):
+        assert 0 <= left < left + out_width <= width and 0 <= top < top + out_height <= height
+        assert pixels.shape == (out_height, out_width, 3)
+        assert (out_width - 1) * (out_height - 1) <= area * width * height
 
 
 @pytest.mark.parametrize("format", ["numpy", "torch"])
@@ -150,7 +155,7 @@ def test_dtypes_and_layouts(mode, format):
     assert_array_equal(ours(dtype=np.uint16), levels.astype(np.uint16) * 257, strict=True)
 
 
-def test_only_the_image_of_a_returned_crop_is_pixels():
+def test_return_crop_moves_channels_only_in_the_image():
     import torch
 
     result = batch(dataset(MIXED, size=8, crop="random", return_crop=True).with_format("torch"))
@@ -162,7 +167,7 @@ def test_only_the_image_of_a_returned_crop_is_pixels():
     }
 
 
-def test_no_pictures_are_an_empty_array():
+def test_an_empty_batch_is_an_empty_array():
     assert_array_equal(
         dataset(MIXED, size=8, mean=0.5)[:0]["image"], np.empty((0, 8, 8, 3), "f4"), strict=True
     )
@@ -170,12 +175,12 @@ def test_no_pictures_are_an_empty_array():
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_limits_are_named(format):
+def test_errors_name_the_exceeded_limit(format):
     data = encode(scene(40, 30), format)
     with pytest.raises(stoker.DataError, match=r"40 x 30 pixels.*1,199.*max_pixels"):
         decode(data, max_pixels=1199)
     assert decode(data, max_pixels=1200).shape == (30, 40, 3)
-    with pytest.raises(stoker.DataError, match="outside the picture, which is 40 wide and 30 high"):
+    with pytest.raises(stoker.DataError, match="outside the image, which is 40 wide and 30 high"):
         decode(data, crop=(30, 0, 11, 5))
     with pytest.raises(stoker.DataError, match="max_pixels"):
         decode(encode(scene(9000, 1), format), resize=256)
@@ -190,7 +195,7 @@ def test_a_header_that_claims_a_huge_size_is_refused():
 
 
 @pytest.mark.parametrize("options", [{}, {"size": 16}, {"size": 16, "return_crop": True}])
-def test_bad_files_leave_their_neighbours_alone(options):
+def test_bad_files_do_not_affect_the_rest_of_the_batch(options):
     files = [MIXED[0], b"", MIXED[0][:900], MIXED[1], MIXED[1][:900], b"<html>", MIXED[2]]
     (result,) = stoker.Loader(dataset(files, **options), 7, on_error="skip")
     assert result.ids.tolist() == [0, 3, 6]
@@ -246,7 +251,7 @@ def test_real_photos_resize_like_pillow(shared, side, scaling, bound):
 
 
 @pytest.mark.peer
-def test_a_pretrained_model_sees_what_torchvision_shows_it(shared):
+def test_a_pretrained_model_predicts_as_with_torchvision(shared):
     import timm
     import torch
     from torchvision import transforms as t

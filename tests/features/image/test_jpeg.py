@@ -1,4 +1,4 @@
-"""The native decoder against libjpeg-turbo, as Pillow runs it."""
+"""Compares the native JPEG decoder with Pillow's libjpeg-turbo."""
 
 import io
 import shutil
@@ -35,11 +35,11 @@ from stoker.features.image import pillow
 
 @pytest.fixture
 def native_only(monkeypatch):
-    """A test of the native decoder would pass for nothing if Pillow took over."""
-    monkeypatch.setattr(pillow, "read", lambda *_: pytest.fail("Pillow was asked"))
+    """Fails the test if a file falls back to Pillow, since the comparison would be vacuous."""
+    monkeypatch.setattr(pillow, "read", lambda *_: pytest.fail("The file fell back to Pillow"))
 
 
-def check(data, *crops, mode="RGB"):
+def assert_matches_pillow(data, *crops, mode="RGB"):
     expected = np.atleast_3d(upright(data, mode))
     assert_array_equal(on_both_paths(lambda: decode(data, mode=mode)), expected, strict=True)
     for box in crops:
@@ -49,41 +49,45 @@ def check(data, *crops, mode="RGB"):
 
 @settings(max_examples=200)
 @given(jpegs(st.integers(1, 70) | st.integers(150, 330)), st.data())
-def test_pixels_are_pillows(native_only, data, draw):
-    check(data, *(draw.draw(boxes(*upright(data).size)) for _ in range(2)))
+def test_pixels_match_pillow(native_only, data, draw):
+    assert_matches_pillow(data, *(draw.draw(boxes(*upright(data).size)) for _ in range(2)))
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_tiny_pictures_and_their_edges(native_only, sampling):
+def test_tiny_images_and_their_edges(native_only, sampling):
     for width in (1, 2, 3, 4, 5, 6, 15, 16, 17, 33):
         for height in (1, 2, 3, 5, 16, 17):
             data = jpeg(width, height, sampling, noise=120, quality=95)
-            check(data, (width - 1, height - 1, 1, 1))
+            assert_matches_pillow(data, (width - 1, height - 1, 1, 1))
 
 
 @pytest.mark.parametrize("sampling", ["4:2:2", "4:2:0", "4:4:0"])
 def test_crops_at_every_offset_in_an_mcu(native_only, sampling):
     data = jpeg(70, 70, sampling, noise=120, quality=90)
-    check(data, *((at, at, side, side) for at in range(14, 34) for side in (1, 16, 32)))
+    assert_matches_pillow(
+        data, *((at, at, side, side) for at in range(14, 34) for side in (1, 16, 32))
+    )
 
 
 @pytest.mark.parametrize("quality", [3, 50, 100])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_optimised_tables(native_only, sampling, quality):
-    check(jpeg(203, 157, sampling, noise=5, quality=quality, optimize=True), (31, 40, 99, 100))
+    assert_matches_pillow(
+        jpeg(203, 157, sampling, noise=5, quality=quality, optimize=True), (31, 40, 99, 100)
+    )
 
 
 @pytest.mark.parametrize("sampling", ["4:4:4", "4:2:0"])
-def test_a_flat_picture_in_which_lanes_never_fall_into_step(native_only, sampling):
+def test_a_flat_image_in_which_huffman_readers_never_synchronise(native_only, sampling):
     pixels = np.full((1100, 1500, 3), 77, np.uint8)
     pixels[-40:] = scene(1500, 40)
-    check(encode(pixels, subsampling=sampling), (900, 1000, 300, 100))
+    assert_matches_pillow(encode(pixels, subsampling=sampling), (900, 1000, 300, 100))
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA"])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_other_modes(native_only, sampling, mode):
-    check(jpeg(61, 45, sampling), (3, 5, 41, 20), mode=mode)
+    assert_matches_pillow(jpeg(61, 45, sampling), (3, 5, 41, 20), mode=mode)
 
 
 @pytest.mark.skipif(not shutil.which("cjpeg"), reason="needs cjpeg to write these samplings")
@@ -94,11 +98,13 @@ def test_unusual_sampling_factors(factors):
     ppm = encode(scene(75, 53), "PPM")
     for extra in ([], ["-grayscale"], ["-restart", "1"]):
         command = ["cjpeg", "-sample", factors, *extra]
-        data = subprocess.run(command, input=ppm, capture_output=True, check=True).stdout
-        check(data, (16, 16, 32, 16), (7, 9, 60, 41))
+        data = subprocess.run(
+            command, input=ppm, capture_output=True, assert_matches_pillow=True
+        ).stdout
+        assert_matches_pillow(data, (16, 16, 32, 16), (7, 9, 60, 41))
 
 
-def without(data, marker):
+def without_segment(data, marker):
     at = data.index(marker)
     return data[:at] + data[at + 2 + int.from_bytes(data[at + 2 : at + 4]) :]
 
@@ -107,21 +113,23 @@ def test_colour_space_follows_jfif_then_adobe_then_component_names(native_only):
     ycc, rgb = jpeg(24, 16, "4:4:4"), jpeg(24, 16, "rgb")
     jfif = ycc[2:20]
     adobe = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
-    for bare in without(ycc, b"\xff\xe0"), without(rgb, b"\xff\xee"):
+    for bare in without_segment(ycc, b"\xff\xe0"), without_segment(rgb, b"\xff\xee"):
         for segments in b"", jfif, adobe + b"\0", adobe + b"\1", jfif + adobe + b"\0":
-            check(bare[:2] + segments + bare[2:])
+            assert_matches_pillow(bare[:2] + segments + bare[2:])
 
 
 def test_padding_and_trailing_bytes(native_only):
     data = jpeg(64, 48, restart=3)
-    check(data + b"\xff\xd8 trailing bytes")
-    check(data[:-2] + bytes(9) + b"\xff\xff" + data[-2:])
-    check(data.replace(b"\xff\xd1", b"\xff\xff\xd1").replace(b"\xff\xc0", b"\xff\xff\xc0"))
+    assert_matches_pillow(data + b"\xff\xd8 trailing bytes")
+    assert_matches_pillow(data[:-2] + bytes(9) + b"\xff\xff" + data[-2:])
+    assert_matches_pillow(
+        data.replace(b"\xff\xd1", b"\xff\xff\xd1").replace(b"\xff\xc0", b"\xff\xff\xc0")
+    )
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("decoder", ["auto", "pillow"])
-def test_a_wide_crop_of_a_turned_picture(orientation, decoder):
+def test_a_wide_crop_under_each_exif_orientation(orientation, decoder):
     data = jpeg(90, 61, orientation=orientation)
     image, box = upright(data), (3, 20, 55, 9)
     assert_array_equal(decode(data, crop=box, decoder=decoder), cut(image, box))
@@ -133,8 +141,10 @@ def test_a_wide_crop_of_a_turned_picture(orientation, decoder):
 
 
 def test_orientation_in_xmp_or_in_broken_exif(native_only):
-    check(jpeg(40, 24, xmp=b'<x tiff:Orientation="6"/>'))
-    check(jpeg(40, 24, xmp=b"<tiff:Orientation>8</tiff:Orientation>", orientation=3))
+    assert_matches_pillow(jpeg(40, 24, xmp=b'<x tiff:Orientation="6"/>'))
+    assert_matches_pillow(
+        jpeg(40, 24, xmp=b"<tiff:Orientation>8</tiff:Orientation>", orientation=3)
+    )
     assert decode(jpeg(40, 24, exif=b"Exif\0\0MM\0*\xff\xff\xff\xf0")).shape == (24, 40, 3)
 
 
@@ -151,14 +161,14 @@ def test_truncation_is_an_error_whatever_the_crop(restart, ending):
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])
 def test_every_prefix_is_refused(options):
     data = jpeg(24, 17, **options)
-    cuts = dataset([data[:length] for length in range(len(data) - 2)] + [data], size=8)
-    for row in range(len(cuts) - 1):
+    prefixes = dataset([data[:length] for length in range(len(data) - 2)] + [data], size=8)
+    for row in range(len(prefixes) - 1):
         with pytest.raises(stoker.DataError):
-            cuts[row]
+            prefixes[row]
 
 
 @given(st.sampled_from([0, 5]), st.lists(st.tuples(st.integers(2, 9999), st.integers(0, 255))))
-def test_damaged_files_decode_alike_on_both_paths_or_are_refused(restart, changes):
+def test_damaged_files_have_the_same_outcome_with_and_without_simd(restart, changes):
     data = bytearray(jpeg(120, 90, restart=restart, quality=95))
     for at, byte in changes[:4]:
         data[at % len(data)] = byte
@@ -172,7 +182,7 @@ def test_damaged_files_decode_alike_on_both_paths_or_are_refused(restart, change
     on_both_paths(outcome)
 
 
-def test_a_picture_does_not_depend_on_its_neighbours():
+def test_an_image_does_not_depend_on_the_rest_of_the_batch():
     files = [
         jpeg(90 + 31 * n, 200 - 13 * n, SAMPLINGS[n % 6], n, optimize=n % 2) for n in range(12)
     ]
@@ -205,14 +215,14 @@ def test_scaled_pixels_do_not_depend_on_restart_markers(native_only, sampling, o
                 assert_array_equal(ours, expected)
 
 
-def test_bits_that_match_no_code_are_a_zero(native_only):
+def test_an_invalid_huffman_code_decodes_as_zero(native_only):
     data = encode(np.full((32, 32), 128, np.uint8))
     # In the standard's tables: nine ones start no DC code, and 1010 ends a block.
     unmatched, rise = "11111111101010101" + "1010", "110" + "10110" + "1010"
     bits = (rise + unmatched) * 8
     scan = int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\x00")
     data = data[: data.index(b"\xff\xda") + 10] + scan + b"\xff\xd9"
-    check(data, (9, 17, 20, 9))
+    assert_matches_pillow(data, (9, 17, 20, 9))
     assert distance(decode(data, size=4), bilinear(upright(data), (0, 0, 32, 32), (4, 4))) < 1
 
 
@@ -229,9 +239,9 @@ def test_real_jpegs(shared):
     rng, count = np.random.default_rng(0), 0
     for data in real_jpegs(shared):
         if b"\xff\xc1\x00\x11\x0c" in data:
-            continue  # Pillow has no answer for 12 bits.
+            continue  # Pillow cannot decode 12-bit JPEG.
         size = np.array(PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))).size)
         corner = rng.integers(size)
-        check(data, (*corner, *rng.integers(1, size - corner + 1)))
+        assert_matches_pillow(data, (*corner, *rng.integers(1, size - corner + 1)))
         count += 1
     assert count > 500

@@ -15,7 +15,7 @@ XMP = b'<x:xmpmeta><rdf:Description tiff:Orientation="8">' + b"<rdf:li>id</rdf:l
 
 
 def exif(orientation, gap=0):
-    """With `gap` bytes before its directory."""
+    """Returns EXIF data with `gap` bytes of padding before its directory."""
     directory = struct.pack(">HHHIH2xI", 1, 0x0112, 3, 1, orientation, 0)
     return b"MM\0*" + (8 + gap).to_bytes(4) + bytes(gap) + directory
 
@@ -54,7 +54,7 @@ def test_exif_in_a_png_with_prefixes(prefixes):
 
 @pytest.mark.parametrize("before", [b"IDAT", b"IEND"])
 @pytest.mark.parametrize(
-    ("kind", "head", "text", "turns"),
+    ("kind", "head", "text", "rotations"),
     [
         (b"iCCP", b"printer\0\0", bytes(3 << 20), 0),
         (b"zTXt", b"workflow\0\0", b"{}" * (1 << 20), 0),
@@ -68,8 +68,8 @@ def test_exif_in_a_png_with_prefixes(prefixes):
     ],
     ids=["profile", "text", "xmp", "exif"],
 )
-def test_large_png_metadata_costs_neither_the_picture_nor_its_turn(kind, head, text, turns, before):
+def test_a_png_with_large_metadata_decodes_upright(kind, head, text, rotations, before):
     limit = PIL.PngImagePlugin.MAX_TEXT_CHUNK
     data = with_chunk(kind, head + zlib.compress(text, 1), before)
-    assert_array_equal(decode(data), np.rot90(PIXELS, turns))
+    assert_array_equal(decode(data), np.rot90(PIXELS, rotations))
     assert limit == PIL.PngImagePlugin.MAX_TEXT_CHUNK < len(text)

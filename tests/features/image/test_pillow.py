@@ -1,4 +1,4 @@
-"""Pictures that are not baseline JPEG."""
+"""Images that are not baseline JPEG, which Pillow decodes."""
 
 import io
 import struct
@@ -16,7 +16,7 @@ from support import write_tar
 
 
 def png16(pixels):
-    """Pillow writes 16 bits for grey only."""
+    """Writes a 16-bit PNG by hand, because Pillow writes 16 bits only for grey."""
 
     def chunk(kind, body):
         return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
@@ -63,7 +63,7 @@ def test_cmyk_ycck_and_a_png_named_jpeg(tmp_path):
         ("F", "TIFF"),
     ],
 )
-def test_no_mode_keeps_what_is_stored(mode, format):
+def test_mode_none_keeps_the_stored_channels_and_dtype(mode, format):
     data = encode(PIL.Image.fromarray(scene(21, 13)).convert(mode), format)
     expected = np.atleast_3d(PIL.Image.open(io.BytesIO(data)))
     assert_array_equal(decode(data, mode=None), expected, strict=True)
@@ -89,7 +89,7 @@ def test_postscript_is_never_run():
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "TGA", "JPEG2000"])
-def test_other_formats_whole_and_cut(format):
+def test_other_formats_complete_and_truncated(format):
     data = encode(scene(40, 30), format)
     assert_array_equal(decode(data), upright(data))
     for length in 0, 20, len(data) // 2:
@@ -97,13 +97,13 @@ def test_other_formats_whole_and_cut(format):
             decode(data[:length], crop=(0, 0, 1, 1))
 
 
-def test_pillows_own_pixel_limit_has_no_say(monkeypatch):
+def test_pillows_own_pixel_limit_is_ignored(monkeypatch):
     data = encode(scene(40, 30), "PNG")
     monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 10)
     assert decode(data).shape == (30, 40, 3)
 
 
-def test_every_real_picture_decodes_or_says_why_not(shared):
+def test_every_real_image_decodes_or_gives_a_clear_error(shared):
     paths = [path for path in (shared / "images").rglob("*") if path.is_file()]
     for path in paths:
         data = path.read_bytes()

@@ -1,3 +1,5 @@
+"""Compares `image_decode=` with WebDataset's own image handlers."""
+
 import numpy as np
 import pytest
 from pictures import encode, jpeg, scene

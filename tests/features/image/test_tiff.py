@@ -36,7 +36,7 @@ def noise(bands, low=0, high=1, dtype="float32"):
 @pytest.mark.parametrize(
     "options", [{}, {"byteorder": ">", "compression": "lzw"}, {"planes": True, "tile": (16, 16)}]
 )
-def test_no_mode_gives_every_band_as_stored(dtype, options):
+def test_mode_none_gives_every_band_as_stored(dtype, options):
     for bands, photometric in (
         (1, "minisblack"),
         (2, "minisblack"),
@@ -73,15 +73,15 @@ def test_floats_run_from_black_to_white(bands):
     assert_allclose(decode(data), array[:, :, rgb] * 255, atol=0.501)
     assert_array_equal(decode(data, dtype="float32"), array[:, :, rgb])
     assert (decode(data, mode="RGBA")[:, :, 3] == 255).all()
-    shares = [0.299, 0.587, 0.114]
+    luma_weights = [0.299, 0.587, 0.114]
     assert_allclose(
-        decode(data, mode="L", dtype="float32")[:, :, 0], array[:, :, rgb] @ shares, atol=1e-6
+        decode(data, mode="L", dtype="float32")[:, :, 0], array[:, :, rgb] @ luma_weights, atol=1e-6
     )
 
 
 def test_a_pillow_image_of_floats_is_not_black():
-    picture = decode_with(from_spec("pill"), tiff(array := noise(1)))
-    assert_allclose(np.asarray(picture), array[:, :, 0] * 255, atol=0.501)
+    image = decode_with(from_spec("pill"), tiff(array := noise(1)))
+    assert_allclose(np.asarray(image), array[:, :, 0] * 255, atol=0.501)
 
 
 def test_premultiplied_colours_are_divided_by_their_opacity():
@@ -108,7 +108,7 @@ def test_numbers_of_unknown_scale_are_never_clipped(array, cause):
             decode(tiff(array), **options)
 
 
-def test_twelve_bits_reach_white():
+def test_twelve_bits_are_scaled_to_the_full_range():
     array = noise(1, high=4095, dtype="uint16")
     data = tiff(array, bitspersample=12)
     assert_array_equal(decode(data, mode=None), array)
@@ -118,14 +118,14 @@ def test_twelve_bits_reach_white():
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_orientation_is_applied_only_if_asked(orientation):
     pixels = scene(9, 6)
-    turned = np.asarray(upright(encode(pixels, "PNG", orientation)))
+    oriented = np.asarray(upright(encode(pixels, "PNG", orientation)))
     for planes, array in (False, pixels), (True, pixels * np.uint16(257)):
         data = tiff(array, "rgb", planes=planes, orientation=orientation)
-        assert_array_equal(decode(data), turned)
+        assert_array_equal(decode(data), oriented)
         assert_array_equal(decode(data, orient=False), pixels)
 
 
-def test_limits_cuts_and_a_missing_library(monkeypatch):
+def test_limits_truncation_and_a_missing_library(monkeypatch):
     data = tiff(noise(6), compression="lzw")
     with pytest.raises(stoker.DataError, match="max_pixels"):
         decode(data, mode=None, max_pixels=53)
@@ -136,7 +136,7 @@ def test_limits_cuts_and_a_missing_library(monkeypatch):
         decode(data, mode=None)
 
 
-def test_levels_for_a_device_lose_no_depth():
+def test_normalize_on_device_refuses_to_lose_bit_depth():
     levels = Levels.of(stoker.Image(mean=0.5))
     assert_array_equal(decode_with(levels, encode(scene(9, 6), "PNG")), scene(9, 6), strict=True)
     with pytest.raises(ValueError, match=r"normalize_on_device.*uint16"):

@@ -1,4 +1,4 @@
-"""Sound files, and the sound of videos, to arrays."""
+"""Decodes audio files, and the audio of videos, to arrays."""
 
 from stoker.features.audio.feature import Audio
 

@@ -1,4 +1,4 @@
-"""`stoker.Audio`."""
+"""`stoker.Audio`: its options, and the choice of clips."""
 
 from __future__ import annotations
 
@@ -12,35 +12,55 @@ from stoker.columns import Blobs, Column
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media
 from stoker.features.audio import ffmpeg
-from stoker.features.audio.clips import MAX_RATE, MOST_SPEAKERS, Converted, even_starts
 from stoker.features.audio.flac import FlacTrack
+from stoker.features.audio.full_decode import Limits
+from stoker.features.audio.resample import MAX_MIXED_CHANNELS, MAX_RATE, ResampledTrack
 from stoker.features.audio.tracks import PcmTrack, Track
-from stoker.features.audio.whole import Limits
 from stoker.features.base import Context, Feature
 from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
-from stoker.features.media import Allocate, Stack
+from stoker.features.media import Allocate, BatchBuffer
 from stoker.features.values import Exact
 from stoker.order.keys import mix, uniform
 
 
 @dataclass(frozen=True, repr=False)
 class Audio(Feature):
-    """Decodes sound to float32: (channels, samples), or (clips, channels, samples).
+    """Decodes audio to float32 arrays: (channels, samples) or (clips, channels, samples).
+
+    It needs the `media` extra. A clip equals the same slice of the whole decoded track, although
+    most formats decode little more than the clip itself. Applied to a video file, it gives the
+    video's audio. An empty, truncated or damaged file is a bad sample.
 
     Args:
         sample_rate: Resamples to this rate. None keeps each file's own.
         mono: Whether to average the channels into one.
-        clips: How many clips to take. None gives the whole track.
-        clip_duration: The length of a clip in seconds. A shorter track is filled with silence.
-        random: Whether each clip starts at a random sample. Otherwise they are evenly spaced.
-        exact: False lets clips skip what comes before them even in AAC that codes bands as noise
-            and in Opus speech. They are in the right place, but not equal to the last bit.
-        return_info: Makes each value a dict: "audio", its "sample_rate", the "duration" of the
-            whole track, and with clips their "starts", in seconds.
-        channels: Mixes up or down to this many channels, with FFmpeg's weights.
-        stream: The stream's index among all those of the file. None takes a player's choice.
-        max_duration: Longer tracks are refused.
-        max_bytes: The most that one file may decode to.
+        clips: The number of clips to take. None gives the whole track.
+        clip_duration: The length of a clip in seconds. A shorter track is padded with silence.
+        random: Whether each clip starts at a random sample, drawn from the loader's seed. Otherwise
+            the clips are evenly spaced.
+        exact: Some AAC and Opus streams depend on everything before a clip, so they are decoded
+            from the start. False seeks in them too: a clip is then in the right place, but differs
+            slightly from a full decode.
+        return_info: Whether each value is a dict of the "audio", its "sample_rate", the "duration"
+            of the whole track and, with `clips`, their "starts". Times are in seconds.
+        channels: Mixes up or down to this many channels, at most 8, with FFmpeg's weights.
+        stream: The index of the stream among all those in the file. None takes the one that a
+            player would choose.
+        max_duration: A track of more seconds than this is a bad sample.
+        max_bytes: A file that would decode to more bytes than this is a bad sample.
+
+    Raises:
+        OptionError: An option is invalid, or two options conflict.
+
+    Example:
+        >>> import soundfile
+        >>> soundfile.write("silence.wav", np.zeros((48000, 2)), 16000)
+        >>> data = stoker.open("silence.wav")
+        >>> data[0]["audio"].shape
+        (2, 48000)
+        >>> audio = stoker.Audio(sample_rate=8000, mono=True, clips=4, clip_duration=0.5)
+        >>> data.decode(audio=audio)[0]["audio"].shape
+        (4, 1, 4000)
     """
 
     sample_rate: int | None = None
@@ -60,8 +80,8 @@ class Audio(Feature):
         if self.sample_rate is not None and check_count("sample_rate", self.sample_rate) > MAX_RATE:
             raise OptionError(f"sample_rate is at most {MAX_RATE:,}, not {self.sample_rate:,}.")
         channels = 0 if self.channels is None else check_count("channels", self.channels)
-        if channels > MOST_SPEAKERS or (channels and self.mono):
-            raise OptionError(f"channels is at most {MOST_SPEAKERS}, and excludes mono=True.")
+        if channels > MAX_MIXED_CHANNELS or (channels and self.mono):
+            raise OptionError(f"channels is at most {MAX_MIXED_CHANNELS}, and excludes mono=True.")
         if self.stream is not None:
             check_count("stream", self.stream, 0)
         if self.clips is not None:
@@ -82,69 +102,87 @@ class Audio(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
 
-        def track(index: int) -> Track:
-            found = self.open(files.view(index).data, whole=self.clips is None)
-            if found is None:
+        def open_track(index: int) -> Track:
+            track = self.open(files.view(index).data, read_all=self.clips is None)
+            if track is None:
                 raise DataError("it has no sound. Leave it out")
-            return found
+            return track
 
-        return self.decode_tracks(len(files), track, context)
+        return self.decode_tracks(len(files), open_track, context)
 
-    def decode_tracks(self, count: int, track: Callable[[int], Track], context: Context) -> Column:
-        """The column for the tracks `track(0)` and on."""
+    def decode_tracks(
+        self, count: int, open_track: Callable[[int], Track], context: Context
+    ) -> Column:
+        """Decodes a column of `count` rows, where `open_track(index)` returns a row's track."""
         keys = context.keys() if self.random else np.zeros(count, np.uint64)
-        stack = Stack(count, context, likely=self.clips is not None)
+        buffer = BatchBuffer(count, context, same_shape=self.clips is not None)
 
-        def work(index: int) -> dict[str, Any]:
+        def decode_row(index: int) -> dict[str, Any]:
             with ffmpeg_errors():
-                return self.take(track(index), int(keys[index]), allocate=stack.place(index))
+                return self.decode_track(
+                    open_track(index), int(keys[index]), allocate=buffer.allocator(index)
+                )
 
-        values = media.by_name(media.decode_each(count, work, context), self.names)
-        values["audio"] = stack.column(values["audio"])
+        values = media.to_columns(media.decode_each(count, decode_row, context), self.info_keys)
+        values["audio"] = buffer.column(values["audio"])
         return values if self.return_info else values["audio"]
 
     def child(self, name: str) -> Feature:
-        # float32 cannot tell a long track's samples apart, and float16 has no 44,100.
+        # Times and rates keep their dtype: float32 is too coarse for a time in a long track, and
+        # float16 cannot hold 44,100.
         return Feature() if name == "audio" else Exact()
 
     @property
-    def names(self) -> list[str]:
+    def info_keys(self) -> list[str]:
+        """The keys of a value's dict with `return_info`."""
         return ["audio", "sample_rate", "duration", *(["starts"] if self.clips else [])]
 
-    def open(self, data: memoryview, whole: bool, on_clock: bool = False) -> Track | None:
-        """The file's sound, if it has any. See `ffmpeg.open_track` for the arguments."""
+    def open(self, data: memoryview, read_all: bool, use_timestamps: bool = False) -> Track | None:
+        """Opens the audio track, if there is one. See `ffmpeg.open_track` for the arguments."""
         limits = Limits(self.max_duration, self.max_bytes)
-        direct = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
-        return direct or ffmpeg.open_track(
-            data, self.stream, whole=whole, exact=self.exact, on_clock=on_clock, limits=limits
+        without_ffmpeg = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
+        return without_ffmpeg or ffmpeg.open_track(
+            data,
+            self.stream,
+            read_all=read_all,
+            exact=self.exact,
+            use_timestamps=use_timestamps,
+            limits=limits,
         )
 
-    def take(
+    def decode_track(
         self,
         track: Track,
         key: int = 0,
         window: tuple[float, float] | None = None,
         allocate: Allocate = np.empty,
     ) -> dict[str, Any]:
-        """One value, from all of a track or from a (start, duration) on its file's clock."""
-        sound = Converted(track, self.sample_rate, self.mono, self.channels)
-        rate, duration = sound.rate, track.length / track.rate
+        """Decodes one value from a whole track, or from a `window` (start, duration) in seconds."""
+        resampled = ResampledTrack(track, self.sample_rate, self.mono, self.channels)
+        rate, duration = resampled.rate, track.length / track.rate
         check_duration(duration, self.max_duration)
-        origin, total = 0, sound.length
+        origin, total = 0, resampled.length
         if window is not None:
             origin, total = round((window[0] - track.start) * rate), round(window[1] * rate)
         length = total if self.clips is None else max(round(self.clip_duration * rate), 1)
-        shape = (self.clips or 1, sound.channels, length)
-        stored = shape[0] * track.channels * min(length * track.rate // rate, track.length)
-        check_bytes(4 * max(shape[0] * shape[1] * length, stored), self.max_bytes)
+        shape = (self.clips or 1, resampled.channels, length)
+        stored_samples = shape[0] * track.channels * min(length * track.rate // rate, track.length)
+        check_bytes(4 * max(shape[0] * shape[1] * length, stored_samples), self.max_bytes)
         starts = [origin + start for start in self._starts(total, length, key)]
         out = allocate(shape if self.clips else shape[1:], np.float32)
-        sound.write(starts, out.reshape(shape))
+        resampled.write(starts, out.reshape(shape))
         seconds = np.array(starts) / rate + (0 if window is None else track.start)
         return {"audio": out, "sample_rate": rate, "duration": duration, "starts": seconds}
 
     def _starts(self, total: int, length: int, key: int) -> list[int]:
         if not self.random:
-            return even_starts(total, length, self.clips or 1)
-        draws = uniform(mix(key, np.arange(self.clips or 1)))
-        return np.sort(draws * (max(total - length, 0) + 1)).astype(np.int64).tolist()
+            return _even_starts(total, length, self.clips or 1)
+        uniforms = uniform(mix(key, np.arange(self.clips or 1)))
+        return np.sort(uniforms * (max(total - length, 0) + 1)).astype(np.int64).tolist()
+
+
+def _even_starts(total: int, length: int, count: int) -> list[int]:
+    """Starts a clip at each of `count` equal parts. Clips that are too long overlap evenly."""
+    fit = count * length <= total or count == 1
+    step = total // count if fit else max(total - length, 0) // (count - 1)
+    return [step * number for number in range(count)]

@@ -1,4 +1,4 @@
-"""FFmpeg's audio frames, joined into arrays."""
+"""Joins FFmpeg's decoded audio frames into arrays."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 from stoker.errors import DataError
 from stoker.features.audio.tracks import Samples, Span
-from stoker.features.containers import cut_short, pyav
+from stoker.features.containers import pyav, truncated_error
 
 # Decoded frames, each with the number of its first sample.
 Frames: TypeAlias = Iterator[tuple[int, Any]]
 
 
-def collect(frames: Frames, spans: Sequence[Span]) -> list[Samples]:
-    """The spans' samples, from one pass that ends with the last of them."""
-    pieces: dict[int, Samples] = {}
+def read_spans(frames: Frames, spans: Sequence[Span]) -> list[Samples]:
+    """Returns the samples of each span, in one pass that stops after the last span."""
+    results: dict[int, Samples] = {}
     waiting = sorted(range(len(spans)), key=spans.__getitem__, reverse=True)
     started: dict[int, tuple[Any, int]] = {}
     for position, frame in frames:
@@ -26,24 +26,28 @@ def collect(frames: Frames, spans: Sequence[Span]) -> list[Samples]:
             start, stop = spans[index]
             if origin > start or origin + queue.samples != position:
                 raise DataError("a part of it is missing. Copy it again, or leave it out")
-            append(queue, frame)
+            if not try_append(queue, frame):
+                raise DataError("its rate or channels change midway. Encode it again")
             if end >= stop:
-                pieces[index] = drain(queue)[:, start - origin : stop - origin]
+                results[index] = drain(queue)[:, start - origin : stop - origin]
                 del started[index]
-        if len(pieces) == len(spans):
-            return [pieces[index] for index in range(len(spans))]
-    raise cut_short()
+        if len(results) == len(spans):
+            return [results[index] for index in range(len(spans))]
+    raise truncated_error()
 
 
-def append(queue: Any, frame: Any) -> None:
+def try_append(queue: Any, frame: Any) -> bool:
+    """Appends a frame. Returns False if its rate, layout or dtype differs from the queue's."""
     frame.pts = None  # The queue would refuse a gap in the timestamps.
     try:
         queue.write(frame)
     except ValueError:
-        raise DataError("its rate or channels change midway. Encode it again") from None
+        return False
+    return True
 
 
 def drain(queue: Any) -> Samples:
+    """Empties a PyAV `AudioFifo` into an array (channels, samples)."""
     frame = queue.read()
     channels = frame.layout.nb_channels
     if not frame.format.is_planar:

@@ -1,4 +1,4 @@
-"""Sound that a dataset stores as numbers, as TFDS does."""
+"""Audio that a dataset stores as numbers, as TFDS does."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _PCM_16 = np.iinfo(np.int16)
 
 @dataclass(frozen=True)
 class Waveform(Wrapper):
-    """Arrays (samples,) or (samples, channels), as `stored` gives them or as `audio` asks."""
+    """Audio stored as an array (samples,) or (samples, channels).
+
+    It keeps that form until a `stoker.Audio` overrides it, which sets `audio`.
+    """
 
     stored: Feature
     sample_rate: int | None = None
@@ -43,7 +46,8 @@ class Waveform(Wrapper):
         samples = np.asarray(array)
         if samples.ndim not in (1, 2) or not samples.size:
             raise DataError("it holds no samples. Leave it out")
-        # TFDS does not scale samples to their type, and their depth is rarely more than 16 bits.
+        # TFDS stores samples in wide integers without scaling them, and they are nearly always
+        # 16-bit.
         if samples.dtype in (np.int32, np.int64):
             if samples.min() < _PCM_16.min or samples.max() > _PCM_16.max:
                 raise DataError("its samples are not 16-bit, so their scale is unknown. Use map")

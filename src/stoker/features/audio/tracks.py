@@ -1,4 +1,4 @@
-"""A track: samples with random access, numbered as a decode from the start numbers them."""
+"""The `Track` interface, and the tracks that need no FFmpeg: arrays and uncompressed files."""
 
 from __future__ import annotations
 
@@ -11,30 +11,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import DataError, require
-from stoker.features.containers import MemoryFile, cut_short
+from stoker.features.containers import MemoryFile, truncated_error
 from stoker.features.truncation import UNKNOWN_LENGTH
 
 # (channels, samples), of any number type and with any strides.
 Samples: TypeAlias = NDArray[Any]
 Span: TypeAlias = tuple[int, int]
 
-_PLAIN_SUBTYPES = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+_UNCOMPRESSED_SUBTYPES = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 
 
 class Track(ABC):
+    """Audio with random access. Sample k is the k-th sample of a decode from the file's start."""
+
     rate: int
     channels: int
     length: int
-    # When the first sample sounds, in seconds on the file's clock.
+    # The timestamp of the first sample, in seconds.
     start: float = 0.0
 
     @abstractmethod
     def read(self, spans: Sequence[Span]) -> list[Samples]:
-        """The samples `start:stop` of each span. No span is empty or reaches outside the track."""
+        """Returns the samples of each (start, stop). Spans are non-empty and within the track."""
 
 
 @dataclass
 class ArrayTrack(Track):
+    """A track that is already decoded."""
+
     samples: Samples
     rate: int
     start: float = 0.0
@@ -55,34 +59,37 @@ class PcmTrack(Track):
 
     @classmethod
     def open(cls, data: memoryview) -> PcmTrack | None:
+        """Returns None for a file that is not uncompressed WAV or AIFF."""
         if bytes(data[8:12]) not in (b"WAVE", b"AIFF", b"AIFC"):
             return None
-        stated = int.from_bytes(data[4:8], "little" if bytes(data[:4]) == b"RIFF" else "big")
+        declared_size = int.from_bytes(data[4:8], "little" if bytes(data[:4]) == b"RIFF" else "big")
         # Some writers count the 8 bytes before the size, or a padding byte that they left out.
-        if len(data) + 1 < stated < UNKNOWN_LENGTH:
-            raise cut_short()
+        if len(data) + 1 < declared_size < UNKNOWN_LENGTH:
+            raise truncated_error()
         soundfile = require("soundfile", "media")
         try:
             file = soundfile.SoundFile(MemoryFile(data))
         except soundfile.SoundFileError:
             return None
-        return cls(file) if file.subtype.startswith(_PLAIN_SUBTYPES) and file.frames else None
+        return (
+            cls(file) if file.subtype.startswith(_UNCOMPRESSED_SUBTYPES) and file.frames else None
+        )
 
     def read(self, spans: Sequence[Span]) -> list[Samples]:
-        pieces = []
+        results = []
         for start, stop in spans:
             try:
                 self._file.seek(start)
-                pieces.append(self._file.read(stop - start, "float32", always_2d=True).T)
+                results.append(self._file.read(stop - start, "float32", always_2d=True).T)
             except require("soundfile", "media").LibsndfileError as error:
                 raise DataError(f"it is damaged ({error}). Copy it again") from None
-            if pieces[-1].shape[1] < stop - start:
-                raise cut_short()
-        return pieces
+            if results[-1].shape[1] < stop - start:
+                raise truncated_error()
+        return results
 
 
 def write_floats(samples: Samples, out: NDArray[np.float32]) -> None:
-    """Integers are scaled so that their type's range runs from -1 to 1."""
+    """Copies samples to `out`. Integers are scaled from their dtype's range to -1 to 1."""
     if samples.dtype == np.float64 and (np.abs(samples) > np.finfo(np.float32).max).any():
         raise DataError("its samples are too large for float32. Scale them, or leave it out")
     np.copyto(out, samples, casting="unsafe")

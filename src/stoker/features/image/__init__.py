@@ -1,4 +1,4 @@
-"""Pictures: from image files to arrays, with crop, resize, flip and normalisation fused in."""
+"""Decodes image files to arrays, with crop, resize, flip and normalisation in the same pass."""
 
 from stoker.features.image.feature import Image
 from stoker.features.image.specs import from_spec

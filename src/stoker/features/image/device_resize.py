@@ -1,8 +1,9 @@
-"""Crop, antialiased resize, EXIF turn and flip for many pictures at once, on any torch device.
+"""Crops, resizes, orients and flips many images at once, on any torch device.
 
-Pictures are laid on one canvas and multiplied by two matrices of filter weights, so the number of
-kernel launches does not grow with the batch. Weights are whole numbers that add up to 2048. Then
-every sum is exact in float32, even under TF32, and a picture's bytes do not depend on its company.
+Images are padded to a common size (the canvas) and multiplied by two matrices of antialiasing
+filter weights, so the number of kernel launches does not grow with the batch. The weights are
+integers that add up to 2048. Every sum is therefore exact in float32, even under TF32, and an
+image's result does not depend on the other images in the batch.
 """
 
 from __future__ import annotations
@@ -17,53 +18,62 @@ from numpy.typing import NDArray
 from stoker.columns import Ints, Selection, groups, offsets_of
 from stoker.transforms.geometry import Floats, Plan
 
-_UNIT = 2048
+_WEIGHT_SUM = 2048
 _CANVAS_BYTES = 256 << 20
-# By EXIF orientation: whether the upright y and x run against the stored axis that each lies on.
-_AGAINST = np.array([[0, 0], [0, 0], [0, 1], [1, 1], [1, 0], [0, 0], [0, 1], [1, 1], [1, 0]], bool)
+# For each EXIF orientation: whether the upright y and x axes are reversed in the stored image.
+_REVERSED_AXES = np.array(
+    [[0, 0], [0, 0], [0, 1], [1, 1], [1, 0], [0, 0], [0, 1], [1, 1], [1, 0]], bool
+)
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A plan in the axes (y, x) of the pictures as they are stored. Each array has a row each."""
+    """A plan, converted to the (y, x) axes of the stored images. Arrays have a row per image."""
 
     corners: Ints  # Top, left, bottom and right of the region that the filter reads.
     origins: Floats  # The centre of the first output pixel, within the region.
     steps: Floats  # From one output pixel to the next; negative where it runs backwards.
     sizes: Ints
-    turned: NDArray[np.bool_]  # Whether the result is to be transposed.
+    transposed: NDArray[np.bool_]  # Whether the result is to be transposed.
 
     @classmethod
     def of(cls, plan: Plan, upright: Ints, orientation: Ints) -> Windows:
+        """Converts a plan, given each image's upright size and EXIF orientation."""
         start, extent = plan.crops[:, 1::-1], plan.crops[:, :1:-1]
-        least = plan.bounds[:, 1::-1]
+        bounds_start = plan.bounds[:, 1::-1]
         steps = extent / plan.sizes
-        reach = np.maximum(steps, 1) - steps / 2
-        low = np.maximum(np.floor(start - reach + 0.5), least)
-        high = np.minimum(np.ceil(start + extent + reach - 0.5), least + plan.bounds[:, :1:-1])
+        margin = np.maximum(steps, 1) - steps / 2
+        low = np.maximum(np.floor(start - margin + 0.5), bounds_start)
+        high = np.minimum(
+            np.ceil(start + extent + margin - 0.5), bounds_start + plan.bounds[:, :1:-1]
+        )
         flips = np.column_stack([np.zeros(len(plan), bool), plan.flips])
         origins = np.where(flips, start + extent - steps / 2, start + steps / 2)
-        against, turned = _AGAINST[orientation], orientation >= 5
-        low, high = np.where(against, upright - high, low), np.where(against, upright - low, high)
-        origins = np.where(against, upright - origins, origins) - low
+        reversed_axes, transposed = _REVERSED_AXES[orientation], orientation >= 5
+        low, high = (
+            np.where(reversed_axes, upright - high, low),
+            np.where(reversed_axes, upright - low, high),
+        )
+        origins = np.where(reversed_axes, upright - origins, origins) - low
 
-        def stored(pairs: Any) -> Any:
-            return np.where(turned[:, None], pairs[:, ::-1], pairs)
+        def to_stored_axes(pairs: Any) -> Any:
+            return np.where(transposed[:, None], pairs[:, ::-1], pairs)
 
-        corners = np.hstack([stored(low), stored(high)]).astype(np.int64)
-        steps = stored(np.where(flips ^ against, -steps, steps))
-        return cls(corners, stored(origins), steps, stored(plan.sizes), turned)
+        corners = np.hstack([to_stored_axes(low), to_stored_axes(high)]).astype(np.int64)
+        steps = to_stored_axes(np.where(flips ^ reversed_axes, -steps, steps))
+        return cls(corners, to_stored_axes(origins), steps, to_stored_axes(plan.sizes), transposed)
 
     def __getitem__(self, rows: Selection) -> Windows:
         return Windows(**{name: array[rows] for name, array in vars(self).items()})
 
     @property
     def extents(self) -> Ints:
+        """The (height, width) of each region."""
         return self.corners[:, 2:] - self.corners[:, :2]
 
 
 def upload(array: NDArray[Any], device: Any) -> Any:
-    """An array as a tensor on a device. A blocking copy would spin until the stream is idle."""
+    """Copies an array to a device without blocking, which would busy-wait for the stream."""
     import torch
 
     tensor = torch.from_numpy(array)
@@ -71,17 +81,20 @@ def upload(array: NDArray[Any], device: Any) -> Any:
 
 
 def resize(crops: Sequence[Any], windows: Windows) -> Iterator[tuple[Ints, Any]]:
-    """Takes each window's region as uint8 (height, width, 3). Yields the numbers of some of them,
-    with their results as uint8 (count, 3, height, width), until all are done."""
+    """Resizes the windows' regions, which are uint8 tensors (height, width, 3), in groups.
+
+    Yields the indices of each group, with its results as uint8 (count, 3, height, width).
+    """
     extents = windows.extents
-    # Those that share a canvas differ by less than twice, or are small, so little of it is waste.
-    octaves = np.ceil(np.log2(np.maximum(extents, 512))).astype(np.int64)
-    traits = np.column_stack([windows.sizes, windows.turned, octaves])
-    for _, places in groups(np.unique(traits, axis=0, return_inverse=True)[1].reshape(-1)):
-        largest = np.maximum(extents[places].max(axis=0), windows.sizes[places[0]])
+    # To limit padding, images share a canvas only if they are small or within a factor of two in
+    # size.
+    size_classes = np.ceil(np.log2(np.maximum(extents, 512))).astype(np.int64)
+    group_keys = np.column_stack([windows.sizes, windows.transposed, size_classes])
+    for _, indices in groups(np.unique(group_keys, axis=0, return_inverse=True)[1].reshape(-1)):
+        largest = np.maximum(extents[indices].max(axis=0), windows.sizes[indices[0]])
         count = max(_CANVAS_BYTES // (12 * int(largest.prod())), 1)
-        for part in np.array_split(places, -(-len(places) // count)):
-            yield part, _resize([crops[place] for place in part.tolist()], windows[part])
+        for chunk in np.array_split(indices, -(-len(indices) // count)):
+            yield chunk, _resize([crops[index] for index in chunk.tolist()], windows[chunk])
 
 
 def _resize(crops: list[Any], windows: Windows) -> Any:
@@ -93,31 +106,33 @@ def _resize(crops: list[Any], windows: Windows) -> Any:
     table = np.column_stack([line_starts, extents, windows.origins, windows.steps])
     starts, heights, widths, *axes = upload(table, device).T[:, :, None]
     flat = torch.cat([*(crop.reshape(-1) for crop in crops), crops[0].new_zeros(3 * width)])
-    # A canvas line runs on into whatever follows it in memory. Those samples get no weight.
+    # A canvas row is padded with whatever follows it in memory. The padding gets zero weight.
     lines = torch.minimum(torch.arange(height, device=device), heights - 1) * widths * 3 + starts
     canvas = flat.unfold(0, 3 * width, 1)[lines.long()].float()
-    down = _weights(axes[0], axes[2], heights, rows, height)
-    across = _weights(axes[1], axes[3], widths, columns, width)
-    middle = _rounded(down @ canvas).view(-1, rows, width, 3).permute(0, 3, 1, 2)
-    result = _rounded(middle.reshape(-1, 3 * rows, width) @ across.mT).to(torch.uint8)
+    vertical = _weights(axes[0], axes[2], heights, rows, height)
+    horizontal = _weights(axes[1], axes[3], widths, columns, width)
+    resized_rows = _rescale(vertical @ canvas).view(-1, rows, width, 3).permute(0, 3, 1, 2)
+    result = _rescale(resized_rows.reshape(-1, 3 * rows, width) @ horizontal.mT).to(torch.uint8)
     result = result.view(-1, 3, rows, columns)
-    return result.mT.contiguous() if windows.turned[0] else result
+    return result.mT.contiguous() if windows.transposed[0] else result
 
 
 def _weights(origins: Any, steps: Any, extents: Any, outputs: int, inputs: int) -> Any:
-    """(count, outputs, inputs): a triangle round each output's centre, cut off at the edges."""
+    """Returns (count, outputs, inputs) weights of a triangle filter, clipped at the edges."""
     import torch
 
     centres = origins + steps * torch.arange(outputs, device=origins.device) - 0.5
-    places = torch.arange(inputs, device=origins.device, dtype=torch.float32)
-    distances = (places - centres.float()[:, :, None]).abs_()
-    gain = (-4096 / steps.abs().clamp(min=1)).float()[:, :, None]
-    # Whole heights, so that their running total is exact in whatever order it is summed.
-    heights = distances.mul_(gain).add_(4096).clamp_(min=0).round_().mul_(places < extents[:, None])
-    totals = heights.cumsum_(dim=2)
-    reached = totals.mul(_UNIT / totals[:, :, -1:]).round_()
-    return reached.diff(dim=2, prepend=torch.zeros_like(reached[:, :, :1]))
+    positions = torch.arange(inputs, device=origins.device, dtype=torch.float32)
+    distances = (positions - centres.float()[:, :, None]).abs_()
+    slope = (-4096 / steps.abs().clamp(min=1)).float()[:, :, None]
+    # Rounding to integers makes the cumulative sum exact in any order of summation.
+    ramp = (
+        distances.mul_(slope).add_(4096).clamp_(min=0).round_().mul_(positions < extents[:, None])
+    )
+    totals = ramp.cumsum_(dim=2)
+    scaled_totals = totals.mul(_WEIGHT_SUM / totals[:, :, -1:]).round_()
+    return scaled_totals.diff(dim=2, prepend=torch.zeros_like(scaled_totals[:, :, :1]))
 
 
-def _rounded(sums: Any) -> Any:
-    return sums.div_(_UNIT).round_()
+def _rescale(sums: Any) -> Any:
+    return sums.div_(_WEIGHT_SUM).round_()

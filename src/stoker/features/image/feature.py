@@ -1,4 +1,4 @@
-"""`stoker.Image`."""
+"""`stoker.Image`: its options and their validation."""
 
 from __future__ import annotations
 
@@ -12,37 +12,59 @@ import numpy as np
 from stoker.columns import Blobs, Column
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.base import Context, Feature, Kind
-from stoker.features.image.decoders import DECODERS, decoder_named
+from stoker.features.image import cpu
+from stoker.features.image.options import CHANNELS, DecodeOptions
 from stoker.features.image.pixels import Output
 from stoker.transforms.geometry import Crop, Geometry, Size
 
 MAX_PIXELS = 1 << 28
-CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, None: 0}
+DECODERS = ("auto", "pillow", "nvjpeg")
 DTYPES = ("uint8", "uint16", "float16", "float32")
 
 
 @dataclass(frozen=True, repr=False)
 class Image(Feature):
-    """Decodes image files to arrays: channels last, or channels first under torch.
+    """Decodes image files to arrays, and crops, resizes, flips and normalises them.
+
+    All of these steps happen in one pass that writes straight into the batch. NumPy and JAX get
+    (height, width, channels), and torch gets (channels, height, width). Grey images keep their
+    channel axis. Images that differ in shape or dtype come as a list. An empty, truncated or
+    oversized file is a bad sample.
 
     Args:
-        mode: "RGB", "L" or "RGBA". None keeps each file's own channels and depth.
-        size: The output's size, one number or (height, width).
+        mode: "RGB", "L" or "RGBA", converted as Pillow does. None keeps each file's own channels
+            and bit depth.
+        size: The output size, as one number or (height, width). Without `crop`, the whole image is
+            stretched to it.
         resize: Scales the shorter edge to this length, before the crop.
-        crop: "random", a `RandomCrop`, "center", or a box (left, top, width, height).
-        flip: The probability of mirroring a picture from left to right.
+        crop: "random", a `RandomCrop`, "center", or a box (left, top, width, height). "center"
+            needs `size`. The other crops are scaled to `size` if it is given.
+        flip: The probability of mirroring an image from left to right.
         dtype: "uint8", "uint16", "float16" or "float32". Floats run from 0 to 1. The default is
-            uint8; float32 with `mean` or `std`; and the stored type with `mode=None`.
-        mean: Subtracted from floats: one number, or one for each channel.
-        std: Floats are then divided by this.
-        decoder: "auto" decodes baseline JPEG natively and the rest with Pillow; "pillow" uses
-            Pillow for all.
-        orient: Whether to turn pictures upright by their EXIF orientation.
-        dct_scaling: Whether a JPEG crop that is at least four times the output each way may be
-            decoded at a half, a quarter or an eighth of its size.
-        max_pixels: Larger pictures are refused before they are decoded.
-        return_crop: Makes each value a dict: "image", the "crop" (left, top, width, height) of
-            the upright picture that it shows, and whether it got a "flip".
+            uint8, or float32 with `mean` or `std`, or the stored dtype with `mode=None`.
+        mean: Subtracted from the floats. It is one number, or one for each channel.
+        std: The floats are then divided by this. It is one number, or one for each channel.
+        decoder: "auto" uses Stoker's own decoder for baseline JPEG and Pillow for other files.
+            "pillow" uses Pillow for all files. "nvjpeg" decodes JPEG on an NVIDIA GPU, and needs
+            the `nvjpeg` extra.
+        orient: Whether to apply the EXIF or XMP orientation. Crops refer to the upright image.
+        dct_scaling: Whether a JPEG crop that is at least four times the output size on both axes
+            may be decoded at a half, a quarter or an eighth of its size, which is faster.
+        max_pixels: A larger image is a bad sample, and is not decoded.
+        return_crop: Whether each value is a dict of the "image", its "crop" as (left, top, width,
+            height) in the upright image, and "flip", which says whether it was mirrored.
+
+    Raises:
+        OptionError: An option is invalid, or two options conflict.
+
+    Example:
+        >>> data = stoker.open("imagenet/train-{000..003}.tar")
+        >>> train = data.decode(jpg=stoker.Image(size=224, crop="random", flip=0.5))
+        >>> train[:8]["jpg"].shape
+        (8, 224, 224, 3)
+        >>> image = stoker.Image(resize=256, size=224, crop="center", mean=0.5, std=0.25)
+        >>> data.decode(jpg=image)[0]["jpg"].dtype
+        dtype('float32')
     """
 
     mode: Literal["RGB", "L", "RGBA"] | None = "RGB"
@@ -60,22 +82,22 @@ class Image(Feature):
     max_pixels: int = MAX_PIXELS
     return_crop: bool = False
 
-    # Whether a file of more than 8 bits a channel is refused.
-    refuses_depth: ClassVar[bool] = False
+    # Whether a file with more than 8 bits per channel is an error.
+    _requires_8_bits: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, CHANNELS)
         check_choice("decoder", self.decoder, DECODERS)
         check_count("max_pixels", self.max_pixels)
         geometry = self.geometry
-        settled = {
+        validated = {
             "size": geometry.size if np.ndim(self.size) else self.size,  # type: ignore[arg-type]
             "crop": geometry.crop if isinstance(geometry.crop, tuple) else self.crop,
-            "mean": self._per_channel("mean", self.mean),
-            "std": self._per_channel("std", self.std),
-            "dtype": self._dtype(),
+            "mean": self._check_per_channel("mean", self.mean),
+            "std": self._check_per_channel("std", self.std),
+            "dtype": self._resolve_dtype(),
         }
-        for name, value in settled.items():
+        for name, value in validated.items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
@@ -98,8 +120,8 @@ class Image(Feature):
         return "pixels"
 
     def output(self, channels_first: bool, stored: Any = "uint8") -> Output:
-        """How to write a picture whose file holds the type `stored`."""
-        return Output.of(self.dtype or str(stored), channels_first, self.mean, self.std)
+        """Returns the output format for an image whose file holds the dtype `stored`."""
+        return self._options.output(channels_first, stored)
 
     @property
     def is_random(self) -> bool:
@@ -108,7 +130,12 @@ class Image(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         keys = context.keys() if self.is_random else None
-        images, plan = decoder_named(self.decoder).decode(files, self, keys, context)
+        if self.decoder == "nvjpeg":
+            from stoker.features.image import nvjpeg
+
+            images, plan = nvjpeg.decode(files, self._options, keys, context)
+        else:
+            images, plan = cpu.decode(files, self._options, keys, context)
         if not len(files):
             output = self.output(context.channels_first)
             shape = output.shape(*self.geometry.size or (0, 0), self.channels or 3)
@@ -124,7 +151,7 @@ class Image(Feature):
         return super().batch(column)
 
     def child(self, name: str) -> Feature:
-        return self._pixels if name == "image" else Feature()
+        return self._without_return_crop if name == "image" else Feature()
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
         if isinstance(column, Blobs):
@@ -133,10 +160,25 @@ class Image(Feature):
             yield Blobs.of(value for value in column if isinstance(value, bytes))
 
     @cached_property
-    def _pixels(self) -> Image:
+    def _without_return_crop(self) -> Image:
         return replace(self, return_crop=False)
 
-    def _dtype(self) -> str | None:
+    @cached_property
+    def _options(self) -> DecodeOptions:
+        return DecodeOptions(
+            geometry=self.geometry,
+            max_pixels=self.max_pixels,
+            mode=self.mode,
+            dtype=self.dtype,
+            mean=self.mean,
+            std=self.std,
+            orient=self.orient,
+            dct_scaling=self.dct_scaling,
+            pillow_only=self.decoder == "pillow",
+            requires_8_bits=self._requires_8_bits,
+        )
+
+    def _resolve_dtype(self) -> str | None:
         normalised = self.mean is not None or self.std is not None
         if self.dtype is None:
             return "float32" if normalised else self.mode and "uint8"
@@ -147,7 +189,7 @@ class Image(Feature):
             raise OptionError(f"mean and std need dtype='float32' or 'float16', not {name!r}.")
         return name
 
-    def _per_channel(self, option: str, value: Any) -> tuple[float, ...] | None:
+    def _check_per_channel(self, option: str, value: Any) -> tuple[float, ...] | None:
         if value is None:
             return None
         numbers = np.ravel(value)
@@ -158,5 +200,5 @@ class Image(Feature):
                 f"{value!r} does not suit mode={self.mode!r}."
             )
         if option == "std" and not numbers.all():
-            raise OptionError(f"std divides, so it cannot hold a zero: {value!r}.")
+            raise OptionError(f"std is a divisor, so it cannot contain a zero: {value!r}.")
         return tuple(map(float, numbers))

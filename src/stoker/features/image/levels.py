@@ -1,23 +1,18 @@
-"""From 8-bit levels to an image's number type, on any torch device."""
+"""The two halves of `normalize_on_device`: decode to uint8, then convert on the device."""
 
 from __future__ import annotations
 
 from dataclasses import fields
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from stoker.features.image import pixels
-from stoker.features.image.device_resize import upload
+from stoker.features.image.device_convert import convert_on_device
 from stoker.features.image.feature import Image
-from stoker.transforms.geometry import Geometry
 
 
 class Levels(Image):
-    """The 8-bit levels of a float image, for `convert` to finish."""
+    """Decodes a float `Image` only as far as uint8, and leaves the rest to `convert`."""
 
-    refuses_depth = True
+    _requires_8_bits = True
 
     @classmethod
     def of(cls, image: Image) -> Levels:
@@ -26,24 +21,6 @@ class Levels(Image):
         return cls(**options)
 
 
-def convert(levels: Any, image: Image) -> Any:
-    """uint8 (..., channels, height, width) as the very numbers that the CPU path writes."""
-    if image.dtype in (None, "uint8"):
-        return levels
-    import torch
-
-    channels = levels.shape[-3]
-    bases = torch.arange(0, 256 * channels, 256, dtype=torch.int16, device=levels.device)
-    places = (levels + bases[:, None, None]).int().reshape(-1)
-    # Looked up as signed integers, since torch indexes few unsigned types.
-    table = upload(_table(image.output(channels_first=True)), levels.device)
-    return table.index_select(0, places).view(getattr(torch, image.dtype)).reshape(levels.shape)
-
-
-@lru_cache(maxsize=64)
-def _table(output: pixels.Output) -> np.ndarray[Any, Any]:
-    """What the native code makes of a picture with every level in every channel."""
-    ramp = np.repeat(np.arange(256, dtype=np.uint8), pixels.MOST_CHANNELS).reshape(1, 256, -1)
-    table = np.empty(pixels.MOST_CHANNELS * 256, output.dtype)
-    pixels.resize([ramp], Geometry().plan(np.array([[1, 256]]), None), output, table)
-    return table.view(f"i{table.itemsize}")
+def convert(images: Any, image: Image) -> Any:
+    """Converts a uint8 tensor (..., channels, height, width) to the values that `image` gives."""
+    return convert_on_device(images, image.output(channels_first=True))

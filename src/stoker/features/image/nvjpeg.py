@@ -1,4 +1,4 @@
-"""Decoding on an NVIDIA GPU with nvImageCodec, whose CPU backend stands in where there is none."""
+"""Decodes JPEG on an NVIDIA GPU with nvImageCodec, or with its CPU backend if there is no GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,77 +18,82 @@ from stoker import _native
 from stoker.columns import Blobs, Column, Ints, take
 from stoker.errors import require
 from stoker.features.base import Context
-from stoker.features.image import cpu, device_resize, levels
+from stoker.features.image import cpu, device_resize
+from stoker.features.image.device_convert import convert_on_device
 from stoker.features.image.device_resize import Windows, upload
+from stoker.features.image.options import DecodeOptions
 from stoker.order.keys import Keys
 from stoker.transforms.geometry import Plan
-
-if TYPE_CHECKING:
-    from stoker.features.image.feature import Image
 
 log = logging.getLogger("stoker")
 
 _NO_DEVICE = -99999  # nvImageCodec's number for "never touch CUDA".
-# While one decoder waits for the GPU, another can parse. More only take memory.
-_DECODERS_A_DEVICE = 3
+# While one decoder waits for the GPU, another can parse. More decoders only cost memory.
+_MAX_DECODERS_PER_DEVICE = 3
 _CPU_THREADS = 4
-_LONGEST_SIDE = 65500
+_MAX_JPEG_SIDE = 65500
 # Decoded crops are resized and dropped once they take this much of the device's memory.
 _CHUNK_BYTES = 512 << 20
 
 
-def decode(files: Blobs, image: Image, keys: Keys | None, context: Context) -> tuple[Column, Plan]:
+def decode(
+    files: Blobs, options: DecodeOptions, keys: Keys | None, context: Context
+) -> tuple[Column, Plan]:
+    """Like `cpu.decode`, to which it passes the files that nvImageCodec cannot decode."""
     codec, torch = require("nvidia.nvimgcodec", "nvjpeg"), require("torch", "nvjpeg")
     device = (
         torch.device("cuda", torch.cuda.current_device()) if _has_gpu() else torch.device("cpu")
     )
-    headers = cpu.headers(files, image)
-    plan = image.geometry.plan(headers.sizes, keys)
-    suited = headers.native & (image.mode == "RGB")
-    suited[suited] = _terminated(take(files, np.flatnonzero(suited)))
-    suited[list(image.geometry.misfits(headers.sizes, image.max_pixels))] = False
+    headers = cpu.read_headers(files, options)
+    plan = options.geometry.plan(headers.sizes, keys)
+    supported = headers.native & (options.mode == "RGB")
+    supported[supported] = _has_end_marker(take(files, np.flatnonzero(supported)))
+    supported[list(options.geometry.misfits(headers.sizes, options.max_pixels))] = False
     out: Any = [None] * len(files)
-    if (size := image.geometry.size) and image.channels:
-        shape = len(files), image.channels, *size
-        out = torch.empty(shape, dtype=getattr(torch, image.dtype), device=device)
+    if (size := options.geometry.size) and options.channels:
+        shape = len(files), options.channels, *size
+        out = torch.empty(shape, dtype=getattr(torch, options.dtype), device=device)
 
-    rows = np.flatnonzero(suited)
+    output = options.output(channels_first=True)
+    rows = np.flatnonzero(supported)
     windows = Windows.of(plan[rows], headers.sizes[rows], headers.orientation[rows])
-    for part in np.split(np.arange(len(rows)), _cuts(windows)):
-        crops = _decode_surely(codec, take(files, rows[part]), windows[part], device)
+    for chunk in np.split(np.arange(len(rows)), _chunk_boundaries(windows)):
+        crops = _decode_with_retry(codec, take(files, rows[chunk]), windows[chunk], device)
         decoded = np.array([crop is not None for crop in crops], bool)
-        suited[rows[part[~decoded]]] = False
-        part, crops = part[decoded], [crop for crop in crops if crop is not None]
-        for places, pictures in device_resize.resize(crops, windows[part]):
-            _put(out, rows[part[places]], levels.convert(pictures, image))
+        supported[rows[chunk[~decoded]]] = False
+        chunk, crops = chunk[decoded], [crop for crop in crops if crop is not None]
+        for indices, images in device_resize.resize(crops, windows[chunk]):
+            _store(out, rows[chunk[indices]], convert_on_device(images, output))
 
-    if len(rest := np.flatnonzero(~suited)):
-        own_keys = None if keys is None else keys[rest]
-        on_cpu = replace(context.subset(rest), channels_first=True)
-        pictures, own_plan = cpu.decode(take(files, rest), image, own_keys, on_cpu)
-        plan.table[rest] = own_plan.table
-        for index, picture in enumerate(pictures):
-            _put(out, rest[index : index + 1], upload(picture[None], device))
-    return (out if context.channels_first else _as_arrays(out)), plan
+    if len(fallback := np.flatnonzero(~supported)):
+        cpu_keys = None if keys is None else keys[fallback]
+        cpu_context = replace(context.subset(fallback), channels_first=True)
+        images, cpu_plan = cpu.decode(take(files, fallback), options, cpu_keys, cpu_context)
+        plan.table[fallback] = cpu_plan.table
+        for index, image in enumerate(images):
+            _store(out, fallback[index : index + 1], upload(image[None], device))
+    return (out if context.channels_first else _to_numpy(out)), plan
 
 
-def _terminated(files: Blobs) -> Any:
-    """A region decode would not notice a cut below the crop, so the CPU path judges the rest."""
+def _has_end_marker(files: Blobs) -> Any:
+    """Files without the marker go to the CPU, since a region decode may not notice truncation."""
     ends = files.starts + files.lengths
     return (files.data[ends - 2] == 0xFF) & (files.data[ends - 1] == 0xD9)
 
 
-def _cuts(windows: Windows) -> Ints:
-    held = np.cumsum(3 * windows.extents.prod(axis=1))
-    return np.flatnonzero(np.diff(held // _CHUNK_BYTES)) + 1
+def _chunk_boundaries(windows: Windows) -> Ints:
+    """Returns the indices that split the windows into chunks of about `_CHUNK_BYTES`."""
+    total_bytes = np.cumsum(3 * windows.extents.prod(axis=1))
+    return np.flatnonzero(np.diff(total_bytes // _CHUNK_BYTES)) + 1
 
 
-def _decode_surely(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
-    """As `_decode_regions`, but None always means that the file itself does not suit.
+def _decode_with_retry(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
+    """Like `_decode_regions`, but None always means that the file itself is unsupported.
 
-    nvImageCodec also gives None when it finds no memory. Leaving such a file to the CPU would
-    make its pixels depend on what else the GPU holds. So a refused file is tried again after torch
-    has given back its spare memory, and after a blank picture of its size has been decoded.
+    nvImageCodec also returns None when it runs out of memory. Falling back to the CPU then would
+    make an image's pixels depend on what else the GPU holds. So torch's cached memory is released,
+    a blank image of the same size is decoded to prove that memory suffices, and the file is
+    retried.
     """
     import torch
 
@@ -97,7 +102,7 @@ def _decode_surely(codec: Any, files: Blobs, windows: Windows, device: Any) -> l
         torch.cuda.empty_cache()
         one = slice(index, index + 1)
         height, width = _native.jpeg_headers(take(files, one), False)[0, :2].tolist()
-        blank = _blank(width, height)
+        blank = _blank_jpeg(width, height)
         if blank and _decode_regions(codec, Blobs.of([blank]), windows[one], device)[0] is None:
             raise MemoryError(
                 f"nvImageCodec cannot decode even a blank JPEG of {width} x {height} pixels, so "
@@ -107,11 +112,11 @@ def _decode_surely(codec: Any, files: Blobs, windows: Windows, device: Any) -> l
     return crops
 
 
-def _blank(width: int, height: int) -> bytes | None:
-    """None for a size that libjpeg cannot write."""
+def _blank_jpeg(width: int, height: int) -> bytes | None:
+    """Returns a black JPEG of this size, or None if libjpeg cannot write one so large."""
     from PIL import Image as Pillow
 
-    if max(width, height) > _LONGEST_SIDE:
+    if max(width, height) > _MAX_JPEG_SIDE:
         return None
     file = io.BytesIO()
     Pillow.new("RGB", (width, height)).save(file, "JPEG", subsampling="4:4:4")
@@ -119,53 +124,54 @@ def _blank(width: int, height: int) -> bytes | None:
 
 
 def _decode_regions(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
-    """A (height, width, 3) tensor for each window, or None where the decoder refuses."""
+    """Returns a (height, width, 3) tensor for each window, or None where decoding fails."""
     import torch
 
     streams = {}
     for index, corners in enumerate(windows.corners.tolist()):
         try:
-            whole = codec.CodeStream(files[index])
-            streams[index] = whole.get_sub_code_stream(region=codec.Region(*corners))
+            stream = codec.CodeStream(files[index])
+            streams[index] = stream.get_sub_code_stream(region=codec.Region(*corners))
         except RuntimeError:
-            continue  # The CPU path decodes it, or says what is wrong with it.
+            continue  # The CPU path decodes it or reports the error.
     crops: list[Any] = [None] * len(files)
     if not streams:
         return crops
     on_gpu = device.type == "cuda"
-    with _decoders(os.getpid(), device.index).borrowed(codec) as decoder:
-        pictures = decoder.decode(
+    with _decoder_pool(os.getpid(), device.index).acquire(codec) as decoder:
+        images = decoder.decode(
             list(streams.values()),
             params=codec.DecodeParams(apply_exif_orientation=False),
             cuda_stream=torch.cuda.current_stream().cuda_stream if on_gpu else 0,
         )
     shapes = windows.extents.tolist()
-    for index, picture in zip(streams, pictures, strict=True):
-        if picture is not None and list(picture.shape) == [*shapes[index], 3]:
-            crops[index] = torch.as_tensor(picture if on_gpu else np.array(picture), device=device)
+    for index, image in zip(streams, images, strict=True):
+        if image is not None and list(image.shape) == [*shapes[index], 3]:
+            crops[index] = torch.as_tensor(image if on_gpu else np.array(image), device=device)
     return crops
 
 
-def _put(out: Any, rows: Ints, pictures: Any) -> None:
+def _store(out: Any, rows: Ints, images: Any) -> None:
     if isinstance(out, list):
-        for row, picture in zip(rows.tolist(), pictures, strict=True):
-            out[row] = picture
+        for row, image in zip(rows.tolist(), images, strict=True):
+            out[row] = image
         return
     import torch
 
-    # As bytes, since torch indexes few unsigned types.
-    places = upload(rows, out.device)
-    out.view(torch.uint8).index_copy_(0, places, pictures.contiguous().view(torch.uint8))
+    # Copy as bytes, because torch can index few unsigned dtypes.
+    indices = upload(rows, out.device)
+    out.view(torch.uint8).index_copy_(0, indices, images.contiguous().view(torch.uint8))
 
 
-def _as_arrays(pictures: Any) -> Any:
-    if isinstance(pictures, list):
-        return [_as_arrays(picture) for picture in pictures]
+def _to_numpy(images: Any) -> Any:
+    """Copies channels-first tensors to the host as channels-last arrays."""
+    if isinstance(images, list):
+        return [_to_numpy(image) for image in images]
     import torch
 
-    host = pictures.movedim(-3, -1).contiguous().to("cpu", non_blocking=True)
-    if pictures.is_cuda:
-        copied = torch.cuda.Event(blocking=True)  # The thread sleeps while it waits for this kind.
+    host = images.movedim(-3, -1).contiguous().to("cpu", non_blocking=True)
+    if images.is_cuda:
+        copied = torch.cuda.Event(blocking=True)  # A blocking event sleeps instead of spinning.
         copied.record()
         copied.synchronize()
     return host.numpy()
@@ -180,29 +186,29 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-class _Decoders:
-    """A device's decoders. Each is dear to make, and serves one thread at a time."""
+class _DecoderPool:
+    """A device's decoders. Each is expensive to create, and serves one thread at a time."""
 
     def __init__(self, device: int | None) -> None:
         self._device = device
         self._idle: list[Any] = []
-        self._room = threading.Semaphore(_DECODERS_A_DEVICE)
+        self._slots = threading.Semaphore(_MAX_DECODERS_PER_DEVICE)
 
     @contextmanager
-    def borrowed(self, codec: Any) -> Iterator[Any]:
-        with self._room:
+    def acquire(self, codec: Any) -> Iterator[Any]:
+        with self._slots:
             try:
                 decoder = self._idle.pop()
             except IndexError:
-                decoder = self._make(codec)
+                decoder = self._create(codec)
             try:
                 yield decoder
             finally:
                 self._idle.append(decoder)
 
-    def _make(self, codec: Any) -> Any:
-        # Each backend takes all that it can. Sharing by load would make an image's pixels depend
-        # on its place in the batch, because the backends round differently.
+    def _create(self, codec: Any) -> Any:
+        # Each backend takes every image that it supports. Backends round differently, so balancing
+        # the load would make an image's pixels depend on its position in the batch.
         kinds = ["CPU_ONLY"] if self._device is None else ["HW_GPU_ONLY", "HYBRID_CPU_GPU"]
         return codec.Decoder(
             device_id=_NO_DEVICE if self._device is None else self._device,
@@ -213,5 +219,6 @@ class _Decoders:
 
 
 @cache
-def _decoders(pid: int, device: int | None) -> _Decoders:
-    return _Decoders(device)
+def _decoder_pool(pid: int, device: int | None) -> _DecoderPool:
+    """Returns the device's pool. `pid` is in the cache key, so a forked process gets its own."""
+    return _DecoderPool(device)

@@ -1,4 +1,4 @@
-"""Decoded pixels into a batch: the number type, the layout, and the resize that all share."""
+"""Writes decoded pixels into a batch: the output format, and the resize that decoders share."""
 
 from __future__ import annotations
 
@@ -14,12 +14,17 @@ from stoker import _native
 from stoker.columns import Bytes
 from stoker.transforms.geometry import Plan
 
-MOST_CHANNELS = 4
+MAX_CHANNELS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """How levels are written. `table` and `affine` are that rule as the native code takes it."""
+    """The dtype, layout and normalisation of output pixels.
+
+    The native code reads `channels_first`, `table` and `affine` by name. For 16-bit dtypes, `table`
+    maps each channel's 8-bit values to output bits. For float32, `affine` holds each channel's mean
+    and standard deviation on the scale of 0 to 255.
+    """
 
     dtype: np.dtype[Any]
     channels_first: bool
@@ -36,8 +41,8 @@ class Output:
         mean: tuple[float, ...] | None = None,
         std: tuple[float, ...] | None = None,
     ) -> Output:
-        """Floats run from 0 to 1, before `mean` is taken off and they are divided by `std`."""
-        means, stds = (np.resize(part, MOST_CHANNELS) for part in (mean or 0.0, std or 1.0))
+        """Floats are scaled to run from 0 to 1, and then become `(x - mean) / std`."""
+        means, stds = (np.resize(part, MAX_CHANNELS) for part in (mean or 0.0, std or 1.0))
         levels = np.arange(256)
         table = affine = None
         if dtype == "float32":
@@ -46,37 +51,37 @@ class Output:
             values = (levels / 255 - means[:, None]) / stds[:, None]
             table = values.astype(np.float16).view(np.uint16)
         elif dtype == "uint16":
-            table = np.tile(levels * 257, (MOST_CHANNELS, 1)).astype(np.uint16)
+            table = np.tile(levels * 257, (MAX_CHANNELS, 1)).astype(np.uint16)
         return Output(np.dtype(dtype), channels_first, means, stds, table, affine)
 
     def shape(self, height: int, width: int, channels: int) -> tuple[int, int, int]:
         return (channels, height, width) if self.channels_first else (height, width, channels)
 
-    def convert(self, picture: NDArray[Any]) -> NDArray[Any]:
-        """A picture (height, width, channels) of any depth, in this layout and on this scale.
+    def convert(self, image: NDArray[Any]) -> NDArray[Any]:
+        """Converts an image (height, width, channels) of any dtype to this layout and scale.
 
-        Floats are taken to run from 0 to 1 already.
+        Floats are assumed to run from 0 to 1 already.
         """
-        if picture.dtype != self.dtype or self.dtype.kind == "f":
-            if picture.dtype.kind != "f":
-                picture = picture / (255 if picture.dtype == np.uint8 else 65535)
+        if image.dtype != self.dtype or self.dtype.kind == "f":
+            if image.dtype.kind != "f":
+                image = image / (255 if image.dtype == np.uint8 else 65535)
             if self.dtype.kind == "u":
-                picture = np.rint(picture.clip(0, 1) * np.iinfo(self.dtype).max)
+                image = np.rint(image.clip(0, 1) * np.iinfo(self.dtype).max)
             else:
-                mean, std = (np.resize(part, picture.shape[2]) for part in (self.mean, self.std))
-                picture = (picture - mean) / std
-        return picture.transpose(2, 0, 1) if self.channels_first else picture
+                mean, std = (np.resize(part, image.shape[2]) for part in (self.mean, self.std))
+                image = (image - mean) / std
+        return image.transpose(2, 0, 1) if self.channels_first else image
 
 
-def resize(pictures: Sequence[Bytes], plan: Plan, output: Output, out: NDArray[Any]) -> None:
-    """Carries out a plan on uint8 arrays (height, width, channels), without the GIL.
+def resize(images: Sequence[Bytes], plan: Plan, output: Output, out: NDArray[Any]) -> None:
+    """Applies a plan to uint8 arrays (height, width, channels), with the GIL released.
 
     The results are written one after another into `out`, which must be contiguous.
     """
-    contiguous = [np.ascontiguousarray(picture) for picture in pictures]
-    _native.resize_pixels(contiguous, plan.table, output, raw(out))
+    contiguous = [np.ascontiguousarray(image) for image in images]
+    _native.resize_pixels(contiguous, plan.table, output, as_bytes(out))
 
 
-def raw(array: NDArray[Any]) -> Bytes:
-    """The memory of a contiguous array."""
+def as_bytes(array: NDArray[Any]) -> Bytes:
+    """Returns a flat uint8 view of a contiguous array."""
     return np.frombuffer(array.data, np.uint8)

@@ -1,4 +1,4 @@
-"""The JPEG seek index as decoders use it. `stoker.dataset.seek` builds, stores and finds it."""
+"""The JPEG seek index, as decoders use it. `stoker.dataset.seek` builds, stores and finds it."""
 
 import logging
 from collections.abc import Sequence
@@ -11,13 +11,17 @@ Words = NDArray[np.uint64]
 
 # Changes with the layout of records, which is described in rust/image/src/jpeg/seek.rs.
 VERSION = 1
-# A place is a record's first word, shifted by this much, plus its length in words.
+# An entry of `places` is `offset << LENGTH_BITS | length`, both counted in 64-bit words.
 LENGTH_BITS = 24
 
 
 @dataclass(eq=False)
 class SeekIndex:
-    """Records of places inside JPEG files, found by a hash of each file's bytes."""
+    """Positions inside JPEG files at which decoding can start.
+
+    `keys` holds a hash of each file's bytes, `places` locates that file's record in `words`, and
+    `reported` says whether damage has been logged. The native code reads the arrays by name.
+    """
 
     keys: Words
     places: Words
@@ -26,6 +30,7 @@ class SeekIndex:
 
 
 def report_damage(indexes: Sequence[SeekIndex]) -> None:
+    """Logs a warning, once for each index."""
     if not all(index.reported for index in indexes):
         logging.getLogger("stoker").warning(
             "Part of a JPEG seek index is damaged. The pixels are right, but decoding is slower "

@@ -1,4 +1,4 @@
-"""WebDataset's image specs, with its shapes, types and dtypes. It never applies EXIF rotation."""
+"""WebDataset's image specs, which give its shapes and types and ignore EXIF orientation."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SPECS |= {"torch": _SPECS["torchrgb"], "pil": _SPECS["pilrgb"]}
 
 
 def from_spec(spec: str) -> Feature:
-    """The feature for a spec such as "rgb8", "torchrgb" or "pil"."""
+    """Returns the feature for a spec such as "rgb8", "torchrgb" or "pil"."""
     name = spec.lower() if isinstance(spec, str) else spec
     check_choice("image_decode", name, _SPECS)
     library, mode, dtype = _SPECS[name]
@@ -34,7 +34,7 @@ def from_spec(spec: str) -> Feature:
 
 @dataclass(frozen=True)
 class SpecImage(Feature):
-    """Pictures in a layout that does not follow the dataset's format. Grey has no channel axis."""
+    """Images in the spec's layout, whatever the dataset's format. Grey has no channel axis."""
 
     image: Image
     torch: bool
@@ -44,15 +44,15 @@ class SpecImage(Feature):
         return "exact"
 
     def decode(self, column: Column, context: Context) -> Column:
-        pictures = self.image.decode(column, replace(context, channels_first=self.torch))
-        if isinstance(pictures, list):
-            return [self._finish(picture) if picture.size else None for picture in pictures]
-        return self._finish(pictures)
+        images = self.image.decode(column, replace(context, channels_first=self.torch))
+        if isinstance(images, list):
+            return [self._convert(image) if image.size else None for image in images]
+        return self._convert(images)
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
         return self.image.pictures(column)
 
-    def _finish(self, array: Any) -> Any:
+    def _convert(self, array: Any) -> Any:
         if self.image.mode == "L":
             array = array.squeeze(-3 if self.torch else -1)
         return require("torch", "torch").from_numpy(array) if self.torch else array
@@ -60,7 +60,7 @@ class SpecImage(Feature):
 
 @dataclass(frozen=True)
 class PillowImage(Feature):
-    """Pictures as `PIL.Image.Image` objects, in `mode` or as stored."""
+    """Images as `PIL.Image.Image` objects, in `mode` or as stored."""
 
     mode: str | None = "RGB"
 

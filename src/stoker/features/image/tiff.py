@@ -1,4 +1,4 @@
-"""TIFF files that Pillow refuses or reads wrongly: many bands, and most number types."""
+"""Reads TIFF files that Pillow refuses or misreads: those with many bands or unusual dtypes."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from numpy.typing import NDArray
 from PIL import TiffImagePlugin as Tags
 
 from stoker.errors import DataError, require
-from stoker.features.containers import cut_short
-from stoker.features.image.pixels import MOST_CHANNELS
-from stoker.transforms.geometry import too_large
+from stoker.features.containers import truncated_error
+from stoker.features.image.pixels import MAX_CHANNELS
+from stoker.transforms.geometry import too_large_message
 
 # Photometric interpretations.
 _GREY, _RGB = 1, 2
-# Kinds of extra sample that are opacity: with colours multiplied by it, and without.
+# The ExtraSamples values for premultiplied and straight alpha.
 _PREMULTIPLIED, _STRAIGHT = (1,), (2,)
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
-# The other sample formats and bits that Pillow reads rightly, if there is one band.
-_WIDE_GREY = ((_SIGNED, 16), (_SIGNED, 32), (_FLOAT, 32))
-_ORIENTATION = 0x0112
-# Compressions that tifffile undoes by itself: none, two numbers for Deflate, and LZMA.
-_BUILT_IN = (1, 8, 32946, 34925)
+# Besides uint8 and uint16, Pillow reads these (format, bits) correctly if there is one band.
+_PILLOW_GREY_TYPES = ((_SIGNED, 16), (_SIGNED, 32), (_FLOAT, 32))
+_ORIENTATION_TAG = 0x0112
+# Compressions that tifffile decodes without imagecodecs: none, Deflate (two codes) and LZMA.
+_BUILT_IN_COMPRESSIONS = (1, 8, 32946, 34925)
 
 
-class Tiff:
+class TiffPage:
     """The first page of a TIFF file."""
 
     def __init__(self, data: bytes) -> None:
@@ -40,7 +40,7 @@ class Tiff:
             raise DataError("the TIFF header is damaged: its offsets are not whole numbers")
         self.bands: int = tags.get(Tags.SAMPLESPERPIXEL, 1)
         self.bits: int = max(tags.get(Tags.BITSPERSAMPLE, (1,)))
-        self.orientation = tags.get(_ORIENTATION, 1)
+        self.orientation = tags.get(_ORIENTATION_TAG, 1)
         # How many of the first bands are known to be grey or colour, and whether opacity follows.
         self.colours = {_GREY: 1, _RGB: 3}.get(tags.get(Tags.PHOTOMETRIC_INTERPRETATION, 0), 0)
         extra = tags.get(Tags.EXTRASAMPLES, ())[:1]
@@ -49,14 +49,14 @@ class Tiff:
             extra == _PREMULTIPLIED,
         )
 
-    def suits_pillow(self, all_bands: bool) -> bool:
-        """Palettes, CMYK and other colour spaces are always left to Pillow."""
+    def pillow_can_read(self, all_bands: bool) -> bool:
+        """Whether Pillow reads the page correctly. Palettes, CMYK and the like always go to it."""
         tags, extra = self._tags, self.bands - self.colours
         if not self.colours or self.bits < 8:
             return True
         number_type = max(tags.get(Tags.SAMPLEFORMAT, (_UNSIGNED,))), self.bits
         if number_type not in ((_UNSIGNED, 8), (_UNSIGNED, 16)):
-            return self.bands == 1 and number_type in _WIDE_GREY and tags.prefix == b"II"
+            return self.bands == 1 and number_type in _PILLOW_GREY_TYPES and tags.prefix == b"II"
         if self.premultiplied and self.bits == 16:
             return False
         if self.bands > 1 and tags.get(Tags.PLANAR_CONFIGURATION, 1) != 1:
@@ -65,29 +65,33 @@ class Tiff:
             return not extra or (
                 extra == 1 and self.bits == 8 and tags.get(Tags.EXTRASAMPLES) == _STRAIGHT
             )
-        # Pillow takes a fourth band for opacity unless the file says that it is something else.
+        # Pillow treats a fourth band as alpha unless the file says that it is something else.
         return not extra or (
             extra == 1 and (self.alpha or Tags.EXTRASAMPLES not in tags or not all_bands)
         )
 
     def read(self, max_pixels: int) -> NDArray[Any]:
-        """(height, width, bands), with the stored number type and orientation."""
+        """Returns (height, width, bands), with the stored dtype and orientation."""
         import tifffile
 
         with tifffile.TiffFile(io.BytesIO(self._data)) as file:
             page = file.pages.first
             planes, depth, height, width, samples = page.shaped
             if width * height > max_pixels:
-                raise DataError(too_large(width, height, max_pixels))
+                raise DataError(too_large_message(width, height, max_pixels))
             tile = page.tilelength * page.tilewidth * page.tiledepth * samples
-            if max(page.size, tile) > MOST_CHANNELS * max(max_pixels, 1 << 24):
+            if max(page.size, tile) > MAX_CHANNELS * max(max_pixels, 1 << 24):
                 raise DataError(f"its {planes * samples} bands are too large. Raise max_pixels")
             if page.dtype is None or page.dtype.kind not in "uif" or depth != 1 or not page.size:
-                raise DataError("the TIFF holds no plain picture of integers or floats")
+                raise DataError("the TIFF is not a 2-D image of integers or floats")
             ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
             if len(page.dataoffsets) < np.prod(page.chunked) or max(ends) > len(self._data):
-                raise cut_short()
-            if page.compression not in _BUILT_IN or page.predictor > 2 or self.bits % 8:
+                raise truncated_error()
+            if (
+                page.compression not in _BUILT_IN_COMPRESSIONS
+                or page.predictor > 2
+                or self.bits % 8
+            ):
                 require("imagecodecs", "tiff")
             array: NDArray[Any] = page.asarray(squeeze=False, maxworkers=1)
         return np.moveaxis(array[:, 0], 0, 2).reshape(height, width, -1)

@@ -1,4 +1,4 @@
-"""Video files to arrays of frames."""
+"""Decodes video files to arrays of frames."""
 
 from stoker.features.video.feature import Video
 

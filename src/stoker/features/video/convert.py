@@ -1,4 +1,4 @@
-"""Decoded frames to RGB arrays: upright, cropped and scaled as pictures are."""
+"""Converts decoded video frames to upright RGB arrays, cropped and scaled like images."""
 
 from __future__ import annotations
 
@@ -14,20 +14,26 @@ from stoker.errors import DataError
 from stoker.features.containers import check_bytes, pyav
 from stoker.features.image import pixels
 from stoker.features.media import Allocate
-from stoker.features.video.reader import Reel
+from stoker.features.video.reader import FrameReader
 from stoker.transforms.geometry import Geometry, Plan
 
+# The horizontal and vertical chroma subsampling of the formats that the native code supports.
 _SUBSAMPLING = {"yuv420p": (2, 2), "yuv422p": (2, 1), "yuv440p": (1, 2), "yuv444p": (1, 1)}
-# The shares of red and blue in luma, by H.273's number. FFmpeg takes 2, "unspecified", for BT.601.
-_SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593), **dict.fromkeys((2, 5, 6), (0.299, 0.114))}
-_FULL_RANGE = 2
-# EXIF's number for each result of `_turn_of`.
+# The weights of red and blue in luma, by H.273 matrix number. FFmpeg treats 2, "unspecified", as
+# BT.601.
+_LUMA_COEFFICIENTS = {
+    1: (0.2126, 0.0722),
+    9: (0.2627, 0.0593),
+    **dict.fromkeys((2, 5, 6), (0.299, 0.114)),
+}
+_FULL_RANGE = 2  # FFmpeg's AVCOL_RANGE_JPEG.
+# The EXIF orientation for each result of `_orientation_of`.
 _ORIENTATIONS = dict(zip(product((False, True), repeat=3), (1, 4, 2, 3, 5, 6, 8, 7), strict=True))
 
 
 @dataclass(frozen=True)
-class Look:
-    """How the frames of one video are to be shown. All of them get the crop that `key` draws."""
+class FrameOptions:
+    """The output options for one video. All its frames get the crop and flip drawn from `key`."""
 
     geometry: Geometry
     key: int
@@ -35,7 +41,7 @@ class Look:
     max_bytes: int
 
     def plan(self, size: tuple[int, int]) -> Plan:
-        """For upright frames of this (height, width)."""
+        """Returns the plan for upright frames of this (height, width)."""
         sizes = np.array([size])
         for reason in self.geometry.misfits(sizes, 1 << 62).values():
             raise DataError(reason)
@@ -46,73 +52,75 @@ class Look:
         height, width = plan.sizes[0].tolist()
         return (3, height, width) if self.channels_first else (height, width, 3)
 
-    def render(self, reel: Reel, numbers: Ints, allocate: Allocate = np.empty) -> Bytes:
-        """These frames, which may repeat, as one array. There is at least one."""
-        places: dict[int, list[int]] = {}
-        for place, number in enumerate(numbers.tolist()):
-            places.setdefault(number, []).append(place)
-        painter = None
+    def read(self, reader: FrameReader, numbers: Ints, allocate: Allocate = np.empty) -> Bytes:
+        """Decodes one or more frames by number, which may repeat, into one array."""
+        positions: dict[int, list[int]] = {}
+        for position, number in enumerate(numbers.tolist()):
+            positions.setdefault(number, []).append(position)
+        converter = None
         # Every frame gets the size of frame 0, which is decoded only if it may differ.
-        model = None if reel.one_size or 0 in places else reel.first
-        for number, frame in reel.frames(np.unique(numbers)):
-            if painter is None:
-                painter = Painter(frame if model is None else model, self)
-                check_bytes(len(numbers) * int(np.prod(painter.shape)), self.max_bytes)
-                out = allocate((len(numbers), *painter.shape), np.uint8)
-            first, *repeats = places[number]
-            painter.paint(frame, out[first])
+        reference = None if reader.constant_size or 0 in positions else reader.first_frame
+        for number, frame in reader.frames(np.unique(numbers)):
+            if converter is None:
+                converter = FrameConverter(frame if reference is None else reference, self)
+                check_bytes(len(numbers) * int(np.prod(converter.shape)), self.max_bytes)
+                out = allocate((len(numbers), *converter.shape), np.uint8)
+            first, *repeats = positions[number]
+            converter.convert(frame, out[first])
             if repeats:
                 out[repeats] = out[first]
         return out
 
 
 class Yuv(NamedTuple):
-    """A frame of three 8-bit planes, as the native code takes it."""
+    """A frame of three 8-bit planes. The native code reads these fields by name."""
 
     planes: list[Bytes]
     size: tuple[int, int]
     subsampling: tuple[int, int]
-    shares: tuple[float, float]
+    shares: tuple[float, float]  # The weights of red and blue in luma.
     full_range: bool
 
     @classmethod
     def of(cls, frame: Any) -> Yuv | None:
+        """Returns None if the native code does not support the frame's format or colour space."""
         name = frame.format.name
         subsampling = _SUBSAMPLING.get(name.replace("yuvj", "yuv"))
-        if subsampling is None or (shares := _SHARES.get(frame.colorspace)) is None:
+        if subsampling is None or (shares := _LUMA_COEFFICIENTS.get(frame.colorspace)) is None:
             return None
         planes = [np.frombuffer(p, np.uint8).reshape(-1, p.line_size) for p in frame.planes]
         full_range = name.startswith("yuvj") or frame.color_range == _FULL_RANGE
         return cls(planes, (frame.width, frame.height), subsampling, shares, full_range)
 
 
-class Painter:
-    """Writes frames in the size and orientation of the first one that it was shown."""
+class FrameConverter:
+    """Converts frames to RGB, with the size and orientation of `first_frame`."""
 
-    def __init__(self, first: Any, look: Look) -> None:
-        self._stored = first.width, first.height
-        self._turn = _turn_of(first)
-        self.size = self._stored if self._turn[0] else self._stored[::-1]
-        self._plan = look.plan(self.size)
-        self._output = pixels.Output.of("uint8", look.channels_first)
-        self.shape = look.shape(self._plan)
-        self._scales = bool((self._plan.crops[0, :1:-1] != self._plan.sizes[0]).any())
-        self._converter = pyav().video.reformatter.VideoReformatter()
+    def __init__(self, first_frame: Any, options: FrameOptions) -> None:
+        self._stored_size = first_frame.width, first_frame.height
+        self._orientation = _orientation_of(first_frame)
+        self.size = self._stored_size if self._orientation[0] else self._stored_size[::-1]
+        self._plan = options.plan(self.size)
+        self._output = pixels.Output.of("uint8", options.channels_first)
+        self.shape = options.shape(self._plan)
+        self._needs_scaling = bool((self._plan.crops[0, :1:-1] != self._plan.sizes[0]).any())
+        self._reformatter = pyav().video.reformatter.VideoReformatter()
 
-    def paint(self, frame: Any, out: Bytes) -> None:
-        yuv = Yuv.of(frame) if self._scales else None
-        if yuv and yuv.size == self._stored:
-            orientation = _ORIENTATIONS[self._turn]
-            _native.resize_frame(yuv, orientation, self._plan.table, self._output, pixels.raw(out))
+    def convert(self, frame: Any, out: Bytes) -> None:
+        yuv = Yuv.of(frame) if self._needs_scaling else None
+        if yuv and yuv.size == self._stored_size:
+            exif = _ORIENTATIONS[self._orientation]
+            _native.resize_frame(yuv, exif, self._plan.table, self._output, pixels.as_bytes(out))
             return
-        # FFmpeg converts what is not scaled, so that those pixels are its own to the last bit.
-        rgb = self._converter.reformat(frame, *self._stored, "rgb24", threads=1).to_ndarray()
-        transposed, mirror_x, mirror_y = self._turn
+        # FFmpeg converts unscaled frames, so that they match its output exactly, and formats that
+        # the native code lacks.
+        rgb = self._reformatter.reformat(frame, *self._stored_size, "rgb24", threads=1).to_ndarray()
+        transposed, mirror_x, mirror_y = self._orientation
         rgb = rgb[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
         pixels.resize([rgb.swapaxes(0, 1) if transposed else rgb], self._plan, self._output, out)
 
 
-def _turn_of(frame: Any) -> tuple[bool, bool, bool]:
+def _orientation_of(frame: Any) -> tuple[bool, bool, bool]:
     """Whether the display matrix swaps the axes, and whether it reverses the stored x and y."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:

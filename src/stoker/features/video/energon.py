@@ -1,4 +1,4 @@
-"""Audio and video in the layout of Energon 6's `VideoData`."""
+"""Decodes audio and video to the layout of Energon 6's `VideoData`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.containers import ffmpeg_errors
 from stoker.features.text import Json
-from stoker.features.video.convert import Look
+from stoker.features.video.convert import FrameOptions
 from stoker.features.video.feature import Video
 from stoker.features.video.lazy import LazyVideo
 from stoker.features.video.reader import NoVideoError
@@ -70,20 +70,20 @@ class VideoData(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         if self.lazy:
-            look = Look(Geometry(), 0, True, media.MAX_BYTES)
-            return [AVData(data, Video(lazy=True), look) for data in files]
+            options = FrameOptions(Geometry(), 0, True, media.MAX_BYTES)
+            return [AVData(data, Video().open, Audio(), options) for data in files]
         values = media.decode_each(len(files), lambda i: self.read(files.view(i).data), context)
-        return media.by_name(values, _FIELDS)
+        return media.to_columns(values, _FIELDS)
 
     def read(self, data: memoryview) -> dict[str, Any]:
-        tensor = require("torch", "torch").from_numpy
+        from_numpy = require("torch", "torch").from_numpy
         value: dict[str, Any] = {"frames": None, "aframes": None, "info": {}}
         with ffmpeg_errors():
             if (frames := self._frames(data, value["info"])) is not None:
-                value["frames"] = tensor(frames)
+                value["frames"] = from_numpy(frames)
             if frames is None or self.video_decode_audio:
-                if track := Audio().open(data, whole=self.audio_num_clips == -1):
-                    value["aframes"] = tensor(self._clips(track))
+                if track := Audio().open(data, read_all=self.audio_num_clips == -1):
+                    value["aframes"] = from_numpy(self._clips(track))
                     value["info"]["audio_fps"] = track.rate
                 elif frames is None:
                     raise DataError("it has neither video nor sound. Leave it out")
@@ -91,26 +91,27 @@ class VideoData(Feature):
 
     def _frames(self, data: memoryview, info: dict[str, Any]) -> Any:
         video = self._video
+        # FLAC and WAV files have no video, so FFmpeg need not open them.
         if bytes(data[:4]) in (b"fLaC", b"RIFF") and bytes(data[8:12]) != b"AVI ":
             return None
         try:
-            reel = video.open(data)
+            reader = video.open(data)
         except NoVideoError:
             return None
-        info.update(video_fps=reel.stated_fps or reel.fps, audio_fps=reel.stated_sample_rate)
-        look = Look(video.geometry, 0, True, video.max_bytes)
-        return look.render(reel, video.choose(reel.times, reel.end, 0).numbers)
+        info.update(video_fps=reader.stated_fps or reader.fps, audio_fps=reader.stated_sample_rate)
+        options = FrameOptions(video.geometry, 0, True, video.max_bytes)
+        return options.read(reader, video.select_frames(reader.times, reader.end, 0).numbers)
 
     def _clips(self, track: Track) -> Any:
         if self.audio_num_clips == -1:
-            return Audio().take(track)["audio"][None]
+            return Audio().decode_track(track)["audio"][None]
         length = max(min(int(track.rate * self.audio_clip_duration), track.length), 1)
         audio = Audio(clips=self.audio_num_clips, clip_duration=length / track.rate)
-        return audio.take(track)["audio"]
+        return audio.decode_track(track)["audio"]
 
 
 class AVData(LazyVideo):
-    """A lazy video or sound file that also has Energon's method."""
+    """A lazily decoded video or audio file that also has Energon's `get_frames` method."""
 
     def get_frames(self, *arguments: Any, **options: Any) -> dict[str, Any]:
         """Decodes the file with the `audio_` and `video_` options that `stoker.open` takes."""

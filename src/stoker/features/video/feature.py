@@ -1,4 +1,4 @@
-"""`stoker.Video`."""
+"""`stoker.Video`: its options, and the decoding of a column."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from stoker.features import media
 from stoker.features.audio import Audio
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.containers import ffmpeg_errors
-from stoker.features.media import Allocate, Stack
+from stoker.features.media import Allocate, BatchBuffer
 from stoker.features.video import selection
-from stoker.features.video.convert import Look
+from stoker.features.video.convert import FrameOptions
 from stoker.features.video.lazy import LazyVideo
-from stoker.features.video.reader import Reel
+from stoker.features.video.reader import FrameReader
 from stoker.order.keys import Keys, key_of, salted, uniform
 from stoker.transforms.geometry import Crop, Geometry, Size
 
@@ -27,25 +27,46 @@ MAX_PIXELS = 1 << 26
 
 @dataclass(frozen=True, repr=False)
 class Video(Feature):
-    """Decodes video to uint8 RGB: (frames, height, width, 3), or channels first under torch.
+    r"""Decodes video to uint8 RGB frames, and crops, resizes and flips them.
+
+    It needs the `media` extra. NumPy and JAX get (frames, height, width, 3), and torch gets
+    (frames, 3, height, width). Frame k is always the k-th frame of a decode from the start,
+    although common formats decode only the packets that are needed. Frames repeat if a video is too
+    short. An empty, truncated or damaged file is a bad sample.
 
     Args:
-        frames: How many frames to take, evenly spaced unless `clip` or `fps` is given. None takes
-            all of them.
-        size: The output's size, one number or (height, width).
-        audio: True or a `stoker.Audio` adds the sound that goes with the frames. Each value is
+        frames: The number of frames to take. They are evenly spaced over the whole video unless
+            `clip` or `fps` is given. None takes all frames.
+        size: The output size, as one number or (height, width).
+        audio: True, or a `stoker.Audio`, adds the audio that goes with the frames. Each value is
             then a dict of "video", "timestamps", "audio" and "sample_rate".
-        lazy: Gives an object that has the metadata, and decodes frames or clips when asked.
-        fps: Takes this many frames a second.
-        clip: Makes the `frames` one stretch, at the "start", in the "center" or at "random".
+        lazy: Whether each value is a `LazyVideo`, which has the metadata and decodes frames on
+            demand.
+        fps: Takes this many frames for each second of video.
+        clip: Takes the `frames` from one continuous clip, whose position is "start", "center" or
+            "random".
         resize: Scales the shorter edge to this length, before the crop.
         crop: As for `stoker.Image`. All frames of a video get the same crop and flip.
         flip: The probability of mirroring a video from left to right.
-        return_timestamps: Makes each value a dict of "video" and "timestamps", in seconds.
-        stream: The stream's index among all those of the file. None takes a player's choice.
-        max_pixels: Larger frames are refused before they are decoded.
-        max_duration: Longer videos are refused.
-        max_bytes: The most that one file may decode to.
+        return_timestamps: Whether each value is a dict of "video" and "timestamps", in seconds.
+        stream: The index of the stream among all those in the file. None takes the one that a
+            player would choose.
+        max_pixels: A video with larger frames is a bad sample, and is not decoded.
+        max_duration: A video of more seconds than this is a bad sample.
+        max_bytes: A file that would decode to more bytes than this is a bad sample.
+
+    Raises:
+        OptionError: An option is invalid, or two options conflict.
+
+    Example:
+        >>> with open("clip.y4m", "wb") as file:  # 50 uncompressed frames of 64 x 48 pixels.
+        ...     _ = file.write(b"YUV4MPEG2 W64 H48 F25:1\n" + (b"FRAME\n" + bytes(4608)) * 50)
+        >>> data = stoker.open("clip.y4m")
+        >>> data[0]["video"].shape
+        (50, 48, 64, 3)
+        >>> video = stoker.Video(frames=8, fps=10, clip="random", size=32, crop="random")
+        >>> data.decode(video=video)[0]["video"].shape
+        (8, 32, 32, 3)
     """
 
     frames: int | None = None
@@ -98,7 +119,8 @@ class Video(Feature):
         return Geometry.of(self.size, self.resize, self.crop, self.flip)
 
     @cached_property
-    def sound(self) -> Audio | None:
+    def audio_feature(self) -> Audio | None:
+        """The feature that decodes the video's audio, or None if no audio is wanted."""
         return Audio() if self.audio is True else self.audio or None
 
     @property
@@ -108,8 +130,8 @@ class Video(Feature):
     def child(self, name: str) -> Feature:
         return self if name == "video" else Audio().child(name)
 
-    def open(self, data: memoryview) -> Reel:
-        return Reel(data, self.max_pixels, self.max_duration, self.stream)
+    def open(self, data: memoryview) -> FrameReader:
+        return FrameReader(data, self.max_pixels, self.max_duration, self.stream)
 
     @property
     def is_random(self) -> bool:
@@ -118,51 +140,65 @@ class Video(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         keys = context.keys()
-        places = self.places(keys)
-        stack = Stack(len(files), context, likely=bool(self.frames and self.size))
+        positions = self.clip_positions(keys)
+        buffer = BatchBuffer(len(files), context, same_shape=bool(self.frames and self.size))
 
-        def work(index: int) -> Any:
-            look = Look(self.geometry, int(keys[index]), context.channels_first, self.max_bytes)
+        def decode_row(index: int) -> Any:
+            options = FrameOptions(
+                self.geometry, int(keys[index]), context.channels_first, self.max_bytes
+            )
             if self.lazy:
-                video = LazyVideo(files[index], self, look)
-                len(video)  # A damaged file is to fail here, where it costs one sample.
+                video = LazyVideo(files[index], self.open, self.audio_feature or Audio(), options)
+                len(video)  # Open the file now, so that damage is reported as a bad sample.
                 return video
             with ffmpeg_errors():
-                return self._take(files.view(index).data, places[index], look, stack.place(index))
+                return self._decode_file(
+                    files.view(index).data, positions[index], options, buffer.allocator(index)
+                )
 
-        decoded = media.decode_each(len(files), work, context)
+        decoded = media.decode_each(len(files), decode_row, context)
         if self.lazy:
             return decoded
-        values = media.by_name(decoded, ["video", "timestamps", *self._sound_names])
-        values["video"] = stack.column(values["video"])
-        return values if self.sound or self.return_timestamps else values["video"]
+        values = media.to_columns(decoded, ["video", "timestamps", *self._audio_names])
+        values["video"] = buffer.column(values["video"])
+        return values if self.audio_feature or self.return_timestamps else values["video"]
 
-    def places(self, keys: Keys) -> list[float]:
-        """Where each video's clip lies, from 0 up to 1."""
+    def clip_positions(self, keys: Keys) -> list[float]:
+        """Returns each clip's position in its video, as a fraction from 0 up to 1."""
         if self.clip == "random":
             return uniform(salted(keys, "clip")).tolist()
         return [0.5 if self.clip == "center" else 0.0] * len(keys)
 
-    def choose(self, times: Any, end: float, place: float) -> selection.Choice:
+    def select_frames(self, times: Any, end: float, position: float) -> selection.Selection:
+        """Selects the frames to decode, given all frames' times and the clip's position."""
         if self.frames and (self.clip or self.fps):
-            return selection.clip(times, end, self.frames, self.fps, place)
-        return selection.whole(times, end, self.frames, self.fps, self.max_bytes)
+            return selection.clip(times, end, self.frames, self.fps, position)
+        return selection.whole_video(times, end, self.frames, self.fps, self.max_bytes)
 
     @property
-    def _sound_names(self) -> list[str]:
-        if self.sound is None:
+    def _audio_names(self) -> list[str]:
+        if self.audio_feature is None:
             return []
-        return self.sound.names if self.sound.return_info else ["audio", "sample_rate"]
+        return (
+            self.audio_feature.info_keys
+            if self.audio_feature.return_info
+            else ["audio", "sample_rate"]
+        )
 
-    def _take(
-        self, data: memoryview, place: float, look: Look, allocate: Allocate
+    def _decode_file(
+        self, data: memoryview, position: float, options: FrameOptions, allocate: Allocate
     ) -> dict[str, Any]:
-        reel = self.open(data)
-        numbers, start, duration = self.choose(reel.times, reel.end, place)
-        value = {"video": look.render(reel, numbers, allocate), "timestamps": reel.times[numbers]}
-        if self.sound is None:
+        reader = self.open(data)
+        numbers, start, duration = self.select_frames(reader.times, reader.end, position)
+        value = {
+            "video": options.read(reader, numbers, allocate),
+            "timestamps": reader.times[numbers],
+        }
+        if self.audio_feature is None:
             return value
-        whole = self.sound.clips is None and duration == reel.end - reel.times[0]
-        if (track := self.sound.open(data, whole, on_clock=True)) is None:
-            return value | dict.fromkeys(self._sound_names)
-        return value | self.sound.take(track, key_of("audio", look.key), (start, duration))
+        read_all = self.audio_feature.clips is None and duration == reader.end - reader.times[0]
+        if (track := self.audio_feature.open(data, read_all, use_timestamps=True)) is None:
+            return value | dict.fromkeys(self._audio_names)
+        return value | self.audio_feature.decode_track(
+            track, key_of("audio", options.key), (start, duration)
+        )

@@ -1,4 +1,4 @@
-"""What the keyframes of H.264 and HEVC say about how they can be decoded."""
+"""Parses H.264 and HEVC keyframes, to find out whether decoding can start at them."""
 
 from __future__ import annotations
 
@@ -8,47 +8,49 @@ from typing import Any, NamedTuple
 
 _START_CODE = re.compile(b"\0\0\1")
 _H264_IDR = 5
-_SEQUENCE_SET = {"h264": 7, "hevc": 33}
-# Where the avcC and hvcC boxes state the width of the length before each unit.
-_WIDTH_PLACE = {"h264": 4, "hevc": 21}
+_SPS_TYPE = {"h264": 7, "hevc": 33}
+# The byte of the avcC or hvcC box that gives the size of each NAL unit's length prefix.
+_LENGTH_SIZE_OFFSET = {"h264": 4, "hevc": 21}
 
 
 class Keyframe(NamedTuple):
-    # The sequence parameter sets that come with it. They hold the frames' size, among much else.
+    # The keyframe's sequence parameter sets (SPS), which include the frame size.
     sequence_sets: tuple[bytes, ...] = ()
-    # False if frames after it may name frames before it, as in an open group of H.264 pictures.
+    # False if later frames may refer to frames before it, as in an open GOP of H.264.
     closed: bool = True
 
 
-def describe(keyframes: list[Any], codec: Any) -> list[Keyframe]:
-    """For these packets of a stream. The list is empty for other codecs."""
+def parse_keyframes(keyframes: list[Any], codec: Any) -> list[Keyframe]:
+    """Parses these keyframe packets. The list is empty for codecs other than H.264 and HEVC."""
     name, box = codec.name, codec.extradata or b""
-    if name not in _SEQUENCE_SET:
+    if name not in _SPS_TYPE:
         return []
-    place = _WIDTH_PLACE[name]
-    width = (box[place] & 3) + 1 if len(box) > place and box[0] == 1 else 0
-    return [_describe(_units(memoryview(packet), width), name) for packet in keyframes]
+    offset = _LENGTH_SIZE_OFFSET[name]
+    length_size = (box[offset] & 3) + 1 if len(box) > offset and box[0] == 1 else 0
+    return [
+        _parse_keyframe(_nal_units(memoryview(packet), length_size), name) for packet in keyframes
+    ]
 
 
-def _describe(units: Iterator[memoryview], name: str) -> Keyframe:
+def _parse_keyframe(units: Iterator[memoryview], name: str) -> Keyframe:
     sets: list[bytes] = []
     for unit in filter(len, units):
         kind = unit[0] & 31 if name == "h264" else unit[0] >> 1 & 63
         if kind <= (_H264_IDR if name == "h264" else 31):  # The first slice of the picture.
             return Keyframe(tuple(sets), name != "h264" or kind == _H264_IDR)
-        if kind == _SEQUENCE_SET[name]:
+        if kind == _SPS_TYPE[name]:
             sets.append(bytes(unit).rstrip(b"\0"))
     return Keyframe(tuple(sets))
 
 
-def _units(data: memoryview, width: int) -> Iterator[memoryview]:
-    """Each unit follows its length in `width` bytes, or a start code if `width` is 0."""
-    at = 0
-    while at < len(data):
-        if width:
-            start = at + width
-            stop = at = start + int.from_bytes(data[at:start])
+def _nal_units(data: memoryview, length_size: int) -> Iterator[memoryview]:
+    """Yields NAL units. Each follows a length prefix or, if `length_size` is 0, a start code."""
+    position = 0
+    while position < len(data):
+        if length_size:
+            start = position + length_size
+            stop = position = start + int.from_bytes(data[position:start])
         else:
-            start, code = at, _START_CODE.search(data, at)
-            stop, at = code.span() if code else (len(data), len(data))
+            start, code = position, _START_CODE.search(data, position)
+            stop, position = code.span() if code else (len(data), len(data))
         yield data[start:stop]

@@ -1,8 +1,8 @@
-"""A video's frames with random access, numbered as a decode from the start numbers them.
+"""Reads a video's frames by number. Frame k is the k-th frame of a decode from the start.
 
-The packets are listed first, which decodes nothing. If each of them plainly is one frame, a frame's
+The packets are listed first, without decoding. If each packet is known to hold one frame, a frame's
 number is the rank of its timestamp, and decoding starts at the last keyframe before it. Any other
-file is decoded once to see which frames it has.
+file is decoded once in full to count its frames.
 """
 
 from __future__ import annotations
@@ -20,32 +20,39 @@ from stoker.errors import DataError
 from stoker.features.containers import (
     check_duration,
     close_with,
-    cut_short,
     is_mp4,
-    main_stream,
     open_container,
     pyav,
+    select_stream,
+    truncated_error,
 )
 from stoker.features.video import parameter_sets
 
-_ONE_FRAME_A_PACKET = ("h264", "hevc", "vp9", "libdav1d")
-# Frames from the counting decode are kept up to this many pixels, to spare a second one.
-_KEPT_PIXELS = 1 << 27
+# Decoders that return exactly one frame for each packet.
+_ONE_FRAME_PER_PACKET = ("h264", "hevc", "vp9", "libdav1d")
+# When a file is decoded to count its frames, up to this many pixels are cached to avoid a second
+# decode.
+_MAX_CACHED_PIXELS = 1 << 27
+# The most frames that H.264 and HEVC may store out of display order.
 _MAX_REORDER = 16
-_USUAL_RATE = 25
+_DEFAULT_FPS = 25
 
 
 class NoVideoError(DataError):
+    """The file has no video stream."""
+
     def __init__(self) -> None:
         super().__init__("it has no video. Decode it with stoker.Audio(), or leave it out")
 
 
-class Reel:
-    # When each frame appears, in seconds on the file's clock, and when the last one ends.
+class FrameReader:
+    """Random access to the decoded frames of one video stream."""
+
+    # The time at which each frame appears, and at which the last one ends, in seconds.
     times: NDArray[np.float64]
     end: float
     # Whether all frames are known to have the same size.
-    one_size: bool
+    constant_size: bool
 
     def __init__(
         self, data: memoryview, max_pixels: int, max_duration: float, stream: int | None = None
@@ -54,137 +61,147 @@ class Reel:
         self._open(probe=False)
         self._packets = [packet for packet in self._container.demux(self._stream) if packet.size]
         if not self._packets or self._packets[-1].is_corrupt:
-            raise cut_short()
-        self._kept: list[Any] = []
-        self._keys = np.flatnonzero([packet.is_keyframe for packet in self._packets])
-        self._indexed = self._read_keyframes() and self._index()
+            raise truncated_error()
+        self._cached_frames: list[Any] = []
+        self._keyframes = np.flatnonzero([packet.is_keyframe for packet in self._packets])
+        self._indexed = self._read_keyframes() and self._index_from_packets()
         if not self._indexed:
-            self._count(max_duration)
+            self._index_by_decoding(max_duration)
         check_duration(self.end - self.times[0], max_duration)
 
     def __len__(self) -> int:
         return len(self.times)
 
     @cached_property
-    def first(self) -> Any:
-        """Frame 0."""
+    def first_frame(self) -> Any:
         ((_, frame),) = self.frames(np.zeros(1, np.int64))
         return frame
 
     @property
     def fps(self) -> float:
-        """The average rate."""
+        """The average number of frames per second."""
         return len(self) / (self.end - float(self.times[0]))
 
     @property
     def stated_fps(self) -> float:
+        """The frame rate in the file's header, or 0."""
         return float(self._stream.average_rate or 0)
 
     @property
     def stated_sample_rate(self) -> int:
-        sound = self._container.streams.best("audio")
+        """The audio sample rate in the file's header, or 0."""
+        audio = self._container.streams.best("audio")
         return (
-            0 if sound is None or sound.codec_context is None else sound.codec_context.sample_rate
+            0 if audio is None or audio.codec_context is None else audio.codec_context.sample_rate
         )
 
     def _open(self, probe: bool, strict: bool = True) -> None:
         self._container = open_container(self._data, probe)
         close_with(self, self._container)
-        self._stream = main_stream(self._container, "video", self._stream_index)
+        self._stream = select_stream(self._container, "video", self._stream_index)
         if self._stream is None:
             raise NoVideoError
         self.codec = self._stream.codec_context
         self._check_size(self.codec)
-        # Without "explode", FFmpeg paints over damage. It holds `max_pixels` against padded sizes.
+        # Without "explode", FFmpeg conceals damage. It checks `max_pixels` against padded frame
+        # sizes, so its limit has a margin.
         limit = min(2 * self._max_pixels + (1 << 16), 2**31 - 1)
         self.codec.options = {"err_detect": "explode" if strict else "0", "max_pixels": str(limit)}
 
-    def _check_size(self, picture: Any) -> None:
-        if picture.width * picture.height > self._max_pixels:
+    def _check_size(self, frame: Any) -> None:
+        if frame.width * frame.height > self._max_pixels:
             raise DataError(
-                f"a frame of {picture.width} x {picture.height} pixels is past the limit of "
+                f"a frame of {frame.width} x {frame.height} pixels is past the limit of "
                 f"{self._max_pixels:,}. Raise it with stoker.Video(max_pixels=...)"
             )
 
     def _read_keyframes(self) -> bool:
-        """Notes what the keyframes state, and returns whether decoding can start at each."""
-        packets = [self._packets[number] for number in self._keys.tolist()]
-        keyframes = parameter_sets.describe(packets, self.codec)
+        """Parses the keyframes, and returns whether decoding can start at each of them."""
+        packets = [self._packets[number] for number in self._keyframes.tolist()]
+        keyframes = parameter_sets.parse_keyframes(packets, self.codec)
         sets = {keyframe.sequence_sets for keyframe in keyframes}
         header = self.codec.extradata or b""
-        same = len(sets) == 1 or all(one in header for one in chain.from_iterable(sets))
+        same_parameters = len(sets) == 1 or all(sps in header for sps in chain.from_iterable(sets))
         new_header = any(packet.has_sidedata("new_extradata") for packet in packets)
-        self.one_size = bool(keyframes) and same and not new_header
-        self._closed = all(keyframe.closed for keyframe in keyframes)
-        if not packets or self._keys[0] or new_header:
+        self.constant_size = bool(keyframes) and same_parameters and not new_header
+        self._closed_gops = all(keyframe.closed for keyframe in keyframes)
+        if not packets or self._keyframes[0] or new_header:
             return False
-        # Parameters that change must come again with each keyframe.
-        return not keyframes or (keyframes[0].closed and (same or all(sets)))
+        # If the parameter sets change, every keyframe must repeat them.
+        return not keyframes or (keyframes[0].closed and (same_parameters or all(sets)))
 
-    def _index(self) -> bool:
+    def _index_from_packets(self) -> bool:
+        """Numbers the frames by their packets' timestamps. Returns False if that is unreliable."""
         packets, container = self._packets, self._container
-        stamps = [packet.pts for packet in packets]
-        timed = is_mp4(container) or container.format.name.startswith("matroska")
-        plain = self.codec.name in _ONE_FRAME_A_PACKET or len(self._keys) == len(packets)
-        if not (timed and plain) or None in stamps or len(set(stamps)) < len(stamps):
+        pts = [packet.pts for packet in packets]
+        has_timestamps = is_mp4(container) or container.format.name.startswith("matroska")
+        only_keyframes = len(self._keyframes) == len(packets)
+        one_frame_each = only_keyframes or self.codec.name in _ONE_FRAME_PER_PACKET
+        if not (has_timestamps and one_frame_each) or None in pts or len(set(pts)) < len(pts):
             return False
-        self._stamps = np.array(stamps, np.int64)
+        self._pts = np.array(pts, np.int64)
         shown = np.flatnonzero([not packet.is_discard for packet in packets])
-        # The packet of each frame.
-        self._order = shown[np.argsort(self._stamps[shown])]
-        if not len(shown) or self._stamps[self._order[0]] < stamps[0]:
-            return False  # Those frames refer to ones that were cut away.
-        if (np.diff(self._stamps[self._keys]) < 0).any():
+        self._packet_of_frame = shown[np.argsort(self._pts[shown])]
+        if not len(shown) or self._pts[self._packet_of_frame[0]] < pts[0]:
+            return False  # The first frames refer to frames that were cut off.
+        if (np.diff(self._pts[self._keyframes]) < 0).any():
             return False
         if self.codec.name == "h264":
-            # Not told how far frames are out of order, the decoder drops some as it finds out.
-            depth = (np.arange(len(stamps)) - np.argsort(np.argsort(self._stamps))).max()
+            # Unless it is told the reorder depth, the decoder drops frames while it learns it.
+            depth = (np.arange(len(pts)) - np.argsort(np.argsort(self._pts))).max()
             self.codec.reorder_depth = min(int(depth), _MAX_REORDER)
-        self._set_times(self._stamps[self._order], packets[self._order[-1]].duration)
+        self._set_times(
+            self._pts[self._packet_of_frame], packets[self._packet_of_frame[-1]].duration
+        )
         return True
 
-    def _count(self, max_duration: float) -> None:
-        stamps, sizes, pixels, duration = [], set(), 0, None
-        for frame in self._from_start():
-            stamps.append(frame.pts)
+    def _index_by_decoding(self, max_duration: float) -> None:
+        """Numbers the frames by decoding all of them."""
+        pts, sizes, pixels, duration = [], set(), 0, None
+        for frame in self._decode_from_start():
+            pts.append(frame.pts)
             sizes.add((frame.width, frame.height))
             duration, pixels = frame.duration, pixels + frame.width * frame.height
-            if pixels <= _KEPT_PIXELS:
-                self._kept.append(frame)
-            if stamps[0] is not None and frame.pts is not None:
-                tick = float(self._stream.time_base)
-                check_duration((frame.pts - stamps[0]) * tick, max_duration)
-        if not stamps:
+            if pixels <= _MAX_CACHED_PIXELS:
+                self._cached_frames.append(frame)
+            if pts[0] is not None and frame.pts is not None:
+                time_base = float(self._stream.time_base)
+                check_duration((frame.pts - pts[0]) * time_base, max_duration)
+        if not pts:
             raise DataError("it holds no frames. Leave it out")
-        self.one_size = len(sizes) == 1
-        if None in stamps:
-            rate = float(self._stream.guessed_rate or _USUAL_RATE)
-            self.times, self.end = np.arange(len(stamps)) / rate, len(stamps) / rate
+        self.constant_size = len(sizes) == 1
+        if None in pts:
+            rate = float(self._stream.guessed_rate or _DEFAULT_FPS)
+            self.times, self.end = np.arange(len(pts)) / rate, len(pts) / rate
         else:
-            self._set_times(np.sort(stamps), duration)
+            self._set_times(np.sort(pts), duration)
 
-    def _set_times(self, stamps: Ints, last_duration: int | None) -> None:
-        tick = self._stream.time_base
-        self.times = stamps * float(tick.numerator) / tick.denominator
-        usual = float(self.times[-1] - self.times[0]) / max(len(stamps) - 1, 1)
-        last = float(max(last_duration or 0, 0) * tick) or usual or 1 / _USUAL_RATE
+    def _set_times(self, pts: Ints, last_duration: int | None) -> None:
+        time_base = self._stream.time_base
+        self.times = pts * float(time_base.numerator) / time_base.denominator
+        average_duration = float(self.times[-1] - self.times[0]) / max(len(pts) - 1, 1)
+        last = float(max(last_duration or 0, 0) * time_base) or average_duration or 1 / _DEFAULT_FPS
         self.end = float(self.times[-1]) + last
 
     def frames(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
-        """Each of these distinct frames with its number, in any order."""
+        """Yields (number, frame) for each of these distinct frame numbers, in any order."""
         wanted = set(numbers.tolist())
         if self._indexed:
             try:
-                for number, frame in self._by_jumps(np.sort(numbers)):
+                for number, frame in self._decode_by_seeking(np.sort(numbers)):
                     self._check_size(frame)
                     wanted.discard(number)
                     yield number, frame
             except pyav().FFmpegError:
-                pass  # Not every keyframe is a clean start. Real damage shows again below.
+                pass  # Decoding cannot start at every keyframe. Real damage is raised again below.
         if wanted:
-            frames = self._kept if max(wanted) < len(self._kept) else self._from_start()
+            frames = (
+                self._cached_frames
+                if max(wanted) < len(self._cached_frames)
+                else self._decode_from_start()
+            )
             for number, frame in enumerate(frames):
-                if self._indexed and frame.pts != self._stamps[self._order[number]]:
+                if self._indexed and frame.pts != self._pts[self._packet_of_frame[number]]:
                     break
                 if number in wanted:
                     wanted.remove(number)
@@ -193,60 +210,65 @@ class Reel:
                         return
             raise DataError(f"frame {min(wanted)} is missing. Encode it again, or leave it out")
 
-    def _from_start(self) -> Iterator[Any]:
-        """All frames. A stream copy may begin with packets that need frames which were cut away.
+    def _decode_from_start(self) -> Iterator[Any]:
+        """Yields all frames in order.
 
-        Those are passed over, as players do. In open groups of H.264 pictures, even sound frames
-        name the missing ones, which FFmpeg's strict mode refuses. There, its mark on a frame that
-        it painted over is what shows damage.
+        A file that was cut without re-encoding may begin with packets that refer to missing frames.
+        Those packets are skipped, as players do. In open GOPs of H.264, even intact frames refer to
+        the missing ones, which FFmpeg's strict mode refuses. Such files are decoded without it, and
+        damage is detected by each frame's corruption flag.
         """
-        self._open(probe=True, strict=self._closed)
-        key = int(self._keys[0]) if len(self._keys) else 0
-        opening = self._packets[key].pts
+        self._open(probe=True, strict=self._closed_gops)
+        first_keyframe = int(self._keyframes[0]) if len(self._keyframes) else 0
+        keyframe_pts = self._packets[first_keyframe].pts
         for number, packet in enumerate(self._container.demux(self._stream)):
             try:
                 frames = packet.decode()
             except pyav().FFmpegError as error:
-                early = None not in (packet.pts, opening) and packet.pts < opening
-                leading = number < key or (early and number <= key + _MAX_REORDER)
+                early = None not in (packet.pts, keyframe_pts) and packet.pts < keyframe_pts
+                leading = number < first_keyframe or (
+                    early and number <= first_keyframe + _MAX_REORDER
+                )
                 if not leading or isinstance(error, MemoryError):
                     raise
                 continue
             for frame in frames:
                 self._check_size(frame)
-                if frame.is_corrupt and not self._closed:
+                if frame.is_corrupt and not self._closed_gops:
                     raise DataError("a frame of it is damaged. Encode it again, or leave it out")
                 yield frame
 
-    def _by_jumps(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
-        codec, places = self.codec, self._order[numbers]
-        wanted = dict(zip(self._stamps[places].tolist(), numbers.tolist(), strict=True))
+    def _decode_by_seeking(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
+        codec, packet_numbers = self.codec, self._packet_of_frame[numbers]
+        wanted = dict(zip(self._pts[packet_numbers].tolist(), numbers.tolist(), strict=True))
         can_skip = self._can_skip()
-        for first, last in self._runs(places):
+        for first, last in self._packet_ranges(packet_numbers):
             codec.flush_buffers()
-            opening = self._packets[first].pts
+            keyframe_pts = self._packets[first].pts
             for packet in chain(self._packets[first : last + 1], [None]):
-                if packet is not None and packet.pts < opening:
-                    continue  # It follows the keyframe, but belongs to the group before.
+                if packet is not None and packet.pts < keyframe_pts:
+                    continue  # It is stored after the keyframe, but belongs to the previous GOP.
                 if can_skip and packet is not None:
                     codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
                 for frame in codec.decode(packet):
                     if frame.pts in wanted and not frame.is_corrupt:
                         yield wanted[frame.pts], frame
 
-    def _runs(self, places: Ints) -> list[tuple[int, int]]:
-        """The first and last packet of each stretch to decode, for the frames in these packets."""
-        groups = np.searchsorted(self._stamps[self._keys], self._stamps[places], "right") - 1
-        runs: list[tuple[int, int]] = []
-        for first, last in sorted(zip(self._keys[groups].tolist(), places.tolist(), strict=True)):
-            if runs and first <= runs[-1][1] + 1:
-                runs[-1] = runs[-1][0], max(last, runs[-1][1])
+    def _packet_ranges(self, packet_numbers: Ints) -> list[tuple[int, int]]:
+        """Returns the (first, last) ranges of packets to decode for the frames in these packets."""
+        groups = np.searchsorted(self._pts[self._keyframes], self._pts[packet_numbers], "right") - 1
+        ranges: list[tuple[int, int]] = []
+        for first, last in sorted(
+            zip(self._keyframes[groups].tolist(), packet_numbers.tolist(), strict=True)
+        ):
+            if ranges and first <= ranges[-1][1] + 1:
+                ranges[-1] = ranges[-1][0], max(last, ranges[-1][1])
             else:
-                runs.append((first, last))
-        return runs
+                ranges.append((first, last))
+        return ranges
 
     def _can_skip(self) -> bool:
-        """Whether the frames that FFmpeg takes to be unreferenced really are."""
+        """Whether it is safe to skip the frames that FFmpeg considers unreferenced."""
         if self.codec.name != "hevc":
             return self.codec.name == "h264"
         # With several temporal layers, a higher one may refer to them. The hvcC box has the count.

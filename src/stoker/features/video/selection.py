@@ -1,4 +1,4 @@
-"""Which frames to take."""
+"""Selects the frames to take from a video."""
 
 from __future__ import annotations
 
@@ -11,61 +11,65 @@ from numpy.typing import NDArray
 from stoker.columns import Ints
 from stoker.features.containers import check_bytes
 
-# Matroska rounds timestamps to milliseconds, so a frame may be stated this much too late.
-SLACK = 6e-4
+# Matroska rounds timestamps to milliseconds, so one may be this many seconds too late.
+TOLERANCE = 6e-4
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
+    """Frame numbers, and the interval of the video that they cover, in seconds."""
+
     numbers: Ints
-    # The stretch of the file's clock that they stand for, in seconds.
     start: float
     duration: float
 
 
-def shown_at(times: NDArray[np.float64], seconds: NDArray[np.float64]) -> Ints:
-    """The frame on the screen at each moment."""
+def frames_at(times: NDArray[np.float64], seconds: NDArray[np.float64]) -> Ints:
+    """Returns the number of the frame that is on the screen at each of `seconds`."""
     later = np.searchsorted(times, seconds, "right")
     on_time = (later > 0) & (times[later - 1] == seconds)
-    return np.where(on_time, later, np.searchsorted(times, seconds + SLACK, "right")).clip(1) - 1
+    return (
+        np.where(on_time, later, np.searchsorted(times, seconds + TOLERANCE, "right")).clip(1) - 1
+    )
 
 
-def ticks(start: float, duration: float, fps: float, max_bytes: int) -> NDArray[np.float64]:
-    """The moments of a stretch, `fps` to the second."""
-    count = max(math.ceil((duration - 2 * SLACK) * fps), 1)
-    check_bytes(64 * count, max_bytes)
+def sample_times(start: float, duration: float, fps: float, max_bytes: int) -> NDArray[np.float64]:
+    """Returns `fps` evenly spaced times per second, from `start` for `duration` seconds."""
+    count = max(math.ceil((duration - 2 * TOLERANCE) * fps), 1)
+    check_bytes(64 * count, max_bytes)  # Refuse an absurd `fps` before anything is allocated.
     return start + np.arange(count) / fps
 
 
-def whole(
+def whole_video(
     times: NDArray[np.float64], end: float, frames: int | None, fps: float | None, max_bytes: int
-) -> Choice:
-    """All frames, `frames` evenly spaced ones, or `fps` a second, from the first to the last."""
+) -> Selection:
+    """Selects from the whole video: `fps` per second, `frames` evenly spaced ones, or all."""
     start = float(times[0])
     if fps is not None:
-        numbers = shown_at(times, ticks(start, end - start, fps, max_bytes))
+        numbers = frames_at(times, sample_times(start, end - start, fps, max_bytes))
     elif frames is not None:
         numbers = np.linspace(0, len(times) - 1, frames).astype(np.int64)
     else:
         numbers = np.arange(len(times))
-    return Choice(numbers, start, end - start)
+    return Selection(numbers, start, end - start)
 
 
 def clip(
-    times: NDArray[np.float64], end: float, frames: int, fps: float | None, place: float
-) -> Choice:
-    """Neighbouring frames, or `fps` a second. `place` in [0, 1) picks among the starts that fit.
+    times: NDArray[np.float64], end: float, frames: int, fps: float | None, position: float
+) -> Selection:
+    """Selects `frames` consecutive frames, or that many at `fps` per second.
 
-    In a video that is too short, the last frame repeats.
+    `position`, from 0 up to 1, chooses among the possible starts. If the video is too short, its
+    last frame repeats.
     """
     if fps is None:
-        first = int(place * (max(len(times) - frames, 0) + 1))
+        first = int(position * (max(len(times) - frames, 0) + 1))
         numbers = np.minimum(first + np.arange(frames), len(times) - 1)
-        # By the average rate, so that rounded timestamps do not make the sound's length vary.
+        # Use the average rate, so that rounded timestamps do not make the audio's length vary.
         duration = frames * (end - float(times[0])) / len(times)
         steps = np.diff(times)
-        if len(steps) and np.ptp(steps) > 2 * SLACK:
+        if len(steps) and np.ptp(steps) > 2 * TOLERANCE:
             duration = np.append(times, end)[numbers[-1] + 1] - times[first]
-        return Choice(numbers, float(times[first]), float(duration))
-    starts = max(int(np.searchsorted(times, end - frames / fps + 2 * SLACK, "right")), 1)
-    start = float(times[int(place * starts)])
-    return Choice(shown_at(times, start + np.arange(frames) / fps), start, frames / fps)
+        return Selection(numbers, float(times[first]), float(duration))
+    starts = max(int(np.searchsorted(times, end - frames / fps + 2 * TOLERANCE, "right")), 1)
+    start = float(times[int(position * starts)])
+    return Selection(frames_at(times, start + np.arange(frames) / fps), start, frames / fps)

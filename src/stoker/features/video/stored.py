@@ -1,4 +1,4 @@
-"""Video that a dataset stores as one picture a frame, as TFDS does."""
+"""Video that a dataset stores as one image file per frame, as TFDS does."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from stoker.features.wrapper import Wrapper
 
 @dataclass(frozen=True)
 class FrameSequence(Sequence):
-    """A list of pictures, until a `stoker.Video` overrides it."""
+    """A sequence of images that a `stoker.Video` can override."""
 
     def override(self, new: Any) -> Feature:
         return ChosenFrames(new, self) if isinstance(new, Video) else super().override(new)
@@ -27,16 +27,16 @@ class FrameSequence(Sequence):
 
 @dataclass(frozen=True)
 class ChosenFrames(Wrapper):
-    """Decodes only the pictures that `video` picks, all with one crop and flip."""
+    """Decodes only the images that `video` selects, all with the same crop and flip."""
 
     video: Video
     stored: FrameSequence
 
     def __post_init__(self) -> None:
         video = self.video
-        if video.fps or video.sound or video.lazy or video.return_timestamps:
+        if video.fps or video.audio_feature or video.lazy or video.return_timestamps:
             raise OptionError(
-                "This video is stored as pictures, with no times or sound. "
+                "This video is stored as images, with no timestamps or audio. "
                 "Leave out fps, audio, lazy and return_timestamps."
             )
 
@@ -47,22 +47,24 @@ class ChosenFrames(Wrapper):
     def decode(self, column: Column, context: Context) -> Column:
         video, lists, keys = self.video, Ragged.of(column), context.keys()
         chosen = [np.empty(0, np.int64)] * len(lists)
-        for row, place in enumerate(video.places(keys)):
+        for row, position in enumerate(video.clip_positions(keys)):
             first, stop = lists.offsets[row : row + 2].tolist()
             if first < stop:
-                chosen[row] = video.choose(np.arange(stop - first), stop - first, place).numbers
+                chosen[row] = video.select_frames(
+                    np.arange(stop - first), stop - first, position
+                ).numbers
                 chosen[row] += first
             elif video.frames:
                 context.reject(row, "it holds no frames. Leave it out")
-        places = np.concatenate([np.empty(0, np.int64), *chosen])
+        indices = np.concatenate([np.empty(0, np.int64), *chosen])
         lengths = [len(numbers) for numbers in chosen]
-        frames = context.items(lists.offsets).subset(places)
-        frames = replace(frames, keys=lambda: np.repeat(keys, lengths))
+        frame_context = context.items(lists.offsets).subset(indices)
+        frame_context = replace(frame_context, keys=lambda: np.repeat(keys, lengths))
         image = Image(
             "RGB", video.size, video.resize, video.crop, video.flip, max_pixels=video.max_pixels
         )
-        pictures = image.decode(columns.take(lists.values, places), frames)
-        return Ragged(pictures, columns.offsets_of(lengths))
+        images = image.decode(columns.take(lists.values, indices), frame_context)
+        return Ragged(images, columns.offsets_of(lengths))
 
     def override(self, new: Any) -> Feature:
         return self.stored.override(new)

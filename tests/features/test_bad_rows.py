@@ -1,4 +1,4 @@
-"""Damaged files are bad samples. Mistakes in a program, and lack of memory, never are."""
+"""Damaged files are bad samples. Bugs and lack of memory never are."""
 
 import zlib
 
@@ -11,10 +11,12 @@ from recordings import dataset, decode, sound_file, video_file
 
 import stoker
 from stoker.features import containers
-from stoker.features.base import Context, is_data_error
+from stoker.features.bad_rows import is_data_error, try_each
+from stoker.features.base import Context
 from stoker.features.image import from_spec
+from stoker.runtime import Runtime
 
-MISTAKES = [
+BUG_ERRORS = [
     TypeError,
     AttributeError,
     KeyError,
@@ -32,12 +34,12 @@ def raising(error):
     return fail
 
 
-def skipping(feature, *files):
+def load_with_skip(feature, *files):
     return list(stoker.Loader(dataset(feature, *files), len(files), on_error="skip"))
 
 
-@pytest.mark.parametrize("kind", MISTAKES)
-def test_a_mistake_in_a_library_is_never_skipped(kind, monkeypatch):
+@pytest.mark.parametrize("kind", BUG_ERRORS)
+def test_a_bug_in_a_library_is_never_skipped(kind, monkeypatch):
     sound, video = sound_file("mp3", "libmp3lame", 8000), video_file(count=2)
     png, tiff = (encode(scene(8, 8), format) for format in ("PNG", "TIFF"))
     monkeypatch.setattr(av, "open", raising(kind("a mistake")))
@@ -51,11 +53,11 @@ def test_a_mistake_in_a_library_is_never_skipped(kind, monkeypatch):
         (from_spec("pil"), png),
     ]:
         with pytest.raises(kind, match="a mistake") as caught:
-            skipping(feature, file)
+            load_with_skip(feature, file)
         assert not isinstance(caught.value, stoker.StokerError)
 
 
-def test_stokers_own_parsers_are_held_to_a_stricter_rule_than_users_functions():
+def test_a_type_error_is_a_bad_row_only_in_a_users_function():
     rejected = []
     context = Context(lambda index, reason: rejected.append(reason), keys=None)
     assert context.each([1], raising(TypeError("the user's"))) == [None]
@@ -63,7 +65,23 @@ def test_stokers_own_parsers_are_held_to_a_stricter_rule_than_users_functions():
     with pytest.raises(TypeError):
         context.parse_each([1], raising(TypeError("a mistake")))
     assert rejected == ["the user's", "damage"]
-    assert not any(is_data_error(kind()) for kind in MISTAKES)
+    assert not any(is_data_error(kind()) for kind in BUG_ERRORS)
+
+
+def test_try_each_reports_bad_rows_in_order_and_raises_other_errors():
+    class Backwards(Runtime):
+        def spread(self, count, work, grain=1):
+            for start in reversed(range(count)):
+                work(start, start + 1)
+
+    def on_error(index, error):
+        return index if isinstance(error, ValueError) else None
+
+    results, reports = try_each(int, ["x", "1", "y"], on_error, runtime=Backwards())
+    assert results == [None, 1, None]
+    assert list(reports.items()) == [(0, 0), (2, 2)]
+    with pytest.raises(TypeError):
+        try_each(int, ["x", None], on_error)
 
 
 def test_ffmpeg_out_of_memory_is_damage_only_if_there_is_memory(monkeypatch):
@@ -71,30 +89,30 @@ def test_ffmpeg_out_of_memory_is_damage_only_if_there_is_memory(monkeypatch):
     monkeypatch.setattr(av, "open", raising(av.error.MemoryError(12, "Cannot allocate memory")))
     with pytest.raises(stoker.DataError):
         decode(stoker.Video(), video)
-    monkeypatch.setattr(containers, "_LARGEST_BLOCK", 1 << 62)
+    monkeypatch.setattr(containers, "_FFMPEG_MAX_ALLOCATION", 1 << 62)
     with pytest.raises(MemoryError):
-        skipping(stoker.Video(), video)
+        load_with_skip(stoker.Video(), video)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "GIF", "WEBP", "BMP", "QOI", "DDS", "JPEG2000"])
-def test_mangled_pictures_decode_or_are_skipped(format):
+def test_corrupted_images_decode_or_are_skipped(format):
     good, rng = encode(scene(12, 8), format), np.random.default_rng(0)
     files = [good, *(good[:length] for length in rng.integers(len(good), size=20))]
     for _ in range(100):
         file = bytearray(good)
         file[rng.integers(min(len(good), 150))] ^= 1 << rng.integers(8)
         files.append(bytes(file))
-    (batch,) = skipping(stoker.Image(size=4, max_pixels=1 << 16), *files)
+    (batch,) = load_with_skip(stoker.Image(size=4, max_pixels=1 << 16), *files)
     assert batch.ids[0] == 0 and len(batch.ids) < len(files) - 10
 
 
 @pytest.mark.parametrize("sampling", ["grey", "4:2:0"])
-def test_pillow_does_not_fill_a_cut_jpeg_unless_told_to(sampling, monkeypatch):
+def test_pillow_does_not_pad_a_truncated_jpeg_unless_told_to(sampling, monkeypatch):
     whole, image = jpeg(64, 64, sampling), stoker.Image(decoder="pillow")
-    cut = whole[:-400] + b"\xff\xd9"
+    truncated = whole[:-400] + b"\xff\xd9"
     with pytest.raises(stoker.DataError, match="truncated"):
-        decode(image, cut)
+        decode(image, truncated)
     assert (decode(image, encode(np.full((9, 9, 3), 128, np.uint8))) == 128).all()
     monkeypatch.setattr(PIL.ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    assert (decode(image, cut)[-1, -1] == 128).all()
+    assert (decode(image, truncated)[-1, -1] == 128).all()

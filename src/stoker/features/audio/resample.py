@@ -1,4 +1,4 @@
-"""Stretches of a track as float32, mixed down and resampled."""
+"""Reads clips of a track as float32, mixing channels and resampling."""
 
 from __future__ import annotations
 
@@ -15,43 +15,43 @@ from stoker.features.audio.tracks import Samples, Span, Track, write_floats
 from stoker.features.containers import pyav
 
 MAX_RATE = 1 << 20
-MOST_SPEAKERS = 8
-# FFmpeg's filter reaches 16 samples each way at the lower of the two rates.
-_FILTER_REACH = 32
+MAX_MIXED_CHANNELS = 8
+# FFmpeg's filter reads 16 samples on each side, at the lower of the two rates. This is twice that.
+_FILTER_MARGIN = 32
 
 
 @dataclass(frozen=True)
-class Converted:
-    """A track as if all of it had been mixed and resampled."""
+class ResampledTrack:
+    """A view of a track whose clips equal slices of the whole track, mixed and resampled."""
 
     track: Track
-    wanted_rate: int | None
+    target_rate: int | None
     mono: bool
-    wanted_channels: int | None = None
+    target_channels: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.track.rate <= MAX_RATE:
             raise DataError(f"its rate of {self.track.rate:,} Hz is not within 1 to {MAX_RATE:,}")
-        if self.wanted_channels and self.track.channels > MOST_SPEAKERS:
+        if self.target_channels and self.track.channels > MAX_MIXED_CHANNELS:
             raise DataError(
-                f"its {self.track.channels} channels have no usual layout to mix them by. "
+                f"its {self.track.channels} channels have no standard layout for mixing. "
                 "Leave out channels=, or use mono=True"
             )
 
     @property
     def rate(self) -> int:
-        return self.wanted_rate or self.track.rate
+        return self.target_rate or self.track.rate
 
     @property
     def channels(self) -> int:
-        return 1 if self.mono else self.wanted_channels or self.track.channels
+        return 1 if self.mono else self.target_channels or self.track.channels
 
     @property
     def length(self) -> int:
         return -(-self.track.length * self.rate // self.track.rate)
 
     def write(self, starts: Sequence[int], out: NDArray[np.float32]) -> None:
-        """Fills `out` (clips, channels, samples) from each start on; silence outside the track."""
+        """Fills `out` (clips, channels, samples) from `starts`, with silence outside the track."""
         targets, firsts = [], []
         for start, clip in zip(starts, out, strict=True):
             first, stop = max(start, 0), min(start + out.shape[2], self.length)
@@ -60,9 +60,12 @@ class Converted:
             if first < stop:
                 targets.append(clip[:, first - start : stop - start])
                 firsts.append(first)
-        spans = [self._source(a, a + to.shape[1]) for a, to in zip(firsts, targets, strict=True)]
-        pieces = self.track.read(spans) if spans else []
-        for first, target, span, samples in zip(firsts, targets, spans, pieces, strict=True):
+        spans = [
+            self._source_span(first, first + target.shape[1])
+            for first, target in zip(firsts, targets, strict=True)
+        ]
+        chunks = self.track.read(spans) if spans else []
+        for first, target, span, samples in zip(firsts, targets, spans, chunks, strict=True):
             if self.rate == self.track.rate and self.channels == len(samples):
                 write_floats(samples, target)
                 continue
@@ -71,15 +74,18 @@ class Converted:
             target[:, : converted.shape[1]] = converted
             target[:, converted.shape[1] :] = 0
 
-    def _source(self, start: int, stop: int) -> Span:
-        """The stored samples needed. They begin where the rates' grids meet, to keep the phase."""
-        stored, rate = self.track.rate, self.rate
-        if stored == rate:
+    def _source_span(self, start: int, stop: int) -> Span:
+        """Returns the span of stored samples that is needed for the output samples `start:stop`.
+
+        It begins at a time that is a whole sample at both rates, which keeps the filter's phase.
+        """
+        stored_rate, rate = self.track.rate, self.rate
+        if stored_rate == rate:
             return start, stop
-        period = stored // math.gcd(stored, rate)
-        reach = _FILTER_REACH * -(-stored // rate)
-        first = max(start * stored // rate - reach, 0) // period * period
-        return first, min(stop * stored // rate + reach + 1, self.track.length)
+        period = stored_rate // math.gcd(stored_rate, rate)
+        margin = _FILTER_MARGIN * -(-stored_rate // rate)
+        first = max(start * stored_rate // rate - margin, 0) // period * period
+        return first, min(stop * stored_rate // rate + margin + 1, self.track.length)
 
     def _convert(self, samples: Samples) -> NDArray[np.float32]:
         floats = np.empty(samples.shape, np.float32)
@@ -91,7 +97,8 @@ class Converted:
         av, channels = pyav(), len(floats)
         layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
         formats = f"sample_rates={self.rate}:sample_fmts=flt"
-        if self.channels != channels:  # Mixing needs to know the speakers, so take the usual ones.
+        # Mixing needs speaker positions, so assume the default layouts.
+        if self.channels != channels:
             layout, formats = f"{channels}c", f"{formats}:channel_layouts={self.channels}c"
         frame = av.AudioFrame.from_ndarray(floats.T.reshape(1, -1), "flt", layout)
         frame.sample_rate = self.track.rate
@@ -110,10 +117,3 @@ class Converted:
             while True:
                 parts.append(graph.pull().to_ndarray())
         return np.hstack([np.empty((1, 0), np.float32), *parts]).reshape(-1, self.channels).T
-
-
-def even_starts(total: int, length: int, count: int) -> list[int]:
-    """Each clip opens one of `count` equal parts; clips too long for that overlap evenly."""
-    fit = count * length <= total or count == 1
-    step = total // count if fit else max(total - length, 0) // (count - 1)
-    return [step * number for number in range(count)]

@@ -1,0 +1,89 @@
+"""An image that Pillow or tifffile decoded: its mode conversion, resize and output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from stoker.errors import DataError
+from stoker.features.image import pixels
+from stoker.transforms.geometry import Plan
+
+# Floats may lie this far outside 0 to 1, to allow for rounding errors.
+_FLOAT_TOLERANCE = 1 / 512
+_REMEDY = "Read it as stored with stoker.Image(mode=None), and scale it with map"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DecodedImage:
+    """Upright pixels (height, width, channels) of any dtype.
+
+    `alpha` says that the last channel is opacity, and `indexed` that the values are palette
+    indices.
+    """
+
+    array: NDArray[Any]
+    alpha: bool = False
+    indexed: bool = False
+
+    def write(self, plan: Plan, output: pixels.Output, out: NDArray[Any]) -> None:
+        """Applies a plan of one row, and writes the result to `out`."""
+        native = self.array.shape[2] in (1, 3, 4) and not (self.alpha or self.indexed)
+        if native and self.array.dtype == np.uint8:
+            pixels.resize([self.array], plan, output, out)
+            return
+        left, top, width, height = plan.bounds[0].tolist()
+        region = self.array[top : top + height, left : left + width]
+        x, y, crop_width, crop_height = (plan.crops[0] - (left, top, 0, 0)).tolist()
+        size = (int(plan.sizes[0, 1]), int(plan.sizes[0, 0]))
+        if (x, y, crop_width, crop_height) != (0, 0, *size) or size != (width, height):
+            box = (x, y, min(x + crop_width, width), min(y + crop_height, height))
+            region = self._resize(region, size, box)
+        out[...] = output.convert(region[:, ::-1] if plan.flips[0] else region)
+
+    def _resize(self, region: NDArray[Any], size: tuple[int, int], box: Any) -> NDArray[Any]:
+        """Palette indices are not blended when resized. Colours are weighted by opacity."""
+        method = Image.Resampling.NEAREST if self.indexed else Image.Resampling.BILINEAR
+        if region.dtype == np.uint8 and self.alpha and region.shape[2] in (2, 4):
+            return np.asarray(Image.fromarray(region).resize(size, method, box))
+        planes = (Image.fromarray(plane) for plane in region.transpose(2, 0, 1).astype(np.float32))
+        resized = np.dstack([np.asarray(plane.resize(size, method, box)) for plane in planes])
+        return resized if region.dtype.kind == "f" else np.rint(resized).astype(region.dtype)
+
+
+def from_high_depth(
+    array: NDArray[Any], alpha: bool, mode: str | None, dtype: str | None
+) -> DecodedImage:
+    """Converts pixels to `mode` without the clipping to 8 bits that Pillow would apply."""
+    floats = array.dtype.kind == "f"
+    if mode or dtype not in (None, "float32" if floats else None):
+        _check_scale(array)
+    if mode is None:
+        return DecodedImage(array, alpha)
+    colour = array[:, :, :-1] if alpha else array
+    if mode == "L":
+        if colour.shape[2] == 3:
+            grey = colour @ [[0.299], [0.587], [0.114]]
+            colour = (grey if floats else np.rint(grey)).astype(array.dtype)
+        return DecodedImage(colour)
+    colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
+    if mode == "RGB":
+        return DecodedImage(colour)
+    opaque = np.full(array.shape[:2], 1 if floats else np.iinfo(array.dtype).max, array.dtype)
+    return DecodedImage(np.dstack([colour, array[:, :, -1] if alpha else opaque]), alpha)
+
+
+def _check_scale(array: NDArray[Any]) -> None:
+    """Raises `DataError` if the values for black and white are unknown."""
+    if array.dtype.kind != "f":
+        if array.dtype not in (np.uint8, np.uint16):
+            raise DataError(f"its pixels are {array.dtype}, which has no usual scale. {_REMEDY}")
+    elif not -_FLOAT_TOLERANCE <= array.min() <= array.max() <= 1 + _FLOAT_TOLERANCE:
+        raise DataError(
+            f"its pixels are floats from {array.min():g} to {array.max():g}, "
+            f"not within 0 to 1. {_REMEDY}"
+        )

@@ -1,0 +1,40 @@
+"""The options that `stoker.Image` passes to its CPU and GPU decoders."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.features.image.pixels import Output
+from stoker.transforms.geometry import Geometry
+
+CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, None: 0}
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    """The validated options of a `stoker.Image`.
+
+    The native decoder reads `orient` and `dct_scaling` by name.
+    """
+
+    geometry: Geometry
+    max_pixels: int
+    mode: str | None = "RGB"
+    dtype: Any = "uint8"
+    mean: Any = None
+    std: Any = None
+    orient: bool = True
+    dct_scaling: bool = True
+    pillow_only: bool = False
+    # Whether a file with more than 8 bits per channel is an error.
+    requires_8_bits: bool = False
+
+    @property
+    def channels(self) -> int:
+        """The number of channels, or 0 if each file keeps its own."""
+        return CHANNELS[self.mode]
+
+    def output(self, channels_first: bool, stored: Any = "uint8") -> Output:
+        """Returns the output format for an image whose file holds the dtype `stored`."""
+        return Output.of(self.dtype or str(stored), channels_first, self.mean, self.std)
