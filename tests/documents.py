@@ -1,4 +1,4 @@
-"""Sources of token lists, in which every token tells where it came from."""
+"""Sources of token lists, in which each token's value encodes its source, row and position."""
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def documents(lengths, source=0, **options):
 
 
 def tokens_of(lengths, source=0):
-    """What `documents` holds, as lists."""
+    """Returns the tokens that `documents` gives, as lists."""
     return [
         [source * SOURCE + row * ROW + k + 1 for k in range(length)]
         for row, length in enumerate(lengths)

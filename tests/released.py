@@ -1,7 +1,7 @@
-"""Records what a release saves, for tests/loader/test_released_states.py to hold later ones to.
+"""Records a release's saved states, which tests/loader/test_released_states.py then loads.
 
-`python tests/released.py VERSION` writes small files of every format, with saved states and what
-must follow each, to tests/fixtures/released/VERSION.tar.gz. Never write one a second time.
+`python tests/released.py VERSION` writes small files of every format, saved states, and the
+samples that follow each state to tests/fixtures/released/VERSION.tar.gz. Never rewrite an archive.
 """
 
 import json
@@ -30,7 +30,7 @@ def crops(root):
     return stoker.open(root / "webdataset").decode(jpg=image)
 
 
-# Archives name these, so add to them and never change one.
+# The archives refer to these views by name. Add new ones, but never change an existing one.
 VIEWS = {
     "filter": lambda root: stoker.open(root / "parquet").filter(lambda row: row["x"] % 3 > 0),
     "exclude": lambda root: stoker.open(root / "damaged", exclude=root / "bad.json"),
@@ -53,7 +53,7 @@ def loader_of(root, name, **options):
 
 
 def rest_of(loader):
-    """What tells the samples of the rest of an epoch apart."""
+    """Returns values that identify each sample in the rest of an epoch."""
     found = []
     for batch in loader:
         arrays = [batch.ids, getattr(batch, "sources", None), getattr(batch, "source_ids", None)]
@@ -67,7 +67,7 @@ def rest_of(loader):
 
 def write(root):
     writers = runpy.run_path(str(Path(__file__).parent / "storage/remote/test_formats.py"))
-    # Folders of recordings are numbered just as those of pictures are, and are larger.
+    # Audio and video folders are left out: they are large, and ordered just like image folders.
     names = [name for name in writers["WRITERS"] if name not in ("audio", "videos")]
     for name in names:
         (root / name).mkdir()

@@ -1,15 +1,15 @@
-"""The shapes that a column of values takes on its way from a file to a batch.
+"""The representations of a column of values, from the file to the batch.
 
 A column is one of:
 
 - a NumPy array (or a device tensor) whose first axis runs over the values;
 - `Blobs`, byte strings in one buffer;
-- `Ragged`, lists cut from one inner column;
-- `Nullable`, a column with gaps;
+- `Ragged`, lists whose items are stored in one inner column;
+- `Nullable`, a column with nulls;
 - a dict of columns of equal length;
 - a list of Python objects.
 
-All of them can be cut and joined without knowing what they hold.
+The functions here slice and concatenate any of them, without knowing what the values mean.
 """
 
 from __future__ import annotations
@@ -31,35 +31,47 @@ Ints: TypeAlias = NDArray[np.int64]
 Bytes: TypeAlias = NDArray[np.uint8]
 Selection: TypeAlias = Ints | slice
 
-ML_DTYPES = ("bfloat16", "float8_")  # How the names of the floats that NumPy lacks start.
+ML_DTYPES = ("bfloat16", "float8_")  # Name prefixes of the float types that NumPy lacks.
 
 
 def offsets_of(lengths: Any) -> Ints:
-    """Where each of consecutive pieces starts, followed by where the last one ends."""
+    """Returns the start of each of some consecutive pieces, followed by the end of the last."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
-    """The ranges `start ... start + length - 1`, one after another."""
+    """Concatenates `range(start, start + length)` for each start and length."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct label, in rising order, with the places where it stands."""
+    """Yields each distinct label in ascending order, with the indices at which it occurs."""
     order = np.argsort(labels, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        if len(places):
-            yield int(labels[places[0]]), places
+    for indices in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        if len(indices):
+            yield int(labels[indices[0]]), indices
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Blobs:
-    """Byte strings that lie anywhere in one buffer, so that choosing among them copies nothing.
+    """A column of byte strings that share one buffer, so that selecting rows copies no bytes.
 
-    All three arrays are contiguous, as the native kernels require.
+    It supports `len`, iteration and indexing, which return `bytes`. `Files.read` returns one, and
+    `Blobs.of` makes one from a list. All three arrays must be contiguous.
+
+    Args:
+        data: The buffer, as a uint8 array.
+        starts: An int64 array with each value's offset in `data`.
+        lengths: An int64 array with each value's size in bytes.
+
+    Example:
+        >>> from stoker import extend
+        >>> blobs = extend.Blobs.of([b"one", "three"])
+        >>> len(blobs), blobs[1]
+        (2, b'three')
     """
 
     data: Bytes
@@ -68,16 +80,33 @@ class Blobs:
 
     @classmethod
     def packed(cls, data: Bytes, offsets: Ints) -> Blobs:
+        """Returns the column in which value i is `data[offsets[i] : offsets[i + 1]]`."""
         return cls(data, offsets[:-1], np.diff(offsets))
 
     @classmethod
     def of(cls, values: Blobs | Iterable[bytes | str]) -> Blobs:
+        """Copies byte strings into one buffer.
+
+        Args:
+            values: The values, as `bytes` or `str`. Text is encoded as UTF-8.
+
+        Returns:
+            The column. If `values` is already a `Blobs`, it is returned as it is.
+
+        Raises:
+            ValueError: If a value is neither bytes nor text.
+
+        Example:
+            >>> from stoker import extend
+            >>> list(extend.Blobs.of(["a", b"bc"]))
+            [b'a', b'bc']
+        """
         if isinstance(values, Blobs):
             return values
         items = [value.encode() if isinstance(value, str) else value for value in values]
         with suppress(TypeError):
             data, offsets = b"".join(items), offsets_of([len(item) for item in items])
-            # Arrays join too, but their length counts bytes only if they are flat bytes.
+            # `join` also accepts arrays, whose `len` is their size only if they are flat bytes.
             if len(data) == offsets[-1] and not isinstance(values, dict):
                 return cls.packed(np.frombuffer(data, np.uint8), offsets)
         raise OptionError(
@@ -97,40 +126,56 @@ class Blobs:
             yield data[start : start + length].tobytes()
 
     def view(self, index: int) -> Bytes:
+        """Returns one value as a uint8 array, without copying it."""
         start = self.starts[index]
         return self.data[start : start + self.lengths[index]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Ragged:
-    """List i holds `values[offsets[i] : offsets[i + 1]]`. The offsets span all of `values`."""
+    """A column of lists, in which list i is `values[offsets[i] : offsets[i + 1]]`.
+
+    A source returns one for a field whose feature is `stoker.Sequence`.
+
+    Args:
+        values: The items of all the lists, as one column of any type.
+        offsets: An int64 array with the start of each list, followed by the end of the last one.
+            It must start at 0 and end at the length of `values`.
+
+    Example:
+        >>> from stoker import extend
+        >>> lists = extend.Ragged(np.array([1, 2, 3]), np.array([0, 2, 2, 3]))
+        >>> len(lists), lists.lengths
+        (3, array([2, 0, 1]))
+    """
 
     values: Column
     offsets: Ints
 
     @classmethod
     def of(cls, column: Column) -> Ragged:
-        """Any column of lists in this form."""
+        """Converts any column of lists to a `Ragged`."""
         if isinstance(column, Ragged):
             return column
         if isinstance(column, np.ndarray):
             count, width, *rest = column.shape
             return cls(column.reshape(count * width, *rest), np.arange(count + 1) * width)
         items = [item if hasattr(item, "shape") else collate(list(item)) for item in column]
-        filled = [item for item in items if len(item)] or items[:1]
-        return cls(concat(filled), offsets_of([len(item) for item in items]))
+        non_empty = [item for item in items if len(item)] or items[:1]
+        return cls(concat(non_empty), offsets_of([len(item) for item in items]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     @property
     def lengths(self) -> Ints:
+        """The number of items in each list."""
         return np.diff(self.offsets)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Nullable:
-    """`values` holds only the values that are present, in order; `valid` says where they stand."""
+    """A column with nulls. `values` holds only the non-null values, and `valid` marks them."""
 
     values: Column
     valid: NDArray[np.bool_]
@@ -140,12 +185,25 @@ class Nullable:
 
 
 def with_nulls(present: Column, valid: NDArray[np.bool_]) -> Column:
-    """A column with gaps where `valid` is false; the plain column if there are none."""
+    """Makes a column that has nulls, for `Source.read` to return.
+
+    Args:
+        present: A column of the non-null values only, in order.
+        valid: A boolean array with one entry for each row, which is false for a null.
+
+    Returns:
+        The column with nulls, or `present` itself if there are none.
+
+    Example:
+        >>> from stoker import extend
+        >>> len(extend.with_nulls(np.array([5, 7]), np.array([True, False, True])))
+        3
+    """
     return present if valid.all() else Nullable(present, valid)
 
 
 def nullable(present: Column, valid: NDArray[np.bool_]) -> Nullable:
-    """A column with gaps where `valid` is false, and where the `present` values have their own."""
+    """Returns a column with nulls where `valid` is false, in addition to any in `present`."""
     if not isinstance(present, Nullable):
         return Nullable(present, valid)
     both = valid.copy()
@@ -160,7 +218,7 @@ def length(column: Column) -> int:
 
 
 def take(column: Column, rows: Selection) -> Column:
-    """Some of a column's values. A slice must have no step and no negative bound."""
+    """Selects rows of a column. A slice must have no step and no negative bound."""
     match column:
         case np.ndarray():
             return column[rows]
@@ -185,7 +243,7 @@ def take(column: Column, rows: Selection) -> Column:
 
 
 def concat(parts: Sequence[Column]) -> Column:
-    """Columns end to end. Parts that differ in form, shape or dtype are joined as a list."""
+    """Concatenates columns. If they differ in type, shape or dtype, the result is a list."""
     if len(parts) <= 1:
         return parts[0] if parts else []
     if any(isinstance(part, Nullable) for part in parts):
@@ -209,13 +267,13 @@ def concat(parts: Sequence[Column]) -> Column:
             return Ragged(concat([part.values for part in parts]), offsets_of(lengths))
         if isinstance(first, dict) and all(part.keys() == first.keys() for part in parts):
             return {name: concat([part[name] for part in parts]) for name in first}
-        if _agree(parts, from_axis=1):
+        if _are_compatible(parts, from_axis=1):
             return np.concatenate(parts) if isinstance(first, np.ndarray) else _torch().cat(parts)
     return list(chain.from_iterable(map(split, parts)))
 
 
 def split(column: Column) -> list[Any]:
-    """A column as a list with one Python object for each value."""
+    """Converts a column to a list with one Python object for each row."""
     match column:
         case list():
             return column
@@ -232,13 +290,13 @@ def split(column: Column) -> list[Any]:
 
 
 def scatter(present: Iterable[Any], valid: NDArray[np.bool_]) -> list[Any]:
-    """The `present` values where `valid` is true, and None elsewhere."""
+    """Returns a list with the `present` values where `valid` is true, and None elsewhere."""
     values = iter(present)
     return [next(values) if flag else None for flag in valid.tolist()]
 
 
 def collate(values: list[Any]) -> Any:
-    """One array if all values are numbers or arrays of one shape and dtype, else the list."""
+    """Stacks numbers, or arrays of one shape and dtype. Other lists are returned as they are."""
     if not values or any(type(value) is not type(values[0]) for value in values):
         return values
     first = values[0]
@@ -249,7 +307,7 @@ def collate(values: list[Any]) -> Any:
         return np.array(values, np.int64) if fits else values
     if isinstance(first, np.generic) and (first.dtype.kind in "mM" or is_float(first.dtype)):
         return np.array(values)
-    if _agree(values, from_axis=0):
+    if _are_compatible(values, from_axis=0):
         return np.stack(values) if isinstance(first, np.ndarray) else _torch().stack(values)
     return values
 
@@ -260,7 +318,7 @@ def is_tensor(value: object) -> bool:
 
 
 def to_numpy(tensor: Any) -> NDArray[Any]:
-    """A torch tensor as an array. bfloat16 and float8 become the types of `ml_dtypes`."""
+    """Converts a torch tensor to an array. bfloat16 and float8 use the types of `ml_dtypes`."""
     name = str(tensor.dtype).removeprefix("torch.")
     if not name.startswith(ML_DTYPES):
         return tensor.numpy(force=True)
@@ -269,19 +327,19 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
-    """`np.dtype`, which also knows bfloat16 and the float8 types by name."""
+    """Like `np.dtype`, but also accepts the names of bfloat16 and the float8 types."""
     if isinstance(dtype, str) and dtype.startswith(ML_DTYPES):
         import ml_dtypes  # noqa: F401  Importing it registers the names with NumPy.
     return np.dtype(dtype)
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    """NumPy gives most floats of `ml_dtypes` the kind "V"."""
+    """Whether this is a float type, including those of `ml_dtypes`, which mostly have kind "V"."""
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
 def nbytes(value: Any) -> int:
-    """Roughly the memory that a column or a batch holds."""
+    """Estimates the memory that a column or a batch holds."""
     match value:
         case Blobs():
             return value.data.nbytes
@@ -298,10 +356,11 @@ def nbytes(value: Any) -> int:
 
 
 def _torch() -> Any:
+    """Returns the torch module if it has been imported, and otherwise None."""
     return sys.modules.get("torch")
 
 
-def _agree(arrays: Sequence[Any], from_axis: int) -> bool:
+def _are_compatible(arrays: Sequence[Any], from_axis: int) -> bool:
     """Whether these are arrays that match in dtype, device and shape from an axis on."""
     if not (isinstance(arrays[0], np.ndarray) or is_tensor(arrays[0])):
         return False

@@ -86,7 +86,8 @@ class SplitError(OptionError):
     def __str__(self) -> str:
         location, splits, remedy = self.args
         return printable(
-            f"{location} holds the splits {', '.join(splits)}. Pass split= with one of them{remedy}."
+            f"{location} holds the splits {', '.join(splits)}. "
+            f"Pass split= with one of them{remedy}."
         )
 
 

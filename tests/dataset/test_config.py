@@ -1,3 +1,5 @@
+"""`Dataset.config` gives JSON data without credentials."""
+
 import functools
 import json
 
@@ -10,7 +12,7 @@ import stoker
 from support import write_shards
 
 
-def through_json(data):
+def json_config(data):
     config = data.config()
     assert json.loads(json.dumps(config, allow_nan=False)) == config
     return config
@@ -24,7 +26,7 @@ def test_source_options_views_and_features(tmp_path):
     pattern = write_shards(tmp_path)
     data = stoker.open(pattern, allow_missing_end=True).decode(jpg=stoker.Image(size=8, flip=0.5))
     data = data.select(range(2, 20, 2)).select_columns(["jpg", "cls"]).rename_columns({"cls": "y"})
-    config = through_json(data.with_format("torch", dtype=torch.float16))
+    config = json_config(data.with_format("torch", dtype=torch.float16))
     source = config["source"]
     assert (source["format"], source["paths"], source["rows"]) == ("webdataset", [pattern], 24)
     assert source["options"]["allow_missing_end"] and not source["options"]["allow_pickle"]
@@ -42,21 +44,21 @@ def test_blends_packs_and_stacks():
     tokens = stoker.open({"tokens": [[1] * n for n in range(1, 200)]})
     shuffled = tokens.select(np.random.default_rng(0).permutation(199))
     packs = [data.pack("tokens", 256, method="best_fit") for data in (tokens, shuffled)]
-    blend = through_json(stoker.blend(packs, [1, 3], length=40))["source"]
+    blend = json_config(stoker.blend(packs, [1, 3], length=40))["source"]
     assert blend["format"] == "blend" and blend["shares"] == [10, 30]
     select, pack = blend["sources"][1]["views"]
     assert select["rows"]["count"] == 199
     assert (pack["length"], pack["options"]["method"]) == (256, "best_fit")
-    assert through_json(tokens.bucket("tokens"))["views"][0]["column"] == "tokens"
+    assert json_config(tokens.bucket("tokens"))["views"][0]["column"] == "tokens"
     table = stoker.open({"a": [1.0], "b": [2.0]}).stack("x", ["a", "b"], fill=float("nan"))
-    assert '["a", "b"]' in json.dumps(through_json(table)["views"])
+    assert '["a", "b"]' in json.dumps(json_config(table)["views"])
 
 
 def test_energon_settings(tmp_path):
     prepare(tmp_path / "a", {"0.tar": captioned(range(4))})
     entries = [{"path": "a", "subflavors": {"n": n}, "repetitions": n} for n in (1, 2)]
     path = metadataset(tmp_path / "m.yaml", train={"blend_epochized": entries})
-    blend = through_json(stoker.open(path, video_num_frames=8))["source"]
+    blend = json_config(stoker.open(path, video_num_frames=8))["source"]
     second = blend["sources"][1]["source"]
     assert blend["shares"] == [4, 8] and second["subflavors"] == {"n": 2}
     assert second["options"]["video_num_frames"] == 8 and second["split"] == "train"
@@ -76,7 +78,7 @@ def test_no_credentials(tmp_path):
         tmp_path, {"0.tar": captioned([0])}, {"field_map": {"token": "txt"}, "subflavors": flavors}
     )
     data = stoker.open(tmp_path, storage_options={"secret": "hunter2"}).decode(token=Client())
-    config = through_json(data.map(functools.partial(relabel, password="hunter2")))
+    config = json_config(data.map(functools.partial(relabel, password="hunter2")))
     assert "hunter2" not in json.dumps(config)
     assert config["source"]["subflavors"]["from"] == "https://example.org/a"
     assert config["views"][-1]["function"].endswith(".relabel")

@@ -1,3 +1,5 @@
+"""Indexing a dataset, and its basic views."""
+
 import pickle
 
 import numpy as np
@@ -59,7 +61,7 @@ def test_values_stack_only_when_they_agree(data):
         (lambda d: d.map(lambda _: {}).decode(y=stoker.Raw())[0], KeyError, "'y'"),
     ],
 )
-def test_mistakes_are_named(data, use, error, message):
+def test_mistakes_raise_errors_that_name_them(data, use, error, message):
     with pytest.raises(error, match=message):
         use(data)
 
@@ -72,16 +74,16 @@ def test_views_compose_and_leave_the_original_alone(data):
 
 
 def test_unselected_fields_are_not_read():
-    class Watched(Numbers):
+    class RecordingSource(Numbers):
         def read(self, rows, fields, reading):
-            asked.update(fields)
+            fields_read.update(fields)
             return super().read(rows, fields, reading)
 
-    asked, source = set(), Watched(5)
+    fields_read, source = set(), RecordingSource(5)
     source.features["y"] = stoker.Value()
     data = stoker.open(source).rename_columns({"y": "z"})
     assert len(data.filter(lambda row: row["z"] > 2, columns=["z"])) == 2
-    assert data.select_columns("z")[1] == {"z": 1} and asked == {"y"}
+    assert data.select_columns("z")[1] == {"z": 1} and fields_read == {"y"}
 
 
 def test_filter(data):
@@ -149,7 +151,7 @@ def test_jax_format(data):
         numbers(2**40).with_format("jax")[2**35]
 
 
-def test_inside_torchs_dataloader_each_worker_and_epoch_draws_afresh(shards):
+def test_inside_torchs_dataloader_each_worker_and_epoch_gets_new_random_numbers(shards):
     code = """
         import sys, stoker, torch
         data = stoker.open(sys.argv[1]).decode(jpg=stoker.Image(size=8, crop="random"))
@@ -164,7 +166,7 @@ def test_inside_torchs_dataloader_each_worker_and_epoch_draws_afresh(shards):
     assert run_python(code, shards) == "48\n"
 
 
-def test_importing_brings_in_no_large_library():
+def test_importing_loads_no_large_library():
     assert "numpy" not in run_python("import sys, stoker; print(*sys.modules)").split()
     loaded = run_python("import sys; from stoker import *; print(*sys.modules)").split()
     large = {"torch", "jax", "pyarrow", "PIL", "av", "datasets", "ray", "obstore", "tqdm"}

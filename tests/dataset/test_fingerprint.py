@@ -1,4 +1,4 @@
-"""What saved states and lists of bad rows know of the files' contents."""
+"""The fingerprint that ties saved states and lists of bad rows to the files' contents."""
 
 import json
 import shutil
@@ -23,9 +23,9 @@ def write(folder, count, size=64):
     return folder
 
 
-def flip(path, place=slice(None)):
+def flip_bits(path, index=slice(None)):
     data = np.fromfile(path, np.uint8)
-    data[place] ^= 1
+    data[index] ^= 1
     data.tofile(path)
 
 
@@ -37,7 +37,7 @@ def load(state, data):
     stoker.Loader(data, 2).load_state_dict(state)
 
 
-def first_format(stored):
+def as_version_1(stored):
     return {name: value for name, value in stored.items() if name != "content"} | {"format": 1}
 
 
@@ -46,7 +46,7 @@ def test_one_changed_bit_in_small_data_is_refused(tmp_path, count, size):
     folder = write(tmp_path / "a", count, size)
     views = [lambda data: data, lambda data: stoker.blend([numbers(3), data.select([0])])]
     states = [state_of(view(stoker.open(folder))) for view in views]
-    flip(folder / f"{min(count - 1, 1):04}.jpg", size // 7)
+    flip_bits(folder / f"{min(count - 1, 1):04}.jpg", size // 7)
     for view, state in zip(views, states, strict=True):
         with pytest.raises(stoker.StateError, match="other data"):
             load(state, view(stoker.open(folder)))
@@ -54,12 +54,12 @@ def test_one_changed_bit_in_small_data_is_refused(tmp_path, count, size):
 
 @pytest.mark.parametrize("pieces", [1, 200])
 def test_every_file_of_large_data_is_sampled(tmp_path, monkeypatch, pieces):
-    monkeypatch.setattr(fingerprint, "_BYTES", 1000)
-    monkeypatch.setattr(fingerprint, "_PIECES", pieces)
+    monkeypatch.setattr(fingerprint, "_TOTAL_BYTES", 1000)
+    monkeypatch.setattr(fingerprint, "_TOTAL_PIECES", pieces)
     folder = write(tmp_path / "a", 40, 9000)
     seen = {state_of(stoker.open(folder))["content"]}
     for path in folder.iterdir():
-        flip(path)
+        flip_bits(path)
         seen.add(state_of(stoker.open(folder))["content"])
     assert len(seen) == 41
 
@@ -75,45 +75,45 @@ def test_the_fingerprint_never_changes(tmp_path):
     assert found == ["7557f210b63e14df283d82d64c9a0f72", "d69fea39416b4e79f3eb012f77d49310"]
 
 
-@pytest.mark.parametrize("most_files", [10, 100])
-def test_the_same_data_loads_wherever_it_lies(tmp_path, s3, monkeypatch, most_files):
-    monkeypatch.setattr(fingerprint, "_MOST_FILES", most_files)
+@pytest.mark.parametrize("max_files", [10, 100])
+def test_the_same_data_loads_from_any_location(tmp_path, s3, monkeypatch, max_files):
+    monkeypatch.setattr(fingerprint, "_MAX_FILES", max_files)
     monkeypatch.setattr(fingerprint, "_SAMPLED_FILES", 4)
     folder = write(tmp_path / "a", 40)
     copy = shutil.copytree(folder, tmp_path / "b", copy_function=shutil.copyfile)
-    places = [stoker.open(folder), stoker.open(copy), s3.open(s3.upload(folder))]
-    for saved in places:
-        for data in places:
+    copies = [stoker.open(folder), stoker.open(copy), s3.open(s3.upload(folder))]
+    for saved in copies:
+        for data in copies:
             load(state_of(saved), data)
-    state = state_of(places[0])
-    flip(copy / "0004.jpg")
+    state = state_of(copies[0])
+    flip_bits(copy / "0004.jpg")
     with pytest.raises(stoker.StateError, match="same sizes, but other contents"):
         load(state, stoker.open(copy))
 
 
-def test_many_files_are_read_once_a_machine(tmp_path, monkeypatch):
+def test_many_files_are_read_once_on_each_machine(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "_CACHED_FILES", 10)
     folder, peek, read = write(tmp_path / "a", 300), LocalStore.peek, set()
     state, again = state_of(stoker.open(folder)), stoker.open(folder)
 
-    def noting(store, files, numbers, *ranges):
+    def recording_peek(store, files, numbers, *ranges):
         read.update(numbers.tolist())
         return peek(store, files, numbers, *ranges)
 
-    monkeypatch.setattr(LocalStore, "peek", noting)
+    monkeypatch.setattr(LocalStore, "peek", recording_peek)
     assert state_of(again) == state and len(read) == 32
     monkeypatch.setenv("STOKER_CACHE", str(folder / "0000.jpg" / "unwritable"))
     assert state_of(again) == state and len(read) == 300
 
 
-def test_a_first_format_state_says_why_it_is_refused(monkeypatch):
+def test_a_version_1_state_says_why_it_is_refused(monkeypatch):
     state = state_of(numbers(10).select([1, 5]))
-    load(first_format(state), numbers(10).select([1, 5]))
+    load(as_version_1(state), numbers(10).select([1, 5]))
     with pytest.raises(stoker.StateError, match=r"2 rows, not 10.*differently.*changelog"):
-        load(first_format(state), numbers(10))
-    monkeypatch.setattr(Source, "corrections", lambda self: ["its title is no row"])
-    with pytest.raises(stoker.StateError, match=r"0\.1\.0.*its title is no row"):
-        load(first_format(state), numbers(10).select([1, 5]))
+        load(as_version_1(state), numbers(10))
+    monkeypatch.setattr(Source, "corrections", lambda self: ["its title is not a row"])
+    with pytest.raises(stoker.StateError, match=r"0\.1\.0.*its title is not a row"):
+        load(as_version_1(state), numbers(10).select([1, 5]))
     load(state, numbers(10).select([1, 5]))
 
 
@@ -121,26 +121,26 @@ def test_a_list_of_bad_rows_is_refused_on_other_contents(tmp_path):
     folder, path = write(tmp_path / "a", 70), tmp_path / "bad.json"
     path.write_text(json.dumps(bad_list(stoker.open(folder)._node, {1: "bad"})))
     assert len(stoker.open(folder, exclude=path)) == 69
-    flip(folder / "0001.jpg")
+    flip_bits(folder / "0001.jpg")
     with pytest.raises(stoker.DataError, match="other data"):
         stoker.open(folder, exclude=path)
 
 
-def test_a_first_format_list_never_silently_excludes_other_rows(tmp_path, monkeypatch, caplog):
+def test_a_version_1_list_never_silently_excludes_other_rows(tmp_path, monkeypatch, caplog):
     data, path = stoker.open(write_shards(tmp_path / "a", bad=[3])), tmp_path / "bad.json"
     with pytest.raises(stoker.DataError) as caught:
         data[3]
-    lists = {row: first_format(bad_list(data._node, {row: str(caught.value)})) for row in (3, 4)}
+    lists = {row: as_version_1(bad_list(data._node, {row: str(caught.value)})) for row in (3, 4)}
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
 
-    def excluding(row):
+    def open_excluding(row):
         path.write_text(json.dumps(lists[row]))
         return stoker.open(moved, exclude=path)
 
-    assert 3 not in excluding(3)["cls"] and not caplog.text
-    assert len(excluding(4)) == 23 and "which can be read" in caplog.text
-    kind = type(data._node.source)
-    monkeypatch.setattr(kind, "corrections", lambda self: ["its rows have moved"])
-    assert 3 not in excluding(3)["cls"]
+    assert 3 not in open_excluding(3)["cls"] and not caplog.text
+    assert len(open_excluding(4)) == 23 and "which can be read" in caplog.text
+    source_class = type(data._node.source)
+    monkeypatch.setattr(source_class, "corrections", lambda self: ["its rows have moved"])
+    assert 3 not in open_excluding(3)["cls"]
     with pytest.raises(stoker.DataError, match="its rows have moved"):
-        excluding(4)
+        open_excluding(4)

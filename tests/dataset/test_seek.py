@@ -38,8 +38,8 @@ TRAINING = stoker.Image(size=48, crop="random", flip=0.5)
 
 
 @pytest.fixture
-def served(monkeypatch):
-    """A function that says how many pictures were decoded with the index since it last did."""
+def seek_count(monkeypatch):
+    """Returns a function that counts the images decoded with the index since its last call."""
     counts, decode = [], _native.decode_jpegs
 
     def counting(*arguments):
@@ -65,40 +65,41 @@ def index_file(cache):
 
 
 @settings(max_examples=120)
-@given(jpegs(st.integers(1, 40) | st.integers(100, 400)), st.integers(1, 40), st.data())
-def test_indexed_crops_equal_unindexed_ones(served, data, weight, draw):
-    # The index takes a share of a file's size, so padding buys more points in each row.
+@given(jpegs(st.integers(1, 40) | st.integers(100, 400)), st.integers(4, 40), st.data())
+def test_indexed_crops_equal_unindexed_ones(seek_count, data, weight, draw):
+    # The index takes a share of a file's size, so padding the file gives more seek points.
+    # The least padding is enough for one point in each row of blocks of the tallest image.
     data += bytes(20_000 * weight)
     plain, indexed = dataset([data]), dataset([data]).build_index(jpeg=True)
     for _ in range(3):
         box, size = draw.draw(boxes(*upright(data).size)), draw.draw(st.sampled_from([None, 9, 50]))
         image = stoker.Image(crop=box, size=size)
         expected = plain.decode(image=image)[0]["image"]
-        assert served() == 0
+        assert seek_count() == 0
         ours = on_both_paths(lambda image=image: indexed.decode(image=image)[0]["image"])
-        assert served() == 2 or b"\xff\xdd\x00\x04" in data
+        assert seek_count() == 2 or b"\xff\xdd\x00\x04" in data
         assert_array_equal(ours, expected)
 
 
 @pytest.mark.parametrize("restart", [13, 25, 60, 200])
-def test_files_with_long_restart_intervals_are_indexed(served, restart):
+def test_files_with_long_restart_intervals_are_indexed(seek_count, restart):
     files = [jpeg(400, 150, noise=60, quality=95, restart=restart)] * 20
     assert_array_equal(crops(dataset(files).build_index()), crops(dataset(files)))
-    assert served() >= 20
+    assert seek_count() >= 20
 
 
-def test_later_opens_views_blends_and_pickles_use_it_unasked(tmp_path, cache, served):
+def test_later_opens_views_blends_and_pickles_use_it_automatically(tmp_path, cache, seek_count):
     path = shard(tmp_path)
     before, expected = path.read_bytes(), crops(stoker.open(path), "jpg")
-    assert served() == 0
+    assert seek_count() == 0
     stoker.open(path).select([0]).build_index(jpeg=True)
     data = stoker.open(path)
     for view in data, pickle.loads(pickle.dumps(data)):
         assert_array_equal(crops(view, "jpg"), expected)
-        assert served() >= 6
+        assert seek_count() >= 6
     views = data.rename_columns({"jpg": "image"}).select_columns("image"), dataset(FILES[:2])
     stoker.blend(views)[:]
-    assert served() >= 6
+    assert seek_count() >= 6
     assert path.read_bytes() == before
     assert os.listdir(tmp_path) == ["a.tar"]
 
@@ -112,18 +113,18 @@ def test_it_is_small_and_built_once(tmp_path, cache):
     assert index_file(cache).stat().st_mtime_ns == built.st_mtime_ns
 
 
-def test_folders_with_other_and_bad_files(tmp_path, cache, served):
+def test_folders_with_other_and_bad_files(tmp_path, cache, seek_count):
     others = [encode(scene(30, 20), "PNG"), FILES[0][:5000] + b"\xff\xd9", b""]
     for number, data in enumerate(FILES + others):
         (tmp_path / f"{number}.jpg").write_bytes(data)
     data = stoker.open(tmp_path).build_index(jpeg=True)
     data[:7]
-    assert served() == 6
+    assert seek_count() == 6
     with pytest.raises(stoker.DataError, match="truncated"):
         data.decode(image=stoker.Image(crop=(0, 0, 8, 8)))[7]
 
 
-def test_parquet_with_pictures_in_lists(tmp_path, cache, served):
+def test_parquet_with_images_in_lists(tmp_path, cache, seek_count):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -131,11 +132,11 @@ def test_parquet_with_pictures_in_lists(tmp_path, cache, served):
     pq.write_table(pa.table({"clip": frames}), tmp_path / "a.parquet")
     data = stoker.open(tmp_path / "a.parquet").decode(clip={"frames": stoker.Image()})
     data.build_index(jpeg=True)[:]
-    assert served() == 6
+    assert seek_count() == 6
 
 
 @pytest.mark.parametrize("container", ["tfrecord", "recordio", "huggingface"])
-def test_other_containers(tmp_path, cache, served, container):
+def test_other_containers(tmp_path, cache, seek_count, container):
     if container == "tfrecord":
         records.write_tfrecord(tmp_path / "a.tfrecord", [{"image": data} for data in FILES])
     elif container == "recordio":
@@ -147,12 +148,12 @@ def test_other_containers(tmp_path, cache, served, container):
         rows.cast_column("image", datasets.Image()).save_to_disk(tmp_path)
     expected = crops(dataset(FILES))
     stoker.open(tmp_path).decode(image=stoker.Image()).build_index(jpeg=True)
-    assert served() == 0
+    assert seek_count() == 0
     assert_array_equal(crops(stoker.open(tmp_path)), expected)
-    assert served() == 6
+    assert seek_count() == 6
 
 
-def test_a_shared_index_that_lacks_a_field_is_replaced(tmp_path, cache, served):
+def test_a_shared_index_that_lacks_a_field_is_replaced(tmp_path, cache, seek_count):
     members = {
         f"{n}.{name}": FILES[n + 3 * (name == "bin")] for n in range(3) for name in ("jpg", "bin")
     }
@@ -165,27 +166,27 @@ def test_a_shared_index_that_lacks_a_field_is_replaced(tmp_path, cache, served):
     opened().decode(bin=stoker.Image()).build_index(jpeg=True)
     shutil.rmtree(cache)
     opened().decode(bin=stoker.Image())[:]
-    assert served() == 6
+    assert seek_count() == 6
 
 
-def test_a_damaged_index_is_noticed_and_can_be_repaired(tmp_path, cache, served, caplog):
+def test_a_damaged_index_is_noticed_and_can_be_repaired(tmp_path, cache, seek_count, caplog):
     path = shard(tmp_path)
     expected = crops(stoker.open(path).build_index(jpeg=True), "jpg")
-    sound, rng = index_file(cache).read_bytes(), np.random.default_rng(0)
-    for at in [*rng.integers(len(sound), size=60), 16]:
+    intact, rng = index_file(cache).read_bytes(), np.random.default_rng(0)
+    for at in [*rng.integers(len(intact), size=60), 16]:
         target = index_file(cache)
         target.unlink()
-        target.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
+        target.write_bytes(intact[:at] + bytes([intact[at] ^ 1 << at % 8]) + intact[at + 1 :])
         assert_array_equal(crops(stoker.open(path), "jpg"), expected)
     assert "seek index is damaged" in caplog.text
-    served()
+    seek_count()
     stoker.open(path)[:]
-    assert served() == 5
+    assert seek_count() == 5
     stoker.open(path).build_index(jpeg=True)[:]
-    assert served() == 6
+    assert seek_count() == 6
 
 
-def as_released(path):
+def in_released_layout(path):
     """An index in the layout of 0.1.0, which has no checksums of blocks and no signatures."""
     content = path.read_bytes()
     footer = json.loads(content[-20 - int.from_bytes(content[-20:-12], "little") : -20])
@@ -197,26 +198,26 @@ def as_released(path):
 
 
 @pytest.mark.parametrize("place", ["cache", "index_dir", "cache of a compressed file"])
-def test_an_index_that_the_first_release_stored_is_used(tmp_path, cache, served, place):
-    path, shelf = shard(tmp_path), tmp_path / "indexes" if place == "index_dir" else None
+def test_an_index_that_the_first_release_stored_is_used(tmp_path, cache, seek_count, place):
+    path, index_dir = shard(tmp_path), tmp_path / "indexes" if place == "index_dir" else None
     if "compressed" in place:
         path.write_bytes(gzip.compress(path.read_bytes()))
         path = path.rename(tmp_path / "a.tgz")
-    expected = crops(data := stoker.open(path, index_dir=shelf), "jpg")
+    expected = crops(data := stoker.open(path, index_dir=index_dir), "jpg")
     data.build_index(jpeg=True)
-    (entry,) = shelf.glob("jpeg-seek-*") if shelf else [index_file(cache)]
-    content = as_released(entry)
+    (entry,) = index_dir.glob("jpeg-seek-*") if index_dir else [index_file(cache)]
+    content = in_released_layout(entry)
     entry.unlink()
     shutil.rmtree(cache)
     (cache / "indexes").mkdir(parents=True)
     entry.with_name(entry.name.removesuffix("-2")).write_bytes(content)
     path.chmod(0o444)
-    assert_array_equal(crops(stoker.open(path, index_dir=shelf), "jpg"), expected)
-    assert served() == 6
+    assert_array_equal(crops(stoker.open(path, index_dir=index_dir), "jpg"), expected)
+    assert seek_count() == 6
 
 
-def test_an_index_never_serves_other_bytes(tmp_path, cache, served):
-    """Not even those of a file that changed with its size and time kept."""
+def test_an_index_is_never_used_for_other_bytes(tmp_path, cache, seek_count):
+    """This holds even for a file that changed but kept its size and modification time."""
     path = tmp_path / "a.jpg"
     path.write_bytes(FILES[1] + bytes(len(FILES[2])))
     stoker.open(path).build_index(jpeg=True)
@@ -224,9 +225,9 @@ def test_an_index_never_serves_other_bytes(tmp_path, cache, served):
     path.write_bytes(FILES[2] + bytes(len(FILES[1])))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert_array_equal(batch(stoker.open(path))[0], upright(FILES[2]))
-    assert served() == 0
+    assert seek_count() == 0
 
 
-def test_data_without_pictures_is_told_so():
+def test_data_without_images_is_refused():
     with pytest.raises(OptionError, match="no image field"):
         numbers(3).build_index(jpeg=True)

@@ -85,13 +85,13 @@ def test_a_record_source_gives_each_rank_its_own_files(folder):
 
 
 def test_large_blocks_are_shuffled_in_lanes(folder):
-    values = shuffled(stoker.open(folder, format="large-blocks"))
+    values = shuffled(stoker.open(folder / "*.counts", format="large-blocks"))
     assert sorted(values) == list(range(200)) != values.tolist()
     assert len(set(values[:50] // 25)) == 2
     assert len(set(shuffled(stoker.open(folder))[:50] // 25)) == 8
 
 
-def test_extents_are_asked_for_ahead_of_remote_reads(folder, s3, monkeypatch):
+def test_remote_read_ahead_uses_the_extents(folder, s3, monkeypatch):
     data = s3.open(s3.upload(folder))
     planned, extents = set(), Counters.extents
 

@@ -1,3 +1,5 @@
+"""Keys and permutations are valid, and statistically uniform."""
+
 from collections import Counter
 
 import numpy as np
@@ -27,7 +29,7 @@ def test_an_index_outside_the_range_is_refused():
 
 
 def chi_square_score(counts):
-    """Standard deviations from what uniform draws would give."""
+    """Returns how many standard deviations the counts are from a uniform distribution."""
     counts = np.asarray(counts, float)
     statistic = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
     return abs(statistic - (counts.size - 1)) / np.sqrt(2 * (counts.size - 1))

@@ -1,3 +1,5 @@
+"""The block shuffle, and the default number of lanes."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st

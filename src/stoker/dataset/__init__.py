@@ -1,1 +1,1 @@
-"""The immutable `Dataset`, and the tree of views beneath it."""
+"""`Dataset`, and the tree of nodes that implements it."""

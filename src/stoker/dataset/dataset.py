@@ -1,4 +1,4 @@
-"""`Dataset`, the public face of a tree of nodes."""
+"""`Dataset`, the public interface to a tree of nodes."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 
 from stoker import tensors
 from stoker.columns import Ints
-from stoker.dataset.config import config_of
+from stoker.dataset.config import CONFIG_VERSION, fields_to_json_data, to_json_data
 from stoker.dataset.features import Features, features_of
 from stoker.dataset.node import Node
-from stoker.dataset.ops.bucket import bucket, keeping_buckets
+from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.ops.pack.plan import Method, Overlong, Token, pack
 from stoker.dataset.ops.stack import stack
@@ -26,35 +26,81 @@ from stoker.errors import OptionError, printable
 from stoker.storage.cache import progress
 from stoker.tensors.base import Formatter, format_fields
 
-# Rows read at a time by a plain loop. Few, because a row can be a video.
+# Iteration reads this many rows at a time. It is small because a row can be a whole video.
 _CHUNK_ROWS = 64
 _NOTEBOOK_ROWS = 6
 
 
 class Dataset:
-    """Rows with random access. Every method returns a new view; `stoker.open` makes the first."""
+    """An immutable sequence of rows, each of which is decoded when it is read.
+
+    Create one with `stoker.open` or `stoker.blend`, and not by calling this class. Its methods
+    return views, which are new datasets over the same files. A dataset supports `len`, iteration,
+    pickling, and indexing by row number, field name, slice, list of rows or boolean mask.
+
+    To train on it, pass it to a `stoker.Loader`. It also works as a map-style dataset in torch's
+    `DataLoader`, but then every read uses fresh random numbers, and a run cannot be resumed
+    exactly.
+
+    Example:
+        >>> data = stoker.open({"x": [1, 2, 3], "name": ["a", "b", "c"]})
+        >>> len(data), data[0]["name"]
+        (3, 'a')
+        >>> data["x"]
+        array([1, 2, 3])
+        >>> data[[2, 0]]
+        {'x': array([3, 1]), 'name': ['c', 'a']}
+    """
 
     def __init__(self, node: Node, formatter: Formatter | None = None) -> None:
         self._node = node
         self._formatter = formatter or Formatter()
 
-    def _with(self, node: Node) -> Dataset:
+    def _with_node(self, node: Node) -> Dataset:
         return Dataset(node, self._formatter)
 
     def __len__(self) -> int:
+        """Returns the number of rows."""
         return len(self._node)
 
     @property
     def features(self) -> Features:
-        """Each field's feature. After `map`, asking runs the function on the first good row."""
-        if not self._node.maps or not len(self):
+        """The feature of each field, which says how the field is decoded.
+
+        After `map`, reading this property runs the function on the first good row to find its
+        fields.
+
+        Example:
+            >>> list(stoker.open("photos").features)
+            ['image', 'label']
+        """
+        if not self._node.opaque or not len(self):
             return features_of(self._node, self._node.features)
         table = probe(self._node, self._formatter.channels_first)
         table.raise_first_error()
         return features_of(self._node, table.features)
 
     def __getitem__(self, key: Any) -> Any:
-        """A row by its number, a column by its name, or a batch by a slice or row numbers."""
+        """Reads one row, one column or a batch.
+
+        Args:
+            key: A row number, a field name, a slice, a list of row numbers, or one boolean for each
+                row. Negative numbers count from the end.
+
+        Returns:
+            A dict of values for a row number, a whole column for a field name, and otherwise a dict
+            of columns. A column is one array if its values have the same shape and dtype, or else a
+            list.
+
+        Raises:
+            IndexError: If a row is out of range.
+            KeyError: If the field does not exist.
+            DataError: If a row is damaged.
+
+        Example:
+            >>> stoker.open({"x": [1, 2, 3]})[1:]
+            {'x': array([2, 3])}
+        """
         if isinstance(key, str):
             return self.select_columns([key])[:][key]
         if not isinstance(key, slice | Iterable) or getattr(key, "ndim", 1) == 0:
@@ -63,16 +109,17 @@ class Dataset:
         return format_fields(self._formatter, table.batch(), table.features)
 
     def __getitems__(self, rows: Iterable[int]) -> list[dict[str, Any]]:
-        """Several rows at once. torch's `DataLoader` looks for this method."""
+        """Returns a list of rows. torch's `DataLoader` uses this method to read a batch at once."""
         table = self._read(np.asarray(self._rows(rows), np.int64))
         return [format_fields(self._formatter, row, table.features) for row in table.rows()]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yields each row in order, as a dict of decoded values."""
         for start in range(0, len(self), _CHUNK_ROWS):
             yield from self.__getitems__(range(start, min(start + _CHUNK_ROWS, len(self))))
 
     def _read(self, rows: Ints) -> Table:
-        # The system's entropy, unlike any generator's state, is not copied by `fork`.
+        # Forked workers would copy a generator's state, so the keys come from the system.
         keys = np.frombuffer(os.urandom(8 * len(rows)), np.uint64)
         channels_first = self._formatter.channels_first
         table = self._node.fetch_decoded(Request(rows, keys, channels_first=channels_first))
@@ -80,6 +127,7 @@ class Dataset:
         return table
 
     def _rows(self, key: slice | Iterable[int]) -> Ints | range:
+        """Converts a slice, row numbers or a boolean mask to valid, non-negative row numbers."""
         count = len(self)
         if isinstance(key, slice):
             return range(count)[key]
@@ -93,37 +141,105 @@ class Dataset:
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise OptionError("Rows are whole numbers, a slice, or one boolean for every row.")
         if rows.size and not -count <= int(rows.min()) <= int(rows.max()) < count:
-            worst = rows.max() if rows.max() >= count else rows.min()
-            raise IndexError(f"Row {worst} is out of range for {count:,} rows.")
+            invalid = rows.max() if rows.max() >= count else rows.min()
+            raise IndexError(f"Row {invalid} is out of range for {count:,} rows.")
         return rows.astype(np.int64) % max(count, 1)
 
     def _names(self, names: str | Iterable[str]) -> list[str]:
+        """Returns field names as a list without repeats, and checks that the fields exist."""
         chosen = [names] if isinstance(names, str) else list(dict.fromkeys(names))
-        if not self._node.maps:  # A function may add fields, so those are checked when it runs.
+        if not self._node.opaque:  # After `map`, names are checked when the function runs.
             check_fields(chosen, self._node.features)
         return chosen
 
     def select(self, rows: slice | Iterable[int]) -> Dataset:
-        """These rows, in this order."""
-        return self._with(keeping_buckets(Select(self._node, as_range(self._rows(rows)))))
+        """Selects rows.
+
+        Args:
+            rows: A slice, a range, a list of row numbers, or one boolean for each row. Numbers can
+                repeat, and negative ones count from the end.
+
+        Returns:
+            A dataset of those rows, in the given order.
+
+        Raises:
+            IndexError: If a row is out of range.
+            ValueError: If `rows` is of any other type.
+
+        Example:
+            >>> stoker.open({"x": [10, 20, 30]}).select([2, 0])["x"]
+            array([30, 10])
+        """
+        return self._with_node(preserve_bucketing(Select(self._node, as_range(self._rows(rows)))))
 
     def select_columns(self, names: str | Iterable[str]) -> Dataset:
-        """These fields. The others are not read."""
-        return self._with(SelectColumns(self._node, self._names(names)))
+        """Selects fields. The other fields are not read, unless an earlier `map` needs them.
+
+        Args:
+            names: The name of one field, or the names of several.
+
+        Returns:
+            A dataset of those fields, in the given order.
+
+        Raises:
+            KeyError: If a field does not exist.
+
+        Example:
+            >>> stoker.open({"x": [1], "name": ["a"]}).select_columns("name")[0]
+            {'name': 'a'}
+        """
+        return self._with_node(SelectColumns(self._node, self._names(names)))
 
     def rename_columns(self, mapping: Mapping[str, str]) -> Dataset:
+        """Renames fields.
+
+        Args:
+            mapping: A dict from old names to new names.
+
+        Returns:
+            A dataset with the same fields in the same order, under the new names.
+
+        Raises:
+            KeyError: If a field does not exist.
+            ValueError: If two fields would have the same name.
+
+        Example:
+            >>> stoker.open({"name": ["a"]}).rename_columns({"name": "title"})[0]
+            {'title': 'a'}
+        """
         if not isinstance(mapping, Mapping):
             raise OptionError(f"Pass a dict from old names to new ones, not {mapping!r}.")
         self._names(mapping)
         node = Rename(self._node, dict(mapping))
-        node.renamed(dict.fromkeys(mapping if self._node.maps else self._node.features))
-        return self._with(node)
+        node.renamed(dict.fromkeys(mapping if self._node.opaque else self._node.features))
+        return self._with_node(node)
 
     def decode(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> Dataset:
-        """Overrides how fields decode, each with a feature, a function or a dict of those."""
+        """Changes how some fields are decoded.
+
+        Each override is a feature such as `stoker.Image(size=224)`, a function of the stored value,
+        or a dict of overrides for the parts of a nested field. A function receives text as UTF-8
+        bytes. `stoker.Raw()` leaves a field as it is stored.
+
+        Args:
+            fields: A dict from field names to overrides, for names that are not valid keywords.
+            **named: Overrides by field name.
+
+        Returns:
+            A dataset with the same rows, decoded in the new way.
+
+        Raises:
+            KeyError: If a field does not exist.
+            ValueError: If an override is not a feature, a function or a suitable dict.
+
+        Example:
+            >>> photos = stoker.open("photos").decode(image=stoker.Image(size=32))
+            >>> photos[:4]["image"].shape
+            (4, 32, 32, 3)
+        """
         if not isinstance(fields, Mapping | None):
             raise OptionError(f"Name the field, as in decode(image={fields!r}).")
-        return self._with(self._node.with_overrides({**(fields or {}), **named}))
+        return self._with_node(self._node.with_overrides({**(fields or {}), **named}))
 
     def filter(
         self,
@@ -132,7 +248,27 @@ class Dataset:
         *,
         batched: bool = False,
     ) -> Dataset:
-        """The rows for which `fn` is true. It runs now, on a dict of `columns` alone."""
+        """Selects the rows for which a function returns true.
+
+        The function runs immediately on the whole dataset, so that the result has an exact length.
+
+        Args:
+            fn: A function that takes a row as a dict, and returns whether to keep it.
+            columns: The fields that `fn` needs. Only these are read. The default is all fields.
+            batched: Whether `fn` takes a dict of columns, and returns one boolean for each row.
+
+        Returns:
+            A dataset of the rows that passed, with all their fields.
+
+        Raises:
+            DataError: If a row is damaged.
+            ValueError: If `fn` is not callable, or a batched `fn` returns the wrong number of
+                values.
+
+        Example:
+            >>> stoker.open({"x": [1, 2, 3, 4]}).filter(lambda row: row["x"] % 2 == 0)["x"]
+            array([2, 4])
+        """
         _check_function("filter", fn)
         data = self if columns is None else self.select_columns(columns)
         kept = []
@@ -140,23 +276,42 @@ class Dataset:
             for table in scan(data._node, self._formatter.channels_first):
                 table.raise_first_error()
                 if batched:
-                    verdicts = fn(format_fields(self._formatter, table.batch(), table.features))
+                    mask = fn(format_fields(self._formatter, table.batch(), table.features))
                 else:
                     rows = (format_fields(self._formatter, r, table.features) for r in table.rows())
-                    verdicts = [bool(fn(row)) for row in rows]
-                kept.append(np.asarray(verdicts, bool))
+                    mask = [bool(fn(row)) for row in rows]
+                kept.append(np.asarray(mask, bool))
                 if kept[-1].shape != table.slots.shape:
                     raise OptionError("A batched filter must return one boolean a row.")
                 bar.update(len(table.slots))
         return self.select(np.concatenate(kept) if kept else [])
 
     def map(self, fn: Callable[..., Any], batched: bool = False, random: bool = False) -> Dataset:
-        """Calls `fn` on each row, or each batch, as it is read; its dict updates the fields.
+        """Applies a function to each row as it is read.
 
-        With `random=True` the call is `fn(sample, rng)`, with a NumPy generator of its own.
+        The function receives decoded values, in the format that `with_format` set before this call.
+        A loader calls it from several threads at once, so it must be thread-safe.
+
+        Args:
+            fn: A function that takes a row as a dict, and returns a dict of fields to add or
+                replace. To remove a field, `pop` it from the argument.
+            batched: Whether `fn` takes a dict of columns, and returns columns of the same length.
+            random: Whether to call `fn(sample, rng)`, where `rng` is a NumPy generator. In a
+                loader, it is seeded from the seed, the epoch and the sample's position, so runs are
+                reproducible.
+
+        Returns:
+            A dataset of the transformed rows. The results are not cached.
+
+        Raises:
+            ValueError: If `fn` is not callable.
+
+        Example:
+            >>> stoker.open({"x": [1, 2, 3]}).map(lambda row: {"y": row["x"] * 2})["y"]
+            array([2, 4, 6])
         """
         _check_function("map", fn)
-        return self._with(Map(self._node, fn, batched, random, self._formatter))
+        return self._with_node(Map(self._node, fn, batched, random, self._formatter))
 
     def stack(
         self,
@@ -166,13 +321,51 @@ class Dataset:
         *,
         fill: float | None = None,
     ) -> Dataset:
-        """Replaces these columns with one row-major matrix. A null is a bad row, or `fill`."""
-        return self._with(stack(self._node, name, self._names(columns), dtype, fill))
+        """Replaces several numeric columns with one row-major matrix.
+
+        CSV files are parsed directly into the matrix. A row is a bad sample if one of its values
+        does not fit `dtype`.
+
+        Args:
+            name: The name of the new field.
+            columns: The fields to combine, in order. Each holds numbers, or arrays of one shape.
+            dtype: The matrix's numeric dtype.
+            fill: The number that replaces nulls. Without it, a row with a null is a bad sample.
+
+        Returns:
+            A dataset with the field `name` in place of `columns`.
+
+        Raises:
+            KeyError: If a column does not exist.
+            ValueError: If a column is text, another field is called `name`, `dtype` is not numeric,
+                or `fill` does not fit it.
+
+        Example:
+            >>> stoker.open({"a": [1, 2], "b": [0.5, None]}).stack("x", ["a", "b"], fill=0)["x"]
+            array([[1. , 0.5],
+                   [2. , 0. ]], dtype=float32)
+        """
+        return self._with_node(stack(self._node, name, self._names(columns), dtype, fill))
 
     def build_index(self, *, jpeg: bool = True) -> Dataset:
-        """Adds the JPEG seek index to the cache, in one pass, and returns this dataset.
+        """Builds the JPEG seek index in one pass over the data, and stores it in the cache.
 
-        It makes crops quicker to decode, changes no pixel, and later opens use it unasked.
+        The index makes crops faster to decode, and does not change any pixel. Any later
+        `stoker.open` of the same files uses it automatically.
+
+        Args:
+            jpeg: Whether to build the JPEG seek index. If it is false, nothing is built.
+
+        Returns:
+            This dataset.
+
+        Raises:
+            ValueError: If the dataset has no image field.
+            StorageError: If the files cannot be read, or the cache cannot be written.
+
+        Example:
+            >>> len(stoker.open("photos").build_index())
+            8
         """
         if jpeg:
             build_seek_indexes(self._node)
@@ -190,42 +383,133 @@ class Dataset:
         key: str | None = None,
         on_error: Literal["raise", "skip"] = "raise",
     ) -> Dataset:
-        """Rows of exactly `length` tokens, with "position_ids", "segment_ids" and "mask".
+        """Joins sequences of tokens into rows of exactly `length` tokens.
 
-        "concat" joins all rows and cuts them; "best_fit" keeps rows whole, and refuses one that is
-        too long unless `overlong` says what to do. `separator` is a token to end each row with.
-        Lengths are measured once and cached; after `map`, only under a `key` of your choice.
+        Fields that are not packed are dropped, and three are added. "position_ids" counts from 0 in
+        each original row's segment, "segment_ids" numbers the segments from 1, and "mask" is false
+        in padding. This call measures every row once, and caches the lengths until the files
+        change.
+
+        Args:
+            column: A field that holds lists of numbers or of arrays. It can also be a list of
+                fields with equal lengths in each row, such as tokens and labels.
+            length: The number of tokens in a pack.
+            method: "concat" joins all rows and cuts the result every `length` tokens. "best_fit"
+                keeps rows whole, and puts each one into the fullest pack that has room.
+            overlong: What to do with a row that is longer than a pack: "error", "split", "truncate"
+                or "drop". The default is "split" for "concat", and "error" for "best_fit".
+            pad: The padding value, or a dict of values by field. The dtype is widened if necessary.
+            separator: A token to add after each row, or a dict of tokens by field.
+            key: A name under which to cache lengths that depend on your own code or on data in
+                memory. Without it, those are measured at every call. Change it whenever the code
+                changes.
+            on_error: "raise" stops at a bad row during measuring, and "skip" leaves such rows out.
+
+        Returns:
+            A dataset of packs. Each pack has the same contents in every epoch.
+
+        Raises:
+            DataError: If a row is bad or too long, and the options do not allow for that.
+            ValueError: If an option is invalid, a field does not hold tokens, the rows come from a
+                random `map` or feature, or the lengths cached under `key` are stale.
+
+        Example:
+            >>> packs = stoker.open({"ids": [[1, 2, 3], [4, 5, 6, 7], [8, 9]]}).pack("ids", 5)
+            >>> packs["ids"].tolist()
+            [[1, 2, 3, 4, 5], [6, 7, 8, 9, 0]]
+            >>> packs["segment_ids"].tolist()
+            [[1, 1, 1, 2, 2], [1, 1, 2, 2, 0]]
         """
         options = method, overlong, pad, separator, key, on_error
-        return self._with(pack(self._node, self._names(column), length, *options))
+        return self._with_node(pack(self._node, self._names(column), length, *options))
 
     def bucket(
         self, column: str, *, window: int = 8192, group: int | None = None, key: str | None = None
     ) -> Dataset:
-        """The same rows, which a loader sorts by the length of `column` within each `window`.
+        """Makes a loader put rows of similar length in the same batch, to reduce padding.
 
-        With `group`, the batch size over all ranks, a shuffle then mixes groups of that many rows.
-        `key` is as for `pack`.
+        The loader cuts each epoch into windows, and sorts each window by length. The rows
+        themselves, and `data[i]`, stay the same. This call measures every row once, and caches the
+        lengths.
+
+        Args:
+            column: The field to sort by. Lists, text and bytes are sorted by length, arrays by
+                size, and numbers by value.
+            window: The number of rows that are sorted together. A larger window gives less padding.
+            group: With `shuffle=True`, groups of this many sorted rows are shuffled within a
+                window. Set it to the total batch size over all ranks.
+            key: A name under which to cache lengths that depend on your own code or on data in
+                memory, as for `pack`.
+
+        Returns:
+            A dataset with the same rows.
+
+        Raises:
+            KeyError: If the field does not exist.
+            ValueError: If an option is invalid, the values have no length, the rows come from a
+                random `map`, or the lengths cached under `key` are stale.
+
+        Example:
+            >>> words = stoker.open({"word": ["a", "dddd", "bb", "ccc"]}).bucket("word")
+            >>> [batch["word"] for batch in stoker.Loader(words, 2)]
+            [['dddd', 'ccc'], ['bb', 'a']]
         """
         self._names([column])
-        return self._with(bucket(self._node, column, window, group, key))
+        return self._with_node(bucket(self._node, column, window, group, key))
 
     def with_format(self, type: str | None = "numpy", **tensor_kwargs: Any) -> Dataset:
-        """Gives arrays as "numpy", "torch" or "jax"."""
+        """Chooses the array library in which values are returned.
+
+        torch and JAX convert integers and floats to their usual dtypes, and torch puts an image's
+        channels first. Strings, bytes and None are never converted.
+
+        Args:
+            type: "numpy", "torch" or "jax". None means "numpy".
+            **tensor_kwargs: The format's options, such as `dtype`, `device` and `keep_dtypes`.
+
+        Returns:
+            A dataset with the same rows, in that format.
+
+        Raises:
+            ValueError: If the format or an option is unknown.
+            ImportError: If the library is not installed.
+
+        Example:
+            >>> stoker.open({"x": [1, 2]}).with_format("torch")["x"]
+            tensor([1, 2])
+        """
         return Dataset(self._node, tensors.formatter(type or "numpy", tensor_kwargs))
 
     def config(self) -> dict[str, Any]:
-        """The source, options, views and features as JSON data, with no credentials, for logs."""
-        return config_of(self._node, self._formatter)
+        """Describes the dataset as JSON data, for an experiment log.
+
+        The result contains no credentials, and functions appear by name only.
+
+        Returns:
+            A dict with the keys "version", "rows", "features", "tensors", "source" (the format, the
+            paths and every option) and "views" (the operations that were applied, in order).
+
+        Example:
+            >>> config = stoker.open("photos").select_columns("label").config()
+            >>> config["source"]["format"], config["views"]
+            ('images', [{'view': 'select_columns', 'names': ['label']}])
+        """
+        return {
+            "version": CONFIG_VERSION,
+            "rows": len(self),
+            "features": to_json_data(self._node.features),
+            "tensors": {"format": self._formatter.name, **fields_to_json_data(self._formatter)},
+            **self._node.config(),
+        }
 
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())
-        if self._node.maps:  # Printing a dataset must not run the user's function.
+        if self._node.opaque:  # Printing a dataset must not run the user's function.
             fields += "\n    and any fields that map adds, which `features` lists"
         return printable(f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}")
 
     def _repr_html_(self) -> str:
-        """The notebook view: the fields, and the first few rows."""
+        """Returns the HTML for notebooks, which shows the fields and the first few rows."""
         from stoker.dataset.samples import samples_of
         from stoker.preview import html
 

@@ -1,4 +1,4 @@
-"""`stoker.Features`."""
+"""`stoker.Features`: the mapping from a dataset's field names to their features."""
 
 from __future__ import annotations
 
@@ -21,17 +21,30 @@ from stoker.storage.locate import locate
 
 
 class _Origin(NamedTuple):
-    """A field as its source has it, which renaming and overriding hide."""
+    """A field as its source has it, which `decode_example` needs in order to parse a record."""
 
-    key: str
-    stored: Feature
-    chosen: Feature
+    key: str  # Its name before any renaming.
+    stored: Feature  # The source's feature.
+    decoded: Feature  # The feature after `Dataset.decode`.
 
 
 class Features(Mapping[str, Feature]):
-    """Each field's feature. It equals a dict of the same, and can decode a `tf.train.Example`.
+    """A read-only mapping from field names to features, as `Dataset.features` returns it.
 
-    When it is written by hand, a dict stands for a `Struct` and a dtype for a `Value`.
+    It compares equal to a dict with the same items, and `features | {...}` adds or replaces
+    fields. It can also decode single `tf.train.Example` records.
+
+    Args:
+        fields: The feature of each field. A dict is shorthand for a `Struct`, and a dtype for a
+            `Value`.
+
+    Raises:
+        ValueError: If a value is not a feature, a dict or a dtype.
+
+    Example:
+        >>> features = stoker.Features({"label": stoker.ClassLabel(["cat", "dog"])})
+        >>> features["label"].names
+        ('cat', 'dog')
     """
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
@@ -46,14 +59,37 @@ class Features(Mapping[str, Feature]):
         stack_steps: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Features:
-        """Reads a `features.json` of TFDS, or the folder that holds it, with its class names."""
+        """Reads the `features.json` of a TensorFlow Datasets (TFDS) folder, with its class names.
+
+        Args:
+            source: The path or URL of the JSON file, or of the folder that contains it.
+            stack_steps: Whether a nested dataset, such as an episode's steps, decodes to one dict
+                of stacked arrays instead of a list of dicts.
+            storage_options: The credentials and settings for a URL, as in `stoker.open`.
+
+        Returns:
+            The features that the file describes.
+
+        Raises:
+            StorageError: If the file is missing or cannot be read.
+            DataError: If it is not a valid description of features.
+
+        Example:
+            >>> import json, pathlib
+            >>> title = {"pythonClassName": "Text", "text": {}}
+            >>> content = {"features": {"title": title}}
+            >>> fields = {"pythonClassName": "FeaturesDict", "featuresDict": content}
+            >>> _ = pathlib.Path("features.json").write_text(json.dumps(fields))
+            >>> stoker.Features.load("features.json")
+            Features({'title': Text()})
+        """
         from stoker.formats.tfds.schema import read_features
 
         folder, name = os.path.split(path := os.fspath(source))
         if not name.endswith(".json"):
             folder, name = path, "features.json"
         files = locate([os.path.join(folder, name)], storage_options)
-        if not path.startswith("http"):  # A web server cannot be listed for files of names.
+        if not path.startswith("http"):  # A web server cannot be searched for label files.
             with suppress(SourceNotFoundError):
                 labels = os.path.join(glob.escape(folder), "*.labels.txt")
                 files = locate([os.path.join(folder, name), labels], storage_options)
@@ -82,9 +118,22 @@ class Features(Mapping[str, Feature]):
     def decode_example(
         self, serialized: bytes | Mapping[str, Any], decoders: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """One record as NumPy values, from its bytes or from the nested dict they parse to.
+        """Decodes one `tf.train.Example` record.
 
-        `decoders` overrides how fields decode, as in `Dataset.decode`.
+        Args:
+            serialized: The record's bytes, or the nested dict of stored values that they parse to.
+            decoders: Overrides for how some fields are decoded, as in `Dataset.decode`.
+
+        Returns:
+            A dict with the NumPy value of each field.
+
+        Raises:
+            DataError: If the record is damaged or does not match the features.
+            KeyError: If `decoders` names an unknown field.
+
+        Example:
+            >>> stoker.Features({"title": stoker.Text()}).decode_example({"title": b"Dune"})
+            {'title': 'Dune'}
         """
         if not isinstance(decoders, Mapping | None):
             raise OptionError("decoders is a dict from the names of fields to their overrides.")
@@ -93,15 +142,17 @@ class Features(Mapping[str, Feature]):
 
     @cached_property
     def _plan(self) -> tuple[dict[str, Part], dict[str, Feature]]:
+        """How each field is stored in a record, and the feature that decodes it."""
         origins = {
             name: self._origins.get(name) or _Origin(name, feature, feature)
             for name, feature in self._fields.items()
         }
         layouts = layouts_of({origin.key: as_stored(origin.stored) for origin in origins.values()})
-        return layouts, {name: as_stored(origin.chosen) for name, origin in origins.items()}
+        return layouts, {name: as_stored(origin.decoded) for name, origin in origins.items()}
 
 
 def features_of(node: Node, fields: Mapping[str, Feature]) -> Features:
+    """Returns the `Features` of a node, which remember how the source stores each field."""
     features = Features({})
     features._fields, features._origins = dict(fields), _origins(node)
     return features
@@ -110,8 +161,12 @@ def features_of(node: Node, fields: Mapping[str, Feature]) -> Features:
 def _origins(node: Node) -> dict[str, _Origin]:
     if isinstance(node, Leaf):
         stored = node.source.features
-        return {name: _Origin(name, stored[name], one) for name, one in node.features.items()}
-    found = {name: one for child in node.children[::-1] for name, one in _origins(child).items()}
+        return {
+            name: _Origin(name, stored[name], feature) for name, feature in node.features.items()
+        }
+    found = {
+        name: feature for child in node.children[::-1] for name, feature in _origins(child).items()
+    }
     if isinstance(node, Rename):
         return node.renamed(found)
     return {name: found[name] for name in node.features if name in found}

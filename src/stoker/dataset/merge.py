@@ -1,4 +1,4 @@
-"""Several tables as one."""
+"""Merges tables that each hold some of the rows of one request."""
 
 from collections.abc import Sequence
 
@@ -7,28 +7,38 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Column, Ints, Nullable
 from stoker.dataset.request import Table
+from stoker.runtime import INLINE, Runtime
 
 
-def merge(parts: Sequence[tuple[Table, Ints]]) -> Table:
-    """One table from tables in the same stage of decoding, each with the places of its request's
-    rows in the whole. A field that a part lacks is null there; the first part's feature counts."""
-    errors = {int(places[s]): fault for table, places in parts for s, fault in table.errors.items()}
-    filled = [(table, places) for table, places in parts if len(table.slots)] or parts[:1]
-    tables = [table for table, _ in filled]
+def merge(parts: Sequence[tuple[Table, Ints]], runtime: Runtime = INLINE) -> Table:
+    """Merges tables in which the same fields are decoded.
+
+    Each part is a table and, for each row that was requested from it, that row's slot in the
+    result. A field that a part lacks is null in its rows. If parts have different features for a
+    field, the first one is used.
+    """
+    errors = {
+        int(targets[s]): error for table, targets in parts for s, error in table.errors.items()
+    }
+    non_empty = [(table, targets) for table, targets in parts if len(table.slots)] or parts[:1]
+    tables = [table for table, _ in non_empty]
     features = {name: feature for table in tables for name, feature in table.features.items()}
     for table in reversed(tables):
         features |= table.features
-    slots = np.concatenate([places[table.slots] for table, places in filled])
+    slots = np.concatenate([targets[table.slots] for table, targets in non_empty])
     order = np.argsort(slots, kind="stable")
-    joined = {name: _joined([_column(table, name) for table in tables], order) for name in features}
+    joined = {
+        name: _concat_in_order([_column_or_nulls(table, name) for table in tables], order, runtime)
+        for name in features
+    }
     slots = slots[order]
     encoded = {name for table in tables for name in table.encoded}
     seek = tuple(dict.fromkeys(seek for table in tables for seek in table.seek))
-    return Table(joined, features, slots, errors, encoded, seek, _origins(parts))
+    return Table(joined, features, slots, errors, encoded, seek, _merge_origins(parts))
 
 
-def _joined(parts: Sequence[Column], order: Ints) -> Column:
-    """The parts end to end, then in that order. Arrays that agree are copied only once."""
+def _concat_in_order(parts: Sequence[Column], order: Ints, runtime: Runtime) -> Column:
+    """Concatenates columns and reorders the result, in a single copy if they are plain arrays."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -37,25 +47,27 @@ def _joined(parts: Sequence[Column], order: Ints) -> Column:
         for part in parts
     ):
         return columns.take(columns.concat(parts), order)
-    out = np.empty((len(order), *first.shape[1:]), first.dtype)
-    places, start = np.argsort(order), 0
+    # Page-locked memory, which a runtime may provide, cannot hold Python objects.
+    allocate = np.empty if first.dtype.hasobject else runtime.empty
+    out = allocate((len(order), *first.shape[1:]), first.dtype)
+    targets, start = np.argsort(order), 0
     for part in parts:
-        out[places[start : start + len(part)]] = part
+        out[targets[start : start + len(part)]] = part
         start += len(part)
     return out
 
 
-def _origins(parts: Sequence[tuple[Table, Ints]]) -> Ints | None:
-    """Where parts share a place, the last one counts."""
+def _merge_origins(parts: Sequence[tuple[Table, Ints]]) -> Ints | None:
+    """Merges the parts' `origins`. If several parts have the same slot, the last one is used."""
     if parts[0][0].origins is None:
         return None
-    origins = np.empty((2, max(places.max(initial=-1) for _, places in parts) + 1), np.int64)
-    for table, places in parts:
-        origins[:, places] = table.origins
+    origins = np.empty((2, max(targets.max(initial=-1) for _, targets in parts) + 1), np.int64)
+    for table, targets in parts:
+        origins[:, targets] = table.origins
     return origins
 
 
-def _column(table: Table, name: str) -> Column:
+def _column_or_nulls(table: Table, name: str) -> Column:
     if name in table.columns:
         return table.columns[name]
     return Nullable([], np.zeros(len(table.slots), bool))

@@ -1,4 +1,8 @@
-"""The tree under a `Dataset`: each node turns a request for rows into a table."""
+"""The base classes of the tree that implements a `Dataset`.
+
+Each node turns a request for rows into a table. The leaves read sources, and the other nodes
+select, transform or combine the rows of their children.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,7 +25,12 @@ from stoker.storage.files import digest
 
 
 class Node(ABC):
-    """Nodes are immutable and picklable."""
+    """One step of a dataset's pipeline. Nodes are immutable and picklable."""
+
+    # Whether this is a view that returns its child's columns with their values unchanged and still
+    # encoded. It may select rows, and select, rename or add fields. Fast paths bypass such a view
+    # with `View.child_rows` and `View.child_fields`, instead of calling its `fetch`.
+    preserves_values: ClassVar[bool] = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -29,7 +38,7 @@ class Node(ABC):
     @property
     @abstractmethod
     def features(self) -> Mapping[str, Feature]:
-        """The fields, as far as they are known without running a user's function."""
+        """The feature of each field that is known without running a user's function."""
 
     @property
     def children(self) -> Sequence[Node]:
@@ -37,37 +46,48 @@ class Node(ABC):
 
     @abstractmethod
     def fetch(self, request: Request) -> Table:
-        """The requested rows and fields, left encoded where nothing needed their values."""
+        """Reads the requested rows. A field stays encoded unless some node needed its values."""
 
     @abstractmethod
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
-        """What `fetch` would read."""
+        """Yields the reads that `fetch` would make, without making them."""
 
     @abstractmethod
     def identity(self) -> Any:
-        """JSON that settles which row is which. Saved states hold a hash of it."""
+        """Returns JSON data that identifies the rows and their order. States hold its hash."""
 
     @abstractmethod
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        """The same rows, with some features overridden."""
+        """Returns a node with the same rows, in which some fields have other features."""
 
-    def settings(self) -> Any:
-        """What changes this node's values but shows in neither its features nor its identity.
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """Returns the "source" and "views" entries of `Dataset.config`, which are public output."""
 
-        Its `repr` goes into the names of cached arrays.
+    def cache_key(self) -> Any:
+        """Returns the settings that affect the values but are not in `features` or `identity`.
+
+        The `repr` of the result is hashed into the names of cached indexes.
         """
         return None
 
     def digest(self) -> str:
+        """Returns the hash of `identity`."""
         return digest(json.dumps(self.identity(), sort_keys=True).encode())
 
     def corrections(self) -> list[str]:
-        """Why these rows differ from those that release 0.1.0 gave; see `Source.corrections`."""
-        return list(dict.fromkeys(why for child in self.children for why in child.corrections()))
+        """Lists the reasons why release 0.1.0 gave different rows. See `Source.corrections`."""
+        reasons = (reason for child in self.children for reason in child.corrections())
+        return list(dict.fromkeys(reasons))
+
+    @property
+    def opaque(self) -> bool:
+        """Whether this tree runs a user's function that can read, change or add any field."""
+        return any(child.opaque for child in self.children)
 
     @property
     def maps(self) -> int:
-        """The length of the longest chain of user functions in this tree."""
+        """The length of the longest chain of `map` calls in this tree. It salts random keys."""
         return max((child.maps for child in self.children), default=0)
 
     @property
@@ -77,25 +97,28 @@ class Node(ABC):
 
     @property
     def sliceable(self) -> bool:
-        """Whether any part of a table makes the very batch that a request for it alone would."""
+        """Whether several batches can be fetched in one request and sliced, with equal results."""
         return all(child.sliceable for child in self.children)
 
     @property
     def blended(self) -> bool:
-        """Whether what a row holds depends on `Request.shuffle`."""
+        """Whether the rows are those of a blend, whose contents depend on `Request.shuffle`."""
         return False
 
     @property
     def blocks(self) -> Blocks | None:
-        """This node's rows in runs that are read as a whole. Always the same object."""
+        """The runs of this node's rows that are read together, if there are any.
+
+        The same object must be returned each time, because it is used as a cache key.
+        """
         return None
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
-        """The blocks of all sources that are read side by side, to choose lanes by."""
+        """Returns the blocks of every source that an epoch reads, for `choose_lanes`."""
         return [blocks for child in self.children for blocks in child.blocks_in_use()]
 
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
-        """The row at each position of an epoch."""
+        """Returns the row at each of these positions in an epoch."""
         if shuffle is None:
             return positions
         if shuffle.lanes and self.blocks is not None:
@@ -103,17 +126,17 @@ class Node(ABC):
         return permute(positions, len(self), shuffle.key)
 
     def describe(self, row: int, shuffle: Shuffle | None = None) -> str:
-        """The records that a row comes from."""
+        """Names the records that a row comes from, for messages."""
         request = Request(np.array([row]), np.zeros(1, np.uint64), shuffle=shuffle)
         names = [
-            reach.source.describe(row)
-            for reach in self.planned_reads(request)
-            for row in reach.rows.tolist()
+            read.source.describe(row)
+            for read in self.planned_reads(request)
+            for row in read.rows.tolist()
         ]
         return "; ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     def fetch_decoded(self, request: Request) -> Table:
-        """`fetch`, with every field decoded."""
+        """Reads the requested rows, and decodes every field."""
         table = self.fetch(request)
         with request.runtime.timed("decode"):
             errors: dict[int, Exception] = {}
@@ -128,6 +151,7 @@ class Node(ABC):
     def _context(
         self, request: Request, table: Table, name: str, errors: dict[int, Exception]
     ) -> Context:
+        """Returns the context for decoding one field. Rejected rows are added to `errors`."""
         slots = table.slots
 
         def reject(index: int, reason: str) -> None:
@@ -143,7 +167,7 @@ class Node(ABC):
 
 @dataclass(frozen=True, eq=False)
 class View(Node):
-    """A node over one other, which passes everything through unless it says otherwise."""
+    """A node with one child. By default, every method delegates to the child."""
 
     child: Node
 
@@ -158,13 +182,28 @@ class View(Node):
     def children(self) -> Sequence[Node]:
         return (self.child,)
 
+    def child_rows(self, rows: Ints) -> Ints:
+        """Translates this node's row numbers into the child's."""
+        return rows
+
     def forward(self, request: Request) -> Request:
-        """What a request to this node asks of the child."""
+        """Translates a request to this node into a request to the child."""
         return request
 
-    def fields_beneath(self, fields: Sequence[str] | None) -> Sequence[str] | None:
-        """The child's fields that these are made from."""
+    def child_fields(self, fields: Sequence[str] | None) -> Sequence[str] | None:
+        """Returns the child's fields that these fields are computed from. None means all."""
         return self.forward(Request(np.empty(0, np.int64), np.empty(0, np.uint64), fields)).fields
+
+    def has_valid_names(self) -> bool:
+        """Whether the field names that this view was given fit the child's known features.
+
+        After `map`, names are not checked until `fetch`, so they can be wrong.
+        """
+        return True
+
+    def with_child_field(self, child: Node, field: str) -> Node:
+        """Returns this view over a child that has one more field, and passes that field on."""
+        return replace(self, child=child)
 
     def fetch(self, request: Request) -> Table:
         return self.child.fetch(self.forward(request))
@@ -187,36 +226,49 @@ class View(Node):
         return self.child.blocks
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
-        return self.child.blocks_in_use(self.fields_beneath(fields))
+        return self.child.blocks_in_use(self.child_fields(fields))
 
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         return self.child.rows_at(positions, shuffle)
 
 
 def tree(node: Node) -> Iterator[Node]:
+    """Yields a node and all its descendants, parents first."""
     yield node
     for child in node.children:
         yield from tree(child)
 
 
+def unwrap_views(node: Node) -> tuple[list[View], Node]:
+    """Returns the value-preserving views at the top of a tree, and the first node below them."""
+    views = []
+    while isinstance(node, View) and node.preserves_values:
+        views.append(node)
+        node = node.child
+    return views, node
+
+
 def decoders(node: Node, names: Sequence[str] | None = None) -> Iterator[Feature]:
-    """The features, at any depth, that have a part in the values of these fields."""
+    """Yields every feature that helps to compute these fields, including nested features."""
     known = node.features
     yield from features.within([known[name] for name in known if names is None or name in names])
     if isinstance(node, View):
-        yield from decoders(node.child, node.fields_beneath(names))
+        yield from decoders(node.child, node.child_fields(names))
         return
     for child in node.children:
-        own = None if names is None or child.maps else [n for n in names if n in child.features]
-        yield from decoders(child, own)
+        child_names = (
+            None if names is None or child.opaque else [n for n in names if n in child.features]
+        )
+        yield from decoders(child, child_names)
 
 
 def bad_sample(record: str, field: str | None, reason: str) -> DataError:
-    place = record if field is None else f"{record}, field {field!r}"
-    return DataError(f"{place}: {reason.rstrip('.')}.")
+    """Returns the error for a bad sample, which names the record and the field."""
+    location = record if field is None else f"{record}, field {field!r}"
+    return DataError(f"{location}: {reason.rstrip('.')}.")
 
 
-def describe_error(fault: Exception) -> str:
-    """Why a sample is bad, with its record."""
-    text = str(fault) if isinstance(fault, DataError) else repr(fault)
-    return " ".join([text, *getattr(fault, "__notes__", [])])
+def describe_error(error: Exception) -> str:
+    """Returns a bad sample's error as one message, including the notes that name its record."""
+    text = str(error) if isinstance(error, DataError) else repr(error)
+    return " ".join([text, *getattr(error, "__notes__", [])])

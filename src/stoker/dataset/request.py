@@ -1,4 +1,4 @@
-"""What passes through the tree of nodes: a request for rows goes down, and a table comes back."""
+"""The `Request` that is passed down the tree of nodes, and the `Table` that is returned."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from stoker.runtime import INLINE, Runtime
 
 
 class Shuffle(NamedTuple):
-    """One epoch's shuffle. With no lanes it is a true shuffle, even over blocks."""
+    """The shuffle of one epoch. If `lanes` is 0, it is a true shuffle that ignores blocks."""
 
     key: int
     lanes: int = 0
-    # What the key was made of, for a node whose order goes on from one epoch to the next.
+    # The key is derived from these two. A blend needs them to continue its order across epochs.
     seed: int = 0
     epoch: int = 0
 
@@ -34,10 +34,12 @@ class Shuffle(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Asks a node for some fields of some rows. A position in `rows` is called a slot."""
+
     rows: Ints
-    keys: Keys  # One for each row; all randomness beneath derives from them.
-    fields: Sequence[str] | None = None  # None asks for all.
-    # The shuffle that `rows` came from. Only a node with an order of its own needs it.
+    keys: Keys  # One random key for each row, from which all its randomness is derived.
+    fields: Sequence[str] | None = None  # None means all fields.
+    # The shuffle that produced `rows`. Only blends need it, to decide what their rows hold.
     shuffle: Shuffle | None = None
     channels_first: bool = False
     runtime: Runtime = INLINE
@@ -45,25 +47,26 @@ class Request:
 
 @dataclass(slots=True)
 class Table:
-    """The columns of the good rows of a request. Each fetch makes a new one, free to change."""
+    """The result of a request. Each fetch returns a new table, which the caller may modify."""
 
-    columns: dict[str, Column]
+    columns: dict[str, Column]  # These hold only the good rows.
     features: dict[str, Feature]
-    slots: Ints  # The place in the request of each row here, rising.
-    errors: dict[int, Exception] = field(default_factory=dict)  # By the place of a bad row.
+    slots: Ints  # Each good row's position in the request, in ascending order.
+    errors: dict[int, Exception] = field(default_factory=dict)  # Each bad row's error, by slot.
     encoded: set[str] = field(default_factory=set)  # The fields that are not decoded yet.
     seek: tuple[Any, ...] = ()  # See `Context.seek`.
-    # From a blend: `origins[:, place]` is the source and source row at a place in the request.
+    # Set by a blend: `origins[:, slot]` holds the number of the source and the row within it.
     origins: Ints | None = None
 
     def drop(self, errors: Mapping[int, Exception]) -> None:
-        """Moves the rows at these indices from the columns to the faults."""
+        """Removes bad rows from the columns and records their errors, given by column index."""
         if errors:
-            self.errors |= {int(self.slots[index]): fault for index, fault in errors.items()}
+            self.errors |= {int(self.slots[index]): error for index, error in errors.items()}
             kept = np.delete(np.arange(len(self.slots)), list(errors))
             self.columns, self.slots = columns.take(self.columns, kept), self.slots[kept]
 
     def keep(self, fields: Sequence[str] | None) -> None:
+        """Keeps only these fields, in this order. None keeps them all."""
         if fields is not None:
             check_fields(fields, self.columns)
             self.columns = {name: self.columns[name] for name in fields}
@@ -75,12 +78,14 @@ class Table:
             raise self.errors[min(self.errors)]
 
     def batch(self) -> dict[str, Any]:
+        """Returns the decoded columns as one batch."""
         return {
             name: features.to_batch(self.features[name], column)
             for name, column in self.columns.items()
         }
 
     def rows(self) -> list[dict[str, Any]]:
+        """Returns the decoded columns as one dict for each row."""
         rows = {
             name: features.to_rows(self.features[name], column)
             for name, column in self.columns.items()
@@ -89,7 +94,7 @@ class Table:
 
 
 class PlannedRead(NamedTuple):
-    """The rows of one source that a request draws on."""
+    """The rows and fields that a request will read from one source."""
 
     source: Source
     rows: Ints
@@ -97,6 +102,7 @@ class PlannedRead(NamedTuple):
 
 
 def check_fields(names: Sequence[str] | Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    """Raises `FieldError` if any of the names is not a key of `known`."""
     for name in names:
         if name not in known:
             raise FieldError(unknown_message("field", name, known))

@@ -1,4 +1,4 @@
-"""Rows made ready to be shown."""
+"""Decodes rows into the samples that previews display."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,12 +9,12 @@ from stoker.preview.cells import Sample, cells_of
 
 
 def samples_of(node: Node, request: Request) -> Iterator[Sample]:
-    """One row at a time, so that only one whole video or photo is in memory."""
-    root = next((reach.source.files for reach in node.planned_reads(request)), None)
+    """Decodes one row at a time, so that only one full-size video or image is in memory."""
+    files = next((read.source.files for read in node.planned_reads(request)), None)
     for slot, row in enumerate(request.rows.tolist()):
-        one = slice(slot, slot + 1)
-        table = node.fetch_decoded(replace(request, rows=request.rows[one], keys=request.keys[one]))
-        record = node.describe(row, request.shuffle).removeprefix(root.root if root else "")
+        rows, keys = request.rows[slot : slot + 1], request.keys[slot : slot + 1]
+        table = node.fetch_decoded(replace(request, rows=rows, keys=keys))
+        record = node.describe(row, request.shuffle).removeprefix(files.root if files else "")
         if table.errors:
             yield Sample(record, error=describe_error(table.errors[0]))
         else:

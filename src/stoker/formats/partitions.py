@@ -1,4 +1,4 @@
-"""Columns that come from folder names such as `year=2024/`."""
+"""Hive-style partitions: columns whose values come from folder names such as `year=2024/`."""
 
 from __future__ import annotations
 
@@ -22,17 +22,22 @@ from stoker.storage.files import Extents, Files
 
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def _values(names: Iterable[str], taken: Collection[str]) -> dict[str, tuple[str, list[Any]]]:
-    """For each column, "int64" or "string", and a value or None for each file."""
+def _partition_values(
+    names: Iterable[str], taken: Collection[str]
+) -> dict[str, tuple[str, list[Any]]]:
+    """Returns each partition column's type ("int64" or "string") and its value for each file.
+
+    A value is None if the file has no such folder. Columns named in `taken` are left out.
+    """
     found = [{unquote(key): text for key, text in _PARTITION.findall(name)} for name in names]
     columns: dict[str, tuple[str, list[Any]]] = {}
     for key in dict.fromkeys(key for pairs in found for key in pairs if key not in taken):
         texts = [pairs.get(key, _NULL_PARTITION) for pairs in found]
         values = [None if text == _NULL_PARTITION else unquote(text) for text in texts]
-        if all(text is None or _WHOLE.fullmatch(text) for text in values):
+        if all(text is None or _INTEGER.fullmatch(text) for text in values):
             columns[key] = "int64", [None if text is None else int(text) for text in values]
         else:
             columns[key] = "string", values
@@ -40,27 +45,27 @@ def _values(names: Iterable[str], taken: Collection[str]) -> dict[str, tuple[str
 
 
 def partition_columns(files: Files, taken: Sequence[str]) -> dict[str, Any]:
-    """The columns that the folders stand for, as Arrow arrays with a value for each file."""
+    """Returns the partition columns as Arrow arrays, with one value for each file."""
     import pyarrow as pa
 
-    found = _values(files.each_name(), taken)
+    found = _partition_values(files.each_name(), taken)
     return {key: pa.array(values, type) for key, (type, values) in found.items()}
 
 
 def with_partitions(source: Source, root: str) -> Source:
-    """A source of records, with a column for each `key=value/` folder below `root`."""
+    """Adds a column to a record source for each `key=value/` folder below `root`."""
     if not isinstance(source, RecordSource | PayloadSource) or source.files is None:
         return source
-    # The labels are the paths of the user's files, also where expanded copies are read.
+    # Labels are the user's original paths, even when decompressed copies are read instead.
     names = (source.files.label(n).removeprefix(root) for n in range(len(source.files)))
-    if not (found := _values(names, source.features)):
+    if not (found := _partition_values(names, source.features)):
         return source
     starts = source.file_starts if isinstance(source, RecordSource) else source.records.starts
     return Partitioned(source, np.array(starts), found)
 
 
 class Partitioned(Source):
-    """The rows of another source, with fields that have one value for each of its files."""
+    """Wraps a source, and adds fields that have one value for each of its files."""
 
     def __init__(
         self, inner: Source, starts: Ints, values: Mapping[str, tuple[str, list[Any]]]
@@ -68,7 +73,8 @@ class Partitioned(Source):
         self.inner, self.files, self._starts = inner, inner.files, starts
         self._columns: dict[str, Column] = {}
         self._valid = {}
-        # For each matrix with folders' columns in it: their places in it, and each file's values.
+        # For each matrix that includes partition columns, this holds the positions at which to
+        # insert them and their values for each file.
         self._inserts: dict[str, tuple[list[int], Any]] = {}
         features: dict[str, Feature] = dict(inner.features)
         for name, (type, column) in values.items():
@@ -85,6 +91,7 @@ class Partitioned(Source):
         return len(self.inner)
 
     def _stored(self, fields: Sequence[str]) -> list[str]:
+        """Returns the fields that are stored in the files, and not in folder names."""
         return [name for name in fields if name not in self._columns]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
@@ -96,37 +103,41 @@ class Partitioned(Source):
                 valid = self._valid[name][numbers]
                 found[name] = with_nulls(take(self._columns[name], numbers[valid]), valid)
             elif name in self._inserts:
-                places, values = self._inserts[name]
-                found[name] = np.insert(found[name], places, values[numbers], axis=1)
+                positions, values = self._inserts[name]
+                found[name] = np.insert(found[name], positions, values[numbers], axis=1)
         return {name: found[name] for name in fields}
 
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
         stored = self._stored(matrix.columns)
-        own = [(at, name) for at, name in enumerate(matrix.columns) if name in self._columns]
+        partitions = [
+            (index, name) for index, name in enumerate(matrix.columns) if name in self._columns
+        ]
         if not stored or any(name in self._inserts for name in stored):
             return None
         if (inner := self.inner.with_matrix(field, replace(matrix, columns=tuple(stored)))) is None:
             return None
         source = copy.copy(self)
         source.inner, source.features = inner, {**self.features, field: inner.features[field]}
-        if own:
-            columns = [self._columns[name] for _, name in own]
-            if not all(self._valid[name].all() for _, name in own) or Blobs in map(type, columns):
+        if partitions:
+            columns = [self._columns[name] for _, name in partitions]
+            if not all(self._valid[name].all() for _, name in partitions) or Blobs in map(
+                type, columns
+            ):
                 return None
             with np.errstate(over="ignore"):
                 values = np.stack(columns, axis=1).astype(matrix.dtype)
             if not np.array_equal(values.T, columns):
                 return None
-            places = [at - earlier for earlier, (at, _) in enumerate(own)]
-            source._inserts = {**self._inserts, field: (places, values)}
+            positions = [index - earlier for earlier, (index, _) in enumerate(partitions)]
+            source._inserts = {**self._inserts, field: (positions, values)}
             source.features = {**self.features, field: Value(matrix.dtype, (len(matrix.columns),))}
         return source
 
     def read_views(
         self, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[ListViews] | None:
-        plain = not any(name in self._columns or name in self._inserts for name in fields)
-        return self.inner.read_views(rows, fields, reading) if plain else None
+        all_stored = not any(name in self._columns or name in self._inserts for name in fields)
+        return self.inner.read_views(rows, fields, reading) if all_stored else None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
         stored = self._stored(fields)

@@ -1,1 +1,1 @@
-"""The sample order: pure arithmetic that knows neither files nor values."""
+"""Computes the order of samples. This package is pure arithmetic, and reads no data."""

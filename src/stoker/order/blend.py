@@ -1,4 +1,7 @@
-"""The order of a blend. Saved states depend on every bit computed here."""
+"""The order of a blend.
+
+Saved states depend on these exact results, so they must not change.
+"""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -10,38 +13,55 @@ from stoker.columns import Ints, groups
 
 
 def shares(weights: Sequence[Fraction], total: int) -> list[int]:
-    """`total` divided by weight. What rounding down leaves goes to the largest remainders."""
+    """Divides `total` in proportion to the weights, by the largest remainder method."""
     whole = sum(weights)
     exact = [divmod(weight * total, whole) for weight in weights]
     counts = [int(count) for count, _ in exact]
-    neediest = sorted(range(len(counts)), key=lambda source: -exact[source][1])
-    for source in neediest[: total - sum(counts)]:
+    by_remainder = sorted(range(len(counts)), key=lambda source: -exact[source][1])
+    for source in by_remainder[: total - sum(counts)]:
         counts[source] += 1
     return counts
 
 
-def draws(slots: Ints, offsets: Ints, lanes: int, key: int) -> tuple[Ints, Ints]:
-    """The source in each slot, and which of that source's draws of the epoch it is."""
+def draws(rows: Ints, offsets: Ints, lanes: int, key: int) -> tuple[Ints, Ints]:
+    """Returns the source of each of a blend's rows, and its number among that source's draws.
+
+    A draw is one row that a source contributes to the epoch. `offsets` holds the cumulative shares.
+    """
     return _native.blend_draws(
-        slots.astype(np.uint64), offsets.astype(np.uint64), max(lanes, 1), key
+        rows.astype(np.uint64), offsets.astype(np.uint64), max(lanes, 1), key
     )
 
 
 def passes(
     numbers: Ints, share: int, rows: int, epoch: int
 ) -> Iterator[tuple[str, int, Ints, Ints]]:
-    """The passes over a source of `rows` rows that some of its `share` draws an epoch fall in.
+    """Groups some of a source's draws by the pass over the source that they belong to.
 
-    Gives each pass's series, its number there, the places of its draws and their positions in it.
-    An epoch first makes as many "whole" passes as fit, so that it misses no row. The "rest" comes
-    from a second series, which goes on where the last epoch left it.
+    Each epoch first makes as many complete passes as fit, so that it misses no row. These form
+    the series "whole". The remaining draws come from the series "rest", which continues where the
+    previous epoch stopped.
+
+    Args:
+        numbers: The draws' numbers within the epoch.
+        share: The number of draws from this source in each epoch.
+        rows: The number of rows in the source.
+        epoch: The epoch.
+
+    Yields:
+        For each pass: its series, its number in the series, the indices of its draws in
+        `numbers`, and their positions within the pass.
     """
     whole, rest = divmod(share, rows)
-    begun, used = divmod(epoch * rest, rows)
-    turns, positions = np.divmod(np.where(numbers < whole * rows, numbers, numbers + used), rows)
-    alike = turns.min() == turns.max()
-    for turn, places in [(int(turns[0]), np.arange(len(turns)))] if alike else groups(turns):
-        if turn < whole:
-            yield "whole", epoch * whole + turn, places, positions[places]
+    rest_passes, rest_offset = divmod(epoch * rest, rows)
+    pass_numbers, positions = np.divmod(
+        np.where(numbers < whole * rows, numbers, numbers + rest_offset), rows
+    )
+    one_pass = pass_numbers.min() == pass_numbers.max()
+    for number, indices in (
+        [(int(pass_numbers[0]), np.arange(len(pass_numbers)))] if one_pass else groups(pass_numbers)
+    ):
+        if number < whole:
+            yield "whole", epoch * whole + number, indices, positions[indices]
         else:
-            yield "rest", begun + turn - whole, places, positions[places]
+            yield "rest", rest_passes + number - whole, indices, positions[indices]

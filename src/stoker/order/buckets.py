@@ -1,8 +1,10 @@
-"""An order in which neighbours have similar lengths. Saved states depend on every bit of it.
+"""An order in which neighbouring rows have similar lengths.
 
-A window of the sequence is sorted by length, and the next one the other way round. So any run of
-positions is alike in length, wherever a step begins and however long it is. Each lane is sorted on
-its own, which leaves its rows with the rank that reads their blocks.
+The epoch is cut into windows, which are sorted by length in alternating directions. Any batch then
+has similar lengths, even if it crosses into the next window. Each lane is sorted separately, so
+that its rows stay on the rank that reads their blocks.
+
+Saved states depend on these exact results, so they must not change.
 """
 
 import math
@@ -12,24 +14,24 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.order.keys import key_of, permute
 
-# With fewer rows than this, lanes disagree too much on the length at one turn.
-LEAST_TURNS = 256
+# If each lane has fewer rows than this in a window, the lanes' sorted lengths differ too much.
+MIN_ROWS_PER_LANE = 256
 
 
 def window_span(window: int, lanes: int, group: int) -> int:
-    """The positions in a window: whole turns of the lanes, and whole groups."""
+    """Returns the actual window size, which is a multiple of both `lanes` and `group`."""
     unit = math.lcm(max(lanes, 1), group)
-    return -(-max(window, lanes * LEAST_TURNS) // unit) * unit
+    return -(-max(window, lanes * MIN_ROWS_PER_LANE) // unit) * unit
 
 
 def window_order(lengths: Ints, number: int, lanes: int, group: int, key: int | None) -> Ints:
-    """The places of window `number` in their new order. Groups are shuffled if there is a key."""
-    # The longest rows come first, so that a run that lacks the memory for them fails at once.
+    """Returns the indices that sort window `number`. With a key, whole groups are shuffled."""
+    # The longest rows come first, so that a run without enough memory for them fails early.
     signed = lengths if number % 2 else -lengths
     order = np.empty(len(lengths), np.int64)
     for lane in range(lanes := min(max(lanes, 1), len(lengths))):
         order[lane::lanes] = np.argsort(signed[lane::lanes], kind="stable") * lanes + lane
     if key is not None and (count := len(order) // group):
-        whole = order[: count * group].reshape(count, group)
-        whole[:] = whole[permute(np.arange(count), count, key_of(key, "groups", number))]
+        grouped = order[: count * group].reshape(count, group)
+        grouped[:] = grouped[permute(np.arange(count), count, key_of(key, "groups", number))]
     return order

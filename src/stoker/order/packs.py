@@ -1,7 +1,9 @@
-"""Plans that put rows into packs. Saved states depend on every number computed here.
+"""Plans which tokens go into each pack.
 
-A plan is made of pieces, each some consecutive tokens of one row. It is made a chunk of rows at a
-time, and does not depend on where the chunks end.
+A plan consists of pieces, each of which is a run of consecutive tokens from one row. It is computed
+one chunk of rows at a time, and does not depend on where the chunks end.
+
+Saved states depend on these exact results, so they must not change.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,30 +14,32 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Ints, groups, offsets_of, runs
 
-# Best fit chooses among the neighbouring rows that fill this many packs. Only the last of them
-# is left part empty for want of rows.
+# Best fit works on windows of neighbouring rows with enough tokens to fill this many packs. Only
+# the last pack of a window is left partly empty because the rows run out.
 _WINDOW_PACKS = 512
 
 
 class Pieces(NamedTuple):
+    """For each piece: its row, where it starts in that row, and its number of tokens."""
+
     rows: Ints
-    starts: Ints  # Of each piece in its row.
+    starts: Ints
     sizes: Ints
 
-    def take(self, chosen: Ints | slice) -> "Pieces":
-        return Pieces(*(array[chosen] for array in self))
+    def take(self, indices: Ints | slice) -> "Pieces":
+        return Pieces(*(array[indices] for array in self))
 
 
-class Part(NamedTuple):
+class PlanPart(NamedTuple):
     """Consecutive pieces of a plan, and the packs that begin among them."""
 
     pieces: Pieces
-    firsts: Ints  # The first piece of each pack.
-    leads: Ints  # For each pack, a row that neither it nor a later pack goes back beyond.
+    first_pieces: Ints  # The index in `pieces` at which each pack starts.
+    min_rows: Ints  # For each pack, a lower bound on the rows that it and later packs read.
 
 
 def _cut(first_row: int, lengths: Ints, phases: Ints, length: int) -> Pieces:
-    """Rows cut wherever a token's place in its row plus the row's phase is a multiple of length."""
+    """Cuts rows into pieces at pack boundaries. Row i starts `phases[i]` tokens into a pack."""
     counts = np.where(lengths > 0, (phases + lengths - 1) // length + 1, 0)
     rows = np.repeat(np.arange(len(lengths)), counts)
     cuts = runs(np.zeros_like(counts), counts) * length - phases[rows]
@@ -43,38 +47,41 @@ def _cut(first_row: int, lengths: Ints, phases: Ints, length: int) -> Pieces:
     return Pieces(first_row + rows, starts, np.minimum(cuts + length, lengths[rows]) - starts)
 
 
-def concatenated(chunks: Iterable[Ints], length: int) -> Iterator[Part]:
-    """All rows end to end, cut every `length` tokens."""
+def concatenated(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
+    """Concatenates all rows, and cuts the result every `length` tokens."""
     row = phase = 0
     for lengths in chunks:
         phases = (phase + offsets_of(lengths)) % length
         pieces = _cut(row, lengths, phases[:-1], length)
-        firsts = np.flatnonzero((phase + offsets_of(pieces.sizes)[:-1]) % length == 0)
-        yield Part(pieces, firsts, pieces.rows[firsts])
+        first_pieces = np.flatnonzero((phase + offsets_of(pieces.sizes)[:-1]) % length == 0)
+        yield PlanPart(pieces, first_pieces, pieces.rows[first_pieces])
         row, phase = row + len(lengths), int(phases[-1])
 
 
-def best_fit(chunks: Iterable[Ints], length: int) -> Iterator[Part]:
-    """Longest first, each row whole into the fullest pack with room. Only over-long rows split."""
+def best_fit(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
+    """Puts each row, longest first, into the fullest pack that has room for it.
+
+    Only a row that is longer than a pack is split.
+    """
     span = _WINDOW_PACKS * length
     row = tokens = window = 0
-    waiting: list[Pieces] = []
+    pending: list[Pieces] = []
     for lengths in chunks:
         pieces = _cut(row, lengths, np.zeros_like(lengths), length)
         offsets = tokens + offsets_of(pieces.sizes)
-        for number, chosen in groups(offsets[:-1] // span):
+        for number, indices in groups(offsets[:-1] // span):
             if number != window:
-                yield _fitted(waiting, length)
-                window, waiting = number, []
-            waiting.append(pieces.take(chosen))
+                yield _fit_window(pending, length)
+                window, pending = number, []
+            pending.append(pieces.take(indices))
         row, tokens = row + len(lengths), int(offsets[-1])
-    if waiting:
-        yield _fitted(waiting, length)
+    if pending:
+        yield _fit_window(pending, length)
 
 
-def _fitted(window: list[Pieces], length: int) -> Part:
+def _fit_window(window: list[Pieces], length: int) -> PlanPart:
     pieces = Pieces(*map(np.concatenate, zip(*window, strict=True)))
     packs = _native.best_fit(pieces.sizes, length)
-    firsts = offsets_of(np.bincount(packs))[:-1]
-    leads = np.full(len(firsts), pieces.rows[0])
-    return Part(pieces.take(np.argsort(packs, kind="stable")), firsts, leads)
+    first_pieces = offsets_of(np.bincount(packs))[:-1]
+    min_rows = np.full(len(first_pieces), pieces.rows[0])
+    return PlanPart(pieces.take(np.argsort(packs, kind="stable")), first_pieces, min_rows)

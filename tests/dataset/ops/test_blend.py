@@ -1,3 +1,5 @@
+"""`stoker.blend`: weights, passes, and sources with different fields."""
+
 import os
 import pickle
 from collections import Counter
@@ -27,14 +29,14 @@ def epoch(data, batch_size=1000, number=0, **options):
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=12), st.booleans())
-def test_weights_are_met_in_every_stretch(weights, shuffle):
+def test_weights_are_met_throughout_an_epoch(weights, shuffle):
     data = stoker.blend([numbers(500)] * len(weights), weights, 4000)
     sources, _ = epoch(data, 4000, shuffle=shuffle)
     for source, weight in enumerate(weights):
-        ahead = np.cumsum(sources == source) - np.arange(1, 4001) * weight / sum(weights)
-        assert abs(ahead[-1]) < 1
-        assert np.abs(ahead[63::64]).max() < 4
-        assert np.ptp(ahead) < 20
+        surplus = np.cumsum(sources == source) - np.arange(1, 4001) * weight / sum(weights)
+        assert abs(surplus[-1]) < 1
+        assert np.abs(surplus[63::64]).max() < 4
+        assert np.ptp(surplus) < 20
 
 
 def test_a_source_that_runs_out_starts_a_newly_shuffled_pass():
@@ -50,7 +52,7 @@ def test_an_empty_source_is_an_error():
 
 
 @pytest.mark.parametrize("lanes", [0, 4])
-def test_a_source_larger_than_its_share_goes_on_in_the_next_epoch(lanes):
+def test_a_source_larger_than_its_share_continues_in_the_next_epoch(lanes):
     inner = stoker.blend([numbers(90, block=7), numbers(5)], [1, 1], 60)
     for data in (inner, stoker.blend([inner], length=30)):
         data = data.map(lambda row: row)
@@ -133,9 +135,9 @@ def test_hundreds_of_sources_keep_few_files_open(tmp_path):
 
 
 def test_sources_may_differ_in_fields_features_and_maps(tmp_path):
-    pictures = stoker.open(write_shards(tmp_path, 6)).select_columns(["jpg", "cls"])
+    images = stoker.open(write_shards(tmp_path, 6)).select_columns(["jpg", "cls"])
     words = numbers(6).map(lambda row: {"cls": f"word {row['x']}", "twice": row["x"] * 2})
-    data = stoker.blend([pictures, words]).decode(jpg=stoker.Image(size=8))
+    data = stoker.blend([images, words]).decode(jpg=stoker.Image(size=8))
     assert list(data.features) == ["jpg", "cls", "x", "twice"]
     for batch_size in (1, 12):
         for batch in stoker.Loader(data, batch_size, shuffle=True):
@@ -178,7 +180,7 @@ def test_numbers_are_widened_only_where_that_is_exact():
         ({"y": list(range(40))}, {"layout": "padded", "mask": True}),
     ],
 )
-def test_batches_of_unlike_sources_do_not_depend_on_prefetch(monkeypatch, other, layout):
+def test_batches_of_different_sources_do_not_depend_on_prefetch(monkeypatch, other, layout):
     monkeypatch.setattr(prefetch, "_TASK_SECONDS", 1e9)
     first = stoker.open({"x": [[1], [2, 3]] * 20}).decode(x=stoker.Sequence(**layout))
     data = stoker.blend([first, stoker.open(other)])
@@ -186,7 +188,7 @@ def test_batches_of_unlike_sources_do_not_depend_on_prefetch(monkeypatch, other,
 
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
-def test_bad_samples_keep_sources_in_step_with_values(on_error):
+def test_bad_samples_keep_sources_aligned_with_values(on_error):
     data = stoker.blend([numbers(20, bad=[3, 4]), numbers(20)], source_field="from")
     for batch_size in (1, 8):
         batches = list(stoker.Loader(data, batch_size, shuffle=True, on_error=on_error))
@@ -231,7 +233,7 @@ def test_bad_options_are_refused(options, message):
 @pytest.mark.parametrize(
     "options", [{"weights": [1000, 1]}, {"length": 1}, {"repetitions": [1, 0.2]}]
 )
-def test_a_source_too_light_for_one_row_is_an_error(options):
+def test_a_source_whose_share_rounds_to_no_row_is_an_error(options):
     with pytest.raises(OptionError, match=r"Datasets \[1\] of a blend would never be read"):
         stoker.blend([numbers(5), numbers(4)], **options)
     assert len(stoker.blend([numbers(5), numbers(4)], [1, 0])) == 9

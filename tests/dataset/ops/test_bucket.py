@@ -1,3 +1,5 @@
+"""`Dataset.bucket`."""
+
 import numpy as np
 import pytest
 
@@ -32,16 +34,16 @@ def test_batches_waste_little_padding(batch_size, world_size, group, lanes):
     assert sorted(np.concatenate([b.ids[b.valid] for b in batches])) == list(range(len(LENGTHS)))
 
 
-def test_groups_come_in_no_order_of_length():
-    def rising(data):
+def test_groups_are_shuffled_within_a_window():
+    def share_of_increases(data):
         means = np.array([LENGTHS[batch["x"]].mean() for batch in steps(data, 64)])
         return (np.diff(means[:128]) > 0).mean()
 
-    assert rising(documents(LENGTHS).bucket("tokens")) == 0
-    assert 0.35 < rising(documents(LENGTHS).bucket("tokens", group=64)) < 0.65
+    assert share_of_increases(documents(LENGTHS).bucket("tokens")) == 0
+    assert 0.35 < share_of_increases(documents(LENGTHS).bucket("tokens", group=64)) < 0.65
 
 
-def test_each_epoch_makes_other_batches():
+def test_each_epoch_makes_different_batches():
     loader = stoker.Loader(documents(LENGTHS[:2000]).bucket("tokens", window=256), 16, shuffle=True)
     first, second = ({frozenset(batch.ids.tolist()) for batch in loader} for _ in range(2))
     assert len(first & second) == 0

@@ -1,3 +1,5 @@
+"""A blend renumbers its sources' class labels to follow one list of names."""
+
 import pickle
 import random
 
@@ -17,7 +19,7 @@ def labelled(names, labels=None):
     return data.decode(label=stoker.ClassLabel([*names]))
 
 
-def assert_named_rightly(data, names=None):
+def assert_labels_match_names(data, names=None):
     names = names or data.features["label"].names
     for batch in stoker.Loader(pickle.loads(pickle.dumps(data)), 5, shuffle=True):
         assert [names[number] for number in batch["label"]] == batch["name"]
@@ -29,10 +31,10 @@ def test_every_number_names_its_class(seed):
     parts = [labelled(rng.sample("abcdefg", rng.randint(1, 7))) for _ in range(4)]
     inner = stoker.blend(parts[:2], source_field="from")
     data = stoker.blend([inner, parts[2].select([0]), parts[3].bucket("name")])
-    assert_named_rightly(data)
+    assert_labels_match_names(data)
     narrow = data.decode(label=stoker.Value("int8"))
     assert narrow["label"].dtype == np.int8
-    assert_named_rightly(narrow, data.features["label"].names)
+    assert_labels_match_names(narrow, data.features["label"].names)
 
 
 def test_folders_are_numbered_as_one_folder_would_be(tmp_path):
@@ -48,16 +50,16 @@ def test_folders_are_numbered_as_one_folder_would_be(tmp_path):
 def test_a_list_with_every_name_is_kept():
     data = stoker.blend([labelled("ab"), labelled("cba")])
     assert data.features["label"].names == tuple("cba")
-    assert_named_rightly(data)
+    assert_labels_match_names(data)
 
 
 def test_sources_that_were_renumbered_before_keep_their_classes():
     label = stoker.ClassLabel(["b", "c", "d"])
     inner = stoker.blend([labelled(names).decode(label=label) for names in ("dc", "cb")])
-    assert_named_rightly(stoker.blend([labelled("ab"), inner]))
+    assert_labels_match_names(stoker.blend([labelled("ab"), inner]))
 
 
-def test_a_longer_list_that_starts_alike_changes_no_number():
+def test_a_longer_list_with_the_same_prefix_changes_no_number():
     data = stoker.blend([labelled("aa"), labelled("aab")])
     assert data.features["label"].names == tuple("aab")
     assert sorted(data["label"]) == [0, 0, 1, 1, 2]
@@ -69,7 +71,7 @@ def test_labels_stored_as_text_or_returned_as_tensors():
     tensors = labelled("cb").with_format("torch").map(dict).with_format("numpy")
     others = [data.decode(label=label) for data in (text, text.map(dict), tensors)]
     numerals = stoker.open({"label": ["1", "0"], "name": ["b", "c"]}).decode(label=label)
-    assert_named_rightly(stoker.blend([labelled("a1"), numerals, *others]))
+    assert_labels_match_names(stoker.blend([labelled("a1"), numerals, *others]))
 
 
 def test_packs_of_different_classes_are_refused():
@@ -85,7 +87,7 @@ def test_packs_of_different_classes_are_refused():
 
 def test_validation_data_can_take_the_blends_numbers():
     label = stoker.blend([labelled("ab"), labelled("bc")]).features["label"]
-    assert_named_rightly(labelled("cb").decode(label=label))
+    assert_labels_match_names(labelled("cb").decode(label=label))
     label = stoker.blend([labelled("cb"), labelled("ab")]).features["label"]
     assert stoker.open({"label": [0, 1, 2]}).decode(label=label)["label"].tolist() == [0, 1, 2]
 
@@ -102,9 +104,9 @@ def test_nested_null_and_unlabelled_values():
 
 
 def test_a_number_without_a_name_is_a_bad_sample():
-    beyond = stoker.open({"label": [2]}).decode(label=stoker.ClassLabel(["b", "c"]))
+    out_of_range = stoker.open({"label": [2]}).decode(label=stoker.ClassLabel(["b", "c"]))
     with pytest.raises(stoker.DataError, match="field 'label'"):
-        stoker.blend([beyond, labelled("ab")])[:]
+        stoker.blend([out_of_range, labelled("ab")])[:]
 
 
 def test_classes_that_cannot_be_matched_are_refused():
@@ -117,13 +119,13 @@ def test_classes_that_cannot_be_matched_are_refused():
         with pytest.raises(OptionError, match=cause):
             stoker.blend([labelled("ab"), *other])
     named = stoker.blend([labelled("ab"), mapped.decode(label=stoker.ClassLabel(["b", "c"]))])
-    assert_named_rightly(named.decode(label=stoker.Value("int32")), "abc")
+    assert_labels_match_names(named.decode(label=stoker.Value("int32")), "abc")
     own = [data.decode(label=stoker.Value()) for data in (labelled("ab"), mapped)]
     assert sorted(stoker.blend(own)["label"]) == [0, 0, 1, 1]
     assert len(stoker.blend([labelled("ab").map(dict), labelled("abc").map(dict)])) == 5
 
 
-def test_a_first_format_state_is_refused_only_if_numbers_change():
+def test_a_version_1_state_is_refused_only_if_numbers_change():
     def resume(data):
         state = stoker.Loader(data, 2).state_dict() | {"format": 1}
         stoker.Loader(data, 2).load_state_dict(state)

@@ -1,3 +1,5 @@
+"""Row lengths that are cached under a user's key."""
+
 import numpy as np
 import pytest
 
@@ -37,7 +39,7 @@ def test_a_stale_key_is_noticed_before_any_batch(plan, before, after):
         plan(tokenized(after))
 
 
-def test_a_key_still_spares_most_of_the_work():
+def test_a_key_still_saves_most_of_the_work():
     calls = []
     data = tokenized(lambda n: calls.append(n) or n % 3)
     data.pack("t", 8, key="v1")

@@ -1,4 +1,4 @@
-"""Blends, packs and buckets, alone and in any nesting, keep the guarantees of the order."""
+"""Any nesting of blends, packs and buckets gives one order, on any ranks and after a resume."""
 
 import json
 import pickle
@@ -17,11 +17,11 @@ from documents import ROW, SOURCE, documents
 from support import plain, ranks
 
 
-def mark(row):
+def add_first_token(row):
     return {"first": int(row["tokens"][0])}
 
 
-def draw(row, rng):
+def add_noise(row, rng):
     return {"noise": rng.integers(1 << 30)}
 
 
@@ -62,7 +62,7 @@ def nestings(draw, depth=3):
         return draw(sources())
     inner = nestings(draw(st.integers(0, depth - 1)))
     data = draw(st.one_of(blends(inner), packs(inner), buckets(inner)))
-    view = draw(st.sampled_from([None, None, every_other, lambda data: data.map(mark)]))
+    view = draw(st.sampled_from([None, None, every_other, lambda data: data.map(add_first_token)]))
     return view(data) if view else data
 
 
@@ -93,7 +93,7 @@ def samples(loaders, start=0, steps=None):
 @settings(max_examples=80)
 @given(nestings(), ORDERS, SHAPES, SHAPES, st.integers(0, 6), st.sampled_from(["short", "pad"]))
 def test_one_sequence_on_any_ranks_and_across_a_resume(data, order, before, after, steps, last):
-    data = data.map(draw, random=True)
+    data = data.map(add_noise, random=True)
     whole = stoker.Loader(data, len(data), threads=1, **order)
     whole.set_epoch(1)
     expected = samples([whole])
@@ -112,16 +112,16 @@ def test_one_sequence_on_any_ranks_and_across_a_resume(data, order, before, afte
 
 
 @given(nestings(), st.sampled_from([None, Shuffle.of(1, 2, 0), Shuffle.of(1, 2, 3)]))
-def test_reach_names_the_rows_that_are_read(data, shuffle):
+def test_planned_reads_name_the_rows_that_are_read(data, shuffle):
     rows = np.arange(len(data))[::2].copy()
     request = Request(rows, np.zeros(len(rows), np.uint64), ["tokens"], shuffle)
-    reached = {
-        (reach.source.first // SOURCE, row)
-        for reach in data._node.planned_reads(request)
-        for row in reach.rows.tolist()
+    planned = {
+        (read.source.first // SOURCE, row)
+        for read in data._node.planned_reads(request)
+        for row in read.rows.tolist()
     }
     tokens = np.concatenate(list(data._node.fetch_decoded(request).batch()["tokens"]))
-    assert {(t // SOURCE, t % SOURCE // ROW) for t in tokens.tolist() if t} <= reached
+    assert {(t // SOURCE, t % SOURCE // ROW) for t in tokens.tolist() if t} <= planned
 
 
 @given(nestings())
@@ -131,7 +131,7 @@ def test_indexing_agrees_with_the_unshuffled_loader(data):
         assert plain(dict(batch)) == plain(data[batch.ids])
 
 
-def frozen(name):
+def golden_dataset(name):
     first, second = (
         documents(np.arange(count) * 37 % 23 + 1, source, block=50)
         for source, count in enumerate([3000, 700])
@@ -148,7 +148,7 @@ def frozen(name):
     }[name]().select_columns("tokens")
 
 
-# Saved states depend on these for ever: a failure here means that the code is wrong, not the table.
+# Saved states depend on these permanently. If the test fails, fix the code and not this table.
 GOLDEN = {
     "blend": ["070daab93444", "3926d6bf1a09", "11dc54890fb2", "d3c79911aa03"],
     "repetitions": ["887d4443b1ea", "f681691927ec", "7993a06fcc48", "86385bb6099d"],
@@ -161,15 +161,15 @@ GOLDEN = {
 
 
 def fingerprint(data):
-    marks = [stoker.Loader(data, 1).state_dict()["identity"][:12]]
+    hashes = [stoker.Loader(data, 1).state_dict()["identity"][:12]]
     for order in ({}, {"shuffle": True, "lanes": 0}, {"shuffle": True, "lanes": 6}):
         loader = stoker.Loader(data, len(data), seed=7, **order)
         loader.set_epoch(3)
         tokens = np.concatenate(list(next(iter(loader))["tokens"]))
-        marks.append(digest(tokens.astype("<i8").tobytes())[:12])
-    return marks
+        hashes.append(digest(tokens.astype("<i8").tobytes())[:12])
+    return hashes
 
 
 @pytest.mark.parametrize("name", GOLDEN)
 def test_identities_and_orders_are_frozen(name):
-    assert fingerprint(frozen(name)) == GOLDEN[name]
+    assert fingerprint(golden_dataset(name)) == GOLDEN[name]

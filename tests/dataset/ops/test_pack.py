@@ -1,3 +1,5 @@
+"""`Dataset.pack`."""
+
 import io
 import pickle
 from dataclasses import dataclass
@@ -23,7 +25,7 @@ LENGTHS = st.lists(st.integers(0, 30), min_size=1, max_size=40).filter(any)
 
 
 def segments(data, field="tokens"):
-    """The segments of each pack, having checked its labels and its padding."""
+    """Returns the segments of each pack, after checking its added fields and its padding."""
     found = []
     for row in data:
         ids = row["segment_ids"]
@@ -199,7 +201,7 @@ def test_a_bad_row_stops_the_plan_or_is_left_out(caplog):
         documents([2, 3]).map(lambda row: row["typo"]).pack("tokens", 4, on_error="skip")
 
 
-def test_a_row_that_goes_bad_later_costs_the_packs_that_hold_it():
+def test_a_row_that_becomes_bad_later_makes_its_packs_bad():
     source = documents([4, 6, 2, 4])
     data = source.pack("tokens", 4)
     good = data[:]["tokens"]
@@ -302,7 +304,7 @@ def count_tokens(packs):
     return int(packs[:]["mask"].sum())
 
 
-def test_one_key_serves_sources_and_fields_that_differ_only_in_functions(letters):
+def test_one_key_can_be_shared_by_sources_and_fields_that_differ_only_in_functions(letters):
     def sized(times):
         return letters.map(lambda row: {"t": [1] * times * len(row["txt"])})
 
@@ -315,11 +317,11 @@ def test_one_key_serves_sources_and_fields_that_differ_only_in_functions(letters
 @pytest.mark.parametrize("kind", ["function", "decoder", "feature"])
 def test_a_plan_is_not_cached_over_the_users_own_decoding(letters, kind):
     class Tokenizer:
-        def __init__(self, least):
-            self.least = least
+        def __init__(self, min_length):
+            self.min_length = min_length
 
         def decode_example(self, text):
-            return np.ones(len(text) * (len(text) >= self.least), np.int32)
+            return np.ones(len(text) * (len(text) >= self.min_length), np.int32)
 
     @dataclass(frozen=True)
     class Tokens(Feature):
@@ -328,9 +330,13 @@ def test_a_plan_is_not_cached_over_the_users_own_decoding(letters, kind):
         def decode(self, column, context):
             return context.each(column, self.tokenizer.decode_example)
 
-    for least, count in {6: 40, 0: 55}.items():
-        one = Tokenizer(least)
-        override = {"function": one.decode_example, "decoder": one, "feature": Tokens(one)}[kind]
+    for min_length, count in {6: 40, 0: 55}.items():
+        tokenizer = Tokenizer(min_length)
+        override = {
+            "function": tokenizer.decode_example,
+            "decoder": tokenizer,
+            "feature": Tokens(tokenizer),
+        }[kind]
         data = letters.decode(txt=override).rename_columns({"txt": "t"})
         assert count_tokens(data.pack("t", 16)) == count
 

@@ -1,3 +1,5 @@
+"""`Dataset.stack`."""
+
 import pickle
 
 import numpy as np
@@ -41,7 +43,7 @@ def test_columns_become_one_matrix_in_their_place(data):
         stacked["a"]
 
 
-def test_it_goes_with_the_other_views(data):
+def test_stack_composes_with_other_views(data):
     view = data.select([2, 1]).rename_columns({"a": "c"}).select_columns(["c", "b", "huge"])
     twice = view.stack("c", ["c", "b"], "float64").stack("all", ["huge", "c"], "float64")
     assert plain(twice[:]) == {"all": ("float64", (2, 3), [[1e300, 300, 2.5], [2, 2, 1.5]])}

@@ -1,1 +1,1 @@
-"""The nodes of the tree beneath a `Dataset`, one module for each operation."""
+"""The nodes that implement a `Dataset`, with one module for each operation."""

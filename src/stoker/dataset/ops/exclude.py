@@ -1,4 +1,4 @@
-"""Leaving out the rows that `stoker check` found to be bad."""
+"""The list of bad rows that `stoker check` writes, and the view that leaves those rows out."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Ints
+from stoker.dataset.config import with_view
 from stoker.dataset.fingerprint import fingerprint, same_content
 from stoker.dataset.node import Node, View
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.request import Request, Shuffle
-from stoker.dataset.scan import scan_keys, spread_rows
+from stoker.dataset.scan import evenly_spaced_rows, scan_keys
 from stoker.errors import DataError, OptionError, StorageError
 from stoker.order.lanes import Blocks
 from stoker.storage.files import digest
@@ -32,36 +33,44 @@ _RECHECKED_ROWS = 16
 
 @dataclass(frozen=True, eq=False)
 class Exclude(View):
-    """Unlike a selection of the good rows, this takes memory only for the bad ones."""
+    """The child without some rows. Unlike `Select`, it needs memory only for the excluded rows."""
 
-    gaps: Ints  # Rising.
+    excluded: Ints  # In ascending order.
+
+    preserves_values = True
 
     def __len__(self) -> int:
-        return len(self.child) - len(self.gaps)
+        return len(self.child) - len(self.excluded)
 
     @cached_property
     def _kept_before(self) -> Ints:
-        return self.gaps - np.arange(len(self.gaps))
+        """For each excluded row, the number of remaining rows that come before it."""
+        return self.excluded - np.arange(len(self.excluded))
+
+    def child_rows(self, rows: Ints) -> Ints:
+        return rows + np.searchsorted(self._kept_before, rows, "right")
 
     def forward(self, request: Request) -> Request:
-        rows = request.rows + np.searchsorted(self._kept_before, request.rows, "right")
-        return replace(request, rows=rows, shuffle=None)
+        return replace(request, rows=self.child_rows(request.rows), shuffle=None)
 
     def identity(self) -> Any:
-        return ["exclude", digest(self.gaps.astype("<i8").tobytes()), self.child.identity()]
+        return ["exclude", digest(self.excluded.astype("<i8").tobytes()), self.child.identity()]
+
+    def config(self) -> dict[str, Any]:
+        return with_view(self.child.config(), "exclude", gaps=self.excluded)
 
     @cached_property
     def blocks(self) -> Blocks | None:
         if (blocks := self.child.blocks) is None:
             return None
-        return replace(blocks, starts=blocks.starts - np.searchsorted(self.gaps, blocks.starts))
+        return replace(blocks, starts=blocks.starts - np.searchsorted(self.excluded, blocks.starts))
 
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         return Node.rows_at(self, positions, shuffle)
 
 
 def bad_list(node: Node, errors: Mapping[int, str]) -> dict[str, Any]:
-    """The JSON that `excluding` reads."""
+    """Returns the JSON data of a list of bad rows, given each row's error message."""
     return {
         "format": LIST_VERSION,
         "rows": len(node),
@@ -71,7 +80,8 @@ def bad_list(node: Node, errors: Mapping[int, str]) -> dict[str, Any]:
     }
 
 
-def excluding(node: Node, path: str | os.PathLike[str]) -> Node:
+def exclude_listed_rows(node: Node, path: str | os.PathLike[str]) -> Node:
+    """Returns `node` without the rows in a list, after checking that the list is for this data."""
     if not isinstance(node, Leaf):
         raise OptionError("exclude does not apply to a blend. Check and open each source alone.")
     try:
@@ -81,46 +91,50 @@ def excluding(node: Node, path: str | os.PathLike[str]) -> Node:
         identity = listed["identity"]
         content = "" if listed["format"] == 1 else str(listed["content"])
         errors = {operator.index(bad["row"]): str(bad.get("error", "")) for bad in listed["bad"]}
-        gaps = np.array(sorted(errors), np.int64)
-        if not ((gaps >= 0) & (gaps < listed["rows"])).all():
+        excluded = np.array(sorted(errors), np.int64)
+        if not ((excluded >= 0) & (excluded < listed["rows"])).all():
             raise ValueError("a row is out of range")
     except OSError as error:
         raise StorageError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise DataError(f"{path} is not a list that `stoker check` wrote ({error}).") from None
-    same = (listed["rows"], identity) == (len(node), node.digest())
+    same_identity = (listed["rows"], identity) == (len(node), node.digest())
     if listed["format"] == 1:
-        _check_first_format(node, path, errors, same)
-    elif not (same and same_content(content, fingerprint(node))):
+        _check_version_1(node, path, errors, same_identity)
+    elif not (same_identity and same_content(content, fingerprint(node))):
         raise DataError(f"{path} lists the rows of other data. Run `stoker check` on this source.")
-    return Exclude(node, gaps) if len(gaps) else node
+    return Exclude(node, excluded) if len(excluded) else node
 
 
-def _check_first_format(
-    leaf: Leaf, path: str | os.PathLike[str], errors: Mapping[int, str], same: bool
+def _check_version_1(
+    leaf: Leaf, path: str | os.PathLike[str], errors: Mapping[int, str], same_identity: bool
 ) -> None:
-    """Such a list has no fingerprint, and its release may have read the files in another way."""
-    reasons = "; ".join(why.rstrip(".") for why in leaf.corrections())
-    if not same or (reasons and not _name_their_records(leaf, errors)):
+    """Checks a list from release 0.1.0, which has no fingerprint.
+
+    That release may also have numbered the rows differently. Some of the listed rows are therefore
+    read again, and a warning is logged if one of them is not bad.
+    """
+    reasons = "; ".join(reason.rstrip(".") for reason in leaf.corrections())
+    if not same_identity or (reasons and not _errors_match_records(leaf, errors)):
         raise DataError(
             f"{path} lists the rows of other data, or this release reads these files differently "
             f"from Stoker 0.1.0, which wrote the list ({reasons or 'see the changelog'}). "
             "Run `stoker check` on this source."
         )
-    rows = np.array(sorted(errors), np.int64)[spread_rows(len(errors), _RECHECKED_ROWS)]
+    rows = np.array(sorted(errors), np.int64)[evenly_spaced_rows(len(errors), _RECHECKED_ROWS)]
     for row in np.split(rows, len(rows)) if len(rows) else ():
         if not leaf.fetch_decoded(Request(row, scan_keys(row))).errors:
             log.warning(
-                "%s excludes %s, which can be read. Unless that is meant, run `stoker check` on "
-                "this source again.",
+                "%s excludes %s, which can be read. Unless that is intended, run `stoker check` "
+                "on this source again.",
                 path,
                 leaf.describe(int(row[0])),
             )
             return
 
 
-def _name_their_records(leaf: Leaf, errors: Mapping[int, str]) -> bool:
-    """Whether each row is the record that its error names, wherever the files lay then."""
+def _errors_match_records(leaf: Leaf, errors: Mapping[int, str]) -> bool:
+    """Whether each row is the record that its error names, even if the files have moved."""
     files = leaf.source.files
     labels = [files.label(number) for number in range(len(files))] if files else [""]
     root = os.path.commonprefix(labels).rpartition("/")[0]  # noqa: RUF071

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from stoker.dataset.config import to_json_data, with_view
 from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.request import PlannedRead, Request, Table
-from stoker.dataset.seek import Seek
+from stoker.dataset.seek_lookup import LazySeekIndex
 from stoker.errors import StorageError
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
@@ -21,24 +23,26 @@ from stoker.order.lanes import Blocks
 
 @dataclass(frozen=True, eq=False)
 class Leaf(Node):
+    """Reads encoded columns from one source."""
+
     source: Source
-    chosen: Mapping[str, Feature]
-    seek: Seek
-    origin: Mapping[str, Any]  # How the source was opened, as plain data.
+    field_features: Mapping[str, Feature]  # The source's features, after `Dataset.decode`.
+    seek: LazySeekIndex
+    origin: Mapping[str, Any]  # How the source was opened, as JSON data.
 
     @classmethod
     def of(cls, source: Source, origin: Mapping[str, Any] | None = None) -> Leaf:
-        return cls(source, source.features, Seek(source), origin or {})
+        return cls(source, source.features, LazySeekIndex(source), origin or {})
 
     def __len__(self) -> int:
         return len(self.source)
 
     @property
     def features(self) -> Mapping[str, Feature]:
-        return self.chosen
+        return self.field_features
 
     def _fields(self, fields: Sequence[str] | None) -> Sequence[str]:
-        return list(self.chosen) if fields is None else fields
+        return list(self.field_features) if fields is None else fields
 
     def fetch(self, request: Request) -> Table:
         rows, fields = request.rows, self._fields(request.fields)
@@ -53,7 +57,7 @@ class Leaf(Node):
                 columns = self.source.read(rows, fields, Reading(reject, request.runtime))
             except StorageError as error:
                 raise self._with_record(error, request) from error.__cause__
-        features = {name: self.chosen[name] for name in fields}
+        features = {name: self.field_features[name] for name in fields}
         table = Table(
             columns, features, np.arange(len(rows)), encoded=set(fields), seek=(self.seek,)
         )
@@ -61,11 +65,13 @@ class Leaf(Node):
         return table
 
     def _with_record(self, error: StorageError, request: Request) -> StorageError:
-        """The error, which names a file, with a record that was wanted from that file."""
-        for record in map(self.source.describe, request.rows.tolist()):
-            file, comma, place = record.rpartition(", ")
-            if comma and str(error).startswith(f"{file} "):
-                return type(error)(f"{error} (Reading {place}.)")
+        """Adds one of the requested records to an error about the file that holds it."""
+        if error.file_label is not None:
+            prefix = f"{error.file_label}, "
+            for record in map(self.source.describe, request.rows.tolist()):
+                if record.startswith(prefix):
+                    message = f"{error} (Reading {record.removeprefix(prefix)}.)"
+                    return type(error)(message).in_file(error.file_label)
         return error
 
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
@@ -74,15 +80,30 @@ class Leaf(Node):
     def identity(self) -> Any:
         return self.source.identity()
 
+    def config(self) -> dict[str, Any]:
+        source = self.source
+        about = {**copy.deepcopy(self.origin), "rows": len(source)}
+        about |= to_json_data(source.settings())
+        if (files := source.files) is not None:
+            root, size = to_json_data(files.root), int(files.sizes.sum())
+            about |= {"root": root, "files": len(files), "bytes": size}
+        config = {"source": about, "views": []}
+        overridden = {
+            name: feature
+            for name, feature in self.field_features.items()
+            if feature != source.features.get(name)
+        }
+        return with_view(config, "decode", features=overridden) if overridden else config
+
     def corrections(self) -> list[str]:
         return list(self.source.corrections())
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        return replace(self, chosen=override_fields(self.chosen, overrides))
+        return replace(self, field_features=override_fields(self.field_features, overrides))
 
     @cached_property
     def blocks(self) -> Blocks | None:
-        return self.source.blocks(list(self.chosen))
+        return self.source.blocks(list(self.field_features))
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
         blocks = self.source.blocks(self._fields(fields))

@@ -1,4 +1,4 @@
-"""The length of every row, measured once, for packs and buckets to be planned from."""
+"""Measures and caches the length of every row, which `pack` and `bucket` need for planning."""
 
 from __future__ import annotations
 
@@ -10,29 +10,33 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from stoker.columns import Ints, Nullable
-from stoker.dataset.derived import Fields, derive
+from stoker.dataset.cached_index import FieldSelection, cached_index
 from stoker.dataset.node import Node, View, bad_sample, tree
 from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.mapping import Map
-from stoker.dataset.ops.pack.tokens import lists_of, sizes, stale
+from stoker.dataset.ops.pack.tokens import sizes, stale_lengths_error, token_lists
 from stoker.dataset.request import Request, Shuffle, Table
-from stoker.dataset.scan import scan, scan_keys, spread_rows
+from stoker.dataset.scan import evenly_spaced_rows, scan, scan_keys
 from stoker.errors import OptionError
 from stoker.storage.cache import progress
 from stoker.storage.index import Index, IndexWriter, MemoryIndex
 
 # For each field, the dtype and the shape of one token.
-Kinds: TypeAlias = dict[str, tuple[str, list[int]]]
-# "tokens" counts the items of lists and stops at a bad row; "good tokens" counts such a row as
-# empty; "sizes" takes values of any kind, and leaves bad rows for the loader to meet.
+TokenTypes: TypeAlias = dict[str, tuple[str, list[int]]]
+# How rows are measured:
+#   "tokens":      counts the items of each list, and raises at the first bad row;
+#   "good tokens": does the same, but counts a bad row as empty;
+#   "sizes":       accepts values of any type, and leaves bad rows for the loader to report.
 Measure: TypeAlias = Literal["tokens", "good tokens", "sizes"]
 
-# How many rows, and how many empty ones besides, are measured again under a user's key.
+# To check lengths cached under a user's key, this many rows and this many empty rows are measured.
 _CHECKED_ROWS = 48
 
 
 @dataclass(frozen=True, eq=False)
-class Measured:
+class IndexedLengths:
+    """The lengths of a node's rows, stored in an index."""
+
     index: Index | MemoryIndex
 
     @property
@@ -44,8 +48,8 @@ class Measured:
 
 
 @dataclass(frozen=True, eq=False)
-class Routed:
-    """The lengths of a blend's slots, which are those of its sources' rows."""
+class BlendLengths:
+    """The lengths of a blend's rows, looked up in those of its sources."""
 
     blend: Blend
     sources: dict[int, Lengths]
@@ -57,33 +61,41 @@ class Routed:
     def at(self, rows: Ints, shuffle: Shuffle | None) -> Ints:
         lengths = np.empty(len(rows), np.int64)
         for route in self.blend.routes(rows, shuffle):
-            lengths[route.places] = self.sources[route.source].at(route.rows, route.shuffle)
+            lengths[route.indices] = self.sources[route.source].at(route.rows, route.shuffle)
         return lengths
 
 
-Lengths: TypeAlias = Measured | Routed
+Lengths: TypeAlias = IndexedLengths | BlendLengths
 
 
-def fields_to_measure(node: Node, names: Sequence[str], key: str | None, verb: str) -> Fields:
+def fields_to_measure(
+    node: Node, names: Sequence[str], key: str | None, operation: str
+) -> FieldSelection:
+    """Checks that the node can be measured. `operation` is "pack" or "bucket", for messages."""
     if any(isinstance(step, Map) and step.random for step in tree(node)):
         raise OptionError(
-            f"{verb} is planned from lengths, which a random map could change. "
-            f"Call map(random=True) after {verb}."
+            f"{operation} is planned from lengths, which a random map could change. "
+            f"Call map(random=True) after {operation}."
         )
     if not (key is None or isinstance(key, str)):
         raise OptionError(f'key must be text, such as "tokenizer-v1", not {key!r}.')
     if not len(node):
-        raise OptionError(f"The dataset has no rows to {verb}.")
-    return Fields(node, list(names), key)
+        raise OptionError(f"The dataset has no rows to {operation}.")
+    return FieldSelection(node, list(names), key)
 
 
-def lengths_of(fields: Fields, measure: Measure, *, check: bool = True) -> Lengths:
-    """With `check`, lengths that only the user's key vouches for are tried on a sample of rows."""
+def lengths_of(fields: FieldSelection, measure: Measure, *, check: bool = True) -> Lengths:
+    """Returns the lengths of the first field, from the cache if possible.
+
+    With `check`, lengths that are cached only because the user gave a key are verified on a sample
+    of rows.
+    """
     if not fields.node.blended:
-        index = derive("lengths", 2, fields, _build, measure=measure)
+        index = cached_index("lengths", 2, fields, _build, measure=measure)
         if check and fields.cacheable and not replace(fields, key=None).cacheable:
             _check_sample(fields, index, measure)
-        return Measured(index)
+        return IndexedLengths(index)
+    # Each source of a blend is measured separately, under a copy of the views above the blend.
     views, blend = [], fields.node
     while isinstance(blend, View):
         views.append(blend)
@@ -91,16 +103,16 @@ def lengths_of(fields: Fields, measure: Measure, *, check: bool = True) -> Lengt
     assert isinstance(blend, Blend)
     sources = {}
     for number in np.flatnonzero(blend.shares).tolist():
-        node: Node = blend.member(number)
+        node: Node = blend.aligned_source(number)
         for view in reversed(views):
             node = replace(view, child=node)
         sources[number] = lengths_of(replace(fields, node=node), measure, check=check)
-    return Routed(blend, sources)
+    return BlendLengths(blend, sources)
 
 
-def joined_kinds(parts: Iterable[Kinds]) -> Kinds:
-    """The kind of token that holds those of all parts."""
-    kinds: Kinds = {}
+def common_token_types(parts: Iterable[TokenTypes]) -> TokenTypes:
+    """Returns, for each field, the dtype and shape that can hold the tokens of all the parts."""
+    kinds: TokenTypes = {}
     for name, (dtype, shape) in (item for part in parts for item in part.items()):
         old, old_shape = kinds.get(name, (dtype, shape))
         if shape != old_shape:
@@ -111,7 +123,8 @@ def joined_kinds(parts: Iterable[Kinds]) -> Kinds:
     return kinds
 
 
-def _build(fields: Fields, writer: IndexWriter, measure: Measure) -> dict[str, Any]:
+def _build(fields: FieldSelection, writer: IndexWriter, measure: Measure) -> dict[str, Any]:
+    """Scans all rows, writes their lengths to the index, and returns its metadata."""
     node, name = fields.node, fields.names[0]
     meta: dict[str, Any] = {"kinds": {}, "nulls": 0, "bad": 0, "first_bad": None}
     start, longest, hasher = 0, (0, 0), hashlib.blake2b(digest_size=16)
@@ -119,16 +132,17 @@ def _build(fields: Fields, writer: IndexWriter, measure: Measure) -> dict[str, A
         for table in scan(node, fields=fields.names):
             rows = start + np.arange(len(table.slots) + len(table.errors))
             lengths, kinds = _measure(fields, table, rows, measure)
-            meta["kinds"] = joined_kinds([meta["kinds"], kinds])
+            meta["kinds"] = common_token_types([meta["kinds"], kinds])
             if table.errors:
                 if measure == "tokens":
-                    fault = table.errors[min(table.errors)]
-                    fault.add_note('Pass on_error="skip" to pack, to leave bad rows out.')
-                    raise fault
+                    error = table.errors[min(table.errors)]
+                    error.add_note('Pass on_error="skip" to pack, to leave bad rows out.')
+                    raise error
                 meta["first_bad"] = meta["first_bad"] or str(table.errors[min(table.errors)])
                 meta["bad"] += len(table.errors)
             if meta["bad"] == len(node):
-                table.raise_first_error()  # That is a fault of a function, and must not be cached.
+                # If every row is bad, a function has a bug, so the result must not be cached.
+                table.raise_first_error()
             if isinstance(column := table.columns[name], Nullable):
                 meta["nulls"] += int((~column.valid).sum())
             writer.append("lengths", lengths)
@@ -140,15 +154,20 @@ def _build(fields: Fields, writer: IndexWriter, measure: Measure) -> dict[str, A
     return {**meta, "rows": len(node), "longest_row": longest[1], "digest": hasher.hexdigest()}
 
 
-def _measure(fields: Fields, table: Table, rows: Ints, measure: Measure) -> tuple[Ints, Kinds]:
-    """The length of each of the table's rows. Those that are unfit join its faults, and count 0."""
+def _measure(
+    fields: FieldSelection, table: Table, rows: Ints, measure: Measure
+) -> tuple[Ints, TokenTypes]:
+    """Returns the length of each requested row, and the token types.
+
+    A row that cannot be packed has length 0, and is added to the table's errors.
+    """
     lengths, first = np.zeros(len(rows), np.int64), fields.names[0]
     if measure == "sizes":
         lengths[table.slots] = sizes(table.columns[first], first)
         return lengths, {}
-    lists, unfit = lists_of(table, fields.names)
+    lists, rejected = token_lists(table, fields.names)
     lengths[table.slots] = lists[first].lengths
-    for index, (name, reason) in unfit.items():
+    for index, (name, reason) in rejected.items():
         slot = int(table.slots[index])
         table.errors[slot] = bad_sample(fields.node.describe(int(rows[slot])), name, reason)
         lengths[slot] = 0
@@ -159,18 +178,21 @@ def _measure(fields: Fields, table: Table, rows: Ints, measure: Measure) -> tupl
     }
 
 
-def _check_sample(fields: Fields, index: Index | MemoryIndex, measure: Measure) -> None:
-    """Packs never read an empty or a dropped row, so only this can notice that one has changed."""
+def _check_sample(fields: FieldSelection, index: Index | MemoryIndex, measure: Measure) -> None:
+    """Measures some rows again, and raises if a length differs from the cached one.
+
+    Packs never read empty or dropped rows, so only this check can detect that those have changed.
+    """
     node, longest = fields.node, [index.meta["longest_row"]]
-    empty = index.take("empty", spread_rows(index.length("empty"), _CHECKED_ROWS))
-    rows = np.unique(np.concatenate([spread_rows(len(node), _CHECKED_ROWS), empty, longest]))
-    for some in np.array_split(rows, -(-len(rows) // 8)):  # A row can be a video.
-        table = node.fetch_decoded(Request(some, scan_keys(some), fields.names))
-        changed = _measure(fields, table, some, measure)[0] != index.take("lengths", some)
-        changed[list(table.errors)] = False  # The loader reports a row that has gone bad.
+    empty = index.take("empty", evenly_spaced_rows(index.length("empty"), _CHECKED_ROWS))
+    rows = np.unique(np.concatenate([evenly_spaced_rows(len(node), _CHECKED_ROWS), empty, longest]))
+    for chunk in np.array_split(rows, -(-len(rows) // 8)):  # Rows can be as large as videos.
+        table = node.fetch_decoded(Request(chunk, scan_keys(chunk), fields.names))
+        changed = _measure(fields, table, chunk, measure)[0] != index.take("lengths", chunk)
+        changed[list(table.errors)] = False  # The loader will report rows that have become bad.
         if changed.any():
-            raise stale(
-                f"{node.describe(int(some[changed][0]))}: field {fields.names[0]!r} is not as "
+            raise stale_lengths_error(
+                f"{node.describe(int(chunk[changed][0]))}: field {fields.names[0]!r} is not as "
                 f"long as when it was measured under key={fields.key!r}",
                 "bucket" if measure == "sizes" else "pack",
             )

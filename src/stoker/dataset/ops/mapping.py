@@ -1,4 +1,4 @@
-"""`Dataset.map`: a user's function in the chain."""
+"""`Dataset.map`: the node that applies a user's function to rows as they are read."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Column
+from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, View
-from stoker.dataset.request import Request, Table
+from stoker.dataset.request import Request, Table, check_fields
 from stoker.errors import OptionError, printable
-from stoker.features.base import Context, Feature, Kind, Raw, is_data_error, is_sample_error
+from stoker.features.bad_rows import is_data_error, is_sample_error, try_each
+from stoker.features.base import Context, Feature, Kind, Raw
 from stoker.order.keys import Keys, salted
 from stoker.tensors.base import Formatter, format_fields
 from stoker.tensors.casts import as_array
@@ -21,7 +23,11 @@ from stoker.tensors.casts import as_array
 
 @dataclass(frozen=True)
 class Mapped(Feature):
-    """What a function returned. A field that kept its name stays the kind of thing that it was."""
+    """The feature of a value that a user's function returned.
+
+    `origin` is the field's feature before the function. A field that keeps its name also keeps
+    that feature's `kind`, so an image is still treated as an image.
+    """
 
     origin: Feature = field(default_factory=Raw)
     channels_first: bool = field(default=False, repr=False)
@@ -36,22 +42,22 @@ class Mapped(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         if self.kind == "objects":
             return column
-        turn = context.channels_first != self.channels_first
+        move_channels = context.channels_first != self.channels_first
         if isinstance(column, list):
-            return [self._tidy(value, turn, context) for value in column]
-        return self._tidy(column, turn, context)
+            return [self._normalize(value, move_channels, context) for value in column]
+        return self._normalize(column, move_channels, context)
 
-    def _tidy(self, value: Any, turn: bool, context: Context) -> Any:
-        """Lists of numbers as arrays, and pictures with channels where the reader expects them."""
+    def _normalize(self, value: Any, move_channels: bool, context: Context) -> Any:
+        """Converts lists of numbers to arrays, and moves an image's channel axis if asked to."""
         if isinstance(value, dict):
             return {key: self.child(key).decode([item], context)[0] for key, item in value.items()}
         if isinstance(value, list | tuple):
             if value and not isinstance(value[0], int | float | str):
-                value = [self._tidy(item, turn, context) for item in value]
+                value = [self._normalize(item, move_channels, context) for item in value]
             return columns.collate(list(value))
         if type(value).__module__.startswith(("jax", "PIL.")):
             value = np.asarray(value)
-        if turn and self.kind == "pixels" and getattr(value, "ndim", 0) >= 3:
+        if move_channels and self.kind == "pixels" and getattr(value, "ndim", 0) >= 3:
             old, new = (-3, -1) if self.channels_first else (-1, -3)
             if value.shape[old] <= 4:
                 return np.ascontiguousarray(np.moveaxis(as_array(value), old, new))
@@ -60,11 +66,17 @@ class Mapped(Feature):
 
 @dataclass(frozen=True, eq=False)
 class Map(View):
+    """Applies a function to each decoded row, or to each batch."""
+
     function: Callable[..., Any]
     batched: bool
     random: bool
-    formatter: Formatter  # The function sees the format that was set when it was added.
+    formatter: Formatter  # The format that was set when `map` was called, which the function sees.
     overrides: Mapping[str, Feature] = field(default_factory=dict)
+
+    @property
+    def opaque(self) -> bool:
+        return True
 
     @property
     def maps(self) -> int:
@@ -76,30 +88,47 @@ class Map(View):
 
     @property
     def sliceable(self) -> bool:
-        """The function is to see one batch at a time, and no more ahead than was asked for."""
+        """The function must see one batch at a time, and run no further ahead than `prefetch`."""
         return False
 
     @property
     def features(self) -> Mapping[str, Feature]:
-        known = self.child.features
-        return {name: self._feature(name, known) for name in {**known, **self.overrides}}
+        input_features = self.child.features
+        return {
+            name: self._feature(name, input_features)
+            for name in {**input_features, **self.overrides}
+        }
 
-    def _feature(self, name: str, before: Mapping[str, Feature]) -> Feature:
+    def _feature(self, name: str, input_features: Mapping[str, Feature]) -> Feature:
         if name in self.overrides:
             return self.overrides[name]
-        return Mapped(before.get(name, Raw()), self.formatter.channels_first)
+        return Mapped(input_features.get(name, Raw()), self.formatter.channels_first)
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        known = self.child.features
-        chosen = {name: self._feature(name, known).override(new) for name, new in overrides.items()}
-        return replace(self, overrides={**self.overrides, **chosen})
+        input_features = self.child.features
+        overridden = {
+            name: self._feature(name, input_features).override(new)
+            for name, new in overrides.items()
+        }
+        return replace(self, overrides={**self.overrides, **overridden})
+
+    def config(self) -> dict[str, Any]:
+        return with_view(
+            self.child.config(),
+            "map",
+            function=self.function,
+            batched=self.batched,
+            random=self.random,
+            formatter=self.formatter,
+            overrides=self.overrides,
+        )
 
     def forward(self, request: Request) -> Request:
         return replace(request, fields=None, channels_first=self.formatter.channels_first)
 
     def fetch(self, request: Request) -> Table:
         table = self.child.fetch_decoded(self.forward(request))
-        before = table.features
+        input_features = table.features
         keys = salted(request.keys[table.slots], "map", self.maps)
         with request.runtime.timed("function"):
             if self.batched and len(table.slots):
@@ -107,23 +136,26 @@ class Map(View):
             else:
                 self._map_rows(table, keys, request)
         if not len(table.slots):
-            table.columns = {name: [] for name in request.fields or [*before, *self.overrides]}
-        table.features = {name: self._feature(name, before) for name in table.columns}
+            table.columns = {
+                name: [] for name in request.fields or [*input_features, *self.overrides]
+            }
+        table.features = {name: self._feature(name, input_features) for name in table.columns}
         table.encoded = set(table.columns)
         if len(table.slots):
-            table.keep([*table.columns, *self.overrides])
+            check_fields(self.overrides, table.columns)
         table.keep(request.fields)
         return table
 
-    def _call(self, given: dict[str, Any], keys: Keys) -> dict[str, Any]:
+    def _call(self, inputs: dict[str, Any], keys: Keys) -> dict[str, Any]:
+        """Calls the function on a row or a batch, and merges its result into the input."""
         extra = [np.random.Generator(np.random.PCG64(keys))] if self.random else []
-        result = self.function(given, *extra)
+        result = self.function(inputs, *extra)
         if not isinstance(result, Mapping):
             raise OptionError(
                 f"The function given to map returned {type(result).__name__}. "
                 "Return a dict of the fields to add or replace."
             )
-        return {**given, **result}
+        return {**inputs, **result}
 
     def _map_batch(self, table: Table, keys: Keys) -> dict[str, Column]:
         result = self._call(format_fields(self.formatter, table.batch(), table.features), keys)
@@ -132,30 +164,31 @@ class Map(View):
             if isinstance(column, str | bytes) or not sized or columns.length(column) != len(keys):
                 raise OptionError(
                     f"The function given to map must return one value a row, {len(keys)} in "
-                    f"all, but field {name!r} differs. Use filter to leave rows out."
+                    f"all, but field {name!r} does not have that many. Use filter to leave "
+                    "rows out."
                 )
         return {name: list(c) if isinstance(c, tuple) else c for name, c in result.items()}
 
     def _map_rows(self, table: Table, keys: Keys, request: Request) -> None:
-        samples = table.rows()
-        errors: dict[int, Exception] = {}
+        rows = table.rows()
+        formatted = [False] * len(rows)
 
-        def work(start: int, stop: int) -> None:
-            for index in range(start, stop):
-                given = None
-                try:
-                    given = format_fields(self.formatter, samples[index], table.features)
-                    samples[index] = self._call(given, keys[index : index + 1])
-                except Exception as error:
-                    record = self.describe(int(request.rows[table.slots[index]]), request.shuffle)
-                    where = "before" if given is None else "by"
-                    note = f"Raised {where} the function given to map, on {record}."
-                    error.add_note(printable(note))
-                    if not (is_data_error if given is None else is_sample_error)(error):
-                        raise
-                    errors[index], samples[index] = error, {}
+        def map_row(index: int) -> dict[str, Any]:
+            inputs = format_fields(self.formatter, rows[index], table.features)
+            rows[index], formatted[index] = {}, True  # This lets replaced values be freed early.
+            return self._call(inputs, keys[index : index + 1])
 
-        request.runtime.spread(len(samples), work, 8)
+        def on_error(index: int, error: Exception) -> Exception | None:
+            record = self.describe(int(request.rows[table.slots[index]]), request.shuffle)
+            where = "by" if formatted[index] else "before"
+            error.add_note(printable(f"Raised {where} the function given to map, on {record}."))
+            is_bad_row = is_sample_error if formatted[index] else is_data_error
+            return error if is_bad_row(error) else None
+
+        results, errors = try_each(
+            map_row, range(len(rows)), on_error, runtime=request.runtime, grain=8
+        )
+        samples = [result or {} for result in results]
         names = dict.fromkeys(name for sample in samples for name in sample)
         table.columns = {name: [sample.get(name) for sample in samples] for name in names}
         table.drop(errors)
@@ -163,5 +196,6 @@ class Map(View):
 
 
 def _with_nulls(values: list[Any]) -> Column:
+    """Returns a list as a column in which each None is a null."""
     valid = np.array([value is not None for value in values], bool)
     return columns.with_nulls([value for value in values if value is not None], valid)

@@ -1,4 +1,4 @@
-"""`Dataset.stack`: several columns of numbers as one matrix."""
+"""`Dataset.stack`: combines several numeric columns into one matrix."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from stoker.columns import Column, Nullable
-from stoker.dataset.node import Node, View, bad_sample
+from stoker.dataset.config import with_view
+from stoker.dataset.node import Node, View, bad_sample, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.ops.views import Rename, Select, SelectColumns
 from stoker.dataset.request import Request, Table, check_fields
@@ -28,7 +29,7 @@ from stoker.tensors.casts import to_builtin_dtype
 def stack(
     node: Node, name: str, columns: Sequence[str], dtype: DTypeLike, fill: float | None
 ) -> Node:
-    """Has the source fill the matrix where it can, and copies the columns into it elsewhere."""
+    """Returns a node with the matrix, which the source reads directly if it is able to."""
     matrix = Matrix(tuple(columns), _number_dtype(dtype, fill), fill)
     known = node.features
     if not columns:
@@ -41,16 +42,24 @@ def stack(
                 f"{column!r} is text, so it cannot be stacked. Decode it to numbers, or open a "
                 f'CSV file with types={{"{column}": "{matrix.dtype}"}}.'
             )
-    # No source has a field of this name, so it cannot hide one that is still to be read.
-    hidden = f"{name}\0{list(columns)}{matrix.dtype}{fill}"
-    if (pushed := _pushed(node, hidden, matrix)) is not None:
-        return Rename(SelectColumns(pushed, _replaced(known, columns, hidden)), {hidden: name})
+    # The source provides the matrix under a name that cannot collide with any of its own fields.
+    internal_name = f"{name}\0{list(columns)}{matrix.dtype}{fill}"
+    direct = _with_matrix(node, internal_name, matrix)
+    if direct is not None:
+        direct = Rename(
+            SelectColumns(direct, _replace_names(known, columns, internal_name)),
+            {internal_name: name},
+        )
+        # In these trees, version 1 of `Dataset.config` shows the two views instead of "stack".
+        if all(isinstance(step, Leaf | Select | SelectColumns | Rename) for step in tree(node)):
+            return direct
     shapes: list[Any] = [getattr(known.get(column), "shape", (None,)) for column in columns]
     width = None if any(None in shape for shape in shapes) else sum(map(prod, shapes))
-    return Stack(node, name, matrix, Value(matrix.dtype, (width,)))
+    return Stack(node, name, matrix, Value(matrix.dtype, (width,)), direct)
 
 
 def _number_dtype(dtype: DTypeLike, fill: float | None) -> str:
+    """Returns the name of `dtype`, after checking that it is numeric and can hold `fill`."""
     try:
         kind = np.dtype(dtype)
     except TypeError:
@@ -64,70 +73,87 @@ def _number_dtype(dtype: DTypeLike, fill: float | None) -> str:
 
 
 def _cast(values: NDArray[Any], dtype: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """The values as `dtype`, and which of them changed by more than rounding."""
+    """Returns the values as `dtype`, and a mask of those that changed by more than rounding."""
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(dtype, copy=False)
     return cast, np.isinf(cast) & ~np.isinf(values) if cast.dtype.kind == "f" else cast != values
 
 
-def _replaced(names: Iterable[str], columns: Sequence[str], name: str) -> list[str]:
-    """The names with `name` in the place of the first of `columns`, and without the others."""
-    gone = set(columns)
-    return list(dict.fromkeys(name if old in gone else old for old in names))
+def _replace_names(names: Iterable[str], columns: Sequence[str], name: str) -> list[str]:
+    """Returns `names` with the first of `columns` replaced by `name`, and the others removed."""
+    removed = set(columns)
+    return list(dict.fromkeys(name if old in removed else old for old in names))
 
 
-def _pushed(node: Node, field: str, matrix: Matrix) -> Node | None:
-    """The same tree with the matrix as one more field, if its source can read that."""
-    match node:
-        case Leaf(source, chosen):
-            plain = all(chosen[name] == source.features[name] for name in matrix.columns)
-            if plain and (new := source.with_matrix(field, matrix)) is not None:
-                return replace(node, source=new, chosen={**chosen, field: new.features[field]})
-        case Rename():
-            old = tuple(map(node.old_name, matrix.columns))
-            if (child := _pushed(node.child, field, replace(matrix, columns=old))) is not None:
-                return replace(node, child=child)
-        case SelectColumns() if (child := _pushed(node.child, field, matrix)) is not None:
-            return replace(node, child=child, names=[*node.names, field])
-        case Select() if (child := _pushed(node.child, field, matrix)) is not None:
-            return replace(node, child=child)
+def _with_matrix(node: Node, field: str, matrix: Matrix) -> Node | None:
+    """Returns the tree with the matrix as an extra field, or None if its source cannot read it."""
+    if isinstance(node, Stack) and node.direct is not None:
+        node = node.direct
+    if isinstance(node, Leaf):
+        features = node.field_features
+        overridden = any(features[name] != node.source.features[name] for name in matrix.columns)
+        if overridden or (source := node.source.with_matrix(field, matrix)) is None:
+            return None
+        features = {**features, field: source.features[field]}
+        return replace(node, source=source, field_features=features)
+    if isinstance(node, View) and node.preserves_values:
+        columns = tuple(node.child_fields(matrix.columns) or ())
+        if len(columns) == len(matrix.columns):  # Otherwise the view itself adds one of them.
+            child = _with_matrix(node.child, field, replace(matrix, columns=columns))
+            return None if child is None else node.with_child_field(child, field)
     return None
 
 
 @dataclass(frozen=True, eq=False)
 class Stack(View):
+    """Replaces some of the child's fields with one matrix."""
+
     name: str
     matrix: Matrix
     feature: Feature
+    # An equivalent tree in which the source reads the matrix itself. Without one, the columns are
+    # decoded separately and copied into the matrix.
+    direct: Node | None
 
     @property
     def features(self) -> Mapping[str, Feature]:
         known = {**self.child.features, self.name: self.feature}
-        return {name: known[name] for name in _replaced(known, self.matrix.columns, self.name)}
+        return {name: known[name] for name in _replace_names(known, self.matrix.columns, self.name)}
 
-    def settings(self) -> Any:
+    def cache_key(self) -> Any:
         return self.matrix
 
-    def _check_kept(self, fields: Iterable[str]) -> None:
-        gone = [name for name in fields if name in self.matrix.columns and name != self.name]
-        check_fields(gone, self.features)
+    def config(self) -> dict[str, Any]:
+        return with_view(
+            self.child.config(), "stack", name=self.name, matrix=self.matrix, feature=self.feature
+        )
+
+    def _check_not_stacked(self, fields: Iterable[str]) -> None:
+        """Raises `FieldError` for a column that the matrix has replaced."""
+        removed = [name for name in fields if name in self.matrix.columns and name != self.name]
+        check_fields(removed, self.features)
 
     def forward(self, request: Request) -> Request:
         if request.fields is None:
             return request
-        self._check_kept(request.fields)
+        self._check_not_stacked(request.fields)
         parts = (self.matrix.columns if name == self.name else [name] for name in request.fields)
         return replace(request, fields=list(dict.fromkeys(name for part in parts for name in part)))
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        self._check_kept(overrides)
+        self._check_not_stacked(overrides)
         others = {name: new for name, new in overrides.items() if name != self.name}
         feature = self.feature.override(overrides[self.name]) if self.name in overrides else None
         return replace(
-            self, child=self.child.with_overrides(others), feature=feature or self.feature
+            self,
+            child=self.child.with_overrides(others),
+            feature=feature or self.feature,
+            direct=None if self.direct is None else self.direct.with_overrides(overrides),
         )
 
     def fetch(self, request: Request) -> Table:
+        if self.direct is not None:
+            return self.direct.fetch(request)
         if request.fields is not None and self.name not in request.fields:
             return super().fetch(request)
         table = self.child.fetch_decoded(self.forward(request))
@@ -142,44 +168,50 @@ class Stack(View):
         with request.runtime.timed("decode"):
             for name in self.matrix.columns if len(table.slots) else ():
                 check_fields([name], table.columns)
-                values, valid = self._numbers(name, table.features[name], table.columns[name])
-                values, lost = _cast(values, self.matrix.dtype)
+                values, valid = self._as_matrix(name, table.features[name], table.columns[name])
+                values, changed = _cast(values, self.matrix.dtype)
                 if self.matrix.fill is None:
                     reject(~valid, name, Matrix.NULL)
                 elif not valid.all():
                     values[~valid] = self.matrix.fill
-                reject(lost.any(axis=1), name, f"it does not fit {self.matrix.dtype}. Widen dtype")
+                reject(
+                    changed.any(axis=1), name, f"it does not fit {self.matrix.dtype}. Widen dtype"
+                )
                 parts.append(values)
             stacked = np.hstack(parts) if parts else np.empty((0, 0), self.matrix.dtype)
-        names = _replaced([*table.columns, *self.matrix.columns], self.matrix.columns, self.name)
-        table.columns[self.name], table.features = (
-            stacked,
-            {**table.features, self.name: self.feature},
+        names = _replace_names(
+            [*table.columns, *self.matrix.columns], self.matrix.columns, self.name
         )
+        table.columns[self.name] = stacked
+        table.features = {**table.features, self.name: self.feature}
         table.encoded = {self.name}
         table.keep(names if request.fields is None else request.fields)
         table.drop(errors)
         return table
 
     @cached_property
-    def _found_widths(self) -> dict[str, int]:
+    def _scanned_widths(self) -> dict[str, int]:
+        """Caches the widths that `_null_width` had to scan the data for."""
         return {}
 
     def _null_width(self, name: str, feature: Feature) -> int:
-        """The places that a null takes: as its feature says, or as the first value does."""
+        """Returns how many matrix columns a null fills.
+
+        This is the size of the feature's shape, or else the size of the first non-null value.
+        """
         shape: Any = getattr(feature, "shape", (None,))
         if None not in shape:
             return prod(shape)
-        if self.matrix.fill is not None and name not in self._found_widths:
+        if self.matrix.fill is not None and name not in self._scanned_widths:
             rows = (row for table in scan(self.child, fields=[name]) for row in table.rows())
             first = next((row[name] for row in rows if row[name] is not None), 0)
-            self._found_widths[name] = np.size(first)
-        return self._found_widths.get(name, 1)
+            self._scanned_widths[name] = np.size(first)
+        return self._scanned_widths.get(name, 1)
 
-    def _numbers(
+    def _as_matrix(
         self, name: str, feature: Feature, column: Column
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """A column as a matrix with zeros for its nulls, and which rows are not null."""
+        """Returns a column as a matrix with zeros for nulls, and a mask of its non-null rows."""
         valid = None
         if isinstance(column, Nullable) and getattr(feature, "fill", None) is None:
             column, valid = column.values, column.valid

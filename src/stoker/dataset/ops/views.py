@@ -1,4 +1,4 @@
-"""Views that choose rows, or choose and rename fields."""
+"""The views that select rows, select fields and rename fields."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Ints
+from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, View
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.errors import FieldError, OptionError, unknown_message
@@ -20,18 +21,23 @@ from stoker.storage.files import digest
 
 @dataclass(frozen=True, eq=False)
 class Select(View):
-    rows: Ints | range  # A range takes no memory, however long.
+    """The given rows of the child, in the given order."""
+
+    rows: Ints | range  # A range needs no memory for each row.
+
+    preserves_values = True
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def beneath(self, chosen: Ints) -> Ints:
-        """Rows of this node as rows of its child."""
-        rows = self.rows
-        return rows.start + chosen * rows.step if isinstance(rows, range) else rows[chosen]
+    def child_rows(self, rows: Ints) -> Ints:
+        selected = self.rows
+        if isinstance(selected, range):
+            return selected.start + rows * selected.step
+        return selected[rows]
 
     def forward(self, request: Request) -> Request:
-        return replace(request, rows=self.beneath(request.rows), shuffle=None)
+        return replace(request, rows=self.child_rows(request.rows), shuffle=None)
 
     @property
     def blended(self) -> bool:
@@ -43,8 +49,12 @@ class Select(View):
             return ["select", rows.start, rows.step, len(rows), self.child.identity()]
         return ["select", digest(rows.astype("<i8").tobytes()), self.child.identity()]
 
+    def config(self) -> dict[str, Any]:
+        return with_view(self.child.config(), "select", rows=self.rows)
+
     @cached_property
     def blocks(self) -> Blocks | None:
+        """The child's blocks carry over only if the selected rows are in ascending order."""
         blocks, rows = self.child.blocks, self.rows
         if blocks is None:
             return None
@@ -61,7 +71,7 @@ class Select(View):
 
 
 def as_range(rows: Ints | range) -> Ints | range:
-    """Evenly spaced rows as a range, so that one selection has one identity however it is spelt."""
+    """Converts evenly spaced rows to a range, so that equal selections have the same identity."""
     if len(rows) < 2:
         return range(rows[0], rows[0] + 1) if len(rows) else range(0)
     step = int(rows[1] - rows[0])
@@ -72,7 +82,11 @@ def as_range(rows: Ints | range) -> Ints | range:
 
 @dataclass(frozen=True, eq=False)
 class SelectColumns(View):
+    """The given fields of the child."""
+
     names: Sequence[str]
+
+    preserves_values = True
 
     @property
     def features(self) -> Mapping[str, Feature]:
@@ -89,19 +103,39 @@ class SelectColumns(View):
         check_fields(overrides, dict.fromkeys(self.names))
         return super().with_overrides(overrides)
 
+    def has_valid_names(self) -> bool:
+        return self.child.features.keys() >= set(self.names)
+
+    def with_child_field(self, child: Node, field: str) -> Node:
+        return replace(self, child=child, names=[*self.names, field])
+
+    def config(self) -> dict[str, Any]:
+        return with_view(self.child.config(), "select_columns", names=self.names)
+
 
 @dataclass(frozen=True, eq=False)
 class Rename(View):
-    new_names: Mapping[str, str]
+    """The child's fields, some of them under new names."""
+
+    new_names: Mapping[str, str]  # From each old name to the new one.
+
+    preserves_values = True
 
     @cached_property
     def features(self) -> Mapping[str, Feature]:
         return self.renamed(self.child.features)
 
-    def settings(self) -> Any:
+    def cache_key(self) -> Any:
         return self.new_names
 
+    def config(self) -> dict[str, Any]:
+        return with_view(self.child.config(), "rename_columns", new_names=self.new_names)
+
+    def has_valid_names(self) -> bool:
+        return self.child.features.keys() >= set(self.new_names)
+
     def renamed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the mapping with its keys renamed, and raises if two keys would collide."""
         result: dict[str, Any] = {}
         for name, value in fields.items():
             new = self.new_names.get(name, name)
@@ -111,8 +145,9 @@ class Rename(View):
         return result
 
     def old_name(self, name: str) -> str:
+        """Returns the child's name for one of this node's fields."""
         old = next((old for old, new in self.new_names.items() if new == name), None)
-        if old is None and (name in self.new_names or not (self.maps or name in self.features)):
+        if old is None and (name in self.new_names or not (self.opaque or name in self.features)):
             raise FieldError(unknown_message("field", name, self.features))
         return name if old is None else old
 

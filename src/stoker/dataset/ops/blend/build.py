@@ -1,4 +1,4 @@
-"""`stoker.blend`."""
+"""`stoker.blend`: checks the options, and computes how many rows each dataset contributes."""
 
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
@@ -12,7 +12,7 @@ from stoker.errors import OptionError, check_count
 from stoker.order.blend import shares
 from stoker.tensors.base import Formatter
 
-_MOST_ROWS = 1 << 62
+_MAX_ROWS = 1 << 62
 
 
 def blend(
@@ -23,41 +23,64 @@ def blend(
     repetitions: Iterable[float | Fraction] | None = None,
     source_field: str | None = None,
 ) -> Dataset:
-    """Mixes datasets evenly through an epoch, each in reshuffled passes of its own.
+    """Mixes several datasets, in proportions that hold throughout an epoch.
 
-    `weights` divide an epoch of `length` rows; by default that is all rows, divided by size.
-    `repetitions` say instead how often each dataset is seen in an epoch, such as 2 or 0.5.
-    `source_field` names a new field, for the number of each row's dataset.
-    Class labels whose names differ are renumbered by one list of all the names.
+    Each dataset is read in passes, and a shuffling loader reshuffles it for each pass. A dataset
+    that is larger than its share continues in the next epoch, so it is read completely before any
+    row repeats. A field that a dataset lacks is null in its rows. If the datasets have different
+    class names, their labels are renumbered to follow one list of all the names.
+
+    Args:
+        datasets: The datasets to mix.
+        weights: Each dataset's share of the rows, on any scale. The default is each dataset's
+            size. A weight of zero leaves a dataset out.
+        length: The number of rows in an epoch. The default is the sum of the datasets' sizes.
+        repetitions: How many times each dataset is read in an epoch, such as 2 or 0.5. Row counts
+            are rounded down. Use it instead of `weights` and `length`.
+        source_field: The name of a new field that holds the number of each row's dataset. A
+            loader's batches always have the same numbers in `Batch.sources`.
+
+    Returns:
+        A dataset of the mixed rows.
+
+    Raises:
+        ValueError: If a dataset is empty, a share rounds to no rows, the weights are invalid, the
+            datasets have different tensor formats, or their classes cannot be matched by name.
+
+    Example:
+        >>> web, code = stoker.open({"x": [1, 2, 3, 4]}), stoker.open({"x": [5, 6]})
+        >>> data = stoker.blend([web, code], weights=[0.75, 0.25], length=8, source_field="source")
+        >>> np.bincount(data["source"])
+        array([6, 2])
     """
-    sources = _checked(datasets)
+    sources = _check_datasets(datasets)
     sizes = [len(source) for source in sources]
     if repetitions is None:
-        wanted = _fractions("weights", sizes if weights is None else weights, len(sizes))
-        counts = shares(wanted, sum(sizes) if length is None else check_count("length", length))
+        requested = _fractions("weights", sizes if weights is None else weights, len(sizes))
+        counts = shares(requested, sum(sizes) if length is None else check_count("length", length))
     elif weights is None and length is None:
-        wanted = _fractions("repetitions", repetitions, len(sizes))
-        counts = [int(times * size) for times, size in zip(wanted, sizes, strict=True)]
+        requested = _fractions("repetitions", repetitions, len(sizes))
+        counts = [int(times * size) for times, size in zip(requested, sizes, strict=True)]
     else:
-        raise OptionError("repetitions settle both the weights and the length. Pass them alone.")
-    if not 0 < sum(counts) <= _MOST_ROWS:
+        raise OptionError("repetitions determine both the weights and the length. Pass them alone.")
+    if not 0 < sum(counts) <= _MAX_ROWS:
         raise OptionError(f"A blend has from 1 to 2**62 rows an epoch, not {sum(counts):,}.")
-    if unseen := [number for number, count in enumerate(counts) if wanted[number] and not count]:
+    if unread := [number for number, count in enumerate(counts) if requested[number] and not count]:
         option = "weights" if repetitions is None else "repetitions"
         raise OptionError(
-            f"Datasets {unseen} of a blend would never be read: their share of its "
+            f"Datasets {unread} of a blend would never be read: their share of its "
             f"{sum(counts):,} rows an epoch rounds to no row. Raise their {option}"
             f"{' or the length' if repetitions is None else ''}, or pass 0 to leave them out."
         )
     nodes = with_common_classes([source._node for source in sources])
     if source_field is not None:
         nodes = [SourceField(node, source_field, number) for number, node in enumerate(nodes)]
-    return Dataset(Blend(tuple(nodes), tuple(counts)), _formatter(sources))
+    return Dataset(Blend(tuple(nodes), tuple(counts)), _common_formatter(sources))
 
 
-def _checked(datasets: Iterable[Dataset]) -> list[Dataset]:
-    listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
-    sources = list(datasets) if listed else []
+def _check_datasets(datasets: Iterable[Dataset]) -> list[Dataset]:
+    is_collection = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+    sources = list(datasets) if is_collection else []
     if not sources or not all(isinstance(source, Dataset) for source in sources):
         raise OptionError("Pass blend a list of one or more datasets from stoker.open.")
     for number, source in enumerate(sources):
@@ -67,20 +90,21 @@ def _checked(datasets: Iterable[Dataset]) -> list[Dataset]:
 
 
 def _fractions(option: str, values: Iterable[Any], count: int) -> list[Fraction]:
-    """The numbers as they were written, so that 0.7 and 0.3 make the same blend as 7 and 3."""
+    """Converts numbers to exact decimals, so that 0.7 and 0.3 make the same blend as 7 and 3."""
     try:
         exact = [Fraction(str(value)) for value in values]
     except (TypeError, ValueError):
         exact = []
     if isinstance(values, Mapping) or len(exact) != count or min(exact) < 0 or not any(exact):
         raise OptionError(
-            f"{option} must be a list of {count} finite numbers, one a dataset, none negative "
-            f"and not all zero, not {values!r}."
+            f"{option} must be a list of {count} finite numbers, one for each dataset, none "
+            f"negative and not all zero, not {values!r}."
         )
     return exact
 
 
-def _formatter(sources: list[Dataset]) -> Formatter:
+def _common_formatter(sources: list[Dataset]) -> Formatter:
+    """Returns the tensor format of the datasets that have one, which must all agree."""
     chosen = [source._formatter for source in sources if source._formatter != Formatter()]
     if any(formatter != chosen[0] for formatter in chosen):
         raise OptionError("The datasets differ in format. Call with_format on the blend instead.")

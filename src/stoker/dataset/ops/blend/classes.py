@@ -1,4 +1,4 @@
-"""Numbers the classes of a blend's sources by one list of names."""
+"""Renumbers the class labels of a blend's sources, so that they share one list of names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from stoker.features.labels import ClassLabel, Renumbered
 
 
 def as_decoded(feature: Feature) -> Feature:
-    """The feature that a source's values have once their classes are renumbered."""
+    """Returns the feature that describes values after their classes have been renumbered."""
     if isinstance(feature, Renumbered):
         return as_decoded(feature.outer)
     if isinstance(feature, ClassLabel):
@@ -31,31 +31,31 @@ def as_decoded(feature: Feature) -> Feature:
 
 def renumbers(node: Node) -> bool:
     """Whether class numbers in any field of this node differ from the stored ones."""
-    return any(isinstance(one, ClassLabel) and one.new_numbers for one in decoders(node))
+    return any(isinstance(f, ClassLabel) and f.new_numbers for f in decoders(node))
 
 
-class _Part(NamedTuple):
-    """A field, or a part of a nested one."""
+class _FieldClasses(NamedTuple):
+    """What is known about the classes of a field, or of one part of a nested field."""
 
     label: ClassLabel | None  # None unless it has class names.
-    mapped: bool  # Whether a function has seen it, and so may have changed it.
+    mapped: bool  # Whether it has passed through `map`, which may have changed its numbers.
 
 
 def with_common_classes(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes, with one list of names for each class label that several of them have."""
+    """Returns the nodes with common class names wherever their labels would otherwise conflict."""
     _check_packs(nodes)
-    sources = [dict(_parts(node.features)) for node in nodes]
-    if _clashes(sources):  # A function may have dropped the field.
-        sources = [dict(_parts(probed_features(node))) for node in nodes]
+    sources = [dict(_field_classes(node.features)) for node in nodes]
+    if _conflicts(sources):  # Run any functions, because they may drop the conflicting field.
+        sources = [dict(_field_classes(probed_features(node))) for node in nodes]
     result = list(nodes)
-    for path, lists in _clashes(sources).items():
+    for path, lists in _conflicts(sources).items():
         common = ClassLabel(_common_names(lists, path))
         for number, parts in enumerate(sources):
             if path not in parts:
                 continue
             label, mapped = parts[path]
             if label is None or mapped:
-                raise _unknown_classes(number, path, mapped)
+                raise _unknown_classes_error(number, path, mapped)
             override: Any = common
             for name in reversed(path):
                 override = {name: override}
@@ -64,17 +64,20 @@ def with_common_classes(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _check_packs(nodes: Sequence[Node]) -> None:
-    """Packed labels have lost their names and lie among padding, so they are not renumbered."""
-    packs = ((node, one) for node in nodes for one in tree(node) if isinstance(one, Pack))
+    """Raises if packs have conflicting classes.
+
+    Packed labels cannot be renumbered, because they have no names and are mixed with padding.
+    """
+    packs = ((node, step) for node in nodes for step in tree(node) if isinstance(step, Pack))
     sources = [
         {
             path: part
-            for path, part in _parts(pack.child.features)
+            for path, part in _field_classes(pack.child.features)
             if path[0] in pack.packed and path[0] in node.features
         }
         for node, pack in packs
     ]
-    for path in _clashes(sources):
+    for path in _conflicts(sources):
         raise OptionError(
             f"The packs of a blend have different classes in {path[0]!r}. Before pack, decode the "
             "field of each dataset with one stoker.ClassLabel(names=...) that has all the names, "
@@ -82,25 +85,26 @@ def _check_packs(nodes: Sequence[Node]) -> None:
         )
 
 
-def _parts(
-    features: Mapping[str, Feature], above: tuple[str, ...] = (), mapped: bool = False
-) -> Iterator[tuple[tuple[str, ...], _Part]]:
+def _field_classes(
+    features: Mapping[str, Feature], parent_path: tuple[str, ...] = (), mapped: bool = False
+) -> Iterator[tuple[tuple[str, ...], _FieldClasses]]:
+    """Yields each field, or each part of a nested field, with its path of names."""
     for name, feature in features.items():
-        seen = mapped
+        is_mapped = mapped
         while isinstance(feature, nested.Sequence | Mapped):
-            seen |= isinstance(feature, Mapped)
+            is_mapped |= isinstance(feature, Mapped)
             feature = feature.origin if isinstance(feature, Mapped) else feature.feature
         if isinstance(feature, nested.Struct):
-            yield from _parts(feature.fields, (*above, name), seen)
+            yield from _field_classes(feature.fields, (*parent_path, name), is_mapped)
         else:
             label = feature if isinstance(feature, ClassLabel) and feature.names else None
-            yield (*above, name), _Part(label, seen)
+            yield (*parent_path, name), _FieldClasses(label, is_mapped)
 
 
-def _clashes(
-    sources: Sequence[Mapping[tuple[str, ...], _Part]],
+def _conflicts(
+    sources: Sequence[Mapping[tuple[str, ...], _FieldClasses]],
 ) -> dict[tuple[str, ...], list[tuple[str, ...]]]:
-    """The distinct lists of names of each part in which one number could mean two classes."""
+    """Finds the paths at which a number could mean two classes, with their lists of names."""
     found: dict[tuple[str, ...], dict[tuple[str, ...], None]] = {}
     for parts in sources:
         for path, (label, _) in parts.items():
@@ -115,20 +119,20 @@ def _clashes(
 
 
 def _common_names(lists: Sequence[tuple[str, ...]], path: tuple[str, ...]) -> tuple[str, ...]:
-    """The first list that has every name; otherwise all names sorted, as a folder's would be."""
+    """Returns the first list that has every name, or else all the names in sorted order."""
     for names in lists:
         if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
+            duplicate = next(name for name in names if names.count(name) > 1)
             raise OptionError(
                 f"The datasets of a blend have different classes in {'.'.join(path)!r}, which "
-                f"cannot be matched by name because two are named {twice!r}. Decode the field "
+                f"cannot be matched by name because two are named {duplicate!r}. Decode the field "
                 "with a stoker.ClassLabel whose names are distinct."
             )
-    longest, every = max(lists, key=len), set().union(*lists)
-    return longest if len(longest) == len(every) else tuple(sorted(every))
+    longest, all_names = max(lists, key=len), set().union(*lists)
+    return longest if len(longest) == len(all_names) else tuple(sorted(all_names))
 
 
-def _unknown_classes(number: int, path: tuple[str, ...], mapped: bool) -> OptionError:
+def _unknown_classes_error(number: int, path: tuple[str, ...], mapped: bool) -> OptionError:
     cause, remedy = (
         ("a function given to map may have changed them", "Call map after blend, or name them")
         if mapped

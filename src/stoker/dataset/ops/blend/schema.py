@@ -1,4 +1,4 @@
-"""Gives sources that differ in fields and features the same ones, so that their rows can mix."""
+"""Aligns the fields and features of a blend's sources, so that their rows can share a batch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import ML_DTYPES, Column, Nullable, Ragged
+from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, View
 from stoker.dataset.ops.blend.classes import as_decoded
 from stoker.dataset.ops.mapping import Mapped
@@ -25,18 +26,20 @@ from stoker.features.values import Value
 
 @dataclass(frozen=True)
 class Mixed(Mapped):
-    """Values that sources decoded in different ways."""
+    """The feature of a field that the sources decode with features of different types."""
 
 
-def unite(sources: Sequence[Mapping[str, Feature]]) -> dict[str, Feature]:
-    """Every field of any source, with a feature that can batch the decoded values of them all."""
-    names = dict.fromkeys(name for own in sources for name in own)
+def merge_features(sources: Sequence[Mapping[str, Feature]]) -> dict[str, Feature]:
+    """Returns every field of any source, with a feature that can batch all the sources' values."""
+    names = dict.fromkeys(name for source in sources for name in source)
     return {
-        name: _common([as_decoded(own[name]) for own in sources if name in own]) for name in names
+        name: _common_feature([as_decoded(source[name]) for source in sources if name in source])
+        for name in names
     }
 
 
-def _common(features: Sequence[Any]) -> Feature:
+def _common_feature(features: Sequence[Any]) -> Feature:
+    """Returns one feature that describes the decoded values of all these features."""
     first = features[0]
     if all(feature == first for feature in features):
         return first
@@ -45,19 +48,21 @@ def _common(features: Sequence[Any]) -> Feature:
     if any(type(feature) is not type(first) for feature in features):
         return Mixed(first)
     if isinstance(first, nested.Sequence):
-        length = first.length if len({one.length for one in features}) == 1 else None
-        return replace(first, feature=_common([one.feature for one in features]), length=length)
-    if isinstance(first, ClassLabel):  # The other lists of names are the start of the longest.
+        length = first.length if len({feature.length for feature in features}) == 1 else None
+        return replace(
+            first, feature=_common_feature([feature.feature for feature in features]), length=length
+        )
+    if isinstance(first, ClassLabel):  # Every other list of names is a prefix of the longest.
         return max(features, key=lambda label: label.num_classes)
     if isinstance(first, Value):
-        agreed = all(one.fill == first.fill for one in features)
-        dtype = _widest([one.dtype for one in features])
-        return replace(first, dtype=dtype, fill=first.fill if agreed else None)
+        same_fill = all(feature.fill == first.fill for feature in features)
+        dtype = _widest_dtype([feature.dtype for feature in features])
+        return replace(first, dtype=dtype, fill=first.fill if same_fill else None)
     return Mixed(first) if isinstance(first, nested.Struct) else first
 
 
-def _widest(dtypes: Sequence[str | None]) -> str | None:
-    """The type that holds every value exactly, if all are of one family."""
+def _widest_dtype(dtypes: Sequence[str | None]) -> str | None:
+    """Returns a dtype that holds all these exactly, or None for a mix such as int and float."""
     if len(set(dtypes)) == 1:
         return dtypes[0]
     dtypes = ["float32" if str(name).startswith(ML_DTYPES) else name for name in dtypes]
@@ -68,22 +73,24 @@ def _widest(dtypes: Sequence[str | None]) -> str | None:
     return None
 
 
-def _conformed(column: Column, own: Feature, common: Feature) -> Column:
+def _convert_column(column: Column, own: Feature, common: Feature) -> Column:
+    """Converts a column that was decoded with `own` to the form that `common` describes."""
     if isinstance(column, Nullable):
         if isinstance(own, Value) and own.fill is not None and not own.mask:
-            return _conformed(own.batch_with_nulls(column), own, common)
-        return Nullable(_conformed(column.values, own, common), column.valid)
+            return _convert_column(own.batch_with_nulls(column), own, common)
+        return Nullable(_convert_column(column.values, own, common), column.valid)
     if isinstance(column, np.ndarray):
-        return _widened(column, common.dtype) if isinstance(common, Value) else column
+        return _widen(column, common.dtype) if isinstance(common, Value) else column
     if isinstance(common, Mixed):
         return own.rows(column)
     if isinstance(common, nested.Sequence) and isinstance(own, nested.Sequence):
         lists = Ragged.of(column)
-        return Ragged(_conformed(lists.values, own.feature, common.feature), lists.offsets)
+        return Ragged(_convert_column(lists.values, own.feature, common.feature), lists.offsets)
     return column
 
 
-def _widened(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
+def _widen(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
+    """Casts to a wider dtype, and raises if a time overflows in the finer unit."""
     wide = column.astype(dtype or column.dtype, copy=False)
     if wide.dtype.kind in "Mm" and not np.array_equal(wide.astype(column.dtype), column, True):
         raise OptionError(
@@ -95,7 +102,9 @@ def _widened(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    own: Sequence[Mapping[str, Feature]]  # Of each source.
+    """The features of each source, including fields that `map` adds, and of the whole blend."""
+
+    source_features: Sequence[Mapping[str, Feature]]
 
     @classmethod
     def of(cls, sources: Sequence[Node]) -> Schema:
@@ -103,12 +112,12 @@ class Schema:
 
     @cached_property
     def features(self) -> Mapping[str, Feature]:
-        return unite(self.own)
+        return merge_features(self.source_features)
 
 
 @dataclass(frozen=True, eq=False)
 class Member(View):
-    """One source of a blend, decoded. The fields that it lacks are null."""
+    """One source, decoded and converted to the blend's schema. Fields that it lacks are null."""
 
     schema: Schema
     number: int
@@ -117,19 +126,23 @@ class Member(View):
     def features(self) -> Mapping[str, Feature]:
         return self.schema.features
 
-    def settings(self) -> Any:
+    def cache_key(self) -> Any:
         return self.number
+
+    def config(self) -> dict[str, Any]:
+        return self.child.config()
 
     def forward(self, request: Request) -> Request:
         if request.fields is None:
             return request
         check_fields(request.fields, self.features)
-        own = self.schema.own[self.number]
+        own = self.schema.source_features[self.number]
         return replace(request, fields=[name for name in request.fields if name in own])
 
     def fetch(self, request: Request) -> Table:
         table = self.child.fetch_decoded(self.forward(request))
-        # A function may add a field to some rows only, which the first row did not show.
+        # The schema comes from the first row, but a function may add a field to later rows only.
+        # Such fields go last, and the schema's feature is used for all the others.
         features = {**self.features, **table.features, **self.features}
         columns, count = {}, len(table.slots)
         for name in features if request.fields is None else request.fields:
@@ -138,24 +151,35 @@ class Member(View):
             elif (own := table.features[name]) == features[name] or not count:
                 columns[name] = table.columns[name]
             else:
-                columns[name] = _conformed(table.columns[name], as_decoded(own), features[name])
+                columns[name] = _convert_column(
+                    table.columns[name], as_decoded(own), features[name]
+                )
         return Table(columns, {name: features[name] for name in columns}, table.slots, table.errors)
 
 
 @dataclass(frozen=True, eq=False)
 class SourceField(View):
-    """Adds a field that holds the same number in every row."""
+    """Adds a field that holds the source's number in every row."""
 
     name: str
     number: int
     feature: Feature = Value("int64")  # noqa: RUF009
 
+    preserves_values = True
+
     @property
     def features(self) -> Mapping[str, Feature]:
         return {**self.child.features, self.name: self.feature}
 
-    def settings(self) -> Any:
+    def cache_key(self) -> Any:
         return self.number
+
+    def config(self) -> dict[str, Any]:
+        settings = {"name": self.name, "number": self.number, "feature": self.feature}
+        return with_view(self.child.config(), "source_field", **settings)
+
+    def has_valid_names(self) -> bool:
+        return self.name not in self.child.features
 
     def forward(self, request: Request) -> Request:
         if request.fields is None:

@@ -1,4 +1,12 @@
-"""`Dataset.pack`: checks the options and plans the packs."""
+"""`Dataset.pack`: checks the options, and plans which tokens go into each pack.
+
+The plan is an index with three arrays. A piece is a run of consecutive tokens from one row.
+
+- "pieces" has four numbers for each piece: its row, its start in the row, its size, and the
+  length of the row.
+- "firsts" has the first piece of each pack, followed by the number of pieces.
+- "leads" has, for each pack, a lower bound on the rows that it and all later packs read.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +20,16 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from stoker.columns import Ints
-from stoker.dataset.derived import Fields, derive
+from stoker.dataset.cached_index import FieldSelection, cached_index
 from stoker.dataset.node import Node, bad_sample, decoders
-from stoker.dataset.ops.lengths import Measure, Routed, fields_to_measure, joined_kinds, lengths_of
-from stoker.dataset.ops.pack.node import ADDED_FIELDS, Pack, Packed
+from stoker.dataset.ops.lengths import (
+    BlendLengths,
+    Measure,
+    common_token_types,
+    fields_to_measure,
+    lengths_of,
+)
+from stoker.dataset.ops.pack.node import ADDED_FIELDS, Pack, PackedField
 from stoker.dataset.request import check_fields
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.values import Value
@@ -29,7 +43,7 @@ Overlong: TypeAlias = Literal["error", "split", "truncate", "drop"]
 Token: TypeAlias = float | Mapping[str, float]
 
 _CHUNK_ROWS = 1 << 18
-_LONGEST_PACK = 1 << 30
+_MAX_PACK_LENGTH = 1 << 30
 
 
 def pack(
@@ -43,7 +57,8 @@ def pack(
     key: str | None,
     on_error: Literal["raise", "skip"],
 ) -> Pack:
-    if (length := check_count("length", length)) > _LONGEST_PACK:
+    """Returns the node for `Dataset.pack`, which documents the options."""
+    if (length := check_count("length", length)) > _MAX_PACK_LENGTH:
         raise OptionError(f"A pack holds at most 2**30 tokens, not {length:,}.")
     overlong = overlong or ("split" if method == "concat" else "error")
     check_choice("method", method, get_args(Method))
@@ -51,18 +66,20 @@ def pack(
     check_choice("on_error", on_error, ["raise", "skip"])
     if not names or ADDED_FIELDS.keys() & names:
         raise OptionError(f"Pack one or more fields, none named {' or '.join(ADDED_FIELDS)}.")
-    if drawn := next((one for one in decoders(node, names) if one.is_random), None):
+    if random_feature := next((f for f in decoders(node, names) if f.is_random), None):
         raise OptionError(
-            f"pack reads each row the same way in every epoch, so {drawn!r} would not be random. "
-            "Decode without chance, or leave that field out with select_columns."
+            f"pack reads each row the same way in every epoch, so {random_feature!r} would not be "
+            "random. Decode it without randomness, or leave that field out with select_columns."
         )
     pads = dict.fromkeys(names, 0.0) | _by_field("pad", pad, names)
     separators = {} if separator is None else _by_field("separator", separator, names)
     fields = fields_to_measure(node, names, key, "pack")
     measure: Measure = "tokens" if on_error == "raise" else "good tokens"
-    # Under a key the lengths are checked first, and a plan serves only for those very lengths.
-    digests = None if key is None else [one["digest"] for one in lengths_of(fields, measure).metas]
-    plan = derive(
+    # With a key, the cached lengths are checked first, and the plan is cached under their hashes.
+    digests = (
+        None if key is None else [meta["digest"] for meta in lengths_of(fields, measure).metas]
+    )
+    plan = cached_index(
         "packs",
         2,
         fields,
@@ -80,30 +97,37 @@ def pack(
     for name in names:
         dtype, shape = plan.meta["kinds"][name]
         end = None if separator is None else separators.get(name, pads[name])
-        packed[name] = Packed(_holding(dtype, pads[name], end or 0), tuple(shape), pads[name], end)
-    features = {name: Value(one.dtype, (length, *one.shape)) for name, one in packed.items()}
+        packed[name] = PackedField(
+            _widen_dtype(dtype, pads[name], end or 0), tuple(shape), pads[name], end
+        )
+    features = {name: Value(spec.dtype, (length, *spec.shape)) for name, spec in packed.items()}
     features |= {name: Value(dtype, (length,)) for name, dtype in ADDED_FIELDS.items()}
     options = {"method": method, "overlong": overlong, "key": key, "on_error": on_error}
     return Pack(node, length, packed, plan, features, options)
 
 
 def _by_field(option: str, value: Token, names: Sequence[str]) -> dict[str, float]:
+    """Returns the `pad` or `separator` option as a dict from field names to numbers."""
     values = dict(value) if isinstance(value, Mapping) else dict.fromkeys(names, value)
     check_fields(values, dict.fromkeys(names))
-    if not all(isinstance(one, Real) for one in values.values()):
-        raise OptionError(f"{option} must be a number, or a dict of one a field, not {value!r}.")
+    if not all(isinstance(number, Real) for number in values.values()):
+        raise OptionError(
+            f"{option} must be a number, or a dict of numbers by field, not {value!r}."
+        )
     return values
 
 
-def _holding(dtype: str, *numbers: float) -> str:
-    """`dtype`, widened if need be, so that a pad of -100 can follow unsigned tokens."""
+def _widen_dtype(dtype: str, *numbers: float) -> str:
+    """Widens `dtype` until it holds the numbers, such as a pad of -100 for unsigned tokens."""
     if np.dtype(dtype).kind == "f":
         largest = max((abs(number) for number in numbers if math.isfinite(number)), default=0)
         wider = (name for name in (dtype, "float32") if largest <= float(np.finfo(name).max))
         return next(wider, "float64")
     for number in numbers:
         if number % 1:
-            raise OptionError(f"{number} cannot stand among {dtype} tokens. Use a whole number.")
+            raise OptionError(
+                f"{number} cannot be stored among {dtype} tokens. Use a whole number."
+            )
         if np.array(int(number)).astype(dtype) != number:
             dtype = np.result_type(dtype, np.min_scalar_type(int(number))).name
             if np.dtype(dtype).kind not in "iu":
@@ -112,7 +136,7 @@ def _holding(dtype: str, *numbers: float) -> str:
 
 
 def _build(
-    fields: Fields,
+    fields: FieldSelection,
     writer: IndexWriter,
     length: int,
     method: Method,
@@ -121,9 +145,9 @@ def _build(
     measure: Measure,
     digests: list[str] | None,
 ) -> dict[str, Any]:
-    """`digests` serves only to name the cached plan."""
+    """Writes the plan and returns its metadata. `digests` only affects the cache file's name."""
     node, lengths = fields.node, lengths_of(fields, measure, check=False)
-    for number, source in lengths.sources.items() if isinstance(lengths, Routed) else ():
+    for number, source in lengths.sources.items() if isinstance(lengths, BlendLengths) else ():
         if any(meta["nulls"] == meta["rows"] for meta in source.metas):
             raise OptionError(
                 f"Dataset {number} of the blend has no values in {fields.names[0]!r}, so no pack "
@@ -133,13 +157,14 @@ def _build(
     too_long = 0
 
     def chunks() -> Iterator[Ints]:
+        """Yields the number of tokens that each row contributes, including its separator."""
         nonlocal too_long
         for start in range(0, len(node), _CHUNK_ROWS):
             sizes = lengths.at(np.arange(start, min(start + _CHUNK_ROWS, len(node))), None)
             sizes += (sizes > 0) * separated
             if overlong != "split" and len(over := np.flatnonzero(sizes > length)):
                 if overlong == "error":
-                    raise _too_long(fields, start + int(over[0]), int(sizes[over[0]]), length)
+                    raise _too_long_error(fields, start + int(over[0]), int(sizes[over[0]]), length)
                 sizes[over] = length if overlong == "truncate" else 0
                 too_long += len(over)
             yield sizes
@@ -149,20 +174,20 @@ def _build(
         pieces = np.stack([*part.pieces, lengths.at(part.pieces.rows, None)], axis=1)
         hasher.update(pieces.astype("<i8").data)
         writer.append("pieces", pieces.ravel())
-        writer.append("firsts", count + part.firsts)
-        writer.append("leads", part.leads)
+        writer.append("firsts", count + part.first_pieces)
+        writer.append("leads", part.min_rows)
         count += len(pieces)
     if not count:
         raise OptionError(f"There is nothing to pack: no row gives {fields.names[0]!r} a token.")
     writer.append("firsts", np.array([count]))
     return {
         "digest": hasher.hexdigest(),
-        "kinds": joined_kinds(meta["kinds"] for meta in lengths.metas),
+        "kinds": common_token_types(meta["kinds"] for meta in lengths.metas),
         "warnings": _warnings(lengths.metas, too_long, overlong),
     }
 
 
-def _too_long(fields: Fields, row: int, size: int, length: int) -> Exception:
+def _too_long_error(fields: FieldSelection, row: int, size: int, length: int) -> Exception:
     return bad_sample(
         fields.node.describe(row),
         fields.names[0],

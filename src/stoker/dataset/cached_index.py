@@ -1,4 +1,4 @@
-"""Arrays that take a pass over a dataset to make, and so are cached where that is safe."""
+"""Indexes that are computed by a pass over a dataset, and are cached on disk when that is safe."""
 
 from __future__ import annotations
 
@@ -12,26 +12,28 @@ from stoker.dataset.node import Node, decoders, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.features.base import Apply, Feature
 from stoker.features.custom import Custom
-from stoker.storage.files import Files, digest
+from stoker.storage.files import Files, SharedIndexes, digest
 from stoker.storage.index import Build, Index, MemoryIndex, open_index
-from stoker.storage.index_store import IndexStore
 
 
 @dataclass(frozen=True, eq=False)
-class Fields:
-    """Some fields of a node, as the subject of an index."""
+class FieldSelection:
+    """The fields of a node that an index is computed from. It implements `index.Subject`."""
 
     node: Node
     names: Sequence[str]
-    key: str | None  # The caller's name for whatever functions do to them.
+    key: str | None  # The user's name for the version of their own code or in-memory data.
 
     @property
     def cacheable(self) -> bool:
-        """Whether a change would show. It does not in a function, or in data in memory."""
+        """Whether a stale index can be detected.
+
+        A change to a user's code or to data in memory cannot be, unless the user gives a key.
+        """
         if self.key is not None:
             return True
-        users = any(map(_is_users, decoders(self.node, self.names)))
-        return not (self.node.maps or users or None in self._files())
+        user_code = any(map(runs_user_code, decoders(self.node, self.names)))
+        return not (self.node.opaque or user_code or None in self._files())
 
     def _files(self) -> list[Files | None]:
         return [node.source.files for node in tree(self.node) if isinstance(node, Leaf)]
@@ -40,7 +42,7 @@ class Fields:
         return [files for files in self._files() if files]
 
     @property
-    def index_store(self) -> IndexStore | None:
+    def index_store(self) -> SharedIndexes | None:
         return next((files.index_store for files in self._files() if files), None)
 
     def __len__(self) -> int:
@@ -50,26 +52,31 @@ class Fields:
         return next((files.label(number) for files in self._files() if files), "memory")
 
     def path_digest(self) -> str:
+        """Returns a hash of the files' paths and of every setting that affects the values."""
         steps = [
-            (type(node).__name__, dict(node.features), node.settings()) for node in tree(self.node)
+            (type(node).__name__, dict(node.features), node.cache_key()) for node in tree(self.node)
         ]
-        places = [files and files.path_digest() for files in self._files()]
-        recipe = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
-        opened = [node.origin.get("options") for node in tree(self.node) if isinstance(node, Leaf)]
-        parts = [recipe, places, opened, self.node.identity(), self.names, self.key]
+        paths = [files and files.path_digest() for files in self._files()]
+        pipeline = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
+        open_options = [
+            node.origin.get("options") for node in tree(self.node) if isinstance(node, Leaf)
+        ]
+        parts = [pipeline, paths, open_options, self.node.identity(), self.names, self.key]
         return digest(json.dumps(parts, sort_keys=True).encode())
 
     def version_digest(self) -> str:
+        """Returns a hash that changes when any of the files does."""
         return digest(*(files.version_digest().encode() for files in self._files() if files))
 
 
-def _is_users(feature: Feature) -> bool:
+def runs_user_code(feature: Feature) -> bool:
     return isinstance(feature, Apply | Custom) or not type(feature).__module__.startswith("stoker.")
 
 
-def derive(
-    kind: str, version: int, fields: Fields, build: Build, **options: Any
+def cached_index(
+    kind: str, version: int, fields: FieldSelection, build: Build, **options: Any
 ) -> Index | MemoryIndex:
+    """Opens or builds a cached index, or builds it in memory if it cannot be cached safely."""
     if fields.cacheable:
         return open_index(kind, version, fields, build, options)
     return MemoryIndex(fields, build, options)

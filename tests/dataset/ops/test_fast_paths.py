@@ -1,0 +1,138 @@
+"""Views that leave values unchanged keep the fast paths, which give the general path's results."""
+
+import json
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import stoker
+from stoker.dataset.ops.blend.fused import FusedPacks
+from stoker.dataset.ops.blend.schema import Member
+from stoker.dataset.ops.exclude import bad_list
+from stoker.dataset.ops.pack.node import Pack
+from stoker.dataset.ops.stack import Stack
+from stoker.errors import FieldError, OptionError
+from stoker.runtime import Runtime
+
+from documents import documents, log_normal
+from support import numbers, plain
+
+
+def open_excluding(path, rows):
+    listed = path.with_name("bad.json")
+    listed.write_text(json.dumps(bad_list(stoker.open(path)._node, dict.fromkeys(rows, "bad"))))
+    return stoker.open(path, exclude=listed)
+
+
+def epoch(data, **options):
+    """Returns a shuffled epoch's values, field order and sources, for comparison."""
+    batches = stoker.Loader(data, 7, shuffle=True, **options)
+    return [(plain(b), list(b), plain(b.sources), plain(b.source_ids)) for b in batches]
+
+
+VIEWS = {
+    "exclude": lambda data: data,
+    "select_columns": lambda data: data.select_columns(["b", "c", "a"]),
+    "select": lambda data: data.select([9, 3, 4, 20]).select_columns(["a", "b", "c"]),
+    "rename": lambda data: data.rename_columns({"a": "b", "b": "a"}),
+    "bucket": lambda data: data.bucket("c", window=8),
+}
+AFTERWARDS = {
+    "nothing": lambda data, field: data,
+    "select_columns": lambda data, field: data.select_columns([field]),
+    "source_field": lambda data, field: stoker.blend([data, data], source_field="source"),
+}
+
+
+@pytest.mark.parametrize("after", AFTERWARDS.values(), ids=AFTERWARDS)
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_csv_is_parsed_into_the_matrix(tmp_path, monkeypatch, view, after):
+    lines = [f"{n},{n / 4},{n % 5},{-n}" for n in range(30)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["a,b,c,d", *lines]))
+    data = view(open_excluding(path, [0, 7, 8]))
+
+    def stacked(data):
+        data = data.stack("x", ["b", "a"]).stack("y", ["c"], "int32")
+        return after(data.decode(x=stoker.Value("float64")), "x")
+
+    expected = epoch(stacked(data.map(dict)))
+    monkeypatch.setattr(Stack, "_as_matrix", None)
+    assert epoch(pickle.loads(pickle.dumps(stacked(data)))) == expected
+
+
+def test_config_shows_a_stack_after_exclude_as_one_view(tmp_path):
+    (path := tmp_path / "a.csv").write_text("a,b\n1,2\n3,4\n")
+    config = open_excluding(path, [0]).stack("x", ["a", "b"]).config()
+    assert [view["view"] for view in config["views"]] == ["exclude", "stack"]
+
+
+@pytest.mark.parametrize("after", AFTERWARDS.values(), ids=AFTERWARDS)
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_tokens_are_copied_from_views_of_the_source(tmp_path, monkeypatch, view, after):
+    lists = {name: [[n * ord(name)] * (n % 6 + 1) for n in range(30)] for name in "abcd"}
+    pq.write_table(pa.table(lists), path := tmp_path / "a.parquet", 8)
+    data = view(open_excluding(path, [0, 7, 8]))
+    expected = epoch(after(data.map(dict).pack(["a", "b"], 4), "a"))
+    monkeypatch.setattr(Pack, "_read_decoded", None)
+    assert epoch(after(data.pack(["a", "b"], 4), "a")) == expected
+
+
+PACK_VIEWS = {
+    "none": lambda data: data,
+    "select_columns": lambda data: data.select_columns(["mask", "tokens"]),
+    "select": lambda data: data.select(slice(None, None, -2)).select([3, 0, 1, 5]),
+    "rename": lambda data: data.rename_columns({"mask": "position_ids", "position_ids": "mask"}),
+    "decode": lambda data: data.select_columns("tokens").decode(tokens=stoker.Value("float64")),
+}
+
+
+@pytest.mark.parametrize("source_field", [None, "source"])
+@pytest.mark.parametrize("view", PACK_VIEWS.values(), ids=PACK_VIEWS)
+def test_a_blend_writes_packs_straight_into_the_batch(monkeypatch, view, source_field):
+    sources = [documents(log_normal(40, 5), source) for source in range(3)]
+    packs = [view(source.pack("tokens", 16, pad=-n)) for n, source in enumerate(sources)]
+    sources[1]._node.source.bad.append(7)
+
+    def results():
+        data = stoker.blend(packs, [3, 2, 1], source_field=source_field)
+        selections = [data, data.select_columns("tokens")]
+        if source_field:
+            named = data.decode(source=stoker.ClassLabel(["a", "b", "c"]))
+            selections += [
+                data.select_columns("source"),
+                named.select_columns(["source", "tokens"]),
+            ]
+        return [(epoch(one, on_error="replace"), plain(one[:0])) for one in selections]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FusedPacks, "of", lambda sources: None)
+        expected = results()
+    monkeypatch.setattr(Member, "fetch", None)
+    assert results() == expected
+
+
+def test_a_blend_of_packs_still_checks_field_names():
+    packs = documents([3, 4]).pack("tokens", 4)
+    with pytest.raises(OptionError, match="another source_field"):
+        stoker.blend([packs, packs], source_field="mask")[0]
+    mapped = documents([3, 4]).map(dict).pack("tokens", 4)
+    for wrong in (mapped.select_columns(["tokens", "x"]), mapped.rename_columns({"x": "y"})):
+        with pytest.raises(FieldError, match="'x'"):
+            stoker.blend([wrong, wrong])[0]
+
+
+def test_packs_and_merged_columns_use_the_runtimes_memory(monkeypatch):
+    allocated = []
+
+    def empty(runtime, shape, dtype):
+        allocated.append(np.empty(shape, dtype))
+        return allocated[-1]
+
+    monkeypatch.setattr(Runtime, "empty", empty)
+    packed = documents([3, 4]).pack("tokens", 4)["tokens"]
+    merged = stoker.blend([numbers(3), numbers(4)])["x"]
+    for column in (packed, merged):
+        assert any(np.shares_memory(column, array) for array in allocated)
