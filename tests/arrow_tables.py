@@ -1,4 +1,4 @@
-"""Random Arrow tables, and pyarrow's own values in the forms that Stoker states."""
+"""Random Arrow tables, and helpers that turn pyarrow's and Stoker's values into plain Python."""
 
 import decimal
 
@@ -65,7 +65,7 @@ def random_table(types, rows, seed, nulls=0.0):
 
 
 def expected(scalar):
-    """A pyarrow scalar as plain Python. Times are counts of their unit."""
+    """Converts a pyarrow scalar to plain Python. Times become integers in their unit."""
     kinds, type = pa.types, scalar.type
     if not scalar.is_valid:
         return None
@@ -84,7 +84,7 @@ def expected_rows(table):
 
 
 def python(value):
-    """Stoker's values as plain Python, with NaN equal to itself."""
+    """Converts Stoker's values to plain Python. NaN becomes "NaN", so that it equals itself."""
     if isinstance(value, np.ndarray | np.generic):
         value = (value.view(np.int64) if value.dtype.kind in "mM" else value).tolist()
     if isinstance(value, dict):

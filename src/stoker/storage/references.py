@@ -1,53 +1,77 @@
-"""Where the paths in a table may lead, so that a stranger's table cannot name private files."""
+"""Resolves and reads the file paths that are stored in a table.
+
+Paths are confined to known folders, so that an untrusted table cannot read private files.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
 import stat
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.columns import Blobs
 from stoker.errors import OptionError, StorageError
+from stoker.runtime import Runtime
 from stoker.storage.files import Files, Store
 from stoker.storage.local import LOCAL
+from stoker.storage.locate import collect
 from stoker.storage.remote.store import RemoteStore
 
 MediaRoot: TypeAlias = str | os.PathLike[str] | None
 
-_ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+_NOT_FOUND_ERRNOS = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
 
 
 @dataclass(frozen=True)
-class Home:
-    """A path is looked for from each of the `roots`, and must lie under one of them.
+class PathResolver:
+    """Finds the files that a table refers to.
 
-    Links are followed, because the Hub's cache is made of them.
+    A relative path is tried under each of the `roots`, and every path must lie under one of them.
+    Symbolic links are followed, because the Hugging Face cache consists of them.
     """
 
+    config_name: ClassVar[str] = "Home"  # The name that `Dataset.config()` prints.
+
     store: Store
-    roots: tuple[str, ...]  # Each ends in "/". An empty one is the working folder, with no limit.
+    # Each root ends in "/". An empty root allows any path, and resolves relative paths from the
+    # working directory.
+    roots: tuple[str, ...]
 
     @classmethod
-    def of(cls, files: Files, media_root: MediaRoot) -> Home:
-        # Tables that have no folder in common but the top one get none.
-        own = () if files.root in ("", "/") else (files.root,)
+    def of(cls, files: Files, media_root: MediaRoot) -> PathResolver:
+        """Returns a resolver for `media_root`, if given, and the folder that holds `files`."""
+        # If the tables' only common folder is "/", it is not used, since it would allow any path.
+        table_roots = () if files.root in ("", "/") else (files.root,)
         if media_root is None:
-            return cls(files.store, own)
+            return cls(files.store, table_roots)
         if not isinstance(media_root, str | os.PathLike) or not os.path.isdir(
             folder := os.path.abspath(os.path.expanduser(media_root))
         ):
             raise OptionError(f"media_root={media_root!r} is not a folder on this machine.")
-        return cls(LOCAL, (os.path.join(folder, ""), *(() if files.store.remote else own)))
+        return cls(LOCAL, (os.path.join(folder, ""), *(() if files.store.remote else table_roots)))
 
     def find(self, path: str) -> tuple[str, int, int] | None:
-        """The whole path, size and stamp of a file."""
+        """Returns the file's full path, size and version stamp, or None if it is not found."""
         for root in self.roots:
-            if found := (self._remote if self.store.remote else self._local)(root, path):
+            if found := (self._find_remote if self.store.remote else self._find_local)(root, path):
                 return found
         return None
 
+    def read_files(self, paths: Sequence[str], runtime: Runtime) -> tuple[Blobs, NDArray[np.bool_]]:
+        """Returns the content of the files that are found, and a mask of their paths."""
+        entries = [self.find(path) if path else None for path in paths]
+        files = collect(self.store, filter(None, entries), "")
+        found = np.array([entry is not None for entry in entries], bool)
+        return files.read_whole(np.arange(len(files)), runtime), found
+
     def explain(self, path: str) -> str:
+        """Returns the reason and remedy for a path that was not found."""
         if "" in self.roots:
             return f"no file is at its path {path!r}. Restore the file"
         return (
@@ -55,24 +79,24 @@ class Home:
             "Restore the file, or pass media_root= with the folder that holds such files"
         )
 
-    def _local(self, root: str, path: str) -> tuple[str, int, int] | None:
-        whole = os.path.abspath(os.path.join(root, path.removeprefix("file://")))
-        if not whole.startswith(self.roots) or "\0" in whole:
+    def _find_local(self, root: str, path: str) -> tuple[str, int, int] | None:
+        full = os.path.abspath(os.path.join(root, path.removeprefix("file://")))
+        if not full.startswith(self.roots) or "\0" in full:
             return None
         try:
-            status = os.stat(whole)
+            status = os.stat(full)
         except OSError as error:
-            if error.errno in _ABSENT:
+            if error.errno in _NOT_FOUND_ERRNOS:
                 return None
-            raise StorageError(f"{whole} cannot be read: {error.strerror}.") from error
-        return (whole, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+            raise StorageError(f"{full} cannot be read: {error.strerror}.") from error
+        return (full, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
-    def _remote(self, root: str, path: str) -> tuple[str, int, int] | None:
+    def _find_remote(self, root: str, path: str) -> tuple[str, int, int] | None:
         path = path.removeprefix(root)
         if "://" in path or path.startswith("/") or ".." in path.split("/"):
             return None
         return self.store.find(root + path) if isinstance(self.store, RemoteStore) else None
 
 
-# For a table in memory, which the caller has made.
-ANYWHERE = Home(LOCAL, ("",))
+# The resolver for tables in memory, which are trusted because the caller built them.
+ANYWHERE = PathResolver(LOCAL, ("",))

@@ -1,4 +1,4 @@
-"""Parquet footers that claim other rows than their pages hold."""
+"""Parquet files whose footers claim a different number of rows than their pages hold."""
 
 import subprocess
 import sys
@@ -20,15 +20,18 @@ COLUMNS = {
 
 
 def field(number):
-    """A Thrift field of type i64 that follows its neighbour, as all of a footer's counts do."""
+    """Encodes a Thrift i64 field whose id follows the previous one, as a footer's counts do."""
     rest, encoded = number << 1, b"\x16"
     while rest > 127:
         encoded, rest = encoded + bytes([rest & 127 | 128]), rest >> 7
     return encoded + bytes([rest])
 
 
-def falsified(path, table, claim, places, **options):
-    """Changes some or all counts of `ROWS`. The file's is the first, the row group's the last."""
+def write_wrong_counts(path, table, claim, places, **options):
+    """Writes a table, and replaces the footer's counts of `ROWS` at `places` (default: all).
+
+    The first count is the file's, and the last is the row group's.
+    """
     pq.write_table(table, path, **options)
     content = path.read_bytes()
     start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
@@ -44,10 +47,10 @@ def falsified(path, table, claim, places, **options):
 @pytest.mark.parametrize("places", [None, [-1], [0, -1]])
 @pytest.mark.parametrize("name", COLUMNS)
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
-def test_a_false_count_is_an_error(claim, places, name, version, tmp_path):
+def test_a_wrong_count_is_an_error(claim, places, name, version, tmp_path):
     options = {"data_page_version": version, "data_page_size": 1, "write_batch_size": 100}
     table = pa.table({name: COLUMNS[name]})
-    path = falsified(tmp_path / "a.parquet", table, claim, places, **options)
+    path = write_wrong_counts(tmp_path / "a.parquet", table, claim, places, **options)
     with pytest.raises(stoker.DataError, match=r"a\.parquet.*its footer claims"):
         data = stoker.open(path)
         assert 0 < len(data) < 10_000
@@ -59,12 +62,12 @@ def test_pieces_and_partitions_are_checked_too(claim, tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_LARGEST_GROUP", 1 << 12)
     for name, wanted in (("lists", "lists"), ("numbers", "year")):
         (folder := tmp_path / name / "year=1").mkdir(parents=True)
-        falsified(folder / "a.parquet", pa.table({name: COLUMNS[name]}), claim, None)
+        write_wrong_counts(folder / "a.parquet", pa.table({name: COLUMNS[name]}), claim, None)
         with pytest.raises(stoker.DataError, match="its footer claims"):
             stoker.open(folder.parent).select_columns(wanted)[0]
 
 
-def test_true_counts_pass_however_small_the_file_or_long_its_headers(tmp_path):
+def test_correct_counts_pass_in_tiny_files_and_with_long_page_headers(tmp_path):
     pq.write_table(pa.table({"x": np.zeros(10**6, "i1")}), tmp_path / "a.parquet")
     assert stoker.open(tmp_path / "a.parquet")["x"].shape == (10**6,)
     texts = [letter * 4000 for letter in "abcdefghij"]

@@ -1,4 +1,4 @@
-"""Tensors and numbers that extension types describe, and a column's encodings."""
+"""Extension types for tensors and numbers, and files that encode one column differently."""
 
 import json
 import pickle
@@ -34,7 +34,7 @@ def write(path, values, field):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 @pytest.mark.parametrize(
-    "marked",
+    "extension_field",
     [
         field(pa.list_(pa.float32()), "ray.data.arrow_tensor", "[2, 3, 2]"),
         field(pa.large_list(pa.float32()), "ray.data.arrow_tensor_v2", "[2, 3, 2]"),
@@ -42,18 +42,18 @@ def write(path, values, field):
     ],
     ids=["v1", "v2", "arrow"],
 )
-def test_tensors_of_one_shape(marked, name, tmp_path):
+def test_tensors_of_one_shape(extension_field, name, tmp_path):
     flat = CUBES.reshape(2, -1).tolist()
-    data = stoker.open(write(tmp_path / name, flat, marked))
+    data = stoker.open(write(tmp_path / name, flat, extension_field))
     assert data.features["x"] == stoker.Value("float32", (2, 3, 2))
     assert np.array_equal(data[[1, 0]]["x"], CUBES[::-1])
-    nested = pa.field("x", pa.list_(pa.struct([marked])))
+    nested = pa.field("x", pa.list_(pa.struct([extension_field])))
     data = stoker.open(write(tmp_path / f"in-{name}", [[{"x": flat[1]}], None], nested))
     assert python(data["x"]) == [[{"x": CUBES[1].tolist()}], None]
 
 
-def test_ray_s_own_files_read_alike_with_and_without_ray(tmp_path):
-    """Each process also meets the index that the other built."""
+def test_files_from_ray_read_the_same_with_and_without_ray(tmp_path):
+    """Each process also reads the index that the other one built."""
     pytest.importorskip("ray")
     read = f"""
 import pickle, numpy as np, pyarrow as pa, pyarrow.parquet as pq, stoker
@@ -63,7 +63,7 @@ def check(folder):
     assert [one.tolist() for one in data["x"]] == [one.tolist() for one in arrays]
     assert stoker.open({str(tmp_path)!r} + folder + "/1.parquet")["x"].shape == (2, 2, 3, 2)
 """
-    made = f"""
+    write_files = f"""
 import os
 from ray.data.extensions import ArrowTensorArray
 for folder in ("/a", "/b"):
@@ -74,7 +74,7 @@ for folder in ("/a", "/b"):
 assert stoker.open(table)[1]["x"].shape == (3, 3, 2)
 check("/a")
 """
-    run_python(read + made)
+    run_python(read + write_files)
     run_python(read + 'check("/a"); check("/b"); import ray.data.extensions; check("/b")')
 
 
@@ -103,9 +103,11 @@ except stoker.DataError as error:
 def test_tensors_whose_shapes_vary(order, tmp_path):
     arrays = [np.arange(6).reshape(2, 3), np.arange(6).reshape(2, 3) + 1, np.zeros((0, 4), int)]
     rows = [{"data": one.ravel().tolist(), "shape": one.shape} for one in arrays]
-    marked = field(SHAPED, "arrow.variable_shape_tensor", json.dumps({"permutation": order}))
+    extension_field = field(
+        SHAPED, "arrow.variable_shape_tensor", json.dumps({"permutation": order})
+    )
     odd = [None, {"data": [1], "shape": [2, 2]}, {"data": None, "shape": [1, 1]}]
-    data = stoker.open(write(tmp_path / "a.arrow", rows + odd, marked))
+    data = stoker.open(write(tmp_path / "a.arrow", rows + odd, extension_field))
     arrays = [one.transpose(order) for one in arrays]
     assert np.array_equal(data[:2]["x"], np.stack(arrays[:2]))
     assert [one.shape for one in data[1:3]["x"]] == [one.shape for one in arrays[1:]]
@@ -118,8 +120,8 @@ def test_tensors_whose_shapes_vary(order, tmp_path):
 
 
 def test_tensors_of_text(tmp_path):
-    marked = field(pa.large_list(pa.string()), "ray.data.arrow_tensor_v2", "[2, 2]")
-    data = stoker.open(write(tmp_path / "a.parquet", [[*"abcd"]], marked))
+    extension_field = field(pa.large_list(pa.string()), "ray.data.arrow_tensor_v2", "[2, 2]")
+    data = stoker.open(write(tmp_path / "a.parquet", [[*"abcd"]], extension_field))
     assert data["x"] == [[["a", "b"], ["c", "d"]]]
 
 
@@ -156,33 +158,34 @@ def test_tensors_of_types_that_arrow_lacks(name):
 
 WORDS = pa.array(["b", None, "a", "a"])
 LISTS = [["a"], None, ["b", None], ["c"]]
-CODED = pa.dictionary(pa.int8(), pa.string(), True)
-ALIKE = {
+DICTIONARY = pa.dictionary(pa.int8(), pa.string(), True)
+ENCODINGS = {
     "text": [
-        *map(WORDS.cast, (pa.string(), pa.large_string(), pa.string_view(), CODED)),
+        *map(WORDS.cast, (pa.string(), pa.large_string(), pa.string_view(), DICTIONARY)),
         WORDS.dictionary_encode(),
         pc.run_end_encode(WORDS),
         pa.nulls(2),
     ],
     "lists": [
         *(pa.array(LISTS, new(pa.string())) for new in (pa.list_, pa.large_list, pa.list_view)),
-        pa.array(LISTS, pa.list_(CODED)),
+        pa.array(LISTS, pa.list_(DICTIONARY)),
         pa.array([["a"], None, ["b"]], pa.list_(pa.string(), 1)),
         pa.array([[], None]),
     ],
     "numbers": [pa.array([1, 300]).dictionary_encode(), pa.array([2, None], pa.int8())],
     "structs": [
-        pa.array([{"a": "x", "b": 1}, None], pa.struct({"a": CODED, "b": pa.int8()})),
+        pa.array([{"a": "x", "b": 1}, None], pa.struct({"a": DICTIONARY, "b": pa.int8()})),
         pa.array([{"b": 2**40, "a": None}, {"b": 1, "a": "y"}]),
     ],
     "maps": [
-        pa.array([[("k", "v")], None], pa.map_(pa.string(), one)) for one in (CODED, pa.string())
+        pa.array([[("k", "v")], None], pa.map_(pa.string(), one))
+        for one in (DICTIONARY, pa.string())
     ],
     "times": [pa.array([5], pa.timestamp("us", zone)) for zone in ("UTC", "+00:00", "Asia/Tokyo")],
 }
 
 
-@pytest.mark.parametrize("arrays", ALIKE.values(), ids=ALIKE)
+@pytest.mark.parametrize("arrays", ENCODINGS.values(), ids=ENCODINGS)
 def test_any_two_encodings_of_one_type_are_one_column(arrays, tmp_path):
     paths = [
         write_arrow(tmp_path / f"{n}.arrow", pa.table({"x": one})) for n, one in enumerate(arrays)
@@ -211,6 +214,6 @@ def test_types_that_would_change_a_value_are_refused(tmp_path):
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(CUBES)
     with pytest.raises(stoker.DataError, match="plain values, and they hold tensors"):
         both("b", tensors, tensors.storage)
-    # Sound files are not damaged, so skipping must not lose their rows.
+    # These files are not damaged, so on_error="skip" must not drop their rows.
     with pytest.raises(stoker.DataError, match=r"c0\.arrow stores 'x' as int64.*apart"):
         list(stoker.Loader(both("c", [2**53 + 1, 1], [0.5]), 3, on_error="skip"))

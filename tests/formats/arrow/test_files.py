@@ -18,6 +18,7 @@ from arrow_tables import LEAVES, expected_rows, python, random_table, rows_of, w
 import stoker
 from stoker.formats.arrow import parquet
 from stoker.order import lanes
+from stoker.storage import blocks
 from stoker.storage.blocks import BLOCK_CACHE
 
 from support import plain, ranks
@@ -37,17 +38,23 @@ def write(path, table, rows=10):
     return path
 
 
+def limit_memory(monkeypatch, size):
+    """Limits both the block cache and the memory that the block shuffle plans for."""
+    monkeypatch.setattr(blocks, "CACHE_BYTES", size)
+    monkeypatch.setattr(lanes, "BLOCK_MEMORY", size)
+
+
 SUFFIXES = pytest.mark.parametrize("suffix", ["parquet", "arrow", "feather"])
 
 
 @pytest.fixture
 def decodes(monkeypatch):
-    """How often each row group is decoded, and with which fields."""
+    """Counts how often each row group is decoded, for each set of fields."""
     counts, decode = Counter(), parquet.ParquetSource.decode
 
     def counting(self, number, file, fields):
         counts[number, *fields] += 1
-        assert BLOCK_CACHE.nbytes <= lanes.BLOCK_MEMORY
+        assert BLOCK_CACHE.nbytes <= blocks.CACHE_BYTES
         return decode(self, number, file, fields)
 
     BLOCK_CACHE.clear()
@@ -56,7 +63,7 @@ def decodes(monkeypatch):
 
 
 @SUFFIXES
-def test_many_files_leave_none_open(suffix, tmp_path):
+def test_reading_many_files_leaves_none_open(suffix, tmp_path):
     for part in range(60):
         write(tmp_path / f"{part:02}.{suffix}", numbered(part * 3, part * 3 + 3), 2)
     write(tmp_path / f"30-empty.{suffix}", numbered(0, 1).slice(0, 0))
@@ -82,7 +89,7 @@ def test_only_chosen_columns_are_decoded(tmp_path, decodes):
 
 
 def test_lanes_decode_each_row_group_about_once(tmp_path, monkeypatch, decodes):
-    monkeypatch.setattr(lanes, "BLOCK_MEMORY", 1 << 20)
+    limit_memory(monkeypatch, 1 << 20)
     data = stoker.open(write(tmp_path / "a.parquet", numbered(0, 8000, 64), 100))
     seen = []
     for loader in ranks(data, 16, 2, shuffle=True, prefetch=0):
@@ -121,8 +128,8 @@ def test_a_thread_decodes_ahead_rather_than_wait(rows, ahead, tmp_path, monkeypa
     assert decodes == {(number, "id"): 1 for number in range(1 + ahead)}
 
 
-def test_a_poor_fit_costs_only_time(tmp_path, monkeypatch, decodes):
-    monkeypatch.setattr(lanes, "BLOCK_MEMORY", 1 << 17)
+def test_a_batch_larger_than_the_cache_decodes_each_block_once(tmp_path, monkeypatch, decodes):
+    limit_memory(monkeypatch, 1 << 17)
     table = numbered(0, 2000, 64).append_column("s", pa.array(map(str, range(2000))))
     data = stoker.open(write(tmp_path / "a.parquet", table, 50))
     rows = np.random.default_rng(0).permutation(2000)
@@ -140,7 +147,7 @@ def test_a_row_group_decoded_in_steps(tmp_path, monkeypatch):
 
 
 def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
-    monkeypatch.setattr(lanes, "BLOCK_MEMORY", 1 << 18)
+    limit_memory(monkeypatch, 1 << 18)
     monkeypatch.setattr(parquet, "_LARGEST_GROUP", 1 << 18)
     table = numbered(0, 5000, 64).append_column(
         "s", pa.array(list("ab") * 2500).dictionary_encode()
@@ -157,7 +164,7 @@ def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
 
 
 def test_mapped_files_get_a_true_shuffle(tmp_path, monkeypatch):
-    monkeypatch.setattr(lanes, "BLOCK_MEMORY", 1 << 16)
+    limit_memory(monkeypatch, 1 << 16)
     table = numbered(0, 2000, 64)
     mapped = stoker.open(write(tmp_path / "a.arrow", table, 100))
     packed = stoker.open(write_arrow(tmp_path / "b.arrow", table, 100, compression="lz4"))
@@ -229,7 +236,7 @@ def test_a_damaged_file_is_named(suffix, damage, tmp_path):
         stoker.open(path)
 
 
-def test_a_damaged_row_group_costs_its_rows_alone(tmp_path):
+def test_a_damaged_row_group_loses_only_its_rows(tmp_path):
     path = write(tmp_path / "a.parquet", numbered(0, 30))
     chunk = pq.read_metadata(path).row_group(1).column(1)
     content = bytearray(path.read_bytes())
@@ -262,7 +269,7 @@ def test_changed_bytes_never_crash(suffix, tmp_path):
 
 
 @SUFFIXES
-def test_a_file_cut_during_a_run_is_an_error(suffix, tmp_path):
+def test_a_file_truncated_during_a_run_is_an_error(suffix, tmp_path):
     path = write(tmp_path / f"a.{suffix}", numbered(0, 3000), 1000)
     data = stoker.open(path)
     first = data[1500]
@@ -281,7 +288,7 @@ def test_other_processes_make_the_same_batches(suffix, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [TypeError, pa.ArrowTypeError, pa.ArrowNotImplementedError])
-def test_a_fault_in_pyarrow_is_not_skipped_as_damage(kind, tmp_path, monkeypatch):
+def test_a_pyarrow_error_is_not_skipped_as_damage(kind, tmp_path, monkeypatch):
     def broken(*arguments, **options):
         raise kind("no such codec")
 

@@ -25,13 +25,13 @@ from stoker.features.image import pillow
 from support import picture, plain, run_python
 
 datasets.disable_progress_bars()
-WAYS = ["live", "saved", "parquet"]
+STORAGES = ["live", "saved", "parquet"]
 
 
-def opened(dataset, way, folder, **options):
-    if way == "live":
+def opened(dataset, storage, folder, **options):
+    if storage == "live":
         return stoker.open(dataset)
-    if way == "saved":
+    if storage == "saved":
         dataset.save_to_disk(folder, num_shards=min(len(dataset), 2))
     else:
         dataset.to_parquet(folder / "data" / "train-00000-of-00001.parquet", batch_size=3)
@@ -91,20 +91,20 @@ def random_value(node, random):
 @settings(max_examples=60)
 @given(
     st.lists(COLUMNS, min_size=1, max_size=2),
-    st.sampled_from(WAYS),
+    st.sampled_from(STORAGES),
     st.lists(st.integers(0, 4), min_size=1, max_size=4),
     st.sampled_from([{}, {}, {"dtype": torch.float64}]),
     st.integers(0, 99),
 )
 def test_rows_columns_and_batches_match_the_torch_format(
-    tmp_path_factory, nodes, way, rows, options, seed
+    tmp_path_factory, nodes, storage, rows, options, seed
 ):
     features = Features({f"c{i}": node for i, node in enumerate(nodes)})
     random = np.random.default_rng(seed)
     values = [random_value(features, random) for _ in range(5)]
     dataset = datasets.Dataset.from_list(values, features)
     theirs = dataset.with_format("torch", **options)
-    ours = opened(dataset, way, tmp_path_factory.mktemp("hub")).with_format("torch", **options)
+    ours = opened(dataset, storage, tmp_path_factory.mktemp("hub")).with_format("torch", **options)
     for view in (ours, dataset.with_format("stoker", **options)):
         assert plain(view[rows[0]]) == plain(theirs[rows[0]])
         assert plain(view[rows]) == plain(theirs[rows])
@@ -196,13 +196,13 @@ def test_old_and_wrong_metadata(caplog):
     assert "metadata of a table is damaged" in caplog.text
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_images_take_the_fused_path(way, tmp_path, monkeypatch):
+@pytest.mark.parametrize("storage", STORAGES)
+def test_images_take_the_fused_path(storage, tmp_path, monkeypatch):
     files = [picture(seed, (40 + seed, 40)) for seed in range(4)]
     (tmp_path / "3.jpg").write_bytes(files[3])
     values = [*({"bytes": file, "path": None} for file in files[:3]), str(tmp_path / "3.jpg"), None]
     dataset = datasets.Dataset.from_dict({"image": values}, Features(image=datasets.Image()))
-    data = opened(dataset, way, tmp_path / "hub", media_root=tmp_path)
+    data = opened(dataset, storage, tmp_path / "hub", media_root=tmp_path)
     monkeypatch.setattr(pillow, "read", None)
     want = [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
     assert plain(data["image"]) == plain([*want, None])
@@ -227,7 +227,7 @@ def test_files_beside_a_table(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["{}/own.txt", "file://{}/own.txt", "../own.txt", "own.txt"])
-def test_a_table_names_other_files_only_on_request(path, tmp_path, monkeypatch):
+def test_paths_outside_the_folder_need_media_root(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.txt").write_text("mine")
     (table := tmp_path / "own" / "t.parquet").parent.mkdir()
@@ -292,14 +292,14 @@ def test_the_format_is_registered_in_either_order(first):
     assert row == "{'x': tensor(0.5000, dtype=torch.float64)}"
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_json_that_is_declared_as_not_decoded(way, tmp_path):
+@pytest.mark.parametrize("storage", STORAGES)
+def test_json_that_is_declared_as_not_decoded(storage, tmp_path):
     kinds = {"plain": datasets.Json(), "text": datasets.Json(decode=False)}
     kinds["texts"] = List(datasets.Json(decode=False))
     value = {"a": [1, "b"]}
     values = {"plain": [value] * 2, "text": [value] * 2, "texts": [[value]] * 2}
     dataset = datasets.Dataset.from_dict(values, Features(kinds))
-    found = opened(dataset, way, tmp_path)[0]
+    found = opened(dataset, storage, tmp_path)[0]
     assert found == dataset[0] and isinstance(found["text"], str)
 
 
@@ -331,7 +331,7 @@ def test_the_declared_stream_and_channels():
     assert shape(datasets.Audio(stream_index=3, num_channels=2)) == (2, 8000)
 
 
-def test_a_picture_mode_that_is_not_offered_is_never_replaced_unasked():
+def test_an_unsupported_image_mode_is_an_error():
     data = declared(picture(0, (8, 8)), {"_type": "Image", "mode": "YCbCr"})
     with pytest.raises(OptionError, match=r"YCbCr.*stoker\.Image\(\)"):
         list(stoker.Loader(data, 1, on_error="skip"))

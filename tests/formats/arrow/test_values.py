@@ -116,7 +116,7 @@ class TestReportedCases:
 
 
 @pytest.mark.parametrize("container", ["memory", "parquet", "stream"])
-def test_stated_forms(container, tmp_path):
+def test_dates_times_decimals_and_dictionaries(container, tmp_path):
     price = decimal.Decimal("12345678901234567890.10")
     table = pa.table(
         {
@@ -216,7 +216,7 @@ def test_tables_that_are_refused(table, message):
         stoker.open(table)
 
 
-def test_a_state_knows_its_table_in_memory():
+def test_a_state_is_refused_for_another_table_in_memory():
     table = pa.table({"x": [[i] for i in range(9)], "s": list("abcdefghi")})
     state = stoker.Loader(stoker.open(table), 2).state_dict()
     stoker.Loader(stoker.open(pa.Table.from_batches(table.to_batches(2))), 2).load_state_dict(state)

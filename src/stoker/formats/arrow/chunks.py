@@ -1,4 +1,4 @@
-"""Arrow arrays as columns: any rows of many arrays, in any order, with one copy."""
+"""Gathers rows from many Arrow arrays into a column, in any order and with a single copy."""
 
 from __future__ import annotations
 
@@ -16,22 +16,24 @@ from stoker.formats.arrow.extensions import number_dtype
 from stoker.formats.base import ListViews
 
 types = pa.types
-_NOTHING: Bytes = np.empty(0, np.uint8)
+_EMPTY: Bytes = np.empty(0, np.uint8)
 _BOOL, _BYTE = np.dtype(bool), np.dtype(np.uint8)
 
 
 @dataclass(slots=True, eq=False)
 class Chunk:
-    """An Arrow array as NumPy views of its buffers, checked so that any row can be gathered.
+    """NumPy views of an Arrow array's buffers, validated so that any row can be gathered safely.
 
-    `data` holds the bytes of `dtype` items: values, offsets into `inner[0]`, or indices into it.
+    `data` holds the bytes of items of `dtype`. Depending on `form`, the items are the values
+    themselves, offsets into `inner[0]` ("bytes" and "lists"), or indices into it ("indices").
     """
 
     form: Literal["values", "bytes", "lists", "indices", "struct", "objects"]
-    data: Bytes = field(default_factory=lambda: _NOTHING)
+    data: Bytes = field(default_factory=lambda: _EMPTY)
     dtype: np.dtype[Any] = _BYTE
-    inner: Any = ()  # Chunks; a dict of them for a struct; Python values for objects.
-    valid: Bytes | None = None  # One byte a row, if any row is null.
+    # Child chunks: a dict of them for "struct", and Python values instead for "objects".
+    inner: Any = ()
+    valid: Bytes | None = None  # One byte for each row, or None if no row is null.
 
     def buffers(self) -> Iterator[Bytes]:
         yield self.data
@@ -42,26 +44,30 @@ class Chunk:
                 yield from inner.buffers()
 
 
-class Picks(NamedTuple):
-    """Run i is `counts[i]` rows from row `starts[i]` of chunk `which[i]`; one row by default."""
+class RowRuns(NamedTuple):
+    """Runs of rows to gather.
+
+    Run `i` is `counts[i]` rows of chunk `which[i]`, from row `starts[i]` on. If `counts` is None,
+    each run is one row.
+    """
 
     which: Ints
     starts: Ints
     counts: Ints | None = None
 
-    def singly(self) -> Picks:
+    def as_single_rows(self) -> RowRuns:
         if self.counts is None:
             return self
-        return Picks(np.repeat(self.which, self.counts), runs(self.starts, self.counts))
+        return RowRuns(np.repeat(self.which, self.counts), runs(self.starts, self.counts))
 
 
 def to_column(array: Any) -> Column:
-    """A whole pyarrow `Array` or `ChunkedArray` as a fresh encoded column."""
+    """Copies a whole pyarrow `Array` or `ChunkedArray` into an encoded column."""
     arrays = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
     arrays = arrays or [pa.nulls(0, array.type)]
     which = np.arange(len(arrays))
     counts = np.array([len(part) for part in arrays], np.int64)
-    return gather([chunk_of(part) for part in arrays], Picks(which, which * 0, counts))
+    return gather([chunk_of(part) for part in arrays], RowRuns(which, which * 0, counts))
 
 
 def is_text(type: Any) -> bool:
@@ -69,8 +75,13 @@ def is_text(type: Any) -> bool:
 
 
 def is_bytes(type: Any) -> bool:
-    kinds = types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary
-    return any(test(type) for test in kinds)
+    checks = (
+        types.is_binary,
+        types.is_large_binary,
+        types.is_binary_view,
+        types.is_fixed_size_binary,
+    )
+    return any(check(type) for check in checks)
 
 
 def is_list(type: Any) -> bool:
@@ -78,7 +89,7 @@ def is_list(type: Any) -> bool:
 
 
 def numpy_dtype(type: Any) -> np.dtype[Any] | None:
-    """The dtype that holds an Arrow type's values without loss, if there is one."""
+    """Returns the dtype that holds an Arrow type's values without loss, or None."""
     if types.is_integer(type) or types.is_floating(type):
         kind = "f" if types.is_floating(type) else "i" if types.is_signed_integer(type) else "u"
         return np.dtype(f"{kind}{type.byte_width}")
@@ -94,15 +105,15 @@ def numpy_dtype(type: Any) -> np.dtype[Any] | None:
 
 
 def chunk_of(array: Any, field: Any = None) -> Chunk:
-    """Raises `ValueError` if offsets or indices point outside the array's buffers.
+    """Wraps an Arrow array. Raises `ValueError` if offsets or indices are out of bounds.
 
-    `field` is the array's own, and says what an extension type means.
+    `field` is the array's field, whose metadata describes any extension type.
     """
     if field is None and isinstance(array.type, pa.BaseExtensionType):
         field = pa.field("", array.type)
     array = _simplified(array)
     if field is None or (dtype := number_dtype(field)) is None:
-        chunk = _without_nulls(array)
+        chunk = _values_chunk(array)
     else:
         stored = _items(array, np.int8 if dtype == _BOOL else dtype, len(array))
         chunk = _chunk("values", stored.astype(dtype, copy=False))
@@ -113,13 +124,13 @@ def chunk_of(array: Any, field: Any = None) -> Chunk:
 
 
 def _simplified(array: Any) -> Any:
-    """The same values in one of the few layouts that chunks have."""
+    """Converts an array to one of the few layouts that `Chunk` supports."""
     type = array.type
     if isinstance(type, pa.FixedShapeTensorType) and type.permutation:
         order = np.arange(type.storage_type.list_size).reshape(type.shape)
         rows = (np.arange(len(array)) + array.offset) * order.size
-        places = (rows[:, None] + order.transpose(type.permutation).ravel()).ravel()
-        values = array.storage.values.take(places)
+        indices = (rows[:, None] + order.transpose(type.permutation).ravel()).ravel()
+        values = array.storage.values.take(indices)
         return pa.FixedSizeListArray.from_arrays(values, order.size, mask=array.is_null())
     if isinstance(type, pa.BaseExtensionType):
         return _simplified(array.storage)
@@ -133,7 +144,7 @@ def _simplified(array: Any) -> Any:
 
 
 def without_views(array: Any) -> Any:
-    """List views as lists, and run-end encoded values one by one. Other arrays as they are."""
+    """Converts list views to lists and decodes run-end encoding. Returns other arrays unchanged."""
     type = array.type
     if types.is_list_view(type) or types.is_large_list_view(type):
         array.validate(full=True)
@@ -147,7 +158,7 @@ def without_views(array: Any) -> Any:
     return array
 
 
-def _without_nulls(array: Any) -> Chunk:
+def _values_chunk(array: Any) -> Chunk:
     type, count = array.type, len(array)
     if (dtype := numpy_dtype(type)) is not None:
         if dtype == _BOOL:
@@ -156,7 +167,7 @@ def _without_nulls(array: Any) -> Chunk:
         return _chunk("values", values.astype(dtype, copy=False))
     if is_text(type) or is_bytes(type):
         buffer = array.buffers()[-1]
-        data = _NOTHING if buffer is None else np.frombuffer(buffer, np.uint8)
+        data = _EMPTY if buffer is None else np.frombuffer(buffer, np.uint8)
         return _chunk("bytes", _offsets(array, len(data)), Chunk("values", data))
     if is_list(type):
         items = chunk_of(array.values, type.field(0))
@@ -181,15 +192,16 @@ def _chunk(form: Any, items: NDArray[Any], *inner: Chunk) -> Chunk:
 
 
 def _items(array: Any, dtype: Any, count: int) -> NDArray[Any]:
-    """Items of the array's second buffer, which holds values, offsets or indices."""
+    """Returns the array's second buffer, which holds its values, offsets or indices."""
     if not len(array):
         return np.zeros(count, dtype)
     return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
 
 
 def _bits(buffer: Any, array: Any) -> Bytes:
+    """Unpacks a bitmap of the array into one byte for each row."""
     if not len(array):
-        return _NOTHING
+        return _EMPTY
     first, skip = divmod(array.offset, 8)
     packed = np.frombuffer(buffer, np.uint8, (skip + len(array) + 7) // 8, first)
     return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)]
@@ -208,60 +220,65 @@ def _offsets(array: Any, limit: int) -> NDArray[Any]:
     return offsets
 
 
-def gather(chunks: Sequence[Chunk], picks: Picks) -> Column:
-    """Rows of chunks that came from arrays of one type, as a fresh encoded column."""
+def gather(chunks: Sequence[Chunk], row_runs: RowRuns) -> Column:
+    """Copies rows of chunks that all have one Arrow type into an encoded column."""
     masks = [chunk.valid for chunk in chunks]
     if all(mask is None for mask in masks):
-        return _present(chunks, picks)
-    which, rows, _ = picks.singly()
+        return _gather_valid(chunks, row_runs)
+    which, rows, _ = row_runs.as_single_rows()
     masked = np.array([mask is not None for mask in masks])[which]
     valid = np.ones(len(rows), bool)
-    parts = [_NOTHING if mask is None else mask for mask in masks]
-    valid[masked] = _copy(parts, Picks(which[masked], rows[masked]), _BOOL)
+    parts = [_EMPTY if mask is None else mask for mask in masks]
+    valid[masked] = _copy(parts, RowRuns(which[masked], rows[masked]), _BOOL)
     if valid.all():
-        return _present(chunks, picks)
-    return nullable(_present(chunks, Picks(which[valid], rows[valid])), valid)
+        return _gather_valid(chunks, row_runs)
+    return nullable(_gather_valid(chunks, RowRuns(which[valid], rows[valid])), valid)
 
 
-def _present(chunks: Sequence[Chunk], picks: Picks) -> Column:
+def _gather_valid(chunks: Sequence[Chunk], row_runs: RowRuns) -> Column:
+    """Gathers rows that are known not to be null."""
     first = chunks[0]
     if first.form == "struct":
-        return {name: gather([one.inner[name] for one in chunks], picks) for name in first.inner}
+        return {
+            name: gather([chunk.inner[name] for chunk in chunks], row_runs) for name in first.inner
+        }
     parts = [chunk.data for chunk in chunks]
     if first.form == "values":
-        return _copy(parts, picks, first.dtype)
-    which, rows, _ = picks = picks.singly()
+        return _copy(parts, row_runs, first.dtype)
+    which, rows, _ = row_runs = row_runs.as_single_rows()
     if first.form == "objects":
         return [chunks[i].inner[row] for i, row in zip(which.tolist(), rows.tolist(), strict=True)]
     inner = [chunk.inner[0] for chunk in chunks]
     if first.form == "indices":
-        return gather(inner, Picks(which, _copy(parts, picks, first.dtype).astype(np.int64)))
-    starts, lengths = _spans(chunks, picks)
-    values, offsets = gather(inner, Picks(which, starts, lengths)), offsets_of(lengths)
+        return gather(inner, RowRuns(which, _copy(parts, row_runs, first.dtype).astype(np.int64)))
+    starts, lengths = _spans(chunks, row_runs)
+    values, offsets = gather(inner, RowRuns(which, starts, lengths)), offsets_of(lengths)
     return (
         Ragged(values, offsets) if first.form == "lists" else Blobs(values, offsets[:-1], lengths)
     )
 
 
-def list_views(chunks: Sequence[Chunk], picks: Picks) -> ListViews | None:
-    """Rows of chunks in place, if those hold lists of numbers and no null."""
+def list_views(chunks: Sequence[Chunk], row_runs: RowRuns) -> ListViews | None:
+    """Returns the rows without copying, or None unless they are lists of numbers with no nulls."""
     if chunks[0].form != "lists" or (first := chunks[0].inner[0]).form != "values":
         return None
     buffers = [c.inner[0].data for c in chunks if c.valid is None and c.inner[0].valid is None]
     if len(buffers) < len(chunks):
         return None
-    return ListViews(buffers, first.dtype, picks.which, *_spans(chunks, picks))
+    return ListViews(buffers, first.dtype, row_runs.which, *_spans(chunks, row_runs))
 
 
-def _spans(chunks: Sequence[Chunk], picks: Picks) -> tuple[Ints, Ints]:
-    """Where single rows of lists or bytes start among the inner values, and their lengths."""
-    pairs = Picks(picks.which, picks.starts, np.full(len(picks.which), 2))
+def _spans(chunks: Sequence[Chunk], row_runs: RowRuns) -> tuple[Ints, Ints]:
+    """Returns the start and length of each row of lists or bytes within the inner values."""
+    pairs = RowRuns(row_runs.which, row_runs.starts, np.full(len(row_runs.which), 2))
     bounds = _copy([chunk.data for chunk in chunks], pairs, chunks[0].dtype)
     starts = bounds[::2].astype(np.int64)
     return starts, bounds[1::2] - starts
 
 
-def _copy(parts: list[Bytes], picks: Picks, dtype: np.dtype[Any]) -> NDArray[Any]:
-    out = memory.empty((len(picks.which) if picks.counts is None else picks.counts.sum(),), dtype)
-    _native.gather(parts, *picks, dtype.itemsize, out.view(np.uint8))
+def _copy(parts: list[Bytes], row_runs: RowRuns, dtype: np.dtype[Any]) -> NDArray[Any]:
+    out = memory.empty(
+        (len(row_runs.which) if row_runs.counts is None else row_runs.counts.sum(),), dtype
+    )
+    _native.gather(parts, *row_runs, dtype.itemsize, out.view(np.uint8))
     return out

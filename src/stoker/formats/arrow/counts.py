@@ -1,6 +1,7 @@
-"""Checks of the counts in a Parquet footer, which pyarrow takes on trust.
+"""Checks the row and value counts in a Parquet footer, which pyarrow trusts without checking.
 
-A column's pages must hold the values that the footer claims, and those must make its rows.
+A column's pages must hold as many values as the footer claims, and those values must add up to the
+claimed number of rows.
 """
 
 import math
@@ -10,16 +11,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-_WINDOW = 4 << 10  # Small pages share a read. A header may be longer, by its statistics.
-_LARGEST_HEADER = 16 << 20
-_DATA_HEADERS = {0: 5, 3: 8}  # By a page's type, the field that describes its values.
+# The size of a read, which can cover several small pages. A header with statistics may need more.
+_READ_BYTES = 4 << 10
+_MAX_HEADER_BYTES = 16 << 20
+_DATA_HEADERS = {0: 5, 3: 8}  # Maps a data page's type to the header field that has its count.
 _PAGE_TYPES = range(4)
-_DEEPEST = 8
-_TRUE, _FALSE, _BYTE, _I64, _BINARY, _STRUCT = 1, 2, 3, 6, 8, 12  # Types in Thrift's compact form.
+_MAX_DEPTH = 8
+# Type codes of Thrift's compact protocol.
+_TRUE, _FALSE, _BYTE, _I64, _BINARY, _STRUCT = 1, 2, 3, 6, 8, 12
 
 
 def check_footer(stream: Any, size: int, footer: Any) -> None:
-    """Refuses counts that disagree. Pages are looked at only where a count is suspect."""
+    """Raises `ValueError` if the counts disagree. Pages are read only if a count is suspicious."""
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
     total = sum(group.num_rows for group in groups)
     # Some writers leave the file's own count at 0.
@@ -29,92 +32,96 @@ def check_footer(stream: Any, size: int, footer: Any) -> None:
     for group in groups:
         rows, chunks = group.num_rows, [*map(group.column, range(len(flat)))]
         counts = [chunk.num_values for chunk in chunks]
-        for count, exact in zip(counts, flat, strict=True):
-            if count < rows or (count > rows and (exact or not rows)):
+        for count, is_flat in zip(counts, flat, strict=True):
+            if count < rows or (count > rows and (is_flat or not rows)):
                 raise ValueError(f"its footer claims {rows:,} rows of a column of {count:,} values")
-        # Memory goes by the count, so one that is out of proportion to the file is checked now.
+        # Memory is allocated from the row count, so a count that is out of proportion to the file's
+        # size is checked right away.
         stored = min(sum(chunk.total_compressed_size for chunk in chunks), size)
         if not 0 < rows <= stored:
             check_pages(stream, size, chunks)
 
 
 def check_pages(stream: Any, size: int, chunks: list[Any]) -> None:
-    """Counts the values in the pages of the smallest of a row group's column chunks."""
+    """Checks the value count of the smallest of a row group's column chunks against its pages."""
     if not chunks:
         return
     chunk = min(chunks, key=lambda chunk: chunk.total_compressed_size)
     start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
-    claimed, stop, held = chunk.num_values, start + chunk.total_compressed_size, 0
+    claimed, stop, actual = chunk.num_values, start + chunk.total_compressed_size, 0
     for count, end in _pages(stream, size, start) if start < stop else ():
-        held += count
+        actual += count
         # Old writers left a dictionary's header out of the chunk's size.
-        if end >= stop and held >= claimed:
+        if end >= stop and actual >= claimed:
             break
-    if held != claimed:
+    if actual != claimed:
         raise ValueError(
             f"its footer claims {claimed:,} values of {chunk.path_in_schema}, and its pages hold "
-            f"{'more' if held > claimed else 'fewer'}"
+            f"{'more' if actual > claimed else 'fewer'}"
         )
 
 
-def _pages(stream: Any, size: int, at: int) -> Iterator[tuple[int, int]]:
-    """The values in each page from an offset on, and where it ends, for as long as pages last."""
-    window, base = b"", at
-    while 0 < at < size:
+def _pages(stream: Any, size: int, offset: int) -> Iterator[tuple[int, int]]:
+    """Yields the value count and end offset of each page, until the data is no longer a page."""
+    window, base = b"", offset
+    while 0 < offset < size:
         try:
-            header, end = _struct(window, at - base)
+            header, end = _read_struct(window, offset - base)
             kind, length = header[1], header[3]
             count = header[_DATA_HEADERS[kind]][1] if kind in _DATA_HEADERS else 0
             if kind not in _PAGE_TYPES or min(length, count) < 0:
                 return
         except IndexError:
-            seen = max(base + len(window) - at, 0)
-            if seen >= _LARGEST_HEADER:
+            available = max(base + len(window) - offset, 0)
+            if available >= _MAX_HEADER_BYTES:
                 return
-            stream.seek(at)
-            window, base = stream.read(max(_WINDOW, 4 * seen)), at
-            if len(window) <= seen:
+            stream.seek(offset)
+            window, base = stream.read(max(_READ_BYTES, 4 * available)), offset
+            if len(window) <= available:
                 return
         except (ValueError, KeyError, TypeError):
             return
         else:
-            at = base + end + length
-            yield count, at
+            offset = base + end + length
+            yield count, offset
 
 
-def _struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
-    """A struct's whole numbers and structs by field, and where it ends."""
+def _read_struct(data: bytes, offset: int, depth: int = 0) -> tuple[dict[int, Any], int]:
+    """Parses a Thrift struct. Returns its integers and nested structs by field id, and its end."""
     fields: dict[int, Any] = {}
     field = 0
-    while head := data[at]:
-        kind, field, at = head & 15, field + (head >> 4), at + 1
+    while head := data[offset]:
+        kind, field, offset = head & 15, field + (head >> 4), offset + 1
         if head < 16:
-            field, at = _varint(data, at)
+            field, offset = _read_varint(data, offset)
             field >>= 1
-        if kind == _STRUCT and depth < _DEEPEST:
-            fields[field], at = _struct(data, at, depth + 1)
+        if kind == _STRUCT and depth < _MAX_DEPTH:
+            fields[field], offset = _read_struct(data, offset, depth + 1)
         elif _BYTE < kind <= _I64:
-            value, at = _varint(data, at)
+            value, offset = _read_varint(data, offset)
             fields[field] = (value >> 1) ^ -(value & 1)
         elif kind == _BINARY:
-            at = sum(_varint(data, at))
+            offset = sum(_read_varint(data, offset))
         elif kind not in (_TRUE, _FALSE):
             raise ValueError("no page header has such a field")
-    return fields, at + 1
+    return fields, offset + 1
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
+        byte, offset = data[offset], offset + 1
         value |= (byte & 127) << shift
         if byte < 128:
-            return value, at
+            return value, offset
     raise ValueError("a number is too long")
 
 
-def counted(batches: Iterable[Any], group: Any, leaves: Mapping[int, str]) -> Iterator[Any]:
-    """A row group's batches, which must come to its rows. `leaves` names the columns read."""
+def checked_batches(batches: Iterable[Any], group: Any, leaves: Mapping[int, str]) -> Iterator[Any]:
+    """Yields a row group's batches, and raises `ValueError` if they do not add up to its rows.
+
+    `leaves` maps the index of each Parquet column that was read to the name of its field.
+    """
     if not leaves:
         yield from batches
         return
@@ -124,14 +131,17 @@ def counted(batches: Iterable[Any], group: Any, leaves: Mapping[int, str]) -> It
         yield batch
     # pyarrow stops at the claimed number of rows, even if lists remain.
     if rows < group.num_rows or values < group.column(leaf).num_values:
-        odd = "fewer" if rows < group.num_rows else "more"
-        raise ValueError(f"its footer claims {group.num_rows:,} rows, and its pages hold {odd}")
+        comparison = "fewer" if rows < group.num_rows else "more"
+        raise ValueError(
+            f"its footer claims {group.num_rows:,} rows, and its pages hold {comparison}"
+        )
 
 
 def _stored_values(array: Any, nulls: bool = False) -> float:
-    """How many values Parquet stores in an array's first leaf: a null or an empty list is one.
+    """Counts the values that Parquet stores for an array's first leaf column.
 
-    NaN where nulls above lists of a fixed size make that hard to say.
+    A null or an empty list counts as one value. Returns NaN for fixed-size lists with nulls at or
+    above them, for which the count is hard to derive.
     """
     array = getattr(array, "storage", array)
     if not (array.type.num_fields and len(array)):
@@ -150,6 +160,6 @@ def _stored_values(array: Any, nulls: bool = False) -> float:
 
 
 def _integers(array: Any) -> Any:
-    """As `to_numpy`, which would import pandas."""
+    """Returns an integer array's values. `to_numpy` is avoided because it imports pandas."""
     width = array.type.byte_width
     return np.frombuffer(array.buffers()[1], f"i{width}", len(array), array.offset * width)

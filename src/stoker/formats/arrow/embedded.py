@@ -1,4 +1,4 @@
-"""Files inside tables. Hugging Face stores each as a struct of `bytes` and `path`."""
+"""Columns that hold files. Hugging Face stores each file as a struct of `bytes` and `path`."""
 
 from __future__ import annotations
 
@@ -15,25 +15,35 @@ from stoker.features.arrays import Array
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.nested import Sequence, Struct
 from stoker.features.wrapper import Wrapper
-from stoker.storage.locate import collect
-from stoker.storage.references import ANYWHERE, Home
+from stoker.storage.references import ANYWHERE, PathResolver
+
+# `Dataset.config()` prints the resolver under this key.
+_RESOLVER_METADATA = {"config_name": "home"}
 
 
 @dataclass(frozen=True)
 class FileStruct(Struct):
-    """A file that nothing declares the kind of. A feature such as `Image` decodes its content."""
+    """A `{bytes, path}` struct whose media type the table does not declare.
 
-    home: Home = field(default=ANYWHERE, kw_only=True, compare=False, repr=False)
+    It is read as a plain struct. If a feature such as `Image` overrides it, that feature decodes
+    the file's content.
+    """
+
+    resolver: PathResolver = field(
+        default=ANYWHERE, kw_only=True, compare=False, repr=False, metadata=_RESOLVER_METADATA
+    )
 
     def override(self, new: Any) -> Feature:
-        plain = isinstance(new, Raw | Struct | Mapping) or not isinstance(new, Feature)
-        return super().override(new) if plain else _Content(new, self.home)
+        keeps_struct = isinstance(new, Raw | Struct | Mapping) or not isinstance(new, Feature)
+        return super().override(new) if keeps_struct else _Content(new, self.resolver)
 
 
 @dataclass(frozen=True, repr=False)
 class _Content(Wrapper):
+    """Applies `feature` to the content of each file in a `FileStruct` column."""
+
     feature: Feature
-    home: Home = field(compare=False)
+    resolver: PathResolver = field(compare=False, metadata=_RESOLVER_METADATA)
 
     def __repr__(self) -> str:
         return repr(self.feature)
@@ -43,71 +53,71 @@ class _Content(Wrapper):
         return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:
-        return self.feature.decode(_contents(column, context, self.home), context)
+        return self.feature.decode(_file_contents(column, context, self.resolver), context)
 
     def override(self, new: Any) -> Feature:
         return replace(self, feature=self.feature.override(new))
 
     def pictures(self, column: Column) -> Iterator[Blobs]:
-        return self.feature.pictures(_present(column["bytes"])[0])
+        return self.feature.pictures(_valid_values(column["bytes"])[0])
 
 
-def at_home(feature: Feature, home: Home) -> Feature:
-    """The feature, with each undeclared file in it told where its table lies."""
+def with_resolver(feature: Feature, resolver: PathResolver) -> Feature:
+    """Returns the feature with `resolver` set on every `FileStruct` in it."""
     match feature:
         case FileStruct():
-            return replace(feature, home=home)
+            return replace(feature, resolver=resolver)
         case Sequence():
-            return replace(feature, feature=at_home(feature.feature, home))
+            return replace(feature, feature=with_resolver(feature.feature, resolver))
         case Struct():
-            parts = {name: at_home(part, home) for name, part in feature.fields.items()}
+            parts = {name: with_resolver(part, resolver) for name, part in feature.fields.items()}
             return replace(feature, fields=parts)
     return feature
 
 
-def unwrap(feature: Feature, column: Column, context: Context, home: Home) -> Column:
-    """The column with each declared file, at any depth, replaced by its content."""
+def unwrap(feature: Feature, column: Column, context: Context, resolver: PathResolver) -> Column:
+    """Replaces each declared file in the column, at any depth, with the file's content."""
     match column, feature:
         case Nullable(), _:
             present = context.subset(np.flatnonzero(column.valid))
-            return Nullable(unwrap(feature, column.values, present, home), column.valid)
+            return Nullable(unwrap(feature, column.values, present, resolver), column.valid)
         case Ragged(), Sequence():
-            items = unwrap(feature.feature, column.values, context.items(column.offsets), home)
+            items = unwrap(feature.feature, column.values, context.items(column.offsets), resolver)
             return Ragged(items, column.offsets)
         case dict(), Struct():
             return {
-                name: unwrap(feature[name], inner, context.field(name), home)
+                name: unwrap(feature[name], inner, context.field(name), resolver)
                 for name, inner in column.items()
             }
         case dict(), _ if not isinstance(feature, Array):
-            return _contents(column, context, home)
+            return _file_contents(column, context, resolver)
     return column
 
 
-def _present(column: Column) -> tuple[Blobs, Any]:
+def _valid_values(column: Column) -> tuple[Blobs, Any]:
+    """Returns the values that are not null, and a mask of their rows."""
     if isinstance(column, Nullable):
         return Blobs.of(column.values), column.valid
     return Blobs.of(column), np.ones(len(column), bool)
 
 
-def _contents(column: dict[str, Column], context: Context, home: Home) -> Blobs:
-    """The stored bytes or, where there are none, those of the file at the stored path."""
-    embedded, has_bytes = _present(column["bytes"])
+def _file_contents(column: dict[str, Column], context: Context, resolver: PathResolver) -> Blobs:
+    """Returns each row's embedded bytes or, if it has none, the content of the file at its path."""
+    embedded, has_bytes = _valid_values(column["bytes"])
     if has_bytes.all():
         return embedded
-    places = np.flatnonzero(~has_bytes)
-    paths = columns.split(columns.take(column["path"], places))
-    found = {}
-    for place, path in zip(places.tolist(), paths, strict=True):
-        if not path:
-            context.reject(place, "it has neither bytes nor a path. Leave it out")
-        elif entry := home.find(os.fsdecode(path)):
-            found[place] = entry
+    linked_rows = np.flatnonzero(~has_bytes)
+    stored_paths = columns.split(columns.take(column["path"], linked_rows))
+    paths = [os.fsdecode(path or "") for path in stored_paths]
+    linked, found = resolver.read_files(paths, context.runtime)
+    for i in np.flatnonzero(~found).tolist():
+        row, path = int(linked_rows[i]), paths[i]
+        if path:
+            context.reject(row, f"it has no bytes, and {resolver.explain(path)}")
         else:
-            context.reject(place, f"it has no bytes, and {home.explain(os.fsdecode(path))}")
-    files = collect(home.store, found.values(), "")
-    linked = files.read_whole(np.arange(len(files)), context.runtime)
+            context.reject(row, "it has neither bytes nor a path. Leave it out")
+    # Bad rows point to an empty value at the end.
     order = np.full(len(has_bytes), len(embedded) + len(linked))
     order[has_bytes] = np.arange(len(embedded))
-    order[list(found)] = len(embedded) + np.arange(len(linked))
+    order[linked_rows[found]] = len(embedded) + np.arange(len(linked))
     return columns.take(columns.concat([embedded, linked, Blobs.of([b""])]), order)

@@ -1,7 +1,8 @@
-"""Arrow's extension types, read alike whether or not the library that defines one is imported.
+"""Reads Arrow extension types the same way whether or not their library has been imported.
 
-pyarrow gives a known extension as a type, and any other as its storage type with two entries in
-the field's metadata. `described` brings every one into the second form.
+pyarrow represents a registered extension as a type of its own. It represents any other as the
+storage type, with the extension's name and parameters in the field's metadata. `with_storage_types`
+converts every extension to the second form, which the other functions expect.
 """
 
 from __future__ import annotations
@@ -17,108 +18,122 @@ import pyarrow as pa
 from stoker.columns import ML_DTYPES, as_dtype
 from stoker.errors import DataError
 
-# The second prefix is as long as the first, and pyarrow gives it no meaning.
-_ARROW, _DESCRIBED = b"ARROW:extension:", b"STOKER:type-mark"
+# Prefixes of metadata keys. Stoker's has the same length as Arrow's, so it can replace that in a
+# serialized schema, and pyarrow ignores it.
+_ARROW_PREFIX, _STOKER_PREFIX = b"ARROW:extension:", b"STOKER:type-mark"
 FIXED_TENSOR, VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
-NUMPY = "stoker.numpy"  # Numbers that Arrow has no type for, in tables in memory.
+NUMPY = "stoker.numpy"  # Marks dtypes that Arrow lacks, in tables in memory.
 _RAY_FIXED = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _RAY_VARIABLE = "ray.data.arrow_variable_shaped_tensor"
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MARK", "MEMOIZE", "BINPUT", "STOP", "EMPTY_LIST", "APPENDS"}
 
 
 class TensorType(NamedTuple):
-    """`shape` is the stored one, or None if each row has its own; `permutation` orders its axes."""
+    """The shape of a tensor column.
+
+    `shape` is the stored shape, or None if each row has its own. `permutation` gives the logical
+    order of the stored axes.
+    """
 
     shape: tuple[int, ...] | None
     permutation: tuple[int, ...] = ()
 
 
-def described(schema: Any) -> Any:
-    """The schema with each extension type, at any depth, as its storage type and a mark."""
-    text = schema.remove_metadata().serialize().to_pybytes()
-    if _ARROW not in text:
+def with_storage_types(schema: Any) -> Any:
+    """Replaces each extension type, at any depth, with its storage type and field metadata."""
+    serialized = schema.remove_metadata().serialize().to_pybytes()
+    if _ARROW_PREFIX not in serialized:
         return schema
-    plain = pa.ipc.read_schema(pa.py_buffer(text.replace(_ARROW, _DESCRIBED)))
+    plain = pa.ipc.read_schema(pa.py_buffer(serialized.replace(_ARROW_PREFIX, _STOKER_PREFIX)))
     return plain.with_metadata(schema.metadata or {})
 
 
-def has_marks(schema: Any) -> bool:
-    text = schema.remove_metadata().serialize().to_pybytes()
-    return _ARROW in text or _DESCRIBED in text
+def has_extensions(schema: Any) -> bool:
+    serialized = schema.remove_metadata().serialize().to_pybytes()
+    return _ARROW_PREFIX in serialized or _STOKER_PREFIX in serialized
 
 
-def marked(field: Any, name: str, details: str = "") -> Any:
-    return field.with_metadata({_DESCRIBED + b"name": name, _DESCRIBED + b"metadata": details})
+def with_extension(field: Any, name: str, parameters: str = "") -> Any:
+    return field.with_metadata(
+        {_STOKER_PREFIX + b"name": name, _STOKER_PREFIX + b"metadata": parameters}
+    )
 
 
-def mark_of(field: Any) -> tuple[str, bytes]:
-    """The name of a field's extension, which may be empty, and its metadata."""
+def extension_of(field: Any) -> tuple[str, bytes]:
+    """Returns the name and parameters of a field's extension. The name is empty if it has none."""
     if metadata := field.metadata:
-        for prefix in (_DESCRIBED, _ARROW):
+        for prefix in (_STOKER_PREFIX, _ARROW_PREFIX):
             if name := metadata.get(prefix + b"name"):
                 return name.decode(errors="replace"), metadata.get(prefix + b"metadata", b"")
     return getattr(field.type, "extension_name", ""), b""
 
 
 def number_dtype(field: Any) -> np.dtype[Any] | None:
-    """The dtype of numbers that an extension stores as bytes or as other numbers."""
-    name, details = mark_of(field)
+    """Returns the dtype of an extension that stores numbers as bytes or as other numbers."""
+    name, parameters = extension_of(field)
     if not name:
         return None
     type = getattr(field.type, "storage_type", field.type)
     if name == "arrow.bool8" and type == pa.int8():
         return np.dtype(bool)
-    wanted = {"lance.bfloat16": "bfloat16", NUMPY: details.decode(errors="replace")}.get(name, "")
-    if wanted.startswith((*ML_DTYPES, "complex")):
-        dtype = as_dtype(wanted)
+    dtype_name = {"lance.bfloat16": "bfloat16", NUMPY: parameters.decode(errors="replace")}.get(
+        name, ""
+    )
+    if dtype_name.startswith((*ML_DTYPES, "complex")):
+        dtype = as_dtype(dtype_name)
         return dtype if type == pa.binary(dtype.itemsize) else None
     return None
 
 
 def tensor_type(field: Any) -> TensorType | None:
-    """What a field of a `described` schema states about its tensors, if it holds any."""
-    name, details = mark_of(field)
+    """Returns the tensor type of a field, or None if the field does not hold tensors."""
+    name, parameters = extension_of(field)
     if name not in (FIXED_TENSOR, VARIABLE_TENSOR, *_RAY_FIXED, _RAY_VARIABLE):
         return None
     try:
         if name in _RAY_FIXED:
-            about = {"shape": _ray_shape(details)}
+            spec = {"shape": _ray_shape(parameters)}
         else:
-            about = json.loads(details or "{}") if name != _RAY_VARIABLE else {}
-        order = tuple(about.get("permutation") or ())
+            spec = json.loads(parameters or "{}") if name != _RAY_VARIABLE else {}
+        order = tuple(spec.get("permutation") or ())
         order = () if order == tuple(range(len(order))) else order
         if name in (VARIABLE_TENSOR, _RAY_VARIABLE):
             shape, lists = None, [field.type[part].type for part in ("data", "shape")]
         else:
-            shape, lists = tuple(about["shape"]), [field.type]
-        sizes = all(type(size) is int and size >= 0 for size in shape or ())
-        stored = all(hasattr(one, "value_field") for one in lists)
-        if sizes and stored and sorted(order) == [*range(len(order))]:
+            shape, lists = tuple(spec["shape"]), [field.type]
+        valid_sizes = all(type(size) is int and size >= 0 for size in shape or ())
+        stored_as_lists = all(hasattr(list_type, "value_field") for list_type in lists)
+        if valid_sizes and stored_as_lists and sorted(order) == [*range(len(order))]:
             return TensorType(shape, order)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        pass  # Whatever the file holds in place of the metadata, it states no shape.
+        pass  # Malformed metadata of any kind gets the error below.
     raise DataError(
-        f"The column {field.name!r} is marked as {name}, but its shape cannot be read from "
-        f"{details[:60]!r}. Write the file again."
+        f"The column {field.name!r} has the type {name}, but its shape cannot be read from "
+        f"{parameters[:60]!r}. Write the file again."
     )
 
 
-def _ray_shape(details: bytes) -> Any:
-    """Some releases of Ray pickle the tuple. Its numbers are read without running the pickle."""
-    if not details.startswith(b"\x80"):
-        return json.loads(details)
-    steps = [(code.name, value) for code, value, _ in pickletools.genops(details)]
-    if not all("INT" in name or "TUPLE" in name or name in _PICKLE_FRAMING for name, _ in steps):
+def _ray_shape(parameters: bytes) -> Any:
+    """Parses Ray's tensor shape. Some releases pickle it; the pickle is scanned, never run."""
+    if not parameters.startswith(b"\x80"):
+        return json.loads(parameters)
+    opcodes = [(code.name, value) for code, value, _ in pickletools.genops(parameters)]
+    if not all("INT" in name or "TUPLE" in name or name in _PICKLE_FRAMING for name, _ in opcodes):
         raise ValueError("the pickle holds more than numbers")
-    return [value for name, value in steps if "INT" in name]
+    return [value for name, value in opcodes if "INT" in name]
 
 
-def meanings(field: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """What extensions add to the stored values of a `described` field, by their place in it."""
-    json_text = "JSON" if mark_of(field)[0] == "arrow.json" else None
+def extensions_in(field: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the path and the meaning of each extension in a field, at any depth.
+
+    A meaning is a `TensorType`, a dtype or "JSON".
+    """
+    json_text = "JSON" if extension_of(field)[0] == "arrow.json" else None
     for meaning in (tensor_type(field), number_dtype(field), json_text):
         if meaning is not None:
             yield path, meaning
     for number in range(field.type.num_fields):
         part = field.type.field(number)
-        yield from meanings(part, f"{path}.{part.name if pa.types.is_struct(field.type) else ''}")
+        yield from extensions_in(
+            part, f"{path}.{part.name if pa.types.is_struct(field.type) else ''}"
+        )

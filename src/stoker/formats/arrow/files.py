@@ -1,4 +1,4 @@
-"""A table in many files: their common schema, an index of their blocks, and cached decoding."""
+"""A table that is stored in many files, with a common schema, a block index and a block cache."""
 
 from __future__ import annotations
 
@@ -16,68 +16,78 @@ import pyarrow as pa
 
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import DataError, StokerError, StorageError
-from stoker.features.base import is_data_error
+from stoker.features.bad_rows import is_data_error
 from stoker.features.nested import class_names
 from stoker.formats.arrow.chunks import chunk_of
-from stoker.formats.arrow.embedded import at_home
+from stoker.formats.arrow.embedded import with_resolver
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
-from stoker.formats.arrow.unify import conformed, unified
+from stoker.formats.arrow.unify import cast_column, unify_schemas
 from stoker.formats.base import Reading, locate_rows
 from stoker.formats.partitions import partition_columns
-from stoker.order import lanes
 from stoker.order.lanes import Blocks
+from stoker.storage import blocks
 from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter
 from stoker.storage.parallel import scan_files
-from stoker.storage.references import Home
+from stoker.storage.references import PathResolver
 
-_BUFFER_OVERHEAD = 500  # Bytes of Python and Arrow objects around each buffer of a block.
-_MOST_AHEAD = 64  # Blocks.
+_BUFFER_OVERHEAD = 500  # The bytes of Python and Arrow objects for each buffer of a block.
+_MAX_PREFETCH_BLOCKS = 64
 
 log = logging.getLogger("stoker")
 
 
 @dataclass
 class Scan:
-    """What one file holds."""
+    """The schema and the blocks of one file."""
 
     schema: Any
-    rows: list[int]  # Of each block.
-    sizes: Ints  # The memory that each column of each block takes once read: (blocks, columns).
-    extras: dict[str, list[int]] = field(default_factory=dict)  # Further numbers for each block.
-    # Further numbers for each column of each block, shaped like `sizes`.
+    rows: list[int]  # The number of rows in each block.
+    sizes: Ints  # The bytes that each column takes once decoded, with shape (blocks, columns).
+    # Format-specific values for each block.
+    extras: dict[str, list[int]] = field(default_factory=dict)
+    # Format-specific values for each column of each block, shaped like `sizes`.
     by_column: dict[str, Ints] = field(default_factory=dict)
 
 
 class FileSource(ArrowSource):
-    """The index holds, besides a format's extras:
+    """The base of the Parquet and Arrow sources, which decode whole blocks and cache them.
 
-    - `schema`: the files' common schema, as Arrow serialises it;
-    - `rows`: the rows of each block; `blocks`: the blocks of each file;
-    - `size:NAME`: the memory that the column takes in each block; `KIND:NAME`: `Scan.by_column`.
+    The index has these arrays, besides those in `Scan.extras`:
+
+    - `schema` is the common schema of the files, serialized by Arrow.
+    - `rows` counts the rows in each block, and `blocks` counts the blocks in each file.
+    - `size:NAME` is the memory that the column takes in each block.
+    - `KIND:NAME` holds the column's values of `Scan.by_column[KIND]`.
     """
 
     files: Files
 
     def __init__(
-        self, files: Files, index: Index, home: Home, declared: Mapping[str, Any] | None = None
+        self,
+        files: Files,
+        index: Index,
+        resolver: PathResolver,
+        declared: Mapping[str, Any] | None = None,
     ) -> None:
-        self.files, self.index, self.home = files, index, home
+        self.files, self.index, self.resolver = files, index, resolver
         self.starts, self.first_blocks = offsets_of(index["rows"]), offsets_of(index["blocks"])
         self.schema = pa.ipc.read_schema(pa.py_buffer(index["schema"].tobytes()))
         self.partitions = partition_columns(files, self.schema.names)
         for name, values in self.partitions.items():
             self.schema = self.schema.append(pa.field(name, values.type))
         features = features_of(self.schema, declared)
-        self.features = {name: at_home(feature, home) for name, feature in features.items()}
+        self.features = {
+            name: with_resolver(feature, resolver) for name, feature in features.items()
+        }
         self.token = index.token
         if warning := index.meta["warning"]:
             log.warning("%s", warning)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A pickled schema would lose the marks of extension types inside lists.
+        # Pickling a schema would lose the metadata of extension types inside lists.
         return {**vars(self), "schema": self.schema.serialize()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -85,71 +95,78 @@ class FileSource(ArrowSource):
 
     @abstractmethod
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
-        """Those of the fields that a block has, as a table, and the memory map that it views."""
+        """Decodes block `number` into a table of those `fields` that the file has.
 
-    def costs(self, numbers: Ints, fields: Sequence[str]) -> Ints:
+        Also returns the memory map that the table refers to, if there is one.
+        """
+
+    def block_sizes(self, numbers: Ints, fields: Sequence[str]) -> Ints:
         total = np.zeros_like(numbers)
         for name in fields:
             total += self.index["rows" if name in self.partitions else f"size:{name}"][numbers]
         return total
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
-        costs = self.costs(np.arange(len(self.starts) - 1), fields)
-        if not len(costs):
+        block_sizes = self.block_sizes(np.arange(len(self.starts) - 1), fields)
+        if not len(block_sizes):
             return None
-        # Blocks that are read in place cost nothing, but a state's lanes must fit any copy.
+        # Memory-mapped blocks take no memory. They are still reported, so that a saved state with a
+        # block shuffle also fits this copy of the data.
         return Blocks(
             self.starts,
-            int(costs.max()),
-            int(costs.sum()),
-            bool(costs.any()),
+            int(block_sizes.max()),
+            int(block_sizes.sum()),
+            bool(block_sizes.any()),
             self.files.store.remote,
         )
 
     def blocks_of(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The distinct blocks that hold these rows, and the file of each."""
+        """Returns the distinct blocks that hold these rows, and the file of each."""
         numbers = np.unique(locate_rows(self.starts, rows)[0])
         return numbers, locate_rows(self.first_blocks, numbers)[0]
 
     def describe(self, row: int) -> str:
-        file, place = locate_rows(self.starts[self.first_blocks], np.array([row]))
-        return f"{self.files.label(int(file[0]))}, row {place[0]}"
+        file, position = locate_rows(self.starts[self.first_blocks], np.array([row]))
+        return f"{self.files.label(int(file[0]))}, row {position[0]}"
 
     def fetch(
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
         name, wanted = repr((self.token, *fields)), numbers.tolist()
-        held = BLOCK_CACHE.find([(name, number) for number in wanted])
-        missing = [place for place, block in enumerate(held) if block is None]
+        fetched = BLOCK_CACHE.find([(name, number) for number in wanted])
+        missing = [position for position, block in enumerate(fetched) if block is None]
         if not missing:
-            return held
+            return fetched
 
         def get(number: int, wait: bool) -> Any:
             return BLOCK_CACHE.get((name, number), partial(self._load, number, fields), wait)
 
-        def work(start: int, stop: int) -> None:
-            for place in missing[start:stop]:
-                held[place] = get(wanted[place], False)
+        def load_missing(start: int, stop: int) -> None:
+            for position in missing[start:stop]:
+                fetched[position] = get(wanted[position], False)
 
-        # Threads often want the same blocks. Each waits only when it has nothing left to decode.
-        reading.runtime.spread(len(missing), work)
-        awaited = [place for place in missing if held[place] is None]
-        if awaited and _in_order(numbers, rows):
-            ahead = self._following(wanted[-1], fields)
-            if (
-                number := next((n for n in ahead if BLOCK_CACHE.lacks((name, n))), None)
-            ) is not None:
-                with suppress(StokerError, MemoryError):  # The step that needs it will report this.
+        # Threads often need the same blocks. A thread first decodes those that no other is
+        # decoding, and waits for the rest only after that.
+        reading.runtime.spread(len(missing), load_missing)
+        pending = [position for position in missing if fetched[position] is None]
+        if pending and _is_sequential(numbers, rows):
+            # In a sequential pass, decode a later block instead of waiting idly.
+            ahead = self._blocks_to_prefetch(wanted[-1], fields)
+            number = next((n for n in ahead if BLOCK_CACHE.lacks((name, n))), None)
+            if number is not None:
+                # The read that needs this block will report the error.
+                with suppress(StokerError, MemoryError):
                     get(number, False)
-        for place in awaited:
-            held[place] = get(wanted[place], True)
-        return held
+        for position in pending:
+            fetched[position] = get(wanted[position], True)
+        return fetched
 
-    def _following(self, number: int, fields: Sequence[str]) -> list[int]:
-        """The blocks after this one that are worth decoding early, and that there is room for."""
-        numbers = np.arange(number + 1, min(number + 1 + _MOST_AHEAD, len(self.starts) - 1))
-        costs = self.costs(numbers, fields)
-        return numbers[(costs > 0) & (np.cumsum(costs) <= lanes.BLOCK_MEMORY // 4)].tolist()
+    def _blocks_to_prefetch(self, number: int, fields: Sequence[str]) -> list[int]:
+        """Returns the next blocks that need decoding, up to a quarter of the cache's size."""
+        stop = min(number + 1 + _MAX_PREFETCH_BLOCKS, len(self.starts) - 1)
+        numbers = np.arange(number + 1, stop)
+        sizes = self.block_sizes(numbers, fields)
+        return numbers[(sizes > 0) & (np.cumsum(sizes) <= blocks.CACHE_BYTES // 4)].tolist()
 
     def _load(self, number: int, fields: Sequence[str]) -> tuple[Block, int]:
         file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
@@ -161,19 +178,19 @@ class FileSource(ArrowSource):
                 table.validate()
                 if table.num_columns and len(table) != rows:
                     raise ValueError(f"it has {len(table)} rows instead of {rows}")
-                whole = isinstance(table, pa.RecordBatch) or not table.num_columns
-                batches = [table] if whole else [*filter(len, table.to_batches())]
-                counts = [rows] if whole else [*map(len, batches)]
+                is_one_batch = isinstance(table, pa.RecordBatch) or not table.num_columns
+                batches = [table] if is_one_batch else [*filter(len, table.to_batches())]
+                counts = [rows] if is_one_batch else [*map(len, batches)]
                 parts = [
                     [chunk_of(self._column(batch, field, file, count), field) for field in wanted]
                     for batch, count in zip(batches, counts, strict=True)
                 ]
                 block = Block(parts, [*accumulate(counts[:-1], initial=first)])
-        except _MisfitError:
+        except _TypeConflictError:
             raise
         except DataError as error:
             reason = f"the block of {rows:,} rows around it cannot be read ({error.__cause__})"
-            block = Block([self.blank(fields)], [first], reason)
+            block = Block([self.null_chunks(fields)], [first], reason)
         size = sum(
             _BUFFER_OVERHEAD + buffer.nbytes * (not np.may_share_memory(buffer, mapped))
             for part in block.parts
@@ -192,27 +209,27 @@ class FileSource(ArrowSource):
             return column
         column.validate(full=True)
         try:
-            return conformed(column, table.schema.field(name), type)
+            return cast_column(column, table.schema.field(name), type)
         except pa.ArrowInvalid as error:
-            raise _MisfitError(
+            raise _TypeConflictError(
                 f"{self.files.label(file)} stores {name!r} as {column.type}, and a value does not "
-                f"fit {type}, which the other files call for: {error}. Open such files apart."
+                f"fit {type}, which the other files need: {error}. Open such files apart."
             ) from None
 
 
-class _MisfitError(DataError):
-    """Sound files that cannot be read together, which is no reason to skip their rows."""
+class _TypeConflictError(DataError):
+    """Valid files have types that cannot be combined. Their rows must not be skipped as bad."""
 
 
-def _in_order(numbers: Ints, rows: Ints) -> bool:
-    """Whether a request looks like part of a pass from the first row to the last."""
+def _is_sequential(numbers: Ints, rows: Ints) -> bool:
+    """Returns whether a request looks like part of a sequential pass over the rows."""
     adjacent = numbers[-1] - numbers[0] < len(numbers)
     return bool(adjacent and rows[0] < rows[-1] and (rows[1:] >= rows[:-1]).all())
 
 
 @contextmanager
 def reading_file(files: Files, number: int, indexing: bool = False) -> Iterator[None]:
-    """Turns what pyarrow raises into a `DataError` or a `StorageError` that names the file."""
+    """Converts pyarrow's exceptions into a `DataError` or `StorageError` that names the file."""
     try:
         yield
     except (StokerError, MemoryError, pa.ArrowTypeError):
@@ -223,7 +240,7 @@ def reading_file(files: Files, number: int, indexing: bool = False) -> Iterator[
         # where the same error means an impossible type.
         unsupported = isinstance(error, pa.ArrowNotImplementedError) and not indexing
         if unsupported or not is_data_error(error):
-            raise StorageError(f"{label} cannot be read: {error}.") from error
+            raise StorageError(f"{label} cannot be read: {error}.").in_file(label) from error
         if not files.store.remote:
             files.local_path(number)  # Raises if the cause is a change to the file.
         raise DataError(
@@ -234,6 +251,8 @@ def reading_file(files: Files, number: int, indexing: bool = False) -> Iterator[
 def build_index(
     files: Files, writer: IndexWriter, scan: Callable[[Files, int], Scan]
 ) -> dict[str, Any]:
+    """Scans every file, and writes the arrays that `FileSource` describes."""
+
     def scan_one(number: int) -> Scan:
         with reading_file(files, number, indexing=True):
             found = scan(files, number)
@@ -243,27 +262,29 @@ def build_index(
     schema, warning, tables = None, None, []
     classes: dict[str, tuple[str, ...]] = {}
     for number, found in enumerate(scan_files(files, scan_one)):
-        if schema is not None and (odd := set(schema.names) ^ set(found.schema.names)):
+        if schema is not None and (differing := set(schema.names) ^ set(found.schema.names)):
             warning = warning or (
                 f"{files.label(number)} and the files before it differ in the columns "
-                f"{', '.join(sorted(odd))}. A column is null in a file that lacks it."
+                f"{', '.join(sorted(differing))}. A column is null in a file that lacks it."
             )
         if schema is None or not schema.equals(found.schema, check_metadata=True):
             _check_classes(classes, found.schema, files.label(number))
-        schema = unified(
+        schema = unify_schemas(
             found.schema if schema is None else schema, found.schema, files.label(number)
         )
         writer.append("blocks", np.array([len(found.rows)], np.int64))
         for name, values in {"rows": found.rows, **found.extras}.items():
             writer.append(name, np.array(values, np.int64))
-        places = {name: place for place, name in enumerate(found.schema.names)}
-        tables.append((places, {"size": found.sizes, **found.by_column}, found.rows))
+        positions = {name: position for position, name in enumerate(found.schema.names)}
+        tables.append((positions, {"size": found.sizes, **found.by_column}, found.rows))
     assert schema is not None
     for name, kind in product(schema.names, tables[0][1]):
         # A column that a file lacks takes a byte a row in memory, and nothing in the file.
         parts = [
-            numbers[kind][:, places[name]] if name in places else np.multiply(rows, kind == "size")
-            for places, numbers, rows in tables
+            numbers[kind][:, positions[name]]
+            if name in positions
+            else np.multiply(rows, kind == "size")
+            for positions, numbers, rows in tables
         ]
         writer.append(f"{kind}:{name}", np.concatenate(parts).astype(np.int64))
     writer.append("schema", np.frombuffer(schema.serialize(), np.uint8))
@@ -271,9 +292,10 @@ def build_index(
 
 
 def _check_classes(known: dict[str, tuple[str, ...]], schema: Any, label: str) -> None:
+    """Raises `DataError` if a file's class names differ from those of the earlier files."""
     for path, names in class_names(features_of(schema)):
         if known.setdefault(path, names) != names:
             raise DataError(
-                f"{label} numbers the classes of {path!r} otherwise than the files before it. "
+                f"{label} numbers the classes of {path!r} differently from the files before it. "
                 "Open such files apart."
             )

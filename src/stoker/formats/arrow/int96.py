@@ -1,4 +1,4 @@
-"""Parquet's old INT96 timestamps: a Julian day and nanoseconds, which no 64-bit unit can hold."""
+"""Parquet's legacy INT96 timestamps, whose range and precision no 64-bit unit can both hold."""
 
 from typing import Any
 
@@ -7,13 +7,16 @@ import pyarrow as pa
 
 from stoker.columns import Ints
 
-_DAY = 86_400_000_000
-_EPOCH = 2_440_588 * _DAY  # Microseconds from Julian day 0 to 1970.
+_DAY_MICROSECONDS = 86_400_000_000
+_EPOCH = 2_440_588 * _DAY_MICROSECONDS  # Microseconds from Julian day 0 to 1970.
 
 
 def check(micro: Any, nano: Any, unit: str) -> None:
-    """Refuses a unit that loses something, given one column as read in each of the two."""
-    coarse, fine = _counts(micro), _counts(nano)
+    """Raises `ValueError` if `unit` loses range or precision.
+
+    `micro` and `nano` are the same column, read in microseconds and in nanoseconds.
+    """
+    coarse, fine = _as_integers(micro), _as_integers(nano)
     fits = abs(coarse) < 2**63 // 1000
     if unit == "us" and (fine[fits] % 1000).any():
         raise ValueError('its INT96 timestamps have nanoseconds; pass int96="ns"')
@@ -21,21 +24,24 @@ def check(micro: Any, nano: Any, unit: str) -> None:
         raise ValueError('its INT96 timestamps do not fit nanoseconds; pass int96="us"')
 
 
-def _counts(column: Any) -> Ints:
+def _as_integers(column: Any) -> Ints:
     array = column.combine_chunks()
     while array.type.num_fields:
         array = array.field(0) if pa.types.is_struct(array.type) else array.values
     return array.drop_null().cast(pa.int64()).to_numpy()
 
 
-def mended(column: Any) -> Any:
-    """Spark's last years overflow into a negative day and time, which pyarrow reads as unsigned."""
+def fix_overflow(column: Any) -> Any:
+    """Corrects far-future timestamps written by Spark.
+
+    They overflow into a negative day and time, which pyarrow reads as unsigned numbers.
+    """
     if column.type != pa.timestamp("us"):
         return column
     counts = column.cast(pa.int64()).fill_null(0).to_numpy()
     wrapped = counts < -_EPOCH
     if not wrapped.any():
         return column
-    signed = counts - np.uint64((_DAY << 32) % 2**64).astype(np.int64)
-    signed -= ((signed + _EPOCH) % _DAY != 0) * (2**64 // 1000)
+    signed = counts - np.uint64((_DAY_MICROSECONDS << 32) % 2**64).astype(np.int64)
+    signed -= ((signed + _EPOCH) % _DAY_MICROSECONDS != 0) * (2**64 // 1000)
     return pa.array(np.where(wrapped, signed, counts), column.type, mask=np.array(column.is_null()))

@@ -1,4 +1,4 @@
-"""Arrow files and streams. A block is a record batch, and local ones are read in place."""
+"""Arrow IPC files and streams. A block is a record batch, and local files are memory-mapped."""
 
 from __future__ import annotations
 
@@ -22,36 +22,44 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.mapped import map_file
 from stoker.storage.reader import open_ranged
-from stoker.storage.references import Home, MediaRoot
+from stoker.storage.references import MediaRoot, PathResolver
 from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 2
 _FILE_MAGIC = b"ARROW1"
-# For each batch of a stream: its byte range, with the dictionaries that come just before it; how
-# many of those there are; and the last batch, counted in the file, that came with all of them.
-# `start` is -1 in the file format, which has a table of contents of its own; there
-# `stop` is known for remote files only.
+# The index arrays for each batch of a stream. `start` and `stop` are its byte range, including the
+# dictionaries just before it, and `dictionaries` counts those. `base` is the number, within the
+# file, of the latest batch that came with a complete set of dictionaries. The file format has its
+# own table of contents, so there `start` is -1, and `stop` is known only for remote files.
 _EXTRAS = ("start", "stop", "dictionaries", "base")
 
-# One map a file, for as long as any block views it. A map holds no file descriptor.
+# Each file has one memory map, which lives as long as a block refers to it. A map holds no file
+# descriptor.
 _maps: weakref.WeakValueDictionary[Any, Bytes] = weakref.WeakValueDictionary()
 
 
 def open_arrow(
     files: Files, *, compression: str | None = "infer", media_root: MediaRoot = None
 ) -> IpcSource:
-    return IpcSource(expand(files, compression), Home.of(files, media_root))
+    return IpcSource(expand(files, compression), PathResolver.of(files, media_root))
 
 
 class IpcSource(FileSource):
-    def __init__(self, files: Files, home: Home, declared: Mapping[str, Any] | None = None) -> None:
-        super().__init__(files, open_index("arrow", _INDEX_VERSION, files, _build), home, declared)
+    """The rows of Arrow IPC files or streams."""
+
+    def __init__(
+        self, files: Files, resolver: PathResolver, declared: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(
+            files, open_index("arrow", _INDEX_VERSION, files, _build), resolver, declared
+        )
 
     def fetch(
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
         if not self.files.store.remote:
-            # Touching a mapped page past the end of a file that was cut would end the process.
+            # Reading a mapped page past the end of a truncated file would crash the process.
+            # `local_path` raises an error if the file has changed.
             for file in set(np.searchsorted(self.first_blocks, numbers, "right").tolist()):
                 self.files.local_path(file - 1)
         return super().fetch(numbers, rows, fields, reading)
@@ -66,7 +74,7 @@ class IpcSource(FileSource):
         first = int(self.first_blocks[file])
         if self.index["start"][number] < 0:
             with _open(self.files, file, open_ranged) as (stream, mapped):
-                options = _options(pa.ipc.open_file(stream).schema, fields)
+                options = _read_options(pa.ipc.open_file(stream).schema, fields)
                 return pa.ipc.open_file(stream, options=options).get_batch(number - first), mapped
         base = first + int(self.index["base"][number])
         needed = [*base + np.flatnonzero(self.index["dictionaries"][base:number]), number]
@@ -76,14 +84,14 @@ class IpcSource(FileSource):
             read = self.files.read(np.full(len(starts), file), starts, stops - starts)
             pieces, mapped = [read.view(i) for i in range(len(read))], None
         else:
-            mapped = _map(self.files, file)
+            mapped = _memory_map(self.files, file)
             pieces = [mapped[start:stop] for start, stop in zip(starts, stops, strict=True)]
-        options = _options(pa.ipc.read_schema(pa.py_buffer(pieces[0])), fields)
-        return deque(pa.ipc.open_stream(_Pieces(pieces), options=options), 1).pop(), mapped
+        options = _read_options(pa.ipc.read_schema(pa.py_buffer(pieces[0])), fields)
+        return deque(pa.ipc.open_stream(_MessageStream(pieces), options=options), 1).pop(), mapped
 
 
-class _Pieces(io.RawIOBase):
-    """Whole messages of a stream, which pyarrow reads as one stream without copying them."""
+class _MessageStream(io.RawIOBase):
+    """Presents separate IPC messages to pyarrow as one stream, without copying them."""
 
     def __init__(self, pieces: Sequence[Bytes]) -> None:
         self._pieces = deque(pieces)
@@ -103,12 +111,12 @@ class _Pieces(io.RawIOBase):
         return piece[:size]
 
 
-def _options(schema: Any, fields: Sequence[str]) -> Any:
-    wanted = sorted(place for place in map(schema.get_field_index, fields) if place >= 0)
+def _read_options(schema: Any, fields: Sequence[str]) -> Any:
+    wanted = sorted(entry for entry in map(schema.get_field_index, fields) if entry >= 0)
     return pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
 
 
-def _map(files: Files, number: int) -> Bytes:
+def _memory_map(files: Files, number: int) -> Bytes:
     path = files.local_path(number)
     key = path, signature_of(path)
     if (mapped := _maps.get(key)) is None:
@@ -125,31 +133,32 @@ def _open(
         with open_remote(files, number) as stream:
             yield stream, None
     else:
-        mapped = _map(files, number)
+        mapped = _memory_map(files, number)
         yield pa.BufferReader(pa.py_buffer(mapped)), mapped
 
 
-def _memory(column: Any, mapped: Bytes | None) -> int:
-    """The bytes of a column that are not read in place."""
+def _unmapped_bytes(column: Any, mapped: Bytes | None) -> int:
+    """Returns the number of a column's bytes that lie outside the memory map."""
     buffers = (np.frombuffer(buffer, np.uint8) for buffer in column.buffers() if buffer)
     return sum(len(buffer) for buffer in buffers if not np.may_share_memory(buffer, mapped))
 
 
 def _stream_batches(reader: Any, stream: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
-    start, seen, fresh, base, total = stream.tell(), 0, 0, 0, None
+    """Yields each batch of a stream with its values for `_EXTRAS`."""
+    start, seen, full_seen, base, total = stream.tell(), 0, 0, 0, None
     for number, batch in enumerate(reader):
         stats = reader.stats
         count = stats.num_dictionary_batches - seen
-        whole = stats.num_dictionary_batches - stats.num_dictionary_deltas - fresh
-        total = whole if total is None else total
-        base = number if whole == total else base
+        full_count = stats.num_dictionary_batches - stats.num_dictionary_deltas - full_seen
+        total = full_count if total is None else total
+        base = number if full_count == total else base
         yield batch, (start, stream.tell(), count, base)
-        start, seen, fresh = stream.tell(), seen + count, fresh + whole
+        start, seen, full_seen = stream.tell(), seen + count, full_seen + full_count
 
 
 def _scan(files: Files, number: int) -> Scan:
     options = pa.ipc.IpcReadOptions(use_threads=False)
-    rows, sizes, places = [], [], []
+    rows, sizes, batch_extras = [], [], []
     with _open(files, number) as (stream, mapped):
         is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
         stream.seek(0)
@@ -160,12 +169,12 @@ def _scan(files: Files, number: int) -> Scan:
         else:
             reader = pa.ipc.open_stream(stream, options=options)
             batches = _stream_batches(reader, stream)
-        for batch, place in batches:
+        for batch, entry in batches:
             batch.validate()
             rows.append(len(batch))
-            sizes.append([_memory(column, mapped) for column in batch.columns])
-            places.append(place)
-    extras = {name: [place[i] for place in places] for i, name in enumerate(_EXTRAS)}
+            sizes.append([_unmapped_bytes(column, mapped) for column in batch.columns])
+            batch_extras.append(entry)
+    extras = {name: [entry[i] for entry in batch_extras] for i, name in enumerate(_EXTRAS)}
     shape = len(rows), len(reader.schema)
     return Scan(reader.schema, rows, np.array(sizes, np.int64).reshape(shape), extras)
 

@@ -1,4 +1,4 @@
-"""Tables in memory: pyarrow's, Hugging Face's, data frames, and dicts of arrays."""
+"""Tables in memory: pyarrow tables, Hugging Face datasets, data frames and dicts of arrays."""
 
 from __future__ import annotations
 
@@ -17,7 +17,13 @@ from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
 from stoker.errors import OptionError
 from stoker.formats.arrow.chunks import chunk_of
-from stoker.formats.arrow.extensions import FIXED_TENSOR, NUMPY, VARIABLE_TENSOR, has_marks, marked
+from stoker.formats.arrow.extensions import (
+    FIXED_TENSOR,
+    NUMPY,
+    VARIABLE_TENSOR,
+    has_extensions,
+    with_extension,
+)
 from stoker.formats.arrow.saved import choose_splits
 from stoker.formats.arrow.schema import check_names, features_of
 from stoker.formats.arrow.source import ArrowSource, Block
@@ -29,12 +35,12 @@ _SAMPLED_ROWS = 64
 
 
 def open_table(table: Any, split: str | None = None) -> TableSource:
-    if _is(table, "datasets", "DatasetDict"):
+    if _is_instance(table, "datasets", "DatasetDict"):
         parts = [table[name] for name in choose_splits(list(table), split, "The DatasetDict")]
         table = sys.modules["datasets"].concatenate_datasets(parts) if parts[1:] else parts[0]
     elif split is not None:
         raise OptionError(f"A {type(table).__name__} has no splits. Leave out split=.")
-    if _is(table, "datasets", "Dataset"):
+    if _is_instance(table, "datasets", "Dataset"):
         if table.format["type"] == "custom":
             raise OptionError(
                 "This dataset has a transform, which Stoker does not apply. Open "
@@ -52,12 +58,13 @@ def open_table(table: Any, split: str | None = None) -> TableSource:
         ) from None
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Checks `isinstance(value, module.name)` without importing the module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _to_arrow(table: Any) -> Any:
-    if _is(table, "pandas", "DataFrame"):
+    if _is_instance(table, "pandas", "DataFrame"):
         named = [name for name in table.index.names if name is not None]
         frame = table.reset_index(named) if named else table
         return _from_columns(frame.items())
@@ -76,7 +83,7 @@ def _from_rows(rows: list[Any]) -> Any:
     try:
         return pa.Table.from_struct_array(pa.array(rows))
     except pa.ArrowException:
-        # pyarrow takes no tensors, and no arrays with several axes.
+        # pyarrow cannot convert tensors or multi-dimensional arrays.
         if not rows or not all(isinstance(row, Mapping) for row in rows):
             raise
     names = dict.fromkeys(chain.from_iterable(rows))
@@ -84,12 +91,12 @@ def _from_rows(rows: list[Any]) -> Any:
 
 
 def _from_columns(named: Iterable[tuple[Any, Any]]) -> Any:
-    found = [_column(str(name), values) for name, values in named]
-    return pa.table([array for _, array in found], pa.schema([field for field, _ in found]))
+    converted = [_column(str(name), values) for name, values in named]
+    return pa.table([array for _, array in converted], pa.schema([field for field, _ in converted]))
 
 
 def _column(name: str, values: Any) -> tuple[Any, Any]:
-    """The field and the Arrow array for one column."""
+    """Converts one column to an Arrow field and array."""
     if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
         raise OptionError(f"The column {name!r} must hold one value a row, not {values!r}.")
     if isinstance(values, list) and values and hasattr(values[0], "shape"):
@@ -98,7 +105,7 @@ def _column(name: str, values: Any) -> tuple[Any, Any]:
     try:
         if isinstance(values, np.ndarray) and values.dtype != object:
             return _from_numpy(name, values)
-        if _need_shapes(values):
+        if _needs_array_conversion(values):
             return _from_arrays(name, list(values))
         if isinstance(values, np.ndarray):
             return _from_numpy(name, values)
@@ -108,7 +115,7 @@ def _column(name: str, values: Any) -> tuple[Any, Any]:
         raise OptionError(f"The column {name!r} has no Arrow type: {error}.") from None
 
 
-def _lacks_type(dtype: np.dtype[Any]) -> bool:
+def _has_no_arrow_type(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith((*columns.ML_DTYPES, "complex"))
 
 
@@ -116,41 +123,41 @@ def _from_numpy(name: str, values: NDArray[Any]) -> tuple[Any, Any]:
     native = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
     values = values.astype(native, order="C", copy=False)
     flat, shape = values.reshape(-1), values.shape[1:]
-    if _lacks_type(native) and not np.ma.isMaskedArray(values):
+    if _has_no_arrow_type(native) and not np.ma.isMaskedArray(values):
         buffers = [None, pa.py_buffer(flat.view(np.uint8))]
         items = pa.Array.from_buffers(pa.binary(native.itemsize), len(flat), buffers)
-        item = marked(pa.field(name, items.type), NUMPY, native.name)
+        item = with_extension(pa.field(name, items.type), NUMPY, native.name)
     else:
         items = pa.array(flat)  # A masked array gives nulls.
         item = pa.field(name, items.type)
     if not shape:
         return item, items
     type = pa.list_(item, math.prod(shape))
-    field = marked(pa.field(name, type), FIXED_TENSOR, json.dumps({"shape": shape}))
+    field = with_extension(pa.field(name, type), FIXED_TENSOR, json.dumps({"shape": shape}))
     return field, pa.Array.from_buffers(type, len(values), [None], children=[items])
 
 
-def _need_shapes(values: Any) -> bool:
-    """Whether these are arrays of one dtype that pyarrow does not take as lists."""
+def _needs_array_conversion(values: Any) -> bool:
+    """Returns whether these are arrays of one dtype that pyarrow cannot convert to lists."""
     first = next(iter(values), None) if getattr(values, "ndim", 1) == 1 else None
-    if not isinstance(first, np.ndarray) or not (first.ndim > 1 or _lacks_type(first.dtype)):
+    if not isinstance(first, np.ndarray) or not (first.ndim > 1 or _has_no_arrow_type(first.dtype)):
         return False
-    return all(isinstance(one, np.ndarray) and one.dtype == first.dtype for one in values)
+    return all(isinstance(row, np.ndarray) and row.dtype == first.dtype for row in values)
 
 
 def _from_arrays(name: str, arrays: list[NDArray[Any]]) -> tuple[Any, Any]:
-    item, items = _from_numpy("item", np.concatenate([one.reshape(-1) for one in arrays]))
-    offsets = offsets_of([one.size for one in arrays])
+    item, items = _from_numpy("item", np.concatenate([row.reshape(-1) for row in arrays]))
+    offsets = offsets_of([row.size for row in arrays])
     data = pa.LargeListArray.from_arrays(offsets, items, pa.large_list(item))
-    if all(one.ndim == 1 for one in arrays):
+    if all(row.ndim == 1 for row in arrays):
         return pa.field(name, data.type), data
-    shapes = pa.array([one.shape for one in arrays], pa.list_(pa.int64()))
+    shapes = pa.array([row.shape for row in arrays], pa.list_(pa.int64()))
     array = pa.StructArray.from_arrays([data, shapes], ["data", "shape"])
-    return marked(pa.field(name, array.type), VARIABLE_TENSOR), array
+    return with_extension(pa.field(name, array.type), VARIABLE_TENSOR), array
 
 
 def _numpy(values: Any) -> Any:
-    """Tensors and plain float series as arrays, so that a NaN stays a number. Others as given."""
+    """Converts tensors and numeric series to arrays, so that NaN does not become null."""
     if columns.is_tensor(values):
         return columns.to_numpy(values)
     dtype = getattr(values, "dtype", None)
@@ -163,13 +170,17 @@ def _numpy(values: Any) -> Any:
 
 
 class TableSource(ArrowSource):
-    """`table` is pyarrow's, or Hugging Face's wrapper of it, which pickles mapped files by name."""
+    """The rows of a table in memory.
+
+    `table` is a pyarrow table, or Hugging Face's wrapper of one, which pickles memory-mapped files
+    by name. `indices` maps each row to a row of the table, after a `select` or a `shuffle`.
+    """
 
     def __init__(
         self, table: Any, declared: Mapping[str, Any] | None = None, indices: Ints | None = None
     ) -> None:
         check_names(table.schema, "The table")
-        self._recipe = table, declared, indices
+        self._arguments = table, declared, indices
         self.schema, self._indices = table.schema, indices
         self.features = features_of(self.schema, declared)
         self._batches = table.to_batches()
@@ -177,10 +188,10 @@ class TableSource(ArrowSource):
         self._blocks: dict[tuple[str, ...], dict[int, Block]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        table = self._recipe[0]
-        if not isinstance(table, pa.Table) or not has_marks(self.schema):
-            return TableSource, self._recipe
-        # A pickle would lose the marks of extension types inside lists.
+        table = self._arguments[0]
+        if not isinstance(table, pa.Table) or not has_extensions(self.schema):
+            return TableSource, self._arguments
+        # Pickling the table would lose the metadata of extension types inside lists.
         with pa.ipc.new_stream(stream := pa.BufferOutputStream(), self.schema) as writer:
             writer.write_table(table)
         return _from_stream, (stream.getvalue(),)
@@ -188,47 +199,48 @@ class TableSource(ArrowSource):
     def __len__(self) -> int:
         return super().__len__() if self._indices is None else len(self._indices)
 
-    def _beneath(self, rows: Ints) -> Ints:
+    def _table_rows(self, rows: Ints) -> Ints:
         return rows if self._indices is None else self._indices[rows]
 
     def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        return super().stored(self._beneath(rows), fields, reading)
+        return super().stored(self._table_rows(rows), fields, reading)
 
     def read_views(
         self, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[ListViews] | None:
-        return super().read_views(self._beneath(rows), fields, reading)
+        return super().read_views(self._table_rows(rows), fields, reading)
 
     def fetch(
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
-        known = self._blocks.setdefault(tuple(fields), {})
-        for number in set(numbers.tolist()).difference(known):
+        cached = self._blocks.setdefault(tuple(fields), {})
+        for number in set(numbers.tolist()).difference(cached):
             batch = self._batches[number]
             chunks = [chunk_of(batch[name], self.schema.field(name)) for name in fields]
-            known[number] = Block([chunks], [int(self.starts[number])])
-        return [known[number] for number in numbers.tolist()]
+            cached[number] = Block([chunks], [int(self.starts[number])])
+        return [cached[number] for number in numbers.tolist()]
 
     def identity(self) -> Any:
         rows = np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS)).astype(np.int64)
         sampled = self.stored(rows, self.schema.names, Reading(lambda *_, **__: None, INLINE))
         order = b"" if self._indices is None else self._indices.astype("<i8").tobytes()
-        return [len(self), digest(order, *_content(sampled))]
+        return [len(self), digest(order, *_column_bytes(sampled))]
 
 
 def _from_stream(stream: Any) -> TableSource:
     return TableSource(pa.ipc.open_stream(stream).read_all())
 
 
-def _content(column: Column) -> Iterator[bytes]:
+def _column_bytes(column: Column) -> Iterator[bytes]:
+    """Yields the bytes of a column, for hashing."""
     match column:
         case dict():
             for name, inner in column.items():
                 yield name.encode()
-                yield from _content(inner)
+                yield from _column_bytes(inner)
         case Ragged() | Nullable():
             yield (column.offsets if isinstance(column, Ragged) else column.valid).tobytes()
-            yield from _content(column.values)
+            yield from _column_bytes(column.values)
         case Blobs():
             yield from column
         case _:

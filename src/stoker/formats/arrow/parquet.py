@@ -1,4 +1,4 @@
-"""Parquet files. A block is a row group, decoded only in the columns asked for."""
+"""Parquet files. A block is a row group, of which only the requested columns are decoded."""
 
 from __future__ import annotations
 
@@ -15,51 +15,55 @@ from stoker.columns import Bytes, Ints, runs
 from stoker.errors import check_choice
 from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
-from stoker.formats.arrow.counts import check_footer, check_pages, counted
+from stoker.formats.arrow.counts import check_footer, check_pages, checked_batches
 from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.pieces import read_piece
 from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
-from stoker.storage.references import Home, MediaRoot
+from stoker.storage.references import MediaRoot, PathResolver
 
 _INDEX_VERSION = 5
-# A row group that takes more than this once decoded is cut into pieces. The order depends on it.
+# A row group that is larger than this once decoded is split into pieces, which are separate blocks.
+# Changing these three values changes the sample order.
 _LARGEST_GROUP = 256 << 20
-_PIECES_OF_LARGEST = 8
-_MOST_PIECES = 1 << 14
+_PIECES_PER_MAX_GROUP = 8
+_MAX_PIECES = 1 << 14
 _STREAM_BUFFER = 1 << 20
-# Decoding about this much of a column at a time is quickest, and keeps the peak memory low.
-# It is under a power of two, past which pyarrow would double its buffers and copy them.
+# Decoding about this many bytes of a column in one step is fastest, and keeps peak memory low. It
+# is just under a power of two, above which pyarrow would double its buffers and copy them.
 _STEP_BYTES = 7 << 19
-# Where a step would have more rows than this, finding each row's part costs more than steps save.
-_MOST_STEP_ROWS = 1 << 16
-# For each block: its row group, its number among that group's pieces, and the rows of a full
-# piece, which are 0 if the group is whole.
+# If a step would have more rows than this, the row group is decoded at once, because locating the
+# step of each row would cost more than the steps save.
+_MAX_STEP_ROWS = 1 << 16
+# The index arrays for each block: its row group, its number among that group's pieces, and the
+# number of rows in a full piece (0 if the group is not split).
 _EXTRAS = ("group", "piece", "piece_rows")
-_FOOTER_READ = 64 << 10  # What pyarrow reads first.
-_PARSED_FOOTER = 8  # A parsed footer takes about this many times its stored size.
+_FOOTER_READ_BYTES = 64 << 10  # The size of pyarrow's first read at the end of a file.
+_FOOTER_EXPANSION = 8  # A parsed footer takes about this many times its stored size.
 
 
 def open_parquet(files: Files, *, int96: str = "us", media_root: MediaRoot = None) -> ParquetSource:
     check_choice("int96", int96, ["us", "ns"])
-    return ParquetSource(files, int96, Home.of(files, media_root))
+    return ParquetSource(files, int96, PathResolver.of(files, media_root))
 
 
 class ParquetSource(FileSource):
-    def __init__(self, files: Files, int96: str, home: Home) -> None:
+    """The rows of Parquet files."""
+
+    def __init__(self, files: Files, int96: str, resolver: PathResolver) -> None:
         index = open_index("parquet", _INDEX_VERSION, files, _build, {"int96": int96})
-        super().__init__(files, index, home)
+        super().__init__(files, index, resolver)
         self.int96 = int96
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
         numbers, files = self.blocks_of(rows)
         stored = [name for name in fields if name not in self.partitions]
-        footers = self.files.sizes[files] - _FOOTER_READ
+        footers = self.files.sizes[files] - _FOOTER_READ_BYTES
         starts = np.concatenate([footers, *(self.index[f"start:{n}"][numbers] for n in stored)])
         stops = np.concatenate(
-            [footers + _FOOTER_READ, *(self.index[f"stop:{n}"][numbers] for n in stored)]
+            [footers + _FOOTER_READ_BYTES, *(self.index[f"stop:{n}"][numbers] for n in stored)]
         )
         files = np.tile(files, 1 + len(stored))
         starts, stops = (np.clip(ends, 0, self.files.sizes[files]) for ends in (starts, stops))
@@ -68,54 +72,62 @@ class ParquetSource(FileSource):
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
         group, piece, rows = (int(self.index[name][number]) for name in _EXTRAS)
         if rows:
-            what = repr((group, self.int96, *fields))
+            part_key = repr((group, self.int96, *fields))
             batches = partial(self._batches, file, group, fields, rows, _STREAM_BUFFER)
-            return read_piece(self.files.take([file]), what, piece, rows, batches)
-        count, size = int(self.index["rows"][number]), self.costs(np.array([number]), fields)[0]
+            return read_piece(self.files.take([file]), part_key, piece, rows, batches)
+        count, size = (
+            int(self.index["rows"][number]),
+            self.block_sizes(np.array([number]), fields)[0],
+        )
         step = min(count * len(fields) * _STEP_BYTES // max(int(size), 1) + 1, count)
-        step = count if step > _MOST_STEP_ROWS else step
+        step = count if step > _MAX_STEP_ROWS else step
         parts = list(self._batches(file, group, fields, step, 0))
         return pa.Table.from_batches(parts), None
 
     def _batches(
         self, file: int, group: int, fields: Sequence[str], rows: int, buffer: int
     ) -> Iterator[Any]:
-        """A row group, `rows` at a time. With no `buffer`, each column is read in one go."""
+        """Yields a row group in batches of `rows`. With `buffer=0`, each column is one read."""
         with _open(self.files, file) as stream:
 
             def read_footer() -> tuple[Any, int]:
                 footer = pq.read_metadata(stream)
-                return footer, footer.serialized_size * _PARSED_FOOTER
+                return footer, footer.serialized_size * _FOOTER_EXPANSION
 
             footer = BLOCK_CACHE.get((self.token, "footer", file), read_footer)
             reader = _reader(stream, self.int96, footer, buffer)
-            places = _leaf_places(reader.schema_arrow)
-            leaves = {leaf: name for name in fields for leaf in places.get(name, ())}
-            claims = footer.row_group(group)
-            chunks = [*map(claims.column, leaves or range(claims.num_columns))]
+            leaf_ranges = _leaf_ranges(reader.schema_arrow)
+            leaves = {leaf: name for name in fields for leaf in leaf_ranges.get(name, ())}
+            group_metadata = footer.row_group(group)
+            chunks = [*map(group_metadata.column, leaves or range(group_metadata.num_columns))]
             check_pages(stream, int(self.files.sizes[file]), chunks)
-            old = [leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"]
-            for leaf in old:
+            int96_leaves = [
+                leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"
+            ]
+            for leaf in int96_leaves:
                 micro, nano = (
                     _reader(stream, unit, footer).read_row_group(group, [leaf], False)[0]
                     for unit in ("us", "ns")
                 )
                 int96.check(micro, nano, self.int96)
             batches = reader.iter_batches(rows, [group], [*leaves], use_threads=False)
-            for batch in counted(batches, claims, leaves):
-                for name in map(leaves.__getitem__, old):
-                    place = batch.schema.get_field_index(name)
-                    batch = batch.set_column(place, name, int96.mended(batch[name]))
+            for batch in checked_batches(batches, group_metadata, leaves):
+                for name in map(leaves.__getitem__, int96_leaves):
+                    position = batch.schema.get_field_index(name)
+                    batch = batch.set_column(position, name, int96.fix_overflow(batch[name]))
                 yield batch
 
 
 def _open(files: Files, number: int) -> Any:
-    # Arrow's own file reads without the GIL.
+    # pyarrow's native file reads without holding the GIL.
     return open_ranged(files, number) if files.store.remote else pa.OSFile(files.local_path(number))
 
 
 def _reader(stream: Any, unit: str, footer: Any = None, buffer: int = 0) -> Any:
-    """pyarrow's reader by column number, since a name with a dot would be taken for a path."""
+    """Returns pyarrow's low-level reader, which selects columns by number.
+
+    The public API selects them by name, and takes a name with a dot for a nested path.
+    """
     return pq.ParquetFile(
         stream,
         metadata=footer,
@@ -127,39 +139,41 @@ def _reader(stream: Any, unit: str, footer: Any = None, buffer: int = 0) -> Any:
 
 
 def _leaves(type: Any) -> list[Any]:
-    """The types of the flat columns that Parquet stores for a type."""
+    """Returns the types of the leaf columns that Parquet stores for a type."""
     type = getattr(type, "storage_type", type)
     parts = [leaf for i in range(type.num_fields) for leaf in _leaves(type.field(i).type)]
     return parts or [type]
 
 
-def _leaf_places(schema: Any) -> dict[str, range]:
+def _leaf_ranges(schema: Any) -> dict[str, range]:
+    """Returns the range of leaf columns that each field has."""
     bounds = accumulate((len(_leaves(type)) for type in schema.types), initial=0)
     return {name: range(*pair) for name, pair in zip(schema.names, pairwise(bounds), strict=True)}
 
 
 def _decoded_size(chunk: Any, width: int | None) -> int:
-    """An estimate. Footers give encoded sizes, which a dictionary makes far smaller."""
+    """Estimates a column chunk's decoded size. A dictionary makes its stored size far smaller."""
     if width is not None:
         return chunk.num_values * width
-    width, seen = 8, chunk.statistics if chunk.has_dictionary_page else None
-    if seen is not None and seen.has_min_max and isinstance(seen.min_raw, bytes):
-        width += (len(seen.min_raw) + len(seen.max_raw)) // 2
+    width, statistics = 8, chunk.statistics if chunk.has_dictionary_page else None
+    if statistics is not None and statistics.has_min_max and isinstance(statistics.min_raw, bytes):
+        width += (len(statistics.min_raw) + len(statistics.max_raw)) // 2
     return max(chunk.total_uncompressed_size, chunk.num_values * width)
 
 
-def _in_blocks(schema: Any, rows: Ints, sizes: Ints, starts: Ints, stops: Ints) -> Scan:
-    """A block for each row group, or for each piece of one that is too large."""
+def _split_into_blocks(schema: Any, rows: Ints, sizes: Ints, starts: Ints, stops: Ints) -> Scan:
+    """Makes a block of each row group, or of each piece of a group that is too large."""
     totals = sizes.sum(axis=1)
-    huge = (totals > _LARGEST_GROUP) & (rows > 1)
-    wanted = np.clip(totals // (_LARGEST_GROUP // _PIECES_OF_LARGEST), 1, _MOST_PIECES)
-    full = np.maximum(np.where(huge, -(-rows // wanted), rows), 1)
-    counts = -(-rows // full)
+    is_split = (totals > _LARGEST_GROUP) & (rows > 1)
+    piece_counts = np.clip(totals // (_LARGEST_GROUP // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES)
+    piece_rows = np.maximum(np.where(is_split, -(-rows // piece_counts), rows), 1)
+    counts = -(-rows // piece_rows)
     group, piece = np.repeat(np.arange(len(rows)), counts), runs(counts * 0, counts)
-    extras = dict(zip(_EXTRAS, (group, piece, (full * huge)[group]), strict=True))
-    # A huge group is downloaded once, as it is expanded, and not again ahead of each piece.
-    ranges = {"start": starts[group], "stop": np.where(huge[:, None], starts, stops)[group]}
-    lengths = np.minimum(full[group], rows[group] - piece * full[group])
+    extras = dict(zip(_EXTRAS, (group, piece, (piece_rows * is_split)[group]), strict=True))
+    # A split group is downloaded once, when its pieces are cached, so its byte range is left empty
+    # to prevent prefetching it for each piece.
+    ranges = {"start": starts[group], "stop": np.where(is_split[:, None], starts, stops)[group]}
+    lengths = np.minimum(piece_rows[group], rows[group] - piece * piece_rows[group])
     listed = {name: values.tolist() for name, values in extras.items()}
     return Scan(schema, lengths.tolist(), sizes[group] // counts[group, None], listed, ranges)
 
@@ -183,6 +197,6 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
                 starts[cell] = min(starts[cell], start)
                 stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
         rows = np.array([group.num_rows for group in groups], np.int64)
-        return _in_blocks(schema, rows, sizes, starts, stops)
+        return _split_into_blocks(schema, rows, sizes, starts, stops)
 
     return build_index(files, writer, scan)

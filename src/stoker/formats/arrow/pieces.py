@@ -1,7 +1,7 @@
-"""A row group too large for memory, expanded once into the cache so that it can be read in pieces.
+"""Decodes a row group that is too large for memory into a cache file, to read it in pieces.
 
-The file holds an Arrow stream for each piece, then where each one starts and the last one ends
-(u64 each), then the number of pieces (u64).
+The file holds one Arrow stream for each piece. Then come the start of each stream and the end of
+the last, and finally the number of pieces, all as little-endian u64.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,17 +20,18 @@ _VERSION = 1
 
 
 def read_piece(
-    file: Files, what: str, number: int, rows: int, batches: Callable[[], Iterator[Any]]
+    file: Files, part_key: str, number: int, rows: int, batches: Callable[[], Iterator[Any]]
 ) -> tuple[Any, Bytes]:
-    """One piece of `rows` rows, as a table, and the map that it views.
+    """Returns piece `number` as a table, and the memory map that the table refers to.
 
-    `what` names the part of the file that `batches` yields. No batch may span two pieces.
+    A full piece has `rows` rows. `part_key` identifies the part of the file that `batches` yields.
+    No batch may span two pieces.
     """
-    place = digest(file.path_digest().encode(), f"pieces {_VERSION} {rows} {what}".encode())
+    cache_key = digest(file.path_digest().encode(), f"pieces {_VERSION} {rows} {part_key}".encode())
     version = digest(file.version_digest().encode(), content_stamp(file.path(0)))
 
     def map_copy() -> memoryview:
-        return map_file(expanded(place, version, lambda out: _write(out, batches(), rows)))
+        return map_file(expanded(cache_key, version, lambda out: _write(out, batches(), rows)))
 
     try:
         mapped = np.frombuffer(map_copy(), np.uint8)

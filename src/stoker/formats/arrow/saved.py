@@ -1,4 +1,4 @@
-"""The folders that Hugging Face's `save_to_disk` writes."""
+"""Opens the folders that Hugging Face's `save_to_disk` writes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from stoker.errors import DataError, SourceNotFoundError, SplitError, check_choice
 from stoker.formats.arrow.ipc import IpcSource
 from stoker.storage.files import Files
-from stoker.storage.references import Home, MediaRoot
+from stoker.storage.references import MediaRoot, PathResolver
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
@@ -20,14 +20,14 @@ def open_saved(
 ) -> IpcSource:
     folders = [""]
     if files.find(_SPLITS) is not None:
-        with _document(files, _SPLITS) as about:
-            names = [str(name) for name in about["splits"]]
+        with _json_file(files, _SPLITS) as dataset_dict:
+            names = [str(name) for name in dataset_dict["splits"]]
         folders = [f"{name}/" for name in choose_splits(names, split, files.root)]
     numbers = {name: number for number, name in enumerate(files.each_name())}
     listed = []
     for folder in folders:
-        # Only the listed files count: `map` leaves others beside them.
-        with _document(files, folder + _STATE) as state:
+        # Only the listed files hold the dataset, because `map` leaves cache files beside them.
+        with _json_file(files, folder + _STATE) as state:
             listed += [folder + entry["filename"] for entry in state["_data_files"]]
         if not folder:
             choose_splits([state.get("_split") or "train"], split, files.root)
@@ -36,15 +36,15 @@ def open_saved(
             raise SourceNotFoundError(f"{files.root}{name} is missing, though {_STATE} lists it.")
     if not listed:
         raise DataError(f"{files.root} holds no rows: {_STATE} lists no data file.")
-    with _document(files, folders[0] + _INFO) as info:
+    with _json_file(files, folders[0] + _INFO) as info:
         declared = dict(info.get("features") or {})
     data = files.take(numbers[name] for name in listed)
-    return IpcSource(data, Home.of(files, media_root), declared or None)
+    return IpcSource(data, PathResolver.of(files, media_root), declared or None)
 
 
-def choose_splits(names: Collection[str], split: str | None, place: str) -> list[str]:
+def choose_splits(names: Collection[str], split: str | None, label: str) -> list[str]:
     if split is None and len(names) != 1:
-        raise SplitError(place, names, ', or "all"')
+        raise SplitError(label, names, ', or "all"')
     if split is None or (split == "all" and split not in names):
         return list(names)
     check_choice("split", split, names)
@@ -52,8 +52,8 @@ def choose_splits(names: Collection[str], split: str | None, place: str) -> list
 
 
 @contextmanager
-def _document(files: Files, name: str) -> Iterator[Any]:
-    """A JSON file. A failure to find something in it is reported as damage to it."""
+def _json_file(files: Files, name: str) -> Iterator[Any]:
+    """Parses a JSON file. A lookup that fails in the `with` block is reported as a damaged file."""
     if (number := files.find(name)) is None:
         raise SourceNotFoundError(
             f"{files.root}{name} is missing. Open a whole folder that save_to_disk wrote, or "

@@ -1,4 +1,4 @@
-"""What Parquet files, Arrow files and tables in memory share: rows in blocks of Arrow arrays."""
+"""The base of Parquet files, Arrow files and tables in memory: rows in blocks of Arrow arrays."""
 
 from __future__ import annotations
 
@@ -15,28 +15,31 @@ import pyarrow as pa
 from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.features.base import Context
-from stoker.formats.arrow.chunks import Chunk, Picks, chunk_of, gather, list_views
+from stoker.formats.arrow.chunks import Chunk, RowRuns, chunk_of, gather, list_views
 from stoker.formats.arrow.embedded import unwrap
 from stoker.formats.base import ListViews, Reading, Source, locate_rows
-from stoker.order import lanes
+from stoker.storage import blocks
 from stoker.storage.references import ANYWHERE
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Some fields of a run of rows. A damaged block has one row of nulls, and says why.
+    """Some fields of a range of rows.
 
-    It stays in the parts that it was decoded in, since joining them would copy it all.
+    A block stays in the parts in which it was decoded, because joining them would copy all the
+    data. A damaged block has a single row of nulls, and `error_message` gives the reason.
     """
 
-    parts: list[list[Chunk]]  # Each has a chunk for each field.
-    starts: list[int]  # The row of the source with which each part starts.
-    damage: str | None = None
+    parts: list[list[Chunk]]  # Each part has one chunk for each field.
+    starts: list[int]  # The source row at which each part starts.
+    error_message: str | None = None
 
 
 class ArrowSource(Source):
+    """A source that gathers rows from blocks. Subclasses provide the blocks through `fetch`."""
+
     schema: Any
-    home = ANYWHERE
+    resolver = ANYWHERE
     starts: Ints  # The first row of each block, then the number of rows.
 
     def __len__(self) -> int:
@@ -46,13 +49,14 @@ class ArrowSource(Source):
     def fetch(
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
-        """The blocks with these numbers, which are wanted for these rows."""
+        """Returns the blocks with these numbers, from which `rows` will be read."""
 
-    def costs(self, numbers: Ints, fields: Sequence[str]) -> Ints:
-        """Roughly the memory that holding each of these blocks takes."""
+    def block_sizes(self, numbers: Ints, fields: Sequence[str]) -> Ints:
+        """Estimates the bytes of memory that each of these blocks takes."""
         return np.zeros_like(numbers)
 
-    def blank(self, fields: Sequence[str]) -> list[Chunk]:
+    def null_chunks(self, fields: Sequence[str]) -> list[Chunk]:
+        """Returns a chunk with one null row for each field."""
         return [
             chunk_of(pa.nulls(1, field.type), field) for field in map(self.schema.field, fields)
         ]
@@ -65,84 +69,87 @@ class ArrowSource(Source):
                 context = Context(
                     reject, lambda: np.zeros(len(rows), np.uint64), runtime=reading.runtime
                 )
-                found[name] = unwrap(self.features[name], column, context, self.home)
+                found[name] = unwrap(self.features[name], column, context, self.resolver)
         return found
 
     def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        """The columns just as the table holds them."""
+        """Returns the columns as the table stores them, without loading the files they refer to."""
         if not len(rows) or not fields:
-            chunks = zip(fields, self.blank(fields), strict=True)
-            return {name: gather([chunk], Picks(rows, rows)) for name, chunk in chunks}
+            chunks = zip(fields, self.null_chunks(fields), strict=True)
+            return {name: gather([chunk], RowRuns(rows, rows)) for name, chunk in chunks}
         numbers, which = _distinct(np.searchsorted(self.starts, rows, "right") - 1)
-        if (waves := self._waves(numbers, fields)) is None:
+        if (memory_groups := self._memory_groups(numbers, fields)) is None:
             return self._gather(numbers, which, rows, np.arange(len(rows)), fields, reading)
-        parts, taken = [], []
-        for _, places in columns.groups(waves[which]):
-            own = _distinct(numbers[which[places]])
-            parts.append(self._gather(*own, rows[places], places, fields, reading))
-            taken.append(places)
-        return columns.take(columns.concat(parts), np.argsort(np.concatenate(taken)))
+        parts, part_positions = [], []
+        for _, positions in columns.groups(memory_groups[which]):
+            group_blocks = _distinct(numbers[which[positions]])
+            parts.append(self._gather(*group_blocks, rows[positions], positions, fields, reading))
+            part_positions.append(positions)
+        return columns.take(columns.concat(parts), np.argsort(np.concatenate(part_positions)))
 
     def read_views(
         self, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[ListViews] | None:
         numbers, which = _distinct(np.searchsorted(self.starts, rows, "right") - 1)
-        if self._waves(numbers, fields) is not None:
+        if self._memory_groups(numbers, fields) is not None:
             return None
-        held = self.fetch(numbers, rows, fields, reading)
-        if any(block.damage for block in held):
+        fetched = self.fetch(numbers, rows, fields, reading)
+        if any(block.error_message for block in fetched):
             return None
-        parts, picks = self._pick(held, numbers, which, rows)
-        found = [list_views(chunks, picks) for chunks in zip(*parts, strict=True)]
+        parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
+        found = [list_views(chunks, row_runs) for chunks in zip(*parts, strict=True)]
         return None if None in found else [*filter(None, found)]
 
-    def _waves(self, numbers: Ints, fields: Sequence[str]) -> Ints | None:
-        """A group for each block, unless they may all be in memory together."""
-        costs = self.costs(numbers, fields)
-        if costs[:-1].sum() < lanes.BLOCK_MEMORY // 2:
+    def _memory_groups(self, numbers: Ints, fields: Sequence[str]) -> Ints | None:
+        """Assigns the blocks to groups that each fit in half the cache. Returns None if all fit."""
+        block_sizes = self.block_sizes(numbers, fields)
+        if block_sizes[:-1].sum() < blocks.CACHE_BYTES // 2:
             return None
-        return (np.cumsum(costs) - costs) // (lanes.BLOCK_MEMORY // 2)
+        return (np.cumsum(block_sizes) - block_sizes) // (blocks.CACHE_BYTES // 2)
 
     def _gather(
         self,
         numbers: Ints,
         which: Ints,
         rows: Ints,
-        places: Ints,
+        positions: Ints,
         fields: Sequence[str],
         reading: Reading,
     ) -> dict[str, Column]:
-        """Row i lies in the block `numbers[which[i]]`, and at `places[i]` in the request."""
-        held = self.fetch(numbers, rows, fields, reading)
-        for number, block in enumerate(held):
-            if block.damage:
+        """Gathers rows from blocks that fit in memory together.
+
+        Row `i` is in block `numbers[which[i]]`, and at `positions[i]` in the whole request.
+        """
+        fetched = self.fetch(numbers, rows, fields, reading)
+        for number, block in enumerate(fetched):
+            if block.error_message:
                 rows = np.where(which == number, block.starts[0], rows)
-                for place in places[which == number].tolist():
-                    reading.reject(place, block.damage)
-        parts, picks = self._pick(held, numbers, which, rows)
+                for position in positions[which == number].tolist():
+                    reading.reject(position, block.error_message)
+        parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
         if len(parts) == 1 and (np.diff(rows) == 1).all():
-            picks = Picks(picks.which[:1], picks.starts[:1], np.array([len(rows)]))
+            row_runs = RowRuns(row_runs.which[:1], row_runs.starts[:1], np.array([len(rows)]))
         by_field = zip(fields, zip(*parts, strict=True), strict=True)
-        return {name: gather(chunks, picks) for name, chunks in by_field}
+        return {name: gather(chunks, row_runs) for name, chunks in by_field}
 
-    def _pick(
-        self, held: list[Block], numbers: Ints, which: Ints, rows: Ints
-    ) -> tuple[list[list[Chunk]], Picks]:
-        """The parts that hold the rows, and where."""
-        parts = [part for block in held for part in block.parts]
-        if len(parts) == len(held):
-            return parts, Picks(which, rows - self.starts[numbers][which])
-        starts = np.fromiter(chain.from_iterable(block.starts for block in held), np.int64)
-        of_row, rows = locate_rows(starts, rows)
-        used, which = _distinct(of_row)
-        return [parts[number] for number in used.tolist()], Picks(which, rows)
+    def _locate_in_parts(
+        self, fetched: list[Block], numbers: Ints, which: Ints, rows: Ints
+    ) -> tuple[list[list[Chunk]], RowRuns]:
+        """Returns the parts that hold the rows, and the position of each row in them."""
+        parts = [part for block in fetched for part in block.parts]
+        if len(parts) == len(fetched):
+            return parts, RowRuns(which, rows - self.starts[numbers][which])
+        starts = np.fromiter(chain.from_iterable(block.starts for block in fetched), np.int64)
+        part_of_row, rows = locate_rows(starts, rows)
+        used, which = _distinct(part_of_row)
+        return [parts[number] for number in used.tolist()], RowRuns(which, rows)
 
 
-def _distinct(blocks: Ints) -> tuple[Ints, Ints]:
-    """`np.unique` with its inverse, without sorting where the numbers lie close together."""
-    first = blocks.min()
-    if blocks.max() - first > 8 * len(blocks):
-        return np.unique(blocks, return_inverse=True)
-    near = blocks - first
-    used = np.bincount(near) > 0
-    return used.nonzero()[0] + first, (used.cumsum() - 1)[near]
+def _distinct(numbers: Ints) -> tuple[Ints, Ints]:
+    """Like `np.unique` with `return_inverse`, but does not sort numbers that are close."""
+    first = numbers.min()
+    if numbers.max() - first > 8 * len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    offsets = numbers - first
+    used = np.bincount(offsets) > 0
+    return used.nonzero()[0] + first, (used.cumsum() - 1)[offsets]

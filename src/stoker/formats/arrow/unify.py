@@ -1,4 +1,4 @@
-"""One schema for files that store the same columns in different ways."""
+"""Finds a common schema for files that store the same columns in different ways."""
 
 from __future__ import annotations
 
@@ -11,29 +11,31 @@ from stoker.formats.arrow.chunks import is_bytes, is_list, is_text, without_view
 from stoker.formats.arrow.extensions import (
     VARIABLE_TENSOR,
     TensorType,
-    described,
-    marked,
-    meanings,
+    extensions_in,
     tensor_type,
+    with_extension,
+    with_storage_types,
 )
 
 types = pa.types
 
 
-def unified(schema: Any, other: Any, label: str) -> Any:
-    """The schema that holds the values of both. `label` names the file of the `other`."""
+def unify_schemas(schema: Any, other: Any, label: str) -> Any:
+    """Returns a schema that holds the values of both. `label` names the file of `other`."""
     if schema.remove_metadata().equals(other.remove_metadata(), check_metadata=True):
         return schema
     fields = {field.name: field for field in schema}
-    before = dict(zip(schema.names, described(schema), strict=True))
-    for field, plain in zip(other, described(other), strict=True):
+    earlier_fields = dict(zip(schema.names, with_storage_types(schema), strict=True))
+    for field, plain in zip(other, with_storage_types(other), strict=True):
         known = fields.setdefault(field.name, field)
         try:
             if types.is_null(known.type):
                 fields[field.name] = field
-            elif field.name in before and not types.is_null(field.type):
+            elif field.name in earlier_fields and not types.is_null(field.type):
                 same_type = known.type == field.type
-                fields[field.name] = _column(before[field.name], plain, same_type) or known
+                fields[field.name] = (
+                    _unify_field(earlier_fields[field.name], plain, same_type) or known
+                )
         except (_ConflictError, pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise DataError(
                 f"{label} does not match the files before it in the column {field.name!r}: "
@@ -43,38 +45,38 @@ def unified(schema: Any, other: Any, label: str) -> Any:
 
 
 class _ConflictError(Exception):
-    pass
+    """Two columns have no common type."""
 
 
-def _column(field: Any, other: Any, same_type: bool) -> Any:
-    """The field for a column with these two descriptions, or None if the first needs no change."""
-    ours, theirs = dict(meanings(field)), dict(meanings(other))
+def _unify_field(field: Any, other: Any, same_type: bool) -> Any:
+    """Returns the common field for two fields, or None if the first needs no change."""
+    ours, theirs = dict(extensions_in(field)), dict(extensions_in(other))
     tensors = ours.get(""), theirs.get("")
-    plain = all(isinstance(one, TensorType) and not one.permutation for one in tensors)
+    plain = all(isinstance(each, TensorType) and not each.permutation for each in tensors)
     if plain and tensors[0] != tensors[1] and len(ours) == len(theirs) == 1:
-        # Ray Data states a fixed shape in each file whose tensors happen to agree.
+        # Ray Data declares a fixed shape in any file whose tensors happen to have the same shape.
         items = [
-            (one.type["data"].type if types.is_struct(one.type) else one.type).field(0)
-            for one in (field, other)
+            (each.type["data"].type if types.is_struct(each.type) else each.type).field(0)
+            for each in (field, other)
         ]
-        parts = {"data": pa.large_list(_common(*items)), "shape": pa.list_(pa.int64())}
-        return marked(pa.field(field.name, pa.struct(parts)), VARIABLE_TENSOR)
+        parts = {"data": pa.large_list(_common_field(*items)), "shape": pa.list_(pa.int64())}
+        return with_extension(pa.field(field.name, pa.struct(parts)), VARIABLE_TENSOR)
     if repr(sorted(ours.items())) != repr(sorted(theirs.items())):
-        raise _ConflictError(f"it holds {_told(theirs)}, and they hold {_told(ours)}")
-    if not same_type and any(getattr(one, "permutation", ()) for one in ours.values()):
+        raise _ConflictError(f"it holds {_describe(theirs)}, and they hold {_describe(ours)}")
+    if not same_type and any(getattr(each, "permutation", ()) for each in ours.values()):
         raise _ConflictError("their permuted tensors differ in type")
-    return None if same_type else _common(field, other)
+    return None if same_type else _common_field(field, other)
 
 
-def _told(found: dict[str, Any]) -> str:
+def _describe(found: dict[str, Any]) -> str:
     parts = [
-        f"tensors of shape {one.shape or 'any'}" if isinstance(one, TensorType) else str(one)
-        for one in found.values()
+        f"tensors of shape {each.shape or 'any'}" if isinstance(each, TensorType) else str(each)
+        for each in found.values()
     ]
     return " and ".join(parts) or "plain values"
 
 
-def _common(field: Any, other: Any) -> Any:
+def _common_field(field: Any, other: Any) -> Any:
     if types.is_null(field.type):
         return other.with_nullable(True)
     return field.with_type(_common_type(field.type, other.type)).with_nullable(True)
@@ -86,22 +88,22 @@ def _common_type(type: Any, other: Any) -> Any:
     both = type, other = _values_type(type), _values_type(other)
     if all(map(is_text, both)):
         return pa.large_string()
-    if all(is_text(one) or is_bytes(one) for one in both):
+    if all(is_text(each) or is_bytes(each) for each in both):
         return type if type == other else pa.large_binary()
     if all(map(is_list, both)):
-        item = _common(type.field(0), other.field(0))
-        size, other_size = (getattr(one, "list_size", None) for one in both)
+        item = _common_field(type.field(0), other.field(0))
+        size, other_size = (getattr(each, "list_size", None) for each in both)
         return pa.large_list(item) if size is None or size != other_size else pa.list_(item, size)
     if all(map(types.is_struct, both)):
         parts = {part.name: part.with_nullable(True) for part in type}
         for part in other:
-            parts[part.name] = _common(parts.get(part.name, part), part)
+            parts[part.name] = _common_field(parts.get(part.name, part), part)
         return pa.struct(parts.values())
-    if all(types.is_timestamp(one) and one.tz for one in both) and type.tz != other.tz:
+    if all(types.is_timestamp(each) and each.tz for each in both) and type.tz != other.tz:
         both = pa.timestamp(type.unit, "UTC"), pa.timestamp(other.unit, "UTC")
     if any(map(types.is_decimal, both)) and any(map(types.is_floating, both)):
         raise _ConflictError(f"no type holds both {other} and {type} exactly")
-    schemas = [pa.schema({"of that name": one}) for one in both]
+    schemas = [pa.schema({"of that name": each}) for each in both]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except (pa.ArrowInvalid, pa.ArrowTypeError):
@@ -113,9 +115,9 @@ def _values_type(type: Any) -> Any:
     return _values_type(type.value_type) if encoded else type
 
 
-def conformed(array: Any, stored: Any, type: Any) -> Any:
-    """The array of a `stored` field in the common type, or `ArrowInvalid` if a value changes."""
-    tensor = tensor_type(described(pa.schema([stored]))[0])
+def cast_column(array: Any, stored: Any, type: Any) -> Any:
+    """Casts the array of the `stored` field to `type`. Raises `ArrowInvalid` if a value changes."""
+    tensor = tensor_type(with_storage_types(pa.schema([stored]))[0])
     if tensor is not None and tensor.shape is not None and types.is_struct(type):
         shapes = pa.repeat(pa.scalar(tensor.shape, pa.list_(pa.int64())), len(array))
         array = pa.StructArray.from_arrays([array, shapes], ["data", "shape"], mask=array.is_null())
@@ -123,7 +125,10 @@ def conformed(array: Any, stored: Any, type: Any) -> Any:
 
 
 def _cast(array: Any, type: Any) -> Any:
-    """pyarrow's own cast does not take every nesting and encoding, and misreads list views."""
+    """Casts an array recursively.
+
+    pyarrow's own cast rejects some nestings and encodings, and misreads list views.
+    """
     if array.type == type:
         return array
     if types.is_null(array.type):
@@ -150,6 +155,6 @@ def _cast(array: Any, type: Any) -> Any:
             same = pa.list_(type.field(0), array.type.list_size)
         else:
             same = (pa.large_list if types.is_large_list(array.type) else pa.list_)(type.field(0))
-        own = array.buffers()[: same.num_buffers]
-        array = pa.Array.from_buffers(same, len(array), own, -1, array.offset, [items])
+        own_buffers = array.buffers()[: same.num_buffers]
+        array = pa.Array.from_buffers(same, len(array), own_buffers, -1, array.offset, [items])
     return array.cast(type)
