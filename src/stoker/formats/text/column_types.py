@@ -6,23 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import (
-    DataError,
-    check_choice,
-)
+from stoker.errors import DataError, check_choice
 from stoker.features.base import Feature, Raw
 from stoker.features.text import Text
 from stoker.features.values import Timestamp, Value
 from stoker.formats.text import cells
 from stoker.formats.text.cells import Target
-from stoker.formats.text.inference import (
-    BOOLEANS,
-    NUMBERS,
-    TIMES,
-    Class,
-    InferredType,
-    Seen,
-)
+from stoker.formats.text.inference import BOOLEANS, NUMBERS, TIMES, Class, InferredType, Seen
 from stoker.formats.text.notation import NotationResolver
 
 _TOO_LONG = "its whole numbers do not fit 64 bits"

@@ -205,9 +205,9 @@ class _RowReader:
                 rows_to_skip = int(headers.declared_delimiter(chunk.rows[0]) is not None)
                 if number == self.first_file or not self.layout.single_header:
                     header = None if self.header is None else self._header_row(chunk, rows_to_skip)
-                    rows_to_skip = (
-                        rows_to_skip if header is None else header + 1
-                    ) + self.layout.skip_rows
+                    if header is not None:
+                        rows_to_skip = header + 1
+                    rows_to_skip += self.layout.skip_rows
             if header is not None and 0 <= header < len(chunk.rows):
                 text = chunk.rows[header].rstrip(b"\r\n")
                 if text != self.header_text or self.names is None:
@@ -215,9 +215,8 @@ class _RowReader:
                     self.header_text, self.order = text, np.array(order, np.int64)
                     self.order_number = self.orders.setdefault(order, len(self.orders))
                 self.file_orders[number] = self.order_number
-            yield self._without_repeats(
-                chunk.select(slice(rows_to_skip, None)) if rows_to_skip else chunk, label
-            )
+            data_rows = chunk.select(slice(rows_to_skip, None)) if rows_to_skip else chunk
+            yield self._without_repeats(data_rows, label)
             header = None if header is None else header - len(chunk.rows)
             rows_to_skip = rows_to_skip and max(rows_to_skip - len(chunk.rows), 0)
 

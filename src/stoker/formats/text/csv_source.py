@@ -12,12 +12,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Blobs, Column, Ints, Nullable, concat, groups, take
-from stoker.errors import (
-    FieldError,
-    OptionError,
-    check_count,
-    unknown_message,
-)
+from stoker.errors import FieldError, OptionError, check_count, unknown_message
 from stoker.features.base import Feature
 from stoker.features.values import Value
 from stoker.formats.base import Matrix, Reading, locate_rows
@@ -27,10 +22,7 @@ from stoker.formats.text.column_types import dtype_name, feature_for, infer_targ
 from stoker.formats.text.diagnostics import type_warning
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.indexed import RowSource
-from stoker.formats.text.inference import (
-    Class,
-    Survey,
-)
+from stoker.formats.text.inference import Class, Survey
 from stoker.formats.text.notation import Notation, NotationResolver
 from stoker.storage.files import Files
 from stoker.storage.index import Index
@@ -123,9 +115,7 @@ class CsvSource(RowSource):
         }
 
         def parses_alike(part: Target) -> bool:
-            """Returns whether the matrix's dtype accepts and rejects the same cells as the
-            column's.
-            """
+            """Returns whether the matrix's dtype accepts the same cells as the column's."""
             if part.dtype == "int64" and not fractions[part.columns].any():
                 return matrix.dtype != "bool"
             only_rounds = (part.dtype, matrix.dtype) == ("float64", "float32")

@@ -96,14 +96,13 @@ class Sample:
     def title_rows(self) -> int:
         """Returns the number of rows above the header, or 0 unless they are clearly a title."""
         start, width = self.find_table() if self.rows else (0, 0)
-        if start < self.comments < len(self.rows) - 1 and self._is_fully_named(
-            self.comments, width
-        ):
+        comments_follow_start = start < self.comments < len(self.rows) - 1
+        if comments_follow_start and self._is_fully_named(self.comments, width):
             return self.comments if self.classify_row(self.comments) == "names" else start
         if not start:
             return 0
         if not self._is_fully_named(start, width):
-            return start * (start <= self.comments and self.classify_row(start) != "data")
+            return start if start <= self.comments and self.classify_row(start) != "data" else 0
         filled = [sum(map(bool, map(bytes.strip, row))) for row in self.rows[self.comments : start]]
         row_kind = self.classify_row(start)
         if row_kind == "data" or max(filled, default=0) > max(width // 2, 2):
@@ -119,7 +118,7 @@ class Sample:
         ]
         is_phrase = max(filled) == 1 and b" " in self.texts[start - 1].strip()
         is_table = b", " not in self.texts[start] and (width > 2 or self.dialect.delimiter == "\t")
-        return start * (blank_line_after == [True, False] or (is_phrase and is_table))
+        return start if blank_line_after == [True, False] or (is_phrase and is_table) else 0
 
     def _is_fully_named(self, row: int, width: int) -> bool:
         """Returns whether the row has a name for every column, or for all but one."""
@@ -130,8 +129,8 @@ class Sample:
 
         Raises `DataError` if the first row may be a title or looks like data.
         """
-        if (allow_title := self.title_rows()) or not self.rows[0]:
-            return allow_title
+        if (title_rows := self.title_rows()) or not self.rows[0]:
+            return title_rows
         first, (start, width) = self.rows[0], self.find_table()
         agreeing = sum(filled_width(row) == width for row in self.rows[1:])
         too_narrow = len(first) < width and 2 * agreeing > len(self.rows) - 1
@@ -173,9 +172,8 @@ def choose_delimiter(
     if declared := declared_delimiter(head):
         return declared
     scores: dict[str, tuple[bool, bool, bool, int]] = {}
-    for delimiter in dict.fromkeys(
-        f"{dialect.delimiter}{_DELIMITERS}".replace(str(dialect.quote), "")
-    ):
+    candidates = f"{dialect.delimiter}{_DELIMITERS}".replace(str(dialect.quote), "")
+    for delimiter in dict.fromkeys(candidates):
         if scores and delimiter.encode() not in head:
             continue
         sample = Sample.of(
