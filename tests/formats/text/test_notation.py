@@ -48,6 +48,8 @@ def test_the_only_notation_that_fits_is_inferred(opened, delimiter, columns, exp
         "555 123 456|555 987 654",
         "101 205|7 12 9|4 300",
         "3.11.12|1.2.24",
+        "4.1.2734|4.2.2801",
+        "2.14.1042|2.15.1177",
         "May|June 2024|March on",
         "31/02/2024|13/13/2024",
     ],

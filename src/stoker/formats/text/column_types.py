@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from stoker.formats.text.inference import BOOLEANS, NUMBERS, TIMES, Class, Infer
 from stoker.formats.text.notation import NotationResolver
 
 _TOO_LONG = "its whole numbers do not fit 64 bits"
+_DOTTED = re.compile(r"\d+\.\d+\.(\d{4})")
+_LIKELY_YEARS = range(1700, 2200)
 
 
 def dtype_name(given: Any) -> str:
@@ -47,11 +50,23 @@ def feature_for(dtype: str, seen: Seen) -> Feature:
     return {"string": Text(), "bytes": Raw()}.get(dtype) or Value(dtype)
 
 
+def _holds_versions(column: int, notations: NotationResolver) -> bool:
+    """Returns whether a column that parses as dates has a value such as 4.1.2734.
+
+    Only the first cell of each class of date is checked.
+    """
+    rows = {notations.survey.first(column, [cell_class]) for cell_class in TIMES} - {-1}
+    matches = (_DOTTED.fullmatch(notations.locate(row, column)[1]) for row in rows)
+    return any(match and int(match[1]) not in _LIKELY_YEARS for match in matches)
+
+
 def infer_target(column: int, notations: NotationResolver) -> tuple[Target, InferredType]:
     """Infers a column's type. Returns its target, and the details that warnings need."""
     survey = notations.survey
     inferred = survey.infer_type(column)
     if inferred.family is TIMES:
+        if _holds_versions(column, notations):
+            return Target("string", [column]), InferredType(None, [])
         notation, dtype = notations.of_times(column), survey.time_dtype(column)
     elif inferred.family is NUMBERS:
         notation = notations.of_numbers(column)
