@@ -88,6 +88,50 @@ def test_schedules_and_metrics_on_two_ranks(tmp_path):
     assert run_job(tmp_path, code, ranks=2) == [[rates, rates, rates, *metrics]] * 2
 
 
+def test_only_the_training_data_decides_how_a_scheduler_steps(tmp_path):
+    code = """
+        import torch, stoker
+        from accelerate import Accelerator
+        from stoker.compat.accelerate import prepare
+        from support import numbers
+
+        accelerator = Accelerator(cpu=True)
+        sources = {
+            "stoker": lambda: stoker.Loader(numbers(6), 1),
+            "prepared stoker": lambda: prepare(accelerator, stoker.Loader(numbers(6), 1)),
+            "prepared torch": lambda: accelerator.prepare(torch.utils.data.DataLoader(range(6))),
+            "list": lambda: [0, 1, 2],
+        }
+
+        def scheduler_steps(training, validation, validate_first=False):
+            optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+            schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            optimizer, scheduler = accelerator.prepare(optimizer, schedule)
+            held_open = iter(sources[validation]())
+            if validate_first:
+                next(held_open)
+            for step, batch in enumerate(sources[training]()):
+                optimizer.step()
+                scheduler.step()
+                if step == 0:
+                    next(held_open)
+            list(held_open)
+            return schedule.last_epoch
+
+        report([
+            scheduler_steps("prepared torch", "stoker"),
+            scheduler_steps("prepared torch", "stoker", validate_first=True),
+            scheduler_steps("prepared torch", "prepared stoker"),
+            scheduler_steps("list", "stoker"),
+            scheduler_steps("stoker", "prepared torch"),
+            scheduler_steps("prepared stoker", "prepared torch", validate_first=True),
+        ])
+        accelerator.end_training()
+    """
+    # There are three optimizer steps. Accelerate's own rule multiplies them by the two ranks.
+    assert run_job(tmp_path, code, ranks=2) == [[6, 6, 6, 6, 3, 3]] * 2
+
+
 def test_tensor_parallel_ranks_get_what_a_prepared_dataloader_gives(tmp_path):
     code = """
         import torch, stoker

@@ -47,7 +47,7 @@ class _PostImportLoader:
         self._action()
 
 
-def _formatter(**options: Any) -> Any:
+def _create_formatter(**options: Any) -> Any:
     """Imports on first use, since `datasets` is only half imported when the format is added."""
     from stoker.compat.huggingface import StokerFormatter
 
@@ -57,33 +57,43 @@ def _formatter(**options: Any) -> Any:
 def _register_format() -> None:
     # A release of `datasets` that lacks this name must not fail to import because of Stoker.
     if register := getattr(sys.modules["datasets.formatting"], "_register_formatter", None):
-        register(_formatter, "stoker")
+        register(_create_formatter, "stoker")
 
 
-def _split_batches(scheduler: Any) -> bool:
-    prefetch = sys.modules.get("stoker.loader.prefetch")
-    return vars(scheduler)["split_batches"] or (
-        hasattr(prefetch, "any_loop_open") and prefetch.any_loop_open()
-    )  # type: ignore[union-attr]
+def _get_split_batches(scheduler: Any) -> bool:
+    """Also returns True during a loop over a loader, if the scheduler's training data is Stoker's.
+
+    That is decided at the scheduler's first step. A program that trains from other data may hold a
+    loader's iterator open, for example for validation, and its schedule must not change.
+    """
+    attributes = vars(scheduler)
+    any_loop_open = getattr(sys.modules.get("stoker.loader.prefetch"), "any_loop_open", None)
+    in_loop = any_loop_open is not None and any_loop_open()
+    if "_trains_from_stoker" not in attributes:
+        active = scheduler.gradient_state.active_dataloader
+        other_data = active is not None and type(active).__module__ != "stoker.compat.accelerate"
+        attributes["_trains_from_stoker"] = in_loop and not other_data
+    return bool(attributes["split_batches"] or (in_loop and attributes["_trains_from_stoker"]))
+
+
+def _set_split_batches(scheduler: Any, value: bool) -> None:
+    vars(scheduler)["split_batches"] = value
 
 
 def _patch_scheduler() -> None:
-    """Makes Accelerate's schedulers step once for each optimizer step inside a loop over a loader.
+    """Makes Accelerate's schedulers step once for each optimizer step when a loader feeds them.
 
     Unless its `split_batches` is true, such a scheduler steps once for each process, because it
     expects a schedule sized by the length of an unsharded `DataLoader`. A loader's length is
-    already that of one rank. `accelerator.prepare` offers no hook for objects of other libraries.
+    already that of one rank. `accelerator.prepare` offers no hook for objects of other libraries,
+    so the attribute is replaced with a property.
     """
-
-    def store(scheduler: Any, value: bool) -> None:
-        vars(scheduler)["split_batches"] = value
-
     if scheduler := getattr(sys.modules["accelerate.scheduler"], "AcceleratedScheduler", None):
-        scheduler.split_batches = property(_split_batches, store)
+        scheduler.split_batches = property(_get_split_batches, _set_split_batches)
 
 
 def install() -> None:
-    """Makes `with_format("stoker")` work in `datasets`, and schedules run in full in Accelerate."""
+    """Hooks into `datasets` and Accelerate, at once or whenever they are imported."""
     actions = {"datasets.formatting": _register_format, "accelerate.scheduler": _patch_scheduler}
     for name, action in actions.items():
         if name in sys.modules:
