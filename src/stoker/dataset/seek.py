@@ -15,7 +15,7 @@ from stoker.dataset.cached_index import FieldSelection
 from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.scan import scan
-from stoker.dataset.seek_lookup import INDEX_ARRAYS, INDEX_KIND, index_options
+from stoker.dataset.seek_lookup import INDEX_KIND, index_options
 from stoker.errors import OptionError
 from stoker.features.base import Feature, pictures
 from stoker.features.image.seek import LENGTH_BITS, VERSION, SeekIndex
@@ -39,7 +39,7 @@ def build_seek_indexes(node: Node) -> None:
         )
     for leaf, fields in sources:
         index = _open_or_build(leaf, fields)
-        leaf.seek.set(SeekIndex(*(index[name] for name in INDEX_ARRAYS)))
+        leaf.seek.set(SeekIndex(index["keys"], index["places"], index["words"]))
 
 
 def _open_or_build(leaf: Leaf, fields: Mapping[str, Feature]) -> Index | MemoryIndex:

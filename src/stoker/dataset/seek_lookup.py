@@ -9,7 +9,6 @@ from stoker.formats.base import Source
 from stoker.storage.index import find_index
 
 INDEX_KIND = "jpeg-seek"
-INDEX_ARRAYS = ("keys", "places", "words")
 
 
 def index_options(source: Source) -> dict[str, Any]:
@@ -46,4 +45,5 @@ class LazySeekIndex:
         if (file := find_index(INDEX_KIND, VERSION, files, index_options(self._source))) is None:
             return None
         # The decoder checks each record against its JPEG file, so checksums are not needed here.
-        return SeekIndex(*map(file.unchecked, INDEX_ARRAYS))
+        keys, places, words = map(file.unchecked, ("keys", "places", "words"))
+        return SeekIndex(keys, places, words)
