@@ -135,3 +135,12 @@ def test_a_version_1_state_is_refused_only_if_numbers_change():
         resume(renumbered)
     resume(renumbered.select_columns("name"))
     resume(stoker.blend([labelled("ab"), labelled("abc")]))
+
+
+@pytest.mark.parametrize("source_field", [None, "source"])
+def test_classes_named_after_pack_are_renumbered_for_each_source(source_field):
+    packs = stoker.open({"tags": [[0, 1]]}).pack("tags", 2)
+    parts = [packs.decode(tags=stoker.ClassLabel([*names])) for names in ("ba", "cb")]
+    data = stoker.blend(parts, source_field=source_field)
+    assert data.features["tags"].names == tuple("abc")
+    assert sorted(data["tags"].tolist()) == [[1, 0], [2, 1]]
