@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.dataset.node import Node, decoders, tree
+from stoker.dataset.node import Node, decoders, is_user_defined, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.features.base import Apply, Feature
 from stoker.features.custom import Custom
@@ -70,7 +70,7 @@ class FieldSelection:
 
 
 def runs_user_code(feature: Feature) -> bool:
-    return isinstance(feature, Apply | Custom) or not type(feature).__module__.startswith("stoker.")
+    return isinstance(feature, Apply | Custom) or is_user_defined(feature)
 
 
 def cached_index(

@@ -16,7 +16,7 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table
-from stoker.errors import DataError
+from stoker.errors import DataError, OptionError
 from stoker.features import base as features
 from stoker.features.base import Context, Feature
 from stoker.order.keys import Keys, permute, salted
@@ -160,6 +160,11 @@ class Node(ABC):
                 errors[index] = bad_sample(record, name, reason)
 
         def keys() -> Keys:
+            # `pack` has already checked the built-in features, which declare `is_random`.
+            if request.for_pack and any(
+                map(is_user_defined, features.within(table.features[name]))
+            ):
+                raise random_in_pack_error(table.features[name])
             return salted(request.keys[slots], "decode", name, self.maps)
 
         return Context(reject, keys, request.channels_first, request.runtime, table.seek)
@@ -260,6 +265,18 @@ def decoders(node: Node, names: Sequence[str] | None = None) -> Iterator[Feature
             None if names is None or child.opaque else [n for n in names if n in child.features]
         )
         yield from decoders(child, child_names)
+
+
+def is_user_defined(feature: Feature) -> bool:
+    """Whether the feature's class is not one of Stoker's."""
+    return not type(feature).__module__.startswith("stoker.")
+
+
+def random_in_pack_error(feature: Feature) -> OptionError:
+    return OptionError(
+        f"pack reads each row the same way in every epoch, so {feature!r} would not be random. "
+        "Decode it without randomness, or leave that field out with select_columns."
+    )
 
 
 def bad_sample(record: str, field: str | None, reason: str) -> DataError:

@@ -43,6 +43,9 @@ class Request:
     shuffle: Shuffle | None = None
     channels_first: bool = False
     runtime: Runtime = INLINE
+    # Whether the rows are read for a pack. Its keys are the same in every epoch, so a feature that
+    # asks for them is an error.
+    for_pack: bool = False
 
 
 @dataclass(slots=True)

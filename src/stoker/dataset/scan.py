@@ -51,12 +51,15 @@ def scan(
     *,
     fields: Sequence[str] | None = None,
     decode: bool = True,
+    for_pack: bool = False,
 ) -> Iterator[Table]:
     """Yields all rows in order, in tables that grow until they hold about `_CHUNK_BYTES`."""
     start, count = 0, 1
     while start < len(node):
         rows = np.arange(start, min(start + count, len(node)))
-        request = Request(rows, scan_keys(rows), fields, channels_first=channels_first)
+        request = Request(
+            rows, scan_keys(rows), fields, channels_first=channels_first, for_pack=for_pack
+        )
         table = node.fetch_decoded(request) if decode else node.fetch(request)
         start += len(rows)
         rows_that_fit = count * _CHUNK_BYTES // (nbytes(table.columns) + 1) + 1

@@ -349,3 +349,21 @@ def test_random_decoding_beneath_a_pack_is_refused(tmp_path):
             wrong.pack("t", 8)
     labels = data.select_columns("cls").map(lambda row: {"t": [row["cls"]] * 2})
     assert count_tokens(labels.pack("t", 8)) == 8
+
+
+@dataclass(frozen=True)
+class RandomTokens(Feature):
+    def decode(self, column, context):
+        return [np.full(3, key % 1000) for key in context.keys().tolist()]
+
+
+@pytest.mark.parametrize("options", [{}, {"key": "v1", "on_error": "skip"}])
+def test_a_users_feature_that_asks_for_keys_is_refused_beneath_a_pack(letters, options):
+    data = letters.decode(txt=RandomTokens())
+    nested = stoker.open({"s": [{"t": b"a"}]}).decode(s={"t": RandomTokens()})
+    for wrong in (data, stoker.blend([data, data]), nested.map(lambda r: {"txt": r["s"]["t"]})):
+        with pytest.raises(OptionError, match=r"RandomTokens.* would not be random"):
+            wrong.pack("txt", 8, **options)
+    assert len(data.bucket("txt")) == 10
+    loader = stoker.Loader(documents([3, 4]).pack("tokens", 3).decode(tokens=RandomTokens()), 3)
+    assert plain(list(loader)) != plain(list(loader))

@@ -129,7 +129,7 @@ def _build(fields: FieldSelection, writer: IndexWriter, measure: Measure) -> dic
     meta: dict[str, Any] = {"kinds": {}, "nulls": 0, "bad": 0, "first_bad": None}
     start, longest, hasher = 0, (0, 0), hashlib.blake2b(digest_size=16)
     with progress("Measuring", len(node), " rows") as bar:
-        for table in scan(node, fields=fields.names):
+        for table in scan(node, fields=fields.names, for_pack=measure != "sizes"):
             rows = start + np.arange(len(table.slots) + len(table.errors))
             lengths, kinds = _measure(fields, table, rows, measure)
             meta["kinds"] = common_token_types([meta["kinds"], kinds])
@@ -187,7 +187,8 @@ def _check_sample(fields: FieldSelection, index: Index | MemoryIndex, measure: M
     empty = index.take("empty", evenly_spaced_rows(index.length("empty"), _CHECKED_ROWS))
     rows = np.unique(np.concatenate([evenly_spaced_rows(len(node), _CHECKED_ROWS), empty, longest]))
     for chunk in np.array_split(rows, -(-len(rows) // 8)):  # Rows can be as large as videos.
-        table = node.fetch_decoded(Request(chunk, scan_keys(chunk), fields.names))
+        request = Request(chunk, scan_keys(chunk), fields.names, for_pack=measure != "sizes")
+        table = node.fetch_decoded(request)
         changed = _measure(fields, table, chunk, measure)[0] != index.take("lengths", chunk)
         changed[list(table.errors)] = False  # The loader will report rows that have become bad.
         if changed.any():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.columns import Ints
-from stoker.dataset.node import Node, View, unwrap_views
+from stoker.dataset.node import Node, View, is_user_defined, unwrap_views
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.request import Request, Table, check_fields
@@ -92,7 +92,4 @@ def _renumbers(source: Node) -> bool:
 
 def _may_be_random(features: Mapping[str, Feature]) -> bool:
     """Whether a feature may use random keys. A user's feature can do so without declaring it."""
-    return any(
-        feature.is_random or not type(feature).__module__.startswith("stoker.")
-        for feature in within(features)
-    )
+    return any(feature.is_random or is_user_defined(feature) for feature in within(features))

@@ -94,7 +94,7 @@ class Pack(Node):
         fields = request.fields
         check_fields(fields or (), self.field_features)
         names = [name for name in self.packed if fields is None or name in fields]
-        return Request(rows, scan_keys(rows), names, runtime=request.runtime)
+        return Request(rows, scan_keys(rows), names, runtime=request.runtime, for_pack=True)
 
     def fetch(self, request: Request) -> Table:
         return self.fetch_together(request, [(self, request.rows, np.arange(len(request.rows)))])

@@ -21,7 +21,7 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.dataset.cached_index import FieldSelection, cached_index
-from stoker.dataset.node import Node, bad_sample, decoders
+from stoker.dataset.node import Node, bad_sample, decoders, random_in_pack_error
 from stoker.dataset.ops.lengths import (
     BlendLengths,
     Measure,
@@ -67,10 +67,7 @@ def pack(
     if not names or ADDED_FIELDS.keys() & names:
         raise OptionError(f"Pack one or more fields, none named {' or '.join(ADDED_FIELDS)}.")
     if random_feature := next((f for f in decoders(node, names) if f.is_random), None):
-        raise OptionError(
-            f"pack reads each row the same way in every epoch, so {random_feature!r} would not be "
-            "random. Decode it without randomness, or leave that field out with select_columns."
-        )
+        raise random_in_pack_error(random_feature)
     pads = dict.fromkeys(names, 0.0) | _by_field("pad", pad, names)
     separators = {} if separator is None else _by_field("separator", separator, names)
     fields = fields_to_measure(node, names, key, "pack")
