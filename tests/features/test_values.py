@@ -1,5 +1,6 @@
 """`stoker.Value`: casts, parsing and nulls. Also serialized arrays."""
 
+import gzip
 import io
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from stoker.errors import OptionError
 from stoker.features import serialized
 from stoker.features.serialized import Serialized
 
-from support import plain
+from support import plain, write_tar
 
 
 def column(values, type=None, **options):
@@ -167,3 +168,13 @@ def test_a_bug_in_a_library_is_not_bad_data(encoding, monkeypatch):
     monkeypatch.setitem(serialized._LOADERS, encoding, broken)
     with pytest.raises(TypeError, match="unexpected keyword"):
         list(stoker.Loader(data, 1, on_error="skip"))
+
+
+def test_fill_and_mask_apply_to_a_gzipped_field(tmp_path):
+    members = {"a.n.cls.gz": gzip.compress(b"3"), "a.txt": b"", "b.txt": b""}
+    data = stoker.open(write_tar(tmp_path / "a.tar", members))
+    filled = data.decode({"n.cls.gz": Value("int64", fill=-1)})
+    assert plain(filled["n.cls.gz"]) == ("int64", (2,), [3, -1])
+    assert filled[1]["n.cls.gz"] == -1
+    masked = data.decode({"n.cls.gz": Value("int64", mask=True)})
+    assert python(masked["n.cls.gz"]) == {"values": [3, 0], "mask": [True, False]}

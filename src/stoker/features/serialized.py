@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from stoker.columns import Blobs, Column, as_dtype
 from stoker.errors import check_choice, require
 from stoker.features.base import Context, Feature, Kind, Raw
+from stoker.features.wrapper import Wrapper
 
 # The maximum size of one value after decompression.
 MAX_EXPANDED_BYTES = 1 << 30
@@ -148,28 +149,19 @@ class Serialized(Feature):
 
 
 @dataclass(frozen=True)
-class Gzipped(Feature):
+class Gzipped(Wrapper):
     """Decompresses each value with gzip, and then decodes it with `feature`."""
 
     feature: Feature
 
     @property
-    def kind(self) -> Kind:
-        return self.feature.kind
+    def output_feature(self) -> Feature:
+        return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:
         # Bad values become empty. Only the first error for a value is reported, so that is safe.
         expanded = Blobs.of(value or b"" for value in context.parse_each(column, _gunzip))
         return self.feature.decode(expanded, context)
-
-    def batch(self, column: Column) -> Any:
-        return self.feature.batch(column)
-
-    def rows(self, column: Column) -> list[Any]:
-        return self.feature.rows(column)
-
-    def child(self, name: str) -> Feature:
-        return self.feature.child(name)
 
     def override(self, new: Any) -> Feature:
         return new if isinstance(new, Raw | Gzipped) else Gzipped(self.feature.override(new))
