@@ -9,7 +9,7 @@ from datasets.features.features import Features, require_decoding
 from datasets.formatting import TensorFormatter
 
 from stoker import tensors
-from stoker.dataset.description import bad_sample
+from stoker.dataset.node import bad_sample
 from stoker.features.base import Context, Raw, decode, to_batch, to_rows
 from stoker.formats.arrow.chunks import to_column
 from stoker.formats.arrow.embedded import unwrap
