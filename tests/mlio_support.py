@@ -1,11 +1,11 @@
-"""Short ways to make and drain MLIO readers."""
+"""Helpers that create MLIO readers and collect their output."""
 
 import numpy as np
 
 from stoker.compat import mlio
 
 
-def sets(*fields):
+def covers(*fields):
     """Marks a test as showing the effect of these fields of the params classes."""
 
     def mark(test):
@@ -15,7 +15,7 @@ def sets(*fields):
     return mark
 
 
-class Trickle(mlio.DataStore):
+class ChunkedStore(mlio.DataStore):
     """A user's own store, whose stream gives a few bytes at a time."""
 
     def __init__(self, data, step, on_open=lambda: None):
@@ -23,10 +23,10 @@ class Trickle(mlio.DataStore):
 
     def open_read(self):
         self.on_open()
-        return _Drops(self.data, self.step)
+        return _ChunkedStream(self.data, self.step)
 
 
-class _Drops(mlio.InputStream):
+class _ChunkedStream(mlio.InputStream):
     def __init__(self, data, step):
         self.rest, self.step = data, step
 
@@ -37,7 +37,7 @@ class _Drops(mlio.InputStream):
 
 
 def params(stores, batch_size=100, **options):
-    """Text and bytes become stores in memory."""
+    """Returns reader parameters. Text and bytes in `stores` become in-memory stores."""
     stores = stores if isinstance(stores, list) else [stores]
     stores = [one.encode() if isinstance(one, str) else one for one in stores]
     stores = [mlio.InMemoryStore(one) if isinstance(one, bytes) else one for one in stores]

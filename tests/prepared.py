@@ -55,7 +55,7 @@ def metadataset(path, kind="MetadatasetV2", **splits):
 
 
 def energon_prepare(folder, sample_type, field_map=None, ratio="2,1,0"):
-    """The real thing, for the peer suites."""
+    """Runs the real `energon prepare`, for the tests that compare with Energon."""
     command = [sys.executable, "-c", "from megatron.energon.cli.main import main; main()"]
     command += ["prepare", str(folder), "--non-interactive", "--split-ratio", ratio]
     command += ["--sample-type", sample_type, "--num-workers", "1"]

@@ -1,4 +1,4 @@
-"""Writers of protobuf messages, TFRecord and RecordIO, from the formats' descriptions alone."""
+"""Writers of protobuf messages, TFRecord and RecordIO, independent of Stoker's own code."""
 
 import json
 import struct
@@ -110,7 +110,7 @@ def example(features, lists=None, packed=True):
 
 
 def recordio_frame(record):
-    """Cut wherever the magic number stands at a multiple of four, as MXNet does."""
+    """Frames a record, split into parts at each aligned magic number as MXNet does."""
     cuts = [at for at in range(0, len(record), 4) if record[at : at + 4] == MAGIC]
     starts, stops = [0, *(cut + 4 for cut in cuts)], [*cuts, len(record)]
     flags = [1, *[2] * (len(cuts) - 1), 3] if cuts else [0]

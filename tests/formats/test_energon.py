@@ -13,7 +13,7 @@ import stoker
 
 from support import picture, plain
 
-THREE = {f"parts/data-{n}.tar": captioned(range(4 * n, 4 * n + 4)) for n in range(3)}
+THREE_SHARDS = {f"parts/data-{n}.tar": captioned(range(4 * n, 4 * n + 4)) for n in range(3)}
 both_ways = pytest.mark.parametrize("use_tar_idx", [True, False])
 
 
@@ -23,7 +23,7 @@ def numbers(data):
 
 @both_ways
 def test_fields_and_defaults(tmp_path, use_tar_idx):
-    prepare(tmp_path, THREE, CAPTIONS | {"subflavors": {"language": "en", "weight": 2}})
+    prepare(tmp_path, THREE_SHARDS, CAPTIONS | {"subflavors": {"language": "en", "weight": 2}})
     data = stoker.open(tmp_path, use_tar_idx=use_tar_idx)
     assert list(data.features) == ["__key__", "image", "caption", "__subflavors__"]
     row = data.with_format("torch")[5]
@@ -36,8 +36,8 @@ def test_fields_and_defaults(tmp_path, use_tar_idx):
     assert plain(pickle.loads(pickle.dumps(data))[3]) == plain(data[3])
 
 
-def test_tar_idx_spares_the_scan_and_gives_the_same_rows(tmp_path, cache):
-    data = stoker.open(prepare(tmp_path, THREE))
+def test_tar_idx_avoids_the_scan_and_gives_the_same_rows(tmp_path, cache):
+    data = stoker.open(prepare(tmp_path, THREE_SHARDS))
     rows = plain(data[:])
     assert not list(cache.rglob("tar-*"))
     for index in tmp_path.rglob("*.idx"):
@@ -51,7 +51,7 @@ def test_tar_idx_spares_the_scan_and_gives_the_same_rows(tmp_path, cache):
 def test_splits_and_excludes(tmp_path, use_tar_idx):
     splits = {"train": ["parts/data-{0..2}.tar"], "val": ["parts/data-1.tar"], "test": []}
     exclude = ["parts/data-1.tar", "parts/data-0.tar/00{0,2}", "parts/data-2.tar/011"]
-    prepare(tmp_path, THREE, splits=splits, exclude=exclude)
+    prepare(tmp_path, THREE_SHARDS, splits=splits, exclude=exclude)
     data = stoker.open(tmp_path, split="train", use_tar_idx=use_tar_idx)
     assert numbers(data) == [1, 3, 8, 9, 10]
     loader = stoker.Loader(data, 2, shuffle=True)
@@ -62,7 +62,7 @@ def test_splits_and_excludes(tmp_path, use_tar_idx):
 
 
 def test_older_and_other_file_names(tmp_path):
-    meta = prepare(tmp_path, THREE) / ".nv-meta"
+    meta = prepare(tmp_path, THREE_SHARDS) / ".nv-meta"
     write_yaml(meta / ".info.yaml", json.loads((meta / ".info.json").read_text()))
     (meta / "split.json").write_text('{"split_parts": {"train": ["parts/data-2.tar"]}}')
     (meta / ".info.json").unlink()
@@ -94,19 +94,19 @@ def test_field_map_expressions(tmp_path, use_tar_idx):
 def test_unmapped_optional_fields_are_none(tmp_path):
     kind = {"__module__": "megatron.energon", "__class__": "ImageClassificationSample"}
     config = {"sample_type": kind, "field_map": {"image": "jpg", "label": "json[label]"}}
-    batch = stoker.open(prepare(tmp_path, THREE, config)).with_format("torch")[1:3]
+    batch = stoker.open(prepare(tmp_path, THREE_SHARDS, config)).with_format("torch")[1:3]
     assert batch["label"].tolist() == [1, 2] and batch["label_name"] == [None, None]
 
 
 def test_crude_samples_and_undecoded_parts(tmp_path):
-    prepare(tmp_path, THREE, CRUDE | {"part_filter": ["txt", "json"]})
+    prepare(tmp_path, THREE_SHARDS, CRUDE | {"part_filter": ["txt", "json"]})
     row = stoker.open(tmp_path)[1]
     assert (row["txt"], row["json"]["label"], "jpg" in row) == ("caption 1", 1, False)
     assert stoker.open(tmp_path, auto_decode=False)[1]["txt"] == b"caption 1"
 
 
-def test_dataset_yaml_sets_decoder_options_that_the_caller_leaves(tmp_path):
-    prepare(tmp_path, THREE, CAPTIONS | {"image_decode": "pil"})
+def test_dataset_yaml_sets_decoder_options_that_the_caller_does_not_pass(tmp_path):
+    prepare(tmp_path, THREE_SHARDS, CAPTIONS | {"image_decode": "pil"})
     assert isinstance(stoker.open(tmp_path)[0]["image"], PIL.Image.Image)
     assert stoker.open(tmp_path, image_decode="l8")[0]["image"].shape == (32, 48)
 
@@ -118,7 +118,7 @@ def test_python_files_run_only_on_request(tmp_path, module):
         "sample_loader": "loader.py:sample_loader",
         "part_filter": "loader.py:part_filter",
     }
-    prepare(tmp_path, THREE, config)
+    prepare(tmp_path, THREE_SHARDS, config)
     (tmp_path / ".nv-meta/loader.py").write_text(
         f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "def part_filter(part):\n    return part in ('jpg', 'json')\n"
@@ -272,7 +272,7 @@ def test_repetitions_subsets_and_split_parts(folder):
         ({"blend": [{"path": "a", "wieght": 2}]}, "Unknown key 'wieght'"),
         ({"blend": [{"path": "a", "weight": -1}]}, "0 or more"),
         ({"blend": []}, "above 0"),
-        ({"blend": [{"path": "epochs.yaml"}]}, "cannot hold each other"),
+        ({"blend": [{"path": "epochs.yaml"}]}, "cannot be nested in each other"),
         ({"join": [], "joiner": {}}, "join is not supported"),
         ({"path": "a", "subset": {"range": [5, 50]}}, "outside its 20 rows"),
         ({"path": "a", "subset": {"range": ["5%", 9]}}, "a subset is written"),

@@ -34,7 +34,7 @@ def test_a_folder_agrees_with_torchvision(tmp_path):
         assert np.array_equal(row["image"], image) and row["label"] == label
 
 
-def test_what_is_not_a_picture_is_left_out_aloud(tmp_path, caplog):
+def test_files_that_are_not_images_are_left_out_with_a_warning(tmp_path, caplog):
     write(
         tmp_path,
         "cat/a.jpg",
@@ -117,8 +117,8 @@ def test_mistyped_formats_and_options(tmp_path):
     assert stoker.open(tmp_path / "b.unknown", format="images")[0]["image"].shape == (32, 48, 3)
 
 
-def test_a_format_of_the_users(tmp_path, monkeypatch):
-    class Whole(extend.Source):
+def test_a_registered_format(tmp_path, monkeypatch):
+    class WholeFiles(extend.Source):
         def __init__(self, files, *, field="body"):
             self.files, self.features = files, {field: stoker.Text()}
 
@@ -129,7 +129,7 @@ def test_a_format_of_the_users(tmp_path, monkeypatch):
             return dict.fromkeys(fields, self.files.read_whole(rows))
 
     monkeypatch.setattr(registry, "FORMATS", dict(registry.FORMATS))
-    extend.register_format("notes", Whole, suffixes=[".note"])
+    extend.register_format("notes", WholeFiles, suffixes=[".note"])
     (tmp_path / "a.note").write_text("hello")
     assert stoker.open(tmp_path, field="note")[:] == {"note": ["hello"]}
 

@@ -1,4 +1,4 @@
-"""Folders that hold more than their rows: tables with logs, and the leftovers of jobs."""
+"""Folders with files that are not rows: tables with transaction logs, and leftovers of jobs."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,8 +25,8 @@ def write(folder, names):
 
 
 @pytest.fixture(params=["local", "remote"])
-def placed(request, tmp_path):
-    """Gives the path or URL of `tmp_path` as it is now, and what opens things under it."""
+def locate(request, tmp_path):
+    """Returns a function that gives the current path or URL of `tmp_path`, and an opener for it."""
     if request.param == "local":
         return lambda: (str(tmp_path), stoker.open)
     s3 = request.getfixturevalue("s3")
@@ -34,12 +34,12 @@ def placed(request, tmp_path):
 
 
 @pytest.mark.parametrize("kind", LOGS)
-def test_a_table_with_a_log_opens_only_as_a_list_of_files(kind, tmp_path, placed):
+def test_a_table_with_a_log_opens_only_as_a_list_of_files(kind, tmp_path, locate):
     log, part = LOGS[kind]
     write(tmp_path / "t", [f"{part}/old.parquet", f"{part}/new.parquet", log])
     write(tmp_path, ["plain/a.parquet"])
     (tmp_path / "t" / log).write_text("{}\n" * 9999)  # Larger than the data.
-    root, open = placed()
+    root, open = locate()
     patterns = ["t", "", f"t/{part}", "t/**/*.parquet", f"t/{part}/*", "**/*.parquet", "{plain,t}"]
     for pattern in patterns:
         with pytest.raises(OptionError, match=f"/t/ is {kind} table.* live files"):
@@ -58,12 +58,12 @@ def test_other_metadata_makes_no_table(tmp_path):
 
 
 @pytest.mark.parametrize(("suffix", "format"), [(".parquet", None), ("", "text")])
-def test_leftovers_are_not_rows(suffix, format, tmp_path, placed, caplog):
+def test_leftovers_are_not_rows(suffix, format, tmp_path, locate, caplog):
     data = [f"_0{suffix}", f"part-1{suffix}"]
     folders = ["_temporary/0", "a/_temporary", "__MACOSX", ".ipynb_checkpoints", "_spark_metadata"]
     marks = ["_SUCCESS", "_started_71", "_committed_71", "_metadata", f".part-1{suffix}.crc"]
     write(tmp_path / "d", [*data, *(f"{folder}/part-2{suffix}" for folder in folders), *marks])
-    root, open = placed()
+    root, open = locate()
 
     def rows(source):
         return [int(*row.values()) for row in open(source, format=format)]

@@ -21,7 +21,7 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a1' * 32}\n
 
 
 def write(root, names, content=None):
-    """Pictures, or else text files whose one row is their name."""
+    """Writes an image for each .jpg name, and otherwise a JSON row that holds the file's name."""
     for name in names.split() if isinstance(names, str) else names:
         (path := root / name).parent.mkdir(parents=True, exist_ok=True)
         own = JPEG if name.endswith(".jpg") else json.dumps({"name": name}).encode() + b"\n"
@@ -202,7 +202,7 @@ def test_doubled_and_missing_shards_are_refused(tmp_path, names, message):
         "2020_of_50_states.jsonl",
     ],
 )
-def test_whole_sets_open(tmp_path, names):
+def test_complete_sets_open(tmp_path, names):
     assert len(stoker.open(write(tmp_path, names))) == len(names.split())
 
 

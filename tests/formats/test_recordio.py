@@ -76,7 +76,7 @@ class TestImages:
         assert [label.tolist() for label in batch["label"]] == [[1], [2], [3], [4, 5]]
 
     @pytest.mark.parametrize("bad", [b"short", image_record(b"", [1.0] * 9)[:30]])
-    def test_a_cut_header_is_one_bad_sample(self, tmp_path, bad):
+    def test_a_truncated_header_is_one_bad_sample(self, tmp_path, bad):
         good = [image_record(picture(), n) for n in (1, 2)]
         data = stoker.open(write_recordio(tmp_path / "x.rec", [good[0], bad, good[1]]))
         with pytest.raises(stoker.DataError, match=r"record 1 .*too few"):
@@ -92,7 +92,7 @@ class TestImages:
         keys = stoker.open(tmp_path / source)["key"]
         assert keys == [30, 10, None, 7, 8, 9][: 3 if source == "a.rec" else 6]
 
-    @pytest.mark.parametrize(("text", "complaint"), [("0\t4\n", "byte 4"), ("a\n", "whole-number")])
+    @pytest.mark.parametrize(("text", "complaint"), [("0\t4\n", "byte 4"), ("a\n", "integer key")])
     def test_an_idx_of_another_file_is_refused(self, tmp_path, text, complaint):
         path = write_recordio(tmp_path / "a.rec", [image_record(picture())])
         (tmp_path / "a.idx").write_text(text)
@@ -148,7 +148,7 @@ class TestSageMaker:
         assert batch["x"].is_sparse
         assert batch["x"].to_dense().tolist() == wanted.tolist()
 
-    def test_a_vast_sparse_shape_takes_no_memory(self, opened):
+    def test_a_huge_sparse_shape_takes_no_memory(self, opened):
         data = opened([sagemaker_record({"x": tensor([3], keys=[2**50], shape=[2**51])})])
         assert data["x"].indices.tolist() == [2**50]
         with pytest.raises(stoker.DataError, match="too large"):
@@ -166,7 +166,7 @@ class TestSageMaker:
             (tensor([1])[:-1], "not a well-formed"),
         ],
     )
-    def test_a_misfit_is_one_bad_sample(self, opened, value, complaint):
+    def test_a_record_of_another_shape_is_one_bad_sample(self, opened, value, complaint):
         good = sagemaker_record({"x": tensor([1], keys=[0], shape=[4])})
         data = opened([good, sagemaker_record({"x": value}), good])
         with pytest.raises(stoker.DataError, match=f"record 1 .*{complaint}"):

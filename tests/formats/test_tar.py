@@ -29,7 +29,7 @@ def raw_rows(data):
     return [{name: value for name, value in row.items() if value is not None} for row in data]
 
 
-def theirs(path, *decoders):
+def webdataset_rows(path, *decoders):
     dataset = wds.WebDataset(str(path), shardshuffle=False, empty_check=False)
     rows = dataset.decode(*filter(None, decoders)) if decoders else dataset
     return [
@@ -117,13 +117,13 @@ def test_default_decoders_agree_with_webdataset(opened, tmp_path):
         "k.pth": saved(lambda file: torch.save(torch.ones(2), file)),
         "k.other": b"\xff",
     }
-    (expected,) = theirs(write_tar(tmp_path / "y.tar", members), None)
+    (expected,) = webdataset_rows(write_tar(tmp_path / "y.tar", members), None)
     row = opened(members, allow_pickle=True)[0]
     assert plain(row | {"id": int(row["id"])}) == plain(expected)
     assert opened({"k.cbor": cbor2.dumps(thing)})["cbor"] == [thing]
 
 
-def test_nothing_is_unpickled_unasked(opened):
+def test_pickles_load_only_on_request(opened):
     objects = saved(np.save, np.array([{}], object))
     data = opened({"k.pkl": pickle.dumps(1), "k.pth": b"x", "k.npy": objects})
     assert (data["pkl"], data["pth"]) == ([pickle.dumps(1)], [b"x"])
@@ -155,7 +155,7 @@ def test_a_damaged_member_is_named(opened, name, content):
         opened({f"k.{name}": content})[0]
 
 
-def test_a_cut_anywhere_before_the_end_marker_is_an_error(tmp_path):
+def test_truncation_anywhere_before_the_end_marker_is_an_error(tmp_path):
     members = {"a.txt": b"1" * 600, "n" * 120 + ".txt": b"2" * 512}
     whole = write_tar(tmp_path / "whole.tar", members).read_bytes()
     end = len(whole.rstrip(b"\0"))
@@ -220,9 +220,9 @@ def test_real_shards_agree_with_webdataset(shared):
     paths = sorted((shared / "webdataset").glob("*/*"))
     assert len(paths) == 6
     for path in paths:
-        assert raw_rows(stoker.open(path)) == theirs(path)
+        assert raw_rows(stoker.open(path)) == webdataset_rows(path)
         for ours, expected in zip(
-            stoker.open(path, image_decode="rgb8"), theirs(path, "rgb8"), strict=True
+            stoker.open(path, image_decode="rgb8"), webdataset_rows(path, "rgb8"), strict=True
         ):
             assert all(np.array_equal(ours[name], value) for name, value in expected.items())
 

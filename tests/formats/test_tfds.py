@@ -24,7 +24,7 @@ JPEG_TOLERANCE = 6
 
 
 @pytest.fixture(scope="module", params=["committed", pytest.param("fresh", marks=pytest.mark.peer)])
-def made(request, tmp_path_factory):
+def prepared(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
     if request.param == "committed":
         shutil.copytree(FIXTURES, folder, dirs_exist_ok=True)
@@ -38,7 +38,7 @@ def made(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected(made):
+def expected(prepared):
     def value(node):
         if "$" not in node:
             return node
@@ -47,7 +47,9 @@ def expected(made):
             data if node["$"] == "bytes" else np.frombuffer(data, node["$"]).reshape(node["shape"])
         )
 
-    return json.loads(gzip.decompress((made / "expected.json.gz").read_bytes()), object_hook=value)
+    return json.loads(
+        gzip.decompress((prepared / "expected.json.gz").read_bytes()), object_hook=value
+    )
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def assert_same(ours, theirs, path=""):
     elif isinstance(theirs, bytes):
         assert (ours.encode() if isinstance(ours, str) else ours) == theirs, path
     elif ours is None:
-        assert (theirs == np.iinfo(theirs.dtype).min).all(), path  # TensorFlow's stand-in.
+        assert (theirs == np.iinfo(theirs.dtype).min).all(), path  # TensorFlow's placeholder.
     else:
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), path
         if path.endswith("jpeg"):
@@ -79,30 +81,33 @@ def assert_same(ours, theirs, path=""):
 
 class TestAgainstTensorFlow:
     @pytest.mark.parametrize("container", ["tfrecord", "array_record"])
-    def test_every_kind(self, made, expected, container):
-        data = pickle.loads(pickle.dumps(stoker.open(made / container, split="train")))
+    def test_every_kind(self, prepared, expected, container):
+        data = pickle.loads(pickle.dumps(stoker.open(prepared / container, split="train")))
         assert_same(list(data), expected["decoded"])
         assert_same([data[row] for row in range(len(data))], expected["decoded"])
 
-    def test_skipped_decoding_gives_what_is_parsed(self, made, expected):
-        data = stoker.open(made / "tfrecord", split="train", stack_steps=True)
+    def test_skipped_decoding_gives_what_is_parsed(self, prepared, expected):
+        data = stoker.open(prepared / "tfrecord", split="train", stack_steps=True)
         assert_same(list(data.decode(dict.fromkeys(data.features, Raw()))), expected["parsed"])
 
-    def test_decode_example(self, made, expected):
-        features = Features.load(made / "tfrecord")
-        records = stoker.open(made / "tfrecord", split="train", raw=True)["record"]
+    def test_decode_example(self, prepared, expected):
+        features = Features.load(prepared / "tfrecord")
+        records = stoker.open(prepared / "tfrecord", split="train", raw=True)["record"]
         assert_same([features.decode_example(one) for one in records], expected["decoded"])
         parsed = expected["parsed"]
         assert_same([features.decode_example(one) for one in parsed], expected["decoded"])
 
     @pytest.mark.parametrize("container", ["tfrecord", "array_record"])
-    def test_splits(self, made, expected, container):
+    def test_splits(self, prepared, expected, container):
         for split, ids in expected["splits"].items():
-            assert stoker.open(made / container, split=split)["id"].tolist() == ids, split
+            assert stoker.open(prepared / container, split=split)["id"].tolist() == ids, split
 
-    def test_the_second_generation(self, made):
-        shutil.copy(made / "second_generation.json", older := made / "tfrecord" / "older.json")
-        assert Features.load(older) == Features.load(made / "tfrecord" / "features.json")
+    def test_the_second_generation(self, prepared):
+        shutil.copy(
+            prepared / "second_generation.json",
+            older := prepared / "tfrecord" / "older.json",
+        )
+        assert Features.load(older) == Features.load(prepared / "tfrecord" / "features.json")
 
 
 def test_declared_features(train):
@@ -200,8 +205,11 @@ def test_media_overrides(train):
         ("train[:101%]", "outside"),
         ("train[3shard]", "outside the split's 3 shards"),
         ("train[1.5:]", "fraction"),
-        *((bad, "is no split") for bad in ["train[3]", "train[::2]", "train[1%:1shard]", "train+"]),
-        *((bad, "is no split") for bad in ["all[:2]", "train[]", "train[a:b]", ""]),
+        *(
+            (bad, "is not a valid split")
+            for bad in ["train[3]", "train[::2]", "train[1%:1shard]", "train+"]
+        ),
+        *((bad, "is not a valid split") for bad in ["all[:2]", "train[]", "train[a:b]", ""]),
     ],
 )
 def test_bad_splits(split, complaint):
@@ -245,7 +253,7 @@ def test_lost_shards_and_records_are_noticed(tmp_path):
         stoker.open(tmp_path, split="train")
 
 
-def test_a_class_of_the_writers_own_needs_a_schema(tmp_path):
+def test_a_custom_feature_class_needs_a_schema(tmp_path):
     fields = {
         "own": {"pythonClassName": "theirs.Graph", "jsonFeature": {"json": "{}"}},
         "nothing": {"pythonClassName": "FeaturesDict", "featuresDict": {}},
@@ -276,7 +284,7 @@ def test_plain_array_record_files(tmp_path):
         data[:]
     assert [batch["x"].tolist() for batch in stoker.Loader(data, 3, on_error="skip")] == [[0, 2]]
     path.write_bytes(path.read_bytes()[:70_000])
-    with pytest.raises(stoker.DataError, match=r"x\.array_record is not a sound"):
+    with pytest.raises(stoker.DataError, match=r"x\.array_record is not a valid"):
         stoker.open(path)
 
 

@@ -51,7 +51,7 @@ RECORD = st.permutations(NAMES).flatmap(
 
 
 @given(st.lists(st.tuples(RECORD, st.booleans()), min_size=1, max_size=6))
-def test_any_examples_come_back_whole(tmp_path_factory, written):
+def test_random_examples_round_trip(tmp_path_factory, written):
     path = tmp_path_factory.mktemp("any") / "x.tfrecord"
     data = stoker.open(write_tfrecord(path, [example(one, packed=p) for one, p in written]))
     assert set(data.features) == {name for record, _ in written for name in record}
@@ -254,7 +254,7 @@ def test_every_flipped_byte_is_noticed_with_its_record(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"raw": True}])
-def test_cuts_and_wild_lengths_name_the_byte(tmp_path, options):
+def test_cuts_and_impossible_lengths_name_the_byte(tmp_path, options):
     frame = tfrecord_frame(example({"x": 1}))
     tails = [frame[:size] for size in range(1, len(frame))]
     tails += [tfrecord_frame(b"", length) for length in (1, 2**40, 2**63, 2**64 - 1)]

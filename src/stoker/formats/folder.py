@@ -42,6 +42,8 @@ def open_videos(
 
 
 class FolderSource(Source):
+    """One row for each media file, with a `label` field if the folders form classes."""
+
     files: Files
 
     def __init__(
@@ -79,5 +81,5 @@ class FolderSource(Source):
         return self.files.label(row)
 
     def corrections(self) -> Sequence[str]:
-        reason = "its classes are numbered across all splits, and no split's folder is a class"
+        reason = "its classes are numbered across all splits, and a split's folder is never a class"
         return [reason] if self._classes.renumbered else []

@@ -1,4 +1,4 @@
-"""Files that are one framed record after another: TFRecord and RecordIO.
+"""Reads TFRecord and RecordIO files, which are sequences of length-prefixed frames.
 
 `split_frames` and `payloads` work on any buffer. `FramedRecords` adds an index over files.
 """
@@ -28,28 +28,33 @@ Framing: TypeAlias = Literal["tfrecord", "recordio"]
 
 _SHORT_READ = 4 << 10
 _LONG_READ = 4 << 20
-# Larger records are hopped over, when only their first bytes matter.
-_HOP = 32 << 10
+# When only the start of each record matters, records above this size are skipped with a seek.
+_SEEK_THRESHOLD = 32 << 10
 
 
-class Split(NamedTuple):
-    frames: Blobs  # The whole frames that the buffer starts with.
-    used: int  # The bytes that they take.
-    needed: int  # The next frame takes this many bytes, or more unless `exact`.
+class FrameScan(NamedTuple):
+    """The complete frames at the start of a buffer, and what follows them."""
+
+    frames: Blobs
+    used: int  # The number of bytes in `frames`.
+    needed: int  # The size of the next frame if `exact`, and otherwise a lower bound for it.
     exact: bool
-    damage: str | None  # Why the bytes from `used` on are no frame, if they cannot be one.
+    damage: str | None  # Why the bytes after `used` cannot be a frame, or None if they can.
 
 
-def split_frames(framing: Framing, data: Bytes) -> Split:
+def split_frames(framing: Framing, data: Bytes) -> FrameScan:
     sizes, needed, exact, damage = _native.scan_frames(framing, data)
     offsets = offsets_of(sizes)
-    return Split(Blobs(data, offsets[:-1], sizes), int(offsets[-1]), needed, exact, damage)
+    return FrameScan(Blobs(data, offsets[:-1], sizes), int(offsets[-1]), needed, exact, damage)
 
 
 def payloads(
     framing: Framing, frames: Blobs, reject: Callable[[int, str], object], check_crc: bool = True
 ) -> Blobs:
-    """What whole frames hold, in the same buffer if none is in parts. A bad one is empty."""
+    """Strips the framing from complete frames. A bad frame is rejected, and its payload is empty.
+
+    The result shares the buffer of `frames`, unless a RecordIO record is stored in several parts.
+    """
     starts, lengths, joined, bad = _native.unframe(framing, frames, check_crc)
     for index, reason in bad:
         reject(index, f"{reason}. Copy the file again")
@@ -57,9 +62,12 @@ def payloads(
     return Blobs(data, starts, lengths)
 
 
-def each_run(framing: Framing, files: Files, number: int, whole: bool) -> Iterator[Blobs]:
-    """A file's frames, some at a time. Unless `whole`, a large frame runs past the end of its
-    buffer, which then holds only its first few thousand bytes."""
+def iter_frames(framing: Framing, files: Files, number: int, whole: bool) -> Iterator[Blobs]:
+    """Yields the frames of a file in chunks.
+
+    Unless `whole` is true, only the first few thousand bytes of a large frame are read. Its length
+    then extends past the end of the buffer.
+    """
     size, offset, length, count = int(files.sizes[number]), 0, _SHORT_READ, 0
     with files.open(number) as file:
         while offset < size:
@@ -69,13 +77,13 @@ def each_run(framing: Framing, files: Files, number: int, whole: bool) -> Iterat
             left = size - offset - used
             if len(data) < wanted or (left and (damage or needed > left)):
                 problem = damage or f"it takes {needed:,} bytes or more, but {left:,} are left"
-                raise _damaged(
+                raise _damage_error(
                     framing, files.label(number), count + len(frames), size - left, problem
                 )
-            if not whole and not used and exact and needed > _HOP:
+            if not whole and not used and exact and needed > _SEEK_THRESHOLD:
                 frames = Blobs.packed(data, np.array([0, used := needed]))
                 length = _SHORT_READ
-            elif not whole and exact and needed > _HOP:
+            elif not whole and exact and needed > _SEEK_THRESHOLD:
                 length = _SHORT_READ
             else:
                 length = max(min(2 * length, _LONG_READ), needed if exact else 2 * needed)
@@ -84,7 +92,7 @@ def each_run(framing: Framing, files: Files, number: int, whole: bool) -> Iterat
             offset, count = offset + used, count + len(frames)
 
 
-def _damaged(framing: Framing, file: str, record: int, offset: int, problem: str) -> DataError:
+def _damage_error(framing: Framing, file: str, record: int, offset: int, problem: str) -> DataError:
     remedy = "The file is damaged or cut short. Copy it again"
     if not offset:
         name = {"tfrecord": "TFRecord", "recordio": "RecordIO"}[framing]
@@ -96,68 +104,68 @@ def index_frames(
     framing: Framing,
     files: Files,
     writer: IndexWriter,
-    look: Callable[[int, Iterator[Blobs]], T],
+    inspect: Callable[[int, Iterator[Blobs]], T],
     whole: bool,
 ) -> Iterator[T]:
-    """Writes the index of `FramedRecords`, and gives `look(number, runs)` for each file."""
+    """Writes the index for `FramedRecords`, and yields `inspect(number, chunks)` for each file."""
 
     def scan(number: int) -> tuple[Ints, T]:
         sizes = [np.empty(0, np.int64)]
 
-        def runs() -> Iterator[Blobs]:
-            for frames in each_run(framing, files, number, whole):
+        def chunks() -> Iterator[Blobs]:
+            for frames in iter_frames(framing, files, number, whole):
                 sizes.append(frames.lengths)
                 yield frames
 
-        seen = look(number, rest := runs())
-        deque(rest, 0)
-        return np.concatenate(sizes), seen
+        result = inspect(number, rest := chunks())
+        deque(rest, 0)  # Scans whatever `inspect` did not consume.
+        return np.concatenate(sizes), result
 
     count, bases = 0, offsets_of(files.sizes)
     for name in ("files", "offsets"):
         writer.append(name, np.zeros(1, np.int64))
-    for number, (sizes, seen) in enumerate(scan_files(files, scan)):
+    for number, (sizes, result) in enumerate(scan_files(files, scan)):
         writer.append("offsets", bases[number] + np.cumsum(sizes))
         writer.append("files", np.array([count := count + len(sizes)], np.int64))
-        yield seen
+        yield result
 
 
 def index_messages(
     framing: Framing, message: Message, files: Files, writer: IndexWriter, check_crc: bool = True
 ) -> dict[str, Any]:
-    """`index_frames` with a survey of every sound record, so that no late key is missed."""
+    """Writes the index, and returns a survey of the keys in all the valid records."""
 
-    def look(number: int, runs: Iterator[Blobs]) -> Survey:
+    def inspect(number: int, chunks: Iterator[Blobs]) -> Survey:
         survey = Survey(message)
-        for frames in runs:
-            survey.add(_sound(framing, frames, check_crc), files.label(number))
+        for frames in chunks:
+            survey.add(_valid_payloads(framing, frames, check_crc), files.label(number))
         return survey
 
     total = Survey(message)
-    for number, survey in enumerate(index_frames(framing, files, writer, look, whole=True)):
+    for number, survey in enumerate(index_frames(framing, files, writer, inspect, whole=True)):
         total.merge(survey, files.label(number))
     return total.to_json()
 
 
-def _sound(framing: Framing, frames: Blobs, check_crc: bool) -> Blobs:
+def _valid_payloads(framing: Framing, frames: Blobs, check_crc: bool) -> Blobs:
     bad: list[int] = []
     records = payloads(framing, frames, lambda index, _: bad.append(index), check_crc)
     return take(records, np.delete(np.arange(len(records)), bad))
 
 
 class Records(ABC):
-    """Byte strings in files, with random access. They are picklable."""
+    """Random access to the byte strings in a set of files. Subclasses must be picklable."""
 
     files: Files
     starts: Ints  # The first record of each file, then the number of records.
-    meta: dict[str, Any]  # What was noted while they were indexed.
+    meta: dict[str, Any]  # The metadata that was collected during indexing.
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     @abstractmethod
     def read(self, rows: Ints, reading: Reading) -> Blobs:
-        """The records. One that is rejected is empty."""
+        """Returns the records at `rows`. A rejected record is empty."""
 
     def extents(self, rows: Ints) -> Extents | None:
         return None
@@ -169,13 +177,16 @@ class Records(ABC):
         return [len(self), self.files.content_digest()]
 
     def describe(self, row: int) -> str:
-        numbers, places = locate_rows(self.starts, np.array([row]))
-        return f"{self.files.label(int(numbers[0]))}, record {places[0]}"
+        numbers, positions = locate_rows(self.starts, np.array([row]))
+        return f"{self.files.label(int(numbers[0]))}, record {positions[0]}"
 
 
 class FramedRecords(Records):
-    """`index["offsets"]` has where each frame starts if all files are laid end to end, then the
-    total: 8 bytes a record."""
+    """The records of indexed TFRecord or RecordIO files.
+
+    `index["offsets"]` holds the start of each frame as if all the files were concatenated, followed
+    by the total size. That takes 8 bytes for each record.
+    """
 
     def __init__(
         self, framing: Framing, files: Files, index: Index, check_crc: bool = True
@@ -185,7 +196,7 @@ class FramedRecords(Records):
         self._bases = offsets_of(files.sizes)
 
     def extents(self, rows: Ints) -> Extents:
-        starts, stops = (self.index.take("offsets", places) for places in (rows, rows + 1))
+        starts, stops = (self.index.take("offsets", positions) for positions in (rows, rows + 1))
         return Extents(*locate_rows(self._bases, starts), stops - starts)
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:

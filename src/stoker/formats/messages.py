@@ -1,4 +1,4 @@
-"""Sources whose rows are records: as they are, or parsed as protobuf messages."""
+"""Sources whose rows are records, either as raw bytes or parsed as protobuf messages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stoker.storage.files import Extents
 
 
 class PayloadSource(Source):
-    """One field, `record`, of bytes."""
+    """Gives the bytes of each record as the field `record`."""
 
     def __init__(self, records: Records) -> None:
         self.records, self.files = records, records.files
@@ -41,6 +41,8 @@ class PayloadSource(Source):
 
 
 class MessageSource(PayloadSource):
+    """Parses each record as a protobuf message, and builds each field with its layout."""
+
     def __init__(
         self,
         records: Records,

@@ -1,4 +1,4 @@
-"""From files to a source: the layout says which format's opener gets which of them."""
+"""Opens a set of files: finds their layout, and calls the format's opener."""
 
 from __future__ import annotations
 
@@ -12,40 +12,57 @@ from stoker.formats.layout.pointers import check_pointers
 from stoker.formats.partitions import with_partitions
 from stoker.storage.files import Files
 
-_COMMON = "format", "split", "storage_options", "index_dir", "exclude"  # Options of `open` itself.
-# Options that name every field, so that folders add none.
-_FIELD_LISTS = "columns", "schema"
+_COMMON_OPTIONS = (
+    "format",
+    "split",
+    "storage_options",
+    "index_dir",
+    "exclude",
+)  # Options of `open` itself.
+# If one of these options lists all the fields, `key=value/` folders add none.
+_FIELD_LIST_OPTIONS = "columns", "schema"
 
 
 class Opened(NamedTuple):
+    """The result of a format's opener, with the format and options that were used."""
+
     content: Source | Mixture
     format: str
-    options: dict[str, Any]  # With the defaults of those that were not given.
+    options: dict[str, Any]  # These include the defaults of options that were not passed.
 
 
 def open_files(
     files: Files, name: str | None, split: str | None, options: dict[str, Any], locate: Locate
 ) -> Opened:
+    """Opens `split` of the files, in the format called `name` or else in the detected one."""
     layout = find_layout(files, name, split)
     files, format = layout.files, registry.FORMATS[layout.format]
-    # `explicit` holds the names of the options that the caller passed.
-    services = {"split": split, "locate": locate, "layout": layout, "explicit": frozenset(options)}
+    # An opener receives these if it has parameters of the same names. `explicit` holds the names of
+    # the options that the caller passed.
+    context = {"split": split, "locate": locate, "layout": layout, "explicit": frozenset(options)}
     parameters = format.parameters()
-    own = {key: value for key, value in [*parameters.items()][1:] if key not in services}
+    format_options = {key: value for key, value in [*parameters.items()][1:] if key not in context}
     for option in options:
-        if option not in own:
-            raise OptionError(unknown_message(f"{layout.format} option", option, [*own, *_COMMON]))
-    given = {key: value for key, value in services.items() if key in parameters}
+        if option not in format_options:
+            raise OptionError(
+                unknown_message(
+                    f"{layout.format} option", option, [*format_options, *_COMMON_OPTIONS]
+                )
+            )
+    requested = {key: value for key, value in context.items() if key in parameters}
     try:
-        content = format.load()(files, **given, **options)
+        content = format.load()(files, **requested, **options)
     except DataError:
-        if format.markers:  # Only the opener knows which of such a folder's files it needs.
+        # Only the opener knows which files it needs, so pointers are checked after it fails.
+        if format.markers:
             check_pointers(files)
         raise
-    adds_fields = not format.media and all(options.get(key) is None for key in _FIELD_LISTS)
+    adds_fields = not format.media and all(options.get(key) is None for key in _FIELD_LIST_OPTIONS)
     if adds_fields and isinstance(content, Source) and any(b"=" in path for path in files.names):
         content = with_partitions(content, files.root)
     defaults = {
-        key: value.default for key, value in own.items() if value.default is not value.empty
+        key: value.default
+        for key, value in format_options.items()
+        if value.default is not value.empty
     }
     return Opened(content, layout.format, defaults | options)

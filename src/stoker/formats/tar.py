@@ -68,11 +68,13 @@ def open_tar(
 
 
 class TarSource(RecordSource):
-    """The index takes 16 bytes a sample and 10 a member, besides the keys:
+    """The samples of tar shards.
 
-    - `shards`: the first sample of each shard, then the number of samples;
-    - `members` and `key_ends`: each sample's first member and first key byte, then the totals;
-    - `field`, `block`, `size`: each member's extension, content offset in blocks, and length.
+    Apart from the keys, the index takes 16 bytes for each sample and 10 for each member:
+
+    - `shards`: the first sample of each shard, followed by the number of samples.
+    - `members`, `key_ends`: each sample's first member and first key byte, followed by the totals.
+    - `field`, `block`, `size`: each member's extension, offset in 512-byte blocks, and length.
     """
 
     files: Files
@@ -114,7 +116,7 @@ class TarSource(RecordSource):
         return self._members(rows, [name for name in fields if name != KEY])[0]
 
     def _members(self, rows: Ints, stored: Sequence[str]) -> tuple[Extents, NDArray[np.bool_]]:
-        """Where the members lie, field after field, and which rows have each field."""
+        """Returns the members' byte ranges, by field, and a mask of the rows with each field."""
         index = self.index
         first = index.take("members", rows)
         counts = index.take("members", rows + 1) - first
@@ -154,7 +156,7 @@ class TarSource(RecordSource):
 
 
 def _fields(extensions: list[str], merge: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
-    """Each field with the numbers of the extensions that it is read from."""
+    """Maps each field to the numbers of the extensions that it is read from."""
     merged = {}
     for name, wanted in merge.items():
         choices = [
@@ -206,7 +208,7 @@ def _build(
         if len(fields) > _MAX_FIELDS:
             raise DataError(
                 f"{files.label(shard)}: the shards are past the limit of {_MAX_FIELDS} fields. "
-                "All that follows a name's first dot is its field, so keep dots out of keys, or "
+                "Everything after a name's first dot is its field, so keep dots out of keys, or "
                 'pass naming="last_dot".'
             )
         append_ends("shards", [len(found["key_lengths"])])
@@ -220,5 +222,5 @@ def _build(
         "fields": list(fields),
         "skipped": survey.skipped,
         "first_skipped": survey.first_skipped,
-        "misnamed": survey.verdict(),
+        "misnamed": survey.find_problem(),
     }

@@ -29,19 +29,21 @@ def open_tfrecord(
     check_crc: bool = True,
     compression: str | None = "infer",
 ) -> Source:
-    infer = wants_survey(schema, raw)
-    return example_source(tfrecords(files, infer, check_crc, compression), schema, raw)
+    infer = needs_inference(schema, raw)
+    return example_source(open_tfrecords(files, infer, check_crc, compression), schema, raw)
 
 
-def wants_survey(schema: Mapping[str, Any] | None, raw: bool) -> bool:
+def needs_inference(schema: Mapping[str, Any] | None, raw: bool) -> bool:
+    """Validates the options, and returns whether features must be inferred from the records."""
     if schema is not None and (raw or not isinstance(schema, Mapping) or not schema):
         raise OptionError("schema is a dict from keys to features, and does not go with raw=True.")
     return schema is None and not raw
 
 
-def tfrecords(
+def open_tfrecords(
     files: Files, infer: bool, check_crc: bool = True, compression: str | None = "infer"
 ) -> Records:
+    """Indexes TFRecord files. With `infer`, the index also holds a survey of their keys."""
     files = expand(files, _compression(files) if compression == "infer" else compression)
     options = {"infer": infer, "check_crc": infer and check_crc}
     index = open_index("tfrecord", _INDEX_VERSION, files, _build, options)
@@ -49,25 +51,25 @@ def tfrecords(
 
 
 def example_source(records: Records, schema: Mapping[str, Any] | None, raw: bool) -> Source:
-    """Without a schema, the records' index must hold a survey."""
+    """Returns a source of Examples, or of raw bytes. Without a schema, it needs a survey."""
     if raw:
         return PayloadSource(records)
     if schema is not None:
         features = {name: as_stored(as_feature(spec)) for name, spec in schema.items()}
     elif not (features := infer_features(survey.from_json(records.meta))) and len(records):
         raise DataError(
-            f"{records.describe(0)}: neither this nor any later record is a sound tf.train.Example "
+            f"{records.describe(0)}: neither this nor any later record is a valid tf.train.Example "
             "with features. Pass raw=True for the records' bytes."
         )
     return MessageSource(records, "example", features, layouts_of(features))
 
 
 def _compression(files: Files) -> str:
-    """TensorFlow compresses on request without changing the name, so the first bytes decide."""
-    filled = np.flatnonzero(files.sizes)[:1]
-    if not len(filled) or plain_name(name := files.name(int(filled[0]))) != name.lower():
+    """Detects compression from the first bytes, since TensorFlow adds no suffix to the name."""
+    nonempty = np.flatnonzero(files.sizes)[:1]
+    if not len(nonempty) or plain_name(name := files.name(int(nonempty[0]))) != name.lower():
         return "infer"
-    head = files.store.peek(files, filled, filled * 0, np.minimum(files.sizes[filled], 12))
+    head = files.store.peek(files, nonempty, nonempty * 0, np.minimum(files.sizes[nonempty], 12))
     if split_frames("tfrecord", head).exact or len(head) < 2:
         return "infer"
     start = int.from_bytes(head[:2].tobytes())

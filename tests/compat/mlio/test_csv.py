@@ -3,7 +3,7 @@ import pytest
 
 from stoker.compat import mlio
 
-from mlio_support import Trickle, params, sets
+from mlio_support import ChunkedStore, covers, params
 
 T = mlio.DataType
 
@@ -47,19 +47,19 @@ def test_a_header_alone_gives_a_schema():
     assert reader.read_schema().get_index("b") == 1 and reader.read_example() is None
 
 
-@sets("column_names")
+@covers("column_names")
 def test_column_names():
     assert table("a,b\n1,2\n", column_names=["x", "y"]) == {"x": [1], "y": [2]}
     assert table("1,2\n", column_names=["x", "y"], header_row_index=None) == {"x": [1], "y": [2]}
 
 
-@sets("name_prefix")
+@covers("name_prefix")
 def test_name_prefix():
     assert table("a\n1\n", name_prefix="c_") == {"c_a": [1]}
     assert table("7,8\n", name_prefix="c_", header_row_index=None) == {"c_1": [7], "c_2": [8]}
 
 
-@sets("use_columns", "use_columns_by_index")
+@covers("use_columns", "use_columns_by_index")
 def test_a_column_must_pass_both_filters(caplog):
     text = "a,b,c\n1,2,3\n"
     assert table(text, use_columns={"c", "a"}) == {"a": [1], "c": [3]}
@@ -68,7 +68,7 @@ def test_a_column_must_pass_both_filters(caplog):
     assert "'d'" in caplog.text
 
 
-@sets("default_data_type", "column_types", "column_types_by_index")
+@covers("default_data_type", "column_types", "column_types_by_index")
 def test_name_beats_index_beats_default():
     assert types(
         "a,b,c\n1,2,3\n",
@@ -87,16 +87,16 @@ def test_every_data_type(kind):
     assert array.dtype == kind.value and array.tolist() == [["12" if kind is T.STRING else 12]]
 
 
-@sets("header_row_index")
+@covers("header_row_index")
 def test_header_row_index():
     text = b"A title\n\na,b\n1,2\n"
-    assert table([text, Trickle(text, 3)], header_row_index=1) == {"a": [1, 1], "b": [2, 2]}
+    assert table([text, ChunkedStore(text, 3)], header_row_index=1) == {"a": [1, 1], "b": [2, 2]}
     assert table("a\nb\n", header_row_index=None) == {"1": ["a", "b"]}
     with pytest.raises(mlio.SchemaError, match="header_row_index"):
         read("a\n", header_row_index=3)
 
 
-@sets("has_single_header")
+@covers("has_single_header")
 def test_has_single_header(caplog):
     assert table(["a\n1\n", "2\n3\n"], has_single_header=True) == {"a": [1, 2, 3]}
     assert not caplog.text
@@ -104,7 +104,7 @@ def test_has_single_header(caplog):
     assert "has_single_header" in caplog.text
 
 
-@sets("dedupe_column_names")
+@covers("dedupe_column_names")
 def test_dedupe_column_names():
     assert [*table("x,x,x\n1,2,3\n")] == ["x", "x_1", "x_2"]
     assert [*table("x,x,x_1,x_1\n1,2,3,4\n")] == ["x", "x_1", "x_1_1", "x_1_2"]
@@ -113,18 +113,18 @@ def test_dedupe_column_names():
         read("x,x\n1,2\n", dedupe_column_names=False)
 
 
-@sets("delimiter", "quote_char")
+@covers("delimiter", "quote_char")
 def test_delimiter_and_quote():
     assert table("a;b\n'x;''y';\"\n", delimiter=";", quote_char="'") == {"a": ["x;'y"], "b": ['"']}
 
 
-@sets("comment_char")
+@covers("comment_char")
 def test_comments():
     assert table("#x\na\n#y\nz\n", comment_char="#") == {"a": ["z"]}
     assert table("#x\na\n") == {"#x": ["a"]}
 
 
-@sets("allow_quoted_new_lines")
+@covers("allow_quoted_new_lines")
 def test_quoted_new_lines():
     text = 'a\nx\n"y\nz"\n'
     assert table(text, allow_quoted_new_lines=True) == {"a": ["x", "y\nz"]}
@@ -132,23 +132,23 @@ def test_quoted_new_lines():
         read(text)
 
 
-@sets("skip_blank_lines")
+@covers("skip_blank_lines")
 def test_blank_lines():
     assert table("a\nx\n\r\ny\n") == {"a": ["x", "y"]}
     assert table("a\nx\n\r\ny\n", skip_blank_lines=False) == {"a": ["x", "", "y"]}
     assert table("a,b\n,\n") == {"a": [""], "b": [""]}
 
 
-@sets("encoding")
+@covers("encoding")
 def test_encodings():
     for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
-        assert table(Trickle("a\nД\n".encode(name), 1)) == {"a": ["Д"]}
+        assert table(ChunkedStore("a\nД\n".encode(name), 1)) == {"a": ["Д"]}
     assert table("a\né\n".encode("cp1252"), encoding="CP1252") == {"a": ["é"]}
     with pytest.raises(mlio.InvalidInstanceError, match="encoding"):
         read("a\né\n".encode("cp1252"))
 
 
-@sets("max_field_length", "max_field_length_handling")
+@covers("max_field_length", "max_field_length_handling")
 def test_long_fields(caplog):
     text, handling = "a\nxyz\nabcdef\n", mlio.MaxFieldLengthHandling
     with pytest.raises(mlio.InvalidInstanceError, match=r"line 3.*max_field_length"):
@@ -158,14 +158,14 @@ def test_long_fields(caplog):
         assert found == {"a": ["xyz", "abc"]} and len(caplog.records) == warnings
 
 
-@sets("max_line_length")
+@covers("max_line_length")
 def test_long_lines():
     assert table("a\nabcdef\n", max_line_length=6) == {"a": ["abcdef"]}
     with pytest.raises(mlio.RecordTooLargeError, match="line 2"):
         read("a\nabcdef\n", max_line_length=5)
 
 
-@sets("parser_options", "nan_values")
+@covers("parser_options", "nan_values")
 def test_nan_values():
     options = mlio.ParserParams(nan_values={"?", ""})
     found = table("a,b\n1.5,x\n?,?\n,\n", parser_options=options)
@@ -174,7 +174,7 @@ def test_nan_values():
         read("a\n1\n?\n", parser_options=options)
 
 
-@sets("number_base")
+@covers("number_base")
 def test_number_base():
     assert table("a\nff\n10\n", parser_options=mlio.ParserParams(number_base=16))["a"] == [255, 16]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stoker.compat import mlio
 
-from mlio_support import Trickle, batches, lines, params, sets, values
+from mlio_support import ChunkedStore, batches, covers, lines, params, values
 from support import picture, run_python
 
 Last, Bad = mlio.LastExampleHandling, mlio.BadExampleHandling
@@ -44,7 +44,7 @@ def test_every_parameter_has_a_test_of_its_effect():
     assert tested == {field.name for one in classes for field in dataclasses.fields(one)}
 
 
-@sets("dataset", "batch_size")
+@covers("dataset", "batch_size")
 def test_batches_run_across_stores():
     stores = [counting(3), "", counting(4, 3)]
     assert batches(reader(stores, 2)) == [[0, 1], [2, 3], [4, 5], [6]]
@@ -71,7 +71,7 @@ def test_an_empty_dataset_has_no_schema_and_no_examples():
         assert reader(stores).read_schema() is None and reader(stores).read_example() is None
 
 
-@sets("last_example_handling")
+@covers("last_example_handling")
 @pytest.mark.parametrize("handling", Last)
 def test_the_last_example(handling, caplog):
     one = reader(counting(4, 1), 3, last_example_handling=handling)
@@ -81,7 +81,7 @@ def test_the_last_example(handling, caplog):
     assert len(caplog.records) == handling.name.endswith("WARN")
 
 
-@sets("bad_example_handling")
+@covers("bad_example_handling")
 @pytest.mark.parametrize("handling", list(Bad)[1:])
 def test_bad_examples(handling, caplog):
     one = reader("1\nx\n3\n4\n5\n6\n", 3, bad_example_handling=handling)
@@ -108,14 +108,16 @@ def test_both_kinds_of_padding_add_up():
     assert example.padding == 3 and np.ravel(example[1]).tolist() == ["a", "", "", ""]
 
 
-@sets("warn_bad_instances")
+@covers("warn_bad_instances")
 @pytest.mark.parametrize("warn", [False, True])
 def test_warnings_for_each_bad_instance(warn, caplog):
     values(reader("1\nx\ny\n", bad_example_handling=Bad.PAD, warn_bad_instances=warn))
     assert [("line 2" in m, "line 3" in m) for m in caplog.messages] == warn * [(1, 0), (0, 1)]
 
 
-@sets("num_instances_to_skip", "num_instances_to_read", "shard_index", "num_shards", "sample_ratio")
+@covers(
+    "num_instances_to_skip", "num_instances_to_read", "shard_index", "num_shards", "sample_ratio"
+)
 @given(
     skip=st.integers(0, 120),
     limit=st.none() | st.integers(0, 500),
@@ -132,7 +134,7 @@ def test_the_order_is_skip_limit_shard_sample(skip, limit, shards, index, percen
         blocks = [wanted[start : start + 100] for start in range(0, len(wanted), 100)]
         wanted = [row for block in blocks for row in block[: percent * len(block) // 100]]
     one = reader(
-        [Trickle(counting(70).encode(), step), Trickle(counting(400, 70).encode(), step)],
+        [ChunkedStore(counting(70).encode(), step), ChunkedStore(counting(400, 70).encode(), step)],
         size,
         num_instances_to_skip=skip,
         num_instances_to_read=limit,
@@ -143,7 +145,7 @@ def test_the_order_is_skip_limit_shard_sample(skip, limit, shards, index, percen
     assert batches(one) == [wanted[start : start + size] for start in range(0, len(wanted), size)]
 
 
-@sets("shuffle_instances", "shuffle_seed")
+@covers("shuffle_instances", "shuffle_seed")
 def test_shuffling_comes_after_sharding_and_follows_the_seed():
     def order(**options):
         return values(reader(counting(200), num_shards=2, **options))
@@ -155,18 +157,18 @@ def test_shuffling_comes_after_sharding_and_follows_the_seed():
     assert order(shuffle_instances=True) != order(shuffle_instances=True)
 
 
-@sets("shuffle_window")
+@covers("shuffle_window")
 @pytest.mark.parametrize("window", [0, 1, 2, 10, 299, 300, 1000])
 def test_the_window_bounds_how_early_a_row_can_come(window):
     options = {"shuffle_instances": True, "shuffle_window": window, "shuffle_seed": 3}
-    stores = (Trickle(counting(300).encode(), step) for step in (11, 200, 10_000))
+    stores = (ChunkedStore(counting(300).encode(), step) for step in (11, 200, 10_000))
     order, *others = (values(reader(store, **options)) for store in stores)
     assert others == [order, order] and sorted(order) == list(range(300))
     earliest = max(row - place for place, row in enumerate(order))
     assert earliest == window - 1 if 0 < window <= 10 else earliest > 200
 
 
-@sets("reshuffle_each_epoch")
+@covers("reshuffle_each_epoch")
 @pytest.mark.parametrize("again", [False, True])
 def test_reshuffling(again):
     one = reader(counting(50), shuffle_instances=True, reshuffle_each_epoch=again)
@@ -176,14 +178,14 @@ def test_reshuffling(again):
 
 
 def image_reader(on_open, count, **options):
-    stores = [Trickle(picture(), 10_000, on_open) for _ in range(count)]
+    stores = [ChunkedStore(picture(), 10_000, on_open) for _ in range(count)]
     dimensions = mlio.ImageReaderParams(image_dimensions=(3, 8, 8))
     return mlio.ImageReader(params(stores, 1, **options), dimensions)
 
 
-@sets("num_prefetched_examples")
+@covers("num_prefetched_examples")
 @pytest.mark.parametrize("depth", [1, 5])
-def test_examples_are_made_ahead_up_to_the_depth(depth):
+def test_examples_are_prefetched_up_to_the_depth(depth):
     opened = threading.Semaphore(0)
     one = image_reader(opened.release, 20, num_prefetched_examples=depth)
     one.read_example()
@@ -191,9 +193,9 @@ def test_examples_are_made_ahead_up_to_the_depth(depth):
     assert not opened.acquire(timeout=0.1)
 
 
-@sets("num_parallel_reads")
+@covers("num_parallel_reads")
 @pytest.mark.parametrize("count", [1, 3])
-def test_that_many_threads_read_at_once(count):
+def test_num_parallel_reads_threads_read_at_once(count):
     together, seen = threading.Barrier(count, timeout=60), set()
 
     def on_open():
@@ -257,7 +259,7 @@ def test_text_lines():
     assert lines(b"ok\n\xff\n", bad_example_handling=Bad.PAD) == ["ok", ""]
 
 
-def test_a_reader_of_the_users_own():
+def test_a_custom_reader():
     schema = mlio.Schema([mlio.Attribute("n", mlio.DataType.INT64, [1])])
 
     class Countdown(mlio.DataReader):

@@ -10,7 +10,7 @@ import stoker
 from stoker.compat import mlio
 from stoker.compat.mlio.integ.scipy import to_coo_matrix
 
-from mlio_support import Trickle, params, sets, values
+from mlio_support import ChunkedStore, covers, params, values
 
 PAD = {"bad_example_handling": mlio.BadExampleHandling.PAD}
 
@@ -37,7 +37,7 @@ def test_dense_records(step):
     magic = np.frombuffer(MAGIC, "<f4")[0]
     rows = [{"values": tensor([n, magic, 2, 3], shape=[2, 2])} for n in range(3)]
     data = framed(*rows, labels={"y": tensor([7], "int32")}, uid="u")
-    example = protobuf(Trickle(data, step), 4).read_example()
+    example = protobuf(ChunkedStore(data, step), 4).read_example()
     assert example.schema.attributes == [
         mlio.Attribute("label_y", mlio.DataType.INT32, (4, 1)),
         mlio.Attribute("values", mlio.DataType.FLOAT32, (4, 2, 2)),
@@ -88,7 +88,7 @@ def test_damaged_framing_raises_after_the_good_records(tail):
         reader.read_example()
 
 
-@sets("image_dimensions")
+@covers("image_dimensions")
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_the_centre_is_cut_with_offsets_rounded_down(format):
     data = encode(scene(43, 27), format)
@@ -103,7 +103,7 @@ def test_the_centre_is_cut_with_offsets_rounded_down(format):
         images(data, None)
 
 
-@sets("resize")
+@covers("resize")
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_resize_scales_the_shorter_edge(format):
     data = encode(scene(67, 40), format)
@@ -111,7 +111,7 @@ def test_resize_scales_the_shorter_edge(format):
     assert np.abs(images(data, (3, 17, 18), resize=20, to_rgb=True)[0] - wanted).max() <= 2
 
 
-@sets("to_rgb")
+@covers("to_rgb")
 def test_channels_are_bgr_unless_asked():
     pixels = np.full((2, 2, 4), (10, 20, 30, 40), np.uint8)
     data = encode(pixels, "PNG")
@@ -122,7 +122,7 @@ def test_channels_are_bgr_unless_asked():
     assert images([*others, b"", data], (4, 1, 1), PAD)[:, 0, 0, 0].tolist() == [30, 0, 0, 0]
 
 
-@sets("image_frame")
+@covers("image_frame")
 def test_image_records():
     data = encode(scene(16, 16), "JPEG")
     records = [image_record(data, 1.0), b"short", image_record(data, [1.0, 2.0])]

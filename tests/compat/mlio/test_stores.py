@@ -13,7 +13,7 @@ from records import recordio_frame, sagemaker_record, tensor
 from stoker.compat import mlio
 from stoker.compat.mlio.integ.arrow import as_arrow_file
 
-from mlio_support import Trickle, lines, params, values
+from mlio_support import ChunkedStore, lines, params, values
 from servers.proxy import Handler, Loopback
 from servers.s3 import KEY, SECRET
 
@@ -132,7 +132,7 @@ def test_parquet_files_in_one_stream(step):
     for table in tables:
         pq.write_table(table, file := io.BytesIO(), compression="none")
         data += file.getvalue()
-    reader = mlio.ParquetRecordReader(Trickle(data, step).open_read())
+    reader = mlio.ParquetRecordReader(ChunkedStore(data, step).open_read())
     assert reader.peek_record().kind is mlio.RecordKind.COMPLETE
     assert [pq.read_table(as_arrow_file(record)) for record in reader] == tables
     assert pq.read_table(as_arrow_file(mlio.InMemoryStore(file.getvalue()))) == tables[-1]

@@ -1,4 +1,4 @@
-"""`CsvReader`."""
+"""MLIO's reader of CSV files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.columns import Blobs
 from stoker.compat.mlio.csv_columns import Column, choose_columns
-from stoker.compat.mlio.decoding import Format, Report
+from stoker.compat.mlio.decoding import Decoder, RowErrors
 from stoker.compat.mlio.errors import SchemaError, log
 from stoker.compat.mlio.example import Attribute, Schema
 from stoker.compat.mlio.instances import Instances, text_rows
@@ -23,7 +23,7 @@ from stoker.compat.mlio.params import (
     MaxFieldLengthHandling,
     ParserParams,
 )
-from stoker.compat.mlio.reader import FormatReader
+from stoker.compat.mlio.reader import StreamingReader
 from stoker.compat.mlio.stores import DataStore
 from stoker.compat.mlio.tensors import DataType, dense
 from stoker.errors import OptionError, check_choice, check_count
@@ -34,8 +34,23 @@ from stoker.formats.text.rows import without_line_ends
 _PARSED_AS = {DataType.STRING: "string", DataType.FLOAT16: "float64", DataType.SIZE: "uint64"}
 
 
-class CsvReader(FormatReader):
-    """Each column is a tensor of shape (batch, 1)."""
+class CsvReader(StreamingReader):
+    """Reads CSV files. An example has one tensor of shape (batch, 1) for each column.
+
+    Args:
+        data_reader_params: The stores to read, and how to batch them.
+        csv_params: How to parse the text. None means the defaults of `CsvParams`.
+
+    Raises:
+        ValueError: If a parameter is invalid.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> store = mlio.InMemoryStore(b"x,label\\n0.5,1\\n1.5,0\\n")
+        >>> example = mlio.CsvReader(mlio.DataReaderParams([store], 2)).read_example()
+        >>> np.asarray(example["x"]).tolist()
+        [[0.5], [1.5]]
+    """
 
     def __init__(
         self, data_reader_params: DataReaderParams, csv_params: CsvParams | None = None
@@ -43,8 +58,10 @@ class CsvReader(FormatReader):
         super().__init__(data_reader_params, _Csv(_checked(csv_params or CsvParams())))
 
 
-class _Csv(Format):
-    place = ", line {}"
+class _Csv(Decoder):
+    """Splits and parses CSV by MLIO's rules."""
+
+    position_format = ", line {}"
 
     def __init__(self, params: CsvParams) -> None:
         parser = params.parser_options or ParserParams()
@@ -54,7 +71,7 @@ class _Csv(Format):
             quote=params.quote_char,
             comment=params.comment_char,
             quoted_newlines=bool(params.allow_quoted_new_lines),
-            # The dialect's blank lines include rows of empty fields, which are data to MLIO.
+            # Stoker's blank lines include rows of empty fields, which MLIO treats as data.
             skip_blank_lines=False,
             max_line_length=params.max_line_length or MAX_LINE_LENGTH,
             max_field_length=params.max_field_length,
@@ -71,19 +88,19 @@ class _Csv(Format):
         params = self._params
         index = params.header_row_index
         for number, store in enumerate(stores):
-            above = 0 if index is None else index + 1
+            header_rows = 0 if index is None else index + 1
             for chunk in text_rows(store, number, self._dialect, params.encoding):
                 if params.skip_blank_lines:
                     chunk = chunk[np.flatnonzero(without_line_ends(chunk.records).lengths)]
-                if 0 < above <= len(chunk):
-                    self._take_header(chunk.records[above - 1], store.id)
+                if 0 < header_rows <= len(chunk):
+                    self._read_header(chunk.records[header_rows - 1], store.id)
                     index = None if params.has_single_header else index
-                yield chunk[above:]
-                above = max(above - len(chunk), 0)
-            if index is not None and 0 < above <= index:
+                yield chunk[header_rows:]
+                header_rows = max(header_rows - len(chunk), 0)
+            if index is not None and 0 < header_rows <= index:
                 raise SchemaError(f"{store.id} ends before its header_row_index={index}.")
 
-    def _take_header(self, row: bytes, label: str) -> None:
+    def _read_header(self, row: bytes, label: str) -> None:
         if self._params.column_names:
             return
         if (fields := self._dialect.fields(row)) is None:
@@ -115,25 +132,25 @@ class _Csv(Format):
             self._groups[column.data_type].append(column.number)
         return Schema([Attribute(c.name, c.data_type, (batch_size, 1)) for c in self._columns])
 
-    def decode(self, records: Blobs, report: Report) -> list[Any]:
+    def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         groups = self._groups
         targets = [cells.Target(_PARSED_AS.get(t, t.value), groups[t]) for t in groups]
-        parsed, faults = cells.parse(records, self._dialect, len(self._names), targets)
+        parsed, errors = cells.parse(records, self._dialect, len(self._names), targets)
         warn = self._params.max_field_length_handling is MaxFieldLengthHandling.TRUNCATE_WARN
-        for fault in faults:
-            if fault.problem != "Truncated":
-                report.reject(fault.row, self._explain(fault))
+        for error in errors:
+            if error.problem != "Truncated":
+                report.reject(error.row, self._explain(error))
             elif warn:
-                report.notes.append((fault.row, self._explain(fault)))
-        matrices = [self._matrix(t, one, report) for t, one in zip(groups, parsed, strict=True)]
+                report.notes.append((error.row, self._explain(error)))
+        matrices = [self._matrix(t, group, report) for t, group in zip(groups, parsed, strict=True)]
         tensors: dict[int, Any] = {}
         for numbers, matrix in zip(groups.values(), matrices, strict=True):
             by_column = np.ascontiguousarray(report.good(matrix).T)
             tensors.update(zip(numbers, dense(by_column[:, :, None]), strict=True))
         return [tensors[column.number] for column in self._columns]
 
-    def _matrix(self, data_type: DataType, parsed: cells.Cells, report: Report) -> NDArray[Any]:
-        """The columns of one type, after the checks in which MLIO is stricter than the parser."""
+    def _matrix(self, data_type: DataType, parsed: cells.Cells, report: RowErrors) -> NDArray[Any]:
+        """Returns the columns of one type, after applying the checks that only MLIO makes."""
         numbers = self._groups[data_type]
         if data_type is DataType.STRING:
             values, bad = strings(parsed.values)
@@ -143,7 +160,7 @@ class _Csv(Format):
                 values = parsed.values.astype(data_type.value, copy=False).reshape(-1)
             values[parsed.nulls] = np.nan
             bad = np.flatnonzero(np.isinf(values)).tolist()
-            reason = f"it is infinite as {data_type.name}. Mend it, or list it in nan_values"
+            reason = f"it is infinite as {data_type.name}. Fix it, or list it in nan_values"
         else:
             values, bad = parsed.values, parsed.nulls.tolist()
             reason = f"{data_type.name} has no NaN. Choose a float type in column_types"
@@ -151,23 +168,24 @@ class _Csv(Format):
             report.reject(row, f"in column {self._names[numbers[place]]!r}: {reason}")
         return values.reshape(-1, len(numbers))
 
-    def _explain(self, fault: cells.Fault) -> str:
-        match fault.problem:
+    def _explain(self, error: cells.Fault) -> str:
+        match error.problem:
             case "Width":
-                return f"it has {fault.column} field(s), not {len(self._names)}. Check delimiter"
+                return f"it has {error.column} field(s), not {len(self._names)}. Check delimiter"
             case "UnclosedQuote" | "TextAfterQuote":
                 return "its quotes are broken. Check quote_char and allow_quoted_new_lines"
             case "Length":
-                reason = "is longer than max_field_length. Raise that"
+                reason = "is longer than max_field_length. Raise that limit"
             case "Truncated":
                 reason = "is truncated to max_field_length"
             case _:
-                kind = next(c.data_type for c in self._columns if c.number == fault.column)
+                kind = next(c.data_type for c in self._columns if c.number == error.column)
                 reason = f"cannot be read as {kind.name}. Check column_types and nan_values"
-        return f"in column {self._names[fault.column]!r}: {fault.cell!r} {reason}"
+        return f"in column {self._names[error.column]!r}: {error.cell!r} {reason}"
 
 
 def _checked(given: CsvParams) -> CsvParams:
+    """Returns a validated copy of the parameters, with None replaced by empty collections."""
     params = deepcopy(given)
     for name in ("column_names", "use_columns"):
         if isinstance(getattr(params, name), str):

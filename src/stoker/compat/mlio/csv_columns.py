@@ -1,4 +1,4 @@
-"""The names and types of a CSV dataset's columns, by MLIO's rules."""
+"""Chooses the names and types of a CSV dataset's columns, by MLIO's rules."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ class Column(NamedTuple):
 def choose_columns(
     names: list[str], first: Blobs | None, params: CsvParams, dialect: Dialect, where: str
 ) -> list[Column]:
-    """Those that pass both filters. Options refer to names as they are before deduplication."""
+    """Returns the columns that pass both `use_columns` filters, with their names and types.
+
+    The options refer to the names as they are before deduplication.
+    """
     _check_references(names, params)
     numbers = [
         number
@@ -47,7 +50,9 @@ def choose_columns(
 
 
 def _check_references(names: list[str], params: CsvParams) -> None:
-    def complaints(kind: str, by_name: set[str], by_index: set[int]) -> list[str]:
+    """Checks that options name existing columns. A mistake in `use_columns` only warns."""
+
+    def problems(kind: str, by_name: set[str], by_index: set[int]) -> list[str]:
         return [
             *(
                 unknown_message(f"column in {kind}:", name, names)
@@ -60,9 +65,9 @@ def _check_references(names: list[str], params: CsvParams) -> None:
         ]
 
     known, indices = set(names), set(range(len(names)))
-    if wrong := complaints("column_types", {*params.column_types}, {*params.column_types_by_index}):
+    if wrong := problems("column_types", {*params.column_types}, {*params.column_types_by_index}):
         raise OptionError(wrong[0])
-    for line in complaints("use_columns", {*params.use_columns}, {*params.use_columns_by_index}):
+    for line in problems("use_columns", {*params.use_columns}, {*params.use_columns_by_index}):
         log.warning("%s", line)
 
 
@@ -89,7 +94,7 @@ def _data_type(kind: int, seen: int, field: bytes) -> DataType:
 
 
 def _unique(names: list[str], dedupe: bool, where: str) -> list[str]:
-    """Unlike Stoker's own rule, a new name may take that of a later column, which then yields."""
+    """Renames repeats as MLIO does. A later column that has the new name is renamed too."""
     uses, unique = Counter[str](), []
     for name in names:
         if uses[name] and not dedupe:

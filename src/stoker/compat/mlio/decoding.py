@@ -1,4 +1,4 @@
-"""From a batch of instances to an `Example`: what a format provides, and what all formats share."""
+"""Decodes a batch of instances into an `Example`, and handles short and bad batches."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from stoker.features.base import Context
 
 
 @dataclass
-class Report:
-    """What is wrong with rows of a batch. A row that is only noted is still good."""
+class RowErrors:
+    """The problems found in a batch. Rows in `bad` are dropped; `notes` are only logged."""
 
     bad: dict[int, str] = field(default_factory=dict)
     notes: list[tuple[int, str]] = field(default_factory=list)
@@ -31,71 +31,83 @@ class Report:
         self.bad.setdefault(row, reason)
 
     def good(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Returns `rows` without the bad ones."""
         return np.delete(rows, list(self.bad), axis=0) if self.bad else rows
 
     def context(self) -> Context:
-        """For features that draw no random numbers."""
+        """Returns a decoding context for features that draw no random numbers."""
         return Context(self.reject, keys=lambda: np.empty(0, np.uint64))
 
 
-class Format(ABC):
-    """A reader's own part. It must not refer to the reader, whose threads end when it is freed."""
+class Decoder(ABC):
+    """The format-specific part of a reader.
 
-    # Where an instance is in its store, for messages.
-    place = ", record at byte {}"
+    It must not refer to the reader, because the reader's threads stop only when it is freed.
+    """
+
+    # How messages describe the position of an instance in its store.
+    position_format = ", record at byte {}"
 
     @abstractmethod
-    def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]: ...
+    def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
+        """Splits the stores into instances, and yields them in chunks."""
 
     @abstractmethod
     def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema | None:
-        """Called before `decode` with the first record, or with None if there is none."""
+        """Returns the schema, given the first record if there is one. It runs before `decode`."""
 
     @abstractmethod
-    def decode(self, records: Blobs, report: Report) -> list[Any]:
-        """A tensor for each attribute, without the rows that are rejected."""
+    def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
+        """Returns a tensor for each attribute, without the rejected rows."""
 
     def load(self, batch: Instances, stores: Sequence[DataStore]) -> Blobs:
+        """Returns the bytes of a batch's records."""
         return batch.records
 
     def describe(self, batch: Instances, row: int, stores: Sequence[DataStore]) -> str:
-        return stores[batch.stores[row]].id + self.place.format(batch.places[row])
+        return stores[batch.stores[row]].id + self.position_format.format(batch.positions[row])
 
 
-class Made(NamedTuple):
-    example: Example | None  # None if it is left out.
-    size: int  # The bytes of its instances.
+class DecodedBatch(NamedTuple):
+    """The result of one background task."""
+
+    example: Example | None  # None if the example is skipped or dropped.
+    size: int  # The size of its instances in bytes.
     warnings: list[str]
 
 
-def make(format: Format, schema: Schema, params: DataReaderParams, batch: Instances) -> Made:
+def decode_batch(
+    decoder: Decoder, schema: Schema, params: DataReaderParams, batch: Instances
+) -> DecodedBatch:
+    """Decodes a batch, and applies `last_example_handling` and `bad_example_handling`."""
+
     def describe(row: int, reason: str) -> str:
-        return f"{format.describe(batch, row, params.dataset)}: {reason}."
+        return f"{decoder.describe(batch, row, params.dataset)}: {reason}."
 
     last, rows, warnings = params.last_example_handling.name, len(batch), []
     if rows < params.batch_size:
         if last.endswith("WARN"):
-            fate = "dropped" if last.startswith("DROP") else "padded"
-            warnings.append(f"The last example has only {rows} instance(s), and is {fate}.")
+            action = "dropped" if last.startswith("DROP") else "padded"
+            warnings.append(f"The last example has only {rows} instance(s), and is {action}.")
         if last.startswith("DROP"):
-            return Made(None, 0, warnings)
+            return DecodedBatch(None, 0, warnings)
         rows = params.batch_size if last.startswith("PAD") else rows
-    records, report = format.load(batch, params.dataset), Report()
-    tensors, size = format.decode(records, report), int(records.lengths.sum())
+    records, report = decoder.load(batch, params.dataset), RowErrors()
+    tensors, size = decoder.decode(records, report), int(records.lengths.sum())
     warnings += [describe(*note) for note in report.notes]
     if bad := sorted(report.bad.items()):
         if params.bad_example_handling is BadExampleHandling.ERROR:
             raise InvalidInstanceError(f"{describe(*bad[0])} Or set bad_example_handling.")
         handling = params.bad_example_handling.name
         if params.warn_bad_instances:
-            warnings += [describe(*one) for one in bad]
+            warnings += [describe(*item) for item in bad]
         if handling.endswith("WARN"):
-            fate = "skipped" if handling.startswith("SKIP") else "padded"
+            action = "skipped" if handling.startswith("SKIP") else "padded"
             first = describe(*bad[0])
-            warnings.append(f"An example with {len(bad)} bad instance(s) is {fate}. {first}")
+            warnings.append(f"An example with {len(bad)} bad instance(s) is {action}. {first}")
         if handling.startswith("SKIP"):
-            return Made(None, size, warnings)
+            return DecodedBatch(None, size, warnings)
     padding = rows - len(batch) + len(bad)
-    example = Example(schema, [padded(one, rows) for one in tensors] if padding else tensors)
+    example = Example(schema, [padded(item, rows) for item in tensors] if padding else tensors)
     example.padding = padding
-    return Made(example, size, warnings)
+    return DecodedBatch(example, size, warnings)

@@ -9,6 +9,8 @@ log = logging.getLogger("mlio")
 
 
 class LogLevel(Enum):
+    """The levels that `set_log_level` accepts."""
+
     OFF = logging.CRITICAL + 1
     WARNING = logging.WARNING
     INFO = logging.INFO
@@ -16,15 +18,20 @@ class LogLevel(Enum):
 
 
 def set_log_level(lvl: LogLevel) -> None:
+    """Sets the level of the logger `mlio`.
+
+    Args:
+        lvl: The lowest level of message to log.
+    """
     log.setLevel(lvl.value)
 
 
 class MLIOError(StokerError, RuntimeError):
-    """The base of the errors below."""
+    """The base class of MLIO's errors."""
 
 
 class NotSupportedError(MLIOError):
-    """A store, a stream or a reader cannot do what was asked."""
+    """A store, a stream or a reader does not support the operation."""
 
 
 class StreamError(MLIOError):
@@ -36,19 +43,19 @@ class InflateError(StreamError):
 
 
 class RecordError(MLIOError):
-    """A stream cannot be cut into records."""
+    """A stream cannot be split into records."""
 
 
 class CorruptRecordError(RecordError):
-    """A record is damaged or cut short."""
+    """A record is damaged or truncated."""
 
 
 class CorruptHeaderError(CorruptRecordError):
-    """A record does not start as it should."""
+    """The header of a record is damaged."""
 
 
 class CorruptFooterError(CorruptRecordError):
-    """A record does not end as it should."""
+    """The footer of a record is damaged or missing."""
 
 
 class RecordTooLargeError(RecordError):
@@ -60,7 +67,7 @@ class DataReaderError(MLIOError):
 
 
 class SchemaError(DataReaderError):
-    """The names, types and shapes of a dataset cannot be settled."""
+    """The names, types and shapes of a dataset cannot be determined."""
 
 
 class InvalidInstanceError(DataReaderError):

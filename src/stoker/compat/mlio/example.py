@@ -1,4 +1,4 @@
-"""A batch, and the description of its tensors."""
+"""`Example`, which is MLIO's name for a batch, and the schema that describes its tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,15 @@ from stoker.errors import FieldError, OptionError, unknown_message
 
 @dataclass(frozen=True)
 class Attribute:
-    """A tensor's name, type and shape. The shape starts with the batch size."""
+    """Describes one tensor of an example.
+
+    Args:
+        name: The tensor's name.
+        data_type: The type of its elements.
+        shape: Its shape, starting with the batch size.
+        strides: Its strides, counted in elements. None means row-major.
+        sparse: Whether it is a `CooTensor`.
+    """
 
     name: str
     data_type: DataType
@@ -27,15 +35,34 @@ class Attribute:
 
 
 class Schema:
+    """Describes all the tensors of an example, as the list `attributes`.
+
+    Args:
+        attrs: One attribute for each tensor, in order.
+
+    Raises:
+        ValueError: If two attributes have the same name.
+    """
+
     def __init__(self, attrs: Sequence[Attribute]) -> None:
         self.attributes = list(attrs)
-        self._places = {attribute.name: place for place, attribute in enumerate(self.attributes)}
-        if len(self._places) < len(self.attributes):
+        self._positions = {
+            attribute.name: position for position, attribute in enumerate(self.attributes)
+        }
+        if len(self._positions) < len(self.attributes):
             name, _ = Counter(attribute.name for attribute in self.attributes).most_common(1)[0]
             raise OptionError(f"Several attributes have the name {name!r}.")
 
     def get_index(self, name: str) -> int | None:
-        return self._places.get(name)
+        """Looks up an attribute by name.
+
+        Args:
+            name: The attribute's name.
+
+        Returns:
+            Its position in `attributes`, or None if there is no such attribute.
+        """
+        return self._positions.get(name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self.attributes == other.attributes
@@ -48,7 +75,18 @@ class Schema:
 
 
 class Example:
-    """One tensor for each attribute, by name or position. The last `padding` rows are filler."""
+    """A batch of instances. Index it by name or position, or iterate over it, for its tensors.
+
+    Args:
+        schema: The description of the tensors.
+        features: One tensor for each attribute of `schema`.
+
+    Attributes:
+        padding: The number of rows at the end that are padding rather than data.
+
+    Raises:
+        ValueError: If the numbers of tensors and attributes differ.
+    """
 
     def __init__(self, schema: Schema, features: Sequence[Tensor]) -> None:
         self.schema, self.padding = schema, 0
@@ -71,12 +109,15 @@ class Example:
         return 0 <= key < len(self)
 
     def __getitem__(self, key: str | int) -> Any:
-        place = self.schema.get_index(key) if isinstance(key, str) else key
-        if place is None:
+        position = self.schema.get_index(key) if isinstance(key, str) else key
+        if position is None:
             raise FieldError(
-                unknown_message("feature", key, (one.name for one in self.schema.attributes))
+                unknown_message(
+                    "feature", key, (attribute.name for attribute in self.schema.attributes)
+                )
             )
-        return self._features[place]
+        return self._features[position]
 
     def __repr__(self) -> str:
-        return f"<Example of {[one.name for one in self.schema.attributes]} padding={self.padding}>"
+        names = [attribute.name for attribute in self.schema.attributes]
+        return f"<Example of {names} padding={self.padding}>"

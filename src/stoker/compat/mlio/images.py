@@ -1,4 +1,4 @@
-"""`ImageReader`."""
+"""MLIO's reader of image files and MXNet image records."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Blobs, Column, Ints
-from stoker.compat.mlio.decoding import Format, Report
+from stoker.compat.mlio.decoding import Decoder, RowErrors
 from stoker.compat.mlio.example import Attribute, Schema
 from stoker.compat.mlio.instances import Instances, recordio_payloads
 from stoker.compat.mlio.params import DataReaderParams, ImageFrame, ImageReaderParams
-from stoker.compat.mlio.reader import FormatReader
+from stoker.compat.mlio.reader import StreamingReader
 from stoker.compat.mlio.stores import DataStore
 from stoker.compat.mlio.streams import read_all
 from stoker.compat.mlio.tensors import DataType, dense
@@ -24,18 +24,34 @@ from stoker.formats.recordio.images import image_columns
 from stoker.order.keys import Keys
 from stoker.transforms.geometry import Geometry, Plan
 
-# Four channels are read as stored, to see whether the file has them.
+# For four channels, the image is read in its stored mode, to check that it has an alpha channel.
 _MODES: dict[int, Any] = {1: "L", 3: "RGB", 4: None}
 _JPEG = b"\xff\xd8"
 
 
 def supports_image_reader() -> bool:
-    """Always true, since every installation of Stoker decodes images."""
+    """Returns True, since every installation of Stoker decodes images."""
     return True
 
 
-class ImageReader(FormatReader):
-    """Images under "value", as uint8 of shape (batch, height, width, channels)."""
+class ImageReader(StreamingReader):
+    """Reads images into the uint8 tensor `value`, of shape (batch, height, width, channels).
+
+    Args:
+        data_reader_params: The stores to read, and how to batch them.
+        image_reader_params: How to frame, resize and crop the images. It must set
+            `image_dimensions`.
+
+    Raises:
+        ValueError: If a parameter is invalid.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> params = mlio.DataReaderParams(mlio.list_files("photos", "*.jpg"), batch_size=4)
+        >>> images = mlio.ImageReaderParams(resize=64, image_dimensions=[3, 56, 56])
+        >>> mlio.ImageReader(params, images).read_example()["value"].shape
+        (4, 56, 56, 3)
+    """
 
     def __init__(
         self,
@@ -44,11 +60,11 @@ class ImageReader(FormatReader):
     ) -> None:
         params = image_reader_params or ImageReaderParams()
         check_choice("image_frame", params.image_frame, ImageFrame)
-        format = _ImageRecords if params.image_frame is ImageFrame.RECORDIO else _ImageFiles
-        super().__init__(data_reader_params, format(params))
+        decoder = _ImageRecords if params.image_frame is ImageFrame.RECORDIO else _ImageFiles
+        super().__init__(data_reader_params, decoder(params))
 
 
-class _Images(Format):
+class _Images(Decoder):
     def __init__(self, params: ImageReaderParams) -> None:
         given = params.image_dimensions
         if given is None or len(given) != 3 or given[0] not in _MODES:
@@ -57,24 +73,24 @@ class _Images(Format):
                 f"not {given!r}."
             )
         channels, height, width = (check_count("image_dimensions", size) for size in given)
-        self._shape, self._swap = (height, width, channels), channels > 1 and not params.to_rgb
-        self._image = _Centred(
+        self._shape, self._to_bgr = (height, width, channels), channels > 1 and not params.to_rgb
+        self._image = _CenterCroppedImage(
             _MODES[channels], (height, width), params.resize, (0, 0, width, height), dtype="uint8"
         )
 
     def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema:
         return Schema([Attribute("value", DataType.UINT8, (batch_size, *self._shape))])
 
-    def decode(self, records: Blobs, report: Report) -> list[Any]:
+    def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         images = self._image.decode(records, report.context())
         if self._image.mode is None:
             images = self._with_alpha(images, records, report)
         images = report.good(images)
-        if self._swap:
+        if self._to_bgr:
             images[..., 0], images[..., 2] = images[..., 2], images[..., 0].copy()
         return [dense(images)]
 
-    def _with_alpha(self, images: Column, files: Blobs, report: Report) -> NDArray[np.uint8]:
+    def _with_alpha(self, images: Column, files: Blobs, report: RowErrors) -> NDArray[np.uint8]:
         batch = np.empty((len(files), *self._shape), np.uint8)
         for row, image in enumerate(images):
             # A JPEG's four channels are CMYK.
@@ -86,9 +102,9 @@ class _Images(Format):
 
 
 class _ImageFiles(_Images):
-    """A store is opened only once it is in a batch, so a shard reads no other shard's files."""
+    """One image in each store. A store is opened only when its batch is decoded."""
 
-    place = ""
+    position_format = ""
 
     def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
         zeros = np.zeros(len(stores), np.int64)
@@ -103,25 +119,29 @@ class _ImageFiles(_Images):
 
 
 class _ImageRecords(_Images):
+    """Images in MXNet's RecordIO files."""
+
     def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
         for number, store in enumerate(stores):
             yield from recordio_payloads(store, number)
 
-    def decode(self, records: Blobs, report: Report) -> list[Any]:
+    def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         def reject(row: int, _: str) -> None:
             report.reject(row, "it is too short for an image record. Check image_frame")
 
         return super().decode(image_columns(records, reject)["image"], report)
 
 
-class _Centred(Image):
+class _CenterCroppedImage(Image):
+    """An `Image` feature that crops as MLIO does."""
+
     @cached_property
     def geometry(self) -> Geometry:
-        return _CentredBox.of(self.size, self.resize, self.crop)
+        return _CenterCrop.of(self.size, self.resize, self.crop)
 
 
-class _CentredBox(Geometry):
-    """A box moved to the middle, rounding down. Stoker's "center" would enlarge small images."""
+class _CenterCrop(Geometry):
+    """A centre crop with offsets rounded down. Unlike "center", it never enlarges an image."""
 
     def misfits(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
         reasons, scaled = super().misfits(sizes, max_pixels), self._scaled(sizes)

@@ -1,4 +1,4 @@
-"""Undecoded records, many at a time, and how streams are cut into them."""
+"""Splits streams into instances, which are undecoded rows or records."""
 
 from __future__ import annotations
 
@@ -34,39 +34,43 @@ _BOMS = {
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Instances:
+    """A chunk of undecoded records, with the origin of each."""
+
     records: Blobs
-    stores: Ints  # Each one's store, by its place in the dataset.
-    places: Ints  # Its line or its byte offset there.
+    stores: Ints  # The position of each record's store in the dataset.
+    positions: Ints  # Each record's line number or byte offset in its store.
 
     @classmethod
-    def of(cls, records: Blobs, store: int, places: Ints) -> Instances:
-        return cls(records, np.full(len(records), store), places)
+    def of(cls, records: Blobs, store: int, positions: Ints) -> Instances:
+        return cls(records, np.full(len(records), store), positions)
 
     def __len__(self) -> int:
         return len(self.stores)
 
     def __getitem__(self, rows: Selection) -> Instances:
-        return Instances(take(self.records, rows), self.stores[rows], self.places[rows])
+        return Instances(take(self.records, rows), self.stores[rows], self.positions[rows])
 
 
-def joined(parts: Sequence[Instances]) -> Instances:
-    """The parts in one buffer of their own, which keeps no other record's bytes alive."""
+def concat_instances(parts: Sequence[Instances]) -> Instances:
+    """Copies the parts into a new buffer, so that the buffers they came from can be freed."""
     offsets = offsets_of(np.concatenate([part.records.lengths for part in parts]))
     data, first = np.empty(offsets[-1], np.uint8), 0
     for records in (part.records for part in parts):
-        places = offsets[first : (first := first + len(records))]
-        _native.copy_runs([records.data], None, (records.starts, records.lengths, places), 1, data)
+        positions = offsets[first : (first := first + len(records))]
+        _native.copy_runs(
+            [records.data], None, (records.starts, records.lengths, positions), 1, data
+        )
     return Instances(
         Blobs.packed(data, offsets),
         np.concatenate([part.stores for part in parts]),
-        np.concatenate([part.places for part in parts]),
+        np.concatenate([part.positions for part in parts]),
     )
 
 
 def text_rows(
     store: DataStore, number: int, dialect: Dialect, encoding: str | None = None
 ) -> Iterator[Instances]:
-    """A store's rows as UTF-8, each with its line end."""
+    """Yields a store's rows as UTF-8, each with its line ending."""
     with store.open_read() as stream:
         pieces = _as_utf8(stream, encoding, store.id)
         try:
@@ -93,14 +97,14 @@ def _as_utf8(stream: InputStream, encoding: str | None, label: str) -> Iterator[
 
 
 def recordio_payloads(store: DataStore, number: int) -> Iterator[Instances]:
-    """The records before any damage come first, and then the error."""
+    """Yields a store's RecordIO payloads. On damage, it raises after the intact ones."""
     pending, offset, needed = bytearray(), 0, 0
 
-    def corrupt(at: int, problem: str) -> str:
+    def message(at: int, problem: str) -> str:
         return f"{store.id}, record at byte {at}: {problem}. It is damaged, or is not RecordIO."
 
-    def refuse(index: int, reason: str) -> None:
-        raise CorruptRecordError(corrupt(int(places[index]), reason))
+    def raise_error(index: int, reason: str) -> None:
+        raise CorruptRecordError(message(int(positions[index]), reason))
 
     with store.open_read() as stream:
         while piece := read_some(stream):
@@ -109,12 +113,12 @@ def recordio_payloads(store: DataStore, number: int) -> Iterator[Instances]:
                 continue
             data = np.frombuffer(pending, np.uint8)
             frames, used, needed, _, damage = split_frames("recordio", data)
-            places = offset + frames.starts
+            positions = offset + frames.starts
             if used:
-                yield Instances.of(payloads("recordio", frames, refuse), number, places)
+                yield Instances.of(payloads("recordio", frames, raise_error), number, positions)
             pending, offset = pending[used:], offset + used
             if damage:
-                raise CorruptHeaderError(corrupt(offset, damage))
+                raise CorruptHeaderError(message(offset, damage))
     if pending:
         problem = f"it takes {needed:,} bytes or more, but {len(pending):,} are left"
-        raise CorruptRecordError(corrupt(offset, problem))
+        raise CorruptRecordError(message(offset, problem))

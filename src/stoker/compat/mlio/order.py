@@ -1,6 +1,6 @@
-"""MLIO's order of work on a stream of instances: skip, limit, shard, sample, shuffle, batch.
+"""Applies MLIO's steps to a stream of instances: skip, limit, shard, sample, shuffle and batch.
 
-No result depends on how the stream happens to be cut into chunks.
+The results do not depend on how the stream is divided into chunks.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stoker.compat.mlio.instances import Instances, joined
+from stoker.compat.mlio.instances import Instances, concat_instances
 from stoker.compat.mlio.params import DataReaderParams
 
 Chunks: TypeAlias = Iterator[Instances]
@@ -19,7 +19,7 @@ _SAMPLE_BLOCK = 100
 
 
 def skipped(chunks: Chunks, count: int) -> Chunks:
-    """Gives no empty chunk."""
+    """Skips the first `count` instances. It never yields an empty chunk."""
     for chunk in chunks:
         if len(chunk) > count:
             yield chunk[count:]
@@ -27,7 +27,7 @@ def skipped(chunks: Chunks, count: int) -> Chunks:
 
 
 def batches(chunks: Chunks, params: DataReaderParams, random: np.random.Generator) -> Chunks:
-    """Every step after skipping. The last batch can be short."""
+    """Applies all the steps that follow skipping. The last batch can be short."""
     if params.num_instances_to_read is not None:
         chunks = _limited(chunks, params.num_instances_to_read)
     if params.num_shards > 1:
@@ -49,31 +49,36 @@ def _limited(chunks: Chunks, count: int) -> Chunks:
 
 def _sharded(chunks: Chunks, index: int, shards: int) -> Chunks:
     for chunk in chunks:
-        yield joined([chunk[np.arange(index, len(chunk), shards)]])
+        yield concat_instances([chunk[np.arange(index, len(chunk), shards)]])
         index = (index - len(chunk)) % shards
 
 
 def _sampled(chunks: Chunks, ratio: float) -> Chunks:
     for group in _in_multiples(chunks, _SAMPLE_BLOCK):
         kept = int(round(ratio * min(len(group), _SAMPLE_BLOCK), 9))  # 0.29 * 100 is below 29.
-        yield joined([group[np.flatnonzero(np.arange(len(group)) % _SAMPLE_BLOCK < kept)]])
+        yield concat_instances(
+            [group[np.flatnonzero(np.arange(len(group)) % _SAMPLE_BLOCK < kept)]]
+        )
 
 
 def _shuffled(chunks: Chunks, window: int, random: np.random.Generator) -> Chunks:
-    """Each newcomer pushes a random instance out of a full window. 0 is a window without end."""
-    held: list[Instances] = []
+    """Shuffles with a buffer of `window` instances, or of all of them if `window` is 0.
+
+    Once the buffer is full, each new instance replaces a random one, which is yielded.
+    """
+    buffered: list[Instances] = []
     count = 0
     for chunk in chunks:
-        held.append(chunk)
+        buffered.append(chunk)
         count += len(chunk)
-        # An exchange copies the window, so it waits for enough newcomers to be worth that.
+        # An exchange copies the whole buffer, so wait until enough new instances have arrived.
         if window and count > window + window // 4:
-            leaving, staying = _exchange(joined(held), window, random)
-            held, count = [staying], window
+            leaving, staying = _exchange(concat_instances(buffered), window, random)
+            buffered, count = [staying], window
             yield leaving
-    if held:
-        rest = joined(held)
-        held.clear()
+    if buffered:
+        rest = concat_instances(buffered)
+        buffered.clear()
         if 0 < window < count:
             leaving, rest = _exchange(rest, window, random)
             yield leaving
@@ -81,33 +86,36 @@ def _shuffled(chunks: Chunks, window: int, random: np.random.Generator) -> Chunk
 
 
 def _exchange(
-    held: Instances, window: int, random: np.random.Generator
+    buffered: Instances, window: int, random: np.random.Generator
 ) -> tuple[Instances, Instances]:
-    """Those that leave, in turn, and the new window. `held` is the window, then the newcomers."""
-    drawn = (random.random(len(held) - window) * window).astype(np.int64)
+    """Returns the instances that leave the buffer, in order, and the buffer's new contents.
+
+    `buffered` holds the `window` instances in the buffer, followed by the new ones.
+    """
+    drawn = (random.random(len(buffered) - window) * window).astype(np.int64)
     slots = np.concatenate([np.arange(window), drawn])
-    # Sorted by slot, each instance stands just before the one that takes its place.
+    # After sorting by slot, each instance comes directly before the one that replaces it.
     by_slot = np.argsort(slots, kind="stable")
-    replaced = np.empty(len(held), np.int64)
+    replaced = np.empty(len(buffered), np.int64)
     replaced[by_slot[1:]] = by_slot[:-1]
-    return held[replaced[window:]], held[by_slot[np.cumsum(np.bincount(slots)) - 1]]
+    return buffered[replaced[window:]], buffered[by_slot[np.cumsum(np.bincount(slots)) - 1]]
 
 
 def _in_multiples(chunks: Iterable[Instances], size: int) -> Chunks:
-    """Groups that hold a multiple of `size`, each as soon as it can be made, and then the rest."""
-    held: list[Instances] = []
+    """Regroups chunks into multiples of `size` as early as possible, and yields the rest last."""
+    buffered: list[Instances] = []
     count = 0
     for chunk in filter(len, chunks):
-        if held:
+        if buffered:
             if count + len(chunk) < size:
-                held.append(chunk)
+                buffered.append(chunk)
                 count += len(chunk)
                 continue
-            yield joined([*held, chunk[: size - count]])
+            yield concat_instances([*buffered, chunk[: size - count]])
             chunk = chunk[size - count :]
         count = len(chunk) % size
         if whole := len(chunk) - count:
             yield chunk[:whole]
-        held = [chunk[whole:]] if count else []
-    if held:
-        yield joined(held)
+        buffered = [chunk[whole:]] if count else []
+    if buffered:
+        yield concat_instances(buffered)

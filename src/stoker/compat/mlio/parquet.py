@@ -1,4 +1,4 @@
-"""`ParquetRecordReader`: the Parquet files that follow one another in a stream."""
+"""Splits a stream of concatenated Parquet files into one record for each file."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from stoker.compat.mlio.errors import CorruptFooterError, CorruptHeaderError
 from stoker.compat.mlio.streams import InputStream, read_some
 
 _MAGIC = b"PAR1"
-_SEAM = 2 * _MAGIC
+# The end of one file, followed by the start of the next.
+_BOUNDARY = 2 * _MAGIC
 
 
 class RecordKind(Enum):
+    """Whether a record is complete, or which part of a split record it is."""
+
     COMPLETE = 0
     BEGIN = 1
     MIDDLE = 2
@@ -20,14 +23,20 @@ class RecordKind(Enum):
 
 
 class Record(bytes):
+    """The bytes of one record. Its `kind` is always `RecordKind.COMPLETE`."""
+
     kind = RecordKind.COMPLETE
 
 
 class RecordReader:
+    """The interface of readers that split a stream into records. It is iterable."""
+
     def read_record(self) -> Record | None:
+        """Returns the next record, or None at the end of the stream."""
         raise NotImplementedError
 
     def peek_record(self) -> Record | None:
+        """Returns the record that `read_record` will return, without consuming it."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Record]:
@@ -35,6 +44,23 @@ class RecordReader:
 
 
 class ParquetRecordReader(RecordReader):
+    """Splits a stream of concatenated Parquet files into one record for each file.
+
+    Reading raises `CorruptHeaderError` or `CorruptFooterError` if a file is damaged.
+
+    Args:
+        stream: The stream, as returned by a store's `open_read()`.
+
+    Example:
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> from stoker.compat import mlio
+        >>> pq.write_table(pa.table({"x": [1, 2]}), "pair.parquet")
+        >>> with mlio.File("pair.parquet").open_read() as stream:
+        ...     (record,) = mlio.ParquetRecordReader(stream)
+        >>> pq.read_table(pa.BufferReader(record)).to_pydict()
+        {'x': [1, 2]}
+    """
+
     def __init__(self, stream: InputStream) -> None:
         self._stream, self._pending, self._offset = stream, bytearray(), 0
         self._peeked: Record | None = None
@@ -50,16 +76,20 @@ class ParquetRecordReader(RecordReader):
         return self._peeked
 
     def _next_size(self) -> int:
-        """A file ends with the stream, or where a sound footer meets the next file's magic."""
+        """Returns the size of the next file, or 0 at the end of the stream.
+
+        A file ends with the stream, or where a valid footer is followed by another file's magic
+        number.
+        """
         searched = 0
         while True:
             if not _MAGIC.startswith(self._pending[:4]):
                 raise CorruptHeaderError(f"No Parquet file starts at byte {self._offset}.")
-            while (seam := self._pending.find(_SEAM, searched)) >= 0:
-                if self._ends_file(seam + 4):
-                    return seam + 4
-                searched = seam + 1
-            searched = max(searched, len(self._pending) - len(_SEAM))
+            while (boundary := self._pending.find(_BOUNDARY, searched)) >= 0:
+                if self._ends_file(boundary + 4):
+                    return boundary + 4
+                searched = boundary + 1
+            searched = max(searched, len(self._pending) - len(_BOUNDARY))
             if not (piece := read_some(self._stream)):
                 break
             self._pending += piece

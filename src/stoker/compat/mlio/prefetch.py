@@ -1,4 +1,4 @@
-"""Work done in the background and handed over in order."""
+"""Runs tasks in background threads, and returns their results in order."""
 
 from __future__ import annotations
 
@@ -17,34 +17,37 @@ from stoker.runtime import WAKE_SECONDS, check_stopped, wait_interruptibly, watc
 
 T = TypeVar("T")
 
-_EXIT_SECONDS = 5
+_EXIT_TIMEOUT_SECONDS = 5
 
 
 class Ahead(Generic[T]):
-    """One thread draws tasks from a generator, at most `depth` ahead, and a pool runs them.
+    """Runs the tasks from a generator on a thread pool, up to `depth` ahead of the consumer.
 
-    The end is None. The end, or a failure, is given again on every later call. The threads end
-    when `owner` is freed.
+    The generator has a thread of its own, because it reads the stores. All the threads stop when
+    `owner` is freed.
     """
 
     def __init__(
         self, owner: object, tasks: Generator[Callable[[], T]], depth: int, threads: int
     ) -> None:
         self._results: SimpleQueue[Future[T | None]] = SimpleQueue()
-        # A token for each result that was taken. Unlike a lock, a finaliser may touch this.
+        # Holds a token for each result that was taken. Unlike a lock, it is safe to use in a
+        # finaliser.
         self._taken: SimpleQueue[None] = SimpleQueue()
         self._next: Future[T | None] | None = None
         self._stopped, self._pid = False, os.getpid()
-        self._feeder = threading.Thread(
-            target=self._feed, args=(tasks, depth, threads), name="stoker-mlio", daemon=True
+        self._producer = threading.Thread(
+            target=self._produce, args=(tasks, depth, threads), name="stoker-mlio", daemon=True
         )
-        # Weakly, because a kept failure refers to the owner through its traceback.
+        # The reference is weak, because a stored exception refers to the owner through its
+        # traceback.
         stop = weakref.WeakMethod(self.stop)
         self._finalizer = weakref.finalize(owner, lambda: (stop() or bool)())
         _running.add(self)
-        self._feeder.start()
+        self._producer.start()
 
     def take(self) -> T | None:
+        """Returns the next result, or None at the end. Later calls repeat the end or an error."""
         if os.getpid() != self._pid:
             raise DataReaderError("This reader was started before a fork. Call reset() first.")
         while self._next is None:
@@ -65,24 +68,24 @@ class Ahead(Generic[T]):
         self._finalizer.detach()
         self.stop()
         if os.getpid() == self._pid:
-            self._feeder.join(timeout)
+            self._producer.join(timeout)
 
-    def _watch(self) -> None:
+    def _watch_for_stop(self) -> None:
         watch(lambda: self._stopped)
 
-    def _feed(self, tasks: Generator[Callable[[], T]], depth: int, threads: int) -> None:
+    def _produce(self, tasks: Generator[Callable[[], T]], depth: int, threads: int) -> None:
         def run(task: Callable[[], T]) -> T | None:
             check_stopped()
             return task()
 
-        self._watch()
+        self._watch_for_stop()
         end: Future[T | None] = Future()
-        with ThreadPoolExecutor(threads, "stoker-mlio", self._watch) as pool:
+        with ThreadPoolExecutor(threads, "stoker-mlio", self._watch_for_stop) as pool:
             try:
                 with closing(tasks):
-                    for made, task in enumerate(tasks, 1):
+                    for submitted, task in enumerate(tasks, 1):
                         self._results.put(pool.submit(run, task))
-                        if made >= depth:
+                        if submitted >= depth:
                             self._taken.get()
                         check_stopped()
                 end.set_result(None)
@@ -96,6 +99,6 @@ _running: weakref.WeakSet[Ahead[Any]] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """No thread may be inside native code when the interpreter ends."""
-    for ahead in list(_running):
-        ahead.close(_EXIT_SECONDS)
+    """Stops all threads at exit, since none may be in native code when the interpreter ends."""
+    for prefetcher in list(_running):
+        prefetcher.close(_EXIT_TIMEOUT_SECONDS)

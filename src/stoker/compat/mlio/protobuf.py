@@ -1,4 +1,4 @@
-"""`RecordIOProtobufReader`."""
+"""MLIO's reader of SageMaker's RecordIO-protobuf format."""
 
 from __future__ import annotations
 
@@ -9,28 +9,45 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Blobs, Column, Nullable
-from stoker.compat.mlio.decoding import Format, Report
+from stoker.compat.mlio.decoding import Decoder, RowErrors
 from stoker.compat.mlio.errors import DataReaderError, NotSupportedError, SchemaError
 from stoker.compat.mlio.example import Attribute, Schema
 from stoker.compat.mlio.instances import Instances, recordio_payloads
 from stoker.compat.mlio.params import DataReaderParams
-from stoker.compat.mlio.reader import FormatReader
+from stoker.compat.mlio.reader import StreamingReader
 from stoker.compat.mlio.stores import DataStore
 from stoker.compat.mlio.tensors import CooTensor, DataType, dense
 from stoker.errors import DataError
 from stoker.features.records import survey
-from stoker.features.records.messages import Found, Key, Layout, check, read_columns
+from stoker.features.records.messages import Key, Layout, ParsedBatch, check, read_columns
 from stoker.formats.recordio.sagemaker import Tensors, layouts_from
 
 
-class RecordIOProtobufReader(FormatReader):
-    """SageMaker's records: `label_KEY` for each label, and then the features."""
+class RecordIOProtobufReader(StreamingReader):
+    """Reads SageMaker's RecordIO-protobuf records.
+
+    An example has a tensor `label_KEY` for each label, followed by one for each feature. Sparse
+    tensors are `CooTensor`s. The first record determines the schema.
+
+    Args:
+        data_reader_params: The stores to read, and how to batch them.
+
+    Raises:
+        ValueError: If a parameter is invalid.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> record = bytes.fromhex("0a23d7ce100000000a0e0a027873120812060a040000c03f")
+        >>> params = mlio.DataReaderParams([mlio.InMemoryStore(record)], 1)
+        >>> np.asarray(mlio.RecordIOProtobufReader(params).read_example()["xs"]).tolist()
+        [[1.5]]
+    """
 
     def __init__(self, data_reader_params: DataReaderParams) -> None:
         super().__init__(data_reader_params, _Protobuf())
 
 
-class _Protobuf(Format):
+class _Protobuf(Decoder):
     def __init__(self) -> None:
         self._layouts: dict[str, Tensors] = {}
 
@@ -59,7 +76,7 @@ class _Protobuf(Format):
             raise SchemaError(f"{where} is not a RecordIO-protobuf record with tensors in it.")
         return Schema(attributes)
 
-    def decode(self, records: Blobs, report: Report) -> list[Any]:
+    def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         layouts: dict[str, Layout] = {
             name: _OnlySparse(one) if one.sparse else one for name, one in self._layouts.items()
         }
@@ -70,6 +87,7 @@ class _Protobuf(Format):
         return [_tensor(columns[name], layout) for name, layout in self._layouts.items()]
 
     def _other_keys(self, records: Blobs) -> list[Key]:
+        """Returns the tensor keys in these records that the first record did not have."""
         found = survey.Survey("sagemaker")
         try:
             found.add(records, "A batch")
@@ -82,7 +100,7 @@ class _Protobuf(Format):
 
 @dataclass(frozen=True)
 class _Absent:
-    """Stoker passes over keys that are not asked for; to MLIO they make a record bad."""
+    """Rejects records that have `key`. Stoker ignores extra keys, but MLIO does not."""
 
     key: Key
 
@@ -90,7 +108,7 @@ class _Absent:
     def keys(self) -> list[Key]:
         return [self.key]
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         counts = np.broadcast_to(found[self.key].counts, records)
         check(counts >= 0, lambda _: f"it has {self.key}, unlike the first record")
         return counts
@@ -98,7 +116,7 @@ class _Absent:
 
 @dataclass(frozen=True)
 class _OnlySparse:
-    """Stoker takes a dense record among sparse ones; to MLIO it is bad."""
+    """Rejects a dense record among sparse ones. Stoker accepts it, but MLIO does not."""
 
     layout: Tensors
 
@@ -106,10 +124,10 @@ class _OnlySparse:
     def keys(self) -> list[Key]:
         return self.layout.keys
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         stored = found[key := self.layout.key]
-        keyed = stored.keys.each_count(records) if stored.keys else 0
-        is_dense = (stored.each_count(records) > 0) & (keyed == 0)
+        keyed = stored.keys.counts_per_record(records) if stored.keys else 0
+        is_dense = (stored.counts_per_record(records) > 0) & (keyed == 0)
         check(is_dense, lambda _: f"{key} is dense, unlike in the first record")
         return self.layout.column(found, records)
 
@@ -120,5 +138,7 @@ def _tensor(column: Column, layout: Tensors) -> Any:
         return dense(column)
     shape = layout.shape or ()
     rows = np.repeat(np.arange(len(column)), column.lengths)
-    places = np.unravel_index(column.values["keys"], shape)
-    return CooTensor((len(column), *shape), column.values["values"], [rows, *places], copy=False)
+    coordinates = np.unravel_index(column.values["keys"], shape)
+    return CooTensor(
+        (len(column), *shape), column.values["values"], [rows, *coordinates], copy=False
+    )

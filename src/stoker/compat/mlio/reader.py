@@ -1,4 +1,4 @@
-"""The readers' interface, and the life of an epoch."""
+"""The interface of MLIO's readers, and the implementation that the built-in readers share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 
 from stoker.compat.mlio import order
-from stoker.compat.mlio.decoding import Format, Made, make
+from stoker.compat.mlio.decoding import DecodedBatch, Decoder, decode_batch
 from stoker.compat.mlio.errors import log
 from stoker.compat.mlio.example import Example, Schema
 from stoker.compat.mlio.params import DataReaderParams, check
@@ -21,26 +21,30 @@ from stoker.loader.cores import default_threads
 
 
 class DataReader:
-    """Reads a dataset in batches. A subclass that gives `read_example` can be iterated."""
+    """The interface of all readers. A subclass that implements `read_example` is iterable.
+
+    After an error, a built-in reader raises it again on every read until `reset` is called.
+    """
 
     def read_example(self) -> Example | None:
-        """The next example, or None at the end."""
+        """Returns the next example, or None at the end of the dataset."""
         raise NotImplementedError
 
     def peek_example(self) -> Example | None:
-        """The example that `read_example` will return."""
+        """Returns the example that `read_example` will return, without consuming it."""
         raise NotImplementedError
 
     def read_schema(self) -> Schema | None:
+        """Returns the schema of the examples, or None if an empty dataset has none."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Goes back to the start of the dataset."""
+        """Goes back to the start of the dataset, for the next epoch."""
         raise NotImplementedError
 
     @property
     def num_bytes_read(self) -> int:
-        """The size of the instances read since the start, without headers and comments."""
+        """The size of the instances read in this epoch, without headers and comments."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Example]:
@@ -49,35 +53,37 @@ class DataReader:
 
 @dataclass
 class _Job:
-    """All that the threads use. The first epoch's schema holds for the later ones."""
+    """The state that the background threads use. The schema is found once, in the first epoch."""
 
-    format: Format
+    decoder: Decoder
     params: DataReaderParams
     schema: Schema | None = None
 
-    def tasks(self, random: np.random.Generator) -> Generator[Callable[[], Made]]:
-        """One task that only tells that the schema is known, and then one for each batch."""
-        format, params = self.format, self.params
-        with closing(format.instances(params.dataset)) as instances:
+    def tasks(self, random: np.random.Generator) -> Generator[Callable[[], DecodedBatch]]:
+        """Yields an empty task that signals that the schema is known, then one for each batch."""
+        decoder, params = self.decoder, self.params
+        with closing(decoder.instances(params.dataset)) as instances:
             chunks = order.skipped(instances, params.num_instances_to_skip)
             first = next(chunks, None)
             if self.schema is None:
-                where = format.describe(first, 0, params.dataset) if first else "The dataset"
+                where = decoder.describe(first, 0, params.dataset) if first else "The dataset"
                 record = first[:1].records if first else None
-                self.schema = format.schema(record, params.batch_size, where)
-            yield partial(Made, None, 0, [])
+                self.schema = decoder.schema(record, params.batch_size, where)
+            yield partial(DecodedBatch, None, 0, [])
             if first and self.schema:
                 for batch in order.batches(chain([first], chunks), params, random):
-                    yield partial(make, format, self.schema, params, batch)
+                    yield partial(decode_batch, decoder, self.schema, params, batch)
 
 
-class FormatReader(DataReader):
-    def __init__(self, params: DataReaderParams, format: Format) -> None:
+class StreamingReader(DataReader):
+    """A reader that decodes batches in background threads, with a format's `Decoder`."""
+
+    def __init__(self, params: DataReaderParams, decoder: Decoder) -> None:
         check(params)
-        self._job = _Job(format, replace(params, dataset=list(params.dataset)))
+        self._job = _Job(decoder, replace(params, dataset=list(params.dataset)))
         self._seed = secrets.randbits(64) if params.shuffle_seed is None else params.shuffle_seed
         self._epoch = self._bytes_read = 0
-        self._ahead: Ahead[Made] | None = None
+        self._prefetcher: Ahead[DecodedBatch] | None = None
         self._peeked: Example | None = None
 
     def read_example(self) -> Example | None:
@@ -93,9 +99,9 @@ class FormatReader(DataReader):
         return self._job.schema
 
     def reset(self) -> None:
-        if self._ahead is not None:
-            self._ahead.close()
-        self._ahead, self._peeked, self._bytes_read = None, None, 0
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+        self._prefetcher, self._peeked, self._bytes_read = None, None, 0
         self._epoch += bool(self._job.params.reshuffle_each_epoch)
 
     @property
@@ -108,16 +114,16 @@ class FormatReader(DataReader):
         return self._peeked
 
     def _take(self) -> bool:
-        """Takes in the next result, unless the epoch is over."""
-        if self._ahead is None:
+        """Consumes the next background result, and returns False at the end of the epoch."""
+        if self._prefetcher is None:
             params = self._job.params
             depth = params.num_prefetched_examples or default_threads()
             tasks = self._job.tasks(np.random.default_rng([self._epoch, self._seed]))
-            self._ahead = Ahead(self, tasks, depth, params.num_parallel_reads or depth)
-        if (made := self._ahead.take()) is None:
+            self._prefetcher = Ahead(self, tasks, depth, params.num_parallel_reads or depth)
+        if (decoded := self._prefetcher.take()) is None:
             return False
-        self._peeked = made.example
-        self._bytes_read += made.size
-        for warning in made.warnings:
+        self._peeked = decoded.example
+        self._bytes_read += decoded.size
+        for warning in decoded.warnings:
             log.warning("%s", warning)
         return True

@@ -11,8 +11,8 @@ from stoker.compat.mlio.stores import (
     CompressibleStore,
     Compression,
     Predicate,
-    chosen,
-    one_or_many,
+    as_list,
+    filter_and_sort,
 )
 from stoker.compat.mlio.streams import FileStream, InputStream
 from stoker.errors import OptionError, SourceNotFoundError
@@ -21,20 +21,33 @@ from stoker.storage.remote.listing import Lister
 
 
 def supports_s3() -> bool:
-    """Whether S3 can be read, which needs Stoker's `remote` extra."""
+    """Returns whether S3 can be read, which needs Stoker's `remote` extra."""
     return find_spec("obstore") is not None
 
 
 def initialize_aws_sdk() -> None:
-    """Does nothing: the client starts when it is first used."""
+    """Does nothing, because the client starts when it is first used."""
 
 
 def deallocate_aws_sdk() -> None:
-    """Does nothing: the client ends with the process."""
+    """Does nothing, because the client ends with the process."""
 
 
 class S3Client:
-    """Without keys, credentials are looked up as the AWS command line does."""
+    """The credentials and settings for reading from S3.
+
+    Without keys, credentials are looked up in the same way as by the AWS command line.
+
+    Args:
+        access_key_id: The access key ID.
+        secret_key: The secret access key.
+        session_token: The token of temporary credentials.
+        profile: The name of an AWS profile.
+        region: The region of the buckets.
+        use_https: Whether to use HTTPS, unless the endpoint names its own scheme.
+        endpoint_url: The address of an S3-compatible service. The default comes from
+            `AWS_ENDPOINT_URL_S3` or `AWS_ENDPOINT_URL`.
+    """
 
     def __init__(
         self,
@@ -69,6 +82,24 @@ class S3Client:
 
 
 class S3Object(CompressibleStore):
+    """An object in S3, which is read through Stoker's download cache.
+
+    Args:
+        client: The credentials and settings.
+        uri: The object's address, as `s3://bucket/key`.
+        version_id: The version to read. The default is the latest.
+        compression: How the object is compressed. The default infers it from the suffix.
+
+    Raises:
+        ValueError: If `uri` is not an S3 URI.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> client = mlio.S3Client("key", "secret", endpoint_url="http://127.0.0.1:9000")
+        >>> mlio.S3Object(client, "s3://bucket/train.csv")
+        <S3Object s3://bucket/train.csv>
+    """
+
     def __init__(
         self,
         client: S3Client,
@@ -96,10 +127,26 @@ def list_s3_objects(
     *,
     uri: str | None = None,
 ) -> list[S3Object]:
-    """The objects whose URIs begin with each of `uris`, in natural order."""
-    starts = [*map(_checked, one_or_many("uris", uris, uri))]
-    listings = map(client._lister().starting_with, starts)
-    found = (name for names in listings for name in chosen(names, pattern, predicate))
+    """Lists the objects whose URIs start with the given prefixes.
+
+    Args:
+        client: The credentials and settings.
+        uris: One prefix, such as `s3://bucket/train/`, or a list of them.
+        pattern: A glob that the whole URI must match.
+        predicate: A function of the URI that returns whether to keep the object.
+        compression: The compression of every object.
+        uri: Another name for `uris`.
+
+    Returns:
+        The objects under each prefix in turn, in natural order.
+
+    Raises:
+        ValueError: If a prefix is not an S3 URI, or unless exactly one of `uris` and `uri` is
+            given.
+    """
+    prefixes = [*map(_checked, as_list("uris", uris, uri))]
+    listings = map(client._lister().starting_with, prefixes)
+    found = (name for names in listings for name in filter_and_sort(names, pattern, predicate))
     return [S3Object(client, name, compression=compression) for name in found]
 
 

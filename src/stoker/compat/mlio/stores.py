@@ -1,4 +1,4 @@
-"""Where a dataset's bytes are: files, memory and SageMaker's pipes."""
+"""The stores that hold a dataset's bytes: files, memory and SageMaker pipes."""
 
 from __future__ import annotations
 
@@ -24,11 +24,17 @@ from stoker.storage.compression import SUFFIXES
 from stoker.storage.local import walk
 from stoker.storage.mapped import map_file
 
-Place: TypeAlias = str | os.PathLike[str]
+PathLike: TypeAlias = str | os.PathLike[str]
 Predicate: TypeAlias = Callable[[str], bool]
 
 
 class Compression(Enum):
+    """How a store is compressed.
+
+    `INFER` goes by the suffix. `GZIP` also reads zlib data and concatenated gzip members. Opening a
+    store with `BZIP2` or `ZIP` raises `NotSupportedError`.
+    """
+
     NONE = 0
     INFER = 1
     GZIP = 2
@@ -37,13 +43,15 @@ class Compression(Enum):
 
 
 class DataStore:
-    """A subclass gives `open_read` and `id`. Stores with the same id are equal."""
+    """A source of bytes. A subclass implements `open_read`, and usually `id`."""
 
     def open_read(self) -> InputStream:
+        """Returns a new stream that reads the store from its start."""
         raise NotImplementedError
 
     @property
     def id(self) -> str:
+        """The store's name in messages. Stores with the same `id` are equal."""
         return f"{type(self).__name__}@{id(self):#x}"
 
     def __eq__(self, other: object) -> bool:
@@ -57,8 +65,9 @@ class DataStore:
 
 
 class CompressibleStore(DataStore):
+    """A store that decompresses its stream. `Compression.INFER` uses the suffix of `name`."""
+
     def __init__(self, id: str, compression: Compression, name: str | None = None) -> None:
-        """`name` has the suffix from which the compression can be inferred."""
         check_choice("compression", compression, Compression)
         if compression is Compression.INFER and name is None:
             raise NotSupportedError(f"{id} has no suffix to infer a compression from. Name one.")
@@ -81,8 +90,22 @@ class CompressibleStore(DataStore):
 
 
 class File(CompressibleStore):
+    """A local file.
+
+    Args:
+        path: The file's path.
+        memory_map: Whether to map the file into memory instead of reading it.
+        compression: How the file is compressed. The default infers it from the suffix.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> with mlio.File("imagenet/train-000.tar").open_read() as stream:
+        ...     len(stream.read(512))
+        512
+    """
+
     def __init__(
-        self, path: Place, memory_map: bool = True, compression: Compression = Compression.INFER
+        self, path: PathLike, memory_map: bool = True, compression: Compression = Compression.INFER
     ) -> None:
         super().__init__(os.fspath(path), compression, os.fspath(path))
         self._path, self._memory_map = Path(path), memory_map
@@ -94,6 +117,21 @@ class File(CompressibleStore):
 
 
 class InMemoryStore(CompressibleStore):
+    """Bytes in memory.
+
+    Args:
+        buf: Any contiguous buffer. It is not copied.
+        compression: How the bytes are compressed.
+
+    Raises:
+        NotSupportedError: If `compression` is `INFER`, since there is no suffix.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> bytes(mlio.InMemoryStore(b"abc").open_read().read(2))
+        b'ab'
+    """
+
     def __init__(self, buf: Any, compression: Compression = Compression.NONE) -> None:
         self._data = memoryview(buf).cast("B")
         super().__init__(f"memory@{id(buf):#x}", compression)
@@ -103,11 +141,29 @@ class InMemoryStore(CompressibleStore):
 
 
 class SageMakerPipe(CompressibleStore):
-    """Each opening reads the next FIFO of the channel: `path_0`, `path_1` and so on."""
+    """A SageMaker channel in Pipe mode, which is read as its data arrives.
+
+    Each `open_read` opens the channel's next FIFO: `path_0`, `path_1` and so on.
+
+    Args:
+        path: The channel's path, without the number.
+        timeout: How long to wait for the FIFO or for data before raising `TimeoutError`, as a
+            `timedelta` or in seconds.
+        fifo_id: The number of the first FIFO. None means 0.
+        compression: How the data is compressed.
+
+    Raises:
+        NotSupportedError: If `compression` is `INFER`, since there is no suffix.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> mlio.SageMakerPipe("/opt/ml/input/data/train", timeout=300)
+        <SageMakerPipe /opt/ml/input/data/train>
+    """
 
     def __init__(
         self,
-        path: Place,
+        path: PathLike,
         timeout: timedelta | float = timedelta(seconds=60),
         fifo_id: int | None = None,
         compression: Compression = Compression.NONE,
@@ -123,43 +179,68 @@ class SageMakerPipe(CompressibleStore):
 
 
 def list_files(
-    paths: Place | Sequence[Place] | None = None,
+    paths: PathLike | Sequence[PathLike] | None = None,
     pattern: str | None = "",
     predicate: Predicate | None = None,
     memory_map: bool = True,
     compression: Compression = Compression.INFER,
     *,
-    path: Place | None = None,
+    path: PathLike | None = None,
 ) -> list[File]:
-    """The files under each path in natural order, where the whole path matches `pattern`."""
-    roots = one_or_many("paths", paths, path)
-    found = (name for root in roots for name in chosen(_files_under(root), pattern, predicate))
+    """Lists local files recursively.
+
+    Args:
+        paths: A file or a folder, or a list of them.
+        pattern: A glob that the whole path must match.
+        predicate: A function of the path that returns whether to keep the file.
+        memory_map: Whether the files are mapped into memory when they are read.
+        compression: The compression of every file.
+        path: Another name for `paths`.
+
+    Returns:
+        The files under each path in turn, in natural order, so that `2.csv` precedes `10.csv`.
+
+    Raises:
+        FileNotFoundError: If a path does not exist.
+        ValueError: Unless exactly one of `paths` and `path` is given.
+
+    Example:
+        >>> from stoker.compat import mlio
+        >>> mlio.list_files("imagenet", "*-000.tar")
+        [<File imagenet/train-000.tar>]
+    """
+    roots = as_list("paths", paths, path)
+    found = (
+        name for root in roots for name in filter_and_sort(_files_under(root), pattern, predicate)
+    )
     return [File(name, memory_map, compression) for name in found]
 
 
-def one_or_many(option: str, many: Any, one: Any) -> list[str]:
-    """MLIO's listings have two signatures, which name their first argument differently."""
+def as_list(option: str, many: Any, one: Any) -> list[str]:
+    """Returns whichever argument was given as a list, since MLIO accepts two names for it."""
     if (many is None) == (one is None):
         raise OptionError(f"Pass either {option} or {option[:-1]}.")
     given = one if many is None else many
     return [os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
-def chosen(names: Iterable[str], pattern: str | None, predicate: Predicate | None) -> list[str]:
+def filter_and_sort(
+    names: Iterable[str], pattern: str | None, predicate: Predicate | None
+) -> list[str]:
     matching = (name for name in names if fnmatchcase(name, pattern or "*"))
-    return sorted(filter(predicate, matching), key=_natural)
+    return sorted(filter(predicate, matching), key=_natural_sort_key)
 
 
 def _files_under(root: str) -> Iterator[str]:
     if os.path.isdir(root):
         yield from (name for name, _, _ in walk(root))
     else:
-        os.stat(root)
+        os.stat(root)  # Raises if the file does not exist.
         yield root
 
 
-def _natural(path: str) -> list[list[tuple[str, int, str]]]:
-    """Folder by folder, with runs of digits compared as numbers."""
+def _natural_sort_key(path: str) -> list[list[tuple[str, int, str]]]:
+    """Returns a sort key that compares folder by folder, and runs of digits as numbers."""
     return [
         [
             ("0", int(digits), digits) if digits else (other, 0, "")

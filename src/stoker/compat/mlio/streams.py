@@ -1,4 +1,4 @@
-"""A store's bytes, as they arrive."""
+"""Streams that read a store's bytes as they arrive."""
 
 from __future__ import annotations
 
@@ -14,38 +14,64 @@ import numpy as np
 from stoker.compat.mlio.errors import InflateError, NotSupportedError, StreamError
 from stoker.runtime import check_stopped
 
-CHUNK = 1 << 20
+_READ_SIZE = 1 << 20
 _POLL_SECONDS = 0.05
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-# What a stream's `read` gives for a number of bytes. MLIO's class offers only the buffer protocol.
+# The result of `read(size)`. MLIO's class of this name offers only the buffer protocol.
 MemorySlice = memoryview
 
 
 class InputStream:
-    """A subclass needs only `read(buf)`."""
+    """A stream of bytes, which is also a context manager. A subclass needs only `read`.
+
+    Attributes:
+        closed: Whether `close` has been called.
+        seekable: Whether `seek`, `size` and `position` are supported.
+        supports_zero_copy: Whether `read(size)` returns a view of the store's own memory.
+    """
 
     closed = False
     seekable = False
     supports_zero_copy = False
 
     def read(self, buf: Any) -> Any:
-        """Fills the start of a writable buffer and returns the count, which is 0 at the end."""
+        """Reads the next bytes.
+
+        Args:
+            buf: A writable buffer to fill from its start. The built-in streams also accept a
+                maximum number of bytes.
+
+        Returns:
+            The number of bytes read, which is 0 at the end. For a number, a `MemorySlice` of the
+            bytes.
+        """
         raise NotImplementedError
 
     def seek(self, position: int) -> None:
+        """Moves to another position.
+
+        Args:
+            position: The offset in bytes from the start.
+
+        Raises:
+            NotSupportedError: If the stream is not seekable.
+        """
         raise NotSupportedError("This stream cannot seek.")
 
     @property
     def size(self) -> int:
+        """The size of a seekable stream, in bytes."""
         raise NotSupportedError("This stream cannot seek, so its size is not known.")
 
     @property
     def position(self) -> int:
+        """The current offset in a seekable stream, in bytes."""
         raise NotSupportedError("This stream cannot seek, so it has no position.")
 
     def close(self) -> None:
+        """Closes the stream, and releases its file or pipe."""
         self.closed = True
 
     def __enter__(self) -> Self:
@@ -56,7 +82,7 @@ class InputStream:
 
 
 class _Stream(InputStream):
-    """Given a number in place of a buffer, `read` returns up to that many bytes."""
+    """The base of the built-in streams, whose `read` also accepts a number of bytes."""
 
     def _next(self, size: int) -> bytes | memoryview:
         raise NotImplementedError
@@ -72,8 +98,8 @@ class _Stream(InputStream):
         return len(data)
 
 
-def read_some(stream: InputStream, size: int = CHUNK) -> bytes:
-    """Up to `size` bytes of any stream; none only at its end."""
+def read_some(stream: InputStream, size: int = _READ_SIZE) -> bytes:
+    """Reads up to `size` bytes from any stream. The result is empty only at the end."""
     check_stopped()
     if isinstance(stream, _Stream):
         return bytes(stream.read(size))
@@ -134,7 +160,7 @@ class FileStream(_Stream):
 
 
 class PipeStream(_Stream):
-    """Waits in short turns, so that a reader that is reset or dropped lets go of the FIFO."""
+    """Reads a FIFO. It polls briefly, so that a reader that is reset or freed can close it."""
 
     def __init__(self, path: str, timeout: float) -> None:
         self._path, self._timeout = path, timeout
@@ -148,7 +174,7 @@ class PipeStream(_Stream):
 
     def _next(self, size: int) -> bytes:
         deadline = time.monotonic() + self._timeout
-        # Until a writer has come, a read would give the end of the stream; so poll first.
+        # A read reports the end of the stream until a writer connects, so poll first.
         while not self._poll.poll(1000 * _POLL_SECONDS) or (data := self._file.read(size)) is None:
             self._check(deadline, "has sent nothing")
         return data
@@ -167,7 +193,7 @@ class PipeStream(_Stream):
 
 
 class InflatedStream(_Stream):
-    """Gzip or zlib members. Unlike a buffered decompressor, it never waits to fill a read."""
+    """Decompresses gzip or zlib members. It returns what has arrived without waiting for more."""
 
     def __init__(self, source: InputStream, label: str) -> None:
         self._source, self._label = source, label
@@ -198,7 +224,7 @@ class InflatedStream(_Stream):
 
     def _damaged(self, problem: str) -> InflateError:
         return InflateError(
-            f"{self._label} is not a whole gzip or zlib stream ({problem}). Copy it again, or "
+            f"{self._label} is not a complete gzip or zlib stream ({problem}). Copy it again, or "
             "pass compression=Compression.NONE."
         )
 

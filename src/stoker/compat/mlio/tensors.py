@@ -1,6 +1,6 @@
 """MLIO's tensors.
 
-The dense ones are NumPy arrays underneath: before Python 3.12, a class can offer the buffer
+Dense tensors subclass `numpy.ndarray`, because before Python 3.12 a class can offer the buffer
 protocol only by inheriting it.
 """
 
@@ -19,7 +19,7 @@ from stoker.errors import OptionError
 
 
 class DataType(Enum):
-    """Each value is NumPy's name for the type."""
+    """The type of a tensor's elements. Each member's value is NumPy's name for the type."""
 
     SIZE = "uintp"
     FLOAT16 = "float16"
@@ -38,6 +38,12 @@ class DataType(Enum):
 
 @dataclass(frozen=True)
 class DeviceKind:
+    """A kind of device. The only one is `DeviceKind.cpu`.
+
+    Args:
+        name: The name of the kind.
+    """
+
     name: str
     cpu: ClassVar[DeviceKind]
 
@@ -47,6 +53,13 @@ DeviceKind.cpu = DeviceKind("CPU")
 
 @dataclass(frozen=True)
 class Device:
+    """The device that holds an array, which is always the CPU.
+
+    Args:
+        kind: The kind of device.
+        id: The device's number.
+    """
+
     kind: DeviceKind
     id: int = 0
 
@@ -54,10 +67,11 @@ class Device:
 class _Array(np.ndarray[Any, Any]):
     @property
     def data_type(self) -> DataType:
+        """The type of the elements."""
         return DataType(self.dtype.name)
 
     def __array_wrap__(self, array: Any, context: Any = None, scalar: bool = False, /) -> Any:
-        """Arithmetic gives plain arrays."""
+        """Makes arithmetic return plain NumPy arrays."""
         return np.asarray(array)[()] if scalar else np.asarray(array)
 
     def __repr__(self) -> str:
@@ -65,10 +79,11 @@ class _Array(np.ndarray[Any, Any]):
 
 
 class DeviceArray(_Array):
-    """The flat memory of a tensor."""
+    """The memory of a tensor, as a one-dimensional array."""
 
     @property
     def device(self) -> Device:  # type: ignore[override]
+        """The device that holds the array."""
         return Device(DeviceKind.cpu)
 
 
@@ -79,7 +94,20 @@ class Tensor:
 
 
 class DenseTensor(_Array, Tensor):
-    """`data` is any buffer. `strides` count items, not bytes."""
+    """A dense tensor, which supports the buffer protocol.
+
+    Its `strides` and `data` have MLIO's meaning rather than NumPy's, so pass `as_numpy(tensor)` to
+    other libraries.
+
+    Args:
+        shape: The size of each dimension.
+        data: Any buffer that holds the elements.
+        strides: The strides, counted in elements. None means row-major.
+        copy: Whether to copy `data`.
+
+    Raises:
+        ValueError: If `data` is too short for the shape, or does not hold numbers or strings.
+    """
 
     def __new__(
         cls,
@@ -90,28 +118,40 @@ class DenseTensor(_Array, Tensor):
     ) -> DenseTensor:
         flat = _flat(data, copy)
         steps = tuple(strides or row_major(shape))
-        reaches = [step * (size - 1) for size, step in zip(shape, steps, strict=True)]
-        if min(shape, default=1) < 0 or (all(shape) and sum(map(abs, reaches)) >= len(flat)):
+        spans = [step * (size - 1) for size, step in zip(shape, steps, strict=True)]
+        if min(shape, default=1) < 0 or (all(shape) and sum(map(abs, spans)) >= len(flat)):
             raise OptionError(
                 f"{len(flat)} item(s) cannot fill the shape {tuple(shape)} with strides {steps}."
             )
-        first = -sum(reach for reach in reaches if reach < 0)
+        first = -sum(span for span in spans if span < 0)
         in_bytes = [step * flat.itemsize for step in steps]
         return np.lib.stride_tricks.as_strided(flat[first:], shape, in_bytes).view(cls)
 
     @property  # type: ignore[misc]
     def strides(self) -> tuple[int, ...]:
+        """The strides, counted in elements."""
         if self.flags.c_contiguous:
             return row_major(self.shape)
         return tuple(step // self.itemsize for step in np.asarray(self).strides)
 
     @property
     def data(self) -> DeviceArray:  # type: ignore[override]
+        """The elements as a flat array."""
         return np.asarray(self).ravel("K").view(DeviceArray)
 
 
 class CooTensor(Tensor):
-    """Values, and for each dimension the coordinate of each value."""
+    """A sparse tensor in coordinate format.
+
+    Args:
+        shape: The size of each dimension.
+        data: A buffer with the stored values.
+        coords: For each dimension, a buffer with the coordinate of each value.
+        copy: Whether to copy the buffers.
+
+    Raises:
+        ValueError: If the number or the lengths of `coords` do not match.
+    """
 
     def __init__(
         self, shape: Sequence[int], data: Any, coords: Sequence[Any], copy: bool = True
@@ -126,13 +166,20 @@ class CooTensor(Tensor):
 
     @property
     def data_type(self) -> DataType:
+        """The type of the values."""
         return self.data.data_type
 
     @property
     def strides(self) -> tuple[int, ...]:
+        """The strides of a dense tensor of the same shape, counted in elements."""
         return row_major(self.shape)
 
     def indices(self, dim: int) -> DeviceArray:
+        """Returns the coordinates of the values along one dimension.
+
+        Args:
+            dim: The number of the dimension.
+        """
         return self._coords[dim]
 
     def __repr__(self) -> str:
@@ -148,12 +195,12 @@ def coordinates(tensor: CooTensor) -> list[NDArray[Any]]:
 
 
 def dense(array: NDArray[Any]) -> DenseTensor:
-    """An array as a tensor, without a copy."""
+    """Returns a view of an array as a tensor."""
     return _typed(array).view(DenseTensor)
 
 
 def padded(tensor: DenseTensor | CooTensor, rows: int) -> DenseTensor | CooTensor:
-    """The tensor with zeros, or empty strings, added up to this many rows."""
+    """Pads a tensor to `rows` rows, with zeros or empty strings."""
     shape = rows, *tensor.shape[1:]
     if isinstance(tensor, CooTensor):
         return CooTensor(shape, tensor.data, coordinates(tensor), copy=False)

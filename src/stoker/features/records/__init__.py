@@ -1,1 +1,1 @@
-"""Protobuf messages to encoded columns, laid out as a tree of features calls for."""
+"""Parses protobuf messages into encoded columns, following a tree of features."""

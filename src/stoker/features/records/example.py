@@ -1,4 +1,4 @@
-"""Which keys of an Example a feature is stored under, and which features some keys call for."""
+"""Maps features to the keys of a `tf.train.Example`, and infers features from the keys."""
 
 from __future__ import annotations
 
@@ -16,53 +16,57 @@ from stoker.features.base import Feature, Raw
 from stoker.features.custom import Custom
 from stoker.features.labels import ClassLabel
 from stoker.features.nested import Sequence, Struct, override_fields
-from stoker.features.records.messages import Found, Key, check
+from stoker.features.records.messages import Key, ParsedBatch, check
 from stoker.features.records.slots import Levels, Slot
-from stoker.features.records.survey import Seen
+from stoker.features.records.survey import KeyStats
 from stoker.features.tensor import STRINGS, Tensor, dtype_name, feature_of_dtype
 from stoker.features.text import Text
 from stoker.features.values import Value
 from stoker.features.video.stored import ChosenFrames
 
-# Tells a feature list from a context feature of the same name.
+# Distinguishes a feature list from a context feature of the same name.
 LIST_PREFIX = "feature_lists/"
 
-Part: TypeAlias = "Slot | Lists | Parts | Nothing"
+Part: TypeAlias = "Slot | ListLayout | StructLayout | EmptyLayout"
 
 
 @dataclass(frozen=True)
-class Lists:
+class ListLayout:
+    """The layout of a `Sequence`, which wraps its inner column in one level of lists."""
+
     inner: Part
 
     @property
     def keys(self) -> list[Key]:
         return self.inner.keys
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         return self.build(found, records)[0]
 
-    def build(self, found: Found, records: int) -> tuple[Column, Levels]:
+    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
         column, levels = self.inner.build(found, records)
         return Ragged(column, offsets_of(levels[-1])), levels[:-1]
 
 
 @dataclass(frozen=True)
-class Parts:
+class StructLayout:
+    """The layout of a `Struct`. Inside a sequence, all its fields must have equal lengths."""
+
     parts: Mapping[str, Part]
 
     @cached_property
     def keys(self) -> list[Key]:
         return [key for part in self.parts.values() for key in part.keys]
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         return self.build(found, records)[0]
 
-    def build(self, found: Found, records: int) -> tuple[Column, Levels]:
+    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
         built = {name: part.build(found, records) for name, part in self.parts.items() if part.keys}
         first = next(iter(built), "")
         levels = built[first][1] if built else []
         for name, (_, others) in built.items():
-            _check_alike(levels, others, f"{name!r} and {first!r} differ in length")
+            _check_same_lengths(levels, others, f"{name!r} and {first!r} differ in length")
         count = int(levels[-1].sum()) if levels else records
         return {
             name: built[name][0] if name in built else part.column(found, count)
@@ -71,23 +75,23 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Nothing:
+class EmptyLayout:
     """The layout of `Empty`."""
 
     @property
     def keys(self) -> list[Key]:
         return []
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         return np.empty((records, 0), bool)
 
-    def build(self, found: Found, records: int) -> tuple[Column, Levels]:
+    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
         return self.column(found, records), []
 
 
 @dataclass(frozen=True)
 class Empty(Feature):
-    """A dict with no entries, which as a column of columns would have no length."""
+    """An empty dict. It needs its own feature, because a dict of no columns has no length."""
 
     def batch(self, column: Column) -> Any:
         return {}
@@ -101,17 +105,17 @@ class Empty(Feature):
         return self
 
 
-def _check_alike(levels: Levels, others: Levels, reason: str) -> None:
+def _check_same_lengths(levels: Levels, others: Levels, reason: str) -> None:
     for depth, lengths in enumerate(levels):
         check(lengths != others[depth], lambda _: reason, levels[:depth])
 
 
 def as_feature(spec: Any) -> Feature:
-    """A feature from what may be written for one: a dict, a dtype, or a `Sequence` of those."""
+    """Converts a schema entry to a feature. It may be a dict, a dtype, or a `Sequence` of those."""
     if isinstance(spec, Mapping):
         return Struct({name: as_feature(inner) for name, inner in spec.items()})
     if isinstance(spec, Struct):
-        return replace(spec, fields={name: as_feature(one) for name, one in spec.fields.items()})
+        return replace(spec, fields={name: as_feature(item) for name, item in spec.fields.items()})
     if isinstance(spec, Sequence):
         return replace(spec, feature=as_feature(spec.feature))
     if isinstance(spec, Feature):
@@ -122,7 +126,7 @@ def as_feature(spec: Any) -> Feature:
 
 
 def as_stored(feature: Feature) -> Feature:
-    """The same tree with each sequence of dicts as a dict of sequences, as an Example has it."""
+    """Rewrites each sequence of dicts as a dict of sequences, which is how Examples store it."""
     if isinstance(feature, Struct):
         fields = {name: as_stored(inner) for name, inner in feature.fields.items()}
         return replace(feature, fields=fields) if fields else Empty()
@@ -130,7 +134,7 @@ def as_stored(feature: Feature) -> Feature:
         return feature
     inner = as_stored(feature.feature)
     if isinstance(inner, Struct) and not inner.records:
-        lists = {name: replace(feature, feature=one) for name, one in inner.fields.items()}
+        lists = {name: replace(feature, feature=item) for name, item in inner.fields.items()}
         return as_stored(replace(inner, fields=lists))
     return replace(feature, feature=inner) if _has_keys(inner) else Empty()
 
@@ -142,7 +146,7 @@ def _has_keys(feature: Feature) -> bool:
 
 
 def layouts_of(features: Mapping[str, Feature]) -> dict[str, Part]:
-    """The layout of each field. The features have been through `as_stored`."""
+    """Returns the layout of each field. The features must come from `as_stored`."""
     layouts = {}
     for name, feature in features.items():
         if name.startswith(LIST_PREFIX) and name.removeprefix(LIST_PREFIX) in features:
@@ -154,29 +158,31 @@ def layouts_of(features: Mapping[str, Feature]) -> dict[str, Part]:
 
 
 def _layout(feature: Feature, group: str, name: str, lengths: tuple[int | None, ...]) -> Part:
+    """Builds a feature's layout. `lengths` has the fixed length, if any, of each outer list."""
+
     def slot(name: str, dtype: str, shape: Any = (), **options: Any) -> Slot:
         return Slot(group, name, dtype, tuple(shape), lengths, **options)
 
     match feature:
         case Empty():
-            return Nothing()
+            return EmptyLayout()
         case Struct():
             fields = feature.fields.items()
-            return Parts(
-                {key: _layout(one, group, f"{name}/{key}", lengths) for key, one in fields}
+            return StructLayout(
+                {key: _layout(item, group, f"{name}/{key}", lengths) for key, item in fields}
             )
         case Sequence():
             length = feature.length if feature.layout == "list" else None
-            return Lists(_layout(feature.feature, group, name, (*lengths, length)))
+            return ListLayout(_layout(feature.feature, group, name, (*lengths, length)))
         case Waveform() | ChosenFrames() | Custom():
             return _layout(feature.stored, group, name, lengths)
-        case Text():  # TFDS does not write down whether a text is optional.
+        case Text():  # TFDS does not record whether a text feature is optional.
             return slot(name, "bytes", optional=True)
         case ClassLabel():
             return slot(name, "int64")
         case Tensor(stores_shape=True):
             shape = slot(f"{name}/shape", "int32", [len(feature.shape)])
-            return Parts({"shape": shape, "value": slot(f"{name}/value", "bytes")})
+            return StructLayout({"shape": shape, "value": slot(f"{name}/value", "bytes")})
         case Tensor(encoding="bytes" | "zlib"):
             return slot(name, "bytes", optional=_takes_nulls(feature))
         case Value(dtype=None):
@@ -197,23 +203,23 @@ def _takes_nulls(feature: Value) -> bool:
     return getattr(feature, "optional", False) or feature.mask or feature.fill is not None
 
 
-def infer_features(survey: list[tuple[Seen, bool]]) -> dict[str, Feature]:
-    """The features that fit every record."""
-    context = {seen.name for seen, _ in survey if seen.group == "context"}
+def infer_features(survey: list[tuple[KeyStats, bool]]) -> dict[str, Feature]:
+    """Returns features that fit every record in a survey."""
+    context = {stats.name for stats, _ in survey if stats.group == "context"}
     features: dict[str, Feature] = {}
-    for seen, sometimes in survey:
-        if seen.group == "context":
-            features[seen.name] = _inferred(seen, sometimes)
+    for stats, optional in survey:
+        if stats.group == "context":
+            features[stats.name] = _inferred(stats, optional)
         else:
-            name = LIST_PREFIX + seen.name if seen.name in context else seen.name
-            features[name] = Sequence(_inferred(seen, False))
+            name = LIST_PREFIX + stats.name if stats.name in context else stats.name
+            features[name] = Sequence(_inferred(stats, False))
     return features
 
 
-def _inferred(seen: Seen, optional: bool) -> Feature:
-    one = Raw() if seen.kind == "bytes" else Value(seen.kind)
-    if seen.width == 1:
-        return Tensor(seen.kind, optional=True) if optional else one
-    if seen.width is None or seen.kind == "bytes" or optional:
-        return Sequence(one)
-    return Value(seen.kind, (seen.width,))
+def _inferred(stats: KeyStats, optional: bool) -> Feature:
+    item = Raw() if stats.kind == "bytes" else Value(stats.kind)
+    if stats.width == 1:
+        return Tensor(stats.kind, optional=True) if optional else item
+    if stats.width is None or stats.kind == "bytes" or optional:
+        return Sequence(item)
+    return Value(stats.kind, (stats.width,))

@@ -18,39 +18,40 @@ from stoker.features.base import Context, Feature, Kind
 from stoker.features.image import Image
 
 
-class _Pictures(list[Any]):
-    """Arrays of any size, where a slice of none still has their rank, dtype and channel axis."""
+class _ImageList(list[Any]):
+    """A list of images whose empty slices are arrays with the declared rank, dtype and channels."""
 
-    def __init__(self, pictures: Iterable[Any], none: Any) -> None:
-        super().__init__(pictures)
-        self.none = none
+    def __init__(self, images: Iterable[Any], empty: Any) -> None:
+        super().__init__(images)
+        self.empty = empty
 
     def __getitem__(self, key: Any) -> Any:
         chosen = super().__getitem__(key)
         if not isinstance(key, slice):
             return chosen
-        return _Pictures(chosen, self.none) if chosen else self.none
+        return _ImageList(chosen, self.empty) if chosen else self.empty
 
 
-def _shaped(
-    pictures: Column, shape: tuple[int | None, ...], dtype: str, channels_first: bool
+def _with_declared_shape(
+    images: Column, shape: tuple[int | None, ...], dtype: str, channels_first: bool
 ) -> Column:
     height, width, channels = (size or 0 for size in shape)
     item = (channels, height, width) if channels_first else (height, width, channels)
-    none = np.empty((0, *item), dtype)
-    if not len(pictures):
-        return none
-    # Pictures that only happen to agree in size must not lend it to an empty list beside them.
-    return _Pictures(pictures, none) if isinstance(pictures, list) or None in shape else pictures
+    empty = np.empty((0, *item), dtype)
+    if not len(images):
+        return empty
+    # If the size is not declared, images that happen to have equal sizes must not determine the
+    # shape of an empty list in the same batch.
+    return _ImageList(images, empty) if isinstance(images, list) or None in shape else images
 
 
-# The bits of the samples that TFDS gives for each sample format. All others give 16.
+# The integer width that TFDS uses for each sample format. It is 16 bits for all others.
 _TFDS_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_24": 32, "PCM_32": 32}
 
 
 @dataclass(frozen=True, repr=False)
 class DeclaredImage(Image):
-    """Pictures whose (height, width, channels) is declared, so that an empty list has it too."""
+    """Images with a declared (height, width, channels), which also shapes an empty list."""
 
     shape: tuple[int | None, ...] = field(default=(None, None, 3), kw_only=True)
     names: tuple[str, ...] = field(default=(), kw_only=True)  # The classes of a labelled image.
@@ -59,13 +60,13 @@ class DeclaredImage(Image):
         return f"Image(mode={self.mode!r}, dtype={self.dtype!r}, shape={self.shape})"
 
     def decode(self, column: Column, context: Context) -> Column:
-        pictures = super().decode(column, context)
-        return _shaped(pictures, self.shape, self.dtype, context.channels_first)
+        images = super().decode(column, context)
+        return _with_declared_shape(images, self.shape, self.dtype, context.channels_first)
 
 
 @dataclass(frozen=True)
 class FloatImage(Feature):
-    """One channel of float32, whose four bytes are stored as those of an RGBA picture."""
+    """A one-channel float32 image, stored with the four bytes of each value as RGBA."""
 
     shape: tuple[int | None, ...]
 
@@ -79,13 +80,13 @@ class FloatImage(Feature):
             return np.moveaxis(array, -1, 0) if context.channels_first else array
 
         stored = Image("RGBA", orient=False).decode(column, replace(context, channels_first=False))
-        pictures = [None if rgba is None else floats(rgba) for rgba in stored]
-        return _shaped(pictures, self.shape, "float32", context.channels_first)
+        images = [None if rgba is None else floats(rgba) for rgba in stored]
+        return _with_declared_shape(images, self.shape, "float32", context.channels_first)
 
 
 @dataclass(frozen=True)
 class SoundFile(Feature):
-    """Audio files, as the integer samples that TFDS gives: (samples,) or (samples, channels)."""
+    """Audio files decoded to integers as in TFDS, of shape (samples,) or (samples, channels)."""
 
     dtype: str
     shape: tuple[int | None, ...]
@@ -112,7 +113,7 @@ class SoundFile(Feature):
 
 
 def _subtype(file: bytes) -> str:
-    """libsndfile's name for the file's sample format, or "" if it cannot read the file."""
+    """Returns libsndfile's name for the sample format, or "" if it cannot read the file."""
     soundfile = require("soundfile", "media")
     with suppress(soundfile.SoundFileError):
         return soundfile.info(io.BytesIO(file)).subtype

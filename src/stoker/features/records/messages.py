@@ -1,4 +1,4 @@
-"""Batches of Example or SageMaker messages, parsed natively into flat lists under keys."""
+"""Parses batches of Example or SageMaker messages into a flat list of values for each key."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _NAMES = {"example": "tf.train.Example", "sagemaker": "SageMaker Record"}
 
 
 class Key(NamedTuple):
+    """Identifies one entry of a message, and the kind of values that it should hold."""
+
     group: str  # The part of the message; see rust/python/src/records.rs.
     name: bytes
     kind: str
@@ -31,33 +33,36 @@ class Key(NamedTuple):
         return f"the key {self.name.decode(errors='replace')!r}"
 
 
-class Stored(NamedTuple):
-    """What a batch of records holds under one key."""
+class KeyValues(NamedTuple):
+    """The values that a batch of records has under one key."""
 
-    values: Any  # All records' values end to end: an array, or `Blobs`.
-    counts: int | Ints  # One for all records or one for each; -1 where the key is absent.
-    sizes: Stored | None = None  # A feature list's values at each step, or a tensor's shape.
-    keys: Stored | None = None  # A sparse tensor's flat indices.
+    values: Any  # The values of all the records, concatenated, as an array or `Blobs`.
+    counts: int | Ints  # One count for all records, or one each. It is -1 if the key is absent.
+    # The number of values in each step of a feature list, or the shape of a tensor.
+    sizes: KeyValues | None = None
+    keys: KeyValues | None = None  # A sparse tensor's flat indices.
 
-    def each_count(self, records: int) -> Ints:
-        """The number of values in each record, which is 0 where the key is absent."""
+    def counts_per_record(self, records: int) -> Ints:
+        """Returns the number of values in each record, which is 0 where the key is absent."""
         return np.maximum(np.broadcast_to(self.counts, records), 0)
 
 
-Found: TypeAlias = Mapping[Key, Stored]
+ParsedBatch: TypeAlias = Mapping[Key, KeyValues]
 
 
 class Layout(Protocol):
-    """How one field is put together from keys."""
+    """Assembles one field from the values of one or more keys."""
 
     @property
     def keys(self) -> Sequence[Key]: ...
 
-    def column(self, found: Found, records: int) -> Column:
-        """The encoded column. Raises `Misfit` if some records do not suit it."""
+    def column(self, found: ParsedBatch, records: int) -> Column:
+        """Returns the encoded column. Raises `RecordMismatch` if some records do not fit."""
 
 
-class Misfit(Exception):
+class RecordMismatch(Exception):
+    """Some records do not fit a layout. `reasons` maps their positions to messages."""
+
     def __init__(self, reasons: dict[int, str]) -> None:
         self.reasons = reasons
 
@@ -65,38 +70,44 @@ class Misfit(Exception):
 def check(
     bad: NDArray[np.bool_], reason: Callable[[int], str], levels: Sequence[Ints] = ()
 ) -> None:
-    """Raises `Misfit` if any are `bad`: records, or items inside lists of the lengths `levels`."""
+    """Raises `RecordMismatch` if any element of `bad` is true.
+
+    `bad` has one element for each record or, if `levels` is given, for each item of nested lists
+    with those lengths. `reason` receives the position of a bad element.
+    """
     if bad.any():
-        places = records = np.flatnonzero(bad)
+        positions = records = np.flatnonzero(bad)
         for lengths in reversed(levels):
             records = np.searchsorted(np.cumsum(lengths), records, "right")
         records, first = np.unique(records, return_index=True)
-        raise Misfit(dict(zip(records.tolist(), map(reason, places[first].tolist()), strict=True)))
+        raise RecordMismatch(
+            dict(zip(records.tolist(), map(reason, positions[first].tolist()), strict=True))
+        )
 
 
 def read_columns(
     message: Message, records: Blobs, layouts: Mapping[str, Layout], reject: Reject
 ) -> dict[str, Column]:
-    """The fields of these records. A record that is rejected is null in every column."""
+    """Parses records into one column for each layout. A rejected record is null in all of them."""
     owners = {key: name for name, layout in layouts.items() for key in layout.keys}
     good = np.ones(len(records), bool)
     batch = records
     while True:
-        found, faults = _parse(message, batch, owners)
+        found, errors = _parse(message, batch, owners)
         columns = {}
         for name, layout in layouts.items():
             try:
                 columns[name] = layout.column(found, len(batch))
-            except Misfit as misfit:
-                for index, reason in misfit.reasons.items():
-                    faults.setdefault(index, (reason, name))
-        if not faults:
+            except RecordMismatch as mismatch:
+                for index, reason in mismatch.reasons.items():
+                    errors.setdefault(index, (reason, name))
+        if not errors:
             break
-        # Bad records are rare, and starting again without them spares every layout the case.
-        places = np.flatnonzero(good)
-        for index, fault in faults.items():
-            reject(int(places[index]), *fault)
-            good[places[index]] = False
+        # Bad records are rare. Parsing again without them means that no layout has to handle them.
+        positions = np.flatnonzero(good)
+        for index, error in errors.items():
+            reject(int(positions[index]), *error)
+            good[positions[index]] = False
         batch = take(records, np.flatnonzero(good))
     if batch is records:
         return columns
@@ -105,27 +116,27 @@ def read_columns(
 
 def _parse(
     message: Message, records: Blobs, owners: Mapping[Key, str]
-) -> tuple[Found, dict[int, tuple[str, str | None]]]:
+) -> tuple[ParsedBatch, dict[int, tuple[str, str | None]]]:
     keys = list(owners)
     fields, bad = _native.parse_messages(message, records, keys)
     found = {
-        key: Stored(
+        key: KeyValues(
             Blobs(records.data, *values) if key.kind == "bytes" else values,
             counts,
-            sizes and Stored(*sizes),
-            indices and Stored(*indices),
+            sizes and KeyValues(*sizes),
+            indices and KeyValues(*indices),
         )
         for key, (values, counts, sizes, indices) in zip(keys, fields, strict=True)
     }
-    faults: dict[int, tuple[str, str | None]] = {}
+    errors: dict[int, tuple[str, str | None]] = {}
     for index, number, kind in bad:
         if number is None or kind is None:
-            faults[index] = (
+            errors[index] = (
                 f"it is not a well-formed {_NAMES[message]}. Read it raw to see it",
                 None,
             )
         else:
             key = keys[number]
             reason = f"{key} holds {kind} values, not {key.kind}. Leave out the record or the field"
-            faults[index] = reason, owners[key]
-    return found, faults
+            errors[index] = reason, owners[key]
+    return found, errors

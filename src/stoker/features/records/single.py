@@ -1,4 +1,4 @@
-"""One record at a time, given as an Example's bytes or as the nested dict that they parse to."""
+"""Decodes a single record, given as the bytes of an Example or as a parsed nested dict."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from stoker.errors import DataError, OptionError
 from stoker.features import base
 from stoker.features.base import Context, Feature
 from stoker.features.nested import Struct, override_fields
-from stoker.features.records.example import Lists, Part, Parts, as_stored, layouts_of
-from stoker.features.records.messages import Key, Misfit, Stored, read_columns
+from stoker.features.records.example import ListLayout, Part, StructLayout, as_stored, layouts_of
+from stoker.features.records.messages import Key, KeyValues, RecordMismatch, read_columns
 from stoker.features.records.slots import Slot
 
 _ABSENT = object()
 
 
 def decode_value(feature: Feature, value: Any, decoders: Any) -> Any:
-    """`Feature.decode_example`."""
+    """Implements `Feature.decode_example`."""
     stored = as_stored(feature)
     if isinstance(stored, Struct):
         if not isinstance(decoders, Mapping | None):
@@ -36,13 +36,13 @@ def decode_value(feature: Feature, value: Any, decoders: Any) -> Any:
 def decode_record(
     record: Any, layouts: Mapping[str, Part], features: Mapping[str, Feature]
 ) -> dict[str, Any]:
-    """The values of the `features`, each found in the record by the layout in its place."""
+    """Decodes one record. `layouts` and `features` describe the same fields in the same order."""
     if hasattr(record, "numpy"):
         record = record.numpy()
     if isinstance(record, Mapping):
         columns = {name: _from_parsed(record, name, layout) for name, layout in layouts.items()}
     elif isinstance(record, bytes | bytearray | memoryview):
-        columns = read_columns("example", Blobs.of([bytes(record)]), layouts, _refuse)
+        columns = read_columns("example", Blobs.of([bytes(record)]), layouts, _raise_error)
     else:
         raise OptionError(f"A record is bytes or a dict, not a {type(record).__name__}.")
     return {
@@ -51,7 +51,7 @@ def decode_record(
     }
 
 
-def _refuse(index: int, reason: str, field: str | None) -> None:
+def _raise_error(index: int, reason: str, field: str | None) -> None:
     raise DataError(
         f"{'The record' if field is None else f'Field {field!r}'}: {reason.rstrip('.')}."
     )
@@ -59,26 +59,26 @@ def _refuse(index: int, reason: str, field: str | None) -> None:
 
 def _decoded(name: str, feature: Feature, column: Column) -> Any:
     context = Context(
-        reject=lambda index, reason: _refuse(index, reason, name),
+        reject=lambda index, reason: _raise_error(index, reason, name),
         keys=lambda: np.frombuffer(os.urandom(8), np.uint64),
     )
     return base.to_rows(feature, base.decode(feature, column, context))[0]
 
 
 def _from_parsed(record: Mapping[str, Any], name: str, layout: Part) -> Column:
-    """Goes by way of the flat lists that bytes parse to, so that both are checked alike."""
-    found: dict[Key, Stored] = {}
+    """Converts a parsed value to the parser's flat form, so that both get the same checks."""
+    found: dict[Key, KeyValues] = {}
     try:
         _flatten(layout, _entry(record, name), found)
         return layout.column(found, 1)
-    except Misfit as misfit:
-        _refuse(0, misfit.reasons[0], name)
+    except RecordMismatch as mismatch:
+        _raise_error(0, mismatch.reasons[0], name)
     except (TypeError, ValueError) as error:
-        _refuse(0, f"it is not as its feature is stored ({error})", name)
+        _raise_error(0, f"it does not match how its feature is stored ({error})", name)
 
 
 def _entry(value: Any, name: str) -> Any:
-    """An entry of a dict, which may have flat keys such as "name/part", or of a list of dicts."""
+    """Looks up `name` in a dict, or in each dict of a list. Keys may be flat, as in "a/b"."""
     if value is _ABSENT or value is None:
         return _ABSENT
     if not isinstance(value, Mapping):
@@ -91,22 +91,23 @@ def _entry(value: Any, name: str) -> Any:
     return {key[len(name) + 1 :]: value[key] for key in inside} or _ABSENT
 
 
-def _flatten(layout: Part, value: Any, found: dict[Key, Stored]) -> None:
-    if isinstance(layout, Lists):
+def _flatten(layout: Part, value: Any, found: dict[Key, KeyValues]) -> None:
+    """Adds the values of each of the layout's keys to `found`."""
+    if isinstance(layout, ListLayout):
         _flatten(layout.inner, value, found)
-    elif isinstance(layout, Parts):
+    elif isinstance(layout, StructLayout):
         for name, part in layout.parts.items():
             _flatten(part, _entry(value, name), found)
     elif isinstance(layout, Slot):
-        found |= {key: Stored(_joined(key, []), -1) for key in layout.keys}
+        found |= {key: KeyValues(_concatenate(key, []), -1) for key in layout.keys}
         if isinstance(value, Mapping) and layout.ragged_keys:
             for key in layout.ragged_keys:
-                found[key] = _stored(key, [value[key.name.decode().rpartition("/")[2]]])
+                found[key] = _key_values(key, [value[key.name.decode().rpartition("/")[2]]])
         elif value is not _ABSENT and value is not None:
             found |= _from_lists(layout, value.to_list() if hasattr(value, "to_list") else value)
 
 
-def _from_lists(slot: Slot, value: Any) -> dict[Key, Stored]:
+def _from_lists(slot: Slot, value: Any) -> dict[Key, KeyValues]:
     items, levels = [value], []
     for _ in slot.lengths:
         if any(isinstance(item, str | bytes | Mapping) for item in items):
@@ -114,20 +115,22 @@ def _from_lists(slot: Slot, value: Any) -> dict[Key, Stored]:
         levels.append([len(item) for item in items])
         items = [inner for item in items for inner in item]
     if not levels:
-        return {slot.key: _stored(slot.key, items)}
+        return {slot.key: _key_values(slot.key, items)}
     if len(levels) == 1:
         widths = np.array([np.size(np.asarray(item, object)) for item in items], np.int64)
-        return {slot.key: _stored(slot.key, items)._replace(sizes=Stored(widths, len(items)))}
+        return {
+            slot.key: _key_values(slot.key, items)._replace(sizes=KeyValues(widths, len(items)))
+        }
     parts = [items, *([np.array(lengths, np.int64)] for lengths in levels[1:])]
-    return {key: _stored(key, part) for key, part in zip(slot.ragged_keys, parts, strict=True)}
+    return {key: _key_values(key, part) for key, part in zip(slot.ragged_keys, parts, strict=True)}
 
 
-def _stored(key: Key, items: list[Any]) -> Stored:
-    values = _joined(key, items)
-    return Stored(values, len(values))
+def _key_values(key: Key, items: list[Any]) -> KeyValues:
+    values = _concatenate(key, items)
+    return KeyValues(values, len(values))
 
 
-def _joined(key: Key, items: list[Any]) -> Any:
+def _concatenate(key: Key, items: list[Any]) -> Any:
     if key.kind == "bytes":
         return Blobs.of(value for item in items for value in np.asarray(item, object).flat)
     arrays = [array for array in map(np.ravel, items) if array.size]

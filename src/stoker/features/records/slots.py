@@ -1,8 +1,8 @@
-"""One array of an Example, inside any number of sequences.
+"""The layout of one array in an Example, inside any number of sequences.
 
-All values lie flat under one key. Inside one sequence their number tells its length. Inside more,
-TFDS writes `KEY/ragged_flat_values`, and `KEY/ragged_row_lengths_0` and on for the inner lengths.
-A feature list of a SequenceExample has a length for each step instead.
+All its values are stored flat under one key. Inside one sequence, the number of values gives the
+length. Inside several, TFDS writes `KEY/ragged_flat_values`, plus `KEY/ragged_row_lengths_0` and so
+on for the inner lengths. A feature list of a SequenceExample stores each step separately instead.
 """
 
 from __future__ import annotations
@@ -17,24 +17,30 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Ragged, offsets_of
 from stoker.errors import OptionError
-from stoker.features.records.messages import Found, Key, Stored, check
+from stoker.features.records.messages import Key, KeyValues, ParsedBatch, check
 
 # The lengths of the lists that hold a column's values, outermost first.
 Levels: TypeAlias = list[Ints]
 
 FLAT_VALUES = "ragged_flat_values"
 ROW_LENGTHS = "ragged_row_lengths_{}"
-# Items with no values take no bytes, so nothing else bounds how many a record may claim.
-_MOST_EMPTY_ITEMS = 1 << 20
+# Empty items take no bytes, so only this limits how many of them a record can declare.
+_MAX_EMPTY_ITEMS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Slot:
+    """The layout of a leaf feature.
+
+    An item is one array of `shape`, and its width is the number of values that it holds.
+    """
+
     group: str
     name: str
     dtype: str  # A NumPy dtype, or "bytes".
     shape: tuple[int | None, ...] = ()
-    lengths: tuple[int | None, ...] = ()  # Of the sequences around it, where they are fixed.
+    # The length of each enclosing sequence, or None if it varies.
+    lengths: tuple[int | None, ...] = ()
     optional: bool = False
     default: Any = None
 
@@ -54,7 +60,7 @@ class Slot:
 
     @cached_property
     def ragged_keys(self) -> list[Key]:
-        """The keys of the flat values, and then of each level's lengths."""
+        """The key of the flat values, followed by the key of each level's lengths."""
         if len(self.lengths) < 2:
             return []
         names = [ROW_LENGTHS.format(level) for level in range(len(self.lengths) - 1)]
@@ -68,8 +74,8 @@ class Slot:
         return [self.key, *self.ragged_keys]
 
     @cached_property
-    def _unit(self) -> int:
-        """The number of values in an item, leaving aside a size that varies."""
+    def _item_size(self) -> int:
+        """The number of values in an item, ignoring any axis of variable size."""
         return math.prod(size for size in self.shape if size is not None)
 
     @cached_property
@@ -77,7 +83,7 @@ class Slot:
         try:
             values = np.array(self.default, object if self.dtype == "bytes" else self.dtype).ravel()
             if None not in self.shape:
-                values = np.broadcast_to(values, self._unit)
+                values = np.broadcast_to(values, self._item_size)
             widths = np.array([len(values)])
             return self._shaped(Blobs.of(values) if self.dtype == "bytes" else values, widths)
         except (ValueError, TypeError, OverflowError):
@@ -86,34 +92,38 @@ class Slot:
                 f"of shape {self.shape}."
             ) from None
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         stored = found[self.key]
         if not self.shape and isinstance(stored.counts, int) and stored.counts == 1:
             return self._cast(stored.values, [])
         return self.build(found, records)[0]
 
-    def build(self, found: Found, records: int) -> tuple[Column, Levels]:
+    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
+        """Returns the column of all items, and the lengths of the lists that enclose them."""
         stored = found[self.key]
         if not self.lengths:
             return self._single(stored, records), []
         if stored.sizes is not None:
             levels, widths = self._steps(stored, stored.sizes, records)
         elif len(self.lengths) == 1:
-            levels, widths = self._flat(stored.each_count(records))
+            levels, widths = self._flat(stored.counts_per_record(records))
         else:
-            self._refuse(stored.each_count(records) > 0, stored.each_count(records))
+            self._check_shape(
+                stored.counts_per_record(records) > 0, stored.counts_per_record(records)
+            )
             stored = found[self.ragged_keys[0]]
-            levels, widths = self._ragged(found, stored.each_count(records))
+            levels, widths = self._ragged(found, stored.counts_per_record(records))
         for depth in range(len(levels)):
             self._check_length(levels, depth)
         self._check_widths(widths, levels)
         return self._shaped(self._cast(stored.values, [*levels, widths]), widths), levels
 
-    def _single(self, stored: Stored, records: int) -> Column:
-        counts = stored.each_count(records)
+    def _single(self, stored: KeyValues, records: int) -> Column:
+        """Builds the column of a slot outside any sequence, filling in nulls or the default."""
+        counts = stored.counts_per_record(records)
         # Writers also mark a value as absent by an empty list.
-        least = 1 if None not in self.shape and self._unit else 0
-        absent = np.broadcast_to(stored.counts, records) < least
+        min_count = 1 if None not in self.shape and self._item_size else 0
+        absent = np.broadcast_to(stored.counts, records) < min_count
         if not self.optional and self.default is None:
             absent = absent & (None not in self.shape)
             check(
@@ -128,52 +138,56 @@ class Slot:
         column = self._shaped(self._cast(stored.values, [counts]), widths)
         if self.default is None or not absent.any():
             return columns.with_nulls(column, ~absent)
-        places = np.where(absent, len(widths), np.cumsum(present[0]) - 1)
-        return columns.take(columns.concat([column, self._default_column]), places)
+        positions = np.where(absent, len(widths), np.cumsum(present[0]) - 1)
+        return columns.take(columns.concat([column, self._default_column]), positions)
 
-    def _steps(self, stored: Stored, sizes: Stored, records: int) -> tuple[Levels, Ints]:
-        counts, steps = stored.each_count(records), sizes.each_count(records)
-        self._refuse(_sums(sizes.values, steps) != counts, counts)
+    def _steps(self, stored: KeyValues, sizes: KeyValues, records: int) -> tuple[Levels, Ints]:
+        """Returns the list lengths and item widths of a feature list."""
+        counts, steps = stored.counts_per_record(records), sizes.counts_per_record(records)
+        self._check_shape(_sums(sizes.values, steps) != counts, counts)
         if len(self.lengths) == 1:
             return [steps], sizes.values
-        self._refuse((steps > 0) & (len(self.lengths) > 2 or None in self.shape), counts)
-        items = self._items(sizes.values, [steps])
-        return [steps, items], np.full(items.sum(), self._unit)
+        self._check_shape((steps > 0) & (len(self.lengths) > 2 or None in self.shape), counts)
+        items = self._item_counts(sizes.values, [steps])
+        return [steps, items], np.full(items.sum(), self._item_size)
 
     def _flat(self, counts: Ints) -> tuple[Levels, Ints]:
+        """Returns the list lengths and item widths inside a single sequence."""
         if self.lengths[0] is not None:
             items = np.full(len(counts), self.lengths[0])
         else:
-            self._refuse((counts > 0) & (None in self.shape), counts)
-            items = self._items(counts, [])
-        return [items], self._shares(counts, items)
+            self._check_shape((counts > 0) & (None in self.shape), counts)
+            items = self._item_counts(counts, [])
+        return [items], self._equal_widths(counts, items)
 
-    def _ragged(self, found: Found, counts: Ints) -> tuple[Levels, Ints]:
+    def _ragged(self, found: ParsedBatch, counts: Ints) -> tuple[Levels, Ints]:
+        """Returns the list lengths and item widths inside nested sequences."""
+
         def reason(_: int) -> str:
             return f"the row lengths of {self.key} do not agree with one another"
 
-        items = found[self.ragged_keys[1]].each_count(len(counts))
+        items = found[self.ragged_keys[1]].counts_per_record(len(counts))
         levels = [items]
         for key in self.ragged_keys[1:]:
             lengths = found[key].values
-            check(found[key].each_count(len(counts)) != items, reason)
+            check(found[key].counts_per_record(len(counts)) != items, reason)
             check((lengths < 0) | (lengths >= 1 << 31), reason, [items])
             levels.append(lengths)
             items = _sums(lengths, items)
-        return levels, self._shares(counts, items)
+        return levels, self._equal_widths(counts, items)
 
-    def _items(self, counts: Ints, levels: Levels) -> Ints:
-        items = counts // max(self._unit, 1)
-        self._refuse(items * self._unit != counts, counts, levels)
+    def _item_counts(self, counts: Ints, levels: Levels) -> Ints:
+        items = counts // max(self._item_size, 1)
+        self._check_shape(items * self._item_size != counts, counts, levels)
         return items
 
-    def _shares(self, counts: Ints, items: Ints) -> Ints:
-        """The number of values in each item, if each record's items are alike."""
-        shares = counts // np.maximum(items, 1)
-        self._refuse((shares * items != counts) | (items > counts + _MOST_EMPTY_ITEMS), counts)
+    def _equal_widths(self, counts: Ints, items: Ints) -> Ints:
+        """Returns the width of each item, given that all items of a record have the same width."""
+        widths = counts // np.maximum(items, 1)
+        self._check_shape((widths * items != counts) | (items > counts + _MAX_EMPTY_ITEMS), counts)
         if None not in self.shape:
-            self._refuse(items * self._unit != counts, counts)
-        return np.repeat(shares, items)
+            self._check_shape(items * self._item_size != counts, counts)
+        return np.repeat(widths, items)
 
     def _check_length(self, levels: Levels, depth: int) -> None:
         if (wanted := self.lengths[depth]) is not None:
@@ -185,11 +199,11 @@ class Slot:
 
     def _check_widths(self, widths: Ints, levels: Levels) -> None:
         if None in self.shape:
-            self._items(widths, levels)
+            self._item_counts(widths, levels)
         else:
-            self._refuse(widths != self._unit, widths, levels)
+            self._check_shape(widths != self._item_size, widths, levels)
 
-    def _refuse(self, bad: Any, counts: Ints, levels: Any = ()) -> None:
+    def _check_shape(self, bad: Any, counts: Ints, levels: Any = ()) -> None:
         check(
             bad,
             lambda i: (
@@ -217,10 +231,11 @@ class Slot:
         return cast
 
     def _shaped(self, values: Any, widths: Ints) -> Column:
+        """Arranges flat values into items of `shape`."""
         shape: Any = self.shape
         if None not in shape and not isinstance(values, Blobs):
             return values.reshape(len(widths), *shape)
-        varying = widths // max(self._unit, 1)
+        varying = widths // max(self._item_size, 1)
         if isinstance(values, Blobs):
             sizes = [varying if size is None else np.full(len(widths), size) for size in shape]
             for axis in reversed(range(len(shape))):
@@ -237,5 +252,5 @@ class Slot:
 
 
 def _sums(values: Ints, lengths: Ints) -> Ints:
-    """The sum of each of consecutive lists."""
+    """Splits `values` into consecutive lists of the given lengths, and sums each list."""
     return np.diff(offsets_of(values)[offsets_of(lengths)])

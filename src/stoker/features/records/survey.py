@@ -1,4 +1,4 @@
-"""What keys a whole collection of messages holds, from which its features are inferred."""
+"""Collects statistics on the keys of many messages, from which features are inferred."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from stoker.features.records.messages import Message
 
 
 @dataclass
-class Seen:
+class KeyStats:
+    """Statistics on one key, across all the records that have it."""
+
     group: str
     name: str
     records: int
-    # For each kind, the records that have values of it, and those with an empty list of it.
+    # For each kind of value, the number of records with a non-empty list and with an empty one.
     kinds: dict[str, tuple[int, int]]
-    # The least and the most values in a record or, for a feature list, in a step.
+    # The minimum and maximum number of values in a record, or in a step of a feature list.
     span: tuple[int, int] | None
     sparse: bool
     shape: list[int]
 
-    def absorb(self, later: Seen) -> None:
+    def merge(self, later: KeyStats) -> None:
         self.records += later.records
         for kind, (filled, empty) in later.kinds.items():
             self.kinds[kind] = self.kinds[kind][0] + filled, self.kinds[kind][1] + empty
@@ -35,54 +37,56 @@ class Seen:
 
     @property
     def kind(self) -> str:
-        """The commonest kind. A record with another is a bad sample."""
+        """The most common kind. A record with another kind is a bad sample."""
         return max(self.kinds, key=self.kinds.__getitem__)
 
     @property
     def width(self) -> int | None:
-        """The number of values, if it is always the same and there are any."""
+        """The number of values in every record, or None if it varies or is zero."""
         return (self.span[0] or None) if self.span and self.span[0] == self.span[1] else None
 
 
 class Survey:
+    """Accumulates `KeyStats` over batches of records."""
+
     def __init__(self, message: Message) -> None:
         self._message, self._records = message, 0
-        self._seen: dict[tuple[str, str], Seen] = {}
+        self._stats: dict[tuple[str, str], KeyStats] = {}
 
     def add(self, records: Blobs, file: str) -> None:
-        """Takes note of those records that are well formed."""
+        """Adds the well-formed records to the statistics. `file` is used in error messages."""
         if (found := _native.survey_messages(self._message, records)) is None:
-            raise _too_many(file)
+            raise _too_many_keys_error(file)
         fields = (
-            Seen(group, name.decode(errors="surrogateescape"), present, dict(kinds), *rest)
+            KeyStats(group, name.decode(errors="surrogateescape"), present, dict(kinds), *rest)
             for (group, name), present, kinds, *rest in found[1]
         )
-        self._absorb(found[0], fields, file)
+        self._merge_stats(found[0], fields, file)
 
     def merge(self, later: Survey, file: str) -> None:
-        self._absorb(later._records, later._seen.values(), file)
+        self._merge_stats(later._records, later._stats.values(), file)
 
-    def _absorb(self, records: int, fields: Iterable[Seen], file: str) -> None:
+    def _merge_stats(self, records: int, fields: Iterable[KeyStats], file: str) -> None:
         self._records += records
         for new in fields:
-            if (seen := self._seen.setdefault((new.group, new.name), new)) is not new:
-                seen.absorb(new)
-        if len(self._seen) > _native.MAX_MESSAGE_FIELDS:
-            raise _too_many(file)
+            if (stats := self._stats.setdefault((new.group, new.name), new)) is not new:
+                stats.merge(new)
+        if len(self._stats) > _native.MAX_MESSAGE_FIELDS:
+            raise _too_many_keys_error(file)
 
     def to_json(self) -> dict[str, Any]:
-        """Keys are sorted, because writers put them in any order."""
-        fields = [asdict(seen) for _, seen in sorted(self._seen.items())]
+        """Returns the statistics, sorted by key because writers use any order."""
+        fields = [asdict(stats) for _, stats in sorted(self._stats.items())]
         return {"records": self._records, "fields": fields}
 
 
-def _too_many(file: str) -> DataError:
+def _too_many_keys_error(file: str) -> DataError:
     return DataError(
         f"{file}: the records are past the limit of {_native.MAX_MESSAGE_FIELDS:,} different "
         "keys. Name the wanted ones in schema=, or read the records raw."
     )
 
 
-def from_json(survey: dict[str, Any]) -> list[tuple[Seen, bool]]:
-    """Each key, and whether some record lacks it."""
-    return [(Seen(**seen), seen["records"] < survey["records"]) for seen in survey["fields"]]
+def from_json(survey: dict[str, Any]) -> list[tuple[KeyStats, bool]]:
+    """Returns the statistics of each key, and whether any record lacks the key."""
+    return [(KeyStats(**stats), stats["records"] < survey["records"]) for stats in survey["fields"]]

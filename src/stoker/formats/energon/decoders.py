@@ -1,4 +1,4 @@
-"""The options of Energon's decoder factory, as a feature for each part."""
+"""Chooses a feature for each part of a sample, following Energon's decoder options."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ log = logging.getLogger("stoker")
 
 @dataclass(frozen=True)
 class EnergonDecoders(Decoders):
+    """Maps extensions to features as Energon's default decoder does."""
+
     media: VideoData = VideoData()  # noqa: RUF009
     auto_decode: bool = True
     ignore_errors: bool = False
@@ -46,7 +48,7 @@ class EnergonDecoders(Decoders):
 
 @dataclass(frozen=True)
 class Forgiving(Wrapper):
-    """Makes a value that cannot be decoded None, with a warning, and keeps its sample."""
+    """Replaces a value that cannot be decoded with None and logs a warning, keeping the sample."""
 
     feature: Feature
 
@@ -57,10 +59,10 @@ class Forgiving(Wrapper):
     def decode(self, column: Column, context: Context) -> Column:
         reasons: dict[int, str] = {}
 
-        def note(index: int, reason: str) -> None:
+        def record_error(index: int, reason: str) -> None:
             reasons.setdefault(index, reason)
 
-        decoded = self.feature.decode(column, replace(context, reject=note))
+        decoded = self.feature.decode(column, replace(context, reject=record_error))
         if not reasons:
             return decoded
         valid = np.ones(columns.length(column), bool)

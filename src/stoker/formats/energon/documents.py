@@ -1,4 +1,4 @@
-"""Energon's YAML and JSON files as plain data. Nothing that they name is ever imported."""
+"""Loads Energon's YAML and JSON files as plain data, without importing anything they name."""
 
 from __future__ import annotations
 
@@ -14,11 +14,19 @@ from stoker.storage.files import Files
 T = TypeVar("T")
 
 _MAX_BYTES = 64 << 20
-# An alias counts each time that it is used, since a few lines of them can stand for billions.
+# A YAML alias counts each time that it is used, since a few lines can expand to billions of values.
 _MAX_VALUES = 1 << 23
 _MAX_DEPTH = 64
 _UNQUOTED = "!unquoted"
-_WORDS = {"": None, "~": None, "null": None, "true": True, "yes": True, "false": False, "no": False}
+_KEYWORDS = {
+    "": None,
+    "~": None,
+    "null": None,
+    "true": True,
+    "yes": True,
+    "false": False,
+    "no": False,
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,8 +47,8 @@ class _Loader(yaml.SafeLoader):
 
 def _unquoted_value(loader: Any, node: Any) -> Any:
     text, lower = node.value, node.value.lower()
-    if lower in _WORDS:
-        return _WORDS[lower]
+    if lower in _KEYWORDS:
+        return _KEYWORDS[lower]
     try:
         return float(text) if "." in text or "e" in lower else int(text)
     except ValueError:
@@ -51,6 +59,7 @@ _Loader.add_constructor(_UNQUOTED, _unquoted_value)
 
 
 def load(files: Files, number: int) -> dict[str, Any]:
+    """Parses a YAML or JSON file that must hold a mapping, within limits of size and depth."""
     label = files.label(number)
     if files.sizes[number] > _MAX_BYTES:
         raise DataError(f"{label} is past the limit of 64 MiB for Energon's settings.")
@@ -68,10 +77,11 @@ def load(files: Files, number: int) -> dict[str, Any]:
 
 
 def _count(value: Any, known: dict[int, int], depth: int) -> int:
+    """Counts the values in a document. `known` caches the counts of shared containers by id."""
     if not isinstance(value, dict | list):
         return 1
     if id(value) not in known:
-        known[id(value)] = _MAX_VALUES  # What a value that contains itself finds.
+        known[id(value)] = _MAX_VALUES  # A container that contains itself sees this count.
         if depth < _MAX_DEPTH:
             items = value.values() if isinstance(value, dict) else value
             known[id(value)] = 1 + sum(_count(item, known, depth + 1) for item in items)
@@ -85,6 +95,7 @@ def _too_large(label: str) -> DataError:
 
 
 def expect(value: Any, kind: type[T], label: str, what: str) -> T:
+    """Returns `value` if it has the type `kind`, and otherwise raises an error that names it."""
     if not isinstance(value, kind):
         words = {dict: "a mapping", list: "a list", str: "text", int: "a whole number"}
         found = "nothing" if value is None else f"{value!r:.60}"

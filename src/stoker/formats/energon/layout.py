@@ -1,4 +1,4 @@
-"""What a `.nv-meta` folder says of the shards: their lengths, splits and excluded samples."""
+"""Reads the shard lengths, splits and excluded samples from a `.nv-meta` folder."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Folder:
     def find(self, name: str) -> int | None:
         return self._numbers.get(posixpath.normpath(name))
 
-    def need(self, *names: str) -> int:
-        """The first of these files that exists."""
+    def require_file(self, *names: str) -> int:
+        """Returns the number of the first of these files that exists, or raises if none does."""
         for name in names:
             if (number := self.find(name)) is not None:
                 return number
@@ -37,17 +37,19 @@ class Folder:
         )
 
     def document(self, *names: str) -> tuple[dict[str, Any], str]:
-        """The content of a file in `.nv-meta`, and what messages call it."""
-        number = self.need(*(f"{META}/{name}" for name in names))
+        """Returns the content of a file in `.nv-meta`, and its name for messages."""
+        number = self.require_file(*(f"{META}/{name}" for name in names))
         return documents.load(self.files, number), self.files.label(number)
 
 
 @dataclass(frozen=True)
 class Split:
+    """The shards of one split, with the number of samples in each."""
+
     name: str
     names: list[str]
     counts: list[int]
-    # The keys that are left out of each shard, by its place in `names`.
+    # The excluded keys of each shard, by the shard's position in `names`.
     excluded: dict[int, set[str]]
 
 
@@ -65,29 +67,29 @@ def read_split(folder: Folder, split: str | None, config: str | None) -> Split:
     for name in names:
         if expect(counts.get(name), int, info_label, f"the count of {name}") < 0:
             raise DataError(f"{info_label}: the count of {name} is negative.")
-    places = defaultdict(list)
-    for place, name in enumerate(names):
-        places[name].append(place)
+    positions = defaultdict(list)
+    for position, name in enumerate(names):
+        positions[name].append(position)
     excluded = defaultdict(set)
     for entry in excludes:
         # Both the shard's name and the key may hold slashes.
         for cut in (at for at, letter in enumerate(entry) if letter == "/"):
-            for place in places.get(entry[:cut], ()):
-                excluded[place].add(entry[cut + 1 :])
+            for position in positions.get(entry[:cut], ()):
+                excluded[position].add(entry[cut + 1 :])
     return Split(split, names, [counts[name] for name in names], dict(excluded))
 
 
-def choose_split(split: str | None, filled: dict[str, bool], label: str) -> str:
-    """The split that was asked for, or the only one that holds anything."""
+def choose_split(split: str | None, has_data: dict[str, bool], label: str) -> str:
+    """Returns the requested split, or by default the only one that is not empty."""
     if split is None:
-        choices = [name for name in filled if filled[name]]
+        choices = [name for name in has_data if has_data[name]]
         if not choices:
             raise DataError(f"{label} has no split that holds anything.")
         if len(choices) > 1:
             raise SplitError(label, [*map(str, choices)])
         return choices[0]
-    if split not in filled:
-        raise OptionError(f"In {label}: {unknown_message('split', split, filled)}")
+    if split not in has_data:
+        raise OptionError(f"In {label}: {unknown_message('split', split, has_data)}")
     return split
 
 

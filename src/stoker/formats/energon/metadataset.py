@@ -1,4 +1,4 @@
-"""Metadataset YAML, flattened into prepared datasets with their weights or repetitions."""
+"""Flattens a metadataset's YAML into prepared datasets, with their weights or repetitions."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from stoker.storage.files import Files
 from stoker.storage.locate import is_url
 from stoker.storage.msc import is_msc
 
-# Each kind of list, with the key of its entries' amounts. "datasets" is the older "blend".
-_LISTS = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
+# Maps each kind of blend to the key of its entries' amounts. "datasets" is an old name for "blend".
+_BLEND_KINDS = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
 _REFERENCE_KEYS = (
     *("path", "split_part", "subflavor", "subflavors", "subset", "dataset_config", "split_config"),
     *("shuffle_over_epochs_multiplier", "aux"),
@@ -35,17 +35,19 @@ log = logging.getLogger("stoker")
 
 
 class _Member(NamedTuple):
+    """One prepared dataset in the blend."""
+
     files: Files
     reference: Reference
     amount: Fraction = Fraction(1)
-    unit: str | None = None  # "weight" or "repetitions", once it is in a list.
+    unit: str | None = None  # "weight" or "repetitions", or None outside a blend.
 
 
 def open_metadataset(
     files: Files, reference: Reference, options: Options, locate: Locate
 ) -> Source | Mixture:
     members = []
-    for member in _Walk(locate).document(files, reference, ()):
+    for member in _Resolver(locate).document(files, reference, ()):
         members.append(member)
         if len(members) > _MAX_DATASETS:
             raise DataError(f"{files.label(0)} is past the limit of {_MAX_DATASETS:,} datasets.")
@@ -58,29 +60,35 @@ def open_metadataset(
     return Mixture(sources, repetitions=amounts)
 
 
-class _Walk:
+class _Resolver:
+    """Follows the references of a metadataset, through any nested ones."""
+
     def __init__(self, locate: Locate) -> None:
         self._locate, self._load = cache(locate), cache(documents.load)
 
-    def document(self, file: Files, outer: Reference, above: tuple[str, ...]) -> Iterator[_Member]:
+    def document(
+        self, file: Files, outer: Reference, ancestors: tuple[str, ...]
+    ) -> Iterator[_Member]:
+        """Yields a metadataset's members. `ancestors` holds the files that led to this one."""
         label = file.label(0)
-        if file.path(0) in above or len(above) >= _MAX_DEPTH:
+        if file.path(0) in ancestors or len(ancestors) >= _MAX_DEPTH:
             raise DataError(f"{label} includes itself, or nests past the limit of {_MAX_DEPTH}.")
         document = self._load(file, 0)
         if not str(document.get("__class__", "Metadataset")).startswith("Metadataset"):
             raise DataError(
-                f"{label} is no Energon metadataset. For one dataset, open the folder with {META}."
+                f"{label} is not an Energon metadataset. For one dataset, open the folder that "
+                f"contains {META}."
             )
         splits = expect(document.get("splits"), dict, label, "the splits of an Energon metadataset")
         split = choose_split(outer.split, dict.fromkeys(splits, True), label)
         entry = expect(splits[split], dict, label, f"the split {split!r}")
-        outer, above = replace(outer, split=split), (*above, file.path(0))
-        kind = next((kind for kind in _LISTS if kind in entry), None)
+        outer, ancestors = replace(outer, split=split), (*ancestors, file.path(0))
+        kind = next((kind for kind in _BLEND_KINDS if kind in entry), None)
         if kind is None:
-            yield from self._reference(file, entry, outer, above)
+            yield from self._reference(file, entry, outer, ancestors)
             return
         documents.check_keys(entry, [kind, "subset"], label)
-        outer, unit = _narrowed(outer, entry.get("subset"), label), _LISTS[kind]
+        outer, unit = _with_subset(outer, entry.get("subset"), label), _BLEND_KINDS[kind]
         items = [
             dict(expect(item, dict, label, f"each entry of {kind}"))
             for item in expect(entry[kind], list, label, kind)
@@ -90,13 +98,15 @@ class _Walk:
             raise DataError(f"{label}: {kind} needs a dataset whose {unit} is above 0.")
         total = sum(amounts) if unit == "weight" else 1
         for item, amount in zip(items, amounts, strict=True):
-            for member in self._reference(file, item, outer, above):
+            for member in self._reference(file, item, outer, ancestors):
                 if member.unit not in (None, unit):
-                    raise DataError(f"{label}: blend and blend_epochized cannot hold each other.")
+                    raise DataError(
+                        f"{label}: blend and blend_epochized cannot be nested in each other."
+                    )
                 yield member._replace(amount=member.amount * amount / total, unit=unit)
 
     def _reference(
-        self, file: Files, entry: dict[str, Any], outer: Reference, above: tuple[str, ...]
+        self, file: Files, entry: dict[str, Any], outer: Reference, ancestors: tuple[str, ...]
     ) -> Iterator[_Member]:
         label = file.label(0)
         if "join" in entry:
@@ -109,12 +119,12 @@ class _Walk:
             for key in ("split_part", "subflavor", "dataset_config", "split_config")
             if entry.get(key) is not None
         }
-        own = expect(entry.get("subflavors") or {}, dict, label, "subflavors")
+        subflavors = expect(entry.get("subflavors") or {}, dict, label, "subflavors")
         reference = replace(
-            _narrowed(outer, entry.get("subset"), label),
+            _with_subset(outer, entry.get("subset"), label),
             split=texts.get("split_part", outer.split),
             subflavor=outer.subflavor or texts.get("subflavor"),
-            subflavors={**own, **outer.subflavors},
+            subflavors={**subflavors, **outer.subflavors},
             dataset_config=texts.get("dataset_config", outer.dataset_config),
             split_config=texts.get("split_config", outer.split_config),
         )
@@ -125,25 +135,26 @@ class _Walk:
         if found.is_folder:
             yield _Member(found, reference)
         elif len(found) == 1 and path.lower().endswith((".yaml", ".yml")):
-            yield from self.document(found, reference, above)
+            yield from self.document(found, reference, ancestors)
         else:
             raise DataError(f"{label}: {path} is neither a prepared folder nor a metadataset.")
 
 
 def _resolve(file: Files, path: str) -> str:
-    here = file.path(0)
-    base = urlsplit(here) if is_url(here) else None
+    """Resolves a path that a metadataset refers to, relative to the metadataset's file."""
+    source_path = file.path(0)
+    base = urlsplit(source_path) if is_url(source_path) else None
     if is_msc(path):
-        return path  # The user's own profile says where it is, and brings its credentials.
+        return path  # The user's MSC profile supplies the location and the credentials.
     if is_url(path):
-        there = urlsplit(path)
-        web = there.scheme in ("http", "https")
-        # The caller's credentials go with every reference.
-        if base and (there.scheme != base.scheme or (web and there.netloc != base.netloc)):
+        target = urlsplit(path)
+        web = target.scheme in ("http", "https")
+        # The caller's credentials are sent with every request, so they must stay on one service.
+        if base and (target.scheme != base.scheme or (web and target.netloc != base.netloc)):
             raise DataError(f"{file.label(0)} refers to another service. Use a local copy of it.")
         return path
     if base is None:
-        return posixpath.normpath(posixpath.join(posixpath.dirname(here), path))
+        return posixpath.normpath(posixpath.join(posixpath.dirname(source_path), path))
     joined = posixpath.normpath(posixpath.join(posixpath.dirname(base.path), path))
     return f"{base.scheme}://{base.netloc}{joined}"
 
@@ -158,8 +169,8 @@ def _amount(value: Any, label: str, unit: str) -> Fraction:
     return Fraction(str(number))
 
 
-def _narrowed(outer: Reference, subset: Any, label: str) -> Reference:
-    """An outer subset is taken from what an inner one leaves."""
+def _with_subset(outer: Reference, subset: Any, label: str) -> Reference:
+    """Applies an entry's subset. The outer subset is then taken from within that one."""
     if outer.samples != (0, None):
         raise DataError(f"{label}: a subset by sample numbers can only be taken of one dataset.")
     if subset is None:
@@ -171,8 +182,8 @@ def _narrowed(outer: Reference, subset: Any, label: str) -> Reference:
             texts = low[:-1], "100" if high == "end" else high[:-1]
             first, last = (float(_amount(text, label, "a percentage")) / 100 for text in texts)
             if first <= last <= 1:
-                start, stop = (first + share * (last - first) for share in outer.shares)
-                return replace(outer, shares=(start, stop))
+                start, stop = (first + fraction * (last - first) for fraction in outer.fractions)
+                return replace(outer, fractions=(start, stop))
     raise DataError(
         f"{label}: a subset is written range: [0%, 80%] or range: [100, end], not {subset!r:.60}."
     )

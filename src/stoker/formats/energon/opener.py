@@ -1,4 +1,4 @@
-"""The options that `stoker.open` takes for Energon."""
+"""The opener for Energon, whose parameters are the options that `stoker.open` accepts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from stoker.errors import OptionError
 from stoker.formats.base import Locate, Mixture, Source
 from stoker.formats.energon.layout import META
 from stoker.formats.energon.metadataset import open_metadataset
-from stoker.formats.energon.prepared import Decoding, Options, Reference, open_prepared
+from stoker.formats.energon.prepared import DecoderOptions, Options, Reference, open_prepared
 from stoker.storage.files import Files
 
 
@@ -34,7 +34,7 @@ def open_energon(
     allow_pickle: bool = False,
     use_tar_idx: bool = True,
 ) -> Source | Mixture:
-    decoding = Decoding(
+    decoding = DecoderOptions(
         auto_decode,
         image_decode,
         ignore_decoder_errors,

@@ -1,4 +1,4 @@
-"""Opens a folder that `energon prepare` has made."""
+"""Opens a folder that `energon prepare` has written."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from stoker.formats.energon import documents
 from stoker.formats.energon.decoders import EnergonDecoders
 from stoker.formats.energon.documents import expect
 from stoker.formats.energon.layout import META, Folder, read_split
-from stoker.formats.energon.samples import Crude, FieldMap, Parts, Recipe, Script, Scripted
+from stoker.formats.energon.samples import Crude, FieldMap, Parts, SampleBuilder, Script, Scripted
 from stoker.formats.energon.shards import ScannedShards, Shards, excluded_rows, open_shards
 from stoker.formats.energon.source import EnergonSource
 from stoker.formats.energon.types import SampleType, sample_type
@@ -26,18 +26,18 @@ from stoker.runtime import INLINE
 from stoker.storage.files import Files
 
 _KEYS = ("__module__", "__class__", "sample_type", "subflavor", "subflavors", "decoder")
-_RECIPE_KEYS = ("field_map", "sample_loader", "part_filter")
+_BUILDER_KEYS = ("field_map", "sample_loader", "part_filter")
 _DECODER = "SampleDecoder"
 _DECODER_KEYS = (
     *("__module__", "__class__"),
     *("image_decode", "av_decode", "video_decode_audio", "guess_content"),
 )
-# Samples on which a `sample_loader` is run to learn the fields of a type that is not Energon's.
-_TRIAL_SAMPLES = 8
+# For a custom sample type, `sample_loader` is run on this many samples to find the fields.
+_INFERENCE_SAMPLES = 8
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecoderOptions:
     """The options of Energon's decoder factory, which `dataset.yaml` may set as well."""
 
     auto_decode: bool = True
@@ -53,6 +53,7 @@ class Decoding:
     def decoders(
         self, config: Mapping[str, Any], explicit: Collection[str], allow_pickle: bool
     ) -> EnergonDecoders:
+        """Returns the decoders. `config` supplies the options that are not in `explicit`."""
         unset = [name for name in vars(self) if name not in explicit]
         given = replace(self, **{name: config[name] for name in unset if name in config})
         check_choice("video_decode", given.video_decode, ["torch", "AVData"])
@@ -72,78 +73,83 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Options:
-    """What the caller of `stoker.open` chose for every dataset."""
+    """The options passed to `stoker.open`, which apply to every dataset in a blend."""
 
-    decoding: Decoding
+    decoding: DecoderOptions
     field_map: Mapping[str, str] | None
     allow_code: bool
     allow_pickle: bool
     use_tar_idx: bool
-    explicit: Collection[str]  # The options that the caller named, which win over `dataset.yaml`.
+    # The names of the options that were passed. They override `dataset.yaml`.
+    explicit: Collection[str]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Which part of one dataset to open, as a metadataset or the caller says."""
+    """The part of one dataset to open, as chosen by a metadataset or by the caller."""
 
     split: str | None
     dataset_config: str | None = None
     split_config: str | None = None
     subflavors: Mapping[str, Any] = field(default_factory=dict)
     subflavor: str | None = None
-    # The subset: a range of samples, then a range of shares of those.
+    # The subset is a range of samples, and then a fractional range within those.
     samples: tuple[int, int | None] = (0, None)
-    shares: tuple[float, float] = (0.0, 1.0)
+    fractions: tuple[float, float] = (0.0, 1.0)
 
     def subset(self, count: int, label: str) -> range:
         start, stop = self.samples[0], count if self.samples[1] is None else self.samples[1]
         if not 0 <= start <= stop <= count:
             raise DataError(f"{label}: the subset {start} to {stop} is outside its {count:,} rows.")
-        return range(*(start + int((stop - start) * share) for share in self.shares))
+        return range(*(start + int((stop - start) * fraction) for fraction in self.fractions))
 
 
 def open_prepared(files: Files, reference: Reference, options: Options) -> EnergonSource:
     folder = Folder(files)
     split = read_split(folder, reference.split, reference.split_config)
     config, label = folder.document(reference.dataset_config or "dataset.yaml")
-    documents.check_keys(config, [*_KEYS, *_RECIPE_KEYS, *vars(options.decoding)], label)
+    documents.check_keys(config, [*_KEYS, *_BUILDER_KEYS, *vars(options.decoding)], label)
     stored = config | _decoder_settings(config, options, label)
     decoders = options.decoding.decoders(stored, options.explicit, options.allow_pickle)
     kind = sample_type(config)
     script = partial(_script, folder, label, options.allow_code)
-    recipe: Recipe
+    builder: SampleBuilder
     if options.field_map is not None or config.get("field_map") is not None:
         kind = kind if options.field_map is None else None
-        recipe = FieldMap(_field_map(options.field_map, config, kind, label), decoders)
+        builder = FieldMap(_field_map(options.field_map, config, kind, label), decoders)
         shards = open_shards(folder, split, options.use_tar_idx)
     elif config.get("sample_loader") is not None:
         loader = script(config["sample_loader"], "sample_loader")
         part_filter = _part_filter(config, script)
         shards = open_shards(folder, split, options.use_tar_idx)
-        names = kind.fields if kind else _trial(Scripted(loader, part_filter, {}), shards, decoders)
-        recipe = Scripted(loader, part_filter, names)
+        names = (
+            kind.fields
+            if kind
+            else _infer_fields(Scripted(loader, part_filter, {}), shards, decoders)
+        )
+        builder = Scripted(loader, part_filter, names)
     elif kind is None:
         part_filter = _part_filter(config, script)
         shards = open_shards(folder, split, use_indexes=False)  # Only a scan finds every field.
         assert isinstance(shards, ScannedShards)
-        recipe = Crude(
+        builder = Crude(
             [p for p in shards.parts if part_filter(p) or part_filter(p.upper())], decoders
         )
     else:
         raise DataError(f"{label} has neither a field_map nor a sample_loader. Pass field_map=.")
     optional = kind.optional if kind else {}
-    constants = {name: value for name, value in optional.items() if name not in recipe.features}
+    constants = {name: value for name, value in optional.items() if name not in builder.features}
     own = expect(config.get("subflavors") or {}, dict, label, "subflavors")
     constants["__subflavors__"] = {**own, **reference.subflavors}
     if subflavor := reference.subflavor or config.get("subflavor"):
         constants["__subflavor__"] = expect(subflavor, str, label, "subflavor")
     subset = reference.subset(sum(split.counts), files.root)
     excluded, settings = excluded_rows(shards, split), {"split": split.name, "dataset": config}
-    return EnergonSource(shards, recipe, decoders, constants, subset, excluded, settings)
+    return EnergonSource(shards, builder, decoders, constants, subset, excluded, settings)
 
 
 def _decoder_settings(config: dict[str, Any], options: Options, label: str) -> dict[str, Any]:
-    """The `decoder` entry of Energon 7 as fields of `Decoding`."""
+    """Converts the `decoder` entry of Energon 7 to fields of `DecoderOptions`."""
     if "decoder" not in config or not options.decoding.auto_decode:
         return {}
     if config["decoder"] is None:
@@ -173,6 +179,7 @@ def _decoder_settings(config: dict[str, Any], options: Options, label: str) -> d
 def _field_map(
     given: Mapping[str, str] | None, config: dict[str, Any], kind: SampleType | None, label: str
 ) -> dict[str, str]:
+    """Validates and returns the caller's field map, or else the one in `dataset.yaml`."""
     label = label if given is None else "field_map"
     mapping = expect(config["field_map"] if given is None else given, dict, label, "field_map")
     for name, expression in mapping.items():
@@ -190,13 +197,14 @@ def _field_map(
 
 
 def _script(folder: Folder, label: str, allowed: bool, text: Any, default_name: str) -> Script:
+    """Loads the function that a "file.py:function" entry names, if running code is allowed."""
     file, _, name = expect(text, str, label, default_name).partition(":")
     if not allowed:
         raise OptionError(
             f"{label} makes its samples with the Python file {file}. Pass allow_code=True if you "
             "trust it, or say which parts to read with field_map={'image': 'jpg', ...}."
         )
-    number = folder.need(f"{META}/{file}")
+    number = folder.require_file(f"{META}/{file}")
     files = folder.files
     script = Script(files.read_bytes(number), files.label(number), name or default_name)
     if not callable(script.load()):
@@ -213,12 +221,13 @@ def _part_filter(
     return bool if named is None else script(named, "part_filter")
 
 
-def _trial(recipe: Scripted, shards: Shards, decoders: EnergonDecoders) -> dict[str, None]:
+def _infer_fields(builder: Scripted, shards: Shards, decoders: EnergonDecoders) -> dict[str, None]:
+    """Runs a `sample_loader` on the first samples, and returns the fields that it produces."""
     reasons: list[str] = []
     reading = Reading(lambda index, reason, field=None: reasons.append(reason), INLINE)
-    rows = np.arange(min(shards.starts[-1], _TRIAL_SAMPLES))
-    stored = shards.read(rows, partial(recipe.needs, [KEY]), reading)
-    samples = recipe.samples(Parts(stored, decoders, reading))
+    rows = np.arange(min(shards.starts[-1], _INFERENCE_SAMPLES))
+    stored = shards.read(rows, partial(builder.needs, [KEY]), reading)
+    samples = builder.samples(Parts(stored, decoders, reading))
     if reasons and not any(samples):
         raise DataError(f"{shards.describe(0)}: {reasons[0]}.")
     return dict.fromkeys(name for sample in samples for name in sample if name != KEY)

@@ -1,4 +1,4 @@
-"""The three ways in which `dataset.yaml` makes a sample's fields from its parts."""
+"""The three ways in which `dataset.yaml` builds a sample's fields from its parts (tar members)."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Blobs, Column, Nullable
 from stoker.features import base as features
-from stoker.features.base import Context, Feature, Raw, is_sample_error
+from stoker.features.bad_rows import is_sample_error, try_each
+from stoker.features.base import Context, Feature, Raw
 from stoker.features.extensions import Decoders
 from stoker.features.text import Name
 from stoker.features.values import Exact
@@ -25,18 +26,22 @@ _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _MISSING = object()
 
 
-class Recipe(ABC):
+class SampleBuilder(ABC):
+    """Builds the fields of samples from their parts."""
+
     features: dict[str, Feature]
 
     @abstractmethod
-    def needs(self, fields: Sequence[str], part: str) -> bool: ...
+    def needs(self, fields: Sequence[str], part: str) -> bool:
+        """Whether `part` must be read to build `fields`."""
 
     @abstractmethod
-    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]: ...
+    def build(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+        """Returns a column for each of `fields`."""
 
 
 class Parts:
-    """The members of some samples, each decoded at most once."""
+    """The parts of a batch of samples. Each part is decoded on demand, at most once."""
 
     def __init__(self, stored: dict[str, Column], decoders: Decoders, reading: Reading) -> None:
         self.stored, self.reading, self.count = stored, reading, len(stored[KEY])
@@ -50,7 +55,7 @@ class Parts:
         )
 
     def decoded(self, part: str) -> list[Any]:
-        """A value for each sample, and `_MISSING` where it lacks the part."""
+        """Returns each sample's decoded value, or `_MISSING` if the sample lacks the part."""
         if part not in self._decoded:
             context = Context(
                 lambda index, reason: self.reading.reject(index, reason, part),
@@ -66,8 +71,8 @@ class Parts:
         return self._decoded[part]
 
 
-class Crude(Recipe):
-    """Each part is a field."""
+class Crude(SampleBuilder):
+    """Makes each part a field, like Energon's `CrudeWebdataset`."""
 
     def __init__(self, parts: Sequence[str], decoders: Decoders) -> None:
         self.features = {part: decoders.feature(part) for part in parts}
@@ -75,31 +80,36 @@ class Crude(Recipe):
     def needs(self, fields: Sequence[str], part: str) -> bool:
         return part in fields
 
-    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+    def build(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
         return {name: parts.stored[name] for name in fields}
 
 
-class FieldMap(Recipe):
-    """Each field is the first that exists of some parts, or of values inside them."""
+class FieldMap(SampleBuilder):
+    """Builds fields from expressions such as "png,jpg" or "json[label]".
+
+    The first alternative that exists in a sample is used.
+    """
 
     def __init__(self, expressions: Mapping[str, str], decoders: Decoders) -> None:
         self._expressions = dict(expressions)
-        self._options = {
-            name: [_parse(option) for option in text.split(",")]
+        self._alternatives = {
+            name: [_parse(alternative) for alternative in text.split(",")]
             for name, text in expressions.items()
         }
         # Fields that are whole files of one kind stay encoded, so that `decode` can override them.
         self._files: dict[str, Feature] = {}
-        for name, options in self._options.items():
-            kinds = [decoders.feature(part) for part, path in options if not path and part != KEY]
-            if len(kinds) == len(options) and kinds.count(kinds[0]) == len(kinds):
+        for name, alternatives in self._alternatives.items():
+            kinds = [
+                decoders.feature(part) for part, path in alternatives if not path and part != KEY
+            ]
+            if len(kinds) == len(alternatives) and kinds.count(kinds[0]) == len(kinds):
                 self._files[name] = kinds[0]
         self.features = {name: self._files.get(name, Raw()) for name in expressions}
 
     def needs(self, fields: Sequence[str], part: str) -> bool:
-        return any(part == used for name in fields for used, _ in self._options[name])
+        return any(part == used for name in fields for used, _ in self._alternatives[name])
 
-    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+    def build(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
         return {
             name: self._file(parts, name) if name in self._files else self._value(parts, name)
             for name in fields
@@ -108,7 +118,7 @@ class FieldMap(Recipe):
     def _file(self, parts: Parts, name: str) -> Blobs:
         data = np.empty(0, np.uint8)
         starts, lengths = np.zeros(parts.count, np.int64), np.full(parts.count, -1)
-        for part, _ in reversed(self._options[name]):
+        for part, _ in reversed(self._alternatives[name]):
             column = parts.encoded(part)
             if len(column.values):  # All parts lie in one buffer.
                 data = column.values.data
@@ -120,9 +130,9 @@ class FieldMap(Recipe):
 
     def _value(self, parts: Parts, name: str) -> list[Any]:
         values = [_MISSING] * parts.count
-        for part, path in self._options[name]:
+        for part, path in self._alternatives[name]:
             pairs = zip(values, parts.decoded(part), strict=True)
-            values = [_descend(new, path) if old is _MISSING else old for old, new in pairs]
+            values = [_lookup(new, path) if old is _MISSING else old for old, new in pairs]
         for index in (index for index, value in enumerate(values) if value is _MISSING):
             self._reject(parts, index, name)
         return values
@@ -132,15 +142,15 @@ class FieldMap(Recipe):
         parts.reading.reject(index, reason, name)
 
 
-def _parse(option: str) -> tuple[str, list[str]]:
-    """`json[a][0]` as its part and its path."""
-    found = _ACCESS.fullmatch(option)
+def _parse(alternative: str) -> tuple[str, list[str]]:
+    """Splits an expression such as `json[a][0]` into its part and the path within it."""
+    found = _ACCESS.fullmatch(alternative)
     if found is None or not found[2]:
-        return option.lower(), []
+        return alternative.lower(), []
     return found[1].lower(), found[2][1:-1].split("][")
 
 
-def _descend(value: Any, path: list[str]) -> Any:
+def _lookup(value: Any, path: list[str]) -> Any:
     try:
         for step in path:
             if not isinstance(value, dict | list):
@@ -173,8 +183,8 @@ def _run(source: bytes, path: str) -> dict[str, Any]:
     return namespace
 
 
-class _AnyCase(dict[str, Any]):
-    """Parts are known by their names in lower case, which a script may spell otherwise."""
+class _CaseInsensitiveDict(dict[str, Any]):
+    """A dict with lower-case keys, in which a script can look up a part in any case."""
 
     def __missing__(self, key: str) -> Any:
         if key.lower() not in self:
@@ -182,8 +192,8 @@ class _AnyCase(dict[str, Any]):
         return self[key.lower()]
 
 
-class Scripted(Recipe):
-    """A `sample_loader` function makes the fields from all the decoded parts."""
+class Scripted(SampleBuilder):
+    """Builds the fields by calling the dataset's `sample_loader` on the decoded parts."""
 
     def __init__(
         self, loader: Script, part_filter: Callable[[str], bool], defaults: Mapping[str, Any]
@@ -196,22 +206,21 @@ class Scripted(Recipe):
 
     def samples(self, parts: Parts) -> list[dict[str, Any]]:
         decoded = {part: parts.decoded(part) for part in parts.stored}
-        samples = []
-        with parts.reading.runtime.timed("function"):
-            for index, row in enumerate(columns.split(decoded)):
-                raw = _AnyCase(
-                    (part, value) for part, value in row.items() if value is not _MISSING
-                )
-                try:
-                    samples.append(dict(self._loader(raw)))
-                except Exception as error:
-                    if not is_sample_error(error):
-                        raise
-                    parts.reading.reject(index, f"{self._loader.path} raised {error!r}")
-                    samples.append({})
-        return samples
 
-    def make(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
+        def load(row: dict[str, Any]) -> dict[str, Any]:
+            present = ((part, value) for part, value in row.items() if value is not _MISSING)
+            return dict(self._loader(_CaseInsensitiveDict(present)))
+
+        def on_error(index: int, error: Exception) -> str | None:
+            return f"{self._loader.path} raised {error!r}" if is_sample_error(error) else None
+
+        with parts.reading.runtime.timed("function"):
+            samples, reasons = try_each(load, columns.split(decoded), on_error)
+        for index, reason in reasons.items():
+            parts.reading.reject(index, reason)
+        return [sample or {} for sample in samples]
+
+    def build(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
         samples = self.samples(parts) if fields else []
         for index, sample in enumerate(samples):
             for name in sample.keys() - self.features.keys() - {KEY}:

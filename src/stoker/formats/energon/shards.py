@@ -1,4 +1,4 @@
-"""A split's tar files: through Energon's own `.tar.idx` files, or through a scan of ours."""
+"""Reads a split's tar files, through either Energon's `.tar.idx` files or Stoker's tar index."""
 
 from __future__ import annotations
 
@@ -19,31 +19,33 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.parallel import scan_files
 
-# Whether a part, named by its extension in lower case, is to be read.
-Wanted: TypeAlias = Callable[[str], bool]
+# Decides whether to read a part, given its extension in lower case.
+PartFilter: TypeAlias = Callable[[str], bool]
 
 _INDEX_VERSION = 1
 _REMEDY = "Run `energon prepare` again"
 
 
 class Shards(ABC):
+    """Random access to the parts of the samples in a list of tar files."""
+
     files: Files
     # The first sample of each shard, then the number of samples.
     starts: Ints
 
     @abstractmethod
-    def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
-        """The keys, and the wanted parts that any of these samples has."""
+    def read(self, rows: Ints, wanted: PartFilter, reading: Reading) -> dict[str, Column]:
+        """Returns the keys, and each wanted part that occurs in any of these samples."""
 
     @abstractmethod
-    def extents(self, rows: Ints, wanted: Wanted) -> Extents: ...
+    def extents(self, rows: Ints, wanted: PartFilter) -> Extents: ...
 
     @abstractmethod
     def describe(self, row: int) -> str: ...
 
 
 class ScannedShards(Shards):
-    """Every member's place is known, so only the wanted ones are read."""
+    """Uses Stoker's tar index, which locates every member, so only wanted parts are read."""
 
     def __init__(self, files: Files, counts: list[int]) -> None:
         self.files, self._tar = files, TarSource(files, Decoders(), allow_missing_end=True)
@@ -52,23 +54,23 @@ class ScannedShards(Shards):
         for shard, found in enumerate(np.diff(self._tar.file_starts).tolist()):
             _check_count(files.label(shard), found, counts[shard])
 
-    def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
+    def read(self, rows: Ints, wanted: PartFilter, reading: Reading) -> dict[str, Column]:
         return self._tar.read(rows, [KEY, *filter(wanted, self.parts)], reading)
 
-    def extents(self, rows: Ints, wanted: Wanted) -> Extents:
+    def extents(self, rows: Ints, wanted: PartFilter) -> Extents:
         return self._tar.extents(rows, [*filter(wanted, self.parts)])
 
     def describe(self, row: int) -> str:
         return self._tar.describe(row)
 
     def rows_of(self, shard: int, keys: set[str]) -> list[int]:
-        """The places in a shard of those of its samples that have these keys."""
+        """Returns the positions within a shard of the samples that have these keys."""
         stored = self._tar.keys(np.arange(*self.starts[shard : shard + 2]))
         return [row for row, key in enumerate(stored) if key.decode(errors="replace") in keys]
 
 
 class IndexedShards(Shards):
-    """Opens without touching the shards. Each sample is read whole, headers and all."""
+    """Uses `.tar.idx` files, so opening scans no shard, but each sample is read whole."""
 
     def __init__(self, files: Files, indexes: Files, counts: list[int]) -> None:
         self.files, self.starts = files, offsets_of(counts)
@@ -80,13 +82,13 @@ class IndexedShards(Shards):
                 f"{files.label(shard)} is shorter than its .idx file says. Copy the shard again."
             )
 
-    def extents(self, rows: Ints, wanted: Wanted) -> Extents:
+    def extents(self, rows: Ints, wanted: PartFilter) -> Extents:
         shards = locate_rows(self.starts, rows)[0]
         # Each shard has one offset more than it has samples.
         starts, stops = (self._index.take("offsets", rows + shards + step) for step in (0, 1))
         return Extents(shards, starts, stops - starts)
 
-    def read(self, rows: Ints, wanted: Wanted, reading: Reading) -> dict[str, Column]:
+    def read(self, rows: Ints, wanted: PartFilter, reading: Reading) -> dict[str, Column]:
         pieces = self.files.read(*self.extents(rows, wanted), reading.runtime)
         keys, members = _native.tar_members(pieces)
         if None in keys:
@@ -100,12 +102,12 @@ class IndexedShards(Shards):
         return columns
 
     def describe(self, row: int) -> str:
-        shards, places = locate_rows(self.starts, np.array([row]))
-        return f"{self.files.label(int(shards[0]))}, sample {places[0]}"
+        shards, positions = locate_rows(self.starts, np.array([row]))
+        return f"{self.files.label(int(shards[0]))}, sample {positions[0]}"
 
 
 def open_shards(folder: Folder, split: Split, use_indexes: bool) -> Shards:
-    files = folder.files.take(map(folder.need, split.names))
+    files = folder.files.take(map(folder.require_file, split.names))
     found = [folder.find(f"{name}.idx") for name in split.names]
     indexes = [number for number in found if number is not None]
     if use_indexes and len(indexes) == len(files):
@@ -114,19 +116,19 @@ def open_shards(folder: Folder, split: Split, use_indexes: bool) -> Shards:
 
 
 def excluded_rows(shards: Shards, split: Split) -> Ints:
-    """The samples that are left out by key. Only the shards that have some are scanned for keys."""
-    places = sorted(split.excluded)
-    if not places:
+    """Returns the samples that are excluded by key. Only the affected shards are scanned."""
+    positions = sorted(split.excluded)
+    if not positions:
         return np.empty(0, np.int64)
     if isinstance(shards, ScannedShards):
-        scanned, numbers = shards, places
+        scanned, numbers = shards, positions
     else:
-        scanned = ScannedShards(shards.files.take(places), [split.counts[i] for i in places])
-        numbers = list(range(len(places)))
+        scanned = ScannedShards(shards.files.take(positions), [split.counts[i] for i in positions])
+        numbers = list(range(len(positions)))
     rows = [
-        shards.starts[place] + row
-        for place, number in zip(places, numbers, strict=True)
-        for row in scanned.rows_of(number, split.excluded[place])
+        shards.starts[position] + row
+        for position, number in zip(positions, numbers, strict=True)
+        for row in scanned.rows_of(number, split.excluded[position])
     ]
     return np.array(rows, np.int64)
 

@@ -15,32 +15,33 @@ from stoker.features.extensions import Decoders
 from stoker.features.text import Name
 from stoker.features.values import Objects
 from stoker.formats.base import Reading, RecordSource
-from stoker.formats.energon.samples import Parts, Recipe
+from stoker.formats.energon.samples import Parts, SampleBuilder
 from stoker.formats.energon.shards import Shards
 from stoker.formats.tar import KEY
 from stoker.storage.files import Extents, digest
 
 
 class EnergonSource(RecordSource):
+    """The samples in `subset`, minus those in `excluded`. Both index into the whole split."""
+
     def __init__(
         self,
         shards: Shards,
-        recipe: Recipe,
+        builder: SampleBuilder,
         decoders: Decoders,
         constants: Mapping[str, Any],
         subset: range,
         excluded: Ints,
         settings: Mapping[str, Any],
     ) -> None:
-        """`subset` and `excluded` number the samples of the whole split."""
-        self._shards, self._recipe, self._decoders = shards, recipe, decoders
+        self._shards, self._builder, self._decoders = shards, builder, decoders
         self._constants, self._subset = dict(constants), subset
         self._excluded = excluded[(subset.start <= excluded) & (excluded < subset.stop)]
-        # Each excluded sample moves the rows from this one on.
+        # For each excluded sample, the first row whose sample number it shifts by one.
         self._gaps = self._excluded - subset.start - np.arange(len(self._excluded))
         self.files, self._settings = shards.files, settings
         fixed = {name: Objects() if name.startswith("__") else Raw() for name in constants}
-        self.features = {KEY: Name(), **recipe.features, **fixed}
+        self.features = {KEY: Name(), **builder.features, **fixed}
 
     def __len__(self) -> int:
         return len(self._subset) - len(self._excluded)
@@ -50,20 +51,22 @@ class EnergonSource(RecordSource):
         starts = self._shards.starts.clip(self._subset.start, self._subset.stop)
         return starts - self._subset.start - np.searchsorted(self._excluded, starts)
 
-    def _samples(self, rows: Ints) -> Ints:
+    def _sample_numbers(self, rows: Ints) -> Ints:
         return self._subset.start + rows + np.searchsorted(self._gaps, rows, "right")
 
-    def _made(self, fields: Sequence[str]) -> list[str]:
-        return [name for name in fields if name in self._recipe.features]
+    def _built_fields(self, fields: Sequence[str]) -> list[str]:
+        return [name for name in fields if name in self._builder.features]
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
-        wanted = partial(self._recipe.needs, self._made(fields))
-        return self._shards.extents(self._samples(rows), wanted)
+        wanted = partial(self._builder.needs, self._built_fields(fields))
+        return self._shards.extents(self._sample_numbers(rows), wanted)
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        made = self._made(fields)
-        stored = self._shards.read(self._samples(rows), partial(self._recipe.needs, made), reading)
-        columns = self._recipe.make(Parts(stored, self._decoders, reading), made)
+        built = self._built_fields(fields)
+        stored = self._shards.read(
+            self._sample_numbers(rows), partial(self._builder.needs, built), reading
+        )
+        columns = self._builder.build(Parts(stored, self._decoders, reading), built)
         columns[KEY] = stored[KEY]
         return {
             name: columns[name] if name in columns else _repeated(self._constants[name], len(rows))
@@ -71,7 +74,7 @@ class EnergonSource(RecordSource):
         }
 
     def describe(self, row: int) -> str:
-        return self._shards.describe(int(self._samples(np.array(row))))
+        return self._shards.describe(int(self._sample_numbers(np.array(row))))
 
     def settings(self) -> Mapping[str, Any]:
         return {
@@ -90,6 +93,6 @@ def _repeated(value: Any, count: int) -> Column:
     if value is None:
         return Nullable([], np.zeros(count, bool))
     if isinstance(value, dict):
-        # Each row has a dict of its own, and nothing that a user changes reaches another batch.
+        # Each row gets its own dict, so that a user's change cannot affect another batch.
         return list(map(dict, [copy.deepcopy(value)] * count))
     return [value] * count

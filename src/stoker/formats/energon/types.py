@@ -1,11 +1,11 @@
-"""Energon's sample types: the fields that each must have, and those that it may have."""
+"""Energon's built-in sample types, with their required and optional fields."""
 
 from typing import Any, NamedTuple
 
 
 class SampleType(NamedTuple):
     required: tuple[str, ...]
-    optional: dict[str, Any]  # With their defaults.
+    optional: dict[str, Any]  # The default value of each optional field.
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -39,7 +39,7 @@ SAMPLE_TYPES = {
 
 
 def sample_type(config: dict[str, Any]) -> SampleType | None:
-    """The type that a `dataset.yaml` names, unless it is a class of the user's own."""
+    """Returns the built-in type that a `dataset.yaml` names, or None for a user's own class."""
     named = config.get("sample_type")
     named = named if isinstance(named, dict) else config
     if not str(named.get("__module__")).startswith("megatron.energon"):

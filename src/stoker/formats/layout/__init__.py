@@ -1,1 +1,1 @@
-"""A folder's layout: which of its files are data, in which format, split and class."""
+"""Works out which of a folder's files are data, and their format, splits and classes."""

@@ -1,4 +1,4 @@
-"""The card of a Hugging Face repository, which says which of its files belong together."""
+"""Reads the dataset card (README.md) of a Hugging Face repository, which lists its data files."""
 
 from __future__ import annotations
 
@@ -14,60 +14,72 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.errors import OptionError, SourceNotFoundError
-from stoker.formats.layout.splits import Folders, Place, Splits, shared_start
+from stoker.formats.layout.splits import Folders, SplitFolder, Splits, common_prefix
 from stoker.storage.files import Files
 
-# The patterns of each split's files. Files that are listed without a split have the name "".
+# Maps each split to its file patterns. Files that are listed without a split are under "".
 _Patterns: TypeAlias = dict[str, list[str]]
 
 _MAX_BYTES = 16 << 20
-_MOST_SHOWN = 20
-# Only this key of the front matter is parsed: the others can take seconds.
+_MAX_SHOWN = 20
+# Only this key of the YAML front matter is parsed, because the others can take seconds.
 _CONFIGS = re.compile(r"^configs:.*\n(?:(?:[ \t#]|- ).*\n|\n)*", re.MULTILINE)
 _WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True)
 class Card:
-    """The one configuration whose files are present."""
+    """The files of the one configuration that is present in the folder."""
 
-    members: dict[str, Ints]  # The numbers of each split's files.
-    missing: dict[str, str]  # For each split that lacks some of its files, their name or pattern.
-    numbers: Ints  # Of all its files.
+    members: dict[str, Ints]  # The file numbers of each split.
+    missing: dict[str, str]  # For each incomplete split, a name or pattern that matches no file.
+    numbers: Ints  # The file numbers of all the splits together.
 
     def splits_of(
         self, data: Files, numbers: Ints, folders: Folders, by_name: Splits, split: str | None
     ) -> Splits:
-        """The splits of `data`, which are the files with these numbers."""
-        own = {key: np.flatnonzero(np.isin(numbers, found)) for key, found in self.members.items()}
-        members = {name: found for name, found in own.items() if len(found)}
+        """Returns the splits of `data`, which are the files with the given `numbers`.
+
+        `by_name` holds the splits that the paths suggest. They are used if the card names none. A
+        missing file is an error only if it belongs to the split that is being read.
+        """
+        indices = {
+            key: np.flatnonzero(np.isin(numbers, found)) for key, found in self.members.items()
+        }
+        members = {name: found for name, found in indices.items() if len(found)}
         for name, pattern in self.missing.items():
-            alone = split is None and [*members] == [name]
-            if name in (split, "") or split == "all" or alone:
+            is_only_split = split is None and [*members] == [name]
+            if name in (split, "") or split == "all" or is_only_split:
                 raise SourceNotFoundError(
                     f"No file matches {pattern}, which {data.root}README.md lists. Download it, "
                     "or open a pattern for the files that are there."
                 )
         if "" in members:
             return by_name if by_name.members else Splits({"train": members[""]})
-        if by_name.places:
+        if by_name.split_folders:
             return replace(by_name, members=members)
-        # The folders that the splits do not share lie above the classes.
+        # The folders that all files of a split share identify the split, so they are not classes.
         paths = [*folders.parts]
         used = {
-            key: [paths[n] for n in np.unique(folders.of_file[members[key]])] for key in members
+            key: [paths[n] for n in np.unique(folders.folder_of_file[members[key]])]
+            for key in members
         }
-        depth = min(len(shared_start([folders.parts[p] for p in some])) for some in used.values())
-        places = {path: Place(key, depth - 1) for key, some in used.items() for path in some}
-        return Splits(members, places if depth else {})
+        depth = min(
+            len(common_prefix([folders.parts[p] for p in group])) for group in used.values()
+        )
+        split_folders = {
+            path: SplitFolder(key, depth - 1) for key, group in used.items() for path in group
+        }
+        return Splits(members, split_folders if depth else {})
 
 
 def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
-    """What the card among `listed` says of `files`, unless `split` is for files that it omits.
+    """Matches the card in `listed` against `files`.
 
-    Refuses a folder that holds the files of several configurations.
+    The result is None if there is no usable card, or if `split` names files that the card does not
+    list. A folder with the files of several configurations is refused.
     """
-    configs = _read(listed)
+    configs = _read_configs(listed)
     names = {name: number for number, name in enumerate(files.each_name())} if configs else {}
     ordered, card = sorted(names), None
     for splits in configs.values():
@@ -76,19 +88,22 @@ def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
             for name, patterns in splits.items()
         }
         members = {
-            name: np.unique(np.fromiter((n for some in by.values() for n in some), np.int64))
-            for name, by in found.items()
+            name: np.unique(
+                np.fromiter((n for group in by_pattern.values() for n in group), np.int64)
+            )
+            for name, by_pattern in found.items()
         }
         missing = {
             name: pattern
-            for name, by in found.items()
-            for pattern, some in by.items()
-            if not some and not (len(members[name]) and _WILDCARD.search(pattern))
+            for name, by_pattern in found.items()
+            for pattern, group in by_pattern.items()
+            if not group and not (len(members[name]) and _WILDCARD.search(pattern))
         }
-        # A download may hold just one configuration, and two may be names for the same files.
+        # A download may hold only one configuration, and two configurations may list the same
+        # files.
         if len(numbers := np.unique(np.concatenate([*members.values()]))):
             if card and not np.array_equal(card.numbers, numbers):
-                raise _several(files.root, configs)
+                raise _several_configs_error(files.root, configs)
             card = card or Card(members, missing, numbers)
     if card is None or split in (None, "all", *card.members):
         return card
@@ -98,24 +113,24 @@ def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
 
 
 def _matching(names: list[str], pattern: str) -> list[str]:
-    """Those of the sorted names that match a glob, or lie in a folder that is named outright."""
+    """Returns the sorted `names` that match a glob, or that lie in the folder that it names."""
     pattern = posixpath.normpath(pattern)
     start = _WILDCARD.split(pattern)[0]
-    near = names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
+    candidates = names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
     if start == pattern:
-        return [name for name in near if name == start or name.startswith(f"{start}/")]
+        return [name for name in candidates if name == start or name.startswith(f"{start}/")]
     # Unlike fnmatch's, a single * does not reach into sub-folders.
-    found = fnmatch.filter(near, pattern.replace("**/", "*"))
+    found = fnmatch.filter(candidates, pattern.replace("**/", "*"))
     if "**" in pattern:
         last = pattern.rpartition("/")[2]
         return [name for name in found if fnmatch.fnmatchcase(name.rpartition("/")[2], last)]
     return [name for name in found if name.count("/") == pattern.count("/")]
 
 
-def _several(root: str, configs: dict[str, _Patterns]) -> OptionError:
+def _several_configs_error(root: str, configs: dict[str, _Patterns]) -> OptionError:
     shown = [
         f"{name} ({next((patterns[0] for patterns in splits.values() if patterns), 'no files')})"
-        for name, splits in list(configs.items())[:_MOST_SHOWN]
+        for name, splits in list(configs.items())[:_MAX_SHOWN]
     ]
     more = f" and {len(configs) - len(shown)} more" if len(configs) > len(shown) else ""
     return OptionError(
@@ -124,8 +139,8 @@ def _several(root: str, configs: dict[str, _Patterns]) -> OptionError:
     )
 
 
-def _read(files: Files) -> dict[str, _Patterns]:
-    """The configurations: none for a README that is no card, or whose card is damaged."""
+def _read_configs(files: Files) -> dict[str, _Patterns]:
+    """Returns the card's configurations, or none if the README is not a valid card."""
     number = files.find("README.md") if files.is_folder else None
     if number is None or files.sizes[number] > _MAX_BYTES:
         return {}
@@ -143,15 +158,16 @@ def _read(files: Files) -> dict[str, _Patterns]:
 
 
 def _splits(config: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """Yields each split and its patterns, for any of the forms that `data_files` can take."""
     entries = config.get("data_files") or "**"
     if isinstance(entries, dict) and "path" not in entries:
         entries = [{"split": split, "path": path} for split, path in entries.items()]
-    elif all(isinstance(entry, str) for entry in _listed(entries)):
+    elif all(isinstance(entry, str) for entry in _as_list(entries)):
         entries = [{"split": "", "path": entries}]
-    for entry in _listed(entries):
+    for entry in _as_list(entries):
         folder = config.get("data_dir") or ""
-        yield str(entry["split"]), [posixpath.join(folder, one) for one in _listed(entry["path"])]
+        yield str(entry["split"]), [posixpath.join(folder, one) for one in _as_list(entry["path"])]
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

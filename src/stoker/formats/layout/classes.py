@@ -1,4 +1,4 @@
-"""The classes that sub-folders stand for, numbered alike in all splits."""
+"""Finds the classes that sub-folders stand for, and numbers them the same way in every split."""
 
 from __future__ import annotations
 
@@ -14,147 +14,181 @@ from stoker.columns import Ints
 from stoker.errors import OptionError, unknown_message
 from stoker.formats import registry
 from stoker.formats.layout.plan import Layout
-from stoker.formats.layout.splits import HOLDER, USUAL, WORD, Splits, shared_start
+from stoker.formats.layout.splits import (
+    SPLIT_WORD,
+    SPLIT_WORDS,
+    WRAPPER_FOLDER,
+    Splits,
+    common_prefix,
+)
 from stoker.storage.files import is_hidden
 from stoker.storage.locate import filled_folders, names_in
 
 
 @dataclass(frozen=True)
 class Classes:
+    """The class names of a folder of media files, and the label of each file."""
+
     names: tuple[str, ...]  # Empty if the files have no classes.
-    labels: Ints  # For each of the layout's files; -1 for one of no class.
-    # Whether the sub-folders of the files' root, numbered by themselves, give other labels.
+    labels: Ints  # One for each of the layout's files, or -1 for a file with no class.
+    # Whether the labels differ from a plain numbering of the root's sub-folders, which is what
+    # release 0.1.0 used.
     renumbered: bool
 
 
 def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
+    """Labels the layout's files by folder. `given` is the user's `classes=` option."""
     data, folders = layout.data, layout.folders
-    used, of_file = np.unique(folders.of_file[layout.chosen], return_inverse=True)
+    used, folder_of_file = np.unique(folders.folder_of_file[layout.chosen], return_inverse=True)
     paths = np.array([*folders.parts], object)[used].tolist()
-    # The class is a folder's top sub-folder, but the enclosing folder in a pattern or a list.
-    end = 0 if data.is_folder else -1
-    above = layout.files.root.count("/") - data.root.count("/")
-    plain = [(folders.parts[path][above:] or [""])[end] for path in paths]
+    # In a folder, a file's class is its top sub-folder. In a pattern or a list, it is the folder
+    # that directly contains the file.
+    class_level = 0 if data.is_folder else -1
+    root_depth = layout.files.root.count("/") - data.root.count("/")
+    # The class of each folder if splits and wrapper folders are not taken into account.
+    naive_classes = [(folders.parts[path][root_depth:] or [""])[class_level] for path in paths]
 
-    inner = _inside_splits(folders.parts, layout.splits)
-    holders = _drop_holders(inner) if data.is_folder else []
-    classes = {key: {p: rest[end] for p, rest in own.items() if rest} for key, own in inner.items()}
-    by_path = {path: name for own in classes.values() for path, name in own.items()}
-    own = [by_path.get(path, "") for path in paths]
+    within_splits = _paths_within_splits(folders.parts, layout.splits)
+    wrappers = _drop_wrappers(within_splits) if data.is_folder else []
+    classes = {
+        key: {p: rest[class_level] for p, rest in group.items() if rest}
+        for key, group in within_splits.items()
+    }
+    by_path = {path: name for group in classes.values() for path, name in group.items()}
+    folder_classes = [by_path.get(path, "") for path in paths]
     if given is not None:
         names = list(given)
         # The caller may know that folders such as train/ and test_tube/ are classes.
-        if {*plain} <= {*names} and not (any(own) and {*own} <= {*names}):
-            own = plain
+        if {*naive_classes} <= {*names} and not (
+            any(folder_classes) and {*folder_classes} <= {*names}
+        ):
+            folder_classes = naive_classes
         numbers = {name: number for number, name in enumerate(names)}
-        if strangers := sorted({*own} - {"", *names}):
+        if unknown := sorted({*folder_classes} - {"", *names}):
             raise OptionError(
-                f"In {data.root}: {unknown_message('class folder', strangers[0], names)}"
+                f"In {data.root}: {unknown_message('class folder', unknown[0], names)}"
             )
-    elif any(own):
-        sets = {key: {*found.values()} for key, found in classes.items()}
-        if not layout.splits.places:
-            sets |= _neighbours(layout, holders, sets[""])
-        names, numbers = _numbered(sets, layout.splits, {*own} - {""})
+    elif any(folder_classes):
+        class_sets = {key: {*found.values()} for key, found in classes.items()}
+        if not layout.splits.split_folders:
+            class_sets |= _related_classes(layout, wrappers, class_sets[""])
+        names, numbers = _number_classes(class_sets, layout.splits, {*folder_classes} - {""})
     else:
-        # A folder that holds nothing but images/ has that one class, as in torchvision.
-        own = plain if not by_path and len({*plain}) == 1 and holders else own
-        names = [name for name in own[:1] if name]
+        # A folder whose only sub-folder is images/ has that one class, as in torchvision.
+        if wrappers and not by_path and len({*naive_classes}) == 1:
+            folder_classes = naive_classes
+        names = [name for name in folder_classes[:1] if name]
         numbers = dict.fromkeys(names, 0)
-    labels = [numbers.get(name, -1) for name in own]
-    alone = {name: number for number, name in enumerate(sorted({*plain} - {""}))}
-    renumbered = given is None and any(plain) and labels != [alone.get(name, -1) for name in plain]
-    return Classes(tuple(names), np.array(labels, np.int64)[of_file], renumbered)
+    labels = [numbers.get(name, -1) for name in folder_classes]
+    naive_numbers = {name: number for number, name in enumerate(sorted({*naive_classes} - {""}))}
+    renumbered = (
+        given is None
+        and any(naive_classes)
+        and labels != [naive_numbers.get(name, -1) for name in naive_classes]
+    )
+    return Classes(tuple(names), np.array(labels, np.int64)[folder_of_file], renumbered)
 
 
-def _inside_splits(
+def _paths_within_splits(
     parts: Mapping[str, list[str]], splits: Splits
 ) -> dict[str, dict[str, list[str]]]:
-    """For each split, the paths of its folders without the part that names the split.
+    """Maps each split to its folders, and each folder to its path without the split's folder.
 
-    Folders in no split's folder are listed under the name "".
+    Folders that are in no split are listed under "".
     """
-    aboves = defaultdict(set)
-    for path, place in splits.places.items():
-        aboves[place.split].add(tuple(parts[path][: place.depth]))
+    parents = defaultdict(set)
+    for path, split_folder in splits.split_folders.items():
+        parents[split_folder.split].add(tuple(parts[path][: split_folder.depth]))
     # In cat/train/ and dog/train/, the classes lie above the splits.
-    varied = any(len(found) > 1 for found in aboves.values())
-    shared = len(shared_start([above for found in aboves.values() for above in found]))
-    inner: dict[str, dict[str, list[str]]] = defaultdict(dict)
-    for path, own in parts.items():
-        if path in splits.places:
-            split, depth = splits.places[path]
-            inner[split][path] = own[shared:depth] * varied + own[depth + 1 :]
+    classes_above_splits = any(len(found) > 1 for found in parents.values())
+    shared = len(common_prefix([above for found in parents.values() for above in found]))
+    within_splits: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for path, names in parts.items():
+        if path in splits.split_folders:
+            split, depth = splits.split_folders[path]
+            prefix = names[shared:depth] if classes_above_splits else []
+            within_splits[split][path] = prefix + names[depth + 1 :]
         else:
-            inner[""][path] = own
-    return inner
+            within_splits[""][path] = names
+    return within_splits
 
 
-def _drop_holders(inner: dict[str, dict[str, list[str]]]) -> list[str]:
-    """Takes folders such as images/ off the paths, in place. Returns those that it took."""
-    tops = {split: {(rest or [""])[0] for rest in own.values()} for split, own in inner.items()}
+def _drop_wrappers(within_splits: dict[str, dict[str, list[str]]]) -> list[str]:
+    """Removes leading folders such as images/ from the paths, in place, and returns their names."""
+    tops = {
+        split: {(rest or [""])[0] for rest in paths.values()}
+        for split, paths in within_splits.items()
+    }
     classes = {name for found in tops.values() if len(found) > 1 for name in found}
     dropped = []
-    for own in inner.values():
-        for name in shared_start([*own.values()]):
-            if name in classes or not (HOLDER.fullmatch(name) or WORD.search(name)):
+    for paths in within_splits.values():
+        for name in common_prefix([*paths.values()]):
+            if name in classes or not (WRAPPER_FOLDER.fullmatch(name) or SPLIT_WORD.search(name)):
                 break
-            own.update({path: rest[1:] for path, rest in own.items()})
+            paths.update({path: rest[1:] for path, rest in paths.items()})
             dropped.append(name)
     return dropped
 
 
-def _neighbours(layout: Layout, holders: list[str], own: set[str]) -> dict[str, set[str]]:
-    """The classes of the dataset that these files are a part of, for each folder that has some.
+def _related_classes(
+    layout: Layout, wrappers: list[str], folder_classes: set[str]
+) -> dict[str, set[str]]:
+    """Lists the classes in the rest of the dataset, when only a part of it is opened.
 
-    That is the folder of a pattern or a list, and the other splits if the folder is a split.
+    The result maps each related folder to its classes. The related folders are the root of a
+    pattern or a list, and the other splits if the opened folder is itself a split.
     """
     data, suffixes = layout.data, registry.FORMATS[layout.format].suffixes
 
     def wanted(name: str) -> bool:
         return registry.suffix_of(name) in suffixes
 
-    folder, found = data.root + "".join(f"{name}/" for name in holders), {}
+    folder, found = data.root + "".join(f"{name}/" for name in wrappers), {}
     if not data.is_folder:
         if not folder or any(len(parts) != 1 for parts in layout.folders.parts.values()):
             return {}
         found = filled_folders(data, [folder], wanted)
-        if found[folder] - own:
-            # Whole classes that are picked from a larger set are numbered by themselves.
+        if found[folder] - folder_classes:
+            # If the selection takes whole classes from a larger set, only those are numbered.
             listed = names_in(data, (f"{folder}{name}/" for name in layout.folders.parts))
-            there = (sum(wanted(n) and not is_hidden(n) for n in names) for _, names in listed)
-            if not any(map(gt, there, np.bincount(layout.folders.of_file))):
+            counts = (sum(wanted(n) and not is_hidden(n) for n in names) for _, names in listed)
+            if not any(map(gt, counts, np.bincount(layout.folders.folder_of_file))):
                 return {}
     found |= filled_folders(data, sorted(_other_splits(folder)), wanted)
-    return {other: classes for other, classes in found.items() if classes & own}
+    return {other: classes for other, classes in found.items() if classes & folder_classes}
 
 
 def _other_splits(folder: str) -> Iterator[str]:
-    """The paths that the other splits would have: for train2017/images/, val2017/images/."""
+    """Yields possible paths of other splits, such as val2017/images/ for train2017/images/."""
     parts = folder.rstrip("/").split("/")
-    at = max(at for at, part in enumerate(parts) if not HOLDER.fullmatch(part))
-    if found := WORD.search(name := parts[at]):
+    at = max(at for at, part in enumerate(parts) if not WRAPPER_FOLDER.fullmatch(part))
+    if found := SPLIT_WORD.search(name := parts[at]):
         start = at - (parts[at - 1] == name)  # An archive often unpacks into train/train/.
         case = str.upper if found[1].isupper() else str.title if found[1].istitle() else str.lower
-        for word in {*map(case, USUAL)} - {found[1]}:
+        for word in {*map(case, SPLIT_WORDS)} - {found[1]}:
             other = name[: found.start(1)] + word + name[found.end(1) :]
             yield "/".join([*parts[:start], *[other] * (at + 1 - start), *parts[at + 1 :], ""])
 
 
-def _numbered(
-    sets: Mapping[str, set[str]], splits: Splits, wanted: set[str]
+def _number_classes(
+    class_sets: Mapping[str, set[str]], splits: Splits, wanted: set[str]
 ) -> tuple[list[str], dict[str, int]]:
-    """The classes in order, and the number of each spelling of them.
+    """Returns the class names in order, and the number of each name in `wanted`.
 
-    A folder that may be no split counts if it shares a class with the splits. Otherwise its
-    classes are numbered last, and only when it is read, so that they shift no other number.
+    An uncertain split counts like the others if it shares a class with them. Otherwise its classes
+    are numbered last, and only when it is read, so that they shift no other number.
     """
-    doubtful = {*splits.doubtful, *[""] * bool(splits.places)}
-    sure = {name for split, found in sets.items() if split not in doubtful for name in found}
-    counted = [found for found in sets.values() if found & sure]
-    # Cat in one split is cat in another, unless some split tells the two apart.
-    exact = any(len({*map(_folded, found)}) < len(found) for found in sets.values())
-    key = str if exact else _folded
+    uncertain = {*splits.uncertain, ""} if splits.split_folders else splits.uncertain
+    certain = {
+        name for split, found in class_sets.items() if split not in uncertain for name in found
+    }
+    counted = [found for found in class_sets.values() if found & certain]
+    # "Cat" in one split is the same class as "cat" in another, unless some split has both.
+    case_sensitive = any(
+        len({*map(_normalized, found)}) < len(found) for found in class_sets.values()
+    )
+    key = str if case_sensitive else _normalized
+    # The spelling in the split with the most classes wins.
     ranked = sorted(counted, key=lambda found: (len(found), sorted(found)))
     spellings = {key(name): name for found in ranked for name in found}
     extra = {key(name): name for name in sorted(wanted) if key(name) not in spellings}
@@ -163,5 +197,5 @@ def _numbered(
     return names, {name: numbers[key(name)] for name in wanted}
 
 
-def _folded(name: str) -> str:
+def _normalized(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.errors import OptionError
 from stoker.formats import registry
-from stoker.formats.layout.pointers import heads, spread
+from stoker.formats.layout.sampling import read_heads, sample_evenly
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files
 
@@ -120,9 +120,9 @@ def _without_side_files(files: Files, format: str, numbers: Ints) -> Ints:
     if format != "json" or not len(numbers):
         return numbers
     # A JSON file that is a single object, or a list of plain values, holds settings or names.
-    sample = spread(numbers, _MAX_JSON_SAMPLES)
+    sample = sample_evenly(numbers, _MAX_JSON_SAMPLES)
     starts = zip(
-        files.take(sample).each_name(), heads(files, sample, _JSON_HEAD_BYTES), strict=True
+        files.take(sample).each_name(), read_heads(files, sample, _JSON_HEAD_BYTES), strict=True
     )
     is_data = [plain_name(n) != n.lower() or bool(_JSON_ROWS.match(head)) for n, head in starts]
     return sample[np.array(is_data)]

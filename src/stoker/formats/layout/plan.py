@@ -1,4 +1,4 @@
-"""Works out the layout of some files, once for all formats."""
+"""Combines format, card and split detection into the `Layout` that every opener starts from."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from stoker.columns import Ints
 from stoker.errors import OptionError, check_choice
 from stoker.formats import registry
 from stoker.formats.layout.cards import read_card
-from stoker.formats.layout.kinds import Kinds
+from stoker.formats.layout.file_formats import FileFormats
 from stoker.formats.layout.lakes import check_lake
 from stoker.formats.layout.pointers import check_pointers
 from stoker.formats.layout.shards import check_shards
@@ -18,9 +18,9 @@ from stoker.formats.layout.splits import (
     Folders,
     Splits,
     find_splits,
+    relevant_folders,
     rooted_in,
     select_split,
-    telling_folders,
 )
 from stoker.storage.files import Files
 from stoker.storage.leftovers import without_leftovers
@@ -28,20 +28,23 @@ from stoker.storage.leftovers import without_leftovers
 
 @dataclass(frozen=True)
 class Layout:
+    """The files to read, and how they relate to the rest of their folder."""
+
     format: str
-    files: Files  # What the format's opener gets.
-    data: Files  # The format's files of every split.
-    folders: Folders  # Of `data`.
-    splits: Splits  # Of `data`.
-    chosen: Ints  # The number in `data` of each of `files`.
+    files: Files  # The files that the format's opener receives.
+    data: Files  # The files of that format in all splits.
+    folders: Folders  # The folders of `data`.
+    splits: Splits  # The splits of `data`.
+    chosen: Ints  # The position in `data` of each of `files`.
 
     @classmethod
     def whole(cls, format: str, files: Files) -> Layout:
+        """Returns a layout that selects all of `files`, for formats that find their own splits."""
         return cls(format, files, files, Folders(files), Splits(), np.arange(len(files)))
 
 
 def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
-    """The layout for reading one split, in the `named` format or in the one that is found."""
+    """Finds the files of `split`, in the `named` format or else in the detected one."""
     if named is not None:
         check_choice("format", named, registry.FORMATS)
     for name, format in registry.FORMATS.items():
@@ -56,17 +59,17 @@ def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
         name, numbers = named, np.arange(len(files))
         check_lake(listed, files, name)
     else:
-        kinds = Kinds(listed, files, named)
-        name, numbers, others = kinds.choose(card.numbers if card else None)
+        detected = FileFormats(listed, files, named)
+        name, numbers, others = detected.choose(card.numbers if card else None)
         check_lake(listed, files.take(numbers), name)
-        kinds.leave_out(name, numbers, others, split)
+        detected.leave_out(name, numbers, others, split)
     data, format = files.take(numbers), registry.FORMATS[name]
     if "split" in format.parameters():
         return Layout.whole(name, data)
 
     # A card can put its splits at any depth.
     named_depth = split.count("/") + 1 if split else 0
-    folders = Folders(data) if card else telling_folders(data, named_depth)
+    folders = Folders(data) if card else relevant_folders(data, named_depth)
     splits = find_splits(data, folders, format.media)
     if card and np.isin(numbers, card.numbers).all():
         splits = card.splits_of(data, numbers, folders, splits, split)

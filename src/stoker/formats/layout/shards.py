@@ -1,4 +1,4 @@
-"""Sets of shards with names such as `train-00002-of-00008`, which tell whether they are whole."""
+"""Checks that numbered shards, such as `train-00002-of-00008`, form exactly one complete set."""
 
 import posixpath
 import re
@@ -21,11 +21,11 @@ def _is_numbering(number: str, total: str) -> bool:
 def check_shards(files: Files) -> None:
     """Refuses files that hold the same rows twice, and a folder that lacks some of its shards."""
     seen: dict[str, str] = {}
-    # For each series of names and size of set: the numbers that each folder has.
+    # Maps each series of names and total to the shard numbers that each folder has.
     sets: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     examples: dict[tuple[str, int], str] = {}
-    # For each folder and series: the size of the first set that was seen, and a file of it.
-    firsts: dict[tuple[str, str], tuple[int, str]] = {}
+    # Maps each folder and series to the first total that was seen, and a file with that total.
+    first_totals: dict[tuple[str, str], tuple[int, str]] = {}
     for name in dict.fromkeys(files.each_name()):
         folder, base = posixpath.split(name)
         # Only the suffixes may differ in case: a.csv and A.csv are two files.
@@ -38,7 +38,7 @@ def check_shards(files: Files) -> None:
             plain = f"{series} {number} {total}"
             sets[series, total][folder].add(number)
             examples.setdefault((series, total), name)
-            size, other = firsts.setdefault((folder, series), (total, name))
+            size, other = first_totals.setdefault((folder, series), (total, name))
             if size != total:
                 raise DataError(
                     f"{files.root} mixes a set of {size} shards, such as {other}, with a set of "
@@ -56,6 +56,7 @@ def check_shards(files: Files) -> None:
         # A large set may be spread over several folders.
         for numbers in [union] if len(union) == sum(map(len, parts)) else parts:
             if len(numbers) < total:
+                # A set is numbered from either 0 or 1.
                 start = int(total in numbers and 0 not in numbers)
                 missing = next(n for n in range(start, total + 1) if n not in numbers)
                 example = examples[series, total]

@@ -1,4 +1,4 @@
-"""The formats that a file's first bytes tell. Text formats have no such signature."""
+"""Detects binary formats by their first bytes. Text formats have no such signature."""
 
 import re
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.formats.frames import split_frames
-from stoker.formats.layout.pointers import heads
+from stoker.formats.layout.sampling import read_heads
 from stoker.storage.files import Files
 
 _HEAD_BYTES = 512
-# The first that matches counts: pictures, sounds and videos share some containers.
+# The first match wins, because images, audio and video share some containers.
 _SIGNATURES = {
     "parquet": rb"PAR1",
     "arrow": rb"ARROW1|\xff{4}.{3}\0\x10\0\0\0",
@@ -25,8 +25,8 @@ _SIGNATURES = {
 
 
 def format_by_content(files: Files, numbers: Ints) -> str | None:
-    """The format that all of these files have, if there is one."""
-    found = {*map(_format_of, heads(files, numbers, _HEAD_BYTES))} if len(numbers) else set()
+    """Returns the format of these files, or None unless they all have the same known one."""
+    found = {*map(_format_of, read_heads(files, numbers, _HEAD_BYTES))} if len(numbers) else set()
     return found.pop() if len(found) == 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Splits that show in the names of folders or files, such as `train/` and `test-0.tar`."""
+"""Finds splits in the names of folders or files, such as `train/` and `test-0.tar`."""
 
 from __future__ import annotations
 
@@ -16,27 +16,29 @@ import numpy as np
 
 from stoker.columns import Ints, groups
 from stoker.errors import OptionError, SplitError, unknown_message
-from stoker.formats.layout.pointers import spread
+from stoker.formats.layout.sampling import sample_evenly
 from stoker.storage.files import Files
 
-USUAL = (
+SPLIT_WORDS = (
     *("train", "training", "trainval", "val", "valid", "validation", "dev"),
     *("test", "testing", "eval", "evaluation", "holdout", "heldout"),
 )
-WORD = re.compile(rf"(?<![a-z])({'|'.join(USUAL)})(?:set|data)?(?![a-z])", re.IGNORECASE)
-# Names of folders that only hold the files or the classes, if they are alone in their split.
-HOLDER = re.compile(
+SPLIT_WORD = re.compile(
+    rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?:set|data)?(?![a-z])", re.IGNORECASE
+)
+# A folder with such a name is a wrapper rather than a class, if it has no siblings.
+WRAPPER_FOLDER = re.compile(
     r"images?|imgs?|photos|audio|wavs?|videos?|clips|data|unknown|unlabell?ed", re.IGNORECASE
 )
 # How the Hugging Face Hub names the shards of a split of any name.
 _HUB_SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\.")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
-_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_MOST_SAMPLED = 1000
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_MAX_SAMPLES = 1000
 
 
-class Place(NamedTuple):
-    """Where a folder's path names a split."""
+class SplitFolder(NamedTuple):
+    """The split that a folder belongs to, and the depth in its path of the split's own folder."""
 
     split: str
     depth: int
@@ -44,167 +46,216 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Splits:
-    members: Mapping[str, Ints] = field(default_factory=dict)  # The numbers of each one's files.
-    # For each folder that lies in a split's folder. Empty if only the files' names tell.
-    places: Mapping[str, Place] = field(default_factory=dict)
-    # Folders that lie beside the splits, and may be splits or something else.
-    doubtful: frozenset[str] = frozenset()
+    """The splits of a set of files."""
+
+    members: Mapping[str, Ints] = field(default_factory=dict)  # The file numbers of each split.
+    # An entry for each folder inside a split's folder. It is empty if splits come from file names.
+    split_folders: Mapping[str, SplitFolder] = field(default_factory=dict)
+    # Siblings of the splits' folders that have no split word, and so may not be splits.
+    uncertain: frozenset[str] = frozenset()
 
 
 class Folders:
-    """The distinct folders of some files."""
+    """The distinct folders of a set of files.
+
+    Attributes:
+        parts: Maps each folder's path to its components.
+        folder_of_file: For each file, the position of its folder in `parts`.
+    """
 
     def __init__(self, files: Files) -> None:
         seen: dict[bytes, int] = {}
         paths = (name.rpartition(b"/")[0] for name in files.names)
-        self.of_file = np.fromiter((seen.setdefault(p, len(seen)) for p in paths), np.int64)
+        self.folder_of_file = np.fromiter((seen.setdefault(p, len(seen)) for p in paths), np.int64)
         self.parts = {path: path.split("/") if path else [] for path in map(os.fsdecode, seen)}
 
-    def cut(self, depth: int) -> Folders:
-        """The same, with each folder below this depth counted as the one above it."""
-        cut, seen = copy.copy(self), dict[str, int]()
+    def truncate(self, depth: int) -> Folders:
+        """Returns a copy in which folders deeper than `depth` are merged into their ancestors."""
+        truncated, seen = copy.copy(self), dict[str, int]()
         tops = ("/".join(parts[:depth]) for parts in self.parts.values())
-        cut.of_file = np.array([seen.setdefault(top, len(seen)) for top in tops])[self.of_file]
-        cut.parts = {path: path.split("/") if path else [] for path in seen}
-        return cut
+        new_numbers = np.array([seen.setdefault(top, len(seen)) for top in tops])
+        truncated.folder_of_file = new_numbers[self.folder_of_file]
+        truncated.parts = {path: path.split("/") if path else [] for path in seen}
+        return truncated
 
-    def splits(self, places: Mapping[str, Place], doubtful: Iterable[str] = ()) -> Splits:
-        names = [*dict.fromkeys(place.split for place in places.values())]
+    def splits(
+        self, split_folders: Mapping[str, SplitFolder], uncertain: Iterable[str] = ()
+    ) -> Splits:
+        """Groups the files into splits, given the split of each folder."""
+        names = [*dict.fromkeys(entry.split for entry in split_folders.values())]
         numbers = {name: number for number, name in enumerate(names)}
-        of_folder = [numbers[places[path].split] if path in places else -1 for path in self.parts]
-        found = groups(np.array(of_folder, np.int64)[self.of_file])
-        return Splits({names[n]: own for n, own in found if n >= 0}, places, frozenset(doubtful))
+        of_folder = [
+            numbers[split_folders[path].split] if path in split_folders else -1
+            for path in self.parts
+        ]
+        found = groups(np.array(of_folder, np.int64)[self.folder_of_file])
+        return Splits(
+            {names[n]: members for n, members in found if n >= 0},
+            split_folders,
+            frozenset(uncertain),
+        )
 
-    def at(self, depth: int) -> dict[str, Place]:
-        return {path: Place(p[depth], depth) for path, p in self.parts.items() if len(p) > depth}
+    def at(self, depth: int) -> dict[str, SplitFolder]:
+        """Assigns each folder to the split that is named by its path component at `depth`."""
+        return {
+            path: SplitFolder(p[depth], depth) for path, p in self.parts.items() if len(p) > depth
+        }
 
 
-def telling_folders(files: Files, least: int) -> Folders:
-    """The folders of some files, down to the depth that can hold a split or a class.
+def relevant_folders(files: Files, min_depth: int) -> Folders:
+    """Returns the folders of `files`, down to the depth that can hold a split or a class.
 
-    Many datasets have a folder for each sample further down, and those would only cost time.
+    Many datasets have a folder for each sample further down, and examining those only costs time.
     """
     folders = Folders(files)
-    if not files.is_folder or len(folders.parts) < _MOST_SAMPLED:
+    if not files.is_folder or len(folders.parts) < _MAX_SAMPLES:
         return folders
     levels = [{*names} - {None} for names in zip_longest(*folders.parts.values())]
     # A class can lie below a split's folder, and below a few folders such as images/.
-    telling = (at for at, names in enumerate(levels) if WORD.search("/".join(names)))
-    start = max(max(telling, default=-1) + 1, least)
-    depth = next(
-        (at for at in range(start, len(levels)) if not any(map(HOLDER.fullmatch, levels[at]))),
-        start,
-    )
-    return folders.cut(depth + 1)
+    split_depths = (at for at, names in enumerate(levels) if SPLIT_WORD.search("/".join(names)))
+    start = max(max(split_depths, default=-1) + 1, min_depth)
+    for depth in range(start, len(levels)):
+        if not any(map(WRAPPER_FOLDER.fullmatch, levels[depth])):
+            return folders.truncate(depth + 1)
+    return folders.truncate(start + 1)
 
 
-def shared_start(paths: Sequence[Sequence[str]]) -> Sequence[str]:
-    """The folders that all of these paths start with."""
+def common_prefix(paths: Sequence[Sequence[str]]) -> Sequence[str]:
+    """Returns the leading components that all the paths share."""
     return os.path.commonprefix([[*parts] for parts in paths])  # noqa: RUF071
 
 
 def find_splits(files: Files, folders: Folders, media: bool) -> Splits:
-    """Several splits by folder, else several by name, else the one that all the files are in."""
+    """Finds the splits of `files`.
+
+    Several splits in folder names are preferred, then several in file names, and then a single
+    split that contains all the files.
+    """
     found = [*_by_folders(folders, media)]
     if not found or len(found[-1].members) == 1:
-        in_top_folder = found and not any(place.depth for place in found[0].places.values())
+        in_top_folder = found and not any(entry.depth for entry in found[0].split_folders.values())
         if not in_top_folder and (named := _by_names(files, media)).members:
             found.insert(0, named)
     return max(found, key=lambda splits: len(splits.members) > 1, default=Splits())
 
 
 def _by_folders(folders: Folders, media: bool) -> Iterator[Splits]:
-    """What each depth gives, up to the first that has several splits."""
+    """Yields the splits found at each depth, and stops at the first depth that has several."""
     names = {part for parts in folders.parts.values() for part in parts}
     # In a table, a folder such as split=train/ is a column.
-    worded = {name for name in names if WORD.search(name) and (media or "=" not in name)}
-    anywhere = {
-        path: places[0]
-        for path, parts in (folders.parts.items() if worded else ())
-        if (places := [Place(part, at) for at, part in enumerate(parts) if part in worded])
-    }
-    depths = {at for path in anywhere for at, p in enumerate(folders.parts[path]) if p in worded}
-    # If all images lie at one depth, the sibling folders decide whether train/ is a class.
-    is_flat = media and {len(p) - 1 for p in folders.parts.values()} == depths and len(depths) == 1
-    levels = [*map(folders.at, sorted(depths)), *[anywhere] * (bool(depths) and not is_flat)]
-    for level in levels:
-        usual = {path: place for path, place in level.items() if place.split in worded}
-        parents = {tuple(folders.parts[path][: place.depth]) for path, place in usual.items()}
-        beside = {
-            p: at for p, at in level.items() if tuple(folders.parts[p][: at.depth]) in parents
-        }
-        splits, others = folders.splits(usual), {place.split for place in beside.values()} - worded
-        strays = len(folders.of_file) - sum(map(len, splits.members.values()))
-        most = 2 * strays <= len(folders.of_file) or len(others) <= len(splits.members)
-        if len({_words(name) for name in splits.members}) > 1:
-            if strays and not (most and (not media or _alike(splits.members))):
-                continue
-        elif strays or not any(name.lower() in USUAL for name in splits.members):
-            continue
-        yield folders.splits(beside, others)
-        if len(splits.members) > 1:
-            return
+    split_names = {name for name in names if SPLIT_WORD.search(name) and (media or "=" not in name)}
+    if not split_names:
+        return
+    for level in _candidate_levels(folders, split_names, media):
+        matched = {path: entry for path, entry in level.items() if entry.split in split_names}
+        parent_of = {path: tuple(folders.parts[path][: level[path].depth]) for path in level}
+        parents = {parent_of[path] for path in matched}
+        with_siblings = {path: level[path] for path in level if parent_of[path] in parents}
+        siblings = {entry.split for entry in with_siblings.values()} - split_names
+        splits = folders.splits(matched)
+        if _are_splits(splits.members, len(folders.folder_of_file), len(siblings), media):
+            yield folders.splits(with_siblings, siblings)
+            if len(splits.members) > 1:
+                return
+
+
+def _candidate_levels(
+    folders: Folders, split_names: set[str], media: bool
+) -> Iterator[dict[str, SplitFolder]]:
+    """Yields ways to assign folders to splits: by each depth in turn, and then at mixed depths."""
+    depths, first_match = set[int](), dict[str, SplitFolder]()
+    for path, parts in folders.parts.items():
+        for depth, part in enumerate(parts):
+            if part in split_names:
+                depths.add(depth)
+                first_match.setdefault(path, SplitFolder(part, depth))
+    yield from map(folders.at, sorted(depths))
+    # If all media files are directly inside folders of that one depth, those folders are classes.
+    is_flat = len(depths) == 1 and {len(parts) - 1 for parts in folders.parts.values()} == depths
+    if not (media and is_flat):
+        yield first_match
+
+
+def _are_splits(members: Mapping[str, Ints], files: int, siblings: int, media: bool) -> bool:
+    """Whether folders with split words are really splits, and not classes such as train/.
+
+    Args:
+        members: The file numbers in each of those folders.
+        files: The number of files, including those outside the folders.
+        siblings: The number of other folders beside them.
+        media: Whether the files are media, whose folders could be classes.
+    """
+    unassigned = files - sum(map(len, members.values()))
+    if len({_split_words(name) for name in members}) < 2:
+        return not unassigned and any(name.lower() in SPLIT_WORDS for name in members)
+    is_majority = 2 * unassigned <= files or siblings <= len(members)
+    return not unassigned or (is_majority and (not media or _have_matching_pair(members)))
 
 
 def _by_names(files: Files, media: bool) -> Splits:
-    def bases(some: Files) -> Iterator[str]:
-        return (name.rpartition("/")[2] for name in some.each_name())
+    """Finds splits in file names, if enough of the names contain a split word."""
 
-    sample = [*bases(files.take(spread(np.arange(len(files)), _MOST_SAMPLED)))]
-    worded = [base for base in sample if WORD.search(base)]
-    hub = bool(worded) and all(map(_HUB_SHARD.match, sample))
+    def base_names(subset: Files) -> Iterator[str]:
+        return (name.rpartition("/")[2] for name in subset.each_name())
+
+    sample = [*base_names(files.take(sample_evenly(np.arange(len(files)), _MAX_SAMPLES)))]
+    with_split_word = [base for base in sample if SPLIT_WORD.search(base)]
+    is_hub = bool(with_split_word) and all(map(_HUB_SHARD.match, sample))
     # Files called exactly train.csv and test.csv are splits, however many tables lie beside them.
-    exact = {stem for base in worded if (stem := base.partition(".")[0].lower()) in USUAL}
+    exact = {
+        stem for base in with_split_word if (stem := base.partition(".")[0].lower()) in SPLIT_WORDS
+    }
     is_certain = not media and len(exact) > 1
-    if not (hub or is_certain) and 4 * len(worded) < len(sample):
+    if not (is_hub or is_certain) and 4 * len(with_split_word) < len(sample):
         return Splits()
     if media:
-        # The title of a picture can hold such a word too, as in "steam train at dusk".
-        stems = [base.rpartition(".")[0] for base in worded]
-        titles = all(len(re.findall(r"[^\W\d_] [^\W\d_]", stem)) for stem in stems)
-        numbered = [s for s in stems if WORD.fullmatch(s) or any(map(str.isdigit, s))]
-        starts = (stem[: match.end()] for stem in numbered if (match := WORD.search(stem)))
-        if titles or (len(worded) < len(sample) and not _alike(starts)):
+        # The title of an image can contain a split word too, as in "steam train at dusk".
+        stems = [base.rpartition(".")[0] for base in with_split_word]
+        are_titles = all(len(re.findall(r"[^\W\d_] [^\W\d_]", stem)) for stem in stems)
+        numbered = [s for s in stems if SPLIT_WORD.fullmatch(s) or any(map(str.isdigit, s))]
+        starts = (stem[: match.end()] for stem in numbered if (match := SPLIT_WORD.search(stem)))
+        if are_titles or (len(with_split_word) < len(sample) and not _have_matching_pair(starts)):
             return Splits()
     by_word, by_stem = defaultdict(list), defaultdict(list)
     for number, name in enumerate(files.names):
         base = name.rpartition(b"/")[2]
-        word = _split_in(base.translate(_ZEROS))
+        word = _split_in(base.translate(_DIGITS_TO_ZERO))
         shard = not media and _HUB_SHARD.match(os.fsdecode(base))
         by_word[word].append(number)
         by_stem[shard[1] if shard else word].append(number)
-    # Shards of train_a and train_b alone are parts of one split.
+    # If all Hub shards share one split word, as train_a and train_b do, they form one split.
     found = by_stem if len(by_word) > 1 or by_word.keys() <= by_stem.keys() else by_word
-    strays = len(found.pop("", ()))
-    if strays and (len(found) < 2 or (2 * strays > len(files) and not is_certain)):
+    unassigned = len(found.pop("", ()))
+    if unassigned and (len(found) < 2 or (2 * unassigned > len(files) and not is_certain)):
         return Splits()
     return Splits({name: np.array(numbers) for name, numbers in found.items()})
 
 
 @lru_cache(1024)  # Most names differ only in their numbers.
 def _split_in(name: bytes) -> str:
-    """The split's word in a file's name; a name such as train_val is a split of its own."""
-    return "_".join(dict.fromkeys(WORD.findall(os.fsdecode(name))))
+    """Returns the split words in a file name, joined, so that train_val is a split of its own."""
+    return "_".join(dict.fromkeys(SPLIT_WORD.findall(os.fsdecode(name))))
 
 
-def _words(name: str) -> frozenset[str]:
-    return frozenset(WORD.findall(name.lower()))
+def _split_words(name: str) -> frozenset[str]:
+    return frozenset(SPLIT_WORD.findall(name.lower()))
 
 
-def _alike(names: Iterable[str]) -> bool:
-    """Whether two names differ only in the split's word and numbers, as train2017 and val2017."""
+def _have_matching_pair(names: Iterable[str]) -> bool:
+    """Whether two of the names differ only in split word and digits, like train2017 and val2017."""
     words = defaultdict(set)
     for name in names:
-        words[_NO_LETTERS.sub("", WORD.sub("", name.lower()))].add(_words(name))
+        words[_NO_LETTERS.sub("", SPLIT_WORD.sub("", name.lower()))].add(_split_words(name))
     return any(len(found) > 1 for found in words.values())
 
 
 def select_split(
     files: Files, folders: Folders, splits: Splits, split: str | None
 ) -> tuple[Splits, str | None, Ints]:
-    """The splits, the name of the chosen one and its files' numbers.
+    """Returns the splits, the name of the selected one, and the numbers of its files.
 
-    A folder of several splits must be told which, or "all".
+    `split` is tried as the name of a split, then as a sub-folder, and then as a word in the names
+    of splits or files. It is required for a folder that has several splits.
     """
     members = splits.members
     if split is None and files.is_folder and members:
@@ -218,20 +269,21 @@ def select_split(
     depth = split.count("/")
     if any(parts[: depth + 1] == split.split("/") for parts in folders.parts.values()):
         level = {
-            p: Place("/".join(folders.parts[p][: depth + 1]), depth) for p in folders.at(depth)
+            p: SplitFolder("/".join(folders.parts[p][: depth + 1]), depth)
+            for p in folders.at(depth)
         }
-        splits = folders.splits(level, {place.split for place in level.values()} - {split})
+        splits = folders.splits(level, {entry.split for entry in level.values()} - {split})
         return splits, split, splits.members[split]
     word = re.compile(rf"(?<![A-Za-z]){re.escape(split)}(?![A-Za-z])")
     parts = [numbers for name, numbers in members.items() if word.search(name)]
-    named = parts or [np.flatnonzero([bool(word.search(name)) for name in files.each_name()])]
-    if not len(chosen := np.unique(np.concatenate(named))):
+    selected = parts or [np.flatnonzero([bool(word.search(name)) for name in files.each_name()])]
+    if not len(chosen := np.unique(np.concatenate(selected))):
         raise OptionError(f"In {files.root}: {unknown_message('split', split, members)}")
     return splits, None, chosen
 
 
 def rooted_in(files: Files, split: str | None) -> Files:
-    """The same files, with the split's folder as their root if they all lie in one."""
+    """Returns the same files with the split's folder as their root, if they are all inside it."""
     above, found, _ = f"/{files.name(0)}".partition(f"/{split}/")
     inside = files.under(f"{above}/{split}"[1:]) if split and found else files
     return inside if len(inside) == len(files) else files

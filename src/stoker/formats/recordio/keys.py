@@ -16,20 +16,20 @@ from stoker.storage.locate import beside
 
 
 class Keys:
-    """The key of each record. One that no line names has a null."""
+    """The key of each record, which is null if no `.idx` line refers to the record."""
 
-    def __init__(self, records: FramedRecords, lists: dict[int, Files]) -> None:
+    def __init__(self, records: FramedRecords, idx_files: dict[int, Files]) -> None:
         self._keys = np.zeros(len(records), np.int64)
         self._listed = np.zeros(len(records), bool)
-        for number, file in lists.items():
+        for number, file in idx_files.items():
             first, stop = records.starts[number : number + 2]
             starts = records.index["offsets"][first : stop + 1]
             starts = starts[:-1] - starts[0]
             keys, offsets = _read(file)
-            if len(strays := offsets[~np.isin(offsets, starts)]):
+            if len(unmatched := offsets[~np.isin(offsets, starts)]):
                 raise DataError(
                     f"{file.label(0)}: no record of {records.files.label(number)} starts at byte "
-                    f"{strays[0]}. Make the index again, or pass idx=False to do without keys."
+                    f"{unmatched[0]}. Make the index again, or pass idx=False to do without keys."
                 )
             rows = first + np.searchsorted(starts, offsets)
             self._keys[rows], self._listed[rows] = keys, True
@@ -39,17 +39,17 @@ class Keys:
         return with_nulls(self._keys[rows[listed]], listed)
 
 
-def find_lists(data: Files, listing: Files) -> dict[int, Files]:
-    """The `.idx` of each data file that has one, in the listing or else beside the file."""
+def find_idx_files(data: Files, listing: Files) -> dict[int, Files]:
+    """Maps each data file's number to its `.idx` file, found in the listing or beside the file."""
     numbers = {name: number for number, name in enumerate(listing.each_name())}
-    lists = {}
+    idx_files = {}
     for number, name in enumerate(data.each_name()):
         wanted = posixpath.splitext(name[: len(plain_name(name))])[0] + ".idx"
         if wanted in numbers:
-            lists[number] = listing.take([numbers[wanted]])
+            idx_files[number] = listing.take([numbers[wanted]])
         elif not listing.is_folder and (found := beside(listing, wanted)):
-            lists[number] = found
-    return lists
+            idx_files[number] = found
+    return idx_files
 
 
 def _read(file: Files) -> tuple[Ints, Ints]:
@@ -60,7 +60,7 @@ def _read(file: Files) -> tuple[Ints, Ints]:
         keys, offsets = np.loadtxt(io.BytesIO(text), np.int64, ndmin=2, unpack=True)
     except ValueError as error:
         raise DataError(
-            f"{file.label(0)} is not lines of a whole-number key and an offset ({error}). "
+            f"{file.label(0)} is not lines of an integer key and an offset ({error}). "
             "Pass idx=False to do without keys."
         ) from None
     return keys, offsets

@@ -1,4 +1,4 @@
-"""SageMaker's protobuf payload: named tensors, dense or sparse, as features and as labels."""
+"""Parses SageMaker's protobuf payload, which holds dense or sparse features and labels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.features.base import Feature, Raw
 from stoker.features.nested import Sequence
 from stoker.features.records import survey
-from stoker.features.records.messages import Found, Key, Stored, check
+from stoker.features.records.messages import Key, KeyValues, ParsedBatch, check
 from stoker.features.sparse import Sparse
 from stoker.features.text import Text
 from stoker.features.values import Value
@@ -23,7 +23,7 @@ _MAX_RANK = 32
 
 @dataclass(frozen=True)
 class Tensors:
-    """The layout of one key. A `shape` of None is a list of any length."""
+    """The layout of one key's tensors. A `shape` of None means a list of any length."""
 
     key: Key
     shape: tuple[int, ...] | None
@@ -42,51 +42,59 @@ class Tensors:
             return Sequence(Raw() if self.key.kind == "bytes" else Value(self.key.kind))
         return (Sparse if self.sparse else Value)(self.key.kind, self.shape)
 
-    def column(self, found: Found, records: int) -> Column:
+    def column(self, found: ParsedBatch, records: int) -> Column:
         stored = found[self.key]
         present = np.broadcast_to(stored.counts, records) >= 0
         check(~(present | self.optional), lambda _: f"it lacks {self.key}")
         if self.key.group == "strings":
             return with_nulls(stored.values, present)
-        counts = stored.each_count(records)
-        keyed = stored.keys.each_count(records) if stored.keys else counts * 0
-        check((keyed > 0) & (not self.sparse), lambda _: f"{self.key} is sparse, unlike the others")
+        counts = stored.counts_per_record(records)
+        index_counts = stored.keys.counts_per_record(records) if stored.keys else counts * 0
+        check(
+            (index_counts > 0) & (not self.sparse),
+            lambda _: f"{self.key} is sparse, unlike the others",
+        )
         if self.shape is None:
             return with_nulls(Ragged(stored.values, offsets_of(counts[present])), present)
         if stored.sizes:
             self._check_shapes(stored.sizes, records, self.shape)
         size = math.prod(self.shape)
-        wanted = np.where((keyed > 0) | (self.sparse & (counts == 0)), keyed, size * present)
-        check(counts != wanted, lambda i: f"{self.key} has {counts[i]} value(s), not {wanted[i]}")
+        expected = np.where(
+            (index_counts > 0) | (self.sparse & (counts == 0)), index_counts, size * present
+        )
+        check(
+            counts != expected, lambda i: f"{self.key} has {counts[i]} value(s), not {expected[i]}"
+        )
         if not self.sparse:
             return with_nulls(stored.values.reshape(present.sum(), *self.shape), present)
-        parts = {"keys": self._indices(stored, counts, keyed, size), "values": stored.values}
+        parts = {"keys": self._indices(stored, counts, index_counts, size), "values": stored.values}
         return with_nulls(Ragged(parts, offsets_of(counts[present])), present)
 
-    def _check_shapes(self, sizes: Stored, records: int, shape: tuple[int, ...]) -> None:
+    def _check_shapes(self, sizes: KeyValues, records: int, shape: tuple[int, ...]) -> None:
         def reason(_: int) -> str:
             return f"the shape of {self.key} is not {shape}, as in the other records"
 
-        ranks = sizes.each_count(records)
+        ranks = sizes.counts_per_record(records)
         check((ranks > 0) & (ranks != len(shape)), reason)
         check(sizes.values != np.tile(shape, np.count_nonzero(ranks)), reason, [ranks])
 
-    def _indices(self, stored: Stored, counts: Ints, keyed: Ints, size: int) -> Ints:
+    def _indices(self, stored: KeyValues, counts: Ints, index_counts: Ints, size: int) -> Ints:
+        """Returns the flat index of each value, after checking that it lies within the shape."""
         indices = stored.keys.values if stored.keys else np.empty(0, np.int64)
         check(
             (indices < 0) | (indices >= size),
             lambda i: f"{self.key} has the index {indices[i]}, outside its shape {self.shape}",
-            [keyed],
+            [index_counts],
         )
         if len(indices) == len(stored.values):
             return indices
-        mixed = runs(counts * 0, counts)  # A dense record among sparse ones has every index.
-        mixed[np.repeat(keyed > 0, counts)] = indices
+        mixed = runs(counts * 0, counts)  # A dense record among sparse ones uses every index.
+        mixed[np.repeat(index_counts > 0, counts)] = indices
         return mixed
 
 
 def layouts_of(found: dict[str, Any], file: str) -> dict[str, Tensors]:
-    """The fields of a survey: `label_KEY` for each label, then features, then `uid` and so on."""
+    """Returns a survey's fields: `label_KEY` for each label, then features, `uid` and so on."""
     layouts: dict[str, Tensors] = {}
     keys = sorted(survey.from_json(found), key=lambda item: item[0].group != "labels")
     for seen, optional in keys:
@@ -104,7 +112,7 @@ def layouts_of(found: dict[str, Any], file: str) -> dict[str, Tensors]:
 
 
 def layouts_from(records: Blobs, file: str) -> dict[str, Tensors]:
-    """The fields that fit these records, which are none if no record is a SageMaker message."""
+    """Infers the fields from some records. There are none if no record is a SageMaker message."""
     found = survey.Survey("sagemaker")
     found.add(records, file)
     return layouts_of(found.to_json(), file)

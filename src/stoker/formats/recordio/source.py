@@ -17,15 +17,15 @@ from stoker.formats.base import Reading, Source
 from stoker.formats.frames import (
     FramedRecords,
     Records,
-    each_run,
     index_frames,
     index_messages,
+    iter_frames,
     payloads,
 )
 from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.formats.recordio import sagemaker
 from stoker.formats.recordio.images import image_columns
-from stoker.formats.recordio.keys import Keys, find_lists
+from stoker.formats.recordio.keys import Keys, find_idx_files
 from stoker.storage.compression import expand
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
@@ -61,17 +61,19 @@ def open_recordio(
         return MessageSource(records, "sagemaker", features, layouts)
     if payload == "raw":
         return PayloadSource(records)
-    lists = find_lists(data, files) if idx else {}
+    idx_files = find_idx_files(data, files) if idx else {}
     return ImageSource(
-        records, image_feature(image_decode), Keys(records, lists) if lists else None
+        records, image_feature(image_decode), Keys(records, idx_files) if idx_files else None
     )
 
 
 class ImageSource(PayloadSource):
+    """MXNet's image records. `label` is a list in every row if any record has several labels."""
+
     def __init__(self, records: Records, image: Feature, keys: Keys | None) -> None:
         super().__init__(records)
-        self._keys, self._vectors = keys, records.meta["vectors"]
-        label = nested.Sequence(Value("float32")) if self._vectors else Value("float32")
+        self._keys, self._has_label_vectors = keys, records.meta["vectors"]
+        label = nested.Sequence(Value("float32")) if self._has_label_vectors else Value("float32")
         self.features = {
             "image": image,
             "label": label,
@@ -82,7 +84,7 @@ class ImageSource(PayloadSource):
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         columns = image_columns(self.records.read(rows, reading), reading.reject)
-        if not self._vectors:
+        if not self._has_label_vectors:
             labels = columns["label"]
             columns["label"] = with_nulls(labels.values, labels.lengths > 0)
         if self._keys:
@@ -92,16 +94,18 @@ class ImageSource(PayloadSource):
 
 def _holds_protobuf(files: Files) -> bool:
     for number in np.flatnonzero(files.sizes)[:1].tolist():
-        frames = next(each_run("recordio", files, number, whole=True))
+        frames = next(iter_frames("recordio", files, number, whole=True))
         records = payloads("recordio", frames, lambda *_: None)
         return bool(sagemaker.layouts_from(records, files.label(number)))
     return False
 
 
 def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
-    def has_vectors(number: int, runs: Iterator[Blobs]) -> bool:
-        flags = np.arange(8, 12)  # The first four bytes of a payload.
-        return any(run.data[run.starts[run.lengths >= 12, None] + flags].any() for run in runs)
+    def has_vectors(number: int, chunks: Iterator[Blobs]) -> bool:
+        flags = np.arange(8, 12)  # The header's `flag`, which follows the 8 bytes of framing.
+        return any(
+            chunk.data[chunk.starts[chunk.lengths >= 12, None] + flags].any() for chunk in chunks
+        )
 
     if payload == "protobuf":
         return index_messages("recordio", "sagemaker", files, writer)

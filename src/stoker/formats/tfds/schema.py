@@ -1,8 +1,8 @@
-"""`features.json`, in each of its three generations.
+"""Reads `features.json`, which TFDS has written in three forms.
 
-The oldest has a class in "type" and its arguments in "content". The second adds "proto_cls", and
-then has protobuf's JSON as the content, perhaps inside a string. The third has "pythonClassName"
-and the content under a key that names its kind, or the oldest form as a string in "jsonFeature".
+The oldest form has a class in "type" and its arguments in "content". The second adds "proto_cls",
+and its content is protobuf JSON, possibly inside a string. The third has "pythonClassName", and
+puts the content under a key that names its kind, or the oldest form as a string in "jsonFeature".
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from stoker.storage.files import Files
 
 _MAX_DEPTH = 32
 _MAX_JSON_BYTES = 64 << 20
-# The kind of each class of TFDS, and of each protobuf message that its subclasses are saved as.
+# Maps each TFDS class, and each protobuf message that subclasses are saved as, to a feature kind.
 _KINDS = {
     "FeaturesDict": "features_dict",
     **dict.fromkeys(("Sequence", "Dataset"), "sequence"),
@@ -63,11 +63,11 @@ def read_features(
     stack_steps: bool = False,
     schema: Mapping[str, Any] | None = None,
 ) -> dict[str, Feature]:
-    """The fields. `schema` has features to use in place of some, by name or by "path/name"."""
-    given = dict(schema or {})
-    reader = _Reader(files, files.root + name, stack_steps, given, [])
+    """Returns the feature of each field. `schema` overrides some, by name or by "path/name"."""
+    overrides = dict(schema or {})
+    reader = _Reader(files, files.root + name, stack_steps, overrides, [])
     tree = reader.feature(read_json(files, name), (), 0)
-    for path in given.keys() - reader.paths:
+    for path in overrides.keys() - reader.paths:
         raise FieldError(unknown_message("field", path, reader.paths))
     if not isinstance(tree := as_stored(tree), Struct):
         raise DataError(f"{reader.label} does not describe a dict of features.")
@@ -76,17 +76,19 @@ def read_features(
 
 @dataclass(frozen=True)
 class _Reader:
+    """Converts the nodes of a `features.json` to features, and records the paths that it visits."""
+
     files: Files
     label: str
     stack_steps: bool
-    given: Mapping[str, Any]
+    overrides: Mapping[str, Any]
     paths: list[str]
 
     def feature(self, node: Any, path: tuple[str, ...], depth: int) -> Feature:
         if path:
             self.paths.append("/".join(path))
-            if self.paths[-1] in self.given:
-                return as_feature(self.given[self.paths[-1]])
+            if self.paths[-1] in self.overrides:
+                return as_feature(self.overrides[self.paths[-1]])
         try:
             if depth > _MAX_DEPTH:
                 raise ValueError(f"it is nested past the limit of {_MAX_DEPTH} levels")
@@ -113,7 +115,9 @@ class _Reader:
         match kind:
             case "features_dict":
                 nodes = sorted(content.get("features", {}).items())
-                return Struct({key: self.feature(one, (*path, key), depth) for key, one in nodes})
+                return Struct(
+                    {key: self.feature(child, (*path, key), depth) for key, child in nodes}
+                )
             case "sequence":
                 inner = self.feature(content["feature"], path, depth)
                 if (
@@ -150,28 +154,29 @@ class _Reader:
         raise ValueError(f"the class {name} is not part of TFDS")
 
     def _names(self, path: tuple[str, ...]) -> tuple[str, ...]:
+        """Reads the class names that TFDS stores for a feature in a `.labels.txt` file."""
         number = self.files.find("-".join(part.replace("/", ".") for part in path) + ".labels.txt")
         text = "" if number is None else self.files.read_bytes(number).decode()
         return tuple(filter(None, map(str.strip, text.split("\n"))))
 
 
 def _content(node: Mapping[str, Any]) -> tuple[str, str, dict[str, Any]]:
-    """A node of any generation as its class, its kind, and its content with snake_case keys."""
-    node = _snake(node)
+    """Returns the class, the kind and the content (with snake_case keys) of a node in any form."""
+    node = _snake_case_keys(node)
     name = (node.get("type") or node["python_class_name"]).rpartition(".")[2]
     kind = next((kind for kind in _KINDS.values() if kind in node), "")
     if kind:
-        return name, kind, _snake(node[kind])
+        return name, kind, _snake_case_keys(node[kind])
     content = node["json_feature"]["json"] if "json_feature" in node else node["content"]
     content = json.loads(content) if isinstance(content, str) else content
     message = (node.get("proto_cls") or "").rpartition(".")[2]
     kind = _KINDS.get(message) or _KINDS.get(name, "")
     if kind == "features_dict" and not message:
         content = {"features": content}
-    return name, kind, _snake(content)
+    return name, kind, _snake_case_keys(content)
 
 
-def _snake(content: Mapping[str, Any]) -> dict[str, Any]:
+def _snake_case_keys(content: Mapping[str, Any]) -> dict[str, Any]:
     return {re.sub("(?=[A-Z])", "_", key).lower(): value for key, value in content.items()}
 
 
@@ -201,5 +206,5 @@ def _image(
     if dtype == "float32":
         return FloatImage(shape)
     modes: dict[Any, Any] = {1: "L", 3: "RGB", 4: "RGBA"}
-    # TensorFlow takes no notice of EXIF, and boxes and masks were drawn accordingly.
+    # TensorFlow ignores EXIF orientation, and the boxes and masks match the unrotated pixels.
     return DeclaredImage(modes.get(shape[2]), dtype=dtype, orient=False, shape=shape, names=names)

@@ -1,4 +1,4 @@
-"""A prepared folder: `dataset_info.json`, `features.json`, and shards of Examples."""
+"""Opens a prepared TFDS folder: `dataset_info.json`, `features.json` and shards of Examples."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from stoker.formats.base import Reading, Source, locate_rows
 from stoker.formats.frames import Records
 from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.formats.tfds.schema import read_features, read_json
-from stoker.formats.tfds.splits import Piece, pieces_of
-from stoker.formats.tfrecord import tfrecords
+from stoker.formats.tfds.splits import ShardRange, parse_split
+from stoker.formats.tfrecord import open_tfrecords
 from stoker.order.lanes import Blocks, even_blocks
 from stoker.storage.files import Extents, Files
 
@@ -39,18 +39,18 @@ def open_tfds(
     if split is None and len(info.lengths) > 1:
         raise SplitError(files.root, info.lengths, ', or "all"')
     try:
-        pieces = pieces_of(split, info.lengths)
+        ranges = parse_split(split, info.lengths)
     except OptionError as error:
         raise OptionError(f"In {files.root}: {error}") from None
     features = {} if raw else read_features(files, stack_steps=stack_steps, schema=schema)
-    records = _open_pieces(files, info, pieces, check_crc)
+    records = _open_ranges(files, info, ranges, check_crc)
     if raw:
         return PayloadSource(records)
     return MessageSource(records, "example", features, layouts_of(features))
 
 
 def _version_folder(files: Files) -> Files:
-    """The folder itself or, below a dataset's or a configuration's, the newest version."""
+    """Returns the files of the dataset, or of its newest version if the folder has several."""
     if files.find(_INFO) is not None:
         return files
     found = [name.removesuffix(f"/{_INFO}") for name in files.each_name() if name.endswith(_INFO)]
@@ -66,6 +66,8 @@ def _version_folder(files: Files) -> Files:
 
 
 class _Info:
+    """The parts of `dataset_info.json` that locate the shards of each split."""
+
     def __init__(self, files: Files) -> None:
         info = read_json(files, _INFO)
         try:
@@ -110,21 +112,25 @@ class _Info:
         return re.sub(r"\{(\w+)\}", lambda key: values.get(key[1], key[0]), self._templates[split])
 
 
-def _open_pieces(files: Files, info: _Info, pieces: Sequence[Piece], check_crc: bool) -> Records:
-    """Only the shards that the pieces lie in are indexed, or need to exist."""
-    places = {name: number for number, name in enumerate(files.each_name())}
-    shards = {shard: n for n, shard in enumerate(dict.fromkeys(piece[:2] for piece in pieces))}
+def _open_ranges(
+    files: Files, info: _Info, ranges: Sequence[ShardRange], check_crc: bool
+) -> Records:
+    """Opens the given ranges of records. Only the shards that contain them need to exist."""
+    positions = {name: number for number, name in enumerate(files.each_name())}
+    shards = {
+        shard: n for n, shard in enumerate(dict.fromkeys(shard_range[:2] for shard_range in ranges))
+    }
     names = [info.shard_name(*shard) for shard in shards]
     for name in names:
-        if name not in places:
+        if name not in positions:
             raise SourceNotFoundError(f"The shard {files.root}{name} is missing. Copy it again.")
-    chosen = files.take(places[name] for name in names)
-    if not pieces:
+    chosen = files.take(positions[name] for name in names)
+    if not ranges:
         return _NoRecords(chosen)
     if info.format == "array_record":
         records: Records = ArrayRecords(chosen, infer=False)
     else:
-        records = tfrecords(chosen, infer=False, check_crc=check_crc)
+        records = open_tfrecords(chosen, infer=False, check_crc=check_crc)
     for (split, shard), number in shards.items():
         count, listed = np.diff(records.starts[number : number + 2])[0], info.lengths[split][shard]
         if count != listed:
@@ -132,40 +138,48 @@ def _open_pieces(files: Files, info: _Info, pieces: Sequence[Piece], check_crc: 
                 f"{chosen.label(number)} has {count:,} records and ends at byte "
                 f"{chosen.sizes[number]}, but {_INFO} lists {listed:,}. Copy it again."
             )
-    table = np.array([(shards[piece[:2]], piece.start, piece.stop) for piece in pieces])
-    return _Pieces(records, *table.T)
+    table = np.array(
+        [(shards[shard_range[:2]], shard_range.start, shard_range.stop) for shard_range in ranges]
+    )
+    return _RecordRanges(records, *table.T)
 
 
-class _Pieces(Records):
-    """Runs of other records, each within one file."""
+class _RecordRanges(Records):
+    """A concatenation of ranges of other records. Each range lies within one file."""
 
-    def __init__(self, whole: Records, numbers: Ints, starts: Ints, stops: Ints) -> None:
-        self._whole, self._numbers, self._firsts = whole, numbers, whole.starts[numbers] + starts
-        self.files, self.starts = whole.files, offsets_of(stops - starts)
+    def __init__(self, inner: Records, numbers: Ints, starts: Ints, stops: Ints) -> None:
+        self._inner, self._numbers, self._first_rows = (
+            inner,
+            numbers,
+            inner.starts[numbers] + starts,
+        )
+        self.files, self.starts = inner.files, offsets_of(stops - starts)
 
-    def _rows(self, rows: Ints) -> Ints:
-        pieces, places = locate_rows(self.starts, rows)
-        return self._firsts[pieces] + places
+    def _inner_rows(self, rows: Ints) -> Ints:
+        ranges, positions = locate_rows(self.starts, rows)
+        return self._first_rows[ranges] + positions
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:
-        return self._whole.read(self._rows(rows), reading)
+        return self._inner.read(self._inner_rows(rows), reading)
 
     def extents(self, rows: Ints) -> Extents | None:
-        return self._whole.extents(self._rows(rows))
+        return self._inner.extents(self._inner_rows(rows))
 
     def describe(self, row: int) -> str:
-        return self._whole.describe(int(self._rows(np.array([row]))[0]))
+        return self._inner.describe(int(self._inner_rows(np.array([row]))[0]))
 
     def identity(self) -> Any:
-        return [self._whole.identity(), self._firsts.tolist(), self.starts.tolist()]
+        return [self._inner.identity(), self._first_rows.tolist(), self.starts.tolist()]
 
     def blocks(self) -> Blocks:
-        shares = np.diff(self.starts) / np.diff(self._whole.starts)[self._numbers]
-        sizes = np.ceil(self.files.sizes[self._numbers] * shares).astype(np.int64)
+        fractions = np.diff(self.starts) / np.diff(self._inner.starts)[self._numbers]
+        sizes = np.ceil(self.files.sizes[self._numbers] * fractions).astype(np.int64)
         return even_blocks(self.starts, sizes, self.files.store.remote)
 
 
 class _NoRecords(Records):
+    """The records of an empty slice."""
+
     def __init__(self, files: Files) -> None:
         self.files, self.starts = files, np.zeros(1, np.int64)
 

@@ -1,4 +1,4 @@
-"""TFDS's split syntax: `train[:10%]+test[2shard:]` and the like."""
+"""Parses TFDS's split syntax, such as `train[:10%]+test[2shard:]`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from stoker.errors import OptionError, unknown_message
 
 _PART = re.compile(r"([\w.-]+)(?:\[(.*)\])?")
 _BOUND = re.compile(r"(-?\d+(?:_\d+)*(?:\.\d*)?)(%|shard)?|")
-_FORMS = 'Write it as "train", "train[10:20]", "train[:75%]", "train[3shard]", or those with "+".'
+_SYNTAX_HELP = (
+    'Write it as "train", "train[10:20]", "train[:75%]", "train[3shard]", or those with "+".'
+)
 
 
-class Piece(NamedTuple):
+class ShardRange(NamedTuple):
     """Records `start:stop` of one shard."""
 
     split: str
@@ -23,33 +25,34 @@ class Piece(NamedTuple):
     stop: int
 
 
-def pieces_of(spec: str | None, splits: Mapping[str, Sequence[int]]) -> list[Piece]:
-    """The records that `spec` names, in order, given the lengths of each split's shards."""
+def parse_split(spec: str | None, splits: Mapping[str, Sequence[int]]) -> list[ShardRange]:
+    """Returns the ranges that `spec` selects, in order. `splits` holds the shard lengths."""
     if not isinstance(spec, str | None):
-        raise OptionError(f"{spec!r} is no split. {_FORMS}")
-    pieces = []
+        raise OptionError(f"{spec!r} is not a valid split. {_SYNTAX_HELP}")
+    ranges = []
     for part in re.sub(r"\s", "", "all" if spec is None else spec).split("+"):
         if not (found := _PART.fullmatch(part)) or (found[1] == "all" and found[2] is not None):
-            raise OptionError(f"{part!r} is no split. {_FORMS}")
+            raise OptionError(f"{part!r} is not a valid split. {_SYNTAX_HELP}")
         if found[1] != "all" and found[1] not in splits:
             raise OptionError(unknown_message("split", found[1], splits))
         for name in splits if found[1] == "all" else [found[1]]:
             starts = [0, *accumulate(splits[name])]
             start, stop = _bounds(part, ":" if found[2] is None else found[2], starts)
-            pieces += [
-                Piece(name, shard, max(start, low) - low, min(stop, high) - low)
+            ranges += [
+                ShardRange(name, shard, max(start, low) - low, min(stop, high) - low)
                 for shard, (low, high) in enumerate(pairwise(starts))
                 if max(start, low) < min(stop, high)
             ]
-    return pieces
+    return ranges
 
 
 def _bounds(part: str, selector: str, starts: list[int]) -> tuple[int, int]:
+    """Returns the first and the end row of a selector, given the first row of each shard."""
     ends = [_BOUND.fullmatch(end) for end in selector.split(":")]
     numbers = [end[1] for end in ends if end]
     units = {end[2] for end in ends if end and end[2]}
     if len(units) > 1 or len(ends) > 2 or not all(ends) or (len(ends) == 1 and units != {"shard"}):
-        raise OptionError(f"{part!r} is no split. {_FORMS}")
+        raise OptionError(f"{part!r} is not a valid split. {_SYNTAX_HELP}")
     unit, rows = next(iter(units), ""), starts[-1]
     limit = {"%": 100, "shard": len(starts) - 1, "": rows}[unit]
     values = [None if number is None else float(number) for number in numbers]
@@ -66,8 +69,8 @@ def _bounds(part: str, selector: str, starts: list[int]) -> tuple[int, int]:
         if unit == "shard":
             return starts[int(value) + limit * (value < 0)]
         # TFDS rounds first, so "-1%" of a split of fewer than 50 records is record 0.
-        place = round(value * rows / 100) if unit else int(value)
-        return place + rows * (place < 0)
+        position = round(value * rows / 100) if unit else int(value)
+        return position + rows * (position < 0)
 
     low, high = values
     return 0 if low is None else row(low), rows if high is None else row(high)

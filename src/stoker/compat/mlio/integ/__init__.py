@@ -1,1 +1,1 @@
-"""Converters between tensors and other libraries. Each module imports only its own."""
+"""Converters between MLIO's tensors and other libraries, with one module for each library."""

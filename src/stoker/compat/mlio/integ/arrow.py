@@ -10,7 +10,14 @@ from stoker.compat.mlio.streams import InputStream, read_all
 
 
 def as_arrow_file(source: Record | InputStream | DataStore) -> Any:
-    """A record is shared. A stream or a store is read into memory."""
+    """Wraps bytes as a file that pyarrow can read.
+
+    Args:
+        source: A record, whose memory is shared, or a stream or a store, which is read into memory.
+
+    Returns:
+        A `pyarrow.BufferReader`.
+    """
     if isinstance(source, DataStore):
         with source.open_read() as stream:
             return as_arrow_file(stream)

@@ -7,5 +7,10 @@ from stoker.compat.mlio.tensors import DenseTensor
 
 
 def as_dlpack(tensor: DenseTensor, version: int = 0x10) -> Any:
-    """Shares the tensor's memory. Every `version` gets DLPack's original, unversioned capsule."""
+    """Returns a DLPack capsule that shares a tensor's memory.
+
+    Args:
+        tensor: A dense tensor of numbers.
+        version: Ignored. The result is always DLPack's original, unversioned capsule.
+    """
     return as_numpy(tensor).__dlpack__()

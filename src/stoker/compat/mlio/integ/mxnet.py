@@ -9,5 +9,9 @@ from stoker.compat.mlio.tensors import DenseTensor
 
 
 def as_mxnet(tensor: DenseTensor) -> Any:
-    """Shares the tensor's memory."""
+    """Returns an MXNet array that shares a tensor's memory.
+
+    Args:
+        tensor: A dense tensor of numbers.
+    """
     return mxnet.nd.from_dlpack(as_dlpack(tensor))

@@ -9,7 +9,11 @@ from stoker.compat.mlio.integ.numpy import as_numpy
 
 
 def to_pandas(example: Example) -> Any:
-    """A column for each tensor. Where a row has several values, its cell holds their array."""
+    """Copies an example into a data frame, with one column for each tensor.
+
+    Args:
+        example: An example of dense tensors. If a row has several values, its cell holds an array.
+    """
     columns = {}
     for attribute, array in zip(example.schema.attributes, map(as_numpy, example), strict=True):
         columns[attribute.name] = array.ravel() if array.size == len(array) else list(array.copy())

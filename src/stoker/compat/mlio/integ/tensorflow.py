@@ -12,14 +12,25 @@ from stoker.compat.mlio.tensors import CooTensor, DenseTensor, coordinates
 
 
 def to_tf(tensor: DenseTensor | CooTensor) -> Any:
+    """Returns a copy of a tensor as a `tf.Tensor`, or as a `tf.SparseTensor` if it is sparse.
+
+    Args:
+        tensor: A dense or sparse tensor.
+    """
     if not isinstance(tensor, CooTensor):
         return tf.convert_to_tensor(to_numpy(tensor))
-    places = np.column_stack(coordinates(tensor)).astype(np.int64)
-    return tf.sparse.reorder(tf.SparseTensor(places, np.array(tensor.data), tensor.shape))
+    indices = np.column_stack(coordinates(tensor)).astype(np.int64)
+    return tf.sparse.reorder(tf.SparseTensor(indices, np.array(tensor.data), tensor.shape))
 
 
 def make_tf_dataset(data_reader: DataReader, features: Sequence[str], dtypes: Sequence[Any]) -> Any:
-    """Dicts of these features. A pass that reaches the end resets the reader for the next."""
+    """Returns a `tf.data.Dataset` that yields a dict of tensors for each example.
+
+    Args:
+        data_reader: The reader. It is reset whenever an iteration reaches its end.
+        features: The names of the tensors to include.
+        dtypes: The TensorFlow dtype to which each of `features` is cast.
+    """
     schema = data_reader.read_schema()
     attributes = {one.name: one for one in schema.attributes} if schema else {}
     signature = {}

@@ -8,5 +8,9 @@ from stoker.errors import require
 
 
 def as_torch(tensor: DenseTensor) -> Any:
-    """Shares the tensor's memory."""
+    """Returns a PyTorch tensor that shares a tensor's memory.
+
+    Args:
+        tensor: A dense tensor of numbers.
+    """
     return require("torch", "torch").from_numpy(as_numpy(tensor))

@@ -1,4 +1,4 @@
-"""Which format each file has, and which of those formats holds the data."""
+"""Detects the format of each file, and chooses the format that holds the data."""
 
 from __future__ import annotations
 
@@ -11,25 +11,41 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.errors import OptionError
 from stoker.formats import registry
-from stoker.formats.layout.foreign import check_foreign
 from stoker.formats.layout.left_out import check_other_tables, check_same_series
-from stoker.formats.layout.pointers import check_pointers, find_pointers, spread
+from stoker.formats.layout.pointers import check_pointers, find_pointers
+from stoker.formats.layout.sampling import sample_evenly
 from stoker.formats.layout.signatures import format_by_content
+from stoker.formats.layout.unsupported import check_unsupported
 from stoker.storage.files import Files
 
 log = logging.getLogger("stoker")
 
 _DIGITS = re.compile(r"\d+")
-_UNFINISHED = ("part", "partial", "crdownload", "download", "incomplete", "filepart", "tmp")
-_BACKUPS = ("bak", "backup", "old", "orig")
-# Formats that often only describe data which lies in other files.
-_DESCRIPTIONS = ("json", "text", "csv", "jsonl", "recordio")
-_MOST_SUFFIXES, _MOST_SAMPLED = 8, 8
+_UNFINISHED_SUFFIXES = (
+    "part",
+    "partial",
+    "crdownload",
+    "download",
+    "incomplete",
+    "filepart",
+    "tmp",
+)
+_BACKUP_SUFFIXES = ("bak", "backup", "old", "orig")
+# Formats that are often used to describe data which is in other files.
+_METADATA_FORMATS = ("json", "text", "csv", "jsonl", "recordio")
+_MAX_SUFFIXES, _MAX_SAMPLES = 8, 8
 
 
-class Kinds:
+class FileFormats:
+    """The detected format of each file.
+
+    Args:
+        listed: Everything that was listed.
+        files: Those of `listed` that can be data.
+        named: The format that the user named, if any.
+    """
+
     def __init__(self, listed: Files, files: Files, named: str | None) -> None:
-        """`files` are those of `listed` that can be data."""
         self.listed, self.files, self.named = listed, files, named
         formats = registry.FORMATS
         known = {suffix: name for name, format in formats.items() for suffix in format.suffixes}
@@ -40,50 +56,54 @@ class Kinds:
             if not dot or (suffix := suffix.lower()) not in known:
                 suffix = registry.suffix_of(name)
             groups[suffix if suffix in known else _DIGITS.sub("0", suffix)].append(number)
-        # A file that is not downloaded yet counts with the size that it will have.
+        # A Git LFS pointer counts with the size of the file that it stands for.
         self.sizes = files.sizes.astype(float)
         for number, size in find_pointers(files, sample=True).items() if len(groups) > 1 else ():
             self.sizes[number] = size
-        # The format of each file: empty if it is not known.
+        # The format of each file, or "" if it is unknown.
         self.formats = np.full(len(files), "", object)
-        self.unknown = {}
+        self.unknown = {}  # The numbers of the files with each unknown suffix.
         for suffix, numbers in groups.items():
             if suffix in known:
                 self.formats[numbers] = known[suffix]
             else:
                 self.unknown[suffix] = np.array(numbers)
-        self._recognise()
+        self._detect_by_content()
 
-    def _recognise(self) -> None:
-        """Reads the first bytes of files that have no suffix, or outweigh all the known ones."""
+    def _detect_by_content(self) -> None:
+        """Checks the first bytes of files that have no suffix, or are most of the data."""
         known = self.sizes[self.formats != ""].sum()
-        weights = Counter({key: self.sizes[found].sum() for key, found in self.unknown.items()})
-        for suffix, weight in weights.most_common(_MOST_SUFFIXES):
-            if suffix in _UNFINISHED + _BACKUPS or suffix.endswith("~"):
+        total_sizes = Counter({key: self.sizes[found].sum() for key, found in self.unknown.items()})
+        for suffix, total_size in total_sizes.most_common(_MAX_SUFFIXES):
+            if suffix in _UNFINISHED_SUFFIXES + _BACKUP_SUFFIXES or suffix.endswith("~"):
                 continue
-            if weight > known or not suffix:
+            if total_size > known or not suffix:
                 numbers = self.unknown[suffix]
-                sample = spread(numbers[self.files.sizes[numbers] > 0], _MOST_SAMPLED)
+                sample = sample_evenly(numbers[self.files.sizes[numbers] > 0], _MAX_SAMPLES)
                 if format := format_by_content(self.files, sample):
                     self.formats[self.unknown.pop(suffix)] = format
 
     def choose(self, on_card: Ints | None) -> tuple[str, Ints, Ints]:
-        """The format that was named, or else the one with most bytes; and its files' numbers."""
-        files, pool = self.files, np.arange(len(self.files))
-        name = self.named or self._heaviest(pool)
+        """Chooses the named format, or else the format with the most bytes.
+
+        `on_card` holds the numbers of the files that a dataset card lists. The result is the
+        format, the numbers of its files, and the numbers of the files that are left out.
+        """
+        files, considered = self.files, np.arange(len(self.files))
+        name = self.named or self._largest_format(considered)
         if on_card is not None:
-            # A card can name a table of paths alone, and the pictures beside it still open.
+            # A card may list only a table of paths. The media files beside it are still the data.
             if not (self.named or (name and registry.FORMATS[name].media)):
-                name = self._heaviest(on_card) or name
+                name = self._largest_format(on_card) or name
             if (self.formats[on_card] == name).any():
-                pool = on_card
-        if not self.named and (not name or name in _DESCRIPTIONS):
-            self._check_unknown(name, pool)
-        # A named format whose suffix no file has takes the files of no known format.
-        wanted = self.formats[pool] == (name if (self.formats == name).any() else "")
+                considered = on_card
+        if not self.named and (not name or name in _METADATA_FORMATS):
+            self._check_unknown(name, considered)
+        # If no file has the named format's suffix, it applies to the files of unknown format.
+        wanted = self.formats[considered] == (name if (self.formats == name).any() else "")
         if not wanted.any():
             raise OptionError(f"There are no files of the format {name!r} in {files.root}.")
-        return name, pool[wanted], pool[~wanted]
+        return name, considered[wanted], considered[~wanted]
 
     def leave_out(self, name: str, chosen: Ints, others: Ints, split: str | None) -> None:
         """Warns that `others` are not read, or raises if they could be part of the data."""
@@ -96,19 +116,19 @@ class Kinds:
                 *(files.root, name, len(others), files.name(others[0])),
             )
 
-    def _heaviest(self, numbers: Ints) -> str:
+    def _largest_format(self, numbers: Ints) -> str:
         formats, sizes = self.formats[numbers], self.sizes[numbers]
         present = filter(None, dict.fromkeys(formats.tolist()))
         return max(present, key=lambda name: sizes[formats == name].sum(), default="")
 
-    def _check_unknown(self, name: str, pool: Ints) -> None:
-        """Refuses data of no known format, so that a file about it is not read in its place."""
-        files, known = self.files, pool[self.formats[pool] == name]
-        parts = (np.intersect1d(numbers, pool) for numbers in self.unknown.values())
-        unknown = max(parts, key=lambda numbers: self.sizes[numbers].sum(), default=pool[:0])
+    def _check_unknown(self, name: str, considered: Ints) -> None:
+        """Refuses data of an unknown format, so that its metadata is not read in its place."""
+        files, known = self.files, considered[self.formats[considered] == name]
+        parts = (np.intersect1d(numbers, considered) for numbers in self.unknown.values())
+        unknown = max(parts, key=lambda numbers: self.sizes[numbers].sum(), default=considered[:0])
         ratio = self.sizes[unknown].sum() / max(self.sizes[known].sum(), 1)
         if len(unknown) and (not name or name in ("json", "recordio") or ratio > 1):
-            check_foreign(self.listed)
+            check_unsupported(self.listed)
         if not name:
             check_pointers(files)
             raise OptionError(
@@ -119,22 +139,24 @@ class Kinds:
             raise OptionError(
                 f"Most of {files.root} is in files of an unknown format, such as "
                 f"{files.name(unknown[0])}. Pass format= with their format, or format={name!r} to "
-                f"read {files.name(known[0])} and its like instead."
+                f"read {files.name(known[0])} and similar files instead."
             )
 
     def _check_unfinished(self, name: str) -> None:
         """Refuses a file such as part-7.tar.crdownload, unless the finished one is there too."""
-        numbers = [number for suffix in _UNFINISHED for number in self.unknown.get(suffix, ())]
+        numbers = [
+            number for suffix in _UNFINISHED_SUFFIXES for number in self.unknown.get(suffix, ())
+        ]
         present = {*self.files.each_name()} if numbers else set()
         for path in self.files.take(numbers).each_name():
-            whole = path.rpartition(".")[0]
+            final_name = path.rpartition(".")[0]
             if (
-                registry.suffix_of(whole) in registry.FORMATS[name].suffixes
-                and whole not in present
+                registry.suffix_of(final_name) in registry.FORMATS[name].suffixes
+                and final_name not in present
             ):
                 raise OptionError(
                     f"{self.files.root}{path} is an unfinished download or copy. Finish or remove "
-                    "it, or open a pattern for the files that are whole."
+                    "it, or open a pattern for the files that are complete."
                 )
 
     def _check_left_out(self, name: str, chosen: Ints, others: Ints, split: str | None) -> None:

@@ -1,4 +1,4 @@
-"""The files by which other tools' datasets are known, in formats that Stoker does not read."""
+"""Recognises datasets in other tools' formats that Stoker does not read, by their file names."""
 
 import re
 
@@ -18,7 +18,8 @@ _MARKERS = {
 _ANY = re.compile("|".join(f"(?P<m{n}>{pattern})" for n, pattern in enumerate(_MARKERS.values())))
 
 
-def check_foreign(files: Files) -> None:
+def check_unsupported(files: Files) -> None:
+    """Raises an error that names the format, if any file belongs to such a dataset."""
     for name in files.each_name():
         if found := _ANY.fullmatch(name.rpartition("/")[2]):
             kind = [*_MARKERS][int(str(found.lastgroup)[1:])]
