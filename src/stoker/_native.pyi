@@ -1,4 +1,4 @@
-"""The Rust kernels. Each section is one file under rust/python/src."""
+"""Type stubs for the Rust extension. Each section is documented in its file in rust/python/src."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def best_fit(sizes: Ints, length: int) -> Ints: ...
 def copy_runs(
     sources: list[Bytes], which: Ints | None, runs: tuple[Ints, Ints, Ints], width: int, out: Bytes
 ) -> None: ...
-def fill_runs(values: Ints, sizes: Ints, places: Ints, out: NDArray[np.int32]) -> None: ...
+def fill_runs(values: Ints, sizes: Ints, destinations: Ints, out: NDArray[np.int32]) -> None: ...
 
 # ranges
 
@@ -42,11 +42,11 @@ CHECKSUM_BLOCK: int
 
 def block_checksums(data: Bytes, blocks: Ints) -> Ints: ...
 def unchecked_blocks(
-    checked: NDArray[np.bool_], places: Ints, offset: int, count: int, width: int
+    checked: NDArray[np.bool_], indices: Ints, offset: int, count: int, width: int
 ) -> Ints: ...
 def file_signature(path: bytes) -> int: ...
 def file_signatures(prefix: bytes, names: Blobs) -> tuple[Ints, Ints]: ...
-def file_hashes(prefix: bytes, names: Blobs, most: int) -> Ints: ...
+def file_hashes(prefix: bytes, names: Blobs, max_bytes: int) -> Ints: ...
 
 # chunks
 
@@ -68,7 +68,7 @@ def gather(
 # image
 
 def resize_pixels(
-    pictures: list[Bytes], plan: NDArray[np.float64], output: object, out: Bytes
+    images: list[Bytes], plan: NDArray[np.float64], output: object, out: Bytes
 ) -> None: ...
 def jpeg_headers(files: Blobs, orient: bool) -> Ints: ...
 def decode_jpegs(
@@ -131,9 +131,15 @@ def parse_messages(
     message: str, records: Blobs, keys: list[Any]
 ) -> tuple[list[Any], list[tuple[int, int | None, str | None]]]: ...
 def survey_messages(message: str, records: Blobs) -> tuple[int, list[Any]] | None: ...
+
+# video
+
 def resize_frame(
     frame: Any, orientation: int, plan: NDArray[np.float64], output: Any, out: NDArray[np.uint8]
 ) -> None: ...
+
+# members
+
 def tar_members(pieces: Blobs) -> tuple[list[bytes | None], dict[str, NDArray[np.int64]]]: ...
 
 # flac

@@ -1,18 +1,22 @@
-//! Which source fills each slot of a blend. Saved loader states depend on every bit computed here.
+//! Chooses the source for each slot of a blend. Saved loader states depend on these exact results.
 //!
-//! Lay the sources' shares end to end and deal them out to the lanes like cards. Each lane then
-//! mixes its own cards: halving the list of sources again and again, it spreads one half evenly
-//! among the other, which gives every window of turns its quotas. The sources are shuffled within
-//! the window, and each source's cards stay in order. A lane of the blend thus always reads the
-//! same lane of a source.
+//! The draws of all sources are numbered consecutively, source by source, and assigned to the lanes
+//! round-robin. A lane of the blend therefore always reads the same lane of a source.
+//!
+//! Each lane then interleaves its own draws. It splits the list of sources in half recursively and
+//! spreads the draws of one half evenly among those of the other. This fixes how many draws each
+//! source has in every window of `WINDOW` steps. Within a window the sources are shuffled, but the
+//! draws of any one source stay in order.
 
 use crate::order::mix;
 
+/// The number of consecutive steps of a lane that are shuffled together.
 const WINDOW: u64 = 64;
 
-/// A source, and how many of its draws come before this one.
+/// A source number, and the index of the draw among that source's draws.
 pub type Draw = (usize, u64);
 
+/// Lane `number` out of `lanes`. See [`draws`] for `offsets`.
 struct Lane<'a> {
     offsets: &'a [u64],
     lanes: u64,
@@ -21,47 +25,59 @@ struct Lane<'a> {
 }
 
 impl Lane<'_> {
-    /// This lane's cards that belong to the sources before `source`.
-    fn before(&self, source: usize) -> u64 {
+    /// Counts this lane's draws from the sources before `source`.
+    fn count_before(&self, source: usize) -> u64 {
         (self.offsets[source] + self.lanes - 1 - self.number) / self.lanes
     }
 
-    /// Adds the draws of turns `start..stop` of the mixture of sources `low..high`, by source.
-    fn quotas(&self, (low, high): (usize, usize), (start, stop): (u64, u64), out: &mut Vec<Draw>) {
+    /// Appends the draws for steps `start..stop` of the interleaving of sources `low..high`,
+    /// grouped by source.
+    fn append_draws(
+        &self,
+        (low, high): (usize, usize),
+        (start, stop): (u64, u64),
+        out: &mut Vec<Draw>,
+    ) {
         if start == stop {
             return;
         }
-        let first = self.before(low);
+        let first = self.count_before(low);
         if high - low == 1 {
-            let card = |turn| (first + turn) * self.lanes + self.number;
-            return out.extend((start..stop).map(|turn| (low, card(turn) - self.offsets[low])));
+            let global_draw = |step| (first + step) * self.lanes + self.number;
+            return out
+                .extend((start..stop).map(|step| (low, global_draw(step) - self.offsets[low])));
         }
         let middle = (low + high) / 2;
-        let (left, total) = (self.before(middle) - first, self.before(high) - first);
+        let (left, total) = (
+            self.count_before(middle) - first,
+            self.count_before(high) - first,
+        );
         let phase = u128::from(mix(self.key, middle as u64) % total);
         let [from, to] = [start, stop]
-            .map(|turn| ((u128::from(turn) * u128::from(left) + phase) / u128::from(total)) as u64);
-        self.quotas((low, middle), (from, to), out);
-        self.quotas((middle, high), (start - from, stop - to), out);
+            .map(|step| ((u128::from(step) * u128::from(left) + phase) / u128::from(total)) as u64);
+        self.append_draws((low, middle), (from, to), out);
+        self.append_draws((middle, high), (start - from, stop - to), out);
     }
 
+    /// Returns the draws of window `number` in their final order.
     fn window(&self, number: u64) -> Vec<Draw> {
         let sources = self.offsets.len() - 1;
         let start = number * WINDOW;
-        let stop = self.before(sources).min(start + WINDOW);
+        let stop = self.count_before(sources).min(start + WINDOW);
         let mut sorted = Vec::with_capacity(WINDOW as usize);
-        self.quotas((0, sources), (start, stop), &mut sorted);
-        // Each draw is labelled with the place of its source's first, and the labels are shuffled.
+        self.append_draws((0, sources), (start, stop), &mut sorted);
+        // Label each draw with the position of its source's first draw. Shuffling the labels
+        // instead of the draws keeps each source's draws in order.
         let mut labels: Vec<usize> = (0..sorted.len()).collect();
-        for place in 1..sorted.len() {
-            if sorted[place].0 == sorted[place - 1].0 {
-                labels[place] = labels[place - 1];
+        for position in 1..sorted.len() {
+            if sorted[position].0 == sorted[position - 1].0 {
+                labels[position] = labels[position - 1];
             }
         }
         let key = mix(mix(self.key, 0), number);
-        for place in 1..labels.len() {
-            let other = ((mix(key, place as u64) >> 32) * (place as u64 + 1)) >> 32;
-            labels.swap(place, other as usize);
+        for position in 1..labels.len() {
+            let other = ((mix(key, position as u64) >> 32) * (position as u64 + 1)) >> 32;
+            labels.swap(position, other as usize);
         }
         let mut taken = [0; WINDOW as usize];
         let next = |label: usize| {
@@ -72,17 +88,19 @@ impl Lane<'_> {
     }
 }
 
-/// The draw in each slot. Source `i` has `offsets[i + 1] - offsets[i]` draws; offsets rise from 0,
-/// and every slot is below the last of them.
+/// Returns the draw for each slot.
+///
+/// Source `i` has `offsets[i + 1] - offsets[i]` draws. The offsets must be sorted and start at 0,
+/// and every slot must be less than the last offset.
 pub fn draws(slots: &[u64], offsets: &[u64], lanes: u64, key: u64) -> Vec<Draw> {
     let windows = slots
         .iter()
         .map(|slot| (slot % lanes, slot / lanes / WINDOW));
-    let mut wanted: Vec<_> = windows.zip(0..).collect();
-    wanted.sort_unstable();
-    let mut found = vec![(0, 0); slots.len()];
-    for together in wanted.chunk_by(|one, other| one.0 == other.0) {
-        let (number, window) = together[0].0;
+    let mut requests: Vec<_> = windows.zip(0..).collect();
+    requests.sort_unstable();
+    let mut result = vec![(0, 0); slots.len()];
+    for group in requests.chunk_by(|one, other| one.0 == other.0) {
+        let (number, window) = group[0].0;
         let lane = Lane {
             offsets,
             lanes,
@@ -90,9 +108,9 @@ pub fn draws(slots: &[u64], offsets: &[u64], lanes: u64, key: u64) -> Vec<Draw> 
             key: mix(key, number),
         };
         let window = lane.window(window);
-        for &(_, index) in together {
-            found[index] = window[(slots[index] / lanes % WINDOW) as usize];
+        for &(_, index) in group {
+            result[index] = window[(slots[index] / lanes % WINDOW) as usize];
         }
     }
-    found
+    result
 }

@@ -1,4 +1,4 @@
-//! Checksums of cached data, and the evidence that a local file is still what it was.
+//! Checksums of cached data, and signatures and hashes that detect changes to local files.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -11,41 +11,48 @@ pub const BLOCK: usize = 4096;
 /// Files are hashed in pieces of at most this many bytes.
 const PIECE: u64 = 64 << 10;
 
-/// The checksum of one block of `data`, if there is such a block. The last one may be short.
+/// Returns the checksum of one block of `data`, or `None` if there is no such block. The last block
+/// may be shorter than the others.
 pub fn block_checksum(data: &[u8], block: usize) -> Option<u64> {
     data.chunks(BLOCK).nth(block).map(XxHash3_64::oneshot)
 }
 
-pub fn modified_ns(status: &Metadata) -> i64 {
-    nanoseconds(status.mtime(), status.mtime_nsec())
+pub fn modified_ns(metadata: &Metadata) -> i64 {
+    nanoseconds(metadata.mtime(), metadata.mtime_nsec())
 }
 
-/// The time of the last change to a file's content or attributes, which no program can set.
-pub fn changed_ns(status: &Metadata) -> i64 {
-    nanoseconds(status.ctime(), status.ctime_nsec())
+/// Returns the time of the last change to a file's content or attributes (its `ctime`). Unlike the
+/// modification time, programs cannot set it.
+pub fn changed_ns(metadata: &Metadata) -> i64 {
+    nanoseconds(metadata.ctime(), metadata.ctime_nsec())
 }
 
 fn nanoseconds(seconds: i64, fraction: i64) -> i64 {
     seconds.wrapping_mul(1_000_000_000).wrapping_add(fraction)
 }
 
-/// A hash of a file's size, times and inode number, which is never 0.
-pub fn signature(status: &Metadata) -> i64 {
-    let (size, inode) = (status.size() as i64, status.ino() as i64);
-    let parts = [size, modified_ns(status), changed_ns(status), inode];
+/// Returns a hash of a file's size, times and inode number. The hash is never 0.
+pub fn signature(metadata: &Metadata) -> i64 {
+    let (size, inode) = (metadata.size() as i64, metadata.ino() as i64);
+    let parts = [size, modified_ns(metadata), changed_ns(metadata), inode];
     XxHash3_64::oneshot(parts.map(i64::to_le_bytes).as_flattened()) as i64 | 1
 }
 
-/// A hash of a whole file or, if it has more than `most` bytes, of evenly spaced pieces that
-/// take at most that many and include both ends.
-pub fn hash_file(file: &File, most: u64) -> io::Result<u64> {
+/// Hashes a file. If it is larger than `max_bytes`, only evenly spaced pieces are hashed. They
+/// include both ends of the file and add up to at most `max_bytes`.
+pub fn hash_file(file: &File, max_bytes: u64) -> io::Result<u64> {
     let size = file.metadata()?.size();
-    let whole = size <= most;
-    let piece = if whole { PIECE } else { PIECE.min(most / 2) }.max(1);
+    let whole = size <= max_bytes;
+    let piece = if whole {
+        PIECE
+    } else {
+        PIECE.min(max_bytes / 2)
+    }
+    .max(1);
     let count = if whole {
         size.div_ceil(piece)
     } else {
-        (most / piece).max(2)
+        (max_bytes / piece).max(2)
     };
     let mut buffer = vec![0; piece.min(size) as usize];
     let mut hash = XxHash3_64::oneshot(&size.to_le_bytes());

@@ -1,7 +1,8 @@
-//! Downloaded chunks on disk, which are checked as they are read.
+//! Cached chunks of remote files, which are verified as they are read.
 //!
-//! A chunk's file holds its data and then a checksum for each block of the data. A checksum also
-//! depends on the file's name and the block's place, so sound bytes in a wrong place fail too.
+//! A chunk file holds the data, followed by one checksum for each block of the data. A checksum
+//! also covers the file's name and the block's number, so intact bytes in the wrong location are
+//! detected too.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -14,9 +15,9 @@ use twox_hash::XxHash3_64;
 use crate::ranges::Range;
 
 pub const BLOCK: usize = 4096;
-const SUM: usize = size_of::<u64>();
+const CHECKSUM_SIZE: usize = size_of::<u64>();
 
-fn checksum(key: u64, number: usize, block: &[u8]) -> [u8; SUM] {
+fn checksum(key: u64, number: usize, block: &[u8]) -> [u8; CHECKSUM_SIZE] {
     (XxHash3_64::oneshot(block) ^ key.wrapping_add(number as u64)).to_le_bytes()
 }
 
@@ -24,7 +25,7 @@ fn checksum(key: u64, number: usize, block: &[u8]) -> [u8; SUM] {
 pub struct Checksums {
     key: u64,
     block: Vec<u8>,
-    sums: Vec<u8>,
+    checksums: Vec<u8>,
 }
 
 impl Checksums {
@@ -32,7 +33,7 @@ impl Checksums {
         Self {
             key: XxHash3_64::oneshot(name),
             block: Vec::with_capacity(BLOCK),
-            sums: Vec::new(),
+            checksums: Vec::new(),
         }
     }
 
@@ -47,77 +48,79 @@ impl Checksums {
         }
     }
 
-    /// The bytes that follow the data in the file.
+    /// Returns the checksums, which are to be written after the data.
     pub fn finish(&mut self) -> &[u8] {
         if !self.block.is_empty() {
             self.end_block();
         }
-        &self.sums
+        &self.checksums
     }
 
     fn end_block(&mut self) {
-        let sum = checksum(self.key, self.sums.len() / SUM, &self.block);
-        self.sums.extend(sum);
+        let sum = checksum(self.key, self.checksums.len() / CHECKSUM_SIZE, &self.block);
+        self.checksums.extend(sum);
         self.block.clear();
     }
 }
 
-/// Fills `out` with the ranges, back to back, and returns whether all were there and sound.
+/// Reads the ranges into `out`, back to back. Returns whether all of them were cached and intact.
 ///
-/// `chunk` gives the path of a range's file and the size of its data, within which the range must
-/// lie. A file that is cut or damaged is removed, so that it will be downloaded again.
+/// `chunk` maps a file number to the chunk's path and the size of its data. Each range must lie
+/// within that size. A truncated or corrupt file is deleted, so that it will be downloaded again.
 pub fn read(ranges: &[Range], chunk: impl Fn(usize) -> (PathBuf, usize), out: &mut [u8]) -> bool {
-    let mut placed: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
+    // Merge adjacent ranges, and pair each run with its offset in `out`.
+    let mut runs: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
     let mut at = 0;
     for &range in ranges.iter().filter(|range| range.length > 0) {
-        match placed.last_mut() {
+        match runs.last_mut() {
             Some((run, _))
                 if run.file == range.file && run.start + run.length as u64 == range.start =>
             {
                 run.length += range.length
             }
-            _ => placed.push((range, at)),
+            _ => runs.push((range, at)),
         }
         at += range.length;
     }
-    placed.sort_unstable_by_key(|(range, _)| (range.file, range.start));
-    let mut sound = true;
-    for placed in placed.chunk_by(|a, b| a.0.file == b.0.file) {
-        let (path, size) = chunk(placed[0].0.file);
+    runs.sort_unstable_by_key(|(range, _)| (range.file, range.start));
+    let mut valid = true;
+    for runs in runs.chunk_by(|a, b| a.0.file == b.0.file) {
+        let (path, size) = chunk(runs[0].0.file);
         let Ok(file) = File::open(&path) else {
-            sound = false;
+            valid = false;
             continue;
         };
-        if read_file(&file, &path, size, placed, out).is_err() {
-            sound = false;
+        if read_file(&file, &path, size, runs, out).is_err() {
+            valid = false;
             let _ = fs::remove_file(&path);
         }
     }
-    sound
+    valid
 }
 
-/// Reads ranges that are sorted by their start. Whole blocks go straight into `out`.
+/// Reads the runs of one file, which must be sorted by their start. Whole blocks are read directly
+/// into `out`.
 fn read_file(
     file: &File,
     path: &Path,
     size: usize,
-    placed: &[(Range, usize)],
+    runs: &[(Range, usize)],
     out: &mut [u8],
 ) -> io::Result<()> {
     let key = XxHash3_64::oneshot(path.file_name().unwrap_or_default().as_bytes());
-    let mut sums = vec![0; size.div_ceil(BLOCK) * SUM];
-    file.read_exact_at(&mut sums, size as u64)?;
+    let mut checksums = vec![0; size.div_ceil(BLOCK) * CHECKSUM_SIZE];
+    file.read_exact_at(&mut checksums, size as u64)?;
     let read_blocks = |first: usize, blocks: &mut [u8]| {
         file.read_exact_at(blocks, (first * BLOCK) as u64)?;
-        let sound = (first..)
-            .zip(blocks.chunks(BLOCK))
-            .all(|(number, block)| checksum(key, number, block) == sums[number * SUM..][..SUM]);
-        sound
+        let valid = (first..).zip(blocks.chunks(BLOCK)).all(|(number, block)| {
+            checksum(key, number, block) == checksums[number * CHECKSUM_SIZE..][..CHECKSUM_SIZE]
+        });
+        valid
             .then_some(())
             .ok_or(io::Error::from(ErrorKind::InvalidData))
     };
-    let (mut block, mut held) = ([0; BLOCK], None);
-    for &(range, at) in placed {
+    let (mut block, mut cached_block) = ([0; BLOCK], None);
+    for &(range, at) in runs {
         let (mut position, mut rest) = (range.start as usize, &mut out[at..][..range.length]);
         while !rest.is_empty() {
             let (number, offset) = (position / BLOCK, position % BLOCK);
@@ -125,7 +128,7 @@ fn read_file(
             if offset == 0 && length > 0 {
                 read_blocks(number, &mut rest[..length])?;
             } else {
-                if held.replace(number) != Some(number) {
+                if cached_block.replace(number) != Some(number) {
                     read_blocks(number, &mut block[..BLOCK.min(size - number * BLOCK)])?;
                 }
                 length = rest.len().min(BLOCK - offset);

@@ -1,6 +1,6 @@
 //! Copies items from many buffers into one.
 
-/// Run `i` is `counts[i]` items from item `starts[i]` of the part `which[i]`.
+/// Run `i` is `counts[i]` items of part number `which[i]`, starting at item `starts[i]`.
 #[derive(Clone, Copy)]
 pub struct Runs<'a> {
     pub which: &'a [i64],
@@ -9,9 +9,9 @@ pub struct Runs<'a> {
     pub counts: Option<&'a [i64]>,
 }
 
-/// Fills `out` with the runs, back to back. An item takes `size` bytes.
+/// Copies the runs into `out`, back to back. Each item is `size` bytes long.
 ///
-/// Gives `None` if a run lies outside its part, or if the runs do not fill `out` exactly.
+/// Returns `None` if a run lies outside its part, or if the runs do not fill `out` exactly.
 pub fn gather(parts: &[&[u8]], runs: Runs<'_>, size: usize, out: &mut [u8]) -> Option<()> {
     // With a constant size, copying an item is one move instead of a call.
     match (runs.counts, size) {

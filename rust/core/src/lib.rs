@@ -1,8 +1,8 @@
-//! Kernels that need no SIMD: the sample order, ranged reads, gathers, tar and FLAC.
+//! Kernels that need no SIMD: sample order, blending, packing, file reads, checksums, tar and FLAC.
 #![forbid(unsafe_code)]
 
-pub mod checks;
 pub mod blend;
+pub mod checks;
 pub mod chunks;
 pub mod flac;
 pub mod gather;

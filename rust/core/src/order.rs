@@ -1,26 +1,28 @@
-//! Stateless keyed permutations. Saved loader states depend on every bit computed here.
+//! Stateless keyed permutations. Saved loader states depend on these exact results.
 
+/// 2^64 divided by the golden ratio, as in SplitMix64.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 const ROUNDS: u64 = 8;
-/// Halves narrower than four bits have too few round functions to shuffle evenly.
+/// The minimum width of the Feistel network. Halves of under four bits do not shuffle evenly.
 const MIN_BITS: u32 = 8;
 
-/// SplitMix64's finaliser: a bijection in which each input bit reaches each output bit.
+/// SplitMix64's finaliser: a bijection in which each input bit affects each output bit.
 fn scramble(mut x: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ (x >> 31)
 }
 
-/// A new key from a key and a number. Neighbouring inputs give unrelated results.
+/// Derives a new key from a key and a number. Similar inputs give unrelated results.
 pub fn mix(key: u64, value: u64) -> u64 {
     scramble(key ^ scramble(value.wrapping_add(1).wrapping_mul(GOLDEN)))
 }
 
-/// The image of `index` under the permutation of `0..length` that `key` selects.
+/// Maps `index` through the permutation of `0..length` that `key` selects. `index` must be less
+/// than `length`.
 ///
-/// A Feistel network permutes the next power of two, and results outside the range are fed
-/// back in until one lands inside. `index` must be below `length`.
+/// A Feistel network permutes the range up to the next power of two. A result outside `0..length`
+/// is permuted again until it falls inside, which is known as cycle walking.
 pub fn permute(index: u64, length: u64, key: u64) -> u64 {
     let bits = (u64::BITS - (length - 1).leading_zeros()).max(MIN_BITS);
     let low_bits = bits / 2;

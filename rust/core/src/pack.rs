@@ -1,26 +1,28 @@
-//! Packing: the best-fit plan, on which saved loader states depend, and the filling of packs.
+//! Sequence packing: plans best-fit packs and fills them. Saved loader states depend on the plan.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-/// The pack of each piece under best fit, longest first; none if a piece is longer than a pack.
-/// Packs are numbered in the order of their first pieces.
+/// Assigns each sequence to a pack of `length` items by best-fit decreasing, and returns the pack
+/// numbers. Returns `None` if a sequence is empty or longer than a pack.
+///
+/// Packs are numbered in the order in which their first sequences appear in `sizes`.
 pub fn best_fit(sizes: &[i64], length: i64) -> Option<Vec<i64>> {
     if !sizes.iter().all(|size| (1..=length).contains(size)) {
         return None;
     }
     let mut order: Vec<usize> = (0..sizes.len()).collect();
-    order.sort_by_key(|&piece| Reverse(sizes[piece]));
+    order.sort_by_key(|&sequence| Reverse(sizes[sequence]));
     let mut packs = vec![0; sizes.len()];
-    let mut rooms = BTreeSet::new();
-    for piece in order {
-        let tightest = rooms.range((sizes[piece], 0)..).next().copied();
-        let (room, pack) = tightest.unwrap_or((length, rooms.len()));
-        rooms.remove(&(room, pack));
-        rooms.insert((room - sizes[piece], pack));
-        packs[piece] = pack;
+    let mut free_space = BTreeSet::new();
+    for sequence in order {
+        let tightest = free_space.range((sizes[sequence], 0)..).next().copied();
+        let (free, pack) = tightest.unwrap_or((length, free_space.len()));
+        free_space.remove(&(free, pack));
+        free_space.insert((free - sizes[sequence], pack));
+        packs[sequence] = pack;
     }
-    let (mut numbers, mut count) = (vec![None; rooms.len()], 0);
+    let (mut numbers, mut count) = (vec![None; free_space.len()], 0);
     let renumber = |pack: usize| {
         *numbers[pack].get_or_insert_with(|| {
             count += 1;
@@ -35,12 +37,12 @@ fn span(start: i64, size: i64) -> Option<std::ops::Range<usize>> {
     Some(start..start.checked_add(usize::try_from(size).ok()?)?)
 }
 
-/// Copies `sizes[i]` items of `width` bytes from `starts[i]` in `sources[which[i]]` to `places[i]`
-/// in `out`. With no `which`, all come from the first source.
+/// Copies `sizes[i]` items of `width` bytes from `starts[i]` in `sources[which[i]]` to
+/// `destinations[i]` in `out`. Without `which`, every run comes from the first source.
 pub fn copy_runs(
     sources: &[&[u8]],
     which: Option<&[i64]>,
-    [starts, sizes, places]: [&[i64]; 3],
+    [starts, sizes, destinations]: [&[i64]; 3],
     width: usize,
     out: &mut [u8],
 ) -> Option<()> {
@@ -48,18 +50,25 @@ pub fn copy_runs(
         let items = span(start, size)?;
         Some(items.start.checked_mul(width)?..items.end.checked_mul(width)?)
     };
-    for (run, ((&start, &size), &place)) in starts.iter().zip(sizes).zip(places).enumerate() {
+    for (run, ((&start, &size), &destination)) in
+        starts.iter().zip(sizes).zip(destinations).enumerate()
+    {
         let number = which.map_or(Some(0), |which| usize::try_from(*which.get(run)?).ok())?;
-        out.get_mut(bytes(place, size)?)?
+        out.get_mut(bytes(destination, size)?)?
             .copy_from_slice(sources.get(number)?.get(bytes(start, size)?)?);
     }
     Some(())
 }
 
-/// Fills `sizes[i]` numbers from `places[i]` on with `values[i]`.
-pub fn fill_runs(values: &[i64], sizes: &[i64], places: &[i64], out: &mut [i32]) -> Option<()> {
-    for ((&value, &size), &place) in values.iter().zip(sizes).zip(places) {
-        out.get_mut(span(place, size)?)?
+/// Sets `sizes[i]` items of `out`, starting at `destinations[i]`, to `values[i]`.
+pub fn fill_runs(
+    values: &[i64],
+    sizes: &[i64],
+    destinations: &[i64],
+    out: &mut [i32],
+) -> Option<()> {
+    for ((&value, &size), &destination) in values.iter().zip(sizes).zip(destinations) {
+        out.get_mut(span(destination, size)?)?
             .fill(i32::try_from(value).ok()?);
     }
     Some(())

@@ -1,4 +1,4 @@
-//! Many byte ranges of local files in one call.
+//! Reads many byte ranges of local files in one call.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -8,12 +8,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use crate::checks::{modified_ns, signature};
 
-/// What a file looked like when it was listed.
-pub struct Listed {
+/// A file's path, and its metadata at the time when it was listed.
+pub struct FileInfo {
     pub path: Vec<u8>,
     pub size: u64,
     pub modified_ns: i64,
-    /// Unless it is 0, this is compared in place of the size and the time.
+    /// See [`signature`]. If it is not 0, it is compared instead of the size and the time.
     pub signature: i64,
 }
 
@@ -25,20 +25,22 @@ pub struct Range {
     pub length: usize,
 }
 
-pub enum Failure {
+pub enum ReadError {
     Changed { file: usize },
     Io { file: usize, error: io::Error },
 }
 
-/// Fills `out` with the ranges, back to back. Their lengths must add up to its length.
+/// Reads the ranges into `out`, back to back. Their lengths must add up to the length of `out`.
 ///
-/// Each file is opened once a call and checked against its listing after it was read. Keeping
-/// no descriptors between calls bounds open files, survives `fork`, and notices a replaced file.
+/// Each file is opened once per call. After it is read, its metadata is compared with `info` to
+/// detect changes. No descriptors are kept between calls, which limits the number of open files, is
+/// safe across `fork`, and detects a file that was replaced.
 pub fn read(
     ranges: &[Range],
-    listed: impl Fn(usize) -> Listed,
+    info: impl Fn(usize) -> FileInfo,
     out: &mut [u8],
-) -> Result<(), Failure> {
+) -> Result<(), ReadError> {
+    // Merge adjacent ranges, and pair each run with its offset in `out`.
     let mut runs: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
     let mut at = 0;
     for &range in ranges.iter().filter(|range| range.length > 0) {
@@ -55,19 +57,19 @@ pub fn read(
     runs.sort_by_key(|(run, _)| run.file);
     for runs in runs.chunk_by(|a, b| a.0.file == b.0.file) {
         let file = runs[0].0.file;
-        let listed = listed(file);
-        let failed = |error| Failure::Io { file, error };
-        let handle = File::open(OsStr::from_bytes(&listed.path)).map_err(failed)?;
+        let info = info(file);
+        let failed = |error| ReadError::Io { file, error };
+        let handle = File::open(OsStr::from_bytes(&info.path)).map_err(failed)?;
         let outcome = runs.iter().try_for_each(|&(run, at)| {
             handle.read_exact_at(&mut out[at..][..run.length], run.start)
         });
-        let now = handle.metadata().map_err(failed)?;
-        let same = match listed.signature {
-            0 => (now.size(), modified_ns(&now)) == (listed.size, listed.modified_ns),
-            known => signature(&now) == known,
+        let current = handle.metadata().map_err(failed)?;
+        let same = match info.signature {
+            0 => (current.size(), modified_ns(&current)) == (info.size, info.modified_ns),
+            known => signature(&current) == known,
         };
         if !same {
-            return Err(Failure::Changed { file });
+            return Err(ReadError::Changed { file });
         }
         outcome.map_err(failed)?;
     }

@@ -7,6 +7,7 @@ use crate::tar::Error;
 pub const MAX_FIELDS: usize = 4096;
 const MAX_LINK_CHAIN: usize = 40;
 
+/// A file in the archive, which is one field of one sample.
 #[derive(Clone, Copy)]
 pub struct Member {
     pub sample: u32,
@@ -16,13 +17,15 @@ pub struct Member {
     pub size: u32,
 }
 
-/// Samples and fields are numbered in the order of their first appearance.
+/// The samples of one archive. Samples and fields are numbered in order of first appearance.
 #[derive(Default)]
 pub struct Samples {
+    /// The keys of all samples, concatenated.
     pub keys: Vec<u8>,
     pub key_lengths: Vec<u32>,
     pub fields: Vec<String>,
     pub members: Vec<Member>,
+    /// The number of members that belong to no sample, and the name of the first.
     pub skipped: u64,
     pub first_skipped: Vec<u8>,
     /// Whether a key ends at a name's last dot instead of its first.
@@ -82,14 +85,14 @@ impl Samples {
         Ok(())
     }
 
-    /// A hard link, whose target is named from the archive's root, or a symbolic link, whose
-    /// target is named from the link's folder. `resolve_links` gives it its content.
+    /// Adds a link, whose content is filled in later by `resolve_links`. The target of a hard link
+    /// is relative to the archive's root, and that of a symbolic link to the link's folder.
     pub fn link(&mut self, name: &[u8], target: &[u8], symbolic: bool) -> Result<(), Error> {
         let member = self.members.len();
         self.add(name, 0, 0)?;
         if self.members.len() > member {
             let target = match symbolic {
-                true => follow(name, target),
+                true => resolve_symlink(name, target),
                 false => Some(target.to_vec()),
             };
             self.links.insert(member, (name.to_vec(), target));
@@ -103,7 +106,7 @@ impl Samples {
             let content = std::iter::successors(Some(link), step)
                 .take(MAX_LINK_CHAIN)
                 .find(|member| !self.links.contains_key(member))
-                .ok_or_else(|| Error::Dangling { name: name.clone() })?;
+                .ok_or_else(|| Error::DanglingLink { name: name.clone() })?;
             let Member { block, size, .. } = self.members[content];
             (self.members[link].block, self.members[link].size) = (block, size);
         }
@@ -112,16 +115,16 @@ impl Samples {
 
     fn find(&self, name: &[u8]) -> Option<usize> {
         let (key, field) = split_name(name, self.last_dot)?;
-        let place = (
+        let numbers = (
             *self.sample_numbers.get(key)?,
             *self.field_numbers.get(&field)?,
         );
-        self.member_numbers.get(&place).copied()
+        self.member_numbers.get(&numbers).copied()
     }
 
     /// Counts a member that belongs to no sample, unless it is hidden.
     pub fn skip(&mut self, name: &[u8]) {
-        if name[base_start(name)..].starts_with(b".") {
+        if name[basename_start(name)..].starts_with(b".") {
             return;
         }
         if self.skipped == 0 {
@@ -131,13 +134,13 @@ impl Samples {
     }
 }
 
-fn base_start(name: &[u8]) -> usize {
+fn basename_start(name: &[u8]) -> usize {
     let slash = name.iter().rposition(|&byte| byte == b'/');
     slash.map_or(0, |slash| slash + 1)
 }
 
-/// The name that a symbolic link leads to, or `None` if that lies outside the archive.
-fn follow(link: &[u8], target: &[u8]) -> Option<Vec<u8>> {
+/// Returns the name that a symbolic link points to, or `None` if it is outside the archive.
+fn resolve_symlink(link: &[u8], target: &[u8]) -> Option<Vec<u8>> {
     let mut parts: Vec<_> = link.split(|&byte| byte == b'/').collect();
     parts.pop();
     for part in target.split(|&byte| byte == b'/') {
@@ -150,12 +153,14 @@ fn follow(link: &[u8], target: &[u8]) -> Option<Vec<u8>> {
     (!target.starts_with(b"/")).then(|| parts.join(&b'/'))
 }
 
-/// Key and lower-case field, split at the first dot of the last component, or at its last dot
-/// before any `.gz`. `None` for names that belong to no sample: dotless, hidden, or under a
-/// `__metadata__` folder.
+/// Splits a member's name into its key and its lower-case field name.
+///
+/// The split is at the first dot of the base name. With `last_dot` it is at the last dot, ignoring
+/// a `.gz` suffix. Returns `None` if the member belongs to no sample, because it has no dot, is
+/// hidden, or lies under a top-level folder such as `__metadata__`.
 fn split_name(name: &[u8], last_dot: bool) -> Option<(&[u8], String)> {
     let top = name.split(|&byte| byte == b'/').next()?;
-    let base = base_start(name);
+    let base = basename_start(name);
     let first = base + name[base..].iter().position(|&byte| byte == b'.')?;
     let dot = match last_dot {
         true => {

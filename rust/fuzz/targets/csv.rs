@@ -1,11 +1,11 @@
-//! Any bytes in any dialect give the same rows however the reads are cut, and the quick paths
-//! give the fields and numbers that the plain ones and the standard library do.
+//! Checks that any bytes, in any dialect, give the same rows however the input is chunked. Also
+//! checks that the fast paths give the same fields and numbers as the standard library.
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
 use stoker_text::fields::Fields;
-use stoker_text::table::{self, Found, Kind, Notation, Output};
-use stoker_text::time::Order;
+use stoker_text::table::{self, Kind, Notation, Output, OutputBuffers};
+use stoker_text::time::DateOrder;
 use stoker_text::{Dialect, rows, survey};
 
 fn dialect(bits: u32) -> Dialect {
@@ -31,7 +31,7 @@ fn dialect(bits: u32) -> Dialect {
     }
 }
 
-/// Each row with its line, or the line of the row that is too long.
+/// Returns each row with its line number, or the line number of the row that is too long.
 fn split<'a>(data: &'a [u8], dialect: &Dialect, step: usize) -> Result<Vec<(&'a [u8], i64)>, i64> {
     let (mut found, mut start, mut end, mut line) = (Vec::new(), 0, 0, 0);
     while end < data.len() {
@@ -48,7 +48,7 @@ fn split<'a>(data: &'a [u8], dialect: &Dialect, step: usize) -> Result<Vec<(&'a 
     Ok(found)
 }
 
-/// The bytes of the first column of one row, if it is good and not null.
+/// Parses the first column of one row, and returns its bytes if it is valid and not null.
 fn parse(
     row: &[u8],
     dialect: &Dialect,
@@ -62,17 +62,17 @@ fn parse(
         notation,
         columns: &[0],
         values: &mut values,
-        found: Found::default(),
+        buffers: OutputBuffers::default(),
     }];
-    let faults = table::parse(&[row], dialect, width, &mut outputs);
-    (faults.is_empty() && outputs[0].found.nulls.is_empty()).then_some(values)
+    let errors = table::parse(&[row], dialect, width, &mut outputs);
+    (errors.is_empty() && outputs[0].buffers.nulls.is_empty()).then_some(values)
 }
 
 fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
     let outcome = fields.split(row, dialect);
     let width = fields.count().max(1);
     survey::survey(&[row], dialect, width);
-    rows::joins_rows(row, dialect, width);
+    rows::looks_like_joined_rows(row, dialect, width);
     let signed = |size| Kind::Integer { size, signed: true };
     let kinds = [
         Kind::Float32,
@@ -85,9 +85,9 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
     let [single, double, whole, ..] =
         kinds.map(|kind| parse(row, dialect, width, kind, Notation::of(dialect)));
     for (decimal, order) in [
-        (b'.', Order::Month),
-        (b',', Order::Day),
-        (b'.', Order::Year),
+        (b'.', DateOrder::Month),
+        (b',', DateOrder::Day),
+        (b'.', DateOrder::Year),
     ] {
         let notation = Notation {
             decimal,
@@ -102,7 +102,7 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
         return;
     }
     if !dialect.trim && !row.contains(&b'"') {
-        let plain = rows::content(row).split(|&byte| Some(byte) == dialect.delimiter);
+        let plain = rows::strip_line_end(row).split(|&byte| Some(byte) == dialect.delimiter);
         assert!(plain.eq((0..width).map(|index| fields.get(index))));
     }
     let usual = dialect.decimal == b'.' && dialect.thousands.is_empty() && dialect.base == 10;

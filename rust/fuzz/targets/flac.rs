@@ -1,15 +1,16 @@
-//! Any bytes give samples or an error. A frame is decoded before its checksum is looked at.
+//! Checks that any bytes give samples or an error, never a panic. A frame is decoded before its
+//! checksum is verified, so mutated frames reach the decoder.
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
-use stoker_core::flac::{Stream, decode};
+use stoker_core::flac::{StreamInfo, decode};
 
 fuzz_target!(|data: &[u8]| {
     let Some(([channels, depth, start], frames)) = data.split_first_chunk() else {
         return;
     };
     let channels = usize::from(channels % 8) + 1;
-    let stream = Stream {
+    let stream = StreamInfo {
         channels,
         depth: u32::from(depth % 33),
         block: 192,

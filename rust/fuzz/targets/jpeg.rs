@@ -1,9 +1,9 @@
-//! Any bytes as a JPEG: no panic, and the same outcome on either path, with or without seek
-//! points, and whatever the decoder read before.
+//! Decodes any bytes as a JPEG. The result must be the same with the portable and the SIMD kernels,
+//! with and without seek points, and with a new and a reused decoder.
 
 #![no_main]
 
-mod picture;
+mod case;
 
 use std::cell::RefCell;
 
@@ -11,15 +11,15 @@ use libfuzzer_sys::fuzz_target;
 use stoker_image::Simd;
 use stoker_image::jpeg::Decoder;
 
-thread_local!(static USED: RefCell<Decoder> = RefCell::default());
+thread_local!(static REUSED_DECODER: RefCell<Decoder> = RefCell::default());
 
 fuzz_target!(|file: &[u8]| {
-    let Some(picture) = picture::Picture::parse(file) else {
+    let Some(case) = case::JpegCase::parse(file) else {
         return;
     };
-    let expected = picture.decode(&mut Decoder::default(), Simd::PORTABLE, &[]);
-    USED.with_borrow_mut(|decoder| {
-        let points = picture.points(decoder);
-        assert_eq!(picture.decode(decoder, Simd::detect(), &points), expected);
+    let expected = case.decode(&mut Decoder::default(), Simd::PORTABLE, &[]);
+    REUSED_DECODER.with_borrow_mut(|decoder| {
+        let points = case.points(decoder);
+        assert_eq!(case.decode(decoder, Simd::detect(), &points), expected);
     });
 });

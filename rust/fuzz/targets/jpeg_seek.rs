@@ -1,26 +1,26 @@
-//! A JPEG with its seek index, damaged as the file's last bytes say: the pixels do not change. And
-//! damaged points that get past the checksum cause no panic.
+//! Corrupts a JPEG's seek index, using the file's last bytes to choose how. The decoded pixels must
+//! not change. Corrupt points that bypass the checksum must not cause a panic.
 
 #![no_main]
 
-mod picture;
+mod case;
 
 use std::cell::RefCell;
 
 use libfuzzer_sys::fuzz_target;
 use stoker_image::Simd;
 use stoker_image::jpeg::Decoder;
-use stoker_image::jpeg::seek::{self, Fingerprint, Found, Index};
+use stoker_image::jpeg::seek::{self, Fingerprint, Index, Lookup};
 
 thread_local!(static DECODER: RefCell<Decoder> = RefCell::default());
 
 fuzz_target!(|file: &[u8]| {
-    let Some(picture) = picture::Picture::parse(file) else {
+    let Some(case) = case::JpegCase::parse(file) else {
         return;
     };
     DECODER.with_borrow_mut(|decoder| {
         let (simd, fingerprint) = (Simd::detect(), Fingerprint::of(file));
-        let points = picture.points(decoder);
+        let points = case.points(decoder);
         let place = 1 + points.len() as u64;
         let mut stored = [
             &[fingerprint.key, place, fingerprint.checksum(&points)],
@@ -38,13 +38,13 @@ fuzz_target!(|file: &[u8]| {
             words: &stored[2..],
         };
         let found = match seek::find(&[index], file) {
-            Found::Points(points) => points,
-            Found::Damaged | Found::Nothing => &[],
+            Lookup::Points(points) => points,
+            Lookup::Damaged | Lookup::Missing => &[],
         };
         assert_eq!(
-            picture.decode(decoder, simd, found),
-            picture.decode(decoder, simd, &points)
+            case.decode(decoder, simd, found),
+            case.decode(decoder, simd, &points)
         );
-        let _ = picture.decode(decoder, simd, &stored[3..]);
+        let _ = case.decode(decoder, simd, &stored[3..]);
     });
 });

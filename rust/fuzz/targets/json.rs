@@ -1,10 +1,11 @@
-//! Any rows parse, by the type that was learnt from them, into columns whose lengths agree.
+//! Checks that any rows, parsed with the type inferred from them, give columns of consistent
+//! lengths.
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
 use stoker_text::json::array;
 use stoker_text::json::columns::{self, Column, Values};
-use stoker_text::json::shape::Shape;
+use stoker_text::json::infer::TypeInference;
 
 fn check(column: &Column, length: usize) {
     assert_eq!(column.valid.len(), length);
@@ -34,10 +35,10 @@ fuzz_target!(|data: &[u8]| {
     assert!(array::split(data).0.used <= data.len());
     assert!(array::split_values(data).0.used <= data.len());
     let rows: Vec<&[u8]> = data.split(|&byte| byte == b'\n').collect();
-    let mut shape = Shape::default();
-    let bad: Vec<bool> = rows.iter().map(|row| shape.add(row).is_err()).collect();
-    let (column, faults) = columns::parse(&rows, &shape.row_type());
+    let mut inference = TypeInference::default();
+    let bad: Vec<bool> = rows.iter().map(|row| inference.add(row).is_err()).collect();
+    let (column, errors) = columns::parse(&rows, &inference.row_type());
     check(&column, rows.len());
-    let faults: Vec<usize> = faults.into_iter().map(|(row, _)| row).collect();
-    assert!((0..rows.len()).all(|row| !bad[row] || faults.binary_search(&row).is_ok()));
+    let errors: Vec<usize> = errors.into_iter().map(|(row, _)| row).collect();
+    assert!((0..rows.len()).all(|row| !bad[row] || errors.binary_search(&row).is_ok()));
 });

@@ -1,18 +1,19 @@
-//! TFRecord and RecordIO framing, and the protobuf parsers. Frames lie inside their file wherever
-//! it is cut; columns agree with their counts and with the survey, whatever the other records are.
+//! Fuzzes TFRecord and RecordIO framing and the protobuf parsers. Frames must lie inside the file
+//! wherever it is truncated. Columns must agree with their counts and with the survey, and a
+//! record's values must not depend on the other records.
 #![no_main]
 
 use std::ops::Range;
 
 use libfuzzer_sys::fuzz_target;
 use stoker_records::column::{Column, KINDS, Kind, MISSING};
-use stoker_records::frames::{Extent, Framing, Payload, masked_crc, payload, scan};
+use stoker_records::frames::{FrameSize, Framing, Payload, masked_crc, payload, scan};
 use stoker_records::message::Message;
-use stoker_records::parse::{Wanted, parse};
+use stoker_records::parse::{FieldSpec, parse};
 use stoker_records::survey::survey;
 
-/// Gives each length its right CRC, which mutation alone would rarely find.
-fn seal(mut file: &mut [u8]) {
+/// Gives each length a correct CRC, which mutation alone would rarely find.
+fn fix_checksums(mut file: &mut [u8]) {
     while file.len() >= 12 {
         let crc = masked_crc(&file[..8]);
         file[8..12].copy_from_slice(&crc);
@@ -22,14 +23,14 @@ fn seal(mut file: &mut [u8]) {
     }
 }
 
-/// The payloads that lie in the file in one piece.
+/// Checks the framing, and returns the ranges of the payloads that are stored in one piece.
 fn check_frames(framing: Framing, file: &[u8]) -> Vec<Range<usize>> {
     let (sizes, _) = scan(framing, file);
     let (before_cut, next) = scan(framing, &file[..file.len() / 2]);
     assert!(sizes.starts_with(&before_cut));
     match (next, sizes.get(before_cut.len())) {
-        (Ok(Extent::Exactly(size)), Some(&real)) => assert_eq!(size, real as u64),
-        (Ok(Extent::AtLeast(size)), Some(&real)) => assert!(size <= real as u64),
+        (Ok(FrameSize::Exactly(size)), Some(&real)) => assert_eq!(size, real as u64),
+        (Ok(FrameSize::AtLeast(size)), Some(&real)) => assert!(size <= real as u64),
         (Err(_), real) => assert_eq!(real, None),
         _ => {}
     }
@@ -46,7 +47,7 @@ fn check_frames(framing: Framing, file: &[u8]) -> Vec<Range<usize>> {
     payloads
 }
 
-/// Each record's values, as bits.
+/// Returns each record's values as bit patterns.
 fn rows(column: Column, records: usize, buffer: &[u8]) -> Vec<Option<Vec<i64>>> {
     assert!([0, records].contains(&column.records()));
     for (&start, &length) in column.ints.iter().zip(&column.lengths) {
@@ -57,7 +58,7 @@ fn rows(column: Column, records: usize, buffer: &[u8]) -> Vec<Option<Vec<i64>>> 
     let mut values = column.ints.iter().copied().chain(floats).chain(doubles);
     let counts = match column.records() {
         0 => vec![MISSING; records],
-        _ => (column.counts.into_same()).map_or_else(|each| each, |same| vec![same; records]),
+        _ => (column.counts.into_uniform()).map_or_else(|each| each, |same| vec![same; records]),
     };
     let mut row = |count| (0..count).map(|_| values.next().unwrap()).collect();
     let rows = counts.iter().map(|&n| (n != MISSING).then(|| row(n)));
@@ -69,29 +70,29 @@ fn rows(column: Column, records: usize, buffer: &[u8]) -> Vec<Option<Vec<i64>>> 
 fn check_messages(message: Message, buffer: &[u8], records: &[Range<usize>]) {
     let slices: Vec<_> = records.iter().map(|range| &buffer[range.clone()]).collect();
     let survey = survey(message, &slices).unwrap();
-    let wanted: Vec<_> = (survey.fields.iter().take(8))
-        .map(|seen| Wanted {
-            name: seen.name,
-            groups: std::slice::from_ref(&seen.group),
-            kind: (seen.kinds.iter().position(|&(filled, _)| filled > 0))
-                .map_or(Kind::Int64, |place| KINDS[place]),
+    let specs: Vec<_> = (survey.fields.iter().take(8))
+        .map(|stats| FieldSpec {
+            name: stats.name,
+            groups: std::slice::from_ref(&stats.group),
+            kind: (stats.kinds.iter().position(|&(filled, _)| filled > 0))
+                .map_or(Kind::Int64, |index| KINDS[index]),
         })
         .collect();
     let table = |records: &[Range<usize>]| {
-        let (fields, bad) = parse(message, buffer, records, &wanted);
+        let (fields, bad) = parse(message, buffer, records, &specs);
         let columns = fields.into_iter().flat_map(|f| [f.values, f.sizes, f.keys]);
         let columns = columns.map(|column| rows(column, records.len(), buffer));
         (columns.collect::<Vec<_>>(), bad)
     };
     let (columns, bad) = table(records);
     if bad.is_empty() && survey.records == records.len() {
-        for (seen, column) in survey.fields.iter().zip(columns.iter().step_by(3)) {
-            assert_eq!(seen.records, column.iter().flatten().count());
+        for (stats, column) in survey.fields.iter().zip(columns.iter().step_by(3)) {
+            assert_eq!(stats.records, column.iter().flatten().count());
         }
     }
     for (index, record) in records.iter().enumerate().take(6) {
-        let (alone, faults) = table(std::slice::from_ref(record));
-        assert_eq!(faults.is_empty(), bad.iter().all(|bad| bad.record != index));
+        let (alone, errors) = table(std::slice::from_ref(record));
+        assert_eq!(errors.is_empty(), bad.iter().all(|bad| bad.record != index));
         for (alone, together) in alone.iter().zip(&columns) {
             assert_eq!(alone[0], together[index]);
         }
@@ -99,15 +100,15 @@ fn check_messages(message: Message, buffer: &[u8], records: &[Range<usize>]) {
 }
 
 fuzz_target!(|data: &[u8]| {
-    let mut sealed = data.to_vec();
-    seal(&mut sealed);
+    let mut fixed = data.to_vec();
+    fix_checksums(&mut fixed);
     check_frames(Framing::TfRecord, data);
-    let records = check_frames(Framing::TfRecord, &sealed);
-    check_messages(Message::Example, &sealed, &records);
+    let records = check_frames(Framing::TfRecord, &fixed);
+    check_messages(Message::Example, &fixed, &records);
     let records = check_frames(Framing::RecordIo, data);
     check_messages(Message::SageMaker, data, &records);
     let half = data.len() / 2;
-    // A record after a near copy of itself, which is checked against a template.
+    // A record that follows a near copy of itself exercises the template fast path.
     check_messages(
         Message::Example,
         data,

@@ -1,16 +1,17 @@
-//! Any bytes give an error or members that lie inside the archive, however the reads are cut.
+//! Checks that any bytes give an error or members that lie inside the archive, however the reads
+//! are chunked.
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
 use stoker_core::tar::{Error, Scanner};
 
-type Found = Vec<(u32, u16, u32, u32)>;
+type Members = Vec<(u32, u16, u32, u32)>;
 
-fn scan(archive: &[u8], stingy: bool) -> Result<Found, Error> {
+fn scan(archive: &[u8], minimal_reads: bool) -> Result<Members, Error> {
     let mut scanner = Scanner::new(archive.len() as u64);
-    let mut chunk = if stingy { &[][..] } else { archive };
-    while let Some((offset, least)) = scanner.feed(chunk)? {
-        chunk = &archive[offset as usize..][..least as usize];
+    let mut chunk = if minimal_reads { &[][..] } else { archive };
+    while let Some((offset, min_length)) = scanner.feed(chunk)? {
+        chunk = &archive[offset as usize..][..min_length as usize];
     }
     let samples = scanner.finish(true)?;
     let found = samples.members.iter().map(|member| {
@@ -22,8 +23,9 @@ fn scan(archive: &[u8], stingy: bool) -> Result<Found, Error> {
     Ok(found.collect())
 }
 
-/// Gives every block that asks for it a right checksum, which mutation alone would rarely find.
-fn seal(archive: &mut [u8]) {
+/// Gives a correct checksum, which mutation alone would rarely find, to each block whose checksum
+/// field ends with a space.
+fn fix_checksums(archive: &mut [u8]) {
     for block in archive
         .chunks_exact_mut(512)
         .filter(|block| block[155] == b' ')
@@ -36,6 +38,6 @@ fn seal(archive: &mut [u8]) {
 
 fuzz_target!(|data: &[u8]| {
     let mut archive = data.to_vec();
-    seal(&mut archive);
+    fix_checksums(&mut archive);
     assert_eq!(scan(&archive, false), scan(&archive, true));
 });

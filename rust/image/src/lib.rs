@@ -1,7 +1,7 @@
-//! From image bytes to a slot in a batch.
+//! Decodes, crops, resizes and normalises images directly into a batch's memory.
 //!
-//! A [`View`] says which part of a picture is wanted and at what size, a [`Rows`] source supplies
-//! that part's pixels on demand, and a [`Resizer`] writes the result into a [`Target`].
+//! A [`View`] gives the part of an image to read and the output size, a [`RowSource`] supplies that
+//! part's pixels on demand, and a [`Resizer`] writes the result into a [`Target`].
 
 pub mod jpeg;
 mod resize;
@@ -10,7 +10,7 @@ mod target;
 mod view;
 pub mod yuv;
 
-pub use resize::{Interleaved, Resizer, Rows};
+pub use resize::{Interleaved, Resizer, RowSource};
 pub use simd::Simd;
-pub use target::{Format, Samples, Target};
+pub use target::{Format, SampleType, Target};
 pub use view::{Axis, View};

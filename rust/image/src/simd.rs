@@ -1,6 +1,6 @@
-//! The choice of instruction set. Every choice gives the same bytes.
+//! Run-time selection of the instruction set. All instruction sets give identical output.
 
-/// Which instructions the kernels may use. It claims AVX2 only on a processor that has it.
+/// The instructions that the kernels may use. AVX2 is enabled only on a processor that has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Simd {
     avx2: bool,
@@ -9,7 +9,7 @@ pub struct Simd {
 impl Simd {
     pub const PORTABLE: Self = Self { avx2: false };
 
-    /// The best that this processor offers.
+    /// Returns the best instruction set that this processor supports.
     pub fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         let avx2 = is_x86_feature_detected!("avx2")
@@ -26,8 +26,8 @@ impl Simd {
         self.avx2
     }
 
-    /// Runs portable code, compiled once more for the wider instructions. Only what is inlined
-    /// gains from them, so `work` and all that it calls should be `#[inline(always)]`.
+    /// Runs portable code, using a copy compiled for AVX2 if that is enabled. Only inlined code is
+    /// compiled this way, so `work` and everything that it calls should be `#[inline(always)]`.
     #[inline(always)]
     pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
@@ -49,7 +49,7 @@ macro_rules! dispatch {
     ($simd:expr, $name:ident($($argument:expr),* $(,)?)) => {
         match $simd.avx2() {
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: `Simd` claims AVX2 only after detecting it.
+            // SAFETY: `Simd` enables AVX2 only after detecting it.
             true => unsafe { avx2::$name($($argument),*) },
             _ => portable::$name($($argument),*),
         }
@@ -57,7 +57,7 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
-/// Moves between arrays and vectors. They compile to single unaligned loads and stores.
+/// Safe loads and stores between slices and vectors. Each compiles to one unaligned instruction.
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86 {
     use std::arch::x86_64::{__m128i, __m256i};
@@ -81,7 +81,7 @@ pub(crate) mod x86 {
     }
 }
 
-/// The first `length` items of a reused buffer, which grows if it must. Old contents remain.
+/// Returns the first `length` items of a reused buffer, growing it if needed. It is not cleared.
 pub(crate) fn scratch<T: Copy + Default>(buffer: &mut Vec<T>, length: usize) -> &mut [T] {
     if buffer.len() < length {
         buffer.resize(length, T::default());

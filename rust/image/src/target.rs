@@ -1,37 +1,38 @@
-//! The last step: rows of 8-bit planes into the batch's layout and number type.
+//! Writes rows of 8-bit planes to the batch, in its channel layout and data type.
 
 use bytemuck::{Pod, cast_slice_mut};
 
 use crate::Simd;
 
-/// How an 8-bit level is written.
+/// How an 8-bit sample is converted for output.
 #[derive(Clone, Copy)]
-pub enum Samples<'a> {
+pub enum SampleType<'a> {
+    /// Unchanged.
     Bytes,
-    /// As the two bytes that each channel's table gives for it.
+    /// To a 16-bit value, through one look-up table for each channel.
     Table(&'a [[u16; 256]]),
-    /// As the float `(level - offset) / divisor`, with such a pair for each channel.
+    /// To the float `(sample - offset) / divisor`, with one `[offset, divisor]` for each channel.
     Float(&'a [[f32; 2]]),
 }
 
 #[derive(Clone, Copy)]
 pub struct Format<'a> {
-    pub samples: Samples<'a>,
-    /// Channels first, not last.
+    pub samples: SampleType<'a>,
+    /// Whether the layout is channels-first instead of channels-last.
     pub planar: bool,
 }
 
 impl Format<'_> {
     pub fn sample_size(&self) -> usize {
         match self.samples {
-            Samples::Bytes => 1,
-            Samples::Table(_) => 2,
-            Samples::Float(_) => 4,
+            SampleType::Bytes => 1,
+            SampleType::Table(_) => 2,
+            SampleType::Float(_) => 4,
         }
     }
 }
 
-/// One picture's memory: `channels` samples for each pixel, aligned for their type.
+/// The output memory for one image: `channels` samples per pixel, aligned for their type.
 pub struct Target<'a> {
     pub bytes: &'a mut [u8],
     pub channels: usize,
@@ -45,14 +46,14 @@ impl Target<'_> {
         simd.run(
             #[inline(always)]
             || match self.format.samples {
-                Samples::Bytes => write(bytes, planar, y, row, |_| |level| level),
-                Samples::Table(tables) => write(bytes, planar, y, row, |channel| {
+                SampleType::Bytes => write(bytes, planar, y, row, |_| |sample| sample),
+                SampleType::Table(tables) => write(bytes, planar, y, row, |channel| {
                     let table = &tables[channel];
-                    move |level| table[usize::from(level)]
+                    move |sample| table[usize::from(sample)]
                 }),
-                Samples::Float(pairs) => write(bytes, planar, y, row, |channel| {
+                SampleType::Float(pairs) => write(bytes, planar, y, row, |channel| {
                     let [offset, divisor] = pairs[channel];
-                    move |level| (f32::from(level) - offset) / divisor
+                    move |sample| (f32::from(sample) - offset) / divisor
                 }),
             },
         )
@@ -71,11 +72,11 @@ fn write<T: Pod, F: Fn(u8) -> T>(
     let (channels, width) = (row.len(), row[0].len());
     if planar || channels == 1 {
         let plane = out.len() / channels;
-        for (channel, levels) in row.iter().enumerate() {
+        for (channel, samples) in row.iter().enumerate() {
             let convert = converter(channel);
             let out = &mut out[channel * plane + y * width..][..width];
-            for (sample, &level) in out.iter_mut().zip(*levels) {
-                *sample = convert(level);
+            for (output, &sample) in out.iter_mut().zip(*samples) {
+                *output = convert(sample);
             }
         }
         return;
@@ -83,16 +84,16 @@ fn write<T: Pod, F: Fn(u8) -> T>(
     let out = &mut out[y * width * channels..][..width * channels];
     if let [red, green, blue] = *row {
         let convert = [converter(0), converter(1), converter(2)];
-        let levels = red.iter().zip(green).zip(blue);
-        for (pixel, ((&red, &green), &blue)) in out.as_chunks_mut().0.iter_mut().zip(levels) {
+        let samples = red.iter().zip(green).zip(blue);
+        for (pixel, ((&red, &green), &blue)) in out.as_chunks_mut().0.iter_mut().zip(samples) {
             *pixel = [convert[0](red), convert[1](green), convert[2](blue)];
         }
         return;
     }
-    for (channel, levels) in row.iter().enumerate() {
+    for (channel, samples) in row.iter().enumerate() {
         let convert = converter(channel);
-        for (pixel, &level) in out.chunks_exact_mut(channels).zip(*levels) {
-            pixel[channel] = convert(level);
+        for (pixel, &sample) in out.chunks_exact_mut(channels).zip(*samples) {
+            pixel[channel] = convert(sample);
         }
     }
 }

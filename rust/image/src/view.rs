@@ -1,8 +1,8 @@
-//! Which part of a picture is wanted, and at what size.
+//! The part of an image to read, and the size to which it is resized.
 
 use std::ops::Range;
 
-/// One direction of a view: `extent` source pixels from `start` become `size` output pixels.
+/// One axis of a view: the `extent` source pixels from `start` are resized to `size` pixels.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
     pub start: f64,
@@ -15,8 +15,8 @@ pub struct Axis {
 }
 
 impl Axis {
-    /// The pixels of `range`, as they are.
-    pub fn exactly(range: Range<usize>) -> Self {
+    /// Selects the pixels of `range` without resizing them.
+    pub fn unscaled(range: Range<usize>) -> Self {
         Self {
             start: range.start as f64,
             extent: range.len() as f64,
@@ -27,7 +27,7 @@ impl Axis {
         }
     }
 
-    /// Source pixels for each output pixel.
+    /// Returns the number of source pixels per output pixel.
     pub(crate) fn scale(&self) -> f64 {
         self.extent / self.size as f64
     }
@@ -36,7 +36,7 @@ impl Axis {
         self.extent == self.size as f64 && self.start.fract() == 0.0
     }
 
-    /// The source pixels that have a part in the output.
+    /// Returns the source pixels that contribute to the output.
     pub(crate) fn span(&self) -> Range<usize> {
         let reach = self.scale().max(1.0) - self.scale() / 2.0;
         let first = (self.start - reach + 0.5) as usize;
@@ -65,7 +65,7 @@ impl Axis {
         }
     }
 
-    fn shrunk(self, factor: usize) -> Self {
+    fn downscaled(self, factor: usize) -> Self {
         Self {
             start: self.start / factor as f64,
             extent: self.extent / factor as f64,
@@ -85,14 +85,19 @@ pub struct View {
 }
 
 impl View {
-    /// Whether the view is not empty and lies inside a picture of this size.
+    /// Whether the view is not empty and lies inside an image of this size.
     pub fn fits(&self, width: usize, height: usize) -> bool {
         self.x.fits(width) && self.y.fits(height)
     }
 
-    /// A view of the upright picture as a view of the stored one, which has this size and EXIF
-    /// orientation. `None` if it does not fit.
-    pub fn stored(self, orientation: u8, width: usize, height: usize) -> Option<Self> {
+    /// Converts a view of the upright image to a view of the stored image, given the stored size
+    /// and the EXIF orientation. Returns `None` if the view does not fit.
+    pub fn to_stored_orientation(
+        self,
+        orientation: u8,
+        width: usize,
+        height: usize,
+    ) -> Option<Self> {
         let transposed = orientation >= 5;
         let (x, y) = if transposed {
             (self.y, self.x)
@@ -112,11 +117,11 @@ impl View {
         Some(view)
     }
 
-    /// The same view of a picture that has been made `factor` times smaller.
-    pub fn shrunk(self, factor: usize) -> Self {
+    /// Returns the same view of an image that has been scaled down by `factor`.
+    pub fn downscaled(self, factor: usize) -> Self {
         Self {
-            x: self.x.shrunk(factor),
-            y: self.y.shrunk(factor),
+            x: self.x.downscaled(factor),
+            y: self.y.downscaled(factor),
             ..self
         }
     }

@@ -1,34 +1,34 @@
-//! Video frames to RGB, scaled on the way.
+//! Resizes YUV video frames and converts them to RGB.
 //!
-//! The planes are scaled first and converted afterwards. Both steps are linear, so their order
-//! shows only in rounding, and this way no RGB picture of the frame's own size is ever made.
+//! The planes are resized first and converted afterwards. Both steps are linear, so their order
+//! affects only rounding, and this order never creates a full-size RGB image.
 
 use std::ops::Range;
 
-use crate::resize::Rows;
-use crate::{Axis, Format, Resizer, Samples, Simd, Target, View};
+use crate::resize::RowSource;
+use crate::{Axis, Format, Resizer, SampleType, Simd, Target, View};
 
-/// Fractional bits of the conversion's factors.
+/// The number of fractional bits in the conversion's coefficients.
 const BITS: u32 = 14;
 
-/// Rows of 8-bit levels that lie `stride` apart.
+/// Rows of 8-bit samples that are `stride` bytes apart.
 #[derive(Clone, Copy)]
 pub struct Plane<'a> {
-    pub levels: &'a [u8],
+    pub samples: &'a [u8],
     pub stride: usize,
 }
 
-impl Rows for Plane<'_> {
+impl RowSource for Plane<'_> {
     fn planes(&self) -> usize {
         1
     }
 
     fn read(&mut self, _: Simd, y: usize, columns: Range<usize>, out: &mut [u8]) {
-        out[..columns.len()].copy_from_slice(&self.levels[y * self.stride..][columns]);
+        out[..columns.len()].copy_from_slice(&self.samples[y * self.stride..][columns]);
     }
 }
 
-/// How luma and chroma make up a colour.
+/// The fixed-point coefficients that convert YUV to RGB.
 #[derive(Clone, Copy)]
 pub struct Matrix {
     black: i32,
@@ -40,7 +40,8 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// From the shares that red and blue have in luma, and whether levels span 0 to 255.
+    /// `red` and `blue` are the luma coefficients Kr and Kb. `full_range` is whether samples span 0
+    /// to 255.
     pub fn new(red: f64, blue: f64, full_range: bool) -> Self {
         let (black, luma, chroma) = match full_range {
             true => (0, 1.0, 2.0),
@@ -61,40 +62,41 @@ impl Matrix {
 
     #[inline(always)]
     fn convert(&self, [y, u, v]: [&[u8]; 3], [red, green, blue]: [&mut [u8]; 3]) {
-        let level = |sum: i32| (sum >> BITS).clamp(0, 255) as u8;
+        let sample = |sum: i32| (sum >> BITS).clamp(0, 255) as u8;
         let colours = red.iter_mut().zip(green).zip(blue);
         for (((red, green), blue), ((&y, &u), &v)) in colours.zip(y.iter().zip(u).zip(v)) {
             let luma = (i32::from(y) - self.black) * self.luma + (1 << (BITS - 1));
             let (u, v) = (i32::from(u) - 128, i32::from(v) - 128);
-            *red = level(luma + v * self.red_v);
-            *green = level(luma - u * self.green_u - v * self.green_v);
-            *blue = level(luma + u * self.blue_u);
+            *red = sample(luma + v * self.red_v);
+            *green = sample(luma - u * self.green_u - v * self.green_v);
+            *blue = sample(luma + u * self.blue_u);
         }
     }
 }
 
 pub struct Frame<'a> {
     pub planes: [Plane<'a>; 3],
-    /// The pixels that share one chroma sample, across and down.
+    /// The chroma subsampling factors, horizontal and vertical.
     pub subsampling: [usize; 2],
     pub matrix: Matrix,
 }
 
 impl Frame<'_> {
-    /// Writes a view of the frame, which it must fit, to a target of three channels and its size.
+    /// Writes a view of the frame to `target`. The view must lie inside the frame, and `target`
+    /// must have three channels and the view's output size.
     pub fn resize(&self, resizer: &mut Resizer, simd: Simd, view: &View, target: &mut Target) {
         let width = if view.transposed { view.y } else { view.x }.size;
         let pixels = view.x.size * view.y.size;
         let chroma = View {
-            x: coarser(view.x, self.subsampling[0]),
-            y: coarser(view.y, self.subsampling[1]),
+            x: downscale_axis(view.x, self.subsampling[0]),
+            y: downscale_axis(view.y, self.subsampling[1]),
             ..*view
         };
         let mut scaled = vec![0; 3 * pixels];
         let views = [view, &chroma, &chroma];
         for ((bytes, mut plane), view) in scaled.chunks_mut(pixels).zip(self.planes).zip(views) {
             let format = Format {
-                samples: Samples::Bytes,
+                samples: SampleType::Bytes,
                 planar: true,
             };
             let mut target = Target {
@@ -117,11 +119,11 @@ impl Frame<'_> {
     }
 }
 
-fn coarser(axis: Axis, factor: usize) -> Axis {
+fn downscale_axis(axis: Axis, factor: usize) -> Axis {
     let square = View {
         x: axis,
         y: axis,
         transposed: false,
     };
-    square.shrunk(factor).x
+    square.downscaled(factor).x
 }

@@ -1,3 +1,5 @@
+//! Checksums of cached indexes, and change detection for local files.
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -7,11 +9,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::checks::{self, BLOCK};
 
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
 type Ints<'py> = Bound<'py, PyArray1<i64>>;
 
-/// The checksums of these blocks of `data`.
+/// Returns the checksums of the given blocks of `data`.
 #[pyfunction]
 fn block_checksums<'py>(
     py: Python<'py>,
@@ -20,27 +22,30 @@ fn block_checksums<'py>(
 ) -> PyResult<Ints<'py>> {
     let (data, blocks) = (data.as_slice()?, blocks.as_slice()?);
     let checksum = |&block: &i64| Some(checks::block_checksum(data, block as usize)? as i64);
-    let found: Option<Vec<_>> = detached(py, || blocks.iter().map(checksum).collect())?;
+    let found: Option<Vec<_>> = without_gil(py, || blocks.iter().map(checksum).collect())?;
     let found = found.ok_or_else(|| PyValueError::new_err("a block lies outside the data"))?;
     Ok(found.into_pyarray(py))
 }
 
-/// The distinct blocks, in order, that are not `checked` and hold one of these items of an array.
-/// The array has `count` items of `width` bytes from `offset` on. Other places are passed over.
+/// Returns the sorted, distinct blocks that hold the given items of an array and are not yet
+/// `checked`.
+///
+/// The array has `count` items of `width` bytes, starting at byte `offset`. Negative indices count
+/// from the end, and indices out of range are ignored.
 #[pyfunction]
 fn unchecked_blocks<'py>(
     py: Python<'py>,
     checked: PyReadonlyArray1<'_, bool>,
-    places: PyReadonlyArray1<'_, i64>,
+    indices: PyReadonlyArray1<'_, i64>,
     offset: usize,
     count: usize,
     width: usize,
 ) -> PyResult<Ints<'py>> {
     let (checked, mut blocks) = (checked.as_slice()?, Vec::new());
-    for &place in places.as_slice()? {
-        let place = (place as usize).wrapping_add(if place < 0 { count } else { 0 });
-        let block = offset.wrapping_add(place.wrapping_mul(width)) / BLOCK;
-        if place < count && checked.get(block) == Some(&false) {
+    for &index in indices.as_slice()? {
+        let index = (index as usize).wrapping_add(if index < 0 { count } else { 0 });
+        let block = offset.wrapping_add(index.wrapping_mul(width)) / BLOCK;
+        if index < count && checked.get(block) == Some(&false) {
             blocks.push(block as i64);
         }
     }
@@ -49,51 +54,51 @@ fn unchecked_blocks<'py>(
     Ok(blocks.into_pyarray(py))
 }
 
-/// `look(path)` for each path that is `prefix` and a name.
-fn each_path<T: Send>(
+/// Calls `inspect` on `prefix` joined with each name, with the GIL released.
+fn map_paths<T: Send>(
     py: Python<'_>,
     prefix: &[u8],
     names: PyBlobs<'_>,
-    look: impl Fn(&OsStr) -> T + Sync,
+    inspect: impl Fn(&OsStr) -> T + Sync,
 ) -> PyResult<Vec<T>> {
     let names = names.slices()?;
-    let one = |name: &&[u8]| look(OsStr::from_bytes(&[prefix, name].concat()));
-    detached(py, || names.iter().map(one).collect())
+    let one = |name: &&[u8]| inspect(OsStr::from_bytes(&[prefix, name].concat()));
+    without_gil(py, || names.iter().map(one).collect())
 }
 
-/// One file's signature, or 0 if it cannot be found.
+/// Returns a file's signature, or 0 if the file cannot be found.
 #[pyfunction]
 fn file_signature(py: Python<'_>, path: &[u8]) -> PyResult<i64> {
-    let status = detached(py, || fs::metadata(OsStr::from_bytes(path)))?;
-    Ok(status.map_or(0, |now| checks::signature(&now)))
+    let status = without_gil(py, || fs::metadata(OsStr::from_bytes(path)))?;
+    Ok(status.map_or(0, |metadata| checks::signature(&metadata)))
 }
 
-/// Each file's signature and change time. Both are 0 for a file that cannot be found.
+/// Returns each file's signature and change time. Both are 0 for a file that cannot be found.
 #[pyfunction]
 fn file_signatures<'py>(
     py: Python<'py>,
     prefix: &[u8],
     names: PyBlobs<'_>,
 ) -> PyResult<(Ints<'py>, Ints<'py>)> {
-    let found = each_path(py, prefix, names, |path| {
-        fs::metadata(path).map_or((0, 0), |now| {
-            (checks::signature(&now), checks::changed_ns(&now))
+    let found = map_paths(py, prefix, names, |path| {
+        fs::metadata(path).map_or((0, 0), |metadata| {
+            (checks::signature(&metadata), checks::changed_ns(&metadata))
         })
     })?;
     let (signatures, times): (Vec<_>, Vec<_>) = found.into_iter().unzip();
     Ok((signatures.into_pyarray(py), times.into_pyarray(py)))
 }
 
-/// A hash of at most `most` bytes of each file. It is 0 for a file that cannot be read.
+/// Returns a hash of at most `max_bytes` of each file. It is 0 for a file that cannot be read.
 #[pyfunction]
 fn file_hashes<'py>(
     py: Python<'py>,
     prefix: &[u8],
     names: PyBlobs<'_>,
-    most: u64,
+    max_bytes: u64,
 ) -> PyResult<Ints<'py>> {
-    let hash = |path: &OsStr| checks::hash_file(&File::open(path)?, most);
-    let found = each_path(py, prefix, names, |path| hash(path).unwrap_or(0) as i64)?;
+    let hash = |path: &OsStr| checks::hash_file(&File::open(path)?, max_bytes);
+    let found = map_paths(py, prefix, names, |path| hash(path).unwrap_or(0) as i64)?;
     Ok(found.into_pyarray(py))
 }
 

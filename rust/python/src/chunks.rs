@@ -1,3 +1,5 @@
+//! Cached chunks of remote files.
+
 use std::path::PathBuf;
 
 use numpy::{PyReadonlyArray1, PyReadwriteArray1};
@@ -6,9 +8,9 @@ use pyo3::prelude::*;
 use stoker_core::chunks::{self, Checksums};
 use stoker_core::ranges::Range;
 
-use crate::support::detached;
+use crate::support::without_gil;
 
-/// The checksums that end the file of the chunk with this name.
+/// Computes the checksums that are stored at the end of the named chunk's file.
 #[pyclass]
 struct ChunkChecksums(Checksums);
 
@@ -28,8 +30,10 @@ impl ChunkChecksums {
     }
 }
 
-/// Returns whether every range was there and sound. `files` holds the folder, the names joined,
-/// which are of equal length, and the size of each chunk's data.
+/// Reads ranges of cached chunks into `out`, and returns whether all were present and intact.
+///
+/// `files` holds the cache folder, the chunks' names concatenated, and the data size of each chunk.
+/// All names have the same length.
 #[pyfunction]
 fn read_chunks(
     py: Python<'_>,
@@ -50,19 +54,19 @@ fn read_chunks(
         };
         (start.checked_add(length)? <= *sizes.get(file)?).then_some(range)
     };
-    let wanted = (numbers.as_slice()?.iter())
+    let requested = (numbers.as_slice()?.iter())
         .zip(starts.as_slice()?)
         .zip(lengths.as_slice()?)
         .map(range)
         .collect::<Option<Vec<_>>>()
-        .filter(|wanted| wanted.iter().map(|range| range.length).sum::<usize>() == out.len())
+        .filter(|requested| requested.iter().map(|range| range.length).sum::<usize>() == out.len())
         .ok_or_else(|| PyValueError::new_err("the ranges do not match the chunks or the buffer"))?;
     let width = names.len() / sizes.len().max(1);
     let chunk = |file: usize| {
         let name = &names[file * width..][..width];
         (folder.join(name), sizes[file] as usize)
     };
-    detached(py, || chunks::read(&wanted, chunk, out))
+    without_gil(py, || chunks::read(&requested, chunk, out))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

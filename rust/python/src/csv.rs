@@ -1,14 +1,16 @@
+//! Row splitting, type statistics and parsing for CSV.
+
 use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use stoker_text::fields::Fields;
 use stoker_text::rows::{self, Rows};
-use stoker_text::table::{self, Found, Kind, Notation, Output};
-use stoker_text::time::{NANOS_A_SECOND, Order};
+use stoker_text::table::{self, Kind, Notation, Output, OutputBuffers};
+use stoker_text::time::{DateOrder, NANOS_PER_SECOND};
 use stoker_text::{Dialect, survey};
 
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
 pub type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
@@ -56,7 +58,7 @@ impl From<PyDialect> for Dialect {
     }
 }
 
-/// The fields of `Rows` up to `bare`, in order.
+/// The fields of `Rows` up to `empty_rows`, in order.
 pub type PyRows<'py> = (
     Array<'py, i64>,
     Array<'py, i64>,
@@ -75,13 +77,13 @@ pub fn rows_to_python(py: Python<'_>, rows: Rows) -> PyRows<'_> {
         lines,
         rows.used,
         rows.line_count,
-        rows.bare,
+        rows.empty_rows,
     )
 }
 
-/// The rows, their `kept_crs`, and the fields of their `Quotes`.
+/// Splits a buffer into rows. Returns the rows, their `kept_crs`, and the fields of their `Quotes`.
 ///
-/// A row that is too long raises `ValueError` with the number of lines before it.
+/// A row that is too long raises `ValueError`, whose argument is the number of lines before it.
 #[pyfunction]
 fn split_rows<'py>(
     py: Python<'py>,
@@ -90,14 +92,14 @@ fn split_rows<'py>(
     last: bool,
 ) -> PyResult<(PyRows<'py>, usize, [usize; 4])> {
     let data = data.as_slice()?;
-    let rows = detached(py, || rows::split(data, &dialect.into(), last))?;
+    let rows = without_gil(py, || rows::split(data, &dialect.into(), last))?;
     let rows = rows.map_err(|error| PyValueError::new_err(error.line))?;
     let (kept_crs, quotes) = (rows.kept_crs, rows.quotes);
     let counts = [quotes.fields, quotes.escaped, quotes.inner, quotes.broken];
     Ok((rows_to_python(py, rows), kept_crs, counts))
 }
 
-/// `None` if the row's quotes are broken.
+/// Splits a row into fields. Returns `None` if its quotes are malformed.
 #[pyfunction]
 fn split_fields<'py>(
     py: Python<'py>,
@@ -113,7 +115,8 @@ fn split_fields<'py>(
     )
 }
 
-/// For each column: the count of each class, the first row of each, and the bits of what was seen.
+/// Returns, for each column in turn, the count of each class, the first row of each class, and the
+/// `seen` flags.
 #[pyfunction]
 fn survey_csv<'py>(
     py: Python<'py>,
@@ -122,18 +125,18 @@ fn survey_csv<'py>(
     width: usize,
 ) -> PyResult<Array<'py, i64>> {
     let rows = rows.slices()?;
-    let columns = detached(py, || survey::survey(&rows, &dialect.into(), width))?;
+    let columns = without_gil(py, || survey::survey(&rows, &dialect.into(), width))?;
     let numbers = columns.into_iter().flat_map(|column| {
         column
             .counts
             .into_iter()
-            .chain(column.firsts)
+            .chain(column.first_rows)
             .chain([column.seen.into()])
     });
     Ok(PyArray1::from_iter(py, numbers))
 }
 
-/// The numbers of the rows that seem to be several, joined by stray quotes.
+/// Returns the indices of the rows that seem to be several rows joined by stray quotes.
 #[pyfunction]
 fn joined_rows(
     py: Python<'_>,
@@ -142,11 +145,11 @@ fn joined_rows(
     width: usize,
 ) -> PyResult<Vec<usize>> {
     let (found, dialect) = (rows.slices()?, dialect.into());
-    let joins = |&number: &usize| rows::joins_rows(found[number], &dialect, width);
-    detached(py, || (0..found.len()).filter(joins).collect())
+    let joins = |&number: &usize| rows::looks_like_joined_rows(found[number], &dialect, width);
+    without_gil(py, || (0..found.len()).filter(joins).collect())
 }
 
-/// The numbers of the rows that hold just `text`.
+/// Returns the indices of the rows that equal `text`, such as repeated headers.
 #[pyfunction]
 fn repeated_rows(
     data: PyReadonlyArray1<'_, u8>,
@@ -176,9 +179,9 @@ fn notation_of((decimal, grouped, date_order): &PyNotation) -> Notation {
         decimal: *decimal as u8,
         grouped: *grouped,
         date_order: date_order.as_deref().map(|order| match order {
-            "dmy" => Order::Day,
-            "mdy" => Order::Month,
-            _ => Order::Year,
+            "dmy" => DateOrder::Day,
+            "mdy" => DateOrder::Month,
+            _ => DateOrder::Year,
         }),
     }
 }
@@ -190,8 +193,8 @@ fn kind_of(dtype: &str) -> Option<Kind> {
         "bool" => Some(Kind::Boolean),
         "float32" => Some(Kind::Float32),
         "float64" => Some(Kind::Float64),
-        "datetime64[D]" => time(86_400 * NANOS_A_SECOND),
-        "datetime64[s]" => time(NANOS_A_SECOND),
+        "datetime64[D]" => time(86_400 * NANOS_PER_SECOND),
+        "datetime64[s]" => time(NANOS_PER_SECOND),
         "datetime64[ms]" => time(1_000_000),
         "datetime64[us]" => time(1000),
         "datetime64[ns]" => time(1),
@@ -207,20 +210,20 @@ fn kind_of(dtype: &str) -> Option<Kind> {
     }
 }
 
-type PyFound<'py> = (Array<'py, i64>, Array<'py, u8>, Array<'py, i64>);
+type PyOutputBuffers<'py> = (Array<'py, i64>, Array<'py, u8>, Array<'py, i64>);
 type PyOutput<'py> = (
     String,
     Vec<usize>,
     Option<PyNotation>,
     Option<PyReadwriteArray1<'py, u8>>,
 );
-type PyFault = (usize, usize, String, String);
+type PyRowError = (usize, usize, String, String);
 
-/// Each output is a dtype, its columns, their notation if it is not the dialect's, and the bytes
-/// of its matrix if it is not text.
+/// Parses rows into outputs. Each output is a tuple of a dtype, the column indices, their notation
+/// (`None` for the dialect's), and the bytes of the matrix to fill (`None` for text).
 ///
-/// Returns the nulls, text and text lengths of each, and each fault's row, column, problem
-/// and cell.
+/// Returns the null indices, text and text lengths of each output, and the row, column, problem and
+/// cell of each error.
 #[pyfunction]
 fn parse_csv<'py>(
     py: Python<'py>,
@@ -228,7 +231,7 @@ fn parse_csv<'py>(
     dialect: PyDialect,
     width: usize,
     mut outputs: Vec<PyOutput<'py>>,
-) -> PyResult<(Vec<PyFound<'py>>, Vec<PyFault>)> {
+) -> PyResult<(Vec<PyOutputBuffers<'py>>, Vec<PyRowError>)> {
     let (rows, dialect) = (rows.slices()?, dialect.into());
     let mut checked = Vec::new();
     for (dtype, columns, notation, values) in &mut outputs {
@@ -247,28 +250,28 @@ fn parse_csv<'py>(
                 .map_or(Notation::of(&dialect), notation_of),
             columns,
             values,
-            found: Found::default(),
+            buffers: OutputBuffers::default(),
         });
     }
-    let faults = detached(py, || table::parse(&rows, &dialect, width, &mut checked))?;
-    let found = checked.into_iter().map(|Output { found, .. }| {
+    let errors = without_gil(py, || table::parse(&rows, &dialect, width, &mut checked))?;
+    let buffers = checked.into_iter().map(|Output { buffers, .. }| {
         let array = |values| PyArray1::from_vec(py, values);
         (
-            array(found.nulls),
-            PyArray1::from_vec(py, found.text),
-            array(found.lengths),
+            array(buffers.nulls),
+            PyArray1::from_vec(py, buffers.text),
+            array(buffers.lengths),
         )
     });
-    let faults = faults.into_iter().map(|fault| {
-        let cell = String::from_utf8_lossy(&fault.cell).into_owned();
+    let errors = errors.into_iter().map(|error| {
+        let cell = String::from_utf8_lossy(&error.cell).into_owned();
         (
-            fault.row,
-            fault.column,
-            format!("{:?}", fault.problem),
+            error.row,
+            error.column,
+            format!("{:?}", error.problem),
             cell,
         )
     });
-    Ok((found.collect(), faults.collect()))
+    Ok((buffers.collect(), errors.collect()))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

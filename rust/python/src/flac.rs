@@ -1,10 +1,13 @@
+//! FLAC decoding.
+
 use numpy::{PyReadonlyArray1, PyReadwriteArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use stoker_core::flac::{self, Stream};
+use stoker_core::flac::{self, StreamInfo};
 
-use crate::support::detached;
+use crate::support::without_gil;
 
-/// Fills `out` (channels, samples). Returns `None`, or the first sample that is damaged.
+/// Fills `out`, of shape (channels, samples). Returns `None`, or the first sample that could not be
+/// decoded.
 #[pyfunction]
 fn decode_flac(
     py: Python<'_>,
@@ -14,13 +17,13 @@ fn decode_flac(
     start: u64,
     mut out: PyReadwriteArray2<'_, f32>,
 ) -> PyResult<Option<u64>> {
-    let stream = Stream {
+    let stream = StreamInfo {
         channels: out.shape()[0],
         depth,
         block: block.into(),
     };
     let (frames, out) = (frames.as_slice()?, out.as_slice_mut()?);
-    Ok(detached(py, || flac::decode(frames, stream, start, out))?.err())
+    Ok(without_gil(py, || flac::decode(frames, stream, start, out))?.err())
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -1,11 +1,14 @@
+//! Gathers items from many buffers into one.
+
 use numpy::{PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::gather::Runs;
 
-use crate::support::detached;
+use crate::support::without_gil;
 
-/// A smaller copy ends sooner than the GIL could be won back from a busy thread.
+/// Smaller copies keep the GIL, because reacquiring it from a busy thread would take longer than
+/// the copy.
 const HOLD_GIL_BYTES: usize = 1 << 16;
 
 /// Fills `out` with runs of items of `size` bytes, each run from one of the `parts`.
@@ -29,7 +32,11 @@ fn gather(
     let out = out.as_slice_mut()?;
     let small = out.len() < HOLD_GIL_BYTES;
     let mut work = || stoker_core::gather::gather(&parts, runs, size, out);
-    let done = if small { work() } else { detached(py, work)? };
+    let done = if small {
+        work()
+    } else {
+        without_gil(py, work)?
+    };
     done.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
 }
 

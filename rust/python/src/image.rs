@@ -1,3 +1,5 @@
+//! JPEG decoding and image resizing.
+
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,27 +10,29 @@ use numpy::{
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use stoker_image::jpeg::seek::{self, Fingerprint, Found, Index};
+use stoker_image::jpeg::seek::{self, Fingerprint, Index, Lookup};
 use stoker_image::jpeg::{Decoder, Header, Request};
-use stoker_image::{Axis, Format, Interleaved, Samples, Simd, Target, View};
+use stoker_image::{Axis, Format, Interleaved, SampleType, Simd, Target, View};
 
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
-/// A thread keeps its working memory between calls, up to this size, to spare page faults.
-const KEPT_BYTES: usize = 48 << 20;
+/// Each thread keeps its decoder between calls to avoid page faults, unless its working memory
+/// exceeds this size.
+const MAX_CACHED_BYTES: usize = 48 << 20;
 
 static PORTABLE: AtomicBool = AtomicBool::new(false);
 
+/// Calls `work` with this thread's decoder.
 pub fn with_decoder<T>(work: impl FnOnce(Simd, &mut Decoder) -> T) -> T {
-    thread_local!(static KEPT: RefCell<Option<Box<Decoder>>> = const { RefCell::new(None) });
+    thread_local!(static DECODER: RefCell<Option<Box<Decoder>>> = const { RefCell::new(None) });
     let simd = match PORTABLE.load(Ordering::Relaxed) {
         true => Simd::PORTABLE,
         false => Simd::detect(),
     };
-    let mut decoder = KEPT.take().unwrap_or_default();
+    let mut decoder = DECODER.take().unwrap_or_default();
     let result = work(simd, &mut decoder);
-    if decoder.memory() <= KEPT_BYTES {
-        KEPT.set(Some(decoder));
+    if decoder.memory_usage() <= MAX_CACHED_BYTES {
+        DECODER.set(Some(decoder));
     }
     result
 }
@@ -44,9 +48,9 @@ pub struct PyOutput<'py> {
 impl PyOutput<'_> {
     pub fn format(&self) -> PyResult<Format<'_>> {
         let samples = match (&self.table, &self.affine) {
-            (Some(table), _) => Samples::Table(table.as_slice()?.as_chunks().0),
-            (_, Some(affine)) => Samples::Float(affine.as_slice()?.as_chunks().0),
-            _ => Samples::Bytes,
+            (Some(table), _) => SampleType::Table(table.as_slice()?.as_chunks().0),
+            (_, Some(affine)) => SampleType::Float(affine.as_slice()?.as_chunks().0),
+            _ => SampleType::Bytes,
         };
         Ok(Format {
             samples,
@@ -55,7 +59,7 @@ impl PyOutput<'_> {
     }
 }
 
-/// The views in the rows of `stoker.transforms.geometry.Plan.table`.
+/// Converts each row of `stoker.transforms.geometry.Plan.table` to a view.
 pub fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
     let view = |row: &[f64; 11]| {
         let axis = |at: usize, size: f64, reversed| Axis {
@@ -75,7 +79,7 @@ pub fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
     Ok(plan.as_slice()?.as_chunks().0.iter().map(view).collect())
 }
 
-/// Cuts the memory for a view's picture off the front of `out`.
+/// Splits the memory for one output image off the start of `out`.
 pub fn next_target<'a>(
     out: &mut &'a mut [u8],
     view: &View,
@@ -91,34 +95,34 @@ pub fn next_target<'a>(
     })
 }
 
-pub fn mismatch() -> PyErr {
-    PyValueError::new_err("the plan does not match the pictures or the buffer")
+pub fn plan_mismatch() -> PyErr {
+    PyValueError::new_err("the plan does not match the images or the buffer")
 }
 
-/// Writes a view of each picture to `out`, one after another.
+/// Writes a view of each image to `out`, one after another.
 #[pyfunction]
 fn resize_pixels(
     py: Python<'_>,
-    pictures: Vec<PyReadonlyArray3<'_, u8>>,
+    images: Vec<PyReadonlyArray3<'_, u8>>,
     plan: PyReadonlyArray2<'_, f64>,
     output: PyOutput<'_>,
     mut out: PyReadwriteArray1<'_, u8>,
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
     let mut jobs = Vec::new();
-    for (picture, view) in pictures.iter().zip(views(&plan)?) {
-        let [height, width, channels] = [0, 1, 2].map(|axis| picture.shape()[axis]);
+    for (image, view) in images.iter().zip(views(&plan)?) {
+        let [height, width, channels] = [0, 1, 2].map(|axis| image.shape()[axis]);
         let target = next_target(&mut out, &view, channels, format)
             .filter(|_| view.fits(width, height) && (1..=4).contains(&channels))
-            .ok_or_else(mismatch)?;
+            .ok_or_else(plan_mismatch)?;
         let source = Interleaved {
-            pixels: picture.as_slice()?,
+            pixels: image.as_slice()?,
             width,
             channels,
         };
         jobs.push((source, view, target));
     }
-    detached(py, || {
+    without_gil(py, || {
         with_decoder(|simd, decoder| {
             for (mut source, view, mut target) in jobs {
                 let resizer = &mut decoder.resizer;
@@ -128,8 +132,8 @@ fn resize_pixels(
     })
 }
 
-/// For each file: its upright height and width, its channels and the orientation that is applied.
-/// All zero for a file that the native decoder does not take.
+/// Returns each file's upright height and width, its number of channels, and the orientation to
+/// apply. All four are zero for a file that the native decoder does not support.
 #[pyfunction]
 fn jpeg_headers<'py>(
     py: Python<'py>,
@@ -151,7 +155,7 @@ fn jpeg_headers<'py>(
         row.map(|number| number as i64)
     };
     let row = |file: &&[u8]| Header::parse(file).map_or([0; 4], describe);
-    let rows = detached(py, || files.iter().map(row).collect::<Vec<_>>())?;
+    let rows = without_gil(py, || files.iter().map(row).collect::<Vec<_>>())?;
     Ok(Array2::from(rows).into_pyarray(py))
 }
 
@@ -180,10 +184,11 @@ struct PyOptions {
     dct_scaling: bool,
 }
 
-/// Writes a view of each file to `out`, one after another, with the number of channels in the
-/// first column of `jobs`. The second holds 0 for a file that is to be decoded, and receives the
-/// number of the refusal, if any. Returns how many files the index served and how many of its
-/// records were damaged.
+/// Decodes a view of each file into `out`, one after another.
+///
+/// `jobs` has a row for each file, with its number of output channels and a status. Only files
+/// whose status is 0 are decoded, and a failure sets the status to the number of the `DecodeError`.
+/// Returns the number of files that used the seek index, and the number of corrupt index records.
 #[pyfunction]
 #[expect(clippy::too_many_arguments)]
 fn decode_jpegs(
@@ -201,7 +206,7 @@ fn decode_jpegs(
     let jobs = jobs.as_slice_mut()?.as_chunks_mut().0;
     let indexes: Vec<_> = indexes.iter().map(PyIndex::view).collect::<PyResult<_>>()?;
     let decode = |simd, decoder: &mut Decoder| {
-        let (mut served, mut damaged) = (0, 0);
+        let (mut index_hits, mut damaged) = (0, 0);
         for ((file, view), [channels, status]) in files.into_iter().zip(views).zip(jobs) {
             let mut target = next_target(&mut out, &view, usize::from(*channels), format)?;
             if *status != 0 {
@@ -214,27 +219,28 @@ fn decode_jpegs(
                 1
             };
             let mut request = Request {
-                view: view.stored(orientation, header.width, header.height)?,
+                view: view.to_stored_orientation(orientation, header.width, header.height)?,
                 dct_scaling: options.dct_scaling,
                 points: &[],
             };
             match seek::find(&indexes, file) {
-                Found::Points(points) => (request.points, served) = (points, served + 1),
-                Found::Damaged => damaged += 1,
-                Found::Nothing => {}
+                Lookup::Points(points) => (request.points, index_hits) = (points, index_hits + 1),
+                Lookup::Damaged => damaged += 1,
+                Lookup::Missing => {}
             }
-            if let Err(refusal) = decoder.decode(simd, &header, request, &mut target) {
-                *status = refusal as u8;
+            if let Err(error) = decoder.decode(simd, &header, request, &mut target) {
+                *status = error as u8;
             }
         }
-        Some((served, damaged))
+        Some((index_hits, damaged))
     };
-    detached(py, || with_decoder(decode))?.ok_or_else(mismatch)
+    without_gil(py, || with_decoder(decode))?.ok_or_else(plan_mismatch)
 }
 
 type Words<'py> = Bound<'py, PyArray1<u64>>;
 
-/// The key and the length of the seek index's record for each file that gets one, and the records.
+/// Builds seek index records for the files that benefit from one. Returns their keys, their lengths
+/// in words, and the records concatenated.
 #[pyfunction]
 fn seek_records<'py>(
     py: Python<'py>,
@@ -256,13 +262,13 @@ fn seek_records<'py>(
             }
         }
     };
-    detached(py, || with_decoder(record))?;
+    without_gil(py, || with_decoder(record))?;
     Ok([keys, lengths, words]
         .map(|part| part.into_pyarray(py))
         .into())
 }
 
-/// Makes the image kernels use their portable code, or stop doing so. Tests compare the two.
+/// Turns the portable image kernels on or off, so that tests can compare them with the SIMD ones.
 #[pyfunction]
 fn force_portable(portable: bool) {
     PORTABLE.store(portable, Ordering::Relaxed);

@@ -1,4 +1,7 @@
-//! A type is the name of a scalar, a list of one type, or a dict of types.
+//! Type inference and parsing for JSON.
+//!
+//! In Python, a type is the name of a scalar type, a list that holds the item type, or a dict of
+//! field types.
 
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::IntoPyObjectExt;
@@ -6,11 +9,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use stoker_text::json::columns::{self, Column, Type, Values};
-use stoker_text::json::shape::Shape;
+use stoker_text::json::infer::TypeInference;
 use stoker_text::json::{Error, array};
 
 use crate::csv::{PyRows, rows_to_python};
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
 const SCALARS: [(&str, Type); 7] = [
     ("bool", Type::Boolean),
@@ -60,17 +63,17 @@ fn type_of(given: &Bound<'_, PyAny>) -> PyResult<Type> {
         .ok_or_else(|| PyValueError::new_err("unknown JSON type"))
 }
 
-/// A row, the offset in it, and the reason.
-type PyFault = (usize, usize, &'static str);
+/// The row's index, the offset in the row, and the reason.
+type PyRowError = (usize, usize, &'static str);
 
-fn fault_to_python((row, error): (usize, Error)) -> PyFault {
+fn error_to_python((row, error): (usize, Error)) -> PyRowError {
     (row, error.at, error.reason)
 }
 
-/// Learns the type of rows, a buffer at a time.
+/// Infers the type of JSON rows incrementally.
 #[pyclass]
 #[derive(Default)]
-struct JsonShape(Shape);
+struct JsonShape(TypeInference);
 
 #[pymethods]
 impl JsonShape {
@@ -79,29 +82,29 @@ impl JsonShape {
         Self::default()
     }
 
-    /// Returns the rows that are not JSON.
-    fn add(&mut self, py: Python<'_>, rows: PyBlobs<'_>) -> PyResult<Vec<PyFault>> {
+    /// Updates the type with these rows. Returns the errors of those that are not valid JSON.
+    fn add(&mut self, py: Python<'_>, rows: PyBlobs<'_>) -> PyResult<Vec<PyRowError>> {
         let rows = rows.slices()?;
-        detached(py, || {
+        without_gil(py, || {
             let add = |(row, text): (usize, &&[u8])| Some((row, self.0.add(text).err()?));
             rows.iter()
                 .enumerate()
                 .filter_map(add)
-                .map(fault_to_python)
+                .map(error_to_python)
                 .collect()
         })
     }
 
-    /// The type of the rows, and how many are objects and how many other values. A key that is
-    /// not UTF-8 raises `UnicodeDecodeError`.
+    /// Returns the type of the rows, the number that are objects, and the number that are other
+    /// values. A key that is not UTF-8 raises `UnicodeDecodeError`.
     fn result<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, usize, usize)> {
         let kind = type_to_python(py, &self.0.row_type())?;
         Ok((kind, self.0.record_count, self.0.other_count))
     }
 }
 
-/// A pair of the flags of presence and the values: an array, (bytes, offsets) for text,
-/// (column, offsets) for lists, or a list of columns for records.
+/// Converts a column to a pair of validity flags and values. The values are an array for numbers,
+/// (bytes, offsets) for text, (column, offsets) for lists, and a list of columns for records.
 fn column_to_python(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
     let values = match column.values {
         Values::Booleans(values) => PyArray1::from_vec(py, values).into_any(),
@@ -132,11 +135,11 @@ fn column_to_python(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>
 fn parse_json<'py>(
     rows: PyBlobs<'py>,
     kind: &Bound<'py, PyAny>,
-) -> PyResult<(Bound<'py, PyAny>, Vec<PyFault>)> {
+) -> PyResult<(Bound<'py, PyAny>, Vec<PyRowError>)> {
     let (py, rows, kind) = (kind.py(), rows.slices()?, type_of(kind)?);
-    let (column, faults) = detached(py, || columns::parse(&rows, &kind))?;
-    let faults = faults.into_iter().map(fault_to_python).collect();
-    Ok((column_to_python(py, column)?, faults))
+    let (column, errors) = without_gil(py, || columns::parse(&rows, &kind))?;
+    let errors = errors.into_iter().map(error_to_python).collect();
+    Ok((column_to_python(py, column)?, errors))
 }
 
 #[pyfunction]
@@ -145,7 +148,7 @@ fn split_json_array<'py>(
     data: PyReadonlyArray1<'py, u8>,
 ) -> PyResult<(PyRows<'py>, bool)> {
     let data = data.as_slice()?;
-    let (rows, closed) = detached(py, || array::split(data))?;
+    let (rows, closed) = without_gil(py, || array::split(data))?;
     Ok((rows_to_python(py, rows), closed))
 }
 
@@ -155,7 +158,7 @@ fn split_json_values<'py>(
     data: PyReadonlyArray1<'py, u8>,
 ) -> PyResult<(PyRows<'py>, bool)> {
     let data = data.as_slice()?;
-    let (rows, closed) = detached(py, || array::split_values(data))?;
+    let (rows, closed) = without_gil(py, || array::split_values(data))?;
     Ok((rows_to_python(py, rows), closed))
 }
 

@@ -1,3 +1,5 @@
+//! Finds the members of samples that were read from tar files as byte ranges.
+
 use std::collections::BTreeMap;
 
 use numpy::PyArray1;
@@ -5,10 +7,10 @@ use pyo3::prelude::*;
 use stoker_core::samples::Samples;
 use stoker_core::tar::Scanner;
 
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
-/// The keys, and for each field its members as flat (piece, offset in the piece, length).
-type Found<'py> = (
+/// The key of each piece, and for each field a flat array of (piece, offset in the piece, length).
+type PyMembers<'py> = (
     Vec<Option<Vec<u8>>>,
     BTreeMap<String, Bound<'py, PyArray1<i64>>>,
 );
@@ -20,19 +22,20 @@ fn one_sample(piece: &[u8]) -> Option<Samples> {
     (samples.key_lengths.len() == 1).then_some(samples)
 }
 
-/// Reads pieces of tar files that each hold one sample. Any other piece has no key.
+/// Scans pieces of tar files that should each hold one sample. The key of any other piece is
+/// `None`.
 #[pyfunction]
-fn tar_members<'py>(py: Python<'py>, pieces: PyBlobs<'_>) -> PyResult<Found<'py>> {
+fn tar_members<'py>(py: Python<'py>, pieces: PyBlobs<'_>) -> PyResult<PyMembers<'py>> {
     let pieces = pieces.slices()?;
     let mut fields = BTreeMap::<String, Vec<i64>>::new();
-    let keys = detached(py, || {
+    let keys = without_gil(py, || {
         let read = |(piece, bytes)| {
             let sample = one_sample(bytes)?;
             for member in &sample.members {
                 let name = sample.fields[usize::from(member.field)].clone();
                 let start = i64::from(member.block) * 512;
-                let place = [piece as i64, start, member.size.into()];
-                fields.entry(name).or_default().extend(place);
+                let location = [piece as i64, start, member.size.into()];
+                fields.entry(name).or_default().extend(location);
             }
             Some(sample.keys)
         };
@@ -40,7 +43,7 @@ fn tar_members<'py>(py: Python<'py>, pieces: PyBlobs<'_>) -> PyResult<Found<'py>
     })?;
     let arrays = fields
         .into_iter()
-        .map(|(name, places)| (name, PyArray1::from_vec(py, places)));
+        .map(|(name, locations)| (name, PyArray1::from_vec(py, locations)));
     Ok((keys, arrays.collect()))
 }
 

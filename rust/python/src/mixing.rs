@@ -1,17 +1,17 @@
-//! Blends and packs.
+//! Blending and sequence packing.
 
 use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::{blend, pack};
 
-use crate::support::detached;
+use crate::support::without_gil;
 
 type Ints<'py> = PyReadonlyArray1<'py, i64>;
 type NewInts<'py> = Bound<'py, PyArray1<i64>>;
 
-/// Below this many bytes, handing the GIL over costs more than writing them.
-const WORTH_DETACHING: usize = 1 << 18;
+/// Below this many bytes, releasing the GIL costs more than writing them.
+const RELEASE_GIL_BYTES: usize = 1 << 18;
 
 #[pyfunction]
 fn blend_draws<'py>(
@@ -22,8 +22,8 @@ fn blend_draws<'py>(
     key: u64,
 ) -> PyResult<(NewInts<'py>, NewInts<'py>)> {
     let (slots, offsets) = (slots.as_slice()?, offsets.as_slice()?);
-    let sound = lanes > 0 && offsets.first() == Some(&0) && offsets.is_sorted();
-    let total = offsets.last().filter(|&&total| sound && total < 1 << 63);
+    let valid = lanes > 0 && offsets.first() == Some(&0) && offsets.is_sorted();
+    let total = offsets.last().filter(|&&total| valid && total < 1 << 63);
     if !total.is_some_and(|total| slots.iter().all(|slot| slot < total)) {
         return Err(PyValueError::new_err("a slot is outside its blend"));
     }
@@ -37,21 +37,25 @@ fn blend_draws<'py>(
 #[pyfunction]
 fn best_fit<'py>(py: Python<'py>, sizes: Ints<'py>, length: i64) -> PyResult<NewInts<'py>> {
     let sizes = sizes.as_slice()?;
-    let packs = detached(py, || pack::best_fit(sizes, length))?;
+    let packs = without_gil(py, || pack::best_fit(sizes, length))?;
     let packs = packs.ok_or_else(|| PyValueError::new_err("a piece does not fit a pack"))?;
     Ok(PyArray1::from_vec(py, packs))
 }
 
-fn write(py: Python<'_>, bytes: usize, work: impl FnOnce() -> Option<()> + Send) -> PyResult<()> {
-    let done = if bytes < WORTH_DETACHING {
+fn run_write(
+    py: Python<'_>,
+    bytes: usize,
+    work: impl FnOnce() -> Option<()> + Send,
+) -> PyResult<()> {
+    let done = if bytes < RELEASE_GIL_BYTES {
         work()
     } else {
-        detached(py, work)?
+        without_gil(py, work)?
     };
     done.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
 }
 
-/// `runs` are the starts, sizes and places of `pack::copy_runs`.
+/// `runs` holds the starts, sizes and destinations for `pack::copy_runs`.
 #[pyfunction]
 fn copy_runs<'py>(
     py: Python<'py>,
@@ -66,7 +70,7 @@ fn copy_runs<'py>(
     let which = which.as_ref().map(|which| which.as_slice()).transpose()?;
     let runs = [runs.0.as_slice()?, runs.1.as_slice()?, runs.2.as_slice()?];
     let out = out.as_slice_mut()?;
-    write(py, total(runs[1], width), || {
+    run_write(py, total_bytes(runs[1], width), || {
         pack::copy_runs(&sources, which, runs, width, out)
     })
 }
@@ -76,17 +80,17 @@ fn fill_runs<'py>(
     py: Python<'py>,
     values: Ints<'py>,
     sizes: Ints<'py>,
-    places: Ints<'py>,
+    destinations: Ints<'py>,
     mut out: PyReadwriteArray1<'py, i32>,
 ) -> PyResult<()> {
     let (values, out) = (values.as_slice()?, out.as_slice_mut()?);
-    let (sizes, places) = (sizes.as_slice()?, places.as_slice()?);
-    write(py, total(sizes, size_of::<i32>()), || {
-        pack::fill_runs(values, sizes, places, out)
+    let (sizes, destinations) = (sizes.as_slice()?, destinations.as_slice()?);
+    run_write(py, total_bytes(sizes, size_of::<i32>()), || {
+        pack::fill_runs(values, sizes, destinations, out)
     })
 }
 
-fn total(sizes: &[i64], width: usize) -> usize {
+fn total_bytes(sizes: &[i64], width: usize) -> usize {
     let items = sizes
         .iter()
         .fold(0, |sum: i64, &size| sum.saturating_add(size));

@@ -1,26 +1,30 @@
+//! Keyed permutations and key derivation.
+
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::order;
 
-use crate::support::detached;
+use crate::support::without_gil;
 
-/// Below this many values, handing the GIL over costs more than the arithmetic.
-const WORTH_DETACHING: usize = 2048;
+/// Below this many values, releasing the GIL costs more than the arithmetic.
+const RELEASE_GIL_VALUES: usize = 2048;
 
-/// One number for every element, or a number each.
+/// An argument that is an array, or a scalar that is broadcast to every element.
 #[derive(FromPyObject)]
-enum Each<'py, T: numpy::Element> {
-    Many(PyReadonlyArray1<'py, T>),
-    One(T),
+enum ScalarOrArray<'py, T: numpy::Element> {
+    Array(PyReadonlyArray1<'py, T>),
+    Scalar(T),
 }
 
-impl<T: numpy::Element + Copy> Each<'_, T> {
+impl<T: numpy::Element + Copy> ScalarOrArray<'_, T> {
     fn values(&self, count: usize) -> PyResult<impl Iterator<Item = T> + Send + '_> {
         let values = match self {
-            Each::One(value) => std::slice::from_ref(value),
-            Each::Many(values) if values.len()? == count => values.as_slice()?,
-            Each::Many(_) => return Err(PyValueError::new_err("the arrays differ in length")),
+            ScalarOrArray::Scalar(value) => std::slice::from_ref(value),
+            ScalarOrArray::Array(values) if values.len()? == count => values.as_slice()?,
+            ScalarOrArray::Array(_) => {
+                return Err(PyValueError::new_err("the arrays differ in length"));
+            }
         };
         Ok(values.iter().copied().cycle())
     }
@@ -30,8 +34,8 @@ impl<T: numpy::Element + Copy> Each<'_, T> {
 fn permute<'py>(
     py: Python<'py>,
     indices: PyReadonlyArray1<'py, i64>,
-    lengths: Each<'py, i64>,
-    keys: Each<'py, u64>,
+    lengths: ScalarOrArray<'py, i64>,
+    keys: ScalarOrArray<'py, u64>,
 ) -> PyResult<Bound<'py, PyArray1<i64>>> {
     let indices = indices.as_slice()?;
     let (lengths, keys) = (lengths.values(indices.len())?, keys.values(indices.len())?);
@@ -42,10 +46,10 @@ fn permute<'py>(
         };
         indices.iter().zip(lengths).zip(keys).map(one).collect()
     };
-    let rows = if indices.len() < WORTH_DETACHING {
+    let rows = if indices.len() < RELEASE_GIL_VALUES {
         work()
     } else {
-        detached(py, work)?
+        without_gil(py, work)?
     };
     let rows = rows.ok_or_else(|| PyValueError::new_err("an index is outside its permutation"))?;
     Ok(PyArray1::from_vec(py, rows))
@@ -54,8 +58,8 @@ fn permute<'py>(
 #[pyfunction]
 fn mix<'py>(
     py: Python<'py>,
-    keys: Each<'py, u64>,
-    values: Each<'py, i64>,
+    keys: ScalarOrArray<'py, u64>,
+    values: ScalarOrArray<'py, i64>,
     count: usize,
 ) -> PyResult<Bound<'py, PyArray1<u64>>> {
     let pairs = keys.values(count)?.zip(values.values(count)?).take(count);

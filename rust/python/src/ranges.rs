@@ -1,9 +1,11 @@
+//! Reads byte ranges of local files.
+
 use numpy::{PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use stoker_core::ranges::{self, Failure, Listed, Range};
+use stoker_core::ranges::{self, FileInfo, Range, ReadError};
 
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
 /// A `stoker.storage.files.Files` as an argument.
 #[derive(FromPyObject)]
@@ -14,7 +16,8 @@ struct PyFiles<'py> {
     stamps: PyReadonlyArray1<'py, i64>,
 }
 
-/// Returns `None`, or the file that failed with its `errno`, which is 0 for a changed file.
+/// Reads the ranges into `out`. Returns `None` on success, or the number of the file that failed
+/// and its `errno`, which is 0 if the file has changed.
 #[pyfunction]
 #[pyo3(signature = (files, numbers, starts, lengths, out, signatures=None))]
 fn read_ranges(
@@ -48,22 +51,24 @@ fn read_ranges(
         .zip(starts.as_slice()?)
         .zip(lengths.as_slice()?);
     let out = out.as_slice_mut()?;
-    let wanted = triples
+    let requested = triples
         .map(range)
         .collect::<Option<Vec<_>>>()
-        .filter(|wanted| wanted.iter().map(|range| range.length).sum::<usize>() == out.len())
+        .filter(|requested| requested.iter().map(|range| range.length).sum::<usize>() == out.len())
         .ok_or_else(|| PyValueError::new_err("the ranges do not match the files or the buffer"))?;
-    let listed = |file: usize| Listed {
+    let file_info = |file: usize| FileInfo {
         path: [prefix, names.get(file).unwrap_or_default()].concat(),
         size: sizes[file] as u64,
         modified_ns: stamps[file],
         signature: signatures.get(file).copied().unwrap_or(0),
     };
-    Ok(match detached(py, || ranges::read(&wanted, listed, out))? {
-        Ok(()) => None,
-        Err(Failure::Changed { file }) => Some((file, 0)),
-        Err(Failure::Io { file, error }) => Some((file, error.raw_os_error().unwrap_or(EIO))),
-    })
+    Ok(
+        match without_gil(py, || ranges::read(&requested, file_info, out))? {
+            Ok(()) => None,
+            Err(ReadError::Changed { file }) => Some((file, 0)),
+            Err(ReadError::Io { file, error }) => Some((file, error.raw_os_error().unwrap_or(EIO))),
+        },
+    )
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -1,3 +1,5 @@
+//! TFRecord and RecordIO framing, and parsing of their protobuf messages.
+
 use std::ops::Range;
 
 use numpy::{PyArray1, PyReadonlyArray1};
@@ -6,13 +8,13 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::PyBytes;
-use stoker_records::column::{Column, Fault, KINDS, Kind};
-use stoker_records::frames::{self, Damage, Extent, Framing, Payload};
+use stoker_records::column::{Column, KINDS, Kind, ParseError};
+use stoker_records::frames::{self, FrameError, FrameSize, Framing, Payload};
 use stoker_records::message::{Group, Message};
-use stoker_records::parse::{Wanted, parse};
+use stoker_records::parse::{FieldSpec, parse};
 use stoker_records::survey::{MAX_FIELDS, survey};
 
-use crate::support::{PyBlobs, detached};
+use crate::support::{PyBlobs, without_gil};
 
 type Ints<'py> = Bound<'py, PyArray1<i64>>;
 type Object<'py> = Bound<'py, PyAny>;
@@ -53,21 +55,21 @@ fn groups_named(name: &str) -> PyResult<&'static [Group]> {
 }
 
 fn kind_named(name: &str) -> PyResult<Kind> {
-    let place = KIND_NAMES.iter().position(|known| *known == name);
-    place.map(|place| KINDS[place]).ok_or_else(|| unknown(name))
+    let index = KIND_NAMES.iter().position(|known| *known == name);
+    index.map(|index| KINDS[index]).ok_or_else(|| unknown(name))
 }
 
-fn explain(damage: Damage) -> &'static str {
-    match damage {
-        Damage::LengthCrc => "its length fails the CRC check",
-        Damage::PayloadCrc => "its content fails the CRC check",
-        Damage::Magic => "RecordIO's magic number is missing",
-        Damage::PartOrder => "its parts are not flagged first, middle and last in that order",
-        Damage::Size => "its length is not what it was when the file was indexed",
+fn explain(error: FrameError) -> &'static str {
+    match error {
+        FrameError::LengthCrc => "its length fails the CRC check",
+        FrameError::PayloadCrc => "its content fails the CRC check",
+        FrameError::Magic => "RecordIO's magic number is missing",
+        FrameError::PartOrder => "its parts are not flagged first, middle and last in that order",
+        FrameError::Size => "its length is not what it was when the file was indexed",
     }
 }
 
-/// The buffer of some blobs, and where each lies in it.
+/// Returns the buffer of `blobs`, and the range of each value in it.
 fn ranges<'a>(blobs: &'a PyBlobs) -> PyResult<(&'a [u8], Vec<Range<usize>>)> {
     let buffer = blobs.view()?.data;
     let range = |slice: &[u8]| {
@@ -77,6 +79,8 @@ fn ranges<'a>(blobs: &'a PyBlobs) -> PyResult<(&'a [u8], Vec<Range<usize>>)> {
     Ok((buffer, blobs.slices()?.into_iter().map(range).collect()))
 }
 
+/// Returns the sizes of the complete frames in `data`. The other results describe the next frame:
+/// its size, whether that is exact or a minimum, and its error if it has one.
 #[pyfunction]
 fn scan_frames<'py>(
     py: Python<'py>,
@@ -84,15 +88,17 @@ fn scan_frames<'py>(
     data: PyReadonlyArray1<'py, u8>,
 ) -> PyResult<(Ints<'py>, u64, bool, Option<&'static str>)> {
     let (framing, data) = (framing_named(framing)?, data.as_slice()?);
-    let (sizes, next) = detached(py, || frames::scan(framing, data))?;
+    let (sizes, next) = without_gil(py, || frames::scan(framing, data))?;
     let sizes = PyArray1::from_vec(py, sizes);
     Ok(match next {
-        Ok(Extent::Exactly(size)) => (sizes, size, true, None),
-        Ok(Extent::AtLeast(size)) => (sizes, size, false, None),
-        Err(damage) => (sizes, 0, false, Some(explain(damage))),
+        Ok(FrameSize::Exactly(size)) => (sizes, size, true, None),
+        Ok(FrameSize::AtLeast(size)) => (sizes, size, false, None),
+        Err(error) => (sizes, 0, false, Some(explain(error))),
     })
 }
 
+/// Returns the starts and lengths of the payloads, a buffer of joined multi-part payloads, and the
+/// errors. A start beyond the frames' buffer refers to the joined buffer, as if it were appended.
 #[pyfunction]
 fn unframe<'py>(
     py: Python<'py>,
@@ -109,20 +115,20 @@ fn unframe<'py>(
                 joined.extend_from_slice(&bytes);
                 (buffer.len() + joined.len() - bytes.len(), bytes.len())
             }
-            Err(damage) => {
-                bad.push((index, explain(damage)));
+            Err(error) => {
+                bad.push((index, explain(error)));
                 (0, 0)
             }
         };
         (start as i64, length as i64)
     };
-    let (starts, lengths) = detached(py, || frames.into_iter().enumerate().map(locate).unzip())?;
+    let (starts, lengths) = without_gil(py, || frames.into_iter().enumerate().map(locate).unzip())?;
     let [starts, lengths] = [starts, lengths].map(|ints| PyArray1::<i64>::from_vec(py, ints));
     (starts, lengths, PyArray1::from_vec(py, joined), bad).into_bound_py_any(py)
 }
 
-/// A column as its values and its counts.
-fn export(py: Python<'_>, column: Column) -> PyResult<(Object<'_>, Object<'_>)> {
+/// Converts a column to its values and its counts.
+fn column_to_python(py: Python<'_>, column: Column) -> PyResult<(Object<'_>, Object<'_>)> {
     let ints = |ints| PyArray1::<i64>::from_vec(py, ints).into_any();
     let values = match column.kind {
         Some(Kind::Bytes) => (ints(column.ints), ints(column.lengths)).into_bound_py_any(py)?,
@@ -133,13 +139,15 @@ fn export(py: Python<'_>, column: Column) -> PyResult<(Object<'_>, Object<'_>)> 
         }
         Some(Kind::Int64) | None => ints(column.ints),
     };
-    let counts = match column.counts.into_same() {
+    let counts = match column.counts.into_uniform() {
         Ok(count) => count.into_bound_py_any(py)?,
         Err(counts) => ints(counts),
     };
     Ok((values, counts))
 }
 
+/// Parses the fields named by `keys`, each of which is (group, name, dtype). Returns their columns
+/// and the bad records.
 #[pyfunction]
 fn parse_messages<'py>(
     py: Python<'py>,
@@ -148,26 +156,28 @@ fn parse_messages<'py>(
     keys: Vec<(PyBackedStr, PyBackedBytes, PyBackedStr)>,
 ) -> PyResult<Object<'py>> {
     let (message, (buffer, records)) = (message_named(message)?, ranges(&records)?);
-    let mut wanted = Vec::with_capacity(keys.len());
+    let mut specs = Vec::with_capacity(keys.len());
     for (group, name, kind) in &keys {
         let (groups, kind) = (groups_named(group)?, kind_named(kind)?);
-        wanted.push(Wanted { name, groups, kind });
+        specs.push(FieldSpec { name, groups, kind });
     }
-    let (fields, bad) = detached(py, || parse(message, buffer, &records, &wanted))?;
-    let optional = |column: Column| (column.records() > 0).then(|| export(py, column));
+    let (fields, bad) = without_gil(py, || parse(message, buffer, &records, &specs))?;
+    let optional = |column: Column| (column.records() > 0).then(|| column_to_python(py, column));
     let mut exported = Vec::with_capacity(fields.len());
     for field in fields {
-        let (values, counts) = export(py, field.values)?;
+        let (values, counts) = column_to_python(py, field.values)?;
         let (sizes, keys) = (optional(field.sizes), optional(field.keys));
         exported.push((values, counts, sizes.transpose()?, keys.transpose()?));
     }
-    let bad = bad.iter().map(|bad| match bad.fault {
-        Fault::Malformed => (bad.record, bad.field, None),
-        Fault::Holds(kind) => (bad.record, bad.field, Some(KIND_NAMES[kind as usize])),
+    let bad = bad.iter().map(|bad| match bad.error {
+        ParseError::Malformed => (bad.record, bad.field, None),
+        ParseError::WrongKind(kind) => (bad.record, bad.field, Some(KIND_NAMES[kind as usize])),
     });
     (exported, bad.collect::<Vec<_>>()).into_bound_py_any(py)
 }
 
+/// Returns the number of valid records and each field's statistics, or `None` if there are too many
+/// fields.
 #[pyfunction]
 fn survey_messages<'py>(
     py: Python<'py>,
@@ -175,22 +185,22 @@ fn survey_messages<'py>(
     records: PyBlobs<'py>,
 ) -> PyResult<Object<'py>> {
     let (message, records) = (message_named(message)?, records.slices()?);
-    let Ok(survey) = detached(py, || survey(message, &records))? else {
+    let Ok(survey) = without_gil(py, || survey(message, &records))? else {
         return py.None().into_bound_py_any(py);
     };
-    let fields = survey.fields.into_iter().map(|seen| {
+    let fields = survey.fields.into_iter().map(|stats| {
         let key = (
-            GROUP_NAMES[seen.group as usize],
-            PyBytes::new(py, seen.name),
+            GROUP_NAMES[stats.group as usize],
+            PyBytes::new(py, stats.name),
         );
-        let kinds: Vec<_> = KIND_NAMES.into_iter().zip(seen.kinds).collect();
+        let kinds: Vec<_> = KIND_NAMES.into_iter().zip(stats.kinds).collect();
         (
             key,
-            seen.records,
+            stats.records,
             kinds,
-            seen.counts,
-            seen.sparse,
-            seen.shape,
+            stats.counts,
+            stats.sparse,
+            stats.shape,
         )
     });
     (survey.records, fields.collect::<Vec<_>>()).into_bound_py_any(py)

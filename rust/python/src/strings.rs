@@ -1,9 +1,11 @@
+//! Converts byte strings to text and to integers.
+
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::support::PyBlobs;
 
-/// Each value as UTF-8 text, or `None` where it is not.
+/// Decodes each value as UTF-8. A value that is not valid UTF-8 becomes `None`.
 #[pyfunction]
 fn to_strings<'py>(py: Python<'py>, values: PyBlobs<'py>) -> PyResult<Bound<'py, PyAny>> {
     let texts = values
@@ -13,7 +15,7 @@ fn to_strings<'py>(py: Python<'py>, values: PyBlobs<'py>) -> PyResult<Bound<'py,
     texts.collect::<Vec<_>>().into_pyobject(py)
 }
 
-/// Each value as a decimal integer, and the places of those that are not.
+/// Parses each value as a decimal integer. Also returns the indices of the invalid values.
 #[pyfunction]
 fn to_integers<'py>(
     py: Python<'py>,

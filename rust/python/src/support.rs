@@ -1,4 +1,4 @@
-//! What every binding needs: running without the GIL, and columns of byte strings.
+//! Helpers that all bindings share: releasing the GIL, and columns of byte strings.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -7,9 +7,11 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 /// Runs `work` with the GIL released. A panic becomes an ordinary exception.
-pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+pub fn without_gil<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
     py.detach(|| catch_unwind(AssertUnwindSafe(work)).ok())
-        .ok_or_else(|| PyRuntimeError::new_err("a fault in Stoker's native code; please report it"))
+        .ok_or_else(|| {
+            PyRuntimeError::new_err("an internal error in Stoker's native code; please report it")
+        })
 }
 
 /// A `stoker.columns.Blobs` as an argument.
@@ -33,7 +35,7 @@ impl PyBlobs<'_> {
         })
     }
 
-    /// Every value, checked against the buffer's bounds.
+    /// Returns every value, after checking it against the buffer's bounds.
     pub fn slices(&self) -> PyResult<Vec<&[u8]>> {
         let view = self.view()?;
         let slices: Option<_> = (0..view.starts.len())
@@ -43,7 +45,7 @@ impl PyBlobs<'_> {
     }
 }
 
-/// Byte strings that lie anywhere in one buffer.
+/// Byte strings stored at arbitrary offsets in one buffer.
 #[derive(Clone, Copy)]
 pub struct Blobs<'a> {
     pub data: &'a [u8],

@@ -1,3 +1,5 @@
+//! Indexes tar archives, and words the scanner's errors for users.
+
 use numpy::PyArray1;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -5,16 +7,17 @@ use pyo3::types::{PyBytes, PyDict};
 use stoker_core::samples::MAX_FIELDS;
 use stoker_core::tar::{Error, Scanner};
 
-use crate::support::detached;
+use crate::support::without_gil;
 
-/// Members that lie this close together are read through; others are hopped over.
-const HOP: u64 = 32 << 10;
+/// While headers are close together, reads double in size up to `LONG_READ`. After a gap larger
+/// than this, they start again at `SHORT_READ`, so that large members are not read.
+const SEEK_THRESHOLD: u64 = 32 << 10;
 const SHORT_READ: u64 = 4 << 10;
 const LONG_READ: u64 = 1 << 20;
 
 fn explain(error: Error) -> PyErr {
     let show = |name: Vec<u8>| format!("'{}'", String::from_utf8_lossy(&name).escape_debug());
-    let place = |after: Vec<u8>| match after.is_empty() {
+    let position = |after: Vec<u8>| match after.is_empty() {
         true => "before any member".to_owned(),
         false => format!("after member {}", show(after)),
     };
@@ -24,9 +27,9 @@ fn explain(error: Error) -> PyErr {
             .to_owned(),
         Error::BadHeader { offset, after } => format!(
             "the header at byte {offset}, {}, is damaged or cut. Copy the shard again",
-            place(after)
+            position(after)
         ),
-        Error::Cut { name } => {
+        Error::Truncated { name } => {
             format!(
                 "the file is cut short inside member {}. Copy the shard again",
                 show(name)
@@ -35,7 +38,7 @@ fn explain(error: Error) -> PyErr {
         Error::NoEndMarker { after } => format!(
             "it stops {} with no end marker, so it was probably cut short. Copy the shard again, \
              or pass allow_missing_end=True if it is known to be whole",
-            place(after)
+            position(after)
         ),
         Error::Sparse { name } => {
             format!(
@@ -49,7 +52,7 @@ fn explain(error: Error) -> PyErr {
                 show(name)
             )
         }
-        Error::Dangling { name } => format!(
+        Error::DanglingLink { name } => format!(
             "member {} is a link to a file that the shard does not hold. Write the shard with \
              tar's --dereference and --hard-dereference",
             show(name)
@@ -66,7 +69,7 @@ fn explain(error: Error) -> PyErr {
     })
 }
 
-/// Scans an archive of `size` bytes that `read(offset, length)` gives access to.
+/// Scans an archive of `size` bytes, reading it through `read(offset, length)`.
 #[pyfunction]
 #[pyo3(signature = (read, size, allow_missing_end, last_dot = false))]
 fn scan_tar<'py>(
@@ -87,16 +90,17 @@ fn scan_tar<'py>(
                 "it shrank while it was read. Open it again",
             ));
         }
-        let Some((next, least)) = detached(py, || scanner.feed(chunk))?.map_err(explain)? else {
+        let Some((next, min_length)) = without_gil(py, || scanner.feed(chunk))?.map_err(explain)?
+        else {
             break;
         };
-        let hopped = next > offset + length + HOP;
-        let usual = if hopped {
+        let skipped_ahead = next > offset + length + SEEK_THRESHOLD;
+        let read_size = if skipped_ahead {
             SHORT_READ
         } else {
             (length * 2).min(LONG_READ)
         };
-        (offset, length) = (next, usual.max(least).min(size - next));
+        (offset, length) = (next, read_size.max(min_length).min(size - next));
     }
     let mut samples = scanner.finish(allow_missing_end).map_err(explain)?;
     samples.members.sort_by_key(|member| member.sample);

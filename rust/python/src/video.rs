@@ -1,9 +1,11 @@
+//! Resizes video frames and converts them to RGB.
+
 use numpy::{PyReadonlyArray2, PyReadwriteArray1, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use stoker_image::yuv::{Frame, Matrix, Plane};
 
-use crate::image::{PyOutput, mismatch, next_target, views, with_decoder};
-use crate::support::detached;
+use crate::image::{PyOutput, next_target, plan_mismatch, views, with_decoder};
+use crate::support::without_gil;
 
 /// A `stoker.features.video.convert.Yuv` as an argument. Rows of planes include their padding.
 #[derive(FromPyObject)]
@@ -11,6 +13,7 @@ struct PyFrame<'py> {
     planes: [PyReadonlyArray2<'py, u8>; 3],
     size: [usize; 2],
     subsampling: [usize; 2],
+    /// The luma coefficients of red and blue (Kr and Kb).
     shares: [f64; 2],
     full_range: bool,
 }
@@ -21,10 +24,10 @@ impl PyFrame<'_> {
             let (array, [width, height]) = (&self.planes[index], self.size);
             let (rows, stride) = (array.shape()[0], array.shape()[1]);
             if width > stride.saturating_mul(across) || height > rows.saturating_mul(down) {
-                return Err(mismatch());
+                return Err(plan_mismatch());
             }
-            let levels = array.as_slice()?;
-            Ok(Plane { levels, stride })
+            let samples = array.as_slice()?;
+            Ok(Plane { samples, stride })
         };
         let subsampling = self.subsampling;
         Ok(Frame {
@@ -39,7 +42,7 @@ impl PyFrame<'_> {
     }
 }
 
-/// Writes the plan's view of a frame, once it is turned by an EXIF orientation, to `out` as RGB.
+/// Applies an EXIF orientation to a frame, and writes the plan's view of it to `out` as RGB.
 #[pyfunction]
 fn resize_frame(
     py: Python<'_>,
@@ -53,10 +56,10 @@ fn resize_frame(
     let ([width, height], frame) = (frame.size, frame.view()?);
     let view = views(&plan)?
         .pop()
-        .and_then(|view| view.stored(orientation, width, height))
-        .ok_or_else(mismatch)?;
-    let mut target = next_target(&mut out, &view, 3, format).ok_or_else(mismatch)?;
-    detached(py, || {
+        .and_then(|view| view.to_stored_orientation(orientation, width, height))
+        .ok_or_else(plan_mismatch)?;
+    let mut target = next_target(&mut out, &view, 3, format).ok_or_else(plan_mismatch)?;
+    without_gil(py, || {
         with_decoder(|simd, decoder| frame.resize(&mut decoder.resizer, simd, &view, &mut target))
     })
 }

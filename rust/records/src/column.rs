@@ -1,4 +1,4 @@
-//! The values of one key over a batch of records.
+//! An Arrow-style builder for the values of one feature across a batch of records.
 
 use crate::wire::{self, Value};
 
@@ -20,72 +20,73 @@ pub const KINDS: [Kind; 5] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+pub enum ParseError {
     Malformed,
-    /// The key holds values of this kind, which is not the column's.
-    Holds(Kind),
+    /// The feature holds values of this kind, which differs from the column's.
+    WrongKind(Kind),
 }
 
-/// The count of a record that lacks the key.
+/// The count for a record that lacks the feature.
 pub const MISSING: i64 = -1;
 
-/// How many values each record has. Until two records differ, that is one number.
+/// The number of values in each record. It is stored as a single number until two records differ.
 #[derive(Debug, Default)]
 pub struct Counts {
-    same: i64,
+    uniform: i64,
     len: usize,
-    each: Vec<i64>,
+    per_record: Vec<i64>,
 }
 
 impl Counts {
     #[inline(always)]
     fn push(&mut self, count: i64) {
-        if count != self.same || !self.each.is_empty() {
-            self.push_other(count);
+        if count != self.uniform || !self.per_record.is_empty() {
+            self.push_different(count);
         }
         self.len += 1;
     }
 
-    fn push_other(&mut self, count: i64) {
+    fn push_different(&mut self, count: i64) {
         if self.len == 0 {
-            self.same = count;
+            self.uniform = count;
         } else {
-            self.each.resize(self.len, self.same);
-            self.each.push(count);
+            self.per_record.resize(self.len, self.uniform);
+            self.per_record.push(count);
         }
     }
 
     fn pop(&mut self) -> i64 {
         self.len -= 1;
-        self.each.pop().unwrap_or(self.same)
+        self.per_record.pop().unwrap_or(self.uniform)
     }
 
-    /// The count that all records share, or else each one's.
-    pub fn into_same(self) -> Result<i64, Vec<i64>> {
-        match self.each.is_empty() {
-            true => Ok(self.same),
-            false => Err(self.each),
+    /// Returns `Ok` with the count if all records have the same, and otherwise `Err` with each
+    /// count.
+    pub fn into_uniform(self) -> Result<i64, Vec<i64>> {
+        match self.per_record.is_empty() {
+            true => Ok(self.uniform),
+            false => Err(self.per_record),
         }
     }
 }
 
-/// Only the vector of the column's kind is filled. Byte strings stay where they are: `ints` has
-/// the offset of each in the batch's buffer, and `lengths` its length.
+/// Only the vector for the column's kind is filled. Byte strings are not copied: `ints` holds the
+/// offset of each in the batch's buffer, and `lengths` holds its length.
 #[derive(Debug, Default)]
 pub struct Column {
-    /// `None` takes on the kind of the first list.
+    /// If this is `None`, the first list of values sets it.
     pub kind: Option<Kind>,
     pub ints: Vec<i64>,
     pub lengths: Vec<i64>,
     pub floats: Vec<f32>,
     pub doubles: Vec<f64>,
     pub counts: Counts,
-    /// The number of values that belong to closed records.
-    closed: usize,
+    /// The number of values that belong to finished records.
+    finished_values: usize,
 }
 
 impl Column {
-    /// A column with room for one value a record.
+    /// Creates a column with capacity for one value per record.
     pub fn new(kind: Kind, records: usize) -> Self {
         let mut column = Self::default();
         match kind {
@@ -107,49 +108,55 @@ impl Column {
         self.counts.len
     }
 
-    /// Ends a record, whose values are those added since the last one ended.
+    /// Finishes a record, which gets the values added since the previous record was finished.
     #[inline(always)]
-    pub fn close(&mut self) {
+    pub fn finish_record(&mut self) {
         let values = self.values();
-        self.counts.push((values - self.closed) as i64);
-        self.closed = values;
+        self.counts.push((values - self.finished_values) as i64);
+        self.finished_values = values;
     }
 
-    /// Ends this many records of one value each.
-    pub(crate) fn close_singles(&mut self, records: usize) {
+    /// Finishes `records` records that have one value each.
+    pub(crate) fn finish_single_value_records(&mut self, records: usize) {
         (0..records).for_each(|_| self.counts.push(1));
-        self.closed += records;
+        self.finished_values += records;
     }
 
-    /// Cuts the column to this many records, or fills it up with records that lack the key.
+    /// Truncates the column to `records` records, or pads it with records that lack the feature.
     pub fn resize(&mut self, records: usize) {
         while self.records() > records {
-            self.closed -= self.counts.pop().max(0) as usize;
+            self.finished_values -= self.counts.pop().max(0) as usize;
         }
         while self.records() < records {
             self.counts.push(MISSING);
         }
-        self.ints.truncate(self.closed);
-        self.lengths.truncate(self.closed);
-        self.floats.truncate(self.closed);
-        self.doubles.truncate(self.closed);
+        self.ints.truncate(self.finished_values);
+        self.lengths.truncate(self.finished_values);
+        self.floats.truncate(self.finished_values);
+        self.doubles.truncate(self.finished_values);
     }
 
-    /// Adds what one occurrence of a repeated field holds, packed or not. `origin` is the address
-    /// that byte strings are measured from.
+    /// Appends one occurrence of a repeated protobuf field, packed or not. The offsets of byte
+    /// strings are relative to `base_address`.
     #[inline(always)]
-    pub(crate) fn add(&mut self, kind: Kind, value: Value, origin: usize) -> Result<(), Fault> {
+    pub(crate) fn add(
+        &mut self,
+        kind: Kind,
+        value: Value,
+        base_address: usize,
+    ) -> Result<(), ParseError> {
         if self.kind != Some(kind) {
             if kind != Kind::Bytes && matches!(value, Value::Bytes([])) {
                 return Ok(());
             }
             if *self.kind.get_or_insert(kind) != kind {
-                return Err(Fault::Holds(kind));
+                return Err(ParseError::WrongKind(kind));
             }
         }
         match (kind, value) {
             (Kind::Bytes, Value::Bytes(bytes)) => {
-                self.ints.push((bytes.as_ptr().addr() - origin) as i64);
+                self.ints
+                    .push((bytes.as_ptr().addr() - base_address) as i64);
                 self.lengths.push(bytes.len() as i64);
             }
             (Kind::Float32, Value::Fixed32(bytes)) => self.floats.push(f32::from_le_bytes(bytes)),
@@ -166,15 +173,15 @@ impl Column {
                     self.ints.push(wire::varint(&mut bytes)? as i64);
                 }
             }
-            _ => return Err(Fault::Malformed),
+            _ => return Err(ParseError::Malformed),
         }
         Ok(())
     }
 }
 
-fn packed<const N: usize>(bytes: &[u8]) -> Result<impl Iterator<Item = [u8; N]>, Fault> {
+fn packed<const N: usize>(bytes: &[u8]) -> Result<impl Iterator<Item = [u8; N]>, ParseError> {
     match bytes.as_chunks() {
         (numbers, []) => Ok(numbers.iter().copied()),
-        _ => Err(Fault::Malformed),
+        _ => Err(ParseError::Malformed),
     }
 }

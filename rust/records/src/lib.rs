@@ -1,5 +1,5 @@
-//! Record files: `frames` finds records, `parse` turns messages into columns, and `survey`
-//! finds out which columns there are.
+//! Record files: `frames` finds records, `parse` turns their messages into columns, and `survey`
+//! collects the statistics from which a schema is inferred.
 #![forbid(unsafe_code)]
 
 pub mod column;
@@ -7,5 +7,5 @@ pub mod frames;
 pub mod message;
 pub mod parse;
 pub mod survey;
-mod table;
+mod template;
 mod wire;

@@ -1,7 +1,8 @@
-//! `tf.train.Example`, `tf.train.SequenceExample` and SageMaker's `Record`: maps from names to
-//! lists of values. An `Example` is, byte for byte, a `SequenceExample` with only a context.
+//! Parses `tf.train.Example`, `tf.train.SequenceExample` and SageMaker's `Record`, which all map
+//! names to lists of values. An `Example` is encoded exactly like a `SequenceExample` that has only
+//! a context.
 
-use crate::column::{Column, Fault, Kind};
+use crate::column::{Column, Kind, ParseError};
 use crate::wire::{self, Value};
 
 #[derive(Clone, Copy, Debug)]
@@ -10,7 +11,7 @@ pub enum Message {
     SageMaker,
 }
 
-/// The part of a message that a name stands in.
+/// The map of a message in which a name occurs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Group {
     Context,
@@ -23,7 +24,7 @@ pub enum Group {
 
 pub const GROUPS: usize = 5;
 
-/// All that records hold under one name.
+/// The data of one feature across a batch of records.
 #[derive(Debug, Default)]
 pub struct Field {
     pub values: Column,
@@ -38,8 +39,8 @@ pub struct Field {
 pub(crate) fn entries<'a>(
     message: Message,
     mut record: &'a [u8],
-    mut visit: impl FnMut(Group, &'a [u8], &'a [u8]) -> Result<(), Fault>,
-) -> Result<(), Fault> {
+    mut visit: impl FnMut(Group, &'a [u8], &'a [u8]) -> Result<(), ParseError>,
+) -> Result<(), ParseError> {
     while let Some((number, mut bytes)) = wire::nested(&mut record)? {
         match (message, number) {
             (Message::Example, 1 | 2) => {
@@ -67,8 +68,9 @@ pub(crate) fn entries<'a>(
     Ok(())
 }
 
+/// Parses a map entry into its name and value. The first branch is a fast path for short entries.
 #[inline(always)]
-fn entry(mut bytes: &[u8]) -> Result<(&[u8], &[u8]), Fault> {
+fn entry(mut bytes: &[u8]) -> Result<(&[u8], &[u8]), ParseError> {
     if let [0x0A, length @ 0..0x80, ref rest @ ..] = *bytes
         && let Some((name, [0x12, length @ 0..0x80, value @ ..])) =
             rest.split_at_checked(length.into())
@@ -96,19 +98,20 @@ impl Field {
         }
     }
 
-    /// Makes an entry's value that of record number `record`. A later entry replaces an earlier.
+    /// Parses an entry's value into record number `record`. If a record has the same name twice,
+    /// the later entry replaces the earlier one.
     #[inline(always)]
     pub(crate) fn set(
         &mut self,
         record: usize,
         group: Group,
         value: &[u8],
-        origin: usize,
-    ) -> Result<(), Fault> {
+        base_address: usize,
+    ) -> Result<(), ParseError> {
         if self.values.records() != record {
             self.resize(record);
         }
-        // Tables consist of single packed numbers, which are worth knowing on sight.
+        // Tabular data consists of single packed numbers, so these have a fast path.
         match (group, self.values.kind, value) {
             (Group::Context, Some(Kind::Float32), &[0x12, 6, 0x0A, 4, a, b, c, d]) => {
                 self.values.floats.push(f32::from_le_bytes([a, b, c, d]))
@@ -117,12 +120,12 @@ impl Field {
                 Group::Context,
                 Some(Kind::Int64),
                 [0x1A, outer @ 0..0x80, 0x0A, inner, list @ ..],
-            ) if usize::from(*inner) == list.len() && usize::from(*outer) == list.len() + 2 => {
-                self.values.add(Kind::Int64, Value::Bytes(list), origin)?
-            }
-            _ => self.add(record, group, value, origin)?,
+            ) if usize::from(*inner) == list.len() && usize::from(*outer) == list.len() + 2 => self
+                .values
+                .add(Kind::Int64, Value::Bytes(list), base_address)?,
+            _ => self.add(record, group, value, base_address)?,
         }
-        self.values.close();
+        self.values.finish_record();
         Ok(())
     }
 
@@ -132,34 +135,36 @@ impl Field {
         record: usize,
         group: Group,
         mut value: &[u8],
-        origin: usize,
-    ) -> Result<(), Fault> {
+        base_address: usize,
+    ) -> Result<(), ParseError> {
         match group {
-            Group::Context => self.add_feature(value, origin)?,
-            Group::Strings => self.values.add(Kind::Bytes, Value::Bytes(value), origin)?,
+            Group::Context => self.add_feature(value, base_address)?,
+            Group::Strings => self
+                .values
+                .add(Kind::Bytes, Value::Bytes(value), base_address)?,
             Group::FeatureLists => {
                 self.sizes.resize(record);
                 while let Some((number, step)) = wire::nested(&mut value)? {
                     if number == 1 {
                         let before = self.values.values();
-                        self.add_feature(step, origin)?;
+                        self.add_feature(step, base_address)?;
                         self.sizes.ints.push((self.values.values() - before) as i64);
                     }
                 }
-                self.sizes.close();
+                self.sizes.finish_record();
             }
             Group::Features | Group::Labels => {
                 self.sizes.resize(record);
                 self.keys.resize(record);
-                self.add_tensor(value, origin)?;
-                self.sizes.close();
-                self.keys.close();
+                self.add_tensor(value, base_address)?;
+                self.sizes.finish_record();
+                self.keys.finish_record();
             }
         }
         Ok(())
     }
 
-    fn add_feature(&mut self, mut feature: &[u8], origin: usize) -> Result<(), Fault> {
+    fn add_feature(&mut self, mut feature: &[u8], base_address: usize) -> Result<(), ParseError> {
         while let Some((number, mut list)) = wire::nested(&mut feature)? {
             let kind = match number {
                 1 => Kind::Bytes,
@@ -169,7 +174,7 @@ impl Field {
             };
             while !list.is_empty() {
                 if let (1, value) = wire::field(&mut list)? {
-                    self.values.add(kind, value, origin)?;
+                    self.values.add(kind, value, base_address)?;
                 }
             }
             self.values.kind.get_or_insert(kind);
@@ -177,7 +182,7 @@ impl Field {
         Ok(())
     }
 
-    fn add_tensor(&mut self, mut value: &[u8], origin: usize) -> Result<(), Fault> {
+    fn add_tensor(&mut self, mut value: &[u8], base_address: usize) -> Result<(), ParseError> {
         while let Some((number, mut tensor)) = wire::nested(&mut value)? {
             let kind = match number {
                 2 => Kind::Float32,
@@ -188,10 +193,10 @@ impl Field {
             };
             while !tensor.is_empty() {
                 match wire::field(&mut tensor)? {
-                    (1, value) => self.values.add(kind, value, origin)?,
+                    (1, value) => self.values.add(kind, value, base_address)?,
                     _ if kind == Kind::Bytes => {}
-                    (2, value) => self.keys.add(Kind::Int64, value, origin)?,
-                    (3, value) => self.sizes.add(Kind::Int64, value, origin)?,
+                    (2, value) => self.keys.add(Kind::Int64, value, base_address)?,
+                    (3, value) => self.sizes.add(Kind::Int64, value, base_address)?,
                     _ => {}
                 }
             }

@@ -1,83 +1,87 @@
-//! A batch of messages into columns.
+//! Parses a batch of messages into columns.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
 
-use crate::column::{Column, Fault, Kind};
+use crate::column::{Column, Kind, ParseError};
 use crate::message::{Field, GROUPS, Group, Message, entries};
-use crate::table::Table;
+use crate::template::RowTemplate;
 
-/// Names that nobody wants are remembered up to this number, so that they too are predicted.
-const MOST_UNWANTED: usize = 1 << 14;
+/// Names that were not requested are added to the `NameMap` too, up to this number, so that it can
+/// predict them.
+const MAX_IGNORED_NAMES: usize = 1 << 14;
 
-/// A field to fill from the entries of this name in any of these groups.
-pub struct Wanted<'a> {
+/// A field to read, from the entries that have this name in any of these groups.
+pub struct FieldSpec<'a> {
     pub name: &'a [u8],
     pub groups: &'a [Group],
     pub kind: Kind,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Bad {
+pub struct BadRecord {
     pub record: usize,
-    /// The wanted field at fault, unless it is the record as a whole.
+    /// The index of the field that failed, or `None` if the record as a whole is malformed.
     pub field: Option<usize>,
-    pub fault: Fault,
+    pub error: ParseError,
 }
 
-/// The wanted fields of the records, which lie in `buffer`. A bad record lacks every key.
+/// Parses the requested fields of the records, which are ranges of `buffer`. In a bad record, every
+/// field is missing.
 pub fn parse(
     message: Message,
     buffer: &[u8],
     records: &[Range<usize>],
-    wanted: &[Wanted],
-) -> (Vec<Field>, Vec<Bad>) {
-    let mut names = Names::default();
-    let mut fields = Vec::with_capacity(wanted.len());
-    for (number, wanted) in wanted.iter().enumerate() {
-        for &group in wanted.groups {
-            names.insert(group, wanted.name, Some(number));
+    specs: &[FieldSpec],
+) -> (Vec<Field>, Vec<BadRecord>) {
+    let mut names = NameMap::default();
+    let mut fields = Vec::with_capacity(specs.len());
+    for (number, spec) in specs.iter().enumerate() {
+        for &group in spec.groups {
+            names.insert(group, spec.name, Some(number));
         }
         fields.push(Field {
-            values: Column::new(wanted.kind, records.len()),
+            values: Column::new(spec.kind, records.len()),
             ..Field::default()
         });
     }
-    let most = names.len() + MOST_UNWANTED;
-    let (origin, mut bad) = (buffer.as_ptr().addr(), Vec::new());
-    let (mut table, mut declined) = (Table::default(), 0_usize);
+    let max_names = names.len() + MAX_IGNORED_NAMES;
+    let (base_address, mut bad) = (buffer.as_ptr().addr(), Vec::new());
+    let (mut template, mut mismatches) = (RowTemplate::default(), 0_usize);
     for (record, range) in records.iter().enumerate() {
-        if table.accept(&buffer[range.clone()], record, &mut fields) {
+        if template.accept(&buffer[range.clone()], record, &mut fields) {
             continue;
         }
-        // Ever more rarely, so that records which are no table pay next to nothing.
-        declined += 1;
-        if declined.is_power_of_two() && matches!(message, Message::Example) {
+        // Try to build a template with exponential backoff, so that non-tabular data costs almost
+        // nothing extra.
+        mismatches += 1;
+        if mismatches.is_power_of_two() && matches!(message, Message::Example) {
             let field_of = |name: &[u8]| names.find(Group::Context, name).flatten();
-            table = Table::like(&buffer[range.clone()], &fields, field_of).unwrap_or(table);
+            template = RowTemplate::from_record(&buffer[range.clone()], &fields, field_of)
+                .unwrap_or(template);
         }
-        let mut culprit = None;
+        let mut failed_field = None;
         let outcome = entries(message, &buffer[range.clone()], |group, name, value| {
             match names.find(group, name) {
                 Some(Some(number)) => fields[number]
-                    .set(record, group, value, origin)
-                    .inspect_err(|_| culprit = Some(number))?,
-                None if names.len() < most => names.insert(group, name, None),
+                    .set(record, group, value, base_address)
+                    .inspect_err(|_| failed_field = Some(number))?,
+                None if names.len() < max_names => names.insert(group, name, None),
                 _ => {}
             }
             Ok(())
         });
-        if let Err(fault) = outcome {
+        if let Err(error) = outcome {
             fields.iter_mut().for_each(|field| field.resize(record));
-            bad.push(Bad {
+            bad.push(BadRecord {
                 record,
-                field: culprit,
-                fault,
+                field: failed_field,
+                error,
             });
         }
     }
-    table.flush(records.len(), &mut fields);
+    template.flush(records.len(), &mut fields);
     for field in &mut fields {
         field.resize(records.len());
     }
@@ -92,31 +96,32 @@ struct Slot<'a, T> {
     next: usize,
 }
 
-/// A map from names that guesses each from the one before, since most writers keep one order.
-pub(crate) struct Names<'a, T> {
+/// A map keyed by name. It first tries the name that followed the previous one last time, since
+/// most writers use the same order in every record.
+pub(crate) struct NameMap<'a, T> {
     slots: Vec<Slot<'a, T>>,
-    places: [HashMap<&'a [u8], usize>; GROUPS],
+    indices: [HashMap<&'a [u8], usize>; GROUPS],
     last: usize,
 }
 
-impl<T> Default for Names<'_, T> {
+impl<T> Default for NameMap<'_, T> {
     fn default() -> Self {
         Self {
             slots: Vec::new(),
-            places: Default::default(),
+            indices: Default::default(),
             last: 0,
         }
     }
 }
 
-impl<'a, T: Copy> Names<'a, T> {
+impl<'a, T: Copy> NameMap<'a, T> {
     pub fn len(&self) -> usize {
         self.slots.len()
     }
 
     pub fn insert(&mut self, group: Group, name: &'a [u8], item: T) {
         self.last = self.len();
-        self.places[group as usize].insert(name, self.last);
+        self.indices[group as usize].insert(name, self.last);
         self.slots.push(Slot {
             group,
             name,
@@ -127,28 +132,28 @@ impl<'a, T: Copy> Names<'a, T> {
 
     #[inline(always)]
     pub fn find(&mut self, group: Group, name: &[u8]) -> Option<T> {
-        let mut place = self.slots.get(self.last)?.next;
-        let guess = &self.slots[place];
-        if guess.group != group || !same(guess.name, name) {
-            place = *self.places[group as usize].get(name)?;
-            self.slots[self.last].next = place;
+        let mut index = self.slots.get(self.last)?.next;
+        let guess = &self.slots[index];
+        if guess.group != group || !bytes_equal(guess.name, name) {
+            index = *self.indices[group as usize].get(name)?;
+            self.slots[self.last].next = index;
         }
-        self.last = place;
-        Some(self.slots[place].item)
+        self.last = index;
+        Some(self.slots[index].item)
     }
 }
 
-/// Equality, without a call to `memcmp` for short names.
+/// Compares two byte strings, avoiding a call to `memcmp` for short ones.
 #[inline(always)]
-pub(crate) fn same(a: &[u8], b: &[u8]) -> bool {
-    fn ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+pub(crate) fn bytes_equal(a: &[u8], b: &[u8]) -> bool {
+    fn ends_equal<const N: usize>(a: &[u8], b: &[u8]) -> bool {
         a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
     }
     a.len() == b.len()
         && match a.len() {
-            2..=4 => ends::<2>(a, b),
-            5..=8 => ends::<4>(a, b),
-            9..=16 => ends::<8>(a, b),
+            2..=4 => ends_equal::<2>(a, b),
+            5..=8 => ends_equal::<4>(a, b),
+            9..=16 => ends_equal::<8>(a, b),
             _ => a == b,
         }
 }

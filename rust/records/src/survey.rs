@@ -1,26 +1,27 @@
-//! Which names a batch of messages holds, and with what, so that a schema can be inferred.
+//! Collects the names, types and lengths in a batch of messages, so that a schema can be inferred.
 
 use crate::column::KINDS;
 use crate::message::{Field, Group, Message, entries};
-use crate::parse::Names;
+use crate::parse::NameMap;
 
 pub const MAX_FIELDS: usize = 1 << 14;
-/// A shape is reported with one size more than this at most, which is enough to refuse it.
+/// A shape is truncated to `MAX_RANK + 1` dimensions, which is enough for the caller to reject it.
 pub const MAX_RANK: usize = 32;
 
-/// The least and the most of some counts; `None` if there were none.
-pub type Span = Option<(i64, i64)>;
+/// The minimum and maximum of some counts, or `None` if there were no counts.
+pub type MinMax = Option<(i64, i64)>;
 
 #[derive(Debug)]
-pub struct Seen<'a> {
+pub struct FieldStats<'a> {
     pub group: Group,
     pub name: &'a [u8],
     /// The number of records that have the name.
     pub records: usize,
-    /// For each of `KINDS`, the records that have values of it, and those with an empty list.
+    /// For each of `KINDS`, the number of records with values of that kind, and the number with an
+    /// empty list of that kind.
     pub kinds: [(usize, usize); KINDS.len()],
     /// The number of values in a record or, for a feature list, in a step.
-    pub counts: Span,
+    pub counts: MinMax,
     pub sparse: bool,
     /// The first shape that a tensor declared.
     pub shape: Vec<i64>,
@@ -28,8 +29,8 @@ pub struct Seen<'a> {
 
 #[derive(Debug, Default)]
 pub struct Survey<'a> {
-    pub fields: Vec<Seen<'a>>,
-    /// The number of records that are well formed. The others are not looked at.
+    pub fields: Vec<FieldStats<'a>>,
+    /// The number of well-formed records. Malformed records are ignored.
     pub records: usize,
 }
 
@@ -38,14 +39,14 @@ pub struct TooManyFields;
 
 pub fn survey<'a>(message: Message, records: &[&'a [u8]]) -> Result<Survey<'a>, TooManyFields> {
     let mut survey = Survey::default();
-    let (mut names, mut last_seen) = (Names::default(), Vec::new());
+    let (mut names, mut last_seen) = (NameMap::default(), Vec::new());
     let (mut found, mut field) = (Vec::new(), Field::default());
-    let mut read = |group, value: &[u8], seen: Option<&mut Seen>| {
+    let mut read = |group, value: &[u8], stats: Option<&mut FieldStats>| {
         field.resize(0);
         field.values.kind = None;
         let outcome = field.set(0, group, value, 0);
-        if let Some(seen) = seen {
-            seen.note(&field);
+        if let Some(stats) = stats {
+            stats.update(&field);
         }
         outcome
     };
@@ -59,11 +60,12 @@ pub fn survey<'a>(message: Message, records: &[&'a [u8]]) -> Result<Survey<'a>, 
             continue;
         }
         survey.records += 1;
-        // Backwards, because of two entries with one name it is the later that counts.
+        // Iterate backwards, because the last of several entries with the same name is the one
+        // used.
         for &(group, name, value) in found.iter().rev() {
             let number = names.find(group, name).unwrap_or_else(|| {
                 names.insert(group, name, last_seen.len());
-                survey.fields.push(Seen::new(group, name));
+                survey.fields.push(FieldStats::new(group, name));
                 last_seen.push(0);
                 last_seen.len() - 1
             });
@@ -78,7 +80,7 @@ pub fn survey<'a>(message: Message, records: &[&'a [u8]]) -> Result<Survey<'a>, 
     Ok(survey)
 }
 
-impl<'a> Seen<'a> {
+impl<'a> FieldStats<'a> {
     fn new(group: Group, name: &'a [u8]) -> Self {
         Self {
             group,
@@ -91,7 +93,7 @@ impl<'a> Seen<'a> {
         }
     }
 
-    fn note(&mut self, field: &Field) {
+    fn update(&mut self, field: &Field) {
         let (count, sizes) = (field.values.values() as i64, &field.sizes.ints);
         self.records += 1;
         if let Some(kind) = field.values.kind {
@@ -99,17 +101,17 @@ impl<'a> Seen<'a> {
             *(if count > 0 { filled } else { empty }) += 1;
         }
         if self.group == Group::FeatureLists {
-            return sizes.iter().for_each(|&size| self.widen(size));
+            return sizes.iter().for_each(|&size| self.include_count(size));
         }
-        self.widen(count);
+        self.include_count(count);
         self.sparse |= field.keys.values() > 0 || (count == 0 && !sizes.is_empty());
         if self.shape.is_empty() {
             self.shape.extend(sizes.iter().take(MAX_RANK + 1));
         }
     }
 
-    fn widen(&mut self, count: i64) {
-        let (least, most) = self.counts.unwrap_or((count, count));
-        self.counts = Some((least.min(count), most.max(count)));
+    fn include_count(&mut self, count: i64) {
+        let (min, max) = self.counts.unwrap_or((count, count));
+        self.counts = Some((min.min(count), max.max(count)));
     }
 }

@@ -1,6 +1,6 @@
 //! Protobuf's wire format. Nothing here recurses or allocates.
 
-use crate::column::Fault;
+use crate::column::ParseError;
 
 pub enum Value<'a> {
     Varint(u64),
@@ -9,9 +9,9 @@ pub enum Value<'a> {
     Fixed32([u8; 4]),
 }
 
-/// Takes a varint off the front of `bytes`.
+/// Reads a varint from the start of `bytes`, and advances past it.
 #[inline(always)]
-pub fn varint(bytes: &mut &[u8]) -> Result<u64, Fault> {
+pub fn varint(bytes: &mut &[u8]) -> Result<u64, ParseError> {
     let mut value = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
         value |= u64::from(byte & 0x7F) << (7 * index);
@@ -20,36 +20,37 @@ pub fn varint(bytes: &mut &[u8]) -> Result<u64, Fault> {
             return Ok(value);
         }
     }
-    Err(Fault::Malformed)
+    Err(ParseError::Malformed)
 }
 
-/// Takes a field off the front of `bytes`: its number and its value.
+/// Reads a field's number and value from the start of `bytes`, and advances past them.
 #[inline(always)]
-pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>), Fault> {
+pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>), ParseError> {
     let tag = varint(bytes)?;
     let value = match tag & 7 {
-        _ if tag < 8 => return Err(Fault::Malformed),
+        _ if tag < 8 => return Err(ParseError::Malformed),
         0 => Value::Varint(varint(bytes)?),
         1 => Value::Fixed64(fixed(bytes)?),
         2 => {
-            let length = usize::try_from(varint(bytes)?).map_err(|_| Fault::Malformed)?;
-            Value::Bytes(bytes.split_off(..length).ok_or(Fault::Malformed)?)
+            let length = usize::try_from(varint(bytes)?).map_err(|_| ParseError::Malformed)?;
+            Value::Bytes(bytes.split_off(..length).ok_or(ParseError::Malformed)?)
         }
         5 => Value::Fixed32(fixed(bytes)?),
-        _ => return Err(Fault::Malformed), // Groups, which none of these messages has.
+        _ => return Err(ParseError::Malformed), // None of these messages uses protobuf groups.
     };
     Ok((tag >> 3, value))
 }
 
-fn fixed<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Fault> {
-    let (value, rest) = bytes.split_first_chunk().ok_or(Fault::Malformed)?;
+fn fixed<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], ParseError> {
+    let (value, rest) = bytes.split_first_chunk().ok_or(ParseError::Malformed)?;
     *bytes = rest;
     Ok(*value)
 }
 
-/// Takes the next message, string or packed list off the front of `bytes`, past other fields.
+/// Reads the next length-delimited field (a message, string or packed list), skipping fields of
+/// other types.
 #[inline(always)]
-pub fn nested<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u64, &'a [u8])>, Fault> {
+pub fn nested<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u64, &'a [u8])>, ParseError> {
     if let [tag @ 8..0x80, length @ 0..0x80, ref rest @ ..] = **bytes
         && tag & 7 == 2
         && let Some((inner, rest)) = rest.split_at_checked(length.into())

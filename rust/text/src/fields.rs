@@ -1,19 +1,19 @@
-//! One CSV row as fields.
+//! Splits one CSV row into fields.
 
 use memchr::memchr;
 
 use crate::Dialect;
 use crate::number::Decimal;
-use crate::rows::{closing_quote, content, is_padding, skip_padding};
+use crate::rows::{closing_quote, is_padding, skip_padding, strip_line_end};
 use crate::simd;
 
-/// Room before the first field, so that the 16 bytes that end with any field can be loaded.
-const FRONT: usize = 16;
+/// Padding before the first field, so that a 16-byte load can end at the end of any field.
+const FRONT_PADDING: usize = 16;
 const BLOCK: usize = 64;
 
-/// Why a row has no fields, with the number of the field at fault.
+/// Why a row could not be split, with the index of the offending field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Broken {
+pub enum QuoteError {
     UnclosedQuote(usize),
     TextAfterQuote(usize),
 }
@@ -28,9 +28,9 @@ pub struct Fields {
 }
 
 impl Fields {
-    pub fn split(&mut self, row: &[u8], dialect: &Dialect) -> Result<(), Broken> {
-        let row = content(row);
-        self.text.resize(FRONT, 0);
+    pub fn split(&mut self, row: &[u8], dialect: &Dialect) -> Result<(), QuoteError> {
+        let row = strip_line_end(row);
+        self.text.resize(FRONT_PADDING, 0);
         self.count = 0;
         let quoted = dialect.quote.and_then(|quote| memchr(quote, row)).is_some();
         match dialect.delimiter {
@@ -47,17 +47,18 @@ impl Fields {
         self.text.push(delimiter);
         self.text.extend_from_slice(&[!delimiter; BLOCK - 1]);
         let mut count = 1;
-        for (index, block) in self.text[FRONT..].as_chunks().0.iter().enumerate() {
+        for (index, block) in self.text[FRONT_PADDING..].as_chunks().0.iter().enumerate() {
             if self.bounds.len() < count + BLOCK {
-                self.bounds.resize(count + BLOCK, FRONT - 1);
+                self.bounds.resize(count + BLOCK, FRONT_PADDING - 1);
             }
             let mut found = simd::matches(block, delimiter);
-            let places = &mut self.bounds[count..][..BLOCK];
+            let slots = &mut self.bounds[count..][..BLOCK];
             count += found.count_ones() as usize;
-            // Eight at a time, needed or not: a loop of the exact length would be mispredicted.
-            for eight in places.as_chunks_mut::<8>().0 {
-                for place in eight {
-                    *place = FRONT + index * BLOCK + found.trailing_zeros() as usize;
+            // Write eight at a time even if fewer are needed. A loop of the exact length would be
+            // mispredicted.
+            for eight in slots.as_chunks_mut::<8>().0 {
+                for slot in eight {
+                    *slot = FRONT_PADDING + index * BLOCK + found.trailing_zeros() as usize;
                     found &= found.wrapping_sub(1);
                 }
                 if found == 0 {
@@ -68,8 +69,8 @@ impl Fields {
         self.count = count - 1;
     }
 
-    fn split_quoted(&mut self, row: &[u8], dialect: &Dialect) -> Result<(), Broken> {
-        self.bounds.resize(1, FRONT - 1);
+    fn split_quoted(&mut self, row: &[u8], dialect: &Dialect) -> Result<(), QuoteError> {
+        self.bounds.resize(1, FRONT_PADDING - 1);
         let mut at = 0;
         while at <= row.len() {
             if dialect.trim {
@@ -79,7 +80,7 @@ impl Fields {
                 Some(quote) if row.get(at) == Some(&quote) => {
                     self.push_quoted(row, at + 1, quote, dialect)?
                 }
-                _ => self.push_bare(row, at, dialect),
+                _ => self.push_unquoted(row, at, dialect),
             } + 1;
             self.bounds.push(self.text.len());
             self.text.push(0);
@@ -88,8 +89,8 @@ impl Fields {
         Ok(())
     }
 
-    /// These two return where the field ends in the row.
-    fn push_bare(&mut self, row: &[u8], at: usize, dialect: &Dialect) -> usize {
+    /// Appends an unquoted field, and returns the offset in the row at which it ends.
+    fn push_unquoted(&mut self, row: &[u8], at: usize, dialect: &Dialect) -> usize {
         let length = dialect.delimiter.and_then(|mark| memchr(mark, &row[at..]));
         let end = length.map_or(row.len(), |length| at + length);
         let field = &row[at..end];
@@ -99,14 +100,15 @@ impl Fields {
         end
     }
 
+    /// Appends the quoted field whose text starts at `at`, and returns the offset at which it ends.
     fn push_quoted(
         &mut self,
         row: &[u8],
         at: usize,
         quote: u8,
         dialect: &Dialect,
-    ) -> Result<usize, Broken> {
-        let close = closing_quote(row, at, quote).ok_or(Broken::UnclosedQuote(self.count))?;
+    ) -> Result<usize, QuoteError> {
+        let close = closing_quote(row, at, quote).ok_or(QuoteError::UnclosedQuote(self.count))?;
         let mut inner = &row[at..close];
         while let Some(doubled) = memchr(quote, inner) {
             self.text.extend_from_slice(&inner[..=doubled]);
@@ -116,7 +118,7 @@ impl Fields {
         let end = skip_padding(row, close + 1, dialect);
         match row.get(end) {
             Some(&byte) if Some(byte) != dialect.delimiter => {
-                Err(Broken::TextAfterQuote(self.count))
+                Err(QuoteError::TextAfterQuote(self.count))
             }
             _ => Ok(end),
         }
@@ -137,14 +139,20 @@ impl Fields {
         &self.text[self.bounds[index] + 1..self.bounds[index + 1]]
     }
 
-    /// A field that is a short, plain decimal, and its text after any minus sign.
+    /// Parses a field as a short, plain decimal. Also returns its text without the minus sign.
     #[inline(always)]
     pub fn decimal(&self, index: usize, point: u8) -> Option<(Decimal, &[u8])> {
         let (start, end) = (self.bounds[index] + 1, self.bounds[index + 1]);
         let negative = self.text[start] == b'-';
         let unsigned = self.text.get(start + usize::from(negative)..end)?;
         let window = self.text[..end].last_chunk()?;
-        let size = simd::trailing_digits(window, unsigned.len(), point)?;
-        Some((Decimal { size, negative }, unsigned))
+        let magnitude = simd::trailing_digits(window, unsigned.len(), point)?;
+        Some((
+            Decimal {
+                magnitude,
+                negative,
+            },
+            unsigned,
+        ))
     }
 }

@@ -1,5 +1,6 @@
-//! Text formats, on plain buffers of UTF-8: `rows` finds rows, `survey` learns what CSV columns
-//! hold, `table` parses them into arrays, and `json` does both for JSON values.
+//! Parsers for text formats, on buffers of UTF-8. `rows` finds row boundaries, `survey` collects
+//! statistics for CSV type inference, `table` parses CSV into arrays, and `json` infers and parses
+//! JSON.
 
 pub mod fields;
 pub mod json;
@@ -15,29 +16,29 @@ pub mod time;
 pub struct Dialect {
     pub delimiter: Option<u8>,
     pub quote: Option<u8>,
-    /// Lines that start with this are left out; none are if it is empty.
+    /// Lines that start with this prefix are skipped. An empty prefix disables comments.
     pub comment: Vec<u8>,
     pub quoted_newlines: bool,
     /// Whether every CR ends a line, as LF and CRLF do.
     pub cr_ends_lines: bool,
-    /// Otherwise, a CR still ends a row that has this many fields, if more fields follow it.
-    /// Below 2, it never does.
+    /// If `cr_ends_lines` is false, a lone CR still ends a row that has this many fields, provided
+    /// that more fields follow it. A width below 2 disables this rule.
     pub width: usize,
     pub skip_blank_lines: bool,
-    /// Whether spaces around a field, outside its quotes, are left out.
+    /// Whether spaces around a field, outside its quotes, are removed.
     pub trim: bool,
     pub max_line_length: usize,
     pub max_field_length: usize,
-    /// Whether a longer field is cut, rather than a fault.
+    /// Whether a field over `max_field_length` is truncated instead of being an error.
     pub truncate: bool,
     pub decimal: u8,
-    /// The mark between groups of three digits, if it is not empty.
+    /// The thousands separator. It is empty if there is none.
     pub thousands: Vec<u8>,
-    /// The base of whole numbers, from 2 to 36.
+    /// The radix of integers, from 2 to 36.
     pub base: u32,
-    /// Cells that stand for no value.
+    /// The cell values that mean null.
     pub missing: Vec<Vec<u8>>,
-    /// Whether they do so in text columns too.
+    /// Whether the `missing` values apply to text columns too.
     pub missing_text: bool,
 }
 
@@ -46,8 +47,9 @@ impl Dialect {
         self.missing.iter().any(|marker| marker == cell)
     }
 
-    /// Whether a plain decimal always means what it says, so that nothing else need be tried.
-    fn plain_decimals(&self) -> bool {
+    /// Whether plain decimals can take the fast path: the radix is 10, and no null marker has
+    /// digits.
+    fn allows_fast_decimals(&self) -> bool {
         let is_number = |marker: &Vec<u8>| marker.iter().any(u8::is_ascii_digit);
         self.base == 10 && !self.missing.iter().any(is_number)
     }

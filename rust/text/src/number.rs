@@ -1,4 +1,4 @@
-//! Numbers in cells. Floats are correctly rounded.
+//! Parses numbers in cells. Floats are correctly rounded.
 
 use std::borrow::Cow;
 
@@ -7,17 +7,17 @@ use fast_float2::FastFloat;
 use crate::Dialect;
 use crate::simd::Digits;
 
-/// The largest whole number up to which a float64 holds them all.
-pub const EXACT: u64 = 1 << 53;
+/// A float64 represents every integer up to this value exactly.
+pub const MAX_EXACT_INTEGER: u64 = 1 << 53;
 
 static POWERS: [f64; 16] = [
     1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
 ];
 
-/// A short decimal. Its conversions give `None` where the general parser must decide.
+/// A short decimal. Its conversions return `None` when the general parser is needed.
 #[derive(Clone, Copy)]
 pub struct Decimal {
-    pub size: Digits,
+    pub magnitude: Digits,
     pub negative: bool,
 }
 
@@ -25,12 +25,13 @@ impl Decimal {
     /// Both operands are exact, so the division is the only rounding.
     #[inline(always)]
     pub fn to_f64(self) -> Option<f64> {
-        let size = self.size.digits as i64 as f64 / POWERS[self.size.scale as usize & 15];
-        let signed = f64::from_bits(size.to_bits() | u64::from(self.negative) << 63);
-        (self.size.digits <= EXACT).then_some(signed)
+        let magnitude =
+            self.magnitude.digits as i64 as f64 / POWERS[self.magnitude.scale as usize & 15];
+        let signed = f64::from_bits(magnitude.to_bits() | u64::from(self.negative) << 63);
+        (self.magnitude.digits <= MAX_EXACT_INTEGER).then_some(signed)
     }
 
-    /// Rounding twice goes wrong only if the first lands halfway between two float32 values.
+    /// Rounding through float64 is wrong only if that result is halfway between two float32 values.
     #[inline(always)]
     pub fn to_f32(self) -> Option<f32> {
         let wide = self.to_f64()?;
@@ -39,24 +40,25 @@ impl Decimal {
 
     #[inline(always)]
     pub fn to_i64(self) -> Option<i64> {
-        let size = self.size.digits as i64;
-        (!self.size.has_point).then_some(if self.negative { -size } else { size })
+        let magnitude = self.magnitude.digits as i64;
+        (!self.magnitude.has_point).then_some(if self.negative { -magnitude } else { magnitude })
     }
 }
 
-/// A finite float that needs no tidying: the usual kind that is too long for a `Decimal`.
+/// Parses a finite float in standard notation. This is the fast path for those too long for a
+/// `Decimal`.
 #[inline]
 pub fn long_float<T: FastFloat + Into<f64>>(
     cell: &[u8],
     decimal: u8,
     dialect: &Dialect,
 ) -> Option<T> {
-    let usual = decimal == b'.' && cell.len() <= dialect.max_field_length;
-    let value: T = fast_float2::parse(cell).ok().filter(|_| usual)?;
+    let eligible = decimal == b'.' && cell.len() <= dialect.max_field_length;
+    let value: T = fast_float2::parse(cell).ok().filter(|_| eligible)?;
     value.into().is_finite().then_some(value)
 }
 
-/// A cell as Rust's parsers read numbers: with a decimal point, and no marks between thousands.
+/// Normalises a cell for Rust's number parsers: a decimal point, and no thousands separators.
 pub fn plain<'a>(cell: &'a [u8], decimal: u8, dialect: &Dialect) -> Option<Cow<'a, str>> {
     let text = str::from_utf8(cell).ok()?;
     if decimal == b'.' && dialect.thousands.is_empty() {
@@ -68,8 +70,8 @@ pub fn plain<'a>(cell: &'a [u8], decimal: u8, dialect: &Dialect) -> Option<Cow<'
     };
     let mut plain = match str::from_utf8(&dialect.thousands).ok()? {
         // Spreadsheets write one of the no-break spaces where they show a space.
-        " " => ungroup(&whole.replace(['\u{a0}', '\u{202f}'], " "), " ")?,
-        mark if !mark.is_empty() => ungroup(whole, mark)?,
+        " " => remove_separators(&whole.replace(['\u{a0}', '\u{202f}'], " "), " ")?,
+        separator if !separator.is_empty() => remove_separators(whole, separator)?,
         _ => whole.to_owned(),
     };
     if plain.contains('.') {
@@ -79,9 +81,10 @@ pub fn plain<'a>(cell: &'a [u8], decimal: u8, dialect: &Dialect) -> Option<Cow<'
     Some(plain.into())
 }
 
-/// The digits without `mark`, which must stand before whole groups. India's have two digits.
-fn ungroup(whole: &str, mark: &str) -> Option<String> {
-    let groups: Vec<&str> = whole.split(mark).collect();
+/// Removes the thousands separators, or returns `None` if the groups have the wrong lengths. Indian
+/// notation has middle groups of two digits.
+fn remove_separators(whole: &str, separator: &str) -> Option<String> {
+    let groups: Vec<&str> = whole.split(separator).collect();
     let regular = match groups[..] {
         [first, ref middle @ .., last] => {
             (1..=3).contains(&first.trim_start_matches(['-', '+']).len())
@@ -93,7 +96,7 @@ fn ungroup(whole: &str, mark: &str) -> Option<String> {
     regular.then(|| groups.concat())
 }
 
-/// A whole number. One that is too large for 128 bits comes out as the largest.
+/// Parses an integer. A value that does not fit in 128 bits saturates to `±i128::MAX`.
 pub fn integer(text: &str, base: u32) -> Option<i128> {
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
     let digits = match (base, unsigned.as_bytes()) {
@@ -101,14 +104,19 @@ pub fn integer(text: &str, base: u32) -> Option<i128> {
         (16, [b'0', b'x' | b'X', ..]) => &unsigned[2..],
         _ => unsigned,
     };
-    let size = digits.chars().try_fold(0i128, |size, digit| {
+    let magnitude = digits.chars().try_fold(0i128, |magnitude, digit| {
         let digit = digit.to_digit(base)?;
         Some(
-            size.saturating_mul(base.into())
+            magnitude
+                .saturating_mul(base.into())
                 .saturating_add(digit.into()),
         )
     })?;
-    (!digits.is_empty()).then_some(if text.starts_with('-') { -size } else { size })
+    (!digits.is_empty()).then_some(if text.starts_with('-') {
+        -magnitude
+    } else {
+        magnitude
+    })
 }
 
 pub fn boolean(cell: &[u8]) -> Option<bool> {
@@ -116,18 +124,19 @@ pub fn boolean(cell: &[u8]) -> Option<bool> {
     (is(b"true") || is(b"false")).then_some(cell.len() == 4)
 }
 
-/// A number as people write it: `1,234.5`, `1.234,5`, `1 234`, or with the typographic minus.
-pub struct Written<'a> {
+/// A number in a locale's notation, such as `1,234.5`, `1.234,5` or `1 234`. Its sign may be the
+/// Unicode minus (U+2212).
+pub struct FormattedNumber<'a> {
     pub negative: bool,
-    /// The digits before the decimal mark, with the `mark` between their groups.
+    /// The integer part, including any thousands separators.
     pub whole: &'a str,
-    pub mark: Option<char>,
+    pub separator: Option<char>,
     pub fraction: Option<&'a str>,
     pub exponent: Option<&'a str>,
 }
 
-impl<'a> Written<'a> {
-    /// `decimal` is a point or a comma. The other of the two may stand between groups.
+impl<'a> FormattedNumber<'a> {
+    /// `decimal` is a point or a comma. The other of the two may be the thousands separator.
     pub fn read(text: &'a str, decimal: u8) -> Option<Self> {
         let split = |text: &'a str, marks: &[u8]| {
             let at = text.bytes().position(|byte| marks.contains(&byte));
@@ -136,14 +145,14 @@ impl<'a> Written<'a> {
         let unsigned = text.strip_prefix(['-', '+', '\u{2212}']).unwrap_or(text);
         let (mantissa, exponent) = split(unsigned, b"eE");
         let (whole, fraction) = split(mantissa, &[decimal]);
-        let mark = whole.chars().find(|digit| !digit.is_ascii_digit());
+        let separator = whole.chars().find(|digit| !digit.is_ascii_digit());
         let valid = fraction.is_none_or(all_digits)
             && exponent.is_none_or(|e| all_digits(e.strip_prefix(['-', '+']).unwrap_or(e)))
-            && mark.map_or(!whole.is_empty(), |mark| is_grouped(whole, mark));
-        valid.then_some(Written {
+            && separator.map_or(!whole.is_empty(), |separator| is_grouped(whole, separator));
+        valid.then_some(FormattedNumber {
             negative: text.starts_with(['-', '\u{2212}']),
             whole,
-            mark,
+            separator,
             fraction,
             exponent,
         })
@@ -153,7 +162,7 @@ impl<'a> Written<'a> {
         self.fraction.is_none() && self.exponent.is_none()
     }
 
-    /// The number as Rust's parsers read it.
+    /// Returns the number in the notation that Rust's parsers accept.
     pub fn plain(&self) -> String {
         let mut plain = String::from(if self.negative { "-" } else { "" });
         plain.extend(self.whole.chars().filter(char::is_ascii_digit));
@@ -167,16 +176,16 @@ fn all_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Whether `mark` separates thousands, or with commas, India's lakhs and crores.
-fn is_grouped(whole: &str, mark: char) -> bool {
-    let has_groups = |size: usize| {
-        let mut groups = whole.split(mark);
-        let is_first = |group: &str| group.len() <= size && !group.starts_with('0');
+/// Whether `separator` divides `whole` into thousands or, for a comma, into Indian digit groups.
+fn is_grouped(whole: &str, separator: char) -> bool {
+    let has_groups = |group_size: usize| {
+        let mut groups = whole.split(separator);
+        let is_first = |group: &str| group.len() <= group_size && !group.starts_with('0');
         groups.next().is_some_and(is_first)
             && groups.next_back().is_some_and(|group| group.len() == 3)
-            && groups.all(|group| group.len() == size)
+            && groups.all(|group| group.len() == group_size)
     };
-    ".,' \u{2019}\u{a0}\u{2009}\u{202f}".contains(mark)
-        && (has_groups(3) || (mark == ',' && has_groups(2)))
-        && whole.split(mark).all(all_digits)
+    ".,' \u{2019}\u{a0}\u{2009}\u{202f}".contains(separator)
+        && (has_groups(3) || (separator == ',' && has_groups(2)))
+        && whole.split(separator).all(all_digits)
 }

@@ -1,43 +1,44 @@
-//! Where rows start and end. LF and CRLF end a line, and the dialect says whether CR does.
+//! Finds row boundaries. LF and CRLF end a line, and the dialect determines whether a lone CR does.
 
 use memchr::{memchr, memchr_iter, memchr2, memchr2_iter, memchr3};
 
 use crate::Dialect;
 use crate::fields::Fields;
 
-/// The whole rows of a buffer. A row's length includes its line end.
+/// The complete rows in a buffer. A row's length includes its line end.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Rows {
     pub starts: Vec<i64>,
     pub lengths: Vec<i64>,
     /// The number of line ends before each row.
     pub lines: Vec<i64>,
-    /// The bytes that are dealt with. The rest must start the next buffer.
+    /// The number of bytes consumed. The remaining bytes must start the next buffer.
     pub used: usize,
-    /// The line ends in those bytes.
+    /// The number of line ends in the consumed bytes.
     pub line_count: i64,
-    /// The rows that were left out because they hold nothing but delimiters.
-    pub bare: usize,
-    /// The CRs that ended no line and stayed inside a row.
+    /// The number of rows that were skipped because they hold only delimiters and spaces.
+    pub empty_rows: usize,
+    /// The number of CRs that were kept as data instead of ending a line.
     pub kept_crs: usize,
     pub quotes: Quotes,
 }
 
-/// How quotes are used, which shows whether the writer meant them to enclose fields.
+/// Counts of the ways that quotes are used. They show whether the writer used quotes to enclose
+/// fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quotes {
     /// Fields that are properly quoted.
     pub fields: usize,
-    /// Those of them that hold a doubled quote.
+    /// Properly quoted fields that contain a doubled quote.
     pub escaped: usize,
     /// Quotes inside fields that do not start with one.
     pub inner: usize,
-    /// Fields that start with a quote and do not end with its partner.
+    /// Fields that start with a quote but do not end with a closing quote.
     pub broken: usize,
 }
 
 /// Where the text of a row ends, and how many line ends it holds.
-struct End {
+struct RowEnd {
     at: usize,
     inner_lines: i64,
 }
@@ -50,15 +51,16 @@ impl Rows {
     }
 }
 
-/// The row after `line` line ends is longer than the dialect allows.
+/// A row is longer than the dialect allows. `line` is the number of line ends before it.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooLong {
     pub line: i64,
 }
 
-/// Splits a buffer that starts with a row. Unless it is the `last`, an unfinished row is left.
+/// Splits a buffer that starts at the start of a row. An incomplete row at the end is not consumed,
+/// unless this is the `last` buffer.
 pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong> {
-    // `quotes` also counts the row in hand, which may turn out to be unfinished.
+    // Unlike `rows.quotes`, `quotes` includes the current row, which may turn out to be incomplete.
     let (mut rows, mut quotes) = (Rows::default(), Quotes::default());
     for values in [&mut rows.starts, &mut rows.lengths, &mut rows.lines] {
         values.reserve(data.len() / 64);
@@ -70,7 +72,8 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
         let comment = !dialect.comment.is_empty() && rest.starts_with(&dialect.comment);
         let (quote, complete) = (dialect.quote.filter(|_| !comment), last && fits);
         let mut found = row_end(window, quote, b'\r', dialect, complete, &mut quotes);
-        // The bytes of the line end, and how many of them the row keeps.
+        // The length of the line end, how many of its bytes the row includes, and the CRs kept as
+        // data.
         let (mut line_end_length, mut kept_length, mut kept_crs) = (1, 1, 0);
         match found.as_ref().map(|end| &rest[end.at..]) {
             Some([b'\n', ..]) => {}
@@ -80,7 +83,7 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
             Some([b'\r', _, ..]) if !dialect.cr_ends_lines => {
                 found = found.and_then(|end| {
                     let (end, length, kept, recounted) =
-                        past_lone_cr(window, end, quote, dialect, complete, rows.quotes)?;
+                        resolve_lone_cr(window, end, quote, dialect, complete, rows.quotes)?;
                     // Of a longer line end, such as CR CR LF, the row keeps only the first byte.
                     (line_end_length, kept_length, kept_crs) = (length, length.min(1), kept);
                     quotes = recounted.unwrap_or(quotes);
@@ -97,10 +100,13 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
             return Err(TooLong { line });
         };
         let row = &rest[..end.at];
-        let is_filler =
-            |&byte: &u8| matches!(byte, b' ' | b'\t') || Some(byte) == dialect.delimiter;
-        if dialect.skip_blank_lines && !comment && row.iter().all(is_filler) {
-            rows.bare += usize::from(dialect.delimiter.is_some_and(|mark| row.contains(&mark)));
+        let is_blank = |&byte: &u8| matches!(byte, b' ' | b'\t') || Some(byte) == dialect.delimiter;
+        if dialect.skip_blank_lines && !comment && row.iter().all(is_blank) {
+            rows.empty_rows += usize::from(
+                dialect
+                    .delimiter
+                    .is_some_and(|delimiter| row.contains(&delimiter)),
+            );
         } else if !comment {
             rows.push(end.at + kept_length);
             rows.kept_crs += kept_crs;
@@ -112,18 +118,20 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
     Ok(rows)
 }
 
-/// For a row that reaches a lone CR at `first`: its true end, the length of its line end, the
-/// number of CRs that stay inside it, and `quotes` counted up to a new end. `None` if that needs
-/// more text.
+/// Decides where a row ends when it has a lone CR at `first`. Returns `None` if that needs more
+/// text.
+///
+/// Otherwise returns the row's end, the length of its line end, the number of CRs kept as data and,
+/// if the row continues past `first`, the updated quote counts.
 #[cold]
-fn past_lone_cr(
+fn resolve_lone_cr(
     text: &[u8],
-    first: End,
+    first: RowEnd,
     quote: Option<u8>,
     dialect: &Dialect,
     complete: bool,
     mut quotes: Quotes,
-) -> Option<(End, usize, usize, Option<Quotes>)> {
+) -> Option<(RowEnd, usize, usize, Option<Quotes>)> {
     let is_cr = |byte: &&u8| **byte == b'\r';
     let (before, after) = text.split_at(first.at);
     let run = after.iter().take_while(is_cr).count();
@@ -132,14 +140,14 @@ fn past_lone_cr(
         Some(b'\n') => return Some((first, run + 1, 0, None)),
         _ => {}
     }
-    if let Some(mark) = dialect.delimiter.filter(|_| dialect.width > 1) {
-        let next = memchr3(b'\n', b'\r', mark, &after[run..]).map(|at| after[run + at]);
+    if let Some(delimiter) = dialect.delimiter.filter(|_| dialect.width > 1) {
+        let next = memchr3(b'\n', b'\r', delimiter, &after[run..]).map(|at| after[run + at]);
         if next.is_none() && !complete {
             return None;
         }
         let mut fields = Fields::default();
         let is_whole = fields.split(before, dialect).is_ok() && fields.has_width(dialect.width);
-        if before.is_empty() || (is_whole && next == Some(mark)) {
+        if before.is_empty() || (is_whole && next == Some(delimiter)) {
             return Some((first, run, 0, None));
         }
     }
@@ -156,10 +164,10 @@ fn line_end(text: &[u8], from: usize, cr: u8, complete: bool) -> Option<usize> {
     found.map(|at| from + at).or(complete.then_some(text.len()))
 }
 
-/// The first LF or `cr` outside quotes; `None` if finding it needs more text.
+/// Finds the first LF or `cr` outside quotes. Returns `None` if that needs more text.
 ///
-/// A quote that is not closed at the end of a field holds no line end, so that a stray one
-/// spoils its own row and no other.
+/// A quoted field may contain line ends only if its closing quote is at the end of a field. A stray
+/// quote therefore affects only its own row.
 #[inline(always)]
 fn row_end(
     text: &[u8],
@@ -168,7 +176,7 @@ fn row_end(
     dialect: &Dialect,
     complete: bool,
     quotes: &mut Quotes,
-) -> Option<End> {
+) -> Option<RowEnd> {
     let (mut at, mut inner_lines) = (0, 0);
     let at = loop {
         let Some(quote) = quote.filter(|_| dialect.quoted_newlines) else {
@@ -212,10 +220,10 @@ fn row_end(
         };
         at = close + 1;
     };
-    Some(End { at, inner_lines })
+    Some(RowEnd { at, inner_lines })
 }
 
-/// The first quote from `at` on that is not doubled.
+/// Returns the offset of the first quote at or after `at` that is not doubled.
 pub(crate) fn closing_quote(text: &[u8], mut at: usize, quote: u8) -> Option<usize> {
     loop {
         at += memchr(quote, &text[at..])?;
@@ -242,15 +250,16 @@ pub(crate) fn count_lines(text: &[u8]) -> i64 {
     ends.filter(|&at| !text[at..].starts_with(b"\r\n")).count() as i64
 }
 
-/// Whether a row spans lines that would each be a row of `width` fields if it had no quotes.
+/// Whether a row seems to be several rows joined by stray quotes: it spans several lines, and each
+/// would have `width` fields if the quotes were ignored.
 ///
-/// Prose has commas and semicolons too, but with a space after each.
-pub fn joins_rows(row: &[u8], dialect: &Dialect, width: usize) -> bool {
-    let Some(mark) = dialect.delimiter else {
+/// A line in which every comma or semicolon is followed by a space is taken to be prose instead.
+pub fn looks_like_joined_rows(row: &[u8], dialect: &Dialect, width: usize) -> bool {
+    let Some(delimiter) = dialect.delimiter else {
         return false;
     };
-    let may_be_prose = matches!(mark, b',' | b';') && !dialect.trim;
-    let (mut rest, mut lines, mut uneven) = (content(row), 0, false);
+    let may_be_prose = matches!(delimiter, b',' | b';') && !dialect.trim;
+    let (mut rest, mut lines, mut uneven) = (strip_line_end(row), 0, false);
     while !rest.is_empty() {
         let end = line_end(rest, 0, b'\r', true).unwrap_or(rest.len());
         let line = &rest[..end];
@@ -258,31 +267,32 @@ pub fn joins_rows(row: &[u8], dialect: &Dialect, width: usize) -> bool {
         if line.is_empty() {
             continue;
         }
-        let (mut marks, mut spaced) = (0, 0);
-        for at in memchr_iter(mark, line) {
-            marks += 1;
+        let (mut delimiters, mut spaced) = (0, 0);
+        for at in memchr_iter(delimiter, line) {
+            delimiters += 1;
             spaced += usize::from(line.get(at + 1) == Some(&b' '));
         }
         // The first and the last line may have quoted fields of their own, with delimiters.
         let outer = lines == 0 || rest.is_empty();
-        let fits = marks + 1 == width || (outer && marks >= width);
-        if !fits || (may_be_prose && spaced == marks) {
+        let fits = delimiters + 1 == width || (outer && delimiters >= width);
+        if !fits || (may_be_prose && spaced == delimiters) {
             return false;
         }
-        uneven |= marks + 1 != width;
+        uneven |= delimiters + 1 != width;
         lines += 1;
     }
     lines > 1 + usize::from(uneven)
 }
 
-/// Whether a row holds just `text`, perhaps after the byte-order mark of a file that was appended.
+/// Whether a row equals `text`, ignoring its line end and the byte-order mark that concatenating
+/// files leaves behind.
 #[inline]
 pub fn repeats(row: &[u8], text: &[u8]) -> bool {
-    content(row.strip_prefix("\u{feff}".as_bytes()).unwrap_or(row)) == text
+    strip_line_end(row.strip_prefix("\u{feff}".as_bytes()).unwrap_or(row)) == text
 }
 
-/// A row without its line end.
-pub fn content(row: &[u8]) -> &[u8] {
+/// Returns a row without its line end.
+pub fn strip_line_end(row: &[u8]) -> &[u8] {
     let row = row.strip_suffix(b"\n").unwrap_or(row);
     row.strip_suffix(b"\r").unwrap_or(row)
 }

@@ -1,5 +1,7 @@
-//! The two steps that run for every byte of a table. SSE2 is part of every x86-64 processor, so
-//! nothing is detected. The portable versions give the same results.
+//! The two kernels that run on every byte of a CSV file: finding delimiters and parsing decimals.
+//!
+//! Every x86-64 processor has SSE2, so no run-time detection is needed. The portable versions give
+//! the same results.
 
 /// An unsigned decimal of at most 16 characters: `digits` / 10^`scale`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +19,7 @@ pub use sse2::{matches, trailing_digits};
 pub mod portable {
     use super::Digits;
 
-    /// Bit i is set where `block[i]` is `byte`.
+    /// Returns a mask in which bit i is set if `block[i]` equals `byte`.
     #[inline(always)]
     pub fn matches(block: &[u8; 64], byte: u8) -> u64 {
         const LOW: u64 = u64::from_ne_bytes([0x7f; 8]);
@@ -29,7 +31,7 @@ pub mod portable {
         })
     }
 
-    /// The last `length` bytes of `window`, if they are digits with at most one `point`.
+    /// Parses the last `length` bytes of `window`, if they are digits with at most one `point`.
     #[inline(always)]
     pub fn trailing_digits(window: &[u8; 16], length: usize, point: u8) -> Option<Digits> {
         let text = &window[16usize.checked_sub(length)?..];
@@ -61,7 +63,7 @@ mod sse2 {
         unsafe { _mm_loadu_si128(bytes.as_ptr().cast()) }
     }
 
-    /// All ones in the last `count` of 16 bytes.
+    /// Returns a mask that selects the last `count` of 16 bytes.
     #[inline(always)]
     fn tail(count: usize) -> Option<__m128i> {
         static MASKS: [[u8; 16]; 2] = [[0; 16], [0xff; 16]];
@@ -79,7 +81,8 @@ mod sse2 {
         })
     }
 
-    /// Has no branch on the length or on the place of the point, which real data makes random.
+    /// This does not branch on the length or the position of the point, which are unpredictable in
+    /// real data.
     #[inline(always)]
     pub fn trailing_digits(window: &[u8; 16], length: usize, point: u8) -> Option<Digits> {
         let (text, inside) = (load(window), tail(length)?);
@@ -95,7 +98,7 @@ mod sse2 {
             {
                 return None;
             }
-            // The digits before the point move up by one, over it.
+            // Shift the digits before the point by one byte, overwriting the point.
             let after = points.leading_zeros();
             let stay = tail(after as usize)?;
             let moved = _mm_andnot_si128(stay, _mm_slli_si128::<1>(values));

@@ -1,86 +1,97 @@
-//! What the cells of each CSV column look like. The caller decides what type that makes it.
+//! Classifies the cells of each CSV column. Python infers the column's type from these statistics.
 
 use crate::Dialect;
 use crate::fields::Fields;
-use crate::number::{self, EXACT, Written};
-use crate::time::{self, Date, Order};
+use crate::number::{self, FormattedNumber, MAX_EXACT_INTEGER};
+use crate::time::{self, Date, DateOrder};
 
-/// The examples are for a dialect with a decimal point. Its "other" mark is the comma.
+/// The kind of value in a cell. The order must match `Class` in `stoker.formats.text.inference`.
+///
+/// The examples assume a dialect with a decimal point. The "other" mark is then the comma.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Empty,
     Missing,
     Integer,
     Float,
-    /// A whole number that a float64 would change.
+    /// An integer that a float64 cannot represent exactly.
     Long,
-    /// A number with marks between its thousands, or the typographic minus: `1,234.5`, `1 234`.
+    /// A number with thousands separators or the Unicode minus, such as `1,234.5` or `1 234`.
     Grouped,
-    /// A number only if the other mark is the decimal one: `1,5`, `1.234.567`.
+    /// A number only if the other mark is the decimal mark, such as `1,5` or `1.234.567`.
     OtherMark,
-    /// A number whose value depends on which mark is the decimal one: `1,234`.
+    /// A number whose value depends on which mark is the decimal mark, such as `1,234`.
     EitherMark,
     /// `(12)` or `12-`, which may or may not be negative numbers.
     Accounting,
-    /// `007`.
+    /// A number with leading zeros, such as `007`.
     Padded,
     Boolean,
     Time,
-    /// Dates that exist only with the day first, only with the month first, and with either.
+    /// A date that is valid only with the day first.
     DayFirst,
+    /// A date that is valid only with the month first.
     MonthFirst,
+    /// A date that is valid in both orders, with different values.
     EitherFirst,
-    /// `31/01/24`.
+    /// A date with a two-digit year, such as `31/01/24`.
     ShortYear,
     Text,
 }
 
 pub const CLASSES: usize = Class::Text as usize + 1;
 
-/// Things that some cell of a column was seen to be, as bits.
+/// Flags for properties that at least one cell of a column has. The bits must match `Seen` in
+/// `stoker.formats.text.inference`.
 pub mod seen {
     pub const NEGATIVE: u32 = 1;
-    /// A whole number that a float64 may round.
+    /// An integer that a float64 may round.
     pub const WIDE: u32 = 1 << 1;
-    /// One that needs uint64.
+    /// An integer that needs uint64.
     pub const UNSIGNED: u32 = 1 << 2;
-    /// One that fits no 64 bits.
+    /// An integer that fits neither int64 nor uint64.
     pub const HUGE: u32 = 1 << 3;
+    /// A date with a time of day.
     pub const CLOCK: u32 = 1 << 4;
+    /// A time that needs nanosecond precision.
     pub const NANOS: u32 = 1 << 5;
+    /// A time with a time zone.
     pub const ZONED: u32 = 1 << 6;
+    /// A date or time without a time zone.
     pub const UNZONED: u32 = 1 << 7;
-    /// A number that can only have the dialect's decimal mark.
+    /// A number that is valid only with the dialect's decimal mark.
     pub const OWN_MARK: u32 = 1 << 8;
-    /// A plain fraction that would be thousands with the other mark: `1.234`.
+    /// A number with three decimals, such as `1.234`, whose mark could be a thousands separator.
     pub const THREE_DECIMALS: u32 = 1 << 9;
-    /// An `OtherMark` number that cannot be a list of two, as `8,20` can.
+    /// An `OtherMark` number that, unlike `8,20`, cannot be a list of two numbers.
     pub const SURELY_OTHER_MARK: u32 = 1 << 10;
-    /// A number with marks that is not whole with the dialect's decimal mark; with the other.
+    /// A formatted number that is not an integer when read with the dialect's decimal mark.
     pub const OWN_FRACTION: u32 = 1 << 11;
+    /// A number that is not an integer when read with the other decimal mark.
     pub const OTHER_FRACTION: u32 = 1 << 12;
-    /// A number with marks that looks like no telephone number or IP address.
+    /// A formatted number that does not look like a telephone number or an IP address.
     pub const AMOUNT: u32 = 1 << 13;
-    /// Text of nothing but digits and marks: `1,4,7` or `10.0.0.1`.
+    /// Text that has only digits and separators, such as `1,4,7` or `10.0.0.1`.
     pub const LIST: u32 = 1 << 14;
 }
 
 #[derive(Clone, Default)]
-pub struct Column {
+pub struct ColumnStats {
     pub counts: [i64; CLASSES],
-    /// The first row of each class that has a count.
-    pub firsts: [i64; CLASSES],
+    /// The first row in which each class occurs. It is meaningful only if the count is not 0.
+    pub first_rows: [i64; CLASSES],
     pub seen: u32,
-    /// The classes of which further cells need only be counted.
-    settled: [bool; CLASSES],
+    /// The classes for which `inspect` has nothing more to learn.
+    count_only: [bool; CLASSES],
 }
 
-impl Column {
-    /// Notes the first cell of a class, and looks at fractions until one shows the decimal mark.
+impl ColumnStats {
+    /// Records the first row of a class. Floats are inspected until one proves which mark is the
+    /// decimal mark.
     #[cold]
-    fn settle(&mut self, class: Class, row: usize, cell: &[u8], decimal: u8) {
+    fn inspect(&mut self, class: Class, row: usize, cell: &[u8], decimal: u8) {
         if self.counts[class as usize] == 0 {
-            self.firsts[class as usize] = row as i64;
+            self.first_rows[class as usize] = row as i64;
         }
         if class == Class::Float {
             let cell = cell.trim_ascii();
@@ -95,15 +106,15 @@ impl Column {
                 _ => seen::OTHER_FRACTION,
             };
         }
-        self.settled[class as usize] = class != Class::Float || self.seen & seen::OWN_MARK != 0;
+        self.count_only[class as usize] = class != Class::Float || self.seen & seen::OWN_MARK != 0;
     }
 }
 
-/// Rows that do not split into `width` fields are not counted.
-pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
-    let mut columns = vec![Column::default(); width];
+/// Returns the statistics of each column. Rows that do not have `width` fields are ignored.
+pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<ColumnStats> {
+    let mut columns = vec![ColumnStats::default(); width];
     let mut fields = Fields::default();
-    let plain = dialect.plain_decimals();
+    let plain = dialect.allows_fast_decimals();
     for (row, text) in rows.iter().enumerate() {
         if fields.split(text, dialect).is_err() || !fields.has_width(width) {
             continue;
@@ -111,18 +122,20 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
         for (index, column) in columns.iter_mut().enumerate() {
             let (class, seen) = match fields.decimal(index, dialect.decimal) {
                 Some((decimal, unsigned))
-                    if plain && decimal.size.digits <= EXACT && !is_padded(unsigned) =>
+                    if plain
+                        && decimal.magnitude.digits <= MAX_EXACT_INTEGER
+                        && !has_leading_zero(unsigned) =>
                 {
                     (
-                        [Class::Integer, Class::Float][usize::from(decimal.size.has_point)],
+                        [Class::Integer, Class::Float][usize::from(decimal.magnitude.has_point)],
                         u32::from(decimal.negative) * seen::NEGATIVE,
                     )
                 }
                 _ if plain && is_long_float(fields.get(index), dialect) => (Class::Float, 0),
                 _ => classify(fields.get(index), dialect),
             };
-            if !column.settled[class as usize] {
-                column.settle(class, row, fields.get(index), dialect.decimal);
+            if !column.count_only[class as usize] {
+                column.inspect(class, row, fields.get(index), dialect.decimal);
             }
             column.counts[class as usize] += 1;
             column.seen |= seen;
@@ -132,7 +145,7 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<Column> {
 }
 
 #[inline(always)]
-fn is_padded(unsigned: &[u8]) -> bool {
+fn has_leading_zero(unsigned: &[u8]) -> bool {
     // One comparison: a branch on the first digit alone would often be mispredicted.
     let start = unsigned.first_chunk().map(|&two| u16::from_be_bytes(two));
     matches!(start, Some(0x3030..=0x3039))
@@ -142,14 +155,14 @@ fn is_long_float(cell: &[u8], dialect: &Dialect) -> bool {
     let signed = matches!(cell.first(), Some(b'-' | b'+'));
     !cell.first().is_some_and(u8::is_ascii_alphabetic)
         && memchr::memchr(b'.', cell).is_some()
-        && !is_padded(&cell[usize::from(signed)..])
+        && !has_leading_zero(&cell[usize::from(signed)..])
         && number::long_float::<f64>(cell, dialect.decimal, dialect).is_some()
 }
 
-/// The bits that describe a whole number.
-pub fn range_of(value: i128) -> u32 {
+/// Returns the `seen` flags for an integer.
+pub fn integer_flags(value: i128) -> u32 {
     let size = match (i64::try_from(value), u64::try_from(value)) {
-        (Ok(value), _) if value.unsigned_abs() <= EXACT => 0,
+        (Ok(value), _) if value.unsigned_abs() <= MAX_EXACT_INTEGER => 0,
         (Ok(_), _) => seen::WIDE,
         (_, Ok(_)) => seen::WIDE | seen::UNSIGNED,
         _ => seen::WIDE | seen::HUGE,
@@ -168,7 +181,7 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
         };
         return (class, 0);
     }
-    // Words and prose are not worth checking for UTF-8, nor copying.
+    // A cell that starts with a letter skips the UTF-8 check and the copy that numbers need.
     if dialect.base <= 10 && cell.first().is_some_and(u8::is_ascii_alphabetic) {
         let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
         let may_be_date = (8..=60).contains(&cell.len())
@@ -190,14 +203,14 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
     }
     if let Some(text) = number::plain(cell, dialect.decimal, dialect) {
         let unsigned = text.trim_start_matches(['-', '+']).as_bytes();
-        let class = |usual| match dialect.base == 10 && is_padded(unsigned) {
+        let class = |unpadded| match dialect.base == 10 && has_leading_zero(unsigned) {
             true => Class::Padded,
-            false => usual,
+            false => unpadded,
         };
         if let Some(value) = number::integer(&text, dialect.base) {
-            return (class(whole_class(value)), range_of(value));
+            return (class(integer_class(value)), integer_flags(value));
         }
-        // Digits that the base lacks make a bad whole number, not a float.
+        // Digits that are invalid in the radix make the cell an invalid integer, not a float.
         if text.parse::<f64>().is_ok() && number::integer(&text, 10).is_none() {
             return (class(Class::Float), 0);
         }
@@ -205,17 +218,22 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
     if number::boolean(cell).is_some() {
         return (Class::Boolean, 0);
     }
-    (classify_time(cell).or_else(|| classify_marked(cell, dialect))).unwrap_or((Class::Text, 0))
+    (classify_time(cell).or_else(|| classify_formatted(cell, dialect))).unwrap_or((Class::Text, 0))
 }
 
-/// Beyond 64 bits, writers pad the shortest spelling of a float64 with zeros, which loses nothing.
-fn whole_class(value: i128) -> Class {
+/// An integer beyond 64 bits also counts as exact if it is the shortest decimal form of a float64
+/// padded with zeros, which is how writers print large floats.
+fn integer_class(value: i128) -> Class {
     let size = value.unsigned_abs();
-    let is_kept = size.leading_zeros() + size.trailing_zeros() >= 128 - 53
+    let is_exact = size.leading_zeros() + size.trailing_zeros() >= 128 - 53
         || (size.is_multiple_of(10)
             && size > 10u128.pow(19)
             && (size as f64).to_string() == size.to_string());
-    if is_kept { Class::Integer } else { Class::Long }
+    if is_exact {
+        Class::Integer
+    } else {
+        Class::Long
+    }
 }
 
 fn classify_time(cell: &[u8]) -> Option<(Class, u32)> {
@@ -223,7 +241,7 @@ fn classify_time(cell: &[u8]) -> Option<(Class, u32)> {
     let read = |order| time.nanos(Some(order));
     let class = match time.date {
         Date::Known(_) => time.nanos(None).map(|_| Class::Time)?,
-        Date::YearLast(_) => match (read(Order::Day), read(Order::Month)) {
+        Date::YearLast(_) => match (read(DateOrder::Day), read(DateOrder::Month)) {
             (None, None) => return None,
             (Some(_), None) => Class::DayFirst,
             (None, Some(_)) => Class::MonthFirst,
@@ -231,7 +249,7 @@ fn classify_time(cell: &[u8]) -> Option<(Class, u32)> {
             _ => Class::EitherFirst,
         },
         Date::ShortYear(_) | Date::NamedShortYear(_) => {
-            let mut orders = [Order::Day, Order::Month, Order::Year].into_iter();
+            let mut orders = [DateOrder::Day, DateOrder::Month, DateOrder::Year].into_iter();
             orders.find_map(read).map(|_| Class::ShortYear)?
         }
     };
@@ -243,22 +261,22 @@ fn classify_time(cell: &[u8]) -> Option<(Class, u32)> {
     ))
 }
 
-/// For a cell that is no plain number in its dialect.
-fn classify_marked(cell: &[u8], dialect: &Dialect) -> Option<(Class, u32)> {
-    let starts_well = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'+' | b'(' | 0xe2));
+/// Classifies a cell that is not a plain number in its dialect, but may be one in another notation.
+fn classify_formatted(cell: &[u8], dialect: &Dialect) -> Option<(Class, u32)> {
+    let has_numeric_start = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'+' | b'(' | 0xe2));
     let is_letter = |byte: &u8| byte.is_ascii_alphabetic() && !matches!(byte, b'e' | b'E');
-    if dialect.base != 10 || !starts_well || cell.len() > 40 || cell.iter().any(is_letter) {
+    if dialect.base != 10 || !has_numeric_start || cell.len() > 40 || cell.iter().any(is_letter) {
         return None;
     }
     let text = str::from_utf8(cell).ok()?;
     let marks = [dialect.decimal, b'.' + b',' - dialect.decimal];
-    let [own, other] = marks.map(|mark| Written::read(text, mark));
+    let [own, other] = marks.map(|mark| FormattedNumber::read(text, mark));
     let Some(number) = own.as_ref().or(other.as_ref()) else {
         let bracketed = || text.strip_prefix('(')?.strip_suffix(')');
         if let Some(inner) = text.strip_suffix('-').or_else(bracketed) {
             let is_number = marks
                 .iter()
-                .any(|&mark| Written::read(inner, mark).is_some());
+                .any(|&mark| FormattedNumber::read(inner, mark).is_some());
             return is_number.then_some((Class::Accounting, 0));
         }
         let is_list = text
@@ -267,30 +285,30 @@ fn classify_marked(cell: &[u8], dialect: &Dialect) -> Option<(Class, u32)> {
         return is_list.then_some((Class::Text, seen::LIST));
     };
     let (class, mut bits) = match (&own, &other) {
-        _ if is_padded(number.whole.as_bytes()) => (Class::Padded, 0),
+        _ if has_leading_zero(number.whole.as_bytes()) => (Class::Padded, 0),
         (Some(_), Some(_)) if text.contains(['.', ',']) => (Class::EitherMark, 0),
         (Some(_), Some(_)) => (Class::Grouped, 0),
         (Some(_), None) => (Class::Grouped, seen::OWN_MARK),
         (None, _) => {
             let sure = number.negative
-                || number.mark.is_some()
+                || number.separator.is_some()
                 || number.exponent.is_some()
-                || is_padded(number.fraction.unwrap_or_default().as_bytes());
+                || has_leading_zero(number.fraction.unwrap_or_default().as_bytes());
             (Class::OtherMark, u32::from(sure) * seen::SURELY_OTHER_MARK)
         }
     };
     for (reading, fraction) in [(&own, seen::OWN_FRACTION), (&other, seen::OTHER_FRACTION)] {
         bits |= match reading {
-            Some(whole) if whole.is_whole() => range_of(number::integer(&whole.plain(), 10)?),
+            Some(whole) if whole.is_whole() => integer_flags(number::integer(&whole.plain(), 10)?),
             Some(_) => fraction,
             None => 0,
         };
     }
-    let may_be_code = number.is_whole()
-        && match number.mark {
+    let may_be_identifier = number.is_whole()
+        && match number.separator {
             Some(' ') => text.find(' ') == Some(3),
             Some('.') => text.split('.').count() == 4,
             _ => false,
         };
-    Some((class, bits | (u32::from(!may_be_code) * seen::AMOUNT)))
+    Some((class, bits | (u32::from(!may_be_identifier) * seen::AMOUNT)))
 }

@@ -1,21 +1,21 @@
-//! CSV rows into arrays.
+//! Parses CSV rows into arrays.
 
 use crate::Dialect;
-use crate::fields::{Broken, Fields};
-use crate::number::{self, Decimal, Written, long_float};
-use crate::time::{self, Order};
+use crate::fields::{Fields, QuoteError};
+use crate::number::{self, Decimal, FormattedNumber, long_float};
+use crate::time::{self, DateOrder};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Boolean,
-    /// Of 1, 2, 4 or 8 bytes.
+    /// `size` is 1, 2, 4 or 8 bytes.
     Integer {
         size: usize,
         signed: bool,
     },
     Float32,
     Float64,
-    /// An int64 count of a unit since 1970.
+    /// An int64 count of units since 1970, where a unit is `nanos` nanoseconds.
     Time {
         nanos: i128,
     },
@@ -23,7 +23,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The bytes that one cell takes in `Output::values`.
+    /// Returns the number of bytes that one cell takes in `Output::values`.
     pub fn size(self) -> usize {
         match self {
             Kind::Text => 0,
@@ -39,9 +39,9 @@ impl Kind {
 #[derive(Clone, Copy)]
 pub struct Notation {
     pub decimal: u8,
-    /// Whether any usual mark may separate thousands, and not only the dialect's.
+    /// Whether any common thousands separator is accepted, not only the dialect's.
     pub grouped: bool,
-    pub date_order: Option<Order>,
+    pub date_order: Option<DateOrder>,
 }
 
 impl Notation {
@@ -54,59 +54,62 @@ impl Notation {
     }
 }
 
-/// Some columns of one kind, as a row-major matrix.
+/// The destination for some columns of one kind, which are stored as a row-major matrix.
 pub struct Output<'a> {
     pub kind: Kind,
     pub notation: Notation,
     pub columns: &'a [usize],
-    /// Room for all the numbers, little-endian. A null or bad cell becomes zero.
+    /// The buffer for the numbers, which are little-endian. A null or invalid cell becomes zero.
     pub values: &'a mut [u8],
-    pub found: Found,
+    pub buffers: OutputBuffers,
 }
 
+/// The parts of an output whose size is not known in advance.
 #[derive(Default)]
-pub struct Found {
-    /// The cells without a value, counted along the matrix.
+pub struct OutputBuffers {
+    /// The flat indices of the null cells in the matrix.
     pub nulls: Vec<i64>,
-    /// Text cells end to end, and their lengths.
+    /// The text cells concatenated, and their lengths.
     pub text: Vec<u8>,
     pub lengths: Vec<i64>,
 }
 
+/// The kind of an error. Python matches on the names of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Problem {
     UnclosedQuote,
     TextAfterQuote,
-    /// The fault's `column` is the number of fields.
+    /// The row has the wrong number of fields. The error's `column` holds that number.
     Width,
     Syntax,
     Range,
     Length,
-    /// The row is good, but this cell was cut.
+    /// The cell was truncated, but the row is still valid.
     Truncated,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct RowError {
     pub row: usize,
     pub column: usize,
     pub problem: Problem,
-    /// How the cell starts.
+    /// The first bytes of the cell.
     pub cell: Vec<u8>,
 }
 
-/// Fills the outputs, whose columns must be below `width`. Returns each bad row's first fault.
+/// Fills the outputs, whose column indices must be less than `width`. Returns the first error of
+/// each bad row.
 pub fn parse(
     rows: &[&[u8]],
     dialect: &Dialect,
     width: usize,
     outputs: &mut [Output],
-) -> Vec<Fault> {
+) -> Vec<RowError> {
     let mut parser = Parser {
         dialect,
-        plain: dialect.plain_decimals() && dialect.max_field_length > 16,
+        fast_decimals: dialect.allows_fast_decimals() && dialect.max_field_length > 16,
         row: 0,
-        faults: Vec::new(),
+        errors: Vec::new(),
     };
     let mut fields = Fields::default();
     for (row, text) in rows.iter().enumerate() {
@@ -119,8 +122,8 @@ pub fn parse(
                 continue;
             }
             Ok(()) => (fields.count(), Problem::Width),
-            Err(Broken::UnclosedQuote(column)) => (column, Problem::UnclosedQuote),
-            Err(Broken::TextAfterQuote(column)) => (column, Problem::TextAfterQuote),
+            Err(QuoteError::UnclosedQuote(column)) => (column, Problem::UnclosedQuote),
+            Err(QuoteError::TextAfterQuote(column)) => (column, Problem::TextAfterQuote),
         };
         parser.report(column, problem, text);
         for output in outputs.iter_mut() {
@@ -128,69 +131,73 @@ pub fn parse(
             let size = count * output.kind.size();
             output.values[row * size..][..size].fill(0);
             if output.kind == Kind::Text {
-                output.found.lengths.resize((row + 1) * count, 0);
+                output.buffers.lengths.resize((row + 1) * count, 0);
             }
         }
     }
-    parser.faults
+    parser.errors
 }
 
 struct Parser<'a> {
     dialect: &'a Dialect,
-    plain: bool,
+    fast_decimals: bool,
     row: usize,
-    faults: Vec<Fault>,
+    errors: Vec<RowError>,
 }
 
 impl Parser<'_> {
     #[inline]
     fn fill(&mut self, fields: &Fields, output: &mut Output) {
         match output.kind {
-            Kind::Text => self.texts(fields, output),
+            Kind::Text => self.fill_text(fields, output),
             Kind::Float32 => {
-                self.numbers::<4>(fields, output, |d| Some(d.to_f32()?.to_bits().into()))
+                self.fill_numbers::<4>(fields, output, |d| Some(d.to_f32()?.to_bits().into()))
             }
-            Kind::Float64 => self.numbers::<8>(fields, output, |d| Some(d.to_f64()?.to_bits())),
-            Kind::Boolean => self.numbers::<1>(fields, output, |_| None),
-            Kind::Time { .. } => self.numbers::<8>(fields, output, |_| None),
+            Kind::Float64 => {
+                self.fill_numbers::<8>(fields, output, |d| Some(d.to_f64()?.to_bits()))
+            }
+            Kind::Boolean => self.fill_numbers::<1>(fields, output, |_| None),
+            Kind::Time { .. } => self.fill_numbers::<8>(fields, output, |_| None),
             Kind::Integer { size, signed } => {
-                let quick = |decimal: Decimal| fit(decimal.to_i64()?.into(), size, signed).ok();
+                let fast_path =
+                    |decimal: Decimal| to_integer_bits(decimal.to_i64()?.into(), size, signed).ok();
                 match size {
-                    1 => self.numbers::<1>(fields, output, quick),
-                    2 => self.numbers::<2>(fields, output, quick),
-                    4 => self.numbers::<4>(fields, output, quick),
-                    _ => self.numbers::<8>(fields, output, quick),
+                    1 => self.fill_numbers::<1>(fields, output, fast_path),
+                    2 => self.fill_numbers::<2>(fields, output, fast_path),
+                    4 => self.fill_numbers::<4>(fields, output, fast_path),
+                    _ => self.fill_numbers::<8>(fields, output, fast_path),
                 }
             }
         }
     }
 
-    /// `quick` gives the bits of a short decimal, or `None` to leave it to the general parser.
+    /// `fast_path` converts a short decimal to the output's bits, or returns `None` to fall back to
+    /// the general parser.
     #[inline(always)]
-    fn numbers<const SIZE: usize>(
+    fn fill_numbers<const SIZE: usize>(
         &mut self,
         fields: &Fields,
         output: &mut Output,
-        quick: impl Fn(Decimal) -> Option<u64>,
+        fast_path: impl Fn(Decimal) -> Option<u64>,
     ) {
-        let (plain, point) = (self.plain, output.notation.decimal);
+        let (fast_decimals, point) = (self.fast_decimals, output.notation.decimal);
         let (kind, notation) = (output.kind, &output.notation);
         let first = self.row * output.columns.len();
         let slots = &mut output.values.as_chunks_mut::<SIZE>().0[first..];
-        for (place, (slot, &column)) in slots.iter_mut().zip(output.columns).enumerate() {
-            let decimal = fields.decimal(column, point).filter(|_| plain);
-            let bits = decimal.and_then(|(decimal, _)| quick(decimal));
-            let bits = bits.or_else(|| self.number(fields.get(column), column, kind, notation));
+        for (index, (slot, &column)) in slots.iter_mut().zip(output.columns).enumerate() {
+            let decimal = fields.decimal(column, point).filter(|_| fast_decimals);
+            let bits = decimal.and_then(|(decimal, _)| fast_path(decimal));
+            let bits = bits.or_else(|| self.parse_cell(fields.get(column), column, kind, notation));
             if bits.is_none() {
-                output.found.nulls.push((first + place) as i64);
+                output.buffers.nulls.push((first + index) as i64);
             }
             slot.copy_from_slice(&bits.unwrap_or(0).to_le_bytes()[..SIZE]);
         }
     }
 
-    /// The bits of any cell, or `None` for a null.
+    /// Parses any cell into the output's bits. Returns `None` for a null.
     #[inline(never)]
-    fn number(
+    fn parse_cell(
         &mut self,
         cell: &[u8],
         column: usize,
@@ -199,7 +206,7 @@ impl Parser<'_> {
     ) -> Option<u64> {
         let (point, dialect) = (notation.decimal, self.dialect);
         let long = match kind {
-            _ if !self.plain => None,
+            _ if !self.fast_decimals => None,
             Kind::Float32 => long_float(cell, point, dialect).map(|v: f32| v.to_bits().into()),
             Kind::Float64 => long_float(cell, point, dialect).map(f64::to_bits),
             _ => None,
@@ -207,7 +214,7 @@ impl Parser<'_> {
         if long.is_some() {
             return long;
         }
-        let cell = self.limited(cell, column).trim_ascii();
+        let cell = self.limit_length(cell, column).trim_ascii();
         if self.dialect.is_missing(cell) {
             return None;
         }
@@ -219,20 +226,20 @@ impl Parser<'_> {
         )
     }
 
-    fn texts(&mut self, fields: &Fields, output: &mut Output) {
-        let found = &mut output.found;
+    fn fill_text(&mut self, fields: &Fields, output: &mut Output) {
+        let buffers = &mut output.buffers;
         for &column in output.columns {
-            let cell = self.limited(fields.get(column), column);
+            let cell = self.limit_length(fields.get(column), column);
             if self.dialect.missing_text && self.dialect.is_missing(cell.trim_ascii()) {
-                found.nulls.push(found.lengths.len() as i64);
+                buffers.nulls.push(buffers.lengths.len() as i64);
             }
-            found.text.extend_from_slice(cell);
-            found.lengths.push(cell.len() as i64);
+            buffers.text.extend_from_slice(cell);
+            buffers.lengths.push(cell.len() as i64);
         }
     }
 
-    /// The cell, cut between two characters if it is too long.
-    fn limited<'c>(&mut self, cell: &'c [u8], column: usize) -> &'c [u8] {
+    /// Reports a cell that is too long, and truncates it at a character boundary.
+    fn limit_length<'c>(&mut self, cell: &'c [u8], column: usize) -> &'c [u8] {
         let limit = self.dialect.max_field_length;
         if cell.len() <= limit {
             return cell;
@@ -249,9 +256,10 @@ impl Parser<'_> {
 
     #[cold]
     fn report(&mut self, column: usize, problem: Problem, cell: &[u8]) {
-        let is_bad = |fault: &Fault| fault.row == self.row && fault.problem != Problem::Truncated;
-        if !self.faults.last().is_some_and(is_bad) {
-            self.faults.push(Fault {
+        let is_bad =
+            |error: &RowError| error.row == self.row && error.problem != Problem::Truncated;
+        if !self.errors.last().is_some_and(is_bad) {
+            self.errors.push(RowError {
                 row: self.row,
                 column,
                 problem,
@@ -262,10 +270,10 @@ impl Parser<'_> {
 }
 
 #[inline(always)]
-fn fit(value: i128, size: usize, signed: bool) -> Result<u64, Problem> {
+fn to_integer_bits(value: i128, size: usize, signed: bool) -> Result<u64, Problem> {
     let span = 1i128 << (8 * size);
-    let least = if signed { -span / 2 } else { 0 };
-    let fits = (least..least + span).contains(&value);
+    let min = if signed { -span / 2 } else { 0 };
+    let fits = (min..min + span).contains(&value);
     fits.then_some(value as u64).ok_or(Problem::Range)
 }
 
@@ -278,7 +286,7 @@ fn convert(
     let text = || {
         if notation.grouped
             && let Ok(text) = str::from_utf8(cell)
-            && let Some(number) = Written::read(text, notation.decimal)
+            && let Some(number) = FormattedNumber::read(text, notation.decimal)
         {
             return Ok(number.plain().into());
         }
@@ -293,7 +301,7 @@ fn convert(
         Kind::Time { nanos } => {
             let moment = time::read(cell).and_then(|time| time.nanos(notation.date_order));
             match moment.ok_or(Problem::Syntax)? {
-                moment if moment % nanos == 0 => fit(moment / nanos, 8, true),
+                moment if moment % nanos == 0 => to_integer_bits(moment / nanos, 8, true),
                 _ => Err(Problem::Range),
             }
         }
@@ -304,7 +312,7 @@ fn convert(
                 _ => &text,
             };
             let value = number::integer(whole, dialect.base).ok_or(Problem::Syntax)?;
-            fit(value, size, signed)
+            to_integer_bits(value, size, signed)
         }
         Kind::Float32 | Kind::Float64 => {
             let mut text = text()?;

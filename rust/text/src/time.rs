@@ -1,6 +1,6 @@
-//! Dates and times. The order of day and month is never guessed from one cell.
+//! Parses dates and times. The order of day and month is never guessed from a single cell.
 
-pub const NANOS_A_SECOND: i128 = 1_000_000_000;
+pub const NANOS_PER_SECOND: i128 = 1_000_000_000;
 
 const MONTHS: [&str; 12] = [
     "january",
@@ -28,13 +28,13 @@ const WEEKDAYS: [&str; 7] = [
 
 /// Which part of a date comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum DateOrder {
     Day,
     Month,
     Year,
 }
 
-/// The three numbers of a date, as they stand in the cell.
+/// The three numbers of a date, and what is known about their order.
 #[derive(Clone, Copy)]
 pub enum Date {
     /// The year, month and day are known, since the year is first or the month has a name.
@@ -43,40 +43,45 @@ pub enum Date {
     YearLast([i64; 3]),
     /// The year has two digits, and may be first or last.
     ShortYear([i64; 3]),
-    /// The same, with the month named and put in the middle.
+    /// The year has two digits and may be first or last. The month has a name, and is stored in the
+    /// middle.
     NamedShortYear([i64; 3]),
 }
 
 pub struct Time {
     pub date: Date,
-    /// Since the start of the day; in UTC if the text has a zone.
+    /// The time since midnight. It is converted to UTC if the text has a time zone.
     pub clock_nanos: i64,
     pub has_clock: bool,
     pub has_zone: bool,
 }
 
 impl Time {
-    /// Since the start of 1970, if the date exists when it is read in this order.
+    /// Returns nanoseconds since the start of 1970, or `None` if the date is invalid in this order.
     #[inline]
-    pub fn nanos(&self, order: Option<Order>) -> Option<i128> {
+    pub fn nanos(&self, order: Option<DateOrder>) -> Option<i128> {
         // POSIX's rule for the century.
         let full = |year| year + if year < 69 { 2000 } else { 1900 };
         let days = match (self.date, order) {
             (Date::Known([y, m, d]), _) => days(y, m, d),
-            (_, None) | (Date::YearLast(_), Some(Order::Year)) => None,
-            (Date::YearLast([d, m, y]), Some(Order::Day))
-            | (Date::YearLast([m, d, y]), Some(Order::Month)) => days(y, m, d),
-            (Date::ShortYear([y, m, d]) | Date::NamedShortYear([y, m, d]), Some(Order::Year))
-            | (Date::ShortYear([m, d, y]), Some(Order::Month))
+            (_, None) | (Date::YearLast(_), Some(DateOrder::Year)) => None,
+            (Date::YearLast([d, m, y]), Some(DateOrder::Day))
+            | (Date::YearLast([m, d, y]), Some(DateOrder::Month)) => days(y, m, d),
+            (
+                Date::ShortYear([y, m, d]) | Date::NamedShortYear([y, m, d]),
+                Some(DateOrder::Year),
+            )
+            | (Date::ShortYear([m, d, y]), Some(DateOrder::Month))
             | (Date::ShortYear([d, m, y]) | Date::NamedShortYear([d, m, y]), _) => {
                 days(full(y), m, d)
             }
         }?;
-        Some(i128::from(days * 86_400) * NANOS_A_SECOND + i128::from(self.clock_nanos))
+        Some(i128::from(days * 86_400) * NANOS_PER_SECOND + i128::from(self.clock_nanos))
     }
 }
 
-/// A date, then perhaps `H:MM[:SS[.F]]`, `AM` or `PM`, and `Z`, `UTC`, `GMT` or `±HH[[:]MM]`.
+/// Parses a date, optionally followed by `H:MM[:SS[.F]]`, `AM` or `PM`, and a time zone (`Z`,
+/// `UTC`, `GMT` or `±HH[[:]MM]`).
 #[inline]
 pub fn read(mut text: &[u8]) -> Option<Time> {
     let text = &mut text;
@@ -114,13 +119,13 @@ pub fn read(mut text: &[u8]) -> Option<Time> {
     }
     text.is_empty().then_some(Time {
         date,
-        clock_nanos: seconds * NANOS_A_SECOND as i64 + fraction,
+        clock_nanos: seconds * NANOS_PER_SECOND as i64 + fraction,
         has_clock,
         has_zone,
     })
 }
 
-/// `2024-01-31`, with hyphens, slashes or points, and the text after it.
+/// Parses a date like `2024-01-31`, with hyphens, slashes or dots. Also returns the text after it.
 #[inline]
 fn padded_date(mut text: &[u8]) -> Option<(Date, &[u8])> {
     let year = digits(&mut text, 4, 9999)?;
@@ -130,25 +135,26 @@ fn padded_date(mut text: &[u8]) -> Option<(Date, &[u8])> {
     Some((Date::Known([year, month, digits(&mut text, 2, 31)?]), text))
 }
 
-/// `2024/1/31`, `31.01.2024`, `1/31/24`, `31-Jan-2024` or `Wednesday, January 31st, 2024`.
+/// Parses a date like `2024/1/31`, `31.01.2024`, `1/31/24`, `31-Jan-2024` or `Wednesday, January
+/// 31st, 2024`.
 fn other_date(text: &mut &[u8]) -> Option<Date> {
     if name(text, &WEEKDAYS).is_some() {
-        gap(text);
+        skip_separator(text);
     }
     if let Some(month) = name(text, &MONTHS) {
-        gap(text);
+        skip_separator(text);
         let (day, _) = number(text).filter(|&(_, size)| size <= 2)?;
         suffix(text, &["st", "nd", "rd", "th"]);
-        gap(text);
+        skip_separator(text);
         return Some(Date::Known([digits(text, 4, 9999)?, month, day]));
     }
     let (first, first_size) = number(text)?;
     let mut named = *text;
     suffix(&mut named, &["st", "nd", "rd", "th"]);
-    gap(&mut named);
+    skip_separator(&mut named);
     if let Some(month) = name(&mut named, &MONTHS) {
         *text = named;
-        gap(text);
+        skip_separator(text);
         let (last, last_size) = number(text)?;
         return match (first_size, last_size) {
             (1 | 2, 4) => Some(Date::Known([last, month, first])),
@@ -170,7 +176,8 @@ fn other_date(text: &mut &[u8]) -> Option<Date> {
     }
 }
 
-/// The place, from 1, of the name that the text starts with, whole or cut to 3 or more letters.
+/// Consumes one of `names`, which may be abbreviated to 3 or more letters. Returns its 1-based
+/// index.
 fn name(text: &mut &[u8], names: &[&str]) -> Option<i64> {
     let letters = text.iter().take(10).take_while(|b| b.is_ascii_alphabetic());
     let (word, rest) = text.split_at(Some(letters.count()).filter(|&count| count >= 3)?);
@@ -178,39 +185,39 @@ fn name(text: &mut &[u8], names: &[&str]) -> Option<i64> {
         let start = name.as_bytes().get(..word.len());
         start.is_some_and(|start| start.eq_ignore_ascii_case(word))
     };
-    let place = names.iter().position(starts)?;
+    let index = names.iter().position(starts)?;
     *text = rest;
-    Some(place as i64 + 1)
+    Some(index as i64 + 1)
 }
 
-/// The place, from 0, of the word that comes next, perhaps after a space.
+/// Consumes one of `words`, after an optional space. Returns its 0-based index.
 fn suffix(text: &mut &[u8], words: &[&str]) -> Option<i64> {
     let rest = text.strip_prefix(b" ").unwrap_or(text);
     let (word, rest) = rest.split_at_checked(words[0].len())?;
     let is_next = |known: &&str| known.as_bytes().eq_ignore_ascii_case(word);
-    let place = words.iter().position(is_next)?;
+    let index = words.iter().position(is_next)?;
     *text = rest;
-    Some(place as i64)
+    Some(index as i64)
 }
 
-/// Passes over what separates a name from the next part of a date.
-fn gap(text: &mut &[u8]) {
+/// Skips the separator between a name and the next part of a date.
+fn skip_separator(text: &mut &[u8]) {
     take(text, b"-/.,");
     while take(text, b" ").is_some() {}
 }
 
-/// A number of up to four digits, and how many it has.
+/// Consumes a number of up to four digits. Returns its value and its number of digits.
 fn number(text: &mut &[u8]) -> Option<(i64, usize)> {
     let size = count_digits(text, 4);
     Some((digits(text, size.max(1), 9999)?, size))
 }
 
-fn count_digits(text: &[u8], most: usize) -> usize {
+fn count_digits(text: &[u8], max: usize) -> usize {
     let digits = text.iter().take_while(|byte| byte.is_ascii_digit());
-    digits.take(most).count()
+    digits.take(max).count()
 }
 
-/// Seconds ahead of UTC.
+/// Consumes a time zone, and returns its offset from UTC in seconds.
 fn zone(text: &mut &[u8]) -> Option<i64> {
     if suffix(text, &["utc", "gmt"]).is_some() {
         return Some(0);
@@ -237,17 +244,14 @@ fn take(text: &mut &[u8], any_of: &[u8]) -> Option<u8> {
     Some(first)
 }
 
-fn digits(text: &mut &[u8], count: usize, most: i64) -> Option<i64> {
+fn digits(text: &mut &[u8], count: usize, max: i64) -> Option<i64> {
     let (digits, rest) = text.split_at_checked(count)?;
     *text = rest;
     let add = |sum, &byte: &u8| Some(sum * 10 + i64::from(char::from(byte).to_digit(10)?));
-    digits
-        .iter()
-        .try_fold(0, add)
-        .filter(|&value| value <= most)
+    digits.iter().try_fold(0, add).filter(|&value| value <= max)
 }
 
-/// Days since the start of 1970, if the date exists.
+/// Returns the days since the start of 1970, or `None` if the date is invalid.
 fn days(year: i64, month: i64, day: i64) -> Option<i64> {
     let leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
     let lengths = [

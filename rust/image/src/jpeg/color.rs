@@ -1,12 +1,15 @@
-//! Chroma upsampling and colour conversion of one row, rounded as libjpeg and Pillow round them.
+//! Chroma upsampling and colour conversion of one row, with the same rounding as libjpeg and
+//! Pillow.
 
 use crate::Simd;
 use crate::simd::dispatch;
 
-/// Doubles a row of a component that is subsampled across. `sums` holds four times each sample,
-/// with a neighbour at either end; `biases` round the left and the right output.
+/// Doubles the width of a row. Each item of `out` holds two output samples.
+///
+/// `sums` holds the samples multiplied by four, with one extra neighbour at each end. `biases` are
+/// the rounding terms for the left and the right output sample.
 #[inline(always)]
-pub fn widen(sums: &[u16], biases: [u16; 2], out: &mut [u16]) {
+pub fn upsample_horizontal(sums: &[u16], biases: [u16; 2], out: &mut [u16]) {
     let neighbours = sums.iter().zip(&sums[1..]).zip(&sums[2..]);
     for (pair, ((&before, &this), &after)) in out.iter_mut().zip(neighbours) {
         let left = (3 * this + before + biases[0]) >> 4;
@@ -15,9 +18,9 @@ pub fn widen(sums: &[u16], biases: [u16; 2], out: &mut [u16]) {
     }
 }
 
-/// Four times the samples of a row that lies a quarter of the way from `near` to `far`.
+/// Interpolates between two rows as `3 * near + far`, which is four times the interpolated sample.
 #[inline(always)]
-pub fn blend(near: &[u8], far: &[u8], sums: &mut [u16]) {
+pub fn blend_rows(near: &[u8], far: &[u8], sums: &mut [u16]) {
     for (sum, (&near, &far)) in sums.iter_mut().zip(near.iter().zip(far)) {
         *sum = 3 * u16::from(near) + u16::from(far);
     }
@@ -32,7 +35,8 @@ pub fn to_grey([red, green, blue]: [&[u8]; 3], out: &mut [u8]) {
     }
 }
 
-/// Converts rows of Y, Cb and Cr into the thirds of `out`. Lengths are multiples of 32.
+/// Converts rows of Y, Cb and Cr to rows of R, G and B, which each take a third of `out`. The row
+/// length must be a multiple of 32.
 #[inline(always)]
 pub fn to_rgb(simd: Simd, rows: [&[u8]; 3], out: &mut [u8]) {
     let (red, rest) = out.split_at_mut(out.len() / 3);
@@ -40,8 +44,9 @@ pub fn to_rgb(simd: Simd, rows: [&[u8]; 3], out: &mut [u8]) {
     dispatch!(simd, to_rgb(rows, [red, green, blue]))
 }
 
-// libjpeg's factors 1.402, 1.772, -0.34414 and -0.71414, less their whole parts. The first two are
-// in units of 2^-15 and the others of 2^-16. They round as libjpeg's do for every input.
+// libjpeg's factors 1.402, 1.772, -0.34414 and -0.71414, with 1, 1, 0 and -1 subtracted so that
+// they fit in 16 bits. The first two are in units of 2^-15 and the others in units of 2^-16. The
+// results equal libjpeg's for every input.
 const RED_CR: i16 = 13173;
 const BLUE_CB: i16 = 25297;
 const GREEN: [i16; 2] = [-22554, 18734];
@@ -54,7 +59,7 @@ mod portable {
         let outputs = red.iter_mut().zip(green).zip(blue);
         for (((red, green), blue), ((&luma, &cb), &cr)) in outputs.zip(inputs) {
             let (luma, cb, cr) = (i16::from(luma), i16::from(cb) - 128, i16::from(cr) - 128);
-            let times = |chroma: i16, factor: i16| i32::from(chroma) * i32::from(factor);
+            let times = |chroma: i16, quant_value: i16| i32::from(chroma) * i32::from(quant_value);
             let level = |change: i16| (luma + change).clamp(0, 255) as u8;
             *red = level(cr + ((times(cr, RED_CR) + 0x4000) >> 15) as i16);
             *blue = level(cb + ((times(cb, BLUE_CB) + 0x4000) >> 15) as i16);
@@ -93,8 +98,8 @@ mod avx2 {
     fn convert(luma: __m256i, cb: __m256i, cr: __m256i) -> [__m256i; 3] {
         let cb = _mm256_sub_epi16(cb, _mm256_set1_epi16(128));
         let cr = _mm256_sub_epi16(cr, _mm256_set1_epi16(128));
-        let plus = |chroma, factor| {
-            let fraction = _mm256_mulhrs_epi16(chroma, _mm256_set1_epi16(factor));
+        let plus = |chroma, quant_value| {
+            let fraction = _mm256_mulhrs_epi16(chroma, _mm256_set1_epi16(quant_value));
             _mm256_add_epi16(_mm256_add_epi16(luma, chroma), fraction)
         };
         let green = |pairs| {

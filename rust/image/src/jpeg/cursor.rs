@@ -1,67 +1,69 @@
-//! Moves through data that has been walked, and keeps count of the DC values on the way.
+//! Steps through the MCUs of a scan whose block positions are known, tracking the DC predictors.
 
 use std::ops::Range;
 
-use super::blocks::Point;
-use super::huffman::Codes;
-use super::scan::{Bits, Scan};
-use super::values::Values;
-use super::walk::Walker;
-use super::{Header, Refusal};
+use super::huffman::HuffmanTables;
+use super::locator::BlockLocator;
+use super::runs::SeekPoint;
+use super::scan::{BitStream, Scan};
+use super::tables::DecodeTables;
+use super::{DecodeError, Header};
 use crate::Simd;
 
-/// A picture's data, with what is needed to read it.
+/// An image's entropy-coded data, with the tables needed to decode it.
 #[derive(Clone, Copy)]
 pub struct Stream<'a> {
     pub header: &'a Header<'a>,
     pub scan: &'a Scan,
-    pub codes: &'a Codes,
-    pub values: &'a Values,
+    pub codes: &'a HuffmanTables,
+    pub tables: &'a DecodeTables,
 }
 
 impl Stream<'_> {
-    /// Walks the restart intervals from `first` on, and gives `visit` a cursor at each one's start.
-    pub fn walk(
+    /// Locates the blocks of each restart interval from number `first` on, and calls `visit` with a
+    /// cursor at the start of the interval.
+    pub fn for_each_interval(
         self,
         simd: Simd,
-        walker: &mut Walker,
+        locator: &mut BlockLocator,
         first: usize,
         mut visit: impl FnMut(&mut Cursor),
-    ) -> Result<(), Refusal> {
-        let ((across, down), interval) = (self.header.grid(), self.header.interval);
+    ) -> Result<(), DecodeError> {
+        let ((across, down), interval) = (self.header.mcu_counts(), self.header.interval);
         let (components, bits) = (self.header.blocks().collect::<Vec<_>>(), self.scan.bits());
-        walker.prepare(simd, self.codes);
+        locator.prepare(simd, self.codes);
         for index in first..(across * down).div_ceil(interval) {
             let mcus = index * interval..(across * down).min((index + 1) * interval);
             let blocks = mcus.len() * components.len();
             visit(&mut Cursor {
-                values: self.values,
+                tables: self.tables,
                 bits,
-                pairs: &self.codes.of_block,
+                pairs: &self.codes.pair_of_block,
                 components: &components,
                 mcus,
                 predictors: [0; 3],
-                starts: walker.walk(simd, bits, self.scan.interval(index), blocks)?,
+                starts: locator.locate(simd, bits, self.scan.interval(index), blocks)?,
             });
         }
         Ok(())
     }
 
-    /// Walks the restart intervals from `first` on, and returns the points of `mcus`, which rise.
-    pub fn locate(
+    /// Returns the seek points of `mcus`, which must be sorted and lie in restart interval `first`
+    /// or later.
+    pub fn seek_points(
         self,
         simd: Simd,
-        walker: &mut Walker,
+        locator: &mut BlockLocator,
         first: usize,
         mcus: &[usize],
-    ) -> Result<Vec<Point>, Refusal> {
+    ) -> Result<Vec<SeekPoint>, DecodeError> {
         let mut points = Vec::with_capacity(mcus.len());
-        self.walk(simd, walker, first, |cursor| {
+        self.for_each_interval(simd, locator, first, |cursor| {
             while let Some(&mcu) = mcus.get(points.len())
                 && mcu < cursor.mcus.end
             {
                 cursor.skip_to(simd, mcu);
-                points.push(Point {
+                points.push(SeekPoint {
                     position: cursor.starts[0] as usize,
                     predictors: cursor.predictors,
                 });
@@ -71,31 +73,31 @@ impl Stream<'_> {
     }
 }
 
-/// A place between two MCUs of a restart interval.
+/// A position between two MCUs of a restart interval.
 pub struct Cursor<'a> {
-    pub values: &'a Values,
-    pub bits: Bits<'a>,
-    /// The pair of codes and the component of each block of an MCU.
+    pub tables: &'a DecodeTables,
+    pub bits: BitStream<'a>,
+    /// For each block of an MCU, the index of its pair of Huffman tables and of its component.
     pub pairs: &'a [usize],
     components: &'a [usize],
-    /// What is left of the interval, and where each of its blocks starts.
+    /// The remaining MCUs of the interval, and the bit position of each of their blocks.
     pub mcus: Range<usize>,
     starts: &'a [u32],
     pub predictors: [i16; 3],
 }
 
 impl<'a> Cursor<'a> {
-    /// Moves on to `mcu`, reading only the DC differences.
+    /// Advances to `mcu`, decoding only the DC differences.
     pub fn skip_to(&mut self, simd: Simd, mcu: usize) {
-        let (passed, values, bits) = (self.take(mcu - self.mcus.start), self.values, self.bits);
+        let (skipped, tables, bits) = (self.take(mcu - self.mcus.start), self.tables, self.bits);
         simd.run(
             #[inline(always)]
             || {
                 for (block, &pair) in self.pairs.iter().enumerate() {
                     let mut sum = self.predictors[self.components[block]];
-                    for starts in passed.chunks_exact(self.pairs.len()) {
+                    for starts in skipped.chunks_exact(self.pairs.len()) {
                         let window = bits.peek(starts[block] as usize);
-                        sum = sum.wrapping_add(values.difference(pair, window).0);
+                        sum = sum.wrapping_add(tables.dc_difference(pair, window).0);
                     }
                     self.predictors[self.components[block]] = sum;
                 }
@@ -103,7 +105,8 @@ impl<'a> Cursor<'a> {
         )
     }
 
-    /// Moves past some MCUs and says where their blocks start. The caller updates the predictors.
+    /// Advances by `mcus` MCUs and returns the bit positions of their blocks. The caller must
+    /// update the predictors.
     pub fn take(&mut self, mcus: usize) -> &'a [u32] {
         let (taken, rest) = self.starts.split_at(mcus * self.pairs.len());
         (self.mcus.start, self.starts) = (self.mcus.start + mcus, rest);

@@ -1,8 +1,8 @@
-//! The orientation in an APP1 segment, looked for where Pillow looks.
+//! Reads the orientation from the EXIF or XMP data in an APP1 segment, as Pillow does.
 
 const ORIENTATION: u32 = 0x0112;
 
-/// The TIFF structure in a segment. Some programs write the prefix more than once.
+/// Returns the TIFF data of an EXIF segment. Some programs write the prefix more than once.
 fn tiff(segment: &[u8]) -> Option<&[u8]> {
     const PREFIX: &[u8] = b"Exif\0\0";
     let mut tiff = segment.strip_prefix(PREFIX)?;
@@ -12,7 +12,8 @@ fn tiff(segment: &[u8]) -> Option<&[u8]> {
     Some(tiff)
 }
 
-/// Whether the first directory starts past this segment, as it may in EXIF of over 64 KiB.
+/// Whether the first directory starts beyond this segment, which can happen in EXIF data over 64
+/// KiB.
 pub fn continues(segment: &[u8]) -> bool {
     let directory = match tiff(segment) {
         Some(&[b'M', b'M', 0, 42, a, b, c, d, ..]) => u32::from_be_bytes([a, b, c, d]),

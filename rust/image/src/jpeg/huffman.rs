@@ -1,15 +1,19 @@
-//! Huffman codes, and the look-up tables made from them.
+//! Huffman tables, and helpers that expand them into look-up tables.
 
 use bytemuck::Zeroable;
 
 use super::Header;
-use super::states::{END, PAUSE, STRIDE, STUCK};
+use super::states::{END_OF_BLOCK, LONG_CODE, MAX_SKIP, PAUSE};
 
+/// A Huffman symbol, which is followed in the stream by the bits of a coefficient.
 #[derive(Clone, Copy)]
 pub struct Symbol {
-    /// The bits of the code, and of the value that follows it.
+    /// The length of the Huffman code in bits.
     pub length: u32,
+    /// The number of coefficient bits after the code.
     pub size: u32,
+    /// The number of coefficients that the symbol covers, including its run of zeros, or
+    /// `END_OF_BLOCK`.
     pub advance: u8,
 }
 
@@ -18,7 +22,7 @@ impl Symbol {
         self.length + self.size
     }
 
-    /// The coefficient, given the bits from the symbol's first on.
+    /// Decodes the coefficient. `bits` starts with the first bit of the symbol's code.
     #[inline(always)]
     pub fn value(self, bits: u64) -> i16 {
         let bits = bits << self.length;
@@ -28,29 +32,32 @@ impl Symbol {
     }
 }
 
-pub struct Code {
+/// A DC or AC table as the file stores it: 16 counts, then the symbols.
+pub struct HuffmanTable {
     table: Vec<u8>,
     dc: bool,
 }
 
-impl Code {
-    /// `None` for a table that libjpeg refuses too.
+impl HuffmanTable {
+    /// Returns `None` for an invalid table, by the same rules as libjpeg.
     fn new(table: &[u8], dc: bool) -> Option<Self> {
         let counts = table[..16].iter().map(|&count| usize::from(count));
         // The code of all ones is reserved.
-        let taken = counts.clone().fold(0, |taken, count| 2 * taken + count);
-        let sound = taken < 1 << 16
+        let code_space = counts
+            .clone()
+            .fold(0, |code_space, count| 2 * code_space + count);
+        let valid = code_space < 1 << 16
             && counts.sum::<usize>() <= 256
             && !(dc && table[16..].iter().any(|&size| size > 15));
-        sound.then(|| Self {
+        valid.then(|| Self {
             table: table.to_vec(),
             dc,
         })
     }
 
-    /// What is read where no code matches: libjpeg drops 17 bits and takes a zero.
+    /// The symbol that is used when no code matches. Like libjpeg, it skips 17 bits and gives zero.
     #[inline(always)]
-    pub fn unmatched(&self) -> Symbol {
+    pub fn invalid_symbol(&self) -> Symbol {
         self.symbol(17, 0)
     }
 
@@ -60,12 +67,14 @@ impl Code {
         Symbol {
             length,
             size: (byte & 15).into(),
-            advance: if ends { END } else { (byte >> 4) + 1 },
+            advance: if ends { END_OF_BLOCK } else { (byte >> 4) + 1 },
         }
     }
 
-    /// Gives `fill` each symbol of at most `width` code bits with its part of `table`, which is
-    /// indexed by that many bits, and that part's first index. Returns the part that is left.
+    /// Fills a look-up table that is indexed by the next `width` bits of the stream.
+    ///
+    /// For each symbol whose code has at most `width` bits, calls `fill(symbol, first_index,
+    /// entries)` with the entries that start with that code. Returns the remaining entries.
     #[inline(always)]
     pub fn tabulate<'a, T>(
         &self,
@@ -86,14 +95,14 @@ impl Code {
     }
 }
 
-/// The bits (low byte) and the advance (high byte) of one or more symbols.
+/// How far one or more symbols advance: stream bits in the low byte, coefficients in the high byte.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(transparent)]
 pub struct Skip(pub u16);
 
 impl Skip {
-    /// Stands for a symbol that is too long for the table.
-    pub const LONG: Self = Self::new(0, STUCK);
+    /// Marks a symbol that is too long for the look-up table.
+    pub const LONG: Self = Self::new(0, LONG_CODE);
     pub const PAUSE: Self = Self::new(0, PAUSE);
 
     #[inline(always)]
@@ -107,8 +116,8 @@ impl Skip {
     }
 
     #[inline(always)]
-    pub fn within(symbol: Symbol, most_bits: u32) -> Self {
-        match symbol.bits() <= most_bits {
+    pub fn if_within(symbol: Symbol, max_bits: u32) -> Self {
+        match symbol.bits() <= max_bits {
             true => Self::of(symbol),
             false => Self::LONG,
         }
@@ -120,25 +129,33 @@ impl Skip {
     }
 }
 
-/// Fills `table`, indexed by `width` bits, with as many symbols as each index holds: one of `code`,
-/// then AC symbols. `narrower` holds the AC table of each smaller width w at `1 << w`.
+/// Fills a table that skips several symbols in one look-up. It is indexed by `width` bits, and each
+/// entry covers one symbol of `code` and as many following AC symbols as fit.
+///
+/// `narrower` must hold the AC skip table of each smaller width w at offset `1 << w`.
 #[inline(always)]
-pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: &mut [Skip]) {
+pub fn fill_skip_table(
+    code: &HuffmanTable,
+    width: u32,
+    max_bits: u32,
+    narrower: &[Skip],
+    table: &mut [Skip],
+) {
     code.tabulate(
         width,
         table,
         #[inline(always)]
         |symbol, _, part| {
-            let first = Skip::within(symbol, most_bits);
-            if symbol.advance == END || symbol.bits() >= width {
+            let first = Skip::if_within(symbol, max_bits);
+            if symbol.advance == END_OF_BLOCK || symbol.bits() >= width {
                 return part.fill(first);
             }
             let left = 1 << (width - symbol.bits());
             for part in part.chunks_exact_mut(left) {
                 for (entry, rest) in part.iter_mut().zip(&narrower[left..]) {
                     let both = first.0 + rest.0;
-                    let fits = (both & 0xFF <= most_bits as u16)
-                        & (both >> 8 & !u16::from(END) <= STRIDE as u16);
+                    let fits = (both & 0xFF <= max_bits as u16)
+                        & (both >> 8 & !u16::from(END_OF_BLOCK) <= MAX_SKIP as u16);
                     *entry = if fits { Skip(both) } else { first };
                 }
             }
@@ -147,41 +164,43 @@ pub fn chain(code: &Code, width: u32, most_bits: u32, narrower: &[Skip], table: 
     .fill(Skip::LONG)
 }
 
-/// The tables of `chain` for every width up to `width`, that of width w at `1 << w`.
+/// Builds the skip tables of every width up to `width`. That of width w is at offset `1 << w`.
 #[inline(always)]
-pub fn chains(code: &Code, width: u32, most_bits: u32, tables: &mut [Skip]) {
+pub fn fill_skip_tables(code: &HuffmanTable, width: u32, max_bits: u32, tables: &mut [Skip]) {
     for width in 1..=width {
         let (narrower, table) = tables.split_at_mut(1 << width);
-        chain(code, width, most_bits, narrower, table);
+        fill_skip_table(code, width, max_bits, narrower, table);
     }
 }
 
-/// The Huffman codes of a picture.
+/// The Huffman tables of an image.
 #[derive(Default)]
-pub struct Codes {
-    /// The distinct pairs of a DC and an AC code.
-    pub pairs: Vec<[Code; 2]>,
-    /// The pair of each block of an MCU.
-    pub of_block: Vec<usize>,
-    /// Changes whenever `pairs` does, so that tables made from them can be kept until then.
-    pub edition: u64,
+pub struct HuffmanTables {
+    /// The distinct pairs of a DC and an AC table.
+    pub pairs: Vec<[HuffmanTable; 2]>,
+    /// For each block of an MCU, its index in `pairs`.
+    pub pair_of_block: Vec<usize>,
+    /// Incremented whenever `pairs` changes. Look-up tables built from them are valid until then.
+    pub generation: u64,
 }
 
-impl Codes {
+impl HuffmanTables {
     pub fn load(&mut self, header: &Header) -> Option<()> {
         let mut distinct = Vec::new();
-        self.of_block.clear();
+        self.pair_of_block.clear();
         for component in header.blocks() {
             let tables = header.components[component].tables;
             let known = distinct.iter().position(|&known| known == tables);
-            self.of_block.push(known.unwrap_or(distinct.len()));
+            self.pair_of_block.push(known.unwrap_or(distinct.len()));
             distinct.extend(known.is_none().then_some(tables));
         }
-        let held = self.pairs.iter().map(|[dc, ac]| [&*dc.table, &*ac.table]);
-        if !held.eq(distinct.iter().copied()) {
-            let pair = |[dc, ac]: [&[u8]; 2]| Some([Code::new(dc, true)?, Code::new(ac, false)?]);
+        let current = self.pairs.iter().map(|[dc, ac]| [&*dc.table, &*ac.table]);
+        if !current.eq(distinct.iter().copied()) {
+            let pair = |[dc, ac]: [&[u8]; 2]| {
+                Some([HuffmanTable::new(dc, true)?, HuffmanTable::new(ac, false)?])
+            };
             self.pairs = distinct.into_iter().map(pair).collect::<Option<_>>()?;
-            self.edition += 1;
+            self.generation += 1;
         }
         Some(())
     }

@@ -1,20 +1,22 @@
-//! Inverse DCTs. The full one is libjpeg's accurate integer transform, written as a matrix.
+//! Inverse DCTs. The full-size one is libjpeg's accurate integer transform (`jpeg_idct_islow`),
+//! written as a matrix product.
 
 use super::header::ZIGZAG;
 use crate::Simd;
 use crate::simd::dispatch;
 
-/// A block has 64 coefficients, then room for unwanted values up to a multiple of the vector size.
-pub const BLOCK: usize = 80;
-pub const NOWHERE: u8 = 64;
-pub type Block = [i16; BLOCK];
+/// A block holds 64 coefficients, then padding up to a multiple of the vector size.
+pub const BLOCK_LEN: usize = 80;
+/// The index in the padding at which unneeded coefficients are stored, which avoids a branch.
+pub const DISCARD: u8 = 64;
+pub type Block = [i16; BLOCK_LEN];
 
-/// The full transform takes rows, and then columns, in the order 0, 4, 2, 6, 1, 3, 5, 7, two at a
-/// time. This is the rank of each in that order.
+/// The full transform reads rows, and then columns, in pairs in the order 0, 4, 2, 6, 1, 3, 5, 7.
+/// This gives the position of each row or column in that order.
 const RANK: [usize; 8] = [0, 4, 2, 5, 1, 6, 3, 7];
 
-/// The weights of inputs (0, 4), (2, 6), (1, 3) and (5, 7) in outputs 0 to 3, times 2^13. Outputs
-/// 7 to 4 take the last two pairs with the other sign.
+/// The weights of inputs (0, 4), (2, 6), (1, 3) and (5, 7) in outputs 0 to 3, times 2^13. Outputs 7
+/// to 4 use the same weights, with the sign of the last two pairs reversed.
 const WEIGHTS: [[[i16; 2]; 4]; 4] = [
     [[8192, 8192], [10703, 4433], [11363, 9633], [6437, 2260]],
     [
@@ -29,18 +31,19 @@ const WEIGHTS: [[[i16; 2]; 4]; 4] = [
 const FIRST_SHIFT: i32 = 11;
 const SECOND_SHIFT: i32 = 18;
 const FIRST_BIAS: i32 = 1 << (FIRST_SHIFT - 1);
-/// Rounds, and moves levels from around zero to around 128.
+/// Rounds the result and adds the level shift of 128.
 const SECOND_BIAS: i32 = 257 << (SECOND_SHIFT - 1);
-/// The same for the two smallest transforms, which shift by 3.
+/// The rounding and level shift for the 2x2 and 1x1 transforms, which shift by 3.
 const SMALL_BIAS: i32 = 257 << 2;
 
-/// The side of the square that a block becomes: 8, or 4, 2 or 1 from its lowest frequencies.
+/// The width and height of a transformed block: 8, or 4, 2 or 1 when only the lowest frequencies
+/// are used.
 #[derive(Clone, Copy)]
-pub struct Shape(pub usize);
+pub struct IdctSize(pub usize);
 
-impl Shape {
-    /// How many coefficients, in zigzag order, reach to the last one that is used.
-    pub fn wanted(self) -> usize {
+impl IdctSize {
+    /// Returns how many coefficients must be decoded, in zigzag order, to get all that are used.
+    pub fn coefficients_needed(self) -> usize {
         match self.0 {
             1 => 1,
             2 => 5,
@@ -49,9 +52,9 @@ impl Shape {
         }
     }
 
-    /// Where the `index`-th coefficient in zigzag order goes.
+    /// Returns the index in a `Block` of the coefficient at zigzag position `index`.
     #[inline(always)]
-    pub fn place(self, index: usize) -> u8 {
+    pub fn storage_index(self, index: usize) -> u8 {
         let (row, column) = (
             usize::from(ZIGZAG[index] / 8),
             usize::from(ZIGZAG[index] % 8),
@@ -59,13 +62,13 @@ impl Shape {
         match self.0 {
             8 => (RANK[row] / 2 * 16 + RANK[column] * 2 + RANK[row] % 2) as u8,
             side if row < side && column < side => (column * side + row) as u8,
-            _ => NOWHERE,
+            _ => DISCARD,
         }
     }
 
-    /// Writes a block's pixels to rows of `out` that lie `stride` apart.
+    /// Writes a block's samples to rows of `out` that are `stride` bytes apart.
     #[inline(always)]
-    pub fn transform(self, simd: Simd, input: Input, out: &mut [u8], stride: usize) {
+    pub fn transform(self, simd: Simd, input: IdctInput, out: &mut [u8], stride: usize) {
         match self.0 {
             8 => dispatch!(simd, full(input, out, stride)),
             4 => dispatch!(simd, half(input, out, stride)),
@@ -78,16 +81,16 @@ impl Shape {
 }
 
 #[derive(Clone, Copy)]
-pub struct Input<'a> {
+pub struct IdctInput<'a> {
     pub block: &'a Block,
-    pub factors: &'a Block,
+    pub quant_table: &'a Block,
 }
 
-impl Input<'_> {
-    /// The first coefficients, dequantised. No sound file overflows here.
+impl IdctInput<'_> {
+    /// Dequantises the first `N` coefficients. The products do not overflow in a valid file.
     #[inline(always)]
     fn values<const N: usize>(self) -> [i16; N] {
-        std::array::from_fn(|at| self.block[at].wrapping_mul(self.factors[at]))
+        std::array::from_fn(|at| self.block[at].wrapping_mul(self.quant_table[at]))
     }
 }
 
@@ -113,7 +116,7 @@ mod portable {
     }
 
     #[inline(always)]
-    fn level(sum: i32) -> u8 {
+    fn to_sample(sum: i32) -> u8 {
         (sum >> SECOND_SHIFT).clamp(0, 255) as u8
     }
 
@@ -123,8 +126,8 @@ mod portable {
         let term = |output: usize, pair: usize| pairs[pair].dot(cast([WEIGHTS[output][pair]; 4]));
         let mut out = [i32x4::ZERO; 8];
         for outer in 0..2 {
-            let (base, turn) = (term(outer, 0) + i32x4::splat(bias), term(outer, 1));
-            for (index, even) in [(outer, base + turn), (3 - outer, base - turn)] {
+            let (base, rotation) = (term(outer, 0) + i32x4::splat(bias), term(outer, 1));
+            for (index, even) in [(outer, base + rotation), (3 - outer, base - rotation)] {
                 let odd = term(index, 2) + term(index, 3);
                 (out[index], out[7 - index]) = ((even + odd) >> shift, (even - odd) >> shift);
             }
@@ -137,11 +140,11 @@ mod portable {
         from_fn(|line| i16x8::from_i32x8_saturate(cast([low[line], high[line]])))
     }
 
-    pub fn full(input: Input, out: &mut [u8], stride: usize) {
+    pub fn full(input: IdctInput, out: &mut [u8], stride: usize) {
         let vector = |block: &Block, at: usize| i16x8::new(block.as_chunks().0[at]);
         let values: [i16x8; 8] = from_fn(|at| vector(input.block, at));
         let pairs = |half: usize| {
-            from_fn(|pair| values[2 * pair + half] * vector(input.factors, 2 * pair + half))
+            from_fn(|pair| values[2 * pair + half] * vector(input.quant_table, 2 * pair + half))
         };
         let rows = pack([
             pass(pairs(0), FIRST_BIAS, FIRST_SHIFT),
@@ -158,7 +161,7 @@ mod portable {
         }
     }
 
-    pub fn half(input: Input, out: &mut [u8], stride: usize) {
+    pub fn half(input: IdctInput, out: &mut [u8], stride: usize) {
         let values = input.values::<16>();
         let dot = |weights: [i16; 4], inputs: [i16; 4], bias: i32| {
             let add =
@@ -168,24 +171,24 @@ mod portable {
         for (y, weights) in HALF_WEIGHTS.into_iter().enumerate() {
             let columns = values.as_chunks().0;
             let row = [0, 1, 2, 3].map(|x| narrow(dot(weights, columns[x], FIRST_BIAS)));
-            let levels = HALF_WEIGHTS.map(|weights| level(dot(weights, row, SECOND_BIAS)));
-            out[y * stride..][..4].copy_from_slice(&levels);
+            let samples = HALF_WEIGHTS.map(|weights| to_sample(dot(weights, row, SECOND_BIAS)));
+            out[y * stride..][..4].copy_from_slice(&samples);
         }
     }
 
     #[inline(always)]
-    pub fn quarter(input: Input, out: &mut [u8], stride: usize) {
+    pub fn quarter(input: IdctInput, out: &mut [u8], stride: usize) {
         let vector = |block: &Block| i16x8::new(block.as_chunks().0[0]);
-        let [left, right, ..]: [i32; 4] = cast(vector(input.block) * vector(input.factors));
+        let [left, right, ..]: [i32; 4] = cast(vector(input.block) * vector(input.quant_table));
         let term =
             |column: i32, signs: [i16; 8]| cast::<_, i16x8>(i32x4::splat(column)).dot(cast(signs));
         let sums =
             term(left, [1, 1, 1, 1, 1, -1, 1, -1]) + term(right, [1, 1, -1, -1, 1, -1, -1, 1]);
-        let levels: i32x4 = (sums + i32x4::splat(SMALL_BIAS)) >> 3;
-        let levels = i16x8::from_i32x8_saturate(cast([levels; 2]));
-        let levels = cast::<_, [u32; 4]>(u8x16::narrow_i16x8(levels, levels))[0].to_ne_bytes();
-        out[..2].copy_from_slice(&levels[..2]);
-        out[stride..][..2].copy_from_slice(&levels[2..4]);
+        let samples: i32x4 = (sums + i32x4::splat(SMALL_BIAS)) >> 3;
+        let samples = i16x8::from_i32x8_saturate(cast([samples; 2]));
+        let samples = cast::<_, [u32; 4]>(u8x16::narrow_i16x8(samples, samples))[0].to_ne_bytes();
+        out[..2].copy_from_slice(&samples[..2]);
+        out[stride..][..2].copy_from_slice(&samples[2..4]);
     }
 }
 
@@ -198,14 +201,14 @@ mod avx2 {
     use super::*;
     use crate::simd::x86::{load, store};
 
-    /// Transposes four by four bytes.
+    /// A shuffle that transposes a 4x4 matrix of bytes.
     const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
 
-    /// Sixteen dequantised coefficients.
+    /// Dequantises the 16 coefficients starting at `at`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn values(input: Input, at: usize) -> __m256i {
-        _mm256_mullo_epi16(load(input.block, at), load(input.factors, at))
+    fn values(input: IdctInput, at: usize) -> __m256i {
+        _mm256_mullo_epi16(load(input.block, at), load(input.quant_table, at))
     }
 
     /// Transforms eight lines at once, from their four pairs of inputs.
@@ -218,8 +221,11 @@ mod avx2 {
         let mut out = [_mm256_setzero_si256(); 8];
         for outer in 0..2 {
             let base = _mm256_add_epi32(term(outer, 0), _mm256_set1_epi32(bias));
-            let turn = term(outer, 1);
-            let evens = [_mm256_add_epi32(base, turn), _mm256_sub_epi32(base, turn)];
+            let rotation = term(outer, 1);
+            let evens = [
+                _mm256_add_epi32(base, rotation),
+                _mm256_sub_epi32(base, rotation),
+            ];
             for (index, even) in [(outer, evens[0]), (3 - outer, evens[1])] {
                 let odd = _mm256_add_epi32(term(index, 2), term(index, 3));
                 out[index] = _mm256_srai_epi32::<SHIFT>(_mm256_add_epi32(even, odd));
@@ -231,7 +237,7 @@ mod avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn full(input: Input, out: &mut [u8], stride: usize) {
+    pub fn full(input: IdctInput, out: &mut [u8], stride: usize) {
         let pairs = [
             values(input, 0),
             values(input, 16),
@@ -239,7 +245,7 @@ mod avx2 {
             values(input, 48),
         ];
         let rows = pass::<FIRST_SHIFT>(pairs, FIRST_BIAS);
-        // For four rows: their pairs (0, 4) and (1, 3), and their pairs (2, 6) and (5, 7).
+        // From four rows, collects column pairs (0, 4) and (1, 3), and then (2, 6) and (5, 7).
         let gather = |top: usize| {
             let upper = _mm256_castsi256_ps(_mm256_packs_epi32(rows[top], rows[top + 1]));
             let lower = _mm256_castsi256_ps(_mm256_packs_epi32(rows[top + 2], rows[top + 3]));
@@ -273,7 +279,7 @@ mod avx2 {
         }
     }
 
-    /// Multiplies four rows of four by `HALF_WEIGHTS`, and transposes them.
+    /// Multiplies a 4x4 matrix by `HALF_WEIGHTS` and transposes the result.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn half_pass<const SHIFT: i32>(rows: __m256i, bias: i32) -> __m256i {
@@ -296,10 +302,10 @@ mod avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn half(input: Input, out: &mut [u8], stride: usize) {
-        let turned = half_pass::<FIRST_SHIFT>(values(input, 0), FIRST_BIAS);
-        let levels = half_pass::<SECOND_SHIFT>(turned, SECOND_BIAS);
-        let [left, right] = cast(levels);
+    pub fn half(input: IdctInput, out: &mut [u8], stride: usize) {
+        let transposed = half_pass::<FIRST_SHIFT>(values(input, 0), FIRST_BIAS);
+        let samples = half_pass::<SECOND_SHIFT>(transposed, SECOND_BIAS);
+        let [left, right] = cast(samples);
         let rows: [u32; 4] = cast(_mm_shuffle_epi8(
             _mm_packus_epi16(left, right),
             cast(TRANSPOSE),

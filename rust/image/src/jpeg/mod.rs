@@ -1,17 +1,23 @@
-//! A decoder for baseline JPEG that reads only what a crop needs. Its pixels are libjpeg-turbo's.
+//! A decoder for baseline JPEG that decodes only what a crop needs. Its output matches
+//! libjpeg-turbo's.
 //!
-//! First a point is found from which each row of the crop can be decoded: in the seek index, at a
-//! restart marker, or by walking the stream (`walk`). The rows are then independent, and several
-//! are decoded at a time (`blocks`) onto a `canvas`, from which the resizer pulls its pixels.
+//! An MCU (minimum coded unit) is the group of 8x8 blocks, from all components, that cover one tile
+//! of the image. Decoding has three steps:
 //!
-//! The walk finds every block, not just every row. At a reduced size, where only a block's first
-//! coefficients count, the `picker` uses that to leave the others unread.
+//! 1. For each row of MCUs in the crop, a position is found from which decoding can start. It comes
+//!    from the seek index (`seek`), from a restart marker, or from a fast pass over the Huffman
+//!    stream (`locator`).
+//! 2. The rows are then independent, and several are decoded at once (`runs`).
+//! 3. The inverse DCT writes their samples to a `region`, from which the resizer reads.
+//!
+//! The fast pass finds the start of every block. With DCT scaling, only the first coefficients of a
+//! block are needed, so `reduced` uses those positions to skip the others.
 
 /// Repeats `$body` with `$index` counting up to the constant `$count`, which is at most 6. Unlike
 /// a loop this is always unrolled, so that arrays indexed by `$index` can live in registers.
-macro_rules! each {
+macro_rules! unroll {
     ($index:tt in $count:expr, $body:expr) => {
-        each!($index, $count, $body, 0 1 2 3 4 5)
+        unroll!($index, $count, $body, 0 1 2 3 4 5)
     };
     ($index:tt, $count:expr, $body:expr, $($value:literal)*) => {{
         $(if let Some($index) = (0..$count).nth($value) {
@@ -20,69 +26,69 @@ macro_rules! each {
     }};
 }
 
-mod blocks;
-mod canvas;
 mod color;
 mod cursor;
 mod exif;
 mod header;
 mod huffman;
 mod idct;
-mod picker;
+mod locator;
+mod reduced;
+mod region;
+mod runs;
 mod scan;
 pub mod seek;
 mod states;
-mod values;
-mod walk;
+mod tables;
 
 use bytemuck::zeroed_box;
 
 use crate::{Resizer, Simd, Target, View};
-use blocks::{Point, Reader, Run};
-use canvas::Canvas;
 use cursor::Stream;
 pub use header::Header;
-use huffman::Codes;
-use idct::Shape;
-use picker::Picker;
+use huffman::HuffmanTables;
+use idct::IdctSize;
+use locator::BlockLocator;
+use reduced::ReducedDecoder;
+use region::Region;
+use runs::{Run, RunDecoder, SeekPoint};
 use scan::Scan;
-use values::Values;
-use walk::Walker;
+use tables::DecodeTables;
 
-/// DCT scaling leaves at least this many pixels for each output pixel, each way.
+/// DCT scaling keeps at least this many decoded pixels per output pixel in each direction.
 const OVERSAMPLING: f64 = 2.0;
 
-/// Why a file with a sound header was not decoded.
+/// Why a file with a valid header was not decoded. Python reads these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// It is unusual, and a general decoder should judge it.
+pub enum DecodeError {
+    /// The file is unusual, and is left to a general-purpose decoder.
     Unsupported = 1,
-    /// It ends without the marker that ends a picture.
-    Unterminated = 2,
-    /// Its data runs out before its last block.
-    Short = 3,
+    /// The file has no end-of-image marker.
+    MissingEndMarker = 2,
+    /// The data ends before the last block.
+    Truncated = 3,
 }
 
-/// What is wanted of a file.
+/// The part of an image to decode, and how to decode it.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
-    /// A view of the stored picture, which it must fit.
+    /// A view of the image as stored, before EXIF orientation. It must lie inside the image.
     pub view: View,
     pub dct_scaling: bool,
-    /// The file's points from the seek index, if it has any.
+    /// The file's packed points from the seek index, or an empty slice.
     pub points: &'a [u64],
 }
 
-/// Holds the working memory and the tables, which are reused from picture to picture.
+/// Holds the working memory and the tables, which are reused from image to image.
 pub struct Decoder {
     pub resizer: Resizer,
     scan: Scan,
-    codes: Codes,
-    values: Box<Values>,
-    walker: Walker,
-    reader: Box<Reader>,
-    picker: Box<Picker>,
-    canvas: Canvas,
+    codes: HuffmanTables,
+    tables: Box<DecodeTables>,
+    locator: BlockLocator,
+    run_decoder: Box<RunDecoder>,
+    reduced_decoder: Box<ReducedDecoder>,
+    region: Region,
 }
 
 impl Default for Decoder {
@@ -90,171 +96,188 @@ impl Default for Decoder {
         Self {
             resizer: Resizer::default(),
             scan: Scan::default(),
-            codes: Codes::default(),
-            values: zeroed_box(),
-            walker: Walker::default(),
-            reader: zeroed_box(),
-            picker: zeroed_box(),
-            canvas: Canvas::default(),
+            codes: HuffmanTables::default(),
+            tables: zeroed_box(),
+            locator: BlockLocator::default(),
+            run_decoder: zeroed_box(),
+            reduced_decoder: zeroed_box(),
+            region: Region::default(),
         }
     }
 }
 
 impl Decoder {
-    /// Decodes to grey if `target` has one channel.
+    /// Decodes, crops and resizes an image into `target`, as grey if `target` has one channel.
     pub fn decode(
         &mut self,
         simd: Simd,
         header: &Header,
         request: Request,
         target: &mut Target,
-    ) -> Result<(), Refusal> {
-        let spare = request.view.x.scale().min(request.view.y.scale()) / OVERSAMPLING;
-        let allowed = |shrink: &usize| request.dct_scaling && *shrink as f64 <= spare;
-        let shrink = [8, 4, 2].into_iter().find(allowed).unwrap_or(1);
-        let view = request.view.shrunk(shrink);
+    ) -> Result<(), DecodeError> {
+        let max_denom = request.view.x.scale().min(request.view.y.scale()) / OVERSAMPLING;
+        let allowed = |scale_denom: &usize| request.dct_scaling && *scale_denom as f64 <= max_denom;
+        let scale_denom = [8, 4, 2].into_iter().find(allowed).unwrap_or(1);
+        let view = request.view.downscaled(scale_denom);
         self.load(header)?;
-        self.canvas
-            .prepare(header, &view, shrink, target.channels == 1);
-        self.prepare(simd, &self.canvas.shapes());
-        self.draw(simd, header, request.points, shrink > 1)?;
-        self.resizer.resize(simd, &mut self.canvas, &view, target);
+        self.region
+            .prepare(header, &view, scale_denom, target.channels == 1);
+        self.prepare(simd, &self.region.idct_sizes());
+        self.decode_region(simd, header, request.points, scale_denom > 1)?;
+        self.resizer.resize(simd, &mut self.region, &view, target);
         Ok(())
     }
 
-    /// The points for the seek index of a file of `size` bytes. `None` if it is damaged or would
-    /// not gain from any.
+    /// Computes the packed seek points for a file of `size` bytes. Returns `None` if the file is
+    /// corrupt or would not benefit from them.
     pub fn points(&mut self, simd: Simd, header: &Header, size: usize) -> Option<Vec<u64>> {
-        let ((across, down), count) = (header.grid(), seek::per_row(header, size));
+        let ((across, down), count) = (header.mcu_counts(), seek::points_per_row(header, size));
         if count == 0 {
             return None;
         }
         self.load(header).ok()?;
-        self.prepare(simd, &vec![Shape(8); self.codes.of_block.len()]);
+        self.prepare(simd, &vec![IdctSize(8); self.codes.pair_of_block.len()]);
         let mcu = |point| point / count * across + seek::column(point % count, count, across);
         let mcus: Vec<_> = (0..down * count).map(mcu).collect();
         let stream = Stream {
             header,
             scan: &self.scan,
             codes: &self.codes,
-            values: &self.values,
+            tables: &self.tables,
         };
-        let points = stream.locate(simd, &mut self.walker, 0, &mcus).ok()?;
+        let points = stream.seek_points(simd, &mut self.locator, 0, &mcus).ok()?;
         points.into_iter().map(seek::pack).collect()
     }
 
-    /// The bytes of working memory held.
-    pub fn memory(&self) -> usize {
-        self.resizer.memory() + self.scan.memory() + self.walker.memory() + self.canvas.memory()
+    /// Returns the size of the working memory in bytes.
+    pub fn memory_usage(&self) -> usize {
+        self.resizer.memory_usage()
+            + self.scan.memory_usage()
+            + self.locator.memory_usage()
+            + self.region.memory_usage()
     }
 
-    fn load(&mut self, header: &Header) -> Result<(), Refusal> {
-        self.codes.load(header).ok_or(Refusal::Unsupported)?;
+    fn load(&mut self, header: &Header) -> Result<(), DecodeError> {
+        self.codes.load(header).ok_or(DecodeError::Unsupported)?;
         self.scan.load(header)?;
-        // No block is shorter than two bits. This spares the memory for a size that cannot be true.
-        let (across, down) = header.grid();
-        match across * down * self.codes.of_block.len() <= 4 * header.scan.len() {
+        // A block takes at least two bits. Rejecting impossible dimensions here avoids allocating
+        // memory for them.
+        let (across, down) = header.mcu_counts();
+        match across * down * self.codes.pair_of_block.len() <= 4 * header.scan.len() {
             true => Ok(()),
-            false => Err(Refusal::Short),
+            false => Err(DecodeError::Truncated),
         }
     }
 
-    fn prepare(&mut self, simd: Simd, shapes: &[Shape]) {
+    fn prepare(&mut self, simd: Simd, idct_sizes: &[IdctSize]) {
         simd.run(
             #[inline(always)]
-            || self.values.prepare(&self.codes, shapes),
+            || self.tables.prepare(&self.codes, idct_sizes),
         )
     }
 
-    /// Fills the canvas. The end of the data is always checked, here or when the index was made, so
-    /// a file that is cut short is refused whatever the crop.
-    fn draw(
+    /// Decodes the MCUs of the region. The end of the data is always checked, either here or when
+    /// the index was built, so a truncated file is rejected whatever the crop.
+    fn decode_region(
         &mut self,
         simd: Simd,
         header: &Header,
-        indexed: &[u64],
+        index_points: &[u64],
         reduced: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DecodeError> {
         let stream = Stream {
             header,
             scan: &self.scan,
             codes: &self.codes,
-            values: &self.values,
+            tables: &self.tables,
         };
-        let (walker, canvas, (across, down)) = (&mut self.walker, &mut self.canvas, header.grid());
-        let firsts = canvas
+        let (locator, region, (across, down)) =
+            (&mut self.locator, &mut self.region, header.mcu_counts());
+        let first_mcus = region
             .rows
             .clone()
-            .map(|row| row * across + canvas.columns.start);
-        let starts = if let Some(starts) = from_index(header, canvas, indexed) {
+            .map(|row| row * across + region.columns.start);
+        let starts = if let Some(starts) = starts_from_index(header, region, index_points) {
             starts
         } else if header.interval <= 2 * across {
-            stream.walk(simd, walker, (across * down - 1) / header.interval, |_| {})?;
-            firsts.map(|mcu| restart(stream, mcu)).collect()
+            // Restart markers are frequent enough to start from. Only the last interval is checked.
+            stream.for_each_interval(
+                simd,
+                locator,
+                (across * down - 1) / header.interval,
+                |_| {},
+            )?;
+            first_mcus.map(|mcu| restart_point(stream, mcu)).collect()
         } else if reduced {
-            return stream.walk(simd, walker, 0, |cursor| {
-                self.picker.draw(simd, cursor, canvas)
+            return stream.for_each_interval(simd, locator, 0, |cursor| {
+                self.reduced_decoder.decode_region(simd, cursor, region)
             });
         } else {
-            let mcus: Vec<_> = firsts.collect();
-            let points = stream.locate(simd, walker, 0, &mcus)?;
+            let mcus: Vec<_> = first_mcus.collect();
+            let points = stream.seek_points(simd, locator, 0, &mcus)?;
             mcus.into_iter().zip(points).collect()
         };
-        let runs = runs(stream, canvas, starts);
+        let runs = plan_runs(stream, region, starts);
         simd.run(
             #[inline(always)]
             || {
-                self.reader.read(
+                self.run_decoder.decode(
                     simd,
                     stream,
                     &runs,
                     #[inline(always)]
-                    |first, predictors, blocks| canvas.draw(simd, first, predictors, blocks),
+                    |first, predictors, blocks| {
+                        region.write_blocks(simd, first, predictors, blocks)
+                    },
                 )
             },
         )
     }
 }
 
-/// For each row of the canvas, an MCU at or before its first one, and that MCU's point.
-type Starts = Vec<(usize, Point)>;
+/// For each row of the region, an MCU at or before the row's first MCU, and its seek point.
+type RowStarts = Vec<(usize, SeekPoint)>;
 
-fn from_index(header: &Header, canvas: &Canvas, indexed: &[u64]) -> Option<Starts> {
-    let (across, down) = header.grid();
-    let count = indexed.len() / down;
+fn starts_from_index(header: &Header, region: &Region, index_points: &[u64]) -> Option<RowStarts> {
+    let (across, down) = header.mcu_counts();
+    let count = index_points.len() / down;
     let mut columns = (0..count).map(|index| (index, seek::column(index, count, across)));
-    let (index, column) = columns.rfind(|&(_, column)| column <= canvas.columns.start)?;
-    let point = |row: usize| seek::unpack(indexed[row * count + index]);
+    let (index, column) = columns.rfind(|&(_, column)| column <= region.columns.start)?;
+    let point = |row: usize| seek::unpack(index_points[row * count + index]);
     let start = |row| (row * across + column, point(row));
-    Some(canvas.rows.clone().map(start).collect())
+    Some(region.rows.clone().map(start).collect())
 }
 
-/// The first MCU and the point of the restart interval that holds `mcu`.
-fn restart(stream: Stream, mcu: usize) -> (usize, Point) {
+/// Returns the first MCU and the seek point of the restart interval that holds `mcu`.
+fn restart_point(stream: Stream, mcu: usize) -> (usize, SeekPoint) {
     let index = mcu / stream.header.interval;
-    let point = Point {
+    let point = SeekPoint {
         position: stream.scan.interval(index).start,
         predictors: [0; 3],
     };
     (index * stream.header.interval, point)
 }
 
-/// The runs that cover the canvas.
-fn runs(stream: Stream, canvas: &Canvas, starts: Starts) -> Vec<Run> {
-    let (across, columns, interval) = (canvas.across, &canvas.columns, stream.header.interval);
+/// Returns the runs of MCUs that must be decoded to cover the region.
+fn plan_runs(stream: Stream, region: &Region, starts: RowStarts) -> Vec<Run> {
+    let (across, columns, interval) = (region.across, &region.columns, stream.header.interval);
     let mut runs: Vec<Run> = Vec::with_capacity(starts.len());
-    for (row, known) in canvas.rows.clone().zip(starts) {
-        let mut wanted = row * across + columns.start..row * across + columns.end;
-        while !wanted.is_empty() {
-            let restart = restart(stream, wanted.start);
-            let (start, from) = if known.0 > restart.0 { known } else { restart };
-            wanted.start = wanted.end.min(restart.0 + interval);
+    for (row, known) in region.rows.clone().zip(starts) {
+        let mut needed = row * across + columns.start..row * across + columns.end;
+        while !needed.is_empty() {
+            let restart_point = restart_point(stream, needed.start);
+            let (start, from) = if known.0 > restart_point.0 {
+                known
+            } else {
+                restart_point
+            };
+            needed.start = needed.end.min(restart_point.0 + interval);
             match runs.last_mut() {
-                Some(last) if last.mcus.end > start => last.mcus.end = wanted.start,
+                Some(last) if last.mcus.end > start => last.mcus.end = needed.start,
                 _ => runs.push(Run {
                     from,
-                    mcus: start..wanted.start,
-                    limit: stream.scan.interval(start / interval).end,
+                    mcus: start..needed.start,
+                    end_bit: stream.scan.interval(start / interval).end,
                 }),
             }
         }

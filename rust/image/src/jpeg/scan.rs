@@ -1,76 +1,78 @@
-//! The entropy-coded bytes, freed of stuffing and markers so that any bit can be read at once.
+//! The entropy-coded data, with byte stuffing and markers removed so that it allows random access.
 
 use std::ops::Range;
 
 use wide::u8x32;
 
-use super::{Header, Refusal};
+use super::{DecodeError, Header};
 use crate::simd::scratch;
 
 /// Bit positions must fit in 32 bits, with room to run past the end.
-const MOST_BYTES: usize = 1 << 28;
+const MAX_SCAN_BYTES: usize = 1 << 28;
 
 #[derive(Default)]
 pub struct Scan {
     buffer: Vec<u8>,
-    /// The byte at which each restart interval starts, and then the one at which the last ends.
+    /// The byte offset at which each restart interval starts, followed by the end of the last one.
     bounds: Vec<usize>,
 }
 
 impl Scan {
-    pub fn load(&mut self, header: &Header) -> Result<(), Refusal> {
+    pub fn load(&mut self, header: &Header) -> Result<(), DecodeError> {
         let stuffed = header.scan;
-        if stuffed.len() > MOST_BYTES {
-            return Err(Refusal::Unsupported);
+        if stuffed.len() > MAX_SCAN_BYTES {
+            return Err(DecodeError::Unsupported);
         }
         let out = scratch(&mut self.buffer, stuffed.len() + 8);
         self.bounds.clear();
         self.bounds.push(0);
         let (mut read, mut written) = (0, 0);
         loop {
-            let length =
-                copy_plain(&stuffed[read..], &mut out[written..]).ok_or(Refusal::Unterminated)?;
+            let length = copy_until_ff(&stuffed[read..], &mut out[written..])
+                .ok_or(DecodeError::MissingEndMarker)?;
             (read, written) = (read + length + 1, written + length);
             while stuffed.get(read) == Some(&0xFF) {
                 read += 1;
             }
-            match *stuffed.get(read).ok_or(Refusal::Unterminated)? {
+            // After 0xFF comes a stuffed zero, the end-of-image marker or the next restart marker.
+            match *stuffed.get(read).ok_or(DecodeError::MissingEndMarker)? {
                 0 => written += 1,
                 0xD9 => break,
                 marker if usize::from(marker) == 0xD0 + (self.bounds.len() - 1) % 8 => {
                     self.bounds.push(written);
                 }
-                _ => return Err(Refusal::Unsupported),
+                _ => return Err(DecodeError::Unsupported),
             }
             read += 1;
         }
         self.bounds.push(written);
         out[written..written + 8].fill(0);
-        let (across, down) = header.grid();
+        let (across, down) = header.mcu_counts();
         match self.bounds.len() > (across * down).div_ceil(header.interval) {
             true => Ok(()),
-            false => Err(Refusal::Short),
+            false => Err(DecodeError::Truncated),
         }
     }
 
-    pub fn bits(&self) -> Bits<'_> {
-        Bits(&self.buffer[..self.bounds[self.bounds.len() - 1] + 8])
+    pub fn bits(&self) -> BitStream<'_> {
+        BitStream(&self.buffer[..self.bounds[self.bounds.len() - 1] + 8])
     }
 
-    /// The bit positions of a restart interval.
+    /// Returns the range of bit positions of a restart interval.
     pub fn interval(&self, index: usize) -> Range<usize> {
         8 * self.bounds[index]..8 * self.bounds[index + 1]
     }
 
-    pub fn memory(&self) -> usize {
+    pub fn memory_usage(&self) -> usize {
         self.buffer.len() + 8 * self.bounds.capacity()
     }
 }
 
-/// Copies the bytes up to and with the first 0xFF, and perhaps some more. Returns its place.
+/// Copies bytes up to and including the first 0xFF, and returns its index. Some later bytes may be
+/// copied too.
 #[inline(always)]
-fn copy_plain(from: &[u8], to: &mut [u8]) -> Option<usize> {
-    // Those bytes are so frequent that calls of `memchr` and `memcpy` would cost more than the work.
+fn copy_until_ff(from: &[u8], to: &mut [u8]) -> Option<usize> {
+    // 0xFF is so frequent that calling `memchr` and `memcpy` would cost more than this loop.
     let (chunks, tail) = from.as_chunks::<32>();
     for (index, (chunk, to)) in chunks.iter().zip(to.as_chunks_mut().0).enumerate() {
         *to = *chunk;
@@ -84,15 +86,15 @@ fn copy_plain(from: &[u8], to: &mut [u8]) -> Option<usize> {
     Some(done + tail.iter().position(|&byte| byte == 0xFF)?)
 }
 
-/// A stream of bits that goes on for ever with zeros.
+/// A bit stream that returns zeros past its end.
 #[derive(Clone, Copy)]
-pub struct Bits<'a>(&'a [u8]);
+pub struct BitStream<'a>(&'a [u8]);
 
-impl Bits<'_> {
-    /// How many of the bits that `peek` returns are always real.
-    pub const PEEKED: u32 = 57;
+impl BitStream<'_> {
+    /// The minimum number of valid bits that `peek` returns.
+    pub const PEEK_BITS: u32 = 57;
 
-    /// The bits from `position` on, the first one highest.
+    /// Returns the bits starting at `position`, with the first in the most significant bit.
     #[inline(always)]
     pub fn peek(self, position: usize) -> u64 {
         let byte = position / 8;

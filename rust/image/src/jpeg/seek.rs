@@ -1,29 +1,30 @@
-//! The seek index: places inside a JPEG's Huffman stream from which decoding can start.
+//! The seek index, which stores positions in a JPEG's Huffman stream from which decoding can start.
 //!
-//! A file's record is found by a hash of all its bytes, so it can serve no other file. It holds a
-//! checksum and then, for each row of MCUs, the same number of points, all as little-endian `u64`.
-//! Whoever stores records must give them a new version when anything here changes.
+//! A file's record is keyed by a hash of all its bytes, so it cannot be applied to another file.
+//! The record holds a checksum and then the same number of points for each row of MCUs, all as
+//! little-endian `u64`. Any change to this format needs a new version number in
+//! `stoker.features.image.seek`.
 
 use twox_hash::{XxHash3_64, XxHash3_128};
 
 use super::Header;
-use super::blocks::Point;
+use super::runs::SeekPoint;
 
-/// The part of a file's size that its record and its entry in the table may take.
-const SHARE: f64 = 0.0095;
-/// The key and the offset in the table, and the checksum.
+/// The maximum size of a file's record and table entry, as a fraction of the file's size.
+const MAX_SIZE_FRACTION: f64 = 0.0095;
+/// The bytes per file for the key, the offset and the checksum.
 const OVERHEAD: usize = 24;
-const MOST_PER_ROW: usize = 16;
-/// A point is a bit position and three predictors.
+const MAX_POINTS_PER_ROW: usize = 16;
+/// A packed point holds a bit position and three DC predictors.
 const POSITION_BITS: u32 = 28;
 const PREDICTOR_BITS: u32 = 12;
 
-/// Records by key. Nothing in it is trusted.
+/// A table of records by key. Its contents are untrusted, and are checked on look-up.
 #[derive(Clone, Copy)]
 pub struct Index<'a> {
-    /// In rising order.
+    /// Sorted in ascending order.
     pub keys: &'a [u64],
-    /// For each key, its record's first word in `words` (high 40 bits) and its length in words.
+    /// For each key, its record's offset in `words` (high 40 bits) and length (low 24 bits).
     pub places: &'a [u64],
     pub words: &'a [u64],
 }
@@ -49,22 +50,22 @@ impl Fingerprint {
     }
 }
 
-/// What an index holds for a file.
-pub enum Found<'a> {
+/// The result of looking a file up.
+pub enum Lookup<'a> {
     Points(&'a [u64]),
     Damaged,
-    Nothing,
+    Missing,
 }
 
-/// Looks a file up in the first of `indexes` that knows it.
-pub fn find<'a>(indexes: &[Index<'a>], file: &[u8]) -> Found<'a> {
+/// Looks a file up in the first of `indexes` that has its key.
+pub fn find<'a>(indexes: &[Index<'a>], file: &[u8]) -> Lookup<'a> {
     if indexes.is_empty() {
-        return Found::Nothing;
+        return Lookup::Missing;
     }
     let file = Fingerprint::of(file);
     let entry = |index: &Index<'a>| Some((*index, index.keys.binary_search(&file.key).ok()?));
     let Some((index, entry)) = indexes.iter().find_map(entry) else {
-        return Found::Nothing;
+        return Lookup::Missing;
     };
     let record = index.places.get(entry).and_then(|place| {
         let (start, length) = (usize::try_from(place >> 24).ok()?, place % (1 << 24));
@@ -72,32 +73,32 @@ pub fn find<'a>(indexes: &[Index<'a>], file: &[u8]) -> Found<'a> {
     });
     match record {
         Some([checksum, points @ ..]) if *checksum == file.checksum(points) => {
-            Found::Points(points)
+            Lookup::Points(points)
         }
-        _ => Found::Damaged,
+        _ => Lookup::Damaged,
     }
 }
 
-/// How many points in each row a file of `size` bytes can afford and use.
-pub(super) fn per_row(header: &Header, size: usize) -> usize {
-    let (across, down) = header.grid();
+/// Returns the number of points to store for each row of MCUs, for a file of `size` bytes.
+pub(super) fn points_per_row(header: &Header, size: usize) -> usize {
+    let (across, down) = header.mcu_counts();
     if 4 * header.interval <= across {
-        return 0; // Its restart markers serve as well.
+        return 0; // Restart markers this frequent already serve as seek points.
     }
-    let budget = ((size as f64 * SHARE) as usize).saturating_sub(OVERHEAD);
+    let budget = ((size as f64 * MAX_SIZE_FRACTION) as usize).saturating_sub(OVERHEAD);
     (budget / 8 / down)
         .min(across.div_ceil(4))
-        .min(MOST_PER_ROW)
+        .min(MAX_POINTS_PER_ROW)
 }
 
-/// The MCU of a row at which the `index`-th of its `count` points lies. They are densest at the
-/// left, where most crops start.
+/// Returns the MCU column of point `index` out of a row's `count` points. The points are densest at
+/// the left, where most crops start.
 pub(super) fn column(index: usize, count: usize, across: usize) -> usize {
     3 * across * index * (index + count) / (8 * count * count)
 }
 
-/// `None` if the point does not fit in a word.
-pub(super) fn pack(point: Point) -> Option<u64> {
+/// Packs a point into one word, or returns `None` if it does not fit.
+pub(super) fn pack(point: SeekPoint) -> Option<u64> {
     let field = |word: u64, &predictor: &i16| {
         word << PREDICTOR_BITS | (predictor as u64 % (1 << PREDICTOR_BITS))
     };
@@ -105,9 +106,9 @@ pub(super) fn pack(point: Point) -> Option<u64> {
     (unpack(word) == point).then_some(word)
 }
 
-pub(super) fn unpack(word: u64) -> Point {
+pub(super) fn unpack(word: u64) -> SeekPoint {
     let field = |index| (word << (POSITION_BITS + index * PREDICTOR_BITS)) as i64;
-    Point {
+    SeekPoint {
         position: (word >> (64 - POSITION_BITS)) as usize,
         predictors: [0, 1, 2].map(|index| (field(index) >> (64 - PREDICTOR_BITS)) as i16),
     }

@@ -1,7 +1,8 @@
 //! The resize kernel for AVX2.
 //!
-//! After the vertical pass the band is laid on its side, a vector to a column. The horizontal pass
-//! is then as simple as the vertical one, for any number of taps, and a flip costs nothing.
+//! After the vertical pass the band is transposed, so that each column is one vector. The
+//! horizontal pass is then as simple as the vertical one for any number of taps, and a flip costs
+//! nothing.
 
 use std::arch::x86_64::*;
 
@@ -10,13 +11,14 @@ use bytemuck::cast;
 use super::{BAND, Band, PAD, bias, taps::Taps};
 use crate::simd::x86::{load, load_half, store};
 
-/// Where each group of eight columns lands when 32 bytes are widened within the vector's halves.
-const WIDENED: [usize; 4] = [0, 16, 8, 24];
+/// The offset of each group of eight columns after `unpacklo` and `unpackhi`, which work within
+/// each 128-bit half.
+const UNPACKED_OFFSETS: [usize; 4] = [0, 16, 8, 24];
 
 #[target_feature(enable = "avx2")]
-pub fn resize(band: &Band, levels: &mut [u16], out: &mut [u8]) {
-    // Strips of `BAND` rows by `PAD` columns, then the same levels by column.
-    let (strips, columns) = levels.split_at_mut(levels.len() / 2);
+pub fn resize(band: &Band, samples: &mut [u16], out: &mut [u8]) {
+    // The first half holds strips of `BAND` rows by `PAD` columns, and the second their transposes.
+    let (strips, columns) = samples.split_at_mut(samples.len() / 2);
     let strips = strips.as_chunks_mut().0;
     for (lane, y) in band.outputs.clone().enumerate() {
         let (first, weights) = band.vertical.of(y);
@@ -29,7 +31,7 @@ pub fn resize(band: &Band, levels: &mut [u16], out: &mut [u8]) {
         }
     }
     for (strip, columns) in strips.iter().zip(columns.as_chunks_mut().0) {
-        turn(strip, columns);
+        transpose_strip(strip, columns);
     }
     let (columns, taps) = (columns.as_chunks().0, band.horizontal);
     match taps.count {
@@ -65,11 +67,11 @@ fn vertical(rows: &[&[u8]], weights: &[u16], lane: usize, strips: &mut [Strip]) 
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn turn(strip: &Strip, columns: &mut Strip) {
-    for (group, place) in WIDENED.into_iter().enumerate() {
+fn transpose_strip(strip: &Strip, columns: &mut Strip) {
+    for (group, offset) in UNPACKED_OFFSETS.into_iter().enumerate() {
         let mut rows = [_mm256_setzero_si256(); 8];
         for (lane, row) in rows.iter_mut().enumerate() {
-            let at = lane * PAD + place;
+            let at = lane * PAD + offset;
             *row = _mm256_set_m128i(load_half(strip, at + 8 * PAD), load_half(strip, at));
         }
         for (x, column) in transpose(rows).into_iter().enumerate() {
@@ -84,10 +86,13 @@ fn horizontal<const COUNT: usize>(columns: &[[u16; BAND]], taps: &Taps, out: &mu
     let count = if COUNT == 0 { taps.count } else { COUNT };
     let start = _mm256_set1_epi16(bias(count) as i16 + 128);
     let stride = out.len() / BAND;
-    let groups = taps.firsts.chunks(16).zip(taps.weights.chunks(16 * count));
+    let groups = taps
+        .first_pixels
+        .chunks(16)
+        .zip(taps.weights.chunks(16 * count));
     let mut sums = [start; 16];
-    for (group, (firsts, weights)) in groups.enumerate() {
-        let outputs = firsts.iter().zip(weights.chunks_exact(count));
+    for (group, (first_pixels, weights)) in groups.enumerate() {
+        let outputs = first_pixels.iter().zip(weights.chunks_exact(count));
         for (sum, (&first, weights)) in sums.iter_mut().zip(outputs) {
             *sum = start;
             for (column, &weight) in columns[first..first + count].iter().zip(weights) {
@@ -109,8 +114,8 @@ fn horizontal<const COUNT: usize>(columns: &[[u16; BAND]], taps: &Taps, out: &mu
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn add_product(sum: __m256i, levels: __m256i, weight: __m256i) -> __m256i {
-    _mm256_add_epi16(sum, _mm256_mulhi_epu16(levels, weight))
+fn add_product(sum: __m256i, samples: __m256i, weight: __m256i) -> __m256i {
+    _mm256_add_epi16(sum, _mm256_mulhi_epu16(samples, weight))
 }
 
 /// Transposes the 8 by 8 words in each half of eight vectors.

@@ -1,7 +1,7 @@
-//! Antialiased bilinear resizing, a band of output rows at a time.
+//! Antialiased bilinear resizing, one band of output rows at a time.
 //!
-//! Source rows are pulled into a small ring as they are needed, so a picture passes through the
-//! cache once. Levels are held as 8.8 fixed point between the vertical and the horizontal pass.
+//! Source rows are read into a small ring buffer as they are needed, so an image passes through the
+//! CPU cache once. Between the vertical and the horizontal pass, samples are 8.8 fixed point.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -14,19 +14,20 @@ use crate::simd::{dispatch, scratch};
 use crate::{Simd, Target, View};
 use taps::Taps;
 
-/// Output rows in a band: one vector of 16-bit levels, once the band lies on its side.
+/// The number of output rows in a band. One column of a band fills a vector of 16-bit samples.
 const BAND: usize = 16;
 /// Rows are padded to a multiple of this many pixels, so that kernels need no tail loop.
 pub(crate) const PAD: usize = 32;
-/// With more taps than this, products cut to 16 bits would add up to a visible error.
-const NARROW_TAPS: usize = 64;
+/// With more taps than this, truncating the products to 16 bits would add up to a visible error.
+const MAX_16_BIT_TAPS: usize = 64;
 
-/// A picture that hands out its rows, split into 8-bit planes.
-pub trait Rows {
+/// An image whose rows can be read on demand, as 8-bit planes.
+pub trait RowSource {
     fn planes(&self) -> usize;
 
-    /// Writes `columns` of row `y` to the start of each of `planes` equal parts of `out`. What
-    /// follows them in each part, up to a multiple of 32 bytes, may be overwritten.
+    /// Reads `columns` of row `y`. `out` is divided into `planes` equal parts, and each plane is
+    /// written to the start of its part. The padding after it, up to a multiple of 32 bytes, may be
+    /// overwritten.
     fn read(&mut self, simd: Simd, y: usize, columns: Range<usize>, out: &mut [u8]);
 }
 
@@ -37,7 +38,7 @@ pub struct Interleaved<'a> {
     pub channels: usize,
 }
 
-impl Rows for Interleaved<'_> {
+impl RowSource for Interleaved<'_> {
     fn planes(&self) -> usize {
         self.channels
     }
@@ -52,10 +53,10 @@ impl Rows for Interleaved<'_> {
                 for (channel, plane) in out.chunks_mut(out.len() / channels).enumerate() {
                     match (channels, channel) {
                         (1, _) => plane[..row.len()].copy_from_slice(row),
-                        (3, 0) => pick(row, 3, 0, plane),
-                        (3, 1) => pick(row, 3, 1, plane),
-                        (3, 2) => pick(row, 3, 2, plane),
-                        _ => pick(row, channels, channel, plane),
+                        (3, 0) => extract_channel(row, 3, 0, plane),
+                        (3, 1) => extract_channel(row, 3, 1, plane),
+                        (3, 2) => extract_channel(row, 3, 2, plane),
+                        _ => extract_channel(row, channels, channel, plane),
                     }
                 }
             },
@@ -64,15 +65,16 @@ impl Rows for Interleaved<'_> {
 }
 
 #[inline(always)]
-fn pick(row: &[u8], channels: usize, channel: usize, plane: &mut [u8]) {
-    for (level, pixel) in plane.iter_mut().zip(row.chunks_exact(channels)) {
-        *level = pixel[channel];
+fn extract_channel(row: &[u8], channels: usize, channel: usize, plane: &mut [u8]) {
+    for (sample, pixel) in plane.iter_mut().zip(row.chunks_exact(channels)) {
+        *sample = pixel[channel];
     }
 }
 
 /// What a kernel needs to resize one plane of one band.
 struct Band<'a> {
-    /// The source rows that the band reads, from row `top` of the span on. All are equally long.
+    /// The source rows that the band reads, starting at row `top` of the vertical span. All have
+    /// the same length.
     rows: &'a [&'a [u8]],
     top: usize,
     /// The band's output rows, at most `BAND`.
@@ -81,22 +83,29 @@ struct Band<'a> {
     horizontal: &'a Taps,
 }
 
-/// Holds the working memory, which is reused from picture to picture.
+/// Holds the working memory, which is reused from image to image.
 #[derive(Default)]
 pub struct Resizer {
     vertical: Taps,
     horizontal: Taps,
     ring: Vec<u8>,
-    levels: Vec<u16>,
+    samples: Vec<u16>,
     band: Vec<u8>,
-    unturned: Vec<u8>,
+    transpose_buffer: Vec<u8>,
 }
 
 impl Resizer {
-    /// Writes a view of `source`, which it must fit, to `target`, which must have its size.
+    /// Writes a view of `source` to `target`. The view must lie inside `source`, and `target` must
+    /// have the view's output size.
     ///
-    /// One plane fills all of three channels. A fourth channel that the source lacks is opaque.
-    pub fn resize(&mut self, simd: Simd, source: &mut dyn Rows, view: &View, target: &mut Target) {
+    /// A grey source is replicated to three channels. A missing alpha channel is filled as opaque.
+    pub fn resize(
+        &mut self,
+        simd: Simd,
+        source: &mut dyn RowSource,
+        view: &View,
+        target: &mut Target,
+    ) {
         let (planes, channels) = (source.planes(), target.channels);
         let width = if view.transposed { view.y } else { view.x }.size;
         let opaque = vec![u8::MAX; if channels == 4 { width } else { 0 }];
@@ -110,28 +119,28 @@ impl Resizer {
         if !view.transposed {
             return self.render(simd, source, view, &mut write);
         }
-        let mut buffer = std::mem::take(&mut self.unturned);
-        let turned = scratch(&mut buffer, view.x.size * planes * width);
+        let mut buffer = std::mem::take(&mut self.transpose_buffer);
+        let transposed_rows = scratch(&mut buffer, view.x.size * planes * width);
         self.render(simd, source, view, &mut |x, column, stride| {
-            for (y, row) in turned.chunks_exact_mut(planes * width).enumerate() {
+            for (y, row) in transposed_rows.chunks_exact_mut(planes * width).enumerate() {
                 for plane in 0..planes {
                     row[plane * width + x] = column[plane * stride + y];
                 }
             }
         });
-        for (y, row) in turned.chunks_exact(planes * width).enumerate() {
+        for (y, row) in transposed_rows.chunks_exact(planes * width).enumerate() {
             write(y, row, width);
         }
-        self.unturned = buffer;
+        self.transpose_buffer = buffer;
     }
 
-    /// The bytes of working memory held.
-    pub fn memory(&self) -> usize {
-        self.ring.len() + 2 * self.levels.len() + self.band.len() + self.unturned.len()
+    /// Returns the size of the working memory in bytes.
+    pub fn memory_usage(&self) -> usize {
+        self.ring.len() + 2 * self.samples.len() + self.band.len() + self.transpose_buffer.len()
     }
 
     /// Calls `emit(y, row, stride)` for each output row, whose planes lie `stride` apart.
-    fn render(&mut self, simd: Simd, source: &mut dyn Rows, view: &View, emit: &mut Emit) {
+    fn render(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
         let height = view.y.size;
         let mut emit = |y: usize, row: &[u8], stride: usize| {
             let y = if view.y.reversed { height - 1 - y } else { y };
@@ -144,7 +153,7 @@ impl Resizer {
         }
     }
 
-    fn copy(&mut self, simd: Simd, source: &mut dyn Rows, view: &View, emit: &mut Emit) {
+    fn copy(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
         let columns = view.x.span();
         let stride = columns.len().next_multiple_of(PAD);
         let row = scratch(&mut self.ring, source.planes() * stride);
@@ -158,7 +167,7 @@ impl Resizer {
         }
     }
 
-    fn filter(&mut self, simd: Simd, source: &mut dyn Rows, view: &View, emit: &mut Emit) {
+    fn filter(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
         simd.run(
             #[inline(always)]
             || {
@@ -173,24 +182,25 @@ impl Resizer {
         let bands = (0..view.y.size)
             .step_by(BAND)
             .map(|start| start..view.y.size.min(start + BAND));
-        let reach = |outputs: &Range<usize>| {
-            vertical.firsts[outputs.start]..vertical.firsts[outputs.end - 1] + vertical.count
+        let source_rows = |outputs: &Range<usize>| {
+            vertical.first_pixels[outputs.start]
+                ..vertical.first_pixels[outputs.end - 1] + vertical.count
         };
         let slots = bands
             .clone()
-            .map(|band| reach(&band).len())
+            .map(|band| source_rows(&band).len())
             .fold(1, Ord::max);
         let ring = scratch(&mut self.ring, slots * planes * stride);
-        let levels = scratch(&mut self.levels, 2 * BAND * stride);
+        let samples = scratch(&mut self.samples, 2 * BAND * stride);
         let out = scratch(&mut self.band, planes * BAND * out_stride);
-        let mut unread = 0;
+        let mut next_row = 0;
         for outputs in bands {
-            let needed = reach(&outputs);
-            for y in unread.max(needed.start)..needed.end {
+            let needed = source_rows(&outputs);
+            for y in next_row.max(needed.start)..needed.end {
                 let slot = &mut ring[y % slots * planes * stride..][..planes * stride];
                 source.read(simd, first_row + y, columns.clone(), slot);
             }
-            unread = needed.end;
+            next_row = needed.end;
             let mut rows = Vec::with_capacity(needed.len());
             for (plane, out) in out.chunks_mut(BAND * out_stride).enumerate() {
                 let row = |y| &ring[(y % slots * planes + plane) * stride..][..stride];
@@ -203,10 +213,10 @@ impl Resizer {
                     vertical,
                     horizontal,
                 };
-                if vertical.count.max(horizontal.count) > NARROW_TAPS {
-                    portable::resize_wide(&band, levels, out);
+                if vertical.count.max(horizontal.count) > MAX_16_BIT_TAPS {
+                    portable::resize_wide(&band, samples, out);
                 } else {
-                    dispatch!(simd, resize(&band, levels, out));
+                    dispatch!(simd, resize(&band, samples, out));
                 }
             }
             for (index, y) in outputs.enumerate() {
@@ -218,7 +228,7 @@ impl Resizer {
 
 type Emit<'a> = dyn FnMut(usize, &[u8], usize) + 'a;
 
-/// What a sum of `taps` products starts from, to make up for their being rounded down.
+/// The initial value of a sum of `taps` products. It compensates for rounding each product down.
 fn bias(taps: usize) -> u16 {
     taps as u16 / 2 + 1
 }

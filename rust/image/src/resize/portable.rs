@@ -1,4 +1,4 @@
-//! The resize kernels for any processor. The narrow one is `avx2`'s, on 128-bit vectors.
+//! The resize kernels for any processor. `resize` is the algorithm of `avx2` on 128-bit vectors.
 
 use std::array::from_fn;
 
@@ -7,10 +7,10 @@ use wide::{i16x8, u8x16, u16x8};
 
 use super::{BAND, Band, bias};
 
-/// Resizes a band into `out`, which has `BAND` equally long rows. `levels` is working memory.
-pub fn resize(band: &Band, levels: &mut [u16], out: &mut [u8]) {
-    // Strips of `BAND` rows by 16 columns, then the same levels by column.
-    let (strips, columns) = levels.split_at_mut(levels.len() / 2);
+/// Resizes a band into `out`, which has `BAND` equally long rows. `samples` is working memory.
+pub fn resize(band: &Band, samples: &mut [u16], out: &mut [u8]) {
+    // The first half holds strips of `BAND` rows by 16 columns, and the second their transposes.
+    let (strips, columns) = samples.split_at_mut(samples.len() / 2);
     let strips = strips.as_chunks_mut().0.as_chunks_mut::<BAND>().0;
     for (lane, y) in band.outputs.clone().enumerate() {
         let (first, weights) = band.vertical.of(y);
@@ -40,8 +40,8 @@ pub fn resize(band: &Band, levels: &mut [u16], out: &mut [u8]) {
 type Sums = [u16x8; 2];
 
 #[inline(always)]
-fn add_product(sums: Sums, levels: Sums, weight: u16) -> Sums {
-    from_fn(|half| sums[half] + levels[half].mul_keep_high(u16x8::splat(weight)))
+fn add_product(sums: Sums, samples: Sums, weight: u16) -> Sums {
+    from_fn(|half| sums[half] + samples[half].mul_keep_high(u16x8::splat(weight)))
 }
 
 #[inline(always)]
@@ -50,11 +50,11 @@ fn vertical(rows: &[&[u8]], weights: &[u16], lane: usize, strips: &mut [[[u16; 1
         let mut sums = [u16x8::splat(bias(weights.len())); 2];
         for (row, &weight) in rows.iter().zip(weights) {
             let bytes = u8x16::new(row.as_chunks().0[index]);
-            let levels = [
+            let samples = [
                 u16x8::from_u8x16_low(bytes) << 8,
                 u16x8::from_u8x16_high(bytes) << 8,
             ];
-            sums = add_product(sums, levels, weight);
+            sums = add_product(sums, samples, weight);
         }
         strip[lane % BAND] = cast(sums);
     }
@@ -64,10 +64,13 @@ fn vertical(rows: &[&[u8]], weights: &[u16], lane: usize, strips: &mut [[[u16; 1
 fn horizontal(band: &Band, count: usize, columns: &[[u16; BAND]], out: &mut [u8]) {
     let (taps, stride) = (band.horizontal, out.len() / BAND);
     let start = [u16x8::splat(bias(count) + 128); 2];
-    let groups = taps.firsts.chunks(16).zip(taps.weights.chunks(16 * count));
+    let groups = taps
+        .first_pixels
+        .chunks(16)
+        .zip(taps.weights.chunks(16 * count));
     let mut sums = [start; 16];
-    for (group, (firsts, weights)) in groups.enumerate() {
-        let outputs = firsts.iter().zip(weights.chunks_exact(count));
+    for (group, (first_pixels, weights)) in groups.enumerate() {
+        let outputs = first_pixels.iter().zip(weights.chunks_exact(count));
         for (sum, (&first, weights)) in sums.iter_mut().zip(outputs) {
             *sum = start;
             for (&column, &weight) in columns[first..first + count].iter().zip(weights) {
@@ -87,24 +90,24 @@ fn horizontal(band: &Band, count: usize, columns: &[[u16; BAND]], out: &mut [u8]
     }
 }
 
-/// The same with exact sums, for filters with very many taps.
-pub fn resize_wide(band: &Band, levels: &mut [u16], out: &mut [u8]) {
+/// Like `resize`, but with exact 32-bit sums, for filters with very many taps.
+pub fn resize_wide(band: &Band, samples: &mut [u16], out: &mut [u8]) {
     let stride = out.len() / BAND;
     let mut sums = vec![0u32; band.rows[0].len()];
     for (lane, y) in band.outputs.clone().enumerate() {
         let (first, weights) = band.vertical.of(y);
         sums.fill(128);
         for (row, &weight) in band.rows[first - band.top..].iter().zip(weights) {
-            for (sum, &level) in sums.iter_mut().zip(*row) {
-                *sum += u32::from(level) * u32::from(weight);
+            for (sum, &sample) in sums.iter_mut().zip(*row) {
+                *sum += u32::from(sample) * u32::from(weight);
             }
         }
-        for (level, sum) in levels.iter_mut().zip(&sums) {
-            *level = (sum >> 8) as u16;
+        for (sample, sum) in samples.iter_mut().zip(&sums) {
+            *sample = (sum >> 8) as u16;
         }
-        for x in 0..band.horizontal.firsts.len() {
+        for x in 0..band.horizontal.first_pixels.len() {
             let (first, weights) = band.horizontal.of(x);
-            let products = levels[first..].iter().zip(weights);
+            let products = samples[first..].iter().zip(weights);
             let sum: u32 = products.map(|(&a, &b)| u32::from(a) * u32::from(b)).sum();
             out[lane * stride + x] = ((sum + (1 << 23)) >> 24) as u8;
         }

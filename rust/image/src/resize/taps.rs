@@ -1,8 +1,8 @@
-//! The weights of an antialiased bilinear (triangle) filter, placed as Pillow places them.
+//! The weights of an antialiased bilinear (triangle) filter, positioned as in Pillow.
 
 use crate::Axis;
 
-/// What the weights of one output pixel add up to.
+/// The sum of the weights of one output pixel.
 const UNIT: f32 = 65535.0;
 
 /// Every output pixel has the same number of taps, so that the kernels never branch on it.
@@ -10,23 +10,26 @@ const UNIT: f32 = 65535.0;
 pub struct Taps {
     pub count: usize,
     /// Each output's first source pixel, counted from the start of the axis's span.
-    pub firsts: Vec<usize>,
+    pub first_pixels: Vec<usize>,
     pub weights: Vec<u16>,
 }
 
 impl Taps {
-    /// Computes the taps in source order, or against it if `backwards`.
+    /// Computes the taps of each output pixel, in reverse order if `backwards` is set.
     #[inline(always)]
     pub fn fill(&mut self, axis: &Axis, backwards: bool) {
         let (span, scale) = (axis.span(), axis.scale());
         let radius = scale.max(1.0);
         let count = ((2.0 * radius).ceil() as usize).min(span.len());
         self.count = count;
-        self.firsts.resize(axis.size, 0);
+        self.first_pixels.resize(axis.size, 0);
         self.weights.resize(axis.size * count, 0);
         let origin = axis.start - span.start as f64 + scale / 2.0 - 0.5;
         let last = (span.len() - count) as i64;
-        let outputs = self.firsts.iter_mut().zip(self.weights.chunks_mut(count));
+        let outputs = self
+            .first_pixels
+            .iter_mut()
+            .zip(self.weights.chunks_mut(count));
         for (index, (first, weights)) in outputs.enumerate() {
             let index = if backwards {
                 axis.size - 1 - index
@@ -50,10 +53,10 @@ impl Taps {
         }
     }
 
-    /// The first source pixel and the weights of output `index`.
+    /// Returns the first source pixel and the weights of output `index`.
     #[inline(always)]
     pub fn of(&self, index: usize) -> (usize, &[u16]) {
         let weights = &self.weights[index * self.count..][..self.count];
-        (self.firsts[index], weights)
+        (self.first_pixels[index], weights)
     }
 }

@@ -1,16 +1,16 @@
-//! The items of a JSON array, or values that follow one another, as rows.
+//! Splits a JSON array, or a sequence of JSON values, into rows.
 
 use memchr::memchr2;
 
 use crate::rows::{Rows, count_lines};
 
-/// Splits a buffer that starts inside the array, before an item. Also returns whether the closing
-/// bracket was reached, which then is the last byte that is used.
+/// Splits a buffer that starts inside an array, before an item. Also returns whether the closing
+/// bracket was reached. If so, it is the last byte counted in `used`.
 ///
-/// Only brackets and strings are followed; the items are checked when they are parsed.
+/// Only brackets and strings are tracked here. The items are validated when they are parsed.
 pub fn split(data: &[u8]) -> (Rows, bool) {
     let mut rows = Rows::default();
-    while let Some(end) = end_of(&data[rows.used..], b",]") {
+    while let Some(end) = find_top_level(&data[rows.used..], b",]") {
         let piece = &data[rows.used..][..=end];
         let item = piece[..end].trim_ascii_start();
         let (space, rest) = piece.split_at(end - item.len());
@@ -28,14 +28,14 @@ pub fn split(data: &[u8]) -> (Rows, bool) {
     (rows, false)
 }
 
-/// Splits a buffer into the whole values that follow one another in it, passing over commas and
-/// colons. Inside an object these are its keys and its values in turn. Also returns whether a
-/// closing bracket ended them, which then is the last byte that is used.
+/// Splits a buffer into consecutive complete values, skipping commas and colons. Inside an object,
+/// the values alternate between keys and their values. Also returns whether a closing bracket was
+/// reached. If so, it is the last byte counted in `used`.
 pub fn split_values(data: &[u8]) -> (Rows, bool) {
     let mut rows = Rows::default();
     loop {
         let rest = &data[rows.used..];
-        let Some(gap) = rest.iter().position(|&byte| !separates(byte)) else {
+        let Some(gap) = rest.iter().position(|&byte| !is_separator(byte)) else {
             return (rows, false);
         };
         rows.used += gap;
@@ -46,11 +46,11 @@ pub fn split_values(data: &[u8]) -> (Rows, bool) {
                 rows.used += 1;
                 return (rows, true);
             }
-            b'[' | b'{' => end_of(&rest[1..], b"]}").map(|end| end + 2),
+            b'[' | b'{' => find_top_level(&rest[1..], b"]}").map(|end| end + 2),
             b'"' => string_end(rest, 0).map(|end| end + 1),
             _ => rest
                 .iter()
-                .position(|&byte| separates(byte) || matches!(byte, b']' | b'}')),
+                .position(|&byte| is_separator(byte) || matches!(byte, b']' | b'}')),
         };
         let Some(length) = length else {
             return (rows, false);
@@ -61,13 +61,13 @@ pub fn split_values(data: &[u8]) -> (Rows, bool) {
     }
 }
 
-fn separates(byte: u8) -> bool {
+fn is_separator(byte: u8) -> bool {
     byte.is_ascii_whitespace() || matches!(byte, b',' | b':')
 }
 
-/// The place of the first of the two `marks` that is outside all brackets and strings.
+/// Returns the offset of the first of the two `marks` that is outside all brackets and strings.
 #[inline]
-fn end_of(text: &[u8], marks: &[u8; 2]) -> Option<usize> {
+fn find_top_level(text: &[u8], marks: &[u8; 2]) -> Option<usize> {
     let (mut at, mut depth) = (0, 0usize);
     loop {
         match *text.get(at)? {
@@ -81,7 +81,7 @@ fn end_of(text: &[u8], marks: &[u8; 2]) -> Option<usize> {
     }
 }
 
-/// The place of the quote that closes the one at `at`.
+/// Returns the offset of the quote that closes the string opened at `at`.
 #[inline]
 fn string_end(text: &[u8], mut at: usize) -> Option<usize> {
     loop {

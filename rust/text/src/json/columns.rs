@@ -1,4 +1,4 @@
-//! JSON rows of a known type into columns.
+//! Parses JSON rows of a known type into columns.
 
 use super::cursor::{self, Cursor, Error, Keys, Token};
 
@@ -11,14 +11,14 @@ pub enum Type {
     Text,
     /// Any value, as its JSON text.
     Json,
-    /// The same, where the reason is that the values are of several types.
+    /// Like `Json`, for values that have several different types.
     Mixed,
     List(Box<Type>),
-    /// Keys that are not named are passed over.
+    /// An object with these fields. Other keys are skipped.
     Record(Vec<(Vec<u8>, Type)>),
 }
 
-/// `values` holds only what is present; `valid` says where that stands.
+/// `valid` has a flag for each entry, and `values` holds only the entries that are not null.
 pub struct Column {
     pub valid: Vec<bool>,
     pub values: Values,
@@ -37,23 +37,25 @@ pub enum Values {
     Records(Vec<Column>, Keys),
 }
 
-/// One column with an entry for each row, and the rows that are bad, which are null in it.
+/// Returns a column with one entry for each row, and the errors of the bad rows, which are null in
+/// the column.
 pub fn parse(rows: &[&[u8]], kind: &Type) -> (Column, Vec<(usize, Error)>) {
     let mut column = Column::new(kind);
-    let mut faults = Vec::new();
+    let mut errors = Vec::new();
     for (row, text) in rows.iter().enumerate() {
-        if let Err(error) = Cursor::whole(text, |cursor| column.push(cursor)) {
+        if let Err(error) = Cursor::parse_document(text, |cursor| column.push(cursor)) {
             column.truncate(row);
             column.valid.push(false);
-            // A broken row had no say in the type, so its misfits are not what is wrong with it.
-            let broken = Cursor::whole(text, |cursor| cursor.skip().map(drop)).err();
-            faults.push((row, broken.unwrap_or(error)));
+            // A malformed row was ignored by type inference, so its syntax error is reported in
+            // preference to a type mismatch.
+            let syntax_error = Cursor::parse_document(text, |cursor| cursor.skip().map(drop)).err();
+            errors.push((row, syntax_error.unwrap_or(error)));
         }
     }
-    (column, faults)
+    (column, errors)
 }
 
-const MISFIT: &str = "a value is not of the type that the other rows have there";
+const TYPE_MISMATCH: &str = "a value is not of the type that the other rows have there";
 
 impl Column {
     fn new(kind: &Type) -> Self {
@@ -105,16 +107,16 @@ impl Column {
             (Values::Int64(values), Token::Integer(text)) => values.push(
                 cursor::integer(text)
                     .try_into()
-                    .or_else(|_| cursor.fail(MISFIT))?,
+                    .or_else(|_| cursor.fail(TYPE_MISMATCH))?,
             ),
             (Values::UInt64(values), Token::Integer(text)) => values.push(
                 cursor::integer(text)
                     .try_into()
-                    .or_else(|_| cursor.fail(MISFIT))?,
+                    .or_else(|_| cursor.fail(TYPE_MISMATCH))?,
             ),
             (Values::Float64(values), Token::Integer(text) | Token::Float(text)) => {
                 let text = str::from_utf8(text).unwrap_or_default();
-                values.push(text.parse().or_else(|_| cursor.fail(MISFIT))?)
+                values.push(text.parse().or_else(|_| cursor.fail(TYPE_MISMATCH))?)
             }
             (Values::Text(text, offsets), Token::Text(inner, escaped)) => {
                 match escaped {
@@ -130,25 +132,25 @@ impl Column {
             (Values::Records(fields, keys), Token::Object) => {
                 let before = self.present;
                 cursor.entries(|cursor, key| {
-                    let Some(place) = keys.find(key) else {
+                    let Some(index) = keys.find(key) else {
                         return cursor.skip().map(drop);
                     };
-                    // Of a key that is given twice, the last value counts.
-                    if fields[place].valid.len() > before {
-                        fields[place].truncate(before);
+                    // If a key occurs twice, its last value is used.
+                    if fields[index].valid.len() > before {
+                        fields[index].truncate(before);
                     }
-                    fields[place].push(cursor)
+                    fields[index].push(cursor)
                 })?;
                 fields
                     .iter_mut()
                     .for_each(|field| field.valid.resize(before + 1, false));
             }
-            _ => return cursor.fail(MISFIT),
+            _ => return cursor.fail(TYPE_MISMATCH),
         }
         Ok(())
     }
 
-    /// Keeps the first `length` entries, and drops whatever was begun after them.
+    /// Keeps the first `length` entries and drops the rest, including any partly written entry.
     fn truncate(&mut self, length: usize) {
         self.present -= self.valid.drain(length..).filter(|&valid| valid).count();
         let present = self.present;

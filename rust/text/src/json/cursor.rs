@@ -1,7 +1,7 @@
-//! Reading JSON piece by piece. `NaN` and `Infinity` are numbers, as Python writes them.
+//! A pull parser for JSON. It accepts `NaN` and `Infinity` as numbers, since Python writes them.
 //!
-//! Values stay slices of the input, so whole numbers of any size are exact and a value of no
-//! regular type can be handed on as its text.
+//! Values remain slices of the input, so integers of any size are exact, and a value with no
+//! regular type can be passed on as JSON text.
 
 use std::borrow::Cow;
 
@@ -18,14 +18,14 @@ pub struct Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A whole scalar, or the opening bracket of something else.
+/// A complete scalar, or the opening bracket of a list or an object.
 #[derive(Clone, Copy)]
 pub enum Token<'a> {
     Null,
     Boolean(bool),
     Integer(&'a [u8]),
     Float(&'a [u8]),
-    /// What is between the quotes, and whether it has a backslash.
+    /// The text between the quotes, and whether it contains a backslash.
     Text(&'a [u8], bool),
     List,
     Object,
@@ -38,8 +38,11 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// Runs `read`, which must take one value, and checks that nothing follows.
-    pub fn whole(text: &'a [u8], read: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    /// Calls `read`, which must consume one value, and checks that nothing follows the value.
+    pub fn parse_document(
+        text: &'a [u8],
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         let mut cursor = Cursor {
             text,
             at: 0,
@@ -59,7 +62,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// The next byte that is not white space.
+    /// Skips white space, and returns the next byte without consuming it.
     #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.text.get(self.at) {
@@ -81,14 +84,14 @@ impl<'a> Cursor<'a> {
             Some(b'"') => self.string(),
             Some(b'[') => Ok(Token::List),
             Some(b'{') => Ok(Token::Object),
-            Some(b'-') if self.text.get(self.at + 1) == Some(&b'I') => self.word(),
+            Some(b'-') if self.text.get(self.at + 1) == Some(&b'I') => self.literal(),
             Some(b'-' | b'0'..=b'9') => self.number(),
-            _ => self.word(),
+            _ => self.literal(),
         }
     }
 
-    fn word(&mut self) -> Result<Token<'a>> {
-        let words: [(&[u8], Token); 6] = [
+    fn literal(&mut self) -> Result<Token<'a>> {
+        let literals: [(&[u8], Token); 6] = [
             (b"null", Token::Null),
             (b"true", Token::Boolean(true)),
             (b"false", Token::Boolean(false)),
@@ -97,10 +100,13 @@ impl<'a> Cursor<'a> {
             (b"-Infinity", Token::Float(b"-inf")),
         ];
         let rest = &self.text[self.at..];
-        let Some(&(word, token)) = words.iter().find(|(word, _)| rest.starts_with(word)) else {
+        let Some(&(literal, token)) = literals
+            .iter()
+            .find(|(literal, _)| rest.starts_with(literal))
+        else {
             return self.fail("a value was expected");
         };
-        self.at += word.len();
+        self.at += literal.len();
         Ok(token)
     }
 
@@ -170,13 +176,14 @@ impl<'a> Cursor<'a> {
         self.fail("a string is not closed")
     }
 
-    /// After `Token::List`: calls `item`, which must take one value, for each.
+    /// Reads a list after `Token::List`. `item` is called for each item, and must consume it.
     #[inline]
     pub fn items(&mut self, item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         self.members(b']', item)
     }
 
-    /// After `Token::Object`: the same, with each key.
+    /// Reads an object after `Token::Object`. `entry` is called with each key, and must consume the
+    /// value.
     #[inline]
     pub fn entries(&mut self, mut entry: impl FnMut(&mut Self, &[u8]) -> Result<()>) -> Result<()> {
         self.members(b'}', |cursor| {
@@ -220,7 +227,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// Takes one value, and returns its text.
+    /// Consumes one value and returns its text.
     pub fn skip(&mut self) -> Result<&'a [u8]> {
         self.peek();
         let start = self.at;
@@ -232,14 +239,14 @@ impl<'a> Cursor<'a> {
         Ok(&self.text[start..self.at])
     }
 
-    /// Appends the text of a string that has escapes.
+    /// Appends `text` to `out` with its escapes decoded.
     pub fn unescape(&self, mut text: &[u8], out: &mut Vec<u8>) -> Result<()> {
         while let Some(found) = memchr::memchr(b'\\', text) {
             out.extend_from_slice(&text[..found]);
-            let Some((letter, length)) = escape(&text[found..]) else {
+            let Some((character, length)) = escape(&text[found..]) else {
                 return self.fail("a string has a bad escape");
             };
-            out.extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes());
+            out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
             text = &text[found + length..];
         }
         out.extend_from_slice(text);
@@ -247,15 +254,15 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The character that the escape at the start stands for, and the escape's length. Half of a
-/// surrogate pair, which UTF-8 cannot hold, stands for U+FFFD.
+/// Decodes the escape at the start of `text`, and returns the character and the escape's length. An
+/// unpaired surrogate becomes U+FFFD, because UTF-8 cannot represent it.
 fn escape(text: &[u8]) -> Option<(char, usize)> {
     let unit = |at: usize| {
         let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
         let add = |sum, &byte: &u8| Some(sum << 4 | char::from(byte).to_digit(16)? as u16);
         digits.iter().try_fold(0, add)
     };
-    let letter = match *text.get(1)? {
+    let character = match *text.get(1)? {
         byte @ (b'"' | b'\\' | b'/') => char::from(byte),
         b'b' => '\u{8}',
         b'f' => '\u{c}',
@@ -263,20 +270,20 @@ fn escape(text: &[u8]) -> Option<(char, usize)> {
         b'r' => '\r',
         b't' => '\t',
         _ => {
-            let letter = char::decode_utf16([0, 6].into_iter().map_while(unit))
+            let character = char::decode_utf16([0, 6].into_iter().map_while(unit))
                 .next()?
                 .unwrap_or(char::REPLACEMENT_CHARACTER);
-            return Some((letter, 6 * letter.len_utf16()));
+            return Some((character, 6 * character.len_utf16()));
         }
     };
-    Some((letter, 2))
+    Some((character, 2))
 }
 
-/// The value of a `Token::Integer`; the largest if it is too large for 128 bits.
+/// Parses a `Token::Integer`. A value with more than 38 digits saturates to `±i128::MAX`.
 #[inline]
 pub fn integer(text: &[u8]) -> i128 {
     let digits = text.strip_prefix(b"-").unwrap_or(text);
-    let size = match digits.len() {
+    let magnitude = match digits.len() {
         ..=18 => digits
             .iter()
             .fold(0i64, |sum, byte| sum * 10 + i64::from(byte - b'0'))
@@ -287,39 +294,39 @@ pub fn integer(text: &[u8]) -> i128 {
         _ => i128::MAX,
     };
     if digits.len() < text.len() {
-        -size
+        -magnitude
     } else {
-        size
+        magnitude
     }
 }
 
-/// Keys in the order in which they were added. Rows nearly always repeat that order, so the key
-/// after the last one found is tried first.
+/// An object's keys in insertion order. Rows nearly always repeat that order, so a look-up first
+/// tries the key after the one last found.
 #[derive(Default)]
 pub struct Keys {
     pub names: Vec<Vec<u8>>,
-    places: std::collections::HashMap<Vec<u8>, usize>,
+    indices: std::collections::HashMap<Vec<u8>, usize>,
     next: usize,
 }
 
 impl Keys {
     pub fn add(&mut self, name: &[u8]) -> usize {
-        self.places.insert(name.to_vec(), self.names.len());
+        self.indices.insert(name.to_vec(), self.names.len());
         self.names.push(name.to_vec());
         self.names.len() - 1
     }
 
     #[inline]
     pub fn find(&mut self, name: &[u8]) -> Option<usize> {
-        let place = match self.names.get(self.next) {
+        let index = match self.names.get(self.next) {
             Some(expected) if expected == name => self.next,
-            _ => *self.places.get(name)?,
+            _ => *self.indices.get(name)?,
         };
-        self.next = if place + 1 == self.names.len() {
+        self.next = if index + 1 == self.names.len() {
             0
         } else {
-            place + 1
+            index + 1
         };
-        Some(place)
+        Some(index)
     }
 }

@@ -1,8 +1,8 @@
-//! JSON values, one to a row: `shape` learns their types, and `columns` parses them into arrays.
+//! JSON with one value per row: `infer` infers the type of the rows, and `columns` parses them.
 
 pub mod array;
 pub mod columns;
 mod cursor;
-pub mod shape;
+pub mod infer;
 
 pub use cursor::{Error, MAX_DEPTH};

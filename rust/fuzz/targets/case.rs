@@ -1,28 +1,28 @@
-//! What the two JPEG targets share. Seed them with a folder of small JPEG files.
+//! The test case that the two JPEG targets share. Seed them with a folder of small JPEG files.
 
-use stoker_image::jpeg::{Decoder, Header, Refusal, Request};
-use stoker_image::{Axis, Format, Samples, Simd, Target, View};
+use stoker_image::jpeg::{DecodeError, Decoder, Header, Request};
+use stoker_image::{Axis, Format, SampleType, Simd, Target, View};
 
-/// Large enough for every path, and small enough for many runs a second.
-const MOST_PIXELS: usize = 1 << 17;
+/// Large enough to reach every code path, and small enough for many runs per second.
+const MAX_PIXELS: usize = 1 << 17;
 
-/// A file with the crop, size and mode that its bytes 11 to 19 choose. A decoder ignores those,
-/// since they hold JFIF's version and density.
-pub struct Picture<'a> {
+/// A JPEG file, with a crop, size and mode that are taken from its bytes 11 to 19. The decoder
+/// ignores those bytes, which hold JFIF's version and density.
+pub struct JpegCase<'a> {
     pub header: Header<'a>,
     view: View,
     channels: usize,
     dct_scaling: bool,
 }
 
-impl<'a> Picture<'a> {
+impl<'a> JpegCase<'a> {
     pub fn parse(file: &'a [u8]) -> Option<Self> {
-        let header = Header::parse(file).filter(|h| h.width * h.height <= MOST_PIXELS)?;
+        let header = Header::parse(file).filter(|h| h.width * h.height <= MAX_PIXELS)?;
         let choice = |at: usize| usize::from(file[11 + at]);
         let axis = |length: usize, at: usize| {
             let start = choice(at) * length / 256;
             let extent = (length - start) * (256 - choice(at + 1)) / 256;
-            let exact = Axis::exactly(start..start + extent.max(1));
+            let exact = Axis::unscaled(start..start + extent.max(1));
             let size = [choice(at + 2) % 64, exact.size][usize::from(choice(at + 2) % 64 == 0)];
             let reversed = choice(at + 2) > 127;
             Axis {
@@ -43,7 +43,7 @@ impl<'a> Picture<'a> {
         };
         Some(Self {
             view: upright
-                .stored(header.orientation, header.width, header.height)
+                .to_stored_orientation(header.orientation, header.width, header.height)
                 .expect("it fits"),
             channels: [3, 1, 4][choice(6) % 3],
             dct_scaling: choice(7) % 2 == 0,
@@ -51,7 +51,7 @@ impl<'a> Picture<'a> {
         })
     }
 
-    /// The points that the index would hold if the file could afford any number.
+    /// Returns the seek points that the index would hold if its size were not limited.
     pub fn points(&self, decoder: &mut Decoder) -> Vec<u64> {
         decoder
             .points(Simd::detect(), &self.header, 1 << 30)
@@ -63,10 +63,10 @@ impl<'a> Picture<'a> {
         decoder: &mut Decoder,
         simd: Simd,
         points: &[u64],
-    ) -> Result<Vec<u8>, Refusal> {
+    ) -> Result<Vec<u8>, DecodeError> {
         let mut pixels = vec![0; self.view.x.size * self.view.y.size * self.channels];
         let format = Format {
-            samples: Samples::Bytes,
+            samples: SampleType::Bytes,
             planar: false,
         };
         let mut target = Target {

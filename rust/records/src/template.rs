@@ -1,14 +1,17 @@
-//! Examples that are rows of a table: one packed number under each key, and the keys in the order
-//! of an earlier record. Every length in such a record follows from one byte of each entry, so it
-//! is checked against a template instead of being parsed. Any other record is declined.
+//! A fast path for tabular `Example` records, which have one packed number under each key and the
+//! same key order as an earlier record.
+//!
+//! Every length in such a record follows from one byte of each entry, so the record is compared
+//! with a template instead of being parsed. Records that do not match go to the general parser.
 
 use crate::column::Kind;
 use crate::message::{Field, Group, Message, entries};
-use crate::parse::same;
+use crate::parse::bytes_equal;
 use crate::wire;
 
-/// Rows are gathered, and then written a column at a time, which is kinder to the cache.
+/// Rows are buffered and then written one column at a time, for better cache locality.
 const BLOCK_ROWS: usize = 64;
+/// The protobuf tags of `Feature.float_list` and `Feature.int64_list`.
 const FLOAT_LIST: u8 = 0x12;
 const INT64_LIST: u8 = 0x1A;
 
@@ -19,15 +22,16 @@ struct Key<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct Table<'a> {
+pub(crate) struct RowTemplate<'a> {
     keys: Vec<Key<'a>>,
     cells: Vec<u64>,
     rows: usize,
 }
 
-impl<'a> Table<'a> {
-    /// A table with the keys of this record, if it is a row. `field_of` finds a name's field.
-    pub fn like(
+impl<'a> RowTemplate<'a> {
+    /// Builds a template from a record, or returns `None` if the record is not tabular. `field_of`
+    /// maps a name to its index in `fields`.
+    pub fn from_record(
         record: &'a [u8],
         fields: &[Field],
         mut field_of: impl FnMut(&[u8]) -> Option<usize>,
@@ -57,7 +61,7 @@ impl<'a> Table<'a> {
         })
     }
 
-    /// Takes record number `number`, unless it is no row of this table.
+    /// Buffers record number `number` if it matches the template, and returns whether it did.
     pub fn accept(&mut self, record: &[u8], number: usize, fields: &mut [Field]) -> bool {
         let width = self.keys.len();
         let row = &mut self.cells[self.rows * width..][..width];
@@ -69,22 +73,22 @@ impl<'a> Table<'a> {
         accepted
     }
 
-    /// Writes out the gathered rows, which are the last before record number `end`.
+    /// Writes the buffered rows to `fields`. They are the records just before record number `end`.
     pub fn flush(&mut self, end: usize, fields: &mut [Field]) {
         let (rows, width) = (std::mem::take(&mut self.rows), self.keys.len());
         if rows == 0 {
             return;
         }
-        for (place, key) in self.keys.iter().enumerate() {
+        for (index, key) in self.keys.iter().enumerate() {
             let Some(field) = key.field else { continue };
             let column = &mut fields[field].values;
-            let cells = (0..rows).map(|row| self.cells[row * width + place]);
+            let cells = (0..rows).map(|row| self.cells[row * width + index]);
             column.resize(end - rows);
             match key.list {
                 FLOAT_LIST => (column.floats).extend(cells.map(|bits| f32::from_bits(bits as u32))),
                 _ => column.ints.extend(cells.map(|bits| bits as i64)),
             }
-            column.close_singles(rows);
+            column.finish_single_value_records(rows);
         }
     }
 }
@@ -101,12 +105,12 @@ fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
         let (name, after) = after.split_at_checked(key.name.len())?;
         let (&[a, b, c, d, e, f], number) = after.split_first_chunk()?;
         let width = usize::from(size).checked_sub(name.len() + 8)?;
-        // Three nested fields, whose lengths are the number's and 4, 2 and 0 more.
+        // There are three nested fields, whose lengths are `width + 4`, `width + 2` and `width`.
         let template = u64::from_le_bytes([0x12, 4, key.list, 2, 0x0A, 0, 0, 0]);
         if u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
             != template + width as u64 * 0x0100_0100_0100
             || usize::from(name_size) != name.len()
-            || !same(name, key.name)
+            || !bytes_equal(name, key.name)
         {
             return None;
         }
@@ -119,10 +123,10 @@ fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
     rest.is_empty().then_some(())
 }
 
-/// The varint that `bytes` starts with, if it takes exactly `width` bytes.
+/// Decodes the varint at the start of `bytes`, if it is exactly `width` bytes long.
 #[inline(always)]
 fn one_varint(bytes: &[u8], width: usize) -> Option<u64> {
-    const MORE: u64 = 0x8080_8080_8080_8080;
+    const CONTINUATION_BITS: u64 = 0x8080_8080_8080_8080;
     let (1..=8, Some(&word)) = (width, bytes.first_chunk()) else {
         let mut bytes = bytes.get(..width)?;
         return wire::varint(&mut bytes).ok().filter(|_| bytes.is_empty());
@@ -131,5 +135,6 @@ fn one_varint(bytes: &[u8], width: usize) -> Option<u64> {
     let word = u64::from_le_bytes(word) & mask;
     let pairs = word & 0x007F_007F_007F_007F | (word & 0x7F00_7F00_7F00_7F00) >> 1;
     let fours = pairs & 0x0000_3FFF_0000_3FFF | (pairs & 0x3FFF_0000_3FFF_0000) >> 2;
-    (word & MORE == MORE & mask >> 8).then_some(fours & 0x0FFF_FFFF | (fours >> 32) << 28)
+    (word & CONTINUATION_BITS == CONTINUATION_BITS & mask >> 8)
+        .then_some(fours & 0x0FFF_FFFF | (fours >> 32) << 28)
 }

@@ -1,13 +1,13 @@
-//! The one type that holds every value seen at each place in the rows.
+//! Infers, for each path in the rows, one type that can hold every value seen there.
 
 use super::columns::Type;
 use super::cursor::{self, Cursor, Error, Keys, Token};
-use crate::survey::{range_of, seen};
+use crate::survey::{integer_flags, seen};
 
-/// An object with more different keys than this is a mapping, not a record.
+/// A nested object with more distinct keys than this is treated as a map and kept as JSON text.
 const MAX_NESTED_FIELDS: usize = 256;
 pub const MAX_FIELDS: usize = 16_384;
-/// Bounds the memory of a whole shape, however keys multiply with depth.
+/// Limits the total memory of the inference, since the number of keys can multiply with depth.
 const MAX_NODES: usize = 1 << 18;
 
 const BOOLEAN: u8 = 1;
@@ -18,19 +18,23 @@ const LIST: u8 = 1 << 4;
 const OBJECT: u8 = 1 << 5;
 const NUMBER: u8 = INTEGER | FLOAT;
 
+/// What has been seen at one path in the rows.
 #[derive(Default)]
 struct Node {
+    /// The kinds of value, as the bits above.
     kinds: u8,
+    /// The `seen` flags of the integers.
     ranges: u32,
     item: Option<Box<Node>>,
     keys: Keys,
     fields: Vec<Node>,
+    /// Whether there were too many distinct keys.
     overflowed: bool,
 }
 
 #[derive(Default)]
-pub struct Shape {
-    /// Rows that are objects, and the other rows.
+pub struct TypeInference {
+    /// The rows that are objects are tracked separately from the other rows.
     records: Node,
     others: Node,
     nodes: usize,
@@ -38,11 +42,11 @@ pub struct Shape {
     pub other_count: usize,
 }
 
-impl Shape {
-    /// Takes a row into account, unless it is not JSON.
+impl TypeInference {
+    /// Updates the inferred type with a row. A row that is not valid JSON changes nothing.
     pub fn add(&mut self, row: &[u8]) -> Result<(), Error> {
-        Cursor::whole(row, |cursor| cursor.skip().map(drop))?;
-        Cursor::whole(row, |cursor| {
+        Cursor::parse_document(row, |cursor| cursor.skip().map(drop))?;
+        Cursor::parse_document(row, |cursor| {
             if cursor.peek() == Some(b'{') {
                 self.record_count += 1;
                 self.records.add(cursor, MAX_FIELDS, &mut self.nodes)
@@ -53,8 +57,8 @@ impl Shape {
         })
     }
 
-    /// The type of the rows that are objects, or else of the others. It is `Json` for objects
-    /// with more than `MAX_FIELDS` keys.
+    /// Returns the type of the rows that are objects or, if there are none, of the other rows.
+    /// Objects with more than `MAX_FIELDS` keys give `Type::Json`.
     pub fn row_type(&self) -> Type {
         match self.records.kinds {
             0 => self.others.resolve(),
@@ -64,14 +68,19 @@ impl Shape {
 }
 
 impl Node {
-    fn add(&mut self, cursor: &mut Cursor, most: usize, nodes: &mut usize) -> cursor::Result<()> {
+    fn add(
+        &mut self,
+        cursor: &mut Cursor,
+        max_fields: usize,
+        nodes: &mut usize,
+    ) -> cursor::Result<()> {
         self.kinds |= match cursor.token()? {
             Token::Null => 0,
             Token::Boolean(_) => BOOLEAN,
             Token::Float(_) => FLOAT,
             Token::Text(..) => TEXT,
             Token::Integer(text) => {
-                self.ranges |= range_of(cursor::integer(text));
+                self.ranges |= integer_flags(cursor::integer(text));
                 INTEGER
             }
             Token::List => {
@@ -81,7 +90,7 @@ impl Node {
                 LIST
             }
             Token::Object => {
-                cursor.entries(|cursor, key| match self.field(key, most, nodes) {
+                cursor.entries(|cursor, key| match self.field(key, max_fields, nodes) {
                     Some(field) => field.add(cursor, MAX_NESTED_FIELDS, nodes),
                     None => cursor.skip().map(drop),
                 })?;
@@ -91,16 +100,16 @@ impl Node {
         Ok(())
     }
 
-    fn field(&mut self, key: &[u8], most: usize, nodes: &mut usize) -> Option<&mut Node> {
-        let place = self.keys.find(key).or_else(|| {
-            self.overflowed |= self.fields.len() >= most || *nodes >= MAX_NODES;
+    fn field(&mut self, key: &[u8], max_fields: usize, nodes: &mut usize) -> Option<&mut Node> {
+        let index = self.keys.find(key).or_else(|| {
+            self.overflowed |= self.fields.len() >= max_fields || *nodes >= MAX_NODES;
             (!self.overflowed).then(|| {
                 *nodes += 1;
                 self.fields.push(Node::default());
                 self.keys.add(key)
             })
         })?;
-        Some(&mut self.fields[place])
+        Some(&mut self.fields[index])
     }
 
     fn resolve(&self) -> Type {
