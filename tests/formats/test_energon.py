@@ -14,14 +14,14 @@ import stoker
 from support import picture, plain
 
 THREE_SHARDS = {f"parts/data-{n}.tar": captioned(range(4 * n, 4 * n + 4)) for n in range(3)}
-both_ways = pytest.mark.parametrize("use_tar_idx", [True, False])
+with_and_without_tar_idx = pytest.mark.parametrize("use_tar_idx", [True, False])
 
 
 def numbers(data):
     return [int(key) for key in data["__key__"]]
 
 
-@both_ways
+@with_and_without_tar_idx
 def test_fields_and_defaults(tmp_path, use_tar_idx):
     prepare(tmp_path, THREE_SHARDS, CAPTIONS | {"subflavors": {"language": "en", "weight": 2}})
     data = stoker.open(tmp_path, use_tar_idx=use_tar_idx)
@@ -47,7 +47,7 @@ def test_tar_idx_avoids_the_scan_and_gives_the_same_rows(tmp_path, cache):
     assert stoker.Loader(scanned, 2).state_dict() == stoker.Loader(data, 2).state_dict()
 
 
-@both_ways
+@with_and_without_tar_idx
 def test_splits_and_excludes(tmp_path, use_tar_idx):
     splits = {"train": ["parts/data-{0..2}.tar"], "val": ["parts/data-1.tar"], "test": []}
     exclude = ["parts/data-1.tar", "parts/data-0.tar/00{0,2}", "parts/data-2.tar/011"]
@@ -74,7 +74,7 @@ def test_older_and_other_file_names(tmp_path):
     assert (row["text"], row["__subflavor__"]) == ("caption 0", "old")
 
 
-@both_ways
+@with_and_without_tar_idx
 def test_field_map_expressions(tmp_path, use_tar_idx):
     members = captioned(range(2)) | {"002.PNG": picture(2, format="PNG"), "002.txt": b"only"}
     field_map = {"image": "PNG,jpg", "context": "json[qa][0],txt", "choices": "json[qa],__key__"}
@@ -213,9 +213,9 @@ def test_a_stale_tar_idx_never_gives_a_wrong_sample(tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    for place, name in enumerate("abc"):
+    for position, name in enumerate("abc"):
         shards = {
-            "x.tar": captioned(range(100 * place, 100 * place + 20)),
+            "x.tar": captioned(range(100 * position, 100 * position + 20)),
             "y.tar": captioned([999]),
         }
         config = CAPTIONS | {"subflavors": {"name": name, "level": "dataset"}}
@@ -286,10 +286,10 @@ def test_mistakes_in_a_metadataset_are_named(folder, entry, message):
 
 def test_a_metadataset_in_an_object_store(folder, s3):
     metadataset(folder / "m.yaml", train={"blend": [{"path": "./a"}, {"path": "b", "weight": 3}]})
-    metadataset(folder / "far.yaml", train={"path": "http://127.0.0.1:9/a"})
+    metadataset(folder / "other_service.yaml", train={"path": "http://127.0.0.1:9/a"})
     url = s3.upload(folder).rstrip("/")
     remote, local = s3.open(f"{url}/m.yaml"), stoker.open(folder / "m.yaml")
     batches = [[*map(plain, stoker.Loader(data, 8))] for data in (remote, local)]
     assert batches[0] == batches[1] and "secret" not in json.dumps(remote.config())
     with pytest.raises(stoker.DataError, match="another service"):
-        s3.open(f"{url}/far.yaml")
+        s3.open(f"{url}/other_service.yaml")

@@ -15,7 +15,7 @@ LOGS = {
 
 
 def write(folder, names):
-    """Each file holds its place in `names`."""
+    """Writes files that each hold one value, which is the file's position in `names`."""
     for number, name in enumerate(names):
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".parquet"):

@@ -22,10 +22,10 @@ from stoker import Sequence, Sparse, Text, Value
 
 from support import picture, plain
 
-PIECES = st.lists(st.sampled_from([MAGIC, b"x", b"four", b"\0\0"]), max_size=8).map(b"".join)
+PIECES = st.as_lists(st.sampled_from([MAGIC, b"x", b"four", b"\0\0"]), max_size=8).map(b"".join)
 
 
-@given(st.lists(PIECES, min_size=1, max_size=5))
+@given(st.as_lists(PIECES, min_size=1, max_size=5))
 def test_the_magic_number_is_put_back(tmp_path_factory, records):
     path = write_recordio(tmp_path_factory.mktemp("split") / "x.rec", records)
     assert stoker.open(path, payload="raw")[::-1]["record"] == records[::-1]
@@ -38,7 +38,7 @@ def test_large_records_in_parts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tail", "complaint"),
+    ("tail", "message"),
     [
         (recordio_frame(b"12345")[:-4], "cut short"),
         (recordio_frame(b"12345")[:5], "cut short"),
@@ -49,9 +49,9 @@ def test_large_records_in_parts(tmp_path):
         (b"not a record", "magic number"),
     ],
 )
-def test_damage_names_the_byte(tmp_path, tail, complaint):
+def test_damage_names_the_byte(tmp_path, tail, message):
     (tmp_path / "x.rec").write_bytes(recordio_frame(b"good") + tail)
-    with pytest.raises(stoker.DataError, match=f"x.rec, record 1 at byte 12: .*{complaint}"):
+    with pytest.raises(stoker.DataError, match=f"x.rec, record 1 at byte 12: .*{message}"):
         stoker.open(tmp_path / "x.rec")
 
 
@@ -92,29 +92,29 @@ class TestImages:
         keys = stoker.open(tmp_path / source)["key"]
         assert keys == [30, 10, None, 7, 8, 9][: 3 if source == "a.rec" else 6]
 
-    @pytest.mark.parametrize(("text", "complaint"), [("0\t4\n", "byte 4"), ("a\n", "integer key")])
-    def test_an_idx_of_another_file_is_refused(self, tmp_path, text, complaint):
+    @pytest.mark.parametrize(("text", "message"), [("0\t4\n", "byte 4"), ("a\n", "integer key")])
+    def test_an_idx_of_another_file_is_refused(self, tmp_path, text, message):
         path = write_recordio(tmp_path / "a.rec", [image_record(picture())])
         (tmp_path / "a.idx").write_text(text)
-        with pytest.raises(stoker.DataError, match=f"a.idx.*{complaint}.*idx=False"):
+        with pytest.raises(stoker.DataError, match=f"a.idx.*{message}.*idx=False"):
             stoker.open(path)
         assert "key" not in stoker.open(path, idx=False).features
 
 
 class TestSageMaker:
     @pytest.fixture
-    def opened(self, tmp_path):
+    def open_records(self, tmp_path):
         return lambda records: stoker.open(write_recordio(tmp_path / "x.pbr", records))
 
     @pytest.mark.parametrize("packed", [True, False])
-    def test_dense(self, opened, packed):
+    def test_dense(self, open_records, packed):
         features = {
             "grid": tensor([1, -2, 3, 4], "int32", shape=[2, 2], packed=packed),
             "exact": tensor([1e300], "float64", packed=packed),
             "words": tensor([b"a", b"b"], "bytes"),
         }
         labels = {"values": tensor([0.5], packed=packed)}
-        data = opened(
+        data = open_records(
             [
                 sagemaker_record({**features, "list": tensor([1.0])}, labels),
                 sagemaker_record(
@@ -135,9 +135,11 @@ class TestSageMaker:
         }
 
     @pytest.mark.parametrize("shape", [(6,), (2, 3)])
-    def test_sparse(self, opened, shape):
+    def test_sparse(self, open_records, shape):
         values = [([1, 2], [5, 1]), ([], []), (range(6), [])]
-        data = opened([sagemaker_record({"x": tensor(v, "int32", k, shape)}) for v, k in values])
+        data = open_records(
+            [sagemaker_record({"x": tensor(v, "int32", k, shape)}) for v, k in values]
+        )
         wanted = np.array([[0, 2, 0, 0, 0, 1], [0] * 6, range(6)]).reshape(3, *shape)
         assert data.features["x"] == Sparse("int32", shape)
         assert data["x"].format == ("csr" if len(shape) == 1 else "coo")
@@ -148,14 +150,14 @@ class TestSageMaker:
         assert batch["x"].is_sparse
         assert batch["x"].to_dense().tolist() == wanted.tolist()
 
-    def test_a_huge_sparse_shape_takes_no_memory(self, opened):
-        data = opened([sagemaker_record({"x": tensor([3], keys=[2**50], shape=[2**51])})])
+    def test_a_huge_sparse_shape_takes_no_memory(self, open_records):
+        data = open_records([sagemaker_record({"x": tensor([3], keys=[2**50], shape=[2**51])})])
         assert data["x"].indices.tolist() == [2**50]
         with pytest.raises(stoker.DataError, match="too large"):
-            opened([sagemaker_record({"x": tensor([], shape=[2**40, 2**40])})])
+            open_records([sagemaker_record({"x": tensor([], shape=[2**40, 2**40])})])
 
     @pytest.mark.parametrize(
-        ("value", "complaint"),
+        ("value", "message"),
         [
             (tensor([1], keys=[4], shape=[4]), "index 4, outside"),
             (tensor([1], keys=[2**63], shape=[4]), "outside"),
@@ -166,10 +168,10 @@ class TestSageMaker:
             (tensor([1])[:-1], "not a well-formed"),
         ],
     )
-    def test_a_record_of_another_shape_is_one_bad_sample(self, opened, value, complaint):
+    def test_a_record_of_another_shape_is_one_bad_sample(self, open_records, value, message):
         good = sagemaker_record({"x": tensor([1], keys=[0], shape=[4])})
-        data = opened([good, sagemaker_record({"x": value}), good])
-        with pytest.raises(stoker.DataError, match=f"record 1 .*{complaint}"):
+        data = open_records([good, sagemaker_record({"x": value}), good])
+        with pytest.raises(stoker.DataError, match=f"record 1 .*{message}"):
             data[:]
         (batch,) = stoker.Loader(data, 3, on_error="skip")
         assert batch["x"].toarray().tolist() == [[1, 0, 0, 0]] * 2

@@ -20,7 +20,7 @@ from support import picture, plain, write_shards, write_tar
 
 
 @pytest.fixture
-def opened(tmp_path):
+def open_members(tmp_path):
     return lambda members, **options: stoker.open(write_tar(tmp_path / "x.tar", members), **options)
 
 
@@ -37,8 +37,8 @@ def webdataset_rows(path, *decoders):
     ]
 
 
-def test_the_key_ends_at_the_first_dot_of_the_last_component(opened):
-    data = opened({"v2.0/a.left.PNG": picture(format="PNG"), "v2.0/a.json": b"[1]"})
+def test_the_key_ends_at_the_first_dot_of_the_last_component(open_members):
+    data = open_members({"v2.0/a.left.PNG": picture(format="PNG"), "v2.0/a.json": b"[1]"})
     assert len(data) == 1 and list(data.features) == ["__key__", "left.png", "json"]
     assert (data[0]["__key__"], data[0]["left.png"].shape, data[0]["json"]) == (
         "v2.0/a",
@@ -72,60 +72,60 @@ def test_members_are_grouped_wherever_they_lie(tmp_path_factory, members):
     assert raw_rows(stoker.open(path)) == list(expected.values())
 
 
-def test_one_name_in_two_shards_is_two_samples_and_twice_in_one_is_an_error(tmp_path, opened):
+def test_one_name_in_two_shards_is_two_samples_and_twice_in_one_is_an_error(tmp_path, open_members):
     for shard in "ab":
         write_tar(tmp_path / f"{shard}.tar", {"x.jpg": picture()})
     assert stoker.open(tmp_path / "{a,b}.tar")["__key__"] == ["x", "x"]
     with pytest.raises(stoker.DataError, match=r"x.tar: member 'x.jpg' occurs twice"):
-        opened([("x.jpg", b""), ("y.jpg", b""), ("x.jpg", b"")])
+        open_members([("x.jpg", b""), ("y.jpg", b""), ("x.jpg", b"")])
 
 
-def test_a_field_that_some_samples_lack_is_none(opened):
-    data = opened({"a.cls": b"7", "a.jpg": picture(), "b.txt": b"hi", "c.cls": b" 8\r\n"})
+def test_a_field_that_some_samples_lack_is_none(open_members):
+    data = open_members({"a.cls": b"7", "a.jpg": picture(), "b.txt": b"hi", "c.cls": b" 8\r\n"})
     assert data["cls"] == [7, None, 8] and data["txt"] == [None, "hi", None]
     assert [image is None for image in data["jpg"]] == [False, True, True]
     assert data[[0, 2]]["cls"].tolist() == [7, 8] and data[1]["jpg"] is None
 
 
-def test_merge_reads_several_extensions_as_one_field(opened):
+def test_merge_reads_several_extensions_as_one_field(open_members):
     kinds = {"a.jpg": "JPEG", "b.JPEG": "JPEG", "c.png": "PNG", "d.webp": "WEBP"}
     members = {name: picture(format=kind) for name, kind in kinds.items()} | {"a.png": b"second"}
-    data = opened(members, merge={"image": ["jpg", "jpeg", "png", "webp", "gif"]})
+    data = open_members(members, merge={"image": ["jpg", "jpeg", "png", "webp", "gif"]})
     assert list(data.features) == ["__key__", "image"] and data["image"].shape == (4, 32, 48, 3)
     with pytest.raises(KeyError, match="Did you mean 'webp'"):
-        opened(members, merge={"image": "webb"})
+        open_members(members, merge={"image": "webb"})
 
 
-def saved(save, *values, **named):
+def to_bytes(save, *values, **named):
     save(file := io.BytesIO(), *values, **named)
     return file.getvalue()
 
 
-def test_default_decoders_agree_with_webdataset(opened, tmp_path):
+def test_default_decoders_agree_with_webdataset(open_members, tmp_path):
     array = np.arange(6, dtype=np.int16).reshape(2, 3)
-    thing = {"a": [1, 2.5, None]}
+    document = {"a": [1, 2.5, None]}
     members = {
         "k.transcript": "é".encode(),
         "k.id": b"-12",
-        "k.jsn": json.dumps(thing).encode(),
-        "k.npy": saved(np.save, np.asfortranarray(array)),
-        "k.npz": saved(np.savez_compressed, x=array),
-        "k.mp": msgpack.packb(thing),
+        "k.jsn": json.dumps(document).encode(),
+        "k.npy": to_bytes(np.save, np.asfortranarray(array)),
+        "k.npz": to_bytes(np.savez_compressed, x=array),
+        "k.mp": msgpack.packb(document),
         "k.ten": bytes(wds.tenbin.encode_buffer([array, array.astype("f4")])),
         "k.json.gz": gzip.compress(b"[3]"),
-        "k.pkl": pickle.dumps(thing),
-        "k.pth": saved(lambda file: torch.save(torch.ones(2), file)),
+        "k.pkl": pickle.dumps(document),
+        "k.pth": to_bytes(lambda file: torch.save(torch.ones(2), file)),
         "k.other": b"\xff",
     }
     (expected,) = webdataset_rows(write_tar(tmp_path / "y.tar", members), None)
-    row = opened(members, allow_pickle=True)[0]
+    row = open_members(members, allow_pickle=True)[0]
     assert plain(row | {"id": int(row["id"])}) == plain(expected)
-    assert opened({"k.cbor": cbor2.dumps(thing)})["cbor"] == [thing]
+    assert open_members({"k.cbor": cbor2.dumps(document)})["cbor"] == [document]
 
 
-def test_pickles_load_only_on_request(opened):
-    objects = saved(np.save, np.array([{}], object))
-    data = opened({"k.pkl": pickle.dumps(1), "k.pth": b"x", "k.npy": objects})
+def test_pickles_load_only_on_request(open_members):
+    objects = to_bytes(np.save, np.array([{}], object))
+    data = open_members({"k.pkl": pickle.dumps(1), "k.pth": b"x", "k.npy": objects})
     assert (data["pkl"], data["pth"]) == ([pickle.dumps(1)], [b"x"])
     with pytest.raises(stoker.DataError, match="field 'npy'"):
         data[0]
@@ -140,9 +140,11 @@ def test_pickles_load_only_on_request(opened):
         ("json", b"[" * 100_000),
         (
             "npy",
-            saved(np.save, np.zeros(3)).replace(b"(3,), }" + b" " * 14, b"(999999999999999,), }"),
+            to_bytes(np.save, np.zeros(3)).replace(
+                b"(3,), }" + b" " * 14, b"(999999999999999,), }"
+            ),
         ),
-        ("npy", saved(np.save, np.zeros(300))[:200]),
+        ("npy", to_bytes(np.save, np.zeros(300))[:200]),
         ("npz", b"PK"),
         ("ten", b"~TenBin~" + b"\xff" * 8),
         ("txt.gz", gzip.compress(b"hello")[:-4]),
@@ -150,9 +152,9 @@ def test_pickles_load_only_on_request(opened):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_damaged_member_is_named(opened, name, content):
+def test_a_damaged_member_is_named(open_members, name, content):
     with pytest.raises(stoker.DataError, match=rf"x.tar, key 'k', field '{name}': \S"):
-        opened({f"k.{name}": content})[0]
+        open_members({f"k.{name}": content})[0]
 
 
 def test_truncation_anywhere_before_the_end_marker_is_an_error(tmp_path):
@@ -202,9 +204,9 @@ def test_joined_archives_and_links_lose_nothing_silently(tmp_path, caplog):
     assert "Left out 1 tar member" in caplog.text and "'README'" in caplog.text
 
 
-def test_dots_in_keys_meet_the_field_limit(opened):
+def test_dots_in_keys_meet_the_field_limit(open_members):
     with pytest.raises(stoker.DataError, match="keep dots out of the keys"):
-        opened({f"img.{number}.txt": b"" for number in range(4097)})
+        open_members({f"img.{number}.txt": b"" for number in range(4097)})
 
 
 def test_a_shard_that_changes_is_an_error_until_it_is_opened_again(tmp_path):
@@ -265,35 +267,37 @@ DOTTED_KEYS = {
 
 
 @pytest.mark.parametrize("kind", DOTTED_KEYS)
-def test_dots_in_keys_are_refused_until_the_rule_is_named(opened, kind):
+def test_dots_in_keys_are_refused_until_the_rule_is_named(open_members, kind):
     keys = DOTTED_KEYS[kind]
     members = {}
     for key in keys:
         members |= {f"{key}.txt": key.encode(), f"{key}.json.gz": gzip.compress(b"1")}
     with pytest.raises(stoker.DataError, match=r"x.tar: .*dots in their keys.*last_dot"):
-        opened(members)
+        open_members(members)
     expected = {"__key__": keys, "txt": keys, "json.gz": [1] * len(keys)}
-    assert opened(members, naming="last_dot")[:] == expected
-    assert len(opened(members, naming="webdataset")) == len({key.split(".")[0] for key in keys})
+    assert open_members(members, naming="last_dot")[:] == expected
+    assert len(open_members(members, naming="webdataset")) == len(
+        {key.split(".")[0] for key in keys}
+    )
 
 
-def test_dotted_fields_that_are_roles_or_frames_open(opened):
+def test_dotted_fields_that_are_roles_or_frames_open(open_members):
     frames = {f"c{c}.{n:03}.txt": b"" for c in range(6) for n in range(10 + c)}
     labelled = {f"c0.{n}.txt": b"" for n in range(40)} | {"c0.cls": b"1"}
     rare = {"a.txt": b"", "b.txt": b"", "b.mask2.txt": b"", "c.json.gz": b"", "d.left.txt": b""}
-    assert [len(opened(members)) for members in (frames, labelled, rare)] == [6, 1, 4]
+    assert [len(open_members(members)) for members in (frames, labelled, rare)] == [6, 1, 4]
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz", "TGZ"])
-def test_a_tar_of_tars_is_refused(opened, suffix):
+def test_a_tar_of_tars_is_refused(open_members, suffix):
     members = {f"n{n}.{suffix}": b"" for n in range(3)} | {"README.txt": b""}
     with pytest.raises(stoker.DataError, match=r"holds other tars.*Extract"):
-        opened(members)
-    assert len(opened(members, naming="webdataset")) == 4
-    assert len(opened({f"paper.{suffix}": b"", "paper.json": b"1"})) == 1
+        open_members(members)
+    assert len(open_members(members, naming="webdataset")) == 4
+    assert len(open_members({f"paper.{suffix}": b"", "paper.json": b"1"})) == 1
 
 
 @pytest.mark.parametrize("name", ["photo{}", "__all__/{}.txt"])
-def test_a_shard_of_members_that_belong_to_no_sample_is_refused(opened, name):
+def test_a_shard_of_members_that_belong_to_no_sample_is_refused(open_members, name):
     with pytest.raises(stoker.DataError, match="most members belong to no sample"):
-        opened({name.format(n): b"" for n in range(4)} | {"notes.txt": b""})
+        open_members({name.format(n): b"" for n in range(4)} | {"notes.txt": b""})

@@ -162,7 +162,7 @@ def test_the_first_generation(tmp_path):
 
 @pytest.mark.parametrize("format", ["numpy", "torch"])
 def test_an_empty_sequence_of_images_batches_with_the_rest(train, format):
-    """tensorflow/datasets#2616"""
+    """Covers the case reported in tensorflow/datasets#2616."""
     data = train.select_columns(["id", "objects"]).with_format(format)
     item = (4, 4, 3) if format == "numpy" else (3, 4, 4)
     ids = data["id"].tolist()
@@ -197,7 +197,7 @@ def test_media_overrides(train):
 
 
 @pytest.mark.parametrize(
-    ("split", "complaint"),
+    ("split", "message"),
     [
         (None, "holds the splits train, test"),
         ("trian", "Did you mean 'train'"),
@@ -212,8 +212,8 @@ def test_media_overrides(train):
         *((bad, "is not a valid split") for bad in ["all[:2]", "train[]", "train[a:b]", ""]),
     ],
 )
-def test_bad_splits(split, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_bad_splits(split, message):
+    with pytest.raises(ValueError, match=message):
         stoker.open(FIXTURES / "tfrecord", split=split)
 
 

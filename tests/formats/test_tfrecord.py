@@ -15,26 +15,26 @@ from stoker import Raw, Sequence, Tensor, Text, Value
 from support import picture, plain
 
 
-def lists(value):
+def as_lists(value):
     if isinstance(value, dict):
-        return {name: lists(item) for name, item in value.items()}
+        return {name: as_lists(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [lists(item) for item in value]
+        return [as_lists(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def flat(value):
-    value = lists(value)
+    value = as_lists(value)
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
 @pytest.fixture
-def opened(tmp_path):
-    def opened(records, **options):
+def open_records(tmp_path):
+    def open_records(records, **options):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.tfrecord"
         return stoker.open(write_tfrecord(path, records), **options)
 
-    return opened
+    return open_records
 
 
 KINDS = {
@@ -45,12 +45,12 @@ KINDS = {
 NAMES = ["i", "f", "b", "i2", "f/é", "b" * 9, "i" * 17, "f" * 130]
 RECORD = st.permutations(NAMES).flatmap(
     lambda names: st.fixed_dictionaries(
-        {"n": st.just([1])}, optional={n: st.lists(KINDS[n[0]], max_size=3) for n in names}
+        {"n": st.just([1])}, optional={n: st.as_lists(KINDS[n[0]], max_size=3) for n in names}
     )
 )
 
 
-@given(st.lists(st.tuples(RECORD, st.booleans()), min_size=1, max_size=6))
+@given(st.as_lists(st.tuples(RECORD, st.booleans()), min_size=1, max_size=6))
 def test_random_examples_round_trip(tmp_path_factory, written):
     path = tmp_path_factory.mktemp("any") / "x.tfrecord"
     data = stoker.open(write_tfrecord(path, [example(one, packed=p) for one, p in written]))
@@ -59,17 +59,17 @@ def test_random_examples_round_trip(tmp_path_factory, written):
         assert {name: flat(row[name]) for name in row} == {n: record.get(n, []) for n in row}
 
 
-def test_a_table_with_odd_rows_among_the_regular_ones(opened):
+def test_a_table_with_odd_rows_among_the_regular_ones(open_records):
     edges = [0, -1, -(2**63), *(2**bits - less for bits in range(7, 63, 7) for less in (0, 1))]
     rows = [{"f": n / 4, "i": edges[n % 19], "a longer name": edges[n % 17]} for n in range(400)]
     rows[70] = dict(reversed(rows[70].items()))
     rows[71] = {"f": 1.0, "j": 2, "a longer name": 3}
     rows[200] = {**rows[200], "i": [1, 2], "more": 1}
-    for row, written in zip(opened(rows).__getitems__(range(400)), rows, strict=True):
+    for row, written in zip(open_records(rows).__getitems__(range(400)), rows, strict=True):
         assert {n: flat(row[n]) for n in row} == {n: flat(written.get(n)) for n in row}
 
 
-def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(opened):
+def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(open_records):
     good = example({"f": 1.0, "int": 300, "unwanted": 2, "last": 2**60})
     changed = [
         good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :]
@@ -77,7 +77,7 @@ def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(opened):
         for bit in (1, 8, 128)
     ]
     schema = {"f": Sequence("float32"), "int": Sequence("int64"), "last": Sequence("int64")}
-    data = opened([good, *changed], schema=schema)
+    data = open_records([good, *changed], schema=schema)
 
     def last(rows):
         try:
@@ -89,9 +89,9 @@ def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(opened):
         assert last([0, row]) == last([row])
 
 
-def test_inferred_features(opened):
+def test_inferred_features(open_records):
     first = {"one": 1, "three": [1.0, 2.0, 3.0], "some": [1], "name": b"a", "tags": [b"x", b"y"]}
-    data = opened([first, {**first, "some": [2, 3], "late": 2**53 + 1}])
+    data = open_records([first, {**first, "some": [2, 3], "late": 2**53 + 1}])
     assert data.features == {
         "late": Tensor("int64", optional=True),
         "name": Raw(),
@@ -115,7 +115,7 @@ def test_a_key_in_only_the_last_record_of_the_last_file_is_kept(tmp_path):
     assert data[[0, 3000, -1]]["rare"] == [None, None, b"here"]
 
 
-def test_a_schema_gives_shapes_dtypes_defaults_and_decoders(opened):
+def test_a_schema_gives_shapes_dtypes_defaults_and_decoders(open_records):
     full = {
         "image": picture(),
         "box/xy": [1.0, 2.0, 3.0, 4.0],
@@ -137,7 +137,7 @@ def test_a_schema_gives_shapes_dtypes_defaults_and_decoders(opened):
         "weight": Value("float32", fill=1),
         "never": Tensor("bytes", optional=True),
     }
-    data = opened([{n: full[n] for n in ("image", "grid", "big")}, full], schema=schema)
+    data = open_records([{n: full[n] for n in ("image", "grid", "big")}, full], schema=schema)
     batch = data[:]
     assert batch.pop("image").shape == (2, 8, 8, 3)
     assert plain(batch) == {
@@ -155,7 +155,7 @@ def test_a_schema_gives_shapes_dtypes_defaults_and_decoders(opened):
 
 
 @pytest.mark.parametrize(
-    ("record", "kind", "complaint"),
+    ("record", "kind", "message"),
     [
         ({"y": 1}, Value("int64"), "nothing under the key 'x'.*default="),
         ({"x": [1, 2]}, Value("int64"), r"2 value\(s\).*shape \(\)"),
@@ -165,22 +165,22 @@ def test_a_schema_gives_shapes_dtypes_defaults_and_decoders(opened):
         ({"x": [1, 2]}, Sequence(Value("int64"), length=1), r"shape \(1,\)"),
     ],
 )
-def test_a_record_that_does_not_fit_is_one_bad_sample(opened, record, kind, complaint):
-    data = opened([{"x": 1}, record, {"x": 3}], schema={"x": kind})
-    with pytest.raises(stoker.DataError, match=f"record 1 at byte 30, field 'x'.*{complaint}"):
+def test_a_record_that_does_not_fit_is_one_bad_sample(open_records, record, kind, message):
+    data = open_records([{"x": 1}, record, {"x": 3}], schema={"x": kind})
+    with pytest.raises(stoker.DataError, match=f"record 1 at byte 30, field 'x'.*{message}"):
         data[:]
     (batch,) = stoker.Loader(data, 3, on_error="skip")
     assert np.ravel(batch["x"]).tolist() == [1, 3]
 
 
-def test_a_batch_of_only_bad_records_is_replaced(opened):
-    data = opened([b"\xff", {"x": b"text"}, {"x": 5}, {"x": 5}])
+def test_a_batch_of_only_bad_records_is_replaced(open_records):
+    data = open_records([b"\xff", {"x": b"text"}, {"x": 5}, {"x": 5}])
     batches = stoker.Loader(data, 2, on_error="replace")
     assert [(b["x"].tolist(), b.valid.sum()) for b in batches] == [([5, 5], 0), ([5, 5], 2)]
 
 
 @pytest.mark.parametrize(
-    ("schema", "complaint"),
+    ("schema", "message"),
     [
         ({"x": Value()}, "needs a dtype"),
         ({"x": "int63"}, "Did you mean 'int"),
@@ -190,35 +190,35 @@ def test_a_batch_of_only_bad_records_is_replaced(opened):
         (["x"], "schema is a dict"),
     ],
 )
-def test_unusable_schemas(opened, schema, complaint):
-    with pytest.raises(ValueError, match=complaint):
-        opened([{"x": 1}], schema=schema)
+def test_unusable_schemas(open_records, schema, message):
+    with pytest.raises(ValueError, match=message):
+        open_records([{"x": 1}], schema=schema)
 
 
-def test_protobuf_rules_hold(opened):
+def test_protobuf_rules_hold(open_records):
     mixed = nested(3, numbers(1, [1, 2], "v"), numbers(1, [-3], "v", packed=False))
     backwards = nested(1, nested(2, feature(7)), nested(1, b"turned"))
     unknown = numbers(9, [1.0], "d", packed=False)
     record = nested(1, entry("twice", feature([8, 8])), entry("mixed", mixed + unknown), backwards)
-    data = opened([record + unknown + example({"twice": 9})] * 2)
-    assert lists(data[1]) == {"mixed": [1, 2, -3], "turned": 7, "twice": 9}
+    data = open_records([record + unknown + example({"twice": 9})] * 2)
+    assert as_lists(data[1]) == {"mixed": [1, 2, -3], "turned": 7, "twice": 9}
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_sequence_examples(opened, packed):
+def test_sequence_examples(open_records, packed):
     first = {"x": [[1.0, 2.0], [3.0, 4.0]], "words": [[b"a"], [], [b"b", b"c"]], "n": [1, 2]}
     records = [example({"n": 5}, first, packed), example({"n": 6}, {"x": []}, packed)]
-    data = opened(records)
-    assert lists(data[0]) == {**first, "n": 5, "feature_lists/n": [1, 2]}
+    data = open_records(records)
+    assert as_lists(data[0]) == {**first, "n": 5, "feature_lists/n": [1, 2]}
     assert plain(data[1]["x"]) == ("float32", (0, 2), [])
-    assert plain(opened(records, schema=dict(data.features))[:]) == plain(data[:])
+    assert plain(open_records(records, schema=dict(data.features))[:]) == plain(data[:])
     schema = {"words": Sequence(Sequence(Text())), "x": Sequence(Value("float32", (None,)))}
-    assert lists(opened(records, schema=schema)[0]) == {
+    assert as_lists(open_records(records, schema=schema)[0]) == {
         "words": [["a"], [], ["b", "c"]],
         "x": first["x"],
     }
     with pytest.raises(stoker.DataError, match=r"2 value\(s\)"):
-        opened(records, schema={"x": Sequence(Value("float32"))})[0]
+        open_records(records, schema={"x": Sequence(Value("float32"))})[0]
 
 
 @pytest.mark.parametrize("name", ["x.tfrecord", "x.tfrecord-00000-of-00001", "x.TFRecords.gz"])
@@ -229,16 +229,16 @@ def test_compression_is_found_whatever_the_name(tmp_path, name, compress):
 
 
 @pytest.mark.parametrize("size", [0x8B1F, 0x9C78])
-def test_a_length_that_looks_like_compression_is_a_length(opened, size):
-    assert opened([bytes(size)], raw=True)["record"] == [bytes(size)]
+def test_a_length_that_looks_like_compression_is_a_length(open_records, size):
+    assert open_records([bytes(size)], raw=True)["record"] == [bytes(size)]
 
 
-def test_raw_records_of_any_size(opened):
+def test_raw_records_of_any_size(open_records):
     records = [bytes([n]) * size for n, size in enumerate([0, 1, 70_000, 40_000, 5, 4_080, 9_000])]
-    data = opened(records, raw=True)
+    data = open_records(records, raw=True)
     assert data[::-1]["record"] == records[::-1]
     with pytest.raises(stoker.DataError, match="raw=True"):
-        opened(records)
+        open_records(records)
 
 
 def test_every_flipped_byte_is_noticed_with_its_record(tmp_path):
@@ -264,11 +264,11 @@ def test_cuts_and_impossible_lengths_name_the_byte(tmp_path, options):
             stoker.open(path, **options)
 
 
-def test_too_many_keys_are_refused_unless_a_schema_chooses(opened):
+def test_too_many_keys_are_refused_unless_a_schema_chooses(open_records):
     records = [{f"key{n}": n for n in range(17_000)}]
     with pytest.raises(stoker.DataError, match="limit of 16,384"):
-        opened(records)
-    assert opened(records, schema={"key16999": "int64"})[0] == {"key16999": 16_999}
+        open_records(records)
+    assert open_records(records, schema={"key16999": "int64"})[0] == {"key16999": 16_999}
 
 
 def test_a_pickled_dataset_shuffles_all_rows(tmp_path):
@@ -290,7 +290,7 @@ class TestRealFiles:
             wanted = {"x_float": floats, "x_int": floats * 10, "x_byte": b"test str"}
             if name == "sequence_example":
                 wanted |= {f"{key}_seq": [one] * (2 * i + 3) for key, one in wanted.items()}
-            assert lists(row) == lists(wanted)
+            assert as_lists(row) == as_lists(wanted)
 
     def test_grain(self, shared):
         path = shared / "tfrecord/grain/morris_sequence_first_5.tfrecord"

@@ -14,13 +14,16 @@ def read(stores, **options):
 
 def table(stores, **options):
     example = read(stores, **options)
-    return {one.name: np.ravel(example[one.name]).tolist() for one in example.schema.attributes}
+    return {
+        attribute.name: np.ravel(example[attribute.name]).tolist()
+        for attribute in example.schema.attributes
+    }
 
 
 def types(stores, **options):
     example = read(stores, **options)
     assert [tensor.shape[1:] for tensor in example] == [(1,)] * len(example)
-    found = [one.data_type for one in example.schema.attributes]
+    found = [attribute.data_type for attribute in example.schema.attributes]
     assert found == [tensor.data_type for tensor in example]
     return found
 

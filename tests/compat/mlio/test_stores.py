@@ -75,7 +75,7 @@ def test_listing_is_recursive_and_in_natural_order(tmp_path):
         listed(tmp_path / "absent")
 
 
-def feed(path, *pieces, between=lambda: None):
+def write_to_pipe(path, *pieces, between=lambda: None):
     def write():
         with open(path, "wb", buffering=0) as pipe:
             for piece in pieces:
@@ -88,17 +88,25 @@ def feed(path, *pieces, between=lambda: None):
 
 @pytest.mark.parametrize("kind", ["csv", "gzip", "protobuf"])
 def test_a_pipe_is_read_as_it_arrives(tmp_path, kind):
-    pieces, make, compression = [b"a\n1\n", b"2\n", b"3\n"], mlio.CsvReader, mlio.Compression.NONE
+    pieces, reader_class, compression = (
+        [b"a\n1\n", b"2\n", b"3\n"],
+        mlio.CsvReader,
+        mlio.Compression.NONE,
+    )
     if kind == "gzip":
-        packer, compression = zlib.compressobj(), GZIP
-        pieces = [packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces]
-        pieces[-1] += packer.flush()
+        compressor, compression = zlib.compressobj(), GZIP
+        pieces = [
+            compressor.compress(piece) + compressor.flush(zlib.Z_SYNC_FLUSH) for piece in pieces
+        ]
+        pieces[-1] += compressor.flush()
     elif kind == "protobuf":
-        make = mlio.RecordIOProtobufReader
+        reader_class = mlio.RecordIOProtobufReader
         pieces = [recordio_frame(sagemaker_record({"a": tensor([n])})) for n in (1, 2, 3)]
     delivered = threading.Semaphore(0)
-    feed(tmp_path / "train_0", *pieces, between=delivered.acquire)
-    reader = make(params(mlio.SageMakerPipe(tmp_path / "train", compression=compression), 1))
+    write_to_pipe(tmp_path / "train_0", *pieces, between=delivered.acquire)
+    reader = reader_class(
+        params(mlio.SageMakerPipe(tmp_path / "train", compression=compression), 1)
+    )
     assert reader.read_schema().get_index("a") == 0
     for number in (1, 2, 3):
         assert reader.read_example()["a"].item() == number
@@ -108,8 +116,8 @@ def test_a_pipe_is_read_as_it_arrives(tmp_path, kind):
 
 def test_each_epoch_opens_the_next_fifo_even_if_the_last_is_stalled(tmp_path):
     stalled = threading.Event()
-    feed(tmp_path / "train_4", b"first\n", between=stalled.wait)
-    feed(tmp_path / "train_5", b"second\n")
+    write_to_pipe(tmp_path / "train_4", b"first\n", between=stalled.wait)
+    write_to_pipe(tmp_path / "train_5", b"second\n")
     reader = mlio.TextLineReader(params(mlio.SageMakerPipe(tmp_path / "train", fifo_id=4), 1))
     assert reader.read_example()[0].item() == "first"
     reader.reset()
@@ -160,10 +168,10 @@ def test_s3_objects(s3):
 
 
 def test_s3_versions(s3, s3_server):
-    admin, place = s3_server.client, {"Bucket": "versioned"}
-    admin.create_bucket(**place)
-    admin.put_bucket_versioning(**place, VersioningConfiguration={"Status": "Enabled"})
-    old, _ = (admin.put_object(**place, Key="a", Body=body) for body in (b"old", b"newer"))
+    admin, bucket = s3_server.client, {"Bucket": "versioned"}
+    admin.create_bucket(**bucket)
+    admin.put_bucket_versioning(**bucket, VersioningConfiguration={"Status": "Enabled"})
+    old, _ = (admin.put_object(**bucket, Key="a", Body=body) for body in (b"old", b"newer"))
     client = mlio.S3Client(KEY, SECRET, endpoint_url=s3.url)
     stores = [mlio.S3Object(client, "s3://versioned/a", one) for one in (old["VersionId"], "")]
     assert lines(stores) == ["old", "newer"]
@@ -187,6 +195,6 @@ def test_s3_credentials_and_region_go_with_the_request(monkeypatch, cache):
         ):
             with pytest.raises(FileNotFoundError):
                 mlio.S3Object(client, "s3://bucket/a").open_read()
-    (given, token), (filed, _) = seen
+    (given, token), (from_file, _) = seen
     assert f"={KEY}/" in given and "/eu-west-3/" in given and token == "token"
-    assert "=filed/" in filed
+    assert "=filed/" in from_file
