@@ -22,10 +22,10 @@ from stoker import Sequence, Sparse, Text, Value
 
 from support import picture, plain
 
-PIECES = st.as_lists(st.sampled_from([MAGIC, b"x", b"four", b"\0\0"]), max_size=8).map(b"".join)
+PIECES = st.lists(st.sampled_from([MAGIC, b"x", b"four", b"\0\0"]), max_size=8).map(b"".join)
 
 
-@given(st.as_lists(PIECES, min_size=1, max_size=5))
+@given(st.lists(PIECES, min_size=1, max_size=5))
 def test_the_magic_number_is_put_back(tmp_path_factory, records):
     path = write_recordio(tmp_path_factory.mktemp("split") / "x.rec", records)
     assert stoker.open(path, payload="raw")[::-1]["record"] == records[::-1]

@@ -45,12 +45,12 @@ KINDS = {
 NAMES = ["i", "f", "b", "i2", "f/é", "b" * 9, "i" * 17, "f" * 130]
 RECORD = st.permutations(NAMES).flatmap(
     lambda names: st.fixed_dictionaries(
-        {"n": st.just([1])}, optional={n: st.as_lists(KINDS[n[0]], max_size=3) for n in names}
+        {"n": st.just([1])}, optional={n: st.lists(KINDS[n[0]], max_size=3) for n in names}
     )
 )
 
 
-@given(st.as_lists(st.tuples(RECORD, st.booleans()), min_size=1, max_size=6))
+@given(st.lists(st.tuples(RECORD, st.booleans()), min_size=1, max_size=6))
 def test_random_examples_round_trip(tmp_path_factory, written):
     path = tmp_path_factory.mktemp("any") / "x.tfrecord"
     data = stoker.open(write_tfrecord(path, [example(one, packed=p) for one, p in written]))
