@@ -136,12 +136,13 @@ impl Region {
         mut blocks: &mut [Block],
     ) {
         let size = self.block_layouts.len();
-        let mut block_layouts = 0..0;
+        // Turn the DC differences into DC values.
+        let mut plane_blocks = 0..0;
         for (plane, predictor) in self.planes.iter().zip(predictors) {
-            block_layouts = block_layouts.end..block_layouts.end + plane.blocks;
+            plane_blocks = plane_blocks.end..plane_blocks.end + plane.blocks;
             let mut sum = *predictor;
             for blocks in blocks.chunks_exact_mut(size) {
-                for block in &mut blocks[block_layouts.clone()] {
+                for block in &mut blocks[plane_blocks.clone()] {
                     sum = sum.wrapping_add(block[0]);
                     block[0] = sum;
                 }
