@@ -1,1 +1,1 @@
-"""Stoker beside its peers. Every module here that has `WORKLOADS` is found by `__main__`."""
+"""Benchmarks of Stoker and other loaders. `__main__` collects the `WORKLOADS` of every module."""

@@ -1,4 +1,4 @@
-"""python -m benchmarks [WORKLOAD ...]: runs Stoker beside its peers, and prints tables."""
+"""python -m benchmarks [WORKLOAD ...]: compares Stoker with other loaders."""
 
 import argparse
 import dataclasses
@@ -20,29 +20,30 @@ os.environ.update(
 
 
 def find_workloads() -> dict[str, harness.Workload]:
-    """Modules here import only NumPy and the standard library at the top."""
+    """This imports every benchmark, so they import their own dependencies inside functions."""
     names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
     modules = [importlib.import_module(f"benchmarks.{n}") for n in names if n != "__main__"]
-    return {one.name: one for module in modules for one in getattr(module, "WORKLOADS", ())}
+    return {
+        workload.name: dataclasses.replace(workload, location=(module.__name__, index))
+        for module in modules
+        for index, workload in enumerate(getattr(module, "WORKLOADS", ()))
+    }
 
 
 def main() -> None:
     workloads = find_workloads()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["w1"], help=", ".join(workloads))
+    parser.add_argument("workloads", nargs="*", default=["imagenet"], help=", ".join(workloads))
     parser.add_argument("--only", help="contenders to run, separated by commas")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--work", type=Path, default=harness.ROOT / "target" / "benchmarks")
     parser.add_argument("--json", type=Path, help="a file to add every round's rates to")
     parser.add_argument("--baseline", type=Path, help="another built checkout to compare with")
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for name in options.workloads:
         if name not in workloads:
             parser.error(f"unknown workload {name!r}; choose from {', '.join(workloads)}")
         workload = workloads[name]
-        if options.serve:
-            return harness.serve(workload.contenders[options.serve], options.work)
         folder = options.work.absolute() / (workload.folder or name)
         if not (ready := folder / "prepared").exists():
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A shuffled blend of four packed Parquet sources, beside one source read in order.
+"""A shuffled blend of four packed Parquet sources, compared with one source read in order.
 
 Every epoch starts with no row group in memory, as it would on a corpus larger than memory.
 """
@@ -20,13 +20,13 @@ def prepare(work):
     random = np.random.default_rng(0)
     for source in range(SOURCES):
         lengths = random.lognormal(np.log(400), 1.0, DOCUMENTS).astype(np.int32) + 1
-        # Ranks of words in real text follow Zipf's law, roughly.
+        # Token frequencies roughly follow Zipf's law, as in real text.
         tokens = (50_000 ** random.random(lengths.sum(), np.float32)).astype(np.int32)
         lists = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), tokens)
         pq.write_table(pa.table({"tokens": lists}), work / f"{source}.parquet", GROUP_ROWS)
 
 
-def epochs(loader, count):
+def cold_epochs(loader, count):
     from stoker.storage.blocks import BLOCK_CACHE
 
     def epoch():
@@ -43,29 +43,31 @@ def packed_tokens(batch):
 def blend(work, method="concat", memory=None):
     import stoker
     from stoker.order import lanes
+    from stoker.storage import blocks
 
-    lanes.BLOCK_MEMORY = memory or lanes.BLOCK_MEMORY
+    if memory:
+        lanes.BLOCK_MEMORY = blocks.CACHE_BYTES = memory
     sources = [
         stoker.open(path).pack("tokens", LENGTH, method=method, overlong="split")
         for path in sorted(work.glob("*.parquet"))
     ]
     # No source is repeated, since a second pass would find its row groups decoded.
-    return epochs(stoker.Loader(stoker.blend(sources), BATCH, shuffle=True), packed_tokens)
+    return cold_epochs(stoker.Loader(stoker.blend(sources), BATCH, shuffle=True), packed_tokens)
 
 
 def one_packed(work):
     import stoker
 
     data = stoker.open(work / "0.parquet").pack("tokens", LENGTH)
-    return epochs(stoker.Loader(data, BATCH), packed_tokens)
+    return cold_epochs(stoker.Loader(data, BATCH), packed_tokens)
 
 
 def one_unpacked(work):
     import stoker
 
     data = stoker.open(work / "0.parquet").decode(tokens=stoker.Sequence(layout="offsets"))
-    # About as many tokens a batch as the packs have.
-    return epochs(stoker.Loader(data, 200), lambda batch: len(batch["tokens"]["values"]))
+    # A batch of 200 documents has about as many tokens as a batch of packs.
+    return cold_epochs(stoker.Loader(data, 200), lambda batch: len(batch["tokens"]["values"]))
 
 
 def pyarrow_scan(work):
@@ -84,7 +86,7 @@ WORKLOADS = [
         {
             "blend": Contender(blend, "stoker"),
             "blend-best-fit": Contender(partial(blend, method="best_fit"), "stoker"),
-            # Half the decoded size, so that the shuffle goes by lanes and row groups are evicted.
+            # This is half the decoded size, so the shuffle uses lanes and row groups are evicted.
             "blend-in-200MB": Contender(partial(blend, memory=200 << 20), "stoker"),
             "one-packed-in-order": Contender(one_packed, "reference"),
             "one-unpacked-in-order": Contender(one_unpacked, "reference"),

@@ -1,4 +1,4 @@
-"""python -m benchmarks.chart RESULTS.json CHART.svg: draws what `--json` saved."""
+"""python -m benchmarks.chart RESULTS.json CHART.svg: plots the results that `--json` saved."""
 
 import json
 import statistics
@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 PANELS = {
-    "w1": "ImageNet training, images/s",
-    "w2": "CSV, rows/s",
-    "w3": "tf.train.Example, records/s",
-    "w4": "Shuffled tokens, rows/s",
-    "w5": "Video, files/s",
-    "w6": "Audio clips, files/s",
+    "imagenet": "ImageNet training, images/s",
+    "csv": "CSV, rows/s",
+    "tf-example": "tf.train.Example, records/s",
+    "tokens": "Shuffled tokens, rows/s",
+    "video": "Video, files/s",
+    "audio": "Audio clips, files/s",
 }
-MOST_PEERS = 3
+MAX_PEERS = 3
 
 
 def main(results, chart):
@@ -26,7 +26,7 @@ def main(results, chart):
         rates = {name: statistics.median(one["rates"]) for name, one in scores[workload].items()}
         names = sorted(rates, key=rates.get, reverse=True)
         ours = [name for name in names if name in ("stoker", "stoker_seek")]
-        peers = [name for name in names if scores[workload][name]["role"] == "peer"][:MOST_PEERS]
+        peers = [name for name in names if scores[workload][name]["role"] == "peer"][:MAX_PEERS]
         values = [rates[name] for name in ours + peers]
         bars = axis.barh(
             ours + peers, values, color=["#ea580c"] * len(ours) + ["#94a3b8"] * len(peers)

@@ -1,4 +1,7 @@
-"""CSV into float32 matrices. `python -m benchmarks.csv_tables` compares two files' memory."""
+"""Parses CSV into float32 matrices.
+
+`python -m benchmarks.csv_tables` compares the peak memory on a file and on one ten times its size.
+"""
 
 import os
 import shutil
@@ -12,7 +15,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import CORES, ROOT, Contender, Workload, untuned
+from benchmarks.harness import CORES, ROOT, Contender, Workload, without_autotune
 
 BATCH = 4096
 FEATURES = [f"x{i}" for i in range(28)]
@@ -28,17 +31,17 @@ def prepare(work):
     pyarrow.csv.write_csv(table, work / "table.csv")
 
 
-def ours(work, **options):
+def stoker_loader(work, **options):
     import stoker
 
     loader = stoker.Loader(stoker.open(work / "table.csv").stack("x", FEATURES), BATCH, **options)
     return lambda: (len(batch["x"]) for batch in loader)
 
 
-def ours_unindexed(work):
+def stoker_with_indexing(work):
     def epoch():
         shutil.rmtree(os.environ["STOKER_CACHE"], ignore_errors=True)
-        return ours(work)()
+        return stoker_loader(work)()
 
     return epoch
 
@@ -55,7 +58,7 @@ def pandas(work):
 
 
 def arrow(work):
-    """The whole file at once, which is Arrow's threaded path."""
+    """Reads the whole file at once, which is how Arrow uses several threads."""
     import pyarrow
     import pyarrow.csv
 
@@ -91,21 +94,21 @@ def tfdata(work):
         return tf.stack(columns, 1), label
 
     data = tf.data.TextLineDataset(str(work / "table.csv")).skip(1).batch(BATCH)
-    data = untuned(data.map(parse, num_parallel_calls=CORES).prefetch(2))
+    data = without_autotune(data.map(parse, num_parallel_calls=CORES).prefetch(2))
     return lambda: (len(label) for _, label in data)
 
 
 WORKLOADS = [
     Workload(
-        "w2",
+        "csv",
         "CSV of 28 decimals and a label, in order, float32 batches of 4,096",
         "Rows",
         prepare,
         {
-            "stoker": Contender(ours, "stoker"),
-            # Every epoch is a first one: it opens the file with an empty cache.
-            "stoker_with_indexing": Contender(ours_unindexed, "stoker"),
-            "stoker_shuffled": Contender(partial(ours, shuffle=True), "reference"),
+            "stoker": Contender(stoker_loader, "stoker"),
+            # Every epoch opens the file with an empty cache, so it includes indexing.
+            "stoker_with_indexing": Contender(stoker_with_indexing, "stoker"),
+            "stoker_shuffled": Contender(partial(stoker_loader, shuffle=True), "reference"),
             "polars": Contender(polars),
             "pyarrow": Contender(arrow),
             "pandas": Contender(pandas),
@@ -116,10 +119,10 @@ WORKLOADS = [
 
 
 def peak_memory(work):
-    """The most memory that a process holds, mapped files aside, as it indexes and reads once."""
+    """Returns the peak memory, excluding mapped files, of indexing and reading one epoch."""
     import psutil
 
-    code = "from benchmarks.csv_tables import *; sum(ours(Path(sys.argv[1]))())"
+    code = "from benchmarks.csv_tables import *; sum(stoker_loader(Path(sys.argv[1]))())"
     shutil.rmtree(work / "cache", ignore_errors=True)
     environment = os.environ | {"STOKER_CACHE": str(work / "cache")}
     child = subprocess.Popen([sys.executable, "-c", code, work], cwd=ROOT, env=environment)

@@ -1,7 +1,7 @@
 """How much each executor slows a training step that holds the GIL throughout.
 
-The step is about 20 ms of plain Python, and takes a batch of 16 photos. Alone it leaves the other
-cores idle, and those are the workers'. The `+map` contenders add about 0.5 ms of Python a sample.
+The step is about 20 ms of pure Python, and takes a batch of 16 photos. It uses one core, and the
+workers use the others. The `+map` contenders add about 0.5 ms of Python per sample.
 """
 
 import atexit
@@ -37,7 +37,7 @@ def train(batches):
     return epoch
 
 
-def fed(work, executor, mapped):
+def train_with_loader(work, executor, mapped):
     import stoker
 
     if executor == "ray":
@@ -63,12 +63,12 @@ WORKLOADS = [
             "no-loader": Contender(lambda work: train(range(STEPS)), "reference"),
             **{
                 executor + "+map" * mapped: Contender(
-                    partial(fed, executor=executor, mapped=mapped), "stoker"
+                    partial(train_with_loader, executor=executor, mapped=mapped), "stoker"
                 )
                 for mapped in (False, True)
                 for executor in ("threads", "processes", "ray")
             },
         },
-        folder="w1",
+        folder="imagenet",
     )
 ]

@@ -1,4 +1,4 @@
-"""W1's transform, with batches of 256 that end on the GPU."""
+"""The `imagenet` workload's transform, with batches of 256 that are delivered to the GPU."""
 
 import io
 from functools import partial
@@ -8,8 +8,8 @@ from benchmarks import image_peers as peers
 from benchmarks import images
 from benchmarks.harness import CORES, Contender, Workload
 
-BATCH, STORED, REPEATS = 256, 2048, 8
-NORMAL = {"mean": peers.MEAN, "std": peers.STD}
+BATCH, IMAGES, REPEATS = 256, 2048, 8
+NORMALIZATION = {"mean": peers.MEAN, "std": peers.STD}
 
 
 def prepare(work):
@@ -19,30 +19,33 @@ def prepare(work):
     files = [path.read_bytes() for path in images.photos()]
     opened = ((file, Image.open(io.BytesIO(file))) for file in files)
     usable = [file for file, image in opened if image.format == "JPEG" and image.mode != "CMYK"]
-    images.write(work, list(islice(cycle(usable), STORED)))
+    images.write(work, list(islice(cycle(usable), IMAGES)))
 
 
-def completed(batches):
+def synchronized_sizes(batches):
+    """Yields the size of each batch, then waits for the GPU so that its work is timed."""
     import torch
 
     yield from map(len, batches)
     torch.cuda.synchronize()
 
 
-def ours(work, decoder="auto", seek=False, normal=None, **options):
+def stoker_loader(work, decoder="auto", seek=False, normalization=None, **options):
     import stoker
 
     data = stoker.open(work / "tar").select_columns(["jpg", "cls"])
     if seek:
         data.build_index(jpeg=True)
-    image = stoker.Image(size=peers.SIZE, crop="random", flip=0.5, decoder=decoder, **normal or {})
-    data = data.select(list(range(STORED)) * REPEATS).decode(jpg=image).with_format("torch")
+    image = stoker.Image(
+        size=peers.SIZE, crop="random", flip=0.5, decoder=decoder, **normalization or {}
+    )
+    data = data.select(list(range(IMAGES)) * REPEATS).decode(jpg=image).with_format("torch")
     loader = stoker.Loader(data, BATCH, shuffle=True, device="cuda", **options)
-    return lambda: completed(batch["jpg"] for batch in loader)
+    return lambda: synchronized_sizes(batch["jpg"] for batch in loader)
 
 
 def torchvision_cuda(work):
-    """Batched `decode_jpeg` on the GPU. Its transforms draw one crop a call, so they run singly."""
+    """Decodes batches on the GPU. The transforms draw one crop per call, so they run per image."""
     import torch
     from torchvision.io import decode_jpeg, read_file
     from torchvision.transforms import v2
@@ -51,7 +54,7 @@ def torchvision_cuda(work):
     augment = v2.Compose([v2.RandomResizedCrop(peers.SIZE), v2.RandomHorizontalFlip()])
 
     def read(paths):
-        # One tensor a batch, since each tensor costs a worker a shared-memory file.
+        # Join the files, because a worker creates a shared-memory file for each tensor it sends.
         contents = [read_file(path) for path in paths]
         return torch.cat(contents), [len(content) for content in contents]
 
@@ -64,7 +67,7 @@ def torchvision_cuda(work):
             decoded = decode_jpeg(list(joined.split(sizes)), "RGB", device="cuda")
             yield torch.stack([augment(image) for image in decoded])
 
-    return lambda: completed(batches())
+    return lambda: synchronized_sizes(batches())
 
 
 def torchvision_cpu(work):
@@ -78,7 +81,7 @@ def torchvision_cpu(work):
     options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": True}
     dataset = torch.utils.data.ConcatDataset([folder] * REPEATS)
     loader = torch.utils.data.DataLoader(dataset, BATCH, shuffle=True, **options)
-    return lambda: completed(batch.cuda(non_blocking=True) for batch, _ in loader)
+    return lambda: synchronized_sizes(batch.cuda(non_blocking=True) for batch, _ in loader)
 
 
 WORKLOADS = [
@@ -88,13 +91,16 @@ WORKLOADS = [
         "Images",
         prepare,
         {
-            "stoker_nvjpeg": Contender(partial(ours, decoder="nvjpeg"), "stoker"),
-            "stoker": Contender(ours, "stoker"),
-            "stoker_seek": Contender(partial(ours, seek=True), "reference"),
-            "stoker_two_threads": Contender(partial(ours, threads=2), "reference"),
-            "stoker_float32": Contender(partial(ours, normal=NORMAL), "reference"),
+            "stoker_nvjpeg": Contender(partial(stoker_loader, decoder="nvjpeg"), "stoker"),
+            "stoker": Contender(stoker_loader, "stoker"),
+            "stoker_seek": Contender(partial(stoker_loader, seek=True), "reference"),
+            "stoker_two_threads": Contender(partial(stoker_loader, threads=2), "reference"),
+            "stoker_float32": Contender(
+                partial(stoker_loader, normalization=NORMALIZATION), "reference"
+            ),
             "stoker_float32_on_device": Contender(
-                partial(ours, normal=NORMAL, normalize_on_device=True), "reference"
+                partial(stoker_loader, normalization=NORMALIZATION, normalize_on_device=True),
+                "reference",
             ),
             "torchvision_cuda": Contender(torchvision_cuda),
             "torchvision_cpu": Contender(torchvision_cpu),

@@ -1,8 +1,9 @@
-"""Runs contenders in processes of their own, taking turns, and compares them within each round.
+"""Runs each contender in its own process. In every round, each runs one epoch in turn.
 
-A machine's speed drifts from minute to minute, so a ratio is the median over rounds of the ratio
-within a round. The first epoch is not timed, so start-up cost is left out for everyone. A separate
-start with an empty cache gives the time to the first batch, imports included, and the peak memory.
+A machine's speed drifts from minute to minute, so contenders are compared within a round, and the
+median of those ratios is reported. The first epoch is not timed, which excludes start-up costs.
+A separate run with an empty cache measures the time to the first batch, including imports, and the
+peak memory.
 """
 
 import contextlib
@@ -22,21 +23,35 @@ ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("STOKER_TEST_DATA", ROOT.parent / "shared" / "data"))
 BASELINE = "@baseline"
 
+# The program that runs a contender. It finds the workload by its position in its module, so that it
+# also works in a baseline checkout that gives the workload another name.
+_SERVE = """
+import importlib, pathlib, sys
+from benchmarks.harness import serve
+module, index, contender, folder = sys.argv[1:]
+workload = importlib.import_module(module).WORKLOADS[int(index)]
+serve(workload.contenders[contender], pathlib.Path(folder))
+"""
+
 # Runs one epoch, yielding the number of items in each batch as it arrives.
 Epoch = Callable[[], Iterable[int]]
 
 
 @dataclass(frozen=True)
 class Contender:
-    # Imports what it needs and sets up, given the workload's folder.
+    """One way to load a workload: Stoker with some options, or another loader."""
+
+    # Takes the workload's data folder, imports the loader and sets it up.
     build: Callable[[Path], Epoch]
-    # A "reference" is shown but is no peer: a hand-written loop or a limit, say.
+    # A "peer" is another loader. A "reference", such as a hand-written loop, is shown for context.
     role: Literal["stoker", "peer", "reference"] = "peer"
     tensorflow: bool = False  # Runs in TensorFlow's own environment.
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A data set, and the contenders that load it."""
+
     name: str
     title: str
     unit: str
@@ -44,15 +59,17 @@ class Workload:
     prepare: Callable[[Path], None]
     contenders: dict[str, Contender]
     folder: str | None = None  # Workloads that name the same folder share their data.
-    # Surrounds the whole run, for example with a server.
-    around: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    # A context that is active for the whole run, for example to start a server.
+    context: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    # The module that defines it, and its index in `WORKLOADS` there. `__main__` sets this.
+    location: tuple[str, int] | None = None
 
 
 @dataclass
 class Score:
     role: str
-    first_batch: float
-    memory: int
+    first_batch: float  # In seconds.
+    memory: int  # The peak, in bytes.
     rates: list[float] = field(default_factory=list)
 
 
@@ -60,9 +77,9 @@ def tensorflow_python() -> str:
     return os.environ.get("STOKER_TF_PYTHON", str(ROOT / ".venv-tf" / "bin" / "python"))
 
 
-def untuned(data):
-    """A tf.data pipeline without its tuner, whose sleep would add up to as much again to the end
-    of each epoch. The pipelines here set their own parallelism."""
+def without_autotune(data):
+    """Turns off a tf.data pipeline's autotuner, whose sleep at the end of an epoch can double the
+    epoch's time. The pipelines here set their own parallelism."""
     import tensorflow as tf
 
     options = tf.data.Options()
@@ -71,7 +88,7 @@ def untuned(data):
 
 
 def serve(contender: Contender, folder: Path) -> None:
-    """The contender's side: one epoch for each line of input, and one line of JSON about it."""
+    """Runs one epoch at once and one for each line of input, and reports each as a JSON line."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     start = time.perf_counter()
@@ -87,16 +104,19 @@ def serve(contender: Contender, folder: Path) -> None:
         start = time.perf_counter()
 
 
-class Player:
+class ContenderProcess:
+    """The parent's handle on a process that runs `serve`."""
+
     def __init__(self, workload: Workload, name: str, folder: Path, baseline: Path | None) -> None:
-        plain = name.removesuffix(BASELINE)
-        contender, root = workload.contenders[plain], ROOT if plain == name else baseline
+        contender_name = name.removesuffix(BASELINE)
+        contender = workload.contenders[contender_name]
+        root = baseline if name.endswith(BASELINE) else ROOT
         cache = folder / f"cache-{workload.name}-{name}"
         python = tensorflow_python() if contender.tensorflow else sys.executable
         self.log = folder / f"{workload.name}-{name}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python, "-m", "benchmarks", workload.name, "--serve", plain, "--work", folder],
+                [python, "-c", _SERVE, *map(str, workload.location), contender_name, folder],
                 cwd=root,
                 env=os.environ | {"STOKER_CACHE": str(cache), "PYTHONPATH": str(root / "src")},
                 stdin=subprocess.PIPE,
@@ -115,7 +135,7 @@ class Player:
         return self.reply()[0]
 
     def peak_memory_in_epoch(self) -> int:
-        """Proportional set size of the process and its workers, so shared pages count once."""
+        """Returns the peak proportional set size of the process and its workers in an epoch."""
         import select
 
         import psutil
@@ -142,30 +162,31 @@ class Player:
 def measure(
     workload: Workload, names: list[str], folder: Path, rounds: int, baseline: Path | None = None
 ) -> dict[str, Score]:
-    """With `baseline`, another built checkout, each contender also runs as it is there."""
-    scores, players = {}, {}
+    """If `baseline` names another built checkout, each contender also runs from that one."""
+    scores, processes = {}, {}
     roles = {name: workload.contenders[name].role for name in names}
     if baseline:
         roles = {n + end: role for n in names for end, role in (("", "stoker"), (BASELINE, "peer"))}
-    with workload.around(folder), contextlib.ExitStack() as stack:
-        # Memory is measured with one contender alive, or they would share their libraries' pages.
+    with workload.context(folder), contextlib.ExitStack() as stack:
+        # Memory is measured one contender at a time, or they would share their libraries' pages.
         for name, role in roles.items():
             try:
-                with contextlib.closing(Player(workload, name, folder, baseline)) as player:
-                    first_batch = player.reply()[1]
-                    memory = player.peak_memory_in_epoch()
+                process = ContenderProcess(workload, name, folder, baseline)
+                with contextlib.closing(process):
+                    first_batch = process.reply()[1]
+                    memory = process.peak_memory_in_epoch()
                 scores[name] = Score(role, first_batch, memory)
             except (RuntimeError, OSError) as error:
                 print(f"{name} did not run: {error}", file=sys.stderr)
         for name in scores:
-            player = Player(workload, name, folder, baseline)
-            players[name] = stack.enter_context(contextlib.closing(player))
-        for player in players.values():
-            player.reply()
+            process = ContenderProcess(workload, name, folder, baseline)
+            processes[name] = stack.enter_context(contextlib.closing(process))
+        for process in processes.values():
+            process.reply()
         for _ in range(rounds):
-            for name, player in players.items():
-                time.sleep(0.2)  # Lets the last contender's prefetching come to rest.
-                scores[name].rates.append(player.epoch())
+            for name, process in processes.items():
+                time.sleep(0.2)  # Wait for the previous contender's prefetching to finish.
+                scores[name].rates.append(process.epoch())
     return scores
 
 

@@ -1,4 +1,4 @@
-"""The peers on JPEG workloads, each as its users would write it for speed.
+"""The other loaders on the JPEG workloads, each written as its users would write it for speed.
 
 With `train=True` the work is a random resized crop to 224 (antialiased bilinear) and a flip, as
 uint8. Otherwise it is a resize to 256, a centre crop to 224 and normalisation to float32.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import CORES, untuned
+from benchmarks.harness import CORES, without_autotune
 
 BATCH, SIZE, RESIZE = 50, 224, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -208,5 +208,5 @@ def tfdata(work):
         return tf.cast(tf.image.random_flip_left_right(image), tf.uint8)
 
     data = tf.data.Dataset.from_tensor_slices(jpegs(work)).shuffle(10_000)
-    data = untuned(data.map(sample, num_parallel_calls=CORES).batch(BATCH).prefetch(2))
+    data = without_autotune(data.map(sample, num_parallel_calls=CORES).batch(BATCH).prefetch(2))
     return lambda: (len(batch) for batch in data)

@@ -1,4 +1,4 @@
-"""JPEGs into batches of 50 with labels, on every core, with a warm page cache."""
+"""Decodes JPEGs into batches of 50 with labels, on every core, with a warm page cache."""
 
 import io
 import os
@@ -25,7 +25,7 @@ def photos():
 
 
 def write(work, images):
-    """The same images as WORK/tar/train-*.tar (`jpg`, `cls`) and WORK/folder/CLASS/*.jpg."""
+    """Writes the images to WORK/tar/train-*.tar (`jpg`, `cls`) and WORK/folder/CLASS/*.jpg."""
     (work / "tar").mkdir(exist_ok=True)
     for shard in range(SHARDS):
         with tarfile.open(work / "tar" / f"train-{shard:03}.tar", "w") as tar:
@@ -54,7 +54,7 @@ def prepare(work):
 
 
 def prepare_large(work):
-    """Mosaics of real photos, so that the detail, and the bytes a pixel, are a camera's."""
+    """Writes mosaics of real photos, which have a camera's level of detail and bytes per pixel."""
     from PIL import Image
 
     tiles = cycle(Image.open(path).convert("RGB").resize((500, 375)) for path in photos())
@@ -66,7 +66,7 @@ def prepare_large(work):
     write(work, images * 25)
 
 
-def ours(work, train=True, seek=False, format="numpy", **options):
+def stoker_loader(work, train=True, seek=False, format="numpy", **options):
     import stoker
 
     data = stoker.open(work / "tar").select_columns(["jpg", "cls"])
@@ -76,37 +76,37 @@ def ours(work, train=True, seek=False, format="numpy", **options):
     if train:
         image = stoker.Image(size=peers.SIZE, crop="random", flip=0.5)
     else:
-        normal = {"dtype": "float32", "mean": peers.MEAN, "std": peers.STD}
-        image = stoker.Image(size=peers.SIZE, resize=peers.RESIZE, crop="center", **normal)
+        normalization = {"dtype": "float32", "mean": peers.MEAN, "std": peers.STD}
+        image = stoker.Image(size=peers.SIZE, resize=peers.RESIZE, crop="center", **normalization)
     data = data.decode(jpg=image).with_format(format)
     loader = stoker.Loader(data, peers.BATCH, shuffle=train, **options)
     return lambda: (len(batch["jpg"]) for batch in loader)
 
 
-def stokers(**options):
+def stoker_contenders(**options):
     return {
-        "stoker": Contender(partial(ours, **options), "stoker"),
-        "stoker_seek": Contender(partial(ours, seek=True, **options), "stoker"),
+        "stoker": Contender(partial(stoker_loader, **options), "stoker"),
+        "stoker_seek": Contender(partial(stoker_loader, seek=True, **options), "stoker"),
     }
 
 
-def main_peers(**options):
+def peer_contenders(**options):
     builds = peers.torchvision, peers.dali, peers.pillow
     return {build.__name__: Contender(partial(build, **options)) for build in builds}
 
 
 WORKLOADS = [
     Workload(
-        "w1",
+        "imagenet",
         "ImageNet photos, shuffled, random resized crop to 224 and flip, uint8",
         "Images",
         prepare,
         {
-            **stokers(),
-            "stoker_torch": Contender(partial(ours, format="torch"), "reference"),
-            "stoker_one_thread": Contender(partial(ours, threads=1), "reference"),
+            **stoker_contenders(),
+            "stoker_torch": Contender(partial(stoker_loader, format="torch"), "reference"),
+            "stoker_one_thread": Contender(partial(stoker_loader, threads=1), "reference"),
             "opencv": Contender(peers.opencv, "reference"),
-            **main_peers(),
+            **peer_contenders(),
             "webdataset": Contender(peers.webdataset),
             "datasets": Contender(peers.huggingface),
             "energon": Contender(peers.energon),
@@ -115,18 +115,18 @@ WORKLOADS = [
         },
     ),
     Workload(
-        "large",
+        "large-photos",
         "12-megapixel 4:2:0 photos, shuffled, random resized crop to 224 and flip, uint8",
         "Images",
         prepare_large,
-        stokers() | main_peers(),
+        stoker_contenders() | peer_contenders(),
     ),
     Workload(
         "validation",
         "ImageNet photos in order, resize to 256, centre crop to 224, normalised float32",
         "Images",
         prepare,
-        stokers(train=False) | main_peers(train=False),
-        folder="w1",
+        stoker_contenders(train=False) | peer_contenders(train=False),
+        folder="imagenet",
     ),
 ]

@@ -1,6 +1,6 @@
-"""W5 and W6: video and audio into arrays. Each peer decodes one file on each core's thread.
+"""Decodes video and audio into arrays. Each peer decodes files in a pool of one thread per core.
 
-Making the data needs the ffmpeg program. Stoker also shuffles, and delivers stacked batches.
+Preparing the data needs the ffmpeg program. Stoker also shuffles, and delivers stacked batches.
 """
 
 import io
@@ -25,11 +25,11 @@ def prepare(source, options, suffix, copies, folder):
         shutil.copy(first, files / f"{copy}.{suffix}")
 
 
-def spaced(total):
+def frame_indices(total):
     return np.linspace(0, total - 1, FRAMES).astype(int).tolist()
 
 
-def ours(field, batch_size, folder):
+def stoker_loader(field, batch_size, folder):
     import stoker
 
     feature = {"video": stoker.Video(FRAMES, SIZE), "audio": stoker.Audio(clips=len(STARTS))}
@@ -41,7 +41,7 @@ def ours(field, batch_size, folder):
 def peer(decode, role="peer"):
     def build(folder):
         files, pool = sorted((folder / "files").iterdir()), ThreadPoolExecutor(CORES)
-        decode(files[0])  # Imports, which two threads must not race to do.
+        decode(files[0])  # Import the library before several threads try to at once.
         return lambda: (1 for _ in pool.map(decode, files))
 
     return Contender(build, role)
@@ -52,14 +52,14 @@ def video_torchcodec(path):
     from torchcodec.transforms import Resize
 
     decoder = VideoDecoder(path, transforms=[Resize((SIZE, SIZE))])
-    return decoder.get_frames_at(spaced(len(decoder))).data
+    return decoder.get_frames_at(frame_indices(len(decoder))).data
 
 
 def video_decord(path):
     import decord
 
     reader = decord.VideoReader(str(path), width=SIZE, height=SIZE, num_threads=1)
-    return reader.get_batch(spaced(len(reader))).asnumpy()
+    return reader.get_batch(frame_indices(len(reader))).asnumpy()
 
 
 def video_energon(path):
@@ -77,7 +77,7 @@ def video_pyav(path):
     with av.open(path) as container:
         stream, scaler = container.streams.video[0], av.video.reformatter.VideoReformatter()
         stream.thread_count = 1
-        wanted = set(spaced(stream.frames))
+        wanted = set(frame_indices(stream.frames))
         frames = (f for number, f in enumerate(container.decode(stream)) if number in wanted)
         scaled = [scaler.reformat(f, SIZE, SIZE, "rgb24", threads=1).to_ndarray() for f in frames]
         return np.stack(scaled)
@@ -110,7 +110,7 @@ def audio_soundfile(path):
 
 WORKLOADS = [
     Workload(
-        "w5",
+        "video",
         "16 H.264 videos of 10 s at 640x360 to 64 evenly spaced frames of 224x224",
         "videos",
         partial(
@@ -121,7 +121,7 @@ WORKLOADS = [
             16,
         ),
         {
-            "stoker": Contender(partial(ours, "video", 2), "stoker"),
+            "stoker": Contender(partial(stoker_loader, "video", 2), "stoker"),
             "torchcodec": peer(video_torchcodec),
             "decord": peer(video_decord),
             "energon": peer(video_energon),
@@ -129,7 +129,7 @@ WORKLOADS = [
         },
     ),
     Workload(
-        "w6",
+        "audio",
         "200 stereo FLAC tracks of 30 s at 44.1 kHz to 4 evenly spaced clips of 1 s",
         "tracks",
         partial(
@@ -140,7 +140,7 @@ WORKLOADS = [
             200,
         ),
         {
-            "stoker": Contender(partial(ours, "audio", 8), "stoker"),
+            "stoker": Contender(partial(stoker_loader, "audio", 8), "stoker"),
             "soundfile": peer(audio_soundfile),
             "torchcodec": peer(audio_torchcodec),
             "energon": peer(audio_energon),

@@ -1,4 +1,4 @@
-"""Record files: Examples into columns, and JPEGs from TFRecord and RecordIO beside tar."""
+"""Parses `tf.train.Example` records, and compares JPEGs in TFRecord, RecordIO and tar files."""
 
 import struct
 import subprocess
@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import image_peers, images
-from benchmarks.harness import CORES, ROOT, Contender, Workload, tensorflow_python, untuned
+from benchmarks.harness import CORES, ROOT, Contender, Workload, tensorflow_python, without_autotune
 
-ROWS = 4096
+BATCH = 4096
 FLOATS = [f"f{i}" for i in range(13)]
 INTEGERS = [f"i{i}" for i in range(27)]
 MAGIC = struct.pack("<I", 0xCED7230A)
@@ -24,7 +24,7 @@ def in_tensorflow(writer, work):
     subprocess.run(command, cwd=ROOT, check=True)
 
 
-def write_clicks(work):
+def write_examples(work):
     import tensorflow as tf
 
     random = np.random.default_rng(0)
@@ -42,26 +42,26 @@ def write_clicks(work):
                 writer.write(example.SerializeToString())
 
 
-def clicks(work, shuffle=False, **options):
+def stoker_examples(work, shuffle=False, **options):
     import stoker
 
-    loader = stoker.Loader(stoker.open(work / "*.tfrecord"), ROWS, shuffle=shuffle, **options)
+    loader = stoker.Loader(stoker.open(work / "*.tfrecord"), BATCH, shuffle=shuffle, **options)
     return lambda: (len(batch["f0"]) for batch in loader)
 
 
-def clicks_tfdata(work):
+def tfdata_examples(work):
     import tensorflow as tf
 
     spec = dict.fromkeys(FLOATS, tf.io.FixedLenFeature([], tf.float32))
     spec |= dict.fromkeys(INTEGERS, tf.io.FixedLenFeature([], tf.int64))
     data = tf.data.TFRecordDataset(sorted(map(str, work.glob("*.tfrecord"))), buffer_size=1 << 22)
-    data = data.batch(ROWS).map(lambda batch: tf.io.parse_example(batch, spec), CORES)
-    data = untuned(data.prefetch(2))
+    data = data.batch(BATCH).map(lambda batch: tf.io.parse_example(batch, spec), CORES)
+    data = without_autotune(data.prefetch(2))
     return lambda: (len(batch["f0"]) for batch in data)
 
 
 def each_shard(work):
-    """Each tar's name, and its labels and JPEGs."""
+    """Yields each tar file's name with its pairs of label and JPEG."""
     for path in sorted((work / "tar").glob("*.tar")):
         with tarfile.open(path) as tar:
             members = [tar.extractfile(member).read() for member in tar]
@@ -81,7 +81,7 @@ def write_photos(work):
 
 
 def recordio_frame(payload):
-    """In parts wherever the magic number stands at a multiple of four bytes."""
+    """Frames a payload, splitting it wherever it has the magic number at a multiple of 4 bytes."""
     words = np.frombuffer(payload, "S4", len(payload) // 4)
     cuts = (4 * np.flatnonzero(words == MAGIC)).tolist()
     flags = [1, *[2] * (len(cuts) - 1), 3] if cuts else [0]
@@ -100,7 +100,7 @@ def prepare_containers(work):
         (work / f"{name}.rec").write_bytes(b"".join(map(recordio_frame, payloads)))
 
 
-def photos(pattern, image, label, work):
+def stoker_photos(pattern, image, label, work):
     import stoker
 
     crop = stoker.Image(size=image_peers.SIZE, crop="random", flip=0.5)
@@ -111,29 +111,29 @@ def photos(pattern, image, label, work):
 
 WORKLOADS = [
     Workload(
-        "w3",
+        "tf-example",
         "200,000 Examples of 13 floats and 27 integers, CRCs checked, batches of 4,096",
         "Examples",
-        partial(in_tensorflow, write_clicks),
+        partial(in_tensorflow, write_examples),
         {
-            "stoker": Contender(clicks, "stoker"),
-            "stoker_shuffled": Contender(partial(clicks, shuffle=True), "reference"),
-            "stoker_one_thread": Contender(partial(clicks, threads=1), "reference"),
-            "tfdata": Contender(clicks_tfdata, tensorflow=True),
+            "stoker": Contender(stoker_examples, "stoker"),
+            "stoker_shuffled": Contender(partial(stoker_examples, shuffle=True), "reference"),
+            "stoker_one_thread": Contender(partial(stoker_examples, threads=1), "reference"),
+            "tfdata": Contender(tfdata_examples, tensorflow=True),
         },
     ),
     Workload(
         "containers",
-        "The photos and the work of w1, read by Stoker from three kinds of file",
+        "The imagenet workload, read by Stoker from three file formats",
         "Images",
         prepare_containers,
         {
-            "tfrecord": Contender(partial(photos, "*.tfrecord", "image", "label"), "stoker"),
-            "recordio": Contender(partial(photos, "*.rec", "image", "label"), "stoker"),
-            "tar": Contender(partial(photos, "tar", "jpg", "cls"), "reference"),
+            "tfrecord": Contender(partial(stoker_photos, "*.tfrecord", "image", "label"), "stoker"),
+            "recordio": Contender(partial(stoker_photos, "*.rec", "image", "label"), "stoker"),
+            "tar": Contender(partial(stoker_photos, "tar", "jpg", "cls"), "reference"),
         },
     ),
 ]
 
 if __name__ == "__main__":
-    {"write_clicks": write_clicks, "write_photos": write_photos}[sys.argv[1]](Path(sys.argv[2]))
+    {"write_examples": write_examples, "write_photos": write_photos}[sys.argv[1]](Path(sys.argv[2]))

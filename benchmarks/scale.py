@@ -1,8 +1,10 @@
-"""python -m benchmarks.scale: one rank of a job with a billion samples in a bucket.
+"""python -m benchmarks.scale: simulates one rank of a job with a billion samples in a bucket.
 
-Listing runs for real, against a mock with 30 ms of latency. The order, the tar source and the
-read-ahead are the real ones too, over an index whose entries are computed instead of stored and
-with downloads counted instead of made. Figures for the job are this rank's times the ranks.
+Listing runs against a mock server with 30 ms of latency. The sample order, the tar source and the
+read-ahead are Stoker's real code. The index's entries are computed instead of stored, and downloads
+are counted instead of made. A figure for the job is this rank's figure times the number of ranks.
+
+No state is saved, so the figures exclude the one-time reads for the data's fingerprint.
 """
 
 import argparse
@@ -18,7 +20,7 @@ import numpy as np
 
 from benchmarks.harness import ROOT
 
-SAMPLE_BYTES = 110_592  # With tar's headers and padding: ImageNet's mean.
+SAMPLE_BYTES = 110_592  # ImageNet's mean, including tar's headers and padding.
 LATENCY = 0.03
 BATCH = 256
 PAGE = 4096
@@ -26,17 +28,20 @@ MB = 1e6
 
 
 class ComputedIndex:
-    """The index of equal shards of `cls` and `jpg`. It notes which bytes of it would be read."""
+    """An index of equal shards of `cls` and `jpg`, which records the pages that would be read."""
 
-    def __init__(self, shards, each):
-        self.meta = {"fields": ["cls", "jpg"], "skipped": 0}
-        self._shards, self.touched = np.arange(shards + 1) * each, []
+    def __init__(self, shards, shard_rows):
+        self.meta = {"fields": ["cls", "jpg"], "skipped": 0, "misnamed": None}
+        self._shards, self.touched = np.arange(shards + 1) * shard_rows, []
         self._arrays = {
             "members": (np.int64, lambda row: 2 * row),
             "key_ends": (np.int64, lambda row: 9 * row),
             "keys": (np.uint8, lambda at: 48 + at % 10),
             "field": (np.uint16, lambda at: at % 2),
-            "block": (np.uint32, lambda at: at // 2 % each * SAMPLE_BYTES // 512 + 1 + at % 2 * 2),
+            "block": (
+                np.uint32,
+                lambda at: at // 2 % shard_rows * SAMPLE_BYTES // 512 + 1 + at % 2 * 2,
+            ),
             "size": (np.uint32, lambda at: np.where(at % 2, SAMPLE_BYTES - 1536, 3)),
         }
 
@@ -50,7 +55,7 @@ class ComputedIndex:
         return values(places).astype(dtype)
 
 
-def index_bytes_a_sample(folder):
+def index_bytes_per_sample(folder):
     import stoker
 
     from support import write_tar
@@ -85,20 +90,20 @@ def simulate(samples, shards, ranks, rate, folder):
     from stoker.storage.remote.protocol import CHUNK
     from stoker.storage.remote.store import Prefetch
 
-    each, process = samples // shards, psutil.Process()
-    index, entry_bytes = ComputedIndex(shards, each), index_bytes_a_sample(folder)
+    shard_rows, process = samples // shards, psutil.Process()
+    index, entry_bytes = ComputedIndex(shards, shard_rows), index_bytes_per_sample(folder)
     memory, requests, chunks = process.memory_info().rss, [], set()
 
-    def count(self, options, spans):
-        for target, first, stop in spans:  # The fetcher leaves out what is cached.
+    def count_requests(self, options, spans):
+        for target, first, stop in spans:  # Like the fetcher, skip the chunks that are cached.
             new = [(target.url, n) not in chunks for n in range(first, stop)]
             requests.append(int(np.sum(np.diff(new, prepend=0) == 1)))
             chunks.update((target.url, n) for n in range(first, stop))
 
     with (
-        bucket(shards, each * SAMPLE_BYTES + 1024) as server,
+        bucket(shards, shard_rows * SAMPLE_BYTES + 1024) as server,
         mock.patch("stoker.formats.tar.open_index", return_value=index),
-        mock.patch.object(Prefetch, "_send", count),
+        mock.patch.object(Prefetch, "_send", count_requests),
     ):
         start = time.perf_counter()
         options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
@@ -110,30 +115,31 @@ def simulate(samples, shards, ranks, rate, folder):
         planner = Planner(loader._builder, loader._cursor)
         planner.advance(0)
         planned, memory = time.perf_counter(), process.memory_info().rss - memory
-        first_pieces = len(np.unique(np.concatenate(index.touched) * PAGE // CHUNK))
+        first_chunks = len(np.unique(np.concatenate(index.touched) * PAGE // CHUNK))
         cpu = time.process_time()
         for step in range(len(loader)):
             planner.advance(step * BATCH * ranks)
         cpu = time.process_time() - cpu
 
-    mine = len(data) / ranks
-    seconds, pages = mine / rate, np.unique(np.concatenate(index.touched))
-    pieces = len(np.unique(pages * PAGE // CHUNK))
+    rank_samples = len(data) / ranks
+    seconds, pages = rank_samples / rate, np.unique(np.concatenate(index.touched))
+    index_chunks = len(np.unique(pages * PAGE // CHUNK))
+    amplification = len(chunks) * CHUNK / (rank_samples * SAMPLE_BYTES)
     return {
         "Lanes": f"{loader._cursor.order.lanes:,}",
         "Open: seconds": f"{opened - start:.1f}",
-        "Open: listing requests a rank": f"{len(server.log):,}",
+        "Open: listing requests per rank": f"{len(server.log):,}",
         "Loader and first plan: seconds": f"{planned - opened:.1f}",
-        "Memory a rank, MB": f"{memory / MB:,.0f}",
+        "Memory per rank, MB": f"{memory / MB:,.0f}",
         "Index, MB": f"{entry_bytes * len(data) / MB:,.0f}",
-        "Index in a shared folder: read a rank-epoch, MB": f"{len(pages) * PAGE / MB:,.0f}",
-        "Index in a bucket: downloaded for the first plan, MB": f"{first_pieces * CHUNK / MB:,.0f}",
-        "Index in a bucket: downloaded a rank-epoch, MB": f"{pieces * CHUNK / MB:,.0f}",
-        "Data a rank trains on in an epoch, MB": f"{mine * SAMPLE_BYTES / MB:,.0f}",
-        "Data downloaded, times that": f"{len(chunks) * CHUNK / (mine * SAMPLE_BYTES):.2f}",
+        "Index in a shared folder: read per rank and epoch, MB": f"{len(pages) * PAGE / MB:,.0f}",
+        "Index in a bucket: downloaded for the first plan, MB": f"{first_chunks * CHUNK / MB:,.0f}",
+        "Index in a bucket: downloaded per rank and epoch, MB": f"{index_chunks * CHUNK / MB:,.0f}",
+        "Data a rank trains on in an epoch, MB": f"{rank_samples * SAMPLE_BYTES / MB:,.0f}",
+        "Data downloaded, as a multiple of that": f"{amplification:.2f}",
         "Mean data request, MB": f"{len(chunks) * CHUNK / sum(requests) / MB:.1f}",
-        "Data requests a second, a rank": f"{sum(requests) / seconds:,.0f}",
-        "Data requests a second, the job": f"{sum(requests) / seconds * ranks:,.0f}",
+        "Data requests per second, one rank": f"{sum(requests) / seconds:,.0f}",
+        "Data requests per second, whole job": f"{sum(requests) / seconds * ranks:,.0f}",
         "Planning, share of a core": f"{cpu / seconds:.1%}",
     }
 

@@ -1,6 +1,6 @@
-"""python -m benchmarks.soak [MINUTES]: loads every format over and over, and watches for leaks.
+"""python -m benchmarks.soak [MINUTES]: loads every format repeatedly, and checks for leaks.
 
-Each round opens every source afresh, runs a loop to its end, breaks off another and resumes it.
+Each round opens every source again, runs one epoch, then interrupts a second epoch and resumes it.
 """
 
 import logging
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.harness import DATA
 
-# Bytes of growth, from the second quarter of the run to the last, that count as a leak.
-MEMORY_SLACK = 16e6
+# Memory has leaked if it grows by more bytes than this from the run's second quarter to its last.
+MAX_MEMORY_GROWTH = 16e6
 
 
 def datasets(scratch):
@@ -24,7 +24,7 @@ def datasets(scratch):
     opened = {
         "imagenet": {"image": crop},
         "images/pillow": {"image": crop},
-        "images/libjpeg-turbo": {"image": crop},  # One of them is bad.
+        "images/libjpeg-turbo": {"image": crop},  # One of these images is corrupt.
         "webdataset/cc12m": {"jpg": crop},
         "webdataset/webdataset/sample.tgz": {},
         "audio": {"audio": stoker.Audio(16_000, clips=2)},
@@ -95,8 +95,8 @@ def main(minutes=20):
             )
         )
     (memory, threads, files), last = quarters[1], quarters[3]
-    if last[0] > memory + MEMORY_SLACK or last[1] > threads or last[2] > files:
-        sys.exit("Something grows.")
+    if last[0] > memory + MAX_MEMORY_GROWTH or last[1] > threads or last[2] > files:
+        sys.exit("Memory, threads or file descriptors are leaking.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""python -m benchmarks.tar_index: the index of 10 million samples, and resuming at its end."""
+"""python -m benchmarks.tar_index: times indexing 10 million samples, and resuming an epoch."""
 
 import os
 import tarfile
@@ -6,13 +6,13 @@ import tempfile
 import time
 from pathlib import Path
 
-SHARDS, SAMPLES_A_SHARD, KEY_BYTES = 1000, 10_000, 9
+SHARDS, SAMPLES_PER_SHARD, KEY_BYTES = 1000, 10_000, 9
 
 
 def write_shards(folder):
-    """One shard under a thousand names, each of which is scanned and indexed on its own."""
+    """Writes one shard and links it under many names, each of which is indexed separately."""
     with tarfile.open(folder / "0.tar", "w") as tar:
-        for key in range(SAMPLES_A_SHARD):
+        for key in range(SAMPLES_PER_SHARD):
             for extension in ("bin", "txt", "meta"):
                 tar.addfile(tarfile.TarInfo(f"{key:0{KEY_BYTES}}.{extension}"))
     for shard in range(1, SHARDS):

@@ -1,4 +1,4 @@
-"""Rows of 1,024 int32 tokens into int64 torch batches of 32, from Arrow and from Parquet."""
+"""Loads rows of 1,024 int32 tokens into int64 torch batches of 32, from Arrow and from Parquet."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.harness import CORES, Contender, Workload
 
 ROWS, WIDTH, BATCH = 50_000, 1024, 32
-# Together, copies of the Parquet file are too large for the block cache, so they get lanes.
+# This many copies of the Parquet file do not fit in the block cache, so the shuffle uses lanes.
 COPIES = 6
 
 
@@ -97,7 +97,7 @@ def pyarrow_ordered(name, work):
 
 
 def parquet_contenders(name):
-    """Every epoch starts with an empty block cache, so that it pays for its decoding."""
+    """Every epoch starts with an empty block cache, so that it includes decoding."""
     return {
         "shuffled": Contender(partial(stoker_loader, name, True, cold=True), "stoker"),
         "ordered": Contender(partial(stoker_loader, name, False, cold=True), "reference"),
@@ -107,7 +107,7 @@ def parquet_contenders(name):
 
 WORKLOADS = [
     Workload(
-        "w4",
+        "tokens",
         "shuffled tokens from a save_to_disk folder",
         "rows",
         prepare,
@@ -125,7 +125,7 @@ WORKLOADS = [
         "rows",
         prepare,
         parquet_contenders("tokens.parquet"),
-        folder="w4",
+        folder="tokens",
     ),
     Workload(
         "parquet-lanes",
@@ -133,6 +133,6 @@ WORKLOADS = [
         "rows",
         prepare,
         parquet_contenders("large"),
-        folder="w4",
+        folder="tokens",
     ),
 ]
