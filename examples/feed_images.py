@@ -1,4 +1,4 @@
-"""Feeds an ImageNet-style job (shuffle, random resized crop, flip) and prints the throughput.
+"""Loads images as for ImageNet (shuffle, random resized crop, flip) and prints the throughput.
 
 python examples/feed_images.py                           # on shards that it generates
 python examples/feed_images.py 'train-{000..146}.tar'    # or on shards or a folder of yours
@@ -20,24 +20,24 @@ import stoker
 
 
 def generate(folder: Path, samples: int = 1024, shards: int = 4, classes: int = 10) -> None:
-    """Grainy colour fields of about ImageNet's size, each class with a tint of its own."""
+    """Writes shards of noisy colour gradients of about ImageNet's size, with a tint per class."""
     random = np.random.default_rng(0)
     tints = random.integers(128, size=(classes, 3))
-    grain = random.integers(24, size=(375, 500, 3), dtype=np.uint8)
+    noise = random.integers(24, size=(375, 500, 3), dtype=np.uint8)
     for shard in tqdm(range(shards), "Generating shards", leave=False):
         with tarfile.open(folder / f"train-{shard:03}.tar", "w") as tar:
             for key in range(shard, samples, shards):
                 label = key % classes
                 coarse = (random.integers(90, size=(6, 8, 3)) + tints[label]).astype(np.uint8)
-                field = PIL.Image.fromarray(coarse).resize((500, 375), PIL.Image.BILINEAR)
-                PIL.Image.fromarray(field + grain).save(jpeg := io.BytesIO(), "JPEG", quality=92)
+                smooth = PIL.Image.fromarray(coarse).resize((500, 375), PIL.Image.BILINEAR)
+                PIL.Image.fromarray(smooth + noise).save(jpeg := io.BytesIO(), "JPEG", quality=92)
                 for extension, data in (("jpg", jpeg.getvalue()), ("cls", b"%d" % label)):
                     member = tarfile.TarInfo(f"{key:06}.{extension}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
 
 
-def feed(source: list[str], split: str | None, batch_size: int, epochs: int) -> None:
+def measure(source: list[str], split: str | None, batch_size: int, epochs: int) -> None:
     data = stoker.open(source, split=split)
     fields = [name for name, feature in data.features.items() if isinstance(feature, stoker.Image)]
     if not fields:
@@ -66,7 +66,7 @@ def main() -> None:
         if not options.source:
             generate(Path(scratch))
         try:
-            feed(options.source or [scratch], options.split, options.batch_size, options.epochs)
+            measure(options.source or [scratch], options.split, options.batch_size, options.epochs)
         except stoker.StokerError as error:
             sys.exit(str(error))
 

@@ -2,7 +2,7 @@
 
     python examples/ray_train.py "imagenet/train-*.tar" /shared/runs --workers 8 --gpu
 
-Run it again, with any number of workers, and it goes on from the last checkpoint. Every node must
+Run it again, with any number of workers, and it resumes from the last checkpoint. Every node must
 be able to read the shards and write the runs folder.
 """
 
@@ -35,13 +35,13 @@ def train(config):
         nn.Linear(512, 1000),
     ).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    parts, samples = {"model": model, "optimizer": optimizer, "loader": loader}, 0
+    stateful, samples = {"model": model, "optimizer": optimizer, "loader": loader}, 0
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             saved = torch.load(Path(folder, "state.pt"), map_location=device)
         samples = saved["samples"]
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
+        for name, component in stateful.items():
+            component.load_state_dict(saved[name])
     parallel = ray.train.torch.prepare_model(model)
 
     for epoch in range(loader.epoch, config["epochs"]):
@@ -58,15 +58,15 @@ def train(config):
             torch.distributed.all_reduce(count)
             samples += count
             if step % config["save_every"] == 0 or loader.epoch != epoch:
-                save(parts, {"loss": loss.item(), "samples": int(samples)})
+                save(stateful, {"loss": loss.item(), "samples": int(samples)})
 
 
-def save(parts, metrics):
+def save(stateful, metrics):
     """The loader's state is the same on every rank, so one rank writes it."""
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = None
         if ray.train.get_context().get_world_rank() == 0:
-            state = {name: part.state_dict() for name, part in parts.items()}
+            state = {name: component.state_dict() for name, component in stateful.items()}
             torch.save({**state, **metrics}, Path(folder, "state.pt"))
             checkpoint = ray.train.Checkpoint.from_directory(folder)
         ray.train.report(metrics, checkpoint)

@@ -3,8 +3,8 @@
     python examples/train_language_model.py --checkpoint lm.pt
     python examples/train_language_model.py a.parquet b.jsonl --weights 3 1 --checkpoint lm.pt
 
-Each source needs a field `text`. With none given, it learns sums and counting from made-up lines.
-Stop it at any time and run it again, also under torchrun: it goes on from the checkpoint's pack.
+Each source needs a field `text`. With none given, it learns sums and counting from generated lines.
+Stop it at any time and run it again, also under torchrun: it resumes from the checkpoint.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def tokenize(sample):
     return {"tokens": np.frombuffer(sample["text"].encode(), np.uint8)}
 
 
-def made_up_sources():
+def generated_sources():
     sums = [f"{a} + {b} = {a + b}" for a in range(40) for b in range(40)]
     counts = [" ".join(map(str, range(n, n + 3 + n % 9))) for n in range(200)]
     return [{"text": sums}, {"text": counts}]
@@ -43,12 +43,12 @@ class Model(nn.Module):
         self.head = nn.Linear(width, END + 1)
 
     def forward(self, tokens, position_ids, segment_ids, mask):
-        """The loss of each token but the last, and whether it counts."""
+        """Returns the loss of each next-token prediction, and a mask of those that count."""
         # A token sees only earlier tokens of its own document.
-        hidden = ~(segment_ids[:, :, None] == segment_ids[:, None, :]).tril()
+        attention_mask = ~(segment_ids[:, :, None] == segment_ids[:, None, :]).tril()
         values = self.tokens(tokens) + self.positions(position_ids)
         for layer in self.layers:
-            values = layer(values, hidden.repeat_interleave(HEADS, 0))
+            values = layer(values, attention_mask.repeat_interleave(HEADS, 0))
         scores = self.head(values[:, :-1]).transpose(1, 2)
         losses = nn.functional.cross_entropy(scores, tokens[:, 1:], reduction="none")
         return losses, mask[:, 1:] & (segment_ids[:, 1:] == segment_ids[:, :-1])
@@ -72,7 +72,7 @@ packed = [
     .select_columns("text")
     .map(tokenize)
     .pack("tokens", options.length, separator=END, key="utf-8 bytes")
-    for source in options.sources or made_up_sources()
+    for source in options.sources or generated_sources()
 ]
 data = stoker.blend(packed, options.weights).with_format("torch")
 loader = stoker.Loader(data, options.batch_size, shuffle=True, last="pad")
@@ -80,27 +80,27 @@ loader = stoker.Loader(data, options.batch_size, shuffle=True, last="pad")
 torch.manual_seed(0)
 model = Model(options.length)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-parts, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
+stateful, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
 if options.checkpoint.exists():
     saved = torch.load(options.checkpoint)
     step = saved["step"]
-    for name, part in parts.items():
-        part.load_state_dict(saved[name])
+    for name, component in stateful.items():
+        component.load_state_dict(saved[name])
 network = nn.parallel.DistributedDataParallel(model) if distributed else model
 
 while step < options.steps:
     for batch in loader:
         losses, counted = network(**batch)
-        counted = counted & torch.from_numpy(batch.valid)[:, None]  # Filler counts for nothing.
+        counted = counted & torch.from_numpy(batch.valid)[:, None]  # Ignore the padding rows.
         loss = (losses * counted).sum() / counted.sum().clamp(min=1)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         step += 1
-        due = step % options.save_every == 0 or step == options.steps
-        if due and not (distributed and dist.get_rank()):  # Every rank has the same state.
+        should_save = step % options.save_every == 0 or step == options.steps
+        if should_save and not (distributed and dist.get_rank()):  # All ranks have this state.
             partial = options.checkpoint.with_suffix(".partial")
-            states = {name: part.state_dict() for name, part in parts.items()}
+            states = {name: component.state_dict() for name, component in stateful.items()}
             torch.save(states | {"step": step}, partial)
             partial.replace(options.checkpoint)
             mixture = np.bincount(batch.sources, minlength=len(packed)).tolist()

@@ -3,7 +3,7 @@
     python examples/train_resnet.py 'train-*.tar' --checkpoint resnet.pt
     torchrun --nproc-per-node 8 examples/train_resnet.py 'train-*.tar' --checkpoint resnet.pt
 
-Stop it at any time and run it again, on any number of GPUs: it goes on from the checkpoint.
+Stop it at any time and run it again, on any number of GPUs: it resumes from the checkpoint.
 """
 
 import argparse
@@ -34,13 +34,13 @@ if torch.cuda.is_available():
     torch.cuda.set_device(device)
 if distributed := "RANK" in os.environ:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-leader = not distributed or dist.get_rank() == 0
+is_rank_zero = not distributed or dist.get_rank() == 0
 
 data = stoker.open(options.source, split=options.split)
 if "jpg" in data.features:
     data = data.rename_columns({"jpg": "image", "cls": "label"})
-normal = {"dtype": "float32", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-image = stoker.Image(size=options.size, crop="random", flip=0.5, **normal)
+normalization = {"dtype": "float32", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+image = stoker.Image(size=options.size, crop="random", flip=0.5, **normalization)
 data = data.select_columns(["image", "label"]).decode(image=image).with_format("torch")
 loader = stoker.Loader(
     data, options.batch_size, shuffle=True, last="pad", on_error="replace", device=device
@@ -49,20 +49,21 @@ loader = stoker.Loader(
 torch.manual_seed(0)
 model = torchvision.models.resnet18(num_classes=options.classes).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
-parts, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
+stateful, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
 if options.checkpoint.exists():
     saved = torch.load(options.checkpoint, map_location=device)
     step = saved["step"]
-    for name, part in parts.items():
-        part.load_state_dict(saved[name])
+    for name, component in stateful.items():
+        component.load_state_dict(saved[name])
 network = torch.nn.parallel.DistributedDataParallel(model) if distributed else model
 
 
 def save() -> None:
-    if leader:  # The loader's state is the same on every rank.
+    if is_rank_zero:  # The loader's state is the same on every rank.
         partial = options.checkpoint.with_suffix(".partial")
         torch.save(
-            {name: part.state_dict() for name, part in parts.items()} | {"step": step}, partial
+            {name: component.state_dict() for name, component in stateful.items()} | {"step": step},
+            partial,
         )
         partial.replace(options.checkpoint)
 
@@ -74,7 +75,7 @@ while loader.epoch < options.epochs and step != options.stop_at:
         losses = torch.nn.functional.cross_entropy(
             network(batch["image"]), batch["label"], reduction="none"
         )
-        # Filler counts for nothing.
+        # Ignore the rows that only pad the last batch.
         loss = (losses * torch.as_tensor(batch.valid, device=device)).mean()
         optimizer.zero_grad()
         loss.backward()
@@ -85,7 +86,7 @@ while loader.epoch < options.epochs and step != options.stop_at:
         if step % options.save_every == 0:
             save()
     save()
-    if leader:
+    if is_rank_zero:
         print(f"epoch {epoch}, step {step}: loss {loss.item():.4f}", flush=True)
 if distributed:
     dist.destroy_process_group()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-# No test may look for a cloud's metadata service or report usage, and no launcher's rank counts.
+# Tests must not contact a cloud's metadata service or send telemetry.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
@@ -14,6 +14,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
 )
+# Ignore the rank that a launcher may have set for this process.
 for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
     os.environ.pop(name, None)
 
@@ -49,7 +50,7 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of real files written by other projects, which is not part of this one."""
+    """The folder of real files written by other projects. It is kept outside this repository."""
     beside = Path(__file__).parents[2] / "shared" / "data"
     folder = Path(os.environ.get("STOKER_TEST_DATA", beside))
     if not folder.is_dir():

@@ -1,4 +1,4 @@
-"""Fixtures that tests write for themselves, and ways to compare what a loader gives."""
+"""Helpers that write test data and compare a loader's output."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ TF_PYTHON = os.environ.get("STOKER_TF_PYTHON", Path(__file__).parents[1] / ".ven
 
 
 def write_tar(path, members, format=tarfile.PAX_FORMAT, mode="w"):
-    """`members` is a dict, or pairs, of name and bytes."""
+    """Writes a tar file. `members` maps names to bytes, as a dict or as pairs."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, mode, format=format) as tar:
         for name, data in members.items() if isinstance(members, dict) else members:
@@ -32,7 +32,7 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT, mode="w"):
 
 
 def picture(seed=0, size=(48, 32), format="JPEG", **options):
-    """A smooth random picture, `size` being (width, height), as the bytes of a file."""
+    """Returns a smooth random image as the bytes of a file. `size` is (width, height)."""
     coarse = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
     file = io.BytesIO()
     PIL.Image.fromarray(coarse).resize(size).save(file, format, **options)
@@ -40,7 +40,10 @@ def picture(seed=0, size=(48, 32), format="JPEG", **options):
 
 
 def write_shards(folder, count=24, shards=2, bad=()):
-    """Shards train-000.tar and on, of `jpg` and `cls`. The class is the row; `bad` rows are cut."""
+    """Writes shards with the fields `jpg` and `cls`, and returns a pattern that matches them.
+
+    A sample's class is its row number. The JPEGs of the rows in `bad` are truncated.
+    """
     for shard, rows in enumerate(np.array_split(np.arange(count), shards)):
         members = {}
         for row in rows.tolist():
@@ -52,7 +55,7 @@ def write_shards(folder, count=24, shards=2, bad=()):
 
 
 def write_noise(folder, shards, count, size=100_000):
-    """Shards of `count` samples each, whose field `bin` holds about `size` random bytes."""
+    """Writes shards of `count` samples, whose field `bin` holds about `size` random bytes."""
     rng = np.random.default_rng(0)
     for shard in range(shards):
         members = {f"{shard}-{row}.bin": rng.bytes(size + row) for row in range(count)}
@@ -61,7 +64,7 @@ def write_noise(folder, shards, count, size=100_000):
 
 
 def checksums(batches):
-    """Each row of `write_noise` data that a loader gives, with the CRC of its bytes."""
+    """Returns the row number and the CRC of each sample in batches of `write_noise` data."""
     return [
         (row, zlib.crc32(value))
         for batch in batches
@@ -70,7 +73,7 @@ def checksums(batches):
 
 
 class Numbers(Source):
-    """Row i is {"x": i}. Rows in `bad` are rejected; `block` makes it a source with blocks."""
+    """Row i is {"x": i}. Rows in `bad` are rejected; `block` sets the rows per block."""
 
     def __init__(self, count, bad=(), block=None):
         self.count, self.bad, self.block = count, list(bad), block
@@ -96,6 +99,7 @@ def numbers(count, **options):
 
 
 def ranks(data, batch_size, world_size, **options):
+    """Returns one loader for each rank."""
     return [
         stoker.Loader(data, batch_size, rank=rank, world_size=world_size, **options)
         for rank in range(world_size)
@@ -103,7 +107,7 @@ def ranks(data, batch_size, world_size, **options):
 
 
 def plain(value):
-    """A batch or a row as nested Python values with their dtypes, to compare with `==`."""
+    """Converts a batch or a row to nested Python values and dtypes that `==` can compare."""
     if isinstance(value, stoker.Batch):
         return plain(dict(value)), value.ids.tolist(), value.valid.tolist()
     if isinstance(value, dict):
@@ -116,7 +120,7 @@ def plain(value):
 
 
 def run_python(code, *arguments, python=sys.executable, **options):
-    """What a script prints. It must exit cleanly."""
+    """Runs a script, asserts that it succeeds, and returns its standard output."""
     command = [python, "-c", textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
@@ -133,8 +137,8 @@ def extend_shutdown_timeout():
 
 
 def in_own_process(test):
-    """For a test that counts threads, children or descriptors. In pytest's process, those of
-    earlier tests come and go."""
+    """Runs a test in a new process, so that it can count threads, child processes or file
+    descriptors without seeing those of earlier tests."""
 
     @functools.wraps(test)
     def run():
@@ -149,7 +153,7 @@ def in_own_process(test):
 
 
 def values_of(data):
-    """Every column of a dataset as a list of plain Python values."""
+    """Returns every column of a dataset as a list of plain Python values."""
 
     def convert(value):
         if isinstance(value, dict):

@@ -16,7 +16,7 @@ def run(name, *arguments):
     return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
-def test_the_main_job(tmp_path):
+def test_the_image_example_reports_throughput_and_errors(tmp_path):
     assert "Epoch 0: 1,024 images" in run("feed_images.py", "--epochs", 1).stdout
     assert "Epoch 2: 23 images" in run("feed_images.py", write_shards(tmp_path, bad=[1])).stdout
     failed = run("feed_images.py", tmp_path / "absent")
@@ -25,20 +25,20 @@ def test_the_main_job(tmp_path):
 
 def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
     common = [write_shards(tmp_path, bad=[5]), "--size", 32, "--batch-size", 9, "--epochs", 2]
-    for name, more in (("whole", []), ("parts", ["--stop-at", 4]), ("parts", [])):
+    for name, more in (("whole", []), ("resumed", ["--stop-at", 4]), ("resumed", [])):
         done = run("train_resnet.py", *common, "--checkpoint", tmp_path / f"{name}.pt", *more)
         assert done.returncode == 0, done.stderr
-    whole, parts = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "parts"))
-    assert whole["step"] == parts["step"] == 6
-    torch.testing.assert_close(whole["model"], parts["model"], rtol=0, atol=0)
+    whole, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
+    assert whole["step"] == resumed["step"] == 6
+    torch.testing.assert_close(whole["model"], resumed["model"], rtol=0, atol=0)
 
 
 def test_a_language_model_learns_from_a_packed_blend_and_resumes_exactly(tmp_path):
-    for name, steps in (("whole", 40), ("parts", 17), ("parts", 40)):
+    for name, steps in (("whole", 40), ("resumed", 17), ("resumed", 40)):
         options = ["--checkpoint", tmp_path / f"{name}.pt", "--steps", steps, "--weights", 2, 1]
         done = run("train_language_model.py", *options)
         assert done.returncode == 0, done.stderr
     assert float(done.stdout.split("loss ")[1].split(",")[0]) < 2  # Guessing gives 5.5.
-    whole, parts = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "parts"))
-    assert whole["loader"] == parts["loader"] and whole["loader"]["epoch"] == 1
-    torch.testing.assert_close(whole["model"], parts["model"], rtol=0, atol=0)
+    whole, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
+    assert whole["loader"] == resumed["loader"] and whole["loader"]["epoch"] == 1
+    torch.testing.assert_close(whole["model"], resumed["model"], rtol=0, atol=0)
