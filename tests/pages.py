@@ -4,10 +4,11 @@
 - `photos/{cat,dog}/*.jpg`: 8 pictures.
 
 A page writes any other files in its own examples, or has a script that does so. The script defines
-a generator `setting(folder, monkeypatch)`, which works like a fixture and can also start a server.
+a generator `setting(folder, monkeypatch)`, which works like a fixture and may name other fixtures.
 For `docs/FOLDER/PAGE.md`, it is `tests/docs/FOLDER/PAGE.py` or else `tests/docs/PAGE.py`.
 """
 
+import inspect
 import runpy
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -39,8 +40,11 @@ def own_setting(page):
     return None
 
 
-def setting_of(page, folder, monkeypatch):
+def setting_of(page, folder, monkeypatch, request=None):
     """Fills the folder, and returns the context manager in which the page's examples run."""
     write_common_files(folder)
-    setting = own_setting(page)
-    return contextmanager(setting)(folder, monkeypatch) if setting else nullcontext()
+    if not (setting := own_setting(page)):
+        return nullcontext()
+    names = list(inspect.signature(setting).parameters)[2:]
+    fixtures = [request.getfixturevalue(name) for name in names]
+    return contextmanager(setting)(folder, monkeypatch, *fixtures)

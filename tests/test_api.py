@@ -27,6 +27,9 @@ PRIVATE_MODULES = {"stoker.compat.hooks", "stoker.compat.huggingface"}
 PRIVATE_MODULES |= {"stoker.compat.callback", "stoker.compat.pytorch_lightning"}
 PEER_MODULES = {"stoker.compat.accelerate", "stoker.compat.lightning", "stoker.compat.ray"}
 
+# Users get this class from `Video(lazy=True)`, and do not import it.
+LAZY_VIDEO = "stoker.features.video.lazy.LazyVideo"
+
 # These classes also have members for Stoker's own use, so only their frozen members are public. In
 # every other class, each member without an underscore is public.
 PARTLY_PUBLIC = {"Audio", "ClassLabel", "Image", "RandomCrop", "Tensor", "Video"}
@@ -34,9 +37,11 @@ PARTLY_PUBLIC = {f"stoker.{name}" for name in PARTLY_PUBLIC} | {
     f"stoker.extend.{name}"
     for name in ("Blobs", "Blocks", "Context", "Extents", "Feature", "Files", "Ragged", "Source")
 }
+PARTLY_PUBLIC |= {LAZY_VIDEO}
 
 # Users get these from Stoker, so their constructors are private.
 NOT_CALLED = {"Batch", "Blobs", "Context", "Dataset", "Files", "Reading", "Record", "DeviceArray"}
+NOT_CALLED |= {"LazyVideo"}
 
 
 def module_names():
@@ -93,10 +98,10 @@ def members(path, cls):
 
 def public_objects(module):
     """Returns each public name and member of a module, by its full path."""
-    found = {}
-    for name in exports(module):
-        path, value = f"{module.__name__}.{name}", getattr(module, name)
-        found[path] = value
+    found = {f"{module.__name__}.{name}": getattr(module, name) for name in exports(module)}
+    if module is stoker:
+        found[LAZY_VIDEO] = pkgutil.resolve_name(LAZY_VIDEO)
+    for path, value in list(found.items()):
         for member in members(path, value) if inspect.isclass(value) else ():
             found[f"{path}.{member}"] = getattr(value, member, None)
     return found

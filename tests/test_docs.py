@@ -65,9 +65,9 @@ def pages_with_examples():
 
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
-def test_examples_run(page, tmp_path, monkeypatch, cache):
+def test_examples_run(page, tmp_path, monkeypatch, cache, request):
     monkeypatch.chdir(tmp_path)
-    with setting_of(page, tmp_path, monkeypatch):
+    with setting_of(page, tmp_path, monkeypatch, request):
         run_examples(page, monkeypatch)
 
 

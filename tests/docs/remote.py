@@ -1,10 +1,11 @@
+"""The shards on the tests' S3 server, and the variables that lead to it."""
+
 from servers import s3
 
 
-def setting(folder, monkeypatch):
-    with s3.running() as server:
-        server.upload(folder / "imagenet", "s3://bucket/imagenet")
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.KEY)
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3.SECRET)
-        yield
+def setting(folder, monkeypatch, s3_server):
+    s3_server.upload(folder / "imagenet", "s3://bucket/imagenet")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3.SECRET)
+    yield

@@ -116,7 +116,17 @@ class Context:
         return self._each(column, decode, is_sample_error)
 
     def parse_each(self, column: Column, decode: Callable[[Any], Any]) -> list[Any]:
-        """Like `each`, for Stoker's own parsers: a bug, such as a TypeError, is raised."""
+        """Works like `each`, but raises a programming error instead of rejecting the value.
+
+        A `TypeError` or a `KeyError`, for example, counts as a programming error.
+
+        Args:
+            column: The column that `Feature.decode` received.
+            decode: A function that decodes one value.
+
+        Returns:
+            A list of the results, with None for each rejected value.
+        """
         return self._each(column, decode, is_data_error)
 
     def _each(

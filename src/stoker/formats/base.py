@@ -31,7 +31,7 @@ class Reject(Protocol):
 class Reading:
     """The context that `Source.read` receives. Stoker creates one for each call.
 
-    Args:
+    Attributes:
         reject: Reports a bad row, when called as `reject(index, reason, field=None)`. `index` is
             the position in `rows`, and Stoker adds the file and the record to `reason`. The
             columns must still hold some placeholder at that position.
