@@ -46,7 +46,7 @@ def blend(work, method="concat", memory=None):
     from stoker.storage import blocks
 
     if memory:
-        lanes.BLOCK_MEMORY = blocks.CACHE_BYTES = memory
+        lanes.LANE_BUDGET_BYTES = blocks.CACHE_BYTES = memory
     sources = [
         stoker.open(path).pack("tokens", LENGTH, method=method, overlong="split")
         for path in sorted(work.glob("*.parquet"))

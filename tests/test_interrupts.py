@@ -40,12 +40,12 @@ WAITS = {
         _find_bad_rows(support.numbers(4).decode(x=stuck)._node)
     """,
     "mlio task": """
-        from stoker.compat.mlio.prefetch import Ahead
-        Ahead(stuck, (stuck for _ in "a"), 1, 1).take()
+        from stoker.compat.mlio.prefetch import OrderedPrefetcher
+        OrderedPrefetcher(stuck, (stuck for _ in "a"), 1, 1).take()
     """,
     "mlio stream": """
-        from stoker.compat.mlio.prefetch import Ahead
-        Ahead(stuck, (stuck() for _ in "a"), 1, 1).take()
+        from stoker.compat.mlio.prefetch import OrderedPrefetcher
+        OrderedPrefetcher(stuck, (stuck() for _ in "a"), 1, 1).take()
     """,
 }
 

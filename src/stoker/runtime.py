@@ -58,7 +58,7 @@ class Stopped(BaseException):
 _thread = threading.local()
 
 
-def watch(stopped: Callable[[], bool]) -> None:
+def set_stop_check(stopped: Callable[[], bool]) -> None:
     """Sets the function that `check_stopped` calls on this thread."""
     _thread.stopped = stopped
 
@@ -73,7 +73,7 @@ def check_stopped() -> None:
 def stopping_pool(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
     """A thread pool that, on exit, cancels queued work and stops the rest at `check_stopped`."""
     stopped = threading.Event()
-    pool = ThreadPoolExecutor(threads, name, watch, (stopped.is_set,))
+    pool = ThreadPoolExecutor(threads, name, set_stop_check, (stopped.is_set,))
     try:
         yield pool
     finally:

@@ -141,11 +141,11 @@ def test_check_lists_what_open_then_excludes(tmp_path, shards):
 
 
 def test_excluding_keeps_the_lane_shuffle(tmp_path):
-    from stoker.dataset.ops.exclude import bad_list
+    from stoker.dataset.ops.exclude import bad_row_list
 
     data = numbers(40, block=10)
     (path := tmp_path / "bad.json").write_text(
-        json.dumps(bad_list(data._node, dict.fromkeys([3, *range(10, 21)], "")))
+        json.dumps(bad_row_list(data._node, dict.fromkeys([3, *range(10, 21)], "")))
     )
     (batch,) = stoker.Loader(
         stoker.open(data._node.source, exclude=path), 40, shuffle=True, lanes=1

@@ -8,7 +8,7 @@ import pytest
 
 import stoker
 from stoker.dataset import fingerprint
-from stoker.dataset.ops.exclude import bad_list
+from stoker.dataset.ops.exclude import bad_row_list
 from stoker.formats.base import Source
 from stoker.storage.local import LocalStore
 
@@ -119,7 +119,7 @@ def test_a_version_1_state_says_why_it_is_refused(monkeypatch):
 
 def test_a_list_of_bad_rows_is_refused_on_other_contents(tmp_path):
     folder, path = write(tmp_path / "a", 70), tmp_path / "bad.json"
-    path.write_text(json.dumps(bad_list(stoker.open(folder)._node, {1: "bad"})))
+    path.write_text(json.dumps(bad_row_list(stoker.open(folder)._node, {1: "bad"})))
     assert len(stoker.open(folder, exclude=path)) == 69
     flip_bits(folder / "0001.jpg")
     with pytest.raises(stoker.DataError, match="other data"):
@@ -130,7 +130,9 @@ def test_a_version_1_list_never_silently_excludes_other_rows(tmp_path, monkeypat
     data, path = stoker.open(write_shards(tmp_path / "a", bad=[3])), tmp_path / "bad.json"
     with pytest.raises(stoker.DataError) as caught:
         data[3]
-    lists = {row: as_version_1(bad_list(data._node, {row: str(caught.value)})) for row in (3, 4)}
+    lists = {
+        row: as_version_1(bad_row_list(data._node, {row: str(caught.value)})) for row in (3, 4)
+    }
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
 
     def open_excluding(row):

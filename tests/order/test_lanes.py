@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.order.lanes import BLOCK_MEMORY, Blocks, choose_lanes, lane_rows
+from stoker.order.lanes import LANE_BUDGET_BYTES, Blocks, choose_lanes, lane_rows
 
 
 def blocks_of(sizes, size=1 << 26):
@@ -26,5 +26,5 @@ def test_ranks_read_their_own_blocks_a_few_at_a_time():
 def test_default_lanes_fit_memory_and_ranks():
     assert choose_lanes([], 4) == choose_lanes([blocks_of([10] * 8, 1 << 20)], 4) == 0
     lanes = choose_lanes([blocks_of([10] * 1000)], 3)
-    assert lanes % 3 == 0 and 0 < lanes // 3 * (1 << 26) <= BLOCK_MEMORY
+    assert lanes % 3 == 0 and 0 < lanes // 3 * (1 << 26) <= LANE_BUDGET_BYTES
     assert choose_lanes([blocks_of([10] * 9, 4 << 30)], 3) == 3

@@ -63,7 +63,7 @@ def test_a_recoded_copy_and_its_record_are_checked_too(tmp_path, cache):
 
 
 def test_damaged_pieces_of_a_row_group_are_written_again(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(parquet, "_LARGEST_GROUP", 1 << 12)
+    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 12)
     pq.write_table(pa.table({"n": range(3000)}), path := tmp_path / "a.parquet")
     data = stoker.open(path)
     data[:]

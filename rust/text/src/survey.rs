@@ -5,7 +5,7 @@ use crate::fields::Fields;
 use crate::number::{self, FormattedNumber, MAX_EXACT_INTEGER};
 use crate::time::{self, Date, DateOrder};
 
-/// The kind of value in a cell. The order must match `Class` in `stoker.formats.text.inference`.
+/// The kind of value in a cell. The order must match `CellClass` in formats/text/inference.py.
 ///
 /// The examples assume a dialect with a decimal point. The "other" mark is then the comma.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub enum Class {
 
 pub const CLASSES: usize = Class::Text as usize + 1;
 
-/// Flags for properties that at least one cell of a column has. The bits must match `Seen` in
+/// Flags for properties that at least one cell of a column has. The bits match `CellFlags` in
 /// `stoker.formats.text.inference`.
 pub mod seen {
     pub const NEGATIVE: u32 = 1;

@@ -8,7 +8,7 @@ import click
 
 from stoker.cli.source import SourceArgs, report, with_source_args
 from stoker.dataset.node import Node, describe_error
-from stoker.dataset.ops.exclude import bad_list
+from stoker.dataset.ops.exclude import bad_row_list
 from stoker.dataset.ops.views import Select
 from stoker.dataset.scan import scan
 from stoker.errors import OptionError, printable
@@ -39,7 +39,7 @@ def check(source: SourceArgs, as_json: bool, output: Path | None) -> None:
         raise OptionError(f"{output} exists and is not a list of bad rows. Name another file.")
     node = source.open()._node
     errors = _find_bad_rows(node)
-    bad_rows = bad_list(node, errors)
+    bad_rows = bad_row_list(node, errors)
     if output:
         output.write_text(json.dumps(bad_rows, indent=1))
     if not as_json:

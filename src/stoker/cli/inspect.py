@@ -43,16 +43,17 @@ def inspect(source: SourceArgs, as_json: bool) -> None:
 
 def _describe_fields(data: stoker.Dataset) -> list[dict[str, str]]:
     """Describes each leaf field by the type and shape of its first value that is not None."""
+    # These top-level fields are shown only if no row can be decoded.
     found = {
         name: {"feature": repr(item), "value": "None"} for name, item in data._node.features.items()
     }
-    seen = False
+    any_row_decoded = False
     for table in islice(scan(data._node), 2):
         for error in islice(table.errors.values(), 1):
             click.echo(printable(f"stoker: A bad sample: {describe_error(error)}"), err=True)
         for row in table.rows():
-            found = found if seen else {}
-            seen = True
+            found = found if any_row_decoded else {}
+            any_row_decoded = True
             for name, feature, value in _leaves("", row, stoker.Struct(table.features)):
                 if found.get(name, {}).get("value", "None") == "None":
                     found[name] = {"feature": repr(feature), "value": summary(value)}
@@ -98,11 +99,8 @@ def _example_code(source: SourceArgs, data: stoker.Dataset) -> str:
 
 def _override_code(override: Any) -> str:
     if isinstance(override, dict):
-        return (
-            "{"
-            + ", ".join(f"{name!r}: {_override_code(item)}" for name, item in override.items())
-            + "}"
-        )
+        entries = (f"{name!r}: {_override_code(item)}" for name, item in override.items())
+        return "{" + ", ".join(entries) + "}"
     return f"stoker.{override!r}".replace("=Audio(", "=stoker.Audio(")
 
 
@@ -121,11 +119,13 @@ def _format_report(info: dict[str, Any]) -> str:
     table = [{"name": "Field", "value": "First value", "feature": "Feature"}, *info["fields"]]
     shown = ({key: _one_line(text) for key, text in row.items()} for row in table[:_MAX_TABLE_ROWS])
     table[:_MAX_TABLE_ROWS] = shown
-    names, values = (
+    name_width, value_width = (
         max(len(row[key]) for row in table[:_MAX_TABLE_ROWS]) for key in ("name", "value")
     )
     for row in table[:_MAX_TABLE_ROWS]:
-        lines.append(f"{row['name']:{names}}  {row['value']:{values}}  {row['feature'][:100]}")
+        lines.append(
+            f"{row['name']:{name_width}}  {row['value']:{value_width}}  {row['feature'][:100]}"
+        )
     if len(table) > _MAX_TABLE_ROWS:
         lines.append(f"and {len(table) - _MAX_TABLE_ROWS:,} more, which --json lists")
     return "\n".join([*lines, "", info["python"]]).rstrip()

@@ -12,9 +12,9 @@ from stoker import tensors
 from stoker.dataset.node import bad_sample
 from stoker.features.base import Context, Raw, decode, to_batch, to_rows
 from stoker.formats.arrow.chunks import to_column
-from stoker.formats.arrow.embedded import unwrap
+from stoker.formats.arrow.embedded import load_file_contents
 from stoker.formats.arrow.schema import feature_of
-from stoker.storage.references import ANYWHERE
+from stoker.storage.references import UNRESTRICTED
 
 
 class StokerFormatter(TensorFormatter):
@@ -36,7 +36,9 @@ class StokerFormatter(TensorFormatter):
         context = Context(reject, lambda: np.zeros(len(array), np.uint64), channels_first=True)
         # Rows that were selected by index arrive as one chunk for each row.
         column = to_column(array.combine_chunks() if array.num_chunks == len(array) > 1 else array)
-        column = decode(feature, unwrap(feature, column, context, ANYWHERE), context)
+        column = decode(
+            feature, load_file_contents(feature, column, context, UNRESTRICTED), context
+        )
         value = to_rows(feature, column)[0] if row else to_batch(feature, column)
         return self._formatter(value, feature, name)
 

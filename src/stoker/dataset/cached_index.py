@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.dataset.node import Node, decoders, is_user_defined, tree
+from stoker.dataset.node import Node, features_used, is_user_defined, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.features.base import Apply, Feature
 from stoker.features.custom import Custom
@@ -32,7 +32,7 @@ class FieldSelection:
         """
         if self.key is not None:
             return True
-        user_code = any(map(runs_user_code, decoders(self.node, self.names)))
+        user_code = any(map(runs_user_code, features_used(self.node, self.names)))
         return not (self.node.opaque or user_code or None in self._files())
 
     def _files(self) -> list[Files | None]:

@@ -91,9 +91,9 @@ class Node(ABC):
         return max((child.maps for child in self.children), default=0)
 
     @property
-    def batchwise(self) -> bool:
+    def depends_on_batch(self) -> bool:
         """Whether a row's values can depend on the other rows of its request."""
-        return any(child.batchwise for child in self.children)
+        return any(child.depends_on_batch for child in self.children)
 
     @property
     def sliceable(self) -> bool:
@@ -162,7 +162,7 @@ class Node(ABC):
         def keys() -> Keys:
             # `pack` has already checked the built-in features, which declare `is_random`.
             if request.for_pack and any(
-                map(is_user_defined, features.within(table.features[name]))
+                map(is_user_defined, features.walk_features(table.features[name]))
             ):
                 raise random_in_pack_error(table.features[name])
             return salted(request.keys[slots], "decode", name, self.maps)
@@ -253,18 +253,20 @@ def unwrap_views(node: Node) -> tuple[list[View], Node]:
     return views, node
 
 
-def decoders(node: Node, names: Sequence[str] | None = None) -> Iterator[Feature]:
+def features_used(node: Node, names: Sequence[str] | None = None) -> Iterator[Feature]:
     """Yields every feature that helps to compute these fields, including nested features."""
     known = node.features
-    yield from features.within([known[name] for name in known if names is None or name in names])
+    yield from features.walk_features(
+        [known[name] for name in known if names is None or name in names]
+    )
     if isinstance(node, View):
-        yield from decoders(node.child, node.child_fields(names))
+        yield from features_used(node.child, node.child_fields(names))
         return
     for child in node.children:
         child_names = (
             None if names is None or child.opaque else [n for n in names if n in child.features]
         )
-        yield from decoders(child, child_names)
+        yield from features_used(child, child_names)
 
 
 def is_user_defined(feature: Feature) -> bool:

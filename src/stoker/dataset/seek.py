@@ -17,7 +17,7 @@ from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.scan import scan
 from stoker.dataset.seek_lookup import INDEX_KIND, index_options
 from stoker.errors import OptionError
-from stoker.features.base import Feature, pictures
+from stoker.features.base import Feature, encoded_images
 from stoker.features.image.seek import LENGTH_BITS, VERSION, SeekIndex
 from stoker.runtime import stopping_pool
 from stoker.storage.cache import progress
@@ -47,13 +47,13 @@ def _open_or_build(leaf: Leaf, fields: Mapping[str, Feature]) -> Index | MemoryI
     build, options = partial(_build, leaf, fields), index_options(leaf.source)
     if (files := leaf.source.files) is None:
         return MemoryIndex(FieldSelection(leaf, list(fields), None), build, options)
-    return open_index(INDEX_KIND, VERSION, files, build, options, fit=partial(_covers, fields))
+    return open_index(INDEX_KIND, VERSION, files, build, options, accept=partial(_covers, fields))
 
 
 def _image_fields(leaf: Leaf) -> dict[str, Feature]:
     """Returns the fields that can hold images, according to the source or to `Dataset.decode`."""
     features = [*leaf.source.features.items(), *leaf.features.items()]
-    return {name: f for name, f in features if type(f).pictures is not Feature.pictures}
+    return {name: f for name, f in features if type(f).encoded_images is not Feature.encoded_images}
 
 
 def _build(
@@ -69,7 +69,9 @@ def _build(
         progress("JPEG seek index", rows, "row") as bar,
     ):
         for table in scan(leaf, fields=list(fields), decode=False):
-            images = (f for name in fields for f in pictures(fields[name], table.columns[name]))
+            images = (
+                f for name in fields for f in encoded_images(fields[name], table.columns[name])
+            )
             for key, length, words in pool.map(_native.seek_records, _chunks(images, threads)):
                 keys.append(key)
                 lengths.append(length)

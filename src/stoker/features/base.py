@@ -266,7 +266,7 @@ class Feature:
 
         return decode_value(self, serialized, decoders)
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
         """Yields the image files in an encoded column, at any depth of nesting."""
         return iter(())
 
@@ -292,14 +292,14 @@ class Apply(Feature):
         return context.each(column, self.function)
 
 
-def within(value: Any) -> Iterator[Feature]:
+def walk_features(value: Any) -> Iterator[Feature]:
     """Yields every feature in a feature or a collection of features, at any depth."""
     if isinstance(value, Feature):
         yield value
         value = vars(value)
     if isinstance(value, Mapping | list):
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from within(part)
+            yield from walk_features(part)
 
 
 def decode(feature: Feature, column: Column, context: Context) -> Column:
@@ -324,6 +324,6 @@ def to_rows(feature: Feature, column: Column) -> list[Any]:
     return feature.rows(column)
 
 
-def pictures(feature: Feature, column: Column) -> Iterator[Blobs]:
+def encoded_images(feature: Feature, column: Column) -> Iterator[Blobs]:
     """Yields the image files in an encoded column that may contain nulls."""
-    return feature.pictures(column.values if isinstance(column, Nullable) else column)
+    return feature.encoded_images(column.values if isinstance(column, Nullable) else column)

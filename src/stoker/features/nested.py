@@ -19,7 +19,7 @@ from stoker.features.base import (
     Kind,
     Raw,
     decode,
-    pictures,
+    encoded_images,
     to_batch,
     to_rows,
 )
@@ -187,8 +187,8 @@ class Sequence(Feature):
         keep = new.feature == Raw()
         return replace(new, feature=self.feature if keep else self.feature.override(new.feature))
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
-        return pictures(self.feature, Ragged.of(column).values)
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
+        return encoded_images(self.feature, Ragged.of(column).values)
 
 
 @dataclass(frozen=True)
@@ -262,9 +262,9 @@ class Struct(Feature):
             return replace(self, fields=override_fields(self.fields, new))
         return super().override(new)
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
         for name, feature in self.fields.items():
-            yield from pictures(feature, column[name])
+            yield from encoded_images(feature, column[name])
 
 
 def _is_dtype(value: Any) -> bool:

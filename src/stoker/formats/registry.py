@@ -46,7 +46,7 @@ class Format:
         """Returns the parameters of the opener."""
         return inspect.signature(self.load()).parameters
 
-    def marks(self, files: Files) -> bool:
+    def matches_markers(self, files: Files) -> bool:
         """Whether marker files, or the suffix of a single file, identify this format."""
         if not files.is_folder:
             return len(files) == 1 and suffix_of(files.name(0)) in self.single_file_suffixes

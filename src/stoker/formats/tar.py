@@ -94,7 +94,7 @@ class TarSource(RecordSource):
             files,
             _build,
             {"allow_missing_end": allow_missing_end, "last_dot": last_dot},
-            piecemeal=True,
+            partial_reads=True,
         )
         extensions = self.index.meta["fields"]
         self._parts = _fields(extensions, merge or {})

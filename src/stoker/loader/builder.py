@@ -92,38 +92,32 @@ class BatchBuilder:
         table = self.node.fetch_decoded(request)
         if self.on_error == "raise":
             table.raise_first_error()
-        not_filler = positions < self.sampler.rows
-        if not table.errors:
-            with runtime.timed("decode"):
-                return list(self._split(table, request.rows, not_filler, offsets, runtime))
-        bounds = np.searchsorted(table.slots, offsets).tolist()
-        batches = []
         with runtime.timed("decode"):
-            for (start, stop), bound in zip(
-                pairwise(offsets.tolist()), pairwise(bounds), strict=True
-            ):
-                part = Table(
-                    columns.take(table.columns, slice(*bound)),
-                    table.features,
-                    table.slots[slice(*bound)],
-                )
-                if table.origins is not None:
-                    part.origins = table.origins[:, start:stop]
-                ids, valid = request.rows[start:stop], not_filler[start:stop]
-                if len(part.slots) == stop - start:
-                    batches.append(
-                        RawBatch(part.batch(), part.features, ids, valid, [], part.origins)
-                    )
-                    continue
-                part.slots = part.slots - start
-                part.errors = {
-                    slot - start: error
-                    for slot, error in table.errors.items()
-                    if start <= slot < stop
-                }
-                step = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
-                batches.append(self._handle_bad_rows(part, step, positions[start:stop], valid))
-        return batches
+            if table.errors:
+                return list(self._split_with_bad_rows(table, request, positions, offsets))
+            valid = positions < self.sampler.rows
+            return list(self._split(table, request.rows, valid, offsets, runtime))
+
+    def _split_with_bad_rows(
+        self, table: Table, request: Request, positions: Ints, offsets: Ints
+    ) -> Iterator[RawBatch]:
+        """Splits a table into batches. It holds only the good rows, each with its slot."""
+        not_filler = positions < self.sampler.rows
+        good_rows = starmap(slice, pairwise(np.searchsorted(table.slots, offsets).tolist()))
+        for (start, stop), good in zip(pairwise(offsets.tolist()), good_rows, strict=True):
+            part = Table(columns.take(table.columns, good), table.features, table.slots[good])
+            if table.origins is not None:
+                part.origins = table.origins[:, start:stop]
+            ids, valid = request.rows[start:stop], not_filler[start:stop]
+            if len(part.slots) == stop - start:
+                yield RawBatch(part.batch(), part.features, ids, valid, [], part.origins)
+                continue
+            part.slots = part.slots - start
+            part.errors = {
+                slot - start: error for slot, error in table.errors.items() if start <= slot < stop
+            }
+            step = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
+            yield self._handle_bad_rows(part, step, positions[start:stop], valid)
 
     def _split(
         self, table: Table, ids: Ints, valid: NDArray[np.bool_], offsets: Ints, runtime: Runtime
@@ -170,8 +164,8 @@ class BatchBuilder:
             # A batch is never empty, so "skip" replaces one row if all of them are bad.
             bad_slots = bad if self.on_error == "replace" else bad[:1]
             parts = self._fetch_replacements(request, positions, bad_slots, table.errors[bad[0]])
-            table = merge([(table, np.arange(len(valid))), *parts])
-            if self.node.batchwise and self.on_error == "replace":
+            table = merge([(table, np.arange(len(valid))), *parts], request.runtime)
+            if self.node.depends_on_batch and self.on_error == "replace":
                 table = self.node.fetch_decoded(request)
         slots = table.slots
         ids = request.rows[slots]
@@ -186,11 +180,11 @@ class BatchBuilder:
         """Finds a good row for each slot. The choice depends only on the slot's position."""
         count, shuffle = self.sampler.rows, request.shuffle
         parts = []
-        for attempt in range(
-            -1 if shuffle and shuffle.lanes else 0, min(count, _MAX_REPLACEMENT_ATTEMPTS)
-        ):
+        # In a block shuffle, attempt -1 tries the next row of the lane, which is likely in memory.
+        first_attempt = -1 if shuffle and shuffle.lanes else 0
+        for attempt in range(first_attempt, min(count, _MAX_REPLACEMENT_ATTEMPTS)):
             keys = request.keys[bad_slots]
-            if shuffle and attempt < 0:  # The next row of the lane is likely in memory already.
+            if shuffle and attempt < 0:
                 chosen = (positions[bad_slots] + shuffle.lanes) % count
             else:
                 chosen = permute(

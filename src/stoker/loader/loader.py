@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.node import Node, decoders
+from stoker.dataset.node import Node, features_used
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
@@ -299,7 +299,9 @@ class Loader:
 
     def _epochs_differ(self) -> bool:
         node = self._builder.node
-        is_random = _has_random_map(node) or any(feature.is_random for feature in decoders(node))
+        is_random = _has_random_map(node) or any(
+            feature.is_random for feature in features_used(node)
+        )
         return self._cursor.order.shuffle or is_random
 
     def __iter__(self) -> Iterator[Batch]:

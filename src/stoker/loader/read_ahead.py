@@ -19,7 +19,7 @@ from stoker.loader.builder import BatchBuilder, Task
 from stoker.loader.cores import local_ranks
 from stoker.loader.state import Cursor
 from stoker.order.keys import permute
-from stoker.runtime import INLINE, Stopped, check_stopped, join_threads, watch
+from stoker.runtime import INLINE, Stopped, check_stopped, join_threads, set_stop_check
 from stoker.storage.cache import cache_limit
 from stoker.storage.remote.connection import end_fetcher
 from stoker.storage.remote.store import Prefetch
@@ -53,7 +53,7 @@ class ReadAhead:
         self._positions.put(position)
 
     def _run(self, planner: Planner) -> None:
-        watch(lambda: self._closed)
+        set_stop_check(lambda: self._closed)
         # Errors are ignored here, because the step that reads the data raises them again.
         with closing(planner.prefetch), suppress(Stopped, StokerError):
             while (position := self._positions.get()) >= 0:
@@ -121,7 +121,7 @@ class Planner:
             if source.files is None or not source.files.store.remote:
                 continue
             if (extents := source.extents(rows, fields)) is not None:
-                size, chunks = self.prefetch.ask(source.files, extents)
+                size, chunks = self.prefetch.request(source.files, extents)
                 total += max(size, chunks * _MIN_REQUEST_BYTES)
         return total
 

@@ -10,9 +10,9 @@ from typing import Any
 from numpy.typing import DTypeLike, NDArray
 
 from stoker import memory
-from stoker.dataset.node import Node, decoders
+from stoker.dataset.node import Node, features_used
 from stoker.errors import OptionError, require
-from stoker.features.image import Image, levels
+from stoker.features.image import Image, device_normalize
 from stoker.loader.builder import RawBatch
 from stoker.loader.ranks import distributed_jax
 from stoker.tensors.base import Formatter, format_fields
@@ -123,7 +123,9 @@ def _jax_gpu(formatter: Formatter) -> int | None:
 
 def check_gpu_decoding(node: Node, executor: str) -> bool:
     """Returns whether any field is decoded on the GPU, and raises if the executor has none."""
-    found = any(isinstance(item, Image) and item.decoder == "nvjpeg" for item in decoders(node))
+    found = any(
+        isinstance(item, Image) and item.decoder == "nvjpeg" for item in features_used(node)
+    )
     if found and executor != "threads":
         raise OptionError(
             f"decoder='nvjpeg' needs this rank's GPU, which the workers of executor={executor!r} "
@@ -139,14 +141,13 @@ def defer_normalization(node: Node) -> tuple[Node, dict[str, Image]]:
         for name, feature in node.features.items()
         if isinstance(feature, Image) and str(feature.dtype).startswith("float")
     }
-    if node.maps or not float_images or not _image_features_match(node):
+    if node.opaque or not float_images or not _image_features_match(node):
         raise OptionError(
             "normalize_on_device needs a field decoded by a float stoker.Image, the same in all "
             "sources of a blend, and no map."
         )
-    return node.with_overrides(
-        {name: levels.Levels.of(item) for name, item in float_images.items()}
-    ), float_images
+    as_uint8 = {name: device_normalize.Uint8Image.of(image) for name, image in float_images.items()}
+    return node.with_overrides(as_uint8), float_images
 
 
 def _image_features_match(node: Node) -> bool:
@@ -165,4 +166,4 @@ def _normalize(value: Any, image: Image) -> Any:
         return [_normalize(item, image) for item in value]
     if isinstance(value, dict):
         return {**value, "image": _normalize(value["image"], image)}
-    return None if value is None else levels.convert(value, image)
+    return None if value is None else device_normalize.convert(value, image)

@@ -19,7 +19,7 @@ from stoker.order.keys import key_of, mix, permute
 
 # The default number of lanes is chosen so that one process's blocks fit in this many bytes. It
 # affects the sample order, so it must not change. The block cache has a separate limit.
-BLOCK_MEMORY = 1 << 30
+LANE_BUDGET_BYTES = 1 << 30
 _MAX_LANES_PER_RANK = 16
 # Limits the total number of blocks in the cached permutations of one `Blocks`.
 _MAX_CACHED_BLOCKS = 1 << 18
@@ -79,10 +79,10 @@ def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
     split_downloads = world_size > 1 and any(
         part.remote and len(part.starts) > 2 for part in blocks
     )
-    if sum(part.total_bytes for part in blocks) <= BLOCK_MEMORY // 2 and not split_downloads:
+    if sum(part.total_bytes for part in blocks) <= LANE_BUDGET_BYTES // 2 and not split_downloads:
         return 0
     # A lane holds two blocks while it passes from one to the next.
-    max_by_memory = BLOCK_MEMORY // (2 * sum(part.largest_bytes for part in blocks))
+    max_by_memory = LANE_BUDGET_BYTES // (2 * sum(part.largest_bytes for part in blocks))
     max_by_blocks = max(len(part.starts) - 1 for part in blocks) // world_size
     return world_size * max(1, min(max_by_memory, max_by_blocks, _MAX_LANES_PER_RANK))
 

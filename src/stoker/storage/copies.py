@@ -122,7 +122,7 @@ def copies_folder() -> str:
     return str(cache_root() / "expanded")
 
 
-def expanded(key: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
+def cached_copy_path(key: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
     """Returns the path of a valid copy, which `write` creates if there is none."""
     copy = CachedCopy(copies_folder(), key, version)
     copy.find_or_write(write)

@@ -63,7 +63,7 @@ class _IndexSpec:
     files: Files | DerivedData
     build: Build
     options: dict[str, Any]
-    piecemeal: bool = False
+    partial_reads: bool = False
 
 
 class Index:
@@ -132,21 +132,23 @@ def open_index(
     files: Files | DerivedData,
     build: Build,
     options: dict[str, Any] | None = None,
-    piecemeal: bool = False,
-    fit: Callable[[IndexFile], bool] = bool,
+    partial_reads: bool = False,
+    accept: Callable[[IndexFile], bool] = bool,
 ) -> Index:
     """Finds the index of these files and JSON options, or builds it.
 
-    If several processes need the same index, one builds it while the others wait. `piecemeal` says
-    that the caller reads long arrays only through `Index.take`, so a huge remote index need not be
-    downloaded. A stored index for which `fit` returns false is built again, and is replaced in the
-    `index_dir` too.
+    If several processes need the same index, one builds it while the others wait. `partial_reads`
+    says that the caller reads long arrays only through `Index.take`, so a huge remote index need
+    not be downloaded. A stored index for which `accept` returns false is built again, and is
+    replaced in the `index_dir` too.
     """
-    entry = _CacheEntry(spec := _IndexSpec(kind, version, files, build, options or {}, piecemeal))
+    entry = _CacheEntry(
+        spec := _IndexSpec(kind, version, files, build, options or {}, partial_reads)
+    )
 
     def is_valid(file: IndexFile) -> bool:
         file.whole(CONTENT_HASHES)
-        return entry.sources.match(file) and fit(file)
+        return entry.sources.match(file) and accept(file)
 
     file = entry.find_or_build(is_valid)
     entry.sources.expect(entry.sources.signatures, file.whole(CONTENT_HASHES))
@@ -256,7 +258,7 @@ class _CacheEntry:
                 with suppress(OSError):
                     return IndexFile(location, map_file(location))
             elif location is not None and location.sizes[0]:
-                if self._spec.piecemeal and location.sizes[0] > _MAX_DOWNLOAD_BYTES:
+                if self._spec.partial_reads and location.sizes[0] > _MAX_DOWNLOAD_BYTES:
                     return RemoteIndex(self.path, location)
                 with location.open(0) as source, atomic_write(self.path) as copy:
                     shutil.copyfileobj(source, copy, 4 << 20)

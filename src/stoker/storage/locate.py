@@ -98,7 +98,7 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
     return replace(files, store=store_for(files, lister.store))
 
 
-def beside(files: Files, name: str) -> Files | None:
+def find_sibling(files: Files, name: str) -> Files | None:
     """Looks up a file that was not listed, by its name relative to the root of `files`."""
     path, store = files.root + name, remote_store_of(files.store)
     if not is_url(path):
@@ -109,7 +109,7 @@ def beside(files: Files, name: str) -> Files | None:
     return replace(collect(store, found, None), index_store=files.index_store) if found else None
 
 
-def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+def list_folders(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
     """Yields each folder with its contents, using the same storage options as `files`.
 
     A local folder gives its own entries, and a remote one the paths of all objects below it. A
@@ -127,7 +127,7 @@ def names_in(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[s
         yield folder, names
 
 
-def filled_folders(
+def nonempty_subfolders(
     files: Files, folders: Iterable[str], wanted: Callable[[str], bool]
 ) -> dict[str, set[str]]:
     """Returns, for each folder, its sub-folders that hold a file whose name is `wanted`."""
@@ -149,7 +149,7 @@ def filled_folders(
             for n in names
             if not is_ignored(n) and is_nonempty_subfolder(folder, n)
         }
-        for folder, names in names_in(files, folders)
+        for folder, names in list_folders(files, folders)
     }
 
 

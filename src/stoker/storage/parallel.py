@@ -20,7 +20,7 @@ T = TypeVar("T")
 # Threads mostly wait on remote files, and mostly compute on local ones.
 _REMOTE_THREADS = 16
 _MAX_THREADS = 32
-# `in_turn` prefetches this much of the start of each file, up to `_WINDOW_BYTES` in total.
+# `iterate_with_prefetch` fetches this much of each file, up to `_WINDOW_BYTES` in total.
 _HEAD_BYTES = 32 << 20
 _WINDOW_BYTES = 256 << 20
 _MAX_FILES_AHEAD = 256
@@ -56,7 +56,7 @@ def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
             bar.update(int(files.sizes[number]))
 
 
-def in_turn(files: Files) -> Iterator[int]:
+def iterate_with_prefetch(files: Files) -> Iterator[int]:
     """Yields the files' numbers for a sequential scan, and prefetches the next remote files.
 
     Only the start of each file is prefetched, because an open file prefetches its own remainder.
@@ -70,5 +70,5 @@ def in_turn(files: Files) -> Iterator[int]:
         for number in range(len(files)):
             stop = int(np.searchsorted(ends, ends[number] + window, "right"))
             numbers = np.arange(requested, requested := min(stop, number + _MAX_FILES_AHEAD))
-            prefetch.ask(files, Extents(numbers, np.zeros_like(numbers), heads[numbers]))
+            prefetch.request(files, Extents(numbers, np.zeros_like(numbers), heads[numbers]))
             yield number

@@ -99,4 +99,4 @@ class PathResolver:
 
 
 # The resolver for tables in memory, which are trusted because the caller built them.
-ANYWHERE = PathResolver(LOCAL, ("",))
+UNRESTRICTED = PathResolver(LOCAL, ("",))

@@ -150,7 +150,7 @@ class Geometry:
         """Whether `plan` needs keys."""
         return isinstance(self.crop, RandomCrop) or 0 < self.flip < 1
 
-    def misfits(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
+    def size_errors(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
         """Returns the reason, by row, for each (height, width) that is too large or too small."""
         scaled = self._scaled(sizes)
         reasons = {}

@@ -11,7 +11,7 @@ import pytest
 import stoker
 from stoker.dataset.ops.blend.fused import FusedPacks
 from stoker.dataset.ops.blend.schema import Member
-from stoker.dataset.ops.exclude import bad_list
+from stoker.dataset.ops.exclude import bad_row_list
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.stack import Stack
 from stoker.errors import FieldError, OptionError
@@ -23,7 +23,7 @@ from support import numbers, plain
 
 def open_excluding(path, rows):
     listed = path.with_name("bad.json")
-    listed.write_text(json.dumps(bad_list(stoker.open(path)._node, dict.fromkeys(rows, "bad"))))
+    listed.write_text(json.dumps(bad_row_list(stoker.open(path)._node, dict.fromkeys(rows, "bad"))))
     return stoker.open(path, exclude=listed)
 
 

@@ -12,7 +12,7 @@ from recordings import decode as decode_with
 
 import stoker
 from stoker.features.image import from_spec
-from stoker.features.image.levels import Levels
+from stoker.features.image.device_normalize import Uint8Image
 
 
 def tiff(array, photometric="minisblack", extra=None, planes=False, orientation=1, **options):
@@ -137,7 +137,7 @@ def test_limits_truncation_and_a_missing_library(monkeypatch):
 
 
 def test_normalize_on_device_refuses_to_lose_bit_depth():
-    levels = Levels.of(stoker.Image(mean=0.5))
+    levels = Uint8Image.of(stoker.Image(mean=0.5))
     assert_array_equal(decode_with(levels, encode(scene(9, 6), "PNG")), scene(9, 6), strict=True)
     with pytest.raises(ValueError, match=r"normalize_on_device.*uint16"):
         decode_with(levels, tiff(noise(3, high=65535, dtype="uint16"), "rgb"))

@@ -59,7 +59,7 @@ def test_a_wrong_count_is_an_error(claim, places, name, version, tmp_path):
 
 @pytest.mark.parametrize("claim", [1000, 2000])
 def test_pieces_and_partitions_are_checked_too(claim, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_LARGEST_GROUP", 1 << 12)
+    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 12)
     for name, wanted in (("lists", "lists"), ("numbers", "year")):
         (folder := tmp_path / name / "year=1").mkdir(parents=True)
         write_wrong_counts(folder / "a.parquet", pa.table({name: COLUMNS[name]}), claim, None)

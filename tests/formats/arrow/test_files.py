@@ -41,7 +41,7 @@ def write(path, table, rows=10):
 def limit_memory(monkeypatch, size):
     """Limits both the block cache and the memory that the block shuffle plans for."""
     monkeypatch.setattr(blocks, "CACHE_BYTES", size)
-    monkeypatch.setattr(lanes, "BLOCK_MEMORY", size)
+    monkeypatch.setattr(lanes, "LANE_BUDGET_BYTES", size)
 
 
 SUFFIXES = pytest.mark.parametrize("suffix", ["parquet", "arrow", "feather"])
@@ -148,7 +148,7 @@ def test_a_row_group_decoded_in_steps(tmp_path, monkeypatch):
 
 def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
     limit_memory(monkeypatch, 1 << 18)
-    monkeypatch.setattr(parquet, "_LARGEST_GROUP", 1 << 18)
+    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 18)
     table = numbered(0, 5000, 64).append_column(
         "s", pa.array(list("ab") * 2500).dictionary_encode()
     )

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 import stoker
-from stoker.storage.locate import beside, locate
+from stoker.storage.locate import find_sibling, locate
 
 from servers.mocks import Azure, Google, Mock, Transcoding, Web
 from servers.tls import use_tls
@@ -125,9 +125,9 @@ def test_a_folder_opens_under_a_policy_for_its_prefix(bucket):
     assert read("s3://bucket/d", **options) == read("s3://bucket/d/", **options) == ["right"]
     bucket.objects["d/private.idx"] = b"x"
     files = locate(["s3://bucket/d/a.txt"], options)
-    assert beside(files, "a.idx") is None
+    assert find_sibling(files, "a.idx") is None
     with pytest.raises(stoker.StorageError, match=r"private\.idx cannot be read.*403"):
-        beside(files, "private.idx")
+        find_sibling(files, "private.idx")
 
 
 def test_any_number_of_named_objects_open_without_the_right_to_list(bucket):
@@ -135,14 +135,14 @@ def test_any_number_of_named_objects_open_without_the_right_to_list(bucket):
     restrict_access(bucket, ())
     options = KEYS | {"endpoint_url": bucket.url}
     files = locate(["s3://bucket/d/{00..69}.txt"], options)
-    assert files.sizes.tolist() == list(range(70)) and beside(files, "a.idx") is None
+    assert files.sizes.tolist() == list(range(70)) and find_sibling(files, "a.idx") is None
     with pytest.raises(stoker.StorageError, match=r"70\.txt cannot be read.*A missing object"):
         locate(["s3://bucket/d/{00..70}.txt"], options)
     with pytest.raises(stoker.StorageError, match=r"d/ cannot be listed.*403"):
         locate(["s3://bucket/d/*.txt"], options)
     bucket.intercept = lambda request: (403, {}, b"<Code>ExpiredToken</Code>")
     with pytest.raises(stoker.StorageError, match="ExpiredToken"):
-        beside(files, "a.idx")
+        find_sibling(files, "a.idx")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.storage.locate import beside, locate
+from stoker.storage.locate import find_sibling, locate
 from stoker.storage.remote.chunk_cache import ChunkCache
 from stoker.storage.remote.protocol import CHUNK, CHUNK_FOLDER, CacheConfig
 
@@ -146,7 +146,7 @@ def test_a_file_that_was_not_listed_is_read_with_the_same_login():
     with Mock(Web, {"a": b"a", "b": b"b"}) as server:
         server.intercept = lambda request: not request.headers["Authorization"] and (401,)
         files = locate([server.url.replace("//", "//user:dummy@") + "/a"])
-        assert beside(files, "b").read_bytes(0) == b"b"
+        assert find_sibling(files, "b").read_bytes(0) == b"b"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import stoker
-from stoker.storage.locate import beside, locate
+from stoker.storage.locate import find_sibling, locate
 
 from servers.mocks import Hub, Mock, Web
 
@@ -81,7 +81,10 @@ def test_a_file_that_was_not_listed_comes_from_the_same_commit(hub):
     files = locate([f"{REPO}/d/a.txt"], hub.options)
     hub.main = NEW
     hub.objects[f"{NEW}/d/b.txt"] = b"z\n"
-    assert beside(files, "b.txt").read_bytes(0) == b"b\n" and beside(files, "x.txt") is None
+    assert (
+        find_sibling(files, "b.txt").read_bytes(0) == b"b\n"
+        and find_sibling(files, "x.txt") is None
+    )
 
 
 def test_a_gated_repository_says_what_to_do(hub):

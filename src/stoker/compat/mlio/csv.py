@@ -168,7 +168,7 @@ class _Csv(Decoder):
             report.reject(row, f"in column {self._names[numbers[place]]!r}: {reason}")
         return values.reshape(-1, len(numbers))
 
-    def _explain(self, error: cells.Fault) -> str:
+    def _explain(self, error: cells.CellError) -> str:
         match error.problem:
             case "Width":
                 return f"it has {error.column} field(s), not {len(self._names)}. Check delimiter"

@@ -12,7 +12,7 @@ from stoker.compat.mlio.params import CsvParams
 from stoker.compat.mlio.tensors import DataType
 from stoker.errors import OptionError, unknown_message
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.inference import Class, Seen, Survey
+from stoker.formats.text.inference import CellClass, CellFlags, Survey
 
 
 class Column(NamedTuple):
@@ -85,12 +85,12 @@ def _infer(first: Blobs | None, dialect: Dialect, width: int, where: str) -> lis
 
 
 def _data_type(kind: int, seen: int, field: bytes) -> DataType:
-    if kind == Class.PADDED:  # Stoker keeps 007 as text; to MLIO it is a number.
-        kind = Class.INTEGER if field.strip().lstrip(b"+-").isdigit() else Class.FLOAT
-    kind = Class.INTEGER if kind == Class.LONG else kind
-    if kind == Class.INTEGER and not seen & Seen.HUGE:
-        return DataType.UINT64 if seen & Seen.UNSIGNED else DataType.INT64
-    return DataType.FLOAT64 if kind in (Class.INTEGER, Class.FLOAT) else DataType.STRING
+    if kind == CellClass.PADDED:  # Stoker keeps 007 as text; to MLIO it is a number.
+        kind = CellClass.INTEGER if field.strip().lstrip(b"+-").isdigit() else CellClass.FLOAT
+    kind = CellClass.INTEGER if kind == CellClass.LONG else kind
+    if kind == CellClass.INTEGER and not seen & CellFlags.HUGE:
+        return DataType.UINT64 if seen & CellFlags.UNSIGNED else DataType.INT64
+    return DataType.FLOAT64 if kind in (CellClass.INTEGER, CellClass.FLOAT) else DataType.STRING
 
 
 def _unique(names: list[str], dedupe: bool, where: str) -> list[str]:

@@ -143,8 +143,8 @@ class _CenterCroppedImage(Image):
 class _CenterCrop(Geometry):
     """A centre crop with offsets rounded down. Unlike "center", it never enlarges an image."""
 
-    def misfits(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
-        reasons, scaled = super().misfits(sizes, max_pixels), self._scaled(sizes)
+    def size_errors(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
+        reasons, scaled = super().size_errors(sizes, max_pixels), self._scaled(sizes)
         for row in np.flatnonzero((scaled < np.array(self.size)).any(axis=1)).tolist():
             reasons[row] = (
                 f"its height and width, {tuple(scaled[row].tolist())}, do not cover "

@@ -13,14 +13,14 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from stoker.compat.mlio.errors import DataReaderError
-from stoker.runtime import WAKE_SECONDS, check_stopped, wait_interruptibly, watch
+from stoker.runtime import WAKE_SECONDS, check_stopped, set_stop_check, wait_interruptibly
 
 T = TypeVar("T")
 
 _EXIT_TIMEOUT_SECONDS = 5
 
 
-class Ahead(Generic[T]):
+class OrderedPrefetcher(Generic[T]):
     """Runs the tasks from a generator on a thread pool, up to `depth` ahead of the consumer.
 
     The generator has a thread of its own, because it reads the stores. All the threads stop when
@@ -71,7 +71,7 @@ class Ahead(Generic[T]):
             self._producer.join(timeout)
 
     def _watch_for_stop(self) -> None:
-        watch(lambda: self._stopped)
+        set_stop_check(lambda: self._stopped)
 
     def _produce(self, tasks: Generator[Callable[[], T]], depth: int, threads: int) -> None:
         def run(task: Callable[[], T]) -> T | None:
@@ -94,7 +94,7 @@ class Ahead(Generic[T]):
             self._results.put(end)
 
 
-_running: weakref.WeakSet[Ahead[Any]] = weakref.WeakSet()
+_running: weakref.WeakSet[OrderedPrefetcher[Any]] = weakref.WeakSet()
 
 
 @atexit.register

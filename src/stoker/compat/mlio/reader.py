@@ -16,7 +16,7 @@ from stoker.compat.mlio.decoding import DecodedBatch, Decoder, decode_batch
 from stoker.compat.mlio.errors import log
 from stoker.compat.mlio.example import Example, Schema
 from stoker.compat.mlio.params import DataReaderParams, check
-from stoker.compat.mlio.prefetch import Ahead
+from stoker.compat.mlio.prefetch import OrderedPrefetcher
 from stoker.loader.cores import default_threads
 
 
@@ -83,7 +83,7 @@ class StreamingReader(DataReader):
         self._job = _Job(decoder, replace(params, dataset=list(params.dataset)))
         self._seed = secrets.randbits(64) if params.shuffle_seed is None else params.shuffle_seed
         self._epoch = self._bytes_read = 0
-        self._prefetcher: Ahead[DecodedBatch] | None = None
+        self._prefetcher: OrderedPrefetcher[DecodedBatch] | None = None
         self._peeked: Example | None = None
 
     def read_example(self) -> Example | None:
@@ -119,7 +119,9 @@ class StreamingReader(DataReader):
             params = self._job.params
             depth = params.num_prefetched_examples or default_threads()
             tasks = self._job.tasks(np.random.default_rng([self._epoch, self._seed]))
-            self._prefetcher = Ahead(self, tasks, depth, params.num_parallel_reads or depth)
+            self._prefetcher = OrderedPrefetcher(
+                self, tasks, depth, params.num_parallel_reads or depth
+            )
         if (decoded := self._prefetcher.take()) is None:
             return False
         self._peeked = decoded.example

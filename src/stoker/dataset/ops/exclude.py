@@ -69,7 +69,7 @@ class Exclude(View):
         return Node.rows_at(self, positions, shuffle)
 
 
-def bad_list(node: Node, errors: Mapping[int, str]) -> dict[str, Any]:
+def bad_row_list(node: Node, errors: Mapping[int, str]) -> dict[str, Any]:
     """Returns the JSON data of a list of bad rows, given each row's error message."""
     return {
         "format": LIST_VERSION,

@@ -83,8 +83,8 @@ class Map(View):
         return self.child.maps + 1
 
     @property
-    def batchwise(self) -> bool:
-        return self.batched or self.child.batchwise
+    def depends_on_batch(self) -> bool:
+        return self.batched or self.child.depends_on_batch
 
     @property
     def sliceable(self) -> bool:

@@ -80,7 +80,7 @@ class _BatchDecoder:
         self.indexes = [index for find in context.seek if (index := find())]
         native, sizes, _, stored_channels = read_headers(files, options)
         native &= not options.pillow_only
-        errors = options.geometry.misfits(sizes, options.max_pixels)
+        errors = options.geometry.size_errors(sizes, options.max_pixels)
         self.reasons = {row: reason for row, reason in errors.items() if native[row]}
         self.plan = options.geometry.plan(sizes, keys)
         # For each file: the number of channels reserved for it in `buffer`, and its status.
@@ -156,7 +156,7 @@ class _BatchDecoder:
         """Crops, resizes and flips images from Pillow, given by row, into the output."""
         rows, geometry = np.array(list(group)), self.options.geometry
         sizes = np.array([image.array.shape[:2] for image in group.values()])
-        errors = geometry.misfits(sizes, self.options.max_pixels)
+        errors = geometry.size_errors(sizes, self.options.max_pixels)
         plan = geometry.plan(sizes, None if self.keys is None else self.keys[rows])
         self.plan.table[rows] = plan.table
         shapes = plan.sizes.tolist()

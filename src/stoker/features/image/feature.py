@@ -153,7 +153,7 @@ class Image(Feature):
     def child(self, name: str) -> Feature:
         return self._without_return_crop if name == "image" else Feature()
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
         if isinstance(column, Blobs):
             yield column
         else:

@@ -48,7 +48,7 @@ def decode(
     plan = options.geometry.plan(headers.sizes, keys)
     supported = headers.native & (options.mode == "RGB")
     supported[supported] = _has_end_marker(take(files, np.flatnonzero(supported)))
-    supported[list(options.geometry.misfits(headers.sizes, options.max_pixels))] = False
+    supported[list(options.geometry.size_errors(headers.sizes, options.max_pixels))] = False
     out: Any = [None] * len(files)
     if (size := options.geometry.size) and options.channels:
         shape = len(files), options.channels, *size

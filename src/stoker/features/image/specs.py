@@ -49,8 +49,8 @@ class SpecImage(Feature):
             return [self._convert(image) if image.size else None for image in images]
         return self._convert(images)
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
-        return self.image.pictures(column)
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
+        return self.image.encoded_images(column)
 
     def _convert(self, array: Any) -> Any:
         if self.image.mode == "L":
@@ -74,5 +74,5 @@ class PillowImage(Feature):
         read = partial(pillow.load, mode=self.mode, max_pixels=MAX_PIXELS)
         return context.parse_each(Blobs.of(column), read)
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
-        return Image().pictures(column)
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
+        return Image().encoded_images(column)

@@ -43,7 +43,7 @@ class FrameOptions:
     def plan(self, size: tuple[int, int]) -> Plan:
         """Returns the plan for upright frames of this (height, width)."""
         sizes = np.array([size])
-        for reason in self.geometry.misfits(sizes, 1 << 62).values():
+        for reason in self.geometry.size_errors(sizes, 1 << 62).values():
             raise DataError(reason)
         keys = np.array([self.key], np.uint64) if self.geometry.random else None
         return self.geometry.plan(sizes, keys)

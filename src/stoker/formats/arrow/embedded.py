@@ -15,7 +15,7 @@ from stoker.features.arrays import Array
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.nested import Sequence, Struct
 from stoker.features.wrapper import Wrapper
-from stoker.storage.references import ANYWHERE, PathResolver
+from stoker.storage.references import UNRESTRICTED, PathResolver
 
 # `Dataset.config()` prints the resolver under this key.
 _RESOLVER_METADATA = {"config_name": "home"}
@@ -30,7 +30,7 @@ class FileStruct(Struct):
     """
 
     resolver: PathResolver = field(
-        default=ANYWHERE, kw_only=True, compare=False, repr=False, metadata=_RESOLVER_METADATA
+        default=UNRESTRICTED, kw_only=True, compare=False, repr=False, metadata=_RESOLVER_METADATA
     )
 
     def override(self, new: Any) -> Feature:
@@ -58,8 +58,8 @@ class _Content(Wrapper):
     def override(self, new: Any) -> Feature:
         return replace(self, feature=self.feature.override(new))
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
-        return self.feature.pictures(_valid_values(column["bytes"])[0])
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
+        return self.feature.encoded_images(_valid_values(column["bytes"])[0])
 
 
 def with_resolver(feature: Feature, resolver: PathResolver) -> Feature:
@@ -75,18 +75,24 @@ def with_resolver(feature: Feature, resolver: PathResolver) -> Feature:
     return feature
 
 
-def unwrap(feature: Feature, column: Column, context: Context, resolver: PathResolver) -> Column:
+def load_file_contents(
+    feature: Feature, column: Column, context: Context, resolver: PathResolver
+) -> Column:
     """Replaces each declared file in the column, at any depth, with the file's content."""
     match column, feature:
         case Nullable(), _:
             present = context.subset(np.flatnonzero(column.valid))
-            return Nullable(unwrap(feature, column.values, present, resolver), column.valid)
+            return Nullable(
+                load_file_contents(feature, column.values, present, resolver), column.valid
+            )
         case Ragged(), Sequence():
-            items = unwrap(feature.feature, column.values, context.items(column.offsets), resolver)
+            items = load_file_contents(
+                feature.feature, column.values, context.items(column.offsets), resolver
+            )
             return Ragged(items, column.offsets)
         case dict(), Struct():
             return {
-                name: unwrap(feature[name], inner, context.field(name), resolver)
+                name: load_file_contents(feature[name], inner, context.field(name), resolver)
                 for name, inner in column.items()
             }
         case dict(), _ if not isinstance(feature, Array):

@@ -27,7 +27,7 @@ from stoker.storage.references import MediaRoot, PathResolver
 _INDEX_VERSION = 5
 # A row group that is larger than this once decoded is split into pieces, which are separate blocks.
 # Changing these three values changes the sample order.
-_LARGEST_GROUP = 256 << 20
+_MAX_GROUP_BYTES = 256 << 20
 _PIECES_PER_MAX_GROUP = 8
 _MAX_PIECES = 1 << 14
 _STREAM_BUFFER = 1 << 20
@@ -164,8 +164,8 @@ def _decoded_size(chunk: Any, width: int | None) -> int:
 def _split_into_blocks(schema: Any, rows: Ints, sizes: Ints, starts: Ints, stops: Ints) -> Scan:
     """Makes a block of each row group, or of each piece of a group that is too large."""
     totals = sizes.sum(axis=1)
-    is_split = (totals > _LARGEST_GROUP) & (rows > 1)
-    piece_counts = np.clip(totals // (_LARGEST_GROUP // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES)
+    is_split = (totals > _MAX_GROUP_BYTES) & (rows > 1)
+    piece_counts = np.clip(totals // (_MAX_GROUP_BYTES // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES)
     piece_rows = np.maximum(np.where(is_split, -(-rows // piece_counts), rows), 1)
     counts = -(-rows // piece_rows)
     group, piece = np.repeat(np.arange(len(rows)), counts), runs(counts * 0, counts)

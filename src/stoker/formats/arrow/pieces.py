@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.columns import Bytes
-from stoker.storage.copies import expanded
+from stoker.storage.copies import cached_copy_path
 from stoker.storage.files import Files, digest
 from stoker.storage.mapped import map_file
 from stoker.storage.signatures import content_stamp
@@ -31,7 +31,9 @@ def read_piece(
     version = digest(file.version_digest().encode(), content_stamp(file.path(0)))
 
     def map_copy() -> memoryview:
-        return map_file(expanded(cache_key, version, lambda out: _write(out, batches(), rows)))
+        return map_file(
+            cached_copy_path(cache_key, version, lambda out: _write(out, batches(), rows))
+        )
 
     try:
         mapped = np.frombuffer(map_copy(), np.uint8)

@@ -16,10 +16,10 @@ from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.features.base import Context
 from stoker.formats.arrow.chunks import Chunk, RowRuns, chunk_of, gather, list_views
-from stoker.formats.arrow.embedded import unwrap
+from stoker.formats.arrow.embedded import load_file_contents
 from stoker.formats.base import ListViews, Reading, Source, locate_rows
 from stoker.storage import blocks
-from stoker.storage.references import ANYWHERE
+from stoker.storage.references import UNRESTRICTED
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class ArrowSource(Source):
     """A source that gathers rows from blocks. Subclasses provide the blocks through `fetch`."""
 
     schema: Any
-    resolver = ANYWHERE
+    resolver = UNRESTRICTED
     starts: Ints  # The first row of each block, then the number of rows.
 
     def __len__(self) -> int:
@@ -69,7 +69,9 @@ class ArrowSource(Source):
                 context = Context(
                     reject, lambda: np.zeros(len(rows), np.uint64), runtime=reading.runtime
                 )
-                found[name] = unwrap(self.features[name], column, context, self.resolver)
+                found[name] = load_file_contents(
+                    self.features[name], column, context, self.resolver
+                )
         return found
 
     def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:

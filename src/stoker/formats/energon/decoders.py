@@ -74,5 +74,5 @@ class Forgiving(Wrapper):
     def override(self, new: Any) -> Feature:
         return Forgiving(self.feature.override(new))
 
-    def pictures(self, column: Column) -> Iterator[Blobs]:
-        return self.feature.pictures(column)
+    def encoded_images(self, column: Column) -> Iterator[Blobs]:
+        return self.feature.encoded_images(column)

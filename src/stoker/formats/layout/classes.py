@@ -22,7 +22,7 @@ from stoker.formats.layout.splits import (
     common_prefix,
 )
 from stoker.storage.files import is_hidden
-from stoker.storage.locate import filled_folders, names_in
+from stoker.storage.locate import list_folders, nonempty_subfolders
 
 
 @dataclass(frozen=True)
@@ -147,14 +147,14 @@ def _related_classes(
     if not data.is_folder:
         if not folder or any(len(parts) != 1 for parts in layout.folders.parts.values()):
             return {}
-        found = filled_folders(data, [folder], wanted)
+        found = nonempty_subfolders(data, [folder], wanted)
         if found[folder] - folder_classes:
             # If the selection takes whole classes from a larger set, only those are numbered.
-            listed = names_in(data, (f"{folder}{name}/" for name in layout.folders.parts))
+            listed = list_folders(data, (f"{folder}{name}/" for name in layout.folders.parts))
             counts = (sum(wanted(n) and not is_hidden(n) for n in names) for _, names in listed)
             if not any(map(gt, counts, np.bincount(layout.folders.folder_of_file))):
                 return {}
-    found |= filled_folders(data, sorted(_other_splits(folder)), wanted)
+    found |= nonempty_subfolders(data, sorted(_other_splits(folder)), wanted)
     return {other: classes for other, classes in found.items() if classes & folder_classes}
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from stoker.errors import OptionError
 from stoker.storage.files import Files
-from stoker.storage.locate import is_url, names_in
+from stoker.storage.locate import is_url, list_folders
 
 # Maps the folder of a table's log to the kind of table, and a way to read its live rows.
 _LOGS = {
@@ -28,7 +28,7 @@ def check_lake(listed: Files, chosen: Files, format: str) -> None:
         return
     _check_no_log(listed.root, (listed if format == "parquet" else chosen).each_name())
     for folder in _unlisted_roots(chosen) if format == "parquet" else ():
-        for log, names in names_in(chosen, [f"{folder}{log}/" for log in _LOGS]):
+        for log, names in list_folders(chosen, [f"{folder}{log}/" for log in _LOGS]):
             _check_no_log(folder, (log.removeprefix(folder) + name for name in names))
 
 

@@ -48,7 +48,7 @@ def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
     if named is not None:
         check_choice("format", named, registry.FORMATS)
     for name, format in registry.FORMATS.items():
-        if named in (None, name) and format.marks(listed):
+        if named in (None, name) and format.matches_markers(listed):
             return Layout.whole(name, listed)
     if not isinstance(split, str | None):
         raise OptionError(f'split is one name, such as "train", not {split!r}.')

@@ -12,7 +12,7 @@ from stoker.errors import DataError
 from stoker.formats.frames import FramedRecords
 from stoker.storage.compression import plain_name
 from stoker.storage.files import Files
-from stoker.storage.locate import beside
+from stoker.storage.locate import find_sibling
 
 
 class Keys:
@@ -47,7 +47,7 @@ def find_idx_files(data: Files, listing: Files) -> dict[int, Files]:
         wanted = posixpath.splitext(name[: len(plain_name(name))])[0] + ".idx"
         if wanted in numbers:
             idx_files[number] = listing.take([numbers[wanted]])
-        elif not listing.is_folder and (found := beside(listing, wanted)):
+        elif not listing.is_folder and (found := find_sibling(listing, wanted)):
             idx_files[number] = found
     return idx_files
 

@@ -51,7 +51,7 @@ class Cells(NamedTuple):
     nulls: NDArray[np.int64]  # The positions of the nulls in the flattened matrix.
 
 
-class Fault(NamedTuple):
+class CellError(NamedTuple):
     """The first error in a bad row, or a notice that a cell of a good row was truncated."""
 
     row: int
@@ -75,7 +75,7 @@ def parse(
     width: int,
     targets: Sequence[Target],
     runtime: Runtime = INLINE,
-) -> tuple[list[Cells], list[Fault]]:
+) -> tuple[list[Cells], list[CellError]]:
     """Parses rows of `width` fields into one `Cells` for each target.
 
     A bad row keeps its position in the result, and is reported in the list of errors.
@@ -89,7 +89,7 @@ def parse(
         for dtype, columns, _ in targets
     ]
     results: dict[int, list[Any]] = {}
-    errors: list[Fault] = []
+    errors: list[CellError] = []
 
     def parse_piece(start: int, stop: int) -> None:
         outputs = [
@@ -99,7 +99,7 @@ def parse(
         results[start], piece_errors = _native.parse_csv(
             read(slice(start, stop)), dialect, width, outputs
         )
-        errors.extend(Fault(start + row, *details) for row, *details in piece_errors)
+        errors.extend(CellError(start + row, *details) for row, *details in piece_errors)
 
     runtime.spread(count, parse_piece, count * _PIECE_BYTES // (int(rows.lengths.sum()) + 1) + 1)
     cells = []
@@ -113,7 +113,7 @@ def parse(
 
 
 def explain(
-    error: Fault, dialect: Dialect, width: int, name: str, dtype: str, is_first: bool
+    error: CellError, dialect: Dialect, width: int, name: str, dtype: str, is_first: bool
 ) -> str:
     """Describes a parse error and its remedy.
 

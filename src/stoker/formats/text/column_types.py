@@ -13,7 +13,14 @@ from stoker.features.text import Text
 from stoker.features.values import Timestamp, Value
 from stoker.formats.text import cells
 from stoker.formats.text.cells import Target
-from stoker.formats.text.inference import BOOLEANS, NUMBERS, TIMES, Class, InferredType, Seen
+from stoker.formats.text.inference import (
+    BOOLEANS,
+    NUMBERS,
+    TIMES,
+    CellClass,
+    CellFlags,
+    InferredType,
+)
 from stoker.formats.text.notation import NotationResolver
 
 _TOO_LONG = "its whole numbers do not fit 64 bits"
@@ -44,9 +51,9 @@ def target_for(dtype: str, column: int, notations: NotationResolver) -> Target:
     return Target("string" if dtype == "bytes" else dtype, [column])
 
 
-def feature_for(dtype: str, seen: Seen) -> Feature:
+def feature_for(dtype: str, seen: CellFlags) -> Feature:
     if dtype.startswith("datetime64") and dtype != "datetime64[D]":
-        return Timestamp(dtype, zone="UTC" if Seen.ZONED in seen else None)
+        return Timestamp(dtype, zone="UTC" if CellFlags.ZONED in seen else None)
     return {"string": Text(), "bytes": Raw()}.get(dtype) or Value(dtype)
 
 
@@ -75,7 +82,7 @@ def infer_target(column: int, notations: NotationResolver) -> tuple[Target, Infe
         return Target("bool" if inferred.family is BOOLEANS else "string", [column]), inferred
     if dtype == "string":
         return Target(dtype, [column]), InferredType(None, NUMBERS, _TOO_LONG)
-    if dtype == "float64" and (row := survey.first(column, [Class.LONG])) >= 0:
+    if dtype == "float64" and (row := survey.first(column, [CellClass.LONG])) >= 0:
         where, cell, name = notations.locate(row, column)
         raise DataError(
             f"{where}, field {name!r}: the column has fractions, and float64 would round "

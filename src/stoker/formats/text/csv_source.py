@@ -17,12 +17,12 @@ from stoker.features.base import Feature
 from stoker.features.values import Value
 from stoker.formats.base import Matrix, Reading, locate_rows
 from stoker.formats.text import cells
-from stoker.formats.text.cells import Cells, Fault, Target
+from stoker.formats.text.cells import CellError, Cells, Target
 from stoker.formats.text.column_types import dtype_name, feature_for, infer_target, target_for
 from stoker.formats.text.diagnostics import type_warning
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.indexed import RowSource
-from stoker.formats.text.inference import Class, Survey
+from stoker.formats.text.inference import CellClass, Survey
 from stoker.formats.text.notation import Notation, NotationResolver
 from stoker.storage.files import Files
 from stoker.storage.index import Index
@@ -106,12 +106,12 @@ class CsvSource(RowSource):
     def with_matrix(self, field: str, matrix: Matrix) -> CsvSource | None:
         parts = [self._targets[name] for name in matrix.columns]
         counts = Survey(self.index["survey"]).counts
-        fractions = counts[:, [Class.FLOAT, Class.OTHER_MARK]].sum(axis=1)
+        fractions = counts[:, [CellClass.FLOAT, CellClass.OTHER_MARK]].sum(axis=1)
         # Plain integers parse the same way in every notation.
         notations = {
             part.notation
             for part in parts
-            if part.notation and counts[part.columns, Class.FLOAT : Class.BOOLEAN].any()
+            if part.notation and counts[part.columns, CellClass.FLOAT : CellClass.BOOLEAN].any()
         }
 
         def parses_alike(part: Target) -> bool:
@@ -188,7 +188,7 @@ class CsvSource(RowSource):
     def _reject(
         self,
         rows: Ints,
-        errors: list[Fault],
+        errors: list[CellError],
         targets: list[Target],
         order: list[int],
         reading: Reading,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from stoker.formats.text.cells import Fault, explain
+from stoker.formats.text.cells import CellError, explain
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.inference import Class, InferredType, Survey
+from stoker.formats.text.inference import CellClass, InferredType, Survey
 
 _WITH_UNIT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+(\s?[%$€£¥]|\s[A-Za-zµ°]{1,3})")
 
@@ -27,11 +27,15 @@ def type_warning(
     count = survey.count(column, inferred.mismatches)
     if not count and dtype != "string":
         return None
-    if (row := survey.first(column, inferred.mismatches or inferred.family or [Class.TEXT])) < 0:
+    if (
+        row := survey.first(column, inferred.mismatches or inferred.family or [CellClass.TEXT])
+    ) < 0:
         return None
     where, cell, name = locate(row, column)
     if dtype != "string":
-        reason = explain(Fault(row, 0, "Syntax", cell), dialect, 0, name, dtype, is_first=row == 0)
+        reason = explain(
+            CellError(row, 0, "Syntax", cell), dialect, 0, name, dtype, is_first=row == 0
+        )
         reason += f". The column has {count:,} such bad row(s)"
     elif inferred.text_reason:
         reason = f"the column is read as text, since {inferred.text_reason}. Pass types= to choose"

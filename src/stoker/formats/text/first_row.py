@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from stoker.formats.text.inference import FAMILIES, NUMBERS, Class, Survey
+from stoker.formats.text.inference import FAMILIES, NUMBERS, CellClass, Survey
 
 _DIGITS = re.compile(r"\d+")
 _MIN_ANSWERS = 16  # A question above this many values that are not questions is a column name.
@@ -44,7 +44,7 @@ def classify_row(
     families, below_families = _families(first_survey), _families(below_survey)
     # A column may be called "inf" or "nan".
     families[[i for i in np.flatnonzero(families == _NUMERIC) if not _DIGITS.search(cells[i])]] = -1
-    filled = first_survey.counts[:, Class.INTEGER :].any(axis=1)
+    filled = first_survey.counts[:, CellClass.INTEGER :].any(axis=1)
     mismatched = np.flatnonzero(
         filled & (below_families >= 0) & (families != below_families)
     ).tolist()
@@ -62,8 +62,10 @@ def classify_row(
     if names:
         # The row is still data if most of its cells have their column's type, unless those cells
         # form a series such as 400, 401, 402. An integer above floats does not count as a match.
-        is_float = below_survey.counts[:, Class.FLOAT] > below_survey.counts[:, Class.INTEGER]
-        is_integer = first_survey.counts[:, Class.INTEGER] > 0
+        is_float = (
+            below_survey.counts[:, CellClass.FLOAT] > below_survey.counts[:, CellClass.INTEGER]
+        )
+        is_integer = first_survey.counts[:, CellClass.INTEGER] > 0
         matching = (families >= 0) & (families == below_families) & ~(is_float & is_integer)
         is_series = _is_monotonic([cells[i] for i in values]) and not any(
             values[0] < i < values[-1] for i in names
@@ -91,7 +93,7 @@ def classify_row(
 def _families(survey: Survey) -> np.typing.NDArray[np.int64]:
     """Returns each column's index in `FAMILIES`, or -1 if no family has over 2/3 of its values."""
     counts = np.stack([survey.counts[:, family].sum(axis=1) for family in FAMILIES], axis=1)
-    is_dominant = 3 * counts.max(axis=1) > 2 * survey.counts[:, Class.INTEGER :].sum(axis=1)
+    is_dominant = 3 * counts.max(axis=1) > 2 * survey.counts[:, CellClass.INTEGER :].sum(axis=1)
     return np.where(is_dominant, counts.argmax(axis=1), -1)
 
 

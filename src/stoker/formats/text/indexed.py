@@ -22,7 +22,7 @@ from stoker.runtime import INLINE, Runtime
 from stoker.storage.cache import progress
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter
-from stoker.storage.parallel import in_turn
+from stoker.storage.parallel import iterate_with_prefetch
 
 _ARRAYS = {"start": "i8", "length": "u4", "jump_rows": "i8", "jump_lines": "i8"}
 
@@ -38,7 +38,7 @@ def index_rows(
         writer.append(name, np.empty(0, dtype))
     first_rows, count, line = [0], 0, -1
     with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number in in_turn(files):
+        for number in iterate_with_prefetch(files):
             with files.open(number) as file:
                 for chunk in chunks_of(number, file.read):
                     jumps = np.flatnonzero(np.diff(chunk.lines, prepend=line) != 1)

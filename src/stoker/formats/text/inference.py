@@ -18,7 +18,7 @@ _MAX_MISMATCHES = 3
 _MIN_CODE_LISTS = 8
 
 
-class Class(IntEnum):
+class CellClass(IntEnum):
     """The kind of value in a cell. It mirrors an enum in rust/text/src/survey.rs, with examples."""
 
     EMPTY = 0
@@ -40,7 +40,7 @@ class Class(IntEnum):
     TEXT = auto()
 
 
-class Seen(IntFlag):
+class CellFlags(IntFlag):
     """Properties that at least one cell of a column has. See rust/text/src/survey.rs for each."""
 
     NEGATIVE = auto()
@@ -60,23 +60,31 @@ class Seen(IntFlag):
     LIST = auto()
 
 
-_PLAIN_NUMBERS = [Class.INTEGER, Class.FLOAT, Class.LONG]
+_PLAIN_NUMBERS = [CellClass.INTEGER, CellClass.FLOAT, CellClass.LONG]
 # Numbers that contain a thousands separator or a decimal mark other than the dialect's.
-WITH_SEPARATORS = [Class.GROUPED, Class.OTHER_MARK, Class.EITHER_MARK]
-NUMBERS = [*_PLAIN_NUMBERS, *WITH_SEPARATORS, Class.ACCOUNTING, Class.PADDED]
-BOOLEANS = [Class.BOOLEAN]
-TIMES = [Class.TIME, Class.DAY_FIRST, Class.MONTH_FIRST, Class.EITHER_FIRST, Class.SHORT_YEAR]
+WITH_SEPARATORS = [CellClass.GROUPED, CellClass.OTHER_MARK, CellClass.EITHER_MARK]
+NUMBERS = [*_PLAIN_NUMBERS, *WITH_SEPARATORS, CellClass.ACCOUNTING, CellClass.PADDED]
+BOOLEANS = [CellClass.BOOLEAN]
+TIMES = [
+    CellClass.TIME,
+    CellClass.DAY_FIRST,
+    CellClass.MONTH_FIRST,
+    CellClass.EITHER_FIRST,
+    CellClass.SHORT_YEAR,
+]
 FAMILIES = NUMBERS, BOOLEANS, TIMES
-_NOT_NULL = [cell_class for cell_class in Class if cell_class not in (Class.EMPTY, Class.MISSING)]
+_NOT_NULL = [
+    cell_class for cell_class in CellClass if cell_class not in (CellClass.EMPTY, CellClass.MISSING)
+]
 
 
 class InferredType(NamedTuple):
     """The inferred type of a column, and the cells that do not fit it."""
 
-    family: list[Class] | None  # One of `FAMILIES`, or None for text.
+    family: list[CellClass] | None  # One of `FAMILIES`, or None for text.
     # For a typed column, the cell classes that do not fit. For a text column whose cells are mostly
     # of another type, the classes that make it text.
-    mismatches: list[Class]
+    mismatches: list[CellClass]
     text_reason: str = ""  # Why the column is text even though all its cells are of one family.
 
 
@@ -84,14 +92,14 @@ class Survey:
     """Statistics about the cells of each column, from which its type is inferred.
 
     `counts[column, cell_class]` is the number of cells of a class, and `firsts` gives the first row
-    with such a cell. `seen[column]` holds the column's `Seen` flags. All three are views of
+    with such a cell. `seen[column]` holds the column's `CellFlags` flags. All three are views of
     `table`.
     """
 
     def __init__(self, table: Ints) -> None:
-        self.table = table.reshape(-1, 2 * len(Class) + 1)
-        self.counts = self.table[:, : len(Class)]
-        self.firsts = self.table[:, len(Class) : -1]
+        self.table = table.reshape(-1, 2 * len(CellClass) + 1)
+        self.counts = self.table[:, : len(CellClass)]
+        self.firsts = self.table[:, len(CellClass) : -1]
         self.seen = self.table[:, -1]
 
     @classmethod
@@ -103,13 +111,13 @@ class Survey:
         self.counts += later.counts
         self.seen |= later.seen
 
-    def count(self, column: int, classes: list[Class]) -> int:
+    def count(self, column: int, classes: list[CellClass]) -> int:
         return sum(map(self.counts[column].tolist().__getitem__, classes))
 
-    def seen_in(self, column: int) -> Seen:
-        return Seen(int(self.seen[column]))
+    def seen_in(self, column: int) -> CellFlags:
+        return CellFlags(int(self.seen[column]))
 
-    def first(self, column: int, classes: list[Class]) -> int:
+    def first(self, column: int, classes: list[CellClass]) -> int:
         """Returns the first row with a cell of one of these classes, or -1."""
         rows = (
             int(self.firsts[column, cell_class])
@@ -119,51 +127,57 @@ class Survey:
         return min(rows, default=-1)
 
     def is_empty(self, column: int) -> bool:
-        return not self.counts[column, Class.MISSING :].any()
+        return not self.counts[column, CellClass.MISSING :].any()
 
     def plain_dtypes(self) -> list[str]:
         """Returns the dtype of each column that holds only plain numbers, and "" for the others.
 
         This is a vectorised shortcut that keeps files with thousands of columns quick to open.
         """
-        plain = ~self.counts[:, Class.LONG :].any(axis=1) & (self.seen & Seen.WIDE == 0)
-        whole = plain & (self.counts[:, Class.INTEGER] > 0) & (self.counts[:, Class.FLOAT] == 0)
-        fractions = plain & (self.seen & Seen.OWN_MARK > 0)
+        plain = ~self.counts[:, CellClass.LONG :].any(axis=1) & (self.seen & CellFlags.WIDE == 0)
+        whole = (
+            plain & (self.counts[:, CellClass.INTEGER] > 0) & (self.counts[:, CellClass.FLOAT] == 0)
+        )
+        fractions = plain & (self.seen & CellFlags.OWN_MARK > 0)
         return list(np.where(whole, "int64", np.where(fractions, "float64", "")).tolist())
 
     def infer_type(self, column: int) -> InferredType:
         counts, seen = self.counts[column].tolist(), self.seen_in(column)
 
-        def count(classes: list[Class]) -> int:
+        def count(classes: list[CellClass]) -> int:
             return sum(counts[cell_class] for cell_class in classes)
 
         family = max(FAMILIES, key=count)
-        other_classes: list[Class] = [
+        other_classes: list[CellClass] = [
             cell_class for cell_class in _NOT_NULL if cell_class not in family
         ]
         if family is NUMBERS and count(WITH_SEPARATORS):
             # If the column has lists such as `1,4,7`, then `8,20` is a list too, unless the lists
             # are rare enough to be typos. Telephone numbers and IP addresses can look like numbers
             # with thousands separators, so at least one cell must be clearly a number.
-            are_lists = Seen.LIST in seen and 100 * counts[Class.TEXT] > count(WITH_SEPARATORS)
-            are_lists |= Seen.AMOUNT not in seen and counts[Class.GROUPED] >= _MIN_CODE_LISTS
-            if are_lists or not (Seen.AMOUNT in seen or count(_PLAIN_NUMBERS)):
+            are_lists = CellFlags.LIST in seen and 100 * counts[CellClass.TEXT] > count(
+                WITH_SEPARATORS
+            )
+            are_lists |= (
+                CellFlags.AMOUNT not in seen and counts[CellClass.GROUPED] >= _MIN_CODE_LISTS
+            )
+            if are_lists or not (CellFlags.AMOUNT in seen or count(_PLAIN_NUMBERS)):
                 return InferredType(None, [])
         fitting, others = count(family), count(other_classes)
-        padded = counts[Class.PADDED] if family is NUMBERS else 0
+        padded = counts[CellClass.PADDED] if family is NUMBERS else 0
         if fitting <= others or 10 * padded > fitting:
             return InferredType(None, [])
         if padded:
-            return InferredType(None, [Class.PADDED])
+            return InferredType(None, [CellClass.PADDED])
         if 9 * others > fitting and (others > _MAX_MISMATCHES or 3 * others > fitting):
             return InferredType(None, other_classes)
-        if family is TIMES and Seen.ZONED | Seen.UNZONED in seen:
+        if family is TIMES and CellFlags.ZONED | CellFlags.UNZONED in seen:
             return InferredType(None, TIMES, "only some of its times have a zone")
         return InferredType(family, other_classes)
 
     def time_dtype(self, column: int) -> str:
         seen = self.seen_in(column)
-        unit = "ns" if Seen.NANOS in seen else "us" if Seen.CLOCK in seen else "D"
+        unit = "ns" if CellFlags.NANOS in seen else "us" if CellFlags.CLOCK in seen else "D"
         return f"datetime64[{unit}]"
 
     def number_dtype(self, column: int, other_mark: bool) -> str:
@@ -171,9 +185,13 @@ class Survey:
 
         `other_mark` says that the column's decimal mark is not the dialect's.
         """
-        seen, floats = self.seen_in(column), self.count(column, [Class.FLOAT])
-        if Seen.OTHER_FRACTION in seen if other_mark else floats or Seen.OWN_FRACTION in seen:
+        seen, floats = self.seen_in(column), self.count(column, [CellClass.FLOAT])
+        if (
+            CellFlags.OTHER_FRACTION in seen
+            if other_mark
+            else floats or CellFlags.OWN_FRACTION in seen
+        ):
             return "float64"
-        if Seen.HUGE in seen or Seen.UNSIGNED | Seen.NEGATIVE in seen:
+        if CellFlags.HUGE in seen or CellFlags.UNSIGNED | CellFlags.NEGATIVE in seen:
             return "string"
-        return "uint64" if Seen.UNSIGNED in seen else "int64"
+        return "uint64" if CellFlags.UNSIGNED in seen else "int64"

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from stoker.errors import DataError
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.inference import NUMBERS, TIMES, WITH_SEPARATORS, Class, Seen, Survey
+from stoker.formats.text.inference import (
+    NUMBERS,
+    TIMES,
+    WITH_SEPARATORS,
+    CellClass,
+    CellFlags,
+    Survey,
+)
 
 
 class Notation(NamedTuple):
@@ -47,32 +54,32 @@ class NotationResolver:
     def of_times(self, column: int) -> Notation:
         return Notation(self.dialect.decimal, date_order=self.date_order or self._order(column))
 
-    def mismatches(self, notation: Notation) -> list[Class]:
+    def mismatches(self, notation: Notation) -> list[CellClass]:
         """Returns the classes of numbers and dates that this notation cannot parse."""
-        orders = {"dmy": [Class.MONTH_FIRST], "mdy": [Class.DAY_FIRST]}
-        other_mark = [Class.OTHER_MARK] * (notation.decimal == self.dialect.decimal)
-        return [Class.ACCOUNTING, *other_mark, *orders.get(notation.date_order or "", [])]
+        orders = {"dmy": [CellClass.MONTH_FIRST], "mdy": [CellClass.DAY_FIRST]}
+        other_mark = [CellClass.OTHER_MARK] * (notation.decimal == self.dialect.decimal)
+        return [CellClass.ACCOUNTING, *other_mark, *orders.get(notation.date_order or "", [])]
 
     def _decimal(self, column: int) -> str:
         survey, delimiter = self.survey, self.dialect.delimiter
-        seen, commas = survey.seen_in(column), survey.count(column, [Class.OTHER_MARK])
-        ambiguous = survey.count(column, [Class.EITHER_MARK])
+        seen, commas = survey.seen_in(column), survey.count(column, [CellClass.OTHER_MARK])
+        ambiguous = survey.count(column, [CellClass.EITHER_MARK])
         remedy = 'decimal="," if commas are decimal marks, or decimal="." if points are'
         if commas:
-            if Seen.OWN_MARK not in seen and self._commas_are_decimal:
+            if CellFlags.OWN_MARK not in seen and self._commas_are_decimal:
                 return ","
             commas_are_rare = 10 * commas <= survey.count(column, NUMBERS)
             if commas_are_rare and (
-                Seen.OWN_MARK in seen or not (ambiguous or Seen.THREE_DECIMALS in seen)
+                CellFlags.OWN_MARK in seen or not (ambiguous or CellFlags.THREE_DECIMALS in seen)
             ):
                 return "."  # The few cells with a comma become bad rows.
             problem = "may be a number with a decimal comma, or a list"
-            if Seen.OWN_MARK in seen:
+            if CellFlags.OWN_MARK in seen:
                 problem = (
                     "needs a decimal comma, but other cells of the column need a decimal point"
                 )
-            raise self._ambiguity_error(column, [Class.OTHER_MARK], problem, remedy)
-        if Seen.OWN_MARK in seen or not (ambiguous or Seen.THREE_DECIMALS in seen):
+            raise self._ambiguity_error(column, [CellClass.OTHER_MARK], problem, remedy)
+        if CellFlags.OWN_MARK in seen or not (ambiguous or CellFlags.THREE_DECIMALS in seen):
             return "."
         if len(self._known_marks) == 1:
             return next(iter(self._known_marks))
@@ -80,15 +87,15 @@ class NotationResolver:
             return "."
         problem = "may be a fraction or have a thousands separator, and no other cell shows which"
         raise self._ambiguity_error(
-            column, [Class.EITHER_MARK if ambiguous else Class.FLOAT], problem, remedy
+            column, [CellClass.EITHER_MARK if ambiguous else CellClass.FLOAT], problem, remedy
         )
 
     @cached_property
     def _commas_are_decimal(self) -> bool:
         """Whether `8,20` is a number. Without further evidence, it could be a list of labels."""
         return self.dialect.delimiter == ";" or any(
-            Seen.SURELY_OTHER_MARK in self.survey.seen_in(column)
-            and Seen.OWN_MARK not in self.survey.seen_in(column)
+            CellFlags.SURELY_OTHER_MARK in self.survey.seen_in(column)
+            and CellFlags.OWN_MARK not in self.survey.seen_in(column)
             for column in self._columns_of(NUMBERS)
         )
 
@@ -97,33 +104,33 @@ class NotationResolver:
         """The decimal marks that at least one column clearly uses."""
         marks = set()
         for column in self._columns_of(NUMBERS):
-            if Seen.OWN_MARK in self.survey.seen_in(column):
+            if CellFlags.OWN_MARK in self.survey.seen_in(column):
                 marks.add(".")
-            elif self.survey.count(column, [Class.OTHER_MARK]) and self._commas_are_decimal:
+            elif self.survey.count(column, [CellClass.OTHER_MARK]) and self._commas_are_decimal:
                 marks.add(",")
         return marks
 
     def _order(self, column: int) -> str | None:
         remedy = 'date_order="dmy" if the day comes first, or "mdy" if the month does'
-        if self.survey.count(column, [Class.SHORT_YEAR]):
+        if self.survey.count(column, [CellClass.SHORT_YEAR]):
             remedy += ', or "ymd" if the year does (69 to 99 are then read as 1969 to 1999)'
             raise self._ambiguity_error(
-                column, [Class.SHORT_YEAR], "has a year of two digits", remedy
+                column, [CellClass.SHORT_YEAR], "has a year of two digits", remedy
             )
         orders = self._orders_in(column)
         if len(orders) > 1:
-            where, cell, _ = self.locate(self.survey.first(column, [Class.DAY_FIRST]), column)
+            where, cell, _ = self.locate(self.survey.first(column, [CellClass.DAY_FIRST]), column)
             problem = f"has the month first, but {cell!r} ({where}) has the day first"
-            raise self._ambiguity_error(column, [Class.MONTH_FIRST], problem, remedy)
-        if not orders and self.survey.count(column, [Class.EITHER_FIRST]):
+            raise self._ambiguity_error(column, [CellClass.MONTH_FIRST], problem, remedy)
+        if not orders and self.survey.count(column, [CellClass.EITHER_FIRST]):
             orders = self._known_orders
             if len(orders) != 1:
                 problem = "may have the day or the month first, and no other date shows which"
-                raise self._ambiguity_error(column, [Class.EITHER_FIRST], problem, remedy)
+                raise self._ambiguity_error(column, [CellClass.EITHER_FIRST], problem, remedy)
         return next(iter(orders), None)
 
     def _orders_in(self, column: int) -> set[str]:
-        classes = {"dmy": Class.DAY_FIRST, "mdy": Class.MONTH_FIRST}
+        classes = {"dmy": CellClass.DAY_FIRST, "mdy": CellClass.MONTH_FIRST}
         return {
             order
             for order, cell_class in classes.items()
@@ -134,12 +141,12 @@ class NotationResolver:
     def _known_orders(self) -> set[str]:
         return {order for column in self._columns_of(TIMES) for order in self._orders_in(column)}
 
-    def _columns_of(self, family: list[Class]) -> list[int]:
+    def _columns_of(self, family: list[CellClass]) -> list[int]:
         columns = range(len(self.survey.table))
         return [column for column in columns if self.survey.infer_type(column).family is family]
 
     def _ambiguity_error(
-        self, column: int, classes: list[Class], problem: str, remedy: str
+        self, column: int, classes: list[CellClass], problem: str, remedy: str
     ) -> DataError:
         where, cell, name = self.locate(self.survey.first(column, classes), column)
         return DataError(

@@ -9,7 +9,7 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Blobs, take
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.inference import Class, Survey
+from stoker.formats.text.inference import CellClass, Survey
 from stoker.formats.text.rows import Chunk, Quotes
 
 # At most this many rows in each chunk have their lines surveyed separately.
@@ -46,13 +46,16 @@ class QuoteStats:
         candidates = multiline_rows[
             _native.joined_rows(take(chunk.rows, multiline_rows), dialect, len(survey.table))
         ]
-        typed = survey.counts[:, Class.INTEGER : Class.TEXT].sum(1) > survey.counts[:, Class.TEXT]
+        typed = (
+            survey.counts[:, CellClass.INTEGER : CellClass.TEXT].sum(1)
+            > survey.counts[:, CellClass.TEXT]
+        )
         for row in candidates[:_MAX_SURVEYED_ROWS].tolist():
             texts = chunk.rows[row].replace((dialect.quote or "").encode(), b"").splitlines()[1:]
             lines = Survey.of(Blobs.of(texts), replace(dialect, quote=None), len(survey.table))
-            values = lines.counts[typed, Class.INTEGER : Class.TEXT].sum(1)
+            values = lines.counts[typed, CellClass.INTEGER : CellClass.TEXT].sum(1)
             if not typed.any() or (
-                values.any() and (values >= lines.counts[typed, Class.TEXT]).all()
+                values.any() and (values >= lines.counts[typed, CellClass.TEXT]).all()
             ):
                 self.joined += 1
                 self.joined_values |= bool(values.any())

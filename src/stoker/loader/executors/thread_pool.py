@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.loader.profiler import Profiler
 from stoker.loader.transfer import DeviceTransfer
-from stoker.runtime import Runtime, Stage, Stopped, join_threads, watch
+from stoker.runtime import Runtime, Stage, Stopped, join_threads, set_stop_check
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ class ThreadPool(Runtime):
                 self._changed.notify_all()
 
     def _run_thread(self) -> None:
-        watch(lambda: self._closed)
+        set_stop_check(lambda: self._closed)
         with ExitStack() as stack:
             try:
                 stack.enter_context(self._transfer.thread_context())

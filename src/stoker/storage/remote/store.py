@@ -15,7 +15,7 @@ from stoker import _native
 from stoker.columns import Bytes, Ints, offsets_of, runs
 from stoker.runtime import Runtime
 from stoker.storage.cache import cache_limit, cache_root
-from stoker.storage.copies import expanded
+from stoker.storage.copies import cached_copy_path
 from stoker.storage.files import Extents, Files, digest
 from stoker.storage.mixed import is_local, remote_store_of
 from stoker.storage.reader import RangeReader
@@ -148,7 +148,7 @@ class RemoteStore:
 
         target = self.target(files, number)
         version = digest(chunk_name(target, 0).encode())
-        return str(expanded(digest(b"remote", os.fsencode(target.url)), version, write))
+        return str(cached_copy_path(digest(b"remote", os.fsencode(target.url)), version, write))
 
 
 class Prefetch:
@@ -158,7 +158,7 @@ class Prefetch:
         self._connection: connection.Connection | None = None
         self._recent = np.empty(0, np.int64)
 
-    def ask(self, files: Files, extents: Extents) -> tuple[int, int]:
+    def request(self, files: Files, extents: Extents) -> tuple[int, int]:
         """Requests the chunks that were not requested recently. Returns their bytes and count."""
         if not isinstance(store := remote_store_of(files.store), RemoteStore):
             return 0, 0
@@ -207,7 +207,7 @@ class _ReadAheadReader(RangeReader):
         if first < last and first - stop <= distance // 2:
             self._requested_until = last + -last % CHUNK
             ahead = Extents(self._number, np.array([first]), np.array([last - first]))
-            self._prefetch.ask(self._files, ahead)
+            self._prefetch.request(self._files, ahead)
         return super().readinto(buffer)
 
     def close(self) -> None:

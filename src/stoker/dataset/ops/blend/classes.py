@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stoker.dataset.node import Node, decoders, tree
+from stoker.dataset.node import Node, features_used, tree
 from stoker.dataset.ops.mapping import Mapped
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.scan import probed_features
@@ -31,7 +31,7 @@ def as_decoded(feature: Feature) -> Feature:
 
 def renumbers(node: Node) -> bool:
     """Whether class numbers in any field of this node differ from the stored ones."""
-    return any(isinstance(f, ClassLabel) and f.new_numbers for f in decoders(node))
+    return any(isinstance(f, ClassLabel) and f.new_numbers for f in features_used(node))
 
 
 class _FieldClasses(NamedTuple):

@@ -10,7 +10,7 @@ from stoker.dataset.node import Node, View, is_user_defined, unwrap_views
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.request import Request, Table, check_fields
-from stoker.features.base import Feature, within
+from stoker.features.base import Feature, walk_features
 from stoker.features.labels import ClassLabel
 
 
@@ -87,9 +87,9 @@ def _pack_names(views: Sequence[View], names: Iterable[str]) -> dict[str, str] |
 
 
 def _renumbers(source: Node) -> bool:
-    return any(isinstance(f, ClassLabel) and f.new_numbers for f in within(source.features))
+    return any(isinstance(f, ClassLabel) and f.new_numbers for f in walk_features(source.features))
 
 
 def _may_be_random(features: Mapping[str, Feature]) -> bool:
     """Whether a feature may use random keys. A user's feature can do so without declaring it."""
-    return any(feature.is_random or is_user_defined(feature) for feature in within(features))
+    return any(feature.is_random or is_user_defined(feature) for feature in walk_features(features))

@@ -21,7 +21,7 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.dataset.cached_index import FieldSelection, cached_index
-from stoker.dataset.node import Node, bad_sample, decoders, random_in_pack_error
+from stoker.dataset.node import Node, bad_sample, features_used, random_in_pack_error
 from stoker.dataset.ops.lengths import (
     BlendLengths,
     Measure,
@@ -66,7 +66,7 @@ def pack(
     check_choice("on_error", on_error, ["raise", "skip"])
     if not names or ADDED_FIELDS.keys() & names:
         raise OptionError(f"Pack one or more fields, none named {' or '.join(ADDED_FIELDS)}.")
-    if random_feature := next((f for f in decoders(node, names) if f.is_random), None):
+    if random_feature := next((f for f in features_used(node, names) if f.is_random), None):
         raise random_in_pack_error(random_feature)
     pads = dict.fromkeys(names, 0.0) | _by_field("pad", pad, names)
     separators = {} if separator is None else _by_field("separator", separator, names)

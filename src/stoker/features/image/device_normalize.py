@@ -9,13 +9,13 @@ from stoker.features.image.device_convert import convert_on_device
 from stoker.features.image.feature import Image
 
 
-class Levels(Image):
+class Uint8Image(Image):
     """Decodes a float `Image` only as far as uint8, and leaves the rest to `convert`."""
 
     _requires_8_bits = True
 
     @classmethod
-    def of(cls, image: Image) -> Levels:
+    def of(cls, image: Image) -> Uint8Image:
         options = {field.name: getattr(image, field.name) for field in fields(image)}
         options.update(dtype="uint8", mean=None, std=None)
         return cls(**options)
