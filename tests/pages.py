@@ -4,7 +4,7 @@
 - `photos/{cat,dog}/*.jpg`: 8 pictures.
 
 A page writes any other files in its own examples, or has a script that does so. The script defines
-a generator `setting(folder, monkeypatch)`, which works like a fixture and may name other fixtures.
+a generator `set_up(folder, monkeypatch)`, which works like a fixture and may name other fixtures.
 For `docs/FOLDER/PAGE.md`, it is `tests/docs/FOLDER/PAGE.py` or else `tests/docs/PAGE.py`.
 """
 
@@ -32,19 +32,19 @@ def write_common_files(folder):
         path.write_bytes(picture(number, (320, 240)))
 
 
-def own_setting(page):
+def find_set_up(page):
     """Returns the generator function in the page's script, or None if it has no script."""
     for name in (name_of(page), page.stem):
         if (script := ROOT / "tests" / "docs" / f"{name}.py").exists():
-            return runpy.run_path(str(script))["setting"]
+            return runpy.run_path(str(script))["set_up"]
     return None
 
 
-def setting_of(page, folder, monkeypatch, request=None):
+def page_environment(page, folder, monkeypatch, request=None):
     """Fills the folder, and returns the context manager in which the page's examples run."""
     write_common_files(folder)
-    if not (setting := own_setting(page)):
+    if not (set_up := find_set_up(page)):
         return nullcontext()
-    names = list(inspect.signature(setting).parameters)[2:]
+    names = list(inspect.signature(set_up).parameters)[2:]
     fixtures = [request.getfixturevalue(name) for name in names]
-    return contextmanager(setting)(folder, monkeypatch, *fixtures)
+    return contextmanager(set_up)(folder, monkeypatch, *fixtures)

@@ -123,7 +123,7 @@ def video_file(
     return file.getvalue()
 
 
-def plain_sound(file, rate=None):
+def reference_audio(file, rate=None):
     """Returns (channels, samples) and the rate, from one pass with no seeking."""
     with av.open(io.BytesIO(file)) as container:
         stream, parts = container.streams.best("audio"), []
@@ -136,7 +136,7 @@ def plain_sound(file, rate=None):
         return samples.reshape(-1, stream.codec_context.channels).T, parts[0].sample_rate
 
 
-def plain_frames(file):
+def reference_frames(file):
     """Returns all frames, upright, and their times, from one pass with no seeking."""
     with av.open(io.BytesIO(file)) as container:
         frames = list(container.decode(container.streams.best("video")))

@@ -106,14 +106,14 @@ def ranks(data, batch_size, world_size, **options):
     ]
 
 
-def plain(value):
+def comparable(value):
     """Converts a batch or a row to nested Python values and dtypes that `==` can compare."""
     if isinstance(value, stoker.Batch):
-        return plain(dict(value)), value.ids.tolist(), value.valid.tolist()
+        return comparable(dict(value)), value.ids.tolist(), value.valid.tolist()
     if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
+        return {name: comparable(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [comparable(item) for item in value]
     if hasattr(value, "dtype"):
         return str(value.dtype), tuple(value.shape), value.tolist()
     return value

@@ -22,7 +22,7 @@ from click.testing import CliRunner
 from stoker.cli.main import main
 
 from jobs import run_job
-from pages import PAGES, ROOT, name_of, setting_of
+from pages import PAGES, ROOT, name_of, page_environment
 
 FENCE = re.compile(r"^( *)```(?P<kind>[^\n]*)\n(?P<text>.*?)^\1```$", re.DOTALL | re.MULTILINE)
 OUTPUT = 'text title="Output"'
@@ -67,7 +67,7 @@ def pages_with_examples():
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_examples_run(page, tmp_path, monkeypatch, cache, request):
     monkeypatch.chdir(tmp_path)
-    with setting_of(page, tmp_path, monkeypatch, request):
+    with page_environment(page, tmp_path, monkeypatch, request):
         run_examples(page, monkeypatch)
 
 
@@ -91,7 +91,7 @@ def test_the_tutorial_makes_its_output_and_pictures_in_an_empty_folder(
 def test_the_guide_to_many_gpus_runs_on_several_ranks(tmp_path, monkeypatch, cache):
     page = ROOT / "docs" / "guides" / "many-gpus.md"
     code = "\n".join(text for kind, text, _ in blocks_of(page) if kind == "python")
-    with setting_of(page, tmp_path, monkeypatch):
+    with page_environment(page, tmp_path, monkeypatch):
         reports = run_job(tmp_path, code + "report([len(loader), totals.tolist()])", ranks=2)
     assert len(reports) == 2 and reports[0] == reports[1] and reports[0][0] == 64 // (2 * 8)
 

@@ -10,7 +10,7 @@ import pytest
 from prepared import energon_prepare
 
 from jobs import job_environment
-from pages import setting_of
+from pages import page_environment
 from support import TF_PYTHON, run_python
 
 PAGE = Path(__file__).parents[1] / "docs" / "guides" / "migrating.md"
@@ -101,7 +101,7 @@ def test_every_block_has_a_program():
 def test_other_loaders_blocks_run(loader, tmp_path, monkeypatch):
     if loader == "DALI" and sys.platform != "linux":
         pytest.skip("DALI is built for Linux alone")
-    with setting_of(PAGE, tmp_path, monkeypatch):
+    with page_environment(PAGE, tmp_path, monkeypatch):
         if loader == "Energon":  # It needs more of its own index than Stoker does.
             shutil.rmtree(tmp_path / "coco" / ".nv-meta")
             fields = {"image": "jpg", "caption": "txt"}

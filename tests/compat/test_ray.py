@@ -9,7 +9,7 @@ import pytest
 import stoker
 
 from ray_cluster import ray_cluster
-from support import numbers, plain, write_shards
+from support import comparable, numbers, write_shards
 
 pytestmark = pytest.mark.peer
 
@@ -30,12 +30,12 @@ def test_gives_the_samples_of_a_loader(read, tmp_path):
     loader = stoker.Loader(data, **options)
     loader.set_epoch(2)
     expected = [
-        (batch["__key__"][i], batch["cls"][i], plain(batch["jpg"][i]))
+        (batch["__key__"][i], batch["cls"][i], comparable(batch["jpg"][i]))
         for batch in loader
         for i in np.flatnonzero(batch.valid)
     ]
     rows = read(data, epoch=2, override_num_blocks=4, **options).take_all()
-    assert [(row["__key__"], row["cls"], plain(row["jpg"])) for row in rows] == expected
+    assert [(row["__key__"], row["cls"], comparable(row["jpg"])) for row in rows] == expected
     assert len(rows) == 21
 
 

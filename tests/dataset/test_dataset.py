@@ -8,7 +8,7 @@ import torch
 
 import stoker
 
-from support import Numbers, numbers, picture, plain, run_python, write_shards, write_tar
+from support import Numbers, comparable, numbers, picture, run_python, write_shards, write_tar
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_views_compose_and_leave_the_original_alone(data):
     view = data.select(range(2, 20, 3)).rename_columns({"cls": "jpg", "jpg": "cls"})
     view = view.select([4, 0, 1]).decode(jpg=stoker.Text()).select_columns(["jpg"])
     assert view[:] == {"jpg": ["14", "2", "5"]} and data[2]["cls"] == 2
-    assert plain(pickle.loads(pickle.dumps(view))[:]) == plain(view[:])
+    assert comparable(pickle.loads(pickle.dumps(view))[:]) == comparable(view[:])
 
 
 def test_unselected_fields_are_not_read():
@@ -112,7 +112,7 @@ def test_map_is_lazy_and_updates_the_sample(data):
     mapped = data.map(tokenize)
     view = mapped.rename_columns({"ids": "tokens"}).select_columns(["tokens", "odd"])
     assert not calls
-    assert plain(view[11:13]) == plain(
+    assert comparable(view[11:13]) == comparable(
         {"tokens": np.array([[0, 0, 0, 1, 1], [0, 0, 0, 1, 2]]), "odd": [np.int64(1), None]}
     )
     assert list(mapped.features) == ["__key__", "cls", "ids", "odd"]
@@ -134,7 +134,7 @@ def test_a_function_sees_the_format_that_was_set_before_it(data, batched):
     after = small.map(invert(np.ndarray), batched).with_format("torch")
     before = small.with_format("torch").map(invert(torch.Tensor), batched)
     assert expected.shape == (3, 3, 6, 9) and expected.dtype == torch.uint8
-    assert plain(after[:3]["jpg"]) == plain(before[:3]["jpg"]) == plain(expected)
+    assert comparable(after[:3]["jpg"]) == comparable(before[:3]["jpg"]) == comparable(expected)
 
 
 def test_jax_format(data):

@@ -1,6 +1,6 @@
 from ray_cluster import ray_cluster
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     with ray_cluster():
         yield

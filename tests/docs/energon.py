@@ -5,7 +5,7 @@ from prepared import CAPTIONS, captioned, prepare
 PAGE = Path(__file__).parents[2] / "docs" / "formats" / "energon.md"
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     for name in ("coco", "laion"):
         shards = {"0.tar": captioned(range(16)), "1.tar": captioned(range(16, 20))}
         config = CAPTIONS | {"subflavors": {"source": name}}

@@ -7,7 +7,7 @@ import datasets
 from prepared import CAPTIONS, captioned, prepare
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     prepare(folder / "coco", {"0.tar": captioned(range(16))}, CAPTIONS, {"train": ["0.tar"]})
     reviews = datasets.Dataset.from_dict({"text": ["good", "bad"] * 2, "label": [1, 0] * 2})
     datasets.DatasetDict(train=reviews, test=reviews).save_to_disk(folder / "reviews")

@@ -3,7 +3,7 @@
 from servers import s3
 
 
-def setting(folder, monkeypatch, s3_server):
+def set_up(folder, monkeypatch, s3_server):
     s3_server.upload(folder / "imagenet", "s3://bucket/imagenet")
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.KEY)

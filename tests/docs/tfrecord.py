@@ -8,7 +8,7 @@ from records import example, write_tfrecord
 from support import picture
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     rows = [{"user": n, "scores": [0.5, 1.5], "tags": [b"new"] * (n % 3)} for n in range(8)]
     write_tfrecord(folder / "clicks.tfrecord", [*rows, {**rows[0], "price": 9.5}])
     photo = {"image/encoded": picture(), "image/label": 3, "boxes": [0.0, 0.0, 1.0, 1.0]}

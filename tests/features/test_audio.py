@@ -8,12 +8,12 @@ import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
-from recordings import dataset, decode, melody, plain_sound, sound_file, video_file
+from recordings import dataset, decode, melody, reference_audio, sound_file, video_file
 
 import stoker
 from stoker.features.audio import ffmpeg
 
-from support import plain, run_python, write_tar
+from support import comparable, run_python, write_tar
 
 KINDS = {
     "wav": ("wav", "pcm_s16le", 16000),
@@ -42,7 +42,7 @@ def recording(kind):
 
 def assert_clips_are_slices(file, count=5, duration=0.11, rate=None):
     """Checks even clips, random clips and the last samples against a sequential decode."""
-    expected, rate = plain_sound(file, rate)
+    expected, rate = reference_audio(file, rate)
     whole = decode(stoker.Audio(rate), file)
     assert whole.dtype == np.float32 and 0 <= whole.shape[1] - expected.shape[1] <= 1
     assert np.array_equal(whole[:, : expected.shape[1]], expected)
@@ -111,7 +111,7 @@ def test_flac_from_another_encoder(rate, subtype, channels, length, loud_fractio
 @pytest.mark.parametrize("kind", ["mp3", "vorbis", "opus", "aac", "aac-noise"])
 def test_a_late_clip_does_not_decode_from_the_start(kind, monkeypatch):
     audio = stoker.Audio(exact=kind != "aac-noise")
-    expected, rate = plain_sound(recording(kind))
+    expected, rate = reference_audio(recording(kind))
     monkeypatch.delattr(ffmpeg.AudioStream, "frames")
     track = audio.open(memoryview(recording(kind)), read_all=False)
     clip = audio.decode_track(track, window=(track.start + 2, 0.5))["audio"]
@@ -167,7 +167,8 @@ def test_folders_tars_and_batches(tmp_path):
     assert str(batch["audio"]["starts"].dtype) == "torch.float64"
     tar = stoker.open(write_tar(tmp_path / "x.tar", files))
     assert (
-        plain(tar[0]["wav"]) == plain(plain_sound(files["a/0.WAV"])[0]) and tar[0]["flac"] is None
+        comparable(tar[0]["wav"]) == comparable(reference_audio(files["a/0.WAV"])[0])
+        and tar[0]["flac"] is None
     )
 
 

@@ -10,7 +10,7 @@ from records import example, write_tfrecord
 import stoker
 from stoker import Features, Raw, Sequence, Struct, Tensor, Text, Value
 
-from support import plain
+from support import comparable
 
 STEP = Struct({"word": Text(), "words": Sequence(Text())}, records=True)
 SCHEMA = {
@@ -75,7 +75,7 @@ def decode(request, tmp_path):
         "its features": lambda decoders: data.decode(decoders).features.decode_example(RECORD),
         "struct": lambda decoders: Struct(SCHEMA).decode_example(RECORD, decoders),
     }[request.param]
-    return lambda decoders=None: plain(method(decoders))
+    return lambda decoders=None: comparable(method(decoders))
 
 
 class Upper(stoker.Decoder):
@@ -161,9 +161,9 @@ def test_other_parsed_forms():
     ],
 )
 def test_rare_tensors(feature, stored, wanted):
-    assert plain(Features({"x": feature}).decode_example(example({"x": stored}))["x"]) == plain(
-        wanted
-    )
+    assert comparable(
+        Features({"x": feature}).decode_example(example({"x": stored}))["x"]
+    ) == comparable(wanted)
 
 
 RAGGED = Sequence(Sequence(Value("int64")))

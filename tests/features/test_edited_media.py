@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
-from recordings import decode, melody, plain_frames, plain_sound, sound_file, video_file
+from recordings import decode, melody, reference_audio, reference_frames, sound_file, video_file
 
 import stoker
 from stoker.features import mp3
@@ -82,7 +82,7 @@ def assert_seeking_matches_a_full_decode(file):
 )
 def test_joined_files_give_each_part_in_turn(kind, between):
     parts = [sound(*kind), sound(*kind, seconds=0.7), sound(*kind)]
-    expected = np.hstack([plain_sound(part)[0] for part in parts])
+    expected = np.hstack([reference_audio(part)[0] for part in parts])
     assert_array_equal(decode_and_check_clips(between.join(parts))[0], expected)
 
 
@@ -92,7 +92,7 @@ def test_tags_among_and_after_frames_change_no_sample(tag):
         data = memoryview(file)
         at = mp3.frame_offsets(data, mp3.skip_tags(data, 0))[11]
         for tagged in file[:at] + tag + file[at:], file + tag:
-            assert_array_equal(decode_and_check_clips(tagged)[0], plain_sound(file)[0])
+            assert_array_equal(decode_and_check_clips(tagged)[0], reference_audio(file)[0])
 
 
 @pytest.mark.parametrize("middle", [(44100, 1), (16000, 2), (32000, 2)])
@@ -116,7 +116,7 @@ def test_a_rate_or_channels_that_change_and_change_back(format, middle):
 )
 def test_slight_truncation_is_detected_if_the_length_is_stated(kind):
     file = sound_file(*kind, options={"b": "32000"})
-    assert_array_equal(decode(stoker.Audio(), file), plain_sound(file)[0])
+    assert_array_equal(decode(stoker.Audio(), file), reference_audio(file)[0])
     with pytest.raises(stoker.DataError, match="cut short"):
         decode(stoker.Audio(), file[: -len(file) // 50])
 
@@ -141,9 +141,9 @@ def test_a_stream_copy_with_open_gops(codec, early, format):
     original = video_file(codec=codec, options=OPEN_GOP if codec == "libx264" else None)
     file = remuxed(original, format, cut)
     whole = assert_seeking_matches_a_full_decode(file)
-    assert_array_equal(whole, plain_frames(file)[0])
+    assert_array_equal(whole, reference_frames(file)[0])
     assert len(whole) >= 24
-    assert_array_equal(whole[-24:], plain_frames(original)[0][-24:])
+    assert_array_equal(whole[-24:], reference_frames(original)[0][-24:])
 
 
 def test_damage_in_a_stream_copy_with_open_gops_is_detected():
@@ -196,7 +196,7 @@ def test_audio_stays_in_sync_after_a_gap(format, codec):
         for packet in (packet for packet in old.demux() if packet.size):
             packet.stream = video
             new.mux(packet)
-    samples = plain_sound(file := out.getvalue())[0]
+    samples = reference_audio(file := out.getvalue())[0]
     whole = decode(stoker.Video(2, audio=True), file)["audio"]
     assert_array_equal(whole[:, :8000], samples[:, :8000])
     assert not whole[:, 17000:23000].any()
@@ -216,7 +216,9 @@ def test_streams_by_their_index():
                 new.mux(packet)
     file = out.getvalue()
     for index in 0, 2:
-        assert_array_equal(decode(stoker.Video(stream=index), file), plain_frames(files[index])[0])
+        assert_array_equal(
+            decode(stoker.Video(stream=index), file), reference_frames(files[index])[0]
+        )
     assert decode(stoker.Audio(clips=2, stream=1), file).shape == (2, 1, 16000)
     assert decode(stoker.Audio(clips=2, stream=3), file).shape == (2, 2, 8000)
     for feature in stoker.Audio(stream=0), stoker.Video(stream=4):

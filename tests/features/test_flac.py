@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 import soundfile
-from recordings import decode, melody, plain_sound, sound_file
+from recordings import decode, melody, reference_audio, sound_file
 
 import stoker
 
@@ -22,7 +22,7 @@ CODINGS = [
 @pytest.mark.parametrize("options", CODINGS, ids=str)
 def test_every_coding(options):
     file = sound_file("flac", "flac", samples=melody(0.7), options=options)
-    expected = plain_sound(file)[0]
+    expected = reference_audio(file)[0]
     assert np.array_equal(decode(stoker.Audio(), file), expected)
     clips = decode(stoker.Audio(clips=2, clip_duration=0.1), file)
     assert np.array_equal(clips, [expected[:, :1600], expected[:, 5600:7200]])

@@ -13,7 +13,7 @@ import stoker
 from stoker import ClassLabel, Value
 from stoker.errors import OptionError
 
-from support import plain
+from support import comparable
 
 NAMES = ["dog", "cat", "żubr"]
 LABELS = ["cat", "żubr", "dog", "cat"]
@@ -35,7 +35,7 @@ def source(kind, folder, labels):
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "memory", "mapped"])
 def test_text_becomes_numbers_and_an_unknown_name_a_bad_sample(kind, tmp_path):
     data = source(kind, tmp_path, [*LABELS, "Cat"]).decode(y=ClassLabel(NAMES))
-    assert plain(data[:4]["y"]) == ("int64", (4,), [1, 2, 0, 1])
+    assert comparable(data[:4]["y"]) == ("int64", (4,), [1, 2, 0, 1])
     assert pickle.loads(pickle.dumps(data)).with_format("torch")[1]["y"].item() == 2
     with pytest.raises(stoker.DataError, match=r"field 'y'.*'Cat' is not among the names.*'dog'"):
         data[:]

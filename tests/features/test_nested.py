@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker import Sequence, Struct, Value
 
-from support import plain
+from support import comparable
 
 LISTS = st.lists(st.lists(st.integers(0, 9), max_size=3), min_size=1, max_size=8)
 
@@ -26,7 +26,7 @@ def test_the_three_layouts_hold_the_same_values(values):
     lengths = [len(row) for row in values]
     listed = lists(values)["x"]
     assert isinstance(listed, np.ndarray) == (len(set(lengths)) == 1)
-    assert [plain(row) for row in listed] == [("int32", (len(row),), row) for row in values]
+    assert [comparable(row) for row in listed] == [("int32", (len(row),), row) for row in values]
     assert python(lists(values, layout="padded", pad=-1)["x"]) == {
         "values": [row + [-1] * (max(lengths) - len(row)) for row in values],
         "lengths": lengths,
@@ -41,7 +41,7 @@ def test_the_three_layouts_hold_the_same_values(values):
 def test_loader_batches_equal_indexing_by_their_ids(values, layout, format):
     data = lists(values * 5, layout=layout).with_format(format)
     for batch in stoker.Loader(data, 2):
-        assert plain(dict(batch)) == plain(data[batch.ids])
+        assert comparable(dict(batch)) == comparable(data[batch.ids])
 
 
 def test_padding_to_a_fixed_length():
@@ -72,7 +72,7 @@ def test_null_rows_and_null_items():
         "lengths": [2, 0, 0],
         "mask": [True, False, True],
     }
-    assert plain(data[1:2]["x"]["values"]) == ("int32", (1, 0), [[]])
+    assert comparable(data[1:2]["x"]["values"]) == ("int32", (1, 0), [[]])
 
 
 def test_lists_of_dicts_pad_into_a_dict():
@@ -97,7 +97,7 @@ def test_dicts_as_records_or_as_columns():
 def test_layouts_of_what_a_function_returns():
     data = stoker.open({"n": [2, 0, 1]}).map(lambda row: {"x": list(range(row["n"]))})
     padded = data.decode(x=Sequence(layout="padded", pad=9))["x"]
-    assert plain(padded["values"]) == ("int64", (3, 2), [[0, 1], [9, 9], [0, 9]])
+    assert comparable(padded["values"]) == ("int64", (3, 2), [[0, 1], [9, 9], [0, 9]])
 
 
 @pytest.mark.parametrize("values", [[1, 2], ["ab", "cd"]])

@@ -10,7 +10,7 @@ import torch
 
 import stoker
 
-from support import picture, plain, write_tar
+from support import comparable, picture, write_tar
 
 pytest.importorskip("nvidia.nvimgcodec", reason="nvImageCodec is not made for this platform")
 from stoker.features.image import nvjpeg
@@ -77,7 +77,7 @@ def test_mixed_batches_match_the_cpu_decoder(mixed, device, options, monkeypatch
     )
     (ours,) = (batch["jpg"] for batch in load(mixed, "nvjpeg", device, **options))
     assert fallbacks == [4]
-    assert plain([ours["crop"], ours["flip"]]) == plain([theirs["crop"], theirs["flip"]])
+    assert comparable([ours["crop"], ours["flip"]]) == comparable([theirs["crop"], theirs["flip"]])
     assert all(image.device.type == device and image.is_contiguous() for image in ours["image"])
     differences = mean_differences(ours["image"], theirs["image"])
     # The GPU's inverse DCT and chroma upsampling are not libjpeg's.
@@ -126,7 +126,7 @@ def test_bad_samples_follow_on_error(tmp_path, device):
         ours, theirs = (
             load(data, name, device, on_error=on_error, **options)[0] for name in ("nvjpeg", "auto")
         )
-        assert plain([ours.ids, ours.valid]) == plain([theirs.ids, theirs.valid])
+        assert comparable([ours.ids, ours.valid]) == comparable([theirs.ids, theirs.valid])
         assert max(mean_differences(ours["jpg"]["image"], theirs["jpg"]["image"].cpu())) < 2
 
 

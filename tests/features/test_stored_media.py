@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from recordings import plain_frames, plain_sound, sound_file, video_file
+from recordings import reference_audio, reference_frames, sound_file, video_file
 
 import stoker
 from stoker.extend import Blobs, Ragged, Source
@@ -41,8 +41,8 @@ def test_hugging_face_columns(tmp_path):
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "x.parquet")
     data = stoker.open(tmp_path / "x.parquet")
-    assert np.array_equal(data[0]["audio"], plain_sound(sound, 8000)[0])
-    assert np.array_equal(data[0]["video"], plain_frames(video)[0])
+    assert np.array_equal(data[0]["audio"], reference_audio(sound, 8000)[0])
+    assert np.array_equal(data[0]["video"], reference_frames(video)[0])
     small = data.decode(video=stoker.Video(2, 8, return_timestamps=True))["video"]
     assert small[0]["timestamps"].tolist() == [0, 0.16] and small[1] is None
 

@@ -15,7 +15,7 @@ from stoker.errors import OptionError
 from stoker.features import serialized
 from stoker.features.serialized import Serialized
 
-from support import plain, write_tar
+from support import comparable, write_tar
 
 
 def column(values, type=None, **options):
@@ -25,7 +25,7 @@ def column(values, type=None, **options):
 def test_nulls_stay_visible_unless_filled_or_masked():
     values = [3, None, 5]
     assert column(values)["x"] == values
-    assert plain(column(values, pa.int8(), fill=-1)["x"]) == ("int8", (3,), [3, -1, 5])
+    assert comparable(column(values, pa.int8(), fill=-1)["x"]) == ("int8", (3,), [3, -1, 5])
     assert python(column(values, dtype="float32", fill=np.nan)["x"]) == [3, "NaN", 5]
     assert column(values, fill=-1)[1] == {"x": -1}
     masked = column(values, fill=9, mask=True)
@@ -42,7 +42,7 @@ def test_masked_batches_have_the_same_dtypes_with_or_without_nulls(format):
 
 
 def test_a_column_of_only_nulls():
-    assert plain(column([None, None], dtype="int8", fill=7)["x"]) == ("int8", (2,), [7, 7])
+    assert comparable(column([None, None], dtype="int8", fill=7)["x"]) == ("int8", (2,), [7, 7])
 
 
 def test_times_can_be_filled():
@@ -101,8 +101,8 @@ def test_a_cast_does_not_depend_on_the_other_rows():
     rows = [np.arange(2), np.arange(3), np.array([0.5]), 7, 2.0]
     data = stoker.open({"i": range(5)}).map(lambda row: {"x": rows[row["i"]]})
     data = data.decode(x=Value("int8"))
-    assert plain(data[:2]["x"]) == [("int8", (2,), [0, 1]), ("int8", (3,), [0, 1, 2])]
-    assert plain(data[3:]["x"]) == ("int8", (2,), [7, 2])
+    assert comparable(data[:2]["x"]) == [("int8", (2,), [0, 1]), ("int8", (3,), [0, 1, 2])]
+    assert comparable(data[3:]["x"]) == ("int8", (2,), [7, 2])
     with pytest.raises(stoker.DataError, match=r"row 2.*0\.5 does not fit int8"):
         data[:]
 
@@ -174,7 +174,7 @@ def test_fill_and_mask_apply_to_a_gzipped_field(tmp_path):
     members = {"a.n.cls.gz": gzip.compress(b"3"), "a.txt": b"", "b.txt": b""}
     data = stoker.open(write_tar(tmp_path / "a.tar", members))
     filled = data.decode({"n.cls.gz": Value("int64", fill=-1)})
-    assert plain(filled["n.cls.gz"]) == ("int64", (2,), [3, -1])
+    assert comparable(filled["n.cls.gz"]) == ("int64", (2,), [3, -1])
     assert filled[1]["n.cls.gz"] == -1
     masked = data.decode({"n.cls.gz": Value("int64", mask=True)})
     assert python(masked["n.cls.gz"]) == {"values": [3, 0], "mask": [True, False]}

@@ -13,12 +13,12 @@ import PIL.Image
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recordings import dataset, decode, melody, plain_frames, plain_sound, scene, video_file
+from recordings import dataset, decode, melody, reference_audio, reference_frames, scene, video_file
 
 import stoker
 from stoker.features.video.reader import FrameReader
 
-from support import plain, ranks, write_tar
+from support import comparable, ranks, write_tar
 
 UNEVEN_TIMES = (np.cumsum(np.random.default_rng(0).integers(10, 120, 50)) + 8300).tolist()
 KINDS = {
@@ -45,7 +45,7 @@ KINDS = {
 @cache
 def recording(kind="h264"):
     file = video_file(**KINDS[kind])
-    return file, *plain_frames(file)
+    return file, *reference_frames(file)
 
 
 def assert_frames_are_slices(file, frames, times):
@@ -73,7 +73,7 @@ def test_every_real_file(shared):
     paths = [path for path in shared.glob("video/*/*") if path.suffix != ".json"]
     assert len(paths) > 15
     for path in paths:
-        assert_frames_are_slices(path.read_bytes(), *plain_frames(path.read_bytes()))
+        assert_frames_are_slices(path.read_bytes(), *reference_frames(path.read_bytes()))
 
 
 @pytest.mark.peer
@@ -190,7 +190,7 @@ def test_size_and_crop_match_image(stored, options):
     file = video_file(count=2, **stored)
     data = dataset(stoker.Video(**options), file)
     ours = next(iter(stoker.Loader(data, 1)))["x"][0]
-    expected = np.array([as_image(frame, **options) for frame in plain_frames(file)[0]])
+    expected = np.array([as_image(frame, **options) for frame in reference_frames(file)[0]])
     error = np.abs(ours.astype(int) - expected)
     assert error.mean() < 2.5 if "size" in options else error.max() == 0
     torch = next(iter(stoker.Loader(data.with_format("torch"), 1)))["x"][0]
@@ -222,7 +222,7 @@ def test_audio_is_aligned_with_the_frames():
 
 def test_lazy_videos():
     file = video_file(sound=melody(2))
-    frames, samples = plain_frames(file)[0], plain_sound(file)[0]
+    frames, samples = reference_frames(file)[0], reference_audio(file)[0]
     lazy = pickle.loads(pickle.dumps(decode(stoker.Video(lazy=True), file)))
     assert (lazy.fps, lazy.duration, lazy.codec, lazy.sample_rate) == (25, 2, "h264", 16000)
     assert np.array_equal(lazy[-1], frames[-1]) and np.array_equal(lazy[40:3:-9], frames[40:3:-9])
@@ -297,7 +297,7 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.ts").write_bytes(recording("h264-ts")[0])
     concat = b"ffconcat version 1.0\nfile other.ts\n"
-    assert len(plain_frames(concat)[0]) == 50  # By default, FFmpeg reads the other file.
+    assert len(reference_frames(concat)[0]) == 50  # By default, FFmpeg reads the other file.
     hls = b"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\nother.ts\n#EXT-X-ENDLIST\n"
     for playlist in (concat, hls):
         for feature in (stoker.Video(), stoker.Audio()):
@@ -308,7 +308,7 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["h264", "mpeg4-avi"])
 def test_limits(kind):
     exact = {"max_pixels": 64 * 96, "max_duration": 2.05, "max_bytes": 50 * 64 * 96 * 3}
-    assert plain(decode(stoker.Video(**exact), recording(kind)[0]).shape) == [50, 64, 96, 3]
+    assert comparable(decode(stoker.Video(**exact), recording(kind)[0]).shape) == [50, 64, 96, 3]
     for option, value in exact.items():
         with pytest.raises(stoker.DataError, match=option):
             decode(stoker.Video(**{option: value - 1}), recording(kind)[0])
@@ -326,7 +326,7 @@ def test_bad_options(options):
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
 def test_tags_that_are_not_utf8(format):
     file = video_file(format=format, sound=melody())
-    frames, sound = plain_frames(file)[0], decode(stoker.Audio(), file)
+    frames, sound = reference_frames(file)[0], decode(stoker.Audio(), file)
     assert b"Lavf" in file  # The muxer's name, in the tag "encoder".
     file = file.replace(b"Lavf", b"\xe9\xff\xfe\x80")
     assert np.array_equal(decode(stoker.Video(), file), frames)

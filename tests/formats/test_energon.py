@@ -7,11 +7,11 @@ import PIL.Image
 import pytest
 import torch
 from prepared import CAPTIONS, CRUDE, captioned, metadataset, prepare, write_yaml
-from recordings import melody, plain_frames, plain_sound, sound_file, video_file
+from recordings import melody, reference_audio, reference_frames, sound_file, video_file
 
 import stoker
 
-from support import picture, plain
+from support import comparable, picture
 
 THREE_SHARDS = {f"parts/data-{n}.tar": captioned(range(4 * n, 4 * n + 4)) for n in range(3)}
 with_and_without_tar_idx = pytest.mark.parametrize("use_tar_idx", [True, False])
@@ -33,17 +33,17 @@ def test_fields_and_defaults(tmp_path, use_tar_idx):
     small = data.decode(image=stoker.Image(size=8))[[7, 7, 0]]
     assert small["image"].shape == (3, 8, 8, 3) and small["caption"][1] == "caption 7"
     assert data[0:0]["caption"] == []
-    assert plain(pickle.loads(pickle.dumps(data))[3]) == plain(data[3])
+    assert comparable(pickle.loads(pickle.dumps(data))[3]) == comparable(data[3])
 
 
 def test_tar_idx_avoids_the_scan_and_gives_the_same_rows(tmp_path, cache):
     data = stoker.open(prepare(tmp_path, THREE_SHARDS))
-    rows = plain(data[:])
+    rows = comparable(data[:])
     assert not list(cache.rglob("tar-*"))
     for index in tmp_path.rglob("*.idx"):
         index.unlink()
     scanned = stoker.open(tmp_path)
-    assert plain(scanned[:]) == rows
+    assert comparable(scanned[:]) == rows
     assert stoker.Loader(scanned, 2).state_dict() == stoker.Loader(data, 2).state_dict()
 
 
@@ -155,7 +155,7 @@ def test_audio_and_video_options(tmp_path):
     video, sound = video_file(sound=melody(2)), sound_file("flac", "flac")
     members = {"0.mp4": video, "0.flac": sound, "1.mp4": video, "1.flac": sound}
     prepare(tmp_path, {"a.tar": members}, CRUDE)
-    samples = plain_sound(sound)[0]
+    samples = reference_audio(sound)[0]
     row = stoker.open(tmp_path)[0]
     assert row["mp4"]["frames"].shape == (64, 3, 224, 224) and row["mp4"]["aframes"] is None
     assert row["mp4"]["info"] == {"video_fps": 25.0, "audio_fps": 16000}
@@ -172,7 +172,7 @@ def test_audio_and_video_options(tmp_path):
 
     lazy = stoker.open(tmp_path, video_decode="AVData")[0]
     frames = lazy["mp4"].get_frames(video_num_frames=-1, video_out_frame_size=None)["frames"]
-    assert np.array_equal(frames.permute(0, 2, 3, 1), plain_frames(video)[0])
+    assert np.array_equal(frames.permute(0, 2, 3, 1), reference_frames(video)[0])
     assert np.array_equal(lazy["flac"].audio(1, 2), samples[:, 16000:32000])
 
 
@@ -182,8 +182,8 @@ def test_audio_and_video_options(tmp_path):
         (".nv-meta/dataset.yaml", "field_map: [", "dataset.yaml cannot be parsed"),
         (".nv-meta/dataset.yaml", "a: !!python/name:os.getcwd ''", "cannot be parsed"),
         (".nv-meta/dataset.yaml", "fieldmap: {}", "Did you mean 'field_map'"),
-        (".nv-meta/dataset.yaml", "subflavors: &a {b: *a}", "past the limits"),
-        (".nv-meta/dataset.yaml", "[" * 5000, "past the limits"),
+        (".nv-meta/dataset.yaml", "subflavors: &a {b: *a}", "exceeds the limits"),
+        (".nv-meta/dataset.yaml", "[" * 5000, "exceeds the limits"),
         (".nv-meta/dataset.yaml", json.dumps(CAPTIONS | {"field_map": {"image": "a"}}), "lacks"),
         (".nv-meta/split.yaml", "split_parts: {train: [gone.tar]}", "count of gone.tar"),
         (".nv-meta/.info.json", '{"shard_counts": {"a.tar": 3}}', "2 samples, but .nv-meta says 3"),
@@ -245,7 +245,7 @@ def test_nested_weights_multiply_and_outer_subflavors_win(folder):
     next(iter(loader))
     resumed = stoker.Loader(stoker.open(path, split="train", image_decode="rgb8"), 7)
     resumed.load_state_dict(loader.state_dict())
-    assert [*map(plain, resumed)] == [*map(plain, loader)]
+    assert [*map(comparable, resumed)] == [*map(comparable, loader)]
 
 
 def test_repetitions_subsets_and_split_parts(folder):
@@ -289,7 +289,7 @@ def test_a_metadataset_in_an_object_store(folder, s3):
     metadataset(folder / "other_service.yaml", train={"path": "http://127.0.0.1:9/a"})
     url = s3.upload(folder).rstrip("/")
     remote, local = s3.open(f"{url}/m.yaml"), stoker.open(folder / "m.yaml")
-    batches = [[*map(plain, stoker.Loader(data, 8))] for data in (remote, local)]
+    batches = [[*map(comparable, stoker.Loader(data, 8))] for data in (remote, local)]
     assert batches[0] == batches[1] and "secret" not in json.dumps(remote.config())
     with pytest.raises(stoker.DataError, match="another service"):
         s3.open(f"{url}/other_service.yaml")

@@ -20,7 +20,7 @@ from records import (
 import stoker
 from stoker import Sequence, Sparse, Text, Value
 
-from support import picture, plain
+from support import comparable, picture
 
 PIECES = st.lists(st.sampled_from([MAGIC, b"x", b"four", b"\0\0"]), max_size=8).map(b"".join)
 
@@ -61,7 +61,7 @@ class TestImages:
         data = pickle.loads(pickle.dumps(stoker.open(write_recordio(tmp_path / "x.rec", records))))
         batch = data[[2, 0]]
         assert (batch.pop("image")[0] == np.asarray(PIL.Image.open(io.BytesIO(picture(2))))).all()
-        assert plain(batch) == {
+        assert comparable(batch) == {
             "label": ("float32", (2,), [1, 0]),
             "id": ("uint64", (2,), [2**63 + 2, 2**63]),
             "id2": ("uint64", (2,), [2, 0]),
@@ -124,7 +124,7 @@ class TestSageMaker:
         )
         assert next(iter(data.features)) == "label_values"
         assert (data.features["list"], data.features["uid"]) == (Sequence(Value("float32")), Text())
-        assert plain(data[:]) == {
+        assert comparable(data[:]) == {
             "label_values": ("float32", (2, 1), [[0.5]] * 2),
             "exact": ("float64", (2, 1), [[1e300]] * 2),
             "grid": ("int32", (2, 2, 2), [[[1, -2], [3, 4]]] * 2),
@@ -145,7 +145,9 @@ class TestSageMaker:
         assert data["x"].format == ("csr" if len(shape) == 1 else "coo")
         assert (data["x"].toarray() == wanted).all()
         assert (data[0]["x"].toarray() == wanted[0]).all()
-        assert plain(data.decode(x=Sparse(dense=True))["x"]) == plain(wanted.astype("int32"))
+        assert comparable(data.decode(x=Sparse(dense=True))["x"]) == comparable(
+            wanted.astype("int32")
+        )
         (batch,) = stoker.Loader(data.with_format("torch"), 3)
         assert batch["x"].is_sparse
         assert batch["x"].to_dense().tolist() == wanted.tolist()
@@ -206,7 +208,7 @@ class TestRealFiles:
         whole = stoker.open(folder / "complete_records.pr")[:]
         assert whole["label_values"][:3].tolist() == [[1], [2], [3]]
         assert whole["values"].shape == (5, 3)
-        assert plain(stoker.open(folder / "split_records.pr")[:]) == plain(whole)
+        assert comparable(stoker.open(folder / "split_records.pr")[:]) == comparable(whole)
         for _ in range(2):
             with pytest.raises(stoker.DataError, match=r"at byte \d+: its parts"):
                 stoker.open(folder / "corrupted_split_records.pr")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import stoker
 
-from support import picture, plain, write_shards, write_tar
+from support import comparable, picture, write_shards, write_tar
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_default_decoders_agree_with_webdataset(open_members, tmp_path):
     }
     (expected,) = webdataset_rows(write_tar(tmp_path / "y.tar", members), None)
     row = open_members(members, allow_pickle=True)[0]
-    assert plain(row | {"id": int(row["id"])}) == plain(expected)
+    assert comparable(row | {"id": int(row["id"])}) == comparable(expected)
     assert open_members({"k.cbor": cbor2.dumps(document)})["cbor"] == [document]
 
 

@@ -15,7 +15,7 @@ from records import example, write_array_record, write_tfds
 import stoker
 from stoker import ClassLabel, Features, Raw, Sequence, Struct, Tensor, Text, Value
 
-from support import TF_PYTHON, picture, plain
+from support import TF_PYTHON, comparable, picture
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tfds"
 PREFIX = "tensorflow_datasets.core.features."
@@ -262,7 +262,7 @@ def test_a_custom_feature_class_needs_a_schema(tmp_path):
     with pytest.raises(stoker.DataError, match=r"feature 'own'.*Graph.*schema="):
         stoker.open(tmp_path)
     data = stoker.open(tmp_path, schema={"own": {"edges": Sequence(Value("int64"))}})
-    assert plain(data[0]) == {"nothing": {}, "own": {"edges": ("int64", (2,), [1, 2])}}
+    assert comparable(data[0]) == {"nothing": {}, "own": {"edges": ("int64", (2,), [1, 2])}}
     with pytest.raises(KeyError, match="Did you mean 'own'"):
         stoker.open(tmp_path, schema={"own": Raw(), "owm": Raw()})
 
@@ -318,4 +318,7 @@ class TestRealFiles:
         assert (clip["label"], clip["video"].shape) == (100, (2, 32, 48, 3))
         record = dict.fromkeys(["context", "title", "question", "id", "answers/text"], b"a")
         answers = load("squad").decode_example(example({**record, "answers/answer_start": 4}))
-        assert plain(answers["answers"]) == {"answer_start": ("int32", (1,), [4]), "text": ["a"]}
+        assert comparable(answers["answers"]) == {
+            "answer_start": ("int32", (1,), [4]),
+            "text": ["a"],
+        }

@@ -12,7 +12,7 @@ from records import entry, example, feature, nested, numbers, tfrecord_frame, wr
 import stoker
 from stoker import Raw, Sequence, Tensor, Text, Value
 
-from support import picture, plain
+from support import comparable, picture
 
 
 def as_lists(value):
@@ -81,7 +81,7 @@ def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(open_records
 
     def last(rows):
         try:
-            return plain(data.__getitems__(rows)[-1])
+            return comparable(data.__getitems__(rows)[-1])
         except stoker.DataError as error:
             return str(error)
 
@@ -102,7 +102,7 @@ def test_inferred_features(open_records):
     }
     batch = data[:]
     assert batch["late"] == [None, 2**53 + 1]
-    assert plain(batch["three"]) == ("float32", (2, 3), [[1, 2, 3]] * 2)
+    assert comparable(batch["three"]) == ("float32", (2, 3), [[1, 2, 3]] * 2)
     assert data.decode(late=Value(fill=-1))["late"].tolist() == [-1, 2**53 + 1]
 
 
@@ -140,7 +140,7 @@ def test_a_schema_gives_shapes_dtypes_defaults_and_decoders(open_records):
     data = open_records([{n: full[n] for n in ("image", "grid", "big")}, full], schema=schema)
     batch = data[:]
     assert batch.pop("image").shape == (2, 8, 8, 3)
-    assert plain(batch) == {
+    assert comparable(batch) == {
         "box": {
             "xy": [("float32", (0, 2), []), ("float32", (2, 2), [[1, 2], [3, 4]])],
             "kind": [("bool", (0,), []), ("bool", (2,), [True, False])],
@@ -210,8 +210,8 @@ def test_sequence_examples(open_records, packed):
     records = [example({"n": 5}, first, packed), example({"n": 6}, {"x": []}, packed)]
     data = open_records(records)
     assert as_lists(data[0]) == {**first, "n": 5, "feature_lists/n": [1, 2]}
-    assert plain(data[1]["x"]) == ("float32", (0, 2), [])
-    assert plain(open_records(records, schema=dict(data.features))[:]) == plain(data[:])
+    assert comparable(data[1]["x"]) == ("float32", (0, 2), [])
+    assert comparable(open_records(records, schema=dict(data.features))[:]) == comparable(data[:])
     schema = {"words": Sequence(Sequence(Text())), "x": Sequence(Value("float32", (None,)))}
     assert as_lists(open_records(records, schema=schema)[0]) == {
         "words": [["a"], [], ["b", "c"]],

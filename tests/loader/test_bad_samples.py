@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import stoker
 
-from support import numbers, plain, ranks, write_shards
+from support import comparable, numbers, ranks, write_shards
 
 
 @given(
@@ -40,7 +40,7 @@ def test_good_rows_come_once_and_ranks_take_equal_steps(
                 len(batch.ids) == len(clean_batch.ids) if on_error == "replace" else len(batch.ids)
             )
     again = ranks(data, size, world, on_error=on_error, threads=1, prefetch=0, **options)
-    assert plain(epochs) == plain([list(loader) for loader in again])
+    assert comparable(epochs) == comparable([list(loader) for loader in again])
 
 
 def test_raise_names_the_sample_at_its_own_step_and_keeps_the_position(tmp_path):

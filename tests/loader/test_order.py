@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import stoker
 
-from support import numbers, plain, ranks, write_shards
+from support import comparable, numbers, ranks, write_shards
 
 LAST = st.sampled_from(["short", "drop", "pad"])
 
@@ -136,7 +136,7 @@ def test_state_after_three_of_twelve_gives_the_other_nine():
     whole, first, second = (stoker.Loader(numbers(12), 1, shuffle=True) for _ in range(3))
     list(islice(first, 3))
     second.load_state_dict(first.state_dict())
-    assert plain(list(second)) == plain(list(whole)[3:])
+    assert comparable(list(second)) == comparable(list(whole)[3:])
 
 
 @pytest.mark.parametrize("last", ["short", "drop", "pad"])
@@ -147,7 +147,7 @@ def test_state_after_the_last_batch_starts_a_whole_epoch(last):
     resumed = stoker.Loader(numbers(10), 3, last=last)
     resumed.load_state_dict(inside)
     following = list(resumed)
-    assert len(following) == len(loader) and plain(following) == plain(list(loader))
+    assert len(following) == len(loader) and comparable(following) == comparable(list(loader))
 
 
 def test_a_remainder_too_small_for_the_new_world_size_is_dropped():
@@ -160,13 +160,13 @@ def test_a_remainder_too_small_for_the_new_world_size_is_dropped():
 
 def test_break_and_set_epoch():
     loader, whole = (stoker.Loader(numbers(12), 2, shuffle=True) for _ in range(2))
-    epochs = [plain(list(whole)) for _ in range(4)]
-    assert plain(next(iter(loader))) == epochs[0][0]
+    epochs = [comparable(list(whole)) for _ in range(4)]
+    assert comparable(next(iter(loader))) == epochs[0][0]
     loader.set_epoch(0)
-    assert plain(list(loader)) == epochs[0][1:]
+    assert comparable(list(loader)) == epochs[0][1:]
     next(iter(loader))
     loader.set_epoch(3)
-    assert plain(list(loader)) == epochs[3]
+    assert comparable(list(loader)) == epochs[3]
 
 
 def test_a_state_loaded_inside_a_loop_takes_effect_at_once():

@@ -13,7 +13,7 @@ import pytest
 import stoker
 from stoker.loader import cores
 
-from support import numbers, plain, ranks, run_python
+from support import comparable, numbers, ranks, run_python
 
 SRUN = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0"}
 
@@ -130,7 +130,7 @@ def test_a_copy_of_a_running_loader_continues_from_its_position(clone):
     loader = stoker.Loader(numbers(20), 3, shuffle=True)
     running = iter(loader)
     next(running)
-    assert plain(list(clone(loader))) == plain(list(running))
+    assert comparable(list(clone(loader))) == comparable(list(running))
 
 
 def test_dataloader_workers_split_their_ranks_share():

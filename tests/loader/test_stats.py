@@ -8,7 +8,7 @@ import stoker
 from stoker.loader.profiler import Profiler
 from stoker.loader.stats import Counters, Stats
 
-from support import numbers, plain, write_shards
+from support import comparable, numbers, write_shards
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_any_step_can_be_rebuilt_and_named(tmp_path):
     epochs = [list(loader) for _ in range(2)]
     state = loader.state_dict()
     for step, batch in enumerate(epochs[1]):
-        assert plain(loader.rebuild(step, epoch=1)) == plain(batch)
+        assert comparable(loader.rebuild(step, epoch=1)) == comparable(batch)
         assert loader.records(step, epoch=1) == [
             f"{tmp_path}/train-00{int(key) // 12}.tar, key '{key}'" for key in batch["__key__"]
         ]

@@ -9,7 +9,7 @@ import torch
 
 import stoker
 
-from support import numbers, picture, plain, write_shards, write_tar
+from support import comparable, numbers, picture, write_shards, write_tar
 
 NORMALIZATION = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -33,14 +33,14 @@ def test_normalising_on_the_device_gives_the_same_numbers(data, device, options)
     data = data.decode(jpg=stoker.Image(**options))
     batches = list(stoker.Loader(data, 5, device=device, normalize_on_device=True))
     assert batches[0]["cls"].device.type == device
-    assert plain(batches) == plain(list(stoker.Loader(data, 5)))
+    assert comparable(batches) == comparable(list(stoker.Loader(data, 5)))
 
 
 def test_a_missing_image_stays_none(tmp_path):
     data = stoker.open(write_tar(tmp_path / "x.tar", {"a.jpg": picture(), "b.cls": b"1"}))
     data = data.decode(jpg=stoker.Image(**NORMALIZATION)).with_format("torch")
     (batch,) = stoker.Loader(data, 2, normalize_on_device=True)
-    assert plain(batch["jpg"]) == plain([data[0]["jpg"], None])
+    assert comparable(batch["jpg"]) == comparable([data[0]["jpg"], None])
 
 
 def test_normalize_on_device_is_refused_where_it_would_change_values(data):

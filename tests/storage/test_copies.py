@@ -156,7 +156,7 @@ def test_a_decompression_bomb_is_refused_early_and_leaves_no_files(
     chunks = []
     monkeypatch.setattr(compression, "check_stopped", lambda: chunks.append(1))
     (path := tmp_path / f"a.txt.{codec}").write_bytes(CODECS[codec](bytes(4 << 20)) * 20)
-    with pytest.raises(stoker.DataError, match=r"a\.txt\.\w+ is past the limit.* 1,000 times"):
+    with pytest.raises(stoker.DataError, match=r"a\.txt\.\w+ exceeds the limit.* 1,000 times"):
         stoker.open(path)
     assert len(chunks) < 30 and not any(p.stat().st_size for p in cache.glob("*/*"))
 
@@ -165,7 +165,7 @@ def test_files_that_are_opened_together_share_the_expansion_limit(tmp_path, cach
     monkeypatch.setattr(compression, "MAX_EXCESS", 3 << 20)
     for number in range(6):
         (tmp_path / f"{number}.txt.zst").write_bytes(CODECS["zst"](b"a" * (1 << 20)))
-    with pytest.raises(stoker.DataError, match="past the limit"):
+    with pytest.raises(stoker.DataError, match="exceeds the limit"):
         stoker.open(tmp_path)
     assert sum(path.stat().st_size for path in entries(cache / "expanded")) == 0
     assert len(stoker.open(tmp_path / "0.txt.zst")) == 1

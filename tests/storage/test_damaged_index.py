@@ -13,7 +13,7 @@ from stoker.storage import index_file
 from stoker.storage.index import open_index
 from stoker.storage.locate import locate
 
-from support import plain, write_tar
+from support import comparable, write_tar
 
 COUNT = 600_000  # The array is long enough to be checked block by block.
 
@@ -53,13 +53,13 @@ def test_moved_and_zeroed_bytes_change_no_row(tmp_path, cache, damage):
 def test_damaged_lengths_and_pack_plans_change_no_pack(tmp_path, cache):
     path = tmp_path / "a.jsonl"
     path.write_text("".join(f'{{"t": {list(range(1 + n % 7))}}}\n' for n in range(1500)))
-    expected = plain(stoker.open(path).pack("t", 16)[:])
+    expected = comparable(stoker.open(path).pack("t", 16)[:])
     derived = [path for path in entries(cache / "indexes") if not path.name.startswith("jsonl")]
     assert len(derived) == 2
     for at in (0, 5000, 9000):
         for index in derived:
             replace_bytes(index, flipped(index.read_bytes(), at))
-        assert plain(stoker.open(path).pack("t", 16)[:]) == expected
+        assert comparable(stoker.open(path).pack("t", 16)[:]) == expected
 
 
 def test_only_the_blocks_in_use_are_checked_and_only_once(squares, monkeypatch):

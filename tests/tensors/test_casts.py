@@ -8,7 +8,7 @@ import torch
 import stoker
 from stoker import tensors
 
-from support import picture, plain, write_tar
+from support import comparable, picture, write_tar
 
 FORMATS = pytest.mark.parametrize("format", ["torch", "jax"])
 
@@ -75,13 +75,13 @@ def test_bfloat16_from_a_function(format):
 def test_bfloat16_through_the_views():
     data = stoker.open({"n": [0, 1]}).map(bfloat16_pair)
     values = [0.5, 2.0**100, 1.5, 2.0**100]
-    assert plain(data.pack("x", 4)[0]["x"]) == ("float32", (4,), values)
+    assert comparable(data.pack("x", 4)[0]["x"]) == ("float32", (4,), values)
     assert data.stack("m", ["n", "x"])[1]["m"].tolist() == [1, *values[2:]]
     firsts = data.map(lambda row: {"x": row["x"][0]})
     assert next(iter(stoker.Loader(firsts.bucket("x"), 2))).ids.tolist() == [1, 0]
     floats = stoker.open({"x": [0.5]})
     short, long = (floats.decode(x=stoker.Value(name)) for name in ("bfloat16", "float16"))
-    assert plain(stoker.blend([short, long])["x"]) == ("float32", (2,), [0.5, 0.5])
+    assert comparable(stoker.blend([short, long])["x"]) == ("float32", (2,), [0.5, 0.5])
     kept = short.with_format("torch", keep_dtypes=True)
     assert kept["x"].dtype == kept[0]["x"].dtype == torch.bfloat16
     assert short.with_format("jax")["x"].dtype == ml_dtypes.bfloat16

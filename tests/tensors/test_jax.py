@@ -11,14 +11,14 @@ import pytest
 
 import stoker
 
-from support import plain
+from support import comparable
 
 
 def test_stored_dtypes_are_kept_where_jax_has_them():
     data = stoker.open({"a": np.ones(1, np.uint8), "b": [2], "c": [0.5], "s": ["x"]})
     batch = data.with_format("jax", device="cpu")[:]
     assert isinstance(batch["a"], jax.Array)
-    assert plain(batch) == {
+    assert comparable(batch) == {
         "a": ("uint8", (1,), [1]),
         "b": ("int32", (1,), [2]),
         "c": ("float32", (1,), [0.5]),

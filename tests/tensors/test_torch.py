@@ -9,7 +9,7 @@ import torch
 import stoker
 from stoker import tensors
 
-from support import plain
+from support import comparable
 
 
 def formatted(value, **options):
@@ -69,13 +69,17 @@ def test_no_copy_where_none_is_needed():
     ],
 )
 def test_reversed_unaligned_and_byte_swapped_arrays(array):
-    assert plain(formatted(array, keep_dtypes=True)) == ("torch.int64", array.shape, array.tolist())
+    assert comparable(formatted(array, keep_dtypes=True)) == (
+        "torch.int64",
+        array.shape,
+        array.tolist(),
+    )
 
 
 def test_bfloat16_arrays():
     array = np.array([1.5], ml_dtypes.bfloat16)
-    assert plain(formatted(array)) == ("torch.float32", (1,), [1.5])
-    assert plain(formatted(array, keep_dtypes=True)) == ("torch.bfloat16", (1,), [1.5])
+    assert comparable(formatted(array)) == ("torch.float32", (1,), [1.5])
+    assert comparable(formatted(array, keep_dtypes=True)) == ("torch.bfloat16", (1,), [1.5])
 
 
 def test_lists_are_stacked_only_if_shapes_and_dtypes_match():
@@ -90,7 +94,11 @@ def test_lists_are_stacked_only_if_shapes_and_dtypes_match():
 
 
 def test_images_are_channels_first_and_unscaled():
-    assert plain(formatted(PIL.Image.new("L", (2, 1), 7))) == ("torch.uint8", (1, 1, 2), [[[7, 7]]])
+    assert comparable(formatted(PIL.Image.new("L", (2, 1), 7))) == (
+        "torch.uint8",
+        (1, 1, 2),
+        [[[7, 7]]],
+    )
     assert formatted(PIL.Image.new("RGB", (5, 4))).shape == (3, 4, 5)
 
 

@@ -26,7 +26,7 @@ fn explain(error: Error) -> PyErr {
             compressed, give it the right suffix or pass compression=\"gzip\" or the like"
             .to_owned(),
         Error::BadHeader { offset, after } => format!(
-            "the header at byte {offset}, {}, is damaged or cut. Copy the shard again",
+            "the header at byte {offset}, {}, is damaged or truncated. Copy the shard again",
             position(after)
         ),
         Error::Truncated { name } => {
@@ -58,11 +58,11 @@ fn explain(error: Error) -> PyErr {
             show(name)
         ),
         Error::TooLarge { name } => format!(
-            "member {} is past the limits of 4 GiB a member and 2 TiB a shard. Split it",
+            "member {} exceeds the limits of 4 GiB a member and 2 TiB a shard. Split it",
             show(name)
         ),
         Error::TooManyFields { name } => format!(
-            "member {} is past the limit of {MAX_FIELDS} fields. All that follows a name's first \
+            "member {} exceeds the limit of {MAX_FIELDS} fields. All that follows a name's first \
              dot is its field, so keep dots out of the keys, or pass naming=\"last_dot\"",
             show(name)
         ),

@@ -84,7 +84,7 @@ def _load_tenbin(data: bytes) -> list[NDArray[Any]]:
     while offset < len(data):
         magic, size = struct.unpack_from("<8sQ", data, offset)
         if magic != b"~TenBin~" or offset + 16 + size > len(data):
-            raise ValueError(f"the tenbin chunk at byte {offset} is damaged or cut")
+            raise ValueError(f"the tenbin chunk at byte {offset} is damaged or truncated")
         chunks.append(data[offset + 16 : offset + 16 + size])
         offset += 16 + size + -size % 64
     arrays = []

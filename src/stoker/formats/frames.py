@@ -93,7 +93,7 @@ def iter_frames(framing: Framing, files: Files, number: int, whole: bool) -> Ite
 
 
 def _damage_error(framing: Framing, file: str, record: int, offset: int, problem: str) -> DataError:
-    remedy = "The file is damaged or cut short. Copy it again"
+    remedy = "The file is damaged or truncated short. Copy it again"
     if not offset:
         name = {"tfrecord": "TFRecord", "recordio": "RecordIO"}[framing]
         remedy += f", or pass compression= or format= if it is not plain {name}"

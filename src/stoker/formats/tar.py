@@ -207,7 +207,7 @@ def _build(
         numbers = [fields.setdefault(name, len(fields)) for name in found["fields"]]
         if len(fields) > _MAX_FIELDS:
             raise DataError(
-                f"{files.label(shard)}: the shards are past the limit of {_MAX_FIELDS} fields. "
+                f"{files.label(shard)}: the shards exceed the limit of {_MAX_FIELDS} fields. "
                 "Everything after a name's first dot is its field, so keep dots out of keys, or "
                 'pass naming="last_dot".'
             )

@@ -53,7 +53,7 @@ def in_folder(folder: Path, create: Callable[[], T]) -> T:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def convert_write_errors(path: Path) -> Iterator[None]:
     """Makes the folder of a cache entry, and turns a failed write into a `StorageError`."""
     try:
         in_folder(path.parent, bool)
@@ -84,7 +84,7 @@ def lock_entry(path: Path) -> Iterator[None]:
     """
     from filelock import FileLock
 
-    with writing(path), in_folder(path.parent, FileLock(f"{path}.lock").acquire):
+    with convert_write_errors(path), in_folder(path.parent, FileLock(f"{path}.lock").acquire):
         yield
 
 

@@ -25,7 +25,7 @@ from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.cache import progress
 from stoker.storage.copies import CachedCopy, CopyRecord, copies_folder
 from stoker.storage.files import Files, digest
-from stoker.storage.local import reading
+from stoker.storage.local import convert_read_errors
 from stoker.storage.mixed import remote_store_of, store_for
 from stoker.storage.parallel import map_in_order
 from stoker.storage.signatures import detector_of
@@ -154,7 +154,7 @@ class _ExpansionLimit:
             self._total += count
             if count > 0 and self._total > MAX_EXCESS:
                 raise DataError(
-                    f"{label} is past the limit for compressed files, which may expand to "
+                    f"{label} exceeds the limit for compressed files, which may expand to "
                     f"{MAX_RATIO:,} times their size plus {MAX_EXCESS >> 20} MiB. If you trust "
                     "it, expand it yourself and open the result."
                 )
@@ -239,7 +239,7 @@ def _plain_chunks(
     consumed = written = excess = 0
     try:
         with (
-            reading(files, number),
+            convert_read_errors(files, number),
             files.open(number) as stream,
             decompress(stream, codec) if codec else nullcontext(stream) as plain,
         ):

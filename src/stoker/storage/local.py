@@ -47,7 +47,7 @@ def _read_error(files: Files, number: int, code: int) -> StorageError:
 
 
 @contextmanager
-def reading(files: Files, number: int) -> Iterator[None]:
+def convert_read_errors(files: Files, number: int) -> Iterator[None]:
     """Turns an operating system error into a `StorageError` that names the file."""
     try:
         yield
@@ -80,7 +80,7 @@ class LocalStore:
         return self.read(files, numbers, starts, lengths, INLINE)
 
     def open(self, files: Files, number: int) -> BinaryIO:
-        with reading(files, number):
+        with convert_read_errors(files, number):
             with suppress(FileNotFoundError):  # The cache may be cleared between the two calls.
                 return open(self.local_path(files, number), "rb")
             return open(self.local_path(files, number), "rb")
@@ -92,7 +92,7 @@ class LocalStore:
             return path
         if has_signature and _revalidate(files, number, 1):
             return path
-        with reading(files, number):
+        with convert_read_errors(files, number):
             now = os.stat(path)
         listed = files.sizes[number], files.stamps[number]
         if has_signature or (now.st_size, now.st_mtime_ns) != listed:
@@ -128,7 +128,7 @@ def _revalidate(files: Files, number: int, attempt: int) -> bool:
     """
     if (detector := DETECTORS.get(files)) is None or not detector.signatures[number]:
         return False
-    with reading(files, number):
+    with convert_read_errors(files, number):
         valid = attempt <= _MAX_REVALIDATIONS and detector.revalidate(files, number)
     if detector.is_copy[number]:
         if not valid:

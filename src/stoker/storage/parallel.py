@@ -12,7 +12,7 @@ import numpy as np
 from stoker.runtime import stopping_pool, wait_interruptibly
 from stoker.storage.cache import cache_limit, progress
 from stoker.storage.files import Extents, Files
-from stoker.storage.local import reading
+from stoker.storage.local import convert_read_errors
 from stoker.storage.remote.store import Prefetch
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
     """`map_in_order` with a progress bar, for building an index."""
 
     def scan_one(number: int) -> T:
-        with reading(files, number):
+        with convert_read_errors(files, number):
             return scan(number)
 
     with progress("Indexing", int(files.sizes.sum())) as bar:

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.storage.cache import cache_root, lock_entry, progress, writing
+from stoker.storage.cache import cache_root, convert_write_errors, lock_entry, progress
 
 _READ_BYTES = 1 << 20
 # The copies on which this process holds a shared lock, with the descriptors that hold it.
@@ -21,7 +21,7 @@ def spool(pipe: str) -> str:
     hasher = hashlib.blake2b(digest_size=16)
     with (
         open(pipe, "rb") as stream,
-        writing(folder / "pipe"),
+        convert_write_errors(folder / "pipe"),
         tempfile.NamedTemporaryFile(dir=folder, suffix=".partial") as copy,
         progress(f"Reading {pipe}", None) as bar,
     ):

@@ -198,7 +198,7 @@ class Geometry:
 
 def too_large_message(width: int, height: int, max_pixels: int) -> str:
     return (
-        f"an image of {width} x {height} pixels is past the limit of {max_pixels:,}; "
+        f"an image of {width} x {height} pixels exceeds the limit of {max_pixels:,}; "
         "raise it with stoker.Image(max_pixels=...)"
     )
 

@@ -14,7 +14,7 @@ from stoker.errors import FieldError, OptionError
 from stoker.extend import Ragged, Source
 from stoker.loader import prefetch
 
-from support import numbers, plain, ranks, write_shards, write_tar
+from support import comparable, numbers, ranks, write_shards, write_tar
 
 
 def epoch(data, batch_size=1000, number=0, **options):
@@ -184,7 +184,9 @@ def test_batches_of_different_sources_do_not_depend_on_prefetch(monkeypatch, oth
     monkeypatch.setattr(prefetch, "_TASK_SECONDS", 1e9)
     first = stoker.open({"x": [[1], [2, 3]] * 20}).decode(x=stoker.Sequence(**layout))
     data = stoker.blend([first, stoker.open(other)])
-    assert plain([*stoker.Loader(data, 1)]) == plain([*stoker.Loader(data, 1, prefetch=0)])
+    assert comparable([*stoker.Loader(data, 1)]) == comparable(
+        [*stoker.Loader(data, 1, prefetch=0)]
+    )
 
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
@@ -204,7 +206,7 @@ def test_a_state_belongs_to_the_shares_however_they_are_written():
     state = stoker.Loader(stoker.blend(sources, [0.7, 0.3], 45), 4).state_dict()
     same = pickle.loads(pickle.dumps(stoker.blend(sources, np.array([7, 3]), 45)))
     stoker.Loader(same, 4).load_state_dict(state)
-    assert plain(same[:]) == plain(stoker.blend(sources, [7, 3], 45)[:])
+    assert comparable(same[:]) == comparable(stoker.blend(sources, [7, 3], 45)[:])
     for other in (stoker.blend(sources, [6, 4], 45), stoker.blend(sources[::-1], [7, 3], 45)):
         with pytest.raises(stoker.StateError):
             stoker.Loader(other, 4).load_state_dict(state)

@@ -18,7 +18,7 @@ from stoker.errors import FieldError, OptionError
 from stoker.runtime import Runtime
 
 from documents import documents, log_normal
-from support import numbers, plain
+from support import comparable, numbers
 
 
 def open_excluding(path, rows):
@@ -30,7 +30,9 @@ def open_excluding(path, rows):
 def epoch(data, **options):
     """Returns a shuffled epoch's values, field order and sources, for comparison."""
     batches = stoker.Loader(data, 7, shuffle=True, **options)
-    return [(plain(b), list(b), plain(b.sources), plain(b.source_ids)) for b in batches]
+    return [
+        (comparable(b), list(b), comparable(b.sources), comparable(b.source_ids)) for b in batches
+    ]
 
 
 VIEWS = {
@@ -105,7 +107,7 @@ def test_a_blend_writes_packs_straight_into_the_batch(monkeypatch, view, source_
                 data.select_columns("source"),
                 named.select_columns(["source", "tokens"]),
             ]
-        return [(epoch(one, on_error="replace"), plain(one[:0])) for one in selections]
+        return [(epoch(one, on_error="replace"), comparable(one[:0])) for one in selections]
 
     with monkeypatch.context() as patch:
         patch.setattr(FusedPacks, "of", lambda sources: None)

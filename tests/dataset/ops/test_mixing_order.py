@@ -14,7 +14,7 @@ from stoker.dataset.request import Request, Shuffle
 from stoker.storage.files import digest
 
 from documents import ROW, SOURCE, documents
-from support import plain, ranks
+from support import comparable, ranks
 
 
 def add_first_token(row):
@@ -128,7 +128,7 @@ def test_planned_reads_name_the_rows_that_are_read(data, shuffle):
 def test_indexing_agrees_with_the_unshuffled_loader(data):
     data = data.select_columns("tokens")
     for batch in stoker.Loader(data, 16, threads=1):
-        assert plain(dict(batch)) == plain(data[batch.ids])
+        assert comparable(dict(batch)) == comparable(data[batch.ids])
 
 
 def golden_dataset(name):

@@ -19,7 +19,7 @@ from stoker.extend import Feature
 from stoker.formats.arrow import parquet
 
 from documents import ROW, documents, log_normal, tokens_of
-from support import numbers, plain, ranks, write_shards, write_tar
+from support import comparable, numbers, ranks, write_shards, write_tar
 
 LENGTHS = st.lists(st.integers(0, 30), min_size=1, max_size=40).filter(any)
 
@@ -87,7 +87,7 @@ def test_the_plan_does_not_depend_on_its_chunks(method, monkeypatch):
     def packs():
         source = documents(np.arange(3000) * 7 % 13 * (np.arange(3000) % 100 > 20))
         data = source.pack("tokens", 8, method=method, overlong="split")
-        return plain(data[:]), stoker.Loader(data, 1).state_dict()
+        return comparable(data[:]), stoker.Loader(data, 1).state_dict()
 
     whole = packs()
     monkeypatch.setattr(packing, "_CHUNK_ROWS", 17)
@@ -125,8 +125,8 @@ def test_several_fields_have_pads_and_separators_of_their_own():
     fields = ["tokens", "labels", "pairs"]
     data = documents([2, 1]).map(label)
     row = data.pack(fields, 6, pad={"labels": -100}, separator={"tokens": 9})[0]
-    assert plain(row["tokens"]) == ("uint16", (6,), [1, 2, 9, 1, 9, 0])
-    assert plain(row["labels"]) == ("int32", (6,), [1, 2, -100, 1, -100, -100])
+    assert comparable(row["tokens"]) == ("uint16", (6,), [1, 2, 9, 1, 9, 0])
+    assert comparable(row["labels"]) == ("int32", (6,), [1, 2, -100, 1, -100, -100])
     assert row["pairs"].tolist() == [[value] * 2 for value in (0.5, 1, 0, 0.5, 0, 0)]
     uneven = data.map(lambda row: {"labels": row["labels"][:1]})
     with pytest.raises(stoker.DataError, match="row 0, field 'labels': its length is not that"):
@@ -165,7 +165,7 @@ def test_a_pickled_pack_plans_again_where_the_cache_is_empty(tmp_path, monkeypat
     data = arrays(tmp_path / "a.tar", [3, 4]).pack("npy", 2)
     saved = pickle.dumps(data)
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "elsewhere"))
-    assert plain(pickle.loads(saved)[:]) == plain(data[:])
+    assert comparable(pickle.loads(saved)[:]) == comparable(data[:])
 
 
 def test_lengths_after_a_function_are_cached_only_under_a_key(tmp_path, cache):
@@ -290,7 +290,7 @@ def test_tokens_read_in_place_equal_decoded_ones(options, kind, tmp_path, monkey
     )
     order = np.random.default_rng(0).permutation(len(direct))
     for chosen in (order, order[:1], slice(2, 9)):
-        assert plain(direct[chosen]) == plain(decoded[chosen])
+        assert comparable(direct[chosen]) == comparable(decoded[chosen])
 
 
 @pytest.fixture
@@ -341,7 +341,7 @@ def test_a_plan_is_not_cached_over_the_users_own_decoding(letters, kind):
         assert count_tokens(data.pack("t", 16)) == count
 
 
-def test_random_decoding_beneath_a_pack_is_refused(tmp_path):
+def test_random_decoding_before_pack_is_refused(tmp_path):
     data = stoker.open(write_shards(tmp_path, 4)).decode(jpg=stoker.Image(size=4, flip=0.5))
     patches = data.map(lambda row: {"t": row["jpg"].reshape(4, -1)})
     for wrong in (patches, stoker.blend([patches, patches])):
@@ -358,7 +358,7 @@ class RandomTokens(Feature):
 
 
 @pytest.mark.parametrize("options", [{}, {"key": "v1", "on_error": "skip"}])
-def test_a_users_feature_that_asks_for_keys_is_refused_beneath_a_pack(letters, options):
+def test_a_users_feature_that_asks_for_keys_is_refused_before_pack(letters, options):
     data = letters.decode(txt=RandomTokens())
     nested = stoker.open({"s": [{"t": b"a"}]}).decode(s={"t": RandomTokens()})
     for wrong in (data, stoker.blend([data, data]), nested.map(lambda r: {"txt": r["s"]["t"]})):
@@ -366,4 +366,4 @@ def test_a_users_feature_that_asks_for_keys_is_refused_beneath_a_pack(letters, o
             wrong.pack("txt", 8, **options)
     assert len(data.bucket("txt")) == 10
     loader = stoker.Loader(documents([3, 4]).pack("tokens", 3).decode(tokens=RandomTokens()), 3)
-    assert plain(list(loader)) != plain(list(loader))
+    assert comparable(list(loader)) != comparable(list(loader))

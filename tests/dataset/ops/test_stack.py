@@ -9,7 +9,7 @@ import stoker
 from stoker.dataset.ops.stack import Stack
 from stoker.errors import DataError, FieldError, OptionError
 
-from support import plain
+from support import comparable
 
 COLUMNS = {
     "t": ["p", "q", "r"],
@@ -35,7 +35,7 @@ def test_columns_become_one_matrix_in_their_place(data):
     stacked = pickle.loads(pickle.dumps(data.stack("x", ["b", "a"])))
     assert list(stacked.features) == list(stacked[0]) == ["t", "x", "gap", "huge"]
     matrix = stacked[[2, 0]]["x"]
-    assert plain(matrix) == ("float32", (2, 2), [[2.5, 300], [0.5, 1]])
+    assert comparable(matrix) == ("float32", (2, 2), [[2.5, 300], [0.5, 1]])
     assert matrix.flags.c_contiguous
     assert stacked["t"] == COLUMNS["t"]
     assert len(stacked[:0]["x"]) == 0
@@ -46,7 +46,7 @@ def test_columns_become_one_matrix_in_their_place(data):
 def test_stack_composes_with_other_views(data):
     view = data.select([2, 1]).rename_columns({"a": "c"}).select_columns(["c", "b", "huge"])
     twice = view.stack("c", ["c", "b"], "float64").stack("all", ["huge", "c"], "float64")
-    assert plain(twice[:]) == {"all": ("float64", (2, 3), [[1e300, 300, 2.5], [2, 2, 1.5]])}
+    assert comparable(twice[:]) == {"all": ("float64", (2, 3), [[1e300, 300, 2.5], [2, 2, 1.5]])}
     halved = view.stack("x", ["b"]).decode(x=stoker.Value("float16"))
     assert halved["x"].dtype == np.float16
     assert data.decode(a=lambda a: a + 1).stack("x", ["a"], "int16")[0]["x"].tolist() == [2]
@@ -90,7 +90,7 @@ def test_csv_numbers_are_parsed_straight_into_the_matrix(tmp_path, monkeypatch):
     data = stoker.open(tmp_path / "a.csv").select([1]).rename_columns({"a": "z"})
     data = data.stack("x", ["b", "z"]).stack("ids", ["c", "d"], "int32")
     monkeypatch.setattr(Stack, "fetch", None)
-    assert plain(data[:]) == {
+    assert comparable(data[:]) == {
         "x": ("float32", (1, 2), [[6, 5]]),
         "ids": ("int32", (1, 2), [[7, 8]]),
     }

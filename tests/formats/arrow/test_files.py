@@ -21,7 +21,7 @@ from stoker.order import lanes
 from stoker.storage import blocks
 from stoker.storage.blocks import BLOCK_CACHE
 
-from support import plain, ranks
+from support import comparable, ranks
 
 
 def numbered(start, stop, width=8):
@@ -133,7 +133,7 @@ def test_a_batch_larger_than_the_cache_decodes_each_block_once(tmp_path, monkeyp
     table = numbered(0, 2000, 64).append_column("s", pa.array(map(str, range(2000))))
     data = stoker.open(write(tmp_path / "a.parquet", table, 50))
     rows = np.random.default_rng(0).permutation(2000)
-    assert plain(data[rows]) == plain(stoker.open(table)[rows])
+    assert comparable(data[rows]) == comparable(stoker.open(table)[rows])
     assert decodes.total() == 40
 
 
@@ -155,7 +155,7 @@ def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
     data = stoker.open(write(tmp_path / "a.parquet", table, 4900))
     seen = []
     for batch in stoker.Loader(data, 64, shuffle=True):
-        assert plain(dict(batch)) == plain(stoker.open(table)[batch.ids])
+        assert comparable(dict(batch)) == comparable(stoker.open(table)[batch.ids])
         assert BLOCK_CACHE.nbytes <= 1 << 18
         seen += batch.ids.tolist()
     assert sorted(seen) == list(range(5000))
@@ -284,7 +284,7 @@ def test_a_file_truncated_during_a_run_is_an_error(suffix, tmp_path):
 def test_other_processes_make_the_same_batches(suffix, tmp_path):
     data = stoker.open(write(tmp_path / f"a.{suffix}", numbered(0, 40)))
     with stoker.Loader(data, 8, shuffle=True, executor="processes", threads=1) as loader:
-        assert plain(list(loader)) == plain(list(stoker.Loader(data, 8, shuffle=True)))
+        assert comparable(list(loader)) == comparable(list(stoker.Loader(data, 8, shuffle=True)))
 
 
 @pytest.mark.parametrize("kind", [TypeError, pa.ArrowTypeError, pa.ArrowNotImplementedError])

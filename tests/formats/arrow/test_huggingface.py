@@ -22,7 +22,7 @@ import stoker
 from stoker.errors import OptionError
 from stoker.features.image import pillow
 
-from support import picture, plain, run_python
+from support import comparable, picture, run_python
 
 datasets.disable_progress_bars()
 STORAGES = ["live", "saved", "parquet"]
@@ -106,10 +106,10 @@ def test_rows_columns_and_batches_match_the_torch_format(
     theirs = dataset.with_format("torch", **options)
     ours = opened(dataset, storage, tmp_path_factory.mktemp("hub")).with_format("torch", **options)
     for view in (ours, dataset.with_format("stoker", **options)):
-        assert plain(view[rows[0]]) == plain(theirs[rows[0]])
-        assert plain(view[rows]) == plain(theirs[rows])
-        assert plain(view[1:4]) == plain(theirs[1:4])
-        assert plain(view["c0"][:]) == plain(theirs["c0"][:])
+        assert comparable(view[rows[0]]) == comparable(theirs[rows[0]])
+        assert comparable(view[rows]) == comparable(theirs[rows])
+        assert comparable(view[1:4]) == comparable(theirs[1:4])
+        assert comparable(view["c0"][:]) == comparable(theirs["c0"][:])
 
 
 def test_real_datasets(shared):
@@ -127,7 +127,9 @@ def test_real_datasets(shared):
     assert len(pairs) == 12
     for ours, theirs in pairs:
         assert [python(row) for row in ours] == theirs.to_list()
-        assert plain(ours.with_format("torch")[:]) == plain(theirs.with_format("torch")[:])
+        assert comparable(ours.with_format("torch")[:]) == comparable(
+            theirs.with_format("torch")[:]
+        )
 
 
 def test_splits(tmp_path):
@@ -205,10 +207,10 @@ def test_images_take_the_fused_path(storage, tmp_path, monkeypatch):
     data = opened(dataset, storage, tmp_path / "hub", media_root=tmp_path)
     monkeypatch.setattr(pillow, "read", None)
     want = [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
-    assert plain(data["image"]) == plain([*want, None])
+    assert comparable(data["image"]) == comparable([*want, None])
     assert data.decode(image=stoker.Raw())["image"] == [*files, None]
     small = stoker.Image(size=16, crop="center")
-    assert plain(data.decode(image=small)[:4]) == plain(
+    assert comparable(data.decode(image=small)[:4]) == comparable(
         stoker.open({"image": files}).decode(image=small)[:]
     )
 
@@ -255,7 +257,7 @@ def test_a_file_column_that_is_not_declared(tmp_path):
     data = stoker.open(tmp_path / "t.parquet")
     assert data["image"] == stored
     first, second, third = data.decode(image=stoker.Image(size=8))["image"]
-    assert (first.shape, plain(second), third) == ((8, 8, 3), plain(first), None)
+    assert (first.shape, comparable(second), third) == ((8, 8, 3), comparable(first), None)
 
 
 def test_audio_and_video(tmp_path):
@@ -267,16 +269,18 @@ def test_audio_and_video(tmp_path):
     metadata = {"huggingface": json.dumps({"info": {"features": nodes}})}
     pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "t.parquet")
     bare = stoker.open({"a": [sound], "v": [video]}).decode(a=stoker.Audio(8000), v=stoker.Video())
-    assert plain(stoker.open(tmp_path / "t.parquet")[0]) == plain(bare[0])
+    assert comparable(stoker.open(tmp_path / "t.parquet")[0]) == comparable(bare[0])
     live = datasets.Dataset(pq.read_table(tmp_path / "t.parquet")).with_format("stoker")
-    assert plain(live[0]) == plain(bare.with_format("torch")[0])
+    assert comparable(live[0]) == comparable(bare.with_format("torch")[0])
 
 
 def test_the_format_on_iterable_datasets():
     dataset = datasets.Dataset.from_dict({"x": [[1, 2], [3, 4]], "s": ["a", "b"]})
     lazy = datasets.IterableDataset.from_generator(lambda: iter(dataset.to_list()))
     for stream in (dataset.to_iterable_dataset(), lazy):
-        assert plain(list(stream.with_format("stoker"))) == plain(list(stream.with_format("torch")))
+        assert comparable(list(stream.with_format("stoker"))) == comparable(
+            list(stream.with_format("torch"))
+        )
 
 
 @pytest.mark.parametrize("first", ["stoker", "datasets"])

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import stoker
 
-from support import plain
+from support import comparable
 
 CONTAINERS = ["memory", "parquet", "stream", "file", "zstd"]
 
@@ -50,7 +50,7 @@ def test_any_rows_of_any_table(tmp_path_factory, types, container, nulls, rows, 
     assert rows_of(data[rows]) == [want[row] for row in rows]
     assert python(data["c.0"]) == [row["c.0"] for row in want]
     for batch in stoker.Loader(data, 2, shuffle=True):
-        assert plain(dict(batch)) == plain(data[batch.ids])
+        assert comparable(dict(batch)) == comparable(data[batch.ids])
 
 
 def test_real_parquet_files(shared):
@@ -105,7 +105,7 @@ class TestReportedCases:
 
     def test_a_huge_float(self, container, tmp_path):
         data = stored(pa.table({"x": [1e300]}), container, tmp_path)
-        assert plain(data["x"]) == ("float64", (1,), [1e300])
+        assert comparable(data["x"]) == ("float64", (1,), [1e300])
         assert data.with_format("torch", keep_dtypes=True)["x"].tolist() == [1e300]
         with pytest.raises(stoker.DataError, match="keep_dtypes"):
             data.with_format("torch")["x"]
@@ -137,7 +137,7 @@ def test_dates_times_decimals_and_dictionaries(container, tmp_path):
     }
     assert data.features["moment"].zone == "Europe/Oslo"
     tensors = data.with_format("torch", dtype=torch.float16)[:]
-    assert plain(tensors["moment"]) == ("torch.int64", (1,), [2**62 + 1])
+    assert comparable(tensors["moment"]) == ("torch.int64", (1,), [2**62 + 1])
     assert (tensors["day"].item(), tensors["price"]) == (-719162, [price])
     assert data.decode(price=stoker.Value())["price"].tolist() == [float(price)]
 
@@ -172,7 +172,7 @@ def test_tensor_columns(container, tmp_path):
         folder.mkdir()
         data = stored(table, container, folder, rows=2)
         assert data.features["x"] == stoker.Value("int16", array.shape[1:])
-        assert plain(data[[4, 1]]["x"]) == plain(array[[4, 1]])
+        assert comparable(data[[4, 1]]["x"]) == comparable(array[[4, 1]])
 
 
 def test_tables_in_memory():
@@ -195,10 +195,10 @@ def test_tables_in_memory():
 def test_arrays_of_any_shape_in_a_dict():
     images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
     data = stoker.open({"a": images, "b": list(images), "c": [np.ones(1), np.ones(2)]})
-    assert plain(data["a"]) == plain(data["b"]) == plain(images)
+    assert comparable(data["a"]) == comparable(data["b"]) == comparable(images)
     assert python(data["c"]) == [[1.0], [1.0, 1.0]]
     data["a"][:] = 0
-    assert plain(data["a"]) == plain(np.arange(24, dtype=np.uint8).reshape(2, 3, 4))
+    assert comparable(data["a"]) == comparable(np.arange(24, dtype=np.uint8).reshape(2, 3, 4))
 
 
 @pytest.mark.parametrize(

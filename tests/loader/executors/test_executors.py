@@ -12,7 +12,7 @@ import pytest
 import stoker
 
 from ray_cluster import ray_cluster
-from support import numbers, plain, write_shards
+from support import comparable, numbers, write_shards
 
 
 @pytest.fixture(scope="module", params=["processes", pytest.param("ray", marks=pytest.mark.peer)])
@@ -32,7 +32,11 @@ def images(folder, bad=()):
 def comparable(batches):
     """Like `plain`, but fast for images."""
     return [
-        (plain({**b, "jpg": np.asarray(b["jpg"]).tobytes()}), plain(b.ids), plain(b.valid))
+        (
+            comparable({**b, "jpg": np.asarray(b["jpg"]).tobytes()}),
+            comparable(b.ids),
+            comparable(b.valid),
+        )
         for b in batches
     ]
 
@@ -68,13 +72,13 @@ def test_torch_tensors_from_a_function(executor, tmp_path):
 
 def test_resume_break_and_stage_times(executor):
     data = numbers(3000).decode(x=lambda x: int(x) + 1)
-    expected = plain(list(stoker.Loader(data, 7, shuffle=True)))
+    expected = comparable(list(stoker.Loader(data, 7, shuffle=True)))
     with stoker.Loader(data, 7, shuffle=True, executor=executor, threads=2) as loader:
         first = list(islice(loader, 5))
         state = loader.state_dict()
-        assert plain(first + list(loader)) == expected
+        assert comparable(first + list(loader)) == expected
         loader.load_state_dict(state)
-        assert plain(list(loader)) == expected[5:]
+        assert comparable(list(loader)) == expected[5:]
         assert min(loader.stats()["stage_seconds"][stage] for stage in ("read", "decode")) > 0
 
 

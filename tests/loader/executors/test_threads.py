@@ -8,7 +8,7 @@ import pytest
 
 import stoker
 
-from support import numbers, plain, run_python, write_shards
+from support import comparable, numbers, run_python, write_shards
 
 
 def loader_threads():
@@ -61,11 +61,11 @@ def test_one_batch_is_shared_among_threads():
 def test_batches_can_be_kept_and_modified(tmp_path):
     data = stoker.open(write_shards(tmp_path)).decode(jpg=stoker.Image(size=8))
     loader = stoker.Loader(data, 2)
-    held = [(batch, plain(batch)) for batch in loader]
+    held = [(batch, comparable(batch)) for batch in loader]
     for batch, copy in zip(loader, [copy for _, copy in held], strict=True):
-        assert plain(batch) == copy
+        assert comparable(batch) == copy
         batch["jpg"][:] = batch["cls"][:] = 0
-    assert all(plain(batch) == copy for batch, copy in held)
+    assert all(comparable(batch) == copy for batch, copy in held)
 
 
 def test_a_forked_child_continues_from_the_middle_of_a_loop(tmp_path):

@@ -194,7 +194,7 @@ def test_a_full_disk_in_the_middle_of_a_chunk_leaves_no_fragment(tmp_path):
     writer = chunk_cache.start_writing("d", 5000)
     with open("/dev/full", "wb") as full:
         os.dup2(full.fileno(), writer.descriptor)
-    with pytest.raises(CacheUnavailableError), chunk_cache.writing():
+    with pytest.raises(CacheUnavailableError), chunk_cache.convert_write_errors():
         writer.write(memoryview(bytes(5000)))
     writer.abort()
     assert sorted(os.listdir(tmp_path)) == ["b", "c", "ledger"]

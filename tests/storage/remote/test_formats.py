@@ -15,7 +15,7 @@ import stoker
 from stoker.formats.registry import FORMATS
 from stoker.storage.remote import store as remote
 
-from support import picture, plain, write_shards
+from support import comparable, picture, write_shards
 
 ROWS = range(24)
 HALVES = {0: ROWS[:12], 1: ROWS[12:]}
@@ -94,7 +94,7 @@ READ_WHOLE = ("csv, compressed", "array_record")
 def epoch(data, **options):
     undecoded = {name: stoker.Raw() for name in ("audio", "video") if name in data.features}
     loader = stoker.Loader(data.decode(**undecoded), 5, shuffle=True, **options)
-    return [plain(batch) for batch in loader], loader.state_dict()
+    return [comparable(batch) for batch in loader], loader.state_dict()
 
 
 def test_no_format_is_left_out():

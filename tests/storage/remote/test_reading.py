@@ -12,14 +12,14 @@ from stoker.storage.locate import locate
 
 from servers.proxy import FAULTS
 from servers.s3 import KEY, SECRET
-from support import picture, plain, ranks, write_noise, write_shards, write_tar
+from support import comparable, picture, ranks, write_noise, write_shards, write_tar
 
 MIB = 1 << 20
 
 
 def epoch(data, batch_size=8, **options):
     with stoker.Loader(data, batch_size, **{"shuffle": True, **options}) as loader:
-        return [plain(batch) for batch in loader]
+        return [comparable(batch) for batch in loader]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_shards_equal_their_local_copies(s3, tmp_path):
     url = s3.upload(tmp_path)
     for source in (url, f"{url}/", f"{url}/train-*.tar", f"{url}/train-{{000..003}}.tar"):
         assert epoch(s3.open(source)) == epoch(local)
-    assert plain(s3.open(f"{url}/train-001.tar")[1]) == plain(local[3])
+    assert comparable(s3.open(f"{url}/train-001.tar")[1]) == comparable(local[3])
 
 
 def test_an_image_folder_equals_its_local_copy(s3, tmp_path):
@@ -52,7 +52,7 @@ def test_local_compressed_and_remote_files_mix(s3, tmp_path):
     ]
     data = s3.open([paths[0], s3.upload(paths[1]), s3.upload(paths[2])])
     assert epoch(data, 1) == epoch(stoker.open(paths), 1)
-    assert plain(pickle.loads(pickle.dumps(data))[:]) == plain(data[:])
+    assert comparable(pickle.loads(pickle.dumps(data))[:]) == comparable(data[:])
 
 
 def test_any_ranges_and_seeks_give_the_right_bytes(s3, noise):
@@ -126,7 +126,7 @@ def test_a_persistent_failure_is_raised_and_never_skipped(s3, tmp_path, empty_ch
     with pytest.raises(stoker.StorageError, match=r"train-000.tar cannot be read after 2 att.*key"):
         epoch(data, on_error="skip")
     s3.fault = lambda seen: None
-    assert plain(data[:]) == plain(stoker.open(tmp_path)[:])
+    assert comparable(data[:]) == comparable(stoker.open(tmp_path)[:])
 
 
 @pytest.mark.parametrize("change", ["same size", "shorter", "gone"])
@@ -144,12 +144,12 @@ def test_an_object_that_changes_under_a_run_is_an_error(s3, tmp_path, empty_chun
 
 def test_a_state_moves_between_the_bucket_and_a_local_copy(s3, noise):
     remote = ranks(s3.open(noise[1]), 4, 2, shuffle=True)[0]
-    whole = [plain(batch) for batch in remote]
+    whole = [comparable(batch) for batch in remote]
     state = remote.state_dict() | {"epoch": 0, "position": 24}
     local = ranks(stoker.open(noise[0]), 4, 2, shuffle=True)[0]
     assert (state["lanes"] > 0, local.state_dict()["lanes"]) == (True, 0)
     local.load_state_dict(state)
-    assert [plain(batch) for batch in local] == whole[3:]
+    assert [comparable(batch) for batch in local] == whole[3:]
 
 
 def test_credentials_stay_out_of_messages_indexes_and_states(s3, tmp_path, cache, caplog):

@@ -10,7 +10,7 @@ import stoker
 from stoker.errors import OptionError, SourceNotFoundError
 
 from servers.mocks import Azure, Google, Hub, Mock, Web, WholeFiles
-from support import plain, write_shards
+from support import comparable, write_shards
 
 pytestmark = pytest.mark.usefixtures("cache", "offline")
 
@@ -20,7 +20,7 @@ def shards(tmp_path_factory):
     """Five shards as a dict of names and bytes, and the rows that they hold."""
     folder = tmp_path_factory.mktemp("shards")
     data = stoker.open(write_shards(folder, 10, 5)).select_columns(["__key__", "cls"])
-    return {path.name: path.read_bytes() for path in folder.iterdir()}, plain(data[:])
+    return {path.name: path.read_bytes() for path in folder.iterdir()}, comparable(data[:])
 
 
 def under(folder, objects):
@@ -29,7 +29,7 @@ def under(folder, objects):
 
 def read(source, **storage_options):
     data = stoker.open(source, storage_options=storage_options)
-    return plain(data.select_columns(["__key__", "cls"])[:])
+    return comparable(data.select_columns(["__key__", "cls"])[:])
 
 
 def test_google_cloud_storage(shards):

@@ -82,7 +82,7 @@ class Survey:
 
 def _too_many_keys_error(file: str) -> DataError:
     return DataError(
-        f"{file}: the records are past the limit of {_native.MAX_MESSAGE_FIELDS:,} different "
+        f"{file}: the records exceed the limit of {_native.MAX_MESSAGE_FIELDS:,} different "
         "keys. Name the wanted ones in schema=, or read the records raw."
     )
 

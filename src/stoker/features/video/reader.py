@@ -111,7 +111,7 @@ class FrameReader:
     def _check_size(self, frame: Any) -> None:
         if frame.width * frame.height > self._max_pixels:
             raise DataError(
-                f"a frame of {frame.width} x {frame.height} pixels is past the limit of "
+                f"a frame of {frame.width} x {frame.height} pixels exceeds the limit of "
                 f"{self._max_pixels:,}. Raise it with stoker.Video(max_pixels=...)"
             )
 

@@ -173,7 +173,7 @@ class FileSource(ArrowSource):
         first, rows, mapped = int(self.starts[number]), int(self.index["rows"][number]), None
         wanted = [*map(self.schema.field, fields)]
         try:
-            with reading_file(self.files, file):
+            with convert_arrow_errors(self.files, file):
                 table, mapped = self.decode(number, file, fields)
                 table.validate()
                 if table.num_columns and len(table) != rows:
@@ -228,7 +228,7 @@ def _is_sequential(numbers: Ints, rows: Ints) -> bool:
 
 
 @contextmanager
-def reading_file(files: Files, number: int, indexing: bool = False) -> Iterator[None]:
+def convert_arrow_errors(files: Files, number: int, indexing: bool = False) -> Iterator[None]:
     """Converts pyarrow's exceptions into a `DataError` or `StorageError` that names the file."""
     try:
         yield
@@ -254,7 +254,7 @@ def build_index(
     """Scans every file, and writes the arrays that `FileSource` describes."""
 
     def scan_one(number: int) -> Scan:
-        with reading_file(files, number, indexing=True):
+        with convert_arrow_errors(files, number, indexing=True):
             found = scan(files, number)
         check_names(found.schema, files.label(number))
         return found

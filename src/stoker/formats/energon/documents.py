@@ -62,7 +62,7 @@ def load(files: Files, number: int) -> dict[str, Any]:
     """Parses a YAML or JSON file that must hold a mapping, within limits of size and depth."""
     label = files.label(number)
     if files.sizes[number] > _MAX_BYTES:
-        raise DataError(f"{label} is past the limit of 64 MiB for Energon's settings.")
+        raise DataError(f"{label} exceeds the limit of 64 MiB for Energon's settings.")
     text = files.read_bytes(number)
     try:
         is_json = files.name(number).lower().endswith(".json")
@@ -90,7 +90,7 @@ def _count(value: Any, known: dict[int, int], depth: int) -> int:
 
 def _too_large(label: str) -> DataError:
     return DataError(
-        f"{label} is past the limits of {_MAX_VALUES:,} values and {_MAX_DEPTH} levels of nesting."
+        f"{label} exceeds the limits of {_MAX_VALUES:,} values and {_MAX_DEPTH} levels of nesting."
     )
 
 

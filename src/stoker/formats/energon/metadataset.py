@@ -50,7 +50,7 @@ def open_metadataset(
     for member in _Resolver(locate).document(files, reference, ()):
         members.append(member)
         if len(members) > _MAX_DATASETS:
-            raise DataError(f"{files.label(0)} is past the limit of {_MAX_DATASETS:,} datasets.")
+            raise DataError(f"{files.label(0)} exceeds the limit of {_MAX_DATASETS:,} datasets.")
     sources = [open_prepared(member.files, member.reference, options) for member in members]
     amounts = [member.amount for member in members]
     if members[0].unit is None:
@@ -72,7 +72,7 @@ class _Resolver:
         """Yields a metadataset's members. `ancestors` holds the files that led to this one."""
         label = file.label(0)
         if file.path(0) in ancestors or len(ancestors) >= _MAX_DEPTH:
-            raise DataError(f"{label} includes itself, or nests past the limit of {_MAX_DEPTH}.")
+            raise DataError(f"{label} includes itself, or is nested more than {_MAX_DEPTH} deep.")
         document = self._load(file, 0)
         if not str(document.get("__class__", "Metadataset")).startswith("Metadataset"):
             raise DataError(

@@ -183,7 +183,7 @@ class _RowReader:
     def _detect_width(self, rows: list[list[bytes]], label: str) -> int:
         names, width = self.layout.names, headers.width_of(rows[0], rows[1:])
         if width > headers.MAX_COLUMNS:
-            raise DataError(f"{label} is past the limit of {headers.MAX_COLUMNS:,} columns.")
+            raise DataError(f"{label} exceeds the limit of {headers.MAX_COLUMNS:,} columns.")
         if names is None:
             return headers.usual_width(rows) if self.header is None else width
         if not any(headers.filled_width(row) <= len(names) <= len(row) for row in rows):

@@ -227,7 +227,7 @@ def _build(
         raise DataError(f"{files.label(0)} is empty: it has no JSON values.")
     if records and not isinstance(json_type, dict):
         raise DataError(
-            f"The objects in {files.label(0)} have no keys, or are past the limit of 16,384 "
+            f"The objects in {files.label(0)} have no keys, or exceed the limit of 16,384 "
             "different ones. Put such a mapping under one key."
         )
     return {

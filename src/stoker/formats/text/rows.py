@@ -123,7 +123,7 @@ def read_rows(
 def _too_long_error(label: str, line: int, dialect: Dialect) -> RowTooLongError:
     quotes = ", or a quote in it is never closed; then pass quoted_newlines=False"
     return RowTooLongError(
-        f"{label}, line {line}: the row is past the limit of {dialect.max_line_length:,} bytes. "
+        f"{label}, line {line}: the row exceeds the limit of {dialect.max_line_length:,} bytes. "
         f"Raise max_line_length{quotes if dialect.quote and dialect.quoted_newlines else ''}."
     )
 

@@ -51,7 +51,7 @@ def read_json(files: Files, name: str) -> dict[str, Any]:
         raise DataError(f"There is no {name} in {files.root}. Open a folder that TFDS prepared.")
     try:
         if files.sizes[number] > _MAX_JSON_BYTES:
-            raise ValueError("it is past the limit of 64 MiB")
+            raise ValueError("it exceeds the limit of 64 MiB")
         return dict(json.loads(files.read_bytes(number)))
     except (ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{files.label(number)} cannot be read as JSON: {error}.") from None

@@ -128,7 +128,7 @@ class ChunkCache:
         if _disk_usage(_file_size(size)) > self._limit or time.monotonic() < self._bypass_until:
             raise CacheUnavailableError
         path = f"{self._folder}/{name}"
-        with self.writing(), self._locked_ledger() as ledger:
+        with self.convert_write_errors(), self._locked_ledger() as ledger:
             descriptor = _try_lock(path + _PARTIAL)
             if descriptor is None:
                 return None
@@ -147,7 +147,7 @@ class ChunkCache:
             return writer
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def convert_write_errors(self) -> Iterator[None]:
         """Turns a failed write into `CacheUnavailableError`, and bypasses the cache for a while.
 
         If the disk is full, some chunks are evicted too.

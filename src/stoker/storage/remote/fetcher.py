@@ -110,7 +110,7 @@ async def _download(
                 chunk, offset = divmod(position, CHUNK)
                 part, rest = rest[: CHUNK - offset], rest[CHUNK - offset :]
                 position += len(part)
-                with cache.writing():
+                with cache.convert_write_errors():
                     writers[chunk].write(part)
                     if offset + len(part) == _chunk_size(target, chunk):
                         writers[chunk].finish()
