@@ -127,11 +127,12 @@ def _simplified(array: Any) -> Any:
     """Converts an array to one of the few layouts that `Chunk` supports."""
     type = array.type
     if isinstance(type, pa.FixedShapeTensorType) and type.permutation:
-        order = np.arange(type.storage_type.list_size).reshape(type.shape)
-        rows = (np.arange(len(array)) + array.offset) * order.size
-        indices = (rows[:, None] + order.transpose(type.permutation).ravel()).ravel()
+        # Reorder the items of each tensor from the stored order of its axes to the logical one.
+        item_numbers = np.arange(type.storage_type.list_size).reshape(type.shape)
+        row_starts = (np.arange(len(array)) + array.offset) * item_numbers.size
+        indices = (row_starts[:, None] + item_numbers.transpose(type.permutation).ravel()).ravel()
         values = array.storage.values.take(indices)
-        return pa.FixedSizeListArray.from_arrays(values, order.size, mask=array.is_null())
+        return pa.FixedSizeListArray.from_arrays(values, item_numbers.size, mask=array.is_null())
     if isinstance(type, pa.BaseExtensionType):
         return _simplified(array.storage)
     if types.is_decimal(type):
@@ -202,19 +203,20 @@ def _bits(buffer: Any, array: Any) -> Bytes:
     """Unpacks a bitmap of the array into one byte for each row."""
     if not len(array):
         return _EMPTY
-    first, skip = divmod(array.offset, 8)
-    packed = np.frombuffer(buffer, np.uint8, (skip + len(array) + 7) // 8, first)
-    return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)]
+    first_byte, skipped_bits = divmod(array.offset, 8)
+    packed = np.frombuffer(buffer, np.uint8, (skipped_bits + len(array) + 7) // 8, first_byte)
+    return np.unpackbits(packed, bitorder="little")[skipped_bits : skipped_bits + len(array)]
 
 
 def _offsets(array: Any, limit: int) -> NDArray[Any]:
+    """Returns the bounds of each row's items, which must be in order and within `limit`."""
     type, count = array.type, len(array) + 1
     if types.is_fixed_size_list(type) or types.is_fixed_size_binary(type):
         width = type.list_size if types.is_fixed_size_list(type) else type.byte_width
         offsets = (np.arange(count) + array.offset) * width
     else:
-        large = types.is_large_list(type) or type in (pa.large_string(), pa.large_binary())
-        offsets = _items(array, np.int64 if large else np.int32, count)
+        is_large = types.is_large_list(type) or type in (pa.large_string(), pa.large_binary())
+        offsets = _items(array, np.int64 if is_large else np.int32, count)
     if offsets[0] < 0 or offsets[-1] > limit or (offsets[1:] < offsets[:-1]).any():
         raise ValueError("the offsets of its values are out of order")
     return offsets
@@ -226,10 +228,10 @@ def gather(chunks: Sequence[Chunk], row_runs: RowRuns) -> Column:
     if all(mask is None for mask in masks):
         return _gather_valid(chunks, row_runs)
     which, rows, _ = row_runs.as_single_rows()
-    masked = np.array([mask is not None for mask in masks])[which]
+    has_mask = np.array([mask is not None for mask in masks])[which]
     valid = np.ones(len(rows), bool)
     parts = [_EMPTY if mask is None else mask for mask in masks]
-    valid[masked] = _copy(parts, RowRuns(which[masked], rows[masked]), _BOOL)
+    valid[has_mask] = _copy(parts, RowRuns(which[has_mask], rows[has_mask]), _BOOL)
     if valid.all():
         return _gather_valid(chunks, row_runs)
     return nullable(_gather_valid(chunks, RowRuns(which[valid], rows[valid])), valid)
@@ -270,13 +272,14 @@ def list_views(chunks: Sequence[Chunk], row_runs: RowRuns) -> ListViews | None:
 
 def _spans(chunks: Sequence[Chunk], row_runs: RowRuns) -> tuple[Ints, Ints]:
     """Returns the start and length of each row of lists or bytes within the inner values."""
-    pairs = RowRuns(row_runs.which, row_runs.starts, np.full(len(row_runs.which), 2))
-    bounds = _copy([chunk.data for chunk in chunks], pairs, chunks[0].dtype)
+    offset_pairs = RowRuns(row_runs.which, row_runs.starts, np.full(len(row_runs.which), 2))
+    bounds = _copy([chunk.data for chunk in chunks], offset_pairs, chunks[0].dtype)
     starts = bounds[::2].astype(np.int64)
     return starts, bounds[1::2] - starts
 
 
 def _copy(parts: list[Bytes], row_runs: RowRuns, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Copies runs of items of `dtype` from the buffers in `parts` into one new array."""
     out = memory.empty(
         (len(row_runs.which) if row_runs.counts is None else row_runs.counts.sum(),), dtype
     )

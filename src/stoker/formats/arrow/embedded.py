@@ -81,9 +81,9 @@ def load_file_contents(
     """Replaces each declared file in the column, at any depth, with the file's content."""
     match column, feature:
         case Nullable(), _:
-            present = context.subset(np.flatnonzero(column.valid))
+            valid_context = context.subset(np.flatnonzero(column.valid))
             return Nullable(
-                load_file_contents(feature, column.values, present, resolver), column.valid
+                load_file_contents(feature, column.values, valid_context, resolver), column.valid
             )
         case Ragged(), Sequence():
             items = load_file_contents(
@@ -115,15 +115,15 @@ def _file_contents(column: dict[str, Column], context: Context, resolver: PathRe
     linked_rows = np.flatnonzero(~has_bytes)
     stored_paths = columns.split(columns.take(column["path"], linked_rows))
     paths = [os.fsdecode(path or "") for path in stored_paths]
-    linked, found = resolver.read_files(paths, context.runtime)
-    for i in np.flatnonzero(~found).tolist():
+    linked_contents, was_read = resolver.read_files(paths, context.runtime)
+    for i in np.flatnonzero(~was_read).tolist():
         row, path = int(linked_rows[i]), paths[i]
         if path:
             context.reject(row, f"it has no bytes, and {resolver.explain(path)}")
         else:
             context.reject(row, "it has neither bytes nor a path. Leave it out")
     # Bad rows point to an empty value at the end.
-    order = np.full(len(has_bytes), len(embedded) + len(linked))
-    order[has_bytes] = np.arange(len(embedded))
-    order[linked_rows[found]] = len(embedded) + np.arange(len(linked))
-    return columns.take(columns.concat([embedded, linked, Blobs.of([b""])]), order)
+    positions = np.full(len(has_bytes), len(embedded) + len(linked_contents))
+    positions[has_bytes] = np.arange(len(embedded))
+    positions[linked_rows[was_read]] = len(embedded) + np.arange(len(linked_contents))
+    return columns.take(columns.concat([embedded, linked_contents, Blobs.of([b""])]), positions)

@@ -18,8 +18,8 @@ import pyarrow as pa
 from stoker.columns import ML_DTYPES, as_dtype
 from stoker.errors import DataError
 
-# Prefixes of metadata keys. Stoker's has the same length as Arrow's, so it can replace that in a
-# serialized schema, and pyarrow ignores it.
+# Prefixes of metadata keys. pyarrow ignores Stoker's prefix. The two have the same length, so one
+# can replace the other in a serialized schema.
 _ARROW_PREFIX, _STOKER_PREFIX = b"ARROW:extension:", b"STOKER:type-mark"
 FIXED_TENSOR, VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
 NUMPY = "stoker.numpy"  # Marks dtypes that Arrow lacks, in tables in memory.
@@ -95,16 +95,16 @@ def tensor_type(field: Any) -> TensorType | None:
             spec = {"shape": _ray_shape(parameters)}
         else:
             spec = json.loads(parameters or "{}") if name != _RAY_VARIABLE else {}
-        order = tuple(spec.get("permutation") or ())
-        order = () if order == tuple(range(len(order))) else order
+        permutation = tuple(spec.get("permutation") or ())
+        permutation = () if permutation == tuple(range(len(permutation))) else permutation
         if name in (VARIABLE_TENSOR, _RAY_VARIABLE):
-            shape, lists = None, [field.type[part].type for part in ("data", "shape")]
+            shape, list_types = None, [field.type[part].type for part in ("data", "shape")]
         else:
-            shape, lists = tuple(spec["shape"]), [field.type]
+            shape, list_types = tuple(spec["shape"]), [field.type]
         valid_sizes = all(type(size) is int and size >= 0 for size in shape or ())
-        stored_as_lists = all(hasattr(list_type, "value_field") for list_type in lists)
-        if valid_sizes and stored_as_lists and sorted(order) == [*range(len(order))]:
-            return TensorType(shape, order)
+        stored_as_lists = all(hasattr(list_type, "value_field") for list_type in list_types)
+        if valid_sizes and stored_as_lists and sorted(permutation) == [*range(len(permutation))]:
+            return TensorType(shape, permutation)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass  # Malformed metadata of any kind gets the error below.
     raise DataError(
@@ -115,7 +115,7 @@ def tensor_type(field: Any) -> TensorType | None:
 
 def _ray_shape(parameters: bytes) -> Any:
     """Parses Ray's tensor shape. Some releases pickle it; the pickle is scanned, never run."""
-    if not parameters.startswith(b"\x80"):
+    if not parameters.startswith(b"\x80"):  # A pickle starts with this byte, the PROTO opcode.
         return json.loads(parameters)
     opcodes = [(code.name, value) for code, value, _ in pickletools.genops(parameters)]
     if not all("INT" in name or "TUPLE" in name or name in _PICKLE_FRAMING for name, _ in opcodes):

@@ -132,18 +132,18 @@ class FileSource(ArrowSource):
     def fetch(
         self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
-        name, wanted = repr((self.token, *fields)), numbers.tolist()
-        fetched = BLOCK_CACHE.find([(name, number) for number in wanted])
+        cache_key, block_numbers = repr((self.token, *fields)), numbers.tolist()
+        fetched = BLOCK_CACHE.find([(cache_key, number) for number in block_numbers])
         missing = [position for position, block in enumerate(fetched) if block is None]
         if not missing:
             return fetched
 
         def get(number: int, wait: bool) -> Any:
-            return BLOCK_CACHE.get((name, number), partial(self._load, number, fields), wait)
+            return BLOCK_CACHE.get((cache_key, number), partial(self._load, number, fields), wait)
 
         def load_missing(start: int, stop: int) -> None:
             for position in missing[start:stop]:
-                fetched[position] = get(wanted[position], False)
+                fetched[position] = get(block_numbers[position], False)
 
         # Threads often need the same blocks. A thread first decodes those that no other is
         # decoding, and waits for the rest only after that.
@@ -151,14 +151,14 @@ class FileSource(ArrowSource):
         pending = [position for position in missing if fetched[position] is None]
         if pending and _is_sequential(numbers, rows):
             # In a sequential pass, decode a later block instead of waiting idly.
-            ahead = self._blocks_to_prefetch(wanted[-1], fields)
-            number = next((n for n in ahead if BLOCK_CACHE.lacks((name, n))), None)
+            upcoming = self._blocks_to_prefetch(block_numbers[-1], fields)
+            number = next((n for n in upcoming if BLOCK_CACHE.lacks((cache_key, n))), None)
             if number is not None:
                 # The read that needs this block will report the error.
                 with suppress(StokerError, MemoryError):
                     get(number, False)
         for position in pending:
-            fetched[position] = get(wanted[position], True)
+            fetched[position] = get(block_numbers[position], True)
         return fetched
 
     def _blocks_to_prefetch(self, number: int, fields: Sequence[str]) -> list[int]:
@@ -169,9 +169,10 @@ class FileSource(ArrowSource):
         return numbers[(sizes > 0) & (np.cumsum(sizes) <= blocks.CACHE_BYTES // 4)].tolist()
 
     def _load(self, number: int, fields: Sequence[str]) -> tuple[Block, int]:
+        """Decodes a block for the cache. Returns it and the bytes of memory that it takes."""
         file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
-        first, rows, mapped = int(self.starts[number]), int(self.index["rows"][number]), None
-        wanted = [*map(self.schema.field, fields)]
+        first_row, rows, mapped = int(self.starts[number]), int(self.index["rows"][number]), None
+        schema_fields = [*map(self.schema.field, fields)]
         try:
             with convert_arrow_errors(self.files, file):
                 table, mapped = self.decode(number, file, fields)
@@ -182,15 +183,18 @@ class FileSource(ArrowSource):
                 batches = [table] if is_one_batch else [*filter(len, table.to_batches())]
                 counts = [rows] if is_one_batch else [*map(len, batches)]
                 parts = [
-                    [chunk_of(self._column(batch, field, file, count), field) for field in wanted]
+                    [
+                        chunk_of(self._column(batch, field, file, count), field)
+                        for field in schema_fields
+                    ]
                     for batch, count in zip(batches, counts, strict=True)
                 ]
-                block = Block(parts, [*accumulate(counts[:-1], initial=first)])
+                block = Block(parts, [*accumulate(counts[:-1], initial=first_row)])
         except _TypeConflictError:
             raise
         except DataError as error:
             reason = f"the block of {rows:,} rows around it cannot be read ({error.__cause__})"
-            block = Block([self.null_chunks(fields)], [first], reason)
+            block = Block([self.null_chunks(fields)], [first_row], reason)
         size = sum(
             _BUFFER_OVERHEAD + buffer.nbytes * (not np.may_share_memory(buffer, mapped))
             for part in block.parts
@@ -200,6 +204,7 @@ class FileSource(ArrowSource):
         return block, size
 
     def _column(self, table: Any, field: Any, file: int, rows: int) -> Any:
+        """Returns a column of one file's `table`, in the type that all the files share."""
         name, type = field.name, field.type
         if name in self.partitions:
             return pa.repeat(self.partitions[name][file], rows)
@@ -255,36 +260,38 @@ def build_index(
 
     def scan_one(number: int) -> Scan:
         with convert_arrow_errors(files, number, indexing=True):
-            found = scan(files, number)
-        check_names(found.schema, files.label(number))
-        return found
+            file_scan = scan(files, number)
+        check_names(file_scan.schema, files.label(number))
+        return file_scan
 
-    schema, warning, tables = None, None, []
+    schema, warning, file_columns = None, None, []
     classes: dict[str, tuple[str, ...]] = {}
-    for number, found in enumerate(scan_files(files, scan_one)):
-        if schema is not None and (differing := set(schema.names) ^ set(found.schema.names)):
+    for number, file_scan in enumerate(scan_files(files, scan_one)):
+        if schema is not None and (differing := set(schema.names) ^ set(file_scan.schema.names)):
             warning = warning or (
                 f"{files.label(number)} and the files before it differ in the columns "
                 f"{', '.join(sorted(differing))}. A column is null in a file that lacks it."
             )
-        if schema is None or not schema.equals(found.schema, check_metadata=True):
-            _check_classes(classes, found.schema, files.label(number))
+        if schema is None or not schema.equals(file_scan.schema, check_metadata=True):
+            _check_classes(classes, file_scan.schema, files.label(number))
         schema = unify_schemas(
-            found.schema if schema is None else schema, found.schema, files.label(number)
+            file_scan.schema if schema is None else schema, file_scan.schema, files.label(number)
         )
-        writer.append("blocks", np.array([len(found.rows)], np.int64))
-        for name, values in {"rows": found.rows, **found.extras}.items():
+        writer.append("blocks", np.array([len(file_scan.rows)], np.int64))
+        for name, values in {"rows": file_scan.rows, **file_scan.extras}.items():
             writer.append(name, np.array(values, np.int64))
-        positions = {name: position for position, name in enumerate(found.schema.names)}
-        tables.append((positions, {"size": found.sizes, **found.by_column}, found.rows))
+        positions = {name: position for position, name in enumerate(file_scan.schema.names)}
+        file_columns.append(
+            (positions, {"size": file_scan.sizes, **file_scan.by_column}, file_scan.rows)
+        )
     assert schema is not None
-    for name, kind in product(schema.names, tables[0][1]):
-        # A column that a file lacks takes a byte a row in memory, and nothing in the file.
+    for name, kind in product(schema.names, file_columns[0][1]):
+        # A column that a file lacks takes one byte per row in memory, and nothing in the file.
         parts = [
-            numbers[kind][:, positions[name]]
+            values_by_kind[kind][:, positions[name]]
             if name in positions
             else np.multiply(rows, kind == "size")
-            for positions, numbers, rows in tables
+            for positions, values_by_kind, rows in file_columns
         ]
         writer.append(f"{kind}:{name}", np.concatenate(parts).astype(np.int64))
     writer.append("schema", np.frombuffer(schema.serialize(), np.uint8))

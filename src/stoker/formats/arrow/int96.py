@@ -1,4 +1,4 @@
-"""Parquet's legacy INT96 timestamps, whose range and precision no 64-bit unit can both hold."""
+"""Parquet's legacy INT96 timestamps, which lose either range or precision in 64 bits."""
 
 from typing import Any
 
@@ -16,15 +16,16 @@ def check(micro: Any, nano: Any, unit: str) -> None:
 
     `micro` and `nano` are the same column, read in microseconds and in nanoseconds.
     """
-    coarse, fine = _as_integers(micro), _as_integers(nano)
-    fits = abs(coarse) < 2**63 // 1000
-    if unit == "us" and (fine[fits] % 1000).any():
+    microseconds, nanoseconds = _as_integers(micro), _as_integers(nano)
+    fits_nanoseconds = abs(microseconds) < 2**63 // 1000
+    if unit == "us" and (nanoseconds[fits_nanoseconds] % 1000).any():
         raise ValueError('its INT96 timestamps have nanoseconds; pass int96="ns"')
-    if unit == "ns" and not fits.all():
+    if unit == "ns" and not fits_nanoseconds.all():
         raise ValueError('its INT96 timestamps do not fit nanoseconds; pass int96="us"')
 
 
 def _as_integers(column: Any) -> Ints:
+    """Returns the timestamps in a column, which may be nested, as integers without the nulls."""
     array = column.combine_chunks()
     while array.type.num_fields:
         array = array.field(0) if pa.types.is_struct(array.type) else array.values
@@ -38,10 +39,14 @@ def fix_overflow(column: Any) -> Any:
     """
     if column.type != pa.timestamp("us"):
         return column
-    counts = column.cast(pa.int64()).fill_null(0).to_numpy()
-    wrapped = counts < -_EPOCH
-    if not wrapped.any():
+    microseconds = column.cast(pa.int64()).fill_null(0).to_numpy()
+    overflowed = microseconds < -_EPOCH
+    if not overflowed.any():
         return column
-    signed = counts - np.uint64((_DAY_MICROSECONDS << 32) % 2**64).astype(np.int64)
-    signed -= ((signed + _EPOCH) % _DAY_MICROSECONDS != 0) * (2**64 // 1000)
-    return pa.array(np.where(wrapped, signed, counts), column.type, mask=np.array(column.is_null()))
+    # A negative 32-bit day was read as 2**32 days too late.
+    corrected = microseconds - np.uint64((_DAY_MICROSECONDS << 32) % 2**64).astype(np.int64)
+    # A negative 64-bit time was read as 2**64 nanoseconds too late. Midnight is not affected.
+    corrected -= ((corrected + _EPOCH) % _DAY_MICROSECONDS != 0) * (2**64 // 1000)
+    return pa.array(
+        np.where(overflowed, corrected, microseconds), column.type, mask=np.array(column.is_null())
+    )

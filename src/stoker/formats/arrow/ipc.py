@@ -27,10 +27,12 @@ from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 2
 _FILE_MAGIC = b"ARROW1"
-# The index arrays for each batch of a stream. `start` and `stop` are its byte range, including the
-# dictionaries just before it, and `dictionaries` counts those. `base` is the number, within the
-# file, of the latest batch that came with a complete set of dictionaries. The file format has its
-# own table of contents, so there `start` is -1, and `stop` is known only for remote files.
+# The index arrays, which have an entry for each record batch:
+# - `start` and `stop` are its byte range, including the dictionaries just before it.
+# - `dictionaries` is the number of those dictionaries.
+# - `base` is the number, within the file, of the latest batch with a complete set of dictionaries.
+# Unlike a stream, the IPC file format has its own table of contents. For that format, `start` is -1
+# and `stop` is known only for remote files.
 _EXTRAS = ("start", "stop", "dictionaries", "base")
 
 # Each file has one memory map, which lives as long as a block refers to it. A map holds no file
@@ -71,18 +73,22 @@ class IpcSource(FileSource):
         return Extents(files, starts, stops[numbers] - starts)
 
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
-        first = int(self.first_blocks[file])
+        first_block = int(self.first_blocks[file])
         if self.index["start"][number] < 0:
             with _open(self.files, file, open_ranged) as (stream, mapped):
                 options = _read_options(pa.ipc.open_file(stream).schema, fields)
-                return pa.ipc.open_file(stream, options=options).get_batch(number - first), mapped
-        base = first + int(self.index["base"][number])
-        needed = [*base + np.flatnonzero(self.index["dictionaries"][base:number]), number]
-        starts = np.append(0, self.index["start"][needed])
-        stops = np.append(self.index["start"][first], self.index["stop"][needed])
+                return pa.ipc.open_file(stream, options=options).get_batch(
+                    number - first_block
+                ), mapped
+        # A stream is rebuilt from its schema, the earlier batches that carry dictionaries which
+        # still apply, and the requested batch, which comes last.
+        base = first_block + int(self.index["base"][number])
+        needed_blocks = [*base + np.flatnonzero(self.index["dictionaries"][base:number]), number]
+        starts = np.append(0, self.index["start"][needed_blocks])
+        stops = np.append(self.index["start"][first_block], self.index["stop"][needed_blocks])
         if self.files.store.remote:
-            read = self.files.read(np.full(len(starts), file), starts, stops - starts)
-            pieces, mapped = [read.view(i) for i in range(len(read))], None
+            downloaded = self.files.read(np.full(len(starts), file), starts, stops - starts)
+            pieces, mapped = [downloaded.view(i) for i in range(len(downloaded))], None
         else:
             mapped = _memory_map(self.files, file)
             pieces = [mapped[start:stop] for start, stop in zip(starts, stops, strict=True)]
@@ -112,8 +118,10 @@ class _MessageStream(io.RawIOBase):
 
 
 def _read_options(schema: Any, fields: Sequence[str]) -> Any:
-    wanted = sorted(entry for entry in map(schema.get_field_index, fields) if entry >= 0)
-    return pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+    positions = sorted(
+        position for position in map(schema.get_field_index, fields) if position >= 0
+    )
+    return pa.ipc.IpcReadOptions(included_fields=positions, use_threads=False)
 
 
 def _memory_map(files: Files, number: int) -> Bytes:
@@ -145,24 +153,36 @@ def _unmapped_bytes(column: Any, mapped: Bytes | None) -> int:
 
 def _stream_batches(reader: Any, stream: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
     """Yields each batch of a stream with its values for `_EXTRAS`."""
-    start, seen, full_seen, base, total = stream.tell(), 0, 0, 0, None
+    # A full dictionary replaces the previous one, while a delta extends it. The first batch has a
+    # full dictionary for every dictionary column.
+    start, earlier_count, earlier_full_count, base, dictionary_columns = (
+        stream.tell(),
+        0,
+        0,
+        0,
+        None,
+    )
     for number, batch in enumerate(reader):
         stats = reader.stats
-        count = stats.num_dictionary_batches - seen
-        full_count = stats.num_dictionary_batches - stats.num_dictionary_deltas - full_seen
-        total = full_count if total is None else total
-        base = number if full_count == total else base
+        count = stats.num_dictionary_batches - earlier_count
+        full_count = stats.num_dictionary_batches - stats.num_dictionary_deltas - earlier_full_count
+        dictionary_columns = full_count if dictionary_columns is None else dictionary_columns
+        base = number if full_count == dictionary_columns else base
         yield batch, (start, stream.tell(), count, base)
-        start, seen, full_seen = stream.tell(), seen + count, full_seen + full_count
+        start, earlier_count, earlier_full_count = (
+            stream.tell(),
+            earlier_count + count,
+            earlier_full_count + full_count,
+        )
 
 
 def _scan(files: Files, number: int) -> Scan:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     rows, sizes, batch_extras = [], [], []
     with _open(files, number) as (stream, mapped):
-        is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
+        is_file_format = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
         stream.seek(0)
-        if is_file:
+        if is_file_format:
             reader = pa.ipc.open_file(stream, options=options)
             count = reader.num_record_batches
             batches: Any = ((reader.get_batch(i), (-1, stream.tell(), 0, 0)) for i in range(count))

@@ -44,7 +44,7 @@ def open_table(table: Any, split: str | None = None) -> TableSource:
         if table.format["type"] == "custom":
             raise OptionError(
                 "This dataset has a transform, which Stoker does not apply. Open "
-                "dataset.with_format(None), and give the function to Stoker's map."
+                "dataset.with_format(None), and pass the function to Stoker's map."
             )
         indices = (
             None if table._indices is None else table._indices.column(0).to_numpy().astype(np.int64)
@@ -65,8 +65,8 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 def _to_arrow(table: Any) -> Any:
     if _is_instance(table, "pandas", "DataFrame"):
-        named = [name for name in table.index.names if name is not None]
-        frame = table.reset_index(named) if named else table
+        index_names = [name for name in table.index.names if name is not None]
+        frame = table.reset_index(index_names) if index_names else table
         return _from_columns(frame.items())
     if isinstance(table, Mapping):
         return _from_columns(table.items())
@@ -90,8 +90,8 @@ def _from_rows(rows: list[Any]) -> Any:
     return _from_columns((name, [row.get(name) for row in rows]) for name in names)
 
 
-def _from_columns(named: Iterable[tuple[Any, Any]]) -> Any:
-    converted = [_column(str(name), values) for name, values in named]
+def _from_columns(named_columns: Iterable[tuple[Any, Any]]) -> Any:
+    converted = [_column(str(name), values) for name, values in named_columns]
     return pa.table([array for _, array in converted], pa.schema([field for field, _ in converted]))
 
 
@@ -120,19 +120,19 @@ def _has_no_arrow_type(dtype: np.dtype[Any]) -> bool:
 
 
 def _from_numpy(name: str, values: NDArray[Any]) -> tuple[Any, Any]:
-    native = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
-    values = values.astype(native, order="C", copy=False)
+    native_dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
+    values = values.astype(native_dtype, order="C", copy=False)
     flat, shape = values.reshape(-1), values.shape[1:]
-    if _has_no_arrow_type(native) and not np.ma.isMaskedArray(values):
+    if _has_no_arrow_type(native_dtype) and not np.ma.isMaskedArray(values):
         buffers = [None, pa.py_buffer(flat.view(np.uint8))]
-        items = pa.Array.from_buffers(pa.binary(native.itemsize), len(flat), buffers)
-        item = with_extension(pa.field(name, items.type), NUMPY, native.name)
+        items = pa.Array.from_buffers(pa.binary(native_dtype.itemsize), len(flat), buffers)
+        item_field = with_extension(pa.field(name, items.type), NUMPY, native_dtype.name)
     else:
         items = pa.array(flat)  # A masked array gives nulls.
-        item = pa.field(name, items.type)
+        item_field = pa.field(name, items.type)
     if not shape:
-        return item, items
-    type = pa.list_(item, math.prod(shape))
+        return item_field, items
+    type = pa.list_(item_field, math.prod(shape))
     field = with_extension(pa.field(name, type), FIXED_TENSOR, json.dumps({"shape": shape}))
     return field, pa.Array.from_buffers(type, len(values), [None], children=[items])
 
@@ -146,9 +146,10 @@ def _needs_array_conversion(values: Any) -> bool:
 
 
 def _from_arrays(name: str, arrays: list[NDArray[Any]]) -> tuple[Any, Any]:
-    item, items = _from_numpy("item", np.concatenate([row.reshape(-1) for row in arrays]))
+    """Converts one array per row to a column of lists, or of tensors whose shapes vary."""
+    item_field, items = _from_numpy("item", np.concatenate([row.reshape(-1) for row in arrays]))
     offsets = offsets_of([row.size for row in arrays])
-    data = pa.LargeListArray.from_arrays(offsets, items, pa.large_list(item))
+    data = pa.LargeListArray.from_arrays(offsets, items, pa.large_list(item_field))
     if all(row.ndim == 1 for row in arrays):
         return pa.field(name, data.type), data
     shapes = pa.array([row.shape for row in arrays], pa.list_(pa.int64()))
@@ -161,10 +162,10 @@ def _numpy(values: Any) -> Any:
     if columns.is_tensor(values):
         return columns.to_numpy(values)
     dtype = getattr(values, "dtype", None)
-    plain = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+    is_numeric = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
     return (
         np.asarray(values)
-        if plain and not np.ma.isMaskedArray(values) and np.ndim(values)
+        if is_numeric and not np.ma.isMaskedArray(values) and np.ndim(values)
         else values
     )
 
@@ -223,8 +224,8 @@ class TableSource(ArrowSource):
     def identity(self) -> Any:
         rows = np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS)).astype(np.int64)
         sampled = self.stored(rows, self.schema.names, Reading(lambda *_, **__: None, INLINE))
-        order = b"" if self._indices is None else self._indices.astype("<i8").tobytes()
-        return [len(self), digest(order, *_column_bytes(sampled))]
+        index_bytes = b"" if self._indices is None else self._indices.astype("<i8").tobytes()
+        return [len(self), digest(index_bytes, *_column_bytes(sampled))]
 
 
 def _from_stream(stream: Any) -> TableSource:

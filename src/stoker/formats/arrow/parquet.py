@@ -34,8 +34,8 @@ _STREAM_BUFFER = 1 << 20
 # Decoding about this many bytes of a column in one step is fastest, and keeps peak memory low. It
 # is just under a power of two, above which pyarrow would double its buffers and copy them.
 _STEP_BYTES = 7 << 19
-# If a step would have more rows than this, the row group is decoded at once, because locating the
-# step of each row would cost more than the steps save.
+# If a step would have more rows than this, the row group is decoded in one step, because locating
+# the step of each row would cost more than the steps save.
 _MAX_STEP_ROWS = 1 << 16
 # The index arrays for each block: its row group, its number among that group's pieces, and the
 # number of rows in a full piece (0 if the group is not split).
@@ -59,35 +59,45 @@ class ParquetSource(FileSource):
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
         numbers, files = self.blocks_of(rows)
-        stored = [name for name in fields if name not in self.partitions]
-        footers = self.files.sizes[files] - _FOOTER_READ_BYTES
-        starts = np.concatenate([footers, *(self.index[f"start:{n}"][numbers] for n in stored)])
-        stops = np.concatenate(
-            [footers + _FOOTER_READ_BYTES, *(self.index[f"stop:{n}"][numbers] for n in stored)]
+        stored_fields = [name for name in fields if name not in self.partitions]
+        footer_starts = self.files.sizes[files] - _FOOTER_READ_BYTES
+        starts = np.concatenate(
+            [footer_starts, *(self.index[f"start:{n}"][numbers] for n in stored_fields)]
         )
-        files = np.tile(files, 1 + len(stored))
-        starts, stops = (np.clip(ends, 0, self.files.sizes[files]) for ends in (starts, stops))
+        stops = np.concatenate(
+            [
+                footer_starts + _FOOTER_READ_BYTES,
+                *(self.index[f"stop:{n}"][numbers] for n in stored_fields),
+            ]
+        )
+        files = np.tile(files, 1 + len(stored_fields))
+        starts, stops = (
+            np.clip(offsets, 0, self.files.sizes[files]) for offsets in (starts, stops)
+        )
         return Extents(files, starts, stops - starts)
 
     def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
-        group, piece, rows = (int(self.index[name][number]) for name in _EXTRAS)
-        if rows:
+        group, piece, piece_rows = (int(self.index[name][number]) for name in _EXTRAS)
+        if piece_rows:  # The row group is split into pieces.
             part_key = repr((group, self.int96, *fields))
-            batches = partial(self._batches, file, group, fields, rows, _STREAM_BUFFER)
-            return read_piece(self.files.take([file]), part_key, piece, rows, batches)
-        count, size = (
+            batches = partial(self._batches, file, group, fields, piece_rows, _STREAM_BUFFER)
+            return read_piece(self.files.take([file]), part_key, piece, piece_rows, batches)
+        row_count, block_bytes = (
             int(self.index["rows"][number]),
             self.block_sizes(np.array([number]), fields)[0],
         )
-        step = min(count * len(fields) * _STEP_BYTES // max(int(size), 1) + 1, count)
-        step = count if step > _MAX_STEP_ROWS else step
-        parts = list(self._batches(file, group, fields, step, 0))
+        # Choose the rows in a step so that an average column takes about `_STEP_BYTES`.
+        step_rows = min(
+            row_count * len(fields) * _STEP_BYTES // max(int(block_bytes), 1) + 1, row_count
+        )
+        step_rows = row_count if step_rows > _MAX_STEP_ROWS else step_rows
+        parts = list(self._batches(file, group, fields, step_rows, 0))
         return pa.Table.from_batches(parts), None
 
     def _batches(
-        self, file: int, group: int, fields: Sequence[str], rows: int, buffer: int
+        self, file: int, group: int, fields: Sequence[str], rows: int, buffer_size: int
     ) -> Iterator[Any]:
-        """Yields a row group in batches of `rows`. With `buffer=0`, each column is one read."""
+        """Yields a row group in batches of `rows`. A `buffer_size` of 0 reads whole columns."""
         with _open(self.files, file) as stream:
 
             def read_footer() -> tuple[Any, int]:
@@ -95,7 +105,7 @@ class ParquetSource(FileSource):
                 return footer, footer.serialized_size * _FOOTER_EXPANSION
 
             footer = BLOCK_CACHE.get((self.token, "footer", file), read_footer)
-            reader = _reader(stream, self.int96, footer, buffer)
+            reader = _reader(stream, self.int96, footer, buffer_size)
             leaf_ranges = _leaf_ranges(reader.schema_arrow)
             leaves = {leaf: name for name in fields for leaf in leaf_ranges.get(name, ())}
             group_metadata = footer.row_group(group)
@@ -126,7 +136,7 @@ def _open(files: Files, number: int) -> Any:
 def _reader(stream: Any, unit: str, footer: Any = None, buffer: int = 0) -> Any:
     """Returns pyarrow's low-level reader, which selects columns by number.
 
-    The public API selects them by name, and takes a name with a dot for a nested path.
+    The public API selects them by name, and mistakes a name with a dot for a nested path.
     """
     return pq.ParquetFile(
         stream,
@@ -155,6 +165,8 @@ def _decoded_size(chunk: Any, width: int | None) -> int:
     """Estimates a column chunk's decoded size. A dictionary makes its stored size far smaller."""
     if width is not None:
         return chunk.num_values * width
+    # A value of variable length takes an offset of up to 8 bytes, plus its content. The content's
+    # length is estimated from the smallest and largest values.
     width, statistics = 8, chunk.statistics if chunk.has_dictionary_page else None
     if statistics is not None and statistics.has_min_max and isinstance(statistics.min_raw, bytes):
         width += (len(statistics.min_raw) + len(statistics.max_raw)) // 2
@@ -163,19 +175,26 @@ def _decoded_size(chunk: Any, width: int | None) -> int:
 
 def _split_into_blocks(schema: Any, rows: Ints, sizes: Ints, starts: Ints, stops: Ints) -> Scan:
     """Makes a block of each row group, or of each piece of a group that is too large."""
-    totals = sizes.sum(axis=1)
-    is_split = (totals > _MAX_GROUP_BYTES) & (rows > 1)
-    piece_counts = np.clip(totals // (_MAX_GROUP_BYTES // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES)
+    group_bytes = sizes.sum(axis=1)
+    is_split = (group_bytes > _MAX_GROUP_BYTES) & (rows > 1)
+    piece_counts = np.clip(
+        group_bytes // (_MAX_GROUP_BYTES // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES
+    )
     piece_rows = np.maximum(np.where(is_split, -(-rows // piece_counts), rows), 1)
-    counts = -(-rows // piece_rows)
-    group, piece = np.repeat(np.arange(len(rows)), counts), runs(counts * 0, counts)
+    block_counts = -(-rows // piece_rows)
+    group, piece = (
+        np.repeat(np.arange(len(rows)), block_counts),
+        runs(block_counts * 0, block_counts),
+    )
     extras = dict(zip(_EXTRAS, (group, piece, (piece_rows * is_split)[group]), strict=True))
     # A split group is downloaded once, when its pieces are cached, so its byte range is left empty
     # to prevent prefetching it for each piece.
     ranges = {"start": starts[group], "stop": np.where(is_split[:, None], starts, stops)[group]}
-    lengths = np.minimum(piece_rows[group], rows[group] - piece * piece_rows[group])
-    listed = {name: values.tolist() for name, values in extras.items()}
-    return Scan(schema, lengths.tolist(), sizes[group] // counts[group, None], listed, ranges)
+    block_rows = np.minimum(piece_rows[group], rows[group] - piece * piece_rows[group])
+    extra_lists = {name: values.tolist() for name, values in extras.items()}
+    return Scan(
+        schema, block_rows.tolist(), sizes[group] // block_counts[group, None], extra_lists, ranges
+    )
 
 
 def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
@@ -190,8 +209,8 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
         leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
         for leaf, (column, type) in enumerate(leaves):
             width = getattr(numpy_dtype(type), "itemsize", None)
-            for row, group in enumerate(groups):
-                chunk, cell = group.column(leaf), (row, column)
+            for group_number, group in enumerate(groups):
+                chunk, cell = group.column(leaf), (group_number, column)
                 sizes[cell] += _decoded_size(chunk, width)
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
                 starts[cell] = min(starts[cell], start)

@@ -39,8 +39,8 @@ def read_piece(
         mapped = np.frombuffer(map_copy(), np.uint8)
     except FileNotFoundError:  # The cache was cleared between the check and the map.
         mapped = np.frombuffer(map_copy(), np.uint8)
-    count = int(mapped[-8:].view("<u8")[0])
-    start, stop = mapped[-8 * (count + 2) : -8].view("<u8")[number : number + 2]
+    piece_count = int(mapped[-8:].view("<u8")[0])
+    start, stop = mapped[-8 * (piece_count + 2) : -8].view("<u8")[number : number + 2]
     return pa.ipc.open_stream(pa.py_buffer(mapped[start:stop])).read_all(), mapped
 
 
@@ -50,8 +50,8 @@ def _write(out: BinaryIO, batches: Iterator[Any], rows: int) -> None:
         with pa.ipc.new_stream(out, batch.schema) as stream:
             stream.write_batch(batch)
             written = len(batch)
-            while written < rows and (more := next(batches, None)) is not None:
-                stream.write_batch(more)
-                written += len(more)
+            while written < rows and (next_batch := next(batches, None)) is not None:
+                stream.write_batch(next_batch)
+                written += len(next_batch)
         bounds.append(out.tell())
     out.write(np.array([*bounds, len(bounds) - 1], "<u8").tobytes())

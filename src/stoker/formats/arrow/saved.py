@@ -24,25 +24,26 @@ def open_saved(
             names = [str(name) for name in dataset_dict["splits"]]
         folders = [f"{name}/" for name in choose_splits(names, split, files.root)]
     numbers = {name: number for number, name in enumerate(files.each_name())}
-    listed = []
+    data_names = []
     for folder in folders:
         # Only the listed files hold the dataset, because `map` leaves cache files beside them.
         with _json_file(files, folder + _STATE) as state:
-            listed += [folder + entry["filename"] for entry in state["_data_files"]]
+            data_names += [folder + entry["filename"] for entry in state["_data_files"]]
         if not folder:
             choose_splits([state.get("_split") or "train"], split, files.root)
-    for name in listed:
+    for name in data_names:
         if name not in numbers:
             raise SourceNotFoundError(f"{files.root}{name} is missing, though {_STATE} lists it.")
-    if not listed:
+    if not data_names:
         raise DataError(f"{files.root} holds no rows: {_STATE} lists no data file.")
     with _json_file(files, folders[0] + _INFO) as info:
         declared = dict(info.get("features") or {})
-    data = files.take(numbers[name] for name in listed)
-    return IpcSource(data, PathResolver.of(files, media_root), declared or None)
+    data_files = files.take(numbers[name] for name in data_names)
+    return IpcSource(data_files, PathResolver.of(files, media_root), declared or None)
 
 
 def choose_splits(names: Collection[str], split: str | None, label: str) -> list[str]:
+    """Returns the names of the splits to read. `split` may be None only if there is just one."""
     if split is None and len(names) != 1:
         raise SplitError(label, names, ', or "all"')
     if split is None or (split == "all" and split not in names):

@@ -129,6 +129,7 @@ def _struct(type: Any, kind: str | None, spec: dict[str, Any]) -> Feature:
 
 
 def _media(kind: str | None, spec: dict[str, Any]) -> Feature | None:
+    """Returns the feature for a declared image, audio or video column, and None for any other."""
     stream = spec.get("stream_index")
     channels = 1 if spec.get("mono") is True else spec.get("num_channels")  # `mono` is older.
     try:

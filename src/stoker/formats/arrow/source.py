@@ -1,4 +1,4 @@
-"""The base of Parquet files, Arrow files and tables in memory: rows in blocks of Arrow arrays."""
+"""The base class of sources whose rows are in blocks of Arrow arrays, in files or in memory."""
 
 from __future__ import annotations
 
@@ -62,17 +62,17 @@ class ArrowSource(Source):
         ]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        found = self.stored(rows, fields, reading)
-        for name, column in found.items():
+        by_field = self.stored(rows, fields, reading)
+        for name, column in by_field.items():
             if not isinstance(column, np.ndarray):
                 reject = partial(reading.reject, field=name)
                 context = Context(
                     reject, lambda: np.zeros(len(rows), np.uint64), runtime=reading.runtime
                 )
-                found[name] = load_file_contents(
+                by_field[name] = load_file_contents(
                     self.features[name], column, context, self.resolver
                 )
-        return found
+        return by_field
 
     def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         """Returns the columns as the table stores them, without loading the files they refer to."""
@@ -99,8 +99,8 @@ class ArrowSource(Source):
         if any(block.error_message for block in fetched):
             return None
         parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
-        found = [list_views(chunks, row_runs) for chunks in zip(*parts, strict=True)]
-        return None if None in found else [*filter(None, found)]
+        views = [list_views(chunks, row_runs) for chunks in zip(*parts, strict=True)]
+        return None if None in views else [*filter(None, views)]
 
     def _memory_groups(self, numbers: Ints, fields: Sequence[str]) -> Ints | None:
         """Assigns the blocks to groups that each fit in half the cache. Returns None if all fit."""
@@ -129,6 +129,7 @@ class ArrowSource(Source):
                 for position in positions[which == number].tolist():
                     reading.reject(position, block.error_message)
         parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
+        # Consecutive rows are copied as a single run.
         if len(parts) == 1 and (np.diff(rows) == 1).all():
             row_runs = RowRuns(row_runs.which[:1], row_runs.starts[:1], np.array([len(rows)]))
         by_field = zip(fields, zip(*parts, strict=True), strict=True)
@@ -148,10 +149,10 @@ class ArrowSource(Source):
 
 
 def _distinct(numbers: Ints) -> tuple[Ints, Ints]:
-    """Like `np.unique` with `return_inverse`, but does not sort numbers that are close."""
-    first = numbers.min()
-    if numbers.max() - first > 8 * len(numbers):
+    """Like `np.unique` with `return_inverse`, but needs no sort if the range is narrow."""
+    lowest = numbers.min()
+    if numbers.max() - lowest > 8 * len(numbers):
         return np.unique(numbers, return_inverse=True)
-    offsets = numbers - first
+    offsets = numbers - lowest
     used = np.bincount(offsets) > 0
-    return used.nonzero()[0] + first, (used.cumsum() - 1)[offsets]
+    return used.nonzero()[0] + lowest, (used.cumsum() - 1)[offsets]

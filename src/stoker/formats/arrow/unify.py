@@ -26,15 +26,16 @@ def unify_schemas(schema: Any, other: Any, label: str) -> Any:
         return schema
     fields = {field.name: field for field in schema}
     earlier_fields = dict(zip(schema.names, with_storage_types(schema), strict=True))
-    for field, plain in zip(other, with_storage_types(other), strict=True):
-        known = fields.setdefault(field.name, field)
+    for field, storage_field in zip(other, with_storage_types(other), strict=True):
+        common_field = fields.setdefault(field.name, field)
         try:
-            if types.is_null(known.type):
+            if types.is_null(common_field.type):
                 fields[field.name] = field
             elif field.name in earlier_fields and not types.is_null(field.type):
-                same_type = known.type == field.type
+                same_type = common_field.type == field.type
                 fields[field.name] = (
-                    _unify_field(earlier_fields[field.name], plain, same_type) or known
+                    _unify_field(earlier_fields[field.name], storage_field, same_type)
+                    or common_field
                 )
         except (_ConflictError, pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise DataError(
@@ -50,10 +51,16 @@ class _ConflictError(Exception):
 
 def _unify_field(field: Any, other: Any, same_type: bool) -> Any:
     """Returns the common field for two fields, or None if the first needs no change."""
-    ours, theirs = dict(extensions_in(field)), dict(extensions_in(other))
-    tensors = ours.get(""), theirs.get("")
-    plain = all(isinstance(each, TensorType) and not each.permutation for each in tensors)
-    if plain and tensors[0] != tensors[1] and len(ours) == len(theirs) == 1:
+    extensions, other_extensions = dict(extensions_in(field)), dict(extensions_in(other))
+    tensors = extensions.get(""), other_extensions.get("")
+    are_unpermuted_tensors = all(
+        isinstance(each, TensorType) and not each.permutation for each in tensors
+    )
+    if (
+        are_unpermuted_tensors
+        and tensors[0] != tensors[1]
+        and len(extensions) == len(other_extensions) == 1
+    ):
         # Ray Data declares a fixed shape in any file whose tensors happen to have the same shape.
         items = [
             (each.type["data"].type if types.is_struct(each.type) else each.type).field(0)
@@ -61,17 +68,21 @@ def _unify_field(field: Any, other: Any, same_type: bool) -> Any:
         ]
         parts = {"data": pa.large_list(_common_field(*items)), "shape": pa.list_(pa.int64())}
         return with_extension(pa.field(field.name, pa.struct(parts)), VARIABLE_TENSOR)
-    if repr(sorted(ours.items())) != repr(sorted(theirs.items())):
-        raise _ConflictError(f"it holds {_describe(theirs)}, and they hold {_describe(ours)}")
-    if not same_type and any(getattr(each, "permutation", ()) for each in ours.values()):
+    if repr(sorted(extensions.items())) != repr(sorted(other_extensions.items())):
+        raise _ConflictError(
+            f"it holds {_describe(other_extensions)}, and they hold {_describe(extensions)}"
+        )
+    if not same_type and any(getattr(each, "permutation", ()) for each in extensions.values()):
         raise _ConflictError("their permuted tensors differ in type")
     return None if same_type else _common_field(field, other)
 
 
-def _describe(found: dict[str, Any]) -> str:
+def _describe(extensions: dict[str, Any]) -> str:
     parts = [
-        f"tensors of shape {each.shape or 'any'}" if isinstance(each, TensorType) else str(each)
-        for each in found.values()
+        f"tensors of shape {meaning.shape or 'any'}"
+        if isinstance(meaning, TensorType)
+        else str(meaning)
+        for meaning in extensions.values()
     ]
     return " and ".join(parts) or "plain values"
 
@@ -103,6 +114,7 @@ def _common_type(type: Any, other: Any) -> Any:
         both = pa.timestamp(type.unit, "UTC"), pa.timestamp(other.unit, "UTC")
     if any(map(types.is_decimal, both)) and any(map(types.is_floating, both)):
         raise _ConflictError(f"no type holds both {other} and {type} exactly")
+    # pyarrow unifies only schemas, so each type is put in a schema of one field.
     schemas = [pa.schema({"of that name": each}) for each in both]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
@@ -152,9 +164,13 @@ def _cast(array: Any, type: Any) -> Any:
     if is_list(type):
         items = _cast(array.values, type.field(0).type)
         if types.is_fixed_size_list(array.type):
-            same = pa.list_(type.field(0), array.type.list_size)
+            same_layout = pa.list_(type.field(0), array.type.list_size)
         else:
-            same = (pa.large_list if types.is_large_list(array.type) else pa.list_)(type.field(0))
-        own_buffers = array.buffers()[: same.num_buffers]
-        array = pa.Array.from_buffers(same, len(array), own_buffers, -1, array.offset, [items])
+            same_layout = (pa.large_list if types.is_large_list(array.type) else pa.list_)(
+                type.field(0)
+            )
+        list_buffers = array.buffers()[: same_layout.num_buffers]
+        array = pa.Array.from_buffers(
+            same_layout, len(array), list_buffers, -1, array.offset, [items]
+        )
     return array.cast(type)

@@ -88,7 +88,7 @@ def parse(
         None if dtype == "string" else runtime.empty((count, len(columns)), dtype)
         for dtype, columns, _ in targets
     ]
-    results: dict[int, list[Any]] = {}
+    results_by_start: dict[int, list[Any]] = {}
     errors: list[CellError] = []
 
     def parse_piece(start: int, stop: int) -> None:
@@ -96,7 +96,7 @@ def parse(
             (*target, None if matrix is None else matrix[start:stop].reshape(-1).view(np.uint8))
             for target, matrix in zip(targets, matrices, strict=True)
         ]
-        results[start], piece_errors = _native.parse_csv(
+        results_by_start[start], piece_errors = _native.parse_csv(
             read(slice(start, stop)), dialect, width, outputs
         )
         errors.extend(CellError(start + row, *details) for row, *details in piece_errors)
@@ -104,7 +104,9 @@ def parse(
     runtime.spread(count, parse_piece, count * _PIECE_BYTES // (int(rows.lengths.sum()) + 1) + 1)
     cells = []
     for position, ((dtype, columns, _), values) in enumerate(zip(targets, matrices, strict=True)):
-        parts: list[Any] = [(start, *results[start][position]) for start in sorted(results)]
+        parts: list[Any] = [
+            (start, *results_by_start[start][position]) for start in sorted(results_by_start)
+        ]
         nulls = concat([nulls + start * len(columns) for start, nulls, _, _ in parts])
         if dtype == "string":
             values = concat([Blobs.packed(text, offsets_of(sizes)) for _, _, text, sizes in parts])
@@ -129,11 +131,11 @@ def explain(
                 "quote=, comment= or newline= if the file is written another way"
             )
         case "UnclosedQuote" | "TextAfterQuote":
-            broken = "is never closed" if error.problem == "UnclosedQuote" else "closes too early"
-            lines = "" if dialect.quoted_newlines else "pass quoted_newlines=True, "
+            fault = "is never closed" if error.problem == "UnclosedQuote" else "closes too early"
+            newline_remedy = "" if dialect.quoted_newlines else "pass quoted_newlines=True, "
             return (
-                f"its quote {broken}. Double the quotes inside it, {lines}or pass quote=None if "
-                "quotes mean nothing in this file"
+                f"its quote {fault}. Double the quotes inside it, {newline_remedy}or pass "
+                "quote=None if quotes mean nothing in this file"
             )
         case "Length" | "Truncated":
             return (

@@ -23,8 +23,8 @@ from stoker.formats.text.inference import (
 )
 from stoker.formats.text.notation import NotationResolver
 
-_TOO_LONG = "its whole numbers do not fit 64 bits"
-_DOTTED = re.compile(r"\d+\.\d+\.(\d{4})")
+_TOO_WIDE_REASON = "its whole numbers do not fit 64 bits"
+_DOTTED_DATE = re.compile(r"\d+\.\d+\.(\d{4})")
 _LIKELY_YEARS = range(1700, 2200)
 
 
@@ -63,7 +63,7 @@ def _holds_versions(column: int, notations: NotationResolver) -> bool:
     Only the first cell of each class of date is checked.
     """
     rows = {notations.survey.first(column, [cell_class]) for cell_class in TIMES} - {-1}
-    matches = (_DOTTED.fullmatch(notations.locate(row, column)[1]) for row in rows)
+    matches = (_DOTTED_DATE.fullmatch(notations.locate(row, column)[1]) for row in rows)
     return any(match and int(match[1]) not in _LIKELY_YEARS for match in matches)
 
 
@@ -81,11 +81,11 @@ def infer_target(column: int, notations: NotationResolver) -> tuple[Target, Infe
     else:
         return Target("bool" if inferred.family is BOOLEANS else "string", [column]), inferred
     if dtype == "string":
-        return Target(dtype, [column]), InferredType(None, NUMBERS, _TOO_LONG)
+        return Target(dtype, [column]), InferredType(None, NUMBERS, _TOO_WIDE_REASON)
     if dtype == "float64" and (row := survey.first(column, [CellClass.LONG])) >= 0:
-        where, cell, name = notations.locate(row, column)
+        location, cell, name = notations.locate(row, column)
         raise DataError(
-            f"{where}, field {name!r}: the column has fractions, and float64 would round "
+            f"{location}, field {name!r}: the column has fractions, and float64 would round "
             f'{cell!r}. Pass types={{"{name}": "float64"}} to allow that, or "string" to keep '
             "every digit."
         )

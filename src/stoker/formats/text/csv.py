@@ -80,11 +80,11 @@ def open_csv(
     if not isinstance(types, Mapping | None):
         raise OptionError("types maps columns to types. Pass default_type= for all columns.")
     if header == "infer":
-        row = 0 if names is None else None
+        header_row = 0 if names is None else None
     else:
-        row = None if header is None else check_count("header", header, 0)
+        header_row = None if header is None else check_count("header", header, 0)
     layout = Layout(
-        header=row,
+        header=header_row,
         guess_header=header == "infer",
         guess_delimiter=delimiter is None,
         guess_trim=trim is None,
@@ -98,16 +98,18 @@ def open_csv(
     )
     files = expand(files, compression, encoding)
     index, corrections = open_csv_index(files, dialect, layout)
-    given = layout.names or index.meta["names"]
-    given = given + [""] * (index.meta["width"] - len(given))
-    prefixed = [name_prefix + (name or str(number + 1)) for number, name in enumerate(given)]
+    column_names = layout.names or index.meta["names"]
+    column_names = column_names + [""] * (index.meta["width"] - len(column_names))
+    prefixed = [name_prefix + (name or str(number + 1)) for number, name in enumerate(column_names)]
     source = CsvSource(
         files, index, deduplicated(prefixed) if dedupe_names else prefixed, corrections
     )
-    if quoted_newlines is None and (stray := index.meta["stray_row"]) >= 0:
-        first_line = source.read_rows(np.array([stray]))[0].splitlines()[0].decode(errors="replace")
+    if quoted_newlines is None and (stray_row := index.meta["stray_row"]) >= 0:
+        first_line = (
+            source.read_rows(np.array([stray_row]))[0].splitlines()[0].decode(errors="replace")
+        )
         raise DataError(
-            f"{source.describe(stray)}: a quote in {first_line[:60]!r} opens a field that "
+            f"{source.describe(stray_row)}: a quote in {first_line[:60]!r} opens a field that "
             "includes what look like complete rows below it. Pass quote=None if quotes mean "
             "nothing in this file, quoted_newlines=False to make a stray quote a bad row, or "
             "quoted_newlines=True if the field does span those lines."
@@ -120,9 +122,14 @@ def open_csv(
         )
     survey = Survey(index["survey"])
     if columns is None:
-        while len(given) > 1 and len(source) and not given[-1] and survey.is_empty(len(given) - 1):
-            given.pop()  # Every line ends in a delimiter, which adds no column.
-        columns = range(len(given))
+        while (
+            len(column_names) > 1
+            and len(source)
+            and not column_names[-1]
+            and survey.is_empty(len(column_names) - 1)
+        ):
+            column_names.pop()  # Every line ends in a delimiter, which adds no column.
+        columns = range(len(column_names))
     notations = NotationResolver(
         survey, source.dialect, decimal is not None, date_order, source.locate
     )

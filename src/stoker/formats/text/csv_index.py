@@ -47,7 +47,7 @@ class Layout:
     newline: str | None
     names: list[str] | None
     skip_rows: int
-    skip_footer: int | None  # None means that a row of totals is detected.
+    skip_footer: int | None  # None means that a row of totals is detected automatically.
     single_header: bool
     repeated_header: str
 
@@ -101,7 +101,8 @@ def _build(
         "width": reader.width,
         "names": reader.names or [],
         "count": count,
-        "bare": empty_rows,
+        "bare": empty_rows,  # The rows that hold only delimiters.
+        # The survey skips rows that have broken quotes or the wrong number of fields.
         "misshapen": count - int(survey.counts[:1].sum()),
         "quotes_are_text": reader.may_be_unquoted and quoting.is_text(count),
         "stray_row": quoting.stray_row(),
@@ -137,7 +138,7 @@ class _RowReader:
         if layout.newline is None and b"\r" in head:
             first_rows = headers.Sample.of(head, dialect, label, start, 1).rows
             dialect = replace(dialect, width=len(first_rows[-1]) if first_rows else 0)
-        # Read on until there are three rows, because the last may be incomplete.
+        # Read until the head has three rows. The last may be incomplete, which leaves two.
         while len(head) < files.sizes[number]:
             if len(headers.Sample.of(head, dialect, label, start, 3).rows) >= 3:
                 break
@@ -154,8 +155,8 @@ class _RowReader:
         self.first_row = sample.rows[first]
         self.width = self._detect_width(sample.rows[first:], label)
         self.dialect = replace(dialect, width=self.width)
-        # Commas and semicolons are so common in text that writers of such files always quote
-        # fields.
+        # Commas and semicolons are so common in text that files with those delimiters always use
+        # quoting. With other delimiters, quotes may be ordinary text.
         self.may_be_unquoted = (
             layout.guess_quote
             and dialect.quote is not None
@@ -181,6 +182,7 @@ class _RowReader:
         return 0
 
     def _detect_width(self, rows: list[list[bytes]], label: str) -> int:
+        """Returns the number of columns, given the first rows below any title."""
         names, width = self.layout.names, headers.width_of(rows[0], rows[1:])
         if width > headers.MAX_COLUMNS:
             raise DataError(f"{label} exceeds the limit of {headers.MAX_COLUMNS:,} columns.")
@@ -192,13 +194,14 @@ class _RowReader:
 
     def chunks(self, number: int, read: Read) -> Iterator[Chunk]:
         """Yields the data rows of a file, without its header and footer."""
-        count = self.layout.skip_footer
+        footer_rows = self.layout.skip_footer
         chunks = self._below_header(number, read)
-        if count is not None:
-            return footer.without_last(chunks, count)
+        if footer_rows is not None:
+            return footer.without_last(chunks, footer_rows)
         return footer.without_totals(chunks, self.dialect, partial(self._is_totals, number))
 
     def _below_header(self, number: int, read: Read) -> Iterator[Chunk]:
+        """Yields the rows below a file's header, and records the order of its columns."""
         label, rows_to_skip, header = self.files.label(number), None, None
         for chunk in read_file_rows(read, self.dialect, label, self.layout.newline):
             if rows_to_skip is None and len(chunk.rows):
@@ -234,8 +237,8 @@ class _RowReader:
                 filled = headers.filled_width(fields)
                 if sorted(name.strip() for name in fields[:filled]) == names:
                     return row
-                is_row = filled >= self.width and not text.startswith((b"#", b'"#'))
-                if is_row or row > headers.MAX_COMMENTS:
+                is_table_row = filled >= self.width and not text.startswith((b"#", b'"#'))
+                if is_table_row or row > headers.MAX_COMMENTS:
                     break
         return start + (self.header or 0)
 
@@ -247,10 +250,10 @@ class _RowReader:
         repeats = _native.repeated_rows(rows.data, rows.starts, rows.lengths, self.header_text)
         if not repeats:
             return chunk
-        shown = self.header_text.decode()
-        if choice == "infer" and (self.width == 1 or not any(map(str.isalpha, shown))):
+        header = self.header_text.decode()
+        if choice == "infer" and (self.width == 1 or not any(map(str.isalpha, header))):
             raise DataError(
-                f"{label}, line {chunk.lines[repeats[0]]}: {shown[:60]!r} repeats the header, and "
+                f"{label}, line {chunk.lines[repeats[0]]}: {header[:60]!r} repeats the header, and "
                 'could be data too. Pass repeated_header="skip" to leave such rows out, or "keep".'
             )
         self.corrections.add("rows that repeat the header are left out")
@@ -278,19 +281,19 @@ class _RowReader:
     def _order_of(self, header: bytes, location: str) -> tuple[int, ...]:
         """Returns the position of each column in a file with this header."""
         names = headers.header_names(self.dialect.fields(header), location)
-        first = self.names = names if self.names is None else self.names
-        if names == first:
+        first_names = self.names = names if self.names is None else self.names
+        if names == first_names:
             return tuple(range(self.width))
         positions = {name: number for number, name in enumerate(names)}
         # If the header has fewer fields than `names`, it is unknown which columns they belong to.
-        aligned = self.layout.names is None or len(names) == self.width
+        is_aligned = self.layout.names is None or len(names) == self.width
         if (
-            aligned
-            and len(positions) == len(names) == len(first)
-            and positions.keys() == set(first)
+            is_aligned
+            and len(positions) == len(names) == len(first_names)
+            and positions.keys() == set(first_names)
         ):
-            return (*map(positions.__getitem__, first), *range(len(first), self.width))
-        differing = sorted(positions.keys() ^ set(first))
+            return (*map(positions.__getitem__, first_names), *range(len(first_names), self.width))
+        differing = sorted(positions.keys() ^ set(first_names))
         raise DataError(
             f"{location}: the header differs from that of {self.files.label(self.first_file)} in "
             f"{differing[:12] or 'its order, which is ambiguous'}. Pass single_header=True if "

@@ -78,15 +78,15 @@ class CsvSource(RowSource):
         survey, warnings = notations.survey, list[str]()
         plain_dtypes = survey.plain_dtypes()
         for number in dict.fromkeys(map(number_of, columns)):
-            name, given = self.names[number], given_types.get(number, default_type)
+            name, given_type = self.names[number], given_types.get(number, default_type)
             if name in self.features:
                 raise OptionError(
                     f"Two columns are named {name!r}. Pass names= or dedupe_names=True."
                 )
-            if given is None and plain_dtypes[number]:
+            if given_type is None and plain_dtypes[number]:
                 dtype = plain_dtypes[number]
                 target = Target(dtype, [number], Notation(self.dialect.decimal))
-            elif given is None:
+            elif given_type is None:
                 target, inferred = infer_target(number, notations)
                 dtype = target.dtype
                 if len(warnings) < _MAX_WARNINGS and (
@@ -96,7 +96,7 @@ class CsvSource(RowSource):
                 ):
                     warnings.append(warning)
             else:
-                dtype = dtype_name(given)
+                dtype = dtype_name(given_type)
                 target = target_for(dtype, number, notations)
             self.features[name] = feature_for(dtype, survey.seen_in(number))
             self._targets[name] = target
@@ -104,30 +104,30 @@ class CsvSource(RowSource):
             log.warning("%s", warning)
 
     def with_matrix(self, field: str, matrix: Matrix) -> CsvSource | None:
-        parts = [self._targets[name] for name in matrix.columns]
+        targets = [self._targets[name] for name in matrix.columns]
         counts = Survey(self.index["survey"]).counts
-        fractions = counts[:, [CellClass.FLOAT, CellClass.OTHER_MARK]].sum(axis=1)
+        fraction_counts = counts[:, [CellClass.FLOAT, CellClass.OTHER_MARK]].sum(axis=1)
         # Plain integers parse the same way in every notation.
         notations = {
-            part.notation
-            for part in parts
-            if part.notation and counts[part.columns, CellClass.FLOAT : CellClass.BOOLEAN].any()
+            target.notation
+            for target in targets
+            if target.notation and counts[target.columns, CellClass.FLOAT : CellClass.BOOLEAN].any()
         }
 
-        def parses_alike(part: Target) -> bool:
+        def parses_alike(target: Target) -> bool:
             """Returns whether the matrix's dtype accepts the same cells as the column's."""
-            if part.dtype == "int64" and not fractions[part.columns].any():
+            if target.dtype == "int64" and not fraction_counts[target.columns].any():
                 return matrix.dtype != "bool"
-            only_rounds = (part.dtype, matrix.dtype) == ("float64", "float32")
-            return only_rounds or part.dtype == matrix.dtype
+            only_rounds = (target.dtype, matrix.dtype) == ("float64", "float32")
+            return only_rounds or target.dtype == matrix.dtype
 
-        if matrix.dtype not in cells.NUMBERS or not all(map(parses_alike, parts)):
+        if matrix.dtype not in cells.NUMBERS or not all(map(parses_alike, targets)):
             return None
         if len({notation.decimal for notation in notations}) > 1:
             return None
         source = copy.copy(self)
         notation = max(notations, key=lambda notation: notation.grouped, default=None)
-        columns = [column for part in parts for column in part.columns]
+        columns = [column for target in targets for column in target.columns]
         source._targets = {**self._targets, field: Target(matrix.dtype, columns, notation)}
         source._matrices = {**self._matrices, field: matrix}
         source.features = {**self.features, field: Value(matrix.dtype, (len(columns),))}
@@ -142,12 +142,13 @@ class CsvSource(RowSource):
 
         parts, part_positions = [], []
         for number, positions in groups(self._order_numbers(rows)):
-            part = replace(reading, reject=partial(reject, positions))
-            parts.append(self._parse(rows[positions], fields, part, self._orders[number]))
+            part_reading = replace(reading, reject=partial(reject, positions))
+            parts.append(self._parse(rows[positions], fields, part_reading, self._orders[number]))
             part_positions.append(positions)
         return take(concat(parts), np.argsort(np.concatenate(part_positions)))
 
     def _order_numbers(self, rows: Ints) -> Ints:
+        """Returns, for each row, the position in `self._orders` of its file's column order."""
         return self.index["order"][locate_rows(self.file_starts, rows)[0]]
 
     def locate(self, row: int, column: int) -> tuple[str, str, str]:
@@ -173,10 +174,10 @@ class CsvSource(RowSource):
             with reading.runtime.timed("read"):
                 return self.read_rows(rows[piece])
 
-        text = cells.LazyRows(self.index.take("length", rows), read)
+        lazy_rows = cells.LazyRows(self.index.take("length", rows), read)
         with reading.runtime.timed("decode"):
             parsed, errors = cells.parse(
-                text, self.dialect, len(self.names), targets, reading.runtime
+                lazy_rows, self.dialect, len(self.names), targets, reading.runtime
             )
         if errors:
             self._reject(rows, errors, targets, order, reading)
@@ -203,6 +204,7 @@ class CsvSource(RowSource):
             reading.reject(error.row, reason, name or None)
 
     def _matrix(self, field: str, result: Cells, reading: Reading) -> Column:
+        """Returns a parsed matrix, after filling its nulls or rejecting the rows that have any."""
         fill, columns = self._matrices[field].fill, self._targets[field].columns
         if fill is not None:
             result.values.reshape(-1)[result.nulls] = fill

@@ -24,25 +24,25 @@ def type_warning(
 
     `locate(row, column)` returns a cell's location, its text and the name of its column.
     """
-    count = survey.count(column, inferred.mismatches)
-    if not count and dtype != "string":
+    mismatch_count = survey.count(column, inferred.mismatches)
+    if not mismatch_count and dtype != "string":
         return None
     if (
         row := survey.first(column, inferred.mismatches or inferred.family or [CellClass.TEXT])
     ) < 0:
         return None
-    where, cell, name = locate(row, column)
+    location, cell, name = locate(row, column)
     if dtype != "string":
         reason = explain(
             CellError(row, 0, "Syntax", cell), dialect, 0, name, dtype, is_first=row == 0
         )
-        reason += f". The column has {count:,} such bad row(s)"
+        reason += f". The column has {mismatch_count:,} such bad row(s)"
     elif inferred.text_reason:
         reason = f"the column is read as text, since {inferred.text_reason}. Pass types= to choose"
-    elif count:
+    elif mismatch_count:
         reason = (
-            f"{count:,} cell(s) such as {cell!r} make the column text, unlike the others. Pass "
-            "types= to choose its type, or missing= if they stand for no value"
+            f"{mismatch_count:,} cell(s) such as {cell!r} make the column text, unlike the "
+            "others. Pass types= to choose its type, or missing= if they stand for no value"
         )
     elif _WITH_UNIT.fullmatch(cell):
         reason = (
@@ -51,4 +51,4 @@ def type_warning(
         )
     else:
         return None
-    return f"{where}, field {name!r}: {reason}."
+    return f"{location}, field {name!r}: {reason}."

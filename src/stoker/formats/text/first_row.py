@@ -11,9 +11,10 @@ import numpy as np
 from stoker.formats.text.inference import FAMILIES, NUMBERS, CellClass, Survey
 
 _DIGITS = re.compile(r"\d+")
-_MIN_ANSWERS = 16  # A question above this many values that are not questions is a column name.
+# A cell that ends in "?" is a column name if at least this many values below it have no "?".
+_MIN_ANSWERS = 16
 _MIN_SERIES = 5  # This many evenly spaced numbers are names, unless a row below is a series too.
-_NUMERIC = FAMILIES.index(NUMBERS)
+_NUMBERS_FAMILY = FAMILIES.index(NUMBERS)
 _NAME = re.compile(r"[^\W\d]\w*")
 # Patterns that values often match and column names rarely do.
 _VALUE_PATTERNS = [
@@ -42,52 +43,58 @@ def classify_row(
         return [row[i].decode(errors="replace").strip() for row in rows]
 
     families, below_families = _families(first_survey), _families(below_survey)
-    # A column may be called "inf" or "nan".
-    families[[i for i in np.flatnonzero(families == _NUMERIC) if not _DIGITS.search(cells[i])]] = -1
-    filled = first_survey.counts[:, CellClass.INTEGER :].any(axis=1)
-    mismatched = np.flatnonzero(
-        filled & (below_families >= 0) & (families != below_families)
+    # "inf" and "nan" parse as numbers, but may be column names, so they count as text.
+    families[
+        [i for i in np.flatnonzero(families == _NUMBERS_FAMILY) if not _DIGITS.search(cells[i])]
+    ] = -1
+    is_filled = first_survey.counts[:, CellClass.INTEGER :].any(axis=1)
+    mismatched_columns = np.flatnonzero(
+        is_filled & (below_families >= 0) & (families != below_families)
     ).tolist()
     # A word above a typed column is a name, unless it is a missing-value marker: punctuation such
     # as "?", or a word that appears again further down.
     may_recur = (first_survey.counts * below_survey.counts).sum(axis=1)
-    names = [
+    name_columns = [
         i
-        for i in mismatched
+        for i in mismatched_columns
         if any(map(str.isalnum, cells[i])) and not (may_recur[i] and cells[i] in column(i))
     ]
-    values = np.flatnonzero(
-        (families == _NUMERIC) | ((families >= 0) & (families == below_families))
+    value_columns = np.flatnonzero(
+        (families == _NUMBERS_FAMILY) | ((families >= 0) & (families == below_families))
     ).tolist()
-    if names:
+    if name_columns:
         # The row is still data if most of its cells have their column's type, unless those cells
         # form a series such as 400, 401, 402. An integer above floats does not count as a match.
         is_float = (
             below_survey.counts[:, CellClass.FLOAT] > below_survey.counts[:, CellClass.INTEGER]
         )
         is_integer = first_survey.counts[:, CellClass.INTEGER] > 0
-        matching = (families >= 0) & (families == below_families) & ~(is_float & is_integer)
-        is_series = _is_monotonic([cells[i] for i in values]) and not any(
-            values[0] < i < values[-1] for i in names
+        fits_column = (families >= 0) & (families == below_families) & ~(is_float & is_integer)
+        is_series = _is_monotonic([cells[i] for i in value_columns]) and not any(
+            value_columns[0] < i < value_columns[-1] for i in name_columns
         )
-        return "data" if matching.sum() > len(names) and not is_series else "names"
-    words = np.flatnonzero(filled & (families < 0)).tolist()
-    similarities = {_similarity(cells[i], column(i)) for i in words}
+        return "data" if fits_column.sum() > len(name_columns) and not is_series else "names"
+    word_columns = np.flatnonzero(is_filled & (families < 0)).tolist()
+    similarities = {_similarity(cells[i], column(i)) for i in word_columns}
     if 1 in similarities and -1 not in similarities:
         return "data"
-    if not values:
+    if not value_columns:
         return "unknown"
-    numbers = [cells[i] for i in values]
+    numbers = [cells[i] for i in value_columns]
     if len(numbers) > 1 and _is_monotonic(numbers) and all(map(_is_year, numbers)):
         return "names"
     if _is_series(numbers):
-        texts = ([row[i].decode(errors="replace") for i in values] for row in rows)
+        texts = ([row[i].decode(errors="replace") for i in value_columns] for row in rows)
         if not any(map(_is_series, texts)):
             return "names"
-    # pandas calls columns 0, 1, 2 and so on, but a row of labels may start like that too.
-    counts_up = numbers == [str(number) for number in range(len(numbers))]
-    recurs = all(cells[i] in column(i) for i in range(width))
-    return "unknown" if counts_up and not recurs and (len(numbers) > 1 or not words) else "data"
+    # pandas calls columns 0, 1, 2 and so on, but a row of data may hold those numbers too.
+    counts_from_zero = numbers == [str(number) for number in range(len(numbers))]
+    every_cell_recurs = all(cells[i] in column(i) for i in range(width))
+    return (
+        "unknown"
+        if counts_from_zero and not every_cell_recurs and (len(numbers) > 1 or not word_columns)
+        else "data"
+    )
 
 
 def _families(survey: Survey) -> np.typing.NDArray[np.int64]:
@@ -109,9 +116,12 @@ def _similarity(cell: str, column: list[str]) -> int:
             if _NAME.fullmatch(cell):
                 return -1
     # Ids such as user_17 differ only in their digits.
-    stem = _DIGITS.sub("0", cell)
-    same = sum(_DIGITS.sub("0", value) == stem for value in column)
-    return int(same > 1 and ("0" not in stem or 2 * same > len(column) or cell in column))
+    masked = _DIGITS.sub("0", cell)
+    similar_count = sum(_DIGITS.sub("0", value) == masked for value in column)
+    return int(
+        similar_count > 1
+        and ("0" not in masked or 2 * similar_count > len(column) or cell in column)
+    )
 
 
 def _is_year(cell: str) -> bool:
@@ -128,8 +138,9 @@ def _is_series(cells: list[str]) -> bool:
 
 
 def _is_monotonic(cells: list[str]) -> bool:
+    """Returns whether the cells are numbers that strictly rise or strictly fall."""
     try:
-        steps = {(a < b) - (a > b) for a, b in pairwise(map(float, cells))}
+        directions = {(a < b) - (a > b) for a, b in pairwise(map(float, cells))}
     except ValueError:
         return False
-    return steps in ({1}, {-1})
+    return directions in ({1}, {-1})

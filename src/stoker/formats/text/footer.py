@@ -16,7 +16,7 @@ from stoker.formats.text.inference import NUMBERS, Survey
 from stoker.formats.text.notation import Notation
 from stoker.formats.text.rows import Chunk
 
-_TOTAL = re.compile(
+_TOTAL_LABEL = re.compile(
     r"((grand )?totals?|sum|summe|gesamt(summe)?|totaal|totale|итого|合[计計]|总计)( \(.*\))? ?:?"
 )
 
@@ -51,10 +51,10 @@ def without_totals(
 
 def totals_label(row: bytes, dialect: Dialect) -> str | None:
     """Returns the cell with a word such as "Total", if the row has one and also has numbers."""
-    if not _TOTAL.search(row.decode(errors="replace").lower()):
+    if not _TOTAL_LABEL.search(row.decode(errors="replace").lower()):
         return None
     texts = (field[:80].decode(errors="replace").strip() for field in dialect.fields(row) or [])
-    label = next((text for text in texts if _TOTAL.fullmatch(text.lower())), None)
+    label = next((text for text in texts if _TOTAL_LABEL.fullmatch(text.lower())), None)
     return label if label and _number_columns(row, dialect) else None
 
 
@@ -68,33 +68,34 @@ def classify_last_row(
     columns = _number_columns(last, dialect)
 
     def parse(rows: Blobs) -> tuple[NDArray[np.float64], int]:
-        """Returns the numbers as read with each decimal mark, and the count of the label."""
+        """Returns the numbers as read with each decimal mark, and how often the label occurs."""
         targets = [cells.Target("float64", columns, Notation(mark, True)) for mark in ".,"]
         targets.append(cells.Target("string", [label_column]))
         (*numbers, labels), _ = cells.parse(rows, dialect, dialect.width, targets)
         values = np.nan_to_num(np.stack([matrix.values for matrix in numbers], axis=1))
         return values, sum(text.strip() == label for text in labels.values)
 
-    # The statistics include the last row, which the comparisons below allow for.
-    (stated,), _ = parse(Blobs.of([last]))
-    sums, terms, larger = np.zeros((3, *stated.shape))
+    # The sums and counts include the last row itself. A true total is therefore half of its
+    # column's sum, and `nonzero_counts` is one more than the number of terms above it.
+    (last_values,), _ = parse(Blobs.of([last]))
+    sums, nonzero_counts, larger_counts = np.zeros((3, *last_values.shape))
     rows = label_count = 0
     with np.errstate(all="ignore"):
         for chunk in filter(lambda chunk: len(chunk.rows), chunks):
             values, count = parse(chunk.rows)
             sums += values.sum(axis=0)
-            terms += (values != 0).sum(axis=0)
-            larger += (values > stated).sum(axis=0)
+            nonzero_counts += (values != 0).sum(axis=0)
+            larger_counts += (values > last_values).sum(axis=0)
             rows, label_count = rows + len(values), label_count + count
-        is_sum = np.isclose(sums - stated, stated, rtol=1e-6, atol=0)
+        is_sum = np.isclose(sums - last_values, last_values, rtol=1e-6, atol=0)
     if label_count > 1:
         return "data"  # The label is a category, as in Male, Female, Total for each year.
     label_is_first = not any(fields[:label_column])
     # A number that equals the only other non-zero number in its column may do so by chance.
-    is_evidence = is_sum & (stated != 0) & (terms > 2)
+    is_evidence = is_sum & (last_values != 0) & (nonzero_counts > 2)
     if rows > 3 and is_evidence.any():
         return "totals" if label_is_first or is_sum.any(axis=0).all() else "unknown"
-    if label.islower() and all(fields) and larger[0].all():
+    if label.islower() and all(fields) and larger_counts[0].all():
         return "data"  # An ordinary word, as in a vocabulary with counts.
     return "unknown" if label_is_first and fields[label_column] == label else "data"
 

@@ -28,8 +28,8 @@ _KEY_AND_VALUE = re.compile(rb'"?#[^,;\t|:=]*(: |=)')
 
 def declared_delimiter(head: bytes) -> str | None:
     """Returns the delimiter that a first line such as `sep=;` declares, as in Excel."""
-    found = _SEP_LINE.match(head.removeprefix(codecs.BOM_UTF8))
-    return found[1].decode() if found else None
+    match = _SEP_LINE.match(head.removeprefix(codecs.BOM_UTF8))
+    return match[1].decode() if match else None
 
 
 @dataclass(frozen=True)
@@ -103,20 +103,22 @@ class Sample:
             return 0
         if not self._is_fully_named(start, width):
             return start if start <= self.comments and self.classify_row(start) != "data" else 0
-        filled = [sum(map(bool, map(bytes.strip, row))) for row in self.rows[self.comments : start]]
+        title_cell_counts = [
+            sum(map(bool, map(bytes.strip, row))) for row in self.rows[self.comments : start]
+        ]
         row_kind = self.classify_row(start)
-        if row_kind == "data" or max(filled, default=0) > max(width // 2, 2):
+        if row_kind == "data" or max(title_cell_counts, default=0) > max(width // 2, 2):
             return 0
-        if row_kind == "names" or not filled:
+        if row_kind == "names" or not title_cell_counts:
             return start
         # All the cells are text, so the file may instead have a single column whose values contain
         # the delimiter. Accept a title only if there is further evidence for one.
         if len({len(row) for row in self.rows[start:-1]}) > 1:
             return 0
         blank_line_after = [
-            after - line > 1 for line, after in pairwise(self.lines[start - 1 : start + 2])
+            next_line - line > 1 for line, next_line in pairwise(self.lines[start - 1 : start + 2])
         ]
-        is_phrase = max(filled) == 1 and b" " in self.texts[start - 1].strip()
+        is_phrase = max(title_cell_counts) == 1 and b" " in self.texts[start - 1].strip()
         is_table = b", " not in self.texts[start] and (width > 2 or self.dialect.delimiter == "\t")
         return start if blank_line_after == [True, False] or (is_phrase and is_table) else 0
 
@@ -132,32 +134,34 @@ class Sample:
         if (title_rows := self.title_rows()) or not self.rows[0]:
             return title_rows
         first, (start, width) = self.rows[0], self.find_table()
-        agreeing = sum(filled_width(row) == width for row in self.rows[1:])
-        too_narrow = len(first) < width and 2 * agreeing > len(self.rows) - 1
-        unnamed = sum(not name.strip() for name in first[:width])
-        mostly_unnamed = unnamed >= max(width / 2, 2) or (width > 1 and filled_width(first) == 1)
-        shown = b", ".join(filter(None, first)).decode(errors="replace")[:60]
-        found = f"{self.label}, line {self.lines[0]}: {shown!r}"
+        full_width_rows = sum(filled_width(row) == width for row in self.rows[1:])
+        too_narrow = len(first) < width and 2 * full_width_rows > len(self.rows) - 1
+        unnamed_count = sum(not name.strip() for name in first[:width])
+        mostly_unnamed = unnamed_count >= max(width / 2, 2) or (
+            width > 1 and filled_width(first) == 1
+        )
+        excerpt = b", ".join(filter(None, first)).decode(errors="replace")[:60]
+        subject = f"{self.label}, line {self.lines[0]}: {excerpt!r}"
         if (
             start
             and (too_narrow or mostly_unnamed or self.comments)
             and self.classify_row(start) != "data"
         ):
             raise DataError(
-                f"{found} may be a title above a table of {width} columns. Pass header={start} to "
-                f"take the names from line {self.lines[start]}, or header=0 and delimiter= or "
+                f"{subject} may be a title above a table of {width} columns. Pass header={start} "
+                f"to take the names from line {self.lines[start]}, or header=0 and delimiter= or "
                 "names= if the first row is the header."
             )
         if start and (too_narrow or filled_width(first) == 1 or start <= self.comments):
             raise DataError(
-                f"{found} is {filled_width(first)} name(s) above rows of {width} fields. Pass "
+                f"{subject} is {filled_width(first)} name(s) above rows of {width} fields. Pass "
                 f"header=None and skip_rows={start} if it is a title above a table with no header, "
                 "header=0 and names= with all the names, or the right delimiter=."
             )
         if self.classify_row(0) == "data":
             raise DataError(
-                f"{found} looks like data. Pass header=None if the file has no header, or header=0 "
-                "if these are the names."
+                f"{subject} looks like data. Pass header=None if the file has no header, or "
+                "header=0 if these are the names."
             )
         return 0
 
@@ -181,13 +185,13 @@ def choose_delimiter(
         )
         start = sample.title_rows() if allow_title else 0
         rows = sample.rows[start:]
-        width, agreeing = _most_common([len(row) for row in rows])
-        regular = width > 1 and 2 * agreeing > len(rows)
+        width, usual_rows = _most_common([len(row) for row in rows])
+        is_regular = width > 1 and 2 * usual_rows > len(rows)
         # Prefer a delimiter that gives a table with no title, then one that gives a table below a
-        # title, then one that at least splits the header.
-        is_table = allow_title and regular and all(len(row) > 1 for row in rows[:2])
+        # title, then one that at least splits the header. The rows of the usual width break ties.
+        is_table = allow_title and is_regular and all(len(row) > 1 for row in rows[:2])
         splits_header = bool(rows) and len(rows[0]) > 1
-        scores[delimiter] = is_table and not start, is_table, splits_header, regular * agreeing
+        scores[delimiter] = is_table and not start, is_table, splits_header, is_regular * usual_rows
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if header is None and len(best) > 1 and scores[best[0]][-1]:
         raise DataError(
@@ -205,8 +209,8 @@ def is_spaced(
     if allow_title:
         header = Sample.of(head, replace(dialect, trim=True), label, 0).title_rows()
     rows = Sample.of(head, replace(dialect, trim=False), label, header or 0, 1).rows
-    later = rows[0][1:] if rows else []
-    return any(later) and all(field.startswith(b" ") for field in later if field)
+    later_fields = rows[0][1:] if rows else []
+    return any(later_fields) and all(field.startswith(b" ") for field in later_fields if field)
 
 
 def width_of(first: list[bytes], below: list[list[bytes]]) -> int:
@@ -242,15 +246,15 @@ def header_names(fields: list[bytes] | None, location: str) -> list[str]:
 
 def deduplicated(names: Sequence[str]) -> list[str]:
     """Renames x, x, x to x, x_1, x_2, avoiding names that other columns already have."""
-    taken, used, result = set(names), Counter[str](), []
+    taken, next_suffix, result = set(names), Counter[str](), []
     for name in names:
-        new = name
-        while used[name] and new in taken:
-            new = f"{name}_{used[name]}"
-            used[name] += 1
-        used[name] = used[name] or 1
-        taken.add(new)
-        result.append(new)
+        unique_name = name
+        while next_suffix[name] and unique_name in taken:
+            unique_name = f"{name}_{next_suffix[name]}"
+            next_suffix[name] += 1
+        next_suffix[name] = next_suffix[name] or 1
+        taken.add(unique_name)
+        result.append(unique_name)
     return result
 
 

@@ -1,6 +1,6 @@
 """Random access to the rows of text files, through an index.
 
-The index takes 12 bytes a row, and has these arrays:
+The index takes 12 bytes per row, and has these arrays:
 
 - `start` and `length` give the byte range of each row in its file.
 - `files` gives the first row of each file, followed by the total number of rows.
@@ -36,19 +36,19 @@ def index_rows(
     """
     for name, dtype in _ARRAYS.items():
         writer.append(name, np.empty(0, dtype))
-    first_rows, count, line = [0], 0, -1
+    first_rows, count, last_line = [0], 0, -1
     with progress("Indexing", int(files.sizes.sum())) as bar:
         for number in iterate_with_prefetch(files):
             with files.open(number) as file:
                 for chunk in chunks_of(number, file.read):
-                    jumps = np.flatnonzero(np.diff(chunk.lines, prepend=line) != 1)
+                    jumps = np.flatnonzero(np.diff(chunk.lines, prepend=last_line) != 1)
                     writer.append("start", chunk.rows.starts + chunk.offset)
                     writer.append("length", chunk.rows.lengths.astype("u4"))
                     writer.append("jump_rows", jumps + count)
                     writer.append("jump_lines", chunk.lines[jumps])
                     yield count, chunk
                     count += len(chunk.rows)
-                    line = chunk.lines[-1] if len(chunk.rows) else line
+                    last_line = chunk.lines[-1] if len(chunk.rows) else last_line
                     bar.update(int(chunk.rows.lengths.sum()))
             first_rows.append(count)
     writer.append("files", np.array(first_rows, np.int64))

@@ -11,15 +11,15 @@ from stoker import _native
 from stoker.columns import Blobs, Ints
 from stoker.formats.text.dialect import Dialect
 
-# A column keeps its type if at most a tenth of its cells do not fit, or if at most a quarter and no
-# more than this number do not fit.
+# A column keeps its type if at most a tenth of its cells do not fit it. The limit is a quarter if
+# there are no more than this many such cells.
 _MAX_MISMATCHES = 3
 # If this many cells look like `101 205` and none like `1 205` or `12 205`, they are lists of codes.
 _MIN_CODE_LISTS = 8
 
 
 class CellClass(IntEnum):
-    """The kind of value in a cell. It mirrors an enum in rust/text/src/survey.rs, with examples."""
+    """The kind of value in a cell. `Class` in rust/text/src/survey.rs describes each member."""
 
     EMPTY = 0
     MISSING = auto()
@@ -92,8 +92,7 @@ class Survey:
     """Statistics about the cells of each column, from which its type is inferred.
 
     `counts[column, cell_class]` is the number of cells of a class, and `firsts` gives the first row
-    with such a cell. `seen[column]` holds the column's `CellFlags` flags. All three are views of
-    `table`.
+    with such a cell. `seen[column]` holds the column's `CellFlags`. All three are views of `table`.
     """
 
     def __init__(self, table: Ints) -> None:
@@ -107,6 +106,7 @@ class Survey:
         return cls(_native.survey_csv(rows, dialect, width))
 
     def add(self, later: Survey, first_row: int) -> None:
+        """Merges in the survey of later rows, the first of which is row `first_row`."""
         np.copyto(self.firsts, later.firsts + first_row, where=self.counts == 0)
         self.counts += later.counts
         self.seen |= later.seen
@@ -134,12 +134,14 @@ class Survey:
 
         This is a vectorised shortcut that keeps files with thousands of columns quick to open.
         """
-        plain = ~self.counts[:, CellClass.LONG :].any(axis=1) & (self.seen & CellFlags.WIDE == 0)
-        whole = (
-            plain & (self.counts[:, CellClass.INTEGER] > 0) & (self.counts[:, CellClass.FLOAT] == 0)
+        is_plain = ~self.counts[:, CellClass.LONG :].any(axis=1) & (self.seen & CellFlags.WIDE == 0)
+        is_integer = (
+            is_plain
+            & (self.counts[:, CellClass.INTEGER] > 0)
+            & (self.counts[:, CellClass.FLOAT] == 0)
         )
-        fractions = plain & (self.seen & CellFlags.OWN_MARK > 0)
-        return list(np.where(whole, "int64", np.where(fractions, "float64", "")).tolist())
+        is_float = is_plain & (self.seen & CellFlags.OWN_MARK > 0)
+        return list(np.where(is_integer, "int64", np.where(is_float, "float64", "")).tolist())
 
     def infer_type(self, column: int) -> InferredType:
         counts, seen = self.counts[column].tolist(), self.seen_in(column)
@@ -153,23 +155,29 @@ class Survey:
         ]
         if family is NUMBERS and count(WITH_SEPARATORS):
             # If the column has lists such as `1,4,7`, then `8,20` is a list too, unless the lists
-            # are rare enough to be typos. Telephone numbers and IP addresses can look like numbers
-            # with thousands separators, so at least one cell must be clearly a number.
+            # are rare enough to be typos (at most one for each 100 numbers with separators).
             are_lists = CellFlags.LIST in seen and 100 * counts[CellClass.TEXT] > count(
                 WITH_SEPARATORS
             )
             are_lists |= (
                 CellFlags.AMOUNT not in seen and counts[CellClass.GROUPED] >= _MIN_CODE_LISTS
             )
+            # Telephone numbers and IP addresses can look like numbers with thousands separators,
+            # so at least one cell must clearly be a number.
             if are_lists or not (CellFlags.AMOUNT in seen or count(_PLAIN_NUMBERS)):
                 return InferredType(None, [])
-        fitting, others = count(family), count(other_classes)
-        padded = counts[CellClass.PADDED] if family is NUMBERS else 0
-        if fitting <= others or 10 * padded > fitting:
+        fitting_count, other_count = count(family), count(other_classes)
+        padded_count = counts[CellClass.PADDED] if family is NUMBERS else 0
+        # Numbers with leading zeros, such as 007, are codes, so they make a column text. They are
+        # reported as mismatches only if they are at most a tenth of its numbers.
+        if fitting_count <= other_count or 10 * padded_count > fitting_count:
             return InferredType(None, [])
-        if padded:
+        if padded_count:
             return InferredType(None, [CellClass.PADDED])
-        if 9 * others > fitting and (others > _MAX_MISMATCHES or 3 * others > fitting):
+        # Ratios of 1 to 9 and 1 to 3 are a tenth and a quarter of the column's values.
+        if 9 * other_count > fitting_count and (
+            other_count > _MAX_MISMATCHES or 3 * other_count > fitting_count
+        ):
             return InferredType(None, other_classes)
         if family is TIMES and CellFlags.ZONED | CellFlags.UNZONED in seen:
             return InferredType(None, TIMES, "only some of its times have a zone")

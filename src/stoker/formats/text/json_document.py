@@ -39,10 +39,16 @@ class DocumentInspector:
         return self._infer(top) or Layout("values")
 
     def _from_options(self, top: JsonObject) -> Layout:
-        rest = self.field
-        while rest is not None:
-            key, rest = (rest, None) if rest in top.members else (*rest.split(".", 1), None)[:2]
-            if key not in top.members or top.bracket(key) not in ("[{" if rest is None else "{"):
+        remaining_path = self.field
+        while remaining_path is not None:
+            key, remaining_path = (
+                (remaining_path, None)
+                if remaining_path in top.members
+                else (*remaining_path.split(".", 1), None)[:2]
+            )
+            if key not in top.members or top.bracket(key) not in (
+                "[{" if remaining_path is None else "{"
+            ):
                 raise DataError(
                     f"{self.label} has no array or object under field={self.field!r}. The keys "
                     f"are {_format_keys(top.members)}."
@@ -55,25 +61,27 @@ class DocumentInspector:
 
     def _infer(self, top: JsonObject) -> Layout | None:
         """Returns the inferred layout, or None if the object itself is a row."""
-        several = self.several_files
+        several_files = self.several_files
         if form := self._table_orient(top):
             return Layout(form, top.start, top.stop)
         candidates = [*_row_collections(top, "", _MAX_DEPTH)]
-        if no_objects := not candidates:
+        if has_no_objects := not candidates:
             arrays = [key for key in top.members if top.bracket(key) == "["]
             candidates = [
-                (key, top, key) for key in arrays if key in _COMMON_ROW_KEYS or not several
+                (key, top, key) for key in arrays if key in _COMMON_ROW_KEYS or not several_files
             ]
         if not candidates:
-            if len(top.members) > _MAX_ROW_KEYS and not several:
+            if len(top.members) > _MAX_ROW_KEYS and not several_files:
                 self._refuse('Pass orient="index" if each of its keys names a row')
             return None
         path, parent, key = candidates[0]
         arrays = [other for other in parent.members if parent.bracket(other) == "["]
-        longest = max((parent.count(other) for other in arrays if other != key), default=-1)
-        unambiguous = len(candidates) == 1 and (longest < 0 or parent.count(key) > longest)
-        unambiguous &= not no_objects or key in _COMMON_ROW_KEYS or len(top.members) == 1
-        if unambiguous and several:
+        longest_other = max((parent.count(other) for other in arrays if other != key), default=-1)
+        unambiguous = len(candidates) == 1 and (
+            longest_other < 0 or parent.count(key) > longest_other
+        )
+        unambiguous &= not has_no_objects or key in _COMMON_ROW_KEYS or len(top.members) == 1
+        if unambiguous and several_files:
             # Each file could also be one sample. In that case, the files differ in their other
             # members too.
             other_members = {name: top.text(name).tobytes() for name in top.members if name != key}
@@ -108,23 +116,25 @@ class DocumentInspector:
             if not is_only_file:
                 self._refuse('Pass orient="columns" if it is a table')
             return "columns"
-        numbered = bool(keys) and are_integers(keys)
+        keys_are_integers = bool(keys) and are_integers(keys)
         if brackets != {"{"}:
-            return "index" if numbered else None
+            return "index" if keys_are_integers else None
         labels = top.child(next(iter(keys))).members.keys()
-        inner_numbered = bool(labels) and are_integers(labels)
-        if numbered != inner_numbered:
-            return "index" if numbered else "columns"
-        if not numbered and (len(keys) == 1 or not is_only_file):
+        labels_are_integers = bool(labels) and are_integers(labels)
+        if keys_are_integers != labels_are_integers:
+            return "index" if keys_are_integers else "columns"
+        if not keys_are_integers and (len(keys) == 1 or not is_only_file):
             return None
-        parts = [json.loads(top.text(key).tobytes()) for key in keys]
-        if any(part.keys() != labels for part in parts):
-            return "index" if set(labels).intersection(*parts) else None
+        inner_objects = [json.loads(top.text(key).tobytes()) for key in keys]
+        if any(inner.keys() != labels for inner in inner_objects):
+            return "index" if set(labels).intersection(*inner_objects) else None
         # The values in a column usually have one type, while those in a row usually differ.
-        by_column = all(_same_type(part.values()) for part in parts)
-        if by_column != all(_same_type(part[label] for part in parts) for label in labels):
-            return "columns" if by_column else "index"
-        if len(keys) > _MAX_ROW_KEYS and all(isinstance(v, str) for v in parts[0].values()):
+        fits_columns = all(_same_type(inner.values()) for inner in inner_objects)
+        if fits_columns != all(
+            _same_type(inner[label] for inner in inner_objects) for label in labels
+        ):
+            return "columns" if fits_columns else "index"
+        if len(keys) > _MAX_ROW_KEYS and all(isinstance(v, str) for v in inner_objects[0].values()):
             return "index"  # Tables do not have hundreds of text columns.
         self._refuse(
             'If it is a table, as pandas writes one, pass orient="columns" if its keys '
@@ -149,10 +159,10 @@ def are_samples(first: JsonObject, second: JsonObject) -> bool:
             is_collection = top.bracket(key) in "[{"
             if is_collection and (key in _COMMON_ROW_KEYS or top.count(key) > _MAX_ROW_ITEMS):
                 return False
-    shared = [key for key in first.members if key in second.members]
+    shared_keys = [key for key in first.members if key in second.members]
     return any(
         first.text(key) != second.text(key)
-        for key in shared
+        for key in shared_keys
         if first.bracket(key) not in "[{" or key in _CHAT_KEYS
     )
 
@@ -165,17 +175,19 @@ def _row_collections(
     Once a level has an array of objects, deeper members count only if they are at least as long
     and that array is not under a key such as "data".
     """
-    keys = [key for key in parent.members if _HOLDS_OBJECTS.match(parent.text(key))]
-    arrays = [key for key in keys if parent.bracket(key) == "["]
+    collection_keys = [key for key in parent.members if _HOLDS_OBJECTS.match(parent.text(key))]
+    arrays = [key for key in collection_keys if parent.bracket(key) == "["]
     objects = [key for key in parent.members if parent.bracket(key) == "{"]
     longest_array = max(map(parent.count, arrays), default=0) if objects else 0
     for key in arrays:
         yield path + key, parent, key
     for key in objects:
         child = parent.child(key)
-        if arrays and key in keys:
-            maps_ids = len(child.members) > 1 and {*map(child.bracket, child.members)} == {"{"}
-            if maps_ids or len(child.members) > longest_array:
+        if arrays and key in collection_keys:
+            maps_ids_to_objects = len(child.members) > 1 and {
+                *map(child.bracket, child.members)
+            } == {"{"}
+            if maps_ids_to_objects or len(child.members) > longest_array:
                 yield path + key, parent, key
                 continue
         if levels > 1 and not set(arrays).intersection(_COMMON_ROW_KEYS):
@@ -192,6 +204,7 @@ def _look_like_ids(keys: Collection[str], array_length: int) -> bool:
 
 
 def _same_type(values: Any) -> bool:
+    """Returns whether all the values that are not null have one type. Integers count as floats."""
     types = {float if type(value) is int else type(value) for value in values}
     return len(types - {type(None)}) < 2
 

@@ -48,7 +48,7 @@ class _LayoutDetector:
         # first. If any has a row on each line, the others are read that way too.
         forms = [*map(self._classify, range(len(self.files)))]
         objects_are_rows = "values" in forms or self._are_samples(forms)
-        found, single_row_files = [], []
+        layouts, single_row_files = [], []
         for number, form in enumerate(forms):
             self.label = self.files.label(number)
             if self.has_options and form not in ("object", "line", "empty"):
@@ -60,14 +60,14 @@ class _LayoutDetector:
                 single_row_files += [self.label] * (layout.form == "values")
             else:
                 layout = Layout("values" if form in ("object", "line") else form)
-            found.append(layout)
-        has_tables = any(layout.form not in ("lines", "values") for layout in found)
+            layouts.append(layout)
+        has_tables = any(layout.form not in ("lines", "values") for layout in layouts)
         if single_row_files and (has_tables or "lines" in forms) and self.orient != "lines":
             raise DataError(
                 f"{single_row_files[0]} is one object, while other files hold many rows. "
                 'Leave it out with a pattern, or pass orient="lines" if it is a row.'
             )
-        return found
+        return layouts
 
     def _are_samples(self, forms: list[str]) -> bool:
         """Returns whether the dataset has a file for each sample, judging by its first two."""
@@ -103,16 +103,16 @@ class _LayoutDetector:
         if head[start : start + 1] != b"{" or (self.lines and not is_multiline):
             return "lines"
         first = self._first_object(number)
-        after = _NEXT_VALUE.match(first.data.data, first.stop) if first.closed else None
-        if after is None:
+        following = _NEXT_VALUE.match(first.data.data, first.stop) if first.closed else None
+        if following is None:
             if not first.closed and _INDENTED.match(head, start):
                 label = self.files.label(number)
                 raise DataError(f"{label} ends inside its JSON object. Copy the file again.")
             return "lines"
         is_multiline = _LINE_END.search(first.data.data, start, first.stop)
-        if after["end"] is not None:
+        if following["end"] is not None:
             return "object" if is_multiline else "line"
-        if (is_multiline or after["line"] is None) and first.is_json():
+        if (is_multiline or following["line"] is None) and first.is_json():
             return "values"
         self.lines |= not self.has_options  # Other files of one line are then rows too.
         return "lines"
@@ -121,8 +121,8 @@ class _LayoutDetector:
         """Returns the first object of a file, with enough of the file to see what follows it."""
         data = np.frombuffer(read_head(self.files, number, _HEAD_BYTES), np.uint8)
         first = JsonObject(data, _match_end(_START, data.data))
-        followed = first.closed and data[first.stop :].tobytes().strip(b", \t\r\n")
-        if followed or len(data) == self.files.sizes[number]:
+        trailing_text = first.closed and data[first.stop :].tobytes().strip(b", \t\r\n")
+        if trailing_text or len(data) == self.files.sizes[number]:
             return first
         return JsonObject(_read_whole(self.files, number), first.start)
 
@@ -146,4 +146,4 @@ def _read_whole(files: Files, number: int) -> Bytes:
 
 
 def _match_end(pattern: re.Pattern[bytes], text: Any) -> int:
-    return found.end() if (found := pattern.match(text)) else 0
+    return match.end() if (match := pattern.match(text)) else 0

@@ -20,7 +20,7 @@ class JsonObject:
     def __init__(self, data: Bytes, start: int) -> None:
         (starts, lengths, _, used, _, _), closed = _native.split_json_values(data[start + 1 :])
         self.data, self.start, self.stop, self.closed = data, start, start + 1 + used, closed
-        self._parts = Blobs(data, starts + start + 1, lengths)
+        self._parts = Blobs(data, starts + start + 1, lengths)  # Keys and values alternate.
 
     @cached_property
     def members(self) -> dict[str, tuple[int, int]]:
@@ -48,5 +48,6 @@ class JsonObject:
         return len(_native.split_json_values(inside)[0][0]) // (1 + (self.bracket(key) == "{"))
 
     def is_json(self) -> bool:
+        """Returns whether the object is valid JSON."""
         span = np.array([self.start]), np.array([self.stop - self.start])
         return not _native.JsonShape().add(Blobs(self.data, *span))

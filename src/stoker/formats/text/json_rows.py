@@ -45,9 +45,9 @@ def chunks_in(
     layout: Layout, read: Read, dialect: Dialect, label: str, first_row: int
 ) -> Iterator[Chunk]:
     """Yields the rows of a file. `first_row` is the number of rows in the files before it."""
-    lines, remaining = 0, layout.start
+    skipped_lines, remaining = 0, layout.start
     while remaining and (piece := read(min(remaining, _READ_BYTES))):
-        lines, remaining = lines + piece.count(b"\n"), remaining - len(piece)
+        skipped_lines, remaining = skipped_lines + piece.count(b"\n"), remaining - len(piece)
     if layout.stop is not None:
         read = _limited(read, layout.stop - layout.start)
     if layout.form in TABLES:
@@ -55,14 +55,16 @@ def chunks_in(
             b"".join(iter(lambda: read(_READ_BYTES), b"")), layout.form, label, first_row
         )
         while texts := [*map(json.dumps, islice(rows, _CHUNK_ROWS))]:
-            yield Chunk(Blobs.of(texts), 0, np.full(len(texts), lines + 1), 0, 0, Quotes())
+            yield Chunk(Blobs.of(texts), 0, np.full(len(texts), skipped_lines + 1), 0, 0, Quotes())
         return
     splitter = _ArraySplitter(label) if layout.form == "array" else _ValueSplitter(label)
     for chunk in read_rows(read, dialect, label, None if layout.form == "lines" else splitter):
-        yield replace(chunk, offset=chunk.offset + layout.start, lines=chunk.lines + lines)
+        yield replace(chunk, offset=chunk.offset + layout.start, lines=chunk.lines + skipped_lines)
 
 
 def _limited(read: Read, remaining: int) -> Read:
+    """Wraps `read` so that the stream ends after `remaining` bytes."""
+
     def limited(size: int) -> bytes:
         nonlocal remaining
         piece = read(min(size, remaining)) if remaining else b""
@@ -85,19 +87,19 @@ class _ArraySplitter:
             skipped, self.opened = before + bracket, bool(bracket)
         inside = buffer[len(buffer) if self.closed else len(skipped) :]
         parts, closed = _native.split_json_array(inside)
-        found = Split(*parts)
-        used = len(skipped) + found.used
+        split = Split(*parts)
+        used = len(skipped) + split.used
         self.closed |= closed
         if self.closed and buffer[used:].tobytes().strip():
             raise DataError(f"{self.label} starts as one JSON array, but there is more after it.")
         if last and not self.closed:
             raise DataError(f"{self.label} ends inside its JSON array. Copy the file again.")
         lines = skipped.count(b"\n")
-        return found._replace(
-            starts=found.starts + len(skipped),
-            lines=found.lines + lines,
+        return split._replace(
+            starts=split.starts + len(skipped),
+            lines=split.lines + lines,
             used=len(buffer) if self.closed else used,
-            line_count=found.line_count + lines,
+            line_count=split.line_count + lines,
         )
 
 
@@ -109,26 +111,27 @@ class _ValueSplitter:
 
     def __call__(self, buffer: Bytes, last: bool) -> Split:
         parts, closed = _native.split_json_values(buffer)
-        found = Split(*parts)
-        if closed or (last and buffer[found.used :].tobytes().strip(b", \t\r\n")):
+        split = Split(*parts)
+        if closed or (last and buffer[split.used :].tobytes().strip(b", \t\r\n")):
             raise DataError(f"The JSON brackets in {self.label} do not match. Copy the file again.")
-        return found
+        return split
 
 
 def _table_rows(text: bytes, orient: str, label: str, first_row: int) -> Iterator[Any]:
+    """Parses a table that pandas wrote with `orient`, and returns its rows as dicts."""
     try:
         table = json.loads(text.decode())
     except UnicodeDecodeError:
         raise DataError(f"{label} is not UTF-8 text. Pass encoding=.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{label} is not valid JSON: {error}. Fix the file.") from None
-    found = {"columns": _by_columns, "index": _by_index, "split": _by_split}[orient](table)
-    if found is None:
+    parts = {"columns": _by_columns, "index": _by_index, "split": _by_split}[orient](table)
+    if parts is None:
         raise DataError(
             f"{label} is not a table of orient={orient!r}, its parts differ in length, or a name "
             "repeats. Pass another orient, or field= with the key that holds the rows."
         )
-    names, labels, rows = found
+    names, labels, rows = parts
     if labels and all(isinstance(row_label, str) for row_label in labels) and are_integers(labels):
         labels = [*map(int, labels)]
     # Labels that only count the rows are dropped. Others become a field.
@@ -165,7 +168,7 @@ def _by_split(table: dict[str, Any]) -> _Table:
     if not (isinstance(names, list) and isinstance(labels, list) and isinstance(rows, list)):
         return None
     names = [name if isinstance(name, str) else json.dumps(name) for name in names]
-    fits = all(isinstance(row, list) and len(row) == len(names) for row in rows)
-    if not fits or len(labels) not in (0, len(rows)) or len(set(names)) < len(names):
+    rows_fit_names = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+    if not rows_fit_names or len(labels) not in (0, len(rows)) or len(set(names)) < len(names):
         return None
     return names, labels, (dict(zip(names, row, strict=True)) for row in rows)

@@ -134,8 +134,10 @@ class JsonSource(RowSource):
                 return
             for row in np.flatnonzero(~valid).tolist():
                 reading.reject(start + row, "the row is null, but the others are objects")
-            found = dict(zip(types, map(_column, values, types.values()), strict=True))
-            pieces[start] = found if valid.all() else {n: nullable(found[n], valid) for n in found}
+            by_field = dict(zip(types, map(_column, values, types.values()), strict=True))
+            pieces[start] = (
+                by_field if valid.all() else {n: nullable(by_field[n], valid) for n in by_field}
+            )
 
         with reading.runtime.timed("decode"):
             piece_rows = len(rows) * _PIECE_BYTES // (len(text.data) + 1) + 1
@@ -179,8 +181,10 @@ def _column(parsed: tuple[Any, Any], json_type: Type) -> Column:
 
 
 def _explain(row: bytes, offset: int, reason: str) -> str:
-    near = row[max(offset - 20, 0) : offset + 20].decode(errors="replace").strip()
-    return f"bad JSON at column {offset + 1}, near {near!r}: {reason}. Each row must be one value"
+    excerpt = row[max(offset - 20, 0) : offset + 20].decode(errors="replace").strip()
+    return (
+        f"bad JSON at column {offset + 1}, near {excerpt!r}: {reason}. Each row must be one value"
+    )
 
 
 def _build(
@@ -206,33 +210,33 @@ def _build(
                 chunk, size = replace(chunk, offset=size), size + len(chunk.rows.data)
             yield chunk
 
-    shape, bad, first_bad = _native.JsonShape(), 0, None
+    shape, bad_count, first_bad = _native.JsonShape(), 0, None
     for first_row, chunk in index_rows(files, writer, chunks_of):
         errors = shape.add(chunk.rows)
-        if errors and not bad:
+        if errors and not bad_count:
             row, offset, reason = errors[0]
             first_bad = first_row + row, _explain(chunk.rows[row], offset, reason)
             location = f"{label}, line {chunk.lines[row]}"
-        bad += len(errors)
+        bad_count += len(errors)
     try:
-        json_type, records, others = shape.result()
+        json_type, object_count, other_count = shape.result()
     except UnicodeDecodeError:
         raise DataError(f"{files.label(0)} has keys that are not UTF-8. Pass encoding=.") from None
-    if first_bad and bad > records + others:
+    if first_bad and bad_count > object_count + other_count:
         raise DataError(
             f"{location}: {first_bad[1]}. Most rows are like this. Check that the file is "
             "JSON and is complete."
         )
-    if not records + others:
+    if not object_count + other_count:
         raise DataError(f"{files.label(0)} is empty: it has no JSON values.")
-    if records and not isinstance(json_type, dict):
+    if object_count and not isinstance(json_type, dict):
         raise DataError(
             f"The objects in {files.label(0)} have no keys, or exceed the limit of 16,384 "
             "different ones. Put such a mapping under one key."
         )
     return {
         "type": json_type,
-        "bad": bad,
+        "bad": bad_count,
         "first_bad": first_bad,
         "copied": copied,
         "items": any(layout.form not in ("lines", "values") for layout in layouts),

@@ -37,9 +37,10 @@ def with_line_ends(dialect: Dialect, head: bytes, newline: str | None) -> Dialec
     if b"\r" not in head or not _LONE_CR.search(head):
         return _without_cr_ends(dialect)
     if dialect.quote:
+        # Line ends inside quotes do not count.
         head = b" ".join(head.split(dialect.quote.encode())[::2])
-    crs = [end.endswith(b"\r") for end in _LINE_END.findall(head)]
-    return replace(dialect, cr_ends_lines=2 * sum(crs) > len(crs) and crs[0])
+    ends_in_cr = [line_end.endswith(b"\r") for line_end in _LINE_END.findall(head)]
+    return replace(dialect, cr_ends_lines=2 * sum(ends_in_cr) > len(ends_in_cr) and ends_in_cr[0])
 
 
 @lru_cache(maxsize=16)
@@ -61,9 +62,9 @@ def read_file_rows(
     ):
         head += (more := read(len(head)))
     # With several columns, the number of fields shows whether each CR ends a row.
-    has_columns, unread = dialect.width > 1, io.BytesIO(head)
+    has_columns, head_stream = dialect.width > 1, io.BytesIO(head)
     dialect = with_line_ends(dialect, head, newline)
-    chunks = read_rows(lambda size: unread.read(size) or read(size), dialect, label)
+    chunks = read_rows(lambda size: head_stream.read(size) or read(size), dialect, label)
     if newline is not None or has_columns:
         return chunks
     return _refuse_lfs(chunks, label) if dialect.cr_ends_lines else _refuse_many_crs(chunks, label)
@@ -71,30 +72,30 @@ def read_file_rows(
 
 def _refuse_lfs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
     """Raises `DataError` if a line other than the last ends in LF, in a file that uses CR."""
-    line = 0
+    first_lf_line = 0
     for chunk in chunks:
         rows = chunk.rows
-        ends = chunk.lines[rows.data[rows.starts + rows.lengths - 1] == ord("\n")]
-        line = line or (int(ends[0]) if len(ends) else 0)
-        if line and np.any(chunk.lines > line):
+        lf_lines = chunk.lines[rows.data[rows.starts + rows.lengths - 1] == ord("\n")]
+        first_lf_line = first_lf_line or (int(lf_lines[0]) if len(lf_lines) else 0)
+        if first_lf_line and np.any(chunk.lines > first_lf_line):
             raise _mixed_line_ends_error(
-                f"{label}, line {line} ends in LF, below lines that end in CR"
+                f"{label}, line {first_lf_line} ends in LF, below lines that end in CR"
             )
         yield chunk
 
 
 def _refuse_many_crs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
     """Raises `DataError` if so many lines contain a CR that part of the file probably uses CR."""
-    crs, count, line = 0, 0, 0
+    cr_count, row_count, line = 0, 0, 0
     for chunk in chunks:
-        if chunk.kept_crs and not crs:
+        if chunk.kept_crs and not cr_count:
             texts = zip(chunk.lines.tolist(), without_line_ends(chunk.rows), strict=True)
             line = next(line for line, text in texts if b"\r" in text)
-        crs, count = crs + chunk.kept_crs, count + len(chunk.rows)
+        cr_count, row_count = cr_count + chunk.kept_crs, row_count + len(chunk.rows)
         yield chunk
-    if crs > 2 and 2 * crs > count:
+    if cr_count > 2 and 2 * cr_count > row_count:
         raise _mixed_line_ends_error(
-            f"{label}, line {line} holds the first of {crs:,} CRs among lines that end in LF"
+            f"{label}, line {line} holds the first of {cr_count:,} CRs among lines that end in LF"
         )
 
 

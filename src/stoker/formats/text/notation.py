@@ -29,8 +29,8 @@ class Notation(NamedTuple):
 class NotationResolver:
     """Finds the only notation that fits a column, or raises an error that names the option to pass.
 
-    If two notations fit a column, the other columns decide. For error messages, `locate(row,
-    column)` returns a cell's location, its text and the name of its column.
+    If two notations fit a column, the other columns decide. For error messages,
+    `locate(row, column)` returns a cell's location, its text and the name of its column.
     """
 
     def __init__(
@@ -46,10 +46,10 @@ class NotationResolver:
 
     def of_numbers(self, column: int) -> Notation:
         decimal = self.dialect.decimal if self.decimal_given else self._decimal(column)
-        has_marks = (
+        has_separators = (
             decimal != self.dialect.decimal or self.survey.count(column, WITH_SEPARATORS) > 0
         )
-        return Notation(decimal, has_marks and self.dialect.thousands is None)
+        return Notation(decimal, has_separators and self.dialect.thousands is None)
 
     def of_times(self, column: int) -> Notation:
         return Notation(self.dialect.decimal, date_order=self.date_order or self._order(column))
@@ -61,16 +61,18 @@ class NotationResolver:
         return [CellClass.ACCOUNTING, *other_mark, *orders.get(notation.date_order or "", [])]
 
     def _decimal(self, column: int) -> str:
+        """Returns a column's decimal mark. Raises `DataError` if it is ambiguous."""
         survey, delimiter = self.survey, self.dialect.delimiter
-        seen, commas = survey.seen_in(column), survey.count(column, [CellClass.OTHER_MARK])
-        ambiguous = survey.count(column, [CellClass.EITHER_MARK])
+        seen, comma_count = survey.seen_in(column), survey.count(column, [CellClass.OTHER_MARK])
+        ambiguous_count = survey.count(column, [CellClass.EITHER_MARK])
         remedy = 'decimal="," if commas are decimal marks, or decimal="." if points are'
-        if commas:
+        if comma_count:
             if CellFlags.OWN_MARK not in seen and self._commas_are_decimal:
                 return ","
-            commas_are_rare = 10 * commas <= survey.count(column, NUMBERS)
+            commas_are_rare = 10 * comma_count <= survey.count(column, NUMBERS)
             if commas_are_rare and (
-                CellFlags.OWN_MARK in seen or not (ambiguous or CellFlags.THREE_DECIMALS in seen)
+                CellFlags.OWN_MARK in seen
+                or not (ambiguous_count or CellFlags.THREE_DECIMALS in seen)
             ):
                 return "."  # The few cells with a comma become bad rows.
             problem = "may be a number with a decimal comma, or a list"
@@ -79,15 +81,17 @@ class NotationResolver:
                     "needs a decimal comma, but other cells of the column need a decimal point"
                 )
             raise self._ambiguity_error(column, [CellClass.OTHER_MARK], problem, remedy)
-        if CellFlags.OWN_MARK in seen or not (ambiguous or CellFlags.THREE_DECIMALS in seen):
+        if CellFlags.OWN_MARK in seen or not (ambiguous_count or CellFlags.THREE_DECIMALS in seen):
             return "."
         if len(self._known_marks) == 1:
             return next(iter(self._known_marks))
-        if (delimiter == "," and not self._known_marks) or (delimiter != ";" and not ambiguous):
+        if (delimiter == "," and not self._known_marks) or (
+            delimiter != ";" and not ambiguous_count
+        ):
             return "."
         problem = "may be a fraction or have a thousands separator, and no other cell shows which"
         raise self._ambiguity_error(
-            column, [CellClass.EITHER_MARK if ambiguous else CellClass.FLOAT], problem, remedy
+            column, [CellClass.EITHER_MARK if ambiguous_count else CellClass.FLOAT], problem, remedy
         )
 
     @cached_property
@@ -111,6 +115,7 @@ class NotationResolver:
         return marks
 
     def _order(self, column: int) -> str | None:
+        """Returns a column's date order, or None if it needs none. Raises if it is ambiguous."""
         remedy = 'date_order="dmy" if the day comes first, or "mdy" if the month does'
         if self.survey.count(column, [CellClass.SHORT_YEAR]):
             remedy += ', or "ymd" if the year does (69 to 99 are then read as 1969 to 1999)'
@@ -119,8 +124,10 @@ class NotationResolver:
             )
         orders = self._orders_in(column)
         if len(orders) > 1:
-            where, cell, _ = self.locate(self.survey.first(column, [CellClass.DAY_FIRST]), column)
-            problem = f"has the month first, but {cell!r} ({where}) has the day first"
+            location, cell, _ = self.locate(
+                self.survey.first(column, [CellClass.DAY_FIRST]), column
+            )
+            problem = f"has the month first, but {cell!r} ({location}) has the day first"
             raise self._ambiguity_error(column, [CellClass.MONTH_FIRST], problem, remedy)
         if not orders and self.survey.count(column, [CellClass.EITHER_FIRST]):
             orders = self._known_orders
@@ -148,8 +155,8 @@ class NotationResolver:
     def _ambiguity_error(
         self, column: int, classes: list[CellClass], problem: str, remedy: str
     ) -> DataError:
-        where, cell, name = self.locate(self.survey.first(column, classes), column)
+        location, cell, name = self.locate(self.survey.first(column, classes), column)
         return DataError(
-            f"{where}, field {name!r}: {cell!r} {problem}. Pass {remedy}. To read the column as "
+            f"{location}, field {name!r}: {cell!r} {problem}. Pass {remedy}. To read the column as "
             f'text, pass types={{"{name}": "string"}}.'
         )

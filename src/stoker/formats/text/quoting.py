@@ -28,7 +28,7 @@ class QuoteStats:
     multiline: int = 0
     joined: int = 0
     first_joined: int = -1
-    # Whether the lines of a joined row have numbers, booleans or dates in the columns of that type.
+    # Whether the later lines of a joined row have numbers, booleans or dates in typed columns.
     joined_values: bool = False
 
     def add(self, chunk: Chunk, first_row: int, dialect: Dialect, survey: Survey) -> None:
@@ -46,26 +46,31 @@ class QuoteStats:
         candidates = multiline_rows[
             _native.joined_rows(take(chunk.rows, multiline_rows), dialect, len(survey.table))
         ]
-        typed = (
+        is_typed = (
             survey.counts[:, CellClass.INTEGER : CellClass.TEXT].sum(1)
             > survey.counts[:, CellClass.TEXT]
         )
         for row in candidates[:_MAX_SURVEYED_ROWS].tolist():
-            texts = chunk.rows[row].replace((dialect.quote or "").encode(), b"").splitlines()[1:]
-            lines = Survey.of(Blobs.of(texts), replace(dialect, quote=None), len(survey.table))
-            values = lines.counts[typed, CellClass.INTEGER : CellClass.TEXT].sum(1)
-            if not typed.any() or (
-                values.any() and (values >= lines.counts[typed, CellClass.TEXT]).all()
+            later_lines = (
+                chunk.rows[row].replace((dialect.quote or "").encode(), b"").splitlines()[1:]
+            )
+            line_survey = Survey.of(
+                Blobs.of(later_lines), replace(dialect, quote=None), len(survey.table)
+            )
+            value_counts = line_survey.counts[is_typed, CellClass.INTEGER : CellClass.TEXT].sum(1)
+            if not is_typed.any() or (
+                value_counts.any()
+                and (value_counts >= line_survey.counts[is_typed, CellClass.TEXT]).all()
             ):
                 self.joined += 1
-                self.joined_values |= bool(values.any())
+                self.joined_values |= bool(value_counts.any())
                 self.first_joined = first_row + row if self.joined == 1 else self.first_joined
 
     def stray_row(self) -> int:
         """Returns the first row that a stray quote seems to have merged with others, or -1.
 
-        In a file with many multi-line cells, a few look like rows of text by chance, so those count
-        only if they are more than a tenth.
+        In a file with many multi-line cells, a few look like rows by chance. Joined rows that hold
+        only text therefore count only if they are more than a tenth of the multi-line rows.
         """
         return self.first_joined if self.joined_values or 10 * self.joined > self.multiline else -1
 
@@ -73,6 +78,8 @@ class QuoteStats:
         """Returns whether the quotes are text, because far too many break CSV's rules."""
         quotes = self.quotes
         invalid = quotes.inner + quotes.broken
+        # Quotes are taken as text if invalid uses outnumber escaped quotes by over four to one. The
+        # exception is a file that has a quoted field for most rows, and few invalid uses.
         mostly_quoted = quotes.fields > 4 * invalid and 2 * quotes.fields > rows
         affects_parsing = quotes.fields + quotes.broken > 0
         return affects_parsing and invalid > 4 * quotes.escaped and not mostly_quoted

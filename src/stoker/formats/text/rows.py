@@ -73,6 +73,7 @@ def check_start(head: bytes, label: str) -> None:
     for signature, problem in _NOT_UTF8.items():
         if head.startswith(signature):
             raise DataError(f"{label} is {problem}.")
+    # In UTF-16 without a byte-order mark, every other byte of ASCII text is zero.
     if len(head) >= 8 and not (any(head[0:8:2]) and any(head[1:8:2])):
         raise DataError(f'{label} is not UTF-8 text. Pass encoding=, such as "utf-16-le".')
 
@@ -102,34 +103,40 @@ def read_rows(
         buffer = np.frombuffer(data, np.uint8)
         try:
             if split:
-                found, kept_crs, quotes = split(buffer, is_last), 0, [0]
+                complete, kept_crs, quotes = split(buffer, is_last), 0, [0]
             else:
                 parts, kept_crs, quotes = _native.split_rows(buffer, dialect, is_last)
-                found = Split(*parts)
+                complete = Split(*parts)
         except DataError:
             raise
         except ValueError as error:
             raise _too_long_error(label, line + error.args[0], dialect) from None
-        if len(found.starts) or found.empty_rows:
-            rows = Blobs(buffer, found.starts, found.lengths)
+        if len(complete.starts) or complete.empty_rows:
+            rows = Blobs(buffer, complete.starts, complete.lengths)
             yield Chunk(
-                rows, offset, found.lines + line, found.empty_rows, kept_crs, Quotes(*quotes)
+                rows, offset, complete.lines + line, complete.empty_rows, kept_crs, Quotes(*quotes)
             )
-        remainder, offset, line = data[found.used :], offset + found.used, line + found.line_count
+        remainder, offset, line = (
+            data[complete.used :],
+            offset + complete.used,
+            line + complete.line_count,
+        )
         if len(remainder) > dialect.max_line_length + 1:
             raise _too_long_error(label, line, dialect)
 
 
 def _too_long_error(label: str, line: int, dialect: Dialect) -> RowTooLongError:
-    quotes = ", or a quote in it is never closed; then pass quoted_newlines=False"
+    quote_remedy = ", or a quote in it is never closed; then pass quoted_newlines=False"
     return RowTooLongError(
         f"{label}, line {line}: the row exceeds the limit of {dialect.max_line_length:,} bytes. "
-        f"Raise max_line_length{quotes if dialect.quote and dialect.quoted_newlines else ''}."
+        f"Raise max_line_length{quote_remedy if dialect.quote and dialect.quoted_newlines else ''}."
     )
 
 
 def without_line_ends(rows: Blobs) -> Blobs:
     lengths = rows.lengths
-    for end in b"\n\r":
-        lengths = lengths - ((lengths > 0) & (rows.data[rows.starts + lengths - 1] == end))
+    for line_end_byte in b"\n\r":
+        lengths = lengths - (
+            (lengths > 0) & (rows.data[rows.starts + lengths - 1] == line_end_byte)
+        )
     return Blobs(rows.data, rows.starts, lengths)
