@@ -21,10 +21,10 @@ COLUMNS = {
 
 def field(number):
     """Encodes a Thrift i64 field whose id follows the previous one, as a footer's counts do."""
-    rest, encoded = number << 1, b"\x16"
-    while rest > 127:
-        encoded, rest = encoded + bytes([rest & 127 | 128]), rest >> 7
-    return encoded + bytes([rest])
+    remaining, encoded = number << 1, b"\x16"
+    while remaining > 127:
+        encoded, remaining = encoded + bytes([remaining & 127 | 128]), remaining >> 7
+    return encoded + bytes([remaining])
 
 
 def write_wrong_counts(path, table, claim, places, **options):
@@ -60,11 +60,11 @@ def test_a_wrong_count_is_an_error(claim, places, name, version, tmp_path):
 @pytest.mark.parametrize("claim", [1000, 2000])
 def test_pieces_and_partitions_are_checked_too(claim, tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 12)
-    for name, wanted in (("lists", "lists"), ("numbers", "year")):
+    for name, selected in (("lists", "lists"), ("numbers", "year")):
         (folder := tmp_path / name / "year=1").mkdir(parents=True)
         write_wrong_counts(folder / "a.parquet", pa.table({name: COLUMNS[name]}), claim, None)
         with pytest.raises(stoker.DataError, match="its footer claims"):
-            stoker.open(folder.parent).select_columns(wanted)[0]
+            stoker.open(folder.parent).select_columns(selected)[0]
 
 
 def test_correct_counts_pass_in_tiny_files_and_with_long_page_headers(tmp_path):

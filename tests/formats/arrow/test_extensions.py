@@ -42,7 +42,7 @@ def write(path, values, field):
     ],
     ids=["v1", "v2", "arrow"],
 )
-def test_tensors_of_one_shape(extension_field, name, tmp_path):
+def test_tensors_with_a_fixed_shape(extension_field, name, tmp_path):
     flat = CUBES.reshape(2, -1).tolist()
     data = stoker.open(write(tmp_path / name, flat, extension_field))
     assert data.features["x"] == stoker.Value("float32", (2, 3, 2))
@@ -93,7 +93,7 @@ except stoker.DataError as error:
     found.append("its shape cannot be read" in str(error))
 """
 
-    # In a process of its own, since Ray, once imported, reads these marks itself.
+    # This needs its own process, because Ray parses this metadata itself once it is imported.
     pickles = pickle.dumps((300, 1, 2, 1)), pickle.dumps(range(600)), b"[2, -1]"
     ending = "assert found == [(300, 1, 2, 1), True, True], found"
     run_python("found = []" + "".join(map(script, pickles)) + ending)
@@ -102,15 +102,15 @@ except stoker.DataError as error:
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]])
 def test_tensors_whose_shapes_vary(order, tmp_path):
     arrays = [np.arange(6).reshape(2, 3), np.arange(6).reshape(2, 3) + 1, np.zeros((0, 4), int)]
-    rows = [{"data": one.ravel().tolist(), "shape": one.shape} for one in arrays]
+    rows = [{"data": array.ravel().tolist(), "shape": array.shape} for array in arrays]
     extension_field = field(
         SHAPED, "arrow.variable_shape_tensor", json.dumps({"permutation": order})
     )
-    odd = [None, {"data": [1], "shape": [2, 2]}, {"data": None, "shape": [1, 1]}]
-    data = stoker.open(write(tmp_path / "a.arrow", rows + odd, extension_field))
-    arrays = [one.transpose(order) for one in arrays]
+    null_and_bad_rows = [None, {"data": [1], "shape": [2, 2]}, {"data": None, "shape": [1, 1]}]
+    data = stoker.open(write(tmp_path / "a.arrow", rows + null_and_bad_rows, extension_field))
+    arrays = [array.transpose(order) for array in arrays]
     assert np.array_equal(data[:2]["x"], np.stack(arrays[:2]))
-    assert [one.shape for one in data[1:3]["x"]] == [one.shape for one in arrays[1:]]
+    assert [array.shape for array in data[1:3]["x"]] == [array.shape for array in arrays[1:]]
     assert data[3]["x"] is None
     assert data.decode(x=stoker.Value("float32"))[0]["x"].dtype == np.float32
     assert data.with_format("torch")[1]["x"].tolist() == arrays[1].tolist()
@@ -128,31 +128,33 @@ def test_tensors_of_text(tmp_path):
 def test_booleans_and_bfloat16_in_files(tmp_path):
     flags = stoker.open(write(tmp_path / "a.arrow", [0, 1, -7], field(pa.int8(), "arrow.bool8")))
     assert (flags["x"].dtype, flags["x"].tolist()) == (bool, [False, True, True])
-    halves = pa.field("x", pa.list_(field(pa.binary(2), "lance.bfloat16")))
-    data = stoker.open(write(tmp_path / "b.arrow", [[b"\x80\x3f", b"\x20\xc0"], None], halves))
+    bfloat16_lists = pa.field("x", pa.list_(field(pa.binary(2), "lance.bfloat16")))
+    data = stoker.open(
+        write(tmp_path / "b.arrow", [[b"\x80\x3f", b"\x20\xc0"], None], bfloat16_lists)
+    )
     assert (data[0]["x"].dtype, data[0]["x"].tolist()) == (ml_dtypes.bfloat16, [1, -2.5])
-    vectors = halves.with_type(pa.list_(halves.type.value_field, 1))
+    vectors = bfloat16_lists.with_type(pa.list_(bfloat16_lists.type.value_field, 1))
     both = stoker.open([tmp_path / "b.arrow", write(tmp_path / "c.arrow", [[b"\0\x40"]], vectors)])
     assert pickle.loads(pickle.dumps(both))[2]["x"].tolist() == [2]
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"])
 def test_tensors_of_types_that_arrow_lacks(name):
-    whole = torch.tensor([[[1.5, -2], [0, 96]], [[0.25, 3], [4, 5]]]).to(getattr(torch, name))
+    tensor = torch.tensor([[[1.5, -2], [0, 96]], [[0.25, 3], [4, 5]]]).to(getattr(torch, name))
     given = {
-        "whole": whole,
-        "flat": whole[:, 0, 1],
-        "rows": [*whole],
-        "cut": [whole[0], whole[1, :1]],
-        "lists": [whole[0, 0], whole[1, 0, :1]],
+        "stacked": tensor,
+        "flat": tensor[:, 0, 1],
+        "rows": [*tensor],
+        "ragged": [tensor[0], tensor[1, :1]],
+        "lists": [tensor[0, 0], tensor[1, 0, :1]],
     }
     rows = [{key: values[n] for key, values in given.items()} for n in range(2)]
     for data in map(stoker.open, (given, rows, stoker.open(given)[:])):
         for view in (pickle.loads(pickle.dumps(data)), data.with_format("torch", keep_dtypes=True)):
             for key, values in view[[1, 0]].items():
-                assert all(str(one.dtype).endswith(name) for one in values)
-                assert [one.tolist() for one in values][::-1] == [
-                    one.tolist() for one in given[key]
+                assert all(str(value.dtype).endswith(name) for value in values)
+                assert [value.tolist() for value in values][::-1] == [
+                    value.tolist() for value in given[key]
                 ]
 
 
@@ -188,13 +190,14 @@ ENCODINGS = {
 @pytest.mark.parametrize("arrays", ENCODINGS.values(), ids=ENCODINGS)
 def test_any_two_encodings_of_one_type_are_one_column(arrays, tmp_path):
     paths = [
-        write_arrow(tmp_path / f"{n}.arrow", pa.table({"x": one})) for n, one in enumerate(arrays)
+        write_arrow(tmp_path / f"{n}.arrow", pa.table({"x": array}))
+        for n, array in enumerate(arrays)
     ]
     rows = [
         expected_rows(
-            pa.table({"x": one.to_pylist() if pa.types.is_run_end_encoded(one.type) else one})
+            pa.table({"x": array.to_pylist() if pa.types.is_run_end_encoded(array.type) else array})
         )
-        for one in arrays
+        for array in arrays
     ]
     orders = [[n, (n + 1) % len(arrays)] for n in range(len(arrays))]
     for order in [*orders, range(len(arrays))[::-1]]:

@@ -167,12 +167,12 @@ def test_mapped_files_get_a_true_shuffle(tmp_path, monkeypatch):
     limit_memory(monkeypatch, 1 << 16)
     table = numbered(0, 2000, 64)
     mapped = stoker.open(write(tmp_path / "a.arrow", table, 100))
-    packed = stoker.open(write_arrow(tmp_path / "b.arrow", table, 100, compression="lz4"))
-    first = [
+    compressed = stoker.open(write_arrow(tmp_path / "b.arrow", table, 100, compression="lz4"))
+    first_batches = [
         next(iter(stoker.Loader(data, 50, shuffle=True))).ids.tolist()
-        for data in (stoker.open(table), mapped, packed)
+        for data in (stoker.open(table), mapped, compressed)
     ]
-    assert first[0] == first[1] != first[2]
+    assert first_batches[0] == first_batches[1] != first_batches[2]
 
 
 @SUFFIXES
@@ -196,12 +196,12 @@ def test_partition_folders_are_columns(tmp_path):
     assert sorted(data["id"]) == ["007", "007", "a b"]
 
 
-def test_partition_folders_give_what_pyarrow_gives(tmp_path):
+def test_partition_columns_match_pyarrow(tmp_path):
     keys = {"the year": [2024, -1, None, 2024], "_k": ["a/b=c", "ä %", "1.5", "true"]}
     pq.write_to_dataset(pa.table({"x": range(4), **keys}), tmp_path, list(keys))
     expected = pyarrow.dataset.dataset(tmp_path, partitioning="hive", ignore_prefixes=["."])
-    found = sorted(map(python, stoker.open(tmp_path)), key=lambda row: row["x"])
-    assert found == expected.to_table().sort_by("x").to_pylist()
+    actual = sorted(map(python, stoker.open(tmp_path)), key=lambda row: row["x"])
+    assert actual == expected.to_table().sort_by("x").to_pylist()
 
 
 @pytest.mark.parametrize("deltas", [False, True])
@@ -229,7 +229,7 @@ def test_files_from_other_writers(tmp_path):
 
 @SUFFIXES
 @pytest.mark.parametrize("damage", ["cut", "empty"])
-def test_a_damaged_file_is_named(suffix, damage, tmp_path):
+def test_the_error_for_a_damaged_file_names_it(suffix, damage, tmp_path):
     path = write(tmp_path / f"a.{suffix}", numbered(0, 30))
     path.write_bytes({"cut": path.read_bytes()[:-99], "empty": b""}[damage])
     with pytest.raises(stoker.DataError, match=rf"a\.{suffix} is damaged"):
@@ -252,7 +252,7 @@ def test_a_damaged_row_group_loses_only_its_rows(tmp_path):
 
 
 @SUFFIXES
-def test_changed_bytes_never_crash(suffix, tmp_path):
+def test_corrupted_bytes_never_cause_a_crash(suffix, tmp_path):
     table = numbered(0, 9).append_column("s", pa.array(list("abcabcabc")).dictionary_encode())
     table = table.append_column("r", pa.array([{"t": "text", "b": True}, None, {}] * 3))
     content = write(tmp_path / f"a.{suffix}", table, 5).read_bytes()

@@ -165,17 +165,17 @@ def test_splits_of_a_hub_repository(tmp_path):
 
 def test_a_live_dataset_keeps_its_order_and_stays_on_disk(tmp_path):
     datasets.Dataset.from_dict({"x": range(50_000), "y": range(50_000)}).save_to_disk(tmp_path)
-    whole = datasets.load_from_disk(tmp_path).remove_columns("y").rename_column("x", "z")
-    chosen = whole.select([9, 3, 3, 40_000]).shuffle(seed=1)
+    full_dataset = datasets.load_from_disk(tmp_path).remove_columns("y").rename_column("x", "z")
+    chosen = full_dataset.select([9, 3, 3, 40_000]).shuffle(seed=1)
     pickled = pickle.dumps(stoker.open(chosen))
     assert len(pickled) < 20_000
     assert pickle.loads(pickled)["z"].tolist() == chosen["z"][:]
-    assert len(stoker.open(whole.filter(lambda b: [False] * len(b["z"]), batched=True))) == 0
+    assert len(stoker.open(full_dataset.filter(lambda b: [False] * len(b["z"]), batched=True))) == 0
     state = stoker.Loader(stoker.open(chosen), 2).state_dict()
     with pytest.raises(stoker.StateError):
-        stoker.Loader(stoker.open(whole.select([1, 5, 2, 0])), 2).load_state_dict(state)
+        stoker.Loader(stoker.open(full_dataset.select([1, 5, 2, 0])), 2).load_state_dict(state)
     with pytest.raises(ValueError, match="no random access"):
-        stoker.open(whole.to_iterable_dataset())
+        stoker.open(full_dataset.to_iterable_dataset())
 
 
 def test_old_and_wrong_metadata(caplog):
@@ -199,23 +199,23 @@ def test_old_and_wrong_metadata(caplog):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_images_take_the_fused_path(storage, tmp_path, monkeypatch):
+def test_images_are_decoded_without_pillow(storage, tmp_path, monkeypatch):
     files = [picture(seed, (40 + seed, 40)) for seed in range(4)]
     (tmp_path / "3.jpg").write_bytes(files[3])
     values = [*({"bytes": file, "path": None} for file in files[:3]), str(tmp_path / "3.jpg"), None]
     dataset = datasets.Dataset.from_dict({"image": values}, Features(image=datasets.Image()))
     data = opened(dataset, storage, tmp_path / "hub", media_root=tmp_path)
     monkeypatch.setattr(pillow, "read", None)
-    want = [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
-    assert comparable(data["image"]) == comparable([*want, None])
+    expected = [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
+    assert comparable(data["image"]) == comparable([*expected, None])
     assert data.decode(image=stoker.Raw())["image"] == [*files, None]
-    small = stoker.Image(size=16, crop="center")
-    assert comparable(data.decode(image=small)[:4]) == comparable(
-        stoker.open({"image": files}).decode(image=small)[:]
+    center_crop = stoker.Image(size=16, crop="center")
+    assert comparable(data.decode(image=center_crop)[:4]) == comparable(
+        stoker.open({"image": files}).decode(image=center_crop)[:]
     )
 
 
-def test_files_beside_a_table(tmp_path):
+def test_image_paths_are_relative_to_the_table(tmp_path):
     (tmp_path / "photos").mkdir()
     (tmp_path / "photos" / "a.jpg").write_bytes(picture())
     paths = [["photos/a.jpg"], ["photos/a.jpg", "photos/lost.jpg"], []]
@@ -268,10 +268,12 @@ def test_audio_and_video(tmp_path):
     nodes = {"a": {"_type": "Audio", "sampling_rate": 8000}, "v": {"_type": "Video"}}
     metadata = {"huggingface": json.dumps({"info": {"features": nodes}})}
     pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "t.parquet")
-    bare = stoker.open({"a": [sound], "v": [video]}).decode(a=stoker.Audio(8000), v=stoker.Video())
-    assert comparable(stoker.open(tmp_path / "t.parquet")[0]) == comparable(bare[0])
+    from_bytes = stoker.open({"a": [sound], "v": [video]}).decode(
+        a=stoker.Audio(8000), v=stoker.Video()
+    )
+    assert comparable(stoker.open(tmp_path / "t.parquet")[0]) == comparable(from_bytes[0])
     live = datasets.Dataset(pq.read_table(tmp_path / "t.parquet")).with_format("stoker")
-    assert comparable(live[0]) == comparable(bare.with_format("torch")[0])
+    assert comparable(live[0]) == comparable(from_bytes.with_format("torch")[0])
 
 
 def test_the_format_on_iterable_datasets():
@@ -284,15 +286,15 @@ def test_the_format_on_iterable_datasets():
 
 
 @pytest.mark.parametrize("first", ["stoker", "datasets"])
-def test_the_format_is_registered_in_either_order(first):
+def test_the_format_is_registered_in_either_import_order(first):
     code = f"""
         import sys, {first}
         print(sorted({{"datasets", "torch", "pyarrow"}} & set(sys.modules)) == [])
         import stoker, datasets
         print(datasets.Dataset.from_dict({{"x": [0.5]}}).with_format("stoker", keep_dtypes=True)[0])
     """
-    light, row = run_python(code).splitlines()
-    assert light == str(first == "stoker")
+    no_heavy_imports, row = run_python(code).splitlines()
+    assert no_heavy_imports == str(first == "stoker")
     assert row == "{'x': tensor(0.5000, dtype=torch.float64)}"
 
 
@@ -303,21 +305,21 @@ def test_json_that_is_declared_as_not_decoded(storage, tmp_path):
     value = {"a": [1, "b"]}
     values = {"plain": [value] * 2, "text": [value] * 2, "texts": [[value]] * 2}
     dataset = datasets.Dataset.from_dict(values, Features(kinds))
-    found = opened(dataset, storage, tmp_path)[0]
-    assert found == dataset[0] and isinstance(found["text"], str)
+    row = opened(dataset, storage, tmp_path)[0]
+    assert row == dataset[0] and isinstance(row["text"], str)
 
 
 def declared(file, node):
     table = pa.table({"x": [{"bytes": file, "path": "a"}], "n": [1]})
-    about = json.dumps({"info": {"features": {"x": node}}})
-    return stoker.open(table.replace_schema_metadata({"huggingface": about}))
+    metadata = json.dumps({"info": {"features": {"x": node}}})
+    return stoker.open(table.replace_schema_metadata({"huggingface": metadata}))
 
 
 def test_the_declared_stream_and_channels():
     with av.open(file := io.BytesIO(), "w", "matroska") as container:
         videos = [container.add_stream("ffv1", 5, width=size, height=16) for size in (48, 32)]
         sounds = [container.add_stream("pcm_s16le", rate, layout="mono") for rate in (16000, 8000)]
-        frames = [av.VideoFrame(one.width, 16, "yuv420p") for one in videos]
+        frames = [av.VideoFrame(video.width, 16, "yuv420p") for video in videos]
         for sound in sounds:
             frames.append(
                 av.AudioFrame.from_ndarray(np.zeros((1, sound.rate), "i2"), layout="mono")

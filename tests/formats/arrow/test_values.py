@@ -41,14 +41,18 @@ def stored(table, container, folder, rows=4):
     st.lists(st.integers(0, 12), max_size=9),
     st.integers(0, 99),
 )
-def test_any_rows_of_any_table(tmp_path_factory, types, container, nulls, rows, seed):
+def test_random_rows_of_random_tables_match_pyarrow(
+    tmp_path_factory, types, container, nulls, rows, seed
+):
     table = random_table(types, 16, seed, nulls).slice(3)
     folder = tmp_path_factory.mktemp("table")
     data = stored(table, container, folder)
-    want = expected_rows(pq.read_table(folder / "t.parquet") if container == "parquet" else table)
-    assert [python(row) for row in data] == want
-    assert rows_of(data[rows]) == [want[row] for row in rows]
-    assert python(data["c.0"]) == [row["c.0"] for row in want]
+    expected = expected_rows(
+        pq.read_table(folder / "t.parquet") if container == "parquet" else table
+    )
+    assert [python(row) for row in data] == expected
+    assert rows_of(data[rows]) == [expected[row] for row in rows]
+    assert python(data["c.0"]) == [row["c.0"] for row in expected]
     for batch in stoker.Loader(data, 2, shuffle=True):
         assert comparable(dict(batch)) == comparable(data[batch.ids])
 
@@ -57,12 +61,12 @@ def test_real_parquet_files(shared):
     paths = sorted([*shared.glob("parquet/*/*.parquet"), *shared.glob("huggingface/**/*.parquet")])
     assert len(paths) > 30
     for path in paths:
-        want = expected_rows(pq.read_table(path, coerce_int96_timestamp_unit="us"))
-        if path.stem == "int96_from_spark":  # pyarrow misreads Spark's last year.
-            want[-1]["a"] = 9089380393200000000
+        expected = expected_rows(pq.read_table(path, coerce_int96_timestamp_unit="us"))
+        if path.stem == "int96_from_spark":  # pyarrow misreads the last, far-future time.
+            expected[-1]["a"] = 9089380393200000000
         data = stoker.open(path)
-        assert [python(row) for row in data.select(slice(100))] == want[:100], path
-        assert rows_of(data[::-1]) == want[::-1], path
+        assert [python(row) for row in data.select(slice(100))] == expected[:100], path
+        assert rows_of(data[::-1]) == expected[::-1], path
 
 
 def test_real_parquet_files_match_their_expected_text(shared):
@@ -70,9 +74,9 @@ def test_real_parquet_files_match_their_expected_text(shared):
     assert len(paths) == 2
     for path in paths:
         with path.open(newline="") as file:
-            want = list(csv.reader(file))[1:]
+            expected = list(csv.reader(file))[1:]
         data = stoker.open(str(path).replace("_expect.csv", ".parquet"))
-        assert [["" if v is None else str(v) for v in row.values()] for row in data] == want
+        assert [["" if v is None else str(v) for v in row.values()] for row in data] == expected
 
 
 def test_spark_timestamps_keep_their_range(shared):
@@ -85,7 +89,7 @@ def test_spark_timestamps_keep_their_range(shared):
         stoker.open(path, int96="ns")[0]
 
 
-def test_old_timestamps_do_not_lose_nanoseconds(tmp_path):
+def test_int96_timestamps_do_not_lose_nanoseconds(tmp_path):
     table = pa.table({"t": pa.array([[1001], [-5]], pa.list_(pa.timestamp("ns")))})
     pq.write_table(table, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
     with pytest.raises(stoker.DataError, match='int96="ns"'):
@@ -94,7 +98,7 @@ def test_old_timestamps_do_not_lose_nanoseconds(tmp_path):
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
-class TestReportedCases:
+class TestValuesStayExact:
     def test_a_large_integer_beside_a_null(self, container, tmp_path):
         data = stored(pa.table({"x": [2**53 + 1, None]}), container, tmp_path)
         for view in (data, data.with_format("torch")):
@@ -142,7 +146,7 @@ def test_dates_times_decimals_and_dictionaries(container, tmp_path):
     assert data.decode(price=stoker.Value())["price"].tolist() == [float(price)]
 
 
-def test_rarer_layouts():
+def test_less_common_array_layouts():
     lists = [[1, 2], None, [], [3]]
     table = pa.table(
         {
@@ -176,7 +180,7 @@ def test_tensor_columns(container, tmp_path):
 
 
 def test_tables_in_memory():
-    want = {"x": [1, 2], "y": [0.5, "NaN"], "s": ["a", None]}
+    expected = {"x": [1, 2], "y": [0.5, "NaN"], "s": ["a", None]}
     plain_dict = {"x": [1, 2], "y": [0.5, np.nan], "s": ["a", None]}
     rows = [{"x": 1, "y": 0.5, "s": "a"}, {"x": 2, "y": np.nan}]
     arrays = {**plain_dict, "x": torch.tensor([1, 2]), "y": np.array([0.5, np.nan], ">f8")}
@@ -189,7 +193,7 @@ def test_tables_in_memory():
         pl.DataFrame(plain_dict),
         pa.record_batch(plain_dict),
     ):
-        assert python(pickle.loads(pickle.dumps(stoker.open(table)))[:]) == want
+        assert python(pickle.loads(pickle.dumps(stoker.open(table)))[:]) == expected
 
 
 def test_arrays_of_any_shape_in_a_dict():

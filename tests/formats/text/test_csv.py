@@ -101,7 +101,7 @@ NEEDS_AN_OPTION = {
 @pytest.mark.parametrize(
     ("text", "message", "options"), NEEDS_AN_OPTION.values(), ids=NEEDS_AN_OPTION
 )
-def test_an_ambiguous_file_gets_a_message_whose_option_reads_it(opened, text, message, options):
+def test_an_ambiguous_file_is_read_with_the_suggested_option(opened, text, message, options):
     with pytest.raises(DataError, match=message):
         values_of(opened("a.csv", text))
     assert values_of(opened("a.csv", text, **options)) == VALUES
@@ -182,8 +182,8 @@ def test_bad_options(opened, options, message):
     ],
 )
 def test_options(opened, text, options, expected):
-    found = values_of(opened("a.csv", text, **options))
-    assert list(found.items()) == list(expected.items())
+    actual = values_of(opened("a.csv", text, **options))
+    assert list(actual.items()) == list(expected.items())
 
 
 def test_duplicate_names_can_be_refused(opened):
@@ -204,7 +204,7 @@ def test_duplicate_names_can_be_refused(opened):
         ("5,xxxxx,1", {"max_field_length": 4}, "field 'b': 'xxxxx' is longer than"),
     ],
 )
-def test_a_bad_row_is_named_and_loses_only_that_row(opened, row, options, message):
+def test_a_bad_row_is_reported_and_other_rows_are_kept(opened, row, options, message):
     text = f'a,b,c\n1,"p\nq",1.5\n\n{row}\n2,r,2.5\n3,"s",3.5\n4,t,4.5\n'
     data = opened("a.csv", text, **options)
     with pytest.raises(DataError, match=f"a.csv, .*{message}"):
@@ -220,7 +220,7 @@ def test_quoted_newlines_can_be_turned_off(opened):
         data[0]
 
 
-def test_rows_of_bare_delimiters_are_reported(opened, caplog):
+def test_rows_that_hold_only_delimiters_are_reported(opened, caplog):
     opened("a.csv", CLEAN + ",,\n")
     assert "Left out 1 row" in caplog.text
 
@@ -266,7 +266,7 @@ def test_unquoted_files_whose_quotes_join_lines_or_start_the_header(opened):
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_one_broken_row_leaves_a_quoted_tsv_quoted(opened, quoting):
+def test_one_broken_row_does_not_turn_off_quoting_in_a_tsv(opened, quoting):
     text = io.StringIO()
     csv.writer(text, "excel-tab", quoting=quoting).writerows([["n", "t"], [1, 'a "b"'], [2, "c"]])
     data = opened("a.tsv", text.getvalue() + '3\t"cut')
@@ -394,7 +394,7 @@ def test_the_index_is_reused_until_the_file_changes(tmp_path, monkeypatch):
     assert stoker.open(path)[0]["id"] == "1"
 
 
-def test_a_state_belongs_to_the_rows_that_the_options_chose(opened):
+def test_a_state_is_refused_if_the_options_select_other_rows(opened):
     text = "a\n#x\n%y\nz\n"
     state = stoker.Loader(opened("a.csv", text, comment="#"), 1).state_dict()
     with pytest.raises(stoker.errors.StateError):
@@ -509,6 +509,6 @@ def test_a_last_row_of_data_is_kept_despite_its_label(opened, text):
     assert len(opened("a.csv", text)) == text.count("\n") - 1
 
 
-def test_a_sum_beside_an_id_may_be_data(opened):
+def test_a_total_in_a_row_with_an_id_is_ambiguous(opened):
     with pytest.raises(DataError, match=r"line 5.*skip_footer=0"):
         opened("a.csv", "id,company,n\n5,Shell,1\n6,Eni,1\n7,BP,1\n8,Total,3\n")

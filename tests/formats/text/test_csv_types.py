@@ -48,13 +48,13 @@ def column(opened, texts, **options):
         (["1970-01-01T01:00:00.000000001+01:00"], "datetime64[ns]", [1]),
     ],
 )
-def test_types_lose_nothing(opened, texts, dtype, values):
+def test_inferred_types_keep_every_value_exact(opened, texts, dtype, values):
     data = column(opened, texts)
     assert getattr(data.features["x"], "dtype", None) == dtype
     assert values_of(data)["x"] == values
 
 
-def test_the_last_cell_of_a_long_file_counts(opened):
+def test_the_last_cell_of_a_long_file_affects_the_type(opened):
     data = column(opened, ["123456789"] * 200_000 + ["0.5"])
     assert data[[0, -1]]["x"].tolist() == [123456789.0, 0.5]
     assert data[0]["x"].dtype == np.float64
@@ -100,15 +100,15 @@ def test_nulls_can_be_filled_and_large_floats_kept(opened):
 
 
 def parsed(texts, dtype):
-    (found,), errors = cells.parse(Blobs.of(texts), Dialect(), 1, [cells.Target(dtype, [0])])
+    (result,), errors = cells.parse(Blobs.of(texts), Dialect(), 1, [cells.Target(dtype, [0])])
     assert not errors
-    return found.values[:, 0]
+    return result.values[:, 0]
 
 
 def nearest_float32(text):
     exact, guess = Fraction(text), np.float32(float(text))
-    around = [guess, *(np.nextafter(guess, np.float32(side)) for side in (-np.inf, np.inf))]
-    return min(around, key=lambda x: (abs(Fraction(float(x)) - exact), x.view(np.uint32) & 1))
+    candidates = [guess, *(np.nextafter(guess, np.float32(side)) for side in (-np.inf, np.inf))]
+    return min(candidates, key=lambda x: (abs(Fraction(float(x)) - exact), x.view(np.uint32) & 1))
 
 
 def test_floats_are_correctly_rounded():
@@ -137,8 +137,8 @@ def test_a_stream_is_parsed_as_it_arrives():
     stream, dialect = io.BytesIO(b"1,2\r\n3,x\r\n5,6"), Dialect(quoted_newlines=False)
     seen = []
     for chunk in read_rows(lambda size: stream.read(2), dialect, "pipe"):
-        (found,), errors = cells.parse(chunk.rows, dialect, 2, [cells.Target("int8", [1, 0])])
-        seen.append((stream.tell(), chunk.lines.tolist(), found.values.tolist(), errors))
+        (result,), errors = cells.parse(chunk.rows, dialect, 2, [cells.Target("int8", [1, 0])])
+        seen.append((stream.tell(), chunk.lines.tolist(), result.values.tolist(), errors))
     assert seen == [
         (6, [1], [[2, 1]], []),
         (10, [2], [[0, 3]], [(0, 1, "Syntax", "x")]),

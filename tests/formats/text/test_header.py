@@ -6,7 +6,7 @@ import stoker
 @pytest.mark.parametrize(
     "text",
     [
-        "0,3,05db9164\n1,4,12345678\n0,5,68fd1e64\n",  # Some hex ids spell numbers.
+        "0,3,05db9164\n1,4,12345678\n0,5,68fd1e64\n",  # Some hex ids look like numbers.
         "7,NA,a\n1,4,b\n0,5,c\n",
         "7,-,2.5\n1,4,3.5\n0,5,1.5\n",
         "7,unknown,9.5,12\n1,4,3.5,3\n0,5,1.5,2\n",

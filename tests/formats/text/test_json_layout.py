@@ -164,7 +164,7 @@ def test_a_truncated_document_is_refused(opened, indent):
             opened(f"{size}.json", text[:size])
 
 
-def test_a_bad_item_is_named_by_its_line_and_number(opened):
+def test_a_bad_item_is_reported_with_its_line_and_number(opened):
     data = opened("a.json", '{\n"v": 1,\n"data": [{"a": 1},\n{"a": 2}, {"a": x}]}')
     with pytest.raises(DataError, match=r"a\.json, line 4 \(item 2\)"):
         data[:]

@@ -70,8 +70,8 @@ def test_regular_values_are_arrays_and_need_no_python_parser(opened, monkeypatch
     ],
 )
 def test_values_stay_exact(opened, values):
-    found = values_of(opened("a.jsonl", lines({"x": value} for value in values)))["x"]
-    assert repr(found) == repr(values)
+    actual = values_of(opened("a.jsonl", lines({"x": value} for value in values)))["x"]
+    assert repr(actual) == repr(values)
 
 
 def test_mixed_fields_are_reported(opened, caplog):
@@ -100,7 +100,7 @@ def test_rows_that_are_not_objects_and_repeated_keys(opened):
     ],
     ids=lambda text: ascii(text[:20]),
 )
-def test_a_bad_row_is_named_and_loses_only_that_row(opened, row, message):
+def test_a_bad_row_is_reported_and_other_rows_are_kept(opened, row, message):
     text = f'{{"a": [1], "b": "p"}}\n\n{row}\n{{"a": [2], "b": "q"}}\n'
     data = opened("a.jsonl", text.encode(errors="surrogateescape"))
     with pytest.raises(DataError, match=f"a.jsonl, line 3.*{message}"):
@@ -128,7 +128,7 @@ def test_unreadable_files(opened, text, message):
         opened("a.jsonl", text)
 
 
-def test_an_array_item_is_named_by_its_line(opened):
+def test_a_bad_array_item_is_reported_with_its_line(opened):
     with pytest.raises(DataError, match="line 4"):
         opened("a.json", '[\n{"a":\n1},\n{"a": x},\n{"a": 2}]')[1]
 
@@ -152,8 +152,8 @@ def without_nulls(value):
 def test_any_rows_read_as_in_the_json_module(tmp_path_factory, rows, escaped):
     path = tmp_path_factory.mktemp("json") / "a.jsonl"
     path.write_bytes(lines(rows, ensure_ascii=escaped).encode())
-    for name, found in values_of(stoker.open(path)).items():
-        assert without_nulls(found) == without_nulls([row.get(name) for row in rows])
+    for name, actual in values_of(stoker.open(path)).items():
+        assert without_nulls(actual) == without_nulls([row.get(name) for row in rows])
 
 
 def test_a_shard_with_one_row_that_is_an_array(tmp_path):

@@ -29,7 +29,7 @@ def test_a_line_in_another_encoding_is_a_bad_row(opened):
     assert data.decode(text=stoker.Raw())[2] == {"text": b"caf\xe9"}
 
 
-def test_limits(opened):
+def test_an_empty_file_and_the_line_length_limit(opened):
     assert opened("a.txt", "")["text"] == []
     assert opened("a.txt", "xxx\r\nyyy", max_line_length=3)["text"] == ["xxx", "yyy"]
     with pytest.raises(DataError, match=r"line 2.*limit of 3 bytes"):
@@ -44,7 +44,7 @@ def test_a_lone_cr_starts_no_row_where_lines_end_in_lf(opened, end, first):
     assert data["text"] == lines and data._node.source.corrections()
 
 
-def test_a_file_of_cr_may_have_long_lines_and_end_in_lf(opened):
+def test_a_file_with_cr_line_ends_may_have_long_lines_and_a_final_lf(opened):
     lines = ["x" * 200_000, "b", "c"]
     assert opened("a.txt", "\r".join(lines) + "\n")["text"] == lines
 

@@ -10,7 +10,7 @@ from support import values_of
 
 
 def table(opened, delimiter, texts, **options):
-    """Each column is given as one string, with bars between its cells."""
+    """Opens a CSV file whose columns are each given as a string, with bars between the cells."""
     rows = zip(*(column.split("|") for column in texts), strict=True)
     lines = [delimiter.join(["id", *"xyz"[: len(texts)]])]
     lines += [
@@ -36,8 +36,8 @@ def table(opened, delimiter, texts, **options):
     ],
 )
 def test_the_only_notation_that_fits_is_inferred(opened, delimiter, columns, expected):
-    found = values_of(table(opened, delimiter, columns))["x"]
-    assert found == expected and list(map(type, found)) == list(map(type, expected))
+    actual = values_of(table(opened, delimiter, columns))["x"]
+    assert actual == expected and list(map(type, actual)) == list(map(type, expected))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_lists_and_codes_stay_text(opened, cells):
         (",", "31-Jan-24", 2, {"date_order": "dmy"}, [date(2024, 1, 31)]),
     ],
 )
-def test_two_notations_are_refused_until_one_is_chosen(
+def test_an_ambiguous_notation_is_refused_until_one_is_chosen(
     opened, delimiter, cells, line, option, expected
 ):
     cell, (name,) = cells.split("|")[line - 2], option
@@ -114,8 +114,8 @@ def test_dates_read_as_in_strptime(opened, spelling):
     seconds = random.Random(0).sample(range(4 * 10**9), 300)
     texts = [(datetime(1930, 1, 1) + timedelta(seconds=n)).strftime(spelling) for n in seconds]
     expected = [datetime.strptime(text, spelling.replace("%-", "%")) for text in texts]
-    found = values_of(table(opened, ",", ["|".join(texts)]))["x"]
-    assert found == (expected if "%M" in spelling else [time.date() for time in expected])
+    actual = values_of(table(opened, ",", ["|".join(texts)]))["x"]
+    assert actual == (expected if "%M" in spelling else [time.date() for time in expected])
 
 
 def test_another_column_or_file_decides_the_notation(opened, tmp_path):
