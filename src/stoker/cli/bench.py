@@ -55,7 +55,7 @@ def bench(source: SourceArgs, as_json: bool, seconds: float, **settings: Any) ->
         f"Peak memory  {result['peak_memory_bytes'] / 1e6:,.0f} MB in this process",
         *(
             f"{stage.capitalize():12} {spent / sum(stages.values()):4.0%} "
-            f"{spent / stats['samples'] * 1e6:12,.2f} µs a sample"
+            f"{spent / stats['samples'] * 1e6:12,.2f} µs per sample"
             for stage, spent in stages.items()
         ),
         *([stats["advice"]] if stats["bottleneck"] else []),
@@ -69,9 +69,9 @@ def _deduplicate_warnings() -> Iterator[None]:
     log, seen = logging.getLogger("stoker"), set[str]()
 
     def is_new(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in seen
+        unseen = record.getMessage() not in seen
         seen.add(record.getMessage())
-        return new
+        return unseen
 
     log.addFilter(is_new)
     try:

@@ -50,7 +50,9 @@ def index(source: SourceArgs, as_json: bool, jpeg: bool) -> None:
 def cache(clear: str | None, as_json: bool) -> None:
     """Show what is stored under STOKER_CACHE, or clear it."""
     root = cache_root()
-    parts = {name: [f for pattern in _PARTS[name] for f in root.glob(pattern)] for name in _PARTS}
+    parts = {
+        name: [path for pattern in _PARTS[name] for path in root.glob(pattern)] for name in _PARTS
+    }
     for name, folders in parts.items():
         for folder in folders if clear in ("all", name) else ():
             (remove_unused if folder.name == "pipes" else _remove)(folder)

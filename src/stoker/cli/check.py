@@ -25,7 +25,7 @@ _PIECES_PER_THREAD = 8
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="A .json file to list them in, for stoker.open(..., exclude=FILE).",
+    help="A .json file that lists the bad rows, for stoker.open(..., exclude=FILE).",
 )
 def check(source: SourceArgs, as_json: bool, output: Path | None) -> None:
     """Decode everything, and list each bad record with its cause. Exits with 1 if there is one."""
@@ -65,10 +65,10 @@ def _is_bad_row_list(path: Path) -> bool:
 def _find_bad_rows(node: Node) -> dict[int, str]:
     errors: dict[int, str] = {}
     threads = default_threads()
-    size = len(node) // (threads * _PIECES_PER_THREAD) + 1
+    piece_size = len(node) // (threads * _PIECES_PER_THREAD) + 1
 
     def check_piece(start: int) -> None:
-        for table in scan(Select(node, range(len(node))[start : start + size])):
+        for table in scan(Select(node, range(len(node))[start : start + piece_size])):
             errors.update(
                 {start + slot: describe_error(error) for slot, error in table.errors.items()}
             )
@@ -81,6 +81,6 @@ def _find_bad_rows(node: Node) -> dict[int, str]:
         progress("Checking", len(node), " rows") as bar,
         stopping_pool(threads, "stoker-check") as pool,
     ):
-        for piece in [pool.submit(check_piece, start) for start in range(0, len(node), size)]:
+        for piece in [pool.submit(check_piece, start) for start in range(0, len(node), piece_size)]:
             wait_interruptibly(piece).result()
     return errors

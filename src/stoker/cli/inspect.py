@@ -44,28 +44,29 @@ def inspect(source: SourceArgs, as_json: bool) -> None:
 def _describe_fields(data: stoker.Dataset) -> list[dict[str, str]]:
     """Describes each leaf field by the type and shape of its first value that is not None."""
     # These top-level fields are shown only if no row can be decoded.
-    found = {
-        name: {"feature": repr(item), "value": "None"} for name, item in data._node.features.items()
+    fields = {
+        name: {"feature": repr(top_feature), "value": "None"}
+        for name, top_feature in data._node.features.items()
     }
     any_row_decoded = False
     for table in islice(scan(data._node), 2):
         for error in islice(table.errors.values(), 1):
             click.echo(printable(f"stoker: A bad sample: {describe_error(error)}"), err=True)
         for row in table.rows():
-            found = found if any_row_decoded else {}
+            fields = fields if any_row_decoded else {}
             any_row_decoded = True
             for name, feature, value in _leaves("", row, stoker.Struct(table.features)):
-                if found.get(name, {}).get("value", "None") == "None":
-                    found[name] = {"feature": repr(feature), "value": summary(value)}
-    return [{"name": name, **info} for name, info in found.items()]
+                if fields.get(name, {}).get("value", "None") == "None":
+                    fields[name] = {"feature": repr(feature), "value": summary(value)}
+    return [{"name": name, **info} for name, info in fields.items()]
 
 
 def _leaves(path: str, value: Any, feature: Feature) -> Iterator[tuple[str, Feature, Any]]:
-    nested = feature.kind != "objects"
-    if isinstance(value, dict) and value and nested:
+    may_descend = feature.kind != "objects"
+    if isinstance(value, dict) and value and may_descend:
         for name, item in value.items():
             yield from _leaves(f"{path}.{name}" if path else name, item, feature.child(name))
-    elif isinstance(value, list) and value and isinstance(value[0], dict) and nested:
+    elif isinstance(value, list) and value and isinstance(value[0], dict) and may_descend:
         yield from _leaves(f"{path}[]", value[0], feature)
     else:
         yield path, feature, value
@@ -76,21 +77,24 @@ def _example_code(source: SourceArgs, data: stoker.Dataset) -> str:
         return ""
     paths = source.paths[0] if len(source.paths) == 1 else list(source.paths)
     # Storage options can hold secrets, and this text gets pasted into reports.
-    shown = {
-        k: "..." if k == "storage_options" else repr(v) for k, v in source.open_options.items()
+    option_code = {
+        key: "..." if key == "storage_options" else repr(setting)
+        for key, setting in source.open_options.items()
     }
-    arguments = ", ".join([repr(paths), *(f"{name}={value}" for name, value in shown.items())])
+    arguments = ", ".join(
+        [repr(paths), *(f"{name}={value}" for name, value in option_code.items())]
+    )
     lines = ["import stoker", "", f"data = stoker.open({arguments})"]
     if source.columns:
         lines.append(f"data = data.select_columns({source.columns.split(',')!r})")
     features = data._node.features
-    if chosen := source.overrides(features):
-        lines.append(f"data = data.decode({_override_code(chosen)})")
+    if requested := source.overrides(features):
+        lines.append(f"data = data.decode({_override_code(requested)})")
     elif suggested := replace(source, size=224, crop="random", flip=0.5).overrides(features):
         videos = {
-            n: replace(f, frames=16)
-            for n, f in suggested.items()
-            if isinstance(f, stoker.Video) and not f.frames
+            field: replace(video, frames=16)
+            for field, video in suggested.items()
+            if isinstance(video, stoker.Video) and not video.frames
         }
         lines.append(f"data = data.decode({_override_code(suggested | videos)})")
     lines.append('loader = stoker.Loader(data.with_format("torch"), batch_size=32, shuffle=True)')
@@ -111,14 +115,18 @@ def _one_line(text: str) -> str:
 def _format_report(info: dict[str, Any]) -> str:
     lines = [f"Format  {info['format']}"] if info["format"] else []
     if info["splits"]:
-        lines.append("Splits  " + ", ".join(f"{s} ({n:,})" for s, n in info["splits"].items()))
+        lines.append(
+            "Splits  " + ", ".join(f"{split} ({rows:,})" for split, rows in info["splits"].items())
+        )
     lines += [
         f"Rows    {info['rows']:,}" + (f" in {info['split']}" if info["split"] else ""),
         "",
     ]
     table = [{"name": "Field", "value": "First value", "feature": "Feature"}, *info["fields"]]
-    shown = ({key: _one_line(text) for key, text in row.items()} for row in table[:_MAX_TABLE_ROWS])
-    table[:_MAX_TABLE_ROWS] = shown
+    escaped_rows = (
+        {key: _one_line(text) for key, text in row.items()} for row in table[:_MAX_TABLE_ROWS]
+    )
+    table[:_MAX_TABLE_ROWS] = escaped_rows
     name_width, value_width = (
         max(len(row[key]) for row in table[:_MAX_TABLE_ROWS]) for key in ("name", "value")
     )

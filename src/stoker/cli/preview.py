@@ -35,7 +35,7 @@ def preview(
     loader = stoker.Loader(
         data.with_format("numpy"), count, shuffle=shuffle, seed=seed, rank=0, world_size=1
     )
-    request = loader._request(0, 0, 0)
+    request = loader._request(0, 0, 0)  # The first step of the first epoch.
     samples = []
     with progress("Decoding", len(request.rows), " samples") as bar:
         for sample in samples_of(data._node, request):
@@ -45,8 +45,10 @@ def preview(
         contact_sheet(samples).save(output)
     else:
         output.write_text(html.page(output.stem, repr(data), samples), "utf-8", "replace")
-    bad = sum(sample.error is not None for sample in samples)
-    result = {"output": str(output), "rows": request.rows.tolist(), "bad": bad}
+    num_bad = sum(sample.error is not None for sample in samples)
+    result = {"output": str(output), "rows": request.rows.tolist(), "bad": num_bad}
     report(
-        as_json, result, f"Wrote {len(samples)} samples to {output}" + f"; {bad} bad" * bool(bad)
+        as_json,
+        result,
+        f"Wrote {len(samples)} samples to {output}" + f"; {num_bad} bad" * bool(num_bad),
     )

@@ -99,8 +99,8 @@ class SourceArgs:
 
     def overrides(self, features: Mapping[str, Feature]) -> dict[str, Any]:
         """Returns the image and video features at any depth, with the geometry flags applied."""
-        found = {name: self._override(feature) for name, feature in features.items()}
-        return {name: new for name, new in found.items() if new}
+        by_name = {name: self._override(feature) for name, feature in features.items()}
+        return {name: override for name, override in by_name.items() if override}
 
     def _override(self, feature: Feature) -> Any:
         changes = self._geometry_flags()
@@ -109,8 +109,8 @@ class SourceArgs:
         if isinstance(feature, stoker.Image):
             changes.pop("frames", None)
             # A format may use a private subclass, which `inspect` could not print as Python.
-            kept = {field.name: getattr(feature, field.name) for field in fields(stoker.Image)}
-            return stoker.Image(**kept | changes) if changes else None
+            settings = {field.name: getattr(feature, field.name) for field in fields(stoker.Image)}
+            return stoker.Image(**settings | changes) if changes else None
         if isinstance(feature, stoker.Video):
             return replace(feature, **changes) if changes else None
         inner = (part for part in vars(feature).values() if isinstance(part, Feature))
@@ -124,7 +124,7 @@ def with_source_args(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**values: Any) -> None:
         command(SourceArgs(*(values.pop(field.name) for field in fields(SourceArgs))), **values)
 
-    return functools.reduce(lambda inner, add: add(inner), reversed(_ARGUMENTS), wrapper)
+    return functools.reduce(lambda inner, decorate: decorate(inner), reversed(_ARGUMENTS), wrapper)
 
 
 def report(as_json: bool, json_data: Any, text: str) -> None:
@@ -148,8 +148,10 @@ def _from_script(path: str, name: str) -> stoker.Dataset:
         raise SourceNotFoundError(f"There is no script {path}.")
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
     with contextlib.redirect_stdout(sys.stderr):
-        defined = runpy.run_path(path)
-    datasets = {key: value for key, value in defined.items() if isinstance(value, stoker.Dataset)}
+        script_globals = runpy.run_path(path)
+    datasets = {
+        key: value for key, value in script_globals.items() if isinstance(value, stoker.Dataset)
+    }
     if name not in datasets:
         raise OptionError(f"In {path}: {unknown_message('dataset', name, datasets)}")
     return datasets[name]

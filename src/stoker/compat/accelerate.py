@@ -68,8 +68,8 @@ class _PreparedLoader:
     saved state ahead too. This one detects the last batch from the change of epoch.
     """
 
-    # Accelerate drops this many samples from the end of the last gathered batch. Filler can be
-    # anywhere in a batch, so `_GatherValid` removes it instead.
+    # Accelerate drops this many samples from the end of the last gathered batch. Fillers can be
+    # anywhere in a batch, so `_GatherValid` removes them instead.
     remainder = 0
 
     def __init__(self, accelerator: Any, loader: Loader) -> None:
@@ -101,7 +101,7 @@ class _PreparedLoader:
 
 @dataclass
 class _GatherValid:
-    """`gather_for_metrics` for batches that may hold filler and differ in size between ranks."""
+    """`gather_for_metrics` for batches that may hold fillers and differ in size between ranks."""
 
     accelerator: Any
     gather: Callable[..., Any]

@@ -70,12 +70,12 @@ class LoaderHooks:
         main_loader = _main_loader(trainer)
         if main_loader is not None and steps_taken:
             _align_step_count(trainer, main_loader)
-        # When the trainer starts a new epoch, only a main loader may continue in the middle of one.
-        continues = (
+        # When the trainer starts a new epoch, only the main loader may resume partway through.
+        resumes_mid_epoch = (
             main_loader is not None and main_loader._cursor.position and not trainer.overfit_batches
         )
         # If one of the iterables has no length, the trainer has already fetched the first batch.
-        if not (inside_epoch or continues or trainer.fit_loop._data_fetcher.fetched):
+        if not (inside_epoch or resumes_mid_epoch or trainer.fit_loop._data_fetcher.fetched):
             _start_next_epoch(trainer)
         for loader in loaders:
             # This tells a copy in a spawned rank that it is not repeating an epoch by mistake.
@@ -111,7 +111,7 @@ class LoaderHooks:
 
 
 def _states_saved_by_trainer(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
-    """A checkpoint that was written without the callback has the states among the trainer's own."""
+    """Finds the loaders' states in a checkpoint that was written without this callback."""
     saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
     return [
         state
@@ -155,8 +155,8 @@ def _align_step_count(trainer: Any, main_loader: Loader) -> int:
     The two differ after resuming with another batch size or number of ranks. Returns the shift.
     """
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
-    left = main_loader._steps_left if main_loader._cursor.position else 0
-    shift = len(main_loader) - left - progress.ready
+    steps_left = main_loader._steps_left if main_loader._cursor.position else 0
+    shift = len(main_loader) - steps_left - progress.ready
     for name in ("ready", "started", "processed", "completed"):
         setattr(progress, name, getattr(progress, name) + shift)
     return shift

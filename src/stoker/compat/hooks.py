@@ -48,7 +48,7 @@ class _PostImportLoader:
 
 
 def _create_formatter(**options: Any) -> Any:
-    """Imports on first use, since `datasets` is only half imported when the format is added."""
+    """Creates the formatter. It is imported here, as `datasets` is incomplete at registration."""
     from stoker.compat.huggingface import StokerFormatter
 
     return StokerFormatter(**options)
@@ -61,10 +61,10 @@ def _register_format() -> None:
 
 
 def _get_split_batches(scheduler: Any) -> bool:
-    """Also returns True during a loop over a loader, if the scheduler's training data is Stoker's.
+    """Returns a scheduler's `split_batches`, or True while it trains from a Stoker loader.
 
-    That is decided at the scheduler's first step. A program that trains from other data may hold a
-    loader's iterator open, for example for validation, and its schedule must not change.
+    Whether it trains from a loader is decided at its first step. A program that trains from other
+    data may hold a loader's iterator open, such as for validation, and must keep its schedule.
     """
     attributes = vars(scheduler)
     any_loop_open = getattr(sys.modules.get("stoker.loader.prefetch"), "any_loop_open", None)
@@ -93,7 +93,7 @@ def _patch_scheduler() -> None:
 
 
 def install() -> None:
-    """Hooks into `datasets` and Accelerate, at once or whenever they are imported."""
+    """Hooks into `datasets` and Accelerate, immediately or when they are imported."""
     actions = {"datasets.formatting": _register_format, "accelerate.scheduler": _patch_scheduler}
     for name, action in actions.items():
         if name in sys.modules:

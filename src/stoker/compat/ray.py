@@ -94,11 +94,13 @@ class _StokerDatasource(_ray_data.Datasource):  # type: ignore[name-defined]
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[Any]:
         steps = len(self._loader)
-        count = max(min(parallelism, steps), 1)
+        num_tasks = max(min(parallelism, steps), 1)
         tasks = []
-        for first, last in pairwise(steps * task // count for task in range(count + 1)):
-            start = first * self._batch_size
-            rows = min(last * self._batch_size, self._state["rows"]) - start
+        for first_step, end_step in pairwise(
+            steps * task // num_tasks for task in range(num_tasks + 1)
+        ):
+            start = first_step * self._batch_size
+            rows = min(end_step * self._batch_size, self._state["rows"]) - start
             metadata = _ray_data.block.BlockMetadata(
                 num_rows=None if self._may_skip_rows else rows,
                 size_bytes=None,
@@ -106,7 +108,10 @@ class _StokerDatasource(_ray_data.Datasource):  # type: ignore[name-defined]
                 exec_stats=None,
             )
             read_blocks = partial(
-                _read_blocks, self._loader, {**self._state, "position": start}, last - first
+                _read_blocks,
+                self._loader,
+                {**self._state, "position": start},
+                end_step - first_step,
             )
             tasks.append(
                 _ray_data.ReadTask(read_blocks, metadata, per_task_row_limit=per_task_row_limit)

@@ -101,10 +101,13 @@ class BatchBuilder:
     def _split_with_bad_rows(
         self, table: Table, request: Request, positions: Ints, offsets: Ints
     ) -> Iterator[RawBatch]:
-        """Splits a table into batches. It holds only the good rows, each with its slot."""
+        """Splits a table that has bad rows into batches.
+
+        The table's columns hold only the good rows. `table.slots` gives their places in `request`.
+        """
         not_filler = positions < self.sampler.rows
-        good_rows = starmap(slice, pairwise(np.searchsorted(table.slots, offsets).tolist()))
-        for (start, stop), good in zip(pairwise(offsets.tolist()), good_rows, strict=True):
+        good_slices = starmap(slice, pairwise(np.searchsorted(table.slots, offsets).tolist()))
+        for (start, stop), good in zip(pairwise(offsets.tolist()), good_slices, strict=True):
             part = Table(columns.take(table.columns, good), table.features, table.slots[good])
             if table.origins is not None:
                 part.origins = table.origins[:, start:stop]
@@ -116,8 +119,8 @@ class BatchBuilder:
             part.errors = {
                 slot - start: error for slot, error in table.errors.items() if start <= slot < stop
             }
-            step = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
-            yield self._handle_bad_rows(part, step, positions[start:stop], valid)
+            step_request = replace(request, rows=ids.copy(), keys=request.keys[start:stop])
+            yield self._handle_bad_rows(part, step_request, positions[start:stop], valid)
 
     def _split(
         self, table: Table, ids: Ints, valid: NDArray[np.bool_], offsets: Ints, runtime: Runtime
@@ -135,8 +138,8 @@ class BatchBuilder:
                 else stacked[step]
                 for name, column, stacked in fields
             }
-            sources = None if origins is None else origins[:, step]
-            yield RawBatch(values, features, ids[step], valid[step], [], sources)
+            step_origins = None if origins is None else origins[:, step]
+            yield RawBatch(values, features, ids[step], valid[step], [], step_origins)
 
     def _stacked(self, feature: Feature, column: Column, runtime: Runtime) -> NDArray[Any] | None:
         """Returns the column as one array that can be sliced into batches, if it has that form."""
@@ -146,9 +149,9 @@ class BatchBuilder:
         if array.dtype.kind not in "iu" or array.itemsize == 8:
             return array
         # Casting the whole task releases the GIL once, instead of once for each batch.
-        wide = runtime.empty(array.shape, np.int64)
-        np.copyto(wide, array)
-        return wide
+        widened = runtime.empty(array.shape, np.int64)
+        np.copyto(widened, array)
+        return widened
 
     def _handle_bad_rows(
         self, table: Table, request: Request, positions: Ints, not_filler: NDArray[np.bool_]
@@ -178,19 +181,19 @@ class BatchBuilder:
         self, request: Request, positions: Ints, bad_slots: Ints, error: Exception
     ) -> list[tuple[Table, Ints]]:
         """Finds a good row for each slot. The choice depends only on the slot's position."""
-        count, shuffle = self.sampler.rows, request.shuffle
+        num_rows, shuffle = self.sampler.rows, request.shuffle
         parts = []
         # In a block shuffle, attempt -1 tries the next row of the lane, which is likely in memory.
         first_attempt = -1 if shuffle and shuffle.lanes else 0
-        for attempt in range(first_attempt, min(count, _MAX_REPLACEMENT_ATTEMPTS)):
+        for attempt in range(first_attempt, min(num_rows, _MAX_REPLACEMENT_ATTEMPTS)):
             keys = request.keys[bad_slots]
             if shuffle and attempt < 0:
-                chosen = (positions[bad_slots] + shuffle.lanes) % count
+                candidates = (positions[bad_slots] + shuffle.lanes) % num_rows
             else:
-                chosen = permute(
-                    np.full(len(bad_slots), attempt), count, salted(keys, "substitute")
+                candidates = permute(
+                    np.full(len(bad_slots), attempt), num_rows, salted(keys, "substitute")
                 )
-            request.rows[bad_slots] = self.node.rows_at(chosen, shuffle)
+            request.rows[bad_slots] = self.node.rows_at(candidates, shuffle)
             table = self.node.fetch_decoded(
                 replace(request, rows=request.rows[bad_slots], keys=keys)
             )

@@ -19,13 +19,13 @@ from typing import Any
 from stoker.loader.memory_file import memory_file
 from stoker.loader.state import Cursor
 
-# The memory begins with a table of slots, each of which holds a hash of where one copy started.
+# The memory begins with a table of slots, each with a hash of the cursor where one copy started.
 # The pickle of the original's last seek follows it.
 _SLOTS = 512
 _HASH_BYTES = 8
 _SEEK_OFFSET = _SLOTS * _HASH_BYTES
 _MEMORY_BYTES = 2 * _SEEK_OFFSET
-_SLOTS_PER_RANK = 61
+_SLOTS_PER_RANK = 61  # This is coprime with `_SLOTS`, so that ranks start at different slots.
 
 
 class CopyTracker:
@@ -43,7 +43,7 @@ class CopyTracker:
         return self._owner_pid != os.getpid()
 
     def record_seek(self, cursor: Cursor) -> CopyTracker:
-        """Returns the tracker to use from here on. A seek makes a copy independent."""
+        """Records a seek, and returns the tracker to use after it. A copy gets a new one."""
         tracker = CopyTracker(self.seek_count) if self.inherited else self
         tracker.seek_count += 1
         seek = pickle.dumps((tracker.seek_count, cursor))
@@ -73,9 +73,9 @@ class CopyTracker:
         self._memory[slot] = digest
 
     def _slot_and_hash(self, cursor: Cursor, rank: int, worker: int | None) -> tuple[slice, bytes]:
-        number = 0 if worker is None else worker + 1
-        offset = (rank * _SLOTS_PER_RANK + number) % _SLOTS * _HASH_BYTES
-        value = hash((self.seek_count, cursor.epoch, cursor.position, rank, number))
+        worker_slot = 0 if worker is None else worker + 1
+        offset = (rank * _SLOTS_PER_RANK + worker_slot) % _SLOTS * _HASH_BYTES
+        value = hash((self.seek_count, cursor.epoch, cursor.position, rank, worker_slot))
         digest = value.to_bytes(_HASH_BYTES, "little", signed=True)
         return slice(offset, offset + _HASH_BYTES), digest
 

@@ -18,12 +18,17 @@ _RANK_VARIABLE = re.compile(rb"(RANK|LOCAL_RANK|OMPI_COMM_WORLD_RANK|PMI_RANK|SL
 
 def default_threads() -> int:
     """Divides the usable cores among the ranks on this machine and their `DataLoader` workers."""
-    own = _affinity(0)
+    own_cores = _affinity(0)
     # The launcher may have pinned this rank to its share of the cores. The total is therefore taken
     # from the launcher, so that the share is not divided a second time.
-    machine = min([_slurm_step_cores() or len(own | _affinity(_launcher_pid())), *_cgroup_quotas()])
+    machine_cores = min(
+        [_slurm_step_cores() or len(own_cores | _affinity(_launcher_pid())), *_cgroup_quotas()]
+    )
     worker = dataloader_worker()
-    return max(1, min(len(own), machine // local_ranks()) // (worker.world_size if worker else 1))
+    return max(
+        1,
+        min(len(own_cores), machine_cores // local_ranks()) // (worker.world_size if worker else 1),
+    )
 
 
 def _slurm_step_cores() -> int:
@@ -47,8 +52,9 @@ def _launcher_pid() -> int:
     """
     pid = os.getppid()
     with suppress(OSError):
-        own = _rank_variables("self")
-        while own and pid > 1 and _rank_variables(pid) == own:
+        own_variables = _rank_variables("self")
+        while own_variables and pid > 1 and _rank_variables(pid) == own_variables:
+            # In `stat`, the parent's ID is the second field after the name in parentheses.
             pid = int((_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return pid
 
@@ -94,7 +100,7 @@ def local_ranks() -> int:
     if count := env_int("OMPI_COMM_WORLD_LOCAL_SIZE") or env_int("MPI_LOCALNRANKS"):
         return count
     if env_int("SLURM_STEP_NUM_TASKS") == job.world_size:
-        # "4(x2),3" is four tasks on each of two nodes and three on the next.
+        # "4(x2),3" means four tasks on each of two nodes and three on the next.
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
         counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
         if (node := env_int("SLURM_NODEID") or 0) < len(counts):

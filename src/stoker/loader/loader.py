@@ -39,7 +39,7 @@ class Loader:
 
     Each loop over a loader yields a `Batch` for every step up to the end of an epoch, and the next
     loop is the next epoch. A loop that follows a `break` continues where that one stopped.
-    `len(loader)` is the number of steps in a whole epoch, and is the same on every rank.
+    `len(loader)` is the number of steps in a complete epoch, and is the same on every rank.
 
     For a given seed and number of lanes, the sequence of samples, with every random crop, is the
     same for any batch size, number of ranks, number of threads and executor. A loader is also a
@@ -63,8 +63,8 @@ class Loader:
             raises `DataError`.
         lanes: For data that is read in blocks, such as Parquet row groups, the number of blocks
             that the shuffle draws from at a time. `0` forces a true shuffle. By default, the
-            shuffle is a true one if the blocks fit in memory, and otherwise the number follows
-            from the world size and a memory budget.
+            shuffle is a true one if the blocks fit in memory, and otherwise the number depends
+            on the world size and a memory budget.
         rank: This process's rank. By default it is detected from `torch.distributed`, JAX or the
             launcher's environment variables, even if the job forms after the loader is created.
         world_size: The number of ranks that divide the data. It is detected like `rank`. Pass `1`
@@ -199,7 +199,7 @@ class Loader:
         self._configure(self._sampler)
 
     def __len__(self) -> int:
-        """Returns the number of steps in a whole epoch."""
+        """Returns the number of steps in a complete epoch."""
         self._refresh_rank()
         return self._sampler.count()
 
@@ -239,8 +239,8 @@ class Loader:
             >>> loader.epoch
             3
         """
-        same = check_count("epoch", epoch, 0) == self._cursor.epoch
-        self._seek(self._cursor if same else Cursor(self._cursor.order, int(epoch)))
+        is_current = check_count("epoch", epoch, 0) == self._cursor.epoch
+        self._seek(self._cursor if is_current else Cursor(self._cursor.order, int(epoch)))
 
     def _restart(self, epoch: int) -> None:
         """Moves to the start of an epoch, even if it is the current one."""
@@ -298,6 +298,7 @@ class Loader:
             tracker.record_start(cursor, self._rank_resolver.process_rank, worker.rank)
 
     def _epochs_differ(self) -> bool:
+        """Returns whether the order or any random value changes from one epoch to the next."""
         node = self._builder.node
         is_random = _has_random_map(node) or any(
             feature.is_random for feature in features_used(node)
@@ -307,22 +308,26 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         self._refresh_rank()
         self._check_copy()
-        prefetcher, expected, counters = None, None, self._counters
+        prefetcher, expected_cursor, counters = None, None, self._counters
         try:
             while True:
-                start, first = time.perf_counter(), prefetcher is None
+                start, is_first_batch = time.perf_counter(), prefetcher is None
                 # The body of the loop may have moved the cursor, closed the loader or forked.
-                if prefetcher is None or self._cursor is not expected or not prefetcher.alive:
+                if (
+                    prefetcher is None
+                    or self._cursor is not expected_cursor
+                    or not prefetcher.alive
+                ):
                     if prefetcher is not None:
                         prefetcher.close()
                     prefetcher = self._start_prefetcher(self._cursor, self._prefetch)
-                batch = self._to_batch(self._count(prefetcher.next()))
+                batch = self._to_batch(self._record_batch(prefetcher.next()))
                 cursor = self._cursor
                 position = cursor.position + self._sampler.stride
-                expected = self._cursor = self._roll_over(
+                expected_cursor = self._cursor = self._roll_over(
                     Cursor(cursor.order, cursor.epoch, position)
                 )
-                if first:
+                if is_first_batch:
                     counters.startup_seconds += self._profiler.record_span("start", start)
                 else:
                     counters.wait_seconds += self._profiler.record_span("wait", start)
@@ -330,7 +335,7 @@ class Loader:
                 yield batch
                 del batch
                 counters.step_seconds += self._profiler.record_span("step", start)
-                if expected.epoch != cursor.epoch:
+                if expected_cursor.epoch != cursor.epoch:
                     return
         finally:
             if prefetcher is not None:
@@ -352,7 +357,7 @@ class Loader:
             else Cursor(cursor.order, cursor.epoch + 1)
         )
 
-    def _count(self, raw: RawBatch) -> RawBatch:
+    def _record_batch(self, raw: RawBatch) -> RawBatch:
         """Adds a batch to the statistics, logs its bad samples and enforces `max_errors`."""
         for reason in raw.bad_sample_errors:
             self._distinct_errors.add(reason)
@@ -435,9 +440,9 @@ class Loader:
 
     def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
         self._refresh_rank()
-        count = self._sampler.count(check_count("start", start, 0))
-        if check_count("step", step, 0) >= count:
-            raise OptionError(f"There is no step {step}: the epoch has {count:,}, counted from 0.")
+        steps = self._sampler.count(check_count("start", start, 0))
+        if check_count("step", step, 0) >= steps:
+            raise OptionError(f"There is no step {step}: the epoch has {steps:,}, counted from 0.")
         position = int(start) + int(step) * self._sampler.stride
         return Cursor(self._cursor.order, check_count("epoch", epoch, 0), position)
 
@@ -536,7 +541,7 @@ class Loader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *details: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.close()
 
 

@@ -12,7 +12,7 @@ from stoker.loader.read_ahead import ReadAhead
 from stoker.loader.state import Cursor
 from stoker.runtime import wait_interruptibly
 
-# Each task has a fixed overhead in Python, so small batches are grouped into tasks of this size.
+# Each task has a fixed overhead in Python, so small batches are grouped up to these limits.
 _TASK_SECONDS = 0.02
 _TASK_BYTES = 8 << 20
 _MAX_STEPS_PER_TASK = 256
@@ -71,15 +71,18 @@ class Prefetcher:
 
     def _tune(self, result: TaskResult) -> None:
         """Sets the size and the number of later tasks from what this one cost."""
+        # A task grows at most fourfold at a time. The small addends prevent division by zero.
         growth = min(_TASK_SECONDS / (result.seconds + 1e-9), _TASK_BYTES / (result.nbytes + 1), 4)
         self._steps_per_task = min(max(int(len(result.batches) * growth), 1), self._max_steps)
         if self._prefetch:
-            extra = min(self._num_workers - 1, _EXTRA_TASKS_BYTES // (result.nbytes + 1))
-            self._max_in_flight = self._prefetch + extra
+            extra_tasks = min(self._num_workers - 1, _EXTRA_TASKS_BYTES // (result.nbytes + 1))
+            self._max_in_flight = self._prefetch + extra_tasks
 
     def _submit_up_to(self, limit: int) -> None:
-        while len(self._in_flight) < limit and (left := self._sampler.count(self._next_start)):
-            count = min(self._steps_per_task, left)
+        while len(self._in_flight) < limit and (
+            steps_left := self._sampler.count(self._next_start)
+        ):
+            count = min(self._steps_per_task, steps_left)
             task = Task(self._cursor.order, self._cursor.epoch, self._next_start, count)
             self._in_flight.append(self._session.submit(task))
             self._next_start += count * self._sampler.stride

@@ -51,8 +51,8 @@ class Profiler:
         return now - start
 
     def _switch_stage(self, stage: Stage | None) -> Stage | None:
-        if (old := self.stage) is not None:
-            spent = self.record_span(old, self._local.since)
-            self.seconds[old] += spent
+        if (previous := self.stage) is not None:
+            spent = self.record_span(previous, self._local.since)
+            self.seconds[previous] += spent
         self._local.stage, self._local.since = stage, time.perf_counter()
-        return old
+        return previous

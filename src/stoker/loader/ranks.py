@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from stoker.errors import OptionError, check_count
 
-# SLURM numbers its batch, extern and interactive steps from here.
-_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+# Slurm gives its batch, extern and interactive steps IDs of at least this value.
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
 
 class RankInfo(NamedTuple):
@@ -30,8 +30,8 @@ def set_data_parallel_rank(rank_info: RankInfo | None) -> None:
 
 def dataloader_worker() -> RankInfo | None:
     """Returns the worker number and count if this is a torch `DataLoader` worker, or else None."""
-    data = sys.modules.get("torch.utils.data")
-    worker = data and data.get_worker_info()
+    torch_data = sys.modules.get("torch.utils.data")
+    worker = torch_data and torch_data.get_worker_info()
     return RankInfo(worker.id, worker.num_workers) if worker else None
 
 
@@ -101,8 +101,8 @@ def _data_parallel_rank(job: RankInfo) -> RankInfo:
     """Counts ranks that split one model by tensor or context parallelism as a single rank."""
     if _data_parallel_override:
         return _data_parallel_override
-    accelerate = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    state = getattr(accelerate, "_shared_state", {})
+    state_class = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    state = getattr(state_class, "_shared_state", {})
     mesh = state.get("ds_device_mesh") or state.get("device_mesh")
     if mesh is None:
         return job
@@ -129,9 +129,9 @@ def find_job() -> RankInfo | None:
 
 
 def _torch_job() -> RankInfo | None:
-    torch = sys.modules.get("torch.distributed")
-    if torch and torch.is_available() and torch.is_initialized():
-        return RankInfo(torch.get_rank(), torch.get_world_size())
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return RankInfo(distributed.get_rank(), distributed.get_world_size())
     return None
 
 
@@ -162,20 +162,23 @@ def _from_env(rank_name: str, size_name: str) -> RankInfo | None:
 
 
 def _from_lightning_env() -> RankInfo | None:
-    """Lightning's launcher sets no RANK. On its first node, LOCAL_RANK is the global rank."""
+    """Reads the rank under Lightning's launcher, which sets no RANK.
+
+    This works only on the first node, where LOCAL_RANK is the global rank.
+    """
     rank_info = _from_env("LOCAL_RANK", "WORLD_SIZE")
-    node = rank_info and env_int("NODE_RANK")
-    if node and dataloader_worker():
+    node_rank = rank_info and env_int("NODE_RANK")
+    if node_rank and dataloader_worker():
         raise OptionError(
             "This DataLoader worker cannot detect its rank. Create the loader outside the worker."
         )
-    return rank_info if node == 0 else None
+    return rank_info if node_rank == 0 else None
 
 
 def _from_slurm_env() -> RankInfo | None:
-    """Ignores batch scripts and interactive shells, which have Slurm's variables but no peers."""
+    """Reads the rank under `srun`, but not in a batch script or a shell, which has no peers."""
     if "SLURM_PTY_PORT" in os.environ or "SLURM_STEP_NUM_TASKS" not in os.environ:
         return None
-    if not 0 <= (env_int("SLURM_STEP_ID") or 0) < _SLURM_SPECIAL_STEPS:
+    if not 0 <= (env_int("SLURM_STEP_ID") or 0) < _FIRST_SPECIAL_SLURM_STEP:
         return None
     return _from_env("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")

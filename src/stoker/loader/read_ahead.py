@@ -26,9 +26,10 @@ from stoker.storage.remote.store import Prefetch
 
 # Downloads run ahead of the current step by about this many bytes.
 _WINDOW_BYTES = 256 << 20
-# A request for a small object takes about as long as one for this much.
+# A request for a small object takes about as long as a request for this many bytes.
 _MIN_REQUEST_BYTES = 64 << 10
-# If a plan has more rows, they lie so close together that a random subset covers their chunks.
+# A larger plan is sampled down to this many rows. Its rows lie so close together that the sample
+# still covers their chunks.
 _MAX_ROWS_PER_PLAN = 8192
 _MAX_ROWS_AHEAD = 1 << 21
 
@@ -61,10 +62,10 @@ class ReadAhead:
                     planner.advance(position)
 
     def close(self, epoch_finished: bool = False) -> None:
-        """Stops planning. After a whole epoch, the fetcher process is kept for the next one."""
+        """Stops planning. After a complete epoch, the fetcher process is kept for the next one."""
         atexit.unregister(self.close)
         self._closed = True
-        self._positions.put(-1)
+        self._positions.put(-1)  # This ends the loop in `_run`.
         join_threads([self._thread])
         if not epoch_finished:
             end_fetcher()
@@ -92,15 +93,16 @@ class Planner:
             plans.popleft()
         self._planned_until = max(self._planned_until, position)
         while (
-            (left := sampler.count(self._planned_until))
+            (steps_left := sampler.count(self._planned_until))
             and sum(size for _, size in plans) < self._window_bytes
             and self._planned_until - position < _MAX_ROWS_AHEAD * sampler.world_size
         ):
             check_stopped()
-            count = min(self._steps_per_plan, left)
+            count = min(self._steps_per_plan, steps_left)
             size = self._start_downloads(self._request(count))
             self._planned_until += count * sampler.stride
             plans.append((self._planned_until, size))
+            # Aim at a quarter of the window, and grow at most fourfold at a time.
             next_count = min(count * self._window_bytes // (4 * size + 1), 4 * count)
             self._steps_per_plan = max(
                 min(next_count, _MAX_ROWS_AHEAD // 4 // sampler.batch_size), 1
@@ -115,7 +117,7 @@ class Planner:
         return self._builder.request(self._task, positions, INLINE)
 
     def _start_downloads(self, request: Request) -> int:
-        """Returns the bytes that the downloads count for in the window."""
+        """Starts the downloads for a request, and returns how much of the window they take up."""
         total = 0
         for source, rows, fields in self._builder.node.planned_reads(request):
             if source.files is None or not source.files.store.remote:

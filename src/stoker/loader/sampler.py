@@ -32,15 +32,16 @@ class FixedBatchSampler:
 
     def count(self, start: int = 0) -> int:
         """Returns the number of steps from a position to the end of the epoch, on any rank."""
-        whole, rest = divmod(max(self.rows - start, 0), self.stride)
-        return whole + (rest > 0 and self.last != "drop")
+        full_steps, tail_rows = divmod(max(self.rows - start, 0), self.stride)
+        return full_steps + (tail_rows > 0 and self.last != "drop")
 
     def positions(self, start: int, count: int) -> tuple[Ints, Ints]:
         """Returns this rank's positions in `count` steps, and the offset of each step in them."""
         first = start + (self.rank - start) % self.world_size
         sizes = np.full(count, self.batch_size)
         if self.last == "short":
-            left = -((first + (count - 1) * self.stride - self.rows) // self.world_size)
-            sizes[-1] = min(max(left, 1), self.batch_size)
+            # This rank's rows from the last step onwards. The negations round the division up.
+            rows_left = -((first + (count - 1) * self.stride - self.rows) // self.world_size)
+            sizes[-1] = min(max(rows_left, 1), self.batch_size)
         offsets = offsets_of(sizes)
         return first + np.arange(offsets[-1]) * self.world_size, offsets

@@ -86,8 +86,8 @@ class StateSerializer:
 
     def _corrections(self) -> list[str]:
         """Returns the ways in which Stoker 0.1.0 read this dataset differently."""
-        labels = "classes are numbered anew by one list of names, in a blend or by decode"
-        return self.node.corrections() + [labels] * renumbers(self.node)
+        label_change = "classes are numbered anew by one list of names, in a blend or by decode"
+        return self.node.corrections() + [label_change] * renumbers(self.node)
 
     def _check_data(self, state: Mapping[str, Any]) -> None:
         rows, is_format_1 = len(self.node), state["format"] == 1
@@ -120,13 +120,15 @@ def _check_layout(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise StateError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     version, algorithm = state["format"], state.get("algorithm")
-    known = type(version) is int and version in _KEYS_BY_FORMAT
-    if not known or algorithm not in (ALGORITHM_VERSION, None):
+    is_known = type(version) is int and version in _KEYS_BY_FORMAT
+    if not is_known or algorithm not in (ALGORITHM_VERSION, None):
         raise StateError(
             f"The state has format {version!r} and algorithm {algorithm!r}, which this "
             "release does not know. Upgrade Stoker."
         )
-    for name, kind in {"algorithm": int, **_KEYS_BY_FORMAT[version]}.items():
+    for name, expected_type in {"algorithm": int, **_KEYS_BY_FORMAT[version]}.items():
         value = state.get(name)
-        if type(value) is not kind or (type(value) is int and name != "seed" and value < 0):
+        if type(value) is not expected_type or (
+            type(value) is int and name != "seed" and value < 0
+        ):
             raise StateError(f"The state is damaged: its {name!r} is {value!r}.")

@@ -71,15 +71,15 @@ class Stats(dict[str, Any]):
     """
 
     def __init__(self, counters: Counters, profiler: Profiler) -> None:
-        busy = counters.wait_seconds + counters.step_seconds
-        share = counters.wait_seconds / busy if busy else 0.0
+        loop_seconds = counters.wait_seconds + counters.step_seconds
+        wait_share = counters.wait_seconds / loop_seconds if loop_seconds else 0.0
         stages = dict(profiler.seconds)
-        slowest = max(stages, key=stages.__getitem__) if share > _MAX_WAIT_SHARE else None
-        total = busy + counters.startup_seconds
+        slowest = max(stages, key=stages.__getitem__) if wait_share > _MAX_WAIT_SHARE else None
+        total = loop_seconds + counters.startup_seconds
         super().__init__(
             vars(counters),
             samples_per_second=counters.samples / total if total else 0.0,
-            wait_share=share,
+            wait_share=wait_share,
             stage_seconds=stages,
             bottleneck=slowest,
             advice=_ADVICE[slowest] if slowest else "Training does not wait for data.",
@@ -92,7 +92,7 @@ class Stats(dict[str, Any]):
         shares = ", ".join(f"{stage} {spent / total:.0%}" for stage, spent in stages.items())
         return (
             f"{self['samples']:,} samples in {self['batches']:,} batches, "
-            f"{self['samples_per_second']:,.0f} a second; {self['left_out']:,} left out.\n"
+            f"{self['samples_per_second']:,.0f} per second; {self['left_out']:,} left out.\n"
             f"Training waited for data {self['wait_share']:.0%} of the time. Work: {shares}.\n"
             f"{self['advice']}"
         )

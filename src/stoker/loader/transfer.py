@@ -53,7 +53,7 @@ class DeviceTransfer:
         self._formatter = self._base_formatter.for_world_size(world_size, uneven_reason)
 
     def select_device(self) -> None:
-        """Picks the GPU. This runs on the trainer's thread, whose current GPU "cuda" refers to."""
+        """Picks the GPU. This runs on the trainer's thread, since "cuda" means its current GPU."""
         is_torch = self._formatter.name == "torch"
         if self._decodes_on_gpu:
             torch = require("torch", "nvjpeg")
@@ -88,7 +88,7 @@ class DeviceTransfer:
         return memory.empty(shape, dtype)
 
     def convert(self, batches: list[RawBatch | Exception]) -> None:
-        """Converts the batches in place. If one fails, its error replaces the rest of the list."""
+        """Converts the batches in place. If one fails, its error replaces it and all later ones."""
         with self.thread_context():
             for step, batch in enumerate(batches):
                 try:
@@ -122,16 +122,16 @@ def _jax_gpu(formatter: Formatter) -> int | None:
 
 
 def check_gpu_decoding(node: Node, executor: str) -> bool:
-    """Returns whether any field is decoded on the GPU, and raises if the executor has none."""
-    found = any(
+    """Returns whether any field is decoded on the GPU, and raises if the executor cannot do so."""
+    uses_gpu = any(
         isinstance(item, Image) and item.decoder == "nvjpeg" for item in features_used(node)
     )
-    if found and executor != "threads":
+    if uses_gpu and executor != "threads":
         raise OptionError(
             f"decoder='nvjpeg' needs this rank's GPU, which the workers of executor={executor!r} "
             "do not have. Use executor='threads', or decoder='auto'."
         )
-    return found
+    return uses_gpu
 
 
 def defer_normalization(node: Node) -> tuple[Node, dict[str, Image]]:

@@ -70,7 +70,7 @@ def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> I
 
 
 def _find_feature(feature: Any, kind: type[Any]) -> Any:
-    """Returns the feature, or one that it wraps, that is an instance of `kind`. Otherwise None."""
+    """Returns the first instance of `kind` among the feature and those it wraps, or None."""
     while feature is not None and not isinstance(feature, kind):
         inner = (part for part in vars(feature).values() if isinstance(part, Feature))
         feature = next(inner, None)
@@ -107,8 +107,8 @@ def _frames(value: Any, feature: Feature) -> list[NDArray[Any]]:
     if not isinstance(value, np.ndarray | list) or not getattr(value, "size", value):
         return []
     if isinstance(value, list) or value.ndim > 3:
-        picks = np.unique(np.linspace(0, len(value) - 1, _MAX_FRAMES).astype(int))
-        return [frame for pick in picks for frame in _frames(value[pick], feature)[:1]]
+        indices = np.unique(np.linspace(0, len(value) - 1, _MAX_FRAMES).astype(int))
+        return [frame for index in indices for frame in _frames(value[index], feature)[:1]]
     if feature.kind != "pixels" and not (value.ndim == 3 and value.dtype == np.uint8):
         return []
     if value.ndim == 3 and value.shape[2] > 4:
@@ -116,9 +116,9 @@ def _frames(value: Any, feature: Feature) -> list[NDArray[Any]]:
     return [np.atleast_3d(value)] if value.ndim >= 2 and np.atleast_3d(value).shape[2] <= 4 else []
 
 
-def _montage(frames: list[NDArray[Any]], image: Image | None) -> PIL.Image.Image:
+def _montage(frames: list[NDArray[Any]], feature: Image | None) -> PIL.Image.Image:
     columns = int(np.ceil(np.sqrt(len(frames))))
-    tiles = [_to_tile(frame, image, THUMBNAIL_SIZE // columns) for frame in frames]
+    tiles = [_to_tile(frame, feature, THUMBNAIL_SIZE // columns) for frame in frames]
     width, height = (max(tile.size[axis] for tile in tiles) for axis in (0, 1))
     sheet = PIL.Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
     for number, tile in enumerate(tiles):
@@ -126,17 +126,18 @@ def _montage(frames: list[NDArray[Any]], image: Image | None) -> PIL.Image.Image
     return sheet
 
 
-def _to_tile(array: NDArray[Any], image: Image | None, side: int) -> PIL.Image.Image:
+def _to_tile(array: NDArray[Any], feature: Image | None, side: int) -> PIL.Image.Image:
     """Undoes the feature's normalization, and scales the pixels to fit a square of `side`."""
     if array.dtype.kind == "f":
         array = array.astype(np.float32)
-        if image is not None:
-            array = array * (image.std or 1) + (image.mean or 0)
+        if feature is not None:
+            array = array * (feature.std or 1) + (feature.mean or 0)
         low, high = np.nanmin(array), np.nanmax(array)
         if low < -0.05 or high > 1.05:  # A `map` function has rescaled the values.
             array = (array - low) / (high - low or 1)
         array = np.nan_to_num(array).clip(0, 1) * 255 + 0.5
     elif array.dtype != np.uint8:
+        # Dividing by 257 maps the 16-bit range onto 8 bits.
         array = array.clip(0, 65535) // (
             257 if array.dtype == np.uint16 or array.max() > 255 else 1
         )
@@ -153,11 +154,12 @@ def _waveform(samples: NDArray[Any]) -> PIL.Image.Image:
     channels = np.nan_to_num(samples.reshape(-1, samples.shape[-1])[:4].astype(np.float32))
     channels /= np.abs(channels).max() or 1
     starts = np.arange(THUMBNAIL_SIZE) * channels.shape[1] // THUMBNAIL_SIZE
-    height = 56
-    thumbnail = PIL.Image.new("RGB", (THUMBNAIL_SIZE, height * len(channels)), "#f3f4f6")
+    band_height = 56
+    thumbnail = PIL.Image.new("RGB", (THUMBNAIL_SIZE, band_height * len(channels)), "#f3f4f6")
     draw = PIL.ImageDraw.Draw(thumbnail)
     for number, channel in enumerate(channels):
-        levels = (number + 0.5 - 0.46 * channel) * height
+        # Each channel is centred in its own band, and a gap is left between the bands.
+        levels = (number + 0.5 - 0.46 * channel) * band_height
         spans = zip(
             np.minimum.reduceat(levels, starts), np.maximum.reduceat(levels, starts), strict=True
         )

@@ -46,8 +46,10 @@ def page(title: str, heading: str, samples: Sequence[Sample]) -> str:
 def _card(sample: Sample) -> str:
     cells = sorted(sample.cells, key=lambda cell: cell.thumbnail is None)
     parts = (f"{_image(c)}<p><b>{escape(c.name)}</b> {escape(c.text)}</p>" for c in cells)
-    note = f'<p class="{"error" if sample.error else "record"}">'
-    return f"<figure>{''.join(parts)}{note}{escape(sample.error or sample.record)}</p></figure>"
+    footer_tag = f'<p class="{"error" if sample.error else "record"}">'
+    return (
+        f"<figure>{''.join(parts)}{footer_tag}{escape(sample.error or sample.record)}</p></figure>"
+    )
 
 
 def _image(cell: Cell) -> str:

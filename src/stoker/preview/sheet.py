@@ -17,13 +17,13 @@ _MAX_CELLS = 40
 def contact_sheet(samples: Sequence[Sample]) -> PIL.Image.Image:
     cards = [_card(sample) for sample in samples]
     columns = min(len(cards), 4 if len(cards) <= 24 else 8) or 1
-    lines = [cards[start : start + columns] for start in range(0, len(cards), columns)]
-    heights = [max(card.height for card in line) + _GAP for line in lines]
+    grid_rows = [cards[start : start + columns] for start in range(0, len(cards), columns)]
+    heights = [max(card.height for card in grid_row) + _GAP for grid_row in grid_rows]
     sheet = PIL.Image.new(
         "RGB", (columns * (THUMBNAIL_SIZE + _GAP) + _GAP, sum(heights) + _GAP), "white"
     )
-    for number, line in enumerate(lines):
-        for column, card in enumerate(line):
+    for number, grid_row in enumerate(grid_rows):
+        for column, card in enumerate(grid_row):
             sheet.paste(
                 card, (_GAP + column * (THUMBNAIL_SIZE + _GAP), _GAP + sum(heights[:number]))
             )

@@ -26,16 +26,16 @@ class Formatter:
 
     @classmethod
     def create(cls, options: dict[str, Any]) -> Self:
-        valid = [field.name for field in fields(cls)]
+        option_names = [field.name for field in fields(cls)]
         for option in options:
-            if option not in valid:
-                raise OptionError(unknown_message(f"{cls.name} option", option, valid))
+            if option not in option_names:
+                raise OptionError(unknown_message(f"{cls.name} option", option, option_names))
         require(cls.name, cls.name)
         return cls(**options)
 
     @property
     def widens_integers(self) -> bool:
-        """Whether integer fields, other than images and the like, become int64."""
+        """Whether integer fields of the kind "numbers" become int64. Images do not."""
         return False
 
     def for_world_size(self, world_size: int, uneven_reason: str | None) -> Formatter:

@@ -33,9 +33,9 @@ def as_integers(array: NDArray[Any], dtype: np.dtype[Any], field: str, remedy: s
     if array.dtype.kind not in "biu":
         array = to_builtin_dtype(array)
         with np.errstate(invalid="ignore"):
-            fractions = ~np.isfinite(array) | (np.trunc(array.real) != array)
-        if fractions.any():
-            raise _does_not_fit(field, array[fractions][0], dtype, "Choose a float dtype.")
+            non_integers = ~np.isfinite(array) | (np.trunc(array.real) != array)
+        if non_integers.any():
+            raise _does_not_fit(field, array[non_integers][0], dtype, "Choose a float dtype.")
         array = array.real
     elif array.dtype == dtype or (array.itemsize < dtype.itemsize and dtype.kind == "i"):
         return array.astype(dtype, copy=False)
@@ -54,26 +54,27 @@ def check_floats(
     Unless `allow_rounding` is true, it also raises for an integer that the type would round.
     """
     largest, epsilon = float(limits.max), float(limits.eps)
+    # Every integer up to 2 / epsilon fits in the mantissa.
     exact_up_to = min(2 / epsilon, largest)
     array, is_integer = to_builtin_dtype(array), array.dtype.kind in "iu"
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag])
     if not array.size or array.dtype.kind == "b":
         return
-    safe = exact_up_to if is_integer and not allow_rounding else largest
-    if float((np.iinfo if is_integer else np.finfo)(array.dtype).max) <= safe:
+    safe_limit = exact_up_to if is_integer and not allow_rounding else largest
+    if float((np.iinfo if is_integer else np.finfo)(array.dtype).max) <= safe_limit:
         return
-    if -safe <= array.min().item() and array.max().item() <= safe:
+    if -safe_limit <= array.min().item() and array.max().item() <= safe_limit:
         return
-    # Values up to half a step beyond the largest one are rounded down to it.
-    overflow = largest + math.ldexp(epsilon, math.frexp(largest)[1] - 2)
+    # Values less than half a unit in the last place above the largest are rounded down to it.
+    overflow_threshold = largest + math.ldexp(epsilon, math.frexp(largest)[1] - 2)
     array = array.reshape(-1)
-    lost = np.isfinite(array) & (np.abs(array.astype(np.float64)) >= overflow)
+    unrepresentable = np.isfinite(array) & (np.abs(array.astype(np.float64)) >= overflow_threshold)
     if is_integer and not allow_rounding:
         magnitudes = np.abs(array.astype(f"{array.dtype.kind}8")).astype(np.uint64)
         # An integer is exact if it fits the mantissa once its trailing zero bits are removed.
         odd_parts = magnitudes // np.maximum(magnitudes & -magnitudes, 1)
-        lost |= odd_parts > int(exact_up_to)
+        unrepresentable |= odd_parts > int(exact_up_to)
         remedy += " If the field may be rounded, turn it into floats with map."
-    if lost.any():
-        raise _does_not_fit(field, array[lost][0], limits.dtype, remedy)
+    if unrepresentable.any():
+        raise _does_not_fit(field, array[unrepresentable][0], limits.dtype, remedy)

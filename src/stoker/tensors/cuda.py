@@ -40,7 +40,7 @@ class SideStream:
     """A loader's own CUDA stream, on which its threads copy and compute.
 
     Each thread calls `wait` before it finishes a task. Host memory is therefore released only after
-    its copy, and a batch is complete when the trainer receives it, whichever stream that uses.
+    its copy, and a batch is complete when the trainer receives it, on any stream.
     """
 
     def __init__(self, device: Any) -> None:

@@ -53,7 +53,7 @@ class JaxFormatter(TensorFormatter):
         dtype = jax.dtypes.canonicalize_dtype(
             requested if requested.isnative else requested.newbyteorder()
         )
-        # Without its 64-bit mode, JAX would wrap large numbers round, or make them infinite.
+        # Without its 64-bit mode, JAX would wrap large integers and make large floats infinite.
         narrowed = dtype.itemsize < requested.itemsize
         remedy = "Turn on jax_enable_x64." if narrowed else "Widen dtype."
         if dtype.kind in "iu":
@@ -68,7 +68,7 @@ class JaxFormatter(TensorFormatter):
         return jax.device_put(array, self.resolve_device())
 
     def resolve_device(self) -> Any:
-        """Looks the device up on use, since that must come after `jax.distributed.initialize`."""
+        """Returns the device. A name is looked up late, after `jax.distributed.initialize`."""
         import jax
 
         if not isinstance(self.device, str):
@@ -88,8 +88,8 @@ class _GlobalFormatter(JaxFormatter):
 
     def __call__(self, value: Any, feature: Feature, field: str) -> Any:
         if isinstance(feature, Sequence) and feature.layout != "list" and self.world_size > 1:
-            fixed = feature.layout == "padded" and feature.length is not None
-            if not fixed:
+            has_fixed_shape = feature.layout == "padded" and feature.length is not None
+            if not has_fixed_shape:
                 raise _varying_shape_error(field)
         return super().__call__(value, feature, field)
 

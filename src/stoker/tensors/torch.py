@@ -66,7 +66,8 @@ class TorchFormatter(TensorFormatter):
         if not (flags.writeable and flags.c_contiguous and flags.aligned and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         elif array.size <= 1 or 1 in array.shape:
-            array = array.reshape(-1).reshape(array.shape)  # Torch refuses any negative stride.
+            # An axis of length 1 can have a negative stride, which torch refuses. This resets it.
+            array = array.reshape(-1).reshape(array.shape)
         if array.dtype.isbuiltin == 2:  # bfloat16 or float8, from ml_dtypes.
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}"))
             return self._apply_options(tensor.view(getattr(torch, array.dtype.name)), kind)
@@ -130,7 +131,6 @@ def _to_default_dtype(array: NDArray[Any], field: str) -> NDArray[Any]:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
             return array.astype(_FLOAT32)
     except FloatingPointError:
-        check_floats(
-            array, np.finfo(_FLOAT32), True, field, _KEEP_DTYPES_HINT
-        )  # Its error names the value.
+        # This raises a better error, which names the value.
+        check_floats(array, np.finfo(_FLOAT32), True, field, _KEEP_DTYPES_HINT)
         raise

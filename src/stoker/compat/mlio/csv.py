@@ -31,7 +31,7 @@ from stoker.formats.text import cells
 from stoker.formats.text.dialect import MAX_LINE_LENGTH, Dialect
 from stoker.formats.text.rows import without_line_ends
 
-_PARSED_AS = {DataType.STRING: "string", DataType.FLOAT16: "float64", DataType.SIZE: "uint64"}
+_PARSER_TYPES = {DataType.STRING: "string", DataType.FLOAT16: "float64", DataType.SIZE: "uint64"}
 
 
 class CsvReader(StreamingReader):
@@ -55,10 +55,12 @@ class CsvReader(StreamingReader):
     def __init__(
         self, data_reader_params: DataReaderParams, csv_params: CsvParams | None = None
     ) -> None:
-        super().__init__(data_reader_params, _Csv(_checked(csv_params or CsvParams())))
+        super().__init__(
+            data_reader_params, _CsvDecoder(_validated_copy(csv_params or CsvParams()))
+        )
 
 
-class _Csv(Decoder):
+class _CsvDecoder(Decoder):
     """Splits and parses CSV by MLIO's rules."""
 
     position_format = ", line {}"
@@ -82,39 +84,39 @@ class _Csv(Decoder):
         self._header: list[str] = []
         self._names: list[str] = []
         self._columns: list[Column] = []
-        self._groups: dict[DataType, list[int]] = {}
+        self._groups: dict[DataType, list[int]] = {}  # The column numbers of each type.
 
     def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
         params = self._params
-        index = params.header_row_index
-        for number, store in enumerate(stores):
-            header_rows = 0 if index is None else index + 1
-            for chunk in text_rows(store, number, self._dialect, params.encoding):
+        header_index = params.header_row_index
+        for store_index, store in enumerate(stores):
+            rows_to_skip = 0 if header_index is None else header_index + 1
+            for chunk in text_rows(store, store_index, self._dialect, params.encoding):
                 if params.skip_blank_lines:
                     chunk = chunk[np.flatnonzero(without_line_ends(chunk.records).lengths)]
-                if 0 < header_rows <= len(chunk):
-                    self._read_header(chunk.records[header_rows - 1], store.id)
-                    index = None if params.has_single_header else index
-                yield chunk[header_rows:]
-                header_rows = max(header_rows - len(chunk), 0)
-            if index is not None and 0 < header_rows <= index:
-                raise SchemaError(f"{store.id} ends before its header_row_index={index}.")
+                if 0 < rows_to_skip <= len(chunk):
+                    self._read_header(chunk.records[rows_to_skip - 1], store.id)
+                    header_index = None if params.has_single_header else header_index
+                yield chunk[rows_to_skip:]
+                rows_to_skip = max(rows_to_skip - len(chunk), 0)
+            if header_index is not None and 0 < rows_to_skip <= header_index:
+                raise SchemaError(f"{store.id} ends before its header_row_index={header_index}.")
 
-    def _read_header(self, row: bytes, label: str) -> None:
+    def _read_header(self, row: bytes, store_id: str) -> None:
         if self._params.column_names:
             return
         if (fields := self._dialect.fields(row)) is None:
-            raise SchemaError(f"{label}: the header's quotes are broken. Check quote_char.")
+            raise SchemaError(f"{store_id}: the header's quotes are broken. Check quote_char.")
         try:
             names = [name.decode() for name in fields]
         except UnicodeDecodeError:
-            raise SchemaError(f"{label}: the header is not UTF-8 text. Set encoding.") from None
+            raise SchemaError(f"{store_id}: the header is not UTF-8 text. Set encoding.") from None
         self._header = self._header or names
         if names != self._header:
             log.warning(
                 "%s: the header differs from the first store's, whose names and order are used. "
                 "If this row is data, set has_single_header.",
-                label,
+                store_id,
             )
 
     def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema | None:
@@ -134,7 +136,9 @@ class _Csv(Decoder):
 
     def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         groups = self._groups
-        targets = [cells.Target(_PARSED_AS.get(t, t.value), groups[t]) for t in groups]
+        targets = [
+            cells.Target(_PARSER_TYPES.get(dtype, dtype.value), groups[dtype]) for dtype in groups
+        ]
         parsed, errors = cells.parse(records, self._dialect, len(self._names), targets)
         warn = self._params.max_field_length_handling is MaxFieldLengthHandling.TRUNCATE_WARN
         for error in errors:
@@ -142,31 +146,33 @@ class _Csv(Decoder):
                 report.reject(error.row, self._explain(error))
             elif warn:
                 report.notes.append((error.row, self._explain(error)))
-        matrices = [self._matrix(t, group, report) for t, group in zip(groups, parsed, strict=True)]
+        matrices = [
+            self._matrix(dtype, group, report) for dtype, group in zip(groups, parsed, strict=True)
+        ]
         tensors: dict[int, Any] = {}
-        for numbers, matrix in zip(groups.values(), matrices, strict=True):
+        for column_numbers, matrix in zip(groups.values(), matrices, strict=True):
             by_column = np.ascontiguousarray(report.good(matrix).T)
-            tensors.update(zip(numbers, dense(by_column[:, :, None]), strict=True))
+            tensors.update(zip(column_numbers, dense(by_column[:, :, None]), strict=True))
         return [tensors[column.number] for column in self._columns]
 
     def _matrix(self, data_type: DataType, parsed: cells.Cells, report: RowErrors) -> NDArray[Any]:
         """Returns the columns of one type, after applying the checks that only MLIO makes."""
-        numbers = self._groups[data_type]
+        column_numbers = self._groups[data_type]
         if data_type is DataType.STRING:
-            values, bad = strings(parsed.values)
+            values, bad_cells = strings(parsed.values)
             reason = "it is not UTF-8 text. Set encoding"
         elif parsed.values.dtype.kind == "f":
             with np.errstate(over="ignore"):
                 values = parsed.values.astype(data_type.value, copy=False).reshape(-1)
             values[parsed.nulls] = np.nan
-            bad = np.flatnonzero(np.isinf(values)).tolist()
+            bad_cells = np.flatnonzero(np.isinf(values)).tolist()
             reason = f"it is infinite as {data_type.name}. Fix it, or list it in nan_values"
         else:
-            values, bad = parsed.values, parsed.nulls.tolist()
+            values, bad_cells = parsed.values, parsed.nulls.tolist()
             reason = f"{data_type.name} has no NaN. Choose a float type in column_types"
-        for row, place in (divmod(cell, len(numbers)) for cell in bad):
-            report.reject(row, f"in column {self._names[numbers[place]]!r}: {reason}")
-        return values.reshape(-1, len(numbers))
+        for row, position in (divmod(cell, len(column_numbers)) for cell in bad_cells):
+            report.reject(row, f"in column {self._names[column_numbers[position]]!r}: {reason}")
+        return values.reshape(-1, len(column_numbers))
 
     def _explain(self, error: cells.CellError) -> str:
         match error.problem:
@@ -179,14 +185,14 @@ class _Csv(Decoder):
             case "Truncated":
                 reason = "is truncated to max_field_length"
             case _:
-                kind = next(c.data_type for c in self._columns if c.number == error.column)
-                reason = f"cannot be read as {kind.name}. Check column_types and nan_values"
+                data_type = next(c.data_type for c in self._columns if c.number == error.column)
+                reason = f"cannot be read as {data_type.name}. Check column_types and nan_values"
         return f"in column {self._names[error.column]!r}: {error.cell!r} {reason}"
 
 
-def _checked(given: CsvParams) -> CsvParams:
+def _validated_copy(original: CsvParams) -> CsvParams:
     """Returns a validated copy of the parameters, with None replaced by empty collections."""
-    params = deepcopy(given)
+    params = deepcopy(original)
     for name in ("column_names", "use_columns"):
         if isinstance(getattr(params, name), str):
             raise OptionError(f"{name} is a collection of names, not one string.")
@@ -196,8 +202,12 @@ def _checked(given: CsvParams) -> CsvParams:
     params.column_types = params.column_types or {}
     params.column_types_by_index = params.column_types_by_index or {}
     default = params.default_data_type or DataType.STRING
-    for kind in (default, *params.column_types.values(), *params.column_types_by_index.values()):
-        check_choice("data type", kind, DataType)
+    for data_type in (
+        default,
+        *params.column_types.values(),
+        *params.column_types_by_index.values(),
+    ):
+        check_choice("data type", data_type, DataType)
     handling = params.max_field_length_handling
     check_choice("max_field_length_handling", handling, MaxFieldLengthHandling)
     check_count("header_row_index", params.header_row_index or 0, 0)

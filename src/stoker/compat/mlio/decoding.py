@@ -54,7 +54,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema | None:
-        """Returns the schema, given the first record if there is one. It runs before `decode`."""
+        """Returns the schema, given the first record if there is one.
+
+        It is called before `decode`. `where` names that record in error messages.
+        """
 
     @abstractmethod
     def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
@@ -65,6 +68,7 @@ class Decoder(ABC):
         return batch.records
 
     def describe(self, batch: Instances, row: int, stores: Sequence[DataStore]) -> str:
+        """Returns the store and position of an instance, for a message."""
         return stores[batch.stores[row]].id + self.position_format.format(batch.positions[row])
 
 
@@ -84,30 +88,32 @@ def decode_batch(
     def describe(row: int, reason: str) -> str:
         return f"{decoder.describe(batch, row, params.dataset)}: {reason}."
 
-    last, rows, warnings = params.last_example_handling.name, len(batch), []
+    last_handling, rows, warnings = params.last_example_handling.name, len(batch), []
     if rows < params.batch_size:
-        if last.endswith("WARN"):
-            action = "dropped" if last.startswith("DROP") else "padded"
+        if last_handling.endswith("WARN"):
+            action = "dropped" if last_handling.startswith("DROP") else "padded"
             warnings.append(f"The last example has only {rows} instance(s), and is {action}.")
-        if last.startswith("DROP"):
+        if last_handling.startswith("DROP"):
             return DecodedBatch(None, 0, warnings)
-        rows = params.batch_size if last.startswith("PAD") else rows
+        rows = params.batch_size if last_handling.startswith("PAD") else rows
     records, report = decoder.load(batch, params.dataset), RowErrors()
     tensors, size = decoder.decode(records, report), int(records.lengths.sum())
     warnings += [describe(*note) for note in report.notes]
-    if bad := sorted(report.bad.items()):
+    if bad_rows := sorted(report.bad.items()):
         if params.bad_example_handling is BadExampleHandling.ERROR:
-            raise InvalidInstanceError(f"{describe(*bad[0])} Or set bad_example_handling.")
-        handling = params.bad_example_handling.name
+            raise InvalidInstanceError(f"{describe(*bad_rows[0])} Or set bad_example_handling.")
+        bad_handling = params.bad_example_handling.name
         if params.warn_bad_instances:
-            warnings += [describe(*item) for item in bad]
-        if handling.endswith("WARN"):
-            action = "skipped" if handling.startswith("SKIP") else "padded"
-            first = describe(*bad[0])
-            warnings.append(f"An example with {len(bad)} bad instance(s) is {action}. {first}")
-        if handling.startswith("SKIP"):
+            warnings += [describe(*item) for item in bad_rows]
+        if bad_handling.endswith("WARN"):
+            action = "skipped" if bad_handling.startswith("SKIP") else "padded"
+            first_error = describe(*bad_rows[0])
+            warnings.append(
+                f"An example with {len(bad_rows)} bad instance(s) is {action}. {first_error}"
+            )
+        if bad_handling.startswith("SKIP"):
             return DecodedBatch(None, size, warnings)
-    padding = rows - len(batch) + len(bad)
+    padding = rows - len(batch) + len(bad_rows)
     example = Example(schema, [padded(item, rows) for item in tensors] if padding else tensors)
     example.padding = padding
     return DecodedBatch(example, size, warnings)

@@ -25,8 +25,8 @@ from stoker.order.keys import Keys
 from stoker.transforms.geometry import Geometry, Plan
 
 # For four channels, the image is read in its stored mode, to check that it has an alpha channel.
-_MODES: dict[int, Any] = {1: "L", 3: "RGB", 4: None}
-_JPEG = b"\xff\xd8"
+_MODE_BY_CHANNELS: dict[int, Any] = {1: "L", 3: "RGB", 4: None}
+_JPEG_MAGIC = b"\xff\xd8"
 
 
 def supports_image_reader() -> bool:
@@ -60,22 +60,26 @@ class ImageReader(StreamingReader):
     ) -> None:
         params = image_reader_params or ImageReaderParams()
         check_choice("image_frame", params.image_frame, ImageFrame)
-        decoder = _ImageRecords if params.image_frame is ImageFrame.RECORDIO else _ImageFiles
-        super().__init__(data_reader_params, decoder(params))
+        decoder_class = _ImageRecords if params.image_frame is ImageFrame.RECORDIO else _ImageFiles
+        super().__init__(data_reader_params, decoder_class(params))
 
 
 class _Images(Decoder):
     def __init__(self, params: ImageReaderParams) -> None:
-        given = params.image_dimensions
-        if given is None or len(given) != 3 or given[0] not in _MODES:
+        dimensions = params.image_dimensions
+        if dimensions is None or len(dimensions) != 3 or dimensions[0] not in _MODE_BY_CHANNELS:
             raise OptionError(
                 "image_dimensions is (channels, height, width), with 1, 3 or 4 channels; "
-                f"not {given!r}."
+                f"not {dimensions!r}."
             )
-        channels, height, width = (check_count("image_dimensions", size) for size in given)
+        channels, height, width = (check_count("image_dimensions", size) for size in dimensions)
         self._shape, self._to_bgr = (height, width, channels), channels > 1 and not params.to_rgb
         self._image = _CenterCroppedImage(
-            _MODES[channels], (height, width), params.resize, (0, 0, width, height), dtype="uint8"
+            _MODE_BY_CHANNELS[channels],
+            (height, width),
+            params.resize,
+            (0, 0, width, height),
+            dtype="uint8",
         )
 
     def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema:
@@ -84,17 +88,17 @@ class _Images(Decoder):
     def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         images = self._image.decode(records, report.context())
         if self._image.mode is None:
-            images = self._with_alpha(images, records, report)
+            images = self._stack_rgba(images, records, report)
         images = report.good(images)
         if self._to_bgr:
             images[..., 0], images[..., 2] = images[..., 2], images[..., 0].copy()
         return [dense(images)]
 
-    def _with_alpha(self, images: Column, files: Blobs, report: RowErrors) -> NDArray[np.uint8]:
+    def _stack_rgba(self, images: Column, files: Blobs, report: RowErrors) -> NDArray[np.uint8]:
         batch = np.empty((len(files), *self._shape), np.uint8)
         for row, image in enumerate(images):
-            # A JPEG's four channels are CMYK.
-            if image.shape != self._shape or files.view(row)[:2].tobytes() == _JPEG:
+            # A JPEG with four channels is CMYK, not RGBA.
+            if image.shape != self._shape or files.view(row)[:2].tobytes() == _JPEG_MAGIC:
                 report.reject(row, "it is not an RGBA image. Ask for 3 channels")
             else:
                 batch[row] = image

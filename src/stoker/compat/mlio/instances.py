@@ -54,9 +54,9 @@ class Instances:
 def concat_instances(parts: Sequence[Instances]) -> Instances:
     """Copies the parts into a new buffer, so that the buffers they came from can be freed."""
     offsets = offsets_of(np.concatenate([part.records.lengths for part in parts]))
-    data, first = np.empty(offsets[-1], np.uint8), 0
+    data, row = np.empty(offsets[-1], np.uint8), 0
     for records in (part.records for part in parts):
-        positions = offsets[first : (first := first + len(records))]
+        positions = offsets[row : (row := row + len(records))]
         _native.copy_runs(
             [records.data], None, (records.starts, records.lengths, positions), 1, data
         )
@@ -68,14 +68,14 @@ def concat_instances(parts: Sequence[Instances]) -> Instances:
 
 
 def text_rows(
-    store: DataStore, number: int, dialect: Dialect, encoding: str | None = None
+    store: DataStore, store_index: int, dialect: Dialect, encoding: str | None = None
 ) -> Iterator[Instances]:
     """Yields a store's rows as UTF-8, each with its line ending."""
     with store.open_read() as stream:
         pieces = _as_utf8(stream, encoding, store.id)
         try:
             for chunk in read_rows(lambda size: next(pieces, b""), dialect, store.id):
-                yield Instances.of(chunk.rows, number, chunk.lines)
+                yield Instances.of(chunk.rows, store_index, chunk.lines)
         except RowTooLongError as error:
             raise RecordTooLargeError(str(error)) from None
         except DataError as error:
@@ -83,6 +83,7 @@ def text_rows(
 
 
 def _as_utf8(stream: InputStream, encoding: str | None, label: str) -> Iterator[bytes]:
+    """Yields a stream's text as UTF-8. Without `encoding`, it follows the byte-order mark."""
     pieces, head = iter(lambda: read_some(stream), b""), b""
     while len(head) < 4 and (piece := next(pieces, b"")):
         head += piece
@@ -96,12 +97,15 @@ def _as_utf8(stream: InputStream, encoding: str | None, label: str) -> Iterator[
         raise StreamError(f"{label} is not {encoding} text ({error}). Set its encoding.") from None
 
 
-def recordio_payloads(store: DataStore, number: int) -> Iterator[Instances]:
-    """Yields a store's RecordIO payloads. On damage, it raises after the intact ones."""
-    pending, offset, needed = bytearray(), 0, 0
+def recordio_payloads(store: DataStore, store_index: int) -> Iterator[Instances]:
+    """Yields a store's RecordIO payloads. At a damaged one, it raises after the earlier ones."""
+    pending, offset, bytes_needed = bytearray(), 0, 0
 
-    def message(at: int, problem: str) -> str:
-        return f"{store.id}, record at byte {at}: {problem}. It is damaged, or is not RecordIO."
+    def message(byte_offset: int, problem: str) -> str:
+        return (
+            f"{store.id}, record at byte {byte_offset}: {problem}. "
+            "It is damaged, or is not RecordIO."
+        )
 
     def raise_error(index: int, reason: str) -> None:
         raise CorruptRecordError(message(int(positions[index]), reason))
@@ -109,16 +113,18 @@ def recordio_payloads(store: DataStore, number: int) -> Iterator[Instances]:
     with store.open_read() as stream:
         while piece := read_some(stream):
             pending += piece
-            if len(pending) < needed:
+            if len(pending) < bytes_needed:
                 continue
             data = np.frombuffer(pending, np.uint8)
-            frames, used, needed, _, damage = split_frames("recordio", data)
+            frames, bytes_used, bytes_needed, _, damage = split_frames("recordio", data)
             positions = offset + frames.starts
-            if used:
-                yield Instances.of(payloads("recordio", frames, raise_error), number, positions)
-            pending, offset = pending[used:], offset + used
+            if bytes_used:
+                yield Instances.of(
+                    payloads("recordio", frames, raise_error), store_index, positions
+                )
+            pending, offset = pending[bytes_used:], offset + bytes_used
             if damage:
                 raise CorruptHeaderError(message(offset, damage))
     if pending:
-        problem = f"it takes {needed:,} bytes or more, but {len(pending):,} are left"
+        problem = f"it takes {bytes_needed:,} bytes or more, but {len(pending):,} are left"
         raise CorruptRecordError(message(offset, problem))

@@ -38,22 +38,22 @@ class TextLineReader(StreamingReader):
     """
 
     def __init__(self, data_reader_params: DataReaderParams) -> None:
-        super().__init__(data_reader_params, _Lines())
+        super().__init__(data_reader_params, _LineDecoder())
 
 
-class _Lines(Decoder):
+class _LineDecoder(Decoder):
     position_format = ", line {}"
 
     def instances(self, stores: Sequence[DataStore]) -> Generator[Instances]:
-        for number, store in enumerate(stores):
-            yield from text_rows(store, number, Dialect.of_lines(skip_blank_lines=False))
+        for store_index, store in enumerate(stores):
+            yield from text_rows(store, store_index, Dialect.of_lines(skip_blank_lines=False))
 
     def schema(self, first: Blobs | None, batch_size: int, where: str) -> Schema:
         return Schema([Attribute("value", DataType.STRING, (batch_size, 1))])
 
     def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
-        texts, broken = strings(without_line_ends(records))
-        for row in broken:
+        texts, invalid_rows = strings(without_line_ends(records))
+        for row in invalid_rows:
             report.reject(row, "it is not UTF-8 text. Convert the file")
         return [dense(report.good(texts)[:, None])]
 
@@ -61,5 +61,5 @@ class _Lines(Decoder):
 def strings(texts: Blobs) -> tuple[NDArray[Any], list[int]]:
     """Returns an array of `str`, and the positions of the values that are not valid UTF-8."""
     decoded = _native.to_strings(texts)
-    broken = [i for i, text in enumerate(decoded) if text is None] if None in decoded else []
-    return np.fromiter(decoded, object, len(decoded)), broken
+    invalid_rows = [i for i, text in enumerate(decoded) if text is None] if None in decoded else []
+    return np.fromiter(decoded, object, len(decoded)), invalid_rows

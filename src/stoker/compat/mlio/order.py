@@ -15,6 +15,7 @@ from stoker.compat.mlio.params import DataReaderParams
 
 Chunks: TypeAlias = Iterator[Instances]
 
+# `sample_ratio` keeps the first instances of every block of this size.
 _SAMPLE_BLOCK = 100
 
 
@@ -26,7 +27,7 @@ def skipped(chunks: Chunks, count: int) -> Chunks:
         count = max(count - len(chunk), 0)
 
 
-def batches(chunks: Chunks, params: DataReaderParams, random: np.random.Generator) -> Chunks:
+def batches(chunks: Chunks, params: DataReaderParams, rng: np.random.Generator) -> Chunks:
     """Applies all the steps that follow skipping. The last batch can be short."""
     if params.num_instances_to_read is not None:
         chunks = _limited(chunks, params.num_instances_to_read)
@@ -35,7 +36,7 @@ def batches(chunks: Chunks, params: DataReaderParams, random: np.random.Generato
     if params.sample_ratio is not None:
         chunks = _sampled(chunks, params.sample_ratio)
     if params.shuffle_instances and params.shuffle_window != 1:
-        chunks = _shuffled(chunks, params.shuffle_window, random)
+        chunks = _shuffled(chunks, params.shuffle_window, rng)
     for group in _in_multiples(chunks, params.batch_size):
         for start in range(0, len(group), params.batch_size):
             yield group[start : start + params.batch_size]
@@ -47,21 +48,22 @@ def _limited(chunks: Chunks, count: int) -> Chunks:
         count -= len(chunk)
 
 
-def _sharded(chunks: Chunks, index: int, shards: int) -> Chunks:
+def _sharded(chunks: Chunks, index: int, num_shards: int) -> Chunks:
     for chunk in chunks:
-        yield concat_instances([chunk[np.arange(index, len(chunk), shards)]])
-        index = (index - len(chunk)) % shards
+        yield concat_instances([chunk[np.arange(index, len(chunk), num_shards)]])
+        index = (index - len(chunk)) % num_shards
 
 
 def _sampled(chunks: Chunks, ratio: float) -> Chunks:
     for group in _in_multiples(chunks, _SAMPLE_BLOCK):
-        kept = int(round(ratio * min(len(group), _SAMPLE_BLOCK), 9))  # 0.29 * 100 is below 29.
+        # Round before truncating, because 0.29 * 100 is slightly below 29 in floating point.
+        kept_per_block = int(round(ratio * min(len(group), _SAMPLE_BLOCK), 9))
         yield concat_instances(
-            [group[np.flatnonzero(np.arange(len(group)) % _SAMPLE_BLOCK < kept)]]
+            [group[np.flatnonzero(np.arange(len(group)) % _SAMPLE_BLOCK < kept_per_block)]]
         )
 
 
-def _shuffled(chunks: Chunks, window: int, random: np.random.Generator) -> Chunks:
+def _shuffled(chunks: Chunks, window: int, rng: np.random.Generator) -> Chunks:
     """Shuffles with a buffer of `window` instances, or of all of them if `window` is 0.
 
     Once the buffer is full, each new instance replaces a random one, which is yielded.
@@ -73,27 +75,27 @@ def _shuffled(chunks: Chunks, window: int, random: np.random.Generator) -> Chunk
         count += len(chunk)
         # An exchange copies the whole buffer, so wait until enough new instances have arrived.
         if window and count > window + window // 4:
-            leaving, staying = _exchange(concat_instances(buffered), window, random)
+            leaving, staying = _exchange(concat_instances(buffered), window, rng)
             buffered, count = [staying], window
             yield leaving
     if buffered:
         rest = concat_instances(buffered)
         buffered.clear()
         if 0 < window < count:
-            leaving, rest = _exchange(rest, window, random)
+            leaving, rest = _exchange(rest, window, rng)
             yield leaving
-        yield rest[np.argsort(random.random(len(rest)), kind="stable")]
+        yield rest[np.argsort(rng.random(len(rest)), kind="stable")]
 
 
 def _exchange(
-    buffered: Instances, window: int, random: np.random.Generator
+    buffered: Instances, window: int, rng: np.random.Generator
 ) -> tuple[Instances, Instances]:
     """Returns the instances that leave the buffer, in order, and the buffer's new contents.
 
     `buffered` holds the `window` instances in the buffer, followed by the new ones.
     """
-    drawn = (random.random(len(buffered) - window) * window).astype(np.int64)
-    slots = np.concatenate([np.arange(window), drawn])
+    drawn_slots = (rng.random(len(buffered) - window) * window).astype(np.int64)
+    slots = np.concatenate([np.arange(window), drawn_slots])
     # After sorting by slot, each instance comes directly before the one that replaces it.
     by_slot = np.argsort(slots, kind="stable")
     replaced = np.empty(len(buffered), np.int64)
@@ -114,8 +116,8 @@ def _in_multiples(chunks: Iterable[Instances], size: int) -> Chunks:
             yield concat_instances([*buffered, chunk[: size - count]])
             chunk = chunk[size - count :]
         count = len(chunk) % size
-        if whole := len(chunk) - count:
-            yield chunk[:whole]
-        buffered = [chunk[whole:]] if count else []
+        if cutoff := len(chunk) - count:
+            yield chunk[:cutoff]
+        buffered = [chunk[cutoff:]] if count else []
     if buffered:
         yield concat_instances(buffered)

@@ -188,7 +188,9 @@ class ImageReaderParams:
 def check(params: DataReaderParams) -> None:
     """Validates the settings. A reader calls this, since fields can be assigned at any time."""
     stores = params.dataset
-    if not isinstance(stores, Sequence) or not all(isinstance(one, DataStore) for one in stores):
+    if not isinstance(stores, Sequence) or not all(
+        isinstance(store, DataStore) for store in stores
+    ):
         raise OptionError("dataset is a list of stores, such as [File(path)] or list_files(path).")
     check_count("batch_size", params.batch_size)
     for name in (

@@ -98,14 +98,16 @@ class ParquetRecordReader(RecordReader):
         return len(self._pending)
 
     def _ends_file(self, size: int) -> bool:
+        """Returns whether the first `size` pending bytes end with a valid Parquet footer."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        footer = int.from_bytes(self._pending[size - 8 : size - 4], "little") + 8
-        if footer > size - 4:
+        # The last eight bytes are the length of the metadata and the magic number.
+        footer_size = int.from_bytes(self._pending[size - 8 : size - 4], "little") + 8
+        if footer_size > size - 4:
             return False
         try:
-            pq.read_metadata(pa.BufferReader(self._pending[size - footer : size]))
+            pq.read_metadata(pa.BufferReader(self._pending[size - footer_size : size]))
         except (OSError, pa.ArrowException):
             return False
         return True

@@ -31,8 +31,8 @@ class OrderedPrefetcher(Generic[T]):
         self, owner: object, tasks: Generator[Callable[[], T]], depth: int, threads: int
     ) -> None:
         self._results: SimpleQueue[Future[T | None]] = SimpleQueue()
-        # Holds a token for each result that was taken. Unlike a lock, it is safe to use in a
-        # finaliser.
+        # The producer waits on this queue, which gets a token for each result that is taken.
+        # Unlike a semaphore, a queue is safe to use in a finaliser.
         self._taken: SimpleQueue[None] = SimpleQueue()
         self._next: Future[T | None] | None = None
         self._stopped, self._pid = False, os.getpid()
@@ -42,12 +42,13 @@ class OrderedPrefetcher(Generic[T]):
         # The reference is weak, because a stored exception refers to the owner through its
         # traceback.
         stop = weakref.WeakMethod(self.stop)
+        # If this prefetcher has been freed too, `bool` stands in as a call that does nothing.
         self._finalizer = weakref.finalize(owner, lambda: (stop() or bool)())
         _running.add(self)
         self._producer.start()
 
     def take(self) -> T | None:
-        """Returns the next result, or None at the end. Later calls repeat the end or an error."""
+        """Returns the next result, or None at the end. Later calls repeat that or any error."""
         if os.getpid() != self._pid:
             raise DataReaderError("This reader was started before a fork. Call reset() first.")
         while self._next is None:
@@ -79,7 +80,7 @@ class OrderedPrefetcher(Generic[T]):
             return task()
 
         self._watch_for_stop()
-        end: Future[T | None] = Future()
+        end_marker: Future[T | None] = Future()
         with ThreadPoolExecutor(threads, "stoker-mlio", self._watch_for_stop) as pool:
             try:
                 with closing(tasks):
@@ -88,10 +89,10 @@ class OrderedPrefetcher(Generic[T]):
                         if submitted >= depth:
                             self._taken.get()
                         check_stopped()
-                end.set_result(None)
+                end_marker.set_result(None)
             except BaseException as error:
-                end.set_exception(error)
-            self._results.put(end)
+                end_marker.set_exception(error)
+            self._results.put(end_marker)
 
 
 _running: weakref.WeakSet[OrderedPrefetcher[Any]] = weakref.WeakSet()

@@ -44,10 +44,10 @@ class RecordIOProtobufReader(StreamingReader):
     """
 
     def __init__(self, data_reader_params: DataReaderParams) -> None:
-        super().__init__(data_reader_params, _Protobuf())
+        super().__init__(data_reader_params, _ProtobufDecoder())
 
 
-class _Protobuf(Decoder):
+class _ProtobufDecoder(Decoder):
     def __init__(self) -> None:
         self._layouts: dict[str, Tensors] = {}
 
@@ -59,42 +59,48 @@ class _Protobuf(Decoder):
         if first is None:
             return None
         try:
-            found = layouts_from(first, where)
+            layouts = layouts_from(first, where)
         except DataError as error:
             raise SchemaError(str(error)) from None
         attributes = []
-        for name, layout in found.items():
+        for name, layout in layouts.items():
             if layout.key.group == "strings":
                 continue
             if layout.key.kind == "bytes":
                 raise NotSupportedError(f"{where}: {name!r} holds bytes. Use stoker.open for it.")
             shape = layout.shape or (0,)
             self._layouts[name] = replace(layout, shape=shape)
-            kind = DataType(layout.key.kind)
-            attributes.append(Attribute(name, kind, (batch_size, *shape), sparse=layout.sparse))
+            data_type = DataType(layout.key.kind)
+            attributes.append(
+                Attribute(name, data_type, (batch_size, *shape), sparse=layout.sparse)
+            )
         if not attributes:
             raise SchemaError(f"{where} is not a RecordIO-protobuf record with tensors in it.")
         return Schema(attributes)
 
     def decode(self, records: Blobs, report: RowErrors) -> list[Any]:
         layouts: dict[str, Layout] = {
-            name: _OnlySparse(one) if one.sparse else one for name, one in self._layouts.items()
+            name: _OnlySparse(tensors) if tensors.sparse else tensors
+            for name, tensors in self._layouts.items()
         }
-        layouts |= {repr(key): _Absent(key) for key in self._other_keys(records)}
+        layouts |= {repr(key): _Absent(key) for key in self._extra_keys(records)}
         columns = read_columns(
             "sagemaker", records, layouts, lambda row, reason, _: report.reject(row, reason)
         )
         return [_tensor(columns[name], layout) for name, layout in self._layouts.items()]
 
-    def _other_keys(self, records: Blobs) -> list[Key]:
+    def _extra_keys(self, records: Blobs) -> list[Key]:
         """Returns the tensor keys in these records that the first record did not have."""
-        found = survey.Survey("sagemaker")
+        key_survey = survey.Survey("sagemaker")
         try:
-            found.add(records, "A batch")
+            key_survey.add(records, "A batch")
         except DataError as error:
             raise DataReaderError(str(error)) from None
         known = {layout.key[:2] for layout in self._layouts.values()}
-        keys = (Key.of(s.group, s.name, s.kind) for s, _ in survey.from_json(found.to_json()))
+        keys = (
+            Key.of(seen.group, seen.name, seen.kind)
+            for seen, _ in survey.from_json(key_survey.to_json())
+        )
         return [key for key in keys if key.group != "strings" and key[:2] not in known]
 
 

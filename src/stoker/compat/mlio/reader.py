@@ -60,18 +60,22 @@ class _Job:
     schema: Schema | None = None
 
     def tasks(self, random: np.random.Generator) -> Generator[Callable[[], DecodedBatch]]:
-        """Yields an empty task that signals that the schema is known, then one for each batch."""
+        """Yields a task for each batch, after an empty one that signals the schema is known."""
         decoder, params = self.decoder, self.params
         with closing(decoder.instances(params.dataset)) as instances:
             chunks = order.skipped(instances, params.num_instances_to_skip)
-            first = next(chunks, None)
+            first_chunk = next(chunks, None)
             if self.schema is None:
-                where = decoder.describe(first, 0, params.dataset) if first else "The dataset"
-                record = first[:1].records if first else None
-                self.schema = decoder.schema(record, params.batch_size, where)
+                where = (
+                    decoder.describe(first_chunk, 0, params.dataset)
+                    if first_chunk
+                    else "The dataset"
+                )
+                first_record = first_chunk[:1].records if first_chunk else None
+                self.schema = decoder.schema(first_record, params.batch_size, where)
             yield partial(DecodedBatch, None, 0, [])
-            if first and self.schema:
-                for batch in order.batches(chain([first], chunks), params, random):
+            if first_chunk and self.schema:
+                for batch in order.batches(chain([first_chunk], chunks), params, random):
                     yield partial(decode_batch, decoder, self.schema, params, batch)
 
 

@@ -77,8 +77,8 @@ class S3Client:
         }
         self._options = {name: value for name, value in options.items() if value}
 
-    def _lister(self, **more: Any) -> Lister:
-        return Lister(self._options | more)
+    def _lister(self, **extra_options: Any) -> Lister:
+        return Lister(self._options | extra_options)
 
 
 class S3Object(CompressibleStore):
@@ -108,14 +108,14 @@ class S3Object(CompressibleStore):
         compression: Compression = Compression.INFER,
     ) -> None:
         super().__init__(f"{uri}@{version_id}" if version_id else uri, compression, uri)
-        self._client, self._uri = client, _checked(uri)
+        self._client, self._uri = client, _normalized_uri(uri)
         self._version = {"version_id": version_id} if version_id else {}
 
     def _open(self) -> InputStream:
         store = self._client._lister(**self._version).store
-        if (found := store.find(self._uri)) is None:
+        if (entry := store.find(self._uri)) is None:
             raise SourceNotFoundError(f"{self.id} does not exist.")
-        return FileStream(collect(store, [found], None).open(0))
+        return FileStream(collect(store, [entry], None).open(0))
 
 
 def list_s3_objects(
@@ -144,13 +144,15 @@ def list_s3_objects(
         ValueError: If a prefix is not an S3 URI, or unless exactly one of `uris` and `uri` is
             given.
     """
-    prefixes = [*map(_checked, as_list("uris", uris, uri))]
+    prefixes = [*map(_normalized_uri, as_list("uris", uris, uri))]
     listings = map(client._lister().starting_with, prefixes)
-    found = (name for names in listings for name in filter_and_sort(names, pattern, predicate))
-    return [S3Object(client, name, compression=compression) for name in found]
+    object_uris = (
+        name for names in listings for name in filter_and_sort(names, pattern, predicate)
+    )
+    return [S3Object(client, name, compression=compression) for name in object_uris]
 
 
-def _checked(uri: str) -> str:
+def _normalized_uri(uri: str) -> str:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     if not uri.startswith("s3://") or not bucket or ":" in bucket:
         raise OptionError("An S3 URI has the form s3://bucket/key.")

@@ -31,7 +31,7 @@ Predicate: TypeAlias = Callable[[str], bool]
 class Compression(Enum):
     """How a store is compressed.
 
-    `INFER` goes by the suffix. `GZIP` also reads zlib data and concatenated gzip members. Opening a
+    `INFER` uses the suffix. `GZIP` also reads zlib data and concatenated gzip members. Opening a
     store with `BZIP2` or `ZIP` raises `NotSupportedError`.
     """
 
@@ -210,18 +210,20 @@ def list_files(
         [<File imagenet/train-000.tar>]
     """
     roots = as_list("paths", paths, path)
-    found = (
+    file_paths = (
         name for root in roots for name in filter_and_sort(_files_under(root), pattern, predicate)
     )
-    return [File(name, memory_map, compression) for name in found]
+    return [File(name, memory_map, compression) for name in file_paths]
 
 
-def as_list(option: str, many: Any, one: Any) -> list[str]:
-    """Returns whichever argument was given as a list, since MLIO accepts two names for it."""
-    if (many is None) == (one is None):
+def as_list(option: str, plural: Any, singular: Any) -> list[str]:
+    """Returns as a list an argument that has two names in MLIO, such as `paths` and `path`."""
+    if (plural is None) == (singular is None):
         raise OptionError(f"Pass either {option} or {option[:-1]}.")
-    given = one if many is None else many
-    return [os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)]
+    given = singular if plural is None else plural
+    return [
+        os.fspath(item) for item in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]
 
 
 def filter_and_sort(

@@ -16,7 +16,7 @@ from stoker.runtime import check_stopped
 
 _READ_SIZE = 1 << 20
 _POLL_SECONDS = 0.05
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # Adding 32 makes zlib accept either header.
 
 
 # The result of `read(size)`. MLIO's class of this name offers only the buffer protocol.
@@ -44,8 +44,8 @@ class InputStream:
                 maximum number of bytes.
 
         Returns:
-            The number of bytes read, which is 0 at the end. For a number, a `MemorySlice` of the
-            bytes.
+            The number of bytes read, which is 0 at the end. If `buf` is a number, the result is
+            a `MemorySlice` of the bytes instead.
         """
         raise NotImplementedError
 
@@ -160,13 +160,13 @@ class FileStream(_Stream):
 
 
 class PipeStream(_Stream):
-    """Reads a FIFO. It polls briefly, so that a reader that is reset or freed can close it."""
+    """Reads a FIFO. It waits in short polls, so that it notices when its reader is stopped."""
 
     def __init__(self, path: str, timeout: float) -> None:
         self._path, self._timeout = path, timeout
         deadline = time.monotonic() + timeout
         while not os.path.exists(path):
-            self._check(deadline, "does not exist")
+            self._check_deadline(deadline, "does not exist")
             time.sleep(_POLL_SECONDS)
         self._file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         self._poll = select.poll()
@@ -176,10 +176,10 @@ class PipeStream(_Stream):
         deadline = time.monotonic() + self._timeout
         # A read reports the end of the stream until a writer connects, so poll first.
         while not self._poll.poll(1000 * _POLL_SECONDS) or (data := self._file.read(size)) is None:
-            self._check(deadline, "has sent nothing")
+            self._check_deadline(deadline, "has sent nothing")
         return data
 
-    def _check(self, deadline: float, problem: str) -> None:
+    def _check_deadline(self, deadline: float, problem: str) -> None:
         check_stopped()
         if time.monotonic() > deadline:
             raise TimeoutError(
@@ -197,32 +197,32 @@ class InflatedStream(_Stream):
 
     def __init__(self, source: InputStream, label: str) -> None:
         self._source, self._label = source, label
-        self._member: Any = None
+        self._decompressor: Any = None
         self._input = b""
 
     def _next(self, size: int) -> bytes:
         while True:
-            if self._member is None:
+            if self._decompressor is None:
                 self._input = self._input or read_some(self._source)
                 if not self._input:
                     return b""
-                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+                self._decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
             try:
-                data = self._member.decompress(self._input, size)
+                data = self._decompressor.decompress(self._input, size)
             except zlib.error as error:
-                raise self._damaged(str(error)) from None
-            if self._member.eof:
-                self._input, self._member = self._member.unused_data, None
+                raise self._inflate_error(str(error)) from None
+            if self._decompressor.eof:
+                self._input, self._decompressor = self._decompressor.unused_data, None
             elif data:
-                self._input = self._member.unconsumed_tail
+                self._input = self._decompressor.unconsumed_tail
             else:
                 self._input = read_some(self._source)
                 if not self._input:
-                    raise self._damaged("it is cut short")
+                    raise self._inflate_error("it is cut short")
             if data:
                 return data
 
-    def _damaged(self, problem: str) -> InflateError:
+    def _inflate_error(self, problem: str) -> InflateError:
         return InflateError(
             f"{self._label} is not a complete gzip or zlib stream ({problem}). Copy it again, or "
             "pass compression=Compression.NONE."

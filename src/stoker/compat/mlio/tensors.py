@@ -117,15 +117,17 @@ class DenseTensor(_Array, Tensor):
         copy: bool = True,
     ) -> DenseTensor:
         flat = _flat(data, copy)
-        steps = tuple(strides or row_major(shape))
-        spans = [step * (size - 1) for size, step in zip(shape, steps, strict=True)]
+        item_strides = tuple(strides or row_major(shape))
+        spans = [stride * (size - 1) for size, stride in zip(shape, item_strides, strict=True)]
         if min(shape, default=1) < 0 or (all(shape) and sum(map(abs, spans)) >= len(flat)):
             raise OptionError(
-                f"{len(flat)} item(s) cannot fill the shape {tuple(shape)} with strides {steps}."
+                f"{len(flat)} item(s) cannot fill the shape {tuple(shape)} "
+                f"with strides {item_strides}."
             )
-        first = -sum(span for span in spans if span < 0)
-        in_bytes = [step * flat.itemsize for step in steps]
-        return np.lib.stride_tricks.as_strided(flat[first:], shape, in_bytes).view(cls)
+        # With negative strides, the first element is not at the start of the buffer.
+        offset = -sum(span for span in spans if span < 0)
+        byte_strides = [stride * flat.itemsize for stride in item_strides]
+        return np.lib.stride_tricks.as_strided(flat[offset:], shape, byte_strides).view(cls)
 
     @property  # type: ignore[misc]
     def strides(self) -> tuple[int, ...]:
@@ -158,8 +160,8 @@ class CooTensor(Tensor):
     ) -> None:
         self.shape = tuple(shape)
         self.data = _flat(data, copy).view(DeviceArray)
-        self._coords = [_flat(one, copy).view(DeviceArray) for one in coords]
-        if [len(one) for one in self._coords] != [len(self.data)] * len(self.shape):
+        self._coords = [_flat(axis, copy).view(DeviceArray) for axis in coords]
+        if [len(axis) for axis in self._coords] != [len(self.data)] * len(self.shape):
             raise OptionError(
                 f"coords must be {len(self.shape)} buffer(s) of {len(self.data)} number(s) each."
             )
@@ -187,6 +189,7 @@ class CooTensor(Tensor):
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns the strides of a row-major array, counted in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -196,7 +199,7 @@ def coordinates(tensor: CooTensor) -> list[NDArray[Any]]:
 
 def dense(array: NDArray[Any]) -> DenseTensor:
     """Returns a view of an array as a tensor."""
-    return _typed(array).view(DenseTensor)
+    return _with_supported_dtype(array).view(DenseTensor)
 
 
 def padded(tensor: DenseTensor | CooTensor, rows: int) -> DenseTensor | CooTensor:
@@ -210,11 +213,11 @@ def padded(tensor: DenseTensor | CooTensor, rows: int) -> DenseTensor | CooTenso
 
 
 def _flat(data: Any, copy: bool) -> NDArray[Any]:
-    array = _typed(np.asarray(memoryview(data) if isinstance(data, bytes) else data))
+    array = _with_supported_dtype(np.asarray(memoryview(data) if isinstance(data, bytes) else data))
     return array.flatten() if copy else array.ravel()
 
 
-def _typed(array: NDArray[Any]) -> NDArray[Any]:
+def _with_supported_dtype(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind in "UT":
         return array.astype(object)
     if array.dtype.kind not in "iufO" or array.itemsize > 8:

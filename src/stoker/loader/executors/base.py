@@ -16,7 +16,7 @@ from stoker.runtime import Runtime
 
 @dataclass
 class TaskResult:
-    """The batches of one task, and what they cost. The prefetcher sizes later tasks by that."""
+    """The batches of one task, and their cost, from which the prefetcher sizes later tasks."""
 
     batches: list[RawBatch | Exception]
     seconds: float
@@ -38,7 +38,7 @@ class Executor(Protocol):
     def __init__(
         self, builder: BatchBuilder, transfer: DeviceTransfer, num_workers: int, profiler: Profiler
     ) -> None:
-        """Must not start any thread or process."""
+        """Stores the settings. It must not start any thread or process."""
 
     def start(self) -> Session: ...
 

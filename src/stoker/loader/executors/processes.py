@@ -15,7 +15,7 @@ from stoker.loader.transfer import DeviceTransfer
 
 
 class ProcessExecutor:
-    """Keeps its workers from a finished epoch to the next, and stops them if a loop ends early.
+    """Reuses its workers after a complete epoch, and stops them if a loop ends early.
 
     Loops that are open at the same time each get a pool of their own.
     """

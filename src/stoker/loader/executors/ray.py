@@ -60,7 +60,7 @@ class RayExecutor:
         self.ray = require("ray", "ray")
         self.builder, self.transfer = builder, transfer
         self.num_workers, self.profiler = num_workers, profiler
-        self._serialized: tuple[str, SerializedBuilder] | None = None  # The string is its ID.
+        self._serialized: tuple[str, SerializedBuilder] | None = None  # (ID, builder)
 
     def start(self) -> Session:
         if not self.ray.is_initialized():
@@ -101,7 +101,8 @@ class _RaySession:
                 f"{MAX_ATTEMPTS} Ray workers died on the step at position {task.start:,} of epoch "
                 f'{task.epoch}. See Ray\'s logs, or find the crash with executor="threads".'
             ) from error
-        # Arrays in the object store are read-only, and batches that the user keeps would fill it.
+        # Copy the arrays out of the object store. They are read-only there, and batches that the
+        # user keeps would fill it.
         result.buffers = [buffer.copy() for buffer in result.buffers]
         return transfer_result(self._builder.load_result(result), self._transfer, self._profiler)
 

@@ -46,7 +46,7 @@ class SerializedBuilder:
         except Exception as error:
             raise OptionError(
                 f"The dataset cannot be sent to a worker: {error}. A function given to map or "
-                "decode must not hold a lock, an open file or the like. Create it inside the "
+                "decode must not hold an object such as a lock or an open file. Create it in the "
                 'function, or use executor="threads".'
             ) from error
         self.payload, self._features, self._profiler = file.getvalue(), pickler.features, profiler
@@ -91,9 +91,9 @@ class TaskRunner(Runtime):
         file, buffers = io.BytesIO(), []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            if large := buffer.raw().nbytes >= _OUT_OF_BAND_BYTES:
+            if is_large := buffer.raw().nbytes >= _OUT_OF_BAND_BYTES:
                 buffers.append(buffer.raw())
-            return not large
+            return not is_large
 
         pickler = _ResultPickler(file, 5, keep_in_band)
         pickler.feature_indexes = self._feature_indexes
@@ -155,7 +155,7 @@ class _ResultPickler(cloudpickle.Pickler):
         if is_tensor(value):
             import torch
 
-            # torch pickles a copy of a tensor's whole storage; an array can be shared as it is.
+            # torch would copy the tensor's entire storage, whereas an array needs no copy.
             if type(value) is torch.Tensor:
                 with suppress(TypeError, RuntimeError):
                     return torch.from_numpy, (value.numpy(),)

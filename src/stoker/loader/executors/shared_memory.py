@@ -1,7 +1,7 @@
 """Passes task results between processes on one machine.
 
 Each result is written to its own anonymous file, whose descriptor is sent over a socket. The file
-is never written again. The kernel frees it with its last array, even if a process crashes.
+is never written again. The kernel frees it once no array refers to it, even after a crash.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ _ALIGNMENT = 64
 
 def send(channel: socket.socket, result: SerializedResult) -> None:
     with memory_file() as file:
-        spans, size = [], 0
+        spans, arrays_size = [], 0
         for buffer in result.buffers:
-            spans.append((size, len(buffer)))
-            size += file.write(buffer) + file.write(bytes(-len(buffer) % _ALIGNMENT))
+            spans.append((arrays_size, len(buffer)))
+            arrays_size += file.write(buffer) + file.write(bytes(-len(buffer) % _ALIGNMENT))
         file.write(np.array(spans, np.int64).tobytes())
         file.write(result.pickled)
         file.flush()
-        header = _HEADER.pack(size, len(spans), len(result.pickled))
+        header = _HEADER.pack(arrays_size, len(spans), len(result.pickled))
         socket.send_fds(channel, [header], [file.fileno()])
 
 
@@ -44,11 +44,13 @@ def receive(channel: socket.socket) -> SerializedResult | None:
         return None
     if not descriptors:
         raise OSError("Too many open files to receive a batch. Raise the limit (ulimit -n).")
-    size, count, pickle_size = _HEADER.unpack(header)
+    arrays_size, count, pickle_size = _HEADER.unpack(header)
     with open(descriptors[0], "rb") as file:
-        file.seek(size)
+        file.seek(arrays_size)
         spans = np.frombuffer(file.read(16 * count), np.int64).reshape(count, 2).tolist()
-        memory = np.frombuffer(map_private(file.fileno(), size) if size else b"", np.uint8)
+        memory = np.frombuffer(
+            map_private(file.fileno(), arrays_size) if arrays_size else b"", np.uint8
+        )
         return SerializedResult(
             file.read(pickle_size), [memory[start : start + length] for start, length in spans]
         )

@@ -84,12 +84,14 @@ class ThreadPool(Runtime):
     def spread(self, count: int, work: Callable[[int, int], object], grain: int = 1) -> None:
         if self._closed:
             raise Stopped
-        pieces = min(count // max(grain, 1), self._size * _PIECES_PER_THREAD)
-        if pieces <= 1:
+        num_pieces = min(count // max(grain, 1), self._size * _PIECES_PER_THREAD)
+        if num_pieces <= 1:
             work(0, count)
             return
         job = _ParallelJob(
-            work, [count * piece // pieces for piece in range(pieces + 1)], self._profiler.stage
+            work,
+            [count * piece // num_pieces for piece in range(num_pieces + 1)],
+            self._profiler.stage,
         )
         with self._changed:
             self._jobs.append(job)
@@ -140,7 +142,7 @@ class ThreadPool(Runtime):
             self._changed.wait_for(lambda: self._closed or self._jobs or self._tasks)
             if self._closed:
                 return False
-            # Whole tasks come first, because threads that split a task wait for its last piece.
+            # Prefer a new task to a piece, because a task that is shared waits for its last piece.
             if not self._tasks:
                 self._run_piece(self._jobs[0])
                 return True
@@ -157,6 +159,6 @@ class ThreadPool(Runtime):
 
 @atexit.register
 def _close_pools() -> None:
-    """Stops all threads. One that returns from native code during exit can abort the process."""
+    """Stops all threads, since one that leaves native code during exit can abort the process."""
     for pool in list(_pools):
         pool.close()

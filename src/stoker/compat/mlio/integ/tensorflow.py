@@ -32,7 +32,7 @@ def make_tf_dataset(data_reader: DataReader, features: Sequence[str], dtypes: Se
         dtypes: The TensorFlow dtype to which each of `features` is cast.
     """
     schema = data_reader.read_schema()
-    attributes = {one.name: one for one in schema.attributes} if schema else {}
+    attributes = {item.name: item for item in schema.attributes} if schema else {}
     signature = {}
     for name, dtype in zip(features, dtypes, strict=True):
         attribute = attributes.get(name)
