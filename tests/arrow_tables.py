@@ -27,30 +27,30 @@ TYPES = st.recursive(
 
 
 def random_value(type, random, nulls):
-    kinds = pa.types
-    if kinds.is_null(type) or random.random() < nulls:
+    arrow_types = pa.types
+    if arrow_types.is_null(type) or random.random() < nulls:
         return None
-    if kinds.is_struct(type):
+    if arrow_types.is_struct(type):
         return {part.name: random_value(part.type, random, nulls) for part in type}
-    if kinds.is_map(type):
+    if arrow_types.is_map(type):
         keys = range(random.integers(3))
         return [(f"k{key}", random_value(type.item_type, random, nulls)) for key in keys]
-    if kinds.is_nested(type):
+    if arrow_types.is_nested(type):
         count = getattr(type, "list_size", None) or random.integers(3)
         return [random_value(type.value_type, random, nulls) for _ in range(count)]
-    if kinds.is_integer(type):
+    if arrow_types.is_integer(type):
         dtype = np.dtype(str(type))
         return int(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, dtype=dtype))
-    if kinds.is_floating(type):
+    if arrow_types.is_floating(type):
         return random.normal()
-    if kinds.is_boolean(type):
+    if arrow_types.is_boolean(type):
         return bool(random.integers(2))
-    if kinds.is_temporal(type):
+    if arrow_types.is_temporal(type):
         return int(random.integers(80_000))
-    if kinds.is_decimal(type):
+    if arrow_types.is_decimal(type):
         return decimal.Decimal(int(random.integers(-(2**62), 2**62))).scaleb(-4)
-    if kinds.is_binary(type) or kinds.is_fixed_size_binary(type):
-        return random.bytes(3 if kinds.is_fixed_size_binary(type) else random.integers(5))
+    if arrow_types.is_binary(type) or arrow_types.is_fixed_size_binary(type):
+        return random.bytes(3 if arrow_types.is_fixed_size_binary(type) else random.integers(5))
     return str(random.choice(["", "null", "NA", "007", "żółw", "two\nlines"]))
 
 
@@ -66,16 +66,16 @@ def random_table(types, rows, seed, nulls=0.0):
 
 def expected(scalar):
     """Converts a pyarrow scalar to plain Python. Times become integers in their unit."""
-    kinds, type = pa.types, scalar.type
+    arrow_types, type = pa.types, scalar.type
     if not scalar.is_valid:
         return None
-    if kinds.is_dictionary(type):
+    if arrow_types.is_dictionary(type):
         return expected(scalar.value)
-    if kinds.is_struct(type):
+    if arrow_types.is_struct(type):
         return {part.name: expected(scalar[i]) for i, part in enumerate(type)}
-    if kinds.is_nested(type):
+    if arrow_types.is_nested(type):
         return [expected(item) for item in scalar.values]
-    return python(scalar.value if kinds.is_temporal(type) else scalar.as_py())
+    return python(scalar.value if arrow_types.is_temporal(type) else scalar.as_py())
 
 
 def expected_rows(table):
@@ -100,7 +100,7 @@ def rows_of(batch):
 
 
 def write_arrow(path, table, rows=None, stream=True, **options):
-    new = pa.ipc.new_stream if stream else pa.ipc.new_file
-    with new(str(path), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+    open_writer = pa.ipc.new_stream if stream else pa.ipc.new_file
+    with open_writer(str(path), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
         writer.write_table(table, rows)
     return path

@@ -51,7 +51,7 @@ def words_of(data, suffix):
 
 
 def entries(folder, pattern="*"):
-    """Returns the indexes or copies in a folder, without their locks and records."""
+    """Returns the indexes or copies in a folder, without their lock and metadata files."""
     return sorted(path for path in folder.glob(pattern) if not path.suffix)
 
 

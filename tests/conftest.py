@@ -51,8 +51,8 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real files written by other projects. It is kept outside this repository."""
-    beside = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("STOKER_TEST_DATA", beside))
+    default_folder = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("STOKER_TEST_DATA", default_folder))
     if not folder.is_dir():
         pytest.skip(f"no real sample files in {folder}; set STOKER_TEST_DATA")
     return folder

@@ -37,8 +37,8 @@ def run_job(folder, code, *arguments, ranks=None, fails=False):
         launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
         launcher += [f"--master-port={environment['MASTER_PORT']}"]
     command = [sys.executable, *launcher, "job.py", *map(str, arguments)]
-    done = subprocess.run(
+    result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=280
     )
-    assert (done.returncode != 0) == fails, done.stderr
+    assert (result.returncode != 0) == fails, result.stderr
     return [json.loads(line) for line in reports.read_text().splitlines()]

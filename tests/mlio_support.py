@@ -6,7 +6,7 @@ from stoker.compat import mlio
 
 
 def covers(*fields):
-    """Marks a test as showing the effect of these fields of the params classes."""
+    """Records which fields of the params classes a test covers."""
 
     def mark(test):
         test.fields = fields
@@ -39,8 +39,8 @@ class _ChunkedStream(mlio.InputStream):
 def params(stores, batch_size=100, **options):
     """Returns reader parameters. Text and bytes in `stores` become in-memory stores."""
     stores = stores if isinstance(stores, list) else [stores]
-    stores = [one.encode() if isinstance(one, str) else one for one in stores]
-    stores = [mlio.InMemoryStore(one) if isinstance(one, bytes) else one for one in stores]
+    stores = [store.encode() if isinstance(store, str) else store for store in stores]
+    stores = [mlio.InMemoryStore(store) if isinstance(store, bytes) else store for store in stores]
     return mlio.DataReaderParams(stores, batch_size, **options)
 
 

@@ -31,7 +31,7 @@ def encode(pixels, format="JPEG", orientation=None, **options):
     image = pixels if isinstance(pixels, PIL.Image.Image) else PIL.Image.fromarray(pixels)
     if orientation:
         options["exif"] = PIL.Image.Exif()
-        options["exif"][0x0112] = orientation
+        options["exif"][0x0112] = orientation  # This is the Orientation tag.
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
@@ -39,12 +39,12 @@ def encode(pixels, format="JPEG", orientation=None, **options):
 def jpeg(width, height, sampling="4:2:0", seed=0, noise=20, restart=0, **options):
     options["restart_marker_blocks"] = restart
     if sampling == "4:4:0":
-        # Pillow cannot write 4:4:0. A transposed 4:2:2 image has as many blocks, so patch its
-        # header.
+        # Pillow cannot write 4:4:0. A transposed 4:2:2 image has as many blocks, so patch the
+        # size and the sampling factors in its SOF0 segment.
         data = encode(scene(height, width, seed, noise), subsampling="4:2:2", **options)
-        at = data.index(b"\xff\xc0\x00\x11\x08") + 5
+        height_offset = data.index(b"\xff\xc0\x00\x11\x08") + 5
         frame = height.to_bytes(2) + width.to_bytes(2) + b"\x03\x01\x12"
-        return data[:at] + frame + data[at + 7 :]
+        return data[:height_offset] + frame + data[height_offset + 7 :]
     pixels = scene(width, height, seed, noise)
     if sampling == "grey":
         return encode(pixels[:, :, 0], **options)
@@ -140,6 +140,6 @@ def portable():
 def on_both_paths(work):
     """Calls `work` with and without AVX2, checks that the results agree, and returns one."""
     with portable():
-        plain = work()
-    np.testing.assert_array_equal(result := work(), plain, strict=True)
+        portable_result = work()
+    np.testing.assert_array_equal(result := work(), portable_result, strict=True)
     return result

@@ -33,7 +33,7 @@ def write_yaml(path, document):
 
 
 def prepare(folder, shards, config=CAPTIONS, splits=None, exclude=()):
-    """`shards` maps each tar's name to its members."""
+    """Writes the shards and Energon's metadata. `shards` maps each tar's name to its members."""
     counts = {}
     for name, members in shards.items():
         starts, end = {}, 0

@@ -72,6 +72,7 @@ def varint(number):
 
 
 def nested(number, *parts):
+    """Encodes a length-delimited protobuf field."""
     body = b"".join(parts)
     return varint(number << 3 | 2) + varint(len(body)) + body
 
@@ -85,7 +86,7 @@ def numbers(number, values, code, packed=True):
 
 
 def feature(values, packed=True):
-    """A tf.train.Feature of one value or a list. An empty list has no kind; an empty array has."""
+    """A tf.train.Feature of one value or a list. An empty list has no kind, unlike an array."""
     values = values if isinstance(values, list | np.ndarray) else [values]
     if isinstance(values, list) and not values:
         return b""
@@ -102,16 +103,21 @@ def entry(name, value, number=1):
 
 def example(features, lists=None, packed=True):
     """An Example or, with `lists`, a SequenceExample."""
-    context = nested(1, *(entry(name, feature(one, packed)) for name, one in features.items()))
+    context = nested(
+        1, *(entry(name, feature(values, packed)) for name, values in features.items())
+    )
     if lists is None:
         return context
-    steps = {name: [nested(1, feature(s, packed)) for s in one] for name, one in lists.items()}
-    return context + nested(2, *(entry(name, b"".join(one)) for name, one in steps.items()))
+    steps = {
+        name: [nested(1, feature(step, packed)) for step in values]
+        for name, values in lists.items()
+    }
+    return context + nested(2, *(entry(name, b"".join(values)) for name, values in steps.items()))
 
 
 def recordio_frame(record):
     """Frames a record, split into parts at each aligned magic number as MXNet does."""
-    cuts = [at for at in range(0, len(record), 4) if record[at : at + 4] == MAGIC]
+    cuts = [offset for offset in range(0, len(record), 4) if record[offset : offset + 4] == MAGIC]
     starts, stops = [0, *(cut + 4 for cut in cuts)], [*cuts, len(record)]
     flags = [1, *[2] * (len(cuts) - 1), 3] if cuts else [0]
     return b"".join(
@@ -124,7 +130,7 @@ def recordio_part(flag, data):
 
 
 def write_recordio(path, records, keys=None):
-    """With `keys`, the .idx is written too."""
+    """Writes a RecordIO file. With `keys`, it also writes the .idx file."""
     frames = list(map(recordio_frame, records))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(b"".join(frames))

@@ -54,15 +54,15 @@ def loader_of(root, name, **options):
 
 def rest_of(loader):
     """Returns values that identify each sample in the rest of an epoch."""
-    found = []
+    steps = []
     for batch in loader:
         arrays = [batch.ids, getattr(batch, "sources", None), getattr(batch, "source_ids", None)]
         if "segment_ids" in batch:
             arrays.append(batch["t"])
         if isinstance(batch.get("jpg"), dict):
             arrays += [batch["jpg"]["crop"], batch["jpg"]["flip"]]
-        found.append([array.tolist() for array in arrays if array is not None])
-    return found
+        steps.append([array.tolist() for array in arrays if array is not None])
+    return steps
 
 
 def write(root):

@@ -122,14 +122,13 @@ def comparable(value):
 def run_python(code, *arguments, python=sys.executable, **options):
     """Runs a script, asserts that it succeeds, and returns its standard output."""
     command = [python, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def extend_shutdown_timeout():
-    """For a script that checks for leftover threads. On a busy machine, a thread can take longer
-    to end than `close` normally waits."""
+    """Makes `close` wait longer for threads, which can be slow to end on a busy machine."""
     from stoker import runtime
 
     assert runtime.SHUTDOWN_TIMEOUT_SECONDS

@@ -47,9 +47,9 @@ NOT_CALLED |= {"LazyVideo"}
 def module_names():
     yield from ("stoker", "stoker.extend", "stoker.compat.mlio")
     for package in (stoker.compat, stoker.compat.mlio.integ):
-        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-            if not found.ispkg and found.name not in PRIVATE_MODULES:
-                yield found.name
+        for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            if not info.ispkg and info.name not in PRIVATE_MODULES:
+                yield info.name
 
 
 MODULES = list(module_names())
@@ -77,8 +77,12 @@ def module(request, monkeypatch):
 
 
 def exports(module):
-    own = (n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__)
-    return getattr(module, "__all__", None) or [name for name in own if name[0] != "_"]
+    defined_here = (
+        key
+        for key, value in vars(module).items()
+        if getattr(value, "__module__", "") == module.__name__
+    )
+    return getattr(module, "__all__", None) or [name for name in defined_here if name[0] != "_"]
 
 
 def members(path, cls):
@@ -98,13 +102,13 @@ def members(path, cls):
 
 def public_objects(module):
     """Returns each public name and member of a module, by its full path."""
-    found = {f"{module.__name__}.{name}": getattr(module, name) for name in exports(module)}
+    objects = {f"{module.__name__}.{name}": getattr(module, name) for name in exports(module)}
     if module is stoker:
-        found[LAZY_VIDEO] = pkgutil.resolve_name(LAZY_VIDEO)
-    for path, value in list(found.items()):
+        objects[LAZY_VIDEO] = pkgutil.resolve_name(LAZY_VIDEO)
+    for path, value in list(objects.items()):
         for member in members(path, value) if inspect.isclass(value) else ():
-            found[f"{path}.{member}"] = getattr(value, member, None)
-    return found
+            objects[f"{path}.{member}"] = getattr(value, member, None)
+    return objects
 
 
 def parameters(value):
@@ -114,18 +118,18 @@ def parameters(value):
             return None
     elif not inspect.isroutine(value) or not callable(value):
         return None
-    return [one for one in inspect.signature(value).parameters.values() if one.name != "self"]
+    return [item for item in inspect.signature(value).parameters.values() if item.name != "self"]
 
 
 def signature(value):
     """Returns the parameters and their defaults, or the members of an enumeration."""
     if inspect.isclass(value) and issubclass(value, enum.Enum):
         return f"({' | '.join(value.__members__)})"
-    if (found := parameters(value)) is None:
+    if (params := parameters(value)) is None:
         return ""
     # The default runtime is a private object.
-    found = [one.replace(default=...) if one.name == "runtime" else one for one in found]
-    return str(inspect.Signature([one.replace(annotation=one.empty) for one in found]))
+    params = [item.replace(default=...) if item.name == "runtime" else item for item in params]
+    return str(inspect.Signature([item.replace(annotation=item.empty) for item in params]))
 
 
 def reference_paths():
@@ -152,10 +156,11 @@ def test_the_public_signatures_are_frozen(module):
 def docstring_of(value):
     if not inspect.isclass(value):
         return value.__doc__ or ""
-    own = vars(value).get("__doc__") or ""
-    if own.startswith(f"{value.__name__}("):  # dataclass and NamedTuple write such a docstring.
+    class_doc = vars(value).get("__doc__") or ""
+    # dataclass and NamedTuple generate a docstring of this form.
+    if class_doc.startswith(f"{value.__name__}("):
         return ""
-    return own + "\n" + (getattr(vars(value).get("__init__"), "__doc__", None) or "")
+    return class_doc + "\n" + (getattr(vars(value).get("__init__"), "__doc__", None) or "")
 
 
 def test_every_docstring_describes_each_argument(module):

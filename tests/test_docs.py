@@ -50,10 +50,12 @@ def run_examples(page, monkeypatch):
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 exec(compile(padding + text, str(page), "exec"), vars(module))
         elif kind.startswith("console"):
-            for command, shown in re.findall(r"^\$ stoker (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
+            for command, expected_output in re.findall(
+                r"^\$ stoker (.*)\n((?:(?!\$ ).*\n)*)", text, re.M
+            ):
                 result = CliRunner().invoke(main, command, catch_exceptions=False)
                 assert result.exit_code == 0, result.output
-                assert not shown or result.stdout == shown, f"{page}:{line}"
+                assert not expected_output or result.stdout == expected_output, f"{page}:{line}"
 
 
 def pages_with_examples():
@@ -79,12 +81,12 @@ def test_the_tutorial_makes_its_output_and_pictures_in_an_empty_folder(
     pictures = re.findall(r"\]\(images/(.*?)\)", TUTORIAL.read_text())
     assert sorted(pictures) == sorted(path.name for path in tmp_path.glob("*.png"))
     for name in pictures:
-        shown, made = (
+        published, generated = (
             np.asarray(PIL.Image.open(folder / name).convert("RGB"), float)
             for folder in (TUTORIAL.parent / "images", tmp_path)
         )
         # Other versions of Pillow draw the captions slightly differently.
-        assert shown.shape == made.shape and np.abs(shown - made).mean() < 2, name
+        assert published.shape == generated.shape and np.abs(published - generated).mean() < 2, name
 
 
 @pytest.mark.peer
@@ -105,7 +107,7 @@ def anchors_of(page):
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def test_links_lead_somewhere():
+def test_every_link_has_a_target():
     broken = []
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose_of(page)):

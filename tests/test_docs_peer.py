@@ -15,12 +15,12 @@ from support import TF_PYTHON, run_python
 
 PAGE = Path(__file__).parents[1] / "docs" / "guides" / "migrating.md"
 TEXT = PAGE.read_text()
-BLOCK_CACHE = dict(
+CODE_BLOCKS = dict(
     re.findall(r"^## ([^\n]*)\n.*?^```text\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
 )
 COMMON = "MEAN, STD, rank, world_size = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0, 1\n"
 
-# What each block takes for granted, and around it, a check of what it gives.
+# Each program defines the names that a block uses, runs it at BLOCK, and checks the result.
 PROGRAMS = {
     "torch's DataLoader": """
         import torch.distributed as dist
@@ -67,7 +67,7 @@ PROGRAMS = {
         from tensorflow_datasets.core import visibility
         from tensorflow_datasets.core.utils import gcs_utils
 
-        # Else it looks for the name in catalogues on the internet.
+        # Otherwise it looks for the name in catalogues on the internet.
         gcs_utils._is_gcs_disabled = True
         visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
         crop_and_flip = lambda row: tf.image.resize(row["images"]["jpeg"], (224, 224))
@@ -93,7 +93,7 @@ PROGRAMS = {
 
 
 def test_every_block_has_a_program():
-    assert BLOCK_CACHE.keys() == PROGRAMS.keys() and len(BLOCK_CACHE) == TEXT.count("```text")
+    assert CODE_BLOCKS.keys() == PROGRAMS.keys() and len(CODE_BLOCKS) == TEXT.count("```text")
 
 
 @pytest.mark.peer
@@ -106,7 +106,7 @@ def test_other_loaders_blocks_run(loader, tmp_path, monkeypatch):
             shutil.rmtree(tmp_path / "coco" / ".nv-meta")
             fields = {"image": "jpg", "caption": "txt"}
             energon_prepare(tmp_path / "coco", "CaptioningSample", fields, "1,0,0")
-        code = COMMON + textwrap.dedent(PROGRAMS[loader]).replace("BLOCK", BLOCK_CACHE[loader])
+        code = COMMON + textwrap.dedent(PROGRAMS[loader]).replace("BLOCK", CODE_BLOCKS[loader])
         python = TF_PYTHON if loader == "TFDS" else sys.executable
         environment = job_environment() | {"HF_HUB_OFFLINE": "1"}
         run_python(code, python=python, cwd=tmp_path, env=environment)

@@ -25,20 +25,22 @@ def test_the_image_example_reports_throughput_and_errors(tmp_path):
 
 def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
     common = [write_shards(tmp_path, bad=[5]), "--size", 32, "--batch-size", 9, "--epochs", 2]
-    for name, more in (("whole", []), ("resumed", ["--stop-at", 4]), ("resumed", [])):
-        done = run("train_resnet.py", *common, "--checkpoint", tmp_path / f"{name}.pt", *more)
-        assert done.returncode == 0, done.stderr
-    whole, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
-    assert whole["step"] == resumed["step"] == 6
-    torch.testing.assert_close(whole["model"], resumed["model"], rtol=0, atol=0)
+    for name, extra_flags in (("whole", []), ("resumed", ["--stop-at", 4]), ("resumed", [])):
+        result = run(
+            "train_resnet.py", *common, "--checkpoint", tmp_path / f"{name}.pt", *extra_flags
+        )
+        assert result.returncode == 0, result.stderr
+    uninterrupted, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
+    assert uninterrupted["step"] == resumed["step"] == 6
+    torch.testing.assert_close(uninterrupted["model"], resumed["model"], rtol=0, atol=0)
 
 
 def test_a_language_model_learns_from_a_packed_blend_and_resumes_exactly(tmp_path):
     for name, steps in (("whole", 40), ("resumed", 17), ("resumed", 40)):
         options = ["--checkpoint", tmp_path / f"{name}.pt", "--steps", steps, "--weights", 2, 1]
-        done = run("train_language_model.py", *options)
-        assert done.returncode == 0, done.stderr
-    assert float(done.stdout.split("loss ")[1].split(",")[0]) < 2  # Guessing gives 5.5.
-    whole, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
-    assert whole["loader"] == resumed["loader"] and whole["loader"]["epoch"] == 1
-    torch.testing.assert_close(whole["model"], resumed["model"], rtol=0, atol=0)
+        result = run("train_language_model.py", *options)
+        assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split("loss ")[1].split(",")[0]) < 2  # Guessing gives 5.5.
+    uninterrupted, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
+    assert uninterrupted["loader"] == resumed["loader"] and uninterrupted["loader"]["epoch"] == 1
+    torch.testing.assert_close(uninterrupted["model"], resumed["model"], rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""Ctrl-C ends a wait even when the system hands the signal to another thread than the main one."""
+"""Ctrl-C ends a wait even if the signal is delivered to a thread other than the main one."""
 
 import textwrap
 from pathlib import Path

@@ -20,7 +20,7 @@ def empty_pool():
     "hold",
     [lambda a: a[5:9].T, lambda a: torch.from_numpy(a)[1], lambda a: a.view(np.uint8).data],
 )
-def test_memory_is_used_again_only_when_nothing_holds_it(hold, empty_pool):
+def test_memory_is_reused_only_when_nothing_refers_to_it(hold, empty_pool):
     array = memory.empty((512, 512), np.int32)
     address, held = array.ctypes.data, hold(array)
     assert address % 64 == 0

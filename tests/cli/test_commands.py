@@ -43,7 +43,7 @@ class Page(HTMLParser):
         import base64
         import io
 
-        sources = (found["src"] for tag, found in self.tags if tag == "img")
+        sources = (attributes["src"] for tag, attributes in self.tags if tag == "img")
         files = (
             base64.b64decode(source.removeprefix("data:image/png;base64,")) for source in sources
         )
@@ -57,18 +57,18 @@ def shards(tmp_path):
 
 def test_inspect_lists_splits_and_fields_and_its_python_runs(tmp_path, shards):
     write_shards(tmp_path / "val", count=6)
-    found = run_json("inspect", tmp_path)
-    assert (found["format"], found["splits"], found["rows"]) == (
+    output = run_json("inspect", tmp_path)
+    assert (output["format"], output["splits"], output["rows"]) == (
         "webdataset",
         {"train": 24, "val": 6},
         24,
     )
-    assert [(field["name"], field["value"]) for field in found["fields"]] == [
+    assert [(field["name"], field["value"]) for field in output["fields"]] == [
         ("__key__", "str"),
         ("jpg", "uint8[32, 48, 3]"),
         ("cls", "int64"),
     ]
-    exec(found["python"], names := {})
+    exec(output["python"], names := {})
     assert next(iter(names["loader"]))["jpg"].shape == (24, 3, 224, 224)
     assert "Splits  train (24), val (6)" in run("inspect", tmp_path).stdout
 
@@ -123,21 +123,23 @@ def test_audio_and_video_become_thumbnails(tmp_path):
     )
 
 
-def test_check_lists_what_open_then_excludes(tmp_path, shards):
+def test_check_writes_a_bad_row_list_that_open_can_exclude(tmp_path, shards):
     assert "0 of 24 rows are bad" in run("check", shards).stdout
     write_shards(tmp_path / "train", bad=[0, 13, 14, 23])
-    listed = tmp_path / "bad.json"
-    lines = run("check", shards, "-o", listed, code=1).stdout.splitlines()
+    bad_row_file = tmp_path / "bad.json"
+    lines = run("check", shards, "-o", bad_row_file, code=1).stdout.splitlines()
     assert re.search(r"train-001.tar, key '00013', field 'jpg': .*truncated", lines[1])
-    assert run_json("check", shards, "-o", listed, code=1) == json.loads(listed.read_text())
-    (batch,) = stoker.Loader(stoker.open(shards, exclude=listed), 24, shuffle=True)
+    assert run_json("check", shards, "-o", bad_row_file, code=1) == json.loads(
+        bad_row_file.read_text()
+    )
+    (batch,) = stoker.Loader(stoker.open(shards, exclude=bad_row_file), 24, shuffle=True)
     assert sorted(batch["cls"]) == [*range(1, 13), *range(15, 23)]
-    run("check", shards, "-O", f"exclude={listed}")
+    run("check", shards, "-O", f"exclude={bad_row_file}")
     with pytest.raises(stoker.DataError, match="rows of other data"):
-        stoker.open(write_shards(tmp_path / "other"), exclude=listed)
-    listed.write_text("[1, 2]")
+        stoker.open(write_shards(tmp_path / "other"), exclude=bad_row_file)
+    bad_row_file.write_text("[1, 2]")
     with pytest.raises(stoker.DataError, match="not a list that"):
-        stoker.open(shards, exclude=listed)
+        stoker.open(shards, exclude=bad_row_file)
 
 
 def test_excluding_keeps_the_lane_shuffle(tmp_path):
@@ -157,17 +159,17 @@ def test_excluding_keeps_the_lane_shuffle(tmp_path):
 def test_index_and_cache(shards, cache):
     (cache / "mine.txt").write_text("keep")
     assert run_json("index", shards)["rows"] == 24
-    offsets = run_json("cache")["bytes"]["indexes"]
+    index_bytes = run_json("cache")["bytes"]["indexes"]
     run("index", shards, "--jpeg")
-    assert run_json("cache", "--clear=expanded")["bytes"]["indexes"] > offsets > 0
+    assert run_json("cache", "--clear=expanded")["bytes"]["indexes"] > index_bytes > 0
     assert set(json.loads(run("cache", "--json", "--clear").stdout)["bytes"].values()) == {0}
     assert [path.name for path in cache.iterdir()] == ["mine.txt"]
 
 
 def test_bench(shards):
-    found = run_json("bench", shards, "--size", 16, "--seconds", 0, "--batch-size", 4)
-    assert found["samples_per_second"] > 0 and found["peak_memory_bytes"] > 10**7
-    assert list(found["stage_seconds"]) == ["read", "decode", "function", "transfer"]
+    output = run_json("bench", shards, "--size", 16, "--seconds", 0, "--batch-size", 4)
+    assert output["samples_per_second"] > 0 and output["peak_memory_bytes"] > 10**7
+    assert list(output["stage_seconds"]) == ["read", "decode", "function", "transfer"]
 
 
 @pytest.mark.parametrize(
@@ -211,16 +213,16 @@ def test_error_messages_suggest_flags_instead_of_keywords(tmp_path):
     assert run_json("inspect", path, "--format", "csv", "-O", "header=None")["rows"] == 2
 
 
-def test_a_tab_can_be_typed(tmp_path):
+def test_backslash_t_in_an_option_means_a_tab(tmp_path):
     (path := tmp_path / "x.csv").write_text("a,b\tc\nx,y\tz\n")
-    found = run_json("inspect", path, "-O", r"delimiter=\t")
-    assert [field["name"] for field in found["fields"]] == ["a,b", "c"]
+    output = run_json("inspect", path, "-O", r"delimiter=\t")
+    assert [field["name"] for field in output["fields"]] == ["a,b", "c"]
 
 
 def test_inspect_looks_inside_lists_of_dicts(tmp_path):
     (path := tmp_path / "x.jsonl").write_text('{"turns": [{"role": "user", "n": 1}]}\n')
-    found = {field["name"]: field["value"] for field in run_json("inspect", path)["fields"]}
-    assert found == {"turns[].role": "str", "turns[].n": "int64"}
+    output = {field["name"]: field["value"] for field in run_json("inspect", path)["fields"]}
+    assert output == {"turns[].role": "str", "turns[].n": "int64"}
 
 
 def test_a_bad_sample_is_mentioned_once(tmp_path, caplog):
@@ -256,10 +258,12 @@ REAL_SOURCES = [
 def test_every_command_on_every_kind_of_real_source(shared, tmp_path, source):
     path, *flags = source.split()
     source = [shared / path, *flags]
-    found = run_json("inspect", *source)
-    exec(found["python"], names := {})
-    assert len(next(iter(names["loader"])).ids) == min(found["rows"], 32)
-    assert run_json("index", *source)["rows"] == run_json("check", *source)["rows"] == found["rows"]
+    output = run_json("inspect", *source)
+    exec(output["python"], names := {})
+    assert len(next(iter(names["loader"])).ids) == min(output["rows"], 32)
+    assert (
+        run_json("index", *source)["rows"] == run_json("check", *source)["rows"] == output["rows"]
+    )
     assert run_json("bench", *source, "--seconds", 0, "--batch-size", 2)["left_out"] == 0
     for name in ("x.png", "x.html"):
         assert run_json("preview", *source, "-n", 3, "-o", tmp_path / name)["bad"] == 0

@@ -41,7 +41,7 @@ def test_commands(sources, command):
     assert is_harmless(result.output)
 
 
-def test_a_line_feed_in_a_name_starts_no_line_of_the_table(tmp_path):
+def test_a_line_feed_in_a_field_name_is_escaped(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"a\nRows    99": 1}))
     assert "\nRows    99" not in CliRunner().invoke(main, ["inspect", str(path)]).output
 

@@ -165,9 +165,11 @@ def test_both_packages_resume_between_epochs(tmp_path, package, saved_without_ca
 def test_a_callback_that_the_user_passes_is_the_only_one(run):
     from stoker.compat.lightning import LoaderCallback
 
-    own = LoaderCallback()
-    assert run(shuffled(), max_epochs=2, callbacks=[own]) == steps_of([0, 1])
-    assert [one for one in run.trainer.callbacks if isinstance(one, LoaderCallback)] == [own]
+    user_callback = LoaderCallback()
+    assert run(shuffled(), max_epochs=2, callbacks=[user_callback]) == steps_of([0, 1])
+    assert [item for item in run.trainer.callbacks if isinstance(item, LoaderCallback)] == [
+        user_callback
+    ]
 
 
 @pytest.mark.parametrize("reload", [0, 1])
@@ -202,7 +204,7 @@ def test_a_loader_that_starts_inside_an_epoch_finishes_it_and_is_validated(run, 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
 @pytest.mark.parametrize("step", [2, 5])
-def test_epochs_stay_whole_when_the_steps_change_size(run, batch_size, step):
+def test_epochs_stay_complete_when_the_batch_size_changes(run, batch_size, step):
     first = run(shuffled(), max_epochs=1)[:step]
     second = run(shuffled(10, batch_size), step, max_epochs=2)
     for epoch in range(2):
@@ -211,10 +213,10 @@ def test_epochs_stay_whole_when_the_steps_change_size(run, batch_size, step):
 
 
 def test_loaders_of_different_lengths_resume(run):
-    whole = run([shuffled(4), shuffled()], max_epochs=3)
-    assert [(epoch, ids) for epoch, _, ids in whole] == steps_of(range(3))
+    uninterrupted = run([shuffled(4), shuffled()], max_epochs=3)
+    assert [(epoch, ids) for epoch, _, ids in uninterrupted] == steps_of(range(3))
     for step in (3, 5, 7):
-        assert run([shuffled(4), shuffled()], step, max_epochs=3) == whole[step:]
+        assert run([shuffled(4), shuffled()], step, max_epochs=3) == uninterrupted[step:]
 
 
 def test_reloaded_loaders_may_hold_other_data_in_each_epoch(run):
@@ -222,12 +224,12 @@ def test_reloaded_loaders_may_hold_other_data_in_each_epoch(run):
         return shuffled(4 + 2 * epoch)
 
     options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
-    whole = run(growing, **options)
-    assert whole == [step for e in range(3) for step in steps_of([e], count=4 + 2 * e)]
+    uninterrupted = run(growing, **options)
+    assert uninterrupted == [step for e in range(3) for step in steps_of([e], count=4 + 2 * e)]
     run(growing, **options | {"max_epochs": 2})
     run.trainer.save_checkpoint(run.folder / "end.ckpt")
     for name, step in [(2, 2), (3, 3), ("end", 5)]:
-        assert run(growing, name, **options) == whole[step:]
+        assert run(growing, name, **options) == uninterrupted[step:]
     with pytest.raises(stoker.StateError, match="other data"):
         run(shuffled(12), "end", max_epochs=3)
 

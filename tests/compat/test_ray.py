@@ -46,8 +46,8 @@ def test_ragged_nested_and_null_fields(read):
 
     source = read(numbers(7).map(extend), batch_size=3, override_num_blocks=2)
     assert source.count() == 7
-    found = [(list(row["run"]), row["pair"], row["odd"]) for row in source.take_all()]
-    assert found == [([*range(x + 1)], {"a": x, "b": "t"}, x if x % 2 else None) for x in range(7)]
+    actual = [(list(row["run"]), row["pair"], row["odd"]) for row in source.take_all()]
+    assert actual == [([*range(x + 1)], {"a": x, "b": "t"}, x if x % 2 else None) for x in range(7)]
 
 
 def test_the_ray_train_example_resumes_on_fewer_workers(read, tmp_path):

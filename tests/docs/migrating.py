@@ -1,4 +1,4 @@
-"""Data as Energon, Hugging Face and TFDS leave it, and a click log."""
+"""Datasets in the layouts of Energon, Hugging Face and TFDS, and a click log."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The shards on the tests' S3 server, and the variables that lead to it."""
+"""Uploads the shards to the tests' S3 server, and points the AWS variables at it."""
 
 from servers import s3
 

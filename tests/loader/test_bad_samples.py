@@ -23,7 +23,7 @@ from support import comparable, numbers, ranks, write_shards
     st.sampled_from([None, 5]),
     st.data(),
 )
-def test_good_rows_come_once_and_ranks_take_equal_steps(
+def test_each_good_row_appears_once_and_ranks_take_equal_steps(
     count, size, world, on_error, last, block, draw
 ):
     bad = draw.draw(st.sets(st.integers(0, count - 1), max_size=count - 1))
@@ -136,7 +136,7 @@ def test_network_import_and_memory_errors_in_a_function_are_never_skipped(error)
         list(stoker.Loader(numbers(4).map(fetch), 4, on_error="skip"))
 
 
-def test_a_samples_dead_link_is_skipped():
+def test_an_http_404_in_a_function_is_a_bad_sample():
     def fetch(row):
         if row["x"] == 2:
             raise HTTPError("link", 404, "Not Found", {}, None)

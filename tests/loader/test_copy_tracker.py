@@ -146,9 +146,9 @@ def test_other_child_processes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "clone", [copy.copy, copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))]
+    "clone", [copy.copy, copy.deepcopy, lambda original: pickle.loads(pickle.dumps(original))]
 )
-def test_a_copy_within_a_process_is_a_loader_of_its_own(clone):
+def test_a_copy_within_a_process_is_independent(clone):
     loader = stoker.Loader(numbers(24), 3, shuffle=True)
     cloned = clone(loader)
     assert rows(dataloader(lambda: loader, 1)) == rows(dataloader(lambda: cloned, 1))

@@ -72,8 +72,10 @@ def test_each_row_once_and_equal_steps(count, size, world, last, shuffle, thread
 def test_resume_on_any_world_size_gives_the_same_values(count, old, new, last, block, make, draw):
     data = make(count, block=block)
     first = ranks(data, *old[:2], threads=old[2], shuffle=True, seed=3, last=last)
-    whole = stoker.Loader(data, 1000, shuffle=True, seed=3, lanes=first[0].state_dict()["lanes"])
-    expected = samples([list(whole)])
+    reference = stoker.Loader(
+        data, 1000, shuffle=True, seed=3, lanes=first[0].state_dict()["lanes"]
+    )
+    expected = samples([list(reference)])
     stop = draw.draw(st.integers(0, len(first[0]) - 1))
     before = samples([list(islice(loader, stop)) for loader in first])
     states = [json.dumps(loader.state_dict()) for loader in first]
@@ -84,7 +86,7 @@ def test_resume_on_any_world_size_gives_the_same_values(count, old, new, last, b
     rest = [list(loader) for loader in second]
     assert len({len(epoch) for epoch in rest}) == 1
     assert before + samples(rest, len(before)) == expected
-    assert samples([list(loader) for loader in second]) == samples([list(whole)])
+    assert samples([list(loader) for loader in second]) == samples([list(reference)])
 
 
 @pytest.fixture(scope="module")
@@ -125,27 +127,27 @@ def test_each_random_operation_has_its_own_numbers():
     assert len({*batch["noise"], *batch["more"]}) == 40
 
 
-def test_one_tar_feeds_four_ranks_eight_different_samples_each(tmp_path):
+def test_a_single_shard_is_divided_evenly_among_ranks(tmp_path):
     data = stoker.open(write_shards(tmp_path, count=32, shards=1)).select_columns("cls")
     shares = [np.concatenate([b["cls"] for b in one]) for one in ranks(data, 4, 4, shuffle=True)]
     assert [len(share) for share in shares] == [8] * 4
     assert sorted(np.concatenate(shares)) == list(range(32))
 
 
-def test_state_after_three_of_twelve_gives_the_other_nine():
-    whole, first, second = (stoker.Loader(numbers(12), 1, shuffle=True) for _ in range(3))
+def test_resuming_yields_the_remaining_batches():
+    reference, first, second = (stoker.Loader(numbers(12), 1, shuffle=True) for _ in range(3))
     list(islice(first, 3))
     second.load_state_dict(first.state_dict())
-    assert comparable(list(second)) == comparable(list(whole)[3:])
+    assert comparable(list(second)) == comparable(list(reference)[3:])
 
 
 @pytest.mark.parametrize("last", ["short", "drop", "pad"])
-def test_state_after_the_last_batch_starts_a_whole_epoch(last):
+def test_a_state_after_the_last_batch_resumes_at_the_next_epoch(last):
     loader = stoker.Loader(numbers(10), 3, shuffle=True, last=last)
-    inside = [loader.state_dict() for _ in loader][-1]
-    assert inside == loader.state_dict()
+    final_state = [loader.state_dict() for _ in loader][-1]
+    assert final_state == loader.state_dict()
     resumed = stoker.Loader(numbers(10), 3, last=last)
-    resumed.load_state_dict(inside)
+    resumed.load_state_dict(final_state)
     following = list(resumed)
     assert len(following) == len(loader) and comparable(following) == comparable(list(loader))
 
@@ -159,8 +161,8 @@ def test_a_remainder_too_small_for_the_new_world_size_is_dropped():
 
 
 def test_break_and_set_epoch():
-    loader, whole = (stoker.Loader(numbers(12), 2, shuffle=True) for _ in range(2))
-    epochs = [comparable(list(whole)) for _ in range(4)]
+    loader, reference = (stoker.Loader(numbers(12), 2, shuffle=True) for _ in range(2))
+    epochs = [comparable(list(reference)) for _ in range(4)]
     assert comparable(next(iter(loader))) == epochs[0][0]
     loader.set_epoch(0)
     assert comparable(list(loader)) == epochs[0][1:]
@@ -169,7 +171,7 @@ def test_break_and_set_epoch():
     assert comparable(list(loader)) == epochs[3]
 
 
-def test_a_state_loaded_inside_a_loop_takes_effect_at_once():
+def test_a_state_loaded_inside_a_loop_takes_effect_immediately():
     loader = stoker.Loader(numbers(6), 1)
     batches = iter(loader)
     next(batches)

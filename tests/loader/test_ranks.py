@@ -125,7 +125,9 @@ def test_a_wrong_process_group_is_refused(options):
         stoker.Loader(numbers(4), 1, **options)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda original: pickle.loads(pickle.dumps(original))]
+)
 def test_a_copy_of_a_running_loader_continues_from_its_position(clone):
     loader = stoker.Loader(numbers(20), 3, shuffle=True)
     running = iter(loader)
@@ -215,7 +217,7 @@ def test_slurm_cpu_masks_set_the_number_of_threads(launch, monkeypatch, masks, o
     ],
 )
 def test_wrappers_between_the_launcher_and_a_pinned_rank(launch, variables, wrappers):
-    """This process is the launcher and has 48 cores. All that it starts are pinned to 12."""
+    """This process is the launcher and has 48 cores. Its descendants are pinned to 12."""
     code = """if True:
         import sys
         from stoker.loader import cores

@@ -22,7 +22,7 @@ def state_of(data):
     return loader.state_dict()
 
 
-def test_moved_files_and_other_decoding_are_the_same_data(tmp_path):
+def test_a_state_survives_moved_files_and_changed_decoding(tmp_path):
     state = state_of(stoker.open(write_shards(tmp_path / "a")))
     shutil.move(tmp_path / "a", tmp_path / "b")
     os.utime(tmp_path / "b" / "train-000.tar", (0, 0))
@@ -46,7 +46,7 @@ def test_other_data_is_refused(tmp_path):
             load(state_of(saved), other)
 
 
-def test_one_selection_has_one_identity():
+def test_equivalent_selections_have_the_same_identity():
     data = numbers(10)
     spellings = range(2, 8, 2), [2, 4, 6], slice(2, 7, 2), [-8, -6, -4]
     assert len({state_of(data.select(rows))["identity"] for rows in spellings}) == 1

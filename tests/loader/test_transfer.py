@@ -46,9 +46,9 @@ def test_a_missing_image_stays_none(tmp_path):
 def test_normalize_on_device_is_refused_where_it_would_change_values(data):
     floats = data.decode(jpg=stoker.Image(**NORMALIZATION))
     mixed = stoker.blend([floats, data.decode(jpg=stoker.Image(dtype="float32"))])
-    for wrong in (data, floats.map(lambda row: row), mixed, floats.with_format("numpy")):
+    for unsupported in (data, floats.map(lambda row: row), mixed, floats.with_format("numpy")):
         with pytest.raises(ValueError, match="normalize_on_device needs"):
-            stoker.Loader(wrong, 2, normalize_on_device=True)
+            stoker.Loader(unsupported, 2, normalize_on_device=True)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -61,7 +61,7 @@ def test_a_missing_gpu_is_a_clear_error(data):
 @pytest.mark.parametrize("executor", ["threads", "processes"])
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_memory_is_not_reused_while_a_slow_trainer_still_needs_it(data, executor, own_stream):
-    """The trainer's stream runs far behind the loop, which drops each batch at once."""
+    """The trainer's stream runs far behind the loop, which drops each batch immediately."""
     data = data.select([row % 24 for row in range(960)])
     data = data.decode(jpg=stoker.Image(size=224, crop="random"))
     expected = [int(batch["jpg"].sum()) for batch in stoker.Loader(data, 16)]
@@ -76,8 +76,8 @@ def test_memory_is_not_reused_while_a_slow_trainer_still_needs_it(data, executor
 @pytest.mark.gpu
 def test_images_are_decoded_into_pinned_memory_on_a_side_stream(data):
     def observe(batch):
-        side = torch.cuda.current_stream() != torch.cuda.default_stream()
-        return {"seen": [[batch["jpg"].is_pinned(), side]] * len(batch["cls"])}
+        on_side_stream = torch.cuda.current_stream() != torch.cuda.default_stream()
+        return {"seen": [[batch["jpg"].is_pinned(), on_side_stream]] * len(batch["cls"])}
 
     data = data.decode(jpg=stoker.Image(size=8)).map(observe, batched=True)
     assert all(batch["seen"].all() for batch in stoker.Loader(data, 8, device="cuda"))

@@ -20,8 +20,10 @@ def cast(format, value, dtype=None):
 @FORMATS
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e4m3fn"])
 def test_an_integer_is_exact_or_an_error(format, dtype):
-    near = [2**bits + step for bits in (4, 8, 11, 16, 24, 53, 62) for step in (-32, -1, 0, 1, 2)]
-    for number in [*near, *(-number for number in near), -(2**63), 50257]:
+    boundary_values = [
+        2**bits + step for bits in (4, 8, 11, 16, 24, 53, 62) for step in (-32, -1, 0, 1, 2)
+    ]
+    for number in [*boundary_values, *(-number for number in boundary_values), -(2**63), 50257]:
         with np.errstate(over="ignore"):
             fits = float(np.array(float(number)).astype(dtype)) == number
         if fits:
@@ -80,18 +82,18 @@ def test_bfloat16_through_the_views():
     firsts = data.map(lambda row: {"x": row["x"][0]})
     assert next(iter(stoker.Loader(firsts.bucket("x"), 2))).ids.tolist() == [1, 0]
     floats = stoker.open({"x": [0.5]})
-    short, long = (floats.decode(x=stoker.Value(name)) for name in ("bfloat16", "float16"))
-    assert comparable(stoker.blend([short, long])["x"]) == ("float32", (2,), [0.5, 0.5])
-    kept = short.with_format("torch", keep_dtypes=True)
+    bfloat16s, float16s = (floats.decode(x=stoker.Value(name)) for name in ("bfloat16", "float16"))
+    assert comparable(stoker.blend([bfloat16s, float16s])["x"]) == ("float32", (2,), [0.5, 0.5])
+    kept = bfloat16s.with_format("torch", keep_dtypes=True)
     assert kept["x"].dtype == kept[0]["x"].dtype == torch.bfloat16
-    assert short.with_format("jax")["x"].dtype == ml_dtypes.bfloat16
+    assert bfloat16s.with_format("jax")["x"].dtype == ml_dtypes.bfloat16
 
 
 def test_a_bfloat16_image_from_a_function_gets_the_channel_order_of_the_format(tmp_path):
     data = stoker.open(write_tar(tmp_path / "x.tar", {"a.jpg": picture()}))
-    halved = data.with_format("torch").map(lambda row: {"jpg": row["jpg"].bfloat16()})
+    as_bfloat16 = data.with_format("torch").map(lambda row: {"jpg": row["jpg"].bfloat16()})
     for format in ("numpy", "jax"):
-        pixels = halved.with_format(format)[0]["jpg"]
+        pixels = as_bfloat16.with_format(format)[0]["jpg"]
         assert pixels.dtype == ml_dtypes.bfloat16 and pixels.tolist() == data[0]["jpg"].tolist()
 
 

@@ -56,6 +56,6 @@ def test_a_batch_waits_once_and_its_sources_live_until_then(calls):
     assert calls == [("copy", True, True)] * 3 + [("wait", 3)]
 
 
-def test_outside_a_loader_a_copy_is_complete_at_once(calls):
+def test_a_copy_outside_a_loader_is_synchronous(calls):
     stoker.open({"a": [1]}).with_format("torch", device="cuda")[0]
     assert calls == [("copy", False, False)]

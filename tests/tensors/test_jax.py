@@ -28,7 +28,7 @@ def test_stored_dtypes_are_kept_where_jax_has_them():
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "int64"}])
-def test_integers_never_wrap_round(options):
+def test_integer_overflow_is_an_error(options):
     with pytest.raises(stoker.DataError, match=r"does not fit int32.*jax_enable_x64"):
         stoker.open({"x": [2**40]}).with_format("jax", **options)[0]
 

@@ -26,7 +26,7 @@ def formatted(value, **options):
 )
 def test_dtypes(stored, default):
     data = stoker.open({"x": np.ones((40, 2), stored)})
-    for options, want in [
+    for options, expected in [
         ({}, default),
         ({"keep_dtypes": True}, stored),
         ({"dtype": torch.bfloat16}, "bfloat16"),
@@ -34,11 +34,11 @@ def test_dtypes(stored, default):
     ]:
         view = data.with_format("torch", **options)
         values = [view[0]["x"], view["x"], *(batch["x"] for batch in stoker.Loader(view, 4))]
-        assert {value.dtype for value in values} == {getattr(torch, want)}
+        assert {value.dtype for value in values} == {getattr(torch, expected)}
         assert all(value.flatten().tolist() == [1] * value.numel() for value in values)
 
 
-def test_integers_never_wrap_round():
+def test_integer_overflow_is_an_error():
     data = stoker.open({"x": np.array([1, 2**63], np.uint64)})
     with pytest.raises(
         stoker.DataError, match=r"'x': 9223372036854775808 does not fit int64.*keep"
@@ -102,7 +102,7 @@ def test_images_are_channels_first_and_unscaled():
     assert formatted(PIL.Image.new("RGB", (5, 4))).shape == (3, 4, 5)
 
 
-def test_keywords_reach_every_tensor():
+def test_options_apply_to_every_tensor():
     result = formatted([np.ones(2), np.ones(1, bool), np.datetime64(0, "s")], device="meta")
     assert {tensor.device.type for tensor in result} == {"meta"}
     assert formatted(np.ones(1), requires_grad=True).requires_grad

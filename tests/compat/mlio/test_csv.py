@@ -23,15 +23,15 @@ def table(stores, **options):
 def types(stores, **options):
     example = read(stores, **options)
     assert [tensor.shape[1:] for tensor in example] == [(1,)] * len(example)
-    found = [attribute.data_type for attribute in example.schema.attributes]
-    assert found == [tensor.data_type for tensor in example]
-    return found
+    data_types = [attribute.data_type for attribute in example.schema.attributes]
+    assert data_types == [tensor.data_type for tensor in example]
+    return data_types
 
 
 def test_types_come_from_the_first_row():
     text = f"007,01.5,-1,{2**63},{2**64},1e3,x,,true,2024-01-31\n1,1,1,1,1,1,1,1,1,1\n"
-    wanted = [T.INT64, T.FLOAT64, T.INT64, T.UINT64, T.FLOAT64, T.FLOAT64, *[T.STRING] * 4]
-    assert types(text, header_row_index=None) == wanted
+    expected = [T.INT64, T.FLOAT64, T.INT64, T.UINT64, T.FLOAT64, T.FLOAT64, *[T.STRING] * 4]
+    assert types(text, header_row_index=None) == expected
 
 
 @pytest.mark.parametrize("row", ["1.5,1", "1,inf", "1,", ",", "1", "1,1,1", '1,"1', f"{2**63},1"])
@@ -72,16 +72,16 @@ def test_a_column_must_pass_both_filters(caplog):
 
 
 @covers("default_data_type", "column_types", "column_types_by_index")
-def test_name_beats_index_beats_default():
+def test_types_by_name_override_types_by_index_and_the_default():
     assert types(
         "a,b,c\n1,2,3\n",
         column_types={"a": T.STRING},
         column_types_by_index={0: T.INT8, 1: T.INT8},
         default_data_type=T.FLOAT32,
     ) == [T.STRING, T.INT8, T.FLOAT32]
-    for wrong in ({"column_types": {"b": T.INT8}}, {"column_types_by_index": {1: T.INT8}}):
+    for invalid in ({"column_types": {"b": T.INT8}}, {"column_types_by_index": {1: T.INT8}}):
         with pytest.raises(ValueError, match="column_types"):
-            read("a\n1\n", **wrong)
+            read("a\n1\n", **invalid)
 
 
 @pytest.mark.parametrize("kind", T)
@@ -156,9 +156,9 @@ def test_long_fields(caplog):
     text, handling = "a\nxyz\nabcdef\n", mlio.MaxFieldLengthHandling
     with pytest.raises(mlio.InvalidInstanceError, match=r"line 3.*max_field_length"):
         read(text, max_field_length=3)
-    for warnings, how in enumerate([handling.TRUNCATE, handling.TRUNCATE_WARN]):
-        found = table(text, max_field_length=3, max_field_length_handling=how)
-        assert found == {"a": ["xyz", "abc"]} and len(caplog.records) == warnings
+    for warnings, mode in enumerate([handling.TRUNCATE, handling.TRUNCATE_WARN]):
+        actual = table(text, max_field_length=3, max_field_length_handling=mode)
+        assert actual == {"a": ["xyz", "abc"]} and len(caplog.records) == warnings
 
 
 @covers("max_line_length")
@@ -171,8 +171,8 @@ def test_long_lines():
 @covers("parser_options", "nan_values")
 def test_nan_values():
     options = mlio.ParserParams(nan_values={"?", ""})
-    found = table("a,b\n1.5,x\n?,?\n,\n", parser_options=options)
-    np.testing.assert_equal(found, {"a": [1.5, np.nan, np.nan], "b": ["x", "?", ""]})
+    actual = table("a,b\n1.5,x\n?,?\n,\n", parser_options=options)
+    np.testing.assert_equal(actual, {"a": [1.5, np.nan, np.nan], "b": ["x", "?", ""]})
     with pytest.raises(mlio.InvalidInstanceError, match="INT64 has no NaN"):
         read("a\n1\n?\n", parser_options=options)
 
@@ -184,11 +184,11 @@ def test_number_base():
 
 def test_real_files(shared):
     plain = shared / "csv/ml-io/test.csv"
-    found = table(mlio.File(plain), header_row_index=None)
-    wanted = np.loadtxt(plain, int, delimiter=",")
-    assert wanted.shape == (3, 4) and [*found.values()] == wanted.T.tolist()
+    actual = table(mlio.File(plain), header_row_index=None)
+    expected = np.loadtxt(plain, int, delimiter=",")
+    assert expected.shape == (3, 4) and [*actual.values()] == expected.T.tolist()
     cyrillic = mlio.File(shared / "csv/ml-io/test_iso8859_5.csv")
     with pytest.raises(mlio.InvalidInstanceError, match="col_3"):
         read(cyrillic)
-    found = table(cyrillic, encoding="ISO-8859-5")["col_3"]
-    assert len(found) == 2 and "Д" in found
+    actual = table(cyrillic, encoding="ISO-8859-5")["col_3"]
+    assert len(actual) == 2 and "Д" in actual

@@ -78,8 +78,8 @@ def test_an_empty_dataset_has_no_schema_and_no_examples():
 def test_the_last_example(handling, caplog):
     reader = csv_reader(numbered_lines(4, 1), 3, last_example_handling=handling)
     tails = {"NONE": [([4], 0)], "DROP": [], "PAD": [([4, 0, 0], 2)]}
-    found = [(np.ravel(example[0]).tolist(), example.padding) for example in reader]
-    assert found == [([1, 2, 3], 0), *tails[handling.name.removesuffix("_WARN")]]
+    actual = [(np.ravel(example[0]).tolist(), example.padding) for example in reader]
+    assert actual == [([1, 2, 3], 0), *tails[handling.name.removesuffix("_WARN")]]
     assert len(caplog.records) == handling.name.endswith("WARN")
 
 
@@ -88,8 +88,8 @@ def test_the_last_example(handling, caplog):
 def test_bad_examples(handling, caplog):
     reader = csv_reader("1\nx\n3\n4\n5\n6\n", 3, bad_example_handling=handling)
     first = [] if handling.name.startswith("SKIP") else [([1, 3, 0], 1)]
-    found = [(np.ravel(example[0]).tolist(), example.padding) for example in reader]
-    assert found == [*first, ([4, 5, 6], 0)]
+    actual = [(np.ravel(example[0]).tolist(), example.padding) for example in reader]
+    assert actual == [*first, ([4, 5, 6], 0)]
     assert len(caplog.records) == handling.name.endswith("WARN")
 
 
@@ -131,10 +131,10 @@ def test_warnings_for_each_bad_instance(warn, caplog):
 )
 def test_the_order_is_skip_limit_shard_sample(skip, limit, shards, index, percent, step, size):
     index %= max(shards, 1)
-    wanted = list(range(470))[skip:][:limit][index :: max(shards, 1)]
+    expected = list(range(470))[skip:][:limit][index :: max(shards, 1)]
     if percent:
-        blocks = [wanted[start : start + 100] for start in range(0, len(wanted), 100)]
-        wanted = [row for block in blocks for row in block[: percent * len(block) // 100]]
+        blocks = [expected[start : start + 100] for start in range(0, len(expected), 100)]
+        expected = [row for block in blocks for row in block[: percent * len(block) // 100]]
     reader = csv_reader(
         [
             ChunkedStore(numbered_lines(70).encode(), step),
@@ -148,7 +148,7 @@ def test_the_order_is_skip_limit_shard_sample(skip, limit, shards, index, percen
         sample_ratio=percent and percent / 100,
     )
     assert batches(reader) == [
-        wanted[start : start + size] for start in range(0, len(wanted), size)
+        expected[start : start + size] for start in range(0, len(expected), size)
     ]
 
 
@@ -171,8 +171,8 @@ def test_the_window_bounds_how_early_a_row_can_come(window):
     stores = (ChunkedStore(numbered_lines(300).encode(), step) for step in (11, 200, 10_000))
     order, *others = (values(csv_reader(store, **options)) for store in stores)
     assert others == [order, order] and sorted(order) == list(range(300))
-    earliest = max(row - position for position, row in enumerate(order))
-    assert earliest == window - 1 if 0 < window <= 10 else earliest > 200
+    max_advance = max(row - position for position, row in enumerate(order))
+    assert max_advance == window - 1 if 0 < window <= 10 else max_advance > 200
 
 
 @covers("reshuffle_each_epoch")
@@ -202,7 +202,7 @@ def test_examples_are_prefetched_up_to_the_depth(depth):
 
 @covers("num_parallel_reads")
 @pytest.mark.parametrize("count", [1, 3])
-def test_num_parallel_reads_threads_read_at_once(count):
+def test_num_parallel_reads_sets_the_number_of_concurrent_reads(count):
     barrier, seen = threading.Barrier(count, timeout=60), set()
 
     def on_open():
@@ -252,15 +252,15 @@ def test_params_are_copied_and_checked_when_a_reader_is_made():
     first = mlio.TextLineReader(settings)
     settings.batch_size = 4
     assert [len(list(reader)) for reader in (first, mlio.TextLineReader(settings))] == [2, 1]
-    for wrong in (
+    for invalid in (
         {"batch_size": 0},
         {"sample_ratio": 1.0},
         {"shard_index": 2, "num_shards": 2},
         {"num_instances_to_skip": -1},
         {"bad_example_handling": "skip"},
     ):
-        with pytest.raises(ValueError, match=next(iter(wrong))):
-            csv_reader("1\n", **wrong)
+        with pytest.raises(ValueError, match=next(iter(invalid))):
+            csv_reader("1\n", **invalid)
 
 
 def test_text_lines():

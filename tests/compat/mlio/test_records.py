@@ -16,7 +16,7 @@ PAD = {"bad_example_handling": mlio.BadExampleHandling.PAD}
 
 
 def framed(*features, **others):
-    return b"".join(recordio_frame(sagemaker_record(one, **others)) for one in features)
+    return b"".join(recordio_frame(sagemaker_record(record, **others)) for record in features)
 
 
 def protobuf(stores, batch_size=100, **options):
@@ -90,11 +90,11 @@ def test_damaged_framing_raises_after_the_good_records(tail):
 
 @covers("image_dimensions")
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_the_centre_is_cut_with_offsets_rounded_down(format):
+def test_the_centre_crop_rounds_its_offsets_down(format):
     data = encode(scene(43, 27), format)
-    found = images([data, data], (3, 20, 32), to_rgb=True)
-    assert found.dtype == np.uint8
-    assert np.array_equal(found, [np.array(opened(data))[3:23, 5:37]] * 2)
+    actual = images([data, data], (3, 20, 32), to_rgb=True)
+    assert actual.dtype == np.uint8
+    assert np.array_equal(actual, [np.array(opened(data))[3:23, 5:37]] * 2)
     grey = images(data, (1, 20, 32))[0, :, :, 0]
     assert np.abs(grey - np.array(opened(data, "L"), int)[3:23, 5:37]).max() <= 2
     with pytest.raises(mlio.InvalidInstanceError, match="image_dimensions"):
@@ -107,12 +107,12 @@ def test_the_centre_is_cut_with_offsets_rounded_down(format):
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_resize_scales_the_shorter_edge(format):
     data = encode(scene(67, 40), format)
-    wanted = np.array(opened(data).resize((33, 20), Image.BILINEAR), int)[1:18, 7:25]
-    assert np.abs(images(data, (3, 17, 18), resize=20, to_rgb=True)[0] - wanted).max() <= 2
+    expected = np.array(opened(data).resize((33, 20), Image.BILINEAR), int)[1:18, 7:25]
+    assert np.abs(images(data, (3, 17, 18), resize=20, to_rgb=True)[0] - expected).max() <= 2
 
 
 @covers("to_rgb")
-def test_channels_are_bgr_unless_asked():
+def test_channels_are_bgr_unless_to_rgb_is_set():
     pixels = np.full((2, 2, 4), (10, 20, 30, 40), np.uint8)
     data = encode(pixels, "PNG")
     assert images(data, (3, 1, 1)).ravel().tolist() == [30, 20, 10]
@@ -127,9 +127,9 @@ def test_image_records():
     data = encode(scene(16, 16), "JPEG")
     records = [image_record(data, 1.0), b"short", image_record(data, [1.0, 2.0])]
     frames = b"".join(map(recordio_frame, records))
-    found = images(frames, (3, 16, 16), PAD, image_frame=mlio.ImageFrame.RECORDIO)
-    one = images(data, (3, 16, 16))[0]
-    assert np.array_equal(found, [one, one, one * 0])
+    actual = images(frames, (3, 16, 16), PAD, image_frame=mlio.ImageFrame.RECORDIO)
+    image = images(data, (3, 16, 16))[0]
+    assert np.array_equal(actual, [image, image, image * 0])
     with pytest.raises(mlio.InvalidInstanceError):
         images(frames, (3, 16, 16))
 
@@ -142,8 +142,8 @@ def test_real_images(shared):
     png = shared / "images/ml-io/test_image_0.png"
     assert np.array_equal(images(mlio.File(png), (4, 113, 112), to_rgb=True)[0], Image.open(png))
     record = mlio.File(shared / "recordio/ml-io/test_image_0.rec")
-    found = images(record, (3, 100, 100), image_frame=mlio.ImageFrame.RECORDIO, **options)
-    assert found.shape == (1, 100, 100, 3) and found.any()
+    actual = images(record, (3, 100, 100), image_frame=mlio.ImageFrame.RECORDIO, **options)
+    assert actual.shape == (1, 100, 100, 3) and actual.any()
 
 
 @pytest.mark.parametrize(
@@ -167,9 +167,9 @@ def test_real_sparse_records(shared):
     stores = mlio.list_files(shared / "recordio/sagemaker-xgboost", "*/sparse_edge_cases/*")
     assert len(stores) == 5
     for store in stores:
-        found = to_coo_matrix(protobuf(store).read_example()["values"]).toarray()
-        wanted = stoker.open(store.id, format="recordio")[:]["values"].toarray()
-        assert len(found) == 3 and np.array_equal(found, wanted)
+        actual = to_coo_matrix(protobuf(store).read_example()["values"]).toarray()
+        expected = stoker.open(store.id, format="recordio")[:]["values"].toarray()
+        assert len(actual) == 3 and np.array_equal(actual, expected)
 
 
 def test_a_real_corrupt_file_raises_every_time(shared):

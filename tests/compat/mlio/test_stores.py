@@ -35,7 +35,7 @@ def test_files_and_their_streams(tmp_path, mapped):
         lines(mlio.File(tmp_path / "absent", mapped))
 
 
-def test_the_names_that_programs_probe_for(tmp_path):
+def test_capability_checks_and_memory_slices(tmp_path):
     assert mlio.supports_s3() and mlio.supports_image_reader()
     (tmp_path / "a").write_bytes(b"one two")
     for store in (mlio.InMemoryStore(b"one two"), mlio.File(str(tmp_path / "a"), False)):
@@ -44,10 +44,10 @@ def test_the_names_that_programs_probe_for(tmp_path):
 
 
 def test_compression(tmp_path):
-    long = "x" * 3_000_000
-    data = gzip.compress(b"a\n") + gzip.compress(long.encode())
+    long_line = "x" * 3_000_000
+    data = gzip.compress(b"a\n") + gzip.compress(long_line.encode())
     (path := tmp_path / "a.GZ").write_bytes(data)
-    assert lines(mlio.File(path)) == ["a", long]
+    assert lines(mlio.File(path)) == ["a", long_line]
     assert lines(mlio.InMemoryStore(zlib.compress(b"a\n"), GZIP)) == ["a"]
     for damaged in (data[:-3], b"plain text"):
         with pytest.raises(mlio.InflateError):
@@ -173,7 +173,9 @@ def test_s3_versions(s3, s3_server):
     admin.put_bucket_versioning(**bucket, VersioningConfiguration={"Status": "Enabled"})
     old, _ = (admin.put_object(**bucket, Key="a", Body=body) for body in (b"old", b"newer"))
     client = mlio.S3Client(KEY, SECRET, endpoint_url=s3.url)
-    stores = [mlio.S3Object(client, "s3://versioned/a", one) for one in (old["VersionId"], "")]
+    stores = [
+        mlio.S3Object(client, "s3://versioned/a", version) for version in (old["VersionId"], "")
+    ]
     assert lines(stores) == ["old", "newer"]
 
 

@@ -46,8 +46,8 @@ def test_tensors_from_buffers():
     copied, shared = (mlio.DenseTensor([2, 3], data, copy=copy) for copy in (True, False))
     data[0] = 9
     assert (copied[0, 0], shared[0, 0], shared.data_type) == (0, 9, mlio.DataType.FLOAT32)
-    turned = mlio.DenseTensor([2, 3], bytes(range(6)), strides=[-1, 2])
-    assert turned.tolist() == [[1, 3, 5], [0, 2, 4]] and turned.strides == (-1, 2)
+    strided = mlio.DenseTensor([2, 3], bytes(range(6)), strides=[-1, 2])
+    assert strided.tolist() == [[1, 3, 5], [0, 2, 4]] and strided.strides == (-1, 2)
     with pytest.raises(ValueError):
         mlio.DenseTensor([7], data)
     with pytest.raises(ValueError):
@@ -61,8 +61,8 @@ def test_numpy_and_scipy():
         (for_numpy.to_tensor, for_numpy.as_numpy, False),
         (for_numpy.as_tensor, for_numpy.to_numpy, False),
     ):
-        back = unwrap(wrap(source))
-        assert np.array_equal(back, source) and np.shares_memory(back, source) == shares
+        round_trip = unwrap(wrap(source))
+        assert np.array_equal(round_trip, source) and np.shares_memory(round_trip, source) == shares
     row = mlio.CooTensor([3], [5.0], [[2]])
     again = for_scipy.to_tensor(for_scipy.to_coo_matrix(row))
     assert for_scipy.to_coo_matrix(again).toarray().tolist() == [[0, 0, 5]]

@@ -29,8 +29,8 @@ def images(folder, bad=()):
     return stoker.open(write_shards(folder, 41, 3, bad)).decode(jpg=image)
 
 
-def comparable(batches):
-    """Like `plain`, but fast for images."""
+def comparable_images(batches):
+    """Like `comparable`, but fast for images."""
     return [
         (
             comparable({**b, "jpg": np.asarray(b["jpg"]).tobytes()}),
@@ -54,10 +54,10 @@ def test_same_bytes_as_threads_and_batches_share_no_memory(executor, tmp_path, o
     )
     options = {"on_error": on_error, "rank": 1, "world_size": 2}
     batches = load_epochs(data, 3, executor=executor, **options)
-    assert comparable(batches) == comparable(load_epochs(data, 3, **options))
-    kept = comparable(batches[1:])
+    assert comparable_images(batches) == comparable_images(load_epochs(data, 3, **options))
+    kept = comparable_images(batches[1:])
     batches[0]["jpg"][:] = 0
-    assert comparable(batches[1:]) == kept
+    assert comparable_images(batches[1:]) == kept
 
 
 def test_torch_tensors_from_a_function(executor, tmp_path):
@@ -67,7 +67,7 @@ def test_torch_tensors_from_a_function(executor, tmp_path):
 
     data = images(tmp_path).with_format("torch").map(convert, batched=True)
     with stoker.Loader(data, 8, executor=executor, threads=1) as loader:
-        assert comparable(loader) == comparable(stoker.Loader(data, 8))
+        assert comparable_images(loader) == comparable_images(stoker.Loader(data, 8))
 
 
 def test_resume_break_and_stage_times(executor):
@@ -91,9 +91,9 @@ def test_worker_crashes_do_not_change_the_batches(executor, tmp_path):
         return {}
 
     data = images(tmp_path)
-    assert comparable(load_epochs(data.map(die_once), executor=executor)) == comparable(
-        load_epochs(data.map(dict))
-    )
+    assert comparable_images(
+        load_epochs(data.map(die_once), executor=executor)
+    ) == comparable_images(load_epochs(data.map(dict)))
     assert len(list(tmp_path.glob("died-*"))) == 3
 
 
@@ -112,7 +112,9 @@ def test_killing_workers_does_not_change_the_batches(executor, tmp_path):
             del batch["pid"]
             batches.append(batch)
     assert killed
-    assert comparable(batches) == comparable(load_epochs(images(tmp_path).map(dict), 2))
+    assert comparable_images(batches) == comparable_images(
+        load_epochs(images(tmp_path).map(dict), 2)
+    )
 
 
 def test_a_batch_that_kills_every_worker_ends_the_loop_at_its_step(executor, tmp_path):
@@ -132,20 +134,20 @@ def test_a_batch_that_kills_every_worker_ends_the_loop_at_its_step(executor, tmp
 
 
 def test_errors_keep_their_class_record_and_traceback(executor):
-    class OwnError(Exception):
+    class CustomError(Exception):
         pass
 
     class UnpicklableError(Exception):
         def __init__(self, one, two):
             super().__init__(f"{one} and {two}")
 
-    def complain(row):
-        raise OwnError("mine") if row["x"] == 0 else UnpicklableError("this", "that")
+    def raise_error(row):
+        raise CustomError("mine") if row["x"] == 0 else UnpicklableError("this", "that")
 
-    with pytest.raises(OwnError, match=r"(?s)mine.*given to map.*in complain"):
-        list(stoker.Loader(numbers(1).map(complain), 1, executor=executor))
+    with pytest.raises(CustomError, match=r"(?s)mine.*given to map.*in raise_error"):
+        list(stoker.Loader(numbers(1).map(raise_error), 1, executor=executor))
     with pytest.raises(stoker.StokerError, match="UnpicklableError: this and that"):
-        list(stoker.Loader(numbers(2).select([1]).map(complain), 1, executor=executor))
+        list(stoker.Loader(numbers(2).select([1]).map(raise_error), 1, executor=executor))
 
 
 def test_unpicklable_functions_and_results_raise_clear_errors(executor):
