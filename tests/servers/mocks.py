@@ -24,7 +24,7 @@ class Mock(Loopback):
     """A server for `objects`. `log` holds the path and the headers of each request.
 
     `intercept` is called first with each request's handler. It returns a status, headers and a body
-    to answer with, or None. `extra` holds additional headers for every object.
+    to answer with, or None. `extra` holds headers to add to every object.
     """
 
     def __init__(self, handler, objects):
@@ -63,10 +63,10 @@ class Web(Handler):
             return self.reply(404)
         headers = {"ETag": f'"{_etag(data)}"', "Last-Modified": _DATE, "x-goog-generation": "1"}
         headers = {name: text for name, text in (headers | self.server.extra).items() if text}
-        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
-        if not (asked and self.ranged):
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if not (byte_range and self.ranged):
             return self.reply(200, headers, data)
-        start, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
+        start, last = int(byte_range[1]), min(int(byte_range[2]), len(data) - 1)
         if start > last:
             return self.reply(416)
         headers["Content-Range"] = f"bytes {start}-{last}/{len(data)}"

@@ -69,17 +69,19 @@ class Proxy(Loopback):
     def __init__(self, port, latency=0.0):
         super().__init__(_Relay)
         self.upstream, self.latency = port, latency
-        self.fault = lambda seen: None
+        self.fault = lambda request: None
         self.log = []
 
     @property
     def downloaded(self):
-        return sum(seen.sent for seen in self.downloads)
+        return sum(request.sent for request in self.downloads)
 
     @property
     def downloads(self):
         """The requests for objects' bytes."""
-        return [seen for seen in self.log if seen.method == "GET" and "?" not in seen.path]
+        return [
+            request for request in self.log if request.method == "GET" and "?" not in request.path
+        ]
 
 
 class _Relay(Handler):
@@ -90,9 +92,9 @@ class _Relay(Handler):
 
     def relay(self):
         proxy = self.server
-        seen = LoggedRequest(self.command, self.path, self.headers["Range"])
-        proxy.log.append(seen)
-        fault = seen.fault = proxy.fault(seen)
+        request = LoggedRequest(self.command, self.path, self.headers["Range"])
+        proxy.log.append(request)
+        fault = request.fault = proxy.fault(request)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         time.sleep(proxy.latency)
         if fault in ("500", "503"):
@@ -112,7 +114,7 @@ class _Relay(Handler):
             length, pieces = length or len(data), [data[: len(data) // 2] if fault else data]
         self.start(reply.status, headers, length)
         for piece in pieces:
-            seen.sent += len(piece)
+            request.sent += len(piece)
             self.wfile.write(piece)
         if fault:
             self.fail(fault)

@@ -1,4 +1,4 @@
-"""A real S3 server: SeaweedFS if `scripts/setup-s3` has installed it, and else moto's."""
+"""A real S3 server: SeaweedFS if `scripts/setup-s3` has installed it, and otherwise moto."""
 
 import contextlib
 import json
@@ -54,8 +54,8 @@ class Server:
 
     def signed(self, url):
         """A web address for an object, for clients that know nothing of S3."""
-        where = {"Bucket": BUCKET, "Key": url.removeprefix(f"s3://{BUCKET}/")}
-        return self.client.generate_presigned_url("get_object", where)
+        parameters = {"Bucket": BUCKET, "Key": url.removeprefix(f"s3://{BUCKET}/")}
+        return self.client.generate_presigned_url("get_object", parameters)
 
     def folder(self):
         """The URL of a new, empty folder."""
@@ -93,25 +93,29 @@ def running():
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
         port, *others = (reserved_port() for _ in range(8))
         moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        command = _seaweed(weed, Path(folder), [port, *others]) if weed else moto
+        command = _seaweed_command(weed, Path(folder), [port, *others]) if weed else moto
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             server = Server(port, "SeaweedFS" if weed else "moto")
-            _wait(server, process, log)
+            _wait_until_ready(server, process, log)
             yield server
         finally:
             process.kill()
             process.wait()
 
 
-def _seaweed(weed, folder, ports):
+def _seaweed_command(weed, folder, ports):
     identity = {
         "name": "test",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    names = [f"{p}.port{g}" for p in ("s3", "master", "volume", "filer") for g in ("", ".grpc")]
+    names = [
+        f"{service}.port{suffix}"
+        for service in ("s3", "master", "volume", "filer")
+        for suffix in ("", ".grpc")
+    ]
     flags = dict(zip(names, ports, strict=True)) | {
         "dir": folder,
         "ip": "127.0.0.1",
@@ -129,7 +133,7 @@ def _seaweed(weed, folder, ports):
     return [weed, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
 
 
-def _wait(server, process, log):
+def _wait_until_ready(server, process, log):
     from botocore.exceptions import BotoCoreError, ClientError
 
     deadline = time.monotonic() + 120

@@ -41,7 +41,7 @@ def test_threads_share_one_load_but_not_its_failure(fails):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_does_not_wait_for_its_parents_load():
+def test_a_forked_child_does_not_wait_for_a_load_in_its_parent():
     started, done = threading.Event(), threading.Event()
     key = object()
     thread = threading.Thread(

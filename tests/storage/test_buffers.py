@@ -19,7 +19,7 @@ def collector_off():
     gc.enable()
 
 
-def test_the_buffer_of_a_read_is_freed_at_once(tmp_path, collector_off):
+def test_the_buffer_of_a_read_is_freed_immediately(tmp_path, collector_off):
     files = locate([str(write(tmp_path, "txt"))])
     buffer = weakref.ref(files.read_whole(np.array([0, 0])).data)
     assert buffer() is None

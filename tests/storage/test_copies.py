@@ -62,7 +62,7 @@ def test_a_recoded_copy_and_its_record_are_checked_too(tmp_path, cache):
             assert stoker.open(path, encoding="utf-16")["text"] == WORDS
 
 
-def test_damaged_pieces_of_a_row_group_are_written_again(tmp_path, cache, monkeypatch):
+def test_the_damaged_copy_of_a_large_row_group_is_written_again(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 12)
     pq.write_table(pa.table({"n": range(3000)}), path := tmp_path / "a.parquet")
     data = stoker.open(path)
@@ -94,17 +94,17 @@ def test_a_new_version_replaces_its_copy_without_listing_the_cache(tmp_path, cac
 @pytest.mark.parametrize("executor", ["threads", "processes"])
 def test_a_run_survives_clearing_the_cache(tmp_path, cache, executor):
     parts = [compressed(tmp_path, "jsonl"), write(tmp_path, "jsonl")]
-    data, seen = stoker.open(parts), []
+    data, words = stoker.open(parts), []
     shutil.rmtree(cache)
     with stoker.Loader(data, 20, shuffle=True, executor=executor, threads=2) as loader:
         for batch in loader:
-            seen += batch["word"]
-            if len(seen) % 100 == 0:
+            words += batch["word"]
+            if len(words) % 100 == 0:
                 assert CliRunner().invoke(main, ["cache", "--clear"]).exit_code == 0
-    assert sorted(seen) == sorted(WORDS * 2)
+    assert sorted(words) == sorted(WORDS * 2)
 
 
-def test_clearing_the_cache_while_entries_are_written(tmp_path, cache, monkeypatch):
+def test_the_cache_can_be_cleared_while_entries_are_written(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(compression, "check_stopped", lambda: shutil.rmtree(cache, True))
     assert stoker.open(compressed(tmp_path, "tar"))["txt"] == WORDS
 
@@ -123,7 +123,7 @@ def test_a_writer_whose_lock_was_cleared_publishes_only_its_own_bytes(cache):
     assert path.read_bytes() == b"second"
 
 
-def test_a_copy_is_not_restored_from_other_data(tmp_path, cache):
+def test_a_copy_is_not_restored_from_a_changed_original(tmp_path, cache):
     (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a\nbb\n", 0))
     data = stoker.open(path)
     overwrite(path, gzip.compress(b"bb\na\n", 0))
@@ -135,17 +135,17 @@ def test_a_copy_is_not_restored_from_other_data(tmp_path, cache):
 def test_the_copy_of_a_pipe_survives_clearing_and_is_replaced_if_damaged(tmp_path, cache):
     os.mkfifo(pipe := tmp_path / "pipe")
 
-    def opened():
+    def open_pipe():
         threading.Thread(target=pipe.write_text, args=["\n".join(WORDS)]).start()
         return stoker.open(pipe, format="text")
 
-    data = opened()
+    data = open_pipe()
     (unused := cache / "pipes" / "of-an-ended-run").touch()
     assert CliRunner().invoke(main, ["cache", "--clear"]).exit_code == 0
     assert data["text"] == WORDS and not unused.exists()
     (copy,) = entries(cache / "pipes")
     overwrite(copy, flipped(copy.read_bytes(), 50))
-    assert opened()["text"] == WORDS
+    assert open_pipe()["text"] == WORDS
 
 
 @pytest.mark.parametrize("codec", ["bz2", "xz", "zst"])
@@ -173,6 +173,7 @@ def test_files_that_are_opened_together_share_the_expansion_limit(tmp_path, cach
 
 def test_zstd_with_long_windows_and_skippable_frames(tmp_path, cache):
     def frame(text, window_log):
+        """Returns a zstd frame with the given window size and one uncompressed block."""
         block = (len(text) << 3 | 1).to_bytes(3, "little") + text
         return b"\x28\xb5\x2f\xfd\x00" + bytes([window_log - 10 << 3]) + block
 
@@ -180,9 +181,9 @@ def test_zstd_with_long_windows_and_skippable_frames(tmp_path, cache):
     content = skippable + frame(b"a\n", 28) + frame(b"b\n", 31) + skippable
     (path := tmp_path / "a.txt.zst").write_bytes(content)
     assert stoker.open(path)["text"] == ["a", "b"]
-    (empty := tmp_path / "b.txt.zst").touch()
-    (nothing := tmp_path / "c.txt.gz").write_bytes(gzip.compress(b""))
-    assert stoker.open([path, empty, nothing])["text"] == ["a", "b"]
+    (empty_zstd := tmp_path / "b.txt.zst").touch()
+    (empty_gzip := tmp_path / "c.txt.gz").write_bytes(gzip.compress(b""))
+    assert stoker.open([path, empty_zstd, empty_gzip])["text"] == ["a", "b"]
     for broken in (content[:-12], content + b"trailing bytes"):
         path.write_bytes(broken)
         with pytest.raises(stoker.DataError, match="not a whole zstd file"):

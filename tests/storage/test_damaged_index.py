@@ -35,8 +35,8 @@ def test_a_flipped_bit_changes_no_row(tmp_path, cache, suffix):
     assert words_of(stoker.open(path), suffix) == WORDS
     (index,) = entries(cache / "indexes")
     intact = index.read_bytes()
-    for at in [*range(0, len(intact), len(intact) // 12), len(intact) - 1, len(intact) - 13]:
-        replace_bytes(index, flipped(intact, at))
+    for offset in [*range(0, len(intact), len(intact) // 12), len(intact) - 1, len(intact) - 13]:
+        replace_bytes(index, flipped(intact, offset))
         assert words_of(stoker.open(path), suffix) == WORDS
 
 
@@ -56,16 +56,18 @@ def test_damaged_lengths_and_pack_plans_change_no_pack(tmp_path, cache):
     expected = comparable(stoker.open(path).pack("t", 16)[:])
     derived = [path for path in entries(cache / "indexes") if not path.name.startswith("jsonl")]
     assert len(derived) == 2
-    for at in (0, 5000, 9000):
+    for offset in (0, 5000, 9000):
         for index in derived:
-            replace_bytes(index, flipped(index.read_bytes(), at))
+            replace_bytes(index, flipped(index.read_bytes(), offset))
         assert comparable(stoker.open(path).pack("t", 16)[:]) == expected
 
 
 def test_only_the_blocks_in_use_are_checked_and_only_once(squares, monkeypatch):
     pickled, checked, checksums = pickle.dumps(squares()), [], _native.block_checksums
     monkeypatch.setattr(
-        _native, "block_checksums", lambda data, at: checked.extend(at) or checksums(data, at)
+        _native,
+        "block_checksums",
+        lambda data, blocks: checked.extend(blocks) or checksums(data, blocks),
     )
     index, positions = pickle.loads(pickled), np.array([[3, 300_000], [-1, 4]])
     for _ in range(2):
@@ -98,9 +100,9 @@ def test_a_shared_index_is_repaired_for_all_machines(tmp_path, cache):
     stoker.open(path, index_dir=index_dir)
     (entry,) = index_dir.iterdir()
     intact = entry.read_bytes()
-    for at in (0, 2000):
+    for offset in (0, 2000):
         shutil.rmtree(cache)
-        replace_bytes(entry, flipped(intact, at))
+        replace_bytes(entry, flipped(intact, offset))
         assert stoker.open(path, index_dir=index_dir)["text"] == WORDS
         assert entry.read_bytes() == intact
 
@@ -124,7 +126,9 @@ def test_a_damaged_index_in_a_read_only_index_dir_is_rebuilt_once_per_machine(
 
 
 @pytest.mark.parametrize("max_download", [0, 1 << 30])
-def test_a_damaged_index_in_a_bucket(s3, tmp_path, cache, monkeypatch, max_download):
+def test_a_damaged_index_in_a_bucket_is_rebuilt_and_replaced(
+    s3, tmp_path, cache, monkeypatch, max_download
+):
     monkeypatch.setattr("stoker.storage.index._MAX_DOWNLOAD_BYTES", max_download)
     members = {f"{n:04}.txt": b"%d" % n for n in range(800)}
     url, index_dir = s3.upload(write_tar(tmp_path / "a.tar", members)), s3.folder()

@@ -24,7 +24,7 @@ def paths(tmp_path):
 
 
 @pytest.mark.parametrize("change", ["deleted", "longer"])
-def test_a_local_file(paths, change):
+def test_the_error_names_the_local_file(paths, change):
     files = locate([str(path) for path in paths])
     paths[1].unlink() if change == "deleted" else paths[1].write_text("longer")
     assert not files.remote and failed_label(files, 1) == files.label(1) == str(paths[1])
@@ -38,7 +38,7 @@ def test_a_copy_in_the_cache_is_named_after_its_original(paths, cache):
 
 
 @pytest.mark.parametrize("change", ["deleted", "unavailable"])
-def test_a_remote_file(s3, paths, change):
+def test_the_error_names_the_remote_file(s3, paths, change):
     urls = [s3.upload(path) for path in paths]
     files = locate(urls, s3.options | {"retries": 0})
     if change == "deleted":

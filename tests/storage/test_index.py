@@ -62,7 +62,7 @@ def test_a_pickle_is_small_and_works_without_the_cache(tmp_path, cache):
     assert len(pickled) < 4000 and pickle.loads(pickled)[-1] == {"__key__": "2999", "txt": ""}
 
 
-def test_a_cache_that_cannot_be_written_names_the_remedy(tmp_path, monkeypatch):
+def test_the_error_for_an_unwritable_cache_names_the_remedy(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "file" / "cache"))
     with pytest.raises(stoker.StorageError, match="set STOKER_CACHE"):
@@ -86,12 +86,12 @@ def test_an_index_that_another_machine_shared_meanwhile_is_left_alone(tmp_path, 
     path, index_dir = write_tar(tmp_path / "x.tar", {"a.txt": b""}), tmp_path / "indexes"
     stoker.open(path, index_dir=index_dir)
     (entry,) = index_dir.iterdir()
-    theirs, scan = entry.rename(tmp_path / "theirs"), _native.scan_tar
+    their_index, scan = entry.rename(tmp_path / "theirs"), _native.scan_tar
     shutil.rmtree(cache)
 
     def slow_scan(*arguments):
-        entry.hardlink_to(theirs)
+        entry.hardlink_to(their_index)
         return scan(*arguments)
 
     monkeypatch.setattr(_native, "scan_tar", slow_scan)
-    assert len(stoker.open(path, index_dir=index_dir)) == 1 and entry.samefile(theirs)
+    assert len(stoker.open(path, index_dir=index_dir)) == 1 and entry.samefile(their_index)

@@ -27,7 +27,7 @@ def folder(tmp_path):
         (["deep", "s-08.tar", "s-08.tar"], "11 08 08"),
     ],
 )
-def test_patterns(folder, monkeypatch, source, keys):
+def test_patterns_give_their_files_in_order(folder, monkeypatch, source, keys):
     monkeypatch.chdir(folder)
     data = stoker.open(source)
     monkeypatch.chdir("/")

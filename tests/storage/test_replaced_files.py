@@ -53,7 +53,7 @@ def test_a_change_outside_the_hashed_bytes_is_detected(tmp_path, cache, sampled,
     assert stoker.open(path, **options)["text"] == words
 
 
-def test_a_link_that_is_pointed_at_another_file(tmp_path, cache):
+def test_a_link_that_is_pointed_at_another_file_gives_the_new_rows(tmp_path, cache):
     other_bytes(first := write(tmp_path, "txt"), "txt")
     for target, words in (first, WORDS), (tmp_path / "other" / "data.txt", OTHER_WORDS):
         (link := tmp_path / "latest.txt").unlink(missing_ok=True)
@@ -69,7 +69,7 @@ def test_a_compressed_file_is_expanded_again(tmp_path, cache):
     assert stoker.open(path)["text"] == OTHER_WORDS
 
 
-def test_lengths_are_measured_again(tmp_path, cache, sampled):
+def test_the_row_lengths_for_packing_are_measured_again(tmp_path, cache, sampled):
     def content(counts):
         return "".join(f'{{"t": {[1] * count}}}\n' for count in counts).encode()
 
@@ -79,8 +79,10 @@ def test_lengths_are_measured_again(tmp_path, cache, sampled):
     counts[111:113] = counts[112], counts[111]
     overwrite(path, content(counts))
     (tmp_path / "b.jsonl").write_bytes(content(counts))
-    ours, fresh = (stoker.open(tmp_path / name).pack("t", 8)[:] for name in ("a.jsonl", "b.jsonl"))
-    assert all((ours[name] == fresh[name]).all() for name in fresh)
+    replaced, fresh = (
+        stoker.open(tmp_path / name).pack("t", 8)[:] for name in ("a.jsonl", "b.jsonl")
+    )
+    assert all((replaced[name] == fresh[name]).all() for name in fresh)
 
 
 @pytest.mark.parametrize("change", [rename_over, overwrite])
@@ -113,16 +115,16 @@ def test_a_run_survives_changes_to_metadata_only(tmp_path, cache, sampled, suffi
 def test_machines_with_their_own_copies_share_an_index(tmp_path, sampled, monkeypatch):
     path, index_dir = write(tmp_path, "tar"), tmp_path / "shared"
 
-    def machine(name):
+    def open_on_machine(name):
         monkeypatch.setenv("STOKER_CACHE", str(tmp_path / name))
         return stoker.open(path, index_dir=index_dir)
 
-    machine("first")
+    open_on_machine("first")
     rename_over(path, path.read_bytes())
     with monkeypatch.context() as patch:
         patch.delattr(_native, "scan_tar")
-        assert machine("second")["txt"] == WORDS
+        assert open_on_machine("second")["txt"] == WORDS
         patch.delattr(_native, "file_hashes")  # The comparison is made once.
-        assert machine("second")["txt"] == WORDS
+        assert open_on_machine("second")["txt"] == WORDS
     rename_over(path, other_bytes(path, "tar"))
-    assert machine("third")["txt"] == OTHER_WORDS
+    assert open_on_machine("third")["txt"] == OTHER_WORDS

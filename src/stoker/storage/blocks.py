@@ -19,7 +19,7 @@ CACHE_BYTES = 1 << 30
 
 
 class BlockCache:
-    """A thread-safe LRU cache of at most `CACHE_BYTES`. The newest value is kept at any size."""
+    """A thread-safe LRU cache of at most `CACHE_BYTES`, except that it keeps its newest value."""
 
     def __init__(self) -> None:
         self.clear()
@@ -63,35 +63,35 @@ class BlockCache:
         Only one thread calls `load`, which returns the value and its size in bytes. Other threads
         wait for that value, or get None if `wait` is false.
         """
-        own_load: Future[Any] = Future()
+        this_load: Future[Any] = Future()
         while True:
             with self._lock:
                 if key in self._entries:
                     return self._entries[key][0]
-                loading = self._loading.setdefault(key, own_load)
-            if loading is own_load:
+                active_load = self._loading.setdefault(key, this_load)
+            if active_load is this_load:
                 break
             if not wait:
                 return None
             # The other thread may fail for a reason of its own, such as Ctrl-C. This thread then
             # tries the load itself.
-            if (value := wait_interruptibly(loading).result()) is not None:
+            if (value := wait_interruptibly(active_load).result()) is not None:
                 return value
         value = None
         try:
-            value, size = load()
-            self._add(key, value, size)
+            value, nbytes = load()
+            self._add(key, value, nbytes)
             return value
         finally:
             with self._lock:
                 self._loading.pop(key, None)
-            own_load.set_result(value)
+            this_load.set_result(value)
 
-    def _add(self, key: Hashable, value: Any, size: int) -> None:
+    def _add(self, key: Hashable, value: Any, nbytes: int) -> None:
         with self._lock:
-            while self._entries and self._entries.currsize + size > CACHE_BYTES:
+            while self._entries and self._entries.currsize + nbytes > CACHE_BYTES:
                 self._entries.popitem()
-            self._entries[key] = value, size
+            self._entries[key] = value, nbytes
 
 
 BLOCK_CACHE = BlockCache()

@@ -17,7 +17,7 @@ from stoker.errors import OptionError, StorageError, printable
 T = TypeVar("T")
 
 _MAX_ATTEMPTS = 8
-_DEFAULT_LIMIT = 200 * 10**9
+_MAX_DEFAULT_LIMIT = 200 * 10**9
 _WRITE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOLCK}
 
 
@@ -31,15 +31,16 @@ def cache_limit() -> int:
     """Returns the bytes that downloads may take: STOKER_CACHE_SIZE, or a share of the disk."""
     if not (text := os.environ.get("STOKER_CACHE_SIZE")):
         return _default_limit(cache_root())
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
         raise OptionError(f"STOKER_CACHE_SIZE must be a size such as 500MB or 2TiB, not {text!r}.")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+    # The groups are the number, the prefix of the unit, and the "i" of a binary unit.
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 @cache
 def _default_limit(root: Path) -> int:
     existing = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
-    return min(shutil.disk_usage(existing).total // 4, _DEFAULT_LIMIT)
+    return min(shutil.disk_usage(existing).total // 4, _MAX_DEFAULT_LIMIT)
 
 
 def in_folder(folder: Path, create: Callable[[], T]) -> T:
@@ -56,7 +57,7 @@ def in_folder(folder: Path, create: Callable[[], T]) -> T:
 def convert_write_errors(path: Path) -> Iterator[None]:
     """Makes the folder of a cache entry, and turns a failed write into a `StorageError`."""
     try:
-        in_folder(path.parent, bool)
+        in_folder(path.parent, bool)  # `bool` serves as a callback that does nothing.
         yield
     except OSError as error:
         if not _is_cache_error(error, path):
@@ -104,11 +105,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
             if not _rename_if_unchanged(file, temporary, path):
                 file.seek(0)
-                with _create(unique := Path(f"{path}.{uuid.uuid4().hex}.partial")) as copy:
+                with _create(unique_path := Path(f"{path}.{uuid.uuid4().hex}.partial")) as copy:
                     shutil.copyfileobj(file, copy, 4 << 20)
                     copy.flush()
                     os.fsync(copy.fileno())
-                    _rename_if_unchanged(copy, unique, path)
+                    _rename_if_unchanged(copy, unique_path, path)
         finally:
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(file.fileno()), temporary.stat()):
@@ -116,6 +117,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def _create(path: Path) -> BinaryIO:
+    """Opens a new file at `path`, and unlinks any old one instead of truncating it."""
     # A writer whose lock was removed with the cache may still be writing to the old file.
     path.unlink(missing_ok=True)
     return in_folder(path.parent, lambda: path.open("w+b"))
@@ -131,7 +133,7 @@ def _rename_if_unchanged(file: BinaryIO, name: Path, target: Path) -> bool:
 
 
 def progress(description: str, total: int | None, unit: str = "B") -> Any:
-    """A progress bar that shows only on a terminal or in a notebook, and only for slow work."""
+    """Returns a progress bar that shows only for slow work, on a terminal or in a notebook."""
     return _progress_bar_class()(
         desc=printable(description),
         total=total,

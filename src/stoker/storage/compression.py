@@ -87,50 +87,55 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
     UTF-8.
     """
     check_choice("compression", compression, ["infer", None, *dict.fromkeys(SUFFIXES.values())])
-    recode = _encoding_to_convert(encoding)
-    methods = [
+    charset = _encoding_to_convert(encoding)
+    file_codecs = [
         SUFFIXES.get(os.path.splitext(name)[1].lower()) if compression == "infer" else compression
         for name in files.each_name()
     ]
-    if not (recode or any(methods)):
+    if not (charset or any(file_codecs)):
         return files
-    is_copy = np.array([bool(codec or recode) for codec in methods])
+    is_copy = np.array([bool(codec or charset) for codec in file_codecs])
     paths = [files.path(number) for number in range(len(files))]
     sizes, stamps, signatures = files.sizes.copy(), files.stamps.copy(), np.zeros_like(files.sizes)
     folder, missing = copies_folder(), []
 
-    def use(number: int, record: CopyRecord) -> None:
+    def use_copy(number: int, record: CopyRecord) -> None:
         # The checksum is the copy's stamp, so its indexes stay valid if it is written again.
         sizes[number], stamps[number] = record.size, record.checksum
         paths[number], signatures[number] = f"{folder}/{record.name}", record.signature
 
     # Finding an unchanged copy takes less time than handing the task to a thread.
     for number in np.flatnonzero(is_copy).tolist():
-        if record := _cached_copy(folder, files, number, methods[number], recode).find_unchanged():
-            use(number, record)
+        if record := _cached_copy(
+            folder, files, number, file_codecs[number], charset
+        ).find_unchanged():
+            use_copy(number, record)
         else:
             missing.append(number)
     if missing:
         total = int(files.sizes[missing].sum())
         with progress("Expanding", total) as bar, closing(_ExpansionLimit()) as limit:
 
-            def expand_one(position: int) -> CopyRecord:
+            def expand_missing(position: int) -> CopyRecord:
                 number = missing[position]
                 return _expand_file(
-                    folder, files, number, methods[number], recode, limit, bar.update
+                    folder, files, number, file_codecs[number], charset, limit, bar.update
                 )
 
-            for position, record in enumerate(map_in_order(files.take(missing), expand_one)):
-                use(missing[position], record)
+            for position, record in enumerate(map_in_order(files.take(missing), expand_missing)):
+                use_copy(missing[position], record)
 
     def restore(number: int) -> int:
+        """Repairs a copy. Returns its new signature, or 0 if the original has changed."""
         limit = _ExpansionLimit()
-        record = _expand_file(folder, files, number, methods[number], recode, limit, lambda _: None)
+        record = _expand_file(
+            folder, files, number, file_codecs[number], charset, limit, lambda _: None
+        )
         BLOCK_CACHE.evict_all()  # Cached blocks may be views of the damaged copy.
         return record.signature if record.checksum == stamps[number] else 0
 
-    origin: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
-    plain = _Expanded(files.store, b"", Blobs.of(map(os.fsencode, paths)), sizes, stamps, **origin)
+    kwargs: dict[str, Any] = {"origin": files, "compression": compression, "encoding": encoding}
+    plain = _Expanded(files.store, b"", Blobs.of(map(os.fsencode, paths)), sizes, stamps, **kwargs)
     plain = replace(plain, store=store_for(plain, remote_store_of(files.store)))
     detector = detector_of(plain)
     detector.signatures, detector.is_copy, detector.restore = signatures, is_copy, restore
@@ -141,18 +146,18 @@ class _ExpansionLimit:
     """Counts the bytes by which the files that are opened together exceed `MAX_RATIO`."""
 
     def __init__(self) -> None:
-        self._lock, self._total = threading.Lock(), 0
+        self._lock, self._excess = threading.Lock(), 0
         self.oversized: list[Path] = []  # The finished copies that exceed the ratio.
 
     def close(self) -> None:
         """Removes the oversized copies if the limit was exceeded."""
-        for path in self.oversized if self._total > MAX_EXCESS else ():
+        for path in self.oversized if self._excess > MAX_EXCESS else ():
             path.unlink(missing_ok=True)
 
     def add(self, count: int, label: str) -> None:
         with self._lock:
-            self._total += count
-            if count > 0 and self._total > MAX_EXCESS:
+            self._excess += count
+            if count > 0 and self._excess > MAX_EXCESS:
                 raise DataError(
                     f"{label} exceeds the limit for compressed files, which may expand to "
                     f"{MAX_RATIO:,} times their size plus {MAX_EXCESS >> 20} MiB. If you trust "
@@ -163,7 +168,7 @@ class _ExpansionLimit:
 def _encoding_to_convert(encoding: str) -> str | None:
     """Returns the encoding's standard name, or None for UTF-8."""
     try:
-        "".encode(encoding)  # Refuses codecs that are not for text.
+        "".encode(encoding)  # This raises for a codec that is not a text encoding.
         name = codecs.lookup(encoding).name
     except (LookupError, TypeError):
         raise OptionError(
@@ -180,7 +185,8 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
     if codec == "xz":
         return lzma.open(stream)  # type: ignore[return-value]
     if codec == "zstd":
-        window = zstd.DecompressionParameter.window_log_max  # `zstd --long` needs the largest.
+        # Files that were written with `zstd --long` need the largest window.
+        window = zstd.DecompressionParameter.window_log_max
         return cast("BinaryIO", zstd.ZstdFile(stream, options={window: window.bounds()[1]}))
     import pyarrow as pa
 
@@ -189,10 +195,11 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
 
 
 def _cached_copy(
-    folder: str, files: Files, number: int, codec: str | None, recode: str | None
+    folder: str, files: Files, number: int, codec: str | None, charset: str | None
 ) -> CachedCopy:
+    """Returns the cache entry for a file's plain copy, which may not have been written yet."""
     path = files.path(number)
-    key = digest(os.fsencode(path), f"{codec} {recode}".encode())
+    key = digest(os.fsencode(path), f"{codec} {charset}".encode())
     version = digest(files.sizes[number].tobytes(), files.stamps[number].tobytes())
     return CachedCopy(folder, key, version, path if path[0] == "/" else None)
 
@@ -202,17 +209,17 @@ def _expand_file(
     files: Files,
     number: int,
     codec: str | None,
-    recode: str | None,
+    charset: str | None,
     limit: _ExpansionLimit,
-    advance: Callable[[int], object],
+    report_progress: Callable[[int], object],
 ) -> CopyRecord:
     """Returns the record of a file's plain copy, and writes the copy if it is not valid."""
 
     def write(target: BinaryIO) -> None:
-        chunks = _plain_chunks(files, number, codec, limit, advance)
-        target.writelines(_as_utf8(chunks, recode, files.label(number)) if recode else chunks)
+        chunks = _plain_chunks(files, number, codec, limit, report_progress)
+        target.writelines(_as_utf8(chunks, charset, files.label(number)) if charset else chunks)
 
-    copy = _cached_copy(folder, files, number, codec, recode)
+    copy = _cached_copy(folder, files, number, codec, charset)
     record = copy.find_or_write(write)
     if record.size > MAX_RATIO * files.sizes[number]:
         limit.oversized.append(Path(copy.path))
@@ -223,7 +230,9 @@ def _as_utf8(chunks: Iterator[bytes], encoding: str, label: str) -> Iterator[byt
     try:
         yield from map(str.encode, codecs.iterdecode(chunks, encoding))
     except UnicodeError as error:
-        raise DataError(f"{label} is not {encoding} text ({error}). Pass its encoding=.") from None
+        raise DataError(
+            f"{label} is not {encoding} text ({error}). Pass encoding= with the file's encoding."
+        ) from None
 
 
 def _plain_chunks(
@@ -231,9 +240,9 @@ def _plain_chunks(
     number: int,
     codec: str | None,
     limit: _ExpansionLimit,
-    advance: Callable[[int], object],
+    report_progress: Callable[[int], object],
 ) -> Iterator[bytes]:
-    """Yields a file's expanded bytes, and reports the compressed bytes read to `advance`."""
+    """Yields a file's expanded bytes, and reports how many compressed bytes were read."""
     if codec == "zstd" and not files.sizes[number]:
         return  # Writers leave an empty file for a part without rows.
     consumed = written = excess = 0
@@ -245,15 +254,15 @@ def _plain_chunks(
         ):
             while chunk := plain.read(_READ_BYTES):
                 check_stopped()
-                advance(stream.tell() - consumed)
+                report_progress(stream.tell() - consumed)
                 consumed, written = stream.tell(), written + len(chunk)
-                previous, excess = excess, max(written - MAX_RATIO * consumed, 0)
-                limit.add(excess - previous, files.label(number))
+                previous_excess, excess = excess, max(written - MAX_RATIO * consumed, 0)
+                limit.add(excess - previous_excess, files.label(number))
                 yield chunk
     except StokerError:
         raise
     except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError) as error:
         raise DataError(
             f"{files.label(number)} is not a whole {codec} file ({error}). Copy it again, or pass "
-            "compression= with the right method, or None."
+            "compression= with the right codec, or None."
         ) from error

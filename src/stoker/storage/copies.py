@@ -54,7 +54,7 @@ class CachedCopy:
         return record if record and record == self._with_current_signatures(record) else None
 
     def find_or_write(self, write: Callable[[BinaryIO], object]) -> CopyRecord:
-        """Returns the record of a valid copy. If there is none, `write` replaces any older one."""
+        """Returns the record of a valid copy. If there is none, `write` creates it first."""
         if record := self._find_valid():
             return record
         with lock_entry(Path(self._record_path)):
@@ -66,7 +66,7 @@ class CachedCopy:
 
     def _write(self, write: Callable[[BinaryIO], object]) -> CopyRecord:
         path, original = self.path, self._original
-        before = (signature_of(original), hash_of(original)) if original else (0, 0)
+        original_state = (signature_of(original), hash_of(original)) if original else (0, 0)
         for _ in range(_MAX_ATTEMPTS):
             with atomic_write(Path(path)) as file:
                 write(file)
@@ -76,9 +76,11 @@ class CachedCopy:
                 with suppress(OSError):
                     os.utime(file.fileno(), (earlier := time.time() - 10, earlier))
                 size = file.tell()
-            # These are 0 if the cache has just been cleared.
+            # The signature and the checksum are 0 if the cache has just been cleared.
             if (signature := signature_of(path)) and (checksum := hash_of(path)):
-                return self._save_record(CopyRecord(self._name, size, signature, checksum, *before))
+                return self._save_record(
+                    CopyRecord(self._name, size, signature, checksum, *original_state)
+                )
         raise StorageError(f"{path} cannot be read back. Set STOKER_CACHE to another folder.")
 
     def _find_valid(self) -> CopyRecord | None:
@@ -89,8 +91,8 @@ class CachedCopy:
             return record
         if current.signature != record.signature and hash_of(self.path) != record.checksum:
             return None
-        touched = current.original_signature != record.original_signature
-        if self._original and touched and hash_of(self._original) != record.original_checksum:
+        differs = current.original_signature != record.original_signature
+        if self._original and differs and hash_of(self._original) != record.original_checksum:
             return None
         return self._save_record(current)
 
@@ -102,6 +104,7 @@ class CachedCopy:
         )
 
     def _read_record(self) -> CopyRecord | None:
+        """Returns the stored record, or None if it is missing, damaged or of another version."""
         with suppress(OSError), open(self._record_path, "rb", buffering=0) as file:
             checksum, _, text = file.read().partition(b" ")
             if checksum == digest(text).encode():

@@ -173,9 +173,9 @@ class Files:
 
     def find(self, name: str) -> int | None:
         """Returns the number of the file with this name, if there is one."""
-        wanted = os.fsencode(name)
-        candidates = np.flatnonzero(self.names.lengths == len(wanted)).tolist()
-        return next((number for number in candidates if self.names[number] == wanted), None)
+        encoded_name = os.fsencode(name)
+        candidates = np.flatnonzero(self.names.lengths == len(encoded_name)).tolist()
+        return next((number for number in candidates if self.names[number] == encoded_name), None)
 
     def take(self, numbers: Iterable[int]) -> Files:
         """Returns the files with these numbers, in this order."""
@@ -189,11 +189,13 @@ class Files:
 
     def under(self, folder: str) -> Files:
         """Returns the files inside a sub-folder, with names relative to that sub-folder."""
-        start = os.fsencode(folder) + b"/"
-        inside = self.take(i for i, name in enumerate(self.names) if name.startswith(start))
+        folder_prefix = os.fsencode(folder) + b"/"
+        inside = self.take(i for i, name in enumerate(self.names) if name.startswith(folder_prefix))
         names = inside.names
-        shorter = Blobs(names.data, names.starts + len(start), names.lengths - len(start))
-        return replace(inside, prefix=self.prefix + start, names=shorter)
+        relative_names = Blobs(
+            names.data, names.starts + len(folder_prefix), names.lengths - len(folder_prefix)
+        )
+        return replace(inside, prefix=self.prefix + folder_prefix, names=relative_names)
 
     def read(self, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime = INLINE) -> Blobs:
         """Reads byte ranges. Ranges that are adjacent in a file are merged into one read.
@@ -277,14 +279,21 @@ class Files:
         return digest(self.sizes.tobytes(), self.stamps.tobytes())
 
     def content_digest(self) -> str:
-        """Returns a hash of the sizes and of a few bytes, which survives a move of the files.
+        """Returns a hash of the sizes and of sampled bytes. It does not depend on the paths.
 
         Saved loader states hold this hash, so it must never be computed differently.
         """
-        count, piece_bytes, pieces = min(len(self), 32), 256, 4
-        numbers = np.repeat(np.arange(count) * (len(self) - 1) // max(count - 1, 1), pieces)
+        # Evenly spaced pieces are sampled from evenly spaced files.
+        file_count, piece_bytes, pieces_per_file = min(len(self), 32), 256, 4
+        numbers = np.repeat(
+            np.arange(file_count) * (len(self) - 1) // max(file_count - 1, 1), pieces_per_file
+        )
         lengths = np.minimum(self.sizes[numbers], piece_bytes)
-        starts = (self.sizes[numbers] - lengths) * np.tile(np.arange(pieces), count) // (pieces - 1)
+        starts = (
+            (self.sizes[numbers] - lengths)
+            * np.tile(np.arange(pieces_per_file), file_count)
+            // (pieces_per_file - 1)
+        )
         sampled = self.store.peek(self, numbers, starts, lengths)
         return digest(self.sizes.astype("<i8").tobytes(), sampled.tobytes())
 

@@ -29,18 +29,18 @@ class LocalFiles:
     """The local files that an index describes. Their state is read once, on first use."""
 
     def __init__(self, lists: Sequence[Files], index_path: Path, version: str) -> None:
-        local = (files for files in lists if files.prefix[:1] in (b"", b"/"))
-        self._parts = [(files, detector_of(files)) for files in local]
+        local_lists = (files for files in lists if files.prefix[:1] in (b"", b"/"))
+        self._parts = [(files, detector_of(files)) for files in local_lists]
         self._index_path, self._version = index_path, version
         self._record_path = Path(f"{index_path}.seen")
 
     @cached_property
     def _signatures_and_times(self) -> tuple[Ints, Ints]:
-        found = [
+        pairs = [
             _native.file_signatures(files.prefix, take(files.names, detector.originals()))
             for files, detector in self._parts
         ]
-        return _concatenate(part[0] for part in found), _concatenate(part[1] for part in found)
+        return _concatenate(pair[0] for pair in pairs), _concatenate(pair[1] for pair in pairs)
 
     @property
     def signatures(self) -> Ints:
@@ -66,8 +66,8 @@ class LocalFiles:
             may_be_modified = saved["times"] != current["times"]
         else:
             may_be_modified = index.path == self._index_path
-        complete = (detector.hashes_all_bytes(files) for files, detector in self._parts)
-        if may_be_modified and not all(complete):
+        fully_hashed = (detector.hashes_all_bytes(files) for files, detector in self._parts)
+        if may_be_modified and not all(fully_hashed):
             return False
         return np.array_equal(index.whole(CONTENT_HASHES), self.hashes)
 

@@ -147,7 +147,7 @@ def open_index(
     )
 
     def is_valid(file: IndexFile) -> bool:
-        file.whole(CONTENT_HASHES)
+        file.whole(CONTENT_HASHES)  # This raises if the hashes are damaged.
         return entry.sources.match(file) and accept(file)
 
     file = entry.find_or_build(is_valid)
@@ -172,8 +172,8 @@ def find_index(
         if (cached := entry.load(entry.path)) and cached.footer["stamp"] == entry.version:
             return cached
         find = files.index_store.find
-        found = find(entry.shared_name(LAYOUT)) or find(entry.shared_name(1))
-        return entry.load(found) or cached
+        location = find(entry.shared_name(LAYOUT)) or find(entry.shared_name(1))
+        return entry.load(location) or cached
 
 
 def _unpickle(spec: _IndexSpec, checksum: str) -> Index:
@@ -183,14 +183,14 @@ def _unpickle(spec: _IndexSpec, checksum: str) -> Index:
     return Index(file, spec)
 
 
-def _reload(spec: _IndexSpec, checksum: str, use: Callable[[IndexFile], object]) -> IndexFile:
-    """Finds or rebuilds the index with this checksum, such that `use` meets no damage in it."""
+def _reload(spec: _IndexSpec, checksum: str, read: Callable[[IndexFile], object]) -> IndexFile:
+    """Finds the index with this checksum. It is rebuilt if `read` meets damage in it."""
 
     def is_valid(file: IndexFile) -> bool:
-        if same := file.checksum == checksum:
+        if is_same := file.checksum == checksum:
             file.whole(CONTENT_HASHES)
-            use(file)
-        return same
+            read(file)
+        return is_same
 
     file = _CacheEntry(spec).find_or_build(is_valid)
     if file.checksum != checksum:
@@ -214,7 +214,7 @@ class _CacheEntry:
         self.sources = LocalFiles(lists, self.path, self.version)
 
     def shared_name(self, layout: int) -> str:
-        """The name in the `index_dir`. It holds the layout, so releases can share the folder."""
+        """Returns the name in the `index_dir`, where indexes of several layouts can coexist."""
         return f"{self.path.name}-{self.version}" + (f"-{layout}" if layout > 1 else "")
 
     def find_or_build(self, is_valid: Callable[[IndexFile], bool]) -> IndexFile:
@@ -223,15 +223,15 @@ class _CacheEntry:
         if not (file := if_usable(self.load(self.path))):
             with lock_entry(self.path):
                 if not (file := if_usable(self.load(self.path))):
-                    found = None if index_store is None else index_store.find(name)
-                    if file := if_usable(shared := self.load(found)):
-                        if isinstance(found, Path) or isinstance(file, RemoteIndex):
+                    location = None if index_store is None else index_store.find(name)
+                    if file := if_usable(shared := self.load(location)):
+                        if isinstance(location, Path) or isinstance(file, RemoteIndex):
                             # Remove the unusable local entry, or every open would try it first.
                             self.path.unlink(missing_ok=True)
                         return file
                     file = self._build()
-                    # Other machines may be reading the shared entry, so an equal one stays.
-                    overwrite = found is not None and not _have_same_content(shared, file)
+                    # Other machines may be reading the shared entry, so it is kept if it is equal.
+                    overwrite = location is not None and not _have_same_content(shared, file)
         if index_store is not None and self.path.exists():  # The cache may have been cleared.
             try:
                 index_store.publish(name, self.path, overwrite)
@@ -242,6 +242,7 @@ class _CacheEntry:
     def _if_usable(
         self, is_valid: Callable[[IndexFile], bool], file: IndexFile | None
     ) -> IndexFile | None:
+        """Returns the file if it is current, undamaged and valid, and otherwise None."""
         with suppress(DamagedIndexError):
             if file and (file.layout, file.footer["stamp"]) == (LAYOUT, self.version):
                 return file if is_valid(file) else None

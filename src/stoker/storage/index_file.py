@@ -3,9 +3,9 @@
 In order, it holds:
 
 - the arrays, each at a multiple of 64 bytes;
-- an XXH3 checksum (i64) for each 4 KiB of those;
+- an XXH3 checksum (i64) for each block of 4 KiB of the arrays;
 - the signatures (i64) of the local files that it was built from;
-- a JSON footer with the offsets of all these;
+- a JSON footer with the offsets of the parts above;
 - the footer's length (u64), its CRC-32 (u32), `_MAGIC` and the version of this layout (u8).
 
 Layout 1 has no checksums and no signatures. Only `index.find_index` accepts it.
@@ -67,13 +67,13 @@ class IndexWriter:
             shutil.copyfileobj(temp_file, file, 1 << 20)
             temp_file.close()
         file.write(bytes(-file.tell() % 64))
-        end, checksums = file.tell(), bytearray()
+        arrays_end, checksums = file.tell(), bytearray()
         file.seek(0)
         while data := file.read(_BLOCKS_PER_STEP * _BLOCK_BYTES):
             checksums += _checksums(np.frombuffer(data, np.uint8)).tobytes()
         file.writelines([checksums, signatures.tobytes()])
         checksum = digest(json.dumps([footer["stamp"], arrays]).encode(), bytes(checksums))
-        layout = {"arrays": arrays, "end": end, "signatures": len(signatures)}
+        layout = {"arrays": arrays, "end": arrays_end, "signatures": len(signatures)}
         text = json.dumps({**footer, **layout, "checksum": checksum}).encode()
         file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC, LAYOUT))
         file.flush()
@@ -86,27 +86,33 @@ class IndexFile:
         self._data = np.frombuffer(data, np.uint8)
         self._open(path, len(data))
         if just_written:
-            self._checked[:] = True
+            self._is_checked[:] = True
 
     def _open(self, path: Path, size: int) -> None:
+        """Reads and verifies the trailer and the footer."""
         if size < _TRAILER.size:
             raise DamagedIndexError
-        stop = size - _TRAILER.size
-        length, checksum, magic, self.layout = _TRAILER.unpack(self._read(stop, _TRAILER.size).data)
-        if magic != _MAGIC or length > min(stop, _MAX_FOOTER_BYTES):
+        footer_end = size - _TRAILER.size
+        footer_length, footer_crc, magic, self.layout = _TRAILER.unpack(
+            self._read(footer_end, _TRAILER.size).data
+        )
+        if magic != _MAGIC or footer_length > min(footer_end, _MAX_FOOTER_BYTES):
             raise DamagedIndexError
-        text = self._read(stop - length, length).tobytes()
-        if zlib.crc32(text) != checksum or self.layout not in (1, LAYOUT):
+        text = self._read(footer_end - footer_length, footer_length).tobytes()
+        if zlib.crc32(text) != footer_crc or self.layout not in (1, LAYOUT):
             raise DamagedIndexError
         self.path, self.footer, self.damaged = path, json.loads(text), False
         # The same data gives the same checksum, on any machine.
         self.checksum: str = self.footer.get("checksum", "")
-        self._end: int = self.footer.get("end", 0)
-        self._checked = np.zeros(-(-self._end // _BLOCK_BYTES), bool)
-        expected = self._end + 8 * (len(self._checked) + self.footer.get("signatures", 0))
-        if self.layout != (LAYOUT if expected == stop - length else 1):
+        self._arrays_end: int = self.footer.get("end", 0)
+        self._is_checked = np.zeros(-(-self._arrays_end // _BLOCK_BYTES), bool)
+        signatures_end = self._arrays_end + 8 * (
+            len(self._is_checked) + self.footer.get("signatures", 0)
+        )
+        # In the current layout, the footer directly follows the signatures.
+        if self.layout != (LAYOUT if signatures_end == footer_end - footer_length else 1):
             raise DamagedIndexError
-        # The arrays of which every block has been checked.
+        # The arrays whose blocks have all been checked.
         self.verified: dict[str, NDArray[Any]] = {}
 
     def _read(self, start: int, length: int) -> Bytes:
@@ -117,9 +123,9 @@ class IndexFile:
         dtype, count, offset = self.footer["arrays"][name]
         return offset, count, np.dtype(dtype).itemsize
 
-    def _blocks(self, name: str) -> slice:
-        offset, count, width = self._array_layout(name)
-        return slice(offset // _BLOCK_BYTES, -(-(offset + count * width) // _BLOCK_BYTES))
+    def _blocks_of(self, name: str) -> slice:
+        offset, count, itemsize = self._array_layout(name)
+        return slice(offset // _BLOCK_BYTES, -(-(offset + count * itemsize) // _BLOCK_BYTES))
 
     def signatures(self) -> Ints:
         """Returns the signatures of the data files.
@@ -127,49 +133,49 @@ class IndexFile:
         They need no checksum, because a wrong signature only causes a comparison of the file's
         content.
         """
-        start = self._end + 8 * len(self._checked)
+        start = self._arrays_end + 8 * len(self._is_checked)
         return self._read(start, 8 * self.footer["signatures"]).view(np.int64)
 
     def unchecked(self, name: str) -> NDArray[Any]:
         """Returns an array without verifying its checksums."""
-        offset, count, width = self._array_layout(name)
-        return self._read(offset, count * width).view(self.footer["arrays"][name][0])
+        offset, count, itemsize = self._array_layout(name)
+        return self._read(offset, count * itemsize).view(self.footer["arrays"][name][0])
 
     def whole(self, name: str) -> NDArray[Any]:
         """Returns an array after verifying all of its blocks."""
         if name not in self.verified:
-            blocks = self._blocks(name)
-            self._check(blocks.start + np.flatnonzero(~self._checked[blocks]))
+            blocks = self._blocks_of(name)
+            self._check(blocks.start + np.flatnonzero(~self._is_checked[blocks]))
             self.verified[name] = self.unchecked(name)
         return self.verified[name]
 
     def take(self, name: str, positions: Ints) -> NDArray[Any]:
         """Returns some items of an array after verifying the blocks that hold them."""
-        blocks = self._blocks(name)
+        blocks = self._blocks_of(name)
         # A short array is verified in full, so that later calls need no checks.
-        if blocks.stop - blocks.start <= _BLOCKS_PER_STEP or self._checked[blocks].all():
+        if blocks.stop - blocks.start <= _BLOCKS_PER_STEP or self._is_checked[blocks].all():
             return self.whole(name)[positions]
         self._check_items(name, positions)
         return self.unchecked(name)[positions]
 
     def check_all(self) -> None:
-        self._check(np.flatnonzero(~self._checked))
+        self._check(np.flatnonzero(~self._is_checked))
 
     def _check_items(self, name: str, positions: Ints) -> None:
         flat = np.ascontiguousarray(positions, np.int64).reshape(-1)
-        self._check(_native.unchecked_blocks(self._checked, flat, *self._array_layout(name)))
+        self._check(_native.unchecked_blocks(self._is_checked, flat, *self._array_layout(name)))
 
     def _check(self, blocks: Ints) -> None:
         for start in range(0, len(blocks), _BLOCKS_PER_STEP):
-            step = blocks[start : start + _BLOCKS_PER_STEP]
-            if not np.array_equal(*self._actual_and_stored_checksums(step)):
+            step_blocks = blocks[start : start + _BLOCKS_PER_STEP]
+            if not np.array_equal(*self._actual_and_stored_checksums(step_blocks)):
                 self.damaged = True
                 raise DamagedIndexError
-            self._checked[step] = True
+            self._is_checked[step_blocks] = True
 
     def _actual_and_stored_checksums(self, blocks: Ints) -> tuple[Ints, Ints]:
-        stored = self._read(self._end, 8 * len(self._checked)).view(np.int64)
-        return _native.block_checksums(self._read(0, self._end), blocks), stored[blocks]
+        stored = self._read(self._arrays_end, 8 * len(self._is_checked)).view(np.int64)
+        return _native.block_checksums(self._read(0, self._arrays_end), blocks), stored[blocks]
 
 
 class RemoteIndex(IndexFile):
@@ -179,24 +185,26 @@ class RemoteIndex(IndexFile):
         self._file = file
         self._open(path, int(file.sizes[0]))
 
-    def _ranges(self, starts: Any, lengths: Any) -> Bytes:
+    def _read_ranges(self, starts: Any, lengths: Any) -> Bytes:
         numbers = np.zeros(len(starts), np.int64)
         return self._file.read(numbers, starts, numbers + lengths).data
 
     def _read(self, start: int, length: int) -> Bytes:
-        return self._ranges([start], length)
+        return self._read_ranges([start], length)
 
     def take(self, name: str, positions: Ints) -> NDArray[Any]:
         self._check_items(name, positions)
-        offset, _, width = self._array_layout(name)
-        items = self._ranges(offset + width * positions.astype(np.int64).reshape(-1), width)
+        offset, _, itemsize = self._array_layout(name)
+        items = self._read_ranges(
+            offset + itemsize * positions.astype(np.int64).reshape(-1), itemsize
+        )
         return items.view(self.footer["arrays"][name][0]).reshape(positions.shape)
 
     def _actual_and_stored_checksums(self, blocks: Ints) -> tuple[Ints, Ints]:
-        data = self._ranges(
-            starts := blocks * _BLOCK_BYTES, np.minimum(self._end - starts, _BLOCK_BYTES)
+        data = self._read_ranges(
+            starts := blocks * _BLOCK_BYTES, np.minimum(self._arrays_end - starts, _BLOCK_BYTES)
         )
-        return _checksums(data), self._ranges(self._end + 8 * blocks, 8).view(np.int64)
+        return _checksums(data), self._read_ranges(self._arrays_end + 8 * blocks, 8).view(np.int64)
 
 
 def _checksums(data: Bytes) -> Ints:

@@ -39,8 +39,8 @@ class IndexStore:
         if not is_url(entry := f"{self.location}/{name}"):
             return Path(entry) if os.path.exists(entry) else None
         store = Lister(self.storage_options).store
-        found = store.find(entry)
-        return collect(store, [found], None) if found else None
+        listed = store.find(entry)
+        return collect(store, [listed], None) if listed else None
 
     def publish(self, name: str, path: Path, overwrite: bool) -> None:
         """Stores the file at `path` as the index `name`.
@@ -54,12 +54,12 @@ class IndexStore:
             Lister(self.storage_options).put(entry, path)
         else:
             # The name is unique because file locks may not work across machines.
-            partial = Path(f"{entry}.{uuid.uuid4().hex}.partial")
+            temporary = Path(f"{entry}.{uuid.uuid4().hex}.partial")
             try:
                 os.makedirs(self.location, exist_ok=True)
-                shutil.copyfile(path, partial)
-                partial.replace(entry)
+                shutil.copyfile(path, temporary)
+                temporary.replace(entry)
             except OSError as error:
                 with suppress(OSError):
-                    partial.unlink()
+                    temporary.unlink()
                 raise StorageError(f"{entry} cannot be written: {error.strerror}.") from None

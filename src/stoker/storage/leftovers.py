@@ -24,19 +24,19 @@ def outside_leftover_folders(
 ) -> Iterator[tuple[str, int, int]]:
     """Drops the contents of leftover folders, unless one of `sources` names the folder."""
     candidates = (source for source in sources if "_" in source or "@" in source)
-    named = {part for source in candidates for part in re.split("[/{,}]", source)}
-    any_kept, dropped = False, None
+    named_parts = {part for source in candidates for part in re.split("[/{,}]", source)}
+    any_kept, dropped_path = False, None
     for file in found:
         path = file[0]
         is_ordinary = "/_" not in path and "/@" not in path  # This is faster than the pattern.
-        if is_ordinary or named.issuperset(_LEFTOVER_FOLDER.findall(path)):
+        if is_ordinary or named_parts.issuperset(_LEFTOVER_FOLDER.findall(path)):
             any_kept = True
             yield file
         else:
-            dropped = path
-    if dropped and not any_kept:
+            dropped_path = path
+    if dropped_path and not any_kept:
         raise SourceNotFoundError(
-            f"There are no files but leftovers such as {dropped}. The job that was to write the "
+            f"There are no files but leftovers such as {dropped_path}. The job that writes the "
             "data may not have finished."
         )
 
@@ -53,16 +53,16 @@ def without_leftovers(files: Files) -> Files:
     kept: list[int] = []
     map_results: list[int] = []
     for number, name in enumerate(files.each_name()):
-        base = name.rpartition("/")[2]
+        basename = name.rpartition("/")[2]
         # In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for.
-        if not (_LEFTOVER_FILE.fullmatch(base) or (files.is_folder and is_hidden(name))):
-            is_cache = files.searched and base.startswith("cache-")
-            is_map_result = is_cache and _MAP_RESULT.fullmatch(base)
+        if not (_LEFTOVER_FILE.fullmatch(basename) or (files.is_folder and is_hidden(name))):
+            has_cache_prefix = files.searched and basename.startswith("cache-")
+            is_map_result = has_cache_prefix and _MAP_RESULT.fullmatch(basename)
             (map_results if is_map_result else kept).append(number)
-    # A pattern that matches nothing but cached `map` results is taken to ask for them.
+    # If a pattern matches only cached `map` results, the user must have meant those.
     if not (kept := kept or ([] if files.is_folder else map_results)):
         raise OptionError(
             f"{files.root} holds only files that are not data, such as {files.name(0)}. Name a "
-            "file to open it all the same."
+            "file to open it anyway."
         )
     return files if len(kept) == len(files) else files.take(kept)

@@ -73,6 +73,7 @@ class LocalStore:
             extents = Extents(numbers[start:stop], starts[start:stop], lengths[start:stop])
             _read_into(files, extents, out[offsets[start] : offsets[stop]])
 
+        # The last argument is the number of ranges that hold about `_PIECE_BYTES` on average.
         runtime.spread(len(numbers), read_piece, len(numbers) * _PIECE_BYTES // (len(out) + 1) + 1)
         return out
 
@@ -93,9 +94,9 @@ class LocalStore:
         if has_signature and _revalidate(files, number, 1):
             return path
         with convert_read_errors(files, number):
-            now = os.stat(path)
+            status = os.stat(path)
         listed = files.sizes[number], files.stamps[number]
-        if has_signature or (now.st_size, now.st_mtime_ns) != listed:
+        if has_signature or (status.st_size, status.st_mtime_ns) != listed:
             raise _changed_error(files, number)
         return path
 
@@ -109,8 +110,8 @@ def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
         if code in (0, errno.ENOENT) and _revalidate(files, number, attempts := attempts + 1):
             if len(extents.numbers) == 1:
                 continue
-            # Other files may need revalidation too. Halving the read stops each of them from
-            # restarting all of it.
+            # Other files may need revalidation too. The read is split in halves, so that each such
+            # file restarts only a part of it.
             middle = len(extents.numbers) // 2
             split = extents.lengths[:middle].sum()
             _read_into(files, Extents(*(array[:middle] for array in extents)), out[:split])
@@ -122,7 +123,7 @@ def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
 
 
 def _revalidate(files: Files, number: int, attempt: int) -> bool:
-    """Whether a file that is missing or has a new signature can be read after all.
+    """Whether a file that is missing or has a new signature can still be read.
 
     A copy in the cache is restored. Any other file must still have the same content.
     """
@@ -147,21 +148,21 @@ def walk(
     """Yields the path, size and modification time of each file under a folder.
 
     A folder's own files come first, sorted by name, and then its sub-folders. Links are followed,
-    except one that leads back to an ancestor.
+    except one that points to an ancestor.
     """
     status = os.stat(folder)
     identity = status.st_dev, status.st_ino
     if identity in ancestors:
         return
-    with os.scandir(folder) as found:
-        entries = sorted(found, key=lambda entry: entry.name)
-    folders = []
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    subfolders = []
     for entry in entries:
         if entry.is_dir():
-            folders.append(entry.path)
+            subfolders.append(entry.path)
         elif entry.is_file() or not (entry.name.startswith(".") or os.path.exists(entry.path)):
             status = entry.stat()  # This raises for a broken link, which may be lost data.
             yield entry.path, status.st_size, status.st_mtime_ns
-    for path in folders:
+    for path in subfolders:
         if os.path.basename(path) not in (".git", "lost+found"):
             yield from walk(path, ancestors | {identity})

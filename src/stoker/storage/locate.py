@@ -35,8 +35,8 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
     """Lists the files that paths, URLs, folders, globs and brace patterns name, in that order.
 
     If the source is a single folder, its hidden files are included, because they can identify a
-    format. Otherwise, hidden files are included only if they are named explicitly. The same goes
-    for the leftover folders of other tools.
+    format. Otherwise, hidden files are included only if they are named explicitly. The leftover
+    folders of other tools are included only if they are named.
     """
     if not sources or not all(sources):
         raise OptionError(
@@ -48,8 +48,8 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
         if any(map(is_url, paths)):
             files = _locate_urls(paths, storage_options)
         else:
-            found = walk(paths[0]) if folder else chain.from_iterable(map(_list_local, paths))
-            files = collect(LOCAL, outside_leftover_folders(found, paths), folder)
+            entries = walk(paths[0]) if folder else chain.from_iterable(map(_list_local, paths))
+            files = collect(LOCAL, outside_leftover_folders(entries, paths), folder)
     except OSError as error:
         if error.errno is None:  # Stoker or the user's signal handler raised it.
             raise
@@ -62,12 +62,12 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
 def _names_every_file(paths: Sequence[str], files: Files) -> bool:
     """Whether `paths` name each of the files explicitly, with no folder or wildcard."""
 
-    def equal_the_files(names: Iterable[str]) -> bool:
+    def match_file_paths(names: Iterable[str]) -> bool:
         return all(starmap(eq, zip_longest(names, map(files.path, range(len(files))))))
 
     with suppress(UnbalancedBracesError):
         expanded = (braceexpand(path, escape=False) if "{" in path else [path] for path in paths)
-        return equal_the_files(paths) or equal_the_files(chain.from_iterable(expanded))
+        return match_file_paths(paths) or match_file_paths(chain.from_iterable(expanded))
     return False
 
 
@@ -91,10 +91,11 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
         else chain.from_iterable(map(_list_local, group))
         for remote, group in groupby(names, is_url)
     )
-    found = chain.from_iterable(parts)
-    first = [*islice(found, 1)]  # Only the service knows whether a name is a folder.
+    entries = chain.from_iterable(parts)
+    # Taking an entry starts the listing, which sets `lister.found_folder`.
+    first = [*islice(entries, 1)]
     folder = names[0].rstrip("/") + "/" if len(names) == 1 and lister.found_folder else None
-    files = collect(lister.store, outside_leftover_folders(chain(first, found), names), folder)
+    files = collect(lister.store, outside_leftover_folders(chain(first, entries), names), folder)
     return replace(files, store=store_for(files, lister.store))
 
 
@@ -102,11 +103,11 @@ def find_sibling(files: Files, name: str) -> Files | None:
     """Looks up a file that was not listed, by its name relative to the root of `files`."""
     path, store = files.root + name, remote_store_of(files.store)
     if not is_url(path):
-        found = [*_list_local(path)] if os.path.isfile(path) else []
+        listed = [*_list_local(path)] if os.path.isfile(path) else []
         store = LOCAL
     else:
-        found = [*filter(None, [store.find(path)])] if isinstance(store, RemoteStore) else []
-    return replace(collect(store, found, None), index_store=files.index_store) if found else None
+        listed = [*filter(None, [store.find(path)])] if isinstance(store, RemoteStore) else []
+    return replace(collect(store, listed, None), index_store=files.index_store) if listed else None
 
 
 def list_folders(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
@@ -130,12 +131,15 @@ def list_folders(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, li
 def nonempty_subfolders(
     files: Files, folders: Iterable[str], wanted: Callable[[str], bool]
 ) -> dict[str, set[str]]:
-    """Returns, for each folder, its sub-folders that hold a file whose name is `wanted`."""
+    """Returns, for each folder, its sub-folders with a file whose name `wanted` accepts."""
 
     def has_wanted_file(path: str) -> bool:
         with suppress(OSError), os.scandir(path) as entries:
             visible = (entry for entry in entries if not is_ignored(entry.name))
-            return any(has_wanted_file(e.path) if e.is_dir() else wanted(e.name) for e in visible)
+            return any(
+                has_wanted_file(item.path) if item.is_dir() else wanted(item.name)
+                for item in visible
+            )
         return False
 
     def is_nonempty_subfolder(folder: str, name: str) -> bool:
@@ -145,9 +149,9 @@ def nonempty_subfolders(
 
     return {
         folder: {
-            n.partition("/")[0]
-            for n in names
-            if not is_ignored(n) and is_nonempty_subfolder(folder, n)
+            child.partition("/")[0]
+            for child in names
+            if not is_ignored(child) and is_nonempty_subfolder(folder, child)
         }
         for folder, names in list_folders(files, folders)
     }
@@ -186,6 +190,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def _list_local(pattern: str) -> Iterator[tuple[str, int, int]]:
+    """Yields the path, size and modification time of each file that a local pattern names."""
     # The part of the path that exists is taken literally, even with braces or brackets in it.
     folder, rest = _split_at_existing_folder(pattern)
     for part in [rest] if os.path.exists(pattern) else expand_braces(rest):
@@ -220,5 +225,11 @@ def _suggestion(path: str) -> str:
     """Returns a sentence that suggests a similar existing name, or an empty string."""
     folder, rest = _split_at_existing_folder(path)
     name = rest.partition("/")[0]
-    near = difflib.get_close_matches(name, list(islice(glob.iglob("*", root_dir=folder), 5000)), 1)
-    return f" Did you mean {os.path.join(folder, near[0])}?" if near and near != [name] else ""
+    similar = difflib.get_close_matches(
+        name, list(islice(glob.iglob("*", root_dir=folder), 5000)), 1
+    )
+    return (
+        f" Did you mean {os.path.join(folder, similar[0])}?"
+        if similar and similar != [name]
+        else ""
+    )

@@ -1,6 +1,6 @@
 """Memory maps that hold no file descriptor, so that a blend may have thousands of indexes.
 
-`mmap.mmap` keeps one open for each map until Python 3.13 and its `trackfd=False`.
+`mmap.mmap` keeps one open for each map. Its option `trackfd=False` needs Python 3.13.
 """
 
 import ctypes

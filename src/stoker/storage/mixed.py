@@ -13,6 +13,7 @@ from stoker.storage.local import LOCAL
 
 
 def is_local(files: Files, numbers: Ints) -> NDArray[np.bool_]:
+    """Returns a mask of the files among `numbers` that are on this machine."""
     if files.prefix:
         return np.full(len(numbers), files.prefix.startswith(b"/"))
     return files.names.data[files.names.starts[numbers]] == ord("/")

@@ -16,8 +16,8 @@ _PREFIX = "msc://"
 _LOCAL_PROFILES = ("default", "__filesystem__")
 _SCHEMES = {"s3": "s3", "s8k": "s3", "gcs_s3": "s3", "ais_s3": "s3", "gcs": "gs"}
 _S3_KEYS = {"access_key": "key", "secret_key": "secret", "session_token": "session_token"}
-# Only these of the caller's options are passed on. The others may hold credentials, which must not
-# be sent to a profile's endpoint.
+# The caller's options that are passed on. The others may hold credentials, which must not be sent
+# to a profile's endpoint.
 _CALLER_OPTIONS = ("timeout", "retries")
 
 
@@ -33,23 +33,26 @@ def resolve_profiles(
         return paths, options
     parts = [path.removeprefix(_PREFIX).partition("/") for path in paths if is_msc(path)]
     name = parts[0][0]
-    if len(parts) < len(paths) or any(other != name for other, _, _ in parts):
+    if len(parts) < len(paths) or any(other_name != name for other_name, _, _ in parts):
         raise OptionError(
-            f"{_PREFIX}{name}/ cannot be listed with other profiles or paths. Open them apart."
+            f"{_PREFIX}{name}/ cannot be listed with other profiles or paths. Open them separately."
         )
-    root, profile_options = _read_profile(name)
-    kept = {key: value for key, value in (options or {}).items() if key in _CALLER_OPTIONS}
-    return [posixpath.join(root, path.lstrip("/")) for _, _, path in parts], profile_options | kept
+    root, settings = _read_profile(name)
+    passed_on = {key: value for key, value in (options or {}).items() if key in _CALLER_OPTIONS}
+    return [posixpath.join(root, path.lstrip("/")) for _, _, path in parts], settings | passed_on
 
 
 def _read_profile(name: str) -> tuple[str, dict[str, Any]]:
     """Returns the folder or URL at the root of a profile, and its storage options."""
     library = require("multistorageclient", "msc")
     try:
-        files = [library.StorageClientConfig.read_msc_config(), library.rclone.read_rclone_config()]
+        configs = [
+            library.StorageClientConfig.read_msc_config(),
+            library.rclone.read_rclone_config(),
+        ]
         profiles = {
             key: value
-            for config, _ in files
+            for config, _ in configs
             for key, value in (config or {}).get("profiles", {}).items()
         }
         profile = library.utils.expand_env_vars(profiles.get(name))
@@ -79,7 +82,7 @@ def _read_profile(name: str) -> tuple[str, dict[str, Any]]:
     if kind == "file":
         return base or "/", {}
     keys = credentials["options"] if credentials else {}
-    options = {new: keys[old] for old, new in _S3_KEYS.items() if keys.get(old)}
+    options = {option: keys[msc_key] for msc_key, option in _S3_KEYS.items() if keys.get(msc_key)}
     options |= {key: settings[key] for key in ("endpoint_url", "region_name") if settings.get(key)}
     if settings.get("profile_name"):
         options["profile"] = settings["profile_name"]

@@ -44,15 +44,15 @@ def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
 
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
-    """`map_in_order` with a progress bar, for building an index."""
+    """Like `map_in_order`, with a progress bar. This is for building an index."""
 
     def scan_one(number: int) -> T:
         with convert_read_errors(files, number):
             return scan(number)
 
     with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number, found in enumerate(map_in_order(files, scan_one)):
-            yield found
+        for number, result in enumerate(map_in_order(files, scan_one)):
+            yield result
             bar.update(int(files.sizes[number]))
 
 
@@ -64,11 +64,11 @@ def iterate_with_prefetch(files: Files) -> Iterator[int]:
     if not files.remote:
         yield from range(len(files))
         return
-    heads = np.minimum(files.sizes, _HEAD_BYTES)
-    ends, window, requested = np.cumsum(heads), min(_WINDOW_BYTES, cache_limit() // 4), 0
+    head_sizes = np.minimum(files.sizes, _HEAD_BYTES)
+    ends, window, start = (np.cumsum(head_sizes), min(_WINDOW_BYTES, cache_limit() // 4), 0)
     with closing(Prefetch()) as prefetch:
         for number in range(len(files)):
             stop = int(np.searchsorted(ends, ends[number] + window, "right"))
-            numbers = np.arange(requested, requested := min(stop, number + _MAX_FILES_AHEAD))
-            prefetch.request(files, Extents(numbers, np.zeros_like(numbers), heads[numbers]))
+            numbers = np.arange(start, start := min(stop, number + _MAX_FILES_AHEAD))
+            prefetch.request(files, Extents(numbers, np.zeros_like(numbers), head_sizes[numbers]))
             yield number

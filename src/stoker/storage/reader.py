@@ -1,4 +1,4 @@
-"""Seekable streams over one of a list of files, built on ranged reads."""
+"""Seekable streams that read one file of a `Files` by byte range."""
 
 import io
 from typing import Any, BinaryIO

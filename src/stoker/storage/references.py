@@ -59,16 +59,16 @@ class PathResolver:
     def find(self, path: str) -> tuple[str, int, int] | None:
         """Returns the file's full path, size and version stamp, or None if it is not found."""
         for root in self.roots:
-            if found := (self._find_remote if self.store.remote else self._find_local)(root, path):
-                return found
+            if entry := (self._find_remote if self.store.remote else self._find_local)(root, path):
+                return entry
         return None
 
     def read_files(self, paths: Sequence[str], runtime: Runtime) -> tuple[Blobs, NDArray[np.bool_]]:
-        """Returns the content of the files that are found, and a mask of their paths."""
+        """Returns the content of the files that are found, and a mask of which were found."""
         entries = [self.find(path) if path else None for path in paths]
         files = collect(self.store, filter(None, entries), "")
-        found = np.array([entry is not None for entry in entries], bool)
-        return files.read_whole(np.arange(len(files)), runtime), found
+        is_found = np.array([entry is not None for entry in entries], bool)
+        return files.read_whole(np.arange(len(files)), runtime), is_found
 
     def explain(self, path: str) -> str:
         """Returns the reason and remedy for a path that was not found."""
@@ -80,16 +80,20 @@ class PathResolver:
         )
 
     def _find_local(self, root: str, path: str) -> tuple[str, int, int] | None:
-        full = os.path.abspath(os.path.join(root, path.removeprefix("file://")))
-        if not full.startswith(self.roots) or "\0" in full:
+        full_path = os.path.abspath(os.path.join(root, path.removeprefix("file://")))
+        if not full_path.startswith(self.roots) or "\0" in full_path:
             return None
         try:
-            status = os.stat(full)
+            status = os.stat(full_path)
         except OSError as error:
             if error.errno in _NOT_FOUND_ERRNOS:
                 return None
-            raise StorageError(f"{full} cannot be read: {error.strerror}.") from error
-        return (full, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+            raise StorageError(f"{full_path} cannot be read: {error.strerror}.") from error
+        return (
+            (full_path, status.st_size, status.st_mtime_ns)
+            if stat.S_ISREG(status.st_mode)
+            else None
+        )
 
     def _find_remote(self, root: str, path: str) -> tuple[str, int, int] | None:
         path = path.removeprefix(root)

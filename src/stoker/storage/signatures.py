@@ -80,7 +80,7 @@ class ChangeDetector:
         return step == 1 and bool((files.sizes[~self.is_copy] <= max_bytes).all())
 
     def compute_hashes(self, files: Files, numbers: Ints) -> Ints:
-        """Returns the current content hash of these files. It is 0 for a file that is skipped."""
+        """Returns each file's current content hash, or 0 for a file that is not sampled."""
         step, max_bytes = self._sampling(files)
         hashes, chosen = np.zeros_like(numbers), numbers % step == 0
         names = take(files.names, numbers[chosen])
@@ -111,10 +111,10 @@ class ChangeDetector:
         return bool(signature)
 
     def _has_same_content(self, files: Files, number: int) -> bool:
-        now = os.stat(files.path(number))
+        status = os.stat(files.path(number))
         return bool(
             self.hashes is not None
-            and (now.st_size, now.st_mtime_ns) == (files.sizes[number], files.stamps[number])
+            and (status.st_size, status.st_mtime_ns) == (files.sizes[number], files.stamps[number])
             and self.compute_hashes(files, np.array([number]))[0] == self.hashes[number]
         )
 

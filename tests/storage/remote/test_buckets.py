@@ -130,7 +130,7 @@ def test_a_folder_opens_under_a_policy_for_its_prefix(bucket):
         find_sibling(files, "private.idx")
 
 
-def test_any_number_of_named_objects_open_without_the_right_to_list(bucket):
+def test_many_named_objects_open_without_permission_to_list(bucket):
     bucket.objects |= {f"d/{n:02}.txt": b"x" * n for n in range(70)}
     restrict_access(bucket, ())
     options = KEYS | {"endpoint_url": bucket.url}
@@ -149,7 +149,7 @@ def test_any_number_of_named_objects_open_without_the_right_to_list(bucket):
     ("handler", "root"),
     [(Google, "s3://bucket"), (Google, "gs://bucket"), (Azure, "az://container")],
 )
-def test_odd_names_and_headers_are_read(handler, root):
+def test_objects_with_unusual_names_and_headers_are_read(handler, root):
     objects = {"d/a.txt": b"a\n", "d/b//c.txt": b"c\n", "d/b/../x.log": b"x", "d/e.txt": b"e\n"}
     with Mock(handler, objects) as server:
         options = {"endpoint_url": server.url, "anon": True}
@@ -160,7 +160,7 @@ def test_odd_names_and_headers_are_read(handler, root):
         assert read(f"{root}/d/b//c.txt", **options) == ["c"]
 
 
-def test_objects_that_google_stores_gzip_encoded_read_as_their_names_say():
+def test_gzip_encoded_google_objects_are_read_according_to_their_suffix():
     text = {name: f"{name}\n".encode() * 500 for name in ("a.txt", "b.txt", "c.txt.gz", "e.txt")}
     objects = {f"d/{name}": gzip.compress(data) for name, data in text.items()}
     with Mock(Transcoding, objects | {"d/b.txt": text["b.txt"]}) as server:
@@ -208,7 +208,7 @@ def test_federated_and_impersonated_google_credentials(
     assert bucket.log[-1][1]["Authorization"] is None
 
 
-def test_missing_google_credentials_are_named(bucket, tmp_path):
+def test_missing_google_credentials_are_reported(bucket, tmp_path):
     with pytest.raises(stoker.StorageError, match=r"No usable Google credentials.*anon"):
         read("gs://bucket/d", endpoint_url=bucket.url)
     with pytest.raises(stoker.StorageError, match="Google credentials cannot be read: No such"):

@@ -42,7 +42,7 @@ def epoch(data, **options):
         return checksums(loader)
 
 
-def used(cache):
+def cached_bytes(cache):
     files = [path for path in (cache / "chunks-v2").iterdir() if path.name != "ledger"]
     return sum(path.stat().st_size for path in files)
 
@@ -65,14 +65,14 @@ def test_four_machines_share_an_index_and_download_different_bytes(
     index_dir = tmp_path / "indexes" if kind == "folder" else s3.folder()
     stoker.Loader(s3.open(url, index_dir=index_dir), 20).state_dict()
     s3.log.clear()
-    seen = {}
+    row_checksums = {}
     for rank in range(4):
         monkeypatch.setenv("STOKER_CACHE", str(tmp_path / f"machine-{rank}"))
         data = s3.open(url, index_dir=index_dir)
         with stoker.Loader(data, 20, shuffle=True, rank=rank, world_size=4) as loader:
             loader.state_dict()
-            seen |= dict(checksums(loader))
-    assert seen == dict(epoch(local))
+            row_checksums |= dict(checksums(loader))
+    assert row_checksums == dict(epoch(local))
     assert size <= s3.downloaded < 1.2 * size
 
 
@@ -89,7 +89,7 @@ def test_four_ranks_on_one_machine_download_the_data_once(s3, noise):
     assert s3.downloaded == noise[2]
 
 
-def test_coming_steps_are_downloaded_while_the_trainer_is_busy(s3, noise, empty_chunks):
+def test_later_steps_are_downloaded_while_the_trainer_is_busy(s3, noise, empty_chunks):
     data = s3.open(noise[1])
     empty_chunks()
     s3.log.clear()
@@ -116,17 +116,17 @@ def test_an_index_dir_never_gives_a_stale_or_damaged_index(s3, tmp_path, cache, 
     s3.open(url)
     s3.open(url, index_dir=index_dir)
     (entry,) = index_dir.iterdir()
-    whole = entry.read_bytes()
-    entry.write_bytes(whole[:-9])
+    intact = entry.read_bytes()
+    entry.write_bytes(intact[:-9])
     shutil.rmtree(cache)
-    assert s3.open(url, index_dir=index_dir)["txt"] == ["1"] and entry.read_bytes() == whole
+    assert s3.open(url, index_dir=index_dir)["txt"] == ["1"] and entry.read_bytes() == intact
     s3.put(url, write_tar(tmp_path / "a.tar", {"b.txt": b"22"}).read_bytes())
     assert s3.open(url, index_dir=index_dir)["txt"] == ["22"]
     assert s3.open(url, index_dir=tmp_path / "a.tar" / "x")["txt"] == ["22"]
     assert "kept on this machine only" in caplog.text
 
 
-def test_shards_of_one_name_in_different_folders_are_cached_separately(s3, tmp_path):
+def test_shards_with_the_same_name_in_different_folders_are_cached_separately(s3, tmp_path):
     for word in ("one", "two"):
         write_tar(tmp_path / word / "shard.tar", {"a.txt": word.encode()})
     url = s3.upload(tmp_path)
@@ -136,13 +136,13 @@ def test_shards_of_one_name_in_different_folders_are_cached_separately(s3, tmp_p
 
 
 @pytest.mark.parametrize("limit", ["0", "1.5MB", "5MB"])
-def test_a_cache_smaller_than_the_data_in_flight_is_slower_and_never_stuck(
+def test_a_cache_smaller_than_the_data_in_flight_does_not_block_reads(
     s3, small, cache, monkeypatch, limit
 ):
     monkeypatch.setenv("STOKER_CACHE_SIZE", limit)
     for _ in range(2):
         assert epoch(s3.open(small[1])) == epoch(small[0])
-        assert not cache_limit() or 0 < used(cache) <= cache_limit()
+        assert not cache_limit() or 0 < cached_bytes(cache) <= cache_limit()
 
 
 def test_the_least_recently_used_chunks_are_evicted_first(s3, tmp_path, monkeypatch):
@@ -171,7 +171,7 @@ def test_the_cache_is_usable_after_its_writer_is_killed(s3, small, cache, monkey
     s3.fault = lambda seen: None
     monkeypatch.setenv("STOKER_CACHE_SIZE", "8MB")
     assert epoch(s3.open(small[1])) == epoch(small[0])
-    assert used(cache) <= 8e6
+    assert cached_bytes(cache) <= 8e6
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs prlimit")
@@ -180,8 +180,8 @@ def test_the_cache_is_bypassed_when_its_disk_is_full(s3, small, cache, empty_chu
     empty_chunks()
     resource.prlimit(connection._fetcher.process.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
     assert epoch(data, prefetch=0) == epoch(small[0])
-    assert "Reading past the cache" in caplog.text and used(cache) == 0
-    assert epoch(data) == epoch(small[0]) and used(cache) > 12e6
+    assert "Reading past the cache" in caplog.text and cached_bytes(cache) == 0
+    assert epoch(data) == epoch(small[0]) and cached_bytes(cache) > 12e6
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
@@ -218,13 +218,13 @@ def test_a_killed_fetcher_is_replaced(s3, small, empty_chunks, lingers):
     process = connection._fetcher.process
     if lingers:  # A killed process seems alive until its last thread has ended.
         process.poll = lambda: None
-    once = iter([process.kill])
-    s3.fault = lambda seen: next(once, lambda: None)()
+    kill_once = iter([process.kill])
+    s3.fault = lambda seen: next(kill_once, lambda: None)()
     assert epoch(data) == epoch(small[0])
-    assert process.returncode == -signal.SIGKILL and next(once, None) is None
+    assert process.returncode == -signal.SIGKILL and next(kill_once, None) is None
 
 
-def test_cache_sizes(monkeypatch):
+def test_the_cache_size_variable_is_parsed(monkeypatch):
     for text, size in {"0": 0, "12": 12, "1.5 GB": 15 * 10**8, "2g": 2e9, "1TiB": 2**40}.items():
         monkeypatch.setenv("STOKER_CACHE_SIZE", text)
         assert cache_limit() == size

@@ -26,9 +26,9 @@ def chunks(cache):
     return sorted(path for path in (cache / CHUNK_FOLDER).iterdir() if path.name != "ledger")
 
 
-def flipped(data, at):
+def flipped(data, offset):
     changed = bytearray(data)
-    changed[at] ^= 16
+    changed[offset] ^= 16
     return changed
 
 
@@ -45,7 +45,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_chunk_is_downloaded_again_and_no_other(cache, damage):
+def test_only_the_damaged_chunk_is_downloaded_again(cache, damage):
     with Mock(Web, {"a": DATA}) as server:
         files = locate([f"{server.url}/a"])
         assert files.read_bytes(0) == DATA
@@ -58,7 +58,7 @@ def test_a_damaged_chunk_is_downloaded_again_and_no_other(cache, damage):
         assert [h["Range"] for _, h in server.log] == [f"bytes={CHUNK}-{2 * CHUNK - 1}"]
 
 
-def test_any_ranges_are_right_whichever_bit_is_flipped(cache):
+def test_random_ranges_are_read_correctly_whichever_bit_is_flipped(cache):
     rng = np.random.default_rng(0)
     with Mock(Web, {"a": DATA[:30_000]}) as server:
         files = locate([f"{server.url}/a"])
@@ -94,7 +94,7 @@ def test_the_cache_can_be_cleared_while_a_file_downloads(cache, caplog, handler)
         assert files.read_bytes(0) == DATA and len(chunks(cache)) == 3 and not caplog.text
 
 
-def test_a_writer_does_not_publish_another_writers_chunk_after_a_clearing(tmp_path):
+def test_a_writer_does_not_publish_another_writers_chunk_after_the_cache_is_cleared(tmp_path):
     config = CacheConfig(str(tmp_path / "chunks"), 10**9)
     first = ChunkCache(config).start_writing("a", 5)
     shutil.rmtree(config.folder)
@@ -177,7 +177,7 @@ def test_a_timeout_from_a_signal_handler_reaches_the_caller():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         request.server.closing.wait()
 
-    before = signal.signal(signal.SIGUSR1, give_up)
+    previous_handler = signal.signal(signal.SIGUSR1, give_up)
     try:
         with Mock(Web, {"a": DATA}) as server:
             files = locate([f"{server.url}/a"], {"retries": 0})
@@ -187,4 +187,4 @@ def test_a_timeout_from_a_signal_handler_reaches_the_caller():
             with pytest.raises(TimeoutError, match="the user's own"):
                 stoker.open(f"{server.url}/a")
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGUSR1, previous_handler)

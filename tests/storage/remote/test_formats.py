@@ -25,12 +25,12 @@ def table(rows):
     return pa.table({"x": list(rows), "text": [f"row {row}" for row in rows]})
 
 
-def write_ipc(path, rows, new):
-    with new(path, table(rows).schema) as writer:
+def write_ipc(path, rows, new_writer):
+    with new_writer(path, table(rows).schema) as writer:
         writer.write_table(table(rows), 5)
 
 
-def write_saved(folder):
+def write_huggingface(folder):
     for part, rows in HALVES.items():
         write_ipc(folder / f"data-{part}.arrow", rows, pa.ipc.new_stream)
     state = {"_data_files": [{"filename": f"data-{part}.arrow"} for part in HALVES]}
@@ -38,15 +38,15 @@ def write_saved(folder):
     (folder / "dataset_info.json").write_text("{}")
 
 
-def halves(suffix, write):
+def two_file_writer(suffix, write):
     return lambda folder: [write(folder / f"{n}.{suffix}", rows) for n, rows in HALVES.items()]
 
 
-def lines(suffix, line, head="", pack=bytes):
+def line_writer(suffix, line, header="", compress=bytes):
     def write(path, rows):
-        path.write_bytes(pack((head + "".join(f"{line(row)}\n" for row in rows)).encode()))
+        path.write_bytes(compress((header + "".join(f"{line(row)}\n" for row in rows)).encode()))
 
-    return halves(suffix, write)
+    return two_file_writer(suffix, write)
 
 
 WRITERS = {
@@ -54,19 +54,21 @@ WRITERS = {
     "energon": lambda folder: prepare(
         folder, {f"{n}.tar": captioned(rows[:4]) for n, rows in HALVES.items()}, CAPTIONS
     ),
-    "images": halves("jpg", lambda path, rows: path.write_bytes(picture(rows[0]))),
-    "audio": halves("wav", lambda path, rows: path.write_bytes(sound_file())),
-    "videos": halves("mp4", lambda path, rows: path.write_bytes(video_file())),
-    "csv": lines("csv", lambda row: f"{row},a{row}", "x,y\n"),
-    "csv, compressed": lines("csv.gz", lambda row: f"{row},a{row}", "x,y\n", gzip.compress),
-    "jsonl": lines("jsonl", lambda row: json.dumps({"x": [row] * 2})),
-    "json": lines("json", lambda row: json.dumps({"x": row})),
-    "text": lines("txt", str),
-    "parquet": halves("parquet", lambda path, rows: pq.write_table(table(rows), path, 5)),
-    "arrow": halves("arrow", lambda path, rows: write_ipc(path, rows, pa.ipc.new_file)),
-    "arrow, streamed": halves("arrows", lambda p, rows: write_ipc(p, rows, pa.ipc.new_stream)),
-    "huggingface": write_saved,
-    "tfrecord": halves(
+    "images": two_file_writer("jpg", lambda path, rows: path.write_bytes(picture(rows[0]))),
+    "audio": two_file_writer("wav", lambda path, rows: path.write_bytes(sound_file())),
+    "videos": two_file_writer("mp4", lambda path, rows: path.write_bytes(video_file())),
+    "csv": line_writer("csv", lambda row: f"{row},a{row}", "x,y\n"),
+    "csv, compressed": line_writer("csv.gz", lambda row: f"{row},a{row}", "x,y\n", gzip.compress),
+    "jsonl": line_writer("jsonl", lambda row: json.dumps({"x": [row] * 2})),
+    "json": line_writer("json", lambda row: json.dumps({"x": row})),
+    "text": line_writer("txt", str),
+    "parquet": two_file_writer("parquet", lambda path, rows: pq.write_table(table(rows), path, 5)),
+    "arrow": two_file_writer("arrow", lambda path, rows: write_ipc(path, rows, pa.ipc.new_file)),
+    "arrow, streamed": two_file_writer(
+        "arrows", lambda p, rows: write_ipc(p, rows, pa.ipc.new_stream)
+    ),
+    "huggingface": write_huggingface,
+    "tfrecord": two_file_writer(
         "tfrecord",
         lambda path, rows: records.write_tfrecord(
             path, [records.example({"x": [r]}) for r in rows]
@@ -77,11 +79,11 @@ WRITERS = {
         {"x": {"pythonClassName": "Tensor", "tensor": {"dtype": "int64"}}},
         *([{"x": row} for row in rows] for rows in HALVES.values()),
     ),
-    "array_record": halves(
+    "array_record": two_file_writer(
         "array_record",
         lambda path, rows: records.write_array_record(path, [{"x": r} for r in rows]),
     ),
-    "recordio": halves(
+    "recordio": two_file_writer(
         "rec",
         lambda path, rows: records.write_recordio(
             path, [records.image_record(picture(row, (8, 8)), row) for row in rows], list(rows)

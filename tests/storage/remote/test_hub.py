@@ -32,8 +32,8 @@ def test_a_file_is_resolved_once_until_its_signature_expires(hub, monkeypatch):
         if resolves == 2:
             expired = hub.cdn.log[-1][0]
             hub.cdn.intercept = lambda request, old=expired: request.path == old and (403,)
-        got = files.read([0] * len(starts), starts, [9] * len(starts))
-        assert list(got) == [data[start:][:9] for start in starts]
+        pieces = files.read([0] * len(starts), starts, [9] * len(starts))
+        assert list(pieces) == [data[start:][:9] for start in starts]
         assert sum("/resolve/" in path for path, _ in hub.log) == resolves
 
 
@@ -61,7 +61,7 @@ def test_a_rate_limit_is_waited_out(hub, fetcher_with, tmp_path, limited, header
 
 
 @pytest.mark.parametrize("kind", ["", "models/", "buckets/"])
-def test_models_and_buckets(hub, kind):
+def test_model_repositories_and_buckets_can_be_read(hub, kind):
     for path in ("", "/d", "/d/*.txt", "/d/{a,b,c}.txt"):
         data = stoker.open(f"hf://{kind}owner/name{path}", storage_options=hub.options)
         assert data["text"] == ["a", "b", "c"]

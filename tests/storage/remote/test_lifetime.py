@@ -10,7 +10,7 @@ import stoker
 from support import checksums, run_python, write_noise
 
 TESTS = Path(__file__).parents[2]
-START = """
+PREAMBLE = """
     import gc, os, pickle, shutil, signal, sys, threading, time
     import psutil, stoker, support
 
@@ -41,13 +41,13 @@ START = """
 def script(s3, tmp_path):
     """Runs code on two shards. A request that stalls would hang for longer than any test."""
     url = s3.upload(write_noise(tmp_path, shards=2, count=30))
-    mark = tmp_path / "stalled"
-    start = textwrap.dedent(START.format(options=s3.options | {"timeout": 3600}))
+    stall_marker = tmp_path / "stalled"
+    preamble = textwrap.dedent(PREAMBLE.format(options=s3.options | {"timeout": 3600}))
 
     def run(code):
-        return run_python(start + textwrap.dedent(code), url, mark, cwd=TESTS).strip()
+        return run_python(preamble + textwrap.dedent(code), url, stall_marker, cwd=TESTS).strip()
 
-    run.url, run.stall = url, lambda fault="stall": mark.touch() or fault
+    run.url, run.stall = url, lambda fault="stall": stall_marker.touch() or fault
     return run
 
 

@@ -24,7 +24,7 @@ def tree(tmp_path_factory, s3_server):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
     url = s3_server.upload(folder)
-    for marker in ("/", "/a/", "/a/b/"):  # As consoles write them for folders.
+    for marker in ("/", "/a/", "/a/b/"):  # Web consoles write such empty objects for folders.
         s3_server.put(url + marker, b"")
     return folder, url
 
@@ -51,7 +51,7 @@ def test_a_signature_in_a_buckets_url_is_refused_without_quoting_it(s3, tree, qu
     assert "hush" not in str(caught.value)
 
 
-def test_a_missing_object_is_named_with_its_near_match(s3, tree):
+def test_the_error_for_a_missing_object_suggests_a_similar_name(s3, tree):
     with pytest.raises(SourceNotFoundError, match=r"a-2\.tar\. Did you mean .*/a-1\.tar"):
         locate([f"{tree[1]}/a-{{1..2}}.tar"], s3.options)
 

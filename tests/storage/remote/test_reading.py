@@ -45,7 +45,7 @@ def test_an_image_folder_equals_its_local_copy(s3, tmp_path):
     assert epoch(s3.open(s3.upload(tmp_path)), 2) == epoch(stoker.open(tmp_path), 2)
 
 
-def test_local_compressed_and_remote_files_mix(s3, tmp_path):
+def test_local_compressed_and_remote_files_can_be_mixed(s3, tmp_path):
     paths = [
         write_tar(tmp_path / name, {f"{name[0]}.txt": name.encode()}, mode=mode)
         for name, mode in (("a.tar", "w"), ("b.tar.gz", "w:gz"), ("c.tar", "w"))
@@ -55,23 +55,23 @@ def test_local_compressed_and_remote_files_mix(s3, tmp_path):
     assert comparable(pickle.loads(pickle.dumps(data))[:]) == comparable(data[:])
 
 
-def test_any_ranges_and_seeks_give_the_right_bytes(s3, noise):
+def test_random_ranges_and_seeks_give_the_right_bytes(s3, noise):
     folder, url = noise
     files, rng = locate([url], s3.options), np.random.default_rng(0)
-    whole = [path.read_bytes() for path in sorted(folder.iterdir())]
+    contents = [path.read_bytes() for path in sorted(folder.iterdir())]
     numbers = rng.integers(3, size=200)
     starts = rng.integers(5, size=200) * MIB + rng.integers(2, size=200) * (MIB - 1)
     lengths = rng.choice([0, 1, 2, 999, MIB], 200)
-    expected = [whole[n][s : s + k] for n, s, k in zip(numbers, starts, lengths, strict=True)]
+    expected = [contents[n][s : s + k] for n, s, k in zip(numbers, starts, lengths, strict=True)]
     assert files.store.peek(files, numbers, starts, lengths).tobytes() == b"".join(expected)
     assert list(files.read(numbers, starts, lengths)) == expected
     with files.open(1) as file:
-        assert file.seek(-5, os.SEEK_END) == len(whole[1]) - 5
-        assert (file.read(9), file.read(1)) == (whole[1][-5:], b"")
+        assert file.seek(-5, os.SEEK_END) == len(contents[1]) - 5
+        assert (file.read(9), file.read(1)) == (contents[1][-5:], b"")
         file.seek(MIB - 3)
-        assert file.read() == whole[1][MIB - 3 :]
+        assert file.read() == contents[1][MIB - 3 :]
     with open(files.local_path(2), "rb") as copy:
-        assert copy.read() == whole[2]
+        assert copy.read() == contents[2]
 
 
 @pytest.mark.parametrize("lanes", [0, 3])
@@ -130,7 +130,7 @@ def test_a_persistent_failure_is_raised_and_never_skipped(s3, tmp_path, empty_ch
 
 
 @pytest.mark.parametrize("change", ["same size", "shorter", "gone"])
-def test_an_object_that_changes_under_a_run_is_an_error(s3, tmp_path, empty_chunks, change):
+def test_an_object_that_changes_during_a_run_is_an_error(s3, tmp_path, empty_chunks, change):
     shard = write_tar(tmp_path / "a.tar", {"a.bin": bytes(2 * MIB), "b.bin": b"old"})
     data = s3.open(url := s3.upload(shard))
     empty_chunks()
@@ -144,12 +144,12 @@ def test_an_object_that_changes_under_a_run_is_an_error(s3, tmp_path, empty_chun
 
 def test_a_state_moves_between_the_bucket_and_a_local_copy(s3, noise):
     remote = ranks(s3.open(noise[1]), 4, 2, shuffle=True)[0]
-    whole = [comparable(batch) for batch in remote]
+    all_batches = [comparable(batch) for batch in remote]
     state = remote.state_dict() | {"epoch": 0, "position": 24}
     local = ranks(stoker.open(noise[0]), 4, 2, shuffle=True)[0]
     assert (state["lanes"] > 0, local.state_dict()["lanes"]) == (True, 0)
     local.load_state_dict(state)
-    assert [comparable(batch) for batch in local] == whole[3:]
+    assert [comparable(batch) for batch in local] == all_batches[3:]
 
 
 def test_credentials_stay_out_of_messages_indexes_and_states(s3, tmp_path, cache, caplog):
@@ -166,7 +166,7 @@ def test_credentials_stay_out_of_messages_indexes_and_states(s3, tmp_path, cache
     assert not any(word in text for word in (KEY, SECRET) for text in [*texts, caplog.text])
 
 
-def test_wrong_credentials_fail_at_once(s3, s3_server, noise):
+def test_wrong_credentials_fail_without_a_retry(s3, s3_server, noise):
     if s3_server.kind == "moto":
         pytest.skip("moto's server accepts any credentials")
     with pytest.raises(stoker.StorageError, match=r"403.*Check the .*credentials") as caught:

@@ -33,7 +33,7 @@ def other():
         yield server
 
 
-def sends_files_to(other):
+def redirect_to(other):
     def intercept(request):
         return (302, {"Location": f"{other.url}/start"}) if "a.txt" in request.path else None
 
@@ -46,7 +46,7 @@ def everything_sent_to(server):
 
 def test_a_password_a_header_and_a_query_stay_on_their_web_server(other):
     with Mock(Web, {}) as first:
-        first.intercept = sends_files_to(other)
+        first.intercept = redirect_to(other)
         url = first.url.replace("//", "//user:hush@") + "/a.txt?sig=hush"
         options = {"client_options": {"default_headers": {"Cookie": "hush"}}}
         assert read(url, headers={"X-Api-Key": "hush"}, **options) == LINES
@@ -71,8 +71,8 @@ def test_the_hubs_token_stays_on_the_hub(other):
         assert read("hf://datasets/owner/name/a.txt", **options) == LINES
         assert {headers["X-Key"] for _, headers in hub.log} == {"hush"}
         other.intercept = lambda request: (200, {}, b"[]")
-        more = {"Link": f'<{other.url}/page>; rel="next"'}
-        hub.intercept = lambda request: "/tree/" in request.path and (200, more, b"[]")
+        next_page = {"Link": f'<{other.url}/page>; rel="next"'}
+        hub.intercept = lambda request: "/tree/" in request.path and (200, next_page, b"[]")
         with pytest.raises(stoker.StorageError):
             read("hf://datasets/owner/name", **options)
     assert "/page" in everything_sent_to(other)
@@ -91,7 +91,7 @@ def test_the_hubs_token_stays_on_the_hub(other):
 )
 def test_a_buckets_credentials_stay_on_its_endpoint(other, handler, root, options):
     with Mock(handler, {"d/a.txt": TEXT}) as first:
-        first.intercept = sends_files_to(other)
+        first.intercept = redirect_to(other)
         for source in (f"{root}/d/a.txt", f"{root}/d/"):
             assert read(source, endpoint_url=first.url, **options) == LINES
     assert all("hush" in path + str(headers) for path, headers in first.log)
@@ -107,9 +107,18 @@ def test_an_azure_identity_is_not_sent_to_a_third_party_endpoint(other):
 def test_both_clients_sign_correctly_with_an_azure_key():
     def check(request):
         parts, headers = urlsplit(request.path), request.headers
-        own = sorted(f"{k.lower()}:{v}" for k, v in headers.items() if k.startswith("x-ms-"))
+        azure_headers = sorted(
+            f"{k.lower()}:{v}" for k, v in headers.items() if k.startswith("x-ms-")
+        )
         date = "" if headers["x-ms-date"] else headers["Date"]
-        lines = [request.command, *[""] * 5, date, *[""] * 4, headers["Range"] or "", *own]
+        lines = [
+            request.command,
+            *[""] * 5,
+            date,
+            *[""] * 4,
+            headers["Range"] or "",
+            *azure_headers,
+        ]
         lines += [f"/dummy{parts.path}", *map(":".join, sorted(parse_qsl(parts.query)))]
         signature = base64.b64encode(hmac.digest(AZURE_KEY, "\n".join(lines).encode(), "sha256"))
         return headers["Authorization"] != f"SharedKey dummy:{signature.decode()}" and (403,)
@@ -178,7 +187,7 @@ def test_a_proxy_is_used_unless_the_host_is_excluded(other):
 def test_tls_is_verified_and_a_redirect_cannot_downgrade_it(other, tmp_path):
     server = Mock(Web, {"b.txt": TEXT})
     trusting = {"root_certificate": use_tls(server, tmp_path / "pem")}
-    server.intercept, url = sends_files_to(other), server.url
+    server.intercept, url = redirect_to(other), server.url
     with server:
         with pytest.raises(stoker.StorageError, match="certificate is not trusted"):
             read(f"{url}/b.txt")

@@ -115,7 +115,7 @@ def test_the_hugging_face_hub(shards, monkeypatch, tmp_path):
     assert "hf_dummy" not in state + str([dict(headers) for _, headers in hub.cdn.log])
 
 
-def test_mistakes_in_urls_and_options_are_named(s3):
+def test_mistakes_in_urls_and_options_are_reported(s3):
     with pytest.raises(OptionError, match=r"Unknown URL scheme 's33'\. Did you mean 's3'"):
         s3.open("s33://bucket/a.tar")
     with pytest.raises(OptionError, match="regoin"):

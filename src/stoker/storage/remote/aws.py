@@ -17,10 +17,14 @@ from stoker.errors import OptionError, StorageError, require
 from stoker.storage.remote.failures import RequestError
 from stoker.storage.remote.service import Service, is_set
 
-_KEYS = ("access_key_id", "secret_access_key", "token")
-_RESOLVED_HERE = (*_KEYS, "profile", "endpoint", "endpoint_url_s3", "default_region")
+_CREDENTIAL_NAMES = ("access_key_id", "secret_access_key", "token")
+# These options are resolved in this module, and are not passed to obstore as they are.
+_RESOLVED_HERE = (*_CREDENTIAL_NAMES, "profile", "endpoint", "endpoint_url_s3", "default_region")
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_PROFILE_FILES = {
+    "AWS_CONFIG_FILE": "~/.aws/config",
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+}
 
 
 class Amazon(Service):
@@ -47,7 +51,9 @@ class Amazon(Service):
         needs_lookup = not (self._anonymous or self._keys)
         profile: dict[str, Any] = {}
         # botocore takes a quarter of a second to import, so it is imported only when needed.
-        if needs_lookup or any(os.path.exists(_path(*file)) for file in _FILES.items()):
+        if needs_lookup or any(
+            os.path.exists(_profile_file_path(*file)) for file in _PROFILE_FILES.items()
+        ):
             profile = self._read_profile(needs_lookup)
         endpoints = [options.get("endpoint_url_s3"), options.get("endpoint")]
         endpoints += map(os.environ.get, _ENDPOINT_VARIABLES)
@@ -63,10 +69,11 @@ class Amazon(Service):
         self.can_sign = not is_set(self.setting("s3_express"))
 
     def _given_keys(self) -> dict[str, Any] | None:
+        """Returns the keys from the options or the environment, or None to look them up."""
         key = self.options.get("access_key_id")
         if not key and (self.options.get("profile") or "access_key_id" not in self.variables):
             return None
-        keys = {name: self.setting(name) or None for name in _KEYS}
+        keys = {name: self.setting(name) or None for name in _CREDENTIAL_NAMES}
         if keys["access_key_id"] != self.variables.get("access_key_id"):
             # A token in the environment belongs to the key in the environment.
             keys["token"] = self.options.get("token") or None
@@ -75,6 +82,7 @@ class Amazon(Service):
         return keys
 
     def _read_profile(self, with_credentials: bool) -> dict[str, Any]:
+        """Returns the profile's settings, and loads its credentials if `with_credentials`."""
         session = require("botocore.session", "remote").Session(profile=self.options.get("profile"))
         try:
             with _loading_credentials():
@@ -96,12 +104,12 @@ class Amazon(Service):
 
     def credentials(self) -> dict[str, Any]:
         if self._anonymous:
-            return dict.fromkeys(_KEYS, "")
+            return dict.fromkeys(_CREDENTIAL_NAMES, "")
         if self._keys:
             return self._keys
         with _loading_credentials():
             keys = self._botocore_credentials.get_frozen_credentials()
-        return dict(zip(_KEYS, keys, strict=False))
+        return dict(zip(_CREDENTIAL_NAMES, keys, strict=False))
 
     def switch_region(self, region: str) -> bool:
         if region in self._regions or not re.fullmatch(r"[a-z0-9-]+", region):
@@ -139,30 +147,38 @@ class Amazon(Service):
             amazon_headers |= self._encryption_headers(writing=method == "PUT")
         request = awsrequest.AWSRequest(method, url, amazon_headers)
         request.context["client_config"] = config.Config(s3={"payload_signing_enabled": False})
-        keys = credentials.Credentials(*map(self.credentials().get, _KEYS))
+        keys = credentials.Credentials(*map(self.credentials().get, _CREDENTIAL_NAMES))
         auth.S3SigV4Auth(keys, "s3", self._regions[-1]).add_auth(request)
-        others = {k: v for k, v in headers.items() if k not in request.headers}
-        return url, others | dict(request.headers)
+        other_headers = {k: v for k, v in headers.items() if k not in request.headers}
+        return url, other_headers | dict(request.headers)
 
     def _encryption_headers(self, writing: bool) -> dict[str, str]:
-        name = "x-amz-server-side-encryption"
+        prefix = "x-amz-server-side-encryption"
         if key := self.setting("sse_customer_key_base64"):
             digest = hashlib.md5(base64.b64decode(key), usedforsecurity=False).digest()
             return {
-                f"{name}-customer-algorithm": "AES256",
-                f"{name}-customer-key": key,
-                f"{name}-customer-key-MD5": base64.b64encode(digest).decode(),
+                f"{prefix}-customer-algorithm": "AES256",
+                f"{prefix}-customer-key": key,
+                f"{prefix}-customer-key-MD5": base64.b64encode(digest).decode(),
             }
-        wanted = {name: "server_side_encryption", f"{name}-aws-kms-key-id": "sse_kms_key_id"}
-        return {k: self.setting(v) for k, v in wanted.items() if writing and self.setting(v)}
+        setting_names = {
+            prefix: "server_side_encryption",
+            f"{prefix}-aws-kms-key-id": "sse_kms_key_id",
+        }
+        return {
+            header: self.setting(setting)
+            for header, setting in setting_names.items()
+            if writing and self.setting(setting)
+        }
 
 
-def _path(variable: str, default: str) -> str:
+def _profile_file_path(variable: str, default: str) -> str:
     return os.path.expanduser(os.path.expandvars(os.environ.get(variable, default)))
 
 
 @contextmanager
 def _loading_credentials() -> Iterator[None]:
+    """Turns botocore's errors into `RequestError` if they can be retried, or `StorageError`."""
     errors = require("botocore.exceptions", "remote")
     try:
         yield

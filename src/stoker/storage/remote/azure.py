@@ -43,20 +43,20 @@ class Azure(Service):
         options = self.options
         if "endpoint" in options:
             options.setdefault("use_emulator", False)
-        if kind := _credential_type(options):
-            options["credential_type"] = kind
+        if explicit_type := _credential_type(options):
+            options["credential_type"] = explicit_type
             options.setdefault("skip_signature", False)
-        self._type = kind or _credential_type(self.variables)
+        self._login_type = explicit_type or _credential_type(self.variables)
         if is_set(self.setting("skip_signature")):
-            self._type = "none"
+            self._login_type = "none"
         self._container, _, self._host = bucket.partition("@")
         self._account = self._host.partition(".")[0] or self.setting("account_name")
         self.endpoint = self.setting("endpoint")
         emulated = is_set(self.setting("use_emulator"))
-        self.sends_token = not emulated and self._type not in ("access_key", "none")
-        fabric = "fabric" in self._host or is_set(self.setting("use_fabric_endpoint"))
-        given = self._type in ("access_key", "bearer_token", "sas_token", "none")
-        self.can_sign = given and not (emulated or fabric or self.setting("encryption_key"))
+        self.sends_token = not emulated and self._login_type not in ("access_key", "none")
+        is_fabric = "fabric" in self._host or is_set(self.setting("use_fabric_endpoint"))
+        is_static = self._login_type in ("access_key", "bearer_token", "sas_token", "none")
+        self.can_sign = is_static and not (emulated or is_fabric or self.setting("encryption_key"))
 
     def store(self, **settings: Any) -> Any:
         return AzureStore.from_url(f"abfs://{self.bucket}", config=self.options, **settings)  # type: ignore[arg-type]
@@ -69,17 +69,17 @@ class Azure(Service):
         headers = headers | {"x-ms-version": "2023-11-03", "x-ms-date": formatdate(usegmt=True)}
         if method == "PUT":
             headers["x-ms-blob-type"] = "BlockBlob"
-        if self._type == "sas_token":
+        if self._login_type == "sas_token":
             url += ("&" if "?" in url else "?") + self._sas_query()
-        elif self._type == "bearer_token":
+        elif self._login_type == "bearer_token":
             headers["Authorization"] = f"Bearer {self.setting('token')}"
-        elif self._type == "access_key":
+        elif self._login_type == "access_key":
             signature = self._signature(method, url, {k.lower(): v for k, v in headers.items()})
             headers["Authorization"] = f"SharedKey {self._account}:{signature}"
         return url, headers
 
     def _sas_query(self) -> str:
-        # A token is accepted with its signature escaped or not.
+        # The user's token may or may not have an escaped signature.
         return str(self.setting("sas_key")).lstrip("?").replace("+", "%2B")
 
     def _signature(self, method: str, url: str, headers: Mapping[str, str]) -> str:
@@ -93,9 +93,9 @@ class Azure(Service):
 
 
 def _credential_type(settings: Mapping[str, Any]) -> str | None:
-    if (named := settings.get("credential_type", "auto")) != "auto":
-        return str(named)
-    chosen = (
+    if (explicit_type := settings.get("credential_type", "auto")) != "auto":
+        return str(explicit_type)
+    present = (
         name for name in _CREDENTIAL_TYPES if settings.get(name) not in (None, "", False, "false")
     )
-    return next(map(_CREDENTIAL_TYPES.get, chosen), None)
+    return next(map(_CREDENTIAL_TYPES.get, present), None)

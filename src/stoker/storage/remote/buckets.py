@@ -136,7 +136,7 @@ class Bucket:
             if failure.status in (301, 400, 403) and self._service.switch_region(failure.region):
                 self._store = self._make_store()
                 self._rest_operations.clear()
-            if self._store is not store:
+            if self._store is not store:  # This request or a concurrent one switched the region.
                 raise RetryImmediately from None
             raise
 
@@ -164,14 +164,14 @@ def _classify(error: Exception) -> tuple[RequestError, bool]:
     text = str(error)
     if "redirect without LOCATION" in text:
         return status_error(301), True
-    if found := _STATUS.search(text):
-        failure = status_error(int(found[1] or found[2]), text)
+    if match := _STATUS.search(text):
+        failure = status_error(int(match[1] or match[2]), text)
         # Amazon answers 400 to a request that is signed for another region.
         return failure, failure.status == 400 and bool(failure.remedy)
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
         return status_error(403), False
-    if (found := _UNSUPPORTED_NAME.search(text)) or isinstance(error, exceptions.InvalidPathError):
-        name = f"the name {found[1]!r}" if found and found[1] else "a name"
+    if (match := _UNSUPPORTED_NAME.search(text)) or isinstance(error, exceptions.InvalidPathError):
+        name = f"the name {match[1]!r}" if match and match[1] else "a name"
         reason = f"{name} has an empty or relative part, or a control character"
         return RequestError(reason, "Rename it."), True
     if "InvalidCertificate" in text:
@@ -197,12 +197,12 @@ def path_in_bucket(url: str) -> str:
 
 @contextmanager
 def validating_options() -> Iterator[None]:
-    """Turns obstore's complaints about a new client's settings into `OptionError`."""
+    """Turns obstore's errors about a new client's settings into `OptionError`."""
     try:
         yield
     except (exceptions.BaseError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise OptionError(
-            f"The storage_options do not suit this URL ({reason}). Pass timeout, retries, "
-            "headers, client_options, or the settings of obstore's store for this service."
+            f"The storage_options are not valid for this URL ({reason}). Pass timeout, "
+            "retries, headers, client_options, or the settings of obstore's store for this service."
         ) from None

@@ -72,7 +72,7 @@ class ChunkWriter:
         self._close(self.descriptor)
 
     def _owns_temporary_name(self) -> bool:
-        """Whether the name is this writer's. It can be another's after the cache is cleared."""
+        """Whether the name is still this writer's. Another may take it if the cache is cleared."""
         return os.path.samestat(self._status, os.stat(self.path + _PARTIAL))
 
     def abort(self) -> None:
@@ -101,8 +101,8 @@ class ChunkCache:
         self.writers: WeakValueDictionary[str, ChunkWriter] = WeakValueDictionary()
         # Chunks of an earlier format are never read or counted, and can take much space.
         for name in OLD_CHUNK_FOLDERS:
-            if os.path.isdir(old := os.path.join(os.path.dirname(self._folder), name)):
-                threading.Thread(target=shutil.rmtree, args=(old, True), daemon=True).start()
+            if os.path.isdir(old_folder := os.path.join(os.path.dirname(self._folder), name)):
+                threading.Thread(target=shutil.rmtree, args=(old_folder, True), daemon=True).start()
 
     def touch(self, name: str, size: int) -> bool:
         """Whether the chunk is cached with its full size. If so, it is marked as just used."""
@@ -113,7 +113,7 @@ class ChunkCache:
             return False
         if status.st_size != _file_size(size):
             return False
-        with contextlib.suppress(OSError):  # It is another user's, or was just removed.
+        with contextlib.suppress(OSError):  # It belongs to another user, or was just removed.
             _mark_used(path)
         return True
 
@@ -176,6 +176,7 @@ class ChunkCache:
             os.close(ledger)
 
     def _reserve(self, ledger: int, size: int) -> None:
+        """Adds `size` bytes to the ledger, and first evicts chunks if there is no room."""
         used = _read_ledger(ledger)
         disk = os.fstatvfs(ledger)
         limit = min(self._limit, used + disk.f_bavail * disk.f_frsize - self._min_free)
@@ -193,7 +194,7 @@ class ChunkCache:
 
     def _evict(self, target: int, threshold: int = 0) -> int:
         """Returns the folder's size, after reducing it to `target` if it exceeds `threshold`."""
-        found = {}
+        usage = {}  # Maps each path to its last access time and its size.
         with os.scandir(self._folder) as entries:
             names = {entry.name.removesuffix(_PARTIAL) for entry in entries} - {_LEDGER}
         for name in names:
@@ -201,19 +202,19 @@ class ChunkCache:
             for path in (f"{self._folder}/{name}{_PARTIAL}", f"{self._folder}/{name}"):
                 with contextlib.suppress(FileNotFoundError):
                     status = os.stat(path)
-                    found[path] = status.st_atime_ns, _disk_usage(status.st_size)
-        used = sum(size for _, size in found.values())
-        for path in sorted(found, key=found.__getitem__) if used > threshold else ():
+                    usage[path] = status.st_atime_ns, _disk_usage(status.st_size)
+        used = sum(size for _, size in usage.values())
+        for path in sorted(usage, key=usage.__getitem__) if used > threshold else ():
             if used <= target:
                 break
             if _remove(path):
-                used -= found[path][1]
+                used -= usage[path][1]
         return used
 
 
-def _try_lock(path: str, create: int = os.O_CREAT) -> int | None:
+def _try_lock(path: str, create_flag: int = os.O_CREAT) -> int | None:
     """Opens and locks a temporary file. Returns None if another writer has it."""
-    descriptor = os.open(path, os.O_WRONLY | create, 0o666)
+    descriptor = os.open(path, os.O_WRONLY | create_flag, 0o666)
     with contextlib.suppress(BlockingIOError, FileNotFoundError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # Another writer may have finished and renamed the file before the lock was taken.
@@ -229,7 +230,7 @@ def _remove(path: str) -> bool:
         if not path.endswith(_PARTIAL):
             os.unlink(path)
             return True
-        if (descriptor := _try_lock(path, create=0)) is not None:
+        if (descriptor := _try_lock(path, create_flag=0)) is not None:
             ChunkWriter(path.removesuffix(_PARTIAL), descriptor).abort()
             return True
     return False
@@ -241,10 +242,12 @@ def _mark_used(file: str | int) -> None:
 
 
 def _file_size(size: int) -> int:
+    """Returns the size of a chunk's file, which holds its data and its checksums."""
     return size + _CHECKSUM_BYTES * -(-size // _PAGE_BYTES)
 
 
 def _disk_usage(size: int) -> int:
+    """Rounds a size up to a multiple of the page size."""
     return size + -size % _PAGE_BYTES
 
 

@@ -29,20 +29,20 @@ def kind_of(url: str) -> str:
 
 
 class Clients:
-    """The clients for one set of options. aiohttp is imported late, as most buckets need none."""
+    """The clients for one set of options. aiohttp is imported only if a client needs it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         options = {**options.get("client_kwargs", {}), **options}
         timeout = options.get("timeout", 15)
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise OptionError(f"timeout must be a number of seconds, not {timeout!r}.")
-        client_options = _mapping(options, "client_options")
-        headers = _mapping(client_options, "default_headers") | _mapping(options, "headers")
+        client_options = _dict_option(options, "client_options")
+        headers = _dict_option(client_options, "default_headers") | _dict_option(options, "headers")
         self.settings = Settings(
             timeout,
             check_count("retries", options.get("retries", 10), 0),
             options.get("version_id"),
-            dict(map(_header, headers.items())),
+            dict(map(_validate_header, headers.items())),
             client_options,
         )
         self._options = {
@@ -91,13 +91,13 @@ class Clients:
         return self.settings
 
 
-def _mapping(options: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _dict_option(options: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(value := options.get(name) or {}, Mapping):
         raise OptionError(f"{name} must be a dict.")
     return dict(value)
 
 
-def _header(pair: tuple[Any, Any]) -> tuple[str, str]:
+def _validate_header(pair: tuple[Any, Any]) -> tuple[str, str]:
     name, value = (
         part.decode(errors="replace") if isinstance(part, bytes) else part for part in pair
     )
@@ -105,6 +105,6 @@ def _header(pair: tuple[Any, Any]) -> tuple[str, str]:
         isinstance(name, str) and isinstance(value, str) and _HEADER.fullmatch(f"{name}:{value}")
     ):
         raise OptionError(
-            "Each of the headers needs a plain name and one line of text as its value."
+            "Each of the headers needs a valid name and one line of text as its value."
         )
     return name.title(), value

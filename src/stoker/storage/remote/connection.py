@@ -57,7 +57,7 @@ class Connection:
             if _fetcher is not None and _fetcher.process.poll() is not None:
                 _stop(_fetcher)
             self._fetcher = _fetcher = _fetcher or _FetcherProcess()
-            with contextlib.suppress(ConnectionError):  # The first use will report it.
+            with contextlib.suppress(ConnectionError):  # The first use will report the failure.
                 socket.send_fds(_fetcher.control, [b"."], [fetcher_end.fileno()])
 
     def send(self, *message: Any) -> None:
@@ -73,8 +73,8 @@ class Connection:
     def _transfer_all(self, transfer: Any, event: int, remaining: memoryview) -> None:
         """Sends or receives all of `remaining`, and checks regularly for cancellation.
 
-        Socket timeouts are not used, because their `TimeoutError` cannot be told from one that the
-        user's signal handler raises.
+        Socket timeouts are not used, because their `TimeoutError` cannot be distinguished from one
+        that the user's signal handler raises.
         """
         if (descriptor := self.socket.fileno()) < 0:  # A fork has closed it.
             raise ConnectionAbortedError
@@ -109,8 +109,8 @@ def call(name: str, options: bytes, *arguments: Any) -> Any:
                 raise result
             return result
     raise StorageError(
-        "The process that downloads data keeps ending. Look for its message on the standard "
-        "error stream, and for a lack of memory."
+        "The process that downloads data has exited several times. Look for its message on the "
+        "standard error stream, and check that there is enough memory."
     )
 
 

@@ -1,7 +1,7 @@
 """Cached copies of the objects that cannot be read in ranges.
 
-The server of such an object only sends it whole, or gives no length or no version for it. In the
-copy, each chunk is preceded by its CRC-32. A missing or damaged copy is downloaded again.
+The server of such an object cannot send a part of it, or gives no length or no version for it. In
+the copy, each chunk is preceded by its CRC-32. A missing or damaged copy is downloaded again.
 """
 
 import asyncio
@@ -26,13 +26,14 @@ _POLL_SECONDS = 0.02
 
 
 def changed(target: RemoteObject) -> StorageError:
+    """Returns the error for an object that has changed."""
     return StorageError(f"{target.url} has changed since it was indexed. Open the dataset again.")
 
 
 def check_version(target: RemoteObject, size: int | None, version: str | None) -> None:
     """Raises if a reply's size or version shows that the object is no longer `target`."""
-    versioned = version and not is_pinned(target.address)
-    stamp = version_stamp(target.address, str(version)) if versioned else target.stamp
+    has_version = version and not is_pinned(target.address)
+    stamp = version_stamp(target.address, str(version)) if has_version else target.stamp
     if stamp != target.stamp or size not in (None, target.size):
         raise changed(target)
 
@@ -46,6 +47,7 @@ def _path(target: RemoteObject) -> Path:
 
 
 def exists(target: RemoteObject) -> bool:
+    """Whether the cache holds a copy of this version of the object."""
     return _path(target).exists()
 
 
@@ -88,18 +90,22 @@ async def _open_valid_copy(
     if data := _read_chunk(copy, target, chunk):
         return copy, data
     copy.close()
-    raise StorageError(f"The disk of {cache_root()} damages files. Set STOKER_CACHE to another.")
+    raise StorageError(
+        f"A file in {cache_root()} was damaged as soon as it was written. Set STOKER_CACHE to a "
+        "folder on another disk."
+    )
 
 
 def _read_chunk(copy: BinaryIO, target: RemoteObject, chunk: int) -> bytes | None:
     """Returns a chunk's data, or None if it is damaged."""
     copy.seek(chunk * (_CRC_BYTES + CHUNK))
     crc, data = copy.read(_CRC_BYTES), copy.read(CHUNK)
-    whole = len(data) == min(CHUNK, target.size - chunk * CHUNK)
-    return data if whole and crc == _crc(data, chunk) else None
+    is_complete = len(data) == min(CHUNK, target.size - chunk * CHUNK)
+    return data if is_complete and crc == _crc(data, chunk) else None
 
 
 def _crc(data: bytes | bytearray, chunk: int) -> bytes:
+    """Returns a chunk's CRC-32. It is seeded with the chunk's number, to detect moved data."""
     return zlib.crc32(data, chunk).to_bytes(_CRC_BYTES)
 
 
@@ -145,8 +151,8 @@ async def _download(
                 target = expected or RemoteObject(
                     url, size, version_stamp(address, version), address
                 )
-                for old in prefix.parent.glob(f"{prefix.name}-*"):
-                    old.unlink(missing_ok=True)
+                for old_copy in prefix.parent.glob(f"{prefix.name}-*"):
+                    old_copy.unlink(missing_ok=True)
                 with suppress(FileNotFoundError):
                     temporary.replace(_path(target))
                 on_failure.pop_all()
@@ -158,7 +164,7 @@ def _check_download(expected: RemoteObject, size: int, version: str, reply: Repl
         raise StorageError(
             f"{expected.url} is stored with Content-Encoding: gzip, unlike the first file with "
             "its suffix, so its size was listed wrongly. Store these files in one way, or open "
-            "the two kinds apart."
+            "the two kinds separately."
         )
     check_version(expected, size, version)
 
@@ -179,11 +185,11 @@ async def _write(reply: Reply, copy: BinaryIO) -> tuple[int, str]:
 
 async def _chunks(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
     """Regroups the pieces of a body into chunks."""
-    rest = bytearray()
+    pending = bytearray()
     async for piece in pieces:
-        rest += piece
-        while len(rest) >= CHUNK:
-            yield rest[:CHUNK]
-            del rest[:CHUNK]
-    if rest:
-        yield rest
+        pending += piece
+        while len(pending) >= CHUNK:
+            yield pending[:CHUNK]
+            del pending[:CHUNK]
+    if pending:
+        yield pending

@@ -31,12 +31,12 @@ class RequestError(Exception):
     remedy: str = ""
     status: int = 0
     code: str = ""  # The service's name for the error.
-    wait: float = 0  # The seconds that the server has asked for.
+    wait: float = 0  # The delay that the server has asked for, in seconds.
     region: str = ""  # The bucket's region, if the server has named it.
 
 
 class RetryImmediately(Exception):
-    """The client has changed its settings. The request is retried at once, and not counted."""
+    """The client has changed its settings. The request is retried immediately, and not counted."""
 
 
 def lost_connection(timed_out: bool = False) -> RequestError:
@@ -51,7 +51,7 @@ def untrusted_certificate() -> RequestError:
 
 def status_error(status: int, body: str = "", code: str = "") -> RequestError:
     """Returns the error for an HTTP status."""
-    code = found[1] if (found := _ERROR_CODE.search(body)) else re.sub(r"\W", "", code)[:64]
+    code = match[1] if (match := _ERROR_CODE.search(body)) else re.sub(r"\W", "", code)[:64]
     remedy = "Check the name, the credentials and storage_options."
     if status >= 500 or status in (408, 429) or code == "RequestTimeout":
         remedy = ""
@@ -106,6 +106,7 @@ class Attempts:
         wait = min(error.wait, _MAX_RETRY_AFTER_SECONDS)
         if wait > _MAX_BACKOFF_SECONDS:
             _announce_wait(round((time.time() + wait) / 60))
+        # The backoff starts at 0.1 seconds and doubles with each failure.
         delay = min(0.05 * 2 ** min(self.failures, 16), _MAX_BACKOFF_SECONDS)
         await asyncio.sleep(wait + delay * random.uniform(0.5, 1))
         return True

@@ -58,6 +58,7 @@ async def _gather(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def _limited(slots: asyncio.Semaphore, function: Any, *arguments: Any) -> Any:
+    """Awaits `function(*arguments)` while it holds one of the slots."""
     async with slots:
         return await function(*arguments)
 
@@ -74,7 +75,7 @@ async def _download_missing(
     Returns the name of a chunk that another task or process is downloading, or an empty string.
     """
     writers: dict[int, ChunkWriter] = {}
-    in_progress = ""
+    busy_chunk = ""
     try:
         with suppress(CacheUnavailableError):
             for chunk in chunks:
@@ -84,7 +85,8 @@ async def _download_missing(
                 if writer := cache.start_writing(name, size):
                     writers[chunk] = writer
                 else:
-                    in_progress = name
+                    busy_chunk = name
+        # Within a run of consecutive chunks, the number minus the position is constant.
         runs = groupby(enumerate(writers), lambda pair: pair[1] - pair[0])
         await _gather(
             _download(clients, cache, target, {chunk: writers[chunk] for _, chunk in run})
@@ -95,7 +97,7 @@ async def _download_missing(
     finally:
         for writer in writers.values():
             writer.abort()
-    return in_progress
+    return busy_chunk
 
 
 async def _download(
@@ -105,10 +107,10 @@ async def _download(
     position, stop = min(writers) * CHUNK, min((max(writers) + 1) * CHUNK, target.size)
     async with aclosing(requests.stream(clients, target, position, stop)) as pieces:
         async for piece in pieces:
-            rest = memoryview(piece)
-            while rest:
+            remaining = memoryview(piece)
+            while remaining:
                 chunk, offset = divmod(position, CHUNK)
-                part, rest = rest[: CHUNK - offset], rest[CHUNK - offset :]
+                part, remaining = remaining[: CHUNK - offset], remaining[CHUNK - offset :]
                 position += len(part)
                 with cache.convert_write_errors():
                     writers[chunk].write(part)
@@ -127,10 +129,10 @@ async def cache_chunks(clients: Clients, config: CacheConfig, spans: list[Span])
         # Another process that is writing a chunk may be suspended, so the wait is limited.
         deadline = time.monotonic() + 2 * clients.settings.timeout
         chunks, pause = range(first, stop), _MIN_POLL_SECONDS
-        while in_progress := await _limited(
+        while busy_chunk := await _limited(
             _read_slots, _download_missing, clients, cache, target, chunks
         ):
-            if (writer := cache.writers.get(in_progress)) and not writer.ended.is_set():
+            if (writer := cache.writers.get(busy_chunk)) and not writer.ended.is_set():
                 await writer.ended.wait()
             elif time.monotonic() < deadline:
                 await asyncio.sleep(pause := min(1.5 * pause, _MAX_POLL_SECONDS))
@@ -146,7 +148,7 @@ async def prefetch_chunks(clients: Clients, config: CacheConfig, spans: list[Spa
     """Like `cache_chunks`, but ignores errors, waits for no other writer, and sends no reply."""
 
     async def cache_span(target: RemoteObject, first: int, stop: int) -> None:
-        with suppress(Exception):  # The read that needs these bytes will report it.
+        with suppress(Exception):  # The read that needs these bytes will report the error.
             cache, chunks = _chunk_cache(config), range(first, stop)
             await _limited(_prefetch_slots, _download_missing, clients, cache, target, chunks)
 
@@ -227,9 +229,12 @@ async def _serve(connection: socket.socket) -> None:
 def main(descriptor: int) -> None:
     control, loop = socket.socket(fileno=descriptor), asyncio.new_event_loop()
     serving: set[asyncio.Task[None]] = set()
-    with suppress(ValueError):  # Each chunk in flight holds a file open.
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(hard, 8192), hard))
+    # Each chunk in flight holds a file open, so the limit on open files is raised.
+    with suppress(ValueError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (8192 if hard_limit < 0 else min(hard_limit, 8192), hard_limit)
+        )
 
     def accept() -> None:
         data, received, *_ = socket.recv_fds(control, 1, 1)

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. google-auth finds the credentials, because obstore knows only two kinds."""
+"""Google Cloud Storage. google-auth finds the credentials, since obstore supports few kinds."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from stoker.errors import StorageError, require
 from stoker.storage.remote.failures import RequestError
 from stoker.storage.remote.service import Service, is_set
 
-_SOURCES = ("bearer_token", "service_account_key", "service_account", "application_credentials")
+_LOGINS = ("bearer_token", "service_account_key", "service_account", "application_credentials")
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _REMEDY = (
     "Check GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth application-default login`, or pass "
@@ -39,10 +39,10 @@ class Google(Service):
         self._credentials: Any = None
         if path := os.environ.get("SERVICE_ACCOUNT"):
             self.variables.setdefault("service_account", path)
-        has_explicit_login = not self.options.keys().isdisjoint(_SOURCES)
+        has_explicit_login = not self.options.keys().isdisjoint(_LOGINS)
         if not is_set((self.options.get if has_explicit_login else self.setting)("skip_signature")):
             settings = self.options if has_explicit_login else self.variables
-            source = next((name for name in _SOURCES if settings.get(name)), "")
+            source = next((name for name in _LOGINS if settings.get(name)), "")
             if source == "bearer_token":
                 self._token = settings[source]
             else:
@@ -53,7 +53,7 @@ class Google(Service):
         auth = require("google.auth", "remote")
         with _loading_credentials():
             if not source:
-                found, _ = auth.default()
+                credentials, _ = auth.default()
             else:
                 is_text = source == "service_account_key"
                 info = json.loads(value if is_text else Path(value).expanduser().read_bytes())
@@ -61,22 +61,22 @@ class Google(Service):
                 self.endpoint = self.endpoint or info.get("gcs_base_url")
                 if info.get("disable_oauth"):
                     return
-                found, _ = auth.load_credentials_from_dict(info)
-        # With scopes, the calls above would also make a request for the name of the project.
-        scoped = require("google.auth.credentials", "remote").with_scopes_if_required
-        self._credentials = scoped(found, _SCOPES)
+                credentials, _ = auth.load_credentials_from_dict(info)
+        # The scopes are added last, or the calls above would also request the project's name.
+        with_scopes = require("google.auth.credentials", "remote").with_scopes_if_required
+        self._credentials = with_scopes(credentials, _SCOPES)
 
     def credentials(self) -> dict[str, Any]:
         if self._credentials is None:
             return {"token": self._token}
-        request = require("google.auth.transport.requests", "remote").Request
+        request_class = require("google.auth.transport.requests", "remote").Request
         with self._refresh_lock, _loading_credentials():
             if not self._credentials.valid:
-                self._credentials.refresh(request())
+                self._credentials.refresh(request_class())
             return {"token": self._credentials.token}
 
     def store(self, **settings: Any) -> Any:
-        config = {name: value for name, value in self.options.items() if name not in _SOURCES}
+        config = {name: value for name, value in self.options.items() if name not in _LOGINS}
         config["skip_signature"] = not self.sends_token
         if self.endpoint:
             config["base_url"] = self.endpoint
@@ -93,6 +93,7 @@ class Google(Service):
 
 @contextmanager
 def _loading_credentials() -> Iterator[None]:
+    """Turns google-auth's errors into `RequestError` if they can be retried, or `StorageError`."""
     errors = require("google.auth.exceptions", "remote")
     try:
         yield

@@ -1,4 +1,4 @@
-"""Files on the Hugging Face Hub. Its library finds the user's token; the requests are made here.
+"""Files on the Hugging Face Hub. Its library is used to find the user's token, not for requests.
 
 A listing pins each file to a commit, so a push to the repository does not disturb a run.
 """
@@ -31,12 +31,14 @@ class Hub:
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self._endpoint = endpoint.rstrip("/")
         try:
-            login = require("huggingface_hub.utils", "hub").build_hf_headers(
+            auth_headers = require("huggingface_hub.utils", "hub").build_hf_headers(
                 token=options.get("token")
             )
         except require("huggingface_hub.errors", "hub").LocalTokenNotFoundError:
             raise StorageError("No token for the Hub was found. Set HF_TOKEN or log in.") from None
-        self._headers = settings.headers | {name.title(): text for name, text in login.items()}
+        self._headers = settings.headers | {
+            name.title(): text for name, text in auth_headers.items()
+        }
         self._transport, self._retries = Transport(settings), settings.retries
         # The Hub limits the rate of requests that resolve a file to its download URL, so each URL
         # is reused until it fails. An event marks a file that is being resolved.
@@ -61,15 +63,15 @@ class Hub:
             request = self._transport.request("GET", url, headers, trusted_url=self._endpoint)
             return await stack.enter_async_context(request)
 
-        if isinstance(known := self._locations.get(address), asyncio.Event):
-            await known.wait()
-        if isinstance(known := self._locations.get(address), str):
+        if isinstance(location := self._locations.get(address), asyncio.Event):
+            await location.wait()
+        if isinstance(location := self._locations.get(address), str):
             try:
-                return (await request_url(known))[-1]
+                return (await request_url(location))[-1]
             except RequestError as failure:
                 if not failure.remedy:
                     raise
-                if self._locations.get(address) == known:  # Its signature has expired.
+                if self._locations.get(address) == location:  # Its signature has expired.
                     del self._locations[address]
                 if address in self._locations:
                     return await self._open(stack, address, span)
@@ -82,7 +84,7 @@ class Hub:
         if is_pinned(address):
             hashes = {response.headers.get("X-Xet-Hash") for response in chain}
             if parts.kind == "buckets" and parts.revision not in hashes:
-                raise status_error(412)
+                raise status_error(412)  # Precondition Failed: the content has changed.
             if len(chain) > 1:
                 self._locations[address] = str(chain[-1].url)
             if len(self._locations) > _MAX_CACHED_LOCATIONS:
@@ -100,18 +102,18 @@ class Hub:
         api, commit = f"{self._endpoint}/api/{parts.kind}/{quote(parts.repo)}", ""
         if parts.kind != "buckets":
             revision = parts.revision and f"/revision/{_escape(parts.revision)}"
-            info, _ = await self._json(parts, f"{api}{revision}?expand=sha")
+            info, _ = await self._get_json(parts, f"{api}{revision}?expand=sha")
             if not info:
                 return []
             commit = info["sha"]
         elif parts.revision:
             raise OptionError(f"{parts.root} is a bucket, which has no revisions.")
-        tree = [api, "tree", commit, quote(parts.path.strip("/"), safe="")]
-        page: str | None = "/".join(filter(None, tree)) + "?recursive=true"
-        found: list[dict[str, Any]] = []
-        while page:
-            items, page = await self._json(parts, page, first=not found)
-            found += items or []
+        tree_parts = [api, "tree", commit, quote(parts.path.strip("/"), safe="")]
+        page_url: str | None = "/".join(filter(None, tree_parts)) + "?recursive=true"
+        entries: list[dict[str, Any]] = []
+        while page_url:
+            items, page_url = await self._get_json(parts, page_url, first=not entries)
+            entries += items or []
         return [
             RemoteObject(
                 f"{parts.root}/{item['path']}",
@@ -119,12 +121,17 @@ class Hub:
                 stamp_of(item["oid" if commit else "xetHash"]),
                 parts.at(commit or item["xetHash"], item["path"]),
             )
-            for item in found
+            for item in entries
             if item["type"] == "file"
         ]
 
-    async def _json(self, parts: HubUrl, url: str, first: bool = True) -> tuple[Any, str | None]:
-        """Returns a page of the Hub's API and the next one's URL. Only the first may be absent."""
+    async def _get_json(
+        self, parts: HubUrl, url: str, first: bool = True
+    ) -> tuple[Any, str | None]:
+        """Returns a page of the Hub's API and the URL of the next page.
+
+        If the first page does not exist, both are None. A missing later page is an error.
+        """
         attempts = Attempts(parts.root, self._retries)
         while True:
             async with attempts:

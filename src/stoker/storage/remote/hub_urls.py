@@ -22,10 +22,10 @@ class HubUrl(NamedTuple):
 
     @classmethod
     def parse(cls, url: str) -> "HubUrl":
-        if not (found := _URL.fullmatch(url)):
+        if not (match := _URL.fullmatch(url)):
             raise OptionError(f"{url} names no repository. Write hf://datasets/OWNER/NAME/PATH.")
-        kind, revision = found["kind"] or "models", found["revision"] or ""
-        return cls(found["root"], kind, found["repo"], revision, found["path"])
+        kind, revision = match["kind"] or "models", match["revision"] or ""
+        return cls(match["root"], kind, match["repo"], revision, match["path"])
 
     def at(self, revision: str, path: str) -> str:
         """Returns the URL of a path in this repository at a given revision."""

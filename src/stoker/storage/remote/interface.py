@@ -22,7 +22,7 @@ class Settings:
 
 
 class Reply(NamedTuple):
-    size: int | None  # The size of the whole object.
+    size: int | None  # The size of the entire object, even if the body is a range.
     version: str | None  # Its ETag, or else the time of its last change.
     partial: bool  # Whether the body is the requested range, rather than the whole object.
     pieces: AsyncIterator[bytes]

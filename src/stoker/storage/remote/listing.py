@@ -49,14 +49,14 @@ class Lister:
         """
         for (scheme, _), group in groupby(names, _scheme_and_bucket):
             check_choice("URL scheme", scheme, SCHEMES)
-            if web := scheme.startswith("http"):
+            if is_web := scheme.startswith("http"):
                 targets: Iterable[RemoteObject] = self._find_on_web([*group])
             else:
                 targets = self._find_in_bucket([*group], include_hidden)
             if scheme in ("gs", "gcs"):
                 targets = self._with_served_sizes([*targets])
             for target in targets:
-                if web or scheme == "hf":
+                if is_web or scheme == "hf":
                     self.store.addresses[target.url] = target.address
                     self.store.roots.setdefault(*_url_and_address_roots(target))
                 yield target[:3]
@@ -78,6 +78,7 @@ class Lister:
                 )
             if isinstance(target, AccessDenied):
                 raise target
+            # Addresses that differ only in their login or query need distinct URLs.
             if self._first_address.setdefault(url, target.address) != target.address:
                 target = target._replace(url=f"{url}#{stamp_of(target.address) % 2**64:x}")
             yield target
@@ -90,13 +91,13 @@ class Lister:
             yield from self._call("stat", objects[start : start + _LOOKUPS_PER_CALL])
 
     def _with_served_sizes(self, listed: list[RemoteObject]) -> list[RemoteObject]:
-        """Corrects the sizes of gzip-encoded objects, which Google lists compressed.
+        """Corrects the sizes of gzip-encoded objects, for which Google lists the compressed size.
 
         Google serves such an object expanded. Its tools choose the files to encode by suffix, so
         one file of each suffix is checked, and the others only if that one is encoded.
         """
 
-        def served(targets: Sequence[RemoteObject]) -> dict[str, RemoteObject]:
+        def stat_by_url(targets: Sequence[RemoteObject]) -> dict[str, RemoteObject]:
             urls = [target.url for target in targets]
             return {t.url: t for t in self._stat(urls, urls) if isinstance(t, RemoteObject)}
 
@@ -105,11 +106,11 @@ class Lister:
             if target.size:
                 by_suffix.setdefault(os.path.splitext(target.url)[1], []).append(target)
         groups = sorted(by_suffix.values(), key=len, reverse=True)[:_MAX_LOOKUPS]
-        found = served([group[0] for group in groups])
+        served_by_url = stat_by_url([group[0] for group in groups])
         for first, *others in groups:
-            if found.get(first.url, first).size != first.size:
-                found |= served(others)
-        return [found.get(target.url, target) for target in listed]
+            if served_by_url.get(first.url, first).size != first.size:
+                served_by_url |= stat_by_url(others)
+        return [served_by_url.get(target.url, target) for target in listed]
 
     def _find_in_bucket(self, names: Sequence[str], include_hidden: bool) -> Iterator[RemoteObject]:
         for name in names:
@@ -122,13 +123,13 @@ class Lister:
                 yield target
                 continue
             try:
-                found = self._matching(name, include_hidden)
+                matches = self._matching(name, include_hidden)
             except AccessDenied as error:
                 if target is None or not error.lacks_permission:
                     raise
-                found = []
-            if found:
-                yield from found
+                matches = []
+            if matches:
+                yield from matches
             elif isinstance(target, RemoteObject):
                 yield target
             elif target is not None:
@@ -157,6 +158,7 @@ class Lister:
         return self._call("list_folder", folder.rstrip("/") + "/", common, last)
 
     def _matching(self, name: str, include_hidden: bool) -> Sequence[RemoteObject]:
+        """Returns the objects in a folder, or those that a pattern matches."""
         name = name.rstrip("/")
         if not (wildcard := _WILDCARD.search(name)):
             inside = _in_walk_order(self._list_prefixes([name + "/"]), name + "/", include_hidden)
@@ -165,30 +167,31 @@ class Lister:
         listed = _without_folder_markers(self._list_prefixes([name[: wildcard.start()]]))
         # A name that exists is taken literally, even with brackets in it.
         for parts, wildcards in ((name.split("/"), False), (name.split("/"), True)):
-            matches = {head for t in listed if (head := _matching_path(t.url, parts, wildcards))}
-            if matches:
+            paths = {path for t in listed if (path := _matching_path(t.url, parts, wildcards))}
+            if paths:
                 break
-        urls, found = [target.url for target in listed], []
-        for head in sorted(matches):
-            if urls[at := bisect_left(urls, head)] == head:
-                found.append(listed[at])
+        urls, objects = [target.url for target in listed], []
+        for path in sorted(paths):
+            if urls[position := bisect_left(urls, path)] == path:
+                objects.append(listed[position])
             # "0" is the character after "/", so this is everything under the folder.
-            inside = listed[bisect_left(urls, head + "/") : bisect_left(urls, head + "0")]
-            found += _in_walk_order(inside, head + "/", include_hidden=False)
-        return found
+            inside = listed[bisect_left(urls, path + "/") : bisect_left(urls, path + "0")]
+            objects += _in_walk_order(inside, path + "/", include_hidden=False)
+        return objects
 
     def _suggestion(self, name: str) -> str:
+        """Returns a sentence that suggests a similar existing name, or an empty string."""
         start = _WILDCARD.split(name)[0].rstrip("/")
-        folder, _, last = start.rpartition("/")
+        folder, _, basename = start.rpartition("/")
         if folder.count("/") < 2:  # The name is that of a bucket.
             return ""
         try:
-            siblings = self._list_prefixes([f"{folder}/{last[:2]}"])
+            siblings = self._list_prefixes([f"{folder}/{basename[:2]}"])
         except (StorageError, OptionError):
             return ""
-        names = {t.url[len(folder) + 1 :].partition("/")[0] for t in siblings[:5000]} - {last}
-        near = difflib.get_close_matches(name[len(folder) + 1 :], names, 1)
-        return f" Did you mean {folder}/{near[0]}?" if near else ""
+        names = {t.url[len(folder) + 1 :].partition("/")[0] for t in siblings[:5000]} - {basename}
+        similar = difflib.get_close_matches(name[len(folder) + 1 :], names, 1)
+        return f" Did you mean {folder}/{similar[0]}?" if similar else ""
 
 
 def without_secrets(url: str) -> str:
@@ -207,13 +210,14 @@ def without_secrets(url: str) -> str:
 
 
 def refuse_secrets(url: str) -> None:
-    """Refuses a bucket URL with credentials, because messages and indexes quote it whole."""
+    """Refuses a bucket URL with credentials, because messages and indexes quote it in full."""
     if ":" in _scheme_and_bucket(url)[1] or _SIGNED.search(url):
         raise OptionError("Pass credentials and endpoints in storage_options, not in the URL.")
 
 
 def _scheme_and_bucket(url: str) -> tuple[str, str]:
     scheme, _, rest = url.partition("://")
+    # On the Hub, the bucket is OWNER/NAME or KIND/OWNER/NAME.
     depth = 1 if scheme != "hf" else 3 if rest.startswith(_HUB_KINDS) else 2
     return scheme, "/".join(rest.split("/", depth)[:depth])
 
@@ -224,8 +228,8 @@ def _url_and_address_roots(target: RemoteObject) -> tuple[str, str | None]:
         root, pinned = hub_urls.HubUrl.parse(target.url).root, hub_urls.HubUrl.parse(target.address)
         return f"{root}/", f"{root if pinned.kind == 'buckets' else pinned.root}/"
     url, address = urlsplit(target.url), urlsplit(target.address)
-    start = None if address.query else f"{address.scheme}://{address.netloc}/"
-    return f"{url.scheme}://{url.netloc}/", start
+    address_root = None if address.query else f"{address.scheme}://{address.netloc}/"
+    return f"{url.scheme}://{url.netloc}/", address_root
 
 
 def _is_object_name(url: str) -> bool:
@@ -237,6 +241,7 @@ def _without_folder_markers(listed: Sequence[RemoteObject]) -> list[RemoteObject
     """Sorts the objects, and drops the empty ones that some tools write for folders."""
     ordered = sorted(listed)
     urls = [target.url for target in ordered]
+    # "0" is the character after "/", so equal positions mean that nothing is under the object.
     return [
         target
         for target in ordered
@@ -253,12 +258,12 @@ def _in_walk_order(
         *folders, name = target.url[len(folder) :].split("/")
         return folders, name
 
-    def wanted(url: str) -> bool:
+    def is_included(url: str) -> bool:
         name = url[len(folder) - 1 :]
         ignored = "/.git/" in name if include_hidden else is_hidden(name)
         return url.startswith(folder) and not ignored
 
-    return sorted((t for t in _without_folder_markers(listed) if wanted(t.url)), key=sort_key)
+    return sorted((t for t in _without_folder_markers(listed) if is_included(t.url)), key=sort_key)
 
 
 def _matching_path(url: str, pattern: list[str], wildcards: bool) -> str | None:
@@ -271,19 +276,20 @@ def _matching_path(url: str, pattern: list[str], wildcards: bool) -> str | None:
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Whether the parts of a path match those of a glob pattern, which may include `**`."""
     reached = {0}  # The numbers of parts that the pattern so far can match.
     for piece in pattern:
         if piece == "**":
-            for at in range(min(reached), len(parts)):
-                if at in reached and not parts[at].startswith("."):
-                    reached.add(at + 1)
+            for position in range(min(reached), len(parts)):
+                if position in reached and not parts[position].startswith("."):
+                    reached.add(position + 1)
             continue
         reached = {
-            at + 1
-            for at in reached
-            if at < len(parts)
-            and (piece.startswith(".") or not parts[at].startswith("."))
-            and fnmatchcase(parts[at], piece)
+            position + 1
+            for position in reached
+            if position < len(parts)
+            and (piece.startswith(".") or not parts[position].startswith("."))
+            and fnmatchcase(parts[position], piece)
         }
         if not reached:
             return False

@@ -20,7 +20,7 @@ HEADER = struct.Struct("<Q")
 class RemoteObject(NamedTuple):
     """One version of an object."""
 
-    url: str  # It holds no credentials.
+    url: str  # The URL to show, which holds no credentials.
     size: int
     stamp: int
     address: str  # The URL to request, which may hold credentials or a pinned commit.

@@ -46,7 +46,7 @@ async def _stream(
                             start, attempts.failures = start + len(piece), 0
                             yield piece
             except RequestError as failure:
-                if failure.status in (404, 412, 416):  # It is gone, replaced or shorter.
+                if failure.status in (404, 412, 416):  # The object is gone, replaced or shorter.
                     raise downloads.changed(target) from None
                 raise
             if start < stop:
@@ -98,10 +98,10 @@ async def _request_metadata(clients: Clients, address: str) -> Reply:
 
 async def find(clients: Clients, url: str, address: str) -> RemoteObject | None:
     """Looks up an optional object. A denial counts as "missing" unless a listing shows it."""
-    if not isinstance(found := await stat(clients, url, address), AccessDenied):
-        return found
-    if not found.lacks_permission or kind_of(url) == "hf":
-        raise found
+    if not isinstance(result := await stat(clients, url, address), AccessDenied):
+        return result
+    if not result.lacks_permission or kind_of(url) == "hf":
+        raise result
     if kind_of(url) == "http":
         return None
     try:
@@ -111,7 +111,7 @@ async def find(clients: Clients, url: str, address: str) -> RemoteObject | None:
             return None
         raise
     if any(target.url == url for target in listed):
-        raise found
+        raise result
     return None
 
 
@@ -122,26 +122,26 @@ async def list_folder(clients: Clients, folder: str, start: str, last: str) -> l
     attempts = Attempts(folder, clients.settings.retries, verb="listed")
     path = path_in_bucket(folder)
     root = folder.removesuffix(path)
-    # A listing starts after its offset, which must be a valid path.
-    before = start[len(folder) : -1].rstrip(".")
-    found: dict[str, RemoteObject] = {}
-    after, in_order = "", True
+    # A listing starts after its offset, so the offset is a valid path that sorts before `start`.
+    before_start = start[len(folder) : -1].rstrip(".")
+    objects: dict[str, RemoteObject] = {}
+    latest_name, in_order = "", True
     while True:
         async with attempts:
-            offset = (in_order and after) or (before and path + before)
+            offset = (in_order and latest_name) or (before_start and path + before_start)
             async with aclosing(clients.bucket(folder).pages(path, offset)) as pages:
                 async for page in pages:
                     for name, size, version in page:
                         url = root + name
-                        found[url] = RemoteObject(url, size, version_stamp(url, version), url)
-                        # A folder marker is listed without its slash, so can seem out of order.
+                        objects[url] = RemoteObject(url, size, version_stamp(url, version), url)
+                        # A folder marker is listed without its slash, so it can seem out of order.
                         if size:
-                            after, in_order = name, in_order and name > after
+                            latest_name, in_order = name, in_order and name > latest_name
                     if in_order:  # A retry resumes after this page, so it counts as progress.
                         attempts.failures = 0
-                    if in_order and _is_past(root + after, last):
+                    if in_order and _is_past(root + latest_name, last):
                         break
-            return list(found.values())
+            return list(objects.values())
 
 
 def _is_past(url: str, last: str) -> bool:

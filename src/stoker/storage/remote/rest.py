@@ -59,7 +59,7 @@ class RestClient:
         self, folder: str, offset: str, token: str | None
     ) -> tuple[list[Entry], str | None]:
         query = {"list-type": "2", "encoding-type": "url", "prefix": folder}
-        page = await self._xml(query | {"start-after": offset, "continuation-token": token})
+        page = await self._get_listing(query | {"start-after": offset, "continuation-token": token})
         decode = unquote_plus if _text(page, "EncodingType") == "url" else str
         entries = [
             Entry(
@@ -75,7 +75,7 @@ class RestClient:
         self, folder: str, offset: str, token: str | None
     ) -> tuple[list[Entry], str | None]:
         query = {"restype": "container", "comp": "list", "prefix": folder, "marker": token}
-        page = await self._xml(query)
+        page = await self._get_listing(query)
         entries = [
             Entry(
                 (str if blob.find("Name[@Encoded='true']") is None else unquote)(
@@ -89,7 +89,7 @@ class RestClient:
         ]
         return entries, _text(page, "NextMarker")
 
-    async def _xml(self, query: dict[str, str | None]) -> Element:
+    async def _get_listing(self, query: dict[str, str | None]) -> Element:
         async with self._request("GET", "", query, {}) as chain:
             body = await body_of(chain[-1])
         try:

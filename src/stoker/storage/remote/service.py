@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 # Credentials are checked this often, so the libraries renew them before they expire.
 _CHECK_SECONDS = 30
 # obstore asks again for credentials that have less than five minutes left.
-_LIFETIME = timedelta(minutes=5, seconds=_CHECK_SECONDS)
+_CREDENTIALS_LIFETIME = timedelta(minutes=5, seconds=_CHECK_SECONDS)
 
 
 class Service:
@@ -64,7 +64,7 @@ class Service:
         raise NotImplementedError
 
     def credentials(self) -> dict[str, Any]:
-        """Returns the current credentials under obstore's names. Renewing them blocks."""
+        """Returns the current credentials under obstore's names. It blocks to renew them."""
         return {}
 
     def switch_region(self, region: str) -> bool:
@@ -73,7 +73,7 @@ class Service:
 
     def provide_credentials(self) -> dict[str, Any]:
         """Returns the credentials with an expiry time, as obstore's `credential_provider`."""
-        return self.credentials() | {"expires_at": datetime.now(UTC) + _LIFETIME}
+        return self.credentials() | {"expires_at": datetime.now(UTC) + _CREDENTIALS_LIFETIME}
 
     async def check_credentials(self) -> None:
         """Renews the credentials outside obstore, which would hide the cause of a failure."""
@@ -84,4 +84,5 @@ class Service:
 
 
 def is_set(flag: Any) -> bool:
+    """Whether a setting is true. "requester" is the true value of S3's `request_payer`."""
     return str(flag).lower() in ("true", "1", "on", "yes", "y", "requester")

@@ -31,7 +31,7 @@ from stoker.storage.remote.protocol import (
 
 log = logging.getLogger("stoker")
 
-# Downloading a gap of this size is cheaper than making another request.
+# Downloading a gap of up to this many bytes or chunks is cheaper than making another request.
 _GAP_BYTES = 64 << 10
 _GAP_CHUNKS = 3
 # `Prefetch` remembers this many chunks, so that it does not request them again.
@@ -50,12 +50,12 @@ def chunk_cache_config() -> CacheConfig:
 def _split_into_chunks(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
     """Splits ranges at chunk boundaries. Returns each piece's file, chunk, offset and length."""
     numbers, starts, lengths = extents
-    first = starts // CHUNK
-    counts = np.where(lengths > 0, (starts + lengths - 1) // CHUNK - first + 1, 0)
-    chunks, ranges = runs(first, counts), np.repeat(np.arange(len(counts)), counts)
-    begin = np.maximum(starts[ranges] - chunks * CHUNK, 0)
-    end = np.minimum((starts + lengths)[ranges] - chunks * CHUNK, CHUNK)
-    return numbers[ranges], chunks, begin, end - begin
+    first_chunks = starts // CHUNK
+    counts = np.where(lengths > 0, (starts + lengths - 1) // CHUNK - first_chunks + 1, 0)
+    chunks, range_of_piece = runs(first_chunks, counts), np.repeat(np.arange(len(counts)), counts)
+    offsets = np.maximum(starts[range_of_piece] - chunks * CHUNK, 0)
+    stops = np.minimum((starts + lengths)[range_of_piece] - chunks * CHUNK, CHUNK)
+    return numbers[range_of_piece], chunks, offsets, stops - offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +79,9 @@ class RemoteStore:
     def _address(self, url: str) -> str | None:
         if url in self.addresses:
             return self.addresses[url]
-        for root, start in self.roots.items():
+        for root, address_root in self.roots.items():
             if url.startswith(root):
-                return start and start + url.removeprefix(root)
+                return address_root and address_root + url.removeprefix(root)
         return url
 
     def find(self, url: str) -> tuple[str, int, int] | None:
@@ -129,14 +129,14 @@ class RemoteStore:
         self, files: Files, numbers: Ints, chunks: Ints, gap: int = 0
     ) -> list[tuple[RemoteObject, int, int]]:
         """Groups sorted chunks into runs, each of which is downloaded in one request."""
-        found: list[list[int]] = []
+        chunk_runs: list[list[int]] = []
         for number, chunk in zip(numbers.tolist(), chunks.tolist(), strict=True):
-            last_number, first, stop = found[-1] if found else (-1, 0, 0)
+            last_number, first, stop = chunk_runs[-1] if chunk_runs else (-1, 0, 0)
             if last_number == number and chunk <= stop + gap and chunk < first + CHUNKS_PER_REQUEST:
-                found[-1][2] = chunk + 1
+                chunk_runs[-1][2] = chunk + 1
             else:
-                found.append([number, chunk, chunk + 1])
-        return [(self.target(files, number), first, stop) for number, first, stop in found]
+                chunk_runs.append([number, chunk, chunk + 1])
+        return [(self.target(files, number), first, stop) for number, first, stop in chunk_runs]
 
     def open(self, files: Files, number: int) -> BinaryIO:
         return io.BufferedReader(_ReadAheadReader(files, number), 64 << 10)
@@ -166,9 +166,9 @@ class Prefetch:
         numbers, chunks, _, _ = _split_into_chunks(extents)
         numbers, chunks, _ = _distinct(numbers, chunks)
         keys = files.stamps[numbers] + chunks  # Stamps are hashes, so these rarely collide.
-        new = ~(is_local(files, numbers) | np.isin(keys, self._recent))
-        self._recent = np.append(self._recent, keys[new])[-_MAX_RECENT_CHUNKS:]
-        numbers, chunks = numbers[new], chunks[new]
+        is_new = ~(is_local(files, numbers) | np.isin(keys, self._recent))
+        self._recent = np.append(self._recent, keys[is_new])[-_MAX_RECENT_CHUNKS:]
+        numbers, chunks = numbers[is_new], chunks[is_new]
         if len(chunks):
             self._send(store.options, store.spans(files, numbers, chunks, _GAP_CHUNKS))
         return int(_chunk_sizes(files, numbers, chunks).sum()), len(chunks)
@@ -178,7 +178,7 @@ class Prefetch:
         try:
             self._connection.send("prefetch_chunks", options, chunk_cache_config(), spans)
         except BaseException as error:
-            self.close()  # Half a message may have been sent.
+            self.close()  # Part of a message may have been sent.
             if not isinstance(error, ConnectionError):
                 raise
 
@@ -203,10 +203,13 @@ class _ReadAheadReader(RangeReader):
             self._run_start = self._requested_until = start
         self._run_stop = stop
         distance = min(_READ_AHEAD_FACTOR * (start - self._run_start), self._max_distance)
-        first, last = max(self._requested_until, stop), min(stop + distance, self._size)
-        if first < last and first - stop <= distance // 2:
-            self._requested_until = last + -last % CHUNK
-            ahead = Extents(self._number, np.array([first]), np.array([last - first]))
+        ahead_start, ahead_stop = max(self._requested_until, stop), min(stop + distance, self._size)
+        # The next request is made once half of the prefetched distance has been read.
+        if ahead_start < ahead_stop and ahead_start - stop <= distance // 2:
+            self._requested_until = ahead_stop + -ahead_stop % CHUNK
+            ahead = Extents(
+                self._number, np.array([ahead_start]), np.array([ahead_stop - ahead_start])
+            )
             self._prefetch.request(self._files, ahead)
         return super().readinto(buffer)
 
@@ -217,19 +220,19 @@ class _ReadAheadReader(RangeReader):
 
 def _distinct(numbers: Ints, chunks: Ints) -> tuple[Ints, Ints, Ints]:
     """Returns the distinct chunks in order, and each given chunk's position among them."""
-    keys, which = np.unique(numbers << 32 | chunks, return_inverse=True)
-    return keys >> 32, keys & 0xFFFFFFFF, which
+    keys, positions = np.unique(numbers << 32 | chunks, return_inverse=True)
+    return keys >> 32, keys & 0xFFFFFFFF, positions
 
 
 def _read_cached(files: Files, extents: Extents) -> Bytes | None:
     """Returns the ranges if all are cached and intact. A damaged chunk is removed."""
-    numbers, chunks, begins, sizes = _split_into_chunks(extents)
-    numbers, chunks, which = _distinct(numbers, chunks)
-    out = np.empty(sizes.sum(), np.uint8)
+    numbers, chunks, offsets, lengths = _split_into_chunks(extents)
+    numbers, chunks, positions = _distinct(numbers, chunks)
+    out = np.empty(lengths.sum(), np.uint8)
     # This is `chunk_name` for many chunks at once.
     keys = np.stack([files.stamps[numbers], files.sizes[numbers], chunks], axis=1).astype(">i8")
     stored = chunk_cache_config().folder, keys.tobytes().hex(), _chunk_sizes(files, numbers, chunks)
-    return out if _native.read_chunks(stored, which, begins, sizes, out) else None
+    return out if _native.read_chunks(stored, positions, offsets, lengths, out) else None
 
 
 def _chunk_sizes(files: Files, numbers: Ints, chunks: Ints) -> Ints:

@@ -34,6 +34,7 @@ _GZIP_SUFFIXES = (".gz", ".gzip", ".tgz")
 # Only these characters are escaped. The rest is sent as written, since a signature may cover it.
 _NEEDS_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})|[^\w%!$&'()*+,/:;=?@\[\]~.-]", re.ASCII)
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(?:(\d+)|\*)")
+# In a RateLimit header, r is the number of requests left, and t is the seconds until the reset.
 _RATE_LIMIT_RESET = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 
 
@@ -75,11 +76,13 @@ class Transport:
         has left that origin.
         """
         chain: list[Response] = []
-        url, last = _parse(address), _parse(trusted_url or address)
+        url, previous = _parse(address), _parse(trusted_url or address)
         while len(chain) <= _MAX_REDIRECTS:
-            if not _same_origin(last, url):
+            if not _same_origin(previous, url):
                 headers = {k: v for k, v in headers.items() if k.lower() in _PUBLIC_HEADERS}
-            if (last.scheme, url.scheme) == ("https", "http") and not self._allows("allow_http"):
+            if (previous.scheme, url.scheme) == ("https", "http") and not self._allows(
+                "allow_http"
+            ):
                 raise RequestError(
                     "it redirects from https to http", 'Pass "allow_http" in client_options.'
                 )
@@ -94,7 +97,7 @@ class Transport:
                 location = response.headers.get("Location")
                 if response.status not in _REDIRECTS or not location:
                     raise await _error_of(response)
-            url, last = _parse(location, base=str(url)), url
+            url, previous = _parse(location, base=str(url)), url
         raise RequestError("it redirects in a loop", "Check the address and the credentials.")
 
     async def _send(self, method: str, url: URL, headers: Mapping[str, str], body: Any) -> Response:
@@ -141,11 +144,13 @@ def _parse(address: str, base: str = "") -> URL:
         origin = URL(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
     except ValueError:
         raise RequestError(
-            "it leads to no valid web address", "Check the URL or endpoint."
+            "it resolves to no valid web address", "Check the URL or endpoint."
         ) from None
-    rest = parts.path + (parts.query and f"?{parts.query}")
-    rest = _NEEDS_ESCAPE.sub(lambda found: quote(found[0], errors="surrogateescape"), rest)
-    return URL(str(origin).rstrip("/") + rest, encoded=True)
+    path_and_query = parts.path + (parts.query and f"?{parts.query}")
+    path_and_query = _NEEDS_ESCAPE.sub(
+        lambda match: quote(match[0], errors="surrogateescape"), path_and_query
+    )
+    return URL(str(origin).rstrip("/") + path_and_query, encoded=True)
 
 
 def _same_origin(old: URL, new: URL) -> bool:
@@ -201,10 +206,10 @@ def read_headers(address: str, span: Range | None) -> dict[str, str]:
 def reply_of(response: Response, span: Range | None) -> Reply:
     headers, size, partial = response.headers, response.content_length, response.status == 206
     if partial:
-        found = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-        if not (span and found and int(found[1]) == span[0]):
-            raise RequestError("the server sent another range than was asked for")
-        size = int(found[2]) if found[2] else None
+        match = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
+        if not (span and match and int(match[1]) == span[0]):
+            raise RequestError("the server sent a different range from the one requested")
+        size = int(match[2]) if match[2] else None
     version = headers.get("ETag") or headers.get("Last-Modified")
     return Reply(size, version, partial, _pieces(response))
 
