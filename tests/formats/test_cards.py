@@ -20,7 +20,7 @@ tags: [a]
 ---
 # Words
 """
-GERMAN = ["data_files: de/*.jsonl", "data_files: ['./de/**/*']", "data_dir: de"]
+GERMAN_CONFIGS = ["data_files: de/*.jsonl", "data_files: ['./de/**/*']", "data_dir: de"]
 
 
 def repository(folder, card, *names):
@@ -31,7 +31,7 @@ def repository(folder, card, *names):
     return folder
 
 
-@pytest.mark.parametrize("german", GERMAN)
+@pytest.mark.parametrize("german", GERMAN_CONFIGS)
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_several_configurations_are_not_merged(tmp_path, german, end):
     card = CARD.format(f"- config_name: de\n  {german}").replace("\n", end)
@@ -44,7 +44,7 @@ def test_several_configurations_are_not_merged(tmp_path, german, end):
     assert len(stoker.open(tmp_path / "*" / "train-*")) == 2
 
 
-def test_the_card_knows_splits_of_any_name(tmp_path):
+def test_a_card_can_give_a_split_any_name(tmp_path):
     repository(tmp_path, CARD.format(""), "en/train-0.jsonl", "en/extra-0.jsonl")
     with pytest.raises(SplitError, match="train, unsupervised"):
         stoker.open(tmp_path)
@@ -52,7 +52,7 @@ def test_the_card_knows_splits_of_any_name(tmp_path):
 
 
 @pytest.mark.parametrize("card", ["# configs: x", "---\nconfigs: [a, b]\n---", "---\nconfigs: {"])
-def test_other_readmes_change_nothing(tmp_path, card):
+def test_a_readme_that_is_not_a_valid_card_is_ignored(tmp_path, card):
     assert len(stoker.open(repository(tmp_path, card, "a/0.jsonl", "b/0.jsonl"))) == 2
 
 
@@ -81,7 +81,7 @@ def test_only_the_files_that_the_card_lists_are_read(tmp_path, pattern, numbers)
         assert stoker.open(tmp_path, split=split)["file"] == [NAMES[n] for n in numbers]
 
 
-def test_the_card_wins_over_names_and_sizes(tmp_path):
+def test_the_card_overrides_detection_by_name_and_size(tmp_path):
     splits = "[{split: train, path: [fit.jsonl, val.jsonl]}, {split: check, path: train-x.jsonl}]"
     repository(tmp_path, card_of(splits), "fit.jsonl", "val.jsonl", "train-x.jsonl")
     (tmp_path / "notes.txt").write_text("long\n" * 999)
@@ -95,14 +95,14 @@ def test_the_card_wins_over_names_and_sizes(tmp_path):
     assert len(stoker.open(tmp_path, split="check")) == 1
 
 
-def test_a_card_without_splits_leaves_them_to_the_names(tmp_path):
+def test_splits_come_from_file_names_if_the_card_has_none(tmp_path):
     repository(tmp_path, card_of("'*.jsonl'"), "train.jsonl", "test.jsonl", "old/train.jsonl")
     with pytest.raises(SplitError, match="test, train"):
         stoker.open(tmp_path)
     assert stoker.open(tmp_path, split="train")["file"] == ["train.jsonl"]
 
 
-def test_the_folders_of_a_cards_splits_are_no_classes(tmp_path):
+def test_split_folders_named_by_a_card_are_not_classes(tmp_path):
     repository(tmp_path, card_of("[{split: train, path: fit/**}, {split: test, path: spare/**}]"))
     for name in ("fit/ant", "fit/bee", "spare/bee", "drafts/a"):
         (tmp_path / name).mkdir(parents=True)

@@ -30,8 +30,8 @@ def test_fields_and_defaults(tmp_path, use_tar_idx):
     assert (row["__key__"], row["caption"]) == ("005", "caption 5")
     assert row["__subflavors__"] == {"language": "en", "weight": 2}
     assert row["image"].dtype == torch.float32 and row["image"].shape == (3, 32, 48)
-    small = data.decode(image=stoker.Image(size=8))[[7, 7, 0]]
-    assert small["image"].shape == (3, 8, 8, 3) and small["caption"][1] == "caption 7"
+    resized = data.decode(image=stoker.Image(size=8))[[7, 7, 0]]
+    assert resized["image"].shape == (3, 8, 8, 3) and resized["caption"][1] == "caption 7"
     assert data[0:0]["caption"] == []
     assert comparable(pickle.loads(pickle.dumps(data))[3]) == comparable(data[3])
 
@@ -61,7 +61,7 @@ def test_splits_and_excludes(tmp_path, use_tar_idx):
             stoker.open(tmp_path, split=split)
 
 
-def test_older_and_other_file_names(tmp_path):
+def test_old_metadata_files_and_custom_config_names(tmp_path):
     meta = prepare(tmp_path, THREE_SHARDS) / ".nv-meta"
     write_yaml(meta / ".info.yaml", json.loads((meta / ".info.json").read_text()))
     (meta / "split.json").write_text('{"split_parts": {"train": ["parts/data-2.tar"]}}')
@@ -192,7 +192,7 @@ def test_audio_and_video_options(tmp_path):
     ],
     ids=lambda value: value[:20].encode("unicode_escape").decode(),
 )
-def test_damaged_settings_are_named(tmp_path, name, content, message):
+def test_damaged_metadata_gives_a_clear_error(tmp_path, name, content, message):
     prepare(tmp_path, {"a.tar": captioned(range(2))})
     (tmp_path / name).write_bytes(content.encode())
     with pytest.raises(stoker.DataError, match=message):
@@ -255,9 +255,11 @@ def test_repetitions_subsets_and_split_parts(folder):
         {"path": "c", "split_part": "val", "repetitions": 3},
     ]
     data = stoker.open(metadataset(folder / "m.yaml", train={"blend_epochized": entries}))
-    seen = Counter(numbers(data))
-    assert counts(data) == {"a": 50, "b": 10, "c": 3} and seen[999] == 3
-    assert {seen[n] for n in range(20)} == {2, 3} and all(seen[n] == 1 for n in range(105, 115))
+    occurrences = Counter(numbers(data))
+    assert counts(data) == {"a": 50, "b": 10, "c": 3} and occurrences[999] == 3
+    assert {occurrences[n] for n in range(20)} == {2, 3} and all(
+        occurrences[n] == 1 for n in range(105, 115)
+    )
 
     metadataset(folder / "inner.yaml", train={"path": "a", "subset": {"range": [10, "end"]}})
     half = {"path": "inner.yaml", "subset": {"range": ["50%", "100%"]}}
@@ -278,7 +280,7 @@ def test_repetitions_subsets_and_split_parts(folder):
         ({"path": "a", "subset": {"range": ["5%", 9]}}, "a subset is written"),
     ],
 )
-def test_mistakes_in_a_metadataset_are_named(folder, entry, message):
+def test_an_invalid_metadataset_gives_a_clear_error(folder, entry, message):
     metadataset(folder / "epochs.yaml", train={"blend_epochized": [{"path": "a"}]})
     with pytest.raises(stoker.StokerError, match=message):
         stoker.open(metadataset(folder / "m.yaml", train=entry))

@@ -1,4 +1,4 @@
-"""What Energon 7 added: its YAML scalars, the `decoder` entry, more media, and msc:// URLs."""
+"""Features of Energon 7: its YAML scalars, the `decoder` entry, more media, and msc:// URLs."""
 
 import pytest
 from prepared import CAPTIONS, CRUDE, captioned, metadataset, prepare, write_yaml
@@ -54,8 +54,10 @@ def with_decoder(folder, decoder):
 
 
 def test_the_decoder_entry_sets_the_options(tmp_path):
-    named = {"__module__": "megatron.energon", "__class__": "SampleDecoder"}
-    folder = with_decoder(tmp_path / "a", named | {"image_decode": "rgb8", "av_decode": "torch"})
+    decoder_class = {"__module__": "megatron.energon", "__class__": "SampleDecoder"}
+    folder = with_decoder(
+        tmp_path / "a", decoder_class | {"image_decode": "rgb8", "av_decode": "torch"}
+    )
     row = stoker.open(folder)[0]
     assert row["jpg"].shape == (32, 48, 3) and row["mp4"]["frames"].shape == (7, 3, 64, 96)
     lazy = stoker.open(with_decoder(tmp_path / "b", {"av_decode": "AVDecoder"}))[0]["mp4"]
@@ -63,7 +65,7 @@ def test_the_decoder_entry_sets_the_options(tmp_path):
     assert stoker.open(with_decoder(tmp_path / "c", None))[0]["txt"] == b"caption 0"
 
 
-def test_an_option_that_the_caller_names_wins_even_at_its_default(tmp_path):
+def test_a_passed_option_overrides_dataset_yaml_even_at_its_default(tmp_path):
     prepare(tmp_path, SHARDS, CAPTIONS | {"image_decode": "rgb8"})
     assert stoker.open(tmp_path)[0]["image"].shape == (32, 48, 3)
     assert stoker.open(tmp_path, image_decode="torchrgb")[0]["image"].shape == (3, 32, 48)
@@ -79,7 +81,7 @@ def test_an_option_that_the_caller_names_wins_even_at_its_default(tmp_path):
         ({"av_decode": "pyav"}, "video_decode="),
     ],
 )
-def test_a_decoder_that_cannot_be_followed_is_refused(tmp_path, decoder, message):
+def test_an_unsupported_decoder_entry_is_refused(tmp_path, decoder, message):
     with pytest.raises(stoker.StokerError, match=message):
         stoker.open(with_decoder(tmp_path, decoder))
     assert stoker.open(tmp_path, auto_decode=False)[0]["txt"] == b"caption 0"

@@ -35,7 +35,9 @@ def assert_same(ours, theirs):
     assert len(ours) == len(theirs) > 0
     for row, sample in zip(ours, theirs, strict=True):
         if dataclasses.is_dataclass(sample):
-            sample = {one.name: getattr(sample, one.name) for one in dataclasses.fields(sample)}
+            sample = {
+                field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)
+            }
         assert row.keys() == sample.keys() - {"__restore_key__", "__sources__", "__shard__"}
         for name, value in row.items():
             if isinstance(sample[name], torch.Tensor):
@@ -104,12 +106,12 @@ def test_metadataset_weights_and_subflavors(folder):
     outer = [{"path": "inner.yaml", "subflavors": {"size": 3}}, {"path": "vqa"}]
     path = metadataset(folder.parent / "outer.yaml", train={"blend": outer})
     ours = stoker.open(path)
-    seen = Counter(json.dumps(flavors, sort_keys=True) for flavors in ours["__subflavors__"])
+    counts = Counter(json.dumps(flavors, sort_keys=True) for flavors in ours["__subflavors__"])
     theirs = {
         json.dumps(samples[0].__subflavors__, sort_keys=True): round(entry.weight * len(ours))
         for entry, samples in energon_samples(path, "train")
     }
-    assert seen == theirs
+    assert counts == theirs
 
 
 def test_crude_video(tmp_path):

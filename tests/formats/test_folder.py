@@ -66,7 +66,7 @@ def test_labels_for_files_patterns_and_given_classes(tmp_path):
         stoker.open(tmp_path, classes=["cats", "dog"])
 
 
-def test_splits_are_never_taken_for_classes(tmp_path):
+def test_splits_are_never_mistaken_for_classes(tmp_path):
     write(tmp_path, "train/cat/a.jpg", "train/dog/b.jpg", "val/cat/c.jpg")
     assert stoker.open(tmp_path, split="train").features["label"].names == ("cat", "dog")
     with pytest.raises(ValueError, match="holds the splits train, val"):
@@ -86,7 +86,7 @@ def test_a_stray_file_does_not_hide_the_splits(tmp_path):
     assert len(stoker.open(tmp_path / "b", split="unsupervised")) == 1
 
 
-def test_a_class_is_never_taken_for_a_split(tmp_path):
+def test_a_class_is_never_mistaken_for_a_split(tmp_path):
     write(tmp_path, "bus/train_0.jpg", "train/train_1.jpg")
     assert stoker.open(tmp_path)["label"].tolist() == [0, 1]
     write(tmp_path, "bus/test_2.jpg", "train/test_3.jpg", "train/test_4.jpg")
@@ -94,7 +94,7 @@ def test_a_class_is_never_taken_for_a_split(tmp_path):
     assert stoker.open(tmp_path, split="test")["label"].tolist() == [0, 1, 1]
 
 
-def test_a_changed_or_empty_file_is_named(tmp_path):
+def test_errors_name_a_changed_or_empty_file(tmp_path):
     data = stoker.open(write(tmp_path, "a.jpg", "b.jpg"))
     (tmp_path / "b.jpg").write_bytes(b"")
     with pytest.raises(stoker.StorageError, match=r"b.jpg has changed"):

@@ -52,7 +52,7 @@ def test_a_table_with_a_log_opens_only_as_a_list_of_files(kind, tmp_path, locate
     assert len(open(f"{root}/plain")) == len(open(f"{root}/plain/*")) == 1
 
 
-def test_other_metadata_makes_no_table(tmp_path):
+def test_an_ordinary_metadata_folder_is_not_mistaken_for_iceberg(tmp_path):
     write(tmp_path, ["data/a.parquet", "metadata/a.metadata.json"])
     assert len(stoker.open(tmp_path)) == len(stoker.open(tmp_path / "data")) == 1
 
@@ -61,8 +61,10 @@ def test_other_metadata_makes_no_table(tmp_path):
 def test_leftovers_are_not_rows(suffix, format, tmp_path, locate, caplog):
     data = [f"_0{suffix}", f"part-1{suffix}"]
     folders = ["_temporary/0", "a/_temporary", "__MACOSX", ".ipynb_checkpoints", "_spark_metadata"]
-    marks = ["_SUCCESS", "_started_71", "_committed_71", "_metadata", f".part-1{suffix}.crc"]
-    write(tmp_path / "d", [*data, *(f"{folder}/part-2{suffix}" for folder in folders), *marks])
+    marker_files = ["_SUCCESS", "_started_71", "_committed_71", "_metadata", f".part-1{suffix}.crc"]
+    write(
+        tmp_path / "d", [*data, *(f"{folder}/part-2{suffix}" for folder in folders), *marker_files]
+    )
     root, open = locate()
 
     def rows(source):
@@ -78,7 +80,7 @@ def test_leftovers_are_not_rows(suffix, format, tmp_path, locate, caplog):
         rows(f"{root}/d/a")
 
 
-def test_a_folder_of_one_hidden_copy_is_refused(tmp_path):
+def test_a_folder_with_only_a_hidden_file_is_refused(tmp_path):
     write(tmp_path, [".ipynb_checkpoints/a-checkpoint.txt"])
     with pytest.raises(OptionError, match="only files that are not data"):
         stoker.open(tmp_path)

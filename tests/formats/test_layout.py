@@ -24,8 +24,12 @@ def write(root, names, content=None):
     """Writes an image for each .jpg name, and otherwise a JSON row that holds the file's name."""
     for name in names.split() if isinstance(names, str) else names:
         (path := root / name).parent.mkdir(parents=True, exist_ok=True)
-        own = JPEG if name.endswith(".jpg") else json.dumps({"name": name}).encode() + b"\n"
-        path.write_bytes(content or (gzip.compress(own) if name.endswith(".gz") else own))
+        default_content = (
+            JPEG if name.endswith(".jpg") else json.dumps({"name": name}).encode() + b"\n"
+        )
+        path.write_bytes(
+            content or (gzip.compress(default_content) if name.endswith(".gz") else default_content)
+        )
     return root
 
 
@@ -65,9 +69,9 @@ def test_splits_are_kept_apart(tmp_path, names, train):
     write(tmp_path, [f"{name}.jsonl" for name in names.split()])
     with pytest.raises(SplitError) as caught:
         stoker.open(tmp_path)
-    found = [stoker.open(tmp_path, split=split)["name"] for split in caught.value.splits]
-    everything = [name for part in found for name in part]
-    assert len(set(everything)) == len(everything)
+    names_by_split = [stoker.open(tmp_path, split=split)["name"] for split in caught.value.splits]
+    all_names = [name for part in names_by_split for name in part]
+    assert len(set(all_names)) == len(all_names)
     assert len(stoker.open(tmp_path, split="all")) == len(names.split())
     if train:
         assert stoker.open(tmp_path, split="train")["name"] == [f"{n}.jsonl" for n in train.split()]
@@ -87,7 +91,7 @@ def test_splits_are_kept_apart(tmp_path, names, train):
         ["split=train/0.jsonl", "split=test/0.jsonl"],
     ],
 )
-def test_words_that_make_no_splits(tmp_path, names):
+def test_split_words_in_ordinary_names_are_not_splits(tmp_path, names):
     assert len(stoker.open(write(tmp_path, names))) == len(names)
 
 
@@ -123,12 +127,19 @@ def test_classes(tmp_path, folders, split, expected):
 @settings(max_examples=15)
 @given(st.dictionaries(st.sampled_from(["train", "val", "test"]), st.sets(st.sampled_from("abcd"))))
 def test_a_class_has_one_number_however_its_split_is_opened(tmp_path_factory, splits):
-    splits = {split: sorted({"m", "n", *own}) for split, own in splits.items()}
+    splits = {split: sorted({"m", "n", *split_classes}) for split, split_classes in splits.items()}
     root = tmp_path_factory.mktemp("photos")
-    write(root, [f"{split}/{name}/0.jpg" for split, own in splits.items() for name in own])
-    names = sorted({name for own in splits.values() for name in own})
-    for split, own in splits.items():
-        expected = " ".join(names), [names.index(name) for name in own]
+    write(
+        root,
+        [
+            f"{split}/{name}/0.jpg"
+            for split, split_classes in splits.items()
+            for name in split_classes
+        ],
+    )
+    names = sorted({name for split_classes in splits.values() for name in split_classes})
+    for split, split_classes in splits.items():
+        expected = " ".join(names), [names.index(name) for name in split_classes]
         assert classes(stoker.open(root, split=split)) == expected
         assert classes(stoker.open(root / split)) == expected
         assert classes(stoker.open(root / split / "*/*.jpg")) == expected
@@ -136,7 +147,7 @@ def test_a_class_has_one_number_however_its_split_is_opened(tmp_path_factory, sp
             assert classes(stoker.open(root / "*/*/*.jpg", split=split)) == expected
 
 
-def test_the_splits_beside_an_opened_one(tmp_path, s3):
+def test_class_numbers_include_the_splits_beside_the_opened_one(tmp_path, s3):
     pictures(tmp_path, "train_x/data/a train_x/data/b train_x/data/c val_x/data/c test_x/data/0")
     write(tmp_path, "train_x/data/b0/a.json train_x/data/.trash/0.jpg train_x/data/@eaDir/0.jpg")
     assert classes(stoker.open(tmp_path / "val_x")) == ("a b c", [2])
@@ -144,7 +155,7 @@ def test_the_splits_beside_an_opened_one(tmp_path, s3):
     assert classes(stoker.open(tmp_path / "train_x/data/[bc]/*")) == ("b c", [0, 1])
 
 
-def test_a_sample_of_a_folders_files_keeps_its_class_numbers(tmp_path):
+def test_a_subset_of_files_keeps_the_class_numbers_of_its_folder(tmp_path):
     write(tmp_path, "a/0.jpg b/0.jpg b/1.jpg c/0.jpg c/1.jpg")
     for part in ("*/1.jpg", ["b/0.jpg", "c/1.jpg"]):
         source = tmp_path / part if isinstance(part, str) else [tmp_path / name for name in part]
@@ -185,7 +196,7 @@ def test_only_renumbered_classes_are_a_correction(tmp_path):
         ("part-1.jsonl part-2.jsonl part-3.csv", "part-3.csv seems to be more of the same"),
     ],
 )
-def test_doubled_and_missing_shards_are_refused(tmp_path, names, message):
+def test_duplicate_and_missing_shards_are_refused(tmp_path, names, message):
     with pytest.raises(stoker.StokerError, match=message):
         stoker.open(write(tmp_path, names))
 
@@ -301,7 +312,7 @@ def test_leftovers_of_other_programs(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_results_of_map_are_read_only_when_asked_for(tmp_path):
+def test_hugging_face_cache_files_are_read_only_when_selected(tmp_path):
     names = ["data", f"cache-{'0f' * 8}", f"cache-{'1e' * 8}_00000_of_00001"]
     for number, name in enumerate(names):
         with pa.ipc.new_stream(tmp_path / f"{name}.arrow", pa.schema({"n": pa.int8()})) as writer:
@@ -347,12 +358,12 @@ def test_a_pointer_in_a_folder_with_markers(tmp_path):
         ("data/0.lance _versions/1.manifest", "Lance"),
     ],
 )
-def test_other_tools_datasets_are_named(tmp_path, names, message):
+def test_an_unsupported_dataset_is_refused_with_the_name_of_its_format(tmp_path, names, message):
     with pytest.raises(OptionError, match=f"{message}.*does not read"):
         stoker.open(write(tmp_path, names))
 
 
-def test_a_description_is_not_read_in_place_of_unknown_data(tmp_path):
+def test_metadata_is_not_read_in_place_of_data_in_an_unknown_format(tmp_path):
     write(write(tmp_path, "meta.jsonl"), "a.h5 b.h5", bytes(999))
     with pytest.raises(OptionError, match=r"unknown format, such as a.h5.*format='jsonl'"):
         stoker.open(tmp_path)
@@ -362,7 +373,7 @@ def test_a_description_is_not_read_in_place_of_unknown_data(tmp_path):
 # Unknown suffixes
 
 
-def test_formats_are_known_by_their_first_bytes(tmp_path):
+def test_formats_are_detected_by_their_first_bytes(tmp_path):
     table = pa.table({"x": [1]})
     pq.write_table(table, tmp_path / "parquet")
     for name, new in (("arrow.1", pa.ipc.new_stream), ("arrow.2", pa.ipc.new_file)):
@@ -374,7 +385,7 @@ def test_formats_are_known_by_their_first_bytes(tmp_path):
         assert stoker.open(path).config()["source"]["format"] == path.stem
 
 
-def test_real_files_are_known_by_their_first_bytes(tmp_path, shared):
+def test_real_files_are_detected_by_their_first_bytes(tmp_path, shared):
     for number, (name, format) in enumerate(
         {
             "tfrecord/torchdata/example.tfrecord": "tfrecord",
@@ -401,9 +412,15 @@ def test_sounds_in_a_video_container_are_not_dropped(tmp_path):
         stoker.open(write(tmp_path, "yes/b2.wav yes/c.webm"))
 
 
-def test_a_folder_for_each_sample_changes_no_class(tmp_path):
-    tops = ["fit/images/a", "fit/images/b", "x/train/data/b", "x/val/data/b", "x/train/data/a"]
-    write(tmp_path, [f"{top}/{n}/0.jpg" for top in tops for n in range(510)], b"-")
+def test_per_sample_folders_do_not_affect_classes(tmp_path):
+    class_folders = [
+        "fit/images/a",
+        "fit/images/b",
+        "x/train/data/b",
+        "x/val/data/b",
+        "x/train/data/a",
+    ]
+    write(tmp_path, [f"{folder}/{n}/0.jpg" for folder in class_folders for n in range(510)], b"-")
     assert classes(stoker.open(tmp_path / "fit")) == ("a b", [0] * 510 + [1] * 510)
     assert classes(stoker.open(tmp_path / "x", split="val")) == ("a b", [1] * 510)
     assert len(stoker.open(tmp_path, split="fit/images/b")) == 510

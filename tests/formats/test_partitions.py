@@ -41,7 +41,7 @@ def write(root, suffix, folders=FOLDERS):
 
 
 @pytest.mark.parametrize("suffix", [*TEXTS, "tar"])
-def test_folders_become_columns_and_leave_the_identity_alone(tmp_path, suffix):
+def test_folders_become_columns_without_changing_the_identity(tmp_path, suffix):
     data = pickle.loads(pickle.dumps(stoker.open(write(tmp_path / "k=v", suffix))))
     assert list(data.features)[-2:] == ["year", "city"] and "k" not in data.features
     assert data[[3, 0, 3]]["year"].tolist() == [2024, 2023, 2024]
@@ -78,12 +78,12 @@ def test_folders_of_records_become_columns(tmp_path, suffix):
 
 
 @pytest.mark.parametrize(("suffix", "format"), [("csv", "csv"), ("jsonl", "json")])
-def test_the_values_are_pyarrows(tmp_path, suffix, format):
+def test_values_agree_with_pyarrow(tmp_path, suffix, format):
     expected = pyarrow.dataset.dataset(write(tmp_path, suffix), format=format, partitioning="hive")
     assert values_of(stoker.open(tmp_path)) == expected.to_table().to_pydict()
 
 
-def test_a_files_own_column_wins_and_columns_names_all_fields(tmp_path):
+def test_a_stored_column_or_the_columns_option_overrides_partitions(tmp_path):
     write(tmp_path, "csv", ["a=8/c=007", "a=9/c=1"])
     assert stoker.open(tmp_path)[0] == {"a": 0, "b": 2, "c": "007"}
     assert list(stoker.open(tmp_path, columns=["b"]).features) == ["b"]
@@ -94,9 +94,8 @@ def test_stack(tmp_path, names):
     data = stoker.open(write(tmp_path, "csv", ["y=2023/m=1", "y=2024/m=2"]))
     stacked = data.stack("x", list(names))
     assert np.array_equal(stacked["x"], np.stack([data[name] for name in names], axis=1))
-    assert (type(stacked._node).__name__ == "Stack") == (
-        names == "y"
-    )  # Otherwise it is read directly.
+    # The source reads the matrix directly, unless all its columns are partitions.
+    assert (type(stacked._node).__name__ == "Stack") == (names == "y")
     with pytest.raises(stoker.DataError, match="uint8"):
         data.stack("x", ["a", "y"], dtype="uint8")[0]
 

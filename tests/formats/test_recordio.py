@@ -26,7 +26,7 @@ PIECES = st.lists(st.sampled_from([MAGIC, b"x", b"four", b"\0\0"]), max_size=8).
 
 
 @given(st.lists(PIECES, min_size=1, max_size=5))
-def test_the_magic_number_is_put_back(tmp_path_factory, records):
+def test_records_that_contain_the_magic_number_round_trip(tmp_path_factory, records):
     path = write_recordio(tmp_path_factory.mktemp("split") / "x.rec", records)
     assert stoker.open(path, payload="raw")[::-1]["record"] == records[::-1]
 
@@ -49,7 +49,7 @@ def test_large_records_in_parts(tmp_path):
         (b"not a record", "magic number"),
     ],
 )
-def test_damage_names_the_byte(tmp_path, tail, message):
+def test_errors_give_the_byte_offset_of_the_damage(tmp_path, tail, message):
     (tmp_path / "x.rec").write_bytes(recordio_frame(b"good") + tail)
     with pytest.raises(stoker.DataError, match=f"x.rec, record 1 at byte 12: .*{message}"):
         stoker.open(tmp_path / "x.rec")
@@ -93,7 +93,7 @@ class TestImages:
         assert keys == [30, 10, None, 7, 8, 9][: 3 if source == "a.rec" else 6]
 
     @pytest.mark.parametrize(("text", "message"), [("0\t4\n", "byte 4"), ("a\n", "integer key")])
-    def test_an_idx_of_another_file_is_refused(self, tmp_path, text, message):
+    def test_an_idx_that_does_not_match_the_records_is_refused(self, tmp_path, text, message):
         path = write_recordio(tmp_path / "a.rec", [image_record(picture())])
         (tmp_path / "a.idx").write_text(text)
         with pytest.raises(stoker.DataError, match=f"a.idx.*{message}.*idx=False"):
@@ -140,17 +140,17 @@ class TestSageMaker:
         data = open_records(
             [sagemaker_record({"x": tensor(v, "int32", k, shape)}) for v, k in values]
         )
-        wanted = np.array([[0, 2, 0, 0, 0, 1], [0] * 6, range(6)]).reshape(3, *shape)
+        expected = np.array([[0, 2, 0, 0, 0, 1], [0] * 6, range(6)]).reshape(3, *shape)
         assert data.features["x"] == Sparse("int32", shape)
         assert data["x"].format == ("csr" if len(shape) == 1 else "coo")
-        assert (data["x"].toarray() == wanted).all()
-        assert (data[0]["x"].toarray() == wanted[0]).all()
+        assert (data["x"].toarray() == expected).all()
+        assert (data[0]["x"].toarray() == expected[0]).all()
         assert comparable(data.decode(x=Sparse(dense=True))["x"]) == comparable(
-            wanted.astype("int32")
+            expected.astype("int32")
         )
         (batch,) = stoker.Loader(data.with_format("torch"), 3)
         assert batch["x"].is_sparse
-        assert batch["x"].to_dense().tolist() == wanted.tolist()
+        assert batch["x"].to_dense().tolist() == expected.tolist()
 
     def test_a_huge_sparse_shape_takes_no_memory(self, open_records):
         data = open_records([sagemaker_record({"x": tensor([3], keys=[2**50], shape=[2**51])})])
@@ -205,10 +205,10 @@ class TestRealFiles:
         batch = stoker.open(folder / "test_image_0.rec").decode(image=image)[:]
         assert (batch["image"].shape, batch["label"].tolist()) == ((1, 100, 100, 3), [0])
         assert stoker.open(folder / "test.pbr")["label_values"].tolist() == [[1], [1], [0]]
-        whole = stoker.open(folder / "complete_records.pr")[:]
-        assert whole["label_values"][:3].tolist() == [[1], [2], [3]]
-        assert whole["values"].shape == (5, 3)
-        assert comparable(stoker.open(folder / "split_records.pr")[:]) == comparable(whole)
+        complete = stoker.open(folder / "complete_records.pr")[:]
+        assert complete["label_values"][:3].tolist() == [[1], [2], [3]]
+        assert complete["values"].shape == (5, 3)
+        assert comparable(stoker.open(folder / "split_records.pr")[:]) == comparable(complete)
         for _ in range(2):
             with pytest.raises(stoker.DataError, match=r"at byte \d+: its parts"):
                 stoker.open(folder / "corrupted_split_records.pr")
@@ -220,6 +220,6 @@ class TestRealFiles:
         cases = {"diagonal": np.eye(3), "dense_as_sparse": np.ones((3, 3))}
         for n, place in enumerate(["top_left", "center", "bot_right"]):
             cases[f"single_value_{place}"] = np.diag(np.arange(3) == n)
-        for name, wanted in cases.items():
+        for name, expected in cases.items():
             values = stoker.open(folder / "sparse_edge_cases" / f"{name}.pbr")["values"]
-            assert (values.toarray() == wanted).all(), name
+            assert (values.toarray() == expected).all(), name

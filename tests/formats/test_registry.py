@@ -105,7 +105,7 @@ def test_remote_read_ahead_uses_the_extents(folder, s3, monkeypatch):
     assert planned
 
 
-def test_markers_win_over_suffixes(tmp_path):
+def test_markers_take_precedence_over_suffixes(tmp_path):
     extend.register_format("survey", Survey, markers=[["old.json"], ["survey.json", "a.csv"]])
     (tmp_path / "a.csv").write_text("x\n1\n")
     assert list(stoker.open(tmp_path).features) == ["x"]

@@ -63,7 +63,7 @@ NAMES = st.tuples(
 
 
 @given(st.dictionaries(NAMES, st.sampled_from([0, 1, 511, 512, 513, 5000, 70_000])))
-def test_members_are_grouped_wherever_they_lie(tmp_path_factory, members):
+def test_members_are_grouped_in_any_order(tmp_path_factory, members):
     expected = {}
     for (key, field), size in members.items():
         expected.setdefault(key, {"__key__": key})[field] = os.urandom(size)
@@ -72,7 +72,7 @@ def test_members_are_grouped_wherever_they_lie(tmp_path_factory, members):
     assert raw_rows(stoker.open(path)) == list(expected.values())
 
 
-def test_one_name_in_two_shards_is_two_samples_and_twice_in_one_is_an_error(tmp_path, open_members):
+def test_a_member_name_may_repeat_across_shards_but_not_within_one(tmp_path, open_members):
     for shard in "ab":
         write_tar(tmp_path / f"{shard}.tar", {"x.jpg": picture()})
     assert stoker.open(tmp_path / "{a,b}.tar")["__key__"] == ["x", "x"]
@@ -152,17 +152,17 @@ def test_pickles_load_only_on_request(open_members):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_damaged_member_is_named(open_members, name, content):
+def test_errors_name_a_damaged_member(open_members, name, content):
     with pytest.raises(stoker.DataError, match=rf"x.tar, key 'k', field '{name}': \S"):
         open_members({f"k.{name}": content})[0]
 
 
 def test_truncation_anywhere_before_the_end_marker_is_an_error(tmp_path):
     members = {"a.txt": b"1" * 600, "n" * 120 + ".txt": b"2" * 512}
-    whole = write_tar(tmp_path / "whole.tar", members).read_bytes()
-    end = len(whole.rstrip(b"\0"))
+    intact = write_tar(tmp_path / "whole.tar", members).read_bytes()
+    end = len(intact.rstrip(b"\0"))
     for size in [*range(0, end + 1, 256), end - 1, end + 100]:
-        (path := tmp_path / f"{size}.tar").write_bytes(whole[:size])
+        (path := tmp_path / f"{size}.tar").write_bytes(intact[:size])
         with pytest.raises(stoker.DataError, match=f"{size}.tar: "):
             stoker.open(path)
     with pytest.raises(stoker.DataError, match=r"inside member 'a.txt'"):
@@ -173,11 +173,11 @@ def test_truncation_anywhere_before_the_end_marker_is_an_error(tmp_path):
 
 
 def test_damaged_and_mislabelled_archives(tmp_path):
-    whole = write_tar(tmp_path / "x.tar", {"a.txt": b"1", "b.txt": b"2"}).read_bytes()
+    intact = write_tar(tmp_path / "x.tar", {"a.txt": b"1", "b.txt": b"2"}).read_bytes()
     cases = {
-        "flip.tar": (whole[:1030] + b"?" + whole[1031:], "byte 1024, after member 'a.txt'"),
-        "zipped.tar": (gzip.compress(whole), "compression="),
-        "cut.tgz": (gzip.compress(whole)[:-20], "not a whole gzip file"),
+        "flip.tar": (intact[:1030] + b"?" + intact[1031:], "byte 1024, after member 'a.txt'"),
+        "zipped.tar": (gzip.compress(intact), "compression="),
+        "cut.tgz": (gzip.compress(intact)[:-20], "not a whole gzip file"),
     }
     for name, (content, message) in cases.items():
         (tmp_path / name).write_bytes(content)
@@ -186,7 +186,7 @@ def test_damaged_and_mislabelled_archives(tmp_path):
     assert len(stoker.open(tmp_path / "zipped.tar", compression="gzip")) == 2
 
 
-def test_joined_archives_and_links_lose_nothing_silently(tmp_path, caplog):
+def test_concatenated_archives_and_links_are_read_and_skipped_members_are_logged(tmp_path, caplog):
     path = write_tar(tmp_path / "x.tar", {"a.txt": b"1", "README": b"", "d/._a.txt": b""})
     with tarfile.open(path, "a") as tar:
         for name, kind in (
@@ -204,7 +204,7 @@ def test_joined_archives_and_links_lose_nothing_silently(tmp_path, caplog):
     assert "Left out 1 tar member" in caplog.text and "'README'" in caplog.text
 
 
-def test_dots_in_keys_meet_the_field_limit(open_members):
+def test_dots_in_keys_can_exceed_the_field_limit(open_members):
     with pytest.raises(stoker.DataError, match="keep dots out of the keys"):
         open_members({f"img.{number}.txt": b"" for number in range(4097)})
 
@@ -230,7 +230,7 @@ def test_real_shards_agree_with_webdataset(shared):
 
 
 def with_links(path, members, links):
-    """`links` has the name, the target and the type of each. They come before the members."""
+    """Writes a tar of `links`, each a name, a target and a type, followed by `members`."""
     with tarfile.open(path, "w") as tar:
         for name, target, kind in links:
             info = tarfile.TarInfo(name)
@@ -251,7 +251,7 @@ def test_symbolic_links_read_as_tarfile_reads_them(tmp_path):
 
 @pytest.mark.parametrize("target", ["/b.txt", "../b.txt", "gone.txt", "a.txt"])
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE])
-def test_a_link_to_nothing_in_the_shard_is_refused(tmp_path, target, kind):
+def test_a_link_whose_target_is_not_in_the_shard_is_refused(tmp_path, target, kind):
     path = with_links(tmp_path / "x.tar", {"b.txt": b""}, [("a.txt", target, kind)])
     with pytest.raises(stoker.DataError, match=r"'a.txt' is a link.*--dereference"):
         stoker.open(path)
@@ -267,7 +267,7 @@ DOTTED_KEYS = {
 
 
 @pytest.mark.parametrize("kind", DOTTED_KEYS)
-def test_dots_in_keys_are_refused_until_the_rule_is_named(open_members, kind):
+def test_dots_in_keys_are_refused_unless_naming_is_passed(open_members, kind):
     keys = DOTTED_KEYS[kind]
     members = {}
     for key in keys:

@@ -29,10 +29,10 @@ def prepared(request, tmp_path_factory):
     if request.param == "committed":
         shutil.copytree(FIXTURES, folder, dirs_exist_ok=True)
     else:
-        done = subprocess.run(
+        result = subprocess.run(
             [TF_PYTHON, FIXTURES / "make.py", folder, "50", "2"], capture_output=True
         )
-        assert done.returncode == 0, done.stderr.decode()
+        assert result.returncode == 0, result.stderr.decode()
     shutil.unpack_archive(folder / "array_record.tar.gz", folder / "array_record", filter="data")
     return folder
 
@@ -65,8 +65,8 @@ def assert_same(ours, theirs, path=""):
             assert_same(ours[name], theirs[name], f"{path}/{name}")
     elif isinstance(theirs, list):
         assert len(ours) == len(theirs), path
-        for one, other in zip(ours, theirs, strict=True):
-            assert_same(one, other, path)
+        for our_item, their_item in zip(ours, theirs, strict=True):
+            assert_same(our_item, their_item, path)
     elif isinstance(theirs, bytes):
         assert (ours.encode() if isinstance(ours, str) else ours) == theirs, path
     elif ours is None:
@@ -86,23 +86,23 @@ class TestAgainstTensorFlow:
         assert_same(list(data), expected["decoded"])
         assert_same([data[row] for row in range(len(data))], expected["decoded"])
 
-    def test_skipped_decoding_gives_what_is_parsed(self, prepared, expected):
+    def test_raw_features_give_the_parsed_values(self, prepared, expected):
         data = stoker.open(prepared / "tfrecord", split="train", stack_steps=True)
         assert_same(list(data.decode(dict.fromkeys(data.features, Raw()))), expected["parsed"])
 
     def test_decode_example(self, prepared, expected):
         features = Features.load(prepared / "tfrecord")
         records = stoker.open(prepared / "tfrecord", split="train", raw=True)["record"]
-        assert_same([features.decode_example(one) for one in records], expected["decoded"])
+        assert_same([features.decode_example(record) for record in records], expected["decoded"])
         parsed = expected["parsed"]
-        assert_same([features.decode_example(one) for one in parsed], expected["decoded"])
+        assert_same([features.decode_example(record) for record in parsed], expected["decoded"])
 
     @pytest.mark.parametrize("container", ["tfrecord", "array_record"])
     def test_splits(self, prepared, expected, container):
         for split, ids in expected["splits"].items():
             assert stoker.open(prepared / container, split=split)["id"].tolist() == ids, split
 
-    def test_the_second_generation(self, prepared):
+    def test_the_second_form_of_features_json(self, prepared):
         shutil.copy(
             prepared / "second_generation.json",
             older := prepared / "tfrecord" / "older.json",
@@ -121,7 +121,7 @@ def test_declared_features(train):
     assert isinstance(features["images"]["jpeg"], stoker.Image)
 
 
-def test_the_first_generation(tmp_path):
+def test_the_oldest_form_of_features_json(tmp_path):
     def node(kind, **content):
         return {"type": PREFIX + kind, "content": content}
 
@@ -164,17 +164,17 @@ def test_the_first_generation(tmp_path):
 def test_an_empty_sequence_of_images_batches_with_the_rest(train, format):
     """Covers the case reported in tensorflow/datasets#2616."""
     data = train.select_columns(["id", "objects"]).with_format(format)
-    item = (4, 4, 3) if format == "numpy" else (3, 4, 4)
+    crop_shape = (4, 4, 3) if format == "numpy" else (3, 4, 4)
     ids = data["id"].tolist()
-    alone = data[ids.index(0)]["objects"]["crop"]
+    empty_crops = data[ids.index(0)]["objects"]["crop"]
     (batch,) = stoker.Loader(data, len(data))
-    assert (tuple(alone.shape), str(alone.dtype)[-5:]) == ((0, *item), "uint8")
+    assert (tuple(empty_crops.shape), str(empty_crops.dtype)[-5:]) == ((0, *crop_shape), "uint8")
     assert [tuple(crops.shape) for crops in batch["objects"]["crop"]] == [
-        (i % 4, *item) for i in ids
+        (i % 4, *crop_shape) for i in ids
     ]
-    assert {crops.dtype for crops in batch["objects"]["crop"]} == {alone.dtype}
+    assert {crops.dtype for crops in batch["objects"]["crop"]} == {empty_crops.dtype}
     padded = data.decode(objects={"crop": Sequence(layout="padded")})[:]["objects"]["crop"]
-    assert tuple(padded["values"].shape) == (len(ids), 3, *item)
+    assert tuple(padded["values"].shape) == (len(ids), 3, *crop_shape)
 
 
 def test_every_kind_goes_through_a_loader_as_tensors(train):
@@ -222,13 +222,13 @@ def test_an_empty_slice(train):
     assert (len(data), data[:].keys()) == (0, train[:].keys())
 
 
-def test_a_state_belongs_to_its_slice():
-    one, other = (
+def test_a_state_is_refused_on_another_slice():
+    first, second = (
         stoker.Loader(stoker.open(FIXTURES / "tfrecord", split=split), 1)
         for split in ("train[0:1]", "train[1:2]")
     )
     with pytest.raises(stoker.StateError):
-        other.load_state_dict(one.state_dict())
+        second.load_state_dict(first.state_dict())
 
 
 def test_a_dataset_folder_opens_its_newest_version(tmp_path):
@@ -241,7 +241,7 @@ def test_a_dataset_folder_opens_its_newest_version(tmp_path):
         stoker.open(tmp_path, split="test")
 
 
-def test_lost_shards_and_records_are_noticed(tmp_path):
+def test_missing_shards_and_records_are_errors(tmp_path):
     shutil.copytree(FIXTURES / "tfrecord", tmp_path, dirs_exist_ok=True)
     _, second, third = sorted(tmp_path.glob("*-train.*"))
     second.write_bytes(b"")
@@ -268,7 +268,7 @@ def test_a_custom_feature_class_needs_a_schema(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["", "[1]", "{}", '{"type": 3}', "[" * 100_000])
-def test_a_damaged_features_file_is_named(tmp_path, text):
+def test_errors_name_a_damaged_features_file(tmp_path, text):
     (write_tfds(tmp_path, {}, []) / "features.json").write_text(text)
     with pytest.raises(stoker.DataError, match=r"features\.json"):
         stoker.open(tmp_path)
@@ -296,10 +296,11 @@ class TestRealFiles:
         episodes = stoker.open(folder, split=split)[:]["steps"]
         assert len(episodes) == 25
         for step in (step for steps in episodes for step in steps):
-            seen = step["observation"]
-            assert {seen[f"image_{n}"].shape for n in range(4)} == {(64, 64, 3)}
+            observation = step["observation"]
+            assert {observation[f"image_{n}"].shape for n in range(4)} == {(64, 64, 3)}
             sizes = [
-                len(one) for one in (step["action"], seen["state"], step["language_embedding"])
+                len(vector)
+                for vector in (step["action"], observation["state"], step["language_embedding"])
             ]
             assert sizes == [7, 7, 512]
             assert isinstance(step["language_instruction"], str)

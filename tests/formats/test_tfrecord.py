@@ -53,13 +53,15 @@ RECORD = st.permutations(NAMES).flatmap(
 @given(st.lists(st.tuples(RECORD, st.booleans()), min_size=1, max_size=6))
 def test_random_examples_round_trip(tmp_path_factory, written):
     path = tmp_path_factory.mktemp("any") / "x.tfrecord"
-    data = stoker.open(write_tfrecord(path, [example(one, packed=p) for one, p in written]))
+    data = stoker.open(
+        write_tfrecord(path, [example(values, packed=packed) for values, packed in written])
+    )
     assert set(data.features) == {name for record, _ in written for name in record}
     for row, (record, _) in zip(data, written, strict=True):
         assert {name: flat(row[name]) for name in row} == {n: record.get(n, []) for n in row}
 
 
-def test_a_table_with_odd_rows_among_the_regular_ones(open_records):
+def test_irregular_records_among_records_with_one_layout(open_records):
     edges = [0, -1, -(2**63), *(2**bits - less for bits in range(7, 63, 7) for less in (0, 1))]
     rows = [{"f": n / 4, "i": edges[n % 19], "a longer name": edges[n % 17]} for n in range(400)]
     rows[70] = dict(reversed(rows[70].items()))
@@ -69,7 +71,7 @@ def test_a_table_with_odd_rows_among_the_regular_ones(open_records):
         assert {n: flat(row[n]) for n in row} == {n: flat(written.get(n)) for n in row}
 
 
-def test_a_changed_byte_reads_the_same_after_a_regular_row_as_alone(open_records):
+def test_a_corrupted_record_reads_the_same_alone_and_after_a_valid_one(open_records):
     good = example({"f": 1.0, "int": 300, "unwanted": 2, "last": 2**60})
     changed = [
         good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :]
@@ -195,7 +197,7 @@ def test_unusable_schemas(open_records, schema, message):
         open_records([{"x": 1}], schema=schema)
 
 
-def test_protobuf_rules_hold(open_records):
+def test_unusual_but_valid_protobuf_encodings(open_records):
     mixed = nested(3, numbers(1, [1, 2], "v"), numbers(1, [-3], "v", packed=False))
     backwards = nested(1, nested(2, feature(7)), nested(1, b"turned"))
     unknown = numbers(9, [1.0], "d", packed=False)
@@ -223,13 +225,13 @@ def test_sequence_examples(open_records, packed):
 
 @pytest.mark.parametrize("name", ["x.tfrecord", "x.tfrecord-00000-of-00001", "x.TFRecords.gz"])
 @pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
-def test_compression_is_found_whatever_the_name(tmp_path, name, compress):
+def test_compression_is_detected_whatever_the_name(tmp_path, name, compress):
     (tmp_path / name).write_bytes(compress(tfrecord_frame(example({"x": 7})) * 3))
     assert stoker.open(tmp_path / name)["x"].tolist() == [7, 7, 7]
 
 
 @pytest.mark.parametrize("size", [0x8B1F, 0x9C78])
-def test_a_length_that_looks_like_compression_is_a_length(open_records, size):
+def test_a_record_length_is_not_mistaken_for_a_compression_header(open_records, size):
     assert open_records([bytes(size)], raw=True)["record"] == [bytes(size)]
 
 
@@ -241,7 +243,7 @@ def test_raw_records_of_any_size(open_records):
         open_records(records)
 
 
-def test_every_flipped_byte_is_noticed_with_its_record(tmp_path):
+def test_any_flipped_byte_gives_an_error_that_names_its_record(tmp_path):
     frame = tfrecord_frame(example({"x": 1}))
     for at in range(len(frame)):
         path = tmp_path / f"{at}.tfrecord"
@@ -254,7 +256,7 @@ def test_every_flipped_byte_is_noticed_with_its_record(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"raw": True}])
-def test_cuts_and_impossible_lengths_name_the_byte(tmp_path, options):
+def test_truncation_and_impossible_lengths_give_the_byte_offset(tmp_path, options):
     frame = tfrecord_frame(example({"x": 1}))
     tails = [frame[:size] for size in range(1, len(frame))]
     tails += [tfrecord_frame(b"", length) for length in (1, 2**40, 2**63, 2**64 - 1)]
@@ -264,7 +266,7 @@ def test_cuts_and_impossible_lengths_name_the_byte(tmp_path, options):
             stoker.open(path, **options)
 
 
-def test_too_many_keys_are_refused_unless_a_schema_chooses(open_records):
+def test_too_many_keys_are_refused_unless_a_schema_selects_some(open_records):
     records = [{f"key{n}": n for n in range(17_000)}]
     with pytest.raises(stoker.DataError, match="limit of 16,384"):
         open_records(records)
@@ -287,15 +289,15 @@ class TestRealFiles:
         assert len(data) == 4
         for i, row in enumerate(data):
             floats = np.arange(10 * i, 10 * i + 10)
-            wanted = {"x_float": floats, "x_int": floats * 10, "x_byte": b"test str"}
+            expected = {"x_float": floats, "x_int": floats * 10, "x_byte": b"test str"}
             if name == "sequence_example":
-                wanted |= {f"{key}_seq": [one] * (2 * i + 3) for key, one in wanted.items()}
-            assert as_lists(row) == as_lists(wanted)
+                expected |= {f"{key}_seq": [value] * (2 * i + 3) for key, value in expected.items()}
+            assert as_lists(row) == as_lists(expected)
 
     def test_grain(self, shared):
         path = shared / "tfrecord/grain/morris_sequence_first_5.tfrecord"
-        wanted = [b"1", b"1 1", b"2 1", b"1 2 1 1", b"1 1 1 2 2 1"]
-        assert stoker.open(path, raw=True)["record"] == wanted
+        expected = [b"1", b"1 1", b"2 1", b"1 2 1 1", b"1 1 1 2 2 1"]
+        assert stoker.open(path, raw=True)["record"] == expected
         with pytest.raises(stoker.DataError, match="raw=True"):
             stoker.open(path)
 

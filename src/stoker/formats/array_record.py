@@ -24,7 +24,7 @@ from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 1
 # Stoker has its own threads and sample order, so read-ahead and parallelism are turned off.
-_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
+_READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _MAX_IDLE_READERS = 128
 _SURVEY_ROWS = 256
 
@@ -43,17 +43,17 @@ class ArrayRecords(Records):
         self.files, self.starts, self.meta = files, index["files"], index.meta
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:
-        numbers, positions = locate_rows(self.starts, rows)
+        file_numbers, positions = locate_rows(self.starts, rows)
         records = np.full(len(rows), b"", object)
-        for number, slots in groups(numbers):
+        for number, indices in groups(file_numbers):
             try:
-                records[slots] = np.array(self._read(number, positions[slots]), object)
+                records[indices] = np.array(self._read(number, positions[indices]), object)
             except DataError:
-                for slot in slots.tolist():  # Retry each record, to find the bad ones.
+                for index in indices.tolist():  # Retry each record, to find the bad ones.
                     try:
-                        (records[slot],) = self._read(number, positions[slot : slot + 1])
+                        (records[index],) = self._read(number, positions[index : index + 1])
                     except DataError as error:
-                        reading.reject(slot, f"{error.__cause__}. Copy the file again")
+                        reading.reject(index, f"{error.__cause__}. Copy the file again")
         return Blobs.of(records)
 
     def _read(self, number: int, positions: Ints) -> list[bytes]:
@@ -74,6 +74,7 @@ class _ReaderPool:
 
     @contextmanager
     def borrow(self, files: Files, number: int) -> Iterator[Any]:
+        """Lends an open reader of a file, and turns its errors into `DataError`."""
         module = require("array_record.python.array_record_module", "array-record")
         path = files.local_path(number)
         key = path, signature_of(path), threading.get_ident()
@@ -81,7 +82,7 @@ class _ReaderPool:
             reader = self._idle.pop(key, None)
         try:
             reader = reader or module.ArrayRecordReader(
-                path, _OPTIONS, file_reader_buffer_size=32768
+                path, _READER_OPTIONS, file_reader_buffer_size=32768
             )
             if not reader.ok():
                 reader.close()  # Raises with the reason.
@@ -100,6 +101,8 @@ os.register_at_fork(after_in_child=_readers.reset)
 
 
 def _build(files: Files, writer: IndexWriter, infer: bool) -> dict[str, Any]:
+    """Writes the first row number of each file to the index, and returns a survey of the keys."""
+
     def scan(number: int) -> tuple[int, Survey]:
         survey = Survey("example")
         with _readers.borrow(files, number) as reader:

@@ -42,7 +42,7 @@ def open_videos(
 
 
 class FolderSource(Source):
-    """One row for each media file, with a `label` field if the folders form classes."""
+    """One row for each media file, with a `label` field if the sub-folders are classes."""
 
     files: Files
 

@@ -38,11 +38,12 @@ class FrameScan(NamedTuple):
     frames: Blobs
     used: int  # The number of bytes in `frames`.
     needed: int  # The size of the next frame if `exact`, and otherwise a lower bound for it.
-    exact: bool
+    exact: bool  # Whether the buffer holds enough of the next frame to give its size.
     damage: str | None  # Why the bytes after `used` cannot be a frame, or None if they can.
 
 
 def split_frames(framing: Framing, data: Bytes) -> FrameScan:
+    """Finds the complete frames at the start of `data`, without copying them."""
     sizes, needed, exact, damage = _native.scan_frames(framing, data)
     offsets = offsets_of(sizes)
     return FrameScan(Blobs(data, offsets[:-1], sizes), int(offsets[-1]), needed, exact, damage)
@@ -55,10 +56,10 @@ def payloads(
 
     The result shares the buffer of `frames`, unless a RecordIO record is stored in several parts.
     """
-    starts, lengths, joined, bad = _native.unframe(framing, frames, check_crc)
-    for index, reason in bad:
+    starts, lengths, joined_parts, errors = _native.unframe(framing, frames, check_crc)
+    for index, reason in errors:
         reject(index, f"{reason}. Copy the file again")
-    data = np.concatenate([frames.data, joined]) if len(joined) else frames.data
+    data = np.concatenate([frames.data, joined_parts]) if len(joined_parts) else frames.data
     return Blobs(data, starts, lengths)
 
 
@@ -68,32 +69,38 @@ def iter_frames(framing: Framing, files: Files, number: int, whole: bool) -> Ite
     Unless `whole` is true, only the first few thousand bytes of a large frame are read. Its length
     then extends past the end of the buffer.
     """
-    size, offset, length, count = int(files.sizes[number]), 0, _SHORT_READ, 0
+    file_size, offset, read_size, frame_count = int(files.sizes[number]), 0, _SHORT_READ, 0
     with files.open(number) as file:
-        while offset < size:
+        while offset < file_size:
             file.seek(offset)
-            data = np.frombuffer(file.read(wanted := min(length, size - offset)), np.uint8)
+            data = np.frombuffer(
+                file.read(requested := min(read_size, file_size - offset)), np.uint8
+            )
             frames, used, needed, exact, damage = split_frames(framing, data)
-            left = size - offset - used
-            if len(data) < wanted or (left and (damage or needed > left)):
-                problem = damage or f"it takes {needed:,} bytes or more, but {left:,} are left"
+            remaining = file_size - offset - used
+            if len(data) < requested or (remaining and (damage or needed > remaining)):
+                problem = damage or f"it takes {needed:,} bytes or more, but {remaining:,} are left"
                 raise _damage_error(
-                    framing, files.label(number), count + len(frames), size - left, problem
+                    framing,
+                    files.label(number),
+                    frame_count + len(frames),
+                    file_size - remaining,
+                    problem,
                 )
             if not whole and not used and exact and needed > _SEEK_THRESHOLD:
                 frames = Blobs.packed(data, np.array([0, used := needed]))
-                length = _SHORT_READ
+                read_size = _SHORT_READ
             elif not whole and exact and needed > _SEEK_THRESHOLD:
-                length = _SHORT_READ
+                read_size = _SHORT_READ
             else:
-                length = max(min(2 * length, _LONG_READ), needed if exact else 2 * needed)
+                read_size = max(min(2 * read_size, _LONG_READ), needed if exact else 2 * needed)
             if used:
                 yield frames
-            offset, count = offset + used, count + len(frames)
+            offset, frame_count = offset + used, frame_count + len(frames)
 
 
 def _damage_error(framing: Framing, file: str, record: int, offset: int, problem: str) -> DataError:
-    remedy = "The file is damaged or truncated short. Copy it again"
+    remedy = "The file is damaged or cut short. Copy it again"
     if not offset:
         name = {"tfrecord": "TFRecord", "recordio": "RecordIO"}[framing]
         remedy += f", or pass compression= or format= if it is not plain {name}"
@@ -117,15 +124,15 @@ def index_frames(
                 sizes.append(frames.lengths)
                 yield frames
 
-        result = inspect(number, rest := chunks())
-        deque(rest, 0)  # Scans whatever `inspect` did not consume.
+        result = inspect(number, unread_chunks := chunks())
+        deque(unread_chunks, 0)  # Scans whatever `inspect` did not consume.
         return np.concatenate(sizes), result
 
-    count, bases = 0, offsets_of(files.sizes)
+    count, file_offsets = 0, offsets_of(files.sizes)
     for name in ("files", "offsets"):
         writer.append(name, np.zeros(1, np.int64))
     for number, (sizes, result) in enumerate(scan_files(files, scan)):
-        writer.append("offsets", bases[number] + np.cumsum(sizes))
+        writer.append("offsets", file_offsets[number] + np.cumsum(sizes))
         writer.append("files", np.array([count := count + len(sizes)], np.int64))
         yield result
 
@@ -148,9 +155,9 @@ def index_messages(
 
 
 def _valid_payloads(framing: Framing, frames: Blobs, check_crc: bool) -> Blobs:
-    bad: list[int] = []
-    records = payloads(framing, frames, lambda index, _: bad.append(index), check_crc)
-    return take(records, np.delete(np.arange(len(records)), bad))
+    bad_indices: list[int] = []
+    records = payloads(framing, frames, lambda index, _: bad_indices.append(index), check_crc)
+    return take(records, np.delete(np.arange(len(records)), bad_indices))
 
 
 class Records(ABC):
@@ -193,11 +200,11 @@ class FramedRecords(Records):
     ) -> None:
         self.files, self.starts, self.meta = files, index["files"], index.meta
         self.index, self._framing, self._check_crc = index, framing, check_crc
-        self._bases = offsets_of(files.sizes)
+        self._file_offsets = offsets_of(files.sizes)
 
     def extents(self, rows: Ints) -> Extents:
         starts, stops = (self.index.take("offsets", positions) for positions in (rows, rows + 1))
-        return Extents(*locate_rows(self._bases, starts), stops - starts)
+        return Extents(*locate_rows(self._file_offsets, starts), stops - starts)
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:
         frames = self.files.read(*self.extents(rows), reading.runtime)

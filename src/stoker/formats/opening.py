@@ -12,13 +12,8 @@ from stoker.formats.layout.pointers import check_pointers
 from stoker.formats.partitions import with_partitions
 from stoker.storage.files import Files
 
-_COMMON_OPTIONS = (
-    "format",
-    "split",
-    "storage_options",
-    "index_dir",
-    "exclude",
-)  # Options of `open` itself.
+# These are options of `stoker.open` itself, and so are valid for every format.
+_COMMON_OPTIONS = ("format", "split", "storage_options", "index_dir", "exclude")
 # If one of these options lists all the fields, `key=value/` folders add none.
 _FIELD_LIST_OPTIONS = "columns", "schema"
 
@@ -49,16 +44,22 @@ def open_files(
                     f"{layout.format} option", option, [*format_options, *_COMMON_OPTIONS]
                 )
             )
-    requested = {key: value for key, value in context.items() if key in parameters}
+    context_arguments = {key: value for key, value in context.items() if key in parameters}
     try:
-        content = format.load()(files, **requested, **options)
+        content = format.load()(files, **context_arguments, **options)
     except DataError:
         # Only the opener knows which files it needs, so pointers are checked after it fails.
         if format.markers:
             check_pointers(files)
         raise
-    adds_fields = not format.media and all(options.get(key) is None for key in _FIELD_LIST_OPTIONS)
-    if adds_fields and isinstance(content, Source) and any(b"=" in path for path in files.names):
+    allows_partitions = not format.media and all(
+        options.get(key) is None for key in _FIELD_LIST_OPTIONS
+    )
+    if (
+        allows_partitions
+        and isinstance(content, Source)
+        and any(b"=" in path for path in files.names)
+    ):
         content = with_partitions(content, files.root)
     defaults = {
         key: value.default

@@ -32,10 +32,12 @@ def _partition_values(
 
     A value is None if the file has no such folder. Columns named in `taken` are left out.
     """
-    found = [{unquote(key): text for key, text in _PARTITION.findall(name)} for name in names]
+    pairs_by_file = [
+        {unquote(key): text for key, text in _PARTITION.findall(name)} for name in names
+    ]
     columns: dict[str, tuple[str, list[Any]]] = {}
-    for key in dict.fromkeys(key for pairs in found for key in pairs if key not in taken):
-        texts = [pairs.get(key, _NULL_PARTITION) for pairs in found]
+    for key in dict.fromkeys(key for pairs in pairs_by_file for key in pairs if key not in taken):
+        texts = [pairs.get(key, _NULL_PARTITION) for pairs in pairs_by_file]
         values = [None if text == _NULL_PARTITION else unquote(text) for text in texts]
         if all(text is None or _INTEGER.fullmatch(text) for text in values):
             columns[key] = "int64", [None if text is None else int(text) for text in values]
@@ -48,8 +50,8 @@ def partition_columns(files: Files, taken: Sequence[str]) -> dict[str, Any]:
     """Returns the partition columns as Arrow arrays, with one value for each file."""
     import pyarrow as pa
 
-    found = _partition_values(files.each_name(), taken)
-    return {key: pa.array(values, type) for key, (type, values) in found.items()}
+    partitions = _partition_values(files.each_name(), taken)
+    return {key: pa.array(values, dtype) for key, (dtype, values) in partitions.items()}
 
 
 def with_partitions(source: Source, root: str) -> Source:
@@ -58,10 +60,10 @@ def with_partitions(source: Source, root: str) -> Source:
         return source
     # Labels are the user's original paths, even when decompressed copies are read instead.
     names = (source.files.label(n).removeprefix(root) for n in range(len(source.files)))
-    if not (found := _partition_values(names, source.features)):
+    if not (partitions := _partition_values(names, source.features)):
         return source
     starts = source.file_starts if isinstance(source, RecordSource) else source.records.starts
-    return Partitioned(source, np.array(starts), found)
+    return Partitioned(source, np.array(starts), partitions)
 
 
 class Partitioned(Source):
@@ -72,14 +74,14 @@ class Partitioned(Source):
     ) -> None:
         self.inner, self.files, self._starts = inner, inner.files, starts
         self._columns: dict[str, Column] = {}
-        self._valid = {}
+        self._valid = {}  # For each partition column, a mask of the files that have a value.
         # For each matrix that includes partition columns, this holds the positions at which to
         # insert them and their values for each file.
         self._inserts: dict[str, tuple[list[int], Any]] = {}
         features: dict[str, Feature] = dict(inner.features)
-        for name, (type, column) in values.items():
+        for name, (dtype, column) in values.items():
             self._valid[name] = np.array([value is not None for value in column])
-            if type == "string":
+            if dtype == "string":
                 encoded = ((value or "").encode(errors="surrogateescape") for value in column)
                 features[name], self._columns[name] = Text(), Blobs.of(encoded)
             else:
@@ -90,25 +92,25 @@ class Partitioned(Source):
     def __len__(self) -> int:
         return len(self.inner)
 
-    def _stored(self, fields: Sequence[str]) -> list[str]:
+    def _stored_fields(self, fields: Sequence[str]) -> list[str]:
         """Returns the fields that are stored in the files, and not in folder names."""
         return [name for name in fields if name not in self._columns]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        stored = self._stored(fields)
-        found = self.inner.read(rows, stored, reading) if stored or not fields else {}
-        numbers = locate_rows(self._starts, rows)[0]
+        stored = self._stored_fields(fields)
+        columns = self.inner.read(rows, stored, reading) if stored or not fields else {}
+        file_numbers = locate_rows(self._starts, rows)[0]
         for name in fields:
             if name in self._columns:
-                valid = self._valid[name][numbers]
-                found[name] = with_nulls(take(self._columns[name], numbers[valid]), valid)
+                valid = self._valid[name][file_numbers]
+                columns[name] = with_nulls(take(self._columns[name], file_numbers[valid]), valid)
             elif name in self._inserts:
                 positions, values = self._inserts[name]
-                found[name] = np.insert(found[name], positions, values[numbers], axis=1)
-        return {name: found[name] for name in fields}
+                columns[name] = np.insert(columns[name], positions, values[file_numbers], axis=1)
+        return {name: columns[name] for name in fields}
 
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
-        stored = self._stored(matrix.columns)
+        stored = self._stored_fields(matrix.columns)
         partitions = [
             (index, name) for index, name in enumerate(matrix.columns) if name in self._columns
         ]
@@ -128,6 +130,7 @@ class Partitioned(Source):
                 values = np.stack(columns, axis=1).astype(matrix.dtype)
             if not np.array_equal(values.T, columns):
                 return None
+            # `np.insert` takes positions in the matrix as it is before any insertion.
             positions = [index - earlier for earlier, (index, _) in enumerate(partitions)]
             source._inserts = {**self._inserts, field: (positions, values)}
             source.features = {**self.features, field: Value(matrix.dtype, (len(matrix.columns),))}
@@ -140,11 +143,11 @@ class Partitioned(Source):
         return self.inner.read_views(rows, fields, reading) if all_stored else None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
-        stored = self._stored(fields)
+        stored = self._stored_fields(fields)
         return self.inner.extents(rows, stored) if stored or not fields else None
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
-        return self.inner.blocks(self._stored(fields))
+        return self.inner.blocks(self._stored_fields(fields))
 
     def describe(self, row: int) -> str:
         return self.inner.describe(row)

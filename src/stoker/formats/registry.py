@@ -53,10 +53,10 @@ class Format:
         return any(
             all(files.find(folder + name) is not None for name in names)
             for names in self.markers
-            for folder in self._folders(files, names[0])
+            for folder in self._marker_folders(files, names[0])
         )
 
-    def _folders(self, files: Files, marker: str) -> Iterator[str]:
+    def _marker_folders(self, files: Files, marker: str) -> Iterator[str]:
         """Yields the folders in which to look for markers, relative to the root."""
         yield ""
         if self.nested_markers and marker.encode() in files.names.data.tobytes():

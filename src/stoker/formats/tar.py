@@ -32,7 +32,7 @@ from stoker.storage.parallel import scan_files
 
 KEY = "__key__"
 _INDEX_VERSION = 2
-_BLOCK = 512
+_BLOCK_BYTES = 512
 _MAX_FIELDS = 4096
 
 log = logging.getLogger("stoker")
@@ -52,8 +52,8 @@ def open_tar(
         raise OptionError(f'merge is a dict such as {{"image": ["jpg", "png"]}}, not {merge!r}.')
     decoders = Decoders(image_feature(image_decode), allow_pickle)
     check_choice("naming", naming, [None, "webdataset", "last_dot"])
-    plain = expand(files, compression)
-    source = TarSource(plain, decoders, merge, allow_missing_end, last_dot=naming == "last_dot")
+    expanded = expand(files, compression)
+    source = TarSource(expanded, decoders, merge, allow_missing_end, last_dot=naming == "last_dot")
     meta = source.index.meta
     if naming is None and meta["misnamed"]:
         shard, reason = meta["misnamed"]
@@ -97,13 +97,13 @@ class TarSource(RecordSource):
             partial_reads=True,
         )
         extensions = self.index.meta["fields"]
-        self._parts = _fields(extensions, merge or {})
+        self._extensions_of = _extensions_by_field(extensions, merge or {})
         self.features: dict[str, Feature] = {KEY: Name()}
-        for name, parts in self._parts.items():
-            kinds = [decoders.feature(extensions[part]) for part in parts]
-            if any(kind != kinds[0] for kind in kinds):
+        for name, numbers in self._extensions_of.items():
+            features = [decoders.feature(extensions[number]) for number in numbers]
+            if any(feature != features[0] for feature in features):
                 raise OptionError(f"merge joins members of different kinds in {name!r}.")
-            self.features[name] = kinds[0]
+            self.features[name] = features[0]
 
     def __len__(self) -> int:
         return int(self.index["shards"][-1])
@@ -115,22 +115,22 @@ class TarSource(RecordSource):
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
         return self._members(rows, [name for name in fields if name != KEY])[0]
 
-    def _members(self, rows: Ints, stored: Sequence[str]) -> tuple[Extents, NDArray[np.bool_]]:
+    def _members(self, rows: Ints, fields: Sequence[str]) -> tuple[Extents, NDArray[np.bool_]]:
         """Returns the members' byte ranges, by field, and a mask of the rows with each field."""
         index = self.index
-        first = index.take("members", rows)
-        counts = index.take("members", rows + 1) - first
-        members, owners = runs(first, counts), np.repeat(np.arange(len(rows)), counts)
-        parts = index.take("field", members)
-        chosen = np.full((len(stored), len(rows)), -1)
-        for wanted, name in zip(chosen, stored, strict=True):
-            for part in reversed(self._parts[name]):  # The first one listed wins.
-                found = parts == part
-                wanted[owners[found]] = members[found]
-        valid = chosen >= 0
-        members = chosen[valid]
+        first_members = index.take("members", rows)
+        counts = index.take("members", rows + 1) - first_members
+        members, member_rows = runs(first_members, counts), np.repeat(np.arange(len(rows)), counts)
+        member_extensions = index.take("field", members)
+        members_by_field = np.full((len(fields), len(rows)), -1)
+        for field_members, name in zip(members_by_field, fields, strict=True):
+            for extension in reversed(self._extensions_of[name]):  # The first one listed wins.
+                matches = member_extensions == extension
+                field_members[member_rows[matches]] = members[matches]
+        valid = members_by_field >= 0
+        members = members_by_field[valid]
         shards = locate_rows(index["shards"], rows)[0][np.nonzero(valid)[1]]
-        starts = index.take("block", members).astype(np.int64) * _BLOCK
+        starts = index.take("block", members).astype(np.int64) * _BLOCK_BYTES
         return Extents(shards, starts, index.take("size", members)), valid
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
@@ -155,24 +155,27 @@ class TarSource(RecordSource):
         return f"{self.files.label(shard)}, key {self.keys(rows)[0].decode(errors='replace')!r}"
 
 
-def _fields(extensions: list[str], merge: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+def _extensions_by_field(
+    extensions: list[str], merge: Mapping[str, Sequence[str]]
+) -> dict[str, list[int]]:
     """Maps each field to the numbers of the extensions that it is read from."""
     merged = {}
-    for name, wanted in merge.items():
+    for name, listed in merge.items():
         choices = [
-            item.lower() for item in (wanted.split(";") if isinstance(wanted, str) else wanted)
+            item.lower() for item in (listed.split(";") if isinstance(listed, str) else listed)
         ]
         merged[name] = [extensions.index(item) for item in choices if item in extensions]
         if not merged[name]:
             raise FieldError(unknown_message("extension", ";".join(choices), extensions))
-    used = {part for parts in merged.values() for part in parts}
-    plain = {name: [part] for part, name in enumerate(extensions) if part not in used}
-    if clash := merged.keys() & {KEY, *plain}:
+    used = {number for numbers in merged.values() for number in numbers}
+    unmerged = {name: [number] for number, name in enumerate(extensions) if number not in used}
+    if clash := merged.keys() & {KEY, *unmerged}:
         raise OptionError(f"merge would hide the field {clash.pop()!r}. Choose another name.")
-    return plain | merged
+    return unmerged | merged
 
 
 def _scan(files: Files, shard: int, allow_missing_end: bool, last_dot: bool) -> dict[str, Any]:
+    """Reads the member headers of one shard, and groups the members into samples."""
     with files.open(shard) as file:
 
         def read(offset: int, length: int) -> bytes:
@@ -191,6 +194,7 @@ def _scan(files: Files, shard: int, allow_missing_end: bool, last_dot: bool) -> 
 def _build(
     files: Files, writer: IndexWriter, allow_missing_end: bool, last_dot: bool
 ) -> dict[str, Any]:
+    """Writes the index that `TarSource` describes, and returns its metadata."""
     fields: dict[str, int] = {}
     survey = NameSurvey()
     totals = dict.fromkeys(("shards", "members", "key_ends"), 0)
@@ -203,21 +207,21 @@ def _build(
     for name in totals:
         writer.append(name, np.zeros(1, np.int64))
     scans = scan_files(files, lambda shard: _scan(files, shard, allow_missing_end, last_dot))
-    for shard, found in enumerate(scans):
-        numbers = [fields.setdefault(name, len(fields)) for name in found["fields"]]
+    for shard, scan in enumerate(scans):
+        numbers = [fields.setdefault(name, len(fields)) for name in scan["fields"]]
         if len(fields) > _MAX_FIELDS:
             raise DataError(
                 f"{files.label(shard)}: the shards exceed the limit of {_MAX_FIELDS} fields. "
                 "Everything after a name's first dot is its field, so keep dots out of keys, or "
                 'pass naming="last_dot".'
             )
-        append_ends("shards", [len(found["key_lengths"])])
-        append_ends("members", np.bincount(found["sample"]))
-        append_ends("key_ends", found["key_lengths"])
-        writer.append("field", np.array(numbers, np.uint16)[found["field"]])
+        append_ends("shards", [len(scan["key_lengths"])])
+        append_ends("members", np.bincount(scan["sample"]))
+        append_ends("key_ends", scan["key_lengths"])
+        writer.append("field", np.array(numbers, np.uint16)[scan["field"]])
         for name in ("block", "size", "keys"):
-            writer.append(name, found[name])
-        survey.add(shard, found)
+            writer.append(name, scan[name])
+        survey.add(shard, scan)
     return {
         "fields": list(fields),
         "skipped": survey.skipped,

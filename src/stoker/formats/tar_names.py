@@ -13,7 +13,7 @@ _ARCHIVE = re.compile(r"(.*\.)?(tar(\.\w+)?|tgz)")
 # the end of a key that contains a dot.
 _DOTTED = re.compile(r"(.*)\.(?!gz$)[^.]*(\.gz)?", re.DOTALL)
 # This many suspicious fields are taken as proof that the keys contain dots.
-_MIN_EVIDENCE = 8
+_MIN_SUSPICIOUS_FIELDS = 8
 _MAX_SUSPECTS = 64
 _DEFAULT_NAMING = 'naming="webdataset"'
 
@@ -27,8 +27,8 @@ class NameSurvey:
         self._counts: Counter[str] = Counter()  # The number of members with each field.
         # The shard and the name of one member with each field.
         self._examples: dict[str, tuple[int, str]] = {}
-        self._dotted_samples = 0
-        self._mixed = False  # Whether some sample has both dotted and plain fields.
+        self._dotted_samples = 0  # The number of samples with a field that contains a dot.
+        self._has_mixed_sample = False  # Whether some sample has both dotted and plain fields.
         # The fields of samples whose fields are all dotted, and all unique within their shard.
         self._suspects: list[list[str]] = []
 
@@ -37,30 +37,48 @@ class NameSurvey:
             self.first_skipped = shard, scan["first_skipped"]
         self.skipped += scan["skipped"]
         self.samples += len(scan["key_lengths"])
-        fields, field, sample = scan["fields"], scan["field"], scan["sample"]
-        counts = np.bincount(field, minlength=len(fields))
+        fields, field_of_member, sample_of_member = scan["fields"], scan["field"], scan["sample"]
+        counts = np.bincount(field_of_member, minlength=len(fields))
         self._counts.update(dict(zip(fields, counts.tolist(), strict=True)))
-        if new := [number for number, name in enumerate(fields) if name not in self._examples]:
-            ends, owners = np.cumsum(scan["key_lengths"], dtype=int), np.zeros(len(fields), int)
-            owners[field] = sample
-            for number, owner in zip(new, owners[new], strict=True):
-                key = scan["keys"][ends[owner] - scan["key_lengths"][owner] : ends[owner]].tobytes()
+        if new_fields := [
+            number for number, name in enumerate(fields) if name not in self._examples
+        ]:
+            key_ends, sample_of_field = (
+                np.cumsum(scan["key_lengths"], dtype=int),
+                np.zeros(len(fields), int),
+            )
+            sample_of_field[field_of_member] = sample_of_member
+            for number, sample in zip(new_fields, sample_of_field[new_fields], strict=True):
+                key = scan["keys"][
+                    key_ends[sample] - scan["key_lengths"][sample] : key_ends[sample]
+                ].tobytes()
                 self._examples[fields[number]] = (
                     shard,
                     f"{key.decode(errors='replace')}.{fields[number]}",
                 )
-        dotted = np.array([bool(_DOTTED.fullmatch(name)) for name in fields], bool)
-        if not dotted.any():
+        is_dotted = np.array([bool(_DOTTED.fullmatch(name)) for name in fields], bool)
+        if not is_dotted.any():
             return
-        members, with_dots = np.bincount(sample), np.bincount(sample, dotted[field])
-        self._dotted_samples += int(np.count_nonzero(with_dots))
-        self._mixed |= bool(((with_dots > 0) & (with_dots < members)).any())
-        unique = np.bincount(sample, (dotted & (counts == 1))[field]) == members
-        for owner in np.flatnonzero(unique)[: _MAX_SUSPECTS - len(self._suspects)]:
-            self._suspects.append([fields[number] for number in field[sample == owner]])
+        member_counts, dotted_counts = (
+            np.bincount(sample_of_member),
+            np.bincount(sample_of_member, is_dotted[field_of_member]),
+        )
+        self._dotted_samples += int(np.count_nonzero(dotted_counts))
+        self._has_mixed_sample |= bool(
+            ((dotted_counts > 0) & (dotted_counts < member_counts)).any()
+        )
+        is_suspect = (
+            np.bincount(sample_of_member, (is_dotted & (counts == 1))[field_of_member])
+            == member_counts
+        )
+        for sample in np.flatnonzero(is_suspect)[: _MAX_SUSPECTS - len(self._suspects)]:
+            self._suspects.append(
+                [fields[number] for number in field_of_member[sample_of_member == sample]]
+            )
 
     def find_problem(self) -> tuple[int, str] | None:
         """Returns a shard that would be misread and the reason, or None if there is none."""
+        # Up to two skipped members, such as a README, are tolerated if there is any sample.
         if self.first_skipped and self.skipped > max(self.samples, 2 * bool(self.samples)):
             shard, name = self.first_skipped
             return shard, (
@@ -88,7 +106,7 @@ class NameSurvey:
 
     def _field_with_part_of_key(self) -> str | None:
         """Returns a field whose name seems to include the end of a key, if there is one."""
-        parts = {name: found[1] for name in self._counts if (found := _DOTTED.fullmatch(name))}
+        prefixes = {name: match[1] for name in self._counts if (match := _DOTTED.fullmatch(name))}
         # A role is a word that recurs across samples. The end of a key occurs once, and often has
         # digits or spaces.
         unique = [
@@ -96,15 +114,16 @@ class NameSurvey:
             for fields in self._suspects
             if all(self._counts[name] == 1 for name in fields)
         ]
-        key_like = [name for name in unique if re.search(r"[\d\s]", parts[name])]
-        if self.samples > 1 and (key_like or len(unique) >= _MIN_EVIDENCE):
+        key_like = [name for name in unique if re.search(r"[\d\s]", prefixes[name])]
+        if self.samples > 1 and (key_like or len(unique) >= _MIN_SUSPICIOUS_FIELDS):
             return (key_like or unique)[0]
         # cat.0.jpg to cat.999.jpg could be the frames of one clip. A dataset of clips, however, has
         # many samples with the same fields, and usually a label or a caption for each.
-        numbered = [name for name, part in parts.items() if part[:1].isdigit()]
-        distinct = len({parts[name] for name in numbered})
-        if distinct >= _MIN_EVIDENCE and not self._mixed:
+        numbered = [name for name, prefix in prefixes.items() if prefix[:1].isdigit()]
+        distinct = len({prefixes[name] for name in numbered})
+        if distinct >= _MIN_SUSPICIOUS_FIELDS and not self._has_mixed_sample:
             max_count = max(self._counts[name] for name in numbered)
+            # Either there are far more numbers than samples, or no field is in a quarter of them.
             if distinct > 4 * self._dotted_samples or 4 * max_count < self._dotted_samples:
                 return numbered[0]
         return None

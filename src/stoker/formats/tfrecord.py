@@ -36,7 +36,9 @@ def open_tfrecord(
 def needs_inference(schema: Mapping[str, Any] | None, raw: bool) -> bool:
     """Validates the options, and returns whether features must be inferred from the records."""
     if schema is not None and (raw or not isinstance(schema, Mapping) or not schema):
-        raise OptionError("schema is a dict from keys to features, and does not go with raw=True.")
+        raise OptionError(
+            "schema is a dict from keys to features, and cannot be used with raw=True."
+        )
     return schema is None and not raw
 
 
@@ -51,7 +53,10 @@ def open_tfrecords(
 
 
 def example_source(records: Records, schema: Mapping[str, Any] | None, raw: bool) -> Source:
-    """Returns a source of Examples, or of raw bytes. Without a schema, it needs a survey."""
+    """Returns a source of Examples, or of raw bytes.
+
+    Without a schema, the features are inferred from the survey in `records.meta`.
+    """
     if raw:
         return PayloadSource(records)
     if schema is not None:
@@ -66,16 +71,21 @@ def example_source(records: Records, schema: Mapping[str, Any] | None, raw: bool
 
 def _compression(files: Files) -> str:
     """Detects compression from the first bytes, since TensorFlow adds no suffix to the name."""
-    nonempty = np.flatnonzero(files.sizes)[:1]
-    if not len(nonempty) or plain_name(name := files.name(int(nonempty[0]))) != name.lower():
+    first_file = np.flatnonzero(files.sizes)[:1]
+    if not len(first_file) or plain_name(name := files.name(int(first_file[0]))) != name.lower():
         return "infer"
-    head = files.store.peek(files, nonempty, nonempty * 0, np.minimum(files.sizes[nonempty], 12))
+    # A plain file starts with 12 bytes: the length of a record and the checksum of that length.
+    head = files.store.peek(
+        files, first_file, first_file * 0, np.minimum(files.sizes[first_file], 12)
+    )
     if split_frames("tfrecord", head).exact or len(head) < 2:
         return "infer"
-    start = int.from_bytes(head[:2].tobytes())
-    if start == 0x1F8B:
+    magic = int.from_bytes(head[:2].tobytes())
+    if magic == 0x1F8B:  # This is the magic number of gzip.
         return "gzip"
-    return "zlib" if start >> 8 == 0x78 and start % 31 == 0 and head[4:8].any() else "infer"
+    # A zlib header starts with 0x78 and is a multiple of 31. In a plain file, bytes 4 to 7 are the
+    # high half of a length, and so are zero.
+    return "zlib" if magic >> 8 == 0x78 and magic % 31 == 0 and head[4:8].any() else "infer"
 
 
 def _build(files: Files, writer: IndexWriter, infer: bool, check_crc: bool) -> dict[str, Any]:

@@ -40,11 +40,11 @@ class ListLayout:
     def keys(self) -> list[Key]:
         return self.inner.keys
 
-    def column(self, found: ParsedBatch, records: int) -> Column:
-        return self.build(found, records)[0]
+    def column(self, parsed: ParsedBatch, record_count: int) -> Column:
+        return self.build(parsed, record_count)[0]
 
-    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
-        column, levels = self.inner.build(found, records)
+    def build(self, parsed: ParsedBatch, record_count: int) -> tuple[Column, Levels]:
+        column, levels = self.inner.build(parsed, record_count)
         return Ragged(column, offsets_of(levels[-1])), levels[:-1]
 
 
@@ -58,18 +58,22 @@ class StructLayout:
     def keys(self) -> list[Key]:
         return [key for part in self.parts.values() for key in part.keys]
 
-    def column(self, found: ParsedBatch, records: int) -> Column:
-        return self.build(found, records)[0]
+    def column(self, parsed: ParsedBatch, record_count: int) -> Column:
+        return self.build(parsed, record_count)[0]
 
-    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
-        built = {name: part.build(found, records) for name, part in self.parts.items() if part.keys}
-        first = next(iter(built), "")
-        levels = built[first][1] if built else []
-        for name, (_, others) in built.items():
-            _check_same_lengths(levels, others, f"{name!r} and {first!r} differ in length")
-        count = int(levels[-1].sum()) if levels else records
+    def build(self, parsed: ParsedBatch, record_count: int) -> tuple[Column, Levels]:
+        built = {
+            name: part.build(parsed, record_count) for name, part in self.parts.items() if part.keys
+        }
+        first_name = next(iter(built), "")
+        levels = built[first_name][1] if built else []
+        for name, (_, other_levels) in built.items():
+            _check_same_lengths(
+                levels, other_levels, f"{name!r} and {first_name!r} differ in length"
+            )
+        count = int(levels[-1].sum()) if levels else record_count
         return {
-            name: built[name][0] if name in built else part.column(found, count)
+            name: built[name][0] if name in built else part.column(parsed, count)
             for name, part in self.parts.items()
         }, levels
 
@@ -82,11 +86,11 @@ class EmptyLayout:
     def keys(self) -> list[Key]:
         return []
 
-    def column(self, found: ParsedBatch, records: int) -> Column:
-        return np.empty((records, 0), bool)
+    def column(self, parsed: ParsedBatch, record_count: int) -> Column:
+        return np.empty((record_count, 0), bool)
 
-    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
-        return self.column(found, records), []
+    def build(self, parsed: ParsedBatch, record_count: int) -> tuple[Column, Levels]:
+        return self.column(parsed, record_count), []
 
 
 @dataclass(frozen=True)
@@ -105,9 +109,9 @@ class Empty(Feature):
         return self
 
 
-def _check_same_lengths(levels: Levels, others: Levels, reason: str) -> None:
+def _check_same_lengths(levels: Levels, other_levels: Levels, reason: str) -> None:
     for depth, lengths in enumerate(levels):
-        check(lengths != others[depth], lambda _: reason, levels[:depth])
+        check(lengths != other_levels[depth], lambda _: reason, levels[:depth])
 
 
 def as_feature(spec: Any) -> Feature:

@@ -26,18 +26,19 @@ class _ImageList(list[Any]):
         self.empty = empty
 
     def __getitem__(self, key: Any) -> Any:
-        chosen = super().__getitem__(key)
+        selected = super().__getitem__(key)
         if not isinstance(key, slice):
-            return chosen
-        return _ImageList(chosen, self.empty) if chosen else self.empty
+            return selected
+        return _ImageList(selected, self.empty) if selected else self.empty
 
 
 def _with_declared_shape(
     images: Column, shape: tuple[int | None, ...], dtype: str, channels_first: bool
 ) -> Column:
+    """Returns the images in a column whose empty slices have the declared shape."""
     height, width, channels = (size or 0 for size in shape)
-    item = (channels, height, width) if channels_first else (height, width, channels)
-    empty = np.empty((0, *item), dtype)
+    image_shape = (channels, height, width) if channels_first else (height, width, channels)
+    empty = np.empty((0, *image_shape), dtype)
     if not len(images):
         return empty
     # If the size is not declared, images that happen to have equal sizes must not determine the
@@ -79,8 +80,10 @@ class FloatImage(Feature):
             array = np.ascontiguousarray(rgba).view("<f4")
             return np.moveaxis(array, -1, 0) if context.channels_first else array
 
-        stored = Image("RGBA", orient=False).decode(column, replace(context, channels_first=False))
-        images = [None if rgba is None else floats(rgba) for rgba in stored]
+        rgba_images = Image("RGBA", orient=False).decode(
+            column, replace(context, channels_first=False)
+        )
+        images = [None if rgba is None else floats(rgba) for rgba in rgba_images]
         return _with_declared_shape(images, self.shape, "float32", context.channels_first)
 
 
@@ -101,6 +104,7 @@ class SoundFile(Feature):
         ]
 
     def _samples(self, track: Any, file: bytes, channels: int | None) -> Any:
+        """Scales a decoded track to the integers that TFDS gives for its sample format."""
         subtype = _subtype(file)
         if subtype == "PCM_32":  # The decoded track is float32, which holds only 24 bits.
             track = require("soundfile", "media").read(io.BytesIO(file), always_2d=True)[0].T

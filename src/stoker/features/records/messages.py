@@ -15,7 +15,7 @@ Message: TypeAlias = Literal["example", "sagemaker"]
 # `reject(index, reason, field)`, as a source's `Reading.reject`.
 Reject: TypeAlias = Callable[[int, str, str | None], None]
 
-_NAMES = {"example": "tf.train.Example", "sagemaker": "SageMaker Record"}
+_MESSAGE_NAMES = {"example": "tf.train.Example", "sagemaker": "SageMaker Record"}
 
 
 class Key(NamedTuple):
@@ -42,9 +42,9 @@ class KeyValues(NamedTuple):
     sizes: KeyValues | None = None
     keys: KeyValues | None = None  # A sparse tensor's flat indices.
 
-    def counts_per_record(self, records: int) -> Ints:
+    def counts_per_record(self, record_count: int) -> Ints:
         """Returns the number of values in each record, which is 0 where the key is absent."""
-        return np.maximum(np.broadcast_to(self.counts, records), 0)
+        return np.maximum(np.broadcast_to(self.counts, record_count), 0)
 
 
 ParsedBatch: TypeAlias = Mapping[Key, KeyValues]
@@ -56,7 +56,7 @@ class Layout(Protocol):
     @property
     def keys(self) -> Sequence[Key]: ...
 
-    def column(self, found: ParsedBatch, records: int) -> Column:
+    def column(self, parsed: ParsedBatch, record_count: int) -> Column:
         """Returns the encoded column. Raises `RecordMismatch` if some records do not fit."""
 
 
@@ -89,37 +89,37 @@ def read_columns(
     message: Message, records: Blobs, layouts: Mapping[str, Layout], reject: Reject
 ) -> dict[str, Column]:
     """Parses records into one column for each layout. A rejected record is null in all of them."""
-    owners = {key: name for name, layout in layouts.items() for key in layout.keys}
-    good = np.ones(len(records), bool)
+    field_of_key = {key: name for name, layout in layouts.items() for key in layout.keys}
+    valid = np.ones(len(records), bool)
     batch = records
     while True:
-        found, errors = _parse(message, batch, owners)
+        parsed, errors = _parse(message, batch, field_of_key)
         columns = {}
         for name, layout in layouts.items():
             try:
-                columns[name] = layout.column(found, len(batch))
+                columns[name] = layout.column(parsed, len(batch))
             except RecordMismatch as mismatch:
                 for index, reason in mismatch.reasons.items():
                     errors.setdefault(index, (reason, name))
         if not errors:
             break
         # Bad records are rare. Parsing again without them means that no layout has to handle them.
-        positions = np.flatnonzero(good)
+        positions = np.flatnonzero(valid)
         for index, error in errors.items():
             reject(int(positions[index]), *error)
-            good[positions[index]] = False
-        batch = take(records, np.flatnonzero(good))
+            valid[positions[index]] = False
+        batch = take(records, np.flatnonzero(valid))
     if batch is records:
         return columns
-    return {name: with_nulls(column, good) for name, column in columns.items()}
+    return {name: with_nulls(column, valid) for name, column in columns.items()}
 
 
 def _parse(
-    message: Message, records: Blobs, owners: Mapping[Key, str]
+    message: Message, records: Blobs, field_of_key: Mapping[Key, str]
 ) -> tuple[ParsedBatch, dict[int, tuple[str, str | None]]]:
-    keys = list(owners)
-    fields, bad = _native.parse_messages(message, records, keys)
-    found = {
+    keys = list(field_of_key)
+    fields, failures = _native.parse_messages(message, records, keys)
+    parsed = {
         key: KeyValues(
             Blobs(records.data, *values) if key.kind == "bytes" else values,
             counts,
@@ -129,14 +129,14 @@ def _parse(
         for key, (values, counts, sizes, indices) in zip(keys, fields, strict=True)
     }
     errors: dict[int, tuple[str, str | None]] = {}
-    for index, number, kind in bad:
-        if number is None or kind is None:
+    for index, key_number, kind in failures:
+        if key_number is None or kind is None:
             errors[index] = (
-                f"it is not a well-formed {_NAMES[message]}. Read it raw to see it",
+                f"it is not a well-formed {_MESSAGE_NAMES[message]}. Read it raw to see it",
                 None,
             )
         else:
-            key = keys[number]
+            key = keys[key_number]
             reason = f"{key} holds {kind} values, not {key.kind}. Leave out the record or the field"
-            errors[index] = reason, owners[key]
-    return found, errors
+            errors[index] = reason, field_of_key[key]
+    return parsed, errors

@@ -29,8 +29,8 @@ def decode_value(feature: Feature, value: Any, decoders: Any) -> Any:
         fields = override_fields(stored.fields, decoders or {})
         return decode_record(value, layouts_of(stored.fields), fields)
     fields = {"value": stored}
-    chosen = override_fields(fields, {"value": decoders})
-    return decode_record({"value": value}, layouts_of(fields), chosen)["value"]
+    overridden = override_fields(fields, {"value": decoders})
+    return decode_record({"value": value}, layouts_of(fields), overridden)["value"]
 
 
 def decode_record(
@@ -67,10 +67,10 @@ def _decoded(name: str, feature: Feature, column: Column) -> Any:
 
 def _from_parsed(record: Mapping[str, Any], name: str, layout: Part) -> Column:
     """Converts a parsed value to the parser's flat form, so that both get the same checks."""
-    found: dict[Key, KeyValues] = {}
+    parsed: dict[Key, KeyValues] = {}
     try:
-        _flatten(layout, _entry(record, name), found)
-        return layout.column(found, 1)
+        _flatten(layout, _entry(record, name), parsed)
+        return layout.column(parsed, 1)
     except RecordMismatch as mismatch:
         _raise_error(0, mismatch.reasons[0], name)
     except (TypeError, ValueError) as error:
@@ -87,27 +87,28 @@ def _entry(value: Any, name: str) -> Any:
         return [_entry(item, name) for item in value]
     if name in value:
         return value[name]
-    inside = [key for key in value if key.startswith(f"{name}/")]
-    return {key[len(name) + 1 :]: value[key] for key in inside} or _ABSENT
+    nested_keys = [key for key in value if key.startswith(f"{name}/")]
+    return {key[len(name) + 1 :]: value[key] for key in nested_keys} or _ABSENT
 
 
-def _flatten(layout: Part, value: Any, found: dict[Key, KeyValues]) -> None:
-    """Adds the values of each of the layout's keys to `found`."""
+def _flatten(layout: Part, value: Any, parsed: dict[Key, KeyValues]) -> None:
+    """Adds the values of each of the layout's keys to `parsed`."""
     if isinstance(layout, ListLayout):
-        _flatten(layout.inner, value, found)
+        _flatten(layout.inner, value, parsed)
     elif isinstance(layout, StructLayout):
         for name, part in layout.parts.items():
-            _flatten(part, _entry(value, name), found)
+            _flatten(part, _entry(value, name), parsed)
     elif isinstance(layout, Slot):
-        found |= {key: KeyValues(_concatenate(key, []), -1) for key in layout.keys}
+        parsed |= {key: KeyValues(_concatenate(key, []), -1) for key in layout.keys}
         if isinstance(value, Mapping) and layout.ragged_keys:
             for key in layout.ragged_keys:
-                found[key] = _key_values(key, [value[key.name.decode().rpartition("/")[2]]])
+                parsed[key] = _key_values(key, [value[key.name.decode().rpartition("/")[2]]])
         elif value is not _ABSENT and value is not None:
-            found |= _from_lists(layout, value.to_list() if hasattr(value, "to_list") else value)
+            parsed |= _from_lists(layout, value.to_list() if hasattr(value, "to_list") else value)
 
 
 def _from_lists(slot: Slot, value: Any) -> dict[Key, KeyValues]:
+    """Converts a value in nested lists to the keys under which an Example stores it."""
     items, levels = [value], []
     for _ in slot.lengths:
         if any(isinstance(item, str | bytes | Mapping) for item in items):

@@ -51,10 +51,11 @@ class Slot:
                 "Use stoker.Tensor with an encoding, or a stoker.Sequence."
             )
         if self.default is not None:
-            _ = self._default_column
+            _ = self._default_column  # This validates the default.
 
     @cached_property
     def key(self) -> Key:
+        # Examples store only bytes, float32 and int64. The first two letters of the dtype decide.
         kinds = {"by": "bytes", "fl": "float32"}
         return Key.of(self.group, self.name, kinds.get(self.dtype[:2], "int64"))
 
@@ -92,38 +93,38 @@ class Slot:
                 f"of shape {self.shape}."
             ) from None
 
-    def column(self, found: ParsedBatch, records: int) -> Column:
-        stored = found[self.key]
+    def column(self, parsed: ParsedBatch, record_count: int) -> Column:
+        stored = parsed[self.key]
         if not self.shape and isinstance(stored.counts, int) and stored.counts == 1:
             return self._cast(stored.values, [])
-        return self.build(found, records)[0]
+        return self.build(parsed, record_count)[0]
 
-    def build(self, found: ParsedBatch, records: int) -> tuple[Column, Levels]:
+    def build(self, parsed: ParsedBatch, record_count: int) -> tuple[Column, Levels]:
         """Returns the column of all items, and the lengths of the lists that enclose them."""
-        stored = found[self.key]
+        stored = parsed[self.key]
         if not self.lengths:
-            return self._single(stored, records), []
+            return self._single(stored, record_count), []
         if stored.sizes is not None:
-            levels, widths = self._steps(stored, stored.sizes, records)
+            levels, widths = self._steps(stored, stored.sizes, record_count)
         elif len(self.lengths) == 1:
-            levels, widths = self._flat(stored.counts_per_record(records))
+            levels, widths = self._flat(stored.counts_per_record(record_count))
         else:
             self._check_shape(
-                stored.counts_per_record(records) > 0, stored.counts_per_record(records)
+                stored.counts_per_record(record_count) > 0, stored.counts_per_record(record_count)
             )
-            stored = found[self.ragged_keys[0]]
-            levels, widths = self._ragged(found, stored.counts_per_record(records))
+            stored = parsed[self.ragged_keys[0]]
+            levels, widths = self._ragged(parsed, stored.counts_per_record(record_count))
         for depth in range(len(levels)):
             self._check_length(levels, depth)
         self._check_widths(widths, levels)
         return self._shaped(self._cast(stored.values, [*levels, widths]), widths), levels
 
-    def _single(self, stored: KeyValues, records: int) -> Column:
+    def _single(self, stored: KeyValues, record_count: int) -> Column:
         """Builds the column of a slot outside any sequence, filling in nulls or the default."""
-        counts = stored.counts_per_record(records)
+        counts = stored.counts_per_record(record_count)
         # Writers also mark a value as absent by an empty list.
         min_count = 1 if None not in self.shape and self._item_size else 0
-        absent = np.broadcast_to(stored.counts, records) < min_count
+        absent = np.broadcast_to(stored.counts, record_count) < min_count
         if not self.optional and self.default is None:
             absent = absent & (None not in self.shape)
             check(
@@ -141,59 +142,65 @@ class Slot:
         positions = np.where(absent, len(widths), np.cumsum(present[0]) - 1)
         return columns.take(columns.concat([column, self._default_column]), positions)
 
-    def _steps(self, stored: KeyValues, sizes: KeyValues, records: int) -> tuple[Levels, Ints]:
+    def _steps(self, stored: KeyValues, sizes: KeyValues, record_count: int) -> tuple[Levels, Ints]:
         """Returns the list lengths and item widths of a feature list."""
-        counts, steps = stored.counts_per_record(records), sizes.counts_per_record(records)
+        counts, steps = (
+            stored.counts_per_record(record_count),
+            sizes.counts_per_record(record_count),
+        )
         self._check_shape(_sums(sizes.values, steps) != counts, counts)
         if len(self.lengths) == 1:
             return [steps], sizes.values
         self._check_shape((steps > 0) & (len(self.lengths) > 2 or None in self.shape), counts)
-        items = self._item_counts(sizes.values, [steps])
-        return [steps, items], np.full(items.sum(), self._item_size)
+        item_counts = self._item_counts(sizes.values, [steps])
+        return [steps, item_counts], np.full(item_counts.sum(), self._item_size)
 
     def _flat(self, counts: Ints) -> tuple[Levels, Ints]:
         """Returns the list lengths and item widths inside a single sequence."""
         if self.lengths[0] is not None:
-            items = np.full(len(counts), self.lengths[0])
+            item_counts = np.full(len(counts), self.lengths[0])
         else:
             self._check_shape((counts > 0) & (None in self.shape), counts)
-            items = self._item_counts(counts, [])
-        return [items], self._equal_widths(counts, items)
+            item_counts = self._item_counts(counts, [])
+        return [item_counts], self._equal_widths(counts, item_counts)
 
-    def _ragged(self, found: ParsedBatch, counts: Ints) -> tuple[Levels, Ints]:
+    def _ragged(self, parsed: ParsedBatch, counts: Ints) -> tuple[Levels, Ints]:
         """Returns the list lengths and item widths inside nested sequences."""
 
         def reason(_: int) -> str:
             return f"the row lengths of {self.key} do not agree with one another"
 
-        items = found[self.ragged_keys[1]].counts_per_record(len(counts))
-        levels = [items]
+        item_counts = parsed[self.ragged_keys[1]].counts_per_record(len(counts))
+        levels = [item_counts]
         for key in self.ragged_keys[1:]:
-            lengths = found[key].values
-            check(found[key].counts_per_record(len(counts)) != items, reason)
-            check((lengths < 0) | (lengths >= 1 << 31), reason, [items])
+            lengths = parsed[key].values
+            check(parsed[key].counts_per_record(len(counts)) != item_counts, reason)
+            check((lengths < 0) | (lengths >= 1 << 31), reason, [item_counts])
             levels.append(lengths)
-            items = _sums(lengths, items)
-        return levels, self._equal_widths(counts, items)
+            item_counts = _sums(lengths, item_counts)
+        return levels, self._equal_widths(counts, item_counts)
 
     def _item_counts(self, counts: Ints, levels: Levels) -> Ints:
-        items = counts // max(self._item_size, 1)
-        self._check_shape(items * self._item_size != counts, counts, levels)
-        return items
+        """Divides counts of values into counts of items, and rejects any remainder."""
+        item_counts = counts // max(self._item_size, 1)
+        self._check_shape(item_counts * self._item_size != counts, counts, levels)
+        return item_counts
 
-    def _equal_widths(self, counts: Ints, items: Ints) -> Ints:
+    def _equal_widths(self, counts: Ints, item_counts: Ints) -> Ints:
         """Returns the width of each item, given that all items of a record have the same width."""
-        widths = counts // np.maximum(items, 1)
-        self._check_shape((widths * items != counts) | (items > counts + _MAX_EMPTY_ITEMS), counts)
+        widths = counts // np.maximum(item_counts, 1)
+        self._check_shape(
+            (widths * item_counts != counts) | (item_counts > counts + _MAX_EMPTY_ITEMS), counts
+        )
         if None not in self.shape:
-            self._check_shape(items * self._item_size != counts, counts)
-        return np.repeat(widths, items)
+            self._check_shape(item_counts * self._item_size != counts, counts)
+        return np.repeat(widths, item_counts)
 
     def _check_length(self, levels: Levels, depth: int) -> None:
-        if (wanted := self.lengths[depth]) is not None:
+        if (expected := self.lengths[depth]) is not None:
             check(
-                levels[depth] != wanted,
-                lambda i: f"{self.key} has a sequence of {levels[depth][i]} items, not {wanted}",
+                levels[depth] != expected,
+                lambda i: f"{self.key} has a sequence of {levels[depth][i]} items, not {expected}",
                 levels[:depth],
             )
 
@@ -203,9 +210,9 @@ class Slot:
         else:
             self._check_shape(widths != self._item_size, widths, levels)
 
-    def _check_shape(self, bad: Any, counts: Ints, levels: Any = ()) -> None:
+    def _check_shape(self, mismatched: Any, counts: Ints, levels: Any = ()) -> None:
         check(
-            bad,
+            mismatched,
             lambda i: (
                 f"{self.key} has {counts[i]} value(s), which do not make the shape "
                 f"{self.lengths + self.shape}. Change its feature in schema=, or leave that out"
@@ -214,6 +221,7 @@ class Slot:
         )
 
     def _cast(self, values: Any, levels: Levels) -> Any:
+        """Converts values to `dtype`, and rejects records whose integers do not fit."""
         if isinstance(values, Blobs) or values.dtype == self.dtype:
             return values
         if self.dtype == "uint64" and values.dtype == np.int64:
@@ -235,19 +243,23 @@ class Slot:
         shape: Any = self.shape
         if None not in shape and not isinstance(values, Blobs):
             return values.reshape(len(widths), *shape)
-        varying = widths // max(self._item_size, 1)
+        variable_sizes = widths // max(self._item_size, 1)
         if isinstance(values, Blobs):
-            sizes = [varying if size is None else np.full(len(widths), size) for size in shape]
+            sizes = [
+                variable_sizes if size is None else np.full(len(widths), size) for size in shape
+            ]
             for axis in reversed(range(len(shape))):
                 lengths = np.repeat(sizes[axis], math.prod(sizes[:axis]))
                 values = Ragged(values, offsets_of(lengths))
             return values
         if shape[0] is None:
-            return Ragged(values.reshape(varying.sum(), *shape[1:]), offsets_of(varying))
+            return Ragged(
+                values.reshape(variable_sizes.sum(), *shape[1:]), offsets_of(variable_sizes)
+            )
         pieces = columns.split(Ragged(values, offsets_of(widths)))
         return [
             piece.reshape([count if size is None else size for size in shape])
-            for piece, count in zip(pieces, varying.tolist(), strict=True)
+            for piece, count in zip(pieces, variable_sizes.tolist(), strict=True)
         ]
 
 

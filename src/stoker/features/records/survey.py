@@ -55,13 +55,13 @@ class Survey:
 
     def add(self, records: Blobs, file: str) -> None:
         """Adds the well-formed records to the statistics. `file` is used in error messages."""
-        if (found := _native.survey_messages(self._message, records)) is None:
+        if (summary := _native.survey_messages(self._message, records)) is None:
             raise _too_many_keys_error(file)
         fields = (
-            KeyStats(group, name.decode(errors="surrogateescape"), present, dict(kinds), *rest)
-            for (group, name), present, kinds, *rest in found[1]
+            KeyStats(group, name.decode(errors="surrogateescape"), record_count, dict(kinds), *rest)
+            for (group, name), record_count, kinds, *rest in summary[1]
         )
-        self._merge_stats(found[0], fields, file)
+        self._merge_stats(summary[0], fields, file)
 
     def merge(self, later: Survey, file: str) -> None:
         self._merge_stats(later._records, later._stats.values(), file)
@@ -83,7 +83,7 @@ class Survey:
 def _too_many_keys_error(file: str) -> DataError:
     return DataError(
         f"{file}: the records exceed the limit of {_native.MAX_MESSAGE_FIELDS:,} different "
-        "keys. Name the wanted ones in schema=, or read the records raw."
+        "keys. Name the keys to read in schema=, or read the records raw."
     )
 
 

@@ -17,7 +17,7 @@ from stoker.features.serialized import Gzipped
 from stoker.features.video.energon import VideoData
 from stoker.features.wrapper import Wrapper
 
-_MEDIA = ("mp4", "avi", "flv", "mov", "webm", "mkv", "flac", "mp3", "wav")
+_MEDIA_EXTENSIONS = ("mp4", "avi", "flv", "mov", "webm", "mkv", "flac", "mp3", "wav")
 
 log = logging.getLogger("stoker")
 
@@ -33,13 +33,17 @@ class EnergonDecoders(Decoders):
     def feature(self, name: str) -> Feature:
         if not self.auto_decode:
             return Raw()
-        return Forgiving(self._strict(name)) if self.ignore_errors else self._strict(name)
+        return (
+            Forgiving(self._strict_feature(name))
+            if self.ignore_errors
+            else self._strict_feature(name)
+        )
 
-    def _strict(self, name: str) -> Feature:
-        rest, _, extension = name.rpartition(".")
+    def _strict_feature(self, name: str) -> Feature:
+        stem, _, extension = name.rpartition(".")
         if extension == "gz":
-            return Gzipped(self._strict(rest))
-        if extension in _MEDIA:
+            return Gzipped(self._strict_feature(stem))
+        if extension in _MEDIA_EXTENSIONS:
             return self.media
         if extension in AUDIO or extension in VIDEO:
             return Raw()

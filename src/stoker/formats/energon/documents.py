@@ -70,25 +70,27 @@ def load(files: Files, number: int) -> dict[str, Any]:
     except (ValueError, yaml.YAMLError) as error:
         raise DataError(f"{label} cannot be parsed: {' '.join(str(error).split())}") from None
     except RecursionError:
-        raise _too_large(label) from None
+        raise _too_large_error(label) from None
     if _count(document, {}, 0) > _MAX_VALUES:
-        raise _too_large(label)
+        raise _too_large_error(label)
     return expect(document, dict, label, "the file")
 
 
-def _count(value: Any, known: dict[int, int], depth: int) -> int:
-    """Counts the values in a document. `known` caches the counts of shared containers by id."""
+def _count(value: Any, cached_counts: dict[int, int], depth: int) -> int:
+    """Counts the values in a document. `cached_counts` has the count of each container, by id."""
     if not isinstance(value, dict | list):
         return 1
-    if id(value) not in known:
-        known[id(value)] = _MAX_VALUES  # A container that contains itself sees this count.
+    if id(value) not in cached_counts:
+        cached_counts[id(value)] = _MAX_VALUES  # A container that contains itself sees this count.
         if depth < _MAX_DEPTH:
             items = value.values() if isinstance(value, dict) else value
-            known[id(value)] = 1 + sum(_count(item, known, depth + 1) for item in items)
-    return known[id(value)]
+            cached_counts[id(value)] = 1 + sum(
+                _count(item, cached_counts, depth + 1) for item in items
+            )
+    return cached_counts[id(value)]
 
 
-def _too_large(label: str) -> DataError:
+def _too_large_error(label: str) -> DataError:
     return DataError(
         f"{label} exceeds the limits of {_MAX_VALUES:,} values and {_MAX_DEPTH} levels of nesting."
     )
@@ -97,9 +99,9 @@ def _too_large(label: str) -> DataError:
 def expect(value: Any, kind: type[T], label: str, what: str) -> T:
     """Returns `value` if it has the type `kind`, and otherwise raises an error that names it."""
     if not isinstance(value, kind):
-        words = {dict: "a mapping", list: "a list", str: "text", int: "a whole number"}
-        found = "nothing" if value is None else f"{value!r:.60}"
-        raise DataError(f"{label}: {what} should be {words[kind]}, but holds {found}.")
+        descriptions = {dict: "a mapping", list: "a list", str: "text", int: "a whole number"}
+        actual = "nothing" if value is None else f"{value!r:.60}"
+        raise DataError(f"{label}: {what} should be {descriptions[kind]}, but holds {actual}.")
     return value
 
 

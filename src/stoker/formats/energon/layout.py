@@ -58,10 +58,16 @@ def read_split(folder: Folder, split: str | None, config: str | None) -> Split:
     counts = expect(info.get("shard_counts"), dict, info_label, "shard_counts")
     splits, label = folder.document(*([config] if config else ["split.yaml", "split.json"]))
     documents.check_keys(splits, ["split_parts", "exclude"], label)
-    parts = expect(splits.get("split_parts"), dict, label, "split_parts")
-    split = choose_split(split, {name: bool(shards) for name, shards in parts.items()}, label)
-    excludes = set(_names(splits.get("exclude"), label, "exclude"))
-    names = [name for name in _names(parts[split], label, split) if name not in excludes]
+    shards_by_split = expect(splits.get("split_parts"), dict, label, "split_parts")
+    split = choose_split(
+        split, {name: bool(shards) for name, shards in shards_by_split.items()}, label
+    )
+    excludes = set(_expand_patterns(splits.get("exclude"), label, "exclude"))
+    names = [
+        name
+        for name in _expand_patterns(shards_by_split[split], label, split)
+        if name not in excludes
+    ]
     if not names:
         raise OptionError(f"{label}: the split {split!r} has no shards. Choose another.")
     for name in names:
@@ -73,9 +79,9 @@ def read_split(folder: Folder, split: str | None, config: str | None) -> Split:
     excluded = defaultdict(set)
     for entry in excludes:
         # Both the shard's name and the key may hold slashes.
-        for cut in (at for at, letter in enumerate(entry) if letter == "/"):
-            for position in positions.get(entry[:cut], ()):
-                excluded[position].add(entry[cut + 1 :])
+        for slash in (index for index, character in enumerate(entry) if character == "/"):
+            for position in positions.get(entry[:slash], ()):
+                excluded[position].add(entry[slash + 1 :])
     return Split(split, names, [counts[name] for name in names], dict(excluded))
 
 
@@ -84,7 +90,7 @@ def choose_split(split: str | None, has_data: dict[str, bool], label: str) -> st
     if split is None:
         choices = [name for name in has_data if has_data[name]]
         if not choices:
-            raise DataError(f"{label} has no split that holds anything.")
+            raise DataError(f"{label} lists no split that has data.")
         if len(choices) > 1:
             raise SplitError(label, [*map(str, choices)])
         return choices[0]
@@ -93,7 +99,7 @@ def choose_split(split: str | None, has_data: dict[str, bool], label: str) -> st
     return split
 
 
-def _names(patterns: Any, label: str, what: str) -> list[str]:
+def _expand_patterns(patterns: Any, label: str, what: str) -> list[str]:
     return [
         name
         for pattern in expect(patterns or [], list, label, what)

@@ -69,7 +69,7 @@ class _Resolver:
     def document(
         self, file: Files, outer: Reference, ancestors: tuple[str, ...]
     ) -> Iterator[_Member]:
-        """Yields a metadataset's members. `ancestors` holds the files that led to this one."""
+        """Yields a metadataset's members. `ancestors` holds the files that include this one."""
         label = file.label(0)
         if file.path(0) in ancestors or len(ancestors) >= _MAX_DEPTH:
             raise DataError(f"{label} includes itself, or is nested more than {_MAX_DEPTH} deep.")
@@ -113,8 +113,8 @@ class _Resolver:
             raise DataError(f"{label}: join is not supported. Open the datasets one by one.")
         documents.check_keys(entry, _REFERENCE_KEYS, label)
         if entry.get("aux"):
-            log.warning("%s: aux datasets serve Energon's cookers, and are not opened.", label)
-        texts = {
+            log.warning("%s: aux datasets are not opened; only Energon's cookers use them.", label)
+        text_settings = {
             key: expect(entry[key], str, label, key)
             for key in ("split_part", "subflavor", "dataset_config", "split_config")
             if entry.get(key) is not None
@@ -122,20 +122,20 @@ class _Resolver:
         subflavors = expect(entry.get("subflavors") or {}, dict, label, "subflavors")
         reference = replace(
             _with_subset(outer, entry.get("subset"), label),
-            split=texts.get("split_part", outer.split),
-            subflavor=outer.subflavor or texts.get("subflavor"),
+            split=text_settings.get("split_part", outer.split),
+            subflavor=outer.subflavor or text_settings.get("subflavor"),
             subflavors={**subflavors, **outer.subflavors},
-            dataset_config=texts.get("dataset_config", outer.dataset_config),
-            split_config=texts.get("split_config", outer.split_config),
+            dataset_config=text_settings.get("dataset_config", outer.dataset_config),
+            split_config=text_settings.get("split_config", outer.split_config),
         )
         path = _resolve(file, expect(entry.get("path"), str, label, "path"))
-        found = self._locate(path)
-        if is_url(file.path(0)) and not is_url(found.path(0)):
+        target = self._locate(path)
+        if is_url(file.path(0)) and not is_url(target.path(0)):
             raise DataError(f"{label} refers to files on this machine. Use a local copy of it.")
-        if found.is_folder:
-            yield _Member(found, reference)
-        elif len(found) == 1 and path.lower().endswith((".yaml", ".yml")):
-            yield from self.document(found, reference, ancestors)
+        if target.is_folder:
+            yield _Member(target, reference)
+        elif len(target) == 1 and path.lower().endswith((".yaml", ".yml")):
+            yield from self.document(target, reference, ancestors)
         else:
             raise DataError(f"{label}: {path} is neither a prepared folder nor a metadataset.")
 
@@ -148,9 +148,9 @@ def _resolve(file: Files, path: str) -> str:
         return path  # The user's MSC profile supplies the location and the credentials.
     if is_url(path):
         target = urlsplit(path)
-        web = target.scheme in ("http", "https")
+        is_http = target.scheme in ("http", "https")
         # The caller's credentials are sent with every request, so they must stay on one service.
-        if base and (target.scheme != base.scheme or (web and target.netloc != base.netloc)):
+        if base and (target.scheme != base.scheme or (is_http and target.netloc != base.netloc)):
             raise DataError(f"{file.label(0)} refers to another service. Use a local copy of it.")
         return path
     if base is None:
@@ -160,6 +160,7 @@ def _resolve(file: Files, path: str) -> str:
 
 
 def _amount(value: Any, label: str, unit: str) -> Fraction:
+    """Validates a weight, a number of repetitions or a percentage, and returns it exactly."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -179,8 +180,10 @@ def _with_subset(outer: Reference, subset: Any, label: str) -> Reference:
         case {"range": [int(first_row), int() | "end" as end]}:
             return replace(outer, samples=(first_row, None if isinstance(end, str) else end))
         case {"range": [str(low), str(high)]} if low.endswith("%") and high.endswith(("%", "end")):
-            texts = low[:-1], "100" if high == "end" else high[:-1]
-            first, last = (float(_amount(text, label, "a percentage")) / 100 for text in texts)
+            percentages = low[:-1], "100" if high == "end" else high[:-1]
+            first, last = (
+                float(_amount(text, label, "a percentage")) / 100 for text in percentages
+            )
             if first <= last <= 1:
                 start, stop = (first + fraction * (last - first) for fraction in outer.fractions)
                 return replace(outer, fractions=(start, stop))

@@ -25,9 +25,9 @@ from stoker.formats.tar import KEY
 from stoker.runtime import INLINE
 from stoker.storage.files import Files
 
-_KEYS = ("__module__", "__class__", "sample_type", "subflavor", "subflavors", "decoder")
+_CONFIG_KEYS = ("__module__", "__class__", "sample_type", "subflavor", "subflavors", "decoder")
 _BUILDER_KEYS = ("field_map", "sample_loader", "part_filter")
-_DECODER = "SampleDecoder"
+_DECODER_CLASS = "SampleDecoder"
 _DECODER_KEYS = (
     *("__module__", "__class__"),
     *("image_decode", "av_decode", "video_decode_audio", "guess_content"),
@@ -55,19 +55,19 @@ class DecoderOptions:
     ) -> EnergonDecoders:
         """Returns the decoders. `config` supplies the options that are not in `explicit`."""
         unset = [name for name in vars(self) if name not in explicit]
-        given = replace(self, **{name: config[name] for name in unset if name in config})
-        check_choice("video_decode", given.video_decode, ["torch", "AVData"])
+        options = replace(self, **{name: config[name] for name in unset if name in config})
+        check_choice("video_decode", options.video_decode, ["torch", "AVData"])
         media = VideoData(
-            given.audio_clip_duration,
-            given.audio_num_clips,
-            given.video_decode_audio,
-            given.video_num_frames,
-            given.video_out_frame_size,
-            lazy=given.video_decode == "AVData",
+            options.audio_clip_duration,
+            options.audio_num_clips,
+            options.video_decode_audio,
+            options.video_num_frames,
+            options.video_out_frame_size,
+            lazy=options.video_decode == "AVData",
         )
-        image = from_spec(given.image_decode)
+        image = from_spec(options.image_decode)
         return EnergonDecoders(
-            image, allow_pickle, media, given.auto_decode, given.ignore_decoder_errors
+            image, allow_pickle, media, options.auto_decode, options.ignore_decoder_errors
         )
 
 
@@ -98,6 +98,7 @@ class Reference:
     fractions: tuple[float, float] = (0.0, 1.0)
 
     def subset(self, count: int, label: str) -> range:
+        """Returns the selected sample numbers, in a split of `count` samples."""
         start, stop = self.samples[0], count if self.samples[1] is None else self.samples[1]
         if not 0 <= start <= stop <= count:
             raise DataError(f"{label}: the subset {start} to {stop} is outside its {count:,} rows.")
@@ -108,39 +109,40 @@ def open_prepared(files: Files, reference: Reference, options: Options) -> Energ
     folder = Folder(files)
     split = read_split(folder, reference.split, reference.split_config)
     config, label = folder.document(reference.dataset_config or "dataset.yaml")
-    documents.check_keys(config, [*_KEYS, *_BUILDER_KEYS, *vars(options.decoding)], label)
-    stored = config | _decoder_settings(config, options, label)
-    decoders = options.decoding.decoders(stored, options.explicit, options.allow_pickle)
-    kind = sample_type(config)
-    script = partial(_script, folder, label, options.allow_code)
+    documents.check_keys(config, [*_CONFIG_KEYS, *_BUILDER_KEYS, *vars(options.decoding)], label)
+    config_options = config | _decoder_settings(config, options, label)
+    decoders = options.decoding.decoders(config_options, options.explicit, options.allow_pickle)
+    known_type = sample_type(config)
+    load_script = partial(_load_script, folder, label, options.allow_code)
     builder: SampleBuilder
     if options.field_map is not None or config.get("field_map") is not None:
-        kind = kind if options.field_map is None else None
-        builder = FieldMap(_field_map(options.field_map, config, kind, label), decoders)
+        known_type = known_type if options.field_map is None else None
+        builder = FieldMap(_field_map(options.field_map, config, known_type, label), decoders)
         shards = open_shards(folder, split, options.use_tar_idx)
     elif config.get("sample_loader") is not None:
-        loader = script(config["sample_loader"], "sample_loader")
-        part_filter = _part_filter(config, script)
+        loader = load_script(config["sample_loader"], "sample_loader")
+        part_filter = _part_filter(config, load_script)
         shards = open_shards(folder, split, options.use_tar_idx)
         names = (
-            kind.fields
-            if kind
+            known_type.fields
+            if known_type
             else _infer_fields(Scripted(loader, part_filter, {}), shards, decoders)
         )
         builder = Scripted(loader, part_filter, names)
-    elif kind is None:
-        part_filter = _part_filter(config, script)
+    elif known_type is None:
+        part_filter = _part_filter(config, load_script)
         shards = open_shards(folder, split, use_indexes=False)  # Only a scan finds every field.
         assert isinstance(shards, ScannedShards)
         builder = Crude(
-            [p for p in shards.parts if part_filter(p) or part_filter(p.upper())], decoders
+            [part for part in shards.parts if part_filter(part) or part_filter(part.upper())],
+            decoders,
         )
     else:
         raise DataError(f"{label} has neither a field_map nor a sample_loader. Pass field_map=.")
-    optional = kind.optional if kind else {}
+    optional = known_type.optional if known_type else {}
     constants = {name: value for name, value in optional.items() if name not in builder.features}
-    own = expect(config.get("subflavors") or {}, dict, label, "subflavors")
-    constants["__subflavors__"] = {**own, **reference.subflavors}
+    dataset_subflavors = expect(config.get("subflavors") or {}, dict, label, "subflavors")
+    constants["__subflavors__"] = {**dataset_subflavors, **reference.subflavors}
     if subflavor := reference.subflavor or config.get("subflavor"):
         constants["__subflavor__"] = expect(subflavor, str, label, "subflavor")
     subset = reference.subset(sum(split.counts), files.root)
@@ -156,8 +158,11 @@ def _decoder_settings(config: dict[str, Any], options: Options, label: str) -> d
         return {"auto_decode": False}
     entry = expect(config["decoder"], dict, label, "decoder")
     remedy = "Pass auto_decode=False, and name the features with decode()."
-    module, name = entry.get("__module__", "megatron.energon"), entry.get("__class__", _DECODER)
-    if "__function__" in entry or name != _DECODER or not str(module).startswith("megatron."):
+    module, name = (
+        entry.get("__module__", "megatron.energon"),
+        entry.get("__class__", _DECODER_CLASS),
+    )
+    if "__function__" in entry or name != _DECODER_CLASS or not str(module).startswith("megatron."):
         raise OptionError(f"{label} names a decoder of its own, which is never imported. {remedy}")
     documents.check_keys(entry, _DECODER_KEYS, label)
     if entry.get("guess_content"):
@@ -177,7 +182,10 @@ def _decoder_settings(config: dict[str, Any], options: Options, label: str) -> d
 
 
 def _field_map(
-    given: Mapping[str, str] | None, config: dict[str, Any], kind: SampleType | None, label: str
+    given: Mapping[str, str] | None,
+    config: dict[str, Any],
+    known_type: SampleType | None,
+    label: str,
 ) -> dict[str, str]:
     """Validates and returns the caller's field map, or else the one in `dataset.yaml`."""
     label = label if given is None else "field_map"
@@ -185,18 +193,18 @@ def _field_map(
     for name, expression in mapping.items():
         expect(expression, str, label, f"the field {name!r}")
         if expect(name, str, label, "a field's name") in (KEY, "__subflavors__"):
-            raise DataError(f"{label}: the field {name!r} is always there, and cannot be mapped.")
-        if kind and name not in kind.fields:
+            raise DataError(f"{label}: the field {name!r} is built in, and cannot be mapped.")
+        if known_type and name not in known_type.fields:
             raise DataError(
-                f"{label}: {unknown_message('field of this sample type', name, kind.fields)}"
+                f"{label}: {unknown_message('field of this sample type', name, known_type.fields)}"
             )
-    for name in kind.required if kind else ():
+    for name in known_type.required if known_type else ():
         if name not in mapping:
             raise DataError(f"{label}: the field_map lacks {name!r}, which its sample type needs.")
     return mapping
 
 
-def _script(folder: Folder, label: str, allowed: bool, text: Any, default_name: str) -> Script:
+def _load_script(folder: Folder, label: str, allowed: bool, text: Any, default_name: str) -> Script:
     """Loads the function that a "file.py:function" entry names, if running code is allowed."""
     file, _, name = expect(text, str, label, default_name).partition(":")
     if not allowed:
@@ -213,12 +221,13 @@ def _script(folder: Folder, label: str, allowed: bool, text: Any, default_name: 
 
 
 def _part_filter(
-    config: dict[str, Any], script: Callable[[Any, str], Script]
+    config: dict[str, Any], load_script: Callable[[Any, str], Script]
 ) -> Callable[[str], bool]:
-    named = config.get("part_filter")
-    if isinstance(named, list):
-        return frozenset(str(part).lower() for part in named).__contains__
-    return bool if named is None else script(named, "part_filter")
+    """Returns the part filter from a list or a script. Without one, every part is kept."""
+    entry = config.get("part_filter")
+    if isinstance(entry, list):
+        return frozenset(str(part).lower() for part in entry).__contains__
+    return bool if entry is None else load_script(entry, "part_filter")
 
 
 def _infer_fields(builder: Scripted, shards: Shards, decoders: EnergonDecoders) -> dict[str, None]:

@@ -22,7 +22,7 @@ from stoker.features.values import Exact
 from stoker.formats.base import Reading
 from stoker.formats.tar import KEY
 
-_ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
+_PART_AND_PATH = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _MISSING = object()
 
 
@@ -93,29 +93,34 @@ class FieldMap(SampleBuilder):
     def __init__(self, expressions: Mapping[str, str], decoders: Decoders) -> None:
         self._expressions = dict(expressions)
         self._alternatives = {
-            name: [_parse(alternative) for alternative in text.split(",")]
+            name: [_parse_expression(alternative) for alternative in text.split(",")]
             for name, text in expressions.items()
         }
-        # Fields that are whole files of one kind stay encoded, so that `decode` can override them.
-        self._files: dict[str, Feature] = {}
+        # A field stays encoded if its alternatives are entire parts with the same feature, so that
+        # `decode` can override it.
+        self._encoded_features: dict[str, Feature] = {}
         for name, alternatives in self._alternatives.items():
-            kinds = [
+            part_features = [
                 decoders.feature(part) for part, path in alternatives if not path and part != KEY
             ]
-            if len(kinds) == len(alternatives) and kinds.count(kinds[0]) == len(kinds):
-                self._files[name] = kinds[0]
-        self.features = {name: self._files.get(name, Raw()) for name in expressions}
+            if len(part_features) == len(alternatives) and part_features.count(
+                part_features[0]
+            ) == len(part_features):
+                self._encoded_features[name] = part_features[0]
+        self.features = {name: self._encoded_features.get(name, Raw()) for name in expressions}
 
     def needs(self, fields: Sequence[str], part: str) -> bool:
         return any(part == used for name in fields for used, _ in self._alternatives[name])
 
     def build(self, parts: Parts, fields: Sequence[str]) -> dict[str, Column]:
         return {
-            name: self._file(parts, name) if name in self._files else self._value(parts, name)
+            name: self._encoded_column(parts, name)
+            if name in self._encoded_features
+            else self._decoded_column(parts, name)
             for name in fields
         }
 
-    def _file(self, parts: Parts, name: str) -> Blobs:
+    def _encoded_column(self, parts: Parts, name: str) -> Blobs:
         data = np.empty(0, np.uint8)
         starts, lengths = np.zeros(parts.count, np.int64), np.full(parts.count, -1)
         for part, _ in reversed(self._alternatives[name]):
@@ -128,7 +133,7 @@ class FieldMap(SampleBuilder):
             self._reject(parts, index, name)
         return Blobs(data, starts, lengths.clip(0))
 
-    def _value(self, parts: Parts, name: str) -> list[Any]:
+    def _decoded_column(self, parts: Parts, name: str) -> list[Any]:
         values = [_MISSING] * parts.count
         for part, path in self._alternatives[name]:
             pairs = zip(values, parts.decoded(part), strict=True)
@@ -142,15 +147,16 @@ class FieldMap(SampleBuilder):
         parts.reading.reject(index, reason, name)
 
 
-def _parse(alternative: str) -> tuple[str, list[str]]:
+def _parse_expression(alternative: str) -> tuple[str, list[str]]:
     """Splits an expression such as `json[a][0]` into its part and the path within it."""
-    found = _ACCESS.fullmatch(alternative)
-    if found is None or not found[2]:
+    match = _PART_AND_PATH.fullmatch(alternative)
+    if match is None or not match[2]:
         return alternative.lower(), []
-    return found[1].lower(), found[2][1:-1].split("][")
+    return match[1].lower(), match[2][1:-1].split("][")
 
 
 def _lookup(value: Any, path: list[str]) -> Any:
+    """Follows a path of keys and list indices, or returns `_MISSING` if it does not exist."""
     try:
         for step in path:
             if not isinstance(value, dict | list):
@@ -178,6 +184,7 @@ class Script:
 
 @lru_cache(maxsize=1024)
 def _run(source: bytes, path: str) -> dict[str, Any]:
+    """Runs a Python file once, and returns its global names."""
     namespace: dict[str, Any] = {}
     exec(compile(source, path, "exec", dont_inherit=True), namespace)
     return namespace
@@ -224,7 +231,9 @@ class Scripted(SampleBuilder):
         samples = self.samples(parts) if fields else []
         for index, sample in enumerate(samples):
             for name in sample.keys() - self.features.keys() - {KEY}:
-                parts.reading.reject(index, f"{self._loader.path} gave the new field {name!r}")
+                parts.reading.reject(
+                    index, f"{self._loader.path} returned the unexpected field {name!r}"
+                )
         return {
             name: [sample.get(name, self._defaults[name]) for sample in samples] for name in fields
         }

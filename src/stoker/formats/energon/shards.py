@@ -34,11 +34,11 @@ class Shards(ABC):
     starts: Ints
 
     @abstractmethod
-    def read(self, rows: Ints, wanted: PartFilter, reading: Reading) -> dict[str, Column]:
+    def read(self, rows: Ints, needs_part: PartFilter, reading: Reading) -> dict[str, Column]:
         """Returns the keys, and each wanted part that occurs in any of these samples."""
 
     @abstractmethod
-    def extents(self, rows: Ints, wanted: PartFilter) -> Extents: ...
+    def extents(self, rows: Ints, needs_part: PartFilter) -> Extents: ...
 
     @abstractmethod
     def describe(self, row: int) -> str: ...
@@ -51,14 +51,14 @@ class ScannedShards(Shards):
         self.files, self._tar = files, TarSource(files, Decoders(), allow_missing_end=True)
         self.starts = offsets_of(counts)
         self.parts = [name for name in self._tar.features if name != KEY]
-        for shard, found in enumerate(np.diff(self._tar.file_starts).tolist()):
-            _check_count(files.label(shard), found, counts[shard])
+        for shard, actual in enumerate(np.diff(self._tar.file_starts).tolist()):
+            _check_count(files.label(shard), actual, counts[shard])
 
-    def read(self, rows: Ints, wanted: PartFilter, reading: Reading) -> dict[str, Column]:
-        return self._tar.read(rows, [KEY, *filter(wanted, self.parts)], reading)
+    def read(self, rows: Ints, needs_part: PartFilter, reading: Reading) -> dict[str, Column]:
+        return self._tar.read(rows, [KEY, *filter(needs_part, self.parts)], reading)
 
-    def extents(self, rows: Ints, wanted: PartFilter) -> Extents:
-        return self._tar.extents(rows, [*filter(wanted, self.parts)])
+    def extents(self, rows: Ints, needs_part: PartFilter) -> Extents:
+        return self._tar.extents(rows, [*filter(needs_part, self.parts)])
 
     def describe(self, row: int) -> str:
         return self._tar.describe(row)
@@ -75,6 +75,7 @@ class IndexedShards(Shards):
     def __init__(self, files: Files, indexes: Files, counts: list[int]) -> None:
         self.files, self.starts = files, offsets_of(counts)
         for shard, size in enumerate(indexes.sizes.tolist()):
+            # The file holds an 8-byte offset for each sample, and one for the end.
             _check_count(indexes.label(shard), max(size // 8 - 1, 0), counts[shard])
         self._index = open_index("energon", _INDEX_VERSION, indexes, _build)
         for shard in np.flatnonzero(self._index["ends"] > files.sizes).tolist():
@@ -82,23 +83,23 @@ class IndexedShards(Shards):
                 f"{files.label(shard)} is shorter than its .idx file says. Copy the shard again."
             )
 
-    def extents(self, rows: Ints, wanted: PartFilter) -> Extents:
+    def extents(self, rows: Ints, needs_part: PartFilter) -> Extents:
         shards = locate_rows(self.starts, rows)[0]
         # Each shard has one offset more than it has samples.
         starts, stops = (self._index.take("offsets", rows + shards + step) for step in (0, 1))
         return Extents(shards, starts, stops - starts)
 
-    def read(self, rows: Ints, wanted: PartFilter, reading: Reading) -> dict[str, Column]:
-        pieces = self.files.read(*self.extents(rows, wanted), reading.runtime)
-        keys, members = _native.tar_members(pieces)
+    def read(self, rows: Ints, needs_part: PartFilter, reading: Reading) -> dict[str, Column]:
+        samples = self.files.read(*self.extents(rows, needs_part), reading.runtime)
+        keys, members = _native.tar_members(samples)
         if None in keys:
             for index in (index for index, key in enumerate(keys) if key is None):
                 reading.reject(index, f"it is damaged, or its .idx file is out of date. {_REMEDY}")
         columns: dict[str, Column] = {KEY: Blobs.of(key or b"" for key in keys)}
-        for name in filter(wanted, members):
-            owners, starts, lengths = members[name].reshape(-1, 3).T.copy()
-            present = Blobs(pieces.data, pieces.starts[owners] + starts, lengths)
-            columns[name] = with_nulls(present, np.bincount(owners, minlength=len(rows)) > 0)
+        for name in filter(needs_part, members):
+            member_rows, starts, lengths = members[name].reshape(-1, 3).T.copy()
+            present = Blobs(samples.data, samples.starts[member_rows] + starts, lengths)
+            columns[name] = with_nulls(present, np.bincount(member_rows, minlength=len(rows)) > 0)
         return columns
 
     def describe(self, row: int) -> str:
@@ -108,8 +109,8 @@ class IndexedShards(Shards):
 
 def open_shards(folder: Folder, split: Split, use_indexes: bool) -> Shards:
     files = folder.files.take(map(folder.require_file, split.names))
-    found = [folder.find(f"{name}.idx") for name in split.names]
-    indexes = [number for number in found if number is not None]
+    idx_numbers = [folder.find(f"{name}.idx") for name in split.names]
+    indexes = [number for number in idx_numbers if number is not None]
     if use_indexes and len(indexes) == len(files):
         return IndexedShards(files, folder.files.take(indexes), split.counts)
     return ScannedShards(files, split.counts)
@@ -133,9 +134,9 @@ def excluded_rows(shards: Shards, split: Split) -> Ints:
     return np.array(rows, np.int64)
 
 
-def _check_count(label: str, found: int, stated: int) -> None:
-    if found != stated:
-        raise DataError(f"{label} has {found:,} samples, but .nv-meta says {stated:,}. {_REMEDY}.")
+def _check_count(label: str, actual: int, stated: int) -> None:
+    if actual != stated:
+        raise DataError(f"{label} has {actual:,} samples, but .nv-meta says {stated:,}. {_REMEDY}.")
 
 
 def _build(indexes: Files, writer: IndexWriter) -> dict[str, Any]:

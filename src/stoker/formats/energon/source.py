@@ -37,11 +37,13 @@ class EnergonSource(RecordSource):
         self._shards, self._builder, self._decoders = shards, builder, decoders
         self._constants, self._subset = dict(constants), subset
         self._excluded = excluded[(subset.start <= excluded) & (excluded < subset.stop)]
-        # For each excluded sample, the first row whose sample number it shifts by one.
-        self._gaps = self._excluded - subset.start - np.arange(len(self._excluded))
+        # Excluding a sample shifts all later rows by one. This holds the first such row for each.
+        self._first_shifted_rows = self._excluded - subset.start - np.arange(len(self._excluded))
         self.files, self._settings = shards.files, settings
-        fixed = {name: Objects() if name.startswith("__") else Raw() for name in constants}
-        self.features = {KEY: Name(), **builder.features, **fixed}
+        constant_features = {
+            name: Objects() if name.startswith("__") else Raw() for name in constants
+        }
+        self.features = {KEY: Name(), **builder.features, **constant_features}
 
     def __len__(self) -> int:
         return len(self._subset) - len(self._excluded)
@@ -52,14 +54,14 @@ class EnergonSource(RecordSource):
         return starts - self._subset.start - np.searchsorted(self._excluded, starts)
 
     def _sample_numbers(self, rows: Ints) -> Ints:
-        return self._subset.start + rows + np.searchsorted(self._gaps, rows, "right")
+        return self._subset.start + rows + np.searchsorted(self._first_shifted_rows, rows, "right")
 
     def _built_fields(self, fields: Sequence[str]) -> list[str]:
         return [name for name in fields if name in self._builder.features]
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
-        wanted = partial(self._builder.needs, self._built_fields(fields))
-        return self._shards.extents(self._sample_numbers(rows), wanted)
+        needs_part = partial(self._builder.needs, self._built_fields(fields))
+        return self._shards.extents(self._sample_numbers(rows), needs_part)
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         built = self._built_fields(fields)

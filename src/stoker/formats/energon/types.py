@@ -40,9 +40,9 @@ SAMPLE_TYPES = {
 
 def sample_type(config: dict[str, Any]) -> SampleType | None:
     """Returns the built-in type that a `dataset.yaml` names, or None for a user's own class."""
-    named = config.get("sample_type")
-    named = named if isinstance(named, dict) else config
-    if not str(named.get("__module__")).startswith("megatron.energon"):
+    entry = config.get("sample_type")
+    entry = entry if isinstance(entry, dict) else config
+    if not str(entry.get("__module__")).startswith("megatron.energon"):
         return None
-    name = str(named.get("__class__"))
+    name = str(entry.get("__class__"))
     return SAMPLE_TYPES.get(name.removesuffix("Sample").removesuffix("Webdataset"))

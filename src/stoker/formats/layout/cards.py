@@ -21,7 +21,7 @@ from stoker.storage.files import Files
 _Patterns: TypeAlias = dict[str, list[str]]
 
 _MAX_BYTES = 16 << 20
-_MAX_SHOWN = 20
+_MAX_CONFIGS_SHOWN = 20
 # Only this key of the YAML front matter is parsed, because the others can take seconds.
 _CONFIGS = re.compile(r"^configs:.*\n(?:(?:[ \t#]|- ).*\n|\n)*", re.MULTILINE)
 _WILDCARD = re.compile(r"[*?[]")
@@ -44,9 +44,10 @@ class Card:
         missing file is an error only if it belongs to the split that is being read.
         """
         indices = {
-            key: np.flatnonzero(np.isin(numbers, found)) for key, found in self.members.items()
+            key: np.flatnonzero(np.isin(numbers, split_files))
+            for key, split_files in self.members.items()
         }
-        members = {name: found for name, found in indices.items() if len(found)}
+        members = {name: split_files for name, split_files in indices.items() if len(split_files)}
         for name, pattern in self.missing.items():
             is_only_split = split is None and [*members] == [name]
             if name in (split, "") or split == "all" or is_only_split:
@@ -60,15 +61,18 @@ class Card:
             return replace(by_name, members=members)
         # The folders that all files of a split share identify the split, so they are not classes.
         paths = [*folders.parts]
-        used = {
+        folders_by_split = {
             key: [paths[n] for n in np.unique(folders.folder_of_file[members[key]])]
             for key in members
         }
         depth = min(
-            len(common_prefix([folders.parts[p] for p in group])) for group in used.values()
+            len(common_prefix([folders.parts[p] for p in group]))
+            for group in folders_by_split.values()
         )
         split_folders = {
-            path: SplitFolder(key, depth - 1) for key, group in used.items() for path in group
+            path: SplitFolder(key, depth - 1)
+            for key, group in folders_by_split.items()
+            for path in group
         }
         return Splits(members, split_folders if depth else {})
 
@@ -80,27 +84,32 @@ def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
     list. A folder with the files of several configurations is refused.
     """
     configs = _read_configs(listed)
-    names = {name: number for number, name in enumerate(files.each_name())} if configs else {}
-    ordered, card = sorted(names), None
+    file_numbers = (
+        {name: number for number, name in enumerate(files.each_name())} if configs else {}
+    )
+    sorted_names, card = sorted(file_numbers), None
     for splits in configs.values():
-        found = {
-            name: {pattern: [names[n] for n in _matching(ordered, pattern)] for pattern in patterns}
+        matches = {
+            name: {
+                pattern: [file_numbers[n] for n in _matching(sorted_names, pattern)]
+                for pattern in patterns
+            }
             for name, patterns in splits.items()
         }
         members = {
             name: np.unique(
                 np.fromiter((n for group in by_pattern.values() for n in group), np.int64)
             )
-            for name, by_pattern in found.items()
+            for name, by_pattern in matches.items()
         }
         missing = {
             name: pattern
-            for name, by_pattern in found.items()
+            for name, by_pattern in matches.items()
             for pattern, group in by_pattern.items()
             if not group and not (len(members[name]) and _WILDCARD.search(pattern))
         }
-        # A download may hold only one configuration, and two configurations may list the same
-        # files.
+        # A configuration is ignored if none of its files were downloaded, or if it lists the same
+        # files as an earlier one.
         if len(numbers := np.unique(np.concatenate([*members.values()]))):
             if card and not np.array_equal(card.numbers, numbers):
                 raise _several_configs_error(files.root, configs)
@@ -108,29 +117,33 @@ def read_card(listed: Files, files: Files, split: str | None) -> Card | None:
     if card is None or split in (None, "all", *card.members):
         return card
     unlisted = files.take(np.setdiff1d(np.arange(len(files)), card.numbers))
-    asked_for = "" not in card.members and any(str(split) in name for name in unlisted.each_name())
-    return None if asked_for else card
+    split_is_unlisted = "" not in card.members and any(
+        str(split) in name for name in unlisted.each_name()
+    )
+    return None if split_is_unlisted else card
 
 
 def _matching(names: list[str], pattern: str) -> list[str]:
     """Returns the sorted `names` that match a glob, or that lie in the folder that it names."""
     pattern = posixpath.normpath(pattern)
-    start = _WILDCARD.split(pattern)[0]
-    candidates = names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
-    if start == pattern:
-        return [name for name in candidates if name == start or name.startswith(f"{start}/")]
+    prefix = _WILDCARD.split(pattern)[0]
+    candidates = names[bisect_left(names, prefix) : bisect_left(names, prefix + "\U0010ffff")]
+    if prefix == pattern:
+        return [name for name in candidates if name == prefix or name.startswith(f"{prefix}/")]
     # Unlike fnmatch's, a single * does not reach into sub-folders.
-    found = fnmatch.filter(candidates, pattern.replace("**/", "*"))
+    matches = fnmatch.filter(candidates, pattern.replace("**/", "*"))
     if "**" in pattern:
-        last = pattern.rpartition("/")[2]
-        return [name for name in found if fnmatch.fnmatchcase(name.rpartition("/")[2], last)]
-    return [name for name in found if name.count("/") == pattern.count("/")]
+        base_pattern = pattern.rpartition("/")[2]
+        return [
+            name for name in matches if fnmatch.fnmatchcase(name.rpartition("/")[2], base_pattern)
+        ]
+    return [name for name in matches if name.count("/") == pattern.count("/")]
 
 
 def _several_configs_error(root: str, configs: dict[str, _Patterns]) -> OptionError:
     shown = [
         f"{name} ({next((patterns[0] for patterns in splits.values() if patterns), 'no files')})"
-        for name, splits in list(configs.items())[:_MAX_SHOWN]
+        for name, splits in list(configs.items())[:_MAX_CONFIGS_SHOWN]
     ]
     more = f" and {len(configs) - len(shown)} more" if len(configs) > len(shown) else ""
     return OptionError(
@@ -145,13 +158,13 @@ def _read_configs(files: Files) -> dict[str, _Patterns]:
     if number is None or files.sizes[number] > _MAX_BYTES:
         return {}
     text = files.read_bytes(number).decode("utf-8-sig", "replace").replace("\r\n", "\n").lstrip()
-    found = text.startswith("---") and _CONFIGS.search(text.partition("\n---")[0] + "\n")
-    if not found:
+    match = text.startswith("---") and _CONFIGS.search(text.partition("\n---")[0] + "\n")
+    if not match:
         return {}
     import yaml
 
     try:
-        configs = yaml.safe_load(found[0])["configs"]
+        configs = yaml.safe_load(match[0])["configs"]
         return {str(config["config_name"]): dict(_splits(config)) for config in configs}
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}
@@ -166,7 +179,10 @@ def _splits(config: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
         entries = [{"split": "", "path": entries}]
     for entry in _as_list(entries):
         folder = config.get("data_dir") or ""
-        yield str(entry["split"]), [posixpath.join(folder, one) for one in _as_list(entry["path"])]
+        yield (
+            str(entry["split"]),
+            [posixpath.join(folder, pattern) for pattern in _as_list(entry["path"])],
+        )
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -39,8 +39,10 @@ class Classes:
 def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
     """Labels the layout's files by folder. `given` is the user's `classes=` option."""
     data, folders = layout.data, layout.folders
-    used, folder_of_file = np.unique(folders.folder_of_file[layout.chosen], return_inverse=True)
-    paths = np.array([*folders.parts], object)[used].tolist()
+    used_folders, folder_of_file = np.unique(
+        folders.folder_of_file[layout.chosen], return_inverse=True
+    )
+    paths = np.array([*folders.parts], object)[used_folders].tolist()
     # In a folder, a file's class is its top sub-folder. In a pattern or a list, it is the folder
     # that directly contains the file.
     class_level = 0 if data.is_folder else -1
@@ -51,11 +53,11 @@ def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
     within_splits = _paths_within_splits(folders.parts, layout.splits)
     wrappers = _drop_wrappers(within_splits) if data.is_folder else []
     classes = {
-        key: {p: rest[class_level] for p, rest in group.items() if rest}
-        for key, group in within_splits.items()
+        split: {p: rest[class_level] for p, rest in group.items() if rest}
+        for split, group in within_splits.items()
     }
-    by_path = {path: name for group in classes.values() for path, name in group.items()}
-    folder_classes = [by_path.get(path, "") for path in paths]
+    class_of_folder = {path: name for group in classes.values() for path, name in group.items()}
+    folder_classes = [class_of_folder.get(path, "") for path in paths]
     if given is not None:
         names = list(given)
         # The caller may know that folders such as train/ and test_tube/ are classes.
@@ -69,13 +71,13 @@ def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
                 f"In {data.root}: {unknown_message('class folder', unknown[0], names)}"
             )
     elif any(folder_classes):
-        class_sets = {key: {*found.values()} for key, found in classes.items()}
+        class_sets = {split: {*class_by_path.values()} for split, class_by_path in classes.items()}
         if not layout.splits.split_folders:
             class_sets |= _related_classes(layout, wrappers, class_sets[""])
         names, numbers = _number_classes(class_sets, layout.splits, {*folder_classes} - {""})
     else:
         # A folder whose only sub-folder is images/ has that one class, as in torchvision.
-        if wrappers and not by_path and len({*naive_classes}) == 1:
+        if wrappers and not class_of_folder and len({*naive_classes}) == 1:
             folder_classes = naive_classes
         names = [name for name in folder_classes[:1] if name]
         numbers = dict.fromkeys(names, 0)
@@ -100,13 +102,15 @@ def _paths_within_splits(
     for path, split_folder in splits.split_folders.items():
         parents[split_folder.split].add(tuple(parts[path][: split_folder.depth]))
     # In cat/train/ and dog/train/, the classes lie above the splits.
-    classes_above_splits = any(len(found) > 1 for found in parents.values())
-    shared = len(common_prefix([above for found in parents.values() for above in found]))
+    classes_above_splits = any(len(split_parents) > 1 for split_parents in parents.values())
+    shared_depth = len(
+        common_prefix([parent for split_parents in parents.values() for parent in split_parents])
+    )
     within_splits: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for path, names in parts.items():
         if path in splits.split_folders:
             split, depth = splits.split_folders[path]
-            prefix = names[shared:depth] if classes_above_splits else []
+            prefix = names[shared_depth:depth] if classes_above_splits else []
             within_splits[split][path] = prefix + names[depth + 1 :]
         else:
             within_splits[""][path] = names
@@ -115,11 +119,11 @@ def _paths_within_splits(
 
 def _drop_wrappers(within_splits: dict[str, dict[str, list[str]]]) -> list[str]:
     """Removes leading folders such as images/ from the paths, in place, and returns their names."""
-    tops = {
+    top_folders = {
         split: {(rest or [""])[0] for rest in paths.values()}
         for split, paths in within_splits.items()
     }
-    classes = {name for found in tops.values() if len(found) > 1 for name in found}
+    classes = {name for names in top_folders.values() if len(names) > 1 for name in names}
     dropped = []
     for paths in within_splits.values():
         for name in common_prefix([*paths.values()]):
@@ -140,61 +144,72 @@ def _related_classes(
     """
     data, suffixes = layout.data, registry.FORMATS[layout.format].suffixes
 
-    def wanted(name: str) -> bool:
+    def has_media_suffix(name: str) -> bool:
         return registry.suffix_of(name) in suffixes
 
-    folder, found = data.root + "".join(f"{name}/" for name in wrappers), {}
+    folder, classes_by_folder = data.root + "".join(f"{name}/" for name in wrappers), {}
     if not data.is_folder:
         if not folder or any(len(parts) != 1 for parts in layout.folders.parts.values()):
             return {}
-        found = nonempty_subfolders(data, [folder], wanted)
-        if found[folder] - folder_classes:
+        classes_by_folder = nonempty_subfolders(data, [folder], has_media_suffix)
+        if classes_by_folder[folder] - folder_classes:
             # If the selection takes whole classes from a larger set, only those are numbered.
             listed = list_folders(data, (f"{folder}{name}/" for name in layout.folders.parts))
-            counts = (sum(wanted(n) and not is_hidden(n) for n in names) for _, names in listed)
+            counts = (
+                sum(has_media_suffix(file_name) and not is_hidden(file_name) for file_name in names)
+                for _, names in listed
+            )
             if not any(map(gt, counts, np.bincount(layout.folders.folder_of_file))):
                 return {}
-    found |= nonempty_subfolders(data, sorted(_other_splits(folder)), wanted)
-    return {other: classes for other, classes in found.items() if classes & folder_classes}
+    classes_by_folder |= nonempty_subfolders(data, sorted(_other_splits(folder)), has_media_suffix)
+    return {
+        other: classes for other, classes in classes_by_folder.items() if classes & folder_classes
+    }
 
 
 def _other_splits(folder: str) -> Iterator[str]:
     """Yields possible paths of other splits, such as val2017/images/ for train2017/images/."""
     parts = folder.rstrip("/").split("/")
-    at = max(at for at, part in enumerate(parts) if not WRAPPER_FOLDER.fullmatch(part))
-    if found := SPLIT_WORD.search(name := parts[at]):
-        start = at - (parts[at - 1] == name)  # An archive often unpacks into train/train/.
-        case = str.upper if found[1].isupper() else str.title if found[1].istitle() else str.lower
-        for word in {*map(case, SPLIT_WORDS)} - {found[1]}:
-            other = name[: found.start(1)] + word + name[found.end(1) :]
-            yield "/".join([*parts[:start], *[other] * (at + 1 - start), *parts[at + 1 :], ""])
+    depth = max(depth for depth, part in enumerate(parts) if not WRAPPER_FOLDER.fullmatch(part))
+    if match := SPLIT_WORD.search(name := parts[depth]):
+        start = depth - (parts[depth - 1] == name)  # An archive often unpacks into train/train/.
+        match_case = (
+            str.upper if match[1].isupper() else str.title if match[1].istitle() else str.lower
+        )
+        for word in {*map(match_case, SPLIT_WORDS)} - {match[1]}:
+            other_name = name[: match.start(1)] + word + name[match.end(1) :]
+            yield "/".join(
+                [*parts[:start], *[other_name] * (depth + 1 - start), *parts[depth + 1 :], ""]
+            )
 
 
 def _number_classes(
-    class_sets: Mapping[str, set[str]], splits: Splits, wanted: set[str]
+    class_sets: Mapping[str, set[str]], splits: Splits, classes_read: set[str]
 ) -> tuple[list[str], dict[str, int]]:
-    """Returns the class names in order, and the number of each name in `wanted`.
+    """Returns the class names in order, and the number of each name in `classes_read`.
 
     An uncertain split counts like the others if it shares a class with them. Otherwise its classes
     are numbered last, and only when it is read, so that they shift no other number.
     """
     uncertain = {*splits.uncertain, ""} if splits.split_folders else splits.uncertain
-    certain = {
-        name for split, found in class_sets.items() if split not in uncertain for name in found
+    certain_classes = {
+        name for split, classes in class_sets.items() if split not in uncertain for name in classes
     }
-    counted = [found for found in class_sets.values() if found & certain]
+    counted_sets = [classes for classes in class_sets.values() if classes & certain_classes]
     # "Cat" in one split is the same class as "cat" in another, unless some split has both.
     case_sensitive = any(
-        len({*map(_normalized, found)}) < len(found) for found in class_sets.values()
+        len({*map(_normalized, classes)}) < len(classes) for classes in class_sets.values()
     )
-    key = str if case_sensitive else _normalized
+    comparable = str if case_sensitive else _normalized
     # The spelling in the split with the most classes wins.
-    ranked = sorted(counted, key=lambda found: (len(found), sorted(found)))
-    spellings = {key(name): name for found in ranked for name in found}
-    extra = {key(name): name for name in sorted(wanted) if key(name) not in spellings}
+    ranked = sorted(counted_sets, key=lambda classes: (len(classes), sorted(classes)))
+    spellings = {comparable(name): name for classes in ranked for name in classes}
+    extra = {
+        comparable(name): name for name in sorted(classes_read) if comparable(name) not in spellings
+    }
     names = [*sorted(spellings.values()), *extra.values()]
-    numbers = {key(name): number for number, name in enumerate(names)}
-    return names, {name: numbers[key(name)] for name in wanted}
+    numbers = {comparable(name): number for number, name in enumerate(names)}
+    return names, {name: numbers[comparable(name)] for name in classes_read}
 
 
 def _normalized(name: str) -> str:

@@ -48,36 +48,42 @@ class FileFormats:
     def __init__(self, listed: Files, files: Files, named: str | None) -> None:
         self.listed, self.files, self.named = listed, files, named
         formats = registry.FORMATS
-        known = {suffix: name for name, format in formats.items() for suffix in format.suffixes}
-        known |= dict.fromkeys(formats[named].suffixes, named) if named else {}
-        groups = defaultdict(list)
+        format_of_suffix = {
+            suffix: name for name, format in formats.items() for suffix in format.suffixes
+        }
+        format_of_suffix |= dict.fromkeys(formats[named].suffixes, named) if named else {}
+        files_by_suffix = defaultdict(list)
         for number, name in enumerate(files.each_name()):
             _, dot, suffix = name.rpartition(".")
-            if not dot or (suffix := suffix.lower()) not in known:
+            if not dot or (suffix := suffix.lower()) not in format_of_suffix:
                 suffix = registry.suffix_of(name)
-            groups[suffix if suffix in known else _DIGITS.sub("0", suffix)].append(number)
+            files_by_suffix[
+                suffix if suffix in format_of_suffix else _DIGITS.sub("0", suffix)
+            ].append(number)
         # A Git LFS pointer counts with the size of the file that it stands for.
         self.sizes = files.sizes.astype(float)
-        for number, size in find_pointers(files, sample=True).items() if len(groups) > 1 else ():
+        for number, size in (
+            find_pointers(files, sample=True).items() if len(files_by_suffix) > 1 else ()
+        ):
             self.sizes[number] = size
         # The format of each file, or "" if it is unknown.
         self.formats = np.full(len(files), "", object)
         self.unknown = {}  # The numbers of the files with each unknown suffix.
-        for suffix, numbers in groups.items():
-            if suffix in known:
-                self.formats[numbers] = known[suffix]
+        for suffix, numbers in files_by_suffix.items():
+            if suffix in format_of_suffix:
+                self.formats[numbers] = format_of_suffix[suffix]
             else:
                 self.unknown[suffix] = np.array(numbers)
         self._detect_by_content()
 
     def _detect_by_content(self) -> None:
         """Checks the first bytes of files that have no suffix, or are most of the data."""
-        known = self.sizes[self.formats != ""].sum()
-        total_sizes = Counter({key: self.sizes[found].sum() for key, found in self.unknown.items()})
+        known_bytes = self.sizes[self.formats != ""].sum()
+        total_sizes = Counter({key: self.sizes[group].sum() for key, group in self.unknown.items()})
         for suffix, total_size in total_sizes.most_common(_MAX_SUFFIXES):
             if suffix in _UNFINISHED_SUFFIXES + _BACKUP_SUFFIXES or suffix.endswith("~"):
                 continue
-            if total_size > known or not suffix:
+            if total_size > known_bytes or not suffix:
                 numbers = self.unknown[suffix]
                 sample = sample_evenly(numbers[self.files.sizes[numbers] > 0], _MAX_SAMPLES)
                 if format := format_by_content(self.files, sample):
@@ -100,10 +106,10 @@ class FileFormats:
         if not self.named and (not name or name in _METADATA_FORMATS):
             self._check_unknown(name, considered)
         # If no file has the named format's suffix, it applies to the files of unknown format.
-        wanted = self.formats[considered] == (name if (self.formats == name).any() else "")
-        if not wanted.any():
+        is_chosen = self.formats[considered] == (name if (self.formats == name).any() else "")
+        if not is_chosen.any():
             raise OptionError(f"There are no files of the format {name!r} in {files.root}.")
-        return name, considered[wanted], considered[~wanted]
+        return name, considered[is_chosen], considered[~is_chosen]
 
     def leave_out(self, name: str, chosen: Ints, others: Ints, split: str | None) -> None:
         """Warns that `others` are not read, or raises if they could be part of the data."""
@@ -124,10 +130,12 @@ class FileFormats:
     def _check_unknown(self, name: str, considered: Ints) -> None:
         """Refuses data of an unknown format, so that its metadata is not read in its place."""
         files, known = self.files, considered[self.formats[considered] == name]
-        parts = (np.intersect1d(numbers, considered) for numbers in self.unknown.values())
-        unknown = max(parts, key=lambda numbers: self.sizes[numbers].sum(), default=considered[:0])
-        ratio = self.sizes[unknown].sum() / max(self.sizes[known].sum(), 1)
-        if len(unknown) and (not name or name in ("json", "recordio") or ratio > 1):
+        unknown_groups = (np.intersect1d(numbers, considered) for numbers in self.unknown.values())
+        unknown = max(
+            unknown_groups, key=lambda numbers: self.sizes[numbers].sum(), default=considered[:0]
+        )
+        unknown_to_known = self.sizes[unknown].sum() / max(self.sizes[known].sum(), 1)
+        if len(unknown) and (not name or name in ("json", "recordio") or unknown_to_known > 1):
             check_unsupported(self.listed)
         if not name:
             check_pointers(files)
@@ -135,7 +143,7 @@ class FileFormats:
                 f"The format of {files.label(unknown[0])} is not known from its name or its first "
                 f"bytes. Pass format= with one of: {', '.join(registry.FORMATS)}."
             )
-        if ratio > 10 and len(unknown) > len(known):
+        if unknown_to_known > 10 and len(unknown) > len(known):
             raise OptionError(
                 f"Most of {files.root} is in files of an unknown format, such as "
                 f"{files.name(unknown[0])}. Pass format= with their format, or format={name!r} to "

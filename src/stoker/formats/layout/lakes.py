@@ -33,14 +33,14 @@ def check_lake(listed: Files, chosen: Files, format: str) -> None:
 
 
 def _check_no_log(root: str, names: Iterable[str]) -> None:
-    if found := next(filter(None, map(_IN_LOG.search, names)), None):
-        log = found[1].partition("/")[0]
-        kind, reading = _LOGS[log]
+    if match := next(filter(None, map(_IN_LOG.search, names)), None):
+        log = match[1].partition("/")[0]
+        kind, how_to_read = _LOGS[log]
         raise OptionError(
-            f"{root}{found.string[: found.start(1)]} is {kind} table (see {log}/ there). Its "
+            f"{root}{match.string[: match.start(1)]} is {kind} table (see {log}/ there). Its "
             "files keep deleted and superseded rows, and Stoker does not read its log. Open the "
             f"pyarrow table that the format's own library gives, for example with "
-            f"{reading}, or a list of its live files if no rows are deleted inside them."
+            f"{how_to_read}, or a list of its live files if no rows are deleted inside them."
         )
 
 
@@ -52,6 +52,8 @@ def _unlisted_roots(files: Files) -> Iterator[str]:
     while folders and not files.is_folder:
         roots |= {f"{files.root}{folder}/" for folder in folders if "=" not in folder}
         folders = {folder.rpartition("/")[0] for folder in folders} - {""}
-    ordered = sorted(roots - {files.root if files.is_folder else ""}, key=lambda r: (len(r), r))
+    ordered = sorted(
+        roots - {files.root if files.is_folder else ""}, key=lambda path: (len(path), path)
+    )
     yield from (root for root in ordered if not is_url(root))
     yield from islice(filter(is_url, ordered), _MAX_REMOTE_FOLDERS)

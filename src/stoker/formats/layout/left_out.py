@@ -71,26 +71,28 @@ def check_other_tables(
         split: The split that will be read. Files outside it would not be read in any case.
     """
     paths = [*files.take(chosen).each_name()]
-    stems, data_bytes = _twin_stems(paths), files.sizes[chosen].sum()
-    in_path = split if split and split != "all" and any(split in path for path in paths) else ""
-    for other, numbers in others.items():
+    stems, data_bytes = _stems_of_copies(paths), files.sizes[chosen].sum()
+    required_text = (
+        split if split and split != "all" and any(split in path for path in paths) else ""
+    )
+    for other_format, numbers in others.items():
         is_candidate = [
-            in_path in path and _stem(path) not in stems and registry.suffix_of(path) != "idx"
+            required_text in path and _stem(path) not in stems and registry.suffix_of(path) != "idx"
             for path in files.take(numbers).each_name()
         ]
         numbers = numbers[np.array(is_candidate) & (files.sizes[numbers] > 0)]
         size = files.sizes[numbers].sum()
         is_much_smaller = size <= _SMALL_FRACTION * data_bytes
-        if is_much_smaller and name in _CONTAINERS and other not in _CONTAINERS:
+        if is_much_smaller and name in _CONTAINERS and other_format not in _CONTAINERS:
             continue
         if is_much_smaller or size <= _SMALL_BYTES:
-            numbers = _without_side_files(files, other, numbers)
+            numbers = _without_side_files(files, other_format, numbers)
         if len(numbers):
             raise OptionError(
                 f"{files.root} holds data in two formats: {name!r}, such as {paths[0]}, and "
-                f"{other!r}, such as {files.name(numbers[0])}. Pass format={name!r} or "
-                f"format={other!r} to read one of them. To read both, convert one, or open each "
-                "and combine them with stoker.blend."
+                f"{other_format!r}, such as {files.name(numbers[0])}. Pass format={name!r} or "
+                f"format={other_format!r} to read one of them. To read both, convert one, or open "
+                "each and combine them with stoker.blend."
             )
 
 
@@ -98,21 +100,21 @@ def _stem(path: str) -> str:
     return _SUFFIX.sub("", plain_name(path))
 
 
-def _twin_stems(paths: list[str]) -> set[str]:
+def _stems_of_copies(paths: list[str]) -> set[str]:
     """Returns the stems that a copy of these files in another format would have.
 
     A set of shards such as data/train-00000-of-00004 can also have a single file named "train"
     as its copy, in the same folder or in one above it.
     """
     stems = set(map(_stem, paths))
-    for whole in {found[1] for stem in stems if (found := _SHARD_STEM.fullmatch(stem))}:
-        *folders, base = whole.split("/")
+    for unsharded_stem in {match[1] for stem in stems if (match := _SHARD_STEM.fullmatch(stem))}:
+        *folders, base = unsharded_stem.split("/")
         stems.update("/".join([*folders[:depth], base]) for depth in range(len(folders) + 1))
     return stems
 
 
 def _without_side_files(files: Files, format: str, numbers: Ints) -> Ints:
-    """Returns those of some small files that could hold rows, judged by name and content."""
+    """Drops the small files that are side files, judged by name and content."""
     if format == "text":
         return numbers[:0]
     names = files.take(numbers).each_name()
@@ -121,8 +123,10 @@ def _without_side_files(files: Files, format: str, numbers: Ints) -> Ints:
         return numbers
     # A JSON file that is a single object, or a list of plain values, holds settings or names.
     sample = sample_evenly(numbers, _MAX_JSON_SAMPLES)
-    starts = zip(
+    named_heads = zip(
         files.take(sample).each_name(), read_heads(files, sample, _JSON_HEAD_BYTES), strict=True
     )
-    is_data = [plain_name(n) != n.lower() or bool(_JSON_ROWS.match(head)) for n, head in starts]
+    is_data = [
+        plain_name(n) != n.lower() or bool(_JSON_ROWS.match(head)) for n, head in named_heads
+    ]
     return sample[np.array(is_data)]

@@ -9,7 +9,7 @@ from stoker.formats.layout.sampling import read_heads, sample_evenly
 from stoker.storage.files import Files
 
 _POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid \S+\r?\nsize (\d{1,18})\s*")
-# Only files of a pointer's size are read, so most folders cost no read at all.
+# Only files of a pointer's size are read, so most folders need no reads at all.
 _MIN_BYTES, _MAX_BYTES = 50, 144
 _MAX_REMOTE_SAMPLES, _MAX_SAMPLES = 64, 1024
 
@@ -26,8 +26,8 @@ def find_pointers(files: Files, sample: bool) -> dict[int, int]:
         numbers = sample_evenly(
             numbers, _MAX_REMOTE_SAMPLES if files.store.remote else _MAX_SAMPLES
         )
-    found = map(_POINTER.fullmatch, read_heads(files, numbers, _MAX_BYTES))
-    return {n: int(match[1]) for n, match in zip(numbers.tolist(), found, strict=True) if match}
+    matches = map(_POINTER.fullmatch, read_heads(files, numbers, _MAX_BYTES))
+    return {n: int(match[1]) for n, match in zip(numbers.tolist(), matches, strict=True) if match}
 
 
 def check_pointers(files: Files, sample: bool = True) -> None:

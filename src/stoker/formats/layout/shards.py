@@ -20,41 +20,43 @@ def _is_numbering(number: str, total: str) -> bool:
 
 def check_shards(files: Files) -> None:
     """Refuses files that hold the same rows twice, and a folder that lacks some of its shards."""
-    seen: dict[str, str] = {}
+    first_names: dict[str, str] = {}
     # Maps each series of names and total to the shard numbers that each folder has.
-    sets: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    shard_sets: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     examples: dict[tuple[str, int], str] = {}
     # Maps each folder and series to the first total that was seen, and a file with that total.
     first_totals: dict[tuple[str, str], tuple[int, str]] = {}
     for name in dict.fromkeys(files.each_name()):
         folder, base = posixpath.split(name)
         # Only the suffixes may differ in case: a.csv and A.csv are two files.
-        stem, dot, rest = base.partition(".")
-        plain = stem + plain_name(f"x{dot}{rest}")[1:]
-        if (found := "of" in plain and _SHARD.fullmatch(plain)) and _is_numbering(
-            *found.group(2, 3)
+        stem, dot, suffixes = base.partition(".")
+        canonical_name = stem + plain_name(f"x{dot}{suffixes}")[1:]
+        if (match := "of" in canonical_name and _SHARD.fullmatch(canonical_name)) and _is_numbering(
+            *match.group(2, 3)
         ):
-            series, number, total = f"{found[1]}*{found[4] or ''}", int(found[2]), int(found[3])
-            plain = f"{series} {number} {total}"
-            sets[series, total][folder].add(number)
+            series, number, total = f"{match[1]}*{match[4] or ''}", int(match[2]), int(match[3])
+            canonical_name = f"{series} {number} {total}"
+            shard_sets[series, total][folder].add(number)
             examples.setdefault((series, total), name)
-            size, other = first_totals.setdefault((folder, series), (total, name))
-            if size != total:
+            first_total, other = first_totals.setdefault((folder, series), (total, name))
+            if first_total != total:
                 raise DataError(
-                    f"{files.root} mixes a set of {size} shards, such as {other}, with a set of "
-                    f"{total}, such as {name}. They probably hold the same rows. Remove one set, "
-                    "or open a pattern for the other."
+                    f"{files.root} mixes a set of {first_total} shards, such as {other}, with a "
+                    f"set of {total}, such as {name}. They probably hold the same rows. Remove one "
+                    "set, or open a pattern for the other."
                 )
-        if (other := seen.setdefault(f"{folder}/{plain}", name)) != name:
+        if (other := first_names.setdefault(f"{folder}/{canonical_name}", name)) != name:
             raise DataError(
                 f"{files.root} holds both {other} and {name}, which seem to be two copies of one "
                 "file. Remove one, or open a pattern or a list of the files that you want."
             )
-    for (series, total), folders in sets.items() if files.is_folder else ():
-        parts = [*folders.values()]
-        union = set().union(*parts)
+    for (series, total), folders in shard_sets.items() if files.is_folder else ():
+        numbers_by_folder = [*folders.values()]
+        union = set().union(*numbers_by_folder)
         # A large set may be spread over several folders.
-        for numbers in [union] if len(union) == sum(map(len, parts)) else parts:
+        for numbers in (
+            [union] if len(union) == sum(map(len, numbers_by_folder)) else numbers_by_folder
+        ):
             if len(numbers) < total:
                 # A set is numbered from either 0 or 1.
                 start = int(total in numbers and 0 not in numbers)

@@ -26,8 +26,8 @@ _SIGNATURES = {
 
 def format_by_content(files: Files, numbers: Ints) -> str | None:
     """Returns the format of these files, or None unless they all have the same known one."""
-    found = {*map(_format_of, read_heads(files, numbers, _HEAD_BYTES))} if len(numbers) else set()
-    return found.pop() if len(found) == 1 else None
+    formats = {*map(_format_of, read_heads(files, numbers, _HEAD_BYTES))} if len(numbers) else set()
+    return formats.pop() if len(formats) == 1 else None
 
 
 def _format_of(head: bytes) -> str | None:

@@ -30,7 +30,7 @@ SPLIT_WORD = re.compile(
 WRAPPER_FOLDER = re.compile(
     r"images?|imgs?|photos|audio|wavs?|videos?|clips|data|unknown|unlabell?ed", re.IGNORECASE
 )
-# How the Hugging Face Hub names the shards of a split of any name.
+# Matches a shard as the Hugging Face Hub names it. The first group is the split's name.
 _HUB_SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\.")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
@@ -72,8 +72,8 @@ class Folders:
     def truncate(self, depth: int) -> Folders:
         """Returns a copy in which folders deeper than `depth` are merged into their ancestors."""
         truncated, seen = copy.copy(self), dict[str, int]()
-        tops = ("/".join(parts[:depth]) for parts in self.parts.values())
-        new_numbers = np.array([seen.setdefault(top, len(seen)) for top in tops])
+        ancestors = ("/".join(parts[:depth]) for parts in self.parts.values())
+        new_numbers = np.array([seen.setdefault(ancestor, len(seen)) for ancestor in ancestors])
         truncated.folder_of_file = new_numbers[self.folder_of_file]
         truncated.parts = {path: path.split("/") if path else [] for path in seen}
         return truncated
@@ -84,13 +84,13 @@ class Folders:
         """Groups the files into splits, given the split of each folder."""
         names = [*dict.fromkeys(entry.split for entry in split_folders.values())]
         numbers = {name: number for number, name in enumerate(names)}
-        of_folder = [
+        split_of_folder = [
             numbers[split_folders[path].split] if path in split_folders else -1
             for path in self.parts
         ]
-        found = groups(np.array(of_folder, np.int64)[self.folder_of_file])
+        files_by_split = groups(np.array(split_of_folder, np.int64)[self.folder_of_file])
         return Splits(
-            {names[n]: members for n, members in found if n >= 0},
+            {names[n]: members for n, members in files_by_split if n >= 0},
             split_folders,
             frozenset(uncertain),
         )
@@ -98,21 +98,25 @@ class Folders:
     def at(self, depth: int) -> dict[str, SplitFolder]:
         """Assigns each folder to the split that is named by its path component at `depth`."""
         return {
-            path: SplitFolder(p[depth], depth) for path, p in self.parts.items() if len(p) > depth
+            path: SplitFolder(parts[depth], depth)
+            for path, parts in self.parts.items()
+            if len(parts) > depth
         }
 
 
 def relevant_folders(files: Files, min_depth: int) -> Folders:
     """Returns the folders of `files`, down to the depth that can hold a split or a class.
 
-    Many datasets have a folder for each sample further down, and examining those only costs time.
+    Many datasets have a folder for each sample further down. Examining those would waste time.
     """
     folders = Folders(files)
     if not files.is_folder or len(folders.parts) < _MAX_SAMPLES:
         return folders
     levels = [{*names} - {None} for names in zip_longest(*folders.parts.values())]
     # A class can lie below a split's folder, and below a few folders such as images/.
-    split_depths = (at for at, names in enumerate(levels) if SPLIT_WORD.search("/".join(names)))
+    split_depths = (
+        level for level, names in enumerate(levels) if SPLIT_WORD.search("/".join(names))
+    )
     start = max(max(split_depths, default=-1) + 1, min_depth)
     for depth in range(start, len(levels)):
         if not any(map(WRAPPER_FOLDER.fullmatch, levels[depth])):
@@ -131,12 +135,14 @@ def find_splits(files: Files, folders: Folders, media: bool) -> Splits:
     Several splits in folder names are preferred, then several in file names, and then a single
     split that contains all the files.
     """
-    found = [*_by_folders(folders, media)]
-    if not found or len(found[-1].members) == 1:
-        in_top_folder = found and not any(entry.depth for entry in found[0].split_folders.values())
-        if not in_top_folder and (named := _by_names(files, media)).members:
-            found.insert(0, named)
-    return max(found, key=lambda splits: len(splits.members) > 1, default=Splits())
+    candidates = [*_by_folders(folders, media)]
+    if not candidates or len(candidates[-1].members) == 1:
+        in_top_folder = candidates and not any(
+            entry.depth for entry in candidates[0].split_folders.values()
+        )
+        if not in_top_folder and (by_name := _by_names(files, media)).members:
+            candidates.insert(0, by_name)
+    return max(candidates, key=lambda splits: len(splits.members) > 1, default=Splits())
 
 
 def _by_folders(folders: Folders, media: bool) -> Iterator[Splits]:
@@ -176,19 +182,21 @@ def _candidate_levels(
         yield first_match
 
 
-def _are_splits(members: Mapping[str, Ints], files: int, siblings: int, media: bool) -> bool:
+def _are_splits(
+    members: Mapping[str, Ints], file_count: int, sibling_count: int, media: bool
+) -> bool:
     """Whether folders with split words are really splits, and not classes such as train/.
 
     Args:
         members: The file numbers in each of those folders.
-        files: The number of files, including those outside the folders.
-        siblings: The number of other folders beside them.
+        file_count: The number of files, including those outside the folders.
+        sibling_count: The number of other folders beside them.
         media: Whether the files are media, whose folders could be classes.
     """
-    unassigned = files - sum(map(len, members.values()))
+    unassigned = file_count - sum(map(len, members.values()))
     if len({_split_words(name) for name in members}) < 2:
         return not unassigned and any(name.lower() in SPLIT_WORDS for name in members)
-    is_majority = 2 * unassigned <= files or siblings <= len(members)
+    is_majority = 2 * unassigned <= file_count or sibling_count <= len(members)
     return not unassigned or (is_majority and (not media or _have_matching_pair(members)))
 
 
@@ -202,10 +210,11 @@ def _by_names(files: Files, media: bool) -> Splits:
     with_split_word = [base for base in sample if SPLIT_WORD.search(base)]
     is_hub = bool(with_split_word) and all(map(_HUB_SHARD.match, sample))
     # Files called exactly train.csv and test.csv are splits, however many tables lie beside them.
-    exact = {
+    exact_stems = {
         stem for base in with_split_word if (stem := base.partition(".")[0].lower()) in SPLIT_WORDS
     }
-    is_certain = not media and len(exact) > 1
+    is_certain = not media and len(exact_stems) > 1
+    # Otherwise, at least a quarter of the names must contain a split word.
     if not (is_hub or is_certain) and 4 * len(with_split_word) < len(sample):
         return Splits()
     if media:
@@ -224,11 +233,11 @@ def _by_names(files: Files, media: bool) -> Splits:
         by_word[word].append(number)
         by_stem[shard[1] if shard else word].append(number)
     # If all Hub shards share one split word, as train_a and train_b do, they form one split.
-    found = by_stem if len(by_word) > 1 or by_word.keys() <= by_stem.keys() else by_word
-    unassigned = len(found.pop("", ()))
-    if unassigned and (len(found) < 2 or (2 * unassigned > len(files) and not is_certain)):
+    members = by_stem if len(by_word) > 1 or by_word.keys() <= by_stem.keys() else by_word
+    unassigned = len(members.pop("", ()))
+    if unassigned and (len(members) < 2 or (2 * unassigned > len(files) and not is_certain)):
         return Splits()
-    return Splits({name: np.array(numbers) for name, numbers in found.items()})
+    return Splits({name: np.array(numbers) for name, numbers in members.items()})
 
 
 @lru_cache(1024)  # Most names differ only in their numbers.
@@ -243,10 +252,12 @@ def _split_words(name: str) -> frozenset[str]:
 
 def _have_matching_pair(names: Iterable[str]) -> bool:
     """Whether two of the names differ only in split word and digits, like train2017 and val2017."""
-    words = defaultdict(set)
+    words_by_remainder = defaultdict(set)
     for name in names:
-        words[_NO_LETTERS.sub("", SPLIT_WORD.sub("", name.lower()))].add(_split_words(name))
-    return any(len(found) > 1 for found in words.values())
+        words_by_remainder[_NO_LETTERS.sub("", SPLIT_WORD.sub("", name.lower()))].add(
+            _split_words(name)
+        )
+    return any(len(word_sets) > 1 for word_sets in words_by_remainder.values())
 
 
 def select_split(
@@ -269,8 +280,8 @@ def select_split(
     depth = split.count("/")
     if any(parts[: depth + 1] == split.split("/") for parts in folders.parts.values()):
         level = {
-            p: SplitFolder("/".join(folders.parts[p][: depth + 1]), depth)
-            for p in folders.at(depth)
+            path: SplitFolder("/".join(folders.parts[path][: depth + 1]), depth)
+            for path in folders.at(depth)
         }
         splits = folders.splits(level, {entry.split for entry in level.values()} - {split})
         return splits, split, splits.members[split]
@@ -284,6 +295,6 @@ def select_split(
 
 def rooted_in(files: Files, split: str | None) -> Files:
     """Returns the same files with the split's folder as their root, if they are all inside it."""
-    above, found, _ = f"/{files.name(0)}".partition(f"/{split}/")
-    inside = files.under(f"{above}/{split}"[1:]) if split and found else files
+    parent, separator, _ = f"/{files.name(0)}".partition(f"/{split}/")
+    inside = files.under(f"{parent}/{split}"[1:]) if split and separator else files
     return inside if len(inside) == len(files) else files

@@ -14,27 +14,30 @@ _HEADER = np.dtype([("flag", "<u4"), ("label", "<f4"), ("id", "<u8"), ("id2", "<
 
 def image_columns(records: Blobs, reject: Callable[[int, str], object]) -> dict[str, Column]:
     """Returns `image` (views of the records), `label` (float32 lists), `id` and `id2`."""
-    size = _HEADER.itemsize
-    has_header = records.lengths >= size
-    memory = np.zeros((len(records), size), np.uint8)
-    memory[has_header] = records.data[records.starts[has_header, None] + np.arange(size)]
-    headers = memory.view(_HEADER)[:, 0]
+    header_size = _HEADER.itemsize
+    has_header = records.lengths >= header_size
+    header_bytes = np.zeros((len(records), header_size), np.uint8)
+    header_bytes[has_header] = records.data[
+        records.starts[has_header, None] + np.arange(header_size)
+    ]
+    headers = header_bytes.view(_HEADER)[:, 0]
     flags = headers["flag"].astype(np.int64)
-    image_starts = size + 4 * flags
-    good = image_starts <= records.lengths
-    for index in np.flatnonzero(~good).tolist():
+    image_starts = header_size + 4 * flags
+    is_complete = image_starts <= records.lengths
+    for index in np.flatnonzero(~is_complete).tolist():
         reject(
             index,
             f"its {records.lengths[index]} bytes are too few for an image record's header and "
             'labels. If it is something else, pass payload="protobuf" or "raw"',
         )
-    image_starts[~good] = 0
-    counts = np.maximum(flags, 1) * good
-    label_starts = records.starts + np.where(flags, size, 4)
-    labels = records.data[runs(label_starts, 4 * counts)].view("<f4")
+    image_starts[~is_complete] = 0
+    label_counts = np.maximum(flags, 1) * is_complete
+    # Without a vector, the label is the float32 at byte 4 of the header.
+    label_starts = records.starts + np.where(flags, header_size, 4)
+    labels = records.data[runs(label_starts, 4 * label_counts)].view("<f4")
     return {
         "image": Blobs(records.data, records.starts + image_starts, records.lengths - image_starts),
-        "label": Ragged(labels, offsets_of(counts)),
+        "label": Ragged(labels, offsets_of(label_counts)),
         "id": headers["id"].copy(),
         "id2": headers["id2"].copy(),
     }

@@ -25,11 +25,11 @@ class Keys:
             first, stop = records.starts[number : number + 2]
             starts = records.index["offsets"][first : stop + 1]
             starts = starts[:-1] - starts[0]
-            keys, offsets = _read(file)
+            keys, offsets = _read_idx(file)
             if len(unmatched := offsets[~np.isin(offsets, starts)]):
                 raise DataError(
                     f"{file.label(0)}: no record of {records.files.label(number)} starts at byte "
-                    f"{unmatched[0]}. Make the index again, or pass idx=False to do without keys."
+                    f"{unmatched[0]}. Rebuild the .idx file, or pass idx=False to ignore it."
                 )
             rows = first + np.searchsorted(starts, offsets)
             self._keys[rows], self._listed[rows] = keys, True
@@ -44,15 +44,15 @@ def find_idx_files(data: Files, listing: Files) -> dict[int, Files]:
     numbers = {name: number for number, name in enumerate(listing.each_name())}
     idx_files = {}
     for number, name in enumerate(data.each_name()):
-        wanted = posixpath.splitext(name[: len(plain_name(name))])[0] + ".idx"
-        if wanted in numbers:
-            idx_files[number] = listing.take([numbers[wanted]])
-        elif not listing.is_folder and (found := find_sibling(listing, wanted)):
-            idx_files[number] = found
+        idx_name = posixpath.splitext(name[: len(plain_name(name))])[0] + ".idx"
+        if idx_name in numbers:
+            idx_files[number] = listing.take([numbers[idx_name]])
+        elif not listing.is_folder and (sibling := find_sibling(listing, idx_name)):
+            idx_files[number] = sibling
     return idx_files
 
 
-def _read(file: Files) -> tuple[Ints, Ints]:
+def _read_idx(file: Files) -> tuple[Ints, Ints]:
     text = file.read_bytes(0)
     if not text.strip():
         return np.empty(0, np.int64), np.empty(0, np.int64)
@@ -60,7 +60,7 @@ def _read(file: Files) -> tuple[Ints, Ints]:
         keys, offsets = np.loadtxt(io.BytesIO(text), np.int64, ndmin=2, unpack=True)
     except ValueError as error:
         raise DataError(
-            f"{file.label(0)} is not lines of an integer key and an offset ({error}). "
-            "Pass idx=False to do without keys."
+            f"{file.label(0)} should have an integer key and an offset on each line ({error}). "
+            "Pass idx=False to ignore it."
         ) from None
     return keys, offsets

@@ -42,16 +42,18 @@ def open_recordio(
     compression: str | None = "infer",
 ) -> Source:
     check_choice("payload", payload, ["auto", "image", "protobuf", "raw"])
-    data = files.take(i for i, name in enumerate(files.each_name()) if not name.endswith(".idx"))
-    if not len(data):
+    record_files = files.take(
+        i for i, name in enumerate(files.each_name()) if not name.endswith(".idx")
+    )
+    if not len(record_files):
         raise OptionError(f"{files.label(0)} is only an index. Open the .rec file that it is for.")
-    plain = expand(data, compression)
+    expanded = expand(record_files, compression)
     if payload == "auto":
-        payload = "protobuf" if _holds_protobuf(plain) else "image"
-    index = open_index("recordio", _INDEX_VERSION, plain, _build, {"payload": payload})
-    records = FramedRecords("recordio", plain, index)
+        payload = "protobuf" if _holds_protobuf(expanded) else "image"
+    index = open_index("recordio", _INDEX_VERSION, expanded, _build, {"payload": payload})
+    records = FramedRecords("recordio", expanded, index)
     if payload == "protobuf":
-        layouts = sagemaker.layouts_of(index.meta, plain.label(0))
+        layouts = sagemaker.layouts_of(index.meta, expanded.label(0))
         if not layouts and len(records):
             raise DataError(
                 f"{records.describe(0)}: neither this nor any later record is a SageMaker Record. "
@@ -61,7 +63,7 @@ def open_recordio(
         return MessageSource(records, "sagemaker", features, layouts)
     if payload == "raw":
         return PayloadSource(records)
-    idx_files = find_idx_files(data, files) if idx else {}
+    idx_files = find_idx_files(record_files, files) if idx else {}
     return ImageSource(
         records, image_feature(image_decode), Keys(records, idx_files) if idx_files else None
     )
@@ -93,6 +95,7 @@ class ImageSource(PayloadSource):
 
 
 def _holds_protobuf(files: Files) -> bool:
+    """Whether the first records of the first non-empty file are SageMaker messages."""
     for number in np.flatnonzero(files.sizes)[:1].tolist():
         frames = next(iter_frames("recordio", files, number, whole=True))
         records = payloads("recordio", frames, lambda *_: None)
@@ -102,9 +105,10 @@ def _holds_protobuf(files: Files) -> bool:
 
 def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
     def has_vectors(number: int, chunks: Iterator[Blobs]) -> bool:
-        flags = np.arange(8, 12)  # The header's `flag`, which follows the 8 bytes of framing.
+        flag_bytes = np.arange(8, 12)  # The header's `flag` follows the 8 bytes of framing.
         return any(
-            chunk.data[chunk.starts[chunk.lengths >= 12, None] + flags].any() for chunk in chunks
+            chunk.data[chunk.starts[chunk.lengths >= 12, None] + flag_bytes].any()
+            for chunk in chunks
         )
 
     if payload == "protobuf":

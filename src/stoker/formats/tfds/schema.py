@@ -85,6 +85,7 @@ class _Reader:
     paths: list[str]
 
     def feature(self, node: Any, path: tuple[str, ...], depth: int) -> Feature:
+        """Returns the feature of the node at `path`, or the override for that path."""
         if path:
             self.paths.append("/".join(path))
             if self.paths[-1] in self.overrides:
@@ -92,7 +93,7 @@ class _Reader:
         try:
             if depth > _MAX_DEPTH:
                 raise ValueError(f"it is nested past the limit of {_MAX_DEPTH} levels")
-            return self._of_kind(*_content(node), path, depth + 1)
+            return self._feature_of_kind(*_parse_node(node), path, depth + 1)
         except (
             KeyError,
             IndexError,
@@ -109,8 +110,8 @@ class _Reader:
                 "schema={name: feature}."
             ) from None
 
-    def _of_kind(
-        self, name: str, kind: str, content: dict[str, Any], path: tuple[str, ...], depth: int
+    def _feature_of_kind(
+        self, class_name: str, kind: str, content: dict[str, Any], path: tuple[str, ...], depth: int
     ) -> Feature:
         match kind:
             case "features_dict":
@@ -121,7 +122,7 @@ class _Reader:
             case "sequence":
                 inner = self.feature(content["feature"], path, depth)
                 if (
-                    name == "Dataset"
+                    class_name == "Dataset"
                     and isinstance(inner, Struct)
                     and path
                     and not self.stack_steps
@@ -133,13 +134,13 @@ class _Reader:
             case "text":
                 return Value("int64", (None,)) if content.get("use_encoder") else Text()
             case "class_label":
-                names = self._names(path)
+                names = self._class_names(path)
                 return ClassLabel(names, int(content.get("num_classes") or len(names)))
             case "image":
-                return _image(content, _shape(content), self._names(path))
+                return _image(content, _shape(content), self._class_names(path))
             case "video":
-                length, *frame = _shape(content) or (None, None, None, 3)
-                return FrameSequence(_image(content, tuple(frame)), length)
+                length, *frame_shape = _shape(content) or (None, None, None, 3)
+                return FrameSequence(_image(content, tuple(frame_shape)), length)
             case "audio":
                 rate = int(content.get("sample_rate") or 0) or None
                 if content.get("lazy_decode"):
@@ -148,32 +149,34 @@ class _Reader:
             case "bounding_box":
                 return Value("float32", (4,))
             case "translation":
-                if name.endswith("Languages") or content.get("variable_languages_per_example"):
+                if class_name.endswith("Languages") or content.get(
+                    "variable_languages_per_example"
+                ):
                     return Sequence(Struct({"language": Text(), "translation": Text()}))
                 return Struct(dict.fromkeys(sorted(content["languages"]), Text()))
-        raise ValueError(f"the class {name} is not part of TFDS")
+        raise ValueError(f"the class {class_name} is not part of TFDS")
 
-    def _names(self, path: tuple[str, ...]) -> tuple[str, ...]:
+    def _class_names(self, path: tuple[str, ...]) -> tuple[str, ...]:
         """Reads the class names that TFDS stores for a feature in a `.labels.txt` file."""
         number = self.files.find("-".join(part.replace("/", ".") for part in path) + ".labels.txt")
         text = "" if number is None else self.files.read_bytes(number).decode()
         return tuple(filter(None, map(str.strip, text.split("\n"))))
 
 
-def _content(node: Mapping[str, Any]) -> tuple[str, str, dict[str, Any]]:
+def _parse_node(node: Mapping[str, Any]) -> tuple[str, str, dict[str, Any]]:
     """Returns the class, the kind and the content (with snake_case keys) of a node in any form."""
     node = _snake_case_keys(node)
-    name = (node.get("type") or node["python_class_name"]).rpartition(".")[2]
+    class_name = (node.get("type") or node["python_class_name"]).rpartition(".")[2]
     kind = next((kind for kind in _KINDS.values() if kind in node), "")
     if kind:
-        return name, kind, _snake_case_keys(node[kind])
+        return class_name, kind, _snake_case_keys(node[kind])
     content = node["json_feature"]["json"] if "json_feature" in node else node["content"]
     content = json.loads(content) if isinstance(content, str) else content
     message = (node.get("proto_cls") or "").rpartition(".")[2]
-    kind = _KINDS.get(message) or _KINDS.get(name, "")
+    kind = _KINDS.get(message) or _KINDS.get(class_name, "")
     if kind == "features_dict" and not message:
         content = {"features": content}
-    return name, kind, _snake_case_keys(content)
+    return class_name, kind, _snake_case_keys(content)
 
 
 def _snake_case_keys(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,6 +184,7 @@ def _snake_case_keys(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _size(size: Any) -> int | None:
+    """Returns a dimension, or None if it varies, which TFDS writes as null or -1."""
     return None if size is None or int(size) < 0 else int(size)
 
 

@@ -22,7 +22,7 @@ from stoker.order.lanes import Blocks, even_blocks
 from stoker.storage.files import Extents, Files
 
 _INFO = "dataset_info.json"
-_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_DEFAULT_SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 def open_tfds(
@@ -53,16 +53,19 @@ def _version_folder(files: Files) -> Files:
     """Returns the files of the dataset, or of its newest version if the folder has several."""
     if files.find(_INFO) is not None:
         return files
-    found = [name.removesuffix(f"/{_INFO}") for name in files.each_name() if name.endswith(_INFO)]
+    folders = [name.removesuffix(f"/{_INFO}") for name in files.each_name() if name.endswith(_INFO)]
     # TFDS writes into a folder such as "1.0.0.incompleteAB12" and renames it when it is done.
-    found = [folder for folder in found if "incomplete" not in folder.rpartition("/")[2]]
-    if not found:
+    folders = [folder for folder in folders if "incomplete" not in folder.rpartition("/")[2]]
+    if not folders:
         raise DataError(f"There is no finished {_INFO} in {files.root}. Prepare it with TFDS.")
-    if len({folder.rpartition("/")[0] for folder in found}) > 1 or (
-        len(found) > 1 and not all(re.search(r"(^|/)\d+\.\d+\.\d+$", folder) for folder in found)
+    if len({folder.rpartition("/")[0] for folder in folders}) > 1 or (
+        len(folders) > 1
+        and not all(re.search(r"(^|/)\d+\.\d+\.\d+$", folder) for folder in folders)
     ):
-        raise OptionError(f"{files.root} holds several datasets. Open one of: {', '.join(found)}.")
-    return files.under(max(found, key=lambda folder: [*map(int, re.findall(r"\d+", folder))]))
+        raise OptionError(
+            f"{files.root} holds several datasets. Open one of: {', '.join(folders)}."
+        )
+    return files.under(max(folders, key=lambda folder: [*map(int, re.findall(r"\d+", folder))]))
 
 
 class _Info:
@@ -75,7 +78,8 @@ class _Info:
             self.format = str(info.get("fileFormat") or "tfrecord")
             splits = {split["name"]: split for split in info["splits"]}
             self._templates = {
-                n: str(s.get("filepathTemplate") or _TEMPLATE) for n, s in splits.items()
+                name: str(split.get("filepathTemplate") or _DEFAULT_SHARD_TEMPLATE)
+                for name, split in splits.items()
             }
             self.lengths = {
                 name: [int(length) for length in split.get("shardLengths", ())]
@@ -109,37 +113,45 @@ class _Info:
             "NUM_SHARDS": f"{count:0{digits}}",
             "SHARD_X_OF_Y": f"{shard:0{digits}}-of-{count:0{digits}}",
         }
-        return re.sub(r"\{(\w+)\}", lambda key: values.get(key[1], key[0]), self._templates[split])
+        return re.sub(
+            r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._templates[split]
+        )
 
 
 def _open_ranges(
     files: Files, info: _Info, ranges: Sequence[ShardRange], check_crc: bool
 ) -> Records:
     """Opens the given ranges of records. Only the shards that contain them need to exist."""
-    positions = {name: number for number, name in enumerate(files.each_name())}
-    shards = {
+    file_numbers = {name: number for number, name in enumerate(files.each_name())}
+    shard_numbers = {
         shard: n for n, shard in enumerate(dict.fromkeys(shard_range[:2] for shard_range in ranges))
     }
-    names = [info.shard_name(*shard) for shard in shards]
+    names = [info.shard_name(*shard) for shard in shard_numbers]
     for name in names:
-        if name not in positions:
+        if name not in file_numbers:
             raise SourceNotFoundError(f"The shard {files.root}{name} is missing. Copy it again.")
-    chosen = files.take(positions[name] for name in names)
+    shard_files = files.take(file_numbers[name] for name in names)
     if not ranges:
-        return _NoRecords(chosen)
+        return _NoRecords(shard_files)
     if info.format == "array_record":
-        records: Records = ArrayRecords(chosen, infer=False)
+        records: Records = ArrayRecords(shard_files, infer=False)
     else:
-        records = open_tfrecords(chosen, infer=False, check_crc=check_crc)
-    for (split, shard), number in shards.items():
-        count, listed = np.diff(records.starts[number : number + 2])[0], info.lengths[split][shard]
-        if count != listed:
+        records = open_tfrecords(shard_files, infer=False, check_crc=check_crc)
+    for (split, shard), number in shard_numbers.items():
+        count, listed_count = (
+            np.diff(records.starts[number : number + 2])[0],
+            info.lengths[split][shard],
+        )
+        if count != listed_count:
             raise DataError(
-                f"{chosen.label(number)} has {count:,} records and ends at byte "
-                f"{chosen.sizes[number]}, but {_INFO} lists {listed:,}. Copy it again."
+                f"{shard_files.label(number)} has {count:,} records and ends at byte "
+                f"{shard_files.sizes[number]}, but {_INFO} lists {listed_count:,}. Copy it again."
             )
     table = np.array(
-        [(shards[shard_range[:2]], shard_range.start, shard_range.stop) for shard_range in ranges]
+        [
+            (shard_numbers[shard_range[:2]], shard_range.start, shard_range.stop)
+            for shard_range in ranges
+        ]
     )
     return _RecordRanges(records, *table.T)
 
@@ -148,7 +160,7 @@ class _RecordRanges(Records):
     """A concatenation of ranges of other records. Each range lies within one file."""
 
     def __init__(self, inner: Records, numbers: Ints, starts: Ints, stops: Ints) -> None:
-        self._inner, self._numbers, self._first_rows = (
+        self._inner, self._file_numbers, self._first_rows = (
             inner,
             numbers,
             inner.starts[numbers] + starts,
@@ -172,8 +184,8 @@ class _RecordRanges(Records):
         return [self._inner.identity(), self._first_rows.tolist(), self.starts.tolist()]
 
     def blocks(self) -> Blocks:
-        fractions = np.diff(self.starts) / np.diff(self._inner.starts)[self._numbers]
-        sizes = np.ceil(self.files.sizes[self._numbers] * fractions).astype(np.int64)
+        fractions = np.diff(self.starts) / np.diff(self._inner.starts)[self._file_numbers]
+        sizes = np.ceil(self.files.sizes[self._file_numbers] * fractions).astype(np.int64)
         return even_blocks(self.starts, sizes, self.files.store.remote)
 
 
