@@ -98,15 +98,13 @@ def test_unusual_sampling_factors(factors):
     ppm = encode(scene(75, 53), "PPM")
     for extra in ([], ["-grayscale"], ["-restart", "1"]):
         command = ["cjpeg", "-sample", factors, *extra]
-        data = subprocess.run(
-            command, input=ppm, capture_output=True, assert_matches_pillow=True
-        ).stdout
+        data = subprocess.run(command, input=ppm, capture_output=True, check=True).stdout
         assert_matches_pillow(data, (16, 16, 32, 16), (7, 9, 60, 41))
 
 
 def without_segment(data, marker):
-    at = data.index(marker)
-    return data[:at] + data[at + 2 + int.from_bytes(data[at + 2 : at + 4]) :]
+    offset = data.index(marker)
+    return data[:offset] + data[offset + 2 + int.from_bytes(data[offset + 2 : offset + 4]) :]
 
 
 def test_colour_space_follows_jfif_then_adobe_then_component_names(native_only):
@@ -205,8 +203,10 @@ def test_dct_scaling_stays_close_and_can_be_turned_off(native_only, sampling, si
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("options", [{"quality": 100}, {"quality": 50, "optimize": True}])
 def test_scaled_pixels_do_not_depend_on_restart_markers(native_only, sampling, options):
-    """With frequent markers every symbol is read, and without them only the wanted ones."""
-    marked, *others = (jpeg(403, 301, sampling, 0, 60, every, **options) for every in (3, 0, 131))
+    """With frequent markers the decoder reads every symbol. Otherwise it skips unneeded ones."""
+    marked, *others = (
+        jpeg(403, 301, sampling, 0, 60, interval, **options) for interval in (3, 0, 131)
+    )
     for box in (0, 0, 403, 301), (77, 41, 250, 200):
         for size in 48, 24, 12:
             expected = decode(marked, crop=box, size=size)
@@ -218,8 +218,8 @@ def test_scaled_pixels_do_not_depend_on_restart_markers(native_only, sampling, o
 def test_an_invalid_huffman_code_decodes_as_zero(native_only):
     data = encode(np.full((32, 32), 128, np.uint8))
     # In the standard's tables: nine ones start no DC code, and 1010 ends a block.
-    unmatched, rise = "11111111101010101" + "1010", "110" + "10110" + "1010"
-    bits = (rise + unmatched) * 8
+    invalid_block, valid_block = "11111111101010101" + "1010", "110" + "10110" + "1010"
+    bits = (valid_block + invalid_block) * 8
     scan = int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\x00")
     data = data[: data.index(b"\xff\xda") + 10] + scan + b"\xff\xd9"
     assert_matches_pillow(data, (9, 17, 20, 9))
