@@ -41,28 +41,30 @@ def recording(kind):
 
 
 def assert_clips_are_slices(file, count=5, duration=0.11, rate=None):
-    """Checks even clips, random clips and the last samples against a sequential decode."""
+    """Checks evenly spaced clips, random clips and the last samples against a sequential decode."""
     expected, rate = reference_audio(file, rate)
-    whole = decode(stoker.Audio(rate), file)
-    assert whole.dtype == np.float32 and 0 <= whole.shape[1] - expected.shape[1] <= 1
-    assert np.array_equal(whole[:, : expected.shape[1]], expected)
-    total, length = whole.shape[1], round(duration * rate)
-    padded = np.pad(whole, [(0, 0), (0, length)])
+    full_track = decode(stoker.Audio(rate), file)
+    assert full_track.dtype == np.float32 and 0 <= full_track.shape[1] - expected.shape[1] <= 1
+    assert np.array_equal(full_track[:, : expected.shape[1]], expected)
+    total, length = full_track.shape[1], round(duration * rate)
+    padded = np.pad(full_track, [(0, 0), (0, length)])
     for random in (False, True):
         audio = stoker.Audio(rate, False, count, duration, random=random, return_info=True)
         value = next(iter(stoker.Loader(dataset(audio, file), 1)))["x"]
         assert value["duration"][0] == pytest.approx(total / rate, abs=1 / rate)
         starts = np.rint(value["starts"][0] * rate).astype(int)
-        assert np.array_equal(value["audio"][0], [padded[:, at : at + length] for at in starts])
+        assert np.array_equal(
+            value["audio"][0], [padded[:, start : start + length] for start in starts]
+        )
     track = audio.open(memoryview(file), read_all=False)
-    end = stoker.Audio(rate).decode_track(
+    last_samples = stoker.Audio(rate).decode_track(
         track, window=(track.start + (total - 50) / rate, 50 / rate)
     )
-    assert np.array_equal(end["audio"], whole[:, -50:])
+    assert np.array_equal(last_samples["audio"], full_track[:, -50:])
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_clips_equal_slices_of_a_plain_decode(kind):
+def test_clips_equal_slices_of_a_sequential_decode(kind):
     assert_clips_are_slices(recording(kind))
 
 
@@ -126,15 +128,15 @@ def test_spacing_mixing_and_padding():
         value = decode(stoker.Audio(mono=True, clips=clips, clip_duration=seconds), file)
         assert value.shape == (clips, 1, 100 * seconds)
         assert (value[:, 0, 0] * 2048).tolist() == starts
-    long = decode(stoker.Audio(clips=2, clip_duration=12, random=True), file)
-    assert np.array_equal(long[1], np.pad(ramp, [(0, 0), (0, 200)]))
+    padded_clips = decode(stoker.Audio(clips=2, clip_duration=12, random=True), file)
+    assert np.array_equal(padded_clips[1], np.pad(ramp, [(0, 0), (0, 200)]))
 
 
 def test_many_channels_keep_their_order():
     samples = melody(0.2, channels=10)
     soundfile.write(file := io.BytesIO(), samples.T, 16000, "FLOAT", format="WAV")
-    alone = decode(stoker.Audio(8000), sound_file("wav", "pcm_f32le", samples=samples[9:]))
-    assert np.array_equal(decode(stoker.Audio(8000), file.getvalue())[9:], alone)
+    last_channel = decode(stoker.Audio(8000), sound_file("wav", "pcm_f32le", samples=samples[9:]))
+    assert np.array_equal(decode(stoker.Audio(8000), file.getvalue())[9:], last_channel)
 
 
 def test_random_clips_depend_only_on_the_seed():
@@ -157,8 +159,8 @@ def test_folders_tars_and_batches(tmp_path):
         (tmp_path / "sounds" / name).parent.mkdir(parents=True)
         (tmp_path / "sounds" / name).write_bytes(file)
     data = stoker.open(tmp_path / "sounds").with_format("torch")
-    assert [tuple(one.shape) for one in data[:]["audio"]] == [(2, 48000), (1, 16000)]
-    assert [len(one[0]) for one in data.decode(audio=stoker.Audio(8000, clips=1))["audio"]] == [
+    assert [tuple(audio.shape) for audio in data[:]["audio"]] == [(2, 48000), (1, 16000)]
+    assert [len(audio[0]) for audio in data.decode(audio=stoker.Audio(8000, clips=1))["audio"]] == [
         2,
         1,
     ]
@@ -212,7 +214,7 @@ def test_corrupted_files_decode_or_are_refused(kind, seed, clips):
 
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3"])
 @pytest.mark.parametrize("limit", [{"max_duration": 2}, {"max_bytes": 1000}])
-def test_limits(kind, limit):
+def test_a_track_that_exceeds_a_limit_is_refused(kind, limit):
     for clips in (None, 1):
         with pytest.raises(stoker.DataError, match=next(iter(limit))):
             decode(stoker.Audio(clips=clips, **limit), recording(kind))
@@ -222,7 +224,7 @@ def test_limits(kind, limit):
     "options",
     [{"sample_rate": 0}, {"clips": 1.5}, {"clips": 1, "clip_duration": -1}, {"random": True}],
 )
-def test_bad_options(options):
+def test_invalid_options_are_refused(options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         stoker.Audio(**options)
 

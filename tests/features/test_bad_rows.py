@@ -84,7 +84,7 @@ def test_try_each_reports_bad_rows_in_order_and_raises_other_errors():
         try_each(int, ["x", None], on_error)
 
 
-def test_ffmpeg_out_of_memory_is_damage_only_if_there_is_memory(monkeypatch):
+def test_an_ffmpeg_memory_error_means_damage_only_if_memory_is_available(monkeypatch):
     video = video_file(count=2)
     monkeypatch.setattr(av, "open", raising(av.error.MemoryError(12, "Cannot allocate memory")))
     with pytest.raises(stoker.DataError):
@@ -109,8 +109,8 @@ def test_corrupted_images_decode_or_are_skipped(format):
 
 @pytest.mark.parametrize("sampling", ["grey", "4:2:0"])
 def test_pillow_does_not_pad_a_truncated_jpeg_unless_told_to(sampling, monkeypatch):
-    whole, image = jpeg(64, 64, sampling), stoker.Image(decoder="pillow")
-    truncated = whole[:-400] + b"\xff\xd9"
+    complete, image = jpeg(64, 64, sampling), stoker.Image(decoder="pillow")
+    truncated = complete[:-400] + b"\xff\xd9"
     with pytest.raises(stoker.DataError, match="truncated"):
         decode(image, truncated)
     assert (decode(image, encode(np.full((9, 9, 3), 128, np.uint8))) == 128).all()

@@ -91,7 +91,7 @@ class Join:
         return b"".join(values).decode()
 
 
-def test_defaults_skipping_and_functions(decode):
+def test_default_raw_and_function_overrides(decode):
     assert decode() == expected_record(str)
     assert decode(for_every_text_field(Raw())) == expected_record(str.encode)
     assert decode(for_every_text_field(lambda value: value * 2)) == expected_record(
@@ -106,14 +106,14 @@ def test_a_decoder_is_set_up_with_its_feature(decode):
 
 
 def test_a_decoders_own_batch_and_ragged_methods_are_used(decode):
-    class Whole(Join):
+    class WithRagged(Join):
         def decode_ragged_example(self, lists):
             return repr(lists)
 
     joined = expected_record(str, "".join)
     assert decode(for_every_text_field(Join())) == joined
-    whole = {"ragged": "[[b'd', b'e'], [], [b'f']]", "deep": "[[], [[b'g'], []]]"}
-    assert decode(for_every_text_field(Whole())) == joined | whole
+    ragged_results = {"ragged": "[[b'd', b'e'], [], [b'f']]", "deep": "[[], [[b'g'], []]]"}
+    assert decode(for_every_text_field(WithRagged())) == joined | ragged_results
 
 
 def test_one_decoder_works_for_fields_with_different_features(decode):
@@ -140,7 +140,7 @@ def test_features_follow_views(tmp_path):
     assert data.select_columns("word").features == {"word": Text()}
 
 
-def test_other_parsed_forms():
+def test_parsed_records_may_use_flat_names_and_row_lengths():
     features = Features({"a": {"b": "uint64"}, "ragged": Sequence(Sequence(Value("int32")))})
     lists = {"ragged_flat_values": [7, 8, 9], "ragged_row_lengths_0": [2, 0, 1]}
     decoded = features.decode_example({"a/b": 2**64 - 1, "ragged": lists})
@@ -160,7 +160,7 @@ def test_other_parsed_forms():
         (Tensor("str", (1, None)), [b"a", b"b"], [["a", "b"]]),
     ],
 )
-def test_rare_tensors(feature, stored, wanted):
+def test_unusual_tensor_shapes_and_dtypes(feature, stored, wanted):
     assert comparable(
         Features({"x": feature}).decode_example(example({"x": stored}))["x"]
     ) == comparable(wanted)

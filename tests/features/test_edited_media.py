@@ -1,4 +1,4 @@
-"""Audio and video that were concatenated, cut, tagged or copied without re-encoding."""
+"""Audio and video that were concatenated, trimmed, tagged or copied without re-encoding."""
 
 import io
 from fractions import Fraction
@@ -34,10 +34,10 @@ def bare_mp3(*arguments):
 
 def decode_and_check_clips(file):
     """Checks that clips are slices of the whole track, and returns the track and its rate."""
-    whole = decode(stoker.Audio(return_info=True), file)
-    samples, rate = whole["audio"], int(whole["sample_rate"])
+    full_track = decode(stoker.Audio(return_info=True), file)
+    samples, rate = full_track["audio"], int(full_track["sample_rate"])
     clips = decode(stoker.Audio(clips=4, clip_duration=0.1, return_info=True), file)
-    assert clips["duration"] == whole["duration"]
+    assert clips["duration"] == full_track["duration"]
     for clip, start in zip(clips["audio"], np.rint(clips["starts"] * rate), strict=True):
         assert_array_equal(clip, samples[:, int(start) :][:, : clip.shape[1]])
     return samples, rate
@@ -45,11 +45,11 @@ def decode_and_check_clips(file):
 
 def remuxed(file, format, edit):
     """A stream copy of the packets that `edit` returns."""
-    with av.open(io.BytesIO(file)) as old, av.open(out := io.BytesIO(), "w", format) as new:
-        streams = [new.add_stream_from_template(stream) for stream in old.streams]
-        for packet in edit([packet for packet in old.demux() if packet.size]):
+    with av.open(io.BytesIO(file)) as source, av.open(out := io.BytesIO(), "w", format) as target:
+        streams = [target.add_stream_from_template(stream) for stream in source.streams]
+        for packet in edit([packet for packet in source.demux() if packet.size]):
             packet.stream = streams[packet.stream.index]
-            new.mux(packet)
+            target.mux(packet)
     return out.getvalue()
 
 
@@ -62,12 +62,12 @@ def shifted(packets, seconds):
 
 
 def assert_seeking_matches_a_full_decode(file):
-    whole, lazy = decode(stoker.Video(), file), decode(stoker.Video(lazy=True), file)
-    for number in range(len(whole) - 1, -1, -3):
-        assert_array_equal(lazy[number], whole[number])
-    first = (len(whole) - 1) // 2
-    assert_array_equal(decode(stoker.Video(2, clip="center"), file), whole[first : first + 2])
-    return whole
+    all_frames, lazy = decode(stoker.Video(), file), decode(stoker.Video(lazy=True), file)
+    for number in range(len(all_frames) - 1, -1, -3):
+        assert_array_equal(lazy[number], all_frames[number])
+    first = (len(all_frames) - 1) // 2
+    assert_array_equal(decode(stoker.Video(2, clip="center"), file), all_frames[first : first + 2])
+    return all_frames
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_joined_files_give_each_part_in_turn(kind, between):
 def test_tags_among_and_after_frames_change_no_sample(tag):
     for file in bare_mp3(), sound("mp3", "libmp3lame"):
         data = memoryview(file)
-        at = mp3.frame_offsets(data, mp3.skip_tags(data, 0))[11]
-        for tagged in file[:at] + tag + file[at:], file + tag:
+        offset = mp3.frame_offsets(data, mp3.skip_tags(data, 0))[11]
+        for tagged in file[:offset] + tag + file[offset:], file + tag:
             assert_array_equal(decode_and_check_clips(tagged)[0], reference_audio(file)[0])
 
 
@@ -103,12 +103,12 @@ def test_a_rate_or_channels_that_change_and_change_back(format, middle):
 
     parts = [part(), part(*middle), part()]
     samples, rate = decode_and_check_clips(b"".join(parts))
-    first, second = (decode(stoker.Audio(rate), one) for one in parts[:2])
+    first, second = (decode(stoker.Audio(rate), file) for file in parts[:2])
     assert (rate, len(samples)) == middle
     assert samples.shape[1] == 2 * first.shape[1] + second.shape[1]
     assert_allclose(samples[-1, : rate // 2], first[0, : rate // 2], atol=1e-4)
     error = samples[:, first.shape[1] :][:, rate // 4 : rate] - second[:, rate // 4 : rate]
-    assert np.abs(error).mean() < 0.02  # AAC's noise comes out differently.
+    assert np.abs(error).mean() < 0.02  # AAC's random noise differs between decodes.
 
 
 @pytest.mark.parametrize(
@@ -140,18 +140,18 @@ def test_a_stream_copy_with_open_gops(codec, early, format):
 
     original = video_file(codec=codec, options=OPEN_GOP if codec == "libx264" else None)
     file = remuxed(original, format, cut)
-    whole = assert_seeking_matches_a_full_decode(file)
-    assert_array_equal(whole, reference_frames(file)[0])
-    assert len(whole) >= 24
-    assert_array_equal(whole[-24:], reference_frames(original)[0][-24:])
+    all_frames = assert_seeking_matches_a_full_decode(file)
+    assert_array_equal(all_frames, reference_frames(file)[0])
+    assert len(all_frames) >= 24
+    assert_array_equal(all_frames[-24:], reference_frames(original)[0][-24:])
 
 
 def test_damage_in_a_stream_copy_with_open_gops_is_detected():
     def cut(packets):
-        keys = [number for number, packet in enumerate(packets) if packet.is_keyframe]
-        key = memoryview(packets[keys[2]])
-        key[len(key) // 3 :] = bytes(len(key) - len(key) // 3)
-        return packets[keys[1] :]
+        keyframes = [number for number, packet in enumerate(packets) if packet.is_keyframe]
+        keyframe = memoryview(packets[keyframes[2]])
+        keyframe[len(keyframe) // 3 :] = bytes(len(keyframe) - len(keyframe) // 3)
+        return packets[keyframes[1] :]
 
     with pytest.raises(stoker.DataError, match="damaged"):
         decode(stoker.Video(), remuxed(video_file(options=OPEN_GOP), "mp4", cut))
@@ -163,28 +163,28 @@ def test_damage_in_a_stream_copy_with_open_gops_is_detected():
 @pytest.mark.parametrize("codec", ["libvpx-vp9", "libx264", "libx265"])
 def test_frames_that_change_size_get_the_size_of_the_first(codec, sizes):
     # A transport stream repeats the parameter sets. The header states the last part's size.
-    inner = "webm" if codec == "libvpx-vp9" else "mpegts"
-    parts = [video_file(inner, codec, 6, size=size) for size in sizes]
+    part_format = "webm" if codec == "libvpx-vp9" else "mpegts"
+    parts = [video_file(part_format, codec, 6, size=size) for size in sizes]
     inputs = [av.open(io.BytesIO(part)) for part in parts]
-    with av.open(out := io.BytesIO(), "w", "matroska") as new:
-        stream = new.add_stream_from_template(inputs[-1].streams[0])
-        for number, old in enumerate(inputs):
-            for packet in shifted([packet for packet in old.demux() if packet.size], number):
+    with av.open(out := io.BytesIO(), "w", "matroska") as target:
+        stream = target.add_stream_from_template(inputs[-1].streams[0])
+        for number, source in enumerate(inputs):
+            for packet in shifted([packet for packet in source.demux() if packet.size], number):
                 packet.stream = stream
-                new.mux(packet)
-    whole = assert_seeking_matches_a_full_decode(out.getvalue())
-    assert whole.shape == (18, *sizes[0], 3)
+                target.mux(packet)
+    all_frames = assert_seeking_matches_a_full_decode(out.getvalue())
+    assert all_frames.shape == (18, *sizes[0], 3)
     expected = np.concatenate([decode(stoker.Video(size=sizes[0]), part) for part in parts])
-    assert np.abs(whole.astype(int) - expected).mean() < 3
+    assert np.abs(all_frames.astype(int) - expected).mean() < 3
 
 
 @pytest.mark.parametrize(("format", "codec"), [("matroska", "pcm_f32le"), ("mp4", "aac")])
 def test_audio_stays_in_sync_after_a_gap(format, codec):
     out = io.BytesIO()
-    with av.open(io.BytesIO(video_file(count=75))) as old, av.open(out, "w", format) as new:
+    with av.open(io.BytesIO(video_file(count=75))) as source, av.open(out, "w", format) as target:
         video, track = (
-            new.add_stream_from_template(old.streams[0]),
-            new.add_stream(codec, 16000, layout="mono"),
+            target.add_stream_from_template(source.streams[0]),
+            target.add_stream(codec, 16000, layout="mono"),
         )
         packets = []
         for number, samples in enumerate(np.split(melody(2.048, channels=1), 32, axis=1)):
@@ -192,28 +192,28 @@ def test_audio_stays_in_sync_after_a_gap(format, codec):
             frame.sample_rate, frame.time_base, frame.pts = 16000, Fraction(1, 16000), 1024 * number
             packets += track.encode(frame)
         packets += track.encode(None)
-        new.mux(packets[:16] + shifted(packets[16:], 0.5))
-        for packet in (packet for packet in old.demux() if packet.size):
+        target.mux(packets[:16] + shifted(packets[16:], 0.5))
+        for packet in (packet for packet in source.demux() if packet.size):
             packet.stream = video
-            new.mux(packet)
+            target.mux(packet)
     samples = reference_audio(file := out.getvalue())[0]
-    whole = decode(stoker.Video(2, audio=True), file)["audio"]
-    assert_array_equal(whole[:, :8000], samples[:, :8000])
-    assert not whole[:, 17000:23000].any()
-    assert_array_equal(whole[:, 32000:40000], samples[:, 24000:32000])
-    assert_array_equal(decode(stoker.Video(lazy=True), file).audio(2, 2.5), whole[:, 32000:40000])
+    synced = decode(stoker.Video(2, audio=True), file)["audio"]
+    assert_array_equal(synced[:, :8000], samples[:, :8000])
+    assert not synced[:, 17000:23000].any()
+    assert_array_equal(synced[:, 32000:40000], samples[:, 24000:32000])
+    assert_array_equal(decode(stoker.Video(lazy=True), file).audio(2, 2.5), synced[:, 32000:40000])
     assert_array_equal(decode(stoker.Audio(), file), samples)
 
 
-def test_streams_by_their_index():
+def test_a_stream_is_selected_by_its_index():
     files = [video_file(count=3), sound("mp4", "aac"), video_file(count=2, size=(32, 32))]
     inputs = [av.open(io.BytesIO(file)) for file in [*files, sound("mp4", "aac", 8000, 2, 4)]]
-    with av.open(out := io.BytesIO(), "w", "mp4") as new:
-        streams = [new.add_stream_from_template(old.streams[0]) for old in inputs]
-        for old, stream in zip(inputs, streams, strict=True):
-            for packet in (packet for packet in old.demux() if packet.size):
+    with av.open(out := io.BytesIO(), "w", "mp4") as target:
+        streams = [target.add_stream_from_template(source.streams[0]) for source in inputs]
+        for source, stream in zip(inputs, streams, strict=True):
+            for packet in (packet for packet in source.demux() if packet.size):
                 packet.stream = stream
-                new.mux(packet)
+                target.mux(packet)
     file = out.getvalue()
     for index in 0, 2:
         assert_array_equal(
@@ -233,5 +233,9 @@ def test_channels_are_mixed_as_ffmpeg_mixes_them(stored, channels, layout):
     file = sound("wav", "pcm_f32le", channels=stored)
     with av.open(io.BytesIO(file)) as container:
         mixer = av.AudioResampler("fltp", layout)
-        mixed = [one.to_ndarray() for f in container.decode(audio=0) for one in mixer.resample(f)]
+        mixed = [
+            part.to_ndarray()
+            for frame in container.decode(audio=0)
+            for part in mixer.resample(frame)
+        ]
     assert_allclose(decode(stoker.Audio(channels=channels), file), np.hstack(mixed), atol=1e-6)

@@ -1,4 +1,4 @@
-"""The native FLAC decoder against FFmpeg's, over each way in which a frame can be coded."""
+"""Compares the native FLAC decoder with FFmpeg's, for each way in which a frame can be coded."""
 
 import io
 
@@ -43,10 +43,10 @@ def test_silence_noise_spikes_and_unused_low_bits(subtype):
 
 def test_a_flipped_bit_or_missing_bytes_are_detected():
     file = sound_file("flac", "flac", samples=melody(1), options={"frame_size": "256"})
-    for at in np.random.default_rng(0).integers(len(file) // 2, len(file), 40).tolist():
+    for offset in np.random.default_rng(0).integers(len(file) // 2, len(file), 40).tolist():
         for damaged in (
-            file[:at] + bytes([file[at] ^ 4]) + file[at + 1 :],
-            file[: at - 999] + file[at:],
+            file[:offset] + bytes([file[offset] ^ 4]) + file[offset + 1 :],
+            file[: offset - 999] + file[offset:],
         ):
             with pytest.raises(stoker.DataError, match=r"damaged|cut short"):
                 decode(stoker.Audio(), damaged)

@@ -52,7 +52,7 @@ def decode_labels(values, *features):
 
 def test_lists_nulls_newlines_and_digit_strings():
     label = ClassLabel(NAMES)
-    assert [one.tolist() for one in decode_labels([["cat", "dog"], []], label)] == [[1, 0], []]
+    assert [row.tolist() for row in decode_labels([["cat", "dog"], []], label)] == [[1, 0], []]
     assert decode_labels(["cat", None], label) == [1, None]
     assert decode_labels([b"cat\r\n", b"2\n", b"-1"], label).tolist() == [1, 2, -1]
     assert decode_labels(["1", "2"], ClassLabel(["2", "1"])).tolist() == [1, 0]
@@ -82,15 +82,20 @@ def test_text_needs_names_and_names_must_be_ordered():
 
 
 def test_an_override_renumbers_or_renames_classes():
-    stored, first = [0, 1, 2, -1], ClassLabel(NAMES)
-    wider = ClassLabel(["ant", *NAMES[::-1]])
-    assert decode_labels(stored, first, wider).tolist() == [3, 2, 1, -1]
-    assert decode_labels(stored, first, wider, ClassLabel([*NAMES, "ant"])).tolist() == stored
-    assert decode_labels(stored, first, wider, ClassLabel([*"wxyz"])).tolist() == [3, 2, 1, -1]
-    assert decode_labels([0, None], first, wider, Value(fill=-1)).tolist() == [3, -1]
-    assert decode_labels(stored, first, ClassLabel([*"xyz"])).tolist() == stored
+    stored, original = [0, 1, 2, -1], ClassLabel(NAMES)
+    extended = ClassLabel(["ant", *NAMES[::-1]])
+    assert decode_labels(stored, original, extended).tolist() == [3, 2, 1, -1]
+    assert decode_labels(stored, original, extended, ClassLabel([*NAMES, "ant"])).tolist() == stored
+    assert decode_labels(stored, original, extended, ClassLabel([*"wxyz"])).tolist() == [
+        3,
+        2,
+        1,
+        -1,
+    ]
+    assert decode_labels([0, None], original, extended, Value(fill=-1)).tolist() == [3, -1]
+    assert decode_labels(stored, original, ClassLabel([*"xyz"])).tolist() == stored
     mapped = stoker.open({"y": stored}).map(lambda row: {"y": float(row["y"])})
-    assert mapped.decode(y=first).decode(y=wider)["y"].tolist() == [3, 2, 1, -1]
+    assert mapped.decode(y=original).decode(y=extended)["y"].tolist() == [3, 2, 1, -1]
     with pytest.raises(OptionError, match="appears twice"):
         decode_labels(stored, ClassLabel([*"aab"]), ClassLabel([*"baa"]))
 
@@ -98,12 +103,12 @@ def test_an_override_renumbers_or_renames_classes():
 def test_no_python_runs_for_each_sample():
     def calls(count):
         data = stoker.open({"y": ["cat", "dog\n"] * count}).decode(y=ClassLabel(NAMES))
-        seen = []
-        sys.setprofile(lambda *event: seen.append(event[1]))
+        events = []
+        sys.setprofile(lambda *event: events.append(event[1]))
         try:
             assert np.sum(data[:]["y"]) == count
         finally:
             sys.setprofile(None)
-        return len(seen)
+        return len(events)
 
     assert calls(2000) < calls(2) + 100

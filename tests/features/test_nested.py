@@ -94,7 +94,7 @@ def test_dicts_as_records_or_as_columns():
         data.decode(x={"m": Value()})
 
 
-def test_layouts_of_what_a_function_returns():
+def test_a_layout_applies_to_lists_from_a_map_function():
     data = stoker.open({"n": [2, 0, 1]}).map(lambda row: {"x": list(range(row["n"]))})
     padded = data.decode(x=Sequence(layout="padded", pad=9))["x"]
     assert comparable(padded["values"]) == ("int64", (3, 2), [[0, 1], [9, 9], [0, 9]])

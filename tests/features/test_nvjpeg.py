@@ -1,4 +1,4 @@
-"""The GPU decoder against the CPU one. Without a GPU, nvImageCodec's CPU backend runs its code."""
+"""Compares the GPU decoder with the CPU one. Without a GPU, it uses nvImageCodec's CPU backend."""
 
 import io
 import sys
@@ -43,7 +43,7 @@ def mixed(tmp_path_factory):
     files = []
     for number in range(24):
         exif = PIL.Image.Exif()
-        exif[274] = number % 8 + 1
+        exif[274] = number % 8 + 1  # The orientation tag.
         size = 67 + 29 * number, 151 - 4 * number
         files.append(picture(number, size, quality=95, subsampling=number % 3, exif=exif))
     files.append(reencode(files[0], "L"))

@@ -43,8 +43,8 @@ def test_hugging_face_columns(tmp_path):
     data = stoker.open(tmp_path / "x.parquet")
     assert np.array_equal(data[0]["audio"], reference_audio(sound, 8000)[0])
     assert np.array_equal(data[0]["video"], reference_frames(video)[0])
-    small = data.decode(video=stoker.Video(2, 8, return_timestamps=True))["video"]
-    assert small[0]["timestamps"].tolist() == [0, 0.16] and small[1] is None
+    resized = data.decode(video=stoker.Video(2, 8, return_timestamps=True))["video"]
+    assert resized[0]["timestamps"].tolist() == [0, 0.16] and resized[1] is None
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])

@@ -92,7 +92,7 @@ def test_a_null_inside_a_tensor_is_a_bad_sample():
     assert python(data.decode(x=stoker.Sequence())[1]["x"]) == [3, None]
 
 
-def test_an_unknown_dtype():
+def test_an_unknown_dtype_is_refused():
     with pytest.raises(ValueError, match="not a NumPy dtype"):
         Value("double precision")
 
@@ -135,7 +135,7 @@ def test_a_cast_keeps_integers_exact_and_never_overflows(values, dtype):
         data[:]
 
 
-def test_a_fill_that_overflows():
+def test_a_fill_that_overflows_is_refused():
     with pytest.raises(OptionError, match="does not fit float16"):
         Value("float16", fill=1e6)
 
@@ -146,12 +146,12 @@ def test_bfloat16_in_npy_and_npz_files():
         return stoker.open({"x": [buffer.getvalue()]})
 
     array = np.array([[1.5, -2e30]], ml_dtypes.bfloat16)
-    single = saved(np.save, array).decode(x=Serialized("npy"))
-    for found in (
-        single[0]["x"],
+    npy_data = saved(np.save, array).decode(x=Serialized("npy"))
+    for decoded in (
+        npy_data[0]["x"],
         saved(np.savez, array).decode(x=Serialized("npz"))[0]["x"]["arr_0"],
     ):
-        assert (found.dtype, found.tolist()) == (array.dtype, array.tolist())
+        assert (decoded.dtype, decoded.tolist()) == (array.dtype, array.tolist())
     assert saved(np.save, array.view("V2")).decode(x=Serialized("npy"))[0]["x"].dtype == "V2"
     with pytest.raises(stoker.DataError, match="float8 type that the file does not name"):
         saved(np.save, array.astype(ml_dtypes.float8_e4m3fn)).decode(x=Serialized("npy"))[0]

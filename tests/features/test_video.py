@@ -61,7 +61,7 @@ def assert_frames_are_slices(file, frames, times):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_frame_k_is_the_kth_of_a_plain_decode(kind):
+def test_frame_k_is_the_kth_of_a_sequential_decode(kind):
     file, frames, times = recording(kind)
     assert len(frames) == 50 and np.array_equal(decode(stoker.Video(), file), frames)
     assert_frames_are_slices(file, frames, times)
@@ -83,9 +83,9 @@ def test_real_files_against_the_ffmpeg_program(shared):
     for path in (path for path in shared.glob("video/*/*") if path.suffix != ".json"):
         stream = "0:3" if path.name == "nasa_13013.mp4" else "0:v:0"
         options = f"-map {stream} -vsync passthrough -f rawvideo -pix_fmt rgb24 -".split()
-        done = subprocess.run(["ffmpeg", "-i", path, *options], capture_output=True, check=True)
+        process = subprocess.run(["ffmpeg", "-i", path, *options], capture_output=True, check=True)
         ours = stoker.open(path)[0]["video"]
-        theirs = np.frombuffer(done.stdout, np.uint8).reshape(ours.shape)
+        theirs = np.frombuffer(process.stdout, np.uint8).reshape(ours.shape)
         # FFmpeg releases differ in how they reduce bit depth.
         if path.name in ("h264_10bits.mp4", "testsrc2_hdr.mp4"):
             assert np.abs(ours.astype(np.int16) - theirs).mean(axis=(1, 2, 3)).max() < 4, path
@@ -104,8 +104,8 @@ def test_a_flash_and_its_click_are_in_sync(shared):
     for frames, sound in zip(clips["video"], np.abs(clips["audio"][:, 0]), strict=True):
         white = (frames > 250).all(axis=(1, 2, 3))
         flash = (np.flatnonzero(white[4:] & ~white[3:-1])[0] + 4) / 30
-        near = round((flash - 0.1) * 48000)
-        click = (near + np.argmax(sound[near:] > 0.3 * sound.max())) / 48000
+        search_start = round((flash - 0.1) * 48000)
+        click = (search_start + np.argmax(sound[search_start:] > 0.3 * sound.max())) / 48000
         assert abs(click - flash) < 1 / 30
 
 
@@ -136,9 +136,9 @@ def test_frame_rates_and_clips():
 
     def numbers(**options):
         value = decode(stoker.Video(return_timestamps=True, **options), file)
-        found = np.searchsorted(times, value["timestamps"] - 1e-6)
-        assert np.array_equal(value["video"], frames[found])
-        return found.tolist()
+        frame_numbers = np.searchsorted(times, value["timestamps"] - 1e-6)
+        assert np.array_equal(value["video"], frames[frame_numbers])
+        return frame_numbers.tolist()
 
     assert numbers(fps=30000 / 1001) == [*range(50)]
     assert numbers(fps=1.2) == [0, 24, 49]
@@ -152,10 +152,10 @@ def test_frame_rates_and_clips():
 def test_random_clips_crops_and_flips_depend_only_on_the_seed():
     video = stoker.Video(4, 16, clip="random", crop="random", flip=0.5, return_timestamps=True)
     data = dataset(video, *[video_file(count=6)] * 30)
-    (first,), (other,) = (list(stoker.Loader(data, 30, seed=seed)) for seed in (0, 1))
-    small = [batch["x"]["video"] for batch in stoker.Loader(data, 7, threads=3)]
-    assert np.array_equal(np.concatenate(small), first["x"]["video"])
-    assert not np.array_equal(other["x"]["video"], first["x"]["video"])
+    (first,), (other_seed,) = (list(stoker.Loader(data, 30, seed=seed)) for seed in (0, 1))
+    small_batches = [batch["x"]["video"] for batch in stoker.Loader(data, 7, threads=3)]
+    assert np.array_equal(np.concatenate(small_batches), first["x"]["video"])
+    assert not np.array_equal(other_seed["x"]["video"], first["x"]["video"])
     assert set(first["x"]["timestamps"][:, 0]) == {0, 0.04, 0.08}
 
 
@@ -193,8 +193,8 @@ def test_size_and_crop_match_image(stored, options):
     expected = np.array([as_image(frame, **options) for frame in reference_frames(file)[0]])
     error = np.abs(ours.astype(int) - expected)
     assert error.mean() < 2.5 if "size" in options else error.max() == 0
-    torch = next(iter(stoker.Loader(data.with_format("torch"), 1)))["x"][0]
-    assert np.array_equal(torch.permute(0, 2, 3, 1), ours)
+    tensor = next(iter(stoker.Loader(data.with_format("torch"), 1)))["x"][0]
+    assert np.array_equal(tensor.permute(0, 2, 3, 1), ours)
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -211,8 +211,8 @@ def test_audio_is_aligned_with_the_frames():
     sound = melody(1)
     file = video_file("matroska", sound=sound, sound_start=0.4, sound_codec="pcm_f32le")
     timeline = np.pad(sound, [(0, 0), (6400, 9600)])
-    whole = decode(stoker.Video(2, audio=True), file)
-    assert whole["sample_rate"] == 16000 and np.array_equal(whole["audio"], timeline)
+    value = decode(stoker.Video(2, audio=True), file)
+    assert value["sample_rate"] == 16000 and np.array_equal(value["audio"], timeline)
     data = dataset(stoker.Video(5, 8, True, clip="random", fps=10), *[file] * 8, video_file())
     (batch,) = stoker.Loader(data, 9)
     assert batch["x"]["audio"][8] is None and batch["x"]["video"].shape == (9, 5, 8, 8, 3)
@@ -233,8 +233,8 @@ def test_lazy_videos():
     assert np.array_equal(lazy.audio(1, 1.5), samples[:, 16000:24000])
     with pytest.raises(IndexError):
         lazy.at(2.5)
-    small = dataset(stoker.Video(size=8, lazy=True), file).with_format("torch")[:]["x"][0]
-    assert tuple(small[:2].shape) == (2, 3, 8, 8) and small.size == (64, 96)
+    resized = dataset(stoker.Video(size=8, lazy=True), file).with_format("torch")[:]["x"][0]
+    assert tuple(resized[:2].shape) == (2, 3, 8, 8) and resized.size == (64, 96)
 
 
 def test_folders_and_tars(tmp_path):
@@ -252,29 +252,31 @@ def test_folders_and_tars(tmp_path):
 
 def with_faststart(file, path):
     with (
-        av.open(io.BytesIO(file)) as old,
-        av.open(path, "w", options={"movflags": "faststart"}) as new,
+        av.open(io.BytesIO(file)) as source,
+        av.open(path, "w", options={"movflags": "faststart"}) as target,
     ):
-        stream = new.add_stream_from_template(old.streams[0])
-        for packet in (packet for packet in old.demux() if packet.size):
+        stream = target.add_stream_from_template(source.streams[0])
+        for packet in (packet for packet in source.demux() if packet.size):
             packet.stream = stream
-            new.mux(packet)
+            target.mux(packet)
     return path.read_bytes()
 
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_damaged_files_are_bad_samples_and_ranks_keep_equal_steps(tmp_path, lazy):
     good = recording()[0]
-    bad = {
+    damaged_by_message = {
         "empty": b"",
         "damaged": good[: good.index(b"moov") - 4],
         "cut short": with_faststart(good, tmp_path / "a.mp4")[:-300],
         "it is cut": recording("vp9")[0][:-900],
     }
-    members = {f"{n}.mp4": file for n, file in enumerate([good, *bad.values(), good, good])}
+    members = {
+        f"{n}.mp4": file for n, file in enumerate([good, *damaged_by_message.values(), good, good])
+    }
     data = stoker.open(write_tar(tmp_path / "x.tar", members))
     data = data.decode(mp4=stoker.Video(lazy=True) if lazy else stoker.Video(2, 8))
-    for row, message in enumerate(bad, 1):
+    for row, message in enumerate(damaged_by_message, 1):
         with pytest.raises(stoker.DataError, match=f"x.tar, key '{row}', field 'mp4'.*{message}"):
             data[row]
     epochs = [list(loader) for loader in ranks(data, 2, 2, on_error="skip")]
@@ -306,10 +308,15 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["h264", "mpeg4-avi"])
-def test_limits(kind):
-    exact = {"max_pixels": 64 * 96, "max_duration": 2.05, "max_bytes": 50 * 64 * 96 * 3}
-    assert comparable(decode(stoker.Video(**exact), recording(kind)[0]).shape) == [50, 64, 96, 3]
-    for option, value in exact.items():
+def test_a_video_that_exceeds_a_limit_is_refused(kind):
+    tight_limits = {"max_pixels": 64 * 96, "max_duration": 2.05, "max_bytes": 50 * 64 * 96 * 3}
+    assert comparable(decode(stoker.Video(**tight_limits), recording(kind)[0]).shape) == [
+        50,
+        64,
+        96,
+        3,
+    ]
+    for option, value in tight_limits.items():
         with pytest.raises(stoker.DataError, match=option):
             decode(stoker.Video(**{option: value - 1}), recording(kind)[0])
 
@@ -318,7 +325,7 @@ def test_limits(kind):
     "options",
     [{"frames": 0}, {"fps": 0}, {"clip": "random"}, {"audio": 1}, {"frames": 2, "lazy": True}],
 )
-def test_bad_options(options):
+def test_invalid_options_are_refused(options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         stoker.Video(**options)
 

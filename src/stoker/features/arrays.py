@@ -16,7 +16,7 @@ from stoker.features.values import Value
 
 @dataclass(frozen=True)
 class Array(Feature):
-    """Reshapes each row's items: numbers into a NumPy array, and others into nested lists.
+    """Reshapes each row's items. Numbers become a NumPy array, and other items nested lists.
 
     If `shape` is None, each stored row is a dict of its flat "data" and its own "shape".
     """
@@ -54,12 +54,13 @@ class Array(Feature):
             arrays.append(np.asarray(array, order="C") if is_numeric else array.tolist())
         return arrays
 
-    def _fits_shape(self, count: int, shape: Any) -> bool:
+    def _fits_shape(self, item_count: int, shape: Any) -> bool:
         if not isinstance(shape, np.ndarray | tuple):
             return False
         sizes = [*map(int, shape)]
+        # NumPy 1 allows at most 32 dimensions.
         valid_rank = len(self.permutation) in (0, len(sizes)) and len(sizes) <= 32
-        return valid_rank and min(sizes, default=0) >= 0 and math.prod(sizes) == count
+        return valid_rank and min(sizes, default=0) >= 0 and math.prod(sizes) == item_count
 
     def override(self, new: Any) -> Feature:
         if isinstance(new, Value) and not new.shape:

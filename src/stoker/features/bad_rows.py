@@ -1,4 +1,4 @@
-"""Runs a function on each row, and tells errors in the data from errors that must be raised."""
+"""Runs a function on each row, and distinguishes bad data from errors that must be raised."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def try_each(
     runtime: Runtime = INLINE,
     grain: int = 1,
 ) -> tuple[list[Any], dict[int, Report]]:
-    """Calls `function` on each value, and carries on past bad rows.
+    """Calls `function` on each value, and continues after a bad row.
 
     Args:
         function: Computes one row's result.

@@ -34,7 +34,8 @@ class Context:
     Attributes:
         reject: `reject(index, reason)` reports a value as bad, and the loader's `on_error` then
             decides what happens to its row. Give the cause and, if there is one, the remedy; Stoker
-            adds the file, record and field. Put any placeholder in the decoded column.
+            adds the file, record and field. The decoded column still needs a value at that index,
+            and any placeholder will do.
         keys: `keys()` returns a random uint64 for each value. This is the only source of randomness
             that a feature may use, since it makes results reproducible.
         channels_first: Whether the dataset's format expects images with channels first.
@@ -130,14 +131,17 @@ class Context:
         return self._each(column, decode, is_data_error)
 
     def _each(
-        self, column: Column, decode: Callable[[Any], Any], is_bad: Callable[[Exception], bool]
+        self,
+        column: Column,
+        decode: Callable[[Any], Any],
+        rejects_value: Callable[[Exception], bool],
     ) -> list[Any]:
-        def reason(index: int, error: Exception) -> str | None:
-            return (str(error) or type(error).__name__) if is_bad(error) else None
+        def reason_for(index: int, error: Exception) -> str | None:
+            return (str(error) or type(error).__name__) if rejects_value(error) else None
 
-        decoded, reasons = try_each(decode, columns.split(column), reason)
-        for index, message in reasons.items():
-            self.reject(index, message)
+        decoded, reasons = try_each(decode, columns.split(column), reason_for)
+        for index, reason in reasons.items():
+            self.reject(index, reason)
         return decoded
 
 
@@ -169,8 +173,8 @@ class Feature:
     def is_random(self) -> bool:
         """Whether `decode` uses `context.keys()`. Override it in a feature that does.
 
-        Stoker then raises an error where every epoch would get the same random values, as in
-        `Dataset.pack`. Nested features are checked separately.
+        If it is true, Stoker refuses uses in which every epoch would get the same random values,
+        such as `Dataset.pack`. Nested features are checked separately.
 
         Example:
             >>> stoker.Image(size=224).is_random, stoker.Image(size=224, flip=0.5).is_random
@@ -248,7 +252,7 @@ class Feature:
         """Decodes one value in the form in which a `tf.train.Example` stores it.
 
         Args:
-            serialized: The stored value. A `Struct` also takes the bytes of a whole record.
+            serialized: The stored value. A `Struct` also takes the bytes of a complete record.
             decoders: Overrides, as for `Features.decode_example`.
 
         Returns:
@@ -306,8 +310,8 @@ def decode(feature: Feature, column: Column, context: Context) -> Column:
     """Decodes a column that may contain nulls."""
     if not isinstance(column, Nullable):
         return feature.decode(column, context)
-    present = context.subset(np.flatnonzero(column.valid))
-    return Nullable(feature.decode(column.values, present), column.valid)
+    valid_context = context.subset(np.flatnonzero(column.valid))
+    return Nullable(feature.decode(column.values, valid_context), column.valid)
 
 
 def to_batch(feature: Feature, column: Column) -> Any:

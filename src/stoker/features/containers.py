@@ -62,7 +62,7 @@ def ffmpeg_errors() -> Iterator[None]:
             raise
         if isinstance(error, MemoryError):
             # FFmpeg refuses any allocation over 2 GiB, so an absurd count in a damaged header also
-            # looks like lack of memory. If memory really is short, this test raises MemoryError.
+            # looks like lack of memory. If memory really is short, this call raises MemoryError.
             np.empty(_FFMPEG_MAX_ALLOCATION, np.uint8)
         raise DataError(
             f"it is damaged or of an unsupported kind (FFmpeg: {error.strerror}). "
@@ -96,18 +96,18 @@ def open_container(data: memoryview, probe: bool = True) -> Any:
         raise DataError("the file is empty. Copy it again, or leave it out")
     if is_truncated(data):
         raise truncated_error()
-    options = {"format_whitelist": _ALLOWED_FORMATS, "protocol_whitelist": "none"}
+    container_options = {"format_whitelist": _ALLOWED_FORMATS, "protocol_whitelist": "none"}
     if not probe and (bytes(data[:4]) == EBML_MAGIC or bytes(data[4:8]) == b"ftyp"):
-        options["codec_whitelist"] = "none"
+        container_options["codec_whitelist"] = "none"
     av = pyav()
-    # PyAV 18 refuses tags that are not UTF-8 unless told otherwise. Later ones accept them.
-    tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+    # By default, PyAV 18 refuses tags that are not UTF-8. Later versions accept them.
+    tag_options = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     return av.open(
         MemoryFile(data),
         "r",
         options={"max_pixels": str(_MAX_PROBE_PIXELS)},
-        container_options=options,
-        **tags,
+        container_options=container_options,
+        **tag_options,
     )
 
 
@@ -123,7 +123,8 @@ def close_with(owner: object, container: Any) -> None:
 def select_stream(container: Any, kind: str, index: int | None) -> Any:
     """Returns the "audio" or "video" stream to decode, and tells FFmpeg to skip the others.
 
-    If `index` is None, this is the stream that a player would choose, or None if there is none.
+    If `index` is None, this is the stream that a player would choose. The result is None if the
+    file has no such stream. Cover art does not count as video.
     """
     av, streams = pyav(), container.streams
     if index is not None and (index >= len(streams) or streams[index].type != kind):
@@ -139,8 +140,8 @@ def select_stream(container: Any, kind: str, index: int | None) -> Any:
             stream.discard = av.stream.Discard.all
     chosen.codec_context.thread_count = 1  # The loader decodes several files in parallel.
     if is_mp4(container) and len(entries := chosen.index_entries):
-        last = entries[len(entries) - 1]
-        if last.pos + last.size > container.size:
+        last_entry = entries[len(entries) - 1]
+        if last_entry.pos + last_entry.size > container.size:
             raise truncated_error()
     return chosen
 

@@ -1,4 +1,4 @@
-"""`stoker.Decoder`: overrides that are objects with the methods of TFDS's decoders."""
+"""`stoker.Decoder`: overrides a field with an object that has the methods of a TFDS decoder."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ class Decoder:
     """The base class of overrides in the style of TFDS's decoders.
 
     Unlike a plain function, a decoder knows the feature that it replaces and can decode a whole
-    sequence at once. Subclassing is optional: any object with a `decode_example` method works, and
-    the other methods default to those of this class.
+    sequence in one call. Subclassing is optional: any object with a `decode_example` method works,
+    and the other methods default to those of this class.
 
     Attributes:
         feature: The feature that the decoder replaces. `setup` sets it.
@@ -125,9 +125,9 @@ class Custom(Feature):
         """Sets up `decoder` for `inner`, the feature inside all the sequences of `stored`."""
         if isinstance(decoder, type):
             raise OptionError(f"Pass a decoder, not its class: {decoder.__name__}().")
-        state = getattr(decoder, "__dict__", {})
-        set_up_with = [value for value in state.values() if isinstance(value, Feature)]
-        if (set_up_with and inner not in set_up_with) or state.get("_rank", rank) != rank:
+        attributes = getattr(decoder, "__dict__", {})
+        held_features = [value for value in attributes.values() if isinstance(value, Feature)]
+        if (held_features and inner not in held_features) or attributes.get("_rank", rank) != rank:
             decoder = copy.copy(decoder)  # It is already set up for a different field.
         if isinstance(decoder, Decoder):
             decoder._rank = rank
@@ -136,15 +136,18 @@ class Custom(Feature):
         return cls(decoder, stored, rank)
 
     def decode(self, column: Column, context: Context) -> Column:
-        ragged = getattr(self.decoder, "decode_ragged_example", None) if self.rank > 1 else None
-        method = ragged or partial(_decode_nested, self.decoder, rank=self.rank)
-        return context.each(self.stored.override(Raw()).rows(column), method)
+        decode_ragged = (
+            getattr(self.decoder, "decode_ragged_example", None) if self.rank > 1 else None
+        )
+        decode_row = decode_ragged or partial(_decode_nested, self.decoder, rank=self.rank)
+        return context.each(self.stored.override(Raw()).rows(column), decode_row)
 
     def override(self, new: Any) -> Feature:
         return self.stored.override(new)
 
 
 def _decode_nested(decoder: Any, value: Any, rank: int) -> Any:
+    """Applies a decoder to a value that has `rank` levels of nested lists."""
     if rank == 0:
         return decoder.decode_example(value)
     if rank == 1 and hasattr(decoder, "decode_batch_example"):

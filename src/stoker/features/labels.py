@@ -28,11 +28,11 @@ class ClassLabel(Feature):
     A field of text is looked up in `names` and becomes int64. An unknown name, or a number of
     `num_classes` or more, is a bad sample. The number -1 means that a row has no label.
 
-    When it overrides another `ClassLabel`, it renumbers the classes by name if it includes all
-    their names. Otherwise it renames them and keeps their numbers.
+    When it overrides another `ClassLabel`, the classes are renumbered by name, provided that
+    `names` includes all the old names. Otherwise the classes keep their numbers and are renamed.
 
     Args:
-        names: The class names in order, so that `names[number]` is a number's class.
+        names: The class names in order, so that `names[number]` is the name of that class.
         num_classes: The number of classes. The default is `len(names)`.
 
     Raises:
@@ -48,7 +48,7 @@ class ClassLabel(Feature):
 
     names: tuple[str, ...] = ()
     num_classes: int | None = None
-    # The new number of each stored number, or empty if they are equal. Only `override` sets it.
+    # Maps each stored number to its new number. It is empty unless `override` renumbered them.
     new_numbers = cast(tuple[int, ...], ())
 
     def __post_init__(self) -> None:
@@ -73,13 +73,13 @@ class ClassLabel(Feature):
             column = _as_integers(column)
         if not isinstance(column, np.ndarray) or column.dtype.kind not in "iu" or not column.size:
             return column
-        count = len(self.new_numbers) or self.num_classes
-        if count and column.max() >= count:
-            for index, *position in np.argwhere(column >= count).tolist():
+        class_count = len(self.new_numbers) or self.num_classes
+        if class_count and column.max() >= class_count:
+            for index, *position in np.argwhere(column >= class_count).tolist():
                 context.reject(
                     index,
-                    f"{column[index, *position]} is not a class number, since the {count} classes "
-                    "are numbered from 0. If it is a name, read the column as text",
+                    f"{column[index, *position]} is not a class number, since the {class_count} "
+                    "classes are numbered from 0. If it is a name, read the column as text",
                 )
         if self.new_numbers:
             return np.where(column < 0, column, self._renumbering.take(column, mode="clip"))
@@ -91,13 +91,16 @@ class ClassLabel(Feature):
 
     @cached_property
     def _number_by_name(self) -> dict[str | None, int]:
-        """Maps text to class numbers. Digits are a stored number, unless any name is digits."""
+        """Maps text to class numbers.
+
+        Text of digits is read as a stored class number, unless some class has digits as its name.
+        """
         names = [*map(str, self.names)]
         numbers: dict[str | None, int] = dict(zip(names, range(len(names)), strict=True))
         numbers.setdefault("-1", -1)
-        stored = self.new_numbers or range(self.num_classes or 0)
-        if not any(names[number].isdecimal() for number in stored if number < len(names)):
-            numbers.update((str(old), new) for old, new in enumerate(stored))
+        new_numbers = self.new_numbers or range(self.num_classes or 0)
+        if not any(names[number].isdecimal() for number in new_numbers if number < len(names)):
+            numbers.update((str(old), new) for old, new in enumerate(new_numbers))
         return numbers | {name: _DUPLICATE for name, count in Counter(names).items() if count > 1}
 
     def _from_text(self, column: Blobs, context: Context) -> Ints:
@@ -108,10 +111,11 @@ class ClassLabel(Feature):
         if not len(texts) or numbers.min() > _UNKNOWN:
             return numbers
         # Retry without whitespace, since a label in a file of its own often ends with a newline.
-        missed = np.flatnonzero(numbers == _UNKNOWN)
-        retried: Any = np.array(texts, object)[missed]
-        retried[retried == None] = "\ufffd"  # noqa: E711  None marks bytes that are not UTF-8.
-        numbers[missed] = self._look_up(map(str.strip, retried))
+        unknown_indices = np.flatnonzero(numbers == _UNKNOWN)
+        unknown_texts: Any = np.array(texts, object)[unknown_indices]
+        # None marks bytes that are not UTF-8.
+        unknown_texts[unknown_texts == None] = "\ufffd"  # noqa: E711
+        numbers[unknown_indices] = self._look_up(map(str.strip, unknown_texts))
         for index in np.flatnonzero(numbers <= _UNKNOWN).tolist():
             name = column[index].decode(errors="replace")
             problem = "is not among" if numbers[index] == _UNKNOWN else "appears twice in"
@@ -125,18 +129,18 @@ class ClassLabel(Feature):
         if not isinstance(new, ClassLabel):
             outer = super().override(new)
             return Renumbered(self, outer) if self.new_numbers and outer != Raw() else outer
-        numbers = {name: number for number, name in enumerate(new.names)}
-        renumbered, result = self.new_numbers, replace(new)
-        if new.names[: len(self.names)] != self.names and numbers.keys() >= set(self.names):
-            if len(numbers) < len(new.names) or len(set(self.names)) < len(self.names):
+        number_by_name = {name: number for number, name in enumerate(new.names)}
+        new_numbers, label = self.new_numbers, replace(new)
+        if new.names[: len(self.names)] != self.names and number_by_name.keys() >= set(self.names):
+            if len(number_by_name) < len(new.names) or len(set(self.names)) < len(self.names):
                 raise OptionError(
                     f"The classes of {self!r} cannot be renumbered by name, because a name "
                     "appears twice. Keep their order, or give them distinct names first."
                 )
-            stored = renumbered or range(len(self.names))
-            renumbered = tuple(numbers[self.names[number]] for number in stored)
-        object.__setattr__(result, "new_numbers", renumbered)
-        return result
+            current_numbers = new_numbers or range(len(self.names))
+            new_numbers = tuple(number_by_name[self.names[number]] for number in current_numbers)
+        object.__setattr__(label, "new_numbers", new_numbers)
+        return label
 
 
 def _as_integers(column: Column) -> NDArray[Any]:

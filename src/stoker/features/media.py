@@ -38,17 +38,17 @@ def check_positive(option: str, value: Any) -> None:
 def decode_each(count: int, decode: Callable[[int], Any], context: Context) -> list[Any]:
     """Calls `decode(index)` on the loader's threads. A `DataError` rejects that row."""
 
-    def reason(index: int, error: Exception) -> str | None:
+    def reason_for(index: int, error: Exception) -> str | None:
         return str(error) if isinstance(error, DataError) else None
 
-    values, reasons = try_each(decode, range(count), reason, runtime=context.runtime)
-    for index, text in reasons.items():
-        context.reject(index, text)
+    values, reasons = try_each(decode, range(count), reason_for, runtime=context.runtime)
+    for index, reason in reasons.items():
+        context.reject(index, reason)
     return values
 
 
 def to_columns(values: list[dict[str, Any] | None], names: list[str]) -> dict[str, list[Any]]:
-    """Converts one dict for each row, or None for a bad row, to a dict of columns."""
+    """Converts a list of rows to a dict of columns. Each row is a dict, or None if it is bad."""
     return {name: [value and value[name] for value in values] for name in names}
 
 

@@ -184,8 +184,10 @@ class Sequence(Feature):
             return item.override(new)
         if not isinstance(new, Sequence):
             return replace(self, feature=self.feature.override(new))
-        keep = new.feature == Raw()
-        return replace(new, feature=self.feature if keep else self.feature.override(new.feature))
+        keep_items = new.feature == Raw()
+        return replace(
+            new, feature=self.feature if keep_items else self.feature.override(new.feature)
+        )
 
     def encoded_images(self, column: Column) -> Iterator[Blobs]:
         return encoded_images(self.feature, Ragged.of(column).values)
@@ -239,7 +241,7 @@ class Struct(Feature):
         return self.rows(column) if self.records else super().batch(self._as_columns(column))
 
     def batch_with_nulls(self, column: Nullable) -> Any:
-        """Without `records`, a null row becomes a null in every field."""
+        """Converts a column with nulls. Without `records`, a null row is null in every field."""
         if self.records:
             return super().batch_with_nulls(column)
         parts = self._as_columns(column.values).items()
@@ -304,8 +306,8 @@ def override_fields(
 def _override_field(feature: Feature, new: Any) -> Feature:
     if not is_decoder(new):
         return feature if new is None else feature.override(new)
-    stored = inner = feature.stored if isinstance(feature, Custom) else feature
+    stored = item_feature = feature.stored if isinstance(feature, Custom) else feature
     rank = 0
-    while isinstance(inner, Sequence):
-        inner, rank = inner.feature, rank + 1
-    return Custom.of(new, stored, inner, rank)
+    while isinstance(item_feature, Sequence):
+        item_feature, rank = item_feature.feature, rank + 1
+    return Custom.of(new, stored, item_feature, rank)

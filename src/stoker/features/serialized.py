@@ -29,36 +29,40 @@ _UNNAMED_FLOAT = re.compile(rb"'descr': '<V[12]'")
 
 @contextmanager
 def _as_value_error(*error_types: type[Exception]) -> Iterator[None]:
-    """Converts these errors to ValueError, around a library call that raises them on bad input."""
+    """Converts errors of these types, which a library raises for bad input, to ValueError."""
     try:
         yield
     except error_types as error:
         raise ValueError(f"it is damaged ({error})") from None
 
 
-def _read_npy(file: IO[bytes], size: int) -> NDArray[Any]:
+def _read_npy(file: IO[bytes], file_size: int) -> NDArray[Any]:
     # NumPy allocates whatever the header declares, so check that against the real size first.
     npy = np.lib.format
     read_header = (
         npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     )
-    start = file.tell()
+    header_start = file.tell()
     with _as_value_error(TypeError, IndexError):
         shape, _, dtype = read_header(file)
-    header_length = file.tell() - start
-    if math.prod(shape) * dtype.itemsize > size:
+    header_length = file.tell() - header_start
+    if math.prod(shape) * dtype.itemsize > file_size:
         raise ValueError(f"the array of shape {shape} is cut short")
     file.seek(0)
     # NumPy saves ml_dtypes floats as "<V1" or "<V2", without their name. Raw bytes are "|V2".
-    unnamed = _UNNAMED_FLOAT.search(file.read(start + header_length)) if dtype.kind == "V" else None
-    if unnamed and dtype.itemsize == 1:
+    unnamed_float = (
+        _UNNAMED_FLOAT.search(file.read(header_start + header_length))
+        if dtype.kind == "V"
+        else None
+    )
+    if unnamed_float and dtype.itemsize == 1:
         raise ValueError(
             "it holds a float8 type that the file does not name. Decode it with a function that "
             "calls numpy.load and views the array as that type"
         )
     file.seek(0)
     array = npy.read_array(file, allow_pickle=False)
-    return array.view(as_dtype("bfloat16")) if unnamed else array
+    return array.view(as_dtype("bfloat16")) if unnamed_float else array
 
 
 def _load_npz(data: bytes) -> dict[str, NDArray[Any]]:
@@ -67,9 +71,8 @@ def _load_npz(data: bytes) -> dict[str, NDArray[Any]]:
         _check_expanded(sum(member.file_size for member in members))
         arrays = {}
         for member in members:
-            with _as_value_error(
-                RuntimeError
-            ):  # It is encrypted, or compressed by an unknown method.
+            # zipfile raises RuntimeError if a member is encrypted or has an unknown compression.
+            with _as_value_error(RuntimeError):
                 file = archive.open(member)
             arrays[member.filename.removesuffix(".npy")] = _read_npy(file, member.file_size)
         return arrays
@@ -144,8 +147,8 @@ class Serialized(Feature):
 
     def decode(self, column: Column, context: Context) -> Column:
         # A pickle runs code of its own, so a damaged one can raise anything.
-        each = context.each if self.encoding in ("pickle", "torch") else context.parse_each
-        return each(column, _LOADERS[self.encoding])
+        decode_each = context.each if self.encoding in ("pickle", "torch") else context.parse_each
+        return decode_each(column, _LOADERS[self.encoding])
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,8 @@ class Gzipped(Wrapper):
         return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:
-        # Bad values become empty. Only the first error for a value is reported, so that is safe.
+        # Rejected values become empty. `feature` may reject them again, but only the first error
+        # for a value is reported.
         expanded = Blobs.of(value or b"" for value in context.parse_each(column, _gunzip))
         return self.feature.decode(expanded, context)
 

@@ -24,7 +24,7 @@ def reshape_column(
     """Reshapes each value, and rejects those that do not fit.
 
     This is NumPy's `reshape`, except that nested lists with as many levels as `shape` has axes must
-    already have those sizes. `fill` returns, for a dtype, the number that replaces nulls in lists.
+    already have those sizes. `fill(dtype)` returns the number that replaces nulls in lists.
     """
     if isinstance(column, Ragged):
         return _reshape_nested(column, shape, context, fill)
@@ -39,6 +39,7 @@ def reshape_column(
     if not len(column):
         return column.reshape(0, *(size or 0 for size in shape))
     try:
+        # The dtype "V0" takes no memory, so the dummy row only serves to compute the new shape.
         return column.reshape(
             len(column), *_reshape_value(np.empty(column.shape[1:], "V0"), shape).shape
         )
@@ -48,7 +49,7 @@ def reshape_column(
 
 def _matches(sizes: tuple[int, ...], shape: Shape) -> bool:
     return len(sizes) == len(shape) and all(
-        wanted in (size, None) for size, wanted in zip(sizes, shape, strict=True)
+        expected in (size, None) for size, expected in zip(sizes, shape, strict=True)
     )
 
 
@@ -71,7 +72,8 @@ def _not_numeric_error(shape: Shape) -> OptionError:
 
 
 def _reshape_nested(lists: Ragged, shape: Shape, context: Context, fill: Filler | None) -> Column:
-    # For each level of nesting: its lists' lengths, and where each row starts among those lists.
+    # `levels` gets a pair for each level of nesting: the lengths of its lists, and the index of
+    # each row's first list.
     levels, values, offsets = [], lists, np.arange(len(lists) + 1)
     while isinstance(values, Ragged | Nullable):
         if isinstance(values, Ragged):
@@ -108,14 +110,16 @@ def _rows_containing(starts: Any, marked: NDArray[np.bool_]) -> list[int]:
 def _reshape_flat(lists: Ragged, shape: Any, context: Context) -> Column:
     if None in shape[1:] or 0 in shape[1:]:
         return reshape_column(columns.split(lists), shape, context)
-    values, lengths, size = lists.values, lists.lengths, math.prod(shape[1:])
-    fits = lengths % size == 0 if shape[0] is None else lengths == shape[0] * size
+    values, lengths, slice_size = lists.values, lists.lengths, math.prod(shape[1:])
+    fits = lengths % slice_size == 0 if shape[0] is None else lengths == shape[0] * slice_size
     if not fits.all():
         for index in np.flatnonzero(~fits).tolist():
             context.reject(index, _mismatch_message(lengths[index], shape))
         values = values[np.repeat(fits, lengths)]
     if shape[0] is None:
-        return Ragged(values.reshape(-1, *shape[1:]), columns.offsets_of(lengths * fits // size))
+        return Ragged(
+            values.reshape(-1, *shape[1:]), columns.offsets_of(lengths * fits // slice_size)
+        )
     if fits.all():
         return values.reshape(len(lists), *shape)
     shaped = np.zeros((len(lists), *shape), values.dtype)

@@ -83,9 +83,9 @@ class Tensor(Value):
 
     def __repr__(self) -> str:
         shown = [
-            f"{item.name}={getattr(self, item.name)!r}"
-            for item in fields(self)[1:]
-            if getattr(self, item.name) != item.default
+            f"{field.name}={getattr(self, field.name)!r}"
+            for field in fields(self)[1:]
+            if getattr(self, field.name) != field.default
         ]
         return f"Tensor({', '.join([repr(self.dtype), *shown])})"
 
@@ -120,28 +120,31 @@ class Tensor(Value):
         return array.astype(np.float32) if self.dtype == "bfloat16" else array
 
     def _decode_fixed(self, values: Blobs, context: Context) -> Column:
+        """Decodes encoded arrays whose shape has no varying size."""
         shape: Any = self.shape
-        size = math.prod(shape) * self._dtype.itemsize
-        if self.encoding == "bytes" and len(values) and (values.lengths == size).all():
-            memory = sliding_window_view(values.data, size)[values.starts]
+        value_bytes = math.prod(shape) * self._dtype.itemsize
+        if self.encoding == "bytes" and len(values) and (values.lengths == value_bytes).all():
+            memory = sliding_window_view(values.data, value_bytes)[values.starts]
             return self._widen_bfloat16(memory.view(self._dtype).reshape(len(values), *shape))
         if not len(values):
             return self._widen_bfloat16(np.empty((0, *shape), self._dtype))
         return columns.collate(context.parse_each(values, self._decode_one))
 
     def _decode_one(self, data: Any) -> NDArray[Any]:
-        shape = [-1 if size is None else size for size in self.shape]
+        shape = [-1 if max_bytes is None else max_bytes for max_bytes in self.shape]
         if self.stores_shape:
-            stored, data = data["shape"].tolist(), data["value"]
+            stored_shape, data = data["shape"].tolist(), data["value"]
             if any(
-                actual < 0 or wanted not in (actual, -1)
-                for actual, wanted in zip(stored, shape, strict=True)
+                actual < 0 or expected not in (actual, -1)
+                for actual, expected in zip(stored_shape, shape, strict=True)
             ):
-                raise ValueError(f"its shape is {tuple(stored)}, not {self.shape}")
-            shape = stored
+                raise ValueError(f"its shape is {tuple(stored_shape)}, not {self.shape}")
+            shape = stored_shape
         if self.encoding == "zlib":
-            size = MAX_EXPANDED_BYTES if -1 in shape else math.prod(shape) * self._dtype.itemsize
-            data = _inflate(data, min(size, MAX_EXPANDED_BYTES))
+            max_bytes = (
+                MAX_EXPANDED_BYTES if -1 in shape else math.prod(shape) * self._dtype.itemsize
+            )
+            data = _inflate(data, min(max_bytes, MAX_EXPANDED_BYTES))
         try:
             return self._widen_bfloat16(np.frombuffer(data, self._dtype).reshape(shape).copy())
         except ValueError:

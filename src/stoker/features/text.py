@@ -43,12 +43,12 @@ class Name(Feature):
 
 @dataclass(frozen=True)
 class Integer(Feature):
-    """A whole number in decimal text, as int64."""
+    """Decodes an integer that is written in decimal digits to int64."""
 
     def decode(self, column: Column, context: Context) -> Column:
         texts = Blobs.of(column)
-        numbers, bad = _native.to_integers(texts)
-        for index in bad:
+        numbers, invalid_indices = _native.to_integers(texts)
+        for index in invalid_indices:
             context.reject(
                 index, f"{texts[index][:40]!r} is not an integer. Decode it with stoker.Text()"
             )

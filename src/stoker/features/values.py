@@ -126,16 +126,16 @@ class Value(Feature):
             column = column.real
         with np.errstate(invalid="ignore", over="ignore"):
             cast = column.astype(dtype)
-            lost = _lossy_mask(column, cast)
-        if lost is None:
+            changed = _lossy_mask(column, cast)
+        if changed is None:
             return cast
-        for index in np.flatnonzero(lost.any(axis=tuple(range(1, column.ndim)))).tolist():
-            value = column[index : index + 1][lost[index : index + 1]][0]
+        for index in np.flatnonzero(changed.any(axis=tuple(range(1, column.ndim)))).tolist():
+            value = column[index : index + 1][changed[index : index + 1]][0]
             reject(index, f"{value} does not fit {self.dtype}. Widen dtype")
         return cast
 
     def _parse(self, texts: Blobs, context: Context) -> NDArray[Any]:
-        """Parses all the texts at once or, if that fails, one by one to find the bad rows."""
+        """Parses all texts in one call. If that fails, it parses each one to find the bad rows."""
 
         def parse(values: list[bytes]) -> NDArray[Any]:
             if self.dtype == "bool":  # NumPy would treat any non-empty text as true.
@@ -210,7 +210,7 @@ def _raise_data_error(index: int, reason: str) -> None:
 
 
 def _lossy_mask(values: NDArray[Any], cast: NDArray[Any]) -> NDArray[np.bool_] | None:
-    """Marks the values that a cast changed, float rounding aside. None means that none changed."""
+    """Marks the values that a cast changed, other than rounded floats. None means no change."""
     if {cast.dtype.kind, values.dtype.kind} & {"m", "M"}:
         return (cast.astype(values.dtype) != values) & ~np.isnan(values)
     if not (is_float(cast.dtype) or cast.dtype.kind == "c"):
@@ -220,12 +220,12 @@ def _lossy_mask(values: NDArray[Any], cast: NDArray[Any]) -> NDArray[np.bool_] |
     max_exact = 2 ** (np.finfo(cast.dtype).nmant + 1) if cast.dtype.isbuiltin == 1 else 0
     if not values.size or (-max_exact <= int(values.min()) and int(values.max()) <= max_exact):
         return None
-    # Comparing the two directly would round the integers too.
-    wide = cast.real.astype(np.float64)
+    # Comparing `cast` with `values` directly would convert the integers to floats and round them.
+    as_float64 = cast.real.astype(np.float64)
     return (
-        (wide.astype(values.dtype) != values)
-        | ~np.isfinite(wide)
-        | (wide >= np.iinfo(values.dtype).max + 1.0)
+        (as_float64.astype(values.dtype) != values)
+        | ~np.isfinite(as_float64)
+        | (as_float64 >= np.iinfo(values.dtype).max + 1.0)
     )
 
 

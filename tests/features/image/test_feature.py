@@ -1,4 +1,4 @@
-"""The options of `stoker.Image`, against Pillow and torchvision."""
+"""Compares the options of `stoker.Image` with Pillow and torchvision."""
 
 import csv
 import pickle
@@ -159,8 +159,8 @@ def test_return_crop_moves_channels_only_in_the_image():
     import torch
 
     result = batch(dataset(MIXED, size=8, crop="random", return_crop=True).with_format("torch"))
-    found = {name: (tuple(value.shape), value.dtype) for name, value in result.items()}
-    assert found == {
+    shapes_and_dtypes = {name: (tuple(value.shape), value.dtype) for name, value in result.items()}
+    assert shapes_and_dtypes == {
         "image": ((6, 3, 8, 8), torch.uint8),
         "crop": ((6, 4), torch.int64),
         "flip": ((6,), torch.bool),
@@ -188,10 +188,10 @@ def test_errors_name_the_exceeded_limit(format):
 
 def test_a_header_that_claims_a_huge_size_is_refused():
     data = jpeg(16, 16)
-    at = data.index(b"\xff\xc0") + 5
+    size_offset = data.index(b"\xff\xc0") + 5  # The height and width in the frame header.
     for side, reason in (65000, "max_pixels"), (16000, "truncated"):
         with pytest.raises(stoker.DataError, match=reason):
-            decode(data[:at] + side.to_bytes(2) * 2 + data[at + 4 :], size=8)
+            decode(data[:size_offset] + side.to_bytes(2) * 2 + data[size_offset + 4 :], size=8)
 
 
 @pytest.mark.parametrize("options", [{}, {"size": 16}, {"size": 16, "return_crop": True}])
@@ -221,7 +221,7 @@ def test_bad_files_do_not_affect_the_rest_of_the_batch(options):
         ({"decoder": "turbo"}, "pillow"),
     ],
 )
-def test_bad_options(options, message):
+def test_invalid_options_are_refused(options, message):
     with pytest.raises(OptionError, match=message):
         stoker.Image(**options)
 

@@ -28,21 +28,21 @@ def with_segments(jpeg, *bodies):
 
 def with_chunk(kind, body, before):
     png = encode(PIXELS, "PNG")
-    at = png.index(before) - 4
+    offset = png.index(before) - 4
     chunk = len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
-    return png[:at] + chunk + png[at:]
+    return png[:offset] + chunk + png[offset:]
 
 
 @pytest.mark.parametrize("progressive", [False, True])
 def test_exif_with_repeated_prefixes_or_in_two_segments(progressive):
-    jpeg, long = encode(PIXELS, progressive=progressive), exif(8, gap=70_000)
+    jpeg, long_exif = encode(PIXELS, progressive=progressive), exif(8, gap=70_000)
     for bodies in (
         [PREFIX * 2 + exif(8)],
         [PREFIX * 3 + exif(8)],
-        [PREFIX + long[:60_000], PREFIX + long[60_000:]],
+        [PREFIX + long_exif[:60_000], PREFIX + long_exif[60_000:]],
     ):
         assert_array_equal(decode(with_segments(jpeg, *bodies)), np.rot90(decode(jpeg)))
-    for broken in PREFIX * 2, PREFIX + long[:100], PREFIX + b"no TIFF header":
+    for broken in PREFIX * 2, PREFIX + long_exif[:100], PREFIX + b"no TIFF header":
         assert_array_equal(decode(with_segments(jpeg, broken)), decode(jpeg))
 
 

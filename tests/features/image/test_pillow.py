@@ -44,8 +44,12 @@ def test_sixteen_bits_are_exact_or_scaled_but_never_clipped(channels):
 
 def test_cmyk_ycck_and_a_png_named_jpeg(tmp_path):
     cmyk = encode(PIL.Image.fromarray(scene(40, 30)).convert("CMYK"))
-    at = cmyk.index(b"Adobe") + 11
-    files = [cmyk, cmyk[:at] + b"\2" + cmyk[at + 1 :], encode(scene(40, 30), "PNG")]
+    transform_offset = cmyk.index(b"Adobe") + 11
+    files = [
+        cmyk,
+        cmyk[:transform_offset] + b"\2" + cmyk[transform_offset + 1 :],
+        encode(scene(40, 30), "PNG"),
+    ]
     shard = write_tar(tmp_path / "a.tar", {f"{n}.JPEG": data for n, data in enumerate(files)})
     for row, data in zip(stoker.open(shard).decode(jpeg=stoker.Image()), files, strict=True):
         assert_array_equal(row["jpeg"], np.asarray(upright(data)), strict=True)

@@ -53,8 +53,8 @@ def test_bands_are_cropped_resized_and_normalised():
     data, box = tiff(array), (2, 1, 5, 4)
     assert_array_equal(decode(data, mode=None, crop=box, flip=1), array[1:5, 2:7][:, ::-1])
     assert_allclose(decode(data, mode=None, mean=0.5, std=2), (array / 255 - 0.5) / 2, atol=1e-6)
-    small = batch([data, data], mode=None, size=3)
-    assert_allclose(small[1][:, :, 6:], decode(tiff(array[:, :, 6:]), mode="L", size=3), atol=1)
+    resized = batch([data, data], mode=None, size=3)
+    assert_allclose(resized[1][:, :, 6:], decode(tiff(array[:, :, 6:]), mode="L", size=3), atol=1)
 
 
 def test_a_mode_takes_the_bands_that_are_colours():
@@ -67,7 +67,7 @@ def test_a_mode_takes_the_bands_that_are_colours():
 
 
 @pytest.mark.parametrize("bands", [1, 3])
-def test_floats_run_from_black_to_white(bands):
+def test_floats_from_0_to_1_mean_black_to_white(bands):
     array = noise(bands)
     data, rgb = tiff(array, "rgb" if bands == 3 else "minisblack"), np.arange(3) % bands
     assert_allclose(decode(data), array[:, :, rgb] * 255, atol=0.501)
@@ -137,7 +137,9 @@ def test_limits_truncation_and_a_missing_library(monkeypatch):
 
 
 def test_normalize_on_device_refuses_to_lose_bit_depth():
-    levels = Uint8Image.of(stoker.Image(mean=0.5))
-    assert_array_equal(decode_with(levels, encode(scene(9, 6), "PNG")), scene(9, 6), strict=True)
+    uint8_feature = Uint8Image.of(stoker.Image(mean=0.5))
+    assert_array_equal(
+        decode_with(uint8_feature, encode(scene(9, 6), "PNG")), scene(9, 6), strict=True
+    )
     with pytest.raises(ValueError, match=r"normalize_on_device.*uint16"):
-        decode_with(levels, tiff(noise(3, high=65535, dtype="uint16"), "rgb"))
+        decode_with(uint8_feature, tiff(noise(3, high=65535, dtype="uint16"), "rgb"))

@@ -1,7 +1,7 @@
 """Splits concatenated audio files, and removes tags from between MP3 frames.
 
 FFmpeg treats such a tag as damage, keeps the padding between concatenated files, and refuses a
-chained Ogg file whose rate changes. So it is given each of the original files separately.
+chained Ogg file whose rate changes. So FFmpeg is given each original file separately.
 """
 
 from __future__ import annotations
@@ -31,22 +31,27 @@ def _split_ogg(data: memoryview) -> list[memoryview]:
 
 def _split_mp3(data: memoryview) -> list[memoryview]:
     """Splits an MP3 file at each Xing header, and drops its tags."""
-    offset = first = mp3.skip_tags(data, 0)
+    offset = first_offset = mp3.skip_tags(data, 0)
     header = mp3.read_xing(data, offset)
     if not mp3.frame_size(data, offset) or (header and offset + header.size == len(data)):
         return [data]
     files: list[list[memoryview]] = []
-    while len(frames := mp3.frame_offsets(data, offset)) > 1:
+    while len(frame_offsets := mp3.frame_offsets(data, offset)) > 1:
         # To save time, search for further Xing headers only if the file or this run of frames began
         # with one.
-        searched = frames[1:-1] if header or mp3.read_xing(data, offset) else []
-        starts = [offset, *(frame for frame in searched if mp3.read_xing(data, frame))]
-        for start, stop in pairwise([*starts, frames[-1]]):
+        candidates = frame_offsets[1:-1] if header or mp3.read_xing(data, offset) else []
+        starts = [
+            offset,
+            *(candidate for candidate in candidates if mp3.read_xing(data, candidate)),
+        ]
+        for start, stop in pairwise([*starts, frame_offsets[-1]]):
             if not files or mp3.read_xing(data, start):
                 files.append([])
             files[-1].append(data[start:stop])
-        offset = mp3.skip_tags(data, frames[-1])
-    if not files or (len(files) == len(files[0]) == 1 and offset == first + len(files[0][0])):
+        offset = mp3.skip_tags(data, frame_offsets[-1])
+    if not files or (
+        len(files) == len(files[0]) == 1 and offset == first_offset + len(files[0][0])
+    ):
         return [data]
     files[-1].append(data[offset:])  # Leave any trailing bytes for FFmpeg to check.
     return [memoryview(b"".join(pieces)) for pieces in files]

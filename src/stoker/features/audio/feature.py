@@ -38,15 +38,15 @@ class Audio(Feature):
         clip_duration: The length of a clip in seconds. A shorter track is padded with silence.
         random: Whether each clip starts at a random sample, drawn from the loader's seed. Otherwise
             the clips are evenly spaced.
-        exact: Some AAC and Opus streams depend on everything before a clip, so they are decoded
-            from the start. False seeks in them too: a clip is then in the right place, but differs
-            slightly from a full decode.
+        exact: Whether clips must equal a full decode. In some AAC and Opus streams, a clip depends
+            on everything before it, so they are decoded from the start. False seeks in them too: a
+            clip is then in the right place, but its samples differ slightly.
         return_info: Whether each value is a dict of the "audio", its "sample_rate", the "duration"
             of the whole track and, with `clips`, their "starts". Times are in seconds.
         channels: Mixes up or down to this many channels, at most 8, with FFmpeg's weights.
         stream: The index of the stream among all those in the file. None takes the one that a
             player would choose.
-        max_duration: A track of more seconds than this is a bad sample.
+        max_duration: A track that is longer than this many seconds is a bad sample.
         max_bytes: A file that would decode to more bytes than this is a bad sample.
 
     Raises:
@@ -140,8 +140,9 @@ class Audio(Feature):
     def open(self, data: memoryview, read_all: bool, use_timestamps: bool = False) -> Track | None:
         """Opens the audio track, if there is one. See `ffmpeg.open_track` for the arguments."""
         limits = Limits(self.max_duration, self.max_bytes)
-        without_ffmpeg = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
-        return without_ffmpeg or ffmpeg.open_track(
+        # Uncompressed files and most FLAC files are read without FFmpeg.
+        track = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
+        return track or ffmpeg.open_track(
             data,
             self.stream,
             read_all=read_all,
@@ -161,28 +162,41 @@ class Audio(Feature):
         resampled = ResampledTrack(track, self.sample_rate, self.mono, self.channels)
         rate, duration = resampled.rate, track.length / track.rate
         check_duration(duration, self.max_duration)
-        origin, total = 0, resampled.length
+        window_start, window_length = 0, resampled.length
         if window is not None:
-            origin, total = round((window[0] - track.start) * rate), round(window[1] * rate)
-        length = total if self.clips is None else max(round(self.clip_duration * rate), 1)
-        shape = (self.clips or 1, resampled.channels, length)
-        stored_samples = shape[0] * track.channels * min(length * track.rate // rate, track.length)
-        check_bytes(4 * max(shape[0] * shape[1] * length, stored_samples), self.max_bytes)
-        starts = [origin + start for start in self._starts(total, length, key)]
+            window_start, window_length = (
+                round((window[0] - track.start) * rate),
+                round(window[1] * rate),
+            )
+        clip_length = (
+            window_length if self.clips is None else max(round(self.clip_duration * rate), 1)
+        )
+        shape = (self.clips or 1, resampled.channels, clip_length)
+        stored_samples = (
+            shape[0] * track.channels * min(clip_length * track.rate // rate, track.length)
+        )
+        # A float32 sample takes 4 bytes, both before and after resampling.
+        check_bytes(4 * max(shape[0] * shape[1] * clip_length, stored_samples), self.max_bytes)
+        starts = [window_start + start for start in self._starts(window_length, clip_length, key)]
         out = allocate(shape if self.clips else shape[1:], np.float32)
         resampled.write(starts, out.reshape(shape))
-        seconds = np.array(starts) / rate + (0 if window is None else track.start)
-        return {"audio": out, "sample_rate": rate, "duration": duration, "starts": seconds}
+        start_times = np.array(starts) / rate + (0 if window is None else track.start)
+        return {"audio": out, "sample_rate": rate, "duration": duration, "starts": start_times}
 
-    def _starts(self, total: int, length: int, key: int) -> list[int]:
+    def _starts(self, window_length: int, clip_length: int, key: int) -> list[int]:
+        """Returns the first sample of each clip, counted from the start of the window."""
         if not self.random:
-            return _even_starts(total, length, self.clips or 1)
+            return _even_starts(window_length, clip_length, self.clips or 1)
         uniforms = uniform(mix(key, np.arange(self.clips or 1)))
-        return np.sort(uniforms * (max(total - length, 0) + 1)).astype(np.int64).tolist()
+        return (
+            np.sort(uniforms * (max(window_length - clip_length, 0) + 1)).astype(np.int64).tolist()
+        )
 
 
-def _even_starts(total: int, length: int, count: int) -> list[int]:
-    """Starts a clip at each of `count` equal parts. Clips that are too long overlap evenly."""
-    fit = count * length <= total or count == 1
-    step = total // count if fit else max(total - length, 0) // (count - 1)
+def _even_starts(window_length: int, clip_length: int, count: int) -> list[int]:
+    """Returns the starts of `count` equal parts. If the clips are longer, they overlap evenly."""
+    clips_fit = count * clip_length <= window_length or count == 1
+    step = (
+        window_length // count if clips_fit else max(window_length - clip_length, 0) // (count - 1)
+    )
     return [step * number for number in range(count)]

@@ -26,11 +26,11 @@ from stoker.features.containers import close_with, is_mp4, open_container, selec
 # its error with each packet.
 _WARM_UP_PACKETS = {"aac": 2, "vorbis": 2, "mp3float": 4, "opus": 40}
 _MP3_RESERVOIR = 511
-# The most bytes of a frame that its header, checksum and side information take.
+# The maximum size in bytes of a frame's header, checksum and side information together.
 _MP3_HEADER = 38
 # A Vorbis packet decodes to a quarter of its block size plus a quarter of the previous one.
 _VORBIS_LENGTHS = [(1 << a) + (1 << b) for a in range(4, 12) for b in range(4, 12)]
-# Packets decoded at the start to learn the encoder's delay.
+# The number of packets that are decoded at the start to learn the encoder's delay.
 _HEAD_PACKETS = 8
 
 
@@ -57,10 +57,10 @@ class AudioStream:
         return (packet for packet in self.container.demux(self.stream) if packet.size)
 
     def frames(self) -> Frames:
-        position, mpeg = 0, self.codec.name in ("mp2", "mp3float")
+        position, is_mpeg = 0, self.codec.name in ("mp2", "mp3float")
         for packet in chain(self.packets(), [None]):
             for frame in self.codec.decode(packet):
-                if mpeg:  # These decoders label each frame with the rate of the one before it.
+                if is_mpeg:  # These decoders label each frame with the rate of the one before it.
                     frame.sample_rate = self.codec.sample_rate
                 yield position, frame
                 position += frame.samples
@@ -80,12 +80,14 @@ def open_track(
     `read_all` says that the whole track will be read, so that seeking is not worth preparing. With
     `use_timestamps`, samples are placed by their timestamps, which keeps them in sync with video.
     """
-    data, *others = concatenated.split(data)
+    data, *later_files = concatenated.split(data)
     audio = AudioStream.open(data, index)
     if audio is None:
         return None
-    if others:
-        streams = chain([audio], filter(None, (AudioStream.open(part, index) for part in others)))
+    if later_files:
+        streams = chain(
+            [audio], filter(None, (AudioStream.open(part, index) for part in later_files))
+        )
         return decode_all(
             (frame for stream in streams for _, frame in stream.frames()), False, limits
         )
@@ -108,40 +110,48 @@ class SeekableTrack(Track):
         # MP4 has an index of its packets, so they can be counted without being read.
         self._has_index = codec.name == "aac" and is_mp4(audio.container)
         self._packets = list(islice(audio.packets(), _HEAD_PACKETS if self._has_index else None))
-        count = len(stream.index_entries) if self._has_index else len(self._packets)
-        head = [codec.decode(packet) for packet in self._packets[:_HEAD_PACKETS]]
-        if count <= 2 * _HEAD_PACKETS or len(head) < _HEAD_PACKETS or not (head[-2] and head[-1]):
+        packet_count = len(stream.index_entries) if self._has_index else len(self._packets)
+        head_frames = [codec.decode(packet) for packet in self._packets[:_HEAD_PACKETS]]
+        if (
+            packet_count <= 2 * _HEAD_PACKETS
+            or len(head_frames) < _HEAD_PACKETS
+            or not (head_frames[-2] and head_frames[-1])
+        ):
             raise _SeekError
         if not self._has_index and _format_changes(self._packets, codec.name):
             raise _SeekError
-        first = next(chain.from_iterable(head))
-        self.rate, self.channels = first.sample_rate, first.layout.nb_channels
-        self.start = first.time or 0.0
-        lengths = self._lengths(count, head[-1][0].samples)
-        head_lengths = [sum(frame.samples for frame in frames) for frames in head]
+        first_frame = next(chain.from_iterable(head_frames))
+        self.rate, self.channels = first_frame.sample_rate, first_frame.layout.nb_channels
+        self.start = first_frame.time or 0.0
+        lengths = self._lengths(packet_count, head_frames[-1][0].samples)
+        head_lengths = [sum(frame.samples for frame in frames) for frames in head_frames]
         if head_lengths[-1] != lengths[_HEAD_PACKETS - 1]:
             raise _SeekError
         lengths[:_HEAD_PACKETS] = head_lengths
         self._starts = offsets_of(lengths)
-        # The encoder's padding is cut from the last packets.
-        self._tail = count - _HEAD_PACKETS
+        # The decoder removes the encoder's padding from the last packets, so their lengths are
+        # known only after decoding.
+        self._first_tail_packet = packet_count - _HEAD_PACKETS
         self.length = 0
-        for position, frame in self._frames(self._tail - 1):
+        for position, frame in self._frames(self._first_tail_packet - 1):
             self.length = position + frame.samples
             if use_timestamps and timestamp_gap(frame, self.start + position / self.rate):
                 raise _SeekError
 
-    def _lengths(self, count: int, frame_length: int) -> Ints:
+    def _lengths(self, packet_count: int, frame_length: int) -> Ints:
         """Returns the number of samples in each packet, without decoding."""
         if self._audio.codec.name in ("aac", "mp3float"):
-            return np.full(count, frame_length)
+            return np.full(packet_count, frame_length)
         lengths = np.array([packet.duration or 0 for packet in self._packets])
-        scale = self._audio.stream.time_base * self.rate
+        samples_per_tick = self._audio.stream.time_base * self.rate
         if self._audio.codec.name == "opus":
-            return lengths * scale.numerator // scale.denominator
+            return lengths * samples_per_tick.numerator // samples_per_tick.denominator
         # Where Vorbis changes its block size, FFmpeg misstates a packet's start but not its end.
         lengths[1:] = np.diff(lengths + [packet.pts or 0 for packet in self._packets])
-        if scale != 1 or not np.isin(lengths[_HEAD_PACKETS:-_HEAD_PACKETS], _VORBIS_LENGTHS).all():
+        if (
+            samples_per_tick != 1
+            or not np.isin(lengths[_HEAD_PACKETS:-_HEAD_PACKETS], _VORBIS_LENGTHS).all()
+        ):
             raise _SeekError
         return lengths
 
@@ -152,21 +162,23 @@ class SeekableTrack(Track):
             return read_spans(_reopen(self._data, self._audio).frames(), spans)
 
     def _read(self, span: Span) -> Samples:
-        first = min(int(np.searchsorted(self._starts, span[0], "right")) - 1, self._tail)
-        if first < _HEAD_PACKETS + _WARM_UP_PACKETS[self._audio.codec.name]:
+        first_packet = min(
+            int(np.searchsorted(self._starts, span[0], "right")) - 1, self._first_tail_packet
+        )
+        if first_packet < _HEAD_PACKETS + _WARM_UP_PACKETS[self._audio.codec.name]:
             return read_spans(_reopen(self._data, self._audio).frames(), [span])[0]
-        (samples,) = read_spans(self._frames(first), [span])
-        if self._exact and self._needs_history(first, span, samples):
+        (samples,) = read_spans(self._frames(first_packet), [span])
+        if self._exact and self._needs_history(first_packet, span, samples):
             raise _SeekError
         return samples
 
-    def _needs_history(self, first: int, span: Span, samples: Samples) -> bool:
+    def _needs_history(self, first_packet: int, span: Span, samples: Samples) -> bool:
         """Whether these samples depend on packets before the warm-up."""
         codec = self._audio.codec
         if codec.name == "opus":
             # A first byte under 128 selects the speech coder, whose state never fully converges.
             stop = int(np.searchsorted(self._starts, span[1]))
-            packets = self._packets[self._warm_up_start(first) : stop]
+            packets = self._packets[self._warm_up_start(first_packet) : stop]
             return any(memoryview(packet)[0] < 128 for packet in packets)
         if codec.name != "aac":
             return False
@@ -174,34 +186,37 @@ class SeekableTrack(Track):
         # whole track. If this span uses that generator, decoding it a second time gives different
         # samples.
         return codec.profile != "LC" or not np.array_equal(
-            samples, read_spans(self._frames(first), [span])[0]
+            samples, read_spans(self._frames(first_packet), [span])[0]
         )
 
-    def _frames(self, first: int) -> Frames:
-        """Yields the frames of the packets from number `first` on."""
-        codec, begin = self._audio.codec, self._warm_up_start(first)
-        position = int(self._starts[first])
-        for number, packet in enumerate(chain(self._packets_from(begin), [None]), begin):
+    def _frames(self, first_packet: int) -> Frames:
+        """Yields the frames of the packets from number `first_packet` on."""
+        codec, warm_up_start = self._audio.codec, self._warm_up_start(first_packet)
+        position = int(self._starts[first_packet])
+        for number, packet in enumerate(
+            chain(self._packets_from(warm_up_start), [None]), warm_up_start
+        ):
             frames = codec.decode(packet)
-            if number < first:
+            if number < first_packet:
                 continue
-            if number <= self._tail and position != self._starts[number]:
+            if number <= self._first_tail_packet and position != self._starts[number]:
                 raise _SeekError
             for frame in frames:
                 yield position, frame
                 position += frame.samples
 
-    def _warm_up_start(self, first: int) -> int:
-        """Returns the packet at which decoding must begin for packet `first` to be exact."""
+    def _warm_up_start(self, first_packet: int) -> int:
+        """Returns the packet at which decoding must begin for `first_packet` to be exact."""
         name = self._audio.codec.name
-        begin = max(first - _WARM_UP_PACKETS[name], 0)
+        start = max(first_packet - _WARM_UP_PACKETS[name], 0)
         reservoir_bytes = _MP3_RESERVOIR if name == "mp3float" else 0
-        while reservoir_bytes > 0 and begin:
-            begin -= 1
-            reservoir_bytes -= self._packets[begin].size - _MP3_HEADER
-        return begin
+        while reservoir_bytes > 0 and start:
+            start -= 1
+            reservoir_bytes -= self._packets[start].size - _MP3_HEADER
+        return start
 
     def _packets_from(self, number: int) -> Iterable[Any]:
+        """Resets the decoder, and returns the packets from this number on."""
         audio = self._audio
         audio.codec.flush_buffers()
         if not self._has_index:
@@ -222,9 +237,10 @@ def _format_changes(packets: list[Any], codec: str) -> bool:
         return False
     headers = {bytes(memoryview(packet)[:4]) for packet in [*packets[::_HEAD_PACKETS], packets[-1]]}
     words = [int.from_bytes(header) for header in headers]
-    # The masks select the sample rate and channel fields, and for MP3 the MPEG version.
     if codec == "aac":
+        # An ADTS header starts with 12 one bits. 0x3DC0 selects its sample rate and channels.
         return len({word & 0x3DC0 for word in words if word >> 20 == 0xFFF}) > 1
+    # 0x180C00 selects the MPEG version and the sample rate. A channel mode of 0xC0 means mono.
     return len({(word & 0x180C00, word & 0xC0 == 0xC0) for word in words}) > 1
 
 

@@ -26,6 +26,7 @@ _INTERPOLATION_STEPS = 6
 
 
 def _crc8(byte: int) -> int:
+    """Returns the CRC of one byte, with FLAC's polynomial x^8 + x^2 + x + 1."""
     for _ in range(8):
         byte = (byte << 1 ^ 7 * (byte >> 7)) & 255
     return byte
@@ -48,32 +49,34 @@ class FlacTrack(Track):
     def __init__(self, data: memoryview, offset: int) -> None:
         self._data, self._stream_info = data, bytes(data[8:42])
         self._block_size = int.from_bytes(self._stream_info[2:4])
+        # These 64 bits hold the rate (20), channels - 1 (3), depth - 1 (5) and length (36).
         packed = int.from_bytes(self._stream_info[10:18])
         self.rate, self.channels = packed >> 44, (packed >> 41 & 7) + 1
         self._depth = (packed >> 36 & 31) + 1
         self.length = packed & (1 << 36) - 1
         self._first_header = bytes(data[offset : offset + 4])
-        self._first = self._parse_header(offset)
+        self._first_frame = self._parse_header(offset)
 
     @classmethod
     def open(cls, data: memoryview) -> FlacTrack | None:
-        """Returns None for files that are left to FFmpeg.
+        """Opens a FLAC file, or returns None for files that are left to FFmpeg.
 
         Those are other formats, and FLAC with 32-bit samples, no stated length or a first sample
         other than 0.
         """
         if bytes(data[:4]) != b"fLaC":
             return None
-        offset, last = 4, False
-        while not last and offset + 4 <= len(data):
-            last = data[offset] >= 128
+        offset, is_last_block = 4, False
+        # Skip the metadata blocks. The top bit of a block's first byte marks the last one.
+        while not is_last_block and offset + 4 <= len(data):
+            is_last_block = data[offset] >= 128
             offset += 4 + int.from_bytes(data[offset + 1 : offset + 4])
         track = cls(data, offset)
-        if not track.length or track._first is None or track._first.start:
+        if not track.length or track._first_frame is None or track._first_frame.start:
             return None
         if track._depth > _MAX_BITS:
             return None
-        if track._find_frame(track.length - 1, track._first) is None:
+        if track._find_frame(track.length - 1, track._first_frame) is None:
             raise truncated_error()
         return track
 
@@ -81,19 +84,24 @@ class FlacTrack(Track):
         return [self._read(*span) for span in spans]
 
     def _read(self, start: int, stop: int) -> Samples:
-        if self._first is None or (frame := self._find_frame(start, self._first)) is None:
+        if (
+            self._first_frame is None
+            or (frame := self._find_frame(start, self._first_frame)) is None
+        ):
             raise _damaged_error(start)
-        frames = np.frombuffer(self._data, np.uint8, offset=frame.offset)
+        encoded_frames = np.frombuffer(self._data, np.uint8, offset=frame.offset)
         out = memory.empty((self.channels, stop - start), np.float32)
         if (
-            bad_sample := _native.decode_flac(frames, self._depth, self._block_size, start, out)
+            bad_sample := _native.decode_flac(
+                encoded_frames, self._depth, self._block_size, start, out
+            )
         ) is not None:
             raise _damaged_error(bad_sample)
         return out
 
     def _find_frame(self, sample: int, low: _Frame) -> _Frame | None:
         """Returns the frame that holds `sample`, searching forward from the frame `low`."""
-        limit, limit_sample, steps = len(self._data), self.length, 0
+        limit_offset, limit_sample, steps = len(self._data), self.length, 0
         while low.stop <= sample:
             steps += 1
             fraction = (
@@ -101,28 +109,32 @@ class FlacTrack(Track):
                 if steps <= _INTERPOLATION_STEPS
                 else 0.5
             )
-            adjacent = sample - low.stop < low.stop - low.start
-            guess = low.offset + 1 + (0 if adjacent else int(fraction * (limit - low.offset - 1)))
-            frame = self._next_frame(guess, limit, low, limit_sample, adjacent)
+            expect_next_frame = sample - low.stop < low.stop - low.start
+            guess = (
+                low.offset
+                + 1
+                + (0 if expect_next_frame else int(fraction * (limit_offset - low.offset - 1)))
+            )
+            frame = self._next_frame(guess, limit_offset, low, limit_sample, expect_next_frame)
             if frame is not None and frame.start <= sample:
                 low = frame
             elif guess == low.offset + 1:
                 return None
             else:
-                limit, limit_sample = guess, frame.start if frame else limit_sample
+                limit_offset, limit_sample = guess, frame.start if frame else limit_sample
         return low
 
     def _next_frame(
-        self, start: int, limit: int, low: _Frame, max_sample: int, adjacent: bool
+        self, start: int, limit: int, low: _Frame, max_sample: int, expect_next_frame: bool
     ) -> _Frame | None:
         """Returns the first frame between two byte offsets.
 
         Audio data can look like a frame header, so one with an implausible sample number is
         skipped.
         """
-        for found in _SYNC.finditer(self._data, start, limit + 1):
-            frame = self._parse_header(found.start())
-            if frame and low.stop <= frame.start <= (low.stop if adjacent else max_sample):
+        for sync in _SYNC.finditer(self._data, start, limit + 1):
+            frame = self._parse_header(sync.start())
+            if frame and low.stop <= frame.start <= (low.stop if expect_next_frame else max_sample):
                 return frame
         return None
 
@@ -134,26 +146,26 @@ class FlacTrack(Track):
         )
         if len(head) < 8 or not _SYNC.match(head) or head[1] != first_header[1]:
             return None
-        if (head[2] ^ first_header[2]) & 15 or (
-            head[3] ^ first_header[3]
-        ) & 15:  # The rate and the depth.
+        # The low four bits of these bytes give the rate and the depth, which must not change.
+        if (head[2] ^ first_header[2]) & 15 or (head[3] ^ first_header[3]) & 15:
             return None
-        # The number is encoded like a UTF-8 character.
+        # The frame or sample number is encoded like a UTF-8 character.
         leading_ones = 8 - (head[4] ^ 255).bit_length()
         number, position = head[4] & 127 >> leading_ones, 4 + max(leading_ones, 1)
         for byte in head[5:position]:
             number = number << 6 | byte & 63
         size_code, rate_code = divmod(head[2], 16)
-        size = _BLOCK_SIZES[size_code]
-        if size_code in (6, 7):
-            size = int.from_bytes(head[position : position + size_code - 5]) + 1
+        block_size = _BLOCK_SIZES[size_code]
+        if size_code in (6, 7):  # The block size follows, in one or two bytes.
+            block_size = int.from_bytes(head[position : position + size_code - 5]) + 1
             position += size_code - 5
-        position += {12: 1, 13: 2, 14: 2}.get(rate_code, 0)
+        position += {12: 1, 13: 2, 14: 2}.get(rate_code, 0)  # Skip an explicit sample rate.
         crc = 0
         for byte in head[: position + 1]:
             crc = _CRC8_TABLE[crc ^ byte]
+        # With variable block sizes, the number counts samples. Otherwise it counts frames.
         start = number if head[1] & 1 else number * self._block_size
-        return _Frame(offset, start, start + size) if size and not crc else None
+        return _Frame(offset, start, start + block_size) if block_size and not crc else None
 
 
 def _damaged_error(sample: int) -> DataError:

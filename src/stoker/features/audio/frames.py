@@ -16,21 +16,21 @@ Frames: TypeAlias = Iterator[tuple[int, Any]]
 def read_spans(frames: Frames, spans: Sequence[Span]) -> list[Samples]:
     """Returns the samples of each span, in one pass that stops after the last span."""
     results: dict[int, Samples] = {}
-    waiting = sorted(range(len(spans)), key=spans.__getitem__, reverse=True)
-    started: dict[int, tuple[Any, int]] = {}
+    pending_spans = sorted(range(len(spans)), key=spans.__getitem__, reverse=True)
+    queues: dict[int, tuple[Any, int]] = {}
     for position, frame in frames:
-        end = position + frame.samples
-        while waiting and spans[waiting[-1]][0] < end:
-            started[waiting.pop()] = pyav().AudioFifo(), position
-        for index, (queue, origin) in list(started.items()):
+        frame_stop = position + frame.samples
+        while pending_spans and spans[pending_spans[-1]][0] < frame_stop:
+            queues[pending_spans.pop()] = pyav().AudioFifo(), position
+        for index, (queue, queue_start) in list(queues.items()):
             start, stop = spans[index]
-            if origin > start or origin + queue.samples != position:
+            if queue_start > start or queue_start + queue.samples != position:
                 raise DataError("a part of it is missing. Copy it again, or leave it out")
             if not try_append(queue, frame):
                 raise DataError("its rate or channels change midway. Encode it again")
-            if end >= stop:
-                results[index] = drain(queue)[:, start - origin : stop - origin]
-                del started[index]
+            if frame_stop >= stop:
+                results[index] = drain(queue)[:, start - queue_start : stop - queue_start]
+                del queues[index]
         if len(results) == len(spans):
             return [results[index] for index in range(len(spans))]
     raise truncated_error()

@@ -27,11 +27,11 @@ class Limits:
 
     def check(self, seconds: float, rate: int, channels: int) -> None:
         check_duration(seconds, self.max_duration)
-        check_bytes(4 * channels * round(seconds * rate), self.max_bytes)
+        check_bytes(4 * channels * round(seconds * rate), self.max_bytes)  # 4 bytes per float32.
 
 
 def timestamp_gap(frame: Any, expected: float) -> float:
-    """Returns how many seconds a frame is later than expected, or 0 within the tolerance."""
+    """Returns how late a frame is, in seconds, or 0 if that is within the tolerance."""
     time = frame.time
     return 0.0 if time is None or abs(time - expected) <= _TIMESTAMP_TOLERANCE else time - expected
 
@@ -40,28 +40,32 @@ def decode_all(frames: Iterable[Any], use_timestamps: bool, limits: Limits) -> A
     """Joins all frames. With `use_timestamps`, gaps become silence and overlaps are dropped."""
     # Each segment has one rate and layout. It is kept with the seconds of silence before it.
     segments: list[tuple[float, Any]] = []
-    start, seconds, count, rate, channels = 0.0, 0.0, 0, 1, 0
+    start_time, segment_start, segment_samples, rate, channels = 0.0, 0.0, 0, 1, 0
     for frame in frames:
         if not segments:
-            start = frame.time or 0.0
-        gap = timestamp_gap(frame, start + seconds + count / rate) if use_timestamps else 0.0
+            start_time = frame.time or 0.0
+        gap = (
+            timestamp_gap(frame, start_time + segment_start + segment_samples / rate)
+            if use_timestamps
+            else 0.0
+        )
         if gap < 0:
             continue
         if gap or not segments or not try_append(segments[-1][1], frame):
-            seconds, count = seconds + count / rate + gap, 0
+            segment_start, segment_samples = segment_start + segment_samples / rate + gap, 0
             rate, channels = frame.sample_rate, frame.layout.nb_channels
             segments.append((gap, queue := pyav().AudioFifo()))
             if rate <= 0 or not try_append(queue, frame):
                 raise DataError("it states no rate or no channels. Encode it again")
-        count += frame.samples
-        limits.check(seconds + count / rate, rate, channels)
+        segment_samples += frame.samples
+        limits.check(segment_start + segment_samples / rate, rate, channels)
     tracks = [
         (gap, ArrayTrack(drain(fifo), fifo.sample_rate)) for gap, fifo in segments if fifo.samples
     ]
     if not tracks:
         raise DataError("it holds no samples. Leave it out")
     track = tracks[0][1] if len(tracks) == 1 else _concatenate(tracks, limits)
-    track.start = start
+    track.start = start_time
     return track
 
 
@@ -74,9 +78,9 @@ def _concatenate(tracks: list[tuple[float, ArrayTrack]], limits: Limits) -> Arra
     limits.check(length / rate, rate, channels)
     samples, position = np.zeros((channels, length), np.float32), 0
     for gap, part in parts:
-        target = samples[:, position + gap : position + gap + part.length]
-        part.write([0], target[None, : part.channels])
+        destination = samples[:, position + gap : position + gap + part.length]
+        part.write([0], destination[None, : part.channels])
         if part.channels == 1:
-            target[1:] = target[0]
+            destination[1:] = destination[0]
         position += gap + part.length
     return ArrayTrack(samples, rate)

@@ -52,32 +52,32 @@ class ResampledTrack:
 
     def write(self, starts: Sequence[int], out: NDArray[np.float32]) -> None:
         """Fills `out` (clips, channels, samples) from `starts`, with silence outside the track."""
-        targets, firsts = [], []
+        targets, first_samples = [], []
         for start, clip in zip(starts, out, strict=True):
             first, stop = max(start, 0), min(start + out.shape[2], self.length)
             if stop - first < out.shape[2]:
                 clip[:] = 0
             if first < stop:
                 targets.append(clip[:, first - start : stop - start])
-                firsts.append(first)
+                first_samples.append(first)
         spans = [
             self._source_span(first, first + target.shape[1])
-            for first, target in zip(firsts, targets, strict=True)
+            for first, target in zip(first_samples, targets, strict=True)
         ]
         chunks = self.track.read(spans) if spans else []
-        for first, target, span, samples in zip(firsts, targets, spans, chunks, strict=True):
+        for first, target, span, samples in zip(first_samples, targets, spans, chunks, strict=True):
             if self.rate == self.track.rate and self.channels == len(samples):
                 write_floats(samples, target)
                 continue
-            skip = first - span[0] * self.rate // self.track.rate
-            converted = self._convert(samples)[:, skip : skip + target.shape[1]]
+            margin = first - span[0] * self.rate // self.track.rate
+            converted = self._convert(samples)[:, margin : margin + target.shape[1]]
             target[:, : converted.shape[1]] = converted
             target[:, converted.shape[1] :] = 0
 
     def _source_span(self, start: int, stop: int) -> Span:
         """Returns the span of stored samples that is needed for the output samples `start:stop`.
 
-        It begins at a time that is a whole sample at both rates, which keeps the filter's phase.
+        It begins at a time that falls on a sample at both rates, which keeps the filter's phase.
         """
         stored_rate, rate = self.track.rate, self.rate
         if stored_rate == rate:
@@ -88,6 +88,7 @@ class ResampledTrack:
         return first, min(stop * stored_rate // rate + margin + 1, self.track.length)
 
     def _convert(self, samples: Samples) -> NDArray[np.float32]:
+        """Converts samples to float32, with the output's channels and rate."""
         floats = np.empty(samples.shape, np.float32)
         write_floats(samples, floats)
         if self.mono and len(floats) > 1:
@@ -96,20 +97,23 @@ class ResampledTrack:
             return floats
         av, channels = pyav(), len(floats)
         layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
-        formats = f"sample_rates={self.rate}:sample_fmts=flt"
+        output_options = f"sample_rates={self.rate}:sample_fmts=flt"
         # Mixing needs speaker positions, so assume the default layouts.
         if self.channels != channels:
-            layout, formats = f"{channels}c", f"{formats}:channel_layouts={self.channels}c"
+            layout, output_options = (
+                f"{channels}c",
+                f"{output_options}:channel_layouts={self.channels}c",
+            )
         frame = av.AudioFrame.from_ndarray(floats.T.reshape(1, -1), "flt", layout)
         frame.sample_rate = self.track.rate
-        # `av.AudioResampler` starts a thread for each core, which lives until a garbage collection.
+        # `av.AudioResampler` is avoided: its threads, one per core, live until garbage collection.
         graph = av.filter.Graph()
         graph.threads = 1
         source = graph.add(
             "abuffer", f"sample_rate={self.track.rate}:sample_fmt=flt:channel_layout={layout}"
         )
-        target = graph.add("aformat", formats)
-        graph.link_nodes(source, target, graph.add("abuffersink")).configure()
+        converter = graph.add("aformat", output_options)
+        graph.link_nodes(source, converter, graph.add("abuffersink")).configure()
         graph.push(frame)
         graph.push(None)
         parts = []

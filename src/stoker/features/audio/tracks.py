@@ -59,7 +59,7 @@ class PcmTrack(Track):
 
     @classmethod
     def open(cls, data: memoryview) -> PcmTrack | None:
-        """Returns None for a file that is not uncompressed WAV or AIFF."""
+        """Opens an uncompressed WAV or AIFF file. Returns None for any other file."""
         if bytes(data[8:12]) not in (b"WAVE", b"AIFF", b"AIFC"):
             return None
         declared_size = int.from_bytes(data[4:8], "little" if bytes(data[:4]) == b"RIFF" else "big")
@@ -89,7 +89,7 @@ class PcmTrack(Track):
 
 
 def write_floats(samples: Samples, out: NDArray[np.float32]) -> None:
-    """Copies samples to `out`. Integers are scaled from their dtype's range to -1 to 1."""
+    """Copies samples to `out`. Integers are scaled so that their dtype's range is -1 to 1."""
     if samples.dtype == np.float64 and (np.abs(samples) > np.finfo(np.float32).max).any():
         raise DataError("its samples are too large for float32. Scale them, or leave it out")
     np.copyto(out, samples, casting="unsafe")

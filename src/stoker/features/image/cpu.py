@@ -20,7 +20,7 @@ from stoker.transforms.geometry import Geometry, Plan
 if TYPE_CHECKING:
     from stoker.features.image.decoded import DecodedImage
 
-# Status codes, which match the native decoder's. Zero means that it decodes the file.
+# Status codes, which match the native decoder's. Zero means that the file is decoded natively.
 _NEEDS_PILLOW, _BAD_GEOMETRY = 1, 255
 _STATUS_MESSAGES = {
     2: "the JPEG is truncated: it has no end marker",
@@ -28,7 +28,7 @@ _STATUS_MESSAGES = {
 }
 # This many bytes take a few milliseconds to decode, so the Python overhead of a call is negligible.
 _BYTES_PER_TASK = 1 << 20
-# Images from Pillow are planned in groups, each of which takes about this much memory.
+# Images from Pillow are cropped and resized in groups that take about this much memory.
 _PILLOW_GROUP_BYTES = 4 << 20
 
 
@@ -59,7 +59,7 @@ def decode(
 
 
 def _check_complete(file: Blobs, options: DecodeOptions) -> None:
-    """Raises `DataError` if this one file is a baseline JPEG that ends before its last row."""
+    """Raises `DataError` if the single file in `file` is a truncated baseline JPEG."""
 
     def raise_error(row: int, reason: str) -> None:
         raise DataError(reason)
@@ -77,15 +77,15 @@ class _BatchDecoder:
     ) -> None:
         self.files, self.options, self.keys = files, options, keys
         self.output = options.output(context.channels_first)
-        self.indexes = [index for find in context.seek if (index := find())]
-        native, sizes, _, stored_channels = read_headers(files, options)
-        native &= not options.pillow_only
-        errors = options.geometry.size_errors(sizes, options.max_pixels)
-        self.reasons = {row: reason for row, reason in errors.items() if native[row]}
+        self.indexes = [index for find_index in context.seek if (index := find_index())]
+        is_native, sizes, _, stored_channels = read_headers(files, options)
+        is_native &= not options.pillow_only
+        size_errors = options.geometry.size_errors(sizes, options.max_pixels)
+        self.reasons = {row: reason for row, reason in size_errors.items() if is_native[row]}
         self.plan = options.geometry.plan(sizes, keys)
-        # For each file: the number of channels reserved for it in `buffer`, and its status.
+        # Column 0 holds the channels reserved for each file in `buffer`, and column 1 its status.
         self.jobs = np.zeros((len(files), 2), np.uint8)
-        self.jobs[~native, 1] = _NEEDS_PILLOW
+        self.jobs[~is_native, 1] = _NEEDS_PILLOW
         self.jobs[list(self.reasons), 1] = _BAD_GEOMETRY
         self.jobs[:, 0] = options.channels or stored_channels
         if not (options.geometry.size and options.channels):
@@ -110,10 +110,10 @@ class _BatchDecoder:
         jobs = self.jobs[rows]
         out = pixels.as_bytes(self.buffer[self.offsets[start] : self.offsets[stop]])
         files, plan = take(self.files, rows), self.plan.table[rows]
-        _, damaged = _native.decode_jpegs(
+        _, seek_index_damaged = _native.decode_jpegs(
             files, plan, jobs, self.options, self.indexes, self.output, out
         )
-        if damaged:
+        if seek_index_damaged:
             seek.report_damage(self.indexes)
         if jobs[:, 1].any():
             statuses = list(enumerate(jobs[:, 1].tolist(), start))
@@ -159,14 +159,14 @@ class _BatchDecoder:
         errors = geometry.size_errors(sizes, self.options.max_pixels)
         plan = geometry.plan(sizes, None if self.keys is None else self.keys[rows])
         self.plan.table[rows] = plan.table
-        shapes = plan.sizes.tolist()
+        output_sizes = plan.sizes.tolist()
         for index, (row, image) in enumerate(group.items()):
             if index in errors:
                 self.reasons[row] = errors[index]
                 continue
             output = self.options.output(self.output.channels_first, image.array.dtype)
             if not self.jobs[row, 0]:  # Its shape was unknown, so it has no space in `buffer`.
-                height, width = shapes[index]
+                height, width = output_sizes[index]
                 shape = output.shape(height, width, image.array.shape[2])
                 self.images[row] = np.empty(shape, output.dtype)
             image.write(plan[index : index + 1], output, self.images[row])

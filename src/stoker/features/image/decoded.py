@@ -32,8 +32,8 @@ class DecodedImage:
 
     def write(self, plan: Plan, output: pixels.Output, out: NDArray[Any]) -> None:
         """Applies a plan of one row, and writes the result to `out`."""
-        native = self.array.shape[2] in (1, 3, 4) and not (self.alpha or self.indexed)
-        if native and self.array.dtype == np.uint8:
+        native_channels = self.array.shape[2] in (1, 3, 4) and not (self.alpha or self.indexed)
+        if native_channels and self.array.dtype == np.uint8:
             pixels.resize([self.array], plan, output, out)
             return
         left, top, width, height = plan.bounds[0].tolist()
@@ -46,7 +46,7 @@ class DecodedImage:
         out[...] = output.convert(region[:, ::-1] if plan.flips[0] else region)
 
     def _resize(self, region: NDArray[Any], size: tuple[int, int], box: Any) -> NDArray[Any]:
-        """Palette indices are not blended when resized. Colours are weighted by opacity."""
+        """Resizes with Pillow. Palette indices are not blended. Alpha weights 8-bit colours."""
         method = Image.Resampling.NEAREST if self.indexed else Image.Resampling.BILINEAR
         if region.dtype == np.uint8 and self.alpha and region.shape[2] in (2, 4):
             return np.asarray(Image.fromarray(region).resize(size, method, box))
@@ -59,21 +59,21 @@ def from_high_depth(
     array: NDArray[Any], alpha: bool, mode: str | None, dtype: str | None
 ) -> DecodedImage:
     """Converts pixels to `mode` without the clipping to 8 bits that Pillow would apply."""
-    floats = array.dtype.kind == "f"
-    if mode or dtype not in (None, "float32" if floats else None):
+    is_float = array.dtype.kind == "f"
+    if mode or dtype not in (None, "float32" if is_float else None):
         _check_scale(array)
     if mode is None:
         return DecodedImage(array, alpha)
     colour = array[:, :, :-1] if alpha else array
     if mode == "L":
         if colour.shape[2] == 3:
-            grey = colour @ [[0.299], [0.587], [0.114]]
-            colour = (grey if floats else np.rint(grey)).astype(array.dtype)
+            grey = colour @ [[0.299], [0.587], [0.114]]  # The BT.601 weights, as in Pillow.
+            colour = (grey if is_float else np.rint(grey)).astype(array.dtype)
         return DecodedImage(colour)
     colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
     if mode == "RGB":
         return DecodedImage(colour)
-    opaque = np.full(array.shape[:2], 1 if floats else np.iinfo(array.dtype).max, array.dtype)
+    opaque = np.full(array.shape[:2], 1 if is_float else np.iinfo(array.dtype).max, array.dtype)
     return DecodedImage(np.dstack([colour, array[:, :, -1] if alpha else opaque]), alpha)
 
 

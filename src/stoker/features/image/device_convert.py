@@ -19,8 +19,8 @@ def convert_on_device(images: Any, output: pixels.Output) -> Any:
     import torch
 
     channels = images.shape[-3]
-    bases = torch.arange(0, 256 * channels, 256, dtype=torch.int16, device=images.device)
-    indices = (images + bases[:, None, None]).int().reshape(-1)
+    channel_offsets = torch.arange(0, 256 * channels, 256, dtype=torch.int16, device=images.device)
+    indices = (images + channel_offsets[:, None, None]).int().reshape(-1)
     table = upload(_lookup_table(output), images.device)
     dtype = getattr(torch, output.dtype.name)
     return table.index_select(0, indices).view(dtype).reshape(images.shape)

@@ -10,7 +10,7 @@ from stoker.features.image.feature import Image
 
 
 class Uint8Image(Image):
-    """Decodes a float `Image` only as far as uint8, and leaves the rest to `convert`."""
+    """Decodes to uint8 in place of a float `Image`. `convert` later computes the floats."""
 
     _requires_8_bits = True
 

@@ -1,4 +1,4 @@
-"""Crops, resizes, orients and flips many images at once, on any torch device.
+"""Crops, resizes, orients and flips many images together, on any torch device.
 
 Images are padded to a common size (the canvas) and multiplied by two matrices of antialiasing
 filter weights, so the number of kernel launches does not grow with the batch. The weights are
@@ -32,7 +32,7 @@ class Windows:
 
     corners: Ints  # Top, left, bottom and right of the region that the filter reads.
     origins: Floats  # The centre of the first output pixel, within the region.
-    steps: Floats  # From one output pixel to the next; negative where it runs backwards.
+    steps: Floats  # The distance between output pixels, which is negative on a reversed axis.
     sizes: Ints
     transposed: NDArray[np.bool_]  # Whether the result is to be transposed.
 
@@ -49,6 +49,7 @@ class Windows:
         )
         flips = np.column_stack([np.zeros(len(plan), bool), plan.flips])
         origins = np.where(flips, start + extent - steps / 2, start + steps / 2)
+        # EXIF orientations 5 to 8 swap the axes.
         reversed_axes, transposed = _REVERSED_AXES[orientation], orientation >= 5
         low, high = (
             np.where(reversed_axes, upright - high, low),
@@ -73,7 +74,7 @@ class Windows:
 
 
 def upload(array: NDArray[Any], device: Any) -> Any:
-    """Copies an array to a device without blocking, which would busy-wait for the stream."""
+    """Copies an array to a device without blocking, since a blocking copy busy-waits."""
     import torch
 
     tensor = torch.from_numpy(array)
@@ -92,8 +93,9 @@ def resize(crops: Sequence[Any], windows: Windows) -> Iterator[tuple[Ints, Any]]
     group_keys = np.column_stack([windows.sizes, windows.transposed, size_classes])
     for _, indices in groups(np.unique(group_keys, axis=0, return_inverse=True)[1].reshape(-1)):
         largest = np.maximum(extents[indices].max(axis=0), windows.sizes[indices[0]])
-        count = max(_CANVAS_BYTES // (12 * int(largest.prod())), 1)
-        for chunk in np.array_split(indices, -(-len(indices) // count)):
+        # A canvas pixel takes 12 bytes: three channels of float32.
+        images_per_chunk = max(_CANVAS_BYTES // (12 * int(largest.prod())), 1)
+        for chunk in np.array_split(indices, -(-len(indices) // images_per_chunk)):
             yield chunk, _resize([crops[index] for index in chunk.tolist()], windows[chunk])
 
 
@@ -101,37 +103,45 @@ def _resize(crops: list[Any], windows: Windows) -> Any:
     import torch
 
     device, extents = crops[0].device, windows.extents
-    (height, width), (rows, columns) = extents.max(axis=0).tolist(), windows.sizes[0].tolist()
-    line_starts = offsets_of(3 * extents.prod(axis=1))[:-1]
-    table = np.column_stack([line_starts, extents, windows.origins, windows.steps])
+    (height, width), (out_height, out_width) = (
+        extents.max(axis=0).tolist(),
+        windows.sizes[0].tolist(),
+    )
+    image_starts = offsets_of(3 * extents.prod(axis=1))[:-1]
+    table = np.column_stack([image_starts, extents, windows.origins, windows.steps])
     starts, heights, widths, *axes = upload(table, device).T[:, :, None]
     flat = torch.cat([*(crop.reshape(-1) for crop in crops), crops[0].new_zeros(3 * width)])
     # A canvas row is padded with whatever follows it in memory. The padding gets zero weight.
-    lines = torch.minimum(torch.arange(height, device=device), heights - 1) * widths * 3 + starts
-    canvas = flat.unfold(0, 3 * width, 1)[lines.long()].float()
-    vertical = _weights(axes[0], axes[2], heights, rows, height)
-    horizontal = _weights(axes[1], axes[3], widths, columns, width)
-    resized_rows = _rescale(vertical @ canvas).view(-1, rows, width, 3).permute(0, 3, 1, 2)
-    result = _rescale(resized_rows.reshape(-1, 3 * rows, width) @ horizontal.mT).to(torch.uint8)
-    result = result.view(-1, 3, rows, columns)
+    line_starts = (
+        torch.minimum(torch.arange(height, device=device), heights - 1) * widths * 3 + starts
+    )
+    canvas = flat.unfold(0, 3 * width, 1)[line_starts.long()].float()
+    vertical = _weights(axes[0], axes[2], heights, out_height, height)
+    horizontal = _weights(axes[1], axes[3], widths, out_width, width)
+    resized_rows = _rescale(vertical @ canvas).view(-1, out_height, width, 3).permute(0, 3, 1, 2)
+    result = _rescale(resized_rows.reshape(-1, 3 * out_height, width) @ horizontal.mT).to(
+        torch.uint8
+    )
+    result = result.view(-1, 3, out_height, out_width)
     return result.mT.contiguous() if windows.transposed[0] else result
 
 
-def _weights(origins: Any, steps: Any, extents: Any, outputs: int, inputs: int) -> Any:
-    """Returns (count, outputs, inputs) weights of a triangle filter, clipped at the edges."""
+def _weights(origins: Any, steps: Any, extents: Any, output_count: int, input_count: int) -> Any:
+    """Returns triangle filter weights (images, outputs, inputs), clipped at the edges."""
     import torch
 
-    centres = origins + steps * torch.arange(outputs, device=origins.device) - 0.5
-    positions = torch.arange(inputs, device=origins.device, dtype=torch.float32)
+    centres = origins + steps * torch.arange(output_count, device=origins.device) - 0.5
+    positions = torch.arange(input_count, device=origins.device, dtype=torch.float32)
     distances = (positions - centres.float()[:, :, None]).abs_()
+    # The triangle peaks at 4096, and falls to zero over one step or at least one pixel.
     slope = (-4096 / steps.abs().clamp(min=1)).float()[:, :, None]
     # Rounding to integers makes the cumulative sum exact in any order of summation.
-    ramp = (
+    triangle = (
         distances.mul_(slope).add_(4096).clamp_(min=0).round_().mul_(positions < extents[:, None])
     )
-    totals = ramp.cumsum_(dim=2)
-    scaled_totals = totals.mul(_WEIGHT_SUM / totals[:, :, -1:]).round_()
-    return scaled_totals.diff(dim=2, prepend=torch.zeros_like(scaled_totals[:, :, :1]))
+    cumulative = triangle.cumsum_(dim=2)
+    scaled_cumulative = cumulative.mul(_WEIGHT_SUM / cumulative[:, :, -1:]).round_()
+    return scaled_cumulative.diff(dim=2, prepend=torch.zeros_like(scaled_cumulative[:, :, :1]))
 
 
 def _rescale(sums: Any) -> Any:

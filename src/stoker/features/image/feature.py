@@ -28,8 +28,8 @@ class Image(Feature):
 
     All of these steps happen in one pass that writes straight into the batch. NumPy and JAX get
     (height, width, channels), and torch gets (channels, height, width). Grey images keep their
-    channel axis. Images that differ in shape or dtype come as a list. An empty, truncated or
-    oversized file is a bad sample.
+    channel axis. Images that differ in shape or dtype are returned as a list. An empty, truncated
+    or oversized file is a bad sample.
 
     Args:
         mode: "RGB", "L" or "RGBA", converted as Pillow does. None keeps each file's own channels

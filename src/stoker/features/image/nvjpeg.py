@@ -27,7 +27,7 @@ from stoker.transforms.geometry import Plan
 
 log = logging.getLogger("stoker")
 
-_NO_DEVICE = -99999  # nvImageCodec's number for "never touch CUDA".
+_NO_DEVICE = -99999  # The device number that tells nvImageCodec not to use CUDA.
 # While one decoder waits for the GPU, another can parse. More decoders only cost memory.
 _MAX_DECODERS_PER_DEVICE = 3
 _CPU_THREADS = 4
@@ -40,7 +40,7 @@ def decode(
     files: Blobs, options: DecodeOptions, keys: Keys | None, context: Context
 ) -> tuple[Column, Plan]:
     """Like `cpu.decode`, to which it passes the files that nvImageCodec cannot decode."""
-    codec, torch = require("nvidia.nvimgcodec", "nvjpeg"), require("torch", "nvjpeg")
+    nvimgcodec, torch = require("nvidia.nvimgcodec", "nvjpeg"), require("torch", "nvjpeg")
     device = (
         torch.device("cuda", torch.cuda.current_device()) if _has_gpu() else torch.device("cpu")
     )
@@ -58,25 +58,28 @@ def decode(
     rows = np.flatnonzero(supported)
     windows = Windows.of(plan[rows], headers.sizes[rows], headers.orientation[rows])
     for chunk in np.split(np.arange(len(rows)), _chunk_boundaries(windows)):
-        crops = _decode_with_retry(codec, take(files, rows[chunk]), windows[chunk], device)
-        decoded = np.array([crop is not None for crop in crops], bool)
-        supported[rows[chunk[~decoded]]] = False
-        chunk, crops = chunk[decoded], [crop for crop in crops if crop is not None]
+        crops = _decode_with_retry(nvimgcodec, take(files, rows[chunk]), windows[chunk], device)
+        is_decoded = np.array([crop is not None for crop in crops], bool)
+        supported[rows[chunk[~is_decoded]]] = False
+        chunk, crops = chunk[is_decoded], [crop for crop in crops if crop is not None]
         for indices, images in device_resize.resize(crops, windows[chunk]):
             _store(out, rows[chunk[indices]], convert_on_device(images, output))
 
-    if len(fallback := np.flatnonzero(~supported)):
-        cpu_keys = None if keys is None else keys[fallback]
-        cpu_context = replace(context.subset(fallback), channels_first=True)
-        images, cpu_plan = cpu.decode(take(files, fallback), options, cpu_keys, cpu_context)
-        plan.table[fallback] = cpu_plan.table
+    if len(cpu_rows := np.flatnonzero(~supported)):
+        cpu_keys = None if keys is None else keys[cpu_rows]
+        cpu_context = replace(context.subset(cpu_rows), channels_first=True)
+        images, cpu_plan = cpu.decode(take(files, cpu_rows), options, cpu_keys, cpu_context)
+        plan.table[cpu_rows] = cpu_plan.table
         for index, image in enumerate(images):
-            _store(out, fallback[index : index + 1], upload(image[None], device))
+            _store(out, cpu_rows[index : index + 1], upload(image[None], device))
     return (out if context.channels_first else _to_numpy(out)), plan
 
 
 def _has_end_marker(files: Blobs) -> Any:
-    """Files without the marker go to the CPU, since a region decode may not notice truncation."""
+    """Whether each file ends with JPEG's end-of-image marker, FF D9.
+
+    Files without it go to the CPU, since decoding a region may not notice truncation.
+    """
     ends = files.starts + files.lengths
     return (files.data[ends - 2] == 0xFF) & (files.data[ends - 1] == 0xD9)
 
@@ -87,7 +90,7 @@ def _chunk_boundaries(windows: Windows) -> Ints:
     return np.flatnonzero(np.diff(total_bytes // _CHUNK_BYTES)) + 1
 
 
-def _decode_with_retry(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
+def _decode_with_retry(nvimgcodec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
     """Like `_decode_regions`, but None always means that the file itself is unsupported.
 
     nvImageCodec also returns None when it runs out of memory. Falling back to the CPU then would
@@ -97,18 +100,24 @@ def _decode_with_retry(codec: Any, files: Blobs, windows: Windows, device: Any) 
     """
     import torch
 
-    crops = _decode_regions(codec, files, windows, device)
+    crops = _decode_regions(nvimgcodec, files, windows, device)
     for index in [index for index, crop in enumerate(crops) if crop is None]:
         torch.cuda.empty_cache()
-        one = slice(index, index + 1)
-        height, width = _native.jpeg_headers(take(files, one), False)[0, :2].tolist()
+        row_slice = slice(index, index + 1)
+        height, width = _native.jpeg_headers(take(files, row_slice), False)[0, :2].tolist()
         blank = _blank_jpeg(width, height)
-        if blank and _decode_regions(codec, Blobs.of([blank]), windows[one], device)[0] is None:
+        if (
+            blank
+            and _decode_regions(nvimgcodec, Blobs.of([blank]), windows[row_slice], device)[0]
+            is None
+        ):
             raise MemoryError(
                 f"nvImageCodec cannot decode even a blank JPEG of {width} x {height} pixels, so "
                 "the GPU is probably out of memory. Leave more of it free, or use decoder='auto'."
             )
-        (crops[index],) = _decode_regions(codec, take(files, one), windows[one], device)
+        (crops[index],) = _decode_regions(
+            nvimgcodec, take(files, row_slice), windows[row_slice], device
+        )
     return crops
 
 
@@ -123,25 +132,25 @@ def _blank_jpeg(width: int, height: int) -> bytes | None:
     return file.getvalue()
 
 
-def _decode_regions(codec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
+def _decode_regions(nvimgcodec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
     """Returns a (height, width, 3) tensor for each window, or None where decoding fails."""
     import torch
 
     streams = {}
     for index, corners in enumerate(windows.corners.tolist()):
         try:
-            stream = codec.CodeStream(files[index])
-            streams[index] = stream.get_sub_code_stream(region=codec.Region(*corners))
+            stream = nvimgcodec.CodeStream(files[index])
+            streams[index] = stream.get_sub_code_stream(region=nvimgcodec.Region(*corners))
         except RuntimeError:
             continue  # The CPU path decodes it or reports the error.
     crops: list[Any] = [None] * len(files)
     if not streams:
         return crops
     on_gpu = device.type == "cuda"
-    with _decoder_pool(os.getpid(), device.index).acquire(codec) as decoder:
+    with _decoder_pool(os.getpid(), device.index).acquire(nvimgcodec) as decoder:
         images = decoder.decode(
             list(streams.values()),
-            params=codec.DecodeParams(apply_exif_orientation=False),
+            params=nvimgcodec.DecodeParams(apply_exif_orientation=False),
             cuda_stream=torch.cuda.current_stream().cuda_stream if on_gpu else 0,
         )
     shapes = windows.extents.tolist()
@@ -152,6 +161,7 @@ def _decode_regions(codec: Any, files: Blobs, windows: Windows, device: Any) -> 
 
 
 def _store(out: Any, rows: Ints, images: Any) -> None:
+    """Writes images to these rows of `out`, which is a list or a tensor."""
     if isinstance(out, list):
         for row, image in zip(rows.tolist(), images, strict=True):
             out[row] = image
@@ -195,25 +205,27 @@ class _DecoderPool:
         self._slots = threading.Semaphore(_MAX_DECODERS_PER_DEVICE)
 
     @contextmanager
-    def acquire(self, codec: Any) -> Iterator[Any]:
+    def acquire(self, nvimgcodec: Any) -> Iterator[Any]:
         with self._slots:
             try:
                 decoder = self._idle.pop()
             except IndexError:
-                decoder = self._create(codec)
+                decoder = self._create(nvimgcodec)
             try:
                 yield decoder
             finally:
                 self._idle.append(decoder)
 
-    def _create(self, codec: Any) -> Any:
+    def _create(self, nvimgcodec: Any) -> Any:
         # Each backend takes every image that it supports. Backends round differently, so balancing
         # the load would make an image's pixels depend on its position in the batch.
         kinds = ["CPU_ONLY"] if self._device is None else ["HW_GPU_ONLY", "HYBRID_CPU_GPU"]
-        return codec.Decoder(
+        return nvimgcodec.Decoder(
             device_id=_NO_DEVICE if self._device is None else self._device,
             max_num_cpu_threads=min(_CPU_THREADS, os.cpu_count() or 1),
-            backends=[codec.Backend(getattr(codec.BackendKind, kind), 1.0) for kind in kinds],
+            backends=[
+                nvimgcodec.Backend(getattr(nvimgcodec.BackendKind, kind), 1.0) for kind in kinds
+            ],
             options=":fancy_upsampling=1",
         )
 

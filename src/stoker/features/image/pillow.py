@@ -99,11 +99,13 @@ def read(
         else _transpose(image, _INVERSE_ORIENTATION.get(applied_orientation, applied_orientation))
     )
     if dtype != "uint8" and rawmode in _LOW_BYTE_RAWMODES:
-        low, _ = _decode(data, max_pixels, _LOW_BYTE_RAWMODES[rawmode])
+        low_bytes, _ = _decode(data, max_pixels, _LOW_BYTE_RAWMODES[rawmode])
         array = np.asarray(
-            _apply_orientation(low)
+            _apply_orientation(low_bytes)
             if orient
-            else _transpose(low, _INVERSE_ORIENTATION.get(applied_orientation, applied_orientation))
+            else _transpose(
+                low_bytes, _INVERSE_ORIENTATION.get(applied_orientation, applied_orientation)
+            )
         )
         if rawmode == "LA;16B":
             array = array.view(">u2").astype(np.uint16)
@@ -121,7 +123,7 @@ def read(
 
 
 def may_be_padded(image: DecodedImage) -> bool:
-    """Whether a corner has the grey with which Pillow pads a truncated JPEG.
+    """Whether a corner has the grey value 128, with which Pillow pads a truncated JPEG.
 
     It is always false if the program has told Pillow to accept truncated files.
     """
@@ -159,11 +161,11 @@ def _decode(data: bytes, max_pixels: int, rawmode: str = "") -> tuple[Image.Imag
 
     def decode(data: bytes) -> tuple[Image.Image, str]:
         image = _open(data, max_pixels)
-        stored = _rawmode(image)
+        stored_rawmode = _rawmode(image)
         if rawmode:
             _set_rawmode(image, rawmode)
         image.load()
-        return image, stored
+        return image, stored_rawmode
 
     with _as_data_error():
         try:
@@ -177,6 +179,7 @@ def _decode(data: bytes, max_pixels: int, rawmode: str = "") -> tuple[Image.Imag
 def _from_tiff(
     page: tiff.TiffPage, array: NDArray[Any], mode: str | None, dtype: str | None, orient: bool
 ) -> DecodedImage:
+    """Converts a page's pixels, as tifffile read them, to `mode` and applies the orientation."""
     known_bands = page.colours + page.alpha
     if array.shape[2] < known_bands or (
         mode and page.colours == 1 and array.shape[2] > known_bands
@@ -188,6 +191,7 @@ def _from_tiff(
     if (mode or dtype) and array.dtype == np.uint16 and page.bits < 16:
         array = np.rint(array * (65535 / ((1 << page.bits) - 1))).astype(np.uint16)
     if orient and page.orientation in _TRANSPOSES:
+        # Apply the EXIF orientation: flip the rows, flip the columns, and swap the axes.
         array = array[:: -1 if page.orientation in (3, 4, 6, 7) else 1]
         array = array[:, :: -1 if page.orientation in (2, 3, 7, 8) else 1]
         array = array.swapaxes(0, 1) if page.orientation >= 5 else array
@@ -213,9 +217,8 @@ def _open(data: bytes, max_pixels: int) -> Image.Image:
             try:
                 image = factory(io.BytesIO(data), "")
             except (SyntaxError, IndexError, TypeError, struct.error) as error:
-                if (
-                    names is _RARE_FORMATS
-                ):  # Their signatures are weak, so this may be another format.
+                # Rare formats have weak signatures, so the file may be in another format.
+                if names is _RARE_FORMATS:
                     continue
                 raise DataError(f"the {name} header is damaged or unsupported ({error})") from error
             if image.width * image.height > max_pixels:
@@ -225,6 +228,7 @@ def _open(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def _readers(names: tuple[str, ...]) -> dict[str, Any]:
+    """Returns Pillow's table of readers, after registering those for these formats."""
     _register(names)
     return Image.OPEN
 
@@ -245,10 +249,12 @@ def _apply_orientation(image: Image.Image) -> Image.Image:
     try:
         with _as_data_error():
             # Pillow's releases differ in how many repeats of the prefix they drop.
-            stored = image.info.get("exif")
-            if isinstance(stored, bytes) and (repeats := _REPEATED_EXIF_PREFIX.match(stored)):
+            exif_bytes = image.info.get("exif")
+            if isinstance(exif_bytes, bytes) and (
+                repeats := _REPEATED_EXIF_PREFIX.match(exif_bytes)
+            ):
                 exif = Image.Exif()
-                exif.load(stored[repeats.end() :])
+                exif.load(exif_bytes[repeats.end() :])
             else:
                 exif = image.getexif()
             orientation = exif.get(_ORIENTATION_TAG, 1)

@@ -41,7 +41,7 @@ class Output:
         mean: tuple[float, ...] | None = None,
         std: tuple[float, ...] | None = None,
     ) -> Output:
-        """Floats are scaled to run from 0 to 1, and then become `(x - mean) / std`."""
+        """Returns an output format. Floats are scaled to 0 to 1, then to `(x - mean) / std`."""
         means, stds = (np.resize(part, MAX_CHANNELS) for part in (mean or 0.0, std or 1.0))
         levels = np.arange(256)
         table = affine = None
@@ -51,6 +51,7 @@ class Output:
             values = (levels / 255 - means[:, None]) / stds[:, None]
             table = values.astype(np.float16).view(np.uint16)
         elif dtype == "uint16":
+            # Multiplying by 257 maps 255 to 65535.
             table = np.tile(levels * 257, (MAX_CHANNELS, 1)).astype(np.uint16)
         return Output(np.dtype(dtype), channels_first, means, stds, table, affine)
 

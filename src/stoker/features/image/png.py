@@ -12,8 +12,9 @@ _MAX_TEXT_BYTES = 1 << 19
 
 def without_metadata(data: bytes) -> bytes:
     """Returns the PNG without its profile and text, except text that may hold an orientation."""
-    chunks, offset, wanted = [data[:8]], 8, set(_ORIENTATION_KEYS)
+    chunks, offset, keys_to_keep = [data[:8]], 8, set(_ORIENTATION_KEYS)
     while offset < len(data):
+        # A chunk has a length, a type, a body and a checksum. All but the body take 4 bytes each.
         kind, stop = (
             data[offset + 4 : offset + 8],
             offset + 12 + int.from_bytes(data[offset : offset + 4]),
@@ -22,14 +23,15 @@ def without_metadata(data: bytes) -> bytes:
             chunks.append(data[offset:stop])
         else:
             key, _, body = data[offset + 8 : stop - 4].partition(b"\0")
-            if key in wanted:
-                wanted.remove(key)
+            if key in keys_to_keep:
+                keys_to_keep.remove(key)
                 chunks.append(_text_chunk(key, _text_prefix(kind, body)))
         offset = stop
     return b"".join(chunks)
 
 
 def _text_prefix(kind: bytes, body: bytes) -> bytes:
+    """Returns up to `_MAX_TEXT_BYTES` of a text chunk's text, decompressed."""
     compressed = kind == b"zTXt" or (kind == b"iTXt" and body[:1] == b"\1")
     if kind == b"zTXt":
         body = body[1:]
@@ -40,7 +42,7 @@ def _text_prefix(kind: bytes, body: bytes) -> bytes:
         if compressed
         else body[:_MAX_TEXT_BYTES]
     )
-    # EXIF is written as lines of hexadecimal digits, which must stay whole.
+    # EXIF is written as lines of hexadecimal digits, so only complete lines are kept.
     return text if len(text) < _MAX_TEXT_BYTES else text.rpartition(b"\n")[0] or text
 
 

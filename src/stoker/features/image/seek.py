@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Words = NDArray[np.uint64]
 
-# Changes with the layout of records, which is described in rust/image/src/jpeg/seek.rs.
+# Raise this when the record layout changes. It is described in rust/image/src/jpeg/seek.rs.
 VERSION = 1
 # An entry of `places` is `offset << LENGTH_BITS | length`, both counted in 64-bit words.
 LENGTH_BITS = 24

@@ -1,4 +1,4 @@
-"""WebDataset's image specs, which give its shapes and types and ignore EXIF orientation."""
+"""WebDataset's image specs. They give the same shapes and types, and ignore EXIF orientation."""
 
 from __future__ import annotations
 

@@ -18,6 +18,7 @@ from stoker.transforms.geometry import too_large_message
 _GREY, _RGB = 1, 2
 # The ExtraSamples values for premultiplied and straight alpha.
 _PREMULTIPLIED, _STRAIGHT = (1,), (2,)
+# The SampleFormat values.
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
 # Besides uint8 and uint16, Pillow reads these (format, bits) correctly if there is one band.
 _PILLOW_GREY_TYPES = ((_SIGNED, 16), (_SIGNED, 32), (_FLOAT, 32))
@@ -31,6 +32,7 @@ class TiffPage:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
+        # A "+" marks BigTIFF, whose header has 16 bytes instead of 8.
         self._tags = tags = Tags.ImageFileDirectory_v2(data[: 16 if data[2:3] == b"+" else 8])
         file = io.BytesIO(data)
         file.seek(tags.next)
@@ -43,15 +45,15 @@ class TiffPage:
         self.orientation = tags.get(_ORIENTATION_TAG, 1)
         # How many of the first bands are known to be grey or colour, and whether opacity follows.
         self.colours = {_GREY: 1, _RGB: 3}.get(tags.get(Tags.PHOTOMETRIC_INTERPRETATION, 0), 0)
-        extra = tags.get(Tags.EXTRASAMPLES, ())[:1]
+        extra_sample = tags.get(Tags.EXTRASAMPLES, ())[:1]
         self.alpha, self.premultiplied = (
-            extra in (_PREMULTIPLIED, _STRAIGHT),
-            extra == _PREMULTIPLIED,
+            extra_sample in (_PREMULTIPLIED, _STRAIGHT),
+            extra_sample == _PREMULTIPLIED,
         )
 
     def pillow_can_read(self, all_bands: bool) -> bool:
-        """Whether Pillow reads the page correctly. Palettes, CMYK and the like always go to it."""
-        tags, extra = self._tags, self.bands - self.colours
+        """Whether Pillow reads the page correctly. It gets all that are neither grey nor RGB."""
+        tags, extra_bands = self._tags, self.bands - self.colours
         if not self.colours or self.bits < 8:
             return True
         number_type = max(tags.get(Tags.SAMPLEFORMAT, (_UNSIGNED,))), self.bits
@@ -60,14 +62,14 @@ class TiffPage:
         if self.premultiplied and self.bits == 16:
             return False
         if self.bands > 1 and tags.get(Tags.PLANAR_CONFIGURATION, 1) != 1:
-            return self.bits == 8 and not extra
+            return self.bits == 8 and not extra_bands
         if self.colours == 1:
-            return not extra or (
-                extra == 1 and self.bits == 8 and tags.get(Tags.EXTRASAMPLES) == _STRAIGHT
+            return not extra_bands or (
+                extra_bands == 1 and self.bits == 8 and tags.get(Tags.EXTRASAMPLES) == _STRAIGHT
             )
         # Pillow treats a fourth band as alpha unless the file says that it is something else.
-        return not extra or (
-            extra == 1 and (self.alpha or Tags.EXTRASAMPLES not in tags or not all_bands)
+        return not extra_bands or (
+            extra_bands == 1 and (self.alpha or Tags.EXTRASAMPLES not in tags or not all_bands)
         )
 
     def read(self, max_pixels: int) -> NDArray[Any]:
@@ -79,17 +81,17 @@ class TiffPage:
             planes, depth, height, width, samples = page.shaped
             if width * height > max_pixels:
                 raise DataError(too_large_message(width, height, max_pixels))
-            tile = page.tilelength * page.tilewidth * page.tiledepth * samples
-            if max(page.size, tile) > MAX_CHANNELS * max(max_pixels, 1 << 24):
+            tile_values = page.tilelength * page.tilewidth * page.tiledepth * samples
+            if max(page.size, tile_values) > MAX_CHANNELS * max(max_pixels, 1 << 24):
                 raise DataError(f"its {planes * samples} bands are too large. Raise max_pixels")
             if page.dtype is None or page.dtype.kind not in "uif" or depth != 1 or not page.size:
                 raise DataError("the TIFF is not a 2-D image of integers or floats")
-            ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
-            if len(page.dataoffsets) < np.prod(page.chunked) or max(ends) > len(self._data):
+            segment_ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
+            if len(page.dataoffsets) < np.prod(page.chunked) or max(segment_ends) > len(self._data):
                 raise truncated_error()
             if (
                 page.compression not in _BUILT_IN_COMPRESSIONS
-                or page.predictor > 2
+                or page.predictor > 2  # The floating-point predictors.
                 or self.bits % 8
             ):
                 require("imagecodecs", "tiff")

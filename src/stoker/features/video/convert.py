@@ -43,7 +43,7 @@ class FrameOptions:
     def plan(self, size: tuple[int, int]) -> Plan:
         """Returns the plan for upright frames of this (height, width)."""
         sizes = np.array([size])
-        for reason in self.geometry.size_errors(sizes, 1 << 62).values():
+        for reason in self.geometry.size_errors(sizes, 1 << 62).values():  # No pixel limit.
             raise DataError(reason)
         keys = np.array([self.key], np.uint64) if self.geometry.random else None
         return self.geometry.plan(sizes, keys)
@@ -83,14 +83,17 @@ class Yuv(NamedTuple):
 
     @classmethod
     def of(cls, frame: Any) -> Yuv | None:
-        """Returns None if the native code does not support the frame's format or colour space."""
-        name = frame.format.name
-        subsampling = _SUBSAMPLING.get(name.replace("yuvj", "yuv"))
-        if subsampling is None or (shares := _LUMA_COEFFICIENTS.get(frame.colorspace)) is None:
+        """Wraps a frame, or returns None if the native code lacks its format or colour space."""
+        format_name = frame.format.name
+        subsampling = _SUBSAMPLING.get(format_name.replace("yuvj", "yuv"))
+        if (
+            subsampling is None
+            or (luma_weights := _LUMA_COEFFICIENTS.get(frame.colorspace)) is None
+        ):
             return None
         planes = [np.frombuffer(p, np.uint8).reshape(-1, p.line_size) for p in frame.planes]
-        full_range = name.startswith("yuvj") or frame.color_range == _FULL_RANGE
-        return cls(planes, (frame.width, frame.height), subsampling, shares, full_range)
+        full_range = format_name.startswith("yuvj") or frame.color_range == _FULL_RANGE
+        return cls(planes, (frame.width, frame.height), subsampling, luma_weights, full_range)
 
 
 class FrameConverter:
@@ -109,11 +112,13 @@ class FrameConverter:
     def convert(self, frame: Any, out: Bytes) -> None:
         yuv = Yuv.of(frame) if self._needs_scaling else None
         if yuv and yuv.size == self._stored_size:
-            exif = _ORIENTATIONS[self._orientation]
-            _native.resize_frame(yuv, exif, self._plan.table, self._output, pixels.as_bytes(out))
+            exif_orientation = _ORIENTATIONS[self._orientation]
+            _native.resize_frame(
+                yuv, exif_orientation, self._plan.table, self._output, pixels.as_bytes(out)
+            )
             return
-        # FFmpeg converts unscaled frames, so that they match its output exactly, and formats that
-        # the native code lacks.
+        # FFmpeg converts unscaled frames, so that they match its own output exactly. It also
+        # converts the formats that the native code lacks.
         rgb = self._reformatter.reformat(frame, *self._stored_size, "rgb24", threads=1).to_ndarray()
         transposed, mirror_x, mirror_y = self._orientation
         rgb = rgb[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
@@ -125,5 +130,6 @@ def _orientation_of(frame: Any) -> tuple[bool, bool, bool]:
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, False, False
+    # The first two rows of the matrix start with (a, b) and (c, d).
     a, b, _, c, d = np.frombuffer(matrix, np.int32, 5).tolist()
     return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)

@@ -90,6 +90,7 @@ class VideoData(Feature):
         return value
 
     def _frames(self, data: memoryview, info: dict[str, Any]) -> Any:
+        """Decodes the frames and adds the rates to `info`. Returns None if there is no video."""
         video = self._video
         # FLAC and WAV files have no video, so FFmpeg need not open them.
         if bytes(data[:4]) in (b"fLaC", b"RIFF") and bytes(data[8:12]) != b"AVI ":

@@ -42,7 +42,7 @@ class Video(Feature):
             then a dict of "video", "timestamps", "audio" and "sample_rate".
         lazy: Whether each value is a `LazyVideo`, which has the metadata and decodes frames on
             demand.
-        fps: Takes this many frames for each second of video.
+        fps: Takes this many frames per second of video.
         clip: Takes the `frames` from one continuous clip, whose position is "start", "center" or
             "random".
         resize: Scales the shorter edge to this length, before the crop.
@@ -52,7 +52,7 @@ class Video(Feature):
         stream: The index of the stream among all those in the file. None takes the one that a
             player would choose.
         max_pixels: A video with larger frames is a bad sample, and is not decoded.
-        max_duration: A video of more seconds than this is a bad sample.
+        max_duration: A video that is longer than this many seconds is a bad sample.
         max_bytes: A file that would decode to more bytes than this is a bad sample.
 
     Raises:
@@ -159,7 +159,7 @@ class Video(Feature):
         decoded = media.decode_each(len(files), decode_row, context)
         if self.lazy:
             return decoded
-        values = media.to_columns(decoded, ["video", "timestamps", *self._audio_names])
+        values = media.to_columns(decoded, ["video", "timestamps", *self._audio_keys])
         values["video"] = buffer.column(values["video"])
         return values if self.audio_feature or self.return_timestamps else values["video"]
 
@@ -176,7 +176,7 @@ class Video(Feature):
         return selection.whole_video(times, end, self.frames, self.fps, self.max_bytes)
 
     @property
-    def _audio_names(self) -> list[str]:
+    def _audio_keys(self) -> list[str]:
         if self.audio_feature is None:
             return []
         return (
@@ -198,7 +198,7 @@ class Video(Feature):
             return value
         read_all = self.audio_feature.clips is None and duration == reader.end - reader.times[0]
         if (track := self.audio_feature.open(data, read_all, use_timestamps=True)) is None:
-            return value | dict.fromkeys(self._audio_names)
+            return value | dict.fromkeys(self._audio_keys)
         return value | self.audio_feature.decode_track(
             track, key_of("audio", options.key), (start, duration)
         )

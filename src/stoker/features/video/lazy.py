@@ -81,7 +81,7 @@ class LazyVideo:
 
     @property
     def duration(self) -> float:
-        """The seconds from the start of the first frame to the end of the last."""
+        """The time from the start of the first frame to the end of the last, in seconds."""
         return self._reader.end - float(self._reader.times[0])
 
     @property
@@ -126,8 +126,8 @@ class LazyVideo:
             >>> video[0].shape, video[[0, -1]].shape
             ((48, 64, 3), (2, 48, 64, 3))
         """
-        empty = not isinstance(key, slice) and not np.size(key)
-        numbers = np.arange(len(self))[slice(0) if empty else key]
+        is_empty_list = not isinstance(key, slice) and not np.size(key)
+        numbers = np.arange(len(self))[slice(0) if is_empty_list else key]
         if not numbers.size:
             return self[[0]][:0]
         with self._lock, ffmpeg_errors():

@@ -22,25 +22,28 @@ class Keyframe(NamedTuple):
 
 def parse_keyframes(keyframes: list[Any], codec: Any) -> list[Keyframe]:
     """Parses these keyframe packets. The list is empty for codecs other than H.264 and HEVC."""
-    name, box = codec.name, codec.extradata or b""
-    if name not in _SPS_TYPE:
+    codec_name, box = codec.name, codec.extradata or b""
+    if codec_name not in _SPS_TYPE:
         return []
-    offset = _LENGTH_SIZE_OFFSET[name]
+    offset = _LENGTH_SIZE_OFFSET[codec_name]
+    # A box starts with its version, 1. Without a box, the stream uses start codes.
     length_size = (box[offset] & 3) + 1 if len(box) > offset and box[0] == 1 else 0
     return [
-        _parse_keyframe(_nal_units(memoryview(packet), length_size), name) for packet in keyframes
+        _parse_keyframe(_nal_units(memoryview(packet), length_size), codec_name)
+        for packet in keyframes
     ]
 
 
-def _parse_keyframe(units: Iterator[memoryview], name: str) -> Keyframe:
-    sets: list[bytes] = []
+def _parse_keyframe(units: Iterator[memoryview], codec_name: str) -> Keyframe:
+    sequence_sets: list[bytes] = []
     for unit in filter(len, units):
-        kind = unit[0] & 31 if name == "h264" else unit[0] >> 1 & 63
-        if kind <= (_H264_IDR if name == "h264" else 31):  # The first slice of the picture.
-            return Keyframe(tuple(sets), name != "h264" or kind == _H264_IDR)
-        if kind == _SPS_TYPE[name]:
-            sets.append(bytes(unit).rstrip(b"\0"))
-    return Keyframe(tuple(sets))
+        unit_type = unit[0] & 31 if codec_name == "h264" else unit[0] >> 1 & 63
+        # Types up to 5 in H.264, and up to 31 in HEVC, are slices. The first one ends the search.
+        if unit_type <= (_H264_IDR if codec_name == "h264" else 31):
+            return Keyframe(tuple(sequence_sets), codec_name != "h264" or unit_type == _H264_IDR)
+        if unit_type == _SPS_TYPE[codec_name]:
+            sequence_sets.append(bytes(unit).rstrip(b"\0"))
+    return Keyframe(tuple(sequence_sets))
 
 
 def _nal_units(data: memoryview, length_size: int) -> Iterator[memoryview]:
@@ -51,6 +54,6 @@ def _nal_units(data: memoryview, length_size: int) -> Iterator[memoryview]:
             start = position + length_size
             stop = position = start + int.from_bytes(data[position:start])
         else:
-            start, code = position, _START_CODE.search(data, position)
-            stop, position = code.span() if code else (len(data), len(data))
+            start, start_code = position, _START_CODE.search(data, position)
+            stop, position = start_code.span() if start_code else (len(data), len(data))
         yield data[start:stop]

@@ -33,7 +33,7 @@ _ONE_FRAME_PER_PACKET = ("h264", "hevc", "vp9", "libdav1d")
 # When a file is decoded to count its frames, up to this many pixels are cached to avoid a second
 # decode.
 _MAX_CACHED_PIXELS = 1 << 27
-# The most frames that H.264 and HEVC may store out of display order.
+# The maximum number of frames that H.264 and HEVC may store out of display order.
 _MAX_REORDER = 16
 _DEFAULT_FPS = 25
 
@@ -103,9 +103,9 @@ class FrameReader:
             raise NoVideoError
         self.codec = self._stream.codec_context
         self._check_size(self.codec)
-        # Without "explode", FFmpeg conceals damage. It checks `max_pixels` against padded frame
-        # sizes, so its limit has a margin.
+        # FFmpeg checks `max_pixels` against padded frame sizes, so its limit has a margin.
         limit = min(2 * self._max_pixels + (1 << 16), 2**31 - 1)
+        # Without "explode", FFmpeg conceals damage.
         self.codec.options = {"err_detect": "explode" if strict else "0", "max_pixels": str(limit)}
 
     def _check_size(self, frame: Any) -> None:
@@ -119,16 +119,18 @@ class FrameReader:
         """Parses the keyframes, and returns whether decoding can start at each of them."""
         packets = [self._packets[number] for number in self._keyframes.tolist()]
         keyframes = parameter_sets.parse_keyframes(packets, self.codec)
-        sets = {keyframe.sequence_sets for keyframe in keyframes}
+        sequence_sets = {keyframe.sequence_sets for keyframe in keyframes}
         header = self.codec.extradata or b""
-        same_parameters = len(sets) == 1 or all(sps in header for sps in chain.from_iterable(sets))
-        new_header = any(packet.has_sidedata("new_extradata") for packet in packets)
-        self.constant_size = bool(keyframes) and same_parameters and not new_header
+        same_parameters = len(sequence_sets) == 1 or all(
+            sps in header for sps in chain.from_iterable(sequence_sets)
+        )
+        header_changes = any(packet.has_sidedata("new_extradata") for packet in packets)
+        self.constant_size = bool(keyframes) and same_parameters and not header_changes
         self._closed_gops = all(keyframe.closed for keyframe in keyframes)
-        if not packets or self._keyframes[0] or new_header:
+        if not packets or self._keyframes[0] or header_changes:
             return False
         # If the parameter sets change, every keyframe must repeat them.
-        return not keyframes or (keyframes[0].closed and (same_parameters or all(sets)))
+        return not keyframes or (keyframes[0].closed and (same_parameters or all(sequence_sets)))
 
     def _index_from_packets(self) -> bool:
         """Numbers the frames by their packets' timestamps. Returns False if that is unreliable."""
@@ -143,7 +145,7 @@ class FrameReader:
         shown = np.flatnonzero([not packet.is_discard for packet in packets])
         self._packet_of_frame = shown[np.argsort(self._pts[shown])]
         if not len(shown) or self._pts[self._packet_of_frame[0]] < pts[0]:
-            return False  # The first frames refer to frames that were cut off.
+            return False  # The first frames refer to frames that are not in the file.
         if (np.diff(self._pts[self._keyframes]) < 0).any():
             return False
         if self.codec.name == "h264":
@@ -180,40 +182,42 @@ class FrameReader:
         time_base = self._stream.time_base
         self.times = pts * float(time_base.numerator) / time_base.denominator
         average_duration = float(self.times[-1] - self.times[0]) / max(len(pts) - 1, 1)
-        last = float(max(last_duration or 0, 0) * time_base) or average_duration or 1 / _DEFAULT_FPS
-        self.end = float(self.times[-1]) + last
+        last_seconds = (
+            float(max(last_duration or 0, 0) * time_base) or average_duration or 1 / _DEFAULT_FPS
+        )
+        self.end = float(self.times[-1]) + last_seconds
 
     def frames(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
         """Yields (number, frame) for each of these distinct frame numbers, in any order."""
-        wanted = set(numbers.tolist())
+        remaining = set(numbers.tolist())
         if self._indexed:
             try:
                 for number, frame in self._decode_by_seeking(np.sort(numbers)):
                     self._check_size(frame)
-                    wanted.discard(number)
+                    remaining.discard(number)
                     yield number, frame
             except pyav().FFmpegError:
                 pass  # Decoding cannot start at every keyframe. Real damage is raised again below.
-        if wanted:
+        if remaining:
             frames = (
                 self._cached_frames
-                if max(wanted) < len(self._cached_frames)
+                if max(remaining) < len(self._cached_frames)
                 else self._decode_from_start()
             )
             for number, frame in enumerate(frames):
                 if self._indexed and frame.pts != self._pts[self._packet_of_frame[number]]:
                     break
-                if number in wanted:
-                    wanted.remove(number)
+                if number in remaining:
+                    remaining.remove(number)
                     yield number, frame
-                    if not wanted:
+                    if not remaining:
                         return
-            raise DataError(f"frame {min(wanted)} is missing. Encode it again, or leave it out")
+            raise DataError(f"frame {min(remaining)} is missing. Encode it again, or leave it out")
 
     def _decode_from_start(self) -> Iterator[Any]:
         """Yields all frames in order.
 
-        A file that was cut without re-encoding may begin with packets that refer to missing frames.
+        A file trimmed without re-encoding may begin with packets that refer to missing frames.
         Those packets are skipped, as players do. In open GOPs of H.264, even intact frames refer to
         the missing ones, which FFmpeg's strict mode refuses. Such files are decoded without it, and
         damage is detected by each frame's corruption flag.
@@ -225,11 +229,13 @@ class FrameReader:
             try:
                 frames = packet.decode()
             except pyav().FFmpegError as error:
-                early = None not in (packet.pts, keyframe_pts) and packet.pts < keyframe_pts
-                leading = number < first_keyframe or (
-                    early and number <= first_keyframe + _MAX_REORDER
+                shown_before_keyframe = (
+                    None not in (packet.pts, keyframe_pts) and packet.pts < keyframe_pts
                 )
-                if not leading or isinstance(error, MemoryError):
+                is_leading = number < first_keyframe or (
+                    shown_before_keyframe and number <= first_keyframe + _MAX_REORDER
+                )
+                if not is_leading or isinstance(error, MemoryError):
                     raise
                 continue
             for frame in frames:
@@ -240,7 +246,7 @@ class FrameReader:
 
     def _decode_by_seeking(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
         codec, packet_numbers = self.codec, self._packet_of_frame[numbers]
-        wanted = dict(zip(self._pts[packet_numbers].tolist(), numbers.tolist(), strict=True))
+        number_by_pts = dict(zip(self._pts[packet_numbers].tolist(), numbers.tolist(), strict=True))
         can_skip = self._can_skip()
         for first, last in self._packet_ranges(packet_numbers):
             codec.flush_buffers()
@@ -249,17 +255,19 @@ class FrameReader:
                 if packet is not None and packet.pts < keyframe_pts:
                     continue  # It is stored after the keyframe, but belongs to the previous GOP.
                 if can_skip and packet is not None:
-                    codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+                    codec.skip_frame = "DEFAULT" if packet.pts in number_by_pts else "NONREF"
                 for frame in codec.decode(packet):
-                    if frame.pts in wanted and not frame.is_corrupt:
-                        yield wanted[frame.pts], frame
+                    if frame.pts in number_by_pts and not frame.is_corrupt:
+                        yield number_by_pts[frame.pts], frame
 
     def _packet_ranges(self, packet_numbers: Ints) -> list[tuple[int, int]]:
         """Returns the (first, last) ranges of packets to decode for the frames in these packets."""
-        groups = np.searchsorted(self._pts[self._keyframes], self._pts[packet_numbers], "right") - 1
+        gop_numbers = (
+            np.searchsorted(self._pts[self._keyframes], self._pts[packet_numbers], "right") - 1
+        )
         ranges: list[tuple[int, int]] = []
         for first, last in sorted(
-            zip(self._keyframes[groups].tolist(), packet_numbers.tolist(), strict=True)
+            zip(self._keyframes[gop_numbers].tolist(), packet_numbers.tolist(), strict=True)
         ):
             if ranges and first <= ranges[-1][1] + 1:
                 ranges[-1] = ranges[-1][0], max(last, ranges[-1][1])
@@ -271,6 +279,7 @@ class FrameReader:
         """Whether it is safe to skip the frames that FFmpeg considers unreferenced."""
         if self.codec.name != "hevc":
             return self.codec.name == "h264"
-        # With several temporal layers, a higher one may refer to them. The hvcC box has the count.
+        # With several temporal layers, a higher layer may refer to those frames. Bits 3 to 5 of
+        # byte 21 in the hvcC box give the number of layers.
         box = self.codec.extradata or b""
         return len(box) > 21 and box[0] == 1 and box[21] >> 3 & 7 == 1

@@ -25,17 +25,21 @@ class Selection(NamedTuple):
 
 def frames_at(times: NDArray[np.float64], seconds: NDArray[np.float64]) -> Ints:
     """Returns the number of the frame that is on the screen at each of `seconds`."""
-    later = np.searchsorted(times, seconds, "right")
-    on_time = (later > 0) & (times[later - 1] == seconds)
+    next_frames = np.searchsorted(times, seconds, "right")
+    exact_match = (next_frames > 0) & (times[next_frames - 1] == seconds)
     return (
-        np.where(on_time, later, np.searchsorted(times, seconds + TOLERANCE, "right")).clip(1) - 1
+        np.where(
+            exact_match, next_frames, np.searchsorted(times, seconds + TOLERANCE, "right")
+        ).clip(1)
+        - 1
     )
 
 
 def sample_times(start: float, duration: float, fps: float, max_bytes: int) -> NDArray[np.float64]:
     """Returns `fps` evenly spaced times per second, from `start` for `duration` seconds."""
     count = max(math.ceil((duration - 2 * TOLERANCE) * fps), 1)
-    check_bytes(64 * count, max_bytes)  # Refuse an absurd `fps` before anything is allocated.
+    # Refuse an absurd `fps` before anything is allocated, by assuming 64 bytes per frame.
+    check_bytes(64 * count, max_bytes)
     return start + np.arange(count) / fps
 
 
@@ -66,10 +70,10 @@ def clip(
         numbers = np.minimum(first + np.arange(frames), len(times) - 1)
         # Use the average rate, so that rounded timestamps do not make the audio's length vary.
         duration = frames * (end - float(times[0])) / len(times)
-        steps = np.diff(times)
-        if len(steps) and np.ptp(steps) > 2 * TOLERANCE:
+        frame_durations = np.diff(times)
+        if len(frame_durations) and np.ptp(frame_durations) > 2 * TOLERANCE:
             duration = np.append(times, end)[numbers[-1] + 1] - times[first]
         return Selection(numbers, float(times[first]), float(duration))
-    starts = max(int(np.searchsorted(times, end - frames / fps + 2 * TOLERANCE, "right")), 1)
-    start = float(times[int(position * starts)])
+    start_count = max(int(np.searchsorted(times, end - frames / fps + 2 * TOLERANCE, "right")), 1)
+    start = float(times[int(position * start_count)])
     return Selection(frames_at(times, start + np.arange(frames) / fps), start, frames / fps)

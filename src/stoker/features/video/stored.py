@@ -46,18 +46,18 @@ class ChosenFrames(Wrapper):
 
     def decode(self, column: Column, context: Context) -> Column:
         video, lists, keys = self.video, Ragged.of(column), context.keys()
-        chosen = [np.empty(0, np.int64)] * len(lists)
+        chosen_frames = [np.empty(0, np.int64)] * len(lists)
         for row, position in enumerate(video.clip_positions(keys)):
             first, stop = lists.offsets[row : row + 2].tolist()
             if first < stop:
-                chosen[row] = video.select_frames(
+                chosen_frames[row] = video.select_frames(
                     np.arange(stop - first), stop - first, position
                 ).numbers
-                chosen[row] += first
+                chosen_frames[row] += first
             elif video.frames:
                 context.reject(row, "it holds no frames. Leave it out")
-        indices = np.concatenate([np.empty(0, np.int64), *chosen])
-        lengths = [len(numbers) for numbers in chosen]
+        indices = np.concatenate([np.empty(0, np.int64), *chosen_frames])
+        lengths = [len(numbers) for numbers in chosen_frames]
         frame_context = context.items(lists.offsets).subset(indices)
         frame_context = replace(frame_context, keys=lambda: np.repeat(keys, lengths))
         image = Image(
