@@ -35,7 +35,7 @@ ML_DTYPES = ("bfloat16", "float8_")  # Name prefixes of the float types that Num
 
 
 def offsets_of(lengths: Any) -> Ints:
-    """Returns the start of each of some consecutive pieces, followed by the end of the last."""
+    """Returns the offset of each consecutive piece of these lengths, followed by their total."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -106,12 +106,13 @@ class Blobs:
         items = [value.encode() if isinstance(value, str) else value for value in values]
         with suppress(TypeError):
             data, offsets = b"".join(items), offsets_of([len(item) for item in items])
-            # `join` also accepts arrays, whose `len` is their size only if they are flat bytes.
+            # `join` also accepts arrays of numbers, and a dict of columns yields its keys. The
+            # check below rejects both.
             if len(data) == offsets[-1] and not isinstance(values, dict):
                 return cls.packed(np.frombuffer(data, np.uint8), offsets)
         raise OptionError(
-            "This feature decodes bytes or text, but the field does not hold bytes. If map has "
-            "seen it, it is decoded already: call decode before map."
+            "This feature decodes bytes or text, but the field does not hold bytes. If it has "
+            "passed through map, it is already decoded: call decode before map."
         )
 
     def __len__(self) -> int:
@@ -175,7 +176,7 @@ class Ragged:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Nullable:
-    """A column with nulls. `values` holds only the non-null values, and `valid` marks them."""
+    """A column with nulls. `values` holds the non-null values, and `valid` marks their rows."""
 
     values: Column
     valid: NDArray[np.bool_]
@@ -206,12 +207,13 @@ def nullable(present: Column, valid: NDArray[np.bool_]) -> Nullable:
     """Returns a column with nulls where `valid` is false, in addition to any in `present`."""
     if not isinstance(present, Nullable):
         return Nullable(present, valid)
-    both = valid.copy()
-    both[valid] = present.valid
-    return Nullable(present.values, both)
+    combined = valid.copy()
+    combined[valid] = present.valid
+    return Nullable(present.values, combined)
 
 
 def length(column: Column) -> int:
+    """Returns the number of rows in a column of any type."""
     if isinstance(column, dict):
         return length(next(iter(column.values()))) if column else 0
     return len(column)
@@ -233,8 +235,8 @@ def take(column: Column, rows: Selection) -> Column:
             return Ragged(take(column.values, runs(starts, lengths)), offsets_of(lengths))
         case Nullable():
             valid = column.valid[rows]
-            inner = (np.cumsum(column.valid) - 1)[rows][valid]
-            return with_nulls(take(column.values, inner), valid)
+            value_indices = (np.cumsum(column.valid) - 1)[rows][valid]
+            return with_nulls(take(column.values, value_indices), valid)
         case dict():
             return {name: take(inner, rows) for name, inner in column.items()}
         case list() if not isinstance(rows, slice):
@@ -247,19 +249,19 @@ def concat(parts: Sequence[Column]) -> Column:
     if len(parts) <= 1:
         return parts[0] if parts else []
     if any(isinstance(part, Nullable) for part in parts):
-        full = [
+        nullables = [
             part if isinstance(part, Nullable) else Nullable(part, np.ones(length(part), bool))
             for part in parts
         ]
-        present = [part.values for part in full if part.valid.any()] or [full[0].values]
-        return Nullable(concat(present), np.concatenate([part.valid for part in full]))
+        present = [part.values for part in nullables if part.valid.any()] or [nullables[0].values]
+        return Nullable(concat(present), np.concatenate([part.valid for part in nullables]))
     first = parts[0]
     if all(type(part) is type(first) for part in parts):
         if isinstance(first, Blobs):
-            bases = offsets_of([len(part.data) for part in parts])
+            buffer_offsets = offsets_of([len(part.data) for part in parts])
             return Blobs(
                 np.concatenate([part.data for part in parts]),
-                np.concatenate([part.starts + bases[i] for i, part in enumerate(parts)]),
+                np.concatenate([part.starts + buffer_offsets[i] for i, part in enumerate(parts)]),
                 np.concatenate([part.lengths for part in parts]),
             )
         if isinstance(first, Ragged):
@@ -303,8 +305,8 @@ def collate(values: list[Any]) -> Any:
     if isinstance(first, bool | float | np.number | np.bool_):
         return np.array(values)
     if isinstance(first, int):
-        fits = min(values) >= -(2**63) and max(values) < 2**63
-        return np.array(values, np.int64) if fits else values
+        fits_int64 = min(values) >= -(2**63) and max(values) < 2**63
+        return np.array(values, np.int64) if fits_int64 else values
     if isinstance(first, np.generic) and (first.dtype.kind in "mM" or is_float(first.dtype)):
         return np.array(values)
     if _are_compatible(values, from_axis=0):
@@ -339,7 +341,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def nbytes(value: Any) -> int:
-    """Estimates the memory that a column or a batch holds."""
+    """Estimates the bytes that a column or a batch holds. Long lists are only sampled."""
     match value:
         case Blobs():
             return value.data.nbytes

@@ -138,9 +138,9 @@ logging.getLogger("mlio").addFilter(_escape_log_record)
 def unknown_message(kind: str, name: object, valid: Iterable[object], limit: int = 40) -> str:
     """Returns the message for an unknown name, with the closest match and the valid names."""
     names = [str(choice) for choice in valid]
-    folded = {choice.casefold(): choice for choice in names}
-    closest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
-    hint = f" Did you mean {folded[closest[0]]!r}?" if closest else ""
+    by_casefold = {choice.casefold(): choice for choice in names}
+    closest = difflib.get_close_matches(str(name).casefold(), by_casefold, n=1)
+    hint = f" Did you mean {by_casefold[closest[0]]!r}?" if closest else ""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names[:limit]) or 'none'}{more}."
 

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 _MIN_POOLED_BYTES, _MAX_POOLED_BYTES = 1 << 17, 1 << 28
 # `malloc` puts large buffers 16 bytes into a page. On AMD processors, copying page-aligned rows to
-# such places takes six times as long.
+# such a buffer takes six times as long as copying them to an aligned one.
 _ALIGNMENT = 64
 # Idle buffers may total this many bytes, or this multiple of the largest one if that is more.
 _MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE = 1 << 27, 3
@@ -26,7 +26,7 @@ _STALE_SECONDS, _STALE_RELEASES = 0.1, 32
 
 class _IdleBuffer(NamedTuple):
     buffer: NDArray[np.uint8]
-    since: float
+    since: float  # When it was released, by `time.monotonic`.
     release_number: int
 
 
@@ -51,26 +51,29 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def _acquire(size: int) -> NDArray[np.uint8]:
+    """Returns the newest idle buffer that fits without wasting half of it, or a new buffer."""
     for key, (buffer, _, _) in reversed(_idle.copy().items()):
         if size <= len(buffer) < 2 * size and _idle.pop(key, None) is not None:
             return buffer
-    step = 1 << (size.bit_length() - 3)  # Rounding up lets a slightly larger request reuse it.
+    # The size is rounded up by at most a quarter, so that a slightly larger request can reuse it.
+    step = 1 << (size.bit_length() - 3)
     size = -(-size // step) * step
     padded = np.empty(size + _ALIGNMENT, np.uint8)
     return padded[-padded.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _release(buffer: NDArray[np.uint8]) -> None:
-    _idle[id(buffer)] = new = _IdleBuffer(buffer, time.monotonic(), next(_release_counter))
+    """Returns a buffer to the pool, and frees the oldest ones that are stale or over the limit."""
+    _idle[id(buffer)] = released = _IdleBuffer(buffer, time.monotonic(), next(_release_counter))
     idle = _idle.copy()
-    sizes = [len(old.buffer) for old in idle.values()]
-    excess = sum(sizes) - max(_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE * max(sizes, default=0))
-    for key, old in idle.items():
+    sizes = [len(entry.buffer) for entry in idle.values()]
+    excess_bytes = sum(sizes) - max(_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE * max(sizes, default=0))
+    for key, entry in idle.items():
         stale = (
-            new.since - old.since > _STALE_SECONDS
-            and new.release_number - old.release_number > _STALE_RELEASES
+            released.since - entry.since > _STALE_SECONDS
+            and released.release_number - entry.release_number > _STALE_RELEASES
         )
-        if excess <= 0 and not stale:
+        if excess_bytes <= 0 and not stale:
             break
-        excess -= len(old.buffer)
+        excess_bytes -= len(entry.buffer)
         _idle.pop(key, None)

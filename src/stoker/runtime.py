@@ -55,17 +55,17 @@ class Stopped(BaseException):
     """Aborts cancelled work. It is not an `Exception`, so it is never taken for a bad sample."""
 
 
-_thread = threading.local()
+_thread_state = threading.local()
 
 
 def set_stop_check(stopped: Callable[[], bool]) -> None:
     """Sets the function that `check_stopped` calls on this thread."""
-    _thread.stopped = stopped
+    _thread_state.stopped = stopped
 
 
 def check_stopped() -> None:
     """Raises `Stopped` if this thread's work was cancelled. Long waits call this regularly."""
-    if getattr(_thread, "stopped", bool)():
+    if getattr(_thread_state, "stopped", bool)():  # Without a stop check, `bool()` gives False.
         raise Stopped
 
 
@@ -82,7 +82,7 @@ def stopping_pool(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
 
 
 def join_threads(threads: Iterable[threading.Thread]) -> None:
-    """Waits for threads other than the current one, for the shutdown timeout at most in total."""
+    """Joins the threads, except the current one, waiting `SHUTDOWN_TIMEOUT_SECONDS` at most."""
     deadline = time.monotonic() + SHUTDOWN_TIMEOUT_SECONDS
     for thread in threads:
         if thread is not threading.current_thread():

@@ -65,7 +65,7 @@ def test_energon_settings(tmp_path):
     assert second["dataset"]["field_map"] == {"image": "jpg", "caption": "txt"}
 
 
-def test_no_credentials(tmp_path):
+def test_credentials_do_not_appear(tmp_path):
     class Client:
         def __repr__(self):
             return "hunter2"

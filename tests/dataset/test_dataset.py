@@ -36,7 +36,7 @@ def test_rows_columns_and_batches(data):
     assert [len(column) for column in data[5:5].values()] == [0, 0, 0]
 
 
-def test_values_stack_only_when_they_agree(data):
+def test_images_are_stacked_only_if_their_shapes_are_equal(data):
     assert [image.shape for image in data[:2]["jpg"]] == [(32, 48, 3), (33, 49, 3)]
     assert data[[1, 1]]["jpg"].shape == (2, 33, 49, 3)
 
@@ -61,7 +61,7 @@ def test_values_stack_only_when_they_agree(data):
         (lambda d: d.map(lambda _: {}).decode(y=stoker.Raw())[0], KeyError, "'y'"),
     ],
 )
-def test_mistakes_raise_errors_that_name_them(data, use, error, message):
+def test_errors_name_the_invalid_row_field_or_option(data, use, error, message):
     with pytest.raises(error, match=message):
         use(data)
 
@@ -125,16 +125,20 @@ def test_what_a_function_returns_can_be_decoded(data):
 
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_function_sees_the_format_that_was_set_before_it(data, batched):
-    small = data.decode(jpg=stoker.Image(size=(6, 9)))
-    expected = 255 - small.with_format("torch")[:3]["jpg"]
+    resized = data.decode(jpg=stoker.Image(size=(6, 9)))
+    expected = 255 - resized.with_format("torch")[:3]["jpg"]
 
-    def invert(kind):
-        return lambda row: {"jpg": 255 - row["jpg"]} if isinstance(row["jpg"], kind) else None
+    def invert(array_type):
+        return lambda row: {"jpg": 255 - row["jpg"]} if isinstance(row["jpg"], array_type) else None
 
-    after = small.map(invert(np.ndarray), batched).with_format("torch")
-    before = small.with_format("torch").map(invert(torch.Tensor), batched)
+    torch_after_map = resized.map(invert(np.ndarray), batched).with_format("torch")
+    torch_before_map = resized.with_format("torch").map(invert(torch.Tensor), batched)
     assert expected.shape == (3, 3, 6, 9) and expected.dtype == torch.uint8
-    assert comparable(after[:3]["jpg"]) == comparable(before[:3]["jpg"]) == comparable(expected)
+    assert (
+        comparable(torch_after_map[:3]["jpg"])
+        == comparable(torch_before_map[:3]["jpg"])
+        == comparable(expected)
+    )
 
 
 def test_jax_format(data):
@@ -187,7 +191,7 @@ def test_importing_loads_no_large_library():
         (lambda data: stoker.Loader(data, 2, seed=None), "seed must be a whole number"),
     ],
 )
-def test_ordinary_mistakes_get_one_clear_line(data, mistake, message):
+def test_common_mistakes_raise_a_stoker_error_with_a_clear_message(data, mistake, message):
     with pytest.raises(stoker.StokerError, match=message):
         mistake(data)
 

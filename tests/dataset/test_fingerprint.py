@@ -16,6 +16,7 @@ from support import numbers, write_shards
 
 
 def write(folder, count, size=64):
+    """Creates a folder with `count` files of random bytes."""
     folder.mkdir()
     rng = np.random.default_rng(0)
     for number in range(count):
@@ -71,8 +72,8 @@ def test_the_fingerprint_never_changes(tmp_path):
         pattern = np.resize(np.arange(251, dtype=np.uint8), size)
         for number, length in enumerate([size, 0, 50]):
             pattern[:length].tofile(tmp_path / name / f"{number}.jpg")
-    found = [state_of(stoker.open(tmp_path / name))["content"] for name in "ab"]
-    assert found == ["7557f210b63e14df283d82d64c9a0f72", "d69fea39416b4e79f3eb012f77d49310"]
+    fingerprints = [state_of(stoker.open(tmp_path / name))["content"] for name in "ab"]
+    assert fingerprints == ["7557f210b63e14df283d82d64c9a0f72", "d69fea39416b4e79f3eb012f77d49310"]
 
 
 @pytest.mark.parametrize("max_files", [10, 100])
@@ -93,17 +94,17 @@ def test_the_same_data_loads_from_any_location(tmp_path, s3, monkeypatch, max_fi
 
 def test_many_files_are_read_once_on_each_machine(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "_CACHED_FILES", 10)
-    folder, peek, read = write(tmp_path / "a", 300), LocalStore.peek, set()
-    state, again = state_of(stoker.open(folder)), stoker.open(folder)
+    folder, peek, files_read = write(tmp_path / "a", 300), LocalStore.peek, set()
+    state, reopened = state_of(stoker.open(folder)), stoker.open(folder)
 
     def recording_peek(store, files, numbers, *ranges):
-        read.update(numbers.tolist())
+        files_read.update(numbers.tolist())
         return peek(store, files, numbers, *ranges)
 
     monkeypatch.setattr(LocalStore, "peek", recording_peek)
-    assert state_of(again) == state and len(read) == 32
+    assert state_of(reopened) == state and len(files_read) == 32
     monkeypatch.setenv("STOKER_CACHE", str(folder / "0000.jpg" / "unwritable"))
-    assert state_of(again) == state and len(read) == 300
+    assert state_of(reopened) == state and len(files_read) == 300
 
 
 def test_a_version_1_state_says_why_it_is_refused(monkeypatch):

@@ -67,7 +67,7 @@ def index_file(cache):
 @settings(max_examples=120)
 @given(jpegs(st.integers(1, 40) | st.integers(100, 400)), st.integers(4, 40), st.data())
 def test_indexed_crops_equal_unindexed_ones(seek_count, data, weight, draw):
-    # The index takes a share of a file's size, so padding the file gives more seek points.
+    # The index may use a fixed share of a file's size, so padding the file gives more seek points.
     # The least padding is enough for one point in each row of blocks of the tallest image.
     data += bytes(20_000 * weight)
     plain, indexed = dataset([data]), dataset([data]).build_index(jpeg=True)
@@ -76,9 +76,10 @@ def test_indexed_crops_equal_unindexed_ones(seek_count, data, weight, draw):
         image = stoker.Image(crop=box, size=size)
         expected = plain.decode(image=image)[0]["image"]
         assert seek_count() == 0
-        ours = on_both_paths(lambda image=image: indexed.decode(image=image)[0]["image"])
+        actual = on_both_paths(lambda image=image: indexed.decode(image=image)[0]["image"])
+        # These bytes start a DRI segment. A file with restart markers may not need the index.
         assert seek_count() == 2 or b"\xff\xdd\x00\x04" in data
-        assert_array_equal(ours, expected)
+        assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("restart", [13, 25, 60, 200])
@@ -88,7 +89,7 @@ def test_files_with_long_restart_intervals_are_indexed(seek_count, restart):
     assert seek_count() >= 20
 
 
-def test_later_opens_views_blends_and_pickles_use_it_automatically(tmp_path, cache, seek_count):
+def test_later_opens_views_blends_and_pickles_find_the_index(tmp_path, cache, seek_count):
     path = shard(tmp_path)
     before, expected = path.read_bytes(), crops(stoker.open(path), "jpg")
     assert seek_count() == 0
@@ -104,7 +105,7 @@ def test_later_opens_views_blends_and_pickles_use_it_automatically(tmp_path, cac
     assert os.listdir(tmp_path) == ["a.tar"]
 
 
-def test_it_is_small_and_built_once(tmp_path, cache):
+def test_the_index_is_small_and_built_once(tmp_path, cache):
     files = [jpeg(500, 300, SAMPLINGS[n % 6], n, quality=92) for n in range(60)]
     stoker.open(shard(tmp_path, files)).build_index(jpeg=True)
     built = index_file(cache).stat()
@@ -113,7 +114,7 @@ def test_it_is_small_and_built_once(tmp_path, cache):
     assert index_file(cache).stat().st_mtime_ns == built.st_mtime_ns
 
 
-def test_folders_with_other_and_bad_files(tmp_path, cache, seek_count):
+def test_a_folder_with_non_jpeg_and_damaged_files_is_indexed(tmp_path, cache, seek_count):
     others = [encode(scene(30, 20), "PNG"), FILES[0][:5000] + b"\xff\xd9", b""]
     for number, data in enumerate(FILES + others):
         (tmp_path / f"{number}.jpg").write_bytes(data)
@@ -173,10 +174,12 @@ def test_a_damaged_index_is_noticed_and_can_be_repaired(tmp_path, cache, seek_co
     path = shard(tmp_path)
     expected = crops(stoker.open(path).build_index(jpeg=True), "jpg")
     intact, rng = index_file(cache).read_bytes(), np.random.default_rng(0)
-    for at in [*rng.integers(len(intact), size=60), 16]:
+    for offset in [*rng.integers(len(intact), size=60), 16]:
         target = index_file(cache)
         target.unlink()
-        target.write_bytes(intact[:at] + bytes([intact[at] ^ 1 << at % 8]) + intact[at + 1 :])
+        target.write_bytes(
+            intact[:offset] + bytes([intact[offset] ^ 1 << offset % 8]) + intact[offset + 1 :]
+        )
         assert_array_equal(crops(stoker.open(path), "jpg"), expected)
     assert "seek index is damaged" in caplog.text
     seek_count()
@@ -187,8 +190,9 @@ def test_a_damaged_index_is_noticed_and_can_be_repaired(tmp_path, cache, seek_co
 
 
 def in_released_layout(path):
-    """An index in the layout of 0.1.0, which has no checksums of blocks and no signatures."""
+    """Returns an index file's bytes in the 0.1.0 layout, without block checksums or signatures."""
     content = path.read_bytes()
+    # The last 20 bytes are the trailer, whose first 8 hold the length of the JSON footer.
     footer = json.loads(content[-20 - int.from_bytes(content[-20:-12], "little") : -20])
     arrays = {name: footer["arrays"][name] for name in ("words", "keys", "places")}
     kept = {key: footer[key] for key in ("kind", "source", "files", "stamp", "meta")}

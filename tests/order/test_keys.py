@@ -46,12 +46,12 @@ def test_every_order_of_five_rows_is_equally_likely():
 def test_neighbouring_positions_are_unrelated(length):
     keys = mix(2, np.arange(100_000))
     first, second = (permute(np.full(len(keys), index), length, keys) for index in (0, 1))
-    gaps = (second - first) % length - 1
-    assert chi_square_score(np.bincount(gaps * 3 // (length - 1))) < 4
+    distances = (second - first) % length - 1
+    assert chi_square_score(np.bincount(distances * 3 // (length - 1))) < 4
     assert chi_square_score(np.bincount(first * 8 // length)) < 4
 
 
-def test_seed_and_epoch_are_hashed_not_added():
+def test_each_pair_of_seed_and_epoch_has_a_distinct_key():
     assert len({key_of("order", seed, epoch) for seed in range(30) for epoch in range(30)}) == 900
 
 

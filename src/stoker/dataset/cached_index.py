@@ -28,7 +28,7 @@ class FieldSelection:
     def cacheable(self) -> bool:
         """Whether a stale index can be detected.
 
-        A change to a user's code or to data in memory cannot be, unless the user gives a key.
+        Changes to a user's code or to data in memory are undetectable unless the user gives a key.
         """
         if self.key is not None:
             return True
@@ -36,6 +36,7 @@ class FieldSelection:
         return not (self.node.opaque or user_code or None in self._files())
 
     def _files(self) -> list[Files | None]:
+        """Returns the files of each source in the tree, with None for a source in memory."""
         return [node.source.files for node in tree(self.node) if isinstance(node, Leaf)]
 
     def file_lists(self) -> list[Files]:
@@ -57,6 +58,7 @@ class FieldSelection:
             (type(node).__name__, dict(node.features), node.cache_key()) for node in tree(self.node)
         ]
         paths = [files and files.path_digest() for files in self._files()]
+        # Memory addresses differ between runs, so they are removed from the `repr`.
         pipeline = re.sub(r" at 0x[0-9a-f]+", "", repr(steps))
         open_options = [
             node.origin.get("options") for node in tree(self.node) if isinstance(node, Leaf)

@@ -27,13 +27,14 @@ from stoker.tensors.base import Formatter
 
 CONFIG_VERSION = 1
 _HIDDEN = "<hidden>"
-_SECRET = re.compile(
+_SECRET_NAME = re.compile(
     r"secret|passw|credential|authorization|cookie|(api|access|account|private|sas)[_-]?key"
     r"|^((access|session|auth|bearer|api|sas|hf)[_-]?)?token$|^storage_options$",
     re.IGNORECASE,
 )
-# These match the login of any URL, and the query of an HTTP URL. In other URLs, "?" is a wildcard.
+# The user name and password of any URL.
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+# The query of an HTTP URL. In other URLs, "?" is a wildcard.
 _QUERY = re.compile(r"(https?://[^?\s]*)\?\S*", re.IGNORECASE)
 # A longer array is written as its length and a hash.
 _MAX_ARRAY_ITEMS = 64
@@ -82,7 +83,7 @@ def to_json_data(value: Any) -> Any:
 def _convert_entry(key: str, value: Any) -> Any:
     """Converts one value of a mapping, and hides it if its key suggests a secret."""
     cannot_be_secret = value is None or isinstance(value, Feature | bool)
-    return _HIDDEN if _SECRET.search(key) and not cannot_be_secret else to_json_data(value)
+    return _HIDDEN if _SECRET_NAME.search(key) and not cannot_be_secret else to_json_data(value)
 
 
 def _convert_object(value: Any) -> Any:

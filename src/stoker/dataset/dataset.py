@@ -105,12 +105,12 @@ class Dataset:
             return self.select_columns([key])[:][key]
         if not isinstance(key, slice | Iterable) or getattr(key, "ndim", 1) == 0:
             return self.__getitems__([operator.index(key)])[0]
-        table = self._read(np.asarray(self._rows(key), np.int64))
+        table = self._read(np.asarray(self._row_numbers(key), np.int64))
         return format_fields(self._formatter, table.batch(), table.features)
 
     def __getitems__(self, rows: Iterable[int]) -> list[dict[str, Any]]:
         """Returns a list of rows. torch's `DataLoader` uses this method to read a batch at once."""
-        table = self._read(np.asarray(self._rows(rows), np.int64))
+        table = self._read(np.asarray(self._row_numbers(rows), np.int64))
         return [format_fields(self._formatter, row, table.features) for row in table.rows()]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -119,14 +119,14 @@ class Dataset:
             yield from self.__getitems__(range(start, min(start + _CHUNK_ROWS, len(self))))
 
     def _read(self, rows: Ints) -> Table:
-        # Forked workers would copy a generator's state, so the keys come from the system.
+        # Forked workers would share a generator's state, so the keys come from `os.urandom`.
         keys = np.frombuffer(os.urandom(8 * len(rows)), np.uint64)
         channels_first = self._formatter.channels_first
         table = self._node.fetch_decoded(Request(rows, keys, channels_first=channels_first))
         table.raise_first_error()
         return table
 
-    def _rows(self, key: slice | Iterable[int]) -> Ints | range:
+    def _row_numbers(self, key: slice | Iterable[int]) -> Ints | range:
         """Converts a slice, row numbers or a boolean mask to valid, non-negative row numbers."""
         count = len(self)
         if isinstance(key, slice):
@@ -145,12 +145,12 @@ class Dataset:
             raise IndexError(f"Row {invalid} is out of range for {count:,} rows.")
         return rows.astype(np.int64) % max(count, 1)
 
-    def _names(self, names: str | Iterable[str]) -> list[str]:
+    def _checked_names(self, names: str | Iterable[str]) -> list[str]:
         """Returns field names as a list without repeats, and checks that the fields exist."""
-        chosen = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        unique = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         if not self._node.opaque:  # After `map`, names are checked when the function runs.
-            check_fields(chosen, self._node.features)
-        return chosen
+            check_fields(unique, self._node.features)
+        return unique
 
     def select(self, rows: slice | Iterable[int]) -> Dataset:
         """Selects rows.
@@ -170,7 +170,9 @@ class Dataset:
             >>> stoker.open({"x": [10, 20, 30]}).select([2, 0])["x"]
             array([30, 10])
         """
-        return self._with_node(preserve_bucketing(Select(self._node, as_range(self._rows(rows)))))
+        return self._with_node(
+            preserve_bucketing(Select(self._node, as_range(self._row_numbers(rows))))
+        )
 
     def select_columns(self, names: str | Iterable[str]) -> Dataset:
         """Selects fields. The other fields are not read, unless an earlier `map` needs them.
@@ -188,7 +190,7 @@ class Dataset:
             >>> stoker.open({"x": [1], "name": ["a"]}).select_columns("name")[0]
             {'name': 'a'}
         """
-        return self._with_node(SelectColumns(self._node, self._names(names)))
+        return self._with_node(SelectColumns(self._node, self._checked_names(names)))
 
     def rename_columns(self, mapping: Mapping[str, str]) -> Dataset:
         """Renames fields.
@@ -209,8 +211,9 @@ class Dataset:
         """
         if not isinstance(mapping, Mapping):
             raise OptionError(f"Pass a dict from old names to new ones, not {mapping!r}.")
-        self._names(mapping)
+        self._checked_names(mapping)
         node = Rename(self._node, dict(mapping))
+        # This call raises if two fields would have the same name.
         node.renamed(dict.fromkeys(mapping if self._node.opaque else self._node.features))
         return self._with_node(node)
 
@@ -271,7 +274,7 @@ class Dataset:
         """
         _check_function("filter", fn)
         data = self if columns is None else self.select_columns(columns)
-        kept = []
+        masks = []
         with progress("Filtering", len(self), " rows") as bar:
             for table in scan(data._node, self._formatter.channels_first):
                 table.raise_first_error()
@@ -280,11 +283,11 @@ class Dataset:
                 else:
                     rows = (format_fields(self._formatter, r, table.features) for r in table.rows())
                     mask = [bool(fn(row)) for row in rows]
-                kept.append(np.asarray(mask, bool))
-                if kept[-1].shape != table.slots.shape:
-                    raise OptionError("A batched filter must return one boolean a row.")
+                masks.append(np.asarray(mask, bool))
+                if masks[-1].shape != table.slots.shape:
+                    raise OptionError("A batched filter must return one boolean per row.")
                 bar.update(len(table.slots))
-        return self.select(np.concatenate(kept) if kept else [])
+        return self.select(np.concatenate(masks) if masks else [])
 
     def map(self, fn: Callable[..., Any], batched: bool = False, random: bool = False) -> Dataset:
         """Applies a function to each row as it is read.
@@ -345,7 +348,7 @@ class Dataset:
             array([[1. , 0.5],
                    [2. , 0. ]], dtype=float32)
         """
-        return self._with_node(stack(self._node, name, self._names(columns), dtype, fill))
+        return self._with_node(stack(self._node, name, self._checked_names(columns), dtype, fill))
 
     def build_index(self, *, jpeg: bool = True) -> Dataset:
         """Builds the JPEG seek index in one pass over the data, and stores it in the cache.
@@ -409,7 +412,7 @@ class Dataset:
             A dataset of packs. Each pack has the same contents in every epoch.
 
         Raises:
-            DataError: If a row is bad or too long, and the options do not allow for that.
+            DataError: If a row is bad or too long, unless `on_error` or `overlong` handles it.
             ValueError: If an option is invalid, a field does not hold tokens, the rows come from a
                 random `map` or feature, or the lengths cached under `key` are stale.
 
@@ -421,7 +424,7 @@ class Dataset:
             [[1, 1, 1, 2, 2], [1, 1, 2, 2, 0]]
         """
         options = method, overlong, pad, separator, key, on_error
-        return self._with_node(pack(self._node, self._names(column), length, *options))
+        return self._with_node(pack(self._node, self._checked_names(column), length, *options))
 
     def bucket(
         self, column: str, *, window: int = 8192, group: int | None = None, key: str | None = None
@@ -454,7 +457,7 @@ class Dataset:
             >>> [batch["word"] for batch in stoker.Loader(words, 2)]
             [['dddd', 'ccc'], ['bb', 'a']]
         """
-        self._names([column])
+        self._checked_names([column])
         return self._with_node(bucket(self._node, column, window, group, key))
 
     def with_format(self, type: str | None = "numpy", **tensor_kwargs: Any) -> Dataset:
@@ -503,7 +506,9 @@ class Dataset:
         }
 
     def __repr__(self) -> str:
-        fields = "".join(f"\n    {name}: {kind!r}" for name, kind in self._node.features.items())
+        fields = "".join(
+            f"\n    {name}: {feature!r}" for name, feature in self._node.features.items()
+        )
         if self._node.opaque:  # Printing a dataset must not run the user's function.
             fields += "\n    and any fields that map adds, which `features` lists"
         return printable(f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}")

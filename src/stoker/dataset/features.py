@@ -21,7 +21,7 @@ from stoker.storage.locate import locate
 
 
 class _Origin(NamedTuple):
-    """A field as its source has it, which `decode_example` needs in order to parse a record."""
+    """How a field is stored in its source, which `decode_example` needs to parse a record."""
 
     key: str  # Its name before any renaming.
     stored: Feature  # The source's feature.
@@ -91,8 +91,8 @@ class Features(Mapping[str, Feature]):
         files = locate([os.path.join(folder, name)], storage_options)
         if not path.startswith("http"):  # A web server cannot be searched for label files.
             with suppress(SourceNotFoundError):
-                labels = os.path.join(glob.escape(folder), "*.labels.txt")
-                files = locate([os.path.join(folder, name), labels], storage_options)
+                label_pattern = os.path.join(glob.escape(folder), "*.labels.txt")
+                files = locate([os.path.join(folder, name), label_pattern], storage_options)
         return cls(read_features(files, name, stack_steps))
 
     def __getitem__(self, name: str) -> Feature:
@@ -137,11 +137,11 @@ class Features(Mapping[str, Feature]):
         """
         if not isinstance(decoders, Mapping | None):
             raise OptionError("decoders is a dict from the names of fields to their overrides.")
-        layouts, features = self._plan
+        layouts, features = self._layouts_and_features
         return decode_record(serialized, layouts, override_fields(features, decoders or {}))
 
     @cached_property
-    def _plan(self) -> tuple[dict[str, Part], dict[str, Feature]]:
+    def _layouts_and_features(self) -> tuple[dict[str, Part], dict[str, Feature]]:
         """How each field is stored in a record, and the feature that decodes it."""
         origins = {
             name: self._origins.get(name) or _Origin(name, feature, feature)
@@ -159,14 +159,15 @@ def features_of(node: Node, fields: Mapping[str, Feature]) -> Features:
 
 
 def _origins(node: Node) -> dict[str, _Origin]:
+    """Traces each field to its source. If several children have a field, the first is used."""
     if isinstance(node, Leaf):
         stored = node.source.features
         return {
             name: _Origin(name, stored[name], feature) for name, feature in node.features.items()
         }
-    found = {
-        name: feature for child in node.children[::-1] for name, feature in _origins(child).items()
+    inherited = {
+        name: origin for child in node.children[::-1] for name, origin in _origins(child).items()
     }
     if isinstance(node, Rename):
-        return node.renamed(found)
-    return {name: found[name] for name in node.features if name in found}
+        return node.renamed(inherited)
+    return {name: inherited[name] for name in node.features if name in inherited}

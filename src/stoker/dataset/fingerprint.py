@@ -29,28 +29,30 @@ _TOTAL_PIECES, _MAX_PIECES_PER_FILE = 1 << 10, 32
 _MAX_FILES = 1 << 17
 _SAMPLED_FILES = 1 << 12
 
-# The constants below affect only the speed. Up to `_CACHED_FILES` local files are hashed so quickly
-# that caching the result is not worthwhile.
+# The constants below affect only the speed.
+
+# The hash of local files is cached only if there are more than this. Fewer are quick to hash again.
 _CACHED_FILES = 1 << 12
 _THREADS, _PIECES_PER_READ, _BYTES_PER_READ = 8, 256, 8 << 20
 
 
 def fingerprint(node: Node) -> str:
-    """Returns one hash, followed by a second if a source has very many files, all of them local.
+    """Returns a hash of the contents of the node's files.
 
-    The first covers a sample of such a source's files, and the second covers all of them.
+    If a source has more than `_MAX_FILES` files, the hash covers only a sample of them. If all such
+    sources are local, a second hash that covers all their files is appended.
     """
     leaves = (leaf for leaf in tree(node) if isinstance(leaf, Leaf))
     sources = [leaf.source.files for leaf in leaves if leaf.source.files]
-    first = _digest_of([_sample_files(files) for files in sources])
-    large = [files for files in sources if len(files) > _MAX_FILES]
-    if not large or any(files.store.remote for files in large):
-        return first
-    return first + _digest_of(large)
+    sample_digest = _digest_of([_sample_files(files) for files in sources])
+    large_sources = [files for files in sources if len(files) > _MAX_FILES]
+    if not large_sources or any(files.store.remote for files in large_sources):
+        return sample_digest
+    return sample_digest + _digest_of(large_sources)
 
 
 def same_content(first: str, second: str) -> bool:
-    """Whether two fingerprints agree in the digests that both have."""
+    """Whether two fingerprints agree in the 32-character digests that both have."""
     return first[:32] == second[:32] and (first.startswith(second) or second.startswith(first))
 
 
@@ -62,10 +64,13 @@ def _sample_files(files: Files) -> Files:
 
 
 def _digest_of(sources: Sequence[Files]) -> str:
-    count = max(sum(map(len, sources)), 1)
+    """Hashes the sources, reading up to `share` bytes of each file in `pieces` byte ranges."""
+    file_count = max(sum(map(len, sources)), 1)
     hash_everything = sum(int(files.sizes.sum()) for files in sources) <= _TOTAL_BYTES
-    share = _TOTAL_BYTES if hash_everything else max(_TOTAL_BYTES // count, _MIN_BYTES_PER_FILE)
-    pieces = min(max(_TOTAL_PIECES // count, 1), _MAX_PIECES_PER_FILE)
+    share = (
+        _TOTAL_BYTES if hash_everything else max(_TOTAL_BYTES // file_count, _MIN_BYTES_PER_FILE)
+    )
+    pieces = min(max(_TOTAL_PIECES // file_count, 1), _MAX_PIECES_PER_FILE)
     return digest(*(_cached_hash(files, share, pieces).encode() for files in sources))
 
 
@@ -91,31 +96,35 @@ def _extents(sizes: Ints, share: int, pieces: int) -> Extents:
     A file of up to `share` bytes is hashed in full. From a larger file, `share` bytes are taken in
     evenly spaced `pieces`, or from the middle if there is only one piece.
     """
-    counts = np.where(sizes > share, pieces, 1)
-    numbers = np.repeat(np.arange(len(sizes)), counts)
-    lengths = (np.minimum(sizes, share) // counts)[numbers]
-    slack = sizes[numbers] - lengths
-    steps = np.arange(len(numbers)) - offsets_of(counts)[numbers]
-    return Extents(numbers, slack // 2 if pieces == 1 else slack * steps // (pieces - 1), lengths)
+    piece_counts = np.where(sizes > share, pieces, 1)
+    file_numbers = np.repeat(np.arange(len(sizes)), piece_counts)
+    lengths = (np.minimum(sizes, share) // piece_counts)[file_numbers]
+    slack = sizes[file_numbers] - lengths
+    piece_numbers = np.arange(len(file_numbers)) - offsets_of(piece_counts)[file_numbers]
+    return Extents(
+        file_numbers, slack // 2 if pieces == 1 else slack * piece_numbers // (pieces - 1), lengths
+    )
 
 
 def _hash(files: Files, share: int, pieces: int) -> str:
     extents = _extents(files.sizes, share, pieces)
     count = len(extents.numbers)
-    step = min(
+    pieces_per_read = min(
         max(_BYTES_PER_READ * count // (int(extents.lengths.sum()) + 1), 1), _PIECES_PER_READ
     )
     hasher = hashlib.sha256(files.sizes.astype("<i8").tobytes())
 
     def read(start: int) -> bytes:
-        return files.store.peek(files, *(part[start : start + step] for part in extents)).tobytes()
+        return files.store.peek(
+            files, *(part[start : start + pieces_per_read] for part in extents)
+        ).tobytes()
 
     with (
         progress("Fingerprinting", count, " pieces") as bar,
         stopping_pool(_THREADS, "stoker-fingerprint") as pool,
     ):
-        for first in range(0, count, step * _THREADS):
-            starts = range(first, min(first + step * _THREADS, count), step)
+        for first in range(0, count, pieces_per_read * _THREADS):
+            starts = range(first, min(first + pieces_per_read * _THREADS, count), pieces_per_read)
             for future in [pool.submit(read, start) for start in starts]:
                 hasher.update(wait_interruptibly(future).result())
             bar.update(starts.stop - first)

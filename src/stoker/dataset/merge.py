@@ -18,10 +18,13 @@ def merge(parts: Sequence[tuple[Table, Ints]], runtime: Runtime = INLINE) -> Tab
     field, the first one is used.
     """
     errors = {
-        int(targets[s]): error for table, targets in parts for s, error in table.errors.items()
+        int(targets[slot]): error
+        for table, targets in parts
+        for slot, error in table.errors.items()
     }
     non_empty = [(table, targets) for table, targets in parts if len(table.slots)] or parts[:1]
     tables = [table for table, _ in non_empty]
+    # The first pass fixes the order of the fields. The second gives the first table precedence.
     features = {name: feature for table in tables for name, feature in table.features.items()}
     for table in reversed(tables):
         features |= table.features
@@ -33,7 +36,7 @@ def merge(parts: Sequence[tuple[Table, Ints]], runtime: Runtime = INLINE) -> Tab
     }
     slots = slots[order]
     encoded = {name for table in tables for name in table.encoded}
-    seek = tuple(dict.fromkeys(seek for table in tables for seek in table.seek))
+    seek = tuple(dict.fromkeys(lookup for table in tables for lookup in table.seek))
     return Table(joined, features, slots, errors, encoded, seek, _merge_origins(parts))
 
 

@@ -129,9 +129,9 @@ class Node(ABC):
         """Names the records that a row comes from, for messages."""
         request = Request(np.array([row]), np.zeros(1, np.uint64), shuffle=shuffle)
         names = [
-            read.source.describe(row)
+            read.source.describe(source_row)
             for read in self.planned_reads(request)
-            for row in read.rows.tolist()
+            for source_row in read.rows.tolist()
         ]
         return "; ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -160,7 +160,7 @@ class Node(ABC):
                 errors[index] = bad_sample(record, name, reason)
 
         def keys() -> Keys:
-            # `pack` has already checked the built-in features, which declare `is_random`.
+            # `pack` checks `is_random`, but a user's feature may be random without declaring it.
             if request.for_pack and any(
                 map(is_user_defined, features.walk_features(table.features[name]))
             ):
@@ -200,14 +200,14 @@ class View(Node):
         return self.forward(Request(np.empty(0, np.int64), np.empty(0, np.uint64), fields)).fields
 
     def has_valid_names(self) -> bool:
-        """Whether the field names that this view was given fit the child's known features.
+        """Whether the field names that this view was given are valid for the child's features.
 
         After `map`, names are not checked until `fetch`, so they can be wrong.
         """
         return True
 
     def with_child_field(self, child: Node, field: str) -> Node:
-        """Returns this view over a child that has one more field, and passes that field on."""
+        """Returns a copy of this view over `child`, which also exposes the child's new `field`."""
         return replace(self, child=child)
 
     def fetch(self, request: Request) -> Table:

@@ -76,8 +76,8 @@ def open(
     """
     if exclude is not None:
         storage = {"storage_options": storage_options, "index_dir": index_dir}
-        whole = open(source, format=format, split=split, **{**storage, **options})
-        return Dataset(exclude_listed_rows(whole._node, exclude))
+        unfiltered = open(source, format=format, split=split, **{**storage, **options})
+        return Dataset(exclude_listed_rows(unfiltered._node, exclude))
     if _is_table(source):
         from stoker.formats.arrow.memory import open_table
 
@@ -90,36 +90,36 @@ def open(
         return Dataset(Leaf.of(source, {"format": to_json_data(type(source))}))
 
     paths = _paths(source)
-    resolved, resolved_options = resolve_profiles(paths, storage_options)
+    resolved_paths, resolved_options = resolve_profiles(paths, storage_options)
 
     def find(*paths: str) -> Files:
         files = locate(*resolve_profiles(paths, resolved_options))
         return replace(files, index_store=IndexStore.of(index_dir, storage_options))
 
-    content, format, options = open_files(find(*resolved), format, split, options, find)
+    opened, format, options = open_files(find(*resolved_paths), format, split, options, find)
     public_paths = [*map(without_secrets, paths)]
     origin = to_json_data(
         {"format": format, "paths": public_paths, "split": split, "options": options}
     )
-    if isinstance(content, Source):
-        return Dataset(Leaf.of(content, origin))
-    members = [Dataset(Leaf.of(member, origin)) for member in content.sources]
-    return blend(members, content.weights, repetitions=content.repetitions)
+    if isinstance(opened, Source):
+        return Dataset(Leaf.of(opened, origin))
+    members = [Dataset(Leaf.of(member, origin)) for member in opened.sources]
+    return blend(members, opened.weights, repetitions=opened.repetitions)
 
 
 def _is_table(source: Any) -> bool:
     if isinstance(source, list):
         return bool(source) and isinstance(source[0], Mapping)
-    # A series or an array has neither attribute, so it is treated as a list of paths.
+    # Data frames and tables have one of these attributes. A series or an array is a list of paths.
     return isinstance(source, Mapping) or any(
         hasattr(type(source), name) for name in ("column_names", "columns")
     )
 
 
 def _paths(source: Any) -> list[str]:
-    single = isinstance(source, str | bytes) or not isinstance(source, Iterable)
+    is_single_path = isinstance(source, str | bytes) or not isinstance(source, Iterable)
     try:
-        return [os.fsdecode(path) for path in ([source] if single else source)]
+        return [os.fsdecode(path) for path in ([source] if is_single_path else source)]
     except TypeError:
         raise OptionError(
             f"A {type(source).__name__} cannot be opened. Pass a path, a pattern, a URL, a list "

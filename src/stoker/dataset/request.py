@@ -43,8 +43,8 @@ class Request:
     shuffle: Shuffle | None = None
     channels_first: bool = False
     runtime: Runtime = INLINE
-    # Whether the rows are read for a pack. Its keys are the same in every epoch, so a feature that
-    # asks for them is an error.
+    # Whether the rows are read for a pack. The keys are then the same in every epoch, so it is an
+    # error for a feature to ask for them.
     for_pack: bool = False
 
 
@@ -62,7 +62,7 @@ class Table:
     origins: Ints | None = None
 
     def drop(self, errors: Mapping[int, Exception]) -> None:
-        """Removes bad rows from the columns and records their errors, given by column index."""
+        """Removes bad rows and records their errors, whose keys are indices into the columns."""
         if errors:
             self.errors |= {int(self.slots[index]): error for index, error in errors.items()}
             kept = np.delete(np.arange(len(self.slots)), list(errors))
@@ -89,11 +89,11 @@ class Table:
 
     def rows(self) -> list[dict[str, Any]]:
         """Returns the decoded columns as one dict for each row."""
-        rows = {
+        values = {
             name: features.to_rows(self.features[name], column)
             for name, column in self.columns.items()
         }
-        return columns.split(rows) if rows else [{} for _ in self.slots]
+        return columns.split(values) if values else [{} for _ in self.slots]
 
 
 class PlannedRead(NamedTuple):

@@ -21,9 +21,11 @@ def scan_keys(rows: Ints) -> Keys:
 
 
 def evenly_spaced_rows(count: int, limit: int) -> Ints:
-    """Returns up to `limit` of `count` rows, evenly spaced from the first to the last."""
-    taken = min(count, limit)
-    return np.array([n * (count - 1) // max(taken - 1, 1) for n in range(taken)], np.int64)
+    """Returns up to `limit` row numbers, evenly spaced from 0 to `count - 1`."""
+    sample_size = min(count, limit)
+    return np.array(
+        [n * (count - 1) // max(sample_size - 1, 1) for n in range(sample_size)], np.int64
+    )
 
 
 def probe(node: Node, channels_first: bool = False) -> Table:
@@ -54,14 +56,14 @@ def scan(
     for_pack: bool = False,
 ) -> Iterator[Table]:
     """Yields all rows in order, in tables that grow until they hold about `_CHUNK_BYTES`."""
-    start, count = 0, 1
+    start, chunk_rows = 0, 1
     while start < len(node):
-        rows = np.arange(start, min(start + count, len(node)))
+        rows = np.arange(start, min(start + chunk_rows, len(node)))
         request = Request(
             rows, scan_keys(rows), fields, channels_first=channels_first, for_pack=for_pack
         )
         table = node.fetch_decoded(request) if decode else node.fetch(request)
         start += len(rows)
-        rows_that_fit = count * _CHUNK_BYTES // (nbytes(table.columns) + 1) + 1
-        count = min(4 * count, rows_that_fit, _MAX_CHUNK_ROWS)
+        rows_that_fit = chunk_rows * _CHUNK_BYTES // (nbytes(table.columns) + 1) + 1
+        chunk_rows = min(4 * chunk_rows, rows_that_fit, _MAX_CHUNK_ROWS)
         yield table

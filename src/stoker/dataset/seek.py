@@ -53,7 +53,12 @@ def _open_or_build(leaf: Leaf, fields: Mapping[str, Feature]) -> Index | MemoryI
 def _image_fields(leaf: Leaf) -> dict[str, Feature]:
     """Returns the fields that can hold images, according to the source or to `Dataset.decode`."""
     features = [*leaf.source.features.items(), *leaf.features.items()]
-    return {name: f for name, f in features if type(f).encoded_images is not Feature.encoded_images}
+    # A feature can hold images if its class overrides `encoded_images`.
+    return {
+        name: feature
+        for name, feature in features
+        if type(feature).encoded_images is not Feature.encoded_images
+    }
 
 
 def _build(
@@ -70,26 +75,33 @@ def _build(
     ):
         for table in scan(leaf, fields=list(fields), decode=False):
             images = (
-                f for name in fields for f in encoded_images(fields[name], table.columns[name])
+                column
+                for name in fields
+                for column in encoded_images(fields[name], table.columns[name])
             )
-            for key, length, words in pool.map(_native.seek_records, _chunks(images, threads)):
-                keys.append(key)
-                lengths.append(length)
+            for chunk_keys, chunk_lengths, words in pool.map(
+                _native.seek_records, _chunks(images, threads)
+            ):
+                keys.append(chunk_keys)
+                lengths.append(chunk_lengths)
                 writer.append("words", words)
             bar.update(len(table.slots) + len(table.errors))
     sizes = np.concatenate(lengths)
-    distinct, firsts = np.unique(np.concatenate(keys), return_index=True)
-    writer.append("keys", distinct)
-    starts = offsets_of(sizes)[firsts].astype(np.uint64)
-    writer.append("places", starts << np.uint64(LENGTH_BITS) | sizes[firsts])
+    unique_keys, first_indices = np.unique(np.concatenate(keys), return_index=True)
+    writer.append("keys", unique_keys)
+    starts = offsets_of(sizes)[first_indices].astype(np.uint64)
+    # A place holds a record's start in "words" in its high bits, and its length in the low bits.
+    writer.append("places", starts << np.uint64(LENGTH_BITS) | sizes[first_indices])
     return {"fields": list(fields)}
 
 
 def _chunks(columns: Iterable[Blobs], count: int) -> Iterator[Blobs]:
     """Splits each column into at most `count` chunks."""
-    for files in columns:
-        size = len(files) // count + 1
-        yield from (take(files, slice(at, at + size)) for at in range(0, len(files), size))
+    for column in columns:
+        size = len(column) // count + 1
+        yield from (
+            take(column, slice(start, start + size)) for start in range(0, len(column), size)
+        )
 
 
 def _covers(fields: Iterable[str], index: IndexFile) -> bool:

@@ -14,10 +14,10 @@ from stoker.columns import Ints, groups
 
 def shares(weights: Sequence[Fraction], total: int) -> list[int]:
     """Divides `total` in proportion to the weights, by the largest remainder method."""
-    whole = sum(weights)
-    exact = [divmod(weight * total, whole) for weight in weights]
-    counts = [int(count) for count, _ in exact]
-    by_remainder = sorted(range(len(counts)), key=lambda source: -exact[source][1])
+    total_weight = sum(weights)
+    quotas = [divmod(weight * total, total_weight) for weight in weights]
+    counts = [int(count) for count, _ in quotas]
+    by_remainder = sorted(range(len(counts)), key=lambda source: -quotas[source][1])
     for source in by_remainder[: total - sum(counts)]:
         counts[source] += 1
     return counts
@@ -36,7 +36,7 @@ def draws(rows: Ints, offsets: Ints, lanes: int, key: int) -> tuple[Ints, Ints]:
 def passes(
     numbers: Ints, share: int, rows: int, epoch: int
 ) -> Iterator[tuple[str, int, Ints, Ints]]:
-    """Groups some of a source's draws by the pass over the source that they belong to.
+    """Groups the given draws of one source by the pass over the source that they belong to.
 
     Each epoch first makes as many complete passes as fit, so that it misses no row. These form
     the series "whole". The remaining draws come from the series "rest", which continues where the
@@ -52,16 +52,19 @@ def passes(
         For each pass: its series, its number in the series, the indices of its draws in
         `numbers`, and their positions within the pass.
     """
-    whole, rest = divmod(share, rows)
-    rest_passes, rest_offset = divmod(epoch * rest, rows)
+    complete_passes, rest_rows = divmod(share, rows)
+    # Earlier epochs finished `rest_passes` passes of "rest", and `rest_offset` more rows.
+    rest_passes, rest_offset = divmod(epoch * rest_rows, rows)
     pass_numbers, positions = np.divmod(
-        np.where(numbers < whole * rows, numbers, numbers + rest_offset), rows
+        np.where(numbers < complete_passes * rows, numbers, numbers + rest_offset), rows
     )
-    one_pass = pass_numbers.min() == pass_numbers.max()
+    is_single_pass = pass_numbers.min() == pass_numbers.max()
     for number, indices in (
-        [(int(pass_numbers[0]), np.arange(len(pass_numbers)))] if one_pass else groups(pass_numbers)
+        [(int(pass_numbers[0]), np.arange(len(pass_numbers)))]
+        if is_single_pass
+        else groups(pass_numbers)
     ):
-        if number < whole:
-            yield "whole", epoch * whole + number, indices, positions[indices]
+        if number < complete_passes:
+            yield "whole", epoch * complete_passes + number, indices, positions[indices]
         else:
-            yield "rest", rest_passes + number - whole, indices, positions[indices]
+            yield "rest", rest_passes + number - complete_passes, indices, positions[indices]

@@ -14,7 +14,8 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.order.keys import key_of, permute
 
-# If each lane has fewer rows than this in a window, the lanes' sorted lengths differ too much.
+# A window has at least this many rows per lane. With fewer, the lanes' sorted lengths differ so
+# much that a batch, which takes rows from several lanes, needs a lot of padding.
 MIN_ROWS_PER_LANE = 256
 
 
@@ -25,13 +26,15 @@ def window_span(window: int, lanes: int, group: int) -> int:
 
 
 def window_order(lengths: Ints, number: int, lanes: int, group: int, key: int | None) -> Ints:
-    """Returns the indices that sort window `number`. With a key, whole groups are shuffled."""
-    # The longest rows come first, so that a run without enough memory for them fails early.
-    signed = lengths if number % 2 else -lengths
+    """Returns the indices that sort window `number`. A key shuffles the order of its groups."""
+    # Even windows are in descending order, so a run that cannot fit the longest rows fails early.
+    sort_values = lengths if number % 2 else -lengths
     order = np.empty(len(lengths), np.int64)
     for lane in range(lanes := min(max(lanes, 1), len(lengths))):
-        order[lane::lanes] = np.argsort(signed[lane::lanes], kind="stable") * lanes + lane
-    if key is not None and (count := len(order) // group):
-        grouped = order[: count * group].reshape(count, group)
-        grouped[:] = grouped[permute(np.arange(count), count, key_of(key, "groups", number))]
+        order[lane::lanes] = np.argsort(sort_values[lane::lanes], kind="stable") * lanes + lane
+    if key is not None and (group_count := len(order) // group):
+        grouped = order[: group_count * group].reshape(group_count, group)
+        grouped[:] = grouped[
+            permute(np.arange(group_count), group_count, key_of(key, "groups", number))
+        ]
     return order

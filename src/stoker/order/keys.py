@@ -30,11 +30,12 @@ def mix(keys: Keys | int, values: Ints | int) -> Keys:
 
 def salted(keys: Keys, *parts: int | str) -> Keys:
     """Derives independent keys for the operation that `parts` identify."""
-    return mix(keys, key_of(*parts) >> 1)
+    return mix(keys, key_of(*parts) >> 1)  # The shift makes the salt fit an int64.
 
 
 def uniform(keys: Keys, draw: int = 0) -> NDArray[np.float64]:
     """Returns a random number in [0, 1) for each key. Each `draw` gives an independent one."""
+    # The top 53 bits are used, which is the precision of a float64.
     return (mix(keys, draw) >> np.uint64(11)) * 2.0**-53
 
 

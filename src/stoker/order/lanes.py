@@ -60,12 +60,13 @@ class Blocks:
 
 def even_blocks(file_starts: Ints, sizes: Ints, remote: bool) -> Blocks:
     """Divides each file into equal blocks of about 16 MiB. The sample order depends on them."""
-    rows = np.diff(file_starts)
-    counts = np.minimum(-(-sizes // _BLOCK_BYTES), rows)
-    starts = runs(np.zeros_like(counts), counts)
-    starts *= np.repeat(rows, counts)
-    starts //= np.repeat(counts, counts)
-    starts += np.repeat(file_starts[:-1], counts)
+    row_counts = np.diff(file_starts)
+    block_counts = np.minimum(-(-sizes // _BLOCK_BYTES), row_counts)
+    # Block k of a file starts k * row_count // block_count rows into that file.
+    starts = runs(np.zeros_like(block_counts), block_counts)
+    starts *= np.repeat(row_counts, block_counts)
+    starts //= np.repeat(block_counts, block_counts)
+    starts += np.repeat(file_starts[:-1], block_counts)
     return Blocks(np.append(starts, file_starts[-1]), _BLOCK_BYTES, int(sizes.sum()), False, remote)
 
 
@@ -75,11 +76,12 @@ def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
     The result is 0, which means a true shuffle, if a true shuffle is cheap enough.
     """
     blocks = [part for part in blocks if part.in_memory or part.remote]
-    # In a true shuffle, every rank would download everything.
-    split_downloads = world_size > 1 and any(
+    # A true shuffle would make every rank download everything. Lanes avoid that if a remote source
+    # has two or more blocks.
+    divide_downloads = world_size > 1 and any(
         part.remote and len(part.starts) > 2 for part in blocks
     )
-    if sum(part.total_bytes for part in blocks) <= LANE_BUDGET_BYTES // 2 and not split_downloads:
+    if sum(part.total_bytes for part in blocks) <= LANE_BUDGET_BYTES // 2 and not divide_downloads:
         return 0
     # A lane holds two blocks while it passes from one to the next.
     max_by_memory = LANE_BUDGET_BYTES // (2 * sum(part.largest_bytes for part in blocks))
@@ -107,8 +109,8 @@ class _PermutationCache:
         count = len(blocks.starts) - 1
         with self._lock:
             if (cache := self._caches.get(blocks)) is None:
-                size = min(max(_MAX_CACHED_BLOCKS // (count + 1), 2), 64)
-                cache = self._caches[blocks] = LRUCache(size)
+                capacity = min(max(_MAX_CACHED_BLOCKS // (count + 1), 2), 64)
+                cache = self._caches[blocks] = LRUCache(capacity)
             if key not in cache:
                 order = permute(np.arange(count), count, key_of(key, "blocks"))
                 cache[key] = order, offsets_of(np.diff(blocks.starts)[order])
@@ -129,6 +131,7 @@ def lane_rows(positions: Ints, blocks: Blocks, lanes: int, key: int) -> Ints:
     lane_stop = lane_start + lane_length + (lane < remainder)
     index = lane_start + turn
     block = np.searchsorted(starts, index, "right") - 1
+    # Rows are permuted within the part of their block that lies in their lane.
     start = np.maximum(starts[block], lane_start)
     stop = np.minimum(starts[block + 1], lane_stop)
     index = start + permute(index - start, stop - start, mix(key, start))

@@ -14,8 +14,8 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Ints, groups, offsets_of, runs
 
-# Best fit works on windows of neighbouring rows with enough tokens to fill this many packs. Only
-# the last pack of a window is left partly empty because the rows run out.
+# Best fit works on windows of neighbouring rows with enough tokens to fill this many packs. The
+# rows run out once per window, so a large window leaves few packs partly empty for that reason.
 _WINDOW_PACKS = 512
 
 
@@ -49,13 +49,13 @@ def _cut(first_row: int, lengths: Ints, phases: Ints, length: int) -> Pieces:
 
 def concatenated(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
     """Concatenates all rows, and cuts the result every `length` tokens."""
-    row = phase = 0
+    first_row = phase = 0
     for lengths in chunks:
         phases = (phase + offsets_of(lengths)) % length
-        pieces = _cut(row, lengths, phases[:-1], length)
+        pieces = _cut(first_row, lengths, phases[:-1], length)
         first_pieces = np.flatnonzero((phase + offsets_of(pieces.sizes)[:-1]) % length == 0)
         yield PlanPart(pieces, first_pieces, pieces.rows[first_pieces])
-        row, phase = row + len(lengths), int(phases[-1])
+        first_row, phase = first_row + len(lengths), int(phases[-1])
 
 
 def best_fit(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
@@ -63,25 +63,26 @@ def best_fit(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
 
     Only a row that is longer than a pack is split.
     """
-    span = _WINDOW_PACKS * length
-    row = tokens = window = 0
+    window_tokens = _WINDOW_PACKS * length
+    first_row = token_offset = window = 0
     pending: list[Pieces] = []
     for lengths in chunks:
-        pieces = _cut(row, lengths, np.zeros_like(lengths), length)
-        offsets = tokens + offsets_of(pieces.sizes)
-        for number, indices in groups(offsets[:-1] // span):
+        pieces = _cut(first_row, lengths, np.zeros_like(lengths), length)
+        offsets = token_offset + offsets_of(pieces.sizes)
+        for number, indices in groups(offsets[:-1] // window_tokens):
             if number != window:
                 yield _fit_window(pending, length)
                 window, pending = number, []
             pending.append(pieces.take(indices))
-        row, tokens = row + len(lengths), int(offsets[-1])
+        first_row, token_offset = first_row + len(lengths), int(offsets[-1])
     if pending:
         yield _fit_window(pending, length)
 
 
 def _fit_window(window: list[Pieces], length: int) -> PlanPart:
+    """Assigns the pieces of one window to packs, and returns them ordered by pack."""
     pieces = Pieces(*map(np.concatenate, zip(*window, strict=True)))
-    packs = _native.best_fit(pieces.sizes, length)
-    first_pieces = offsets_of(np.bincount(packs))[:-1]
+    pack_numbers = _native.best_fit(pieces.sizes, length)
+    first_pieces = offsets_of(np.bincount(pack_numbers))[:-1]
     min_rows = np.full(len(first_pieces), pieces.rows[0])
-    return PlanPart(pieces.take(np.argsort(packs, kind="stable")), first_pieces, min_rows)
+    return PlanPart(pieces.take(np.argsort(pack_numbers, kind="stable")), first_pieces, min_rows)

@@ -54,6 +54,7 @@ class RandomCrop:
 
     def boxes(self, sizes: Ints, keys: Keys) -> Floats:
         """Draws a box (left, top, width, height) of whole pixels for each (height, width)."""
+        # Each image draws two numbers for the position, then an area and an aspect per attempt.
         draws = 2 * self.attempts + 2
         uniforms = uniform(mix(np.repeat(keys, draws), np.arange(len(keys) * draws) % draws))
         uniforms = uniforms.reshape(len(keys), draws)
@@ -70,8 +71,8 @@ class RandomCrop:
         aspect = np.hstack([aspect, fallback_aspect])
         widths = np.maximum(np.rint(np.sqrt(area * aspect)), 1)
         heights = np.maximum(np.rint(np.sqrt(area / aspect)), 1)
-        chosen = np.arange(len(keys)), ((widths <= width) & (heights <= height)).argmax(axis=1)
-        extents = np.column_stack([widths[chosen], heights[chosen]])
+        first_fit = np.arange(len(keys)), ((widths <= width) & (heights <= height)).argmax(axis=1)
+        extents = np.column_stack([widths[first_fit], heights[first_fit]])
         return np.hstack([np.floor(uniforms[:, :2] * (sizes[:, ::-1] - extents + 1)), extents])
 
 
@@ -82,7 +83,8 @@ Crop: TypeAlias = Literal["random", "center"] | RandomCrop | Sequence[int] | Non
 class Plan:
     """The crop, output size and flip of each image, with one row of `table` for each.
 
-    Coordinates are in the upright image, that is, after the EXIF orientation is applied.
+    Coordinates are in the upright image, that is, after the EXIF orientation is applied. The 11
+    columns of `table` hold `crops` (4), `bounds` (4), `sizes` (2) and `flips` (1).
     """
 
     table: Floats
@@ -130,10 +132,10 @@ class Geometry:
         """Validates the options in any of the forms that `stoker.Image` accepts."""
         if not (isinstance(flip, Real) and 0 <= float(flip) <= 1):
             raise OptionError(f"flip is a probability, from 0 to 1, not {flip!r}.")
-        checked = _check_crop(crop)
-        if checked == "center" and size is None:
+        checked_crop = _check_crop(crop)
+        if checked_crop == "center" and size is None:
             raise OptionError("crop='center' needs a size, such as size=224.")
-        if checked is None and size is not None and resize is not None:
+        if checked_crop is None and size is not None and resize is not None:
             raise OptionError(
                 "With both resize and size, say how to get from one to the other: "
                 "add crop='center', or leave resize out to stretch the whole image."
@@ -141,7 +143,7 @@ class Geometry:
         return cls(
             None if size is None else _check_size(size),
             None if resize is None else check_count("resize", resize),
-            checked,
+            checked_crop,
             float(flip),
         )
 
@@ -167,7 +169,7 @@ class Geometry:
         return reasons
 
     def plan(self, sizes: Ints, keys: Keys | None) -> Plan:
-        """Plans upright images of these (height, width). Each uses its own random key."""
+        """Returns the plan for upright images of these (height, width), with one key for each."""
         table = np.zeros((len(sizes), 11))
         crops, bounds = table[:, :4], table[:, 4:8]
         scaled = self._scaled(sizes)
@@ -180,10 +182,11 @@ class Geometry:
             crops[:] = _center_boxes(scaled, self.size)
         else:
             crops[:, 2:] = scaled[:, ::-1]
+        # Without `size`, the output has the crop's height and width, which are its columns 3 and 2.
         table[:, 8:10] = self.size or crops[:, :1:-1]
         if self.resize is None:
             bounds[:] = crops
-        else:
+        else:  # The crop is converted from the resized image's coordinates to the original's.
             bounds[:, 2:] = sizes[:, ::-1]
             crops[:] = crops * np.tile(sizes[:, ::-1], 2) / np.tile(scaled[:, ::-1], 2)
         table[:, 10] = self.flip == 1 if keys is None else uniform(keys, -1) < self.flip
@@ -205,8 +208,8 @@ def too_large_message(width: int, height: int, max_pixels: int) -> str:
 
 def _center_boxes(sizes: Ints, size: tuple[int, int]) -> Floats:
     """Returns centred boxes of `size`. A smaller image gets the largest box of that shape."""
-    shrink = np.minimum((sizes / size).min(axis=1, keepdims=True), 1)
-    extents = np.maximum(np.rint(shrink * size), 1)
+    scale = np.minimum((sizes / size).min(axis=1, keepdims=True), 1)
+    extents = np.maximum(np.rint(scale * size), 1)
     return np.hstack([np.rint((sizes - extents) / 2)[:, ::-1], extents[:, ::-1]])
 
 

@@ -18,7 +18,7 @@ from support import comparable, numbers, ranks, write_shards, write_tar
 
 
 def epoch(data, batch_size=1000, number=0, **options):
-    """The source and the source row at each position of an epoch."""
+    """Returns the source, and the row within it, at each position of epoch `number`."""
     loader = stoker.Loader(data, batch_size, **options)
     loader.set_epoch(number)
     batches = list(loader)
@@ -43,7 +43,7 @@ def test_a_source_that_runs_out_starts_a_newly_shuffled_pass():
     sources, rows = epoch(stoker.blend([numbers(20), numbers(500)], [1, 1], 200), shuffle=True)
     passes = rows[sources == 0].reshape(5, 20)
     assert (np.sort(passes) == np.arange(20)).all()
-    assert len({tuple(one) for one in passes}) == 5
+    assert len({tuple(pass_rows) for pass_rows in passes}) == 5
 
 
 def test_an_empty_source_is_an_error():
@@ -61,7 +61,7 @@ def test_a_source_larger_than_its_share_continues_in_the_next_epoch(lanes):
         assert seen == {x: 19 if x < 5 else 1 for x in range(90)}
 
 
-def test_repetitions_see_each_row_that_often():
+def test_repetitions_set_how_often_each_row_is_read():
     data = stoker.blend([numbers(10), numbers(50), numbers(7)], repetitions=[2, 1.2, 0])
     assert len(data) == 80
     total = np.zeros(50, int)
@@ -93,7 +93,7 @@ def test_indexing_gives_the_unshuffled_blend():
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_no_rank_sees_just_one_source(shuffle):
+def test_every_rank_gets_a_mix_of_the_sources(shuffle):
     data = stoker.blend([numbers(1000), numbers(1000)])
     for rank in range(2):
         assert 0.4 < epoch(data, rank=rank, world_size=2, shuffle=shuffle)[0].mean() < 0.6
@@ -106,11 +106,13 @@ def test_with_lanes_a_rank_reads_its_own_blocks_a_few_at_a_time():
             set(zip(batch.sources.tolist(), (batch.source_ids // 100).tolist(), strict=True))
             for batch in loader
         ]
+        # The sources have 291 blocks, and each of the 4 ranks should read about a quarter of them.
         assert len(set().union(*batches)) < 1.2 * 291 / 4
+        # 2 lanes each read up to 2 blocks of the 2 large sources. The small source adds one more.
         assert max(map(len, batches)) <= 2 * 2 * 2 + 1
 
 
-def test_trillions_of_rows_cost_nothing():
+def test_a_huge_blend_resumes_at_its_last_batch():
     data = stoker.blend([numbers(10**15), numbers(7), numbers(10**9)], [5, 3, 2], 10**18)
     loader = stoker.Loader(data, 6400, shuffle=True)
     loader.load_state_dict(loader.state_dict() | {"epoch": 10**6, "position": 10**18 - 6400})
@@ -164,13 +166,13 @@ class Pairs(Source):
 
 
 def test_numbers_are_widened_only_where_that_is_exact():
-    short, signed, huge = (
-        stoker.open(Pairs(*kind))
-        for kind in [(65535, "uint16"), (-1, "int16"), (2**64 - 1, "uint64")]
+    uint16, int16, uint64 = (
+        stoker.open(Pairs(*value_and_dtype))
+        for value_and_dtype in [(65535, "uint16"), (-1, "int16"), (2**64 - 1, "uint64")]
     )
-    column = stoker.blend([short, signed])["x"]
+    column = stoker.blend([uint16, int16])["x"]
     assert column.dtype == np.int32 and set(column.ravel()) == {65535, -1}
-    assert {int(row[0]) for row in stoker.blend([huge, signed])["x"]} == {2**64 - 1, -1}
+    assert {int(row[0]) for row in stoker.blend([uint64, int16])["x"]} == {2**64 - 1, -1}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +203,7 @@ def test_bad_samples_keep_sources_aligned_with_values(on_error):
         list(stoker.Loader(data, 8, shuffle=True))
 
 
-def test_a_state_belongs_to_the_shares_however_they_are_written():
+def test_a_state_is_accepted_only_by_a_blend_with_the_same_shares():
     sources = [numbers(10), numbers(20)]
     state = stoker.Loader(stoker.blend(sources, [0.7, 0.3], 45), 4).state_dict()
     same = pickle.loads(pickle.dumps(stoker.blend(sources, np.array([7, 3]), 45)))
@@ -241,20 +243,21 @@ def test_a_source_whose_share_rounds_to_no_row_is_an_error(options):
     assert len(stoker.blend([numbers(5), numbers(4)], [1, 0])) == 9
 
 
-def by_source(data, field, batch_size):
-    found = (
+def values_by_source(data, field, batch_size):
+    """Returns an epoch's values of a field, sorted by source and then by row."""
+    samples = (
         (source, row, value)
         for batch in stoker.Loader(data, batch_size)
         for source, row, value in zip(batch.sources, batch.source_ids, batch[field], strict=True)
     )
-    return [value for *_, value in sorted(found, key=lambda one: one[:2])]
+    return [value for *_, value in sorted(samples, key=lambda sample: sample[:2])]
 
 
 @pytest.mark.parametrize("fills", [(0, None), (None, -100), (0, -100), (7, 7)])
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_each_source_fills_its_own_nulls(fills, batch_size):
     sources = [stoker.open({"y": [1, None]}).decode(y=stoker.Value(fill=fill)) for fill in fills]
-    assert by_source(stoker.blend(sources), "y", batch_size) == [1, fills[0], 1, fills[1]]
+    assert values_by_source(stoker.blend(sources), "y", batch_size) == [1, fills[0], 1, fills[1]]
 
 
 def test_a_mask_in_only_some_sources_is_refused():
@@ -263,12 +266,12 @@ def test_a_mask_in_only_some_sources_is_refused():
         stoker.blend([data, data.decode(y=stoker.Value(mask=True))])[0]
 
 
-def test_times_get_one_unit_at_any_batch_size():
+def test_timestamps_are_converted_to_one_unit_at_any_batch_size():
     def days(day, unit):
         return stoker.open({"t": np.array([day] * 4, f"datetime64[{unit}]")})
 
     data = stoker.blend([days("2020-01-01", "ms"), days("2020-01-01", "ns")]).with_format("torch")
     for batch_size in (1, 8):
-        assert {int(t) for t in by_source(data, "t", batch_size)} == {1577836800 * 10**9}
+        assert {int(t) for t in values_by_source(data, "t", batch_size)} == {1577836800 * 10**9}
     with pytest.raises(OptionError, match="cannot hold every value"):
         stoker.blend([days("9999-01-01", "ms"), days("2020-01-01", "ns")])[:]

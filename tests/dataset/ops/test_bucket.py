@@ -13,11 +13,12 @@ LENGTHS = log_normal(30_000, 100)
 
 
 def padding(batches):
-    """The share of padding, when each array of lengths is padded to its longest."""
+    """Returns the share of padding when each array of lengths is padded to its longest."""
     return 1 - sum(b.sum() for b in batches) / sum(b.max() * len(b) for b in batches)
 
 
 def steps(data, batch_size, world_size=1, **options):
+    """Returns the batches of all ranks for one shuffled epoch."""
     loaders = ranks(data.select_columns("x"), batch_size, world_size, shuffle=True, **options)
     return [batch for loader in loaders for batch in loader]
 
@@ -49,7 +50,7 @@ def test_each_epoch_makes_different_batches():
     assert len(first & second) == 0
 
 
-def test_a_blend_is_bucketed_by_the_rows_of_this_epoch():
+def test_a_blend_is_bucketed_by_the_lengths_of_the_rows_that_the_epoch_draws():
     sources = [documents(LENGTHS[:3000]), documents(LENGTHS[3000:] // 2)]
     data = stoker.blend(sources, [1, 1], 16_384).rename_columns({"tokens": "t"}).bucket("t")
     batches = list(stoker.Loader(data, 32, shuffle=True))
@@ -62,7 +63,7 @@ def test_a_selection_stays_bucketed():
     assert padding([LENGTHS[batch["x"]] for batch in steps(data.select(slice(9, None)), 32)]) < 0.1
 
 
-def test_with_lanes_a_rank_keeps_its_blocks():
+def test_with_lanes_a_rank_reads_only_its_share_of_the_blocks():
     data = documents(LENGTHS, block=300).bucket("tokens").select_columns("x")
     for loader in ranks(data, 64, 4, shuffle=True, lanes=8):
         assert len({block for batch in loader for block in batch["x"] // 300}) <= 100 / 4 + 4
@@ -86,7 +87,7 @@ def test_anything_with_a_size_can_be_bucketed(make):
     assert data["x"].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_bad_rows_are_left_for_the_loader(tmp_path):
+def test_bad_rows_are_reported_by_the_loader_and_not_by_bucket(tmp_path):
     path = write_tar(tmp_path / "a.tar", {"a.txt": b"x", "b.txt": b"\xff", "c.txt": b"xyz"})
     data = stoker.open(path).bucket("txt")
     assert [batch["txt"] for batch in stoker.Loader(data, 3, on_error="skip")] == [["xyz", "x"]]

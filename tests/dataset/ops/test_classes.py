@@ -13,7 +13,7 @@ from support import picture
 
 
 def labelled(names, labels=None):
-    """Each row holds the name of its class beside the number."""
+    """Returns a dataset in which each row holds a class number and the name of that class."""
     labels = range(len(names)) if labels is None else labels
     data = stoker.open({"label": list(labels), "name": [names[n] for n in labels]})
     return data.decode(label=stoker.ClassLabel([*names]))
@@ -26,15 +26,15 @@ def assert_labels_match_names(data, names=None):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_every_number_names_its_class(seed):
+def test_labels_match_their_class_names_in_nested_blends(seed):
     rng = random.Random(seed)
     parts = [labelled(rng.sample("abcdefg", rng.randint(1, 7))) for _ in range(4)]
     inner = stoker.blend(parts[:2], source_field="from")
     data = stoker.blend([inner, parts[2].select([0]), parts[3].bucket("name")])
     assert_labels_match_names(data)
-    narrow = data.decode(label=stoker.Value("int8"))
-    assert narrow["label"].dtype == np.int8
-    assert_labels_match_names(narrow, data.features["label"].names)
+    as_int8 = data.decode(label=stoker.Value("int8"))
+    assert as_int8["label"].dtype == np.int8
+    assert_labels_match_names(as_int8, data.features["label"].names)
 
 
 def test_folders_are_numbered_as_one_folder_would_be(tmp_path):
@@ -47,7 +47,7 @@ def test_folders_are_numbered_as_one_folder_would_be(tmp_path):
     assert data.config()["features"]["label"]["names"] == ["cat", "dog", "fox"]
 
 
-def test_a_list_with_every_name_is_kept():
+def test_a_source_with_all_the_classes_decides_their_order():
     data = stoker.blend([labelled("ab"), labelled("cba")])
     assert data.features["label"].names == tuple("cba")
     assert_labels_match_names(data)
@@ -80,12 +80,12 @@ def test_packs_of_different_classes_are_refused():
     with pytest.raises(OptionError, match="Before pack, decode"):
         stoker.blend([part.pack("tags", 2) for part in parts])
     label = stoker.ClassLabel([*"abc"])
-    after = stoker.blend([part.decode(tags=label).pack("tags", 2) for part in parts])
-    assert sorted(after["tags"].tolist()) == [[0, 1], [1, 2]]
+    with_common_names = stoker.blend([part.decode(tags=label).pack("tags", 2) for part in parts])
+    assert sorted(with_common_names["tags"].tolist()) == [[0, 1], [1, 2]]
     assert sorted(stoker.blend(parts).pack("tags", 2)["tags"].tolist()) == [[0, 1], [1, 2]]
 
 
-def test_validation_data_can_take_the_blends_numbers():
+def test_other_data_can_be_decoded_with_the_class_numbers_of_a_blend():
     label = stoker.blend([labelled("ab"), labelled("bc")]).features["label"]
     assert_labels_match_names(labelled("cb").decode(label=label))
     label = stoker.blend([labelled("cb"), labelled("ab")]).features["label"]
@@ -111,17 +111,17 @@ def test_a_number_without_a_name_is_a_bad_sample():
 
 def test_classes_that_cannot_be_matched_are_refused():
     mapped = labelled("bc").map(dict)
-    for other, cause in [
+    for others, cause in [
         ([mapped], "map may have changed"),
         ([labelled("bc"), stoker.open({"label": [0]})], "have no names"),
         ([labelled("bb")], "two are named 'b'"),
     ]:
         with pytest.raises(OptionError, match=cause):
-            stoker.blend([labelled("ab"), *other])
+            stoker.blend([labelled("ab"), *others])
     named = stoker.blend([labelled("ab"), mapped.decode(label=stoker.ClassLabel(["b", "c"]))])
     assert_labels_match_names(named.decode(label=stoker.Value("int32")), "abc")
-    own = [data.decode(label=stoker.Value()) for data in (labelled("ab"), mapped)]
-    assert sorted(stoker.blend(own)["label"]) == [0, 0, 1, 1]
+    plain_numbers = [data.decode(label=stoker.Value()) for data in (labelled("ab"), mapped)]
+    assert sorted(stoker.blend(plain_numbers)["label"]) == [0, 0, 1, 1]
     assert len(stoker.blend([labelled("ab").map(dict), labelled("abc").map(dict)])) == 5
 
 

@@ -22,9 +22,11 @@ from support import comparable, numbers
 
 
 def open_excluding(path, rows):
-    listed = path.with_name("bad.json")
-    listed.write_text(json.dumps(bad_row_list(stoker.open(path)._node, dict.fromkeys(rows, "bad"))))
-    return stoker.open(path, exclude=listed)
+    list_path = path.with_name("bad.json")
+    list_path.write_text(
+        json.dumps(bad_row_list(stoker.open(path)._node, dict.fromkeys(rows, "bad")))
+    )
+    return stoker.open(path, exclude=list_path)
 
 
 def epoch(data, **options):
@@ -107,7 +109,10 @@ def test_a_blend_writes_packs_straight_into_the_batch(monkeypatch, view, source_
                 data.select_columns("source"),
                 named.select_columns(["source", "tokens"]),
             ]
-        return [(epoch(one, on_error="replace"), comparable(one[:0])) for one in selections]
+        return [
+            (epoch(selection, on_error="replace"), comparable(selection[:0]))
+            for selection in selections
+        ]
 
     with monkeypatch.context() as patch:
         patch.setattr(FusedPacks, "of", lambda sources: None)
@@ -121,9 +126,9 @@ def test_a_blend_of_packs_still_checks_field_names():
     with pytest.raises(OptionError, match="another source_field"):
         stoker.blend([packs, packs], source_field="mask")[0]
     mapped = documents([3, 4]).map(dict).pack("tokens", 4)
-    for wrong in (mapped.select_columns(["tokens", "x"]), mapped.rename_columns({"x": "y"})):
+    for misnamed in (mapped.select_columns(["tokens", "x"]), mapped.rename_columns({"x": "y"})):
         with pytest.raises(FieldError, match="'x'"):
-            stoker.blend([wrong, wrong])[0]
+            stoker.blend([misnamed, misnamed])[0]
 
 
 def test_packs_and_merged_columns_use_the_runtimes_memory(monkeypatch):

@@ -39,13 +39,13 @@ def test_a_stale_key_is_noticed_before_any_batch(plan, before, after):
         plan(tokenized(after))
 
 
-def test_a_key_still_saves_most_of_the_work():
+def test_checking_a_key_measures_only_a_sample_of_rows():
     calls = []
     data = tokenized(lambda n: calls.append(n) or n % 3)
     data.pack("t", 8, key="v1")
     calls.clear()
     data.pack("t", 8, key="v1")
-    assert len(calls) <= 97
+    assert len(calls) <= 97  # At most 48 spaced rows, 48 empty rows and the longest row.
 
 
 def test_rows_outside_the_sample_are_checked_when_read():
@@ -59,13 +59,13 @@ def test_rows_outside_the_sample_are_checked_when_read():
             list(stoker.Loader(packs, 100, on_error="skip"))
 
 
-def test_a_source_without_the_packed_field_is_not_left_out():
+def test_a_source_without_the_packed_field_is_an_error():
     sources = [stoker.open({name: [[1, 2], [3]]}) for name in ("tokens", "input_ids")]
     with pytest.raises(OptionError, match=r"Dataset 1 of the blend has no values.*rename_columns"):
         stoker.blend(sources).pack("tokens", 4)
 
 
-def test_padding_widens_a_float_that_it_would_overflow():
+def test_a_float_dtype_is_widened_if_the_pad_would_overflow_it():
     data = tokenized(lambda n: 1, "float16").select([0])
     assert data.pack("t", 2, pad=-1e9)[0]["t"].tolist() == [1, -1e9]
     assert data.pack("t", 2, pad=-np.inf)[0]["t"].dtype == np.float16

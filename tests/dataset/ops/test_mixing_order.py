@@ -69,46 +69,46 @@ def nestings(draw, depth=3):
 ORDERS = st.fixed_dictionaries(
     {"shuffle": st.booleans(), "seed": st.integers(0, 9), "lanes": st.sampled_from([0, 1, 3, 4])}
 )
-SHAPES = st.tuples(st.integers(1, 9), st.integers(1, 4))
+SHAPES = st.tuples(st.integers(1, 9), st.integers(1, 4))  # The batch size and the world size.
 
 
 def samples(loaders, start=0, steps=None):
-    """The valid samples of all ranks, by position. Every rank must take the same steps."""
-    found, counts = {}, set()
+    """Returns all ranks' valid samples by position, and checks that the ranks take equal steps."""
+    by_position, step_counts = {}, set()
     for rank, loader in enumerate(loaders):
         batches = list(islice(loader, steps))
-        counts.add(len(batches))
+        step_counts.add(len(batches))
         rows = [
             (int(batch.ids[i]), *(np.asarray(column[i]).tolist() for column in batch.values()))
             for batch in batches
             for i in np.flatnonzero(batch.valid)
         ]
-        first = start + (rank - start) % len(loaders)
-        found |= {first + turn * len(loaders): row for turn, row in enumerate(rows)}
-    assert len(counts) == 1
-    assert sorted(found) == list(range(start, start + len(found)))
-    return [found[position] for position in sorted(found)]
+        first_position = start + (rank - start) % len(loaders)
+        by_position |= {first_position + turn * len(loaders): row for turn, row in enumerate(rows)}
+    assert len(step_counts) == 1
+    assert sorted(by_position) == list(range(start, start + len(by_position)))
+    return [by_position[position] for position in sorted(by_position)]
 
 
 @settings(max_examples=80)
 @given(nestings(), ORDERS, SHAPES, SHAPES, st.integers(0, 6), st.sampled_from(["short", "pad"]))
 def test_one_sequence_on_any_ranks_and_across_a_resume(data, order, before, after, steps, last):
     data = data.map(add_noise, random=True)
-    whole = stoker.Loader(data, len(data), threads=1, **order)
-    whole.set_epoch(1)
-    expected = samples([whole])
+    single_batch = stoker.Loader(data, len(data), threads=1, **order)
+    single_batch.set_epoch(1)
+    expected = samples([single_batch])
     assert sorted(row[0] for row in expected) == list(range(len(data)))
 
     loaders = ranks(data, *before, last=last, threads=2, **order)
     for loader in loaders:
         loader.set_epoch(1)
-    head = samples(loaders, steps=min(steps, len(loaders[0]) - 1))
+    before_resume = samples(loaders, steps=min(steps, len(loaders[0]) - 1))
     (state,) = {json.dumps(loader.state_dict()) for loader in loaders}
 
     loaders = ranks(pickle.loads(pickle.dumps(data)), *after, last=last, threads=1)
     for loader in loaders:
         loader.load_state_dict(json.loads(state))
-    assert head + samples(loaders, len(head)) == expected
+    assert before_resume + samples(loaders, len(before_resume)) == expected
 
 
 @given(nestings(), st.sampled_from([None, Shuffle.of(1, 2, 0), Shuffle.of(1, 2, 3)]))

@@ -26,17 +26,17 @@ LENGTHS = st.lists(st.integers(0, 30), min_size=1, max_size=40).filter(any)
 
 def segments(data, field="tokens"):
     """Returns the segments of each pack, after checking its added fields and its padding."""
-    found = []
+    packs = []
     for row in data:
         ids = row["segment_ids"]
         pieces = [row[field][ids == number].tolist() for number in range(1, ids.max() + 1)]
-        tail = [0] * (len(ids) - sum(map(len, pieces)))
-        assert ids.tolist() == [n + 1 for n, piece in enumerate(pieces) for _ in piece] + tail
-        assert row["position_ids"].tolist() == [k for p in pieces for k in range(len(p))] + tail
+        padding = [0] * (len(ids) - sum(map(len, pieces)))
+        assert ids.tolist() == [n + 1 for n, piece in enumerate(pieces) for _ in piece] + padding
+        assert row["position_ids"].tolist() == [k for p in pieces for k in range(len(p))] + padding
         assert (row["mask"] == (ids > 0)).all() and not row[field][ids == 0].any()
         assert all(pieces)
-        found.append(pieces)
-    return found
+        packs.append(pieces)
+    return packs
 
 
 @given(LENGTHS, st.integers(1, 25), st.sampled_from([None, 7]))
@@ -53,7 +53,7 @@ def test_concat_cuts_the_stream_of_all_tokens(lengths, length, separator):
 
 
 @given(LENGTHS, st.integers(1, 25), st.sampled_from(["split", "truncate", "drop"]))
-def test_best_fit_is_best_fit_decreasing(lengths, length, overlong):
+def test_best_fit_matches_a_simple_best_fit_decreasing(lengths, length, overlong):
     rows = tokens_of([*lengths, 1])
     pieces = {
         "split": [row[k : k + length] for row in rows for k in range(0, len(row), length)],
@@ -89,9 +89,9 @@ def test_the_plan_does_not_depend_on_its_chunks(method, monkeypatch):
         data = source.pack("tokens", 8, method=method, overlong="split")
         return comparable(data[:]), stoker.Loader(data, 1).state_dict()
 
-    whole = packs()
+    in_one_chunk = packs()
     monkeypatch.setattr(packing, "_CHUNK_ROWS", 17)
-    assert packs() == whole
+    assert packs() == in_one_chunk
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])
@@ -141,6 +141,7 @@ def test_nulls_and_empty_lists_give_no_tokens(caplog):
 
 
 def arrays(path, lengths):
+    """Writes a tar with one .npy array of each length, and opens it."""
     members = {}
     for row, tokens in enumerate(tokens_of(lengths)):
         np.save(file := io.BytesIO(), np.array(tokens))
@@ -190,7 +191,7 @@ def test_lengths_after_a_function_are_cached_only_under_a_key(tmp_path, cache):
         assert len(data.pack("npy", 1)) == 2 * count
 
 
-def test_a_bad_row_stops_the_plan_or_is_left_out(caplog):
+def test_a_bad_row_raises_during_planning_unless_it_is_skipped(caplog):
     data = documents([2, 3, 4], bad=[1])
     with pytest.raises(stoker.DataError, match="row 1"):
         data.pack("tokens", 4)
@@ -204,12 +205,12 @@ def test_a_bad_row_stops_the_plan_or_is_left_out(caplog):
 def test_a_row_that_becomes_bad_later_makes_its_packs_bad():
     source = documents([4, 6, 2, 4])
     data = source.pack("tokens", 4)
-    good = data[:]["tokens"]
+    intact_tokens = data[:]["tokens"]
     source._node.source.bad.append(1)
     for batch_size in (1, 4):
         batches = list(stoker.Loader(data, batch_size, on_error="skip"))
         assert [i for batch in batches for i in batch.ids[batch.valid]] == [0, 3]
-        assert all((batch["tokens"] == good[batch.ids]).all() for batch in batches)
+        assert all((batch["tokens"] == intact_tokens[batch.ids]).all() for batch in batches)
     with pytest.raises(stoker.DataError, match="row 1"):
         data[2]
 
@@ -222,8 +223,10 @@ def test_packs_are_a_dataset_like_any_other():
     assert data.decode(mask=stoker.Value("float32"))[0]["mask"].dtype == np.float32
     assert len(data.filter(lambda row: row["segment_ids"].max() > 1, ["segment_ids"])) == 2
     assert (data.pack("tokens", 6)["tokens"].ravel() == data["tokens"].ravel()).all()
-    after = documents([3, 4, 5]).with_format("torch").map(lambda row: row).pack("tokens", 4)
-    assert torch.equal(after[:]["tokens"], torch.from_numpy(data["tokens"]))
+    after_torch_map = (
+        documents([3, 4, 5]).with_format("torch").map(lambda row: row).pack("tokens", 4)
+    )
+    assert torch.equal(after_torch_map[:]["tokens"], torch.from_numpy(data["tokens"]))
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])
@@ -235,7 +238,7 @@ def test_with_lanes_a_rank_packs_mostly_its_own_blocks(method, monkeypatch):
     for loader in ranks(data, 256, 4, shuffle=True, lanes=4):
         batches = [set((batch["tokens"][batch["mask"]] // ROW // 500).tolist()) for batch in loader]
         assert len(set().union(*batches)) < 1.6 * 200 / 4
-        assert max(len(one | other) for one, other in pairwise(batches)) < 40
+        assert max(len(previous | current) for previous, current in pairwise(batches)) < 40
 
 
 @pytest.mark.parametrize(
@@ -315,7 +318,7 @@ def test_one_key_can_be_shared_by_sources_and_fields_that_differ_only_in_functio
 
 
 @pytest.mark.parametrize("kind", ["function", "decoder", "feature"])
-def test_a_plan_is_not_cached_over_the_users_own_decoding(letters, kind):
+def test_a_plan_is_not_cached_if_user_code_decodes_the_field(letters, kind):
     class Tokenizer:
         def __init__(self, min_length):
             self.min_length = min_length
@@ -344,9 +347,9 @@ def test_a_plan_is_not_cached_over_the_users_own_decoding(letters, kind):
 def test_random_decoding_before_pack_is_refused(tmp_path):
     data = stoker.open(write_shards(tmp_path, 4)).decode(jpg=stoker.Image(size=4, flip=0.5))
     patches = data.map(lambda row: {"t": row["jpg"].reshape(4, -1)})
-    for wrong in (patches, stoker.blend([patches, patches])):
+    for random_data in (patches, stoker.blend([patches, patches])):
         with pytest.raises(OptionError, match="would not be random"):
-            wrong.pack("t", 8)
+            random_data.pack("t", 8)
     labels = data.select_columns("cls").map(lambda row: {"t": [row["cls"]] * 2})
     assert count_tokens(labels.pack("t", 8)) == 8
 
@@ -361,9 +364,13 @@ class RandomTokens(Feature):
 def test_a_users_feature_that_asks_for_keys_is_refused_before_pack(letters, options):
     data = letters.decode(txt=RandomTokens())
     nested = stoker.open({"s": [{"t": b"a"}]}).decode(s={"t": RandomTokens()})
-    for wrong in (data, stoker.blend([data, data]), nested.map(lambda r: {"txt": r["s"]["t"]})):
+    for random_data in (
+        data,
+        stoker.blend([data, data]),
+        nested.map(lambda r: {"txt": r["s"]["t"]}),
+    ):
         with pytest.raises(OptionError, match=r"RandomTokens.* would not be random"):
-            wrong.pack("txt", 8, **options)
+            random_data.pack("txt", 8, **options)
     assert len(data.bucket("txt")) == 10
     loader = stoker.Loader(documents([3, 4]).pack("tokens", 3).decode(tokens=RandomTokens()), 3)
     assert comparable(list(loader)) != comparable(list(loader))

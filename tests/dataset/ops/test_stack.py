@@ -45,10 +45,12 @@ def test_columns_become_one_matrix_in_their_place(data):
 
 def test_stack_composes_with_other_views(data):
     view = data.select([2, 1]).rename_columns({"a": "c"}).select_columns(["c", "b", "huge"])
-    twice = view.stack("c", ["c", "b"], "float64").stack("all", ["huge", "c"], "float64")
-    assert comparable(twice[:]) == {"all": ("float64", (2, 3), [[1e300, 300, 2.5], [2, 2, 1.5]])}
-    halved = view.stack("x", ["b"]).decode(x=stoker.Value("float16"))
-    assert halved["x"].dtype == np.float16
+    stacked_twice = view.stack("c", ["c", "b"], "float64").stack("all", ["huge", "c"], "float64")
+    assert comparable(stacked_twice[:]) == {
+        "all": ("float64", (2, 3), [[1e300, 300, 2.5], [2, 2, 1.5]])
+    }
+    as_float16 = view.stack("x", ["b"]).decode(x=stoker.Value("float16"))
+    assert as_float16["x"].dtype == np.float16
     assert data.decode(a=lambda a: a + 1).stack("x", ["a"], "int16")[0]["x"].tolist() == [2]
 
 
@@ -64,7 +66,7 @@ def test_a_null_is_a_bad_row_unless_it_is_filled(data):
 
 
 @pytest.mark.parametrize(("column", "dtype"), [("huge", "float32"), ("a", "int8"), ("b", "int64")])
-def test_a_value_that_would_change_is_a_bad_row(data, column, dtype):
+def test_a_value_that_does_not_fit_the_dtype_is_a_bad_row(data, column, dtype):
     with pytest.raises(DataError, match=f"field '{column}'.*does not fit {dtype}"):
         data.stack("x", [column], dtype)[2]
 
@@ -97,7 +99,7 @@ def test_csv_numbers_are_parsed_straight_into_the_matrix(tmp_path, monkeypatch):
     assert data.features["x"] == stoker.Value("float32", (2,))
 
 
-def test_a_null_list_is_as_wide_as_the_others_in_any_batch():
+def test_a_null_list_fills_as_many_columns_as_other_lists_in_any_batch():
     data = stoker.open({"list": [None, None, [1.0, 2.0, 3.0]], "n": [4, 5, 6]})
     data = data.stack("x", ["list", "n"], fill=-1)
     expected = [[-1, -1, -1, 4], [-1, -1, -1, 5], [1, 2, 3, 6]]

@@ -27,7 +27,7 @@ _CACHED_WINDOWS = 4
 
 
 class _WindowCache:
-    """Each node's most recently used windows. They are stored here so that they are not pickled."""
+    """Holds each node's most recently used windows outside the node, so they are not pickled."""
 
     def __init__(self) -> None:
         self._caches: WeakKeyDictionary[Bucket, LRUCache[Hashable, Ints]] = WeakKeyDictionary()
@@ -55,7 +55,7 @@ class SelectedLengths:
     """The lengths of a selection's rows, looked up in those of the whole dataset."""
 
     select: Select
-    whole: Lengths | SelectedLengths
+    whole: Lengths | SelectedLengths  # The lengths of the rows that `select` chooses from.
 
     @property
     def metas(self) -> list[dict[str, Any]]:
@@ -90,9 +90,11 @@ class Bucket(View):
             return cached
         positions = np.arange(number * span, min((number + 1) * span, len(self)))
         rows = self.child.rows_at(positions, shuffle)
-        lanes, key = (shuffle.lanes, shuffle.key if self.group else None) if shuffle else (0, None)
+        lanes, group_key = (
+            (shuffle.lanes, shuffle.key if self.group else None) if shuffle else (0, None)
+        )
         lengths = self.lengths.at(rows, shuffle)
-        rows = rows[window_order(lengths, number, lanes, self.group or 1, key)]
+        rows = rows[window_order(lengths, number, lanes, self.group or 1, group_key)]
         _windows.put(self, (number, shuffle), rows)
         return rows
 
@@ -107,13 +109,15 @@ class Bucket(View):
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
         """Scales up the block size, because one lane's window can span several small blocks."""
-        result = []
+        scaled = []
         for blocks in super().blocks_in_use(fields):
-            spanned = 1 + MIN_ROWS_PER_LANE * (len(blocks.starts) - 1) // (
+            # This is one block, plus half of those that `MIN_ROWS_PER_LANE` rows span on average.
+            # It is half because `choose_lanes` already allows two blocks for each lane.
+            blocks_per_window = 1 + MIN_ROWS_PER_LANE * (len(blocks.starts) - 1) // (
                 2 * int(blocks.starts[-1]) + 1
             )
-            result.append(replace(blocks, largest_bytes=blocks.largest_bytes * spanned))
-        return result
+            scaled.append(replace(blocks, largest_bytes=blocks.largest_bytes * blocks_per_window))
+        return scaled
 
 
 def bucket(node: Node, name: str, window: int, group: int | None, key: str | None) -> Bucket:

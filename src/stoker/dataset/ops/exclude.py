@@ -85,23 +85,25 @@ def exclude_listed_rows(node: Node, path: str | os.PathLike[str]) -> Node:
     if not isinstance(node, Leaf):
         raise OptionError("exclude does not apply to a blend. Check and open each source alone.")
     try:
-        listed = json.loads(Path(path).read_bytes())
-        if listed["format"] not in (1, LIST_VERSION):
-            raise ValueError(f"its format is {listed['format']!r}; upgrade Stoker")
-        identity = listed["identity"]
-        content = "" if listed["format"] == 1 else str(listed["content"])
-        errors = {operator.index(bad["row"]): str(bad.get("error", "")) for bad in listed["bad"]}
+        row_list = json.loads(Path(path).read_bytes())
+        if row_list["format"] not in (1, LIST_VERSION):
+            raise ValueError(f"its format is {row_list['format']!r}; upgrade Stoker")
+        identity = row_list["identity"]
+        saved_fingerprint = "" if row_list["format"] == 1 else str(row_list["content"])
+        errors = {
+            operator.index(entry["row"]): str(entry.get("error", "")) for entry in row_list["bad"]
+        }
         excluded = np.array(sorted(errors), np.int64)
-        if not ((excluded >= 0) & (excluded < listed["rows"])).all():
+        if not ((excluded >= 0) & (excluded < row_list["rows"])).all():
             raise ValueError("a row is out of range")
     except OSError as error:
         raise StorageError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise DataError(f"{path} is not a list that `stoker check` wrote ({error}).") from None
-    same_identity = (listed["rows"], identity) == (len(node), node.digest())
-    if listed["format"] == 1:
+    same_identity = (row_list["rows"], identity) == (len(node), node.digest())
+    if row_list["format"] == 1:
         _check_version_1(node, path, errors, same_identity)
-    elif not (same_identity and same_content(content, fingerprint(node))):
+    elif not (same_identity and same_content(saved_fingerprint, fingerprint(node))):
         raise DataError(f"{path} lists the rows of other data. Run `stoker check` on this source.")
     return Exclude(node, excluded) if len(excluded) else node
 
@@ -122,13 +124,13 @@ def _check_version_1(
             "Run `stoker check` on this source."
         )
     rows = np.array(sorted(errors), np.int64)[evenly_spaced_rows(len(errors), _RECHECKED_ROWS)]
-    for row in np.split(rows, len(rows)) if len(rows) else ():
-        if not leaf.fetch_decoded(Request(row, scan_keys(row))).errors:
+    for one_row in np.split(rows, len(rows)) if len(rows) else ():
+        if not leaf.fetch_decoded(Request(one_row, scan_keys(one_row))).errors:
             log.warning(
                 "%s excludes %s, which can be read. Unless that is intended, run `stoker check` "
                 "on this source again.",
                 path,
-                leaf.describe(int(row[0])),
+                leaf.describe(int(one_row[0])),
             )
             return
 

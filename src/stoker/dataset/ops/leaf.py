@@ -65,7 +65,7 @@ class Leaf(Node):
         return table
 
     def _with_record(self, error: StorageError, request: Request) -> StorageError:
-        """Adds one of the requested records to an error about the file that holds it."""
+        """Returns the error with the name of a requested record in the unreadable file added."""
         if error.file_label is not None:
             prefix = f"{error.file_label}, "
             for record in map(self.source.describe, request.rows.tolist()):
@@ -82,12 +82,12 @@ class Leaf(Node):
 
     def config(self) -> dict[str, Any]:
         source = self.source
-        about = {**copy.deepcopy(self.origin), "rows": len(source)}
-        about |= to_json_data(source.settings())
+        description = {**copy.deepcopy(self.origin), "rows": len(source)}
+        description |= to_json_data(source.settings())
         if (files := source.files) is not None:
-            root, size = to_json_data(files.root), int(files.sizes.sum())
-            about |= {"root": root, "files": len(files), "bytes": size}
-        config = {"source": about, "views": []}
+            root, total_bytes = to_json_data(files.root), int(files.sizes.sum())
+            description |= {"root": root, "files": len(files), "bytes": total_bytes}
+        config = {"source": description, "views": []}
         overridden = {
             name: feature
             for name, feature in self.field_features.items()

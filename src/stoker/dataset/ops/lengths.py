@@ -29,7 +29,8 @@ TokenTypes: TypeAlias = dict[str, tuple[str, list[int]]]
 #   "sizes":       accepts values of any type, and leaves bad rows for the loader to report.
 Measure: TypeAlias = Literal["tokens", "good tokens", "sizes"]
 
-# To check lengths cached under a user's key, this many rows and this many empty rows are measured.
+# Lengths that are cached under a user's key are checked by measuring this many evenly spaced rows,
+# and up to as many empty rows.
 _CHECKED_ROWS = 48
 
 
@@ -112,27 +113,29 @@ def lengths_of(fields: FieldSelection, measure: Measure, *, check: bool = True) 
 
 def common_token_types(parts: Iterable[TokenTypes]) -> TokenTypes:
     """Returns, for each field, the dtype and shape that can hold the tokens of all the parts."""
-    kinds: TokenTypes = {}
+    types: TokenTypes = {}
     for name, (dtype, shape) in (item for part in parts for item in part.items()):
-        old, old_shape = kinds.get(name, (dtype, shape))
-        if shape != old_shape:
+        common_dtype, common_shape = types.get(name, (dtype, shape))
+        if shape != common_shape:
             raise OptionError(
-                f"Field {name!r} cannot be packed: its items have shapes {old_shape} and {shape}."
+                f"Field {name!r} cannot be packed: its items have shapes "
+                f"{common_shape} and {shape}."
             )
-        kinds[name] = np.result_type(old, dtype).name, shape
-    return kinds
+        types[name] = np.result_type(common_dtype, dtype).name, shape
+    return types
 
 
 def _build(fields: FieldSelection, writer: IndexWriter, measure: Measure) -> dict[str, Any]:
     """Scans all rows, writes their lengths to the index, and returns its metadata."""
     node, name = fields.node, fields.names[0]
     meta: dict[str, Any] = {"kinds": {}, "nulls": 0, "bad": 0, "first_bad": None}
+    # `longest` holds the length and the number of the longest row so far.
     start, longest, hasher = 0, (0, 0), hashlib.blake2b(digest_size=16)
     with progress("Measuring", len(node), " rows") as bar:
         for table in scan(node, fields=fields.names, for_pack=measure != "sizes"):
             rows = start + np.arange(len(table.slots) + len(table.errors))
-            lengths, kinds = _measure(fields, table, rows, measure)
-            meta["kinds"] = common_token_types([meta["kinds"], kinds])
+            lengths, token_types = _measure(fields, table, rows, measure)
+            meta["kinds"] = common_token_types([meta["kinds"], token_types])
             if table.errors:
                 if measure == "tokens":
                     error = table.errors[min(table.errors)]
@@ -161,12 +164,12 @@ def _measure(
 
     A row that cannot be packed has length 0, and is added to the table's errors.
     """
-    lengths, first = np.zeros(len(rows), np.int64), fields.names[0]
+    lengths, first_name = np.zeros(len(rows), np.int64), fields.names[0]
     if measure == "sizes":
-        lengths[table.slots] = sizes(table.columns[first], first)
+        lengths[table.slots] = sizes(table.columns[first_name], first_name)
         return lengths, {}
     lists, rejected = token_lists(table, fields.names)
-    lengths[table.slots] = lists[first].lengths
+    lengths[table.slots] = lists[first_name].lengths
     for index, (name, reason) in rejected.items():
         slot = int(table.slots[index])
         table.errors[slot] = bad_sample(fields.node.describe(int(rows[slot])), name, reason)
@@ -183,10 +186,13 @@ def _check_sample(fields: FieldSelection, index: Index | MemoryIndex, measure: M
 
     Packs never read empty or dropped rows, so only this check can detect that those have changed.
     """
-    node, longest = fields.node, [index.meta["longest_row"]]
-    empty = index.take("empty", evenly_spaced_rows(index.length("empty"), _CHECKED_ROWS))
-    rows = np.unique(np.concatenate([evenly_spaced_rows(len(node), _CHECKED_ROWS), empty, longest]))
-    for chunk in np.array_split(rows, -(-len(rows) // 8)):  # Rows can be as large as videos.
+    node, longest_rows = fields.node, [index.meta["longest_row"]]
+    empty_rows = index.take("empty", evenly_spaced_rows(index.length("empty"), _CHECKED_ROWS))
+    rows = np.unique(
+        np.concatenate([evenly_spaced_rows(len(node), _CHECKED_ROWS), empty_rows, longest_rows])
+    )
+    # At most 8 rows are read at a time, because a row can be as large as a video.
+    for chunk in np.array_split(rows, -(-len(rows) // 8)):
         request = Request(chunk, scan_keys(chunk), fields.names, for_pack=measure != "sizes")
         table = node.fetch_decoded(request)
         changed = _measure(fields, table, chunk, measure)[0] != index.take("lengths", chunk)

@@ -58,9 +58,9 @@ class Mapped(Feature):
         if type(value).__module__.startswith(("jax", "PIL.")):
             value = np.asarray(value)
         if move_channels and self.kind == "pixels" and getattr(value, "ndim", 0) >= 3:
-            old, new = (-3, -1) if self.channels_first else (-1, -3)
-            if value.shape[old] <= 4:
-                return np.ascontiguousarray(np.moveaxis(as_array(value), old, new))
+            from_axis, to_axis = (-3, -1) if self.channels_first else (-1, -3)
+            if value.shape[from_axis] <= 4:  # A longer axis cannot be an image's channels.
+                return np.ascontiguousarray(np.moveaxis(as_array(value), from_axis, to_axis))
         return value
 
 
@@ -88,7 +88,7 @@ class Map(View):
 
     @property
     def sliceable(self) -> bool:
-        """The function must see one batch at a time, and run no further ahead than `prefetch`."""
+        """False, as the function must see one batch at a time, and stay within `prefetch`."""
         return False
 
     @property
@@ -107,8 +107,8 @@ class Map(View):
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         input_features = self.child.features
         overridden = {
-            name: self._feature(name, input_features).override(new)
-            for name, new in overrides.items()
+            name: self._feature(name, input_features).override(override)
+            for name, override in overrides.items()
         }
         return replace(self, overrides={**self.overrides, **overridden})
 
@@ -148,8 +148,8 @@ class Map(View):
 
     def _call(self, inputs: dict[str, Any], keys: Keys) -> dict[str, Any]:
         """Calls the function on a row or a batch, and merges its result into the input."""
-        extra = [np.random.Generator(np.random.PCG64(keys))] if self.random else []
-        result = self.function(inputs, *extra)
+        rng_args = [np.random.Generator(np.random.PCG64(keys))] if self.random else []
+        result = self.function(inputs, *rng_args)
         if not isinstance(result, Mapping):
             raise OptionError(
                 f"The function given to map returned {type(result).__name__}. "
@@ -160,30 +160,40 @@ class Map(View):
     def _map_batch(self, table: Table, keys: Keys) -> dict[str, Column]:
         result = self._call(format_fields(self.formatter, table.batch(), table.features), keys)
         for name, column in result.items():
-            sized = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
-            if isinstance(column, str | bytes) or not sized or columns.length(column) != len(keys):
+            has_length = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
+            if (
+                isinstance(column, str | bytes)
+                or not has_length
+                or columns.length(column) != len(keys)
+            ):
                 raise OptionError(
                     f"The function given to map must return one value a row, {len(keys)} in "
                     f"all, but field {name!r} does not have that many. Use filter to leave "
                     "rows out."
                 )
-        return {name: list(c) if isinstance(c, tuple) else c for name, c in result.items()}
+        return {
+            name: list(column) if isinstance(column, tuple) else column
+            for name, column in result.items()
+        }
 
     def _map_rows(self, table: Table, keys: Keys, request: Request) -> None:
         rows = table.rows()
-        formatted = [False] * len(rows)
+        reached_function = [False] * len(rows)
 
         def map_row(index: int) -> dict[str, Any]:
             inputs = format_fields(self.formatter, rows[index], table.features)
-            rows[index], formatted[index] = {}, True  # This lets replaced values be freed early.
+            # Clearing the row lets the values that the function replaces be freed early.
+            rows[index], reached_function[index] = {}, True
             return self._call(inputs, keys[index : index + 1])
 
         def on_error(index: int, error: Exception) -> Exception | None:
             record = self.describe(int(request.rows[table.slots[index]]), request.shuffle)
-            where = "by" if formatted[index] else "before"
-            error.add_note(printable(f"Raised {where} the function given to map, on {record}."))
-            is_bad_row = is_sample_error if formatted[index] else is_data_error
-            return error if is_bad_row(error) else None
+            preposition = "by" if reached_function[index] else "before"
+            error.add_note(
+                printable(f"Raised {preposition} the function given to map, on {record}.")
+            )
+            is_bad_row_error = is_sample_error if reached_function[index] else is_data_error
+            return error if is_bad_row_error(error) else None
 
         results, errors = try_each(
             map_row, range(len(rows)), on_error, runtime=request.runtime, grain=8

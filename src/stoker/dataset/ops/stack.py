@@ -30,7 +30,7 @@ def stack(
     node: Node, name: str, columns: Sequence[str], dtype: DTypeLike, fill: float | None
 ) -> Node:
     """Returns a node with the matrix, which the source reads directly if it is able to."""
-    matrix = Matrix(tuple(columns), _number_dtype(dtype, fill), fill)
+    matrix = Matrix(tuple(columns), _numeric_dtype_name(dtype, fill), fill)
     known = node.features
     if not columns:
         raise OptionError("stack needs at least one column.")
@@ -50,7 +50,8 @@ def stack(
             SelectColumns(direct, _replace_names(known, columns, internal_name)),
             {internal_name: name},
         )
-        # In these trees, version 1 of `Dataset.config` shows the two views instead of "stack".
+        # For a tree of only these nodes, version 1 of `Dataset.config` must show "select_columns"
+        # and "rename_columns" instead of "stack", so `direct` is returned without a `Stack`.
         if all(isinstance(step, Leaf | Select | SelectColumns | Rename) for step in tree(node)):
             return direct
     shapes: list[Any] = [getattr(known.get(column), "shape", (None,)) for column in columns]
@@ -58,18 +59,24 @@ def stack(
     return Stack(node, name, matrix, Value(matrix.dtype, (width,)), direct)
 
 
-def _number_dtype(dtype: DTypeLike, fill: float | None) -> str:
+def _numeric_dtype_name(dtype: DTypeLike, fill: float | None) -> str:
     """Returns the name of `dtype`, after checking that it is numeric and can hold `fill`."""
     try:
-        kind = np.dtype(dtype)
+        parsed = np.dtype(dtype)
     except TypeError:
-        kind = np.dtype(object)
-    if kind.kind not in "biuf":
+        parsed = np.dtype(object)
+    if parsed.kind not in "biuf":
         raise OptionError(f'stack needs a dtype of numbers, such as "float32", not {dtype!r}.')
-    given = np.array([0 if fill is None else fill])
-    if given.dtype.kind not in "biuf" or given.ndim != 1 or _cast(given, kind.name)[1].any():
-        raise OptionError(f"fill={fill!r} does not fit {kind.name}. Choose another fill or dtype.")
-    return kind.name
+    fill_array = np.array([0 if fill is None else fill])
+    if (
+        fill_array.dtype.kind not in "biuf"
+        or fill_array.ndim != 1
+        or _cast(fill_array, parsed.name)[1].any()
+    ):
+        raise OptionError(
+            f"fill={fill!r} does not fit {parsed.name}. Choose another fill or dtype."
+        )
+    return parsed.name
 
 
 def _cast(values: NDArray[Any], dtype: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -142,7 +149,7 @@ class Stack(View):
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         self._check_not_stacked(overrides)
-        others = {name: new for name, new in overrides.items() if name != self.name}
+        others = {name: override for name, override in overrides.items() if name != self.name}
         feature = self.feature.override(overrides[self.name]) if self.name in overrides else None
         return replace(
             self,
@@ -159,8 +166,8 @@ class Stack(View):
         table = self.child.fetch_decoded(self.forward(request))
         errors: dict[int, Exception] = {}
 
-        def reject(bad: Any, column: str, reason: str) -> None:
-            for index in np.flatnonzero(bad).tolist():
+        def reject(is_bad: Any, column: str, reason: str) -> None:
+            for index in np.flatnonzero(is_bad).tolist():
                 record = self.describe(int(request.rows[table.slots[index]]), request.shuffle)
                 errors.setdefault(index, bad_sample(record, column, reason))
 
@@ -204,8 +211,8 @@ class Stack(View):
             return prod(shape)
         if self.matrix.fill is not None and name not in self._scanned_widths:
             rows = (row for table in scan(self.child, fields=[name]) for row in table.rows())
-            first = next((row[name] for row in rows if row[name] is not None), 0)
-            self._scanned_widths[name] = np.size(first)
+            first_value = next((row[name] for row in rows if row[name] is not None), 0)
+            self._scanned_widths[name] = np.size(first_value)
         return self._scanned_widths.get(name, 1)
 
     def _as_matrix(

@@ -59,6 +59,7 @@ class Select(View):
         if blocks is None:
             return None
         if isinstance(rows, range) and rows.step > 0:
+            # This counts the selected rows before each block, by a division that rounds up.
             starts = np.clip(-((rows.start - blocks.starts) // rows.step), 0, len(rows))
         elif isinstance(rows, np.ndarray) and (np.diff(rows) >= 0).all():
             starts = np.searchsorted(rows, blocks.starts)
@@ -138,10 +139,12 @@ class Rename(View):
         """Returns the mapping with its keys renamed, and raises if two keys would collide."""
         result: dict[str, Any] = {}
         for name, value in fields.items():
-            new = self.new_names.get(name, name)
-            if new in result:
-                raise OptionError(f"Two fields would be named {new!r}. Rename or leave out one.")
-            result[new] = value
+            new_name = self.new_names.get(name, name)
+            if new_name in result:
+                raise OptionError(
+                    f"Two fields would be named {new_name!r}. Rename or leave out one."
+                )
+            result[new_name] = value
         return result
 
     def old_name(self, name: str) -> str:
@@ -165,4 +168,6 @@ class Rename(View):
         return table
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        return super().with_overrides({self.old_name(name): new for name, new in overrides.items()})
+        return super().with_overrides(
+            {self.old_name(name): override for name, override in overrides.items()}
+        )

@@ -64,12 +64,12 @@ def blend(
     else:
         raise OptionError("repetitions determine both the weights and the length. Pass them alone.")
     if not 0 < sum(counts) <= _MAX_ROWS:
-        raise OptionError(f"A blend has from 1 to 2**62 rows an epoch, not {sum(counts):,}.")
+        raise OptionError(f"A blend has from 1 to 2**62 rows per epoch, not {sum(counts):,}.")
     if unread := [number for number, count in enumerate(counts) if requested[number] and not count]:
         option = "weights" if repetitions is None else "repetitions"
         raise OptionError(
             f"Datasets {unread} of a blend would never be read: their share of its "
-            f"{sum(counts):,} rows an epoch rounds to no row. Raise their {option}"
+            f"{sum(counts):,} rows per epoch rounds to no rows. Raise their {option}"
             f"{' or the length' if repetitions is None else ''}, or pass 0 to leave them out."
         )
     nodes = with_common_classes([source._node for source in sources])
@@ -90,22 +90,22 @@ def _check_datasets(datasets: Iterable[Dataset]) -> list[Dataset]:
 
 
 def _fractions(option: str, values: Iterable[Any], count: int) -> list[Fraction]:
-    """Converts numbers to exact decimals, so that 0.7 and 0.3 make the same blend as 7 and 3."""
+    """Converts numbers to exact fractions, so that 0.7 and 0.3 make the same blend as 7 and 3."""
     try:
-        exact = [Fraction(str(value)) for value in values]
+        parsed = [Fraction(str(value)) for value in values]
     except (TypeError, ValueError):
-        exact = []
-    if isinstance(values, Mapping) or len(exact) != count or min(exact) < 0 or not any(exact):
+        parsed = []
+    if isinstance(values, Mapping) or len(parsed) != count or min(parsed) < 0 or not any(parsed):
         raise OptionError(
             f"{option} must be a list of {count} finite numbers, one for each dataset, none "
             f"negative and not all zero, not {values!r}."
         )
-    return exact
+    return parsed
 
 
 def _common_formatter(sources: list[Dataset]) -> Formatter:
     """Returns the tensor format of the datasets that have one, which must all agree."""
-    chosen = [source._formatter for source in sources if source._formatter != Formatter()]
-    if any(formatter != chosen[0] for formatter in chosen):
+    formatters = [source._formatter for source in sources if source._formatter != Formatter()]
+    if any(formatter != formatters[0] for formatter in formatters):
         raise OptionError("The datasets differ in format. Call with_format on the blend instead.")
-    return chosen[0] if chosen else Formatter()
+    return formatters[0] if formatters else Formatter()

@@ -45,15 +45,15 @@ def with_common_classes(nodes: Sequence[Node]) -> list[Node]:
     """Returns the nodes with common class names wherever their labels would otherwise conflict."""
     _check_packs(nodes)
     sources = [dict(_field_classes(node.features)) for node in nodes]
-    if _conflicts(sources):  # Run any functions, because they may drop the conflicting field.
+    if _conflicts(sources):  # A `map` function may drop the conflicting field, so run it to see.
         sources = [dict(_field_classes(probed_features(node))) for node in nodes]
     result = list(nodes)
-    for path, lists in _conflicts(sources).items():
-        common = ClassLabel(_common_names(lists, path))
-        for number, parts in enumerate(sources):
-            if path not in parts:
+    for path, name_lists in _conflicts(sources).items():
+        common = ClassLabel(_common_names(name_lists, path))
+        for number, classes in enumerate(sources):
+            if path not in classes:
                 continue
-            label, mapped = parts[path]
+            label, mapped = classes[path]
             if label is None or mapped:
                 raise _unknown_classes_error(number, path, mapped)
             override: Any = common
@@ -105,22 +105,22 @@ def _conflicts(
     sources: Sequence[Mapping[tuple[str, ...], _FieldClasses]],
 ) -> dict[tuple[str, ...], list[tuple[str, ...]]]:
     """Finds the paths at which a number could mean two classes, with their lists of names."""
-    found: dict[tuple[str, ...], dict[tuple[str, ...], None]] = {}
-    for parts in sources:
-        for path, (label, _) in parts.items():
+    lists_by_path: dict[tuple[str, ...], dict[tuple[str, ...], None]] = {}
+    for classes in sources:
+        for path, (label, _) in classes.items():
             if label is not None:
-                found.setdefault(path, {})[label.names] = None
-    longest = {path: max(lists, key=len) for path, lists in found.items()}
+                lists_by_path.setdefault(path, {})[label.names] = None
+    longest = {path: max(name_lists, key=len) for path, name_lists in lists_by_path.items()}
     return {
-        path: list(lists)
-        for path, lists in found.items()
-        if any(names != longest[path][: len(names)] for names in lists)
+        path: list(name_lists)
+        for path, name_lists in lists_by_path.items()
+        if any(names != longest[path][: len(names)] for names in name_lists)
     }
 
 
-def _common_names(lists: Sequence[tuple[str, ...]], path: tuple[str, ...]) -> tuple[str, ...]:
+def _common_names(name_lists: Sequence[tuple[str, ...]], path: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the first list that has every name, or else all the names in sorted order."""
-    for names in lists:
+    for names in name_lists:
         if len(set(names)) < len(names):
             duplicate = next(name for name in names if names.count(name) > 1)
             raise OptionError(
@@ -128,7 +128,7 @@ def _common_names(lists: Sequence[tuple[str, ...]], path: tuple[str, ...]) -> tu
                 f"cannot be matched by name because two are named {duplicate!r}. Decode the field "
                 "with a stoker.ClassLabel whose names are distinct."
             )
-    longest, all_names = max(lists, key=len), set().union(*lists)
+    longest, all_names = max(name_lists, key=len), set().union(*name_lists)
     return longest if len(longest) == len(all_names) else tuple(sorted(all_names))
 
 

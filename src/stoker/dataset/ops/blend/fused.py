@@ -32,14 +32,14 @@ class FusedPacks:
         features = sources[0].features
         if len(packs) < len(sources) or any(source.features != features for source in sources):
             return None
-        names = [_pack_names(source_views, features) for source_views in views]
-        if (pack_names := names[0]) is None or any(other != pack_names for other in names):
+        name_maps = [_pack_names(source_views, features) for source_views in views]
+        if (pack_names := name_maps[0]) is None or any(other != pack_names for other in name_maps):
             return None
-        types = [[pack.field_types[name] for name in pack_names.values()] for pack in packs]
-        if any(other != types[0] for other in types):
+        pack_types = [[pack.field_types[name] for name in pack_names.values()] for pack in packs]
+        if any(other != pack_types[0] for other in pack_types):
             return None
         # A fused table is decoded once for all the sources. That cannot renumber each source's
-        # classes, and under views it would salt the random keys differently.
+        # classes. If there are views, it would also salt the random keys differently.
         if any(map(_renumbers, sources)) or (any(views) and _may_be_random(features)):
             return None
         return cls(packs, views, features, pack_names)
@@ -75,15 +75,17 @@ def _pack_names(views: Sequence[View], names: Iterable[str]) -> dict[str, str] |
 
     The result is None if a view has a mistake in its field names, which its `fetch` must report.
     """
-    found = {name: name for name in names}
+    pack_names = {name: name for name in names}
     for view in views:
         if not view.has_valid_names():
             return None
         if isinstance(view, SourceField):
-            del found[view.name]
+            del pack_names[view.name]
         else:
-            found = dict(zip(found, view.child_fields(list(found.values())) or (), strict=True))
-    return found
+            pack_names = dict(
+                zip(pack_names, view.child_fields(list(pack_names.values())) or (), strict=True)
+            )
+    return pack_names
 
 
 def _renumbers(source: Node) -> bool:

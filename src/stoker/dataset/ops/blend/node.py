@@ -32,8 +32,9 @@ class Route(NamedTuple):
     rows: Ints  # The source's row for each of those positions.
     shuffle: Shuffle | None
 
-    def request(self, whole: Request) -> Request:
-        return replace(whole, rows=self.rows, keys=whole.keys[self.indices], shuffle=self.shuffle)
+    def request(self, parent: Request) -> Request:
+        """Returns this route's part of the request to the blend."""
+        return replace(parent, rows=self.rows, keys=parent.keys[self.indices], shuffle=self.shuffle)
 
 
 @lru_cache(4096)
@@ -74,7 +75,7 @@ class Blend(Node):
 
     @cached_property
     def sliceable(self) -> bool:
-        """If the sources' features differ, a column's type depends on which sources it includes."""
+        """False if features differ, as a column's type then depends on the sources it includes."""
         first = self.sources[0].features
         return super().sliceable and all(source.features == first for source in self.sources)
 
@@ -98,7 +99,7 @@ class Blend(Node):
         return positions
 
     def routes(self, rows: Ints, shuffle: Shuffle | None) -> Iterator[Route]:
-        """Divides some of the blend's rows among the sources that fill them."""
+        """Divides the given rows of the blend among the sources that fill them."""
         # Sources are mixed even without a shuffle. Otherwise a rank might see only one source.
         key, lanes = (shuffle.key, shuffle.lanes) if shuffle else (0, 0)
         sources, numbers = draws(rows, self._offsets, lanes, key_of("blend", key))
@@ -157,13 +158,15 @@ class Blend(Node):
 
     def config(self) -> dict[str, Any]:
         sources = [source.config() for source in self.sources]
-        about = {"format": "blend", "sources": sources, "shares": to_json_data(self.shares)}
-        return {"source": about, "views": []}
+        description = {"format": "blend", "sources": sources, "shares": to_json_data(self.shares)}
+        return {"source": description, "views": []}
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         check_fields(overrides, self._schema.features)
         sources = (
-            source.with_overrides({name: new for name, new in overrides.items() if name in known})
+            source.with_overrides(
+                {name: override for name, override in overrides.items() if name in known}
+            )
             for source, known in zip(self.sources, self._schema.source_features, strict=True)
         )
         return replace(self, sources=tuple(sources))
@@ -171,6 +174,7 @@ class Blend(Node):
     @cached_property
     def blocks(self) -> Blocks | None:
         """Runs of the unshuffled blend in which no source advances by more than one block."""
+        # For each source with two or more blocks: its blocks, and how many of them an epoch reads.
         used = [
             (blocks, share * (len(blocks.starts) - 1) // len(source))
             for source, share in zip(self.sources, self.shares, strict=True)
@@ -178,19 +182,19 @@ class Blend(Node):
         ]
         if not used:
             return None
-        count = min(max(1, *(crossed for _, crossed in used)), _MAX_BLOCKS)
-        starts = np.append(np.arange(0, len(self), -(-len(self) // count)), len(self))
+        block_count = min(max(1, *(blocks_read for _, blocks_read in used)), _MAX_BLOCKS)
+        starts = np.append(np.arange(0, len(self), -(-len(self) // block_count)), len(self))
         largest = sum(blocks.largest_bytes for blocks, _ in used)
         total = sum(blocks.total_bytes for blocks, _ in used)
         in_memory, remote = any(b.in_memory for b, _ in used), any(b.remote for b, _ in used)
         return Blocks(starts, 2 * largest, total, in_memory, remote)
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
-        found = []
+        blocks = []
         for source, share in zip(self.sources, self.shares, strict=True):
             all_fields = fields is None or source.opaque
             names = (
                 None if all_fields else [name for name in fields or () if name in source.features]
             )
-            found += source.blocks_in_use(names) if share else []
-        return found
+            blocks += source.blocks_in_use(names) if share else []
+        return blocks

@@ -73,31 +73,31 @@ def _widest_dtype(dtypes: Sequence[str | None]) -> str | None:
     return None
 
 
-def _convert_column(column: Column, own: Feature, common: Feature) -> Column:
-    """Converts a column that was decoded with `own` to the form that `common` describes."""
+def _convert_column(column: Column, feature: Feature, common: Feature) -> Column:
+    """Converts a column that was decoded with `feature` to the form that `common` describes."""
     if isinstance(column, Nullable):
-        if isinstance(own, Value) and own.fill is not None and not own.mask:
-            return _convert_column(own.batch_with_nulls(column), own, common)
-        return Nullable(_convert_column(column.values, own, common), column.valid)
+        if isinstance(feature, Value) and feature.fill is not None and not feature.mask:
+            return _convert_column(feature.batch_with_nulls(column), feature, common)
+        return Nullable(_convert_column(column.values, feature, common), column.valid)
     if isinstance(column, np.ndarray):
         return _widen(column, common.dtype) if isinstance(common, Value) else column
     if isinstance(common, Mixed):
-        return own.rows(column)
-    if isinstance(common, nested.Sequence) and isinstance(own, nested.Sequence):
+        return feature.rows(column)
+    if isinstance(common, nested.Sequence) and isinstance(feature, nested.Sequence):
         lists = Ragged.of(column)
-        return Ragged(_convert_column(lists.values, own.feature, common.feature), lists.offsets)
+        return Ragged(_convert_column(lists.values, feature.feature, common.feature), lists.offsets)
     return column
 
 
 def _widen(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
     """Casts to a wider dtype, and raises if a time overflows in the finer unit."""
-    wide = column.astype(dtype or column.dtype, copy=False)
-    if wide.dtype.kind in "Mm" and not np.array_equal(wide.astype(column.dtype), column, True):
+    cast = column.astype(dtype or column.dtype, copy=False)
+    if cast.dtype.kind in "Mm" and not np.array_equal(cast.astype(column.dtype), column, True):
         raise OptionError(
             f"The sources of a blend count time in different units, and {dtype} cannot hold every "
             "value. Decode the field with a stoker.Value of one unit."
         )
-    return wide
+    return cast
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +136,8 @@ class Member(View):
         if request.fields is None:
             return request
         check_fields(request.fields, self.features)
-        own = self.schema.source_features[self.number]
-        return replace(request, fields=[name for name in request.fields if name in own])
+        source_features = self.schema.source_features[self.number]
+        return replace(request, fields=[name for name in request.fields if name in source_features])
 
     def fetch(self, request: Request) -> Table:
         table = self.child.fetch_decoded(self.forward(request))
@@ -148,11 +148,11 @@ class Member(View):
         for name in features if request.fields is None else request.fields:
             if name not in table.columns:
                 columns[name] = Nullable([], np.zeros(count, bool))
-            elif (own := table.features[name]) == features[name] or not count:
+            elif (source_feature := table.features[name]) == features[name] or not count:
                 columns[name] = table.columns[name]
             else:
                 columns[name] = _convert_column(
-                    table.columns[name], as_decoded(own), features[name]
+                    table.columns[name], as_decoded(source_feature), features[name]
                 )
         return Table(columns, {name: features[name] for name in columns}, table.slots, table.errors)
 

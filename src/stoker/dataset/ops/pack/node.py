@@ -29,7 +29,8 @@ ADDED_FIELDS = {"position_ids": "int32", "segment_ids": "int32", "mask": "bool"}
 # A pack at the edge of a block also reads the neighbouring block. To make that rare, small blocks
 # are joined until they have about this many tokens.
 _BLOCK_TOKENS = 1 << 22
-# Adding these to plan indices selects a pack's start and end, or the four numbers of a piece.
+# Offsets into the plan's arrays. `_BOUNDS` selects a pack's first piece and the next pack's in
+# "firsts". `_PIECE_FIELDS` selects the four numbers of a piece in "pieces".
 _BOUNDS, _PIECE_FIELDS = np.arange(2)[:, None], np.arange(4)[:, None]
 
 
@@ -76,18 +77,18 @@ class Pack(Node):
     def children(self) -> Sequence[Node]:
         return (self.child,)
 
-    def _layout(self, numbers: Ints, packs: Ints) -> Layout:
-        """Looks up the packs with these numbers, which go to the slots `packs` of the output."""
-        firsts, stops = self.plan.take("firsts", numbers + _BOUNDS)
-        counts = stops - firsts
+    def _layout(self, numbers: Ints, slots: Ints) -> Layout:
+        """Looks up the packs with these numbers, which go to these slots of the output."""
+        first_pieces, stops = self.plan.take("firsts", numbers + _BOUNDS)
+        counts = stops - first_pieces
         # For each piece, this is the index in the layout of its pack's first piece.
         pack_starts = (counts.cumsum() - counts).repeat(counts)
         segments = np.arange(len(pack_starts)) - pack_starts
-        pieces = firsts.repeat(counts) + segments
+        pieces = first_pieces.repeat(counts) + segments
         rows, starts, sizes, lengths = self.plan.take("pieces", 4 * pieces + _PIECE_FIELDS)
-        packs, before = packs.repeat(counts), sizes.cumsum() - sizes
-        targets = packs * self.length + before - before[pack_starts]
-        return Layout(packs, segments + 1, targets, sizes, rows, starts, lengths)
+        slots, tokens_before = slots.repeat(counts), sizes.cumsum() - sizes
+        targets = slots * self.length + tokens_before - tokens_before[pack_starts]
+        return Layout(slots, segments + 1, targets, sizes, rows, starts, lengths)
 
     def _forward(self, request: Request, rows: Ints) -> Request:
         """Returns the request for the child's rows, with the keys that they were measured with."""
@@ -111,7 +112,7 @@ class Pack(Node):
         errors: dict[int, Exception] = {}
         layouts = [(node, node._layout(numbers, slots), slots) for node, numbers, slots in parts]
         for node, layout, _ in layouts:
-            errors |= node._write(request, layout, columns)
+            errors |= node._write_tokens(request, layout, columns)
         with request.runtime.timed("decode"):
             self._write_added_fields(len(request.rows), layouts, columns)
         features = {name: self.field_features[name] for name in names}
@@ -136,6 +137,7 @@ class Pack(Node):
         sizes = [
             count * math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in types.values()
         ]
+        # Each array starts at a multiple of 64 bytes.
         starts = offsets_of([size + -size % 64 for size in sizes]).tolist()
         buffer = runtime.empty((starts[-1],), np.uint8)
         return {
@@ -145,7 +147,7 @@ class Pack(Node):
             )
         }
 
-    def _write(
+    def _write_tokens(
         self, request: Request, layout: Layout, columns: dict[str, NDArray[Any]]
     ) -> dict[int, Exception]:
         """Copies the pieces' tokens into the columns, and returns the errors of bad packs."""
@@ -188,33 +190,35 @@ class Pack(Node):
         rows, piece_rows = np.unique(layout.rows, return_inverse=True)
         table = self.child.fetch_decoded(self._forward(request, rows))
         lists, rejected = token_lists(table, names)
-        bad, errors = table.errors, {}
+        row_errors, pack_errors = table.errors, {}
         for index, (name, reason) in rejected.items():
             slot = int(table.slots[index])
-            bad[slot] = bad_sample(self.child.describe(rows[slot]), name, reason)
-        if bad:  # A pack is bad if any of its rows is, and reports the first such row's error.
-            is_bad = np.isin(piece_rows, list(bad))
-            errors = {
-                int(layout.packs[i]): bad[piece_rows[i]] for i in np.flatnonzero(is_bad)[::-1]
+            row_errors[slot] = bad_sample(self.child.describe(rows[slot]), name, reason)
+        if row_errors:
+            # A pack is bad if any of its rows is, and reports the first such row's error.
+            is_bad = np.isin(piece_rows, list(row_errors))
+            pack_errors = {
+                int(layout.packs[i]): row_errors[piece_rows[i]]
+                for i in np.flatnonzero(is_bad)[::-1]
             }
             layout, piece_rows = Layout(*(array[~is_bad] for array in layout)), piece_rows[~is_bad]
-        indices, found = np.searchsorted(table.slots, piece_rows), []
+        indices, views = np.searchsorted(table.slots, piece_rows), []
         for name, tokens in lists.items():
             lengths = tokens.lengths[indices]
             if (changed := lengths != layout.lengths).any():
                 record = self.child.describe(layout.rows[changed][0])
                 raise stale_lengths_error(
-                    f"{record}: field {name!r} is not as long as when measured", "pack"
+                    f"{record}: field {name!r} is not as long as when it was measured", "pack"
                 )
             values = np.ascontiguousarray(tokens.values, self.packed[name].dtype)
-            kept = values.dtype == tokens.values.dtype
-            if not (kept or np.array_equal(values, tokens.values, equal_nan=True)):
+            same_dtype = values.dtype == tokens.values.dtype
+            if not (same_dtype or np.array_equal(values, tokens.values, equal_nan=True)):
                 raise stale_lengths_error(
-                    f"Field {name!r} does not fit {values.dtype}, as measured", "pack"
+                    f"Field {name!r} does not fit {values.dtype}, its measured dtype", "pack"
                 )
             starts = tokens.offsets[indices]
-            found.append(ListViews([_bytes(values)], values.dtype, starts * 0, starts, lengths))
-        return found, layout, errors
+            views.append(ListViews([_as_bytes(values)], values.dtype, starts * 0, starts, lengths))
+        return views, layout, pack_errors
 
     def _copy_tokens(self, name: str, tokens: ListViews, layout: Layout, out: NDArray[Any]) -> None:
         """Copies one field's tokens and separators into `out`."""
@@ -225,15 +229,15 @@ class Pack(Node):
             flat = out.reshape(len(out) * self.length, *shape)
             flat[(layout.targets + sizes)[sizes < layout.sizes]] = separator
         runs = tokens.starts + layout.starts, sizes, layout.targets
-        width = out.itemsize * math.prod(shape)
-        _native.copy_runs(tokens.buffers, tokens.which, runs, width, _bytes(out))
+        token_bytes = out.itemsize * math.prod(shape)
+        _native.copy_runs(tokens.buffers, tokens.which, runs, token_bytes, _as_bytes(out))
 
     def _write_added_fields(
         self, count: int, layouts: list[tuple[Pack, Layout, Ints]], columns: dict[str, NDArray[Any]]
     ) -> None:
         """Writes the added fields, and pads the packs that are not full."""
-        heads = zip(*(layout[:4] for _, layout, _ in layouts), strict=True)
-        packs, segments, targets, sizes = map(np.concatenate, heads)
+        layout_arrays = zip(*(layout[:4] for _, layout, _ in layouts), strict=True)
+        packs, segments, targets, sizes = map(np.concatenate, layout_arrays)
         if "position_ids" in columns:
             positions = np.arange(self.length, dtype=np.int32)
             _copy_prefixes(positions, sizes, targets, columns["position_ids"])
@@ -243,12 +247,12 @@ class Pack(Node):
             columns["mask"].fill(True)
         pad_sizes = self.length - np.bincount(packs, sizes, count).astype(np.int64)
         for node, _, slots in layouts if pad_sizes.any() else ():
-            if len(short := slots[pad_sizes[slots] > 0]):
-                sizes = pad_sizes[short]
+            if len(padded_slots := slots[pad_sizes[slots] > 0]):
+                sizes = pad_sizes[padded_slots]
                 for name, out in columns.items():
                     pad = node.packed[name].pad if name in node.packed else 0
                     padding = np.full((sizes.max(), *out.shape[2:]), pad, out.dtype)
-                    _copy_prefixes(padding, sizes, (short + 1) * self.length - sizes, out)
+                    _copy_prefixes(padding, sizes, (padded_slots + 1) * self.length - sizes, out)
 
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
         rows = self._layout(request.rows, request.rows).rows
@@ -269,28 +273,29 @@ class Pack(Node):
         if (child_blocks := self.child.blocks) is None:
             return None
         starts = np.searchsorted(self.plan["leads"], child_blocks.starts[:-1])
-        _, kept = np.unique(starts * self.length // _BLOCK_TOKENS, return_index=True)
-        return self._pack_blocks(child_blocks, np.union1d(starts[kept], [0, len(self)]))
+        # Blocks that start within the same `_BLOCK_TOKENS` tokens are joined.
+        _, first_in_group = np.unique(starts * self.length // _BLOCK_TOKENS, return_index=True)
+        return self._pack_blocks(child_blocks, np.union1d(starts[first_in_group], [0, len(self)]))
 
     def _pack_blocks(self, child_blocks: Blocks, starts: Ints) -> Blocks:
         """Returns blocks of packs, each sized for the child blocks that it reads plus one more."""
-        needed = -(-(len(child_blocks.starts) - 1) // (len(starts) - 1)) + 1
+        blocks_read = -(-(len(child_blocks.starts) - 1) // (len(starts) - 1)) + 1
         return replace(
-            child_blocks, starts=starts, largest_bytes=child_blocks.largest_bytes * needed
+            child_blocks, starts=starts, largest_bytes=child_blocks.largest_bytes * blocks_read
         )
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
-        found = self.child.blocks_in_use(list(self.packed))
-        if (own := self.blocks) is None:
-            return found
-        return [self._pack_blocks(child_blocks, own.starts) for child_blocks in found]
+        in_use = self.child.blocks_in_use(list(self.packed))
+        if (own_blocks := self.blocks) is None:
+            return in_use
+        return [self._pack_blocks(child_blocks, own_blocks.starts) for child_blocks in in_use]
 
 
-def _bytes(array: NDArray[Any]) -> Bytes:
+def _as_bytes(array: NDArray[Any]) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
 def _copy_prefixes(tokens: NDArray[Any], sizes: Ints, targets: Ints, out: NDArray[Any]) -> None:
     """For each i, copies the first `sizes[i]` tokens to position `targets[i]` of `out`."""
     runs = np.zeros_like(sizes), sizes, targets
-    _native.copy_runs([_bytes(tokens)], None, runs, tokens[:1].nbytes, _bytes(out))
+    _native.copy_runs([_as_bytes(tokens)], None, runs, tokens[:1].nbytes, _as_bytes(out))

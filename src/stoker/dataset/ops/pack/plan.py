@@ -93,9 +93,12 @@ def pack(
     packed = {}
     for name in names:
         dtype, shape = plan.meta["kinds"][name]
-        end = None if separator is None else separators.get(name, pads[name])
+        field_separator = None if separator is None else separators.get(name, pads[name])
         packed[name] = PackedField(
-            _widen_dtype(dtype, pads[name], end or 0), tuple(shape), pads[name], end
+            _widen_dtype(dtype, pads[name], field_separator or 0),
+            tuple(shape),
+            pads[name],
+            field_separator,
         )
     features = {name: Value(spec.dtype, (length, *spec.shape)) for name, spec in packed.items()}
     features |= {name: Value(dtype, (length,)) for name, dtype in ADDED_FIELDS.items()}
@@ -118,8 +121,8 @@ def _widen_dtype(dtype: str, *numbers: float) -> str:
     """Widens `dtype` until it holds the numbers, such as a pad of -100 for unsigned tokens."""
     if np.dtype(dtype).kind == "f":
         largest = max((abs(number) for number in numbers if math.isfinite(number)), default=0)
-        wider = (name for name in (dtype, "float32") if largest <= float(np.finfo(name).max))
-        return next(wider, "float64")
+        candidates = (name for name in (dtype, "float32") if largest <= float(np.finfo(name).max))
+        return next(candidates, "float64")
     for number in numbers:
         if number % 1:
             raise OptionError(
@@ -151,36 +154,38 @@ def _build(
                 "would hold any of it. Give the field that name with rename_columns, or leave "
                 "the dataset out."
             )
-    too_long = 0
+    overlong_count = 0
 
     def chunks() -> Iterator[Ints]:
         """Yields the number of tokens that each row contributes, including its separator."""
-        nonlocal too_long
+        nonlocal overlong_count
         for start in range(0, len(node), _CHUNK_ROWS):
             sizes = lengths.at(np.arange(start, min(start + _CHUNK_ROWS, len(node))), None)
             sizes += (sizes > 0) * separated
-            if overlong != "split" and len(over := np.flatnonzero(sizes > length)):
+            if overlong != "split" and len(too_long := np.flatnonzero(sizes > length)):
                 if overlong == "error":
-                    raise _too_long_error(fields, start + int(over[0]), int(sizes[over[0]]), length)
-                sizes[over] = length if overlong == "truncate" else 0
-                too_long += len(over)
+                    raise _too_long_error(
+                        fields, start + int(too_long[0]), int(sizes[too_long[0]]), length
+                    )
+                sizes[too_long] = length if overlong == "truncate" else 0
+                overlong_count += len(too_long)
             yield sizes
 
-    count, hasher = 0, hashlib.blake2b(method.encode(), digest_size=16)
+    piece_count, hasher = 0, hashlib.blake2b(method.encode(), digest_size=16)
     for part in (packs.concatenated if method == "concat" else packs.best_fit)(chunks(), length):
         pieces = np.stack([*part.pieces, lengths.at(part.pieces.rows, None)], axis=1)
         hasher.update(pieces.astype("<i8").data)
         writer.append("pieces", pieces.ravel())
-        writer.append("firsts", count + part.first_pieces)
+        writer.append("firsts", piece_count + part.first_pieces)
         writer.append("leads", part.min_rows)
-        count += len(pieces)
-    if not count:
+        piece_count += len(pieces)
+    if not piece_count:
         raise OptionError(f"There is nothing to pack: no row gives {fields.names[0]!r} a token.")
-    writer.append("firsts", np.array([count]))
+    writer.append("firsts", np.array([piece_count]))
     return {
         "digest": hasher.hexdigest(),
         "kinds": common_token_types(meta["kinds"] for meta in lengths.metas),
-        "warnings": _warnings(lengths.metas, too_long, overlong),
+        "warnings": _warnings(lengths.metas, overlong_count, overlong),
     }
 
 
@@ -194,10 +199,10 @@ def _too_long_error(fields: FieldSelection, row: int, size: int, length: int) ->
 
 
 def _warnings(metas: list[dict[str, Any]], too_long: int, overlong: Overlong) -> list[str]:
-    first_bad = next((meta["first_bad"] for meta in metas if meta["bad"]), None)
+    first_error = next((meta["first_bad"] for meta in metas if meta["bad"]), None)
     counts = {
         f"over-long rows are {'truncated' if overlong == 'truncate' else 'left out'}.": too_long,
         "rows are null, and give no tokens.": sum(meta["nulls"] for meta in metas),
-        f"bad rows are left out. The first: {first_bad}": sum(meta["bad"] for meta in metas),
+        f"bad rows are left out. The first: {first_error}": sum(meta["bad"] for meta in metas),
     }
     return [f"{count:,} {text}" for text, count in counts.items() if count]

@@ -35,7 +35,7 @@ def read_token_views(node: Node, request: Request) -> list[ListViews] | None:
 
 
 def token_lists(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], dict[int, Any]]:
-    """Returns fields as lists of tokens, and the field and reason for each rejected row."""
+    """Returns the fields as lists of tokens, and a (field, reason) for each rejected row."""
     rejected: dict[int, tuple[str, str]] = {}
 
     def reject(name: str, index: int, reason: str) -> None:
