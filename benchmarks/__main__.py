@@ -20,8 +20,11 @@ os.environ.update(
 
 
 def find_workloads() -> dict[str, harness.Workload]:
-    """This imports every benchmark, so they import their own dependencies inside functions."""
-    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    """Returns the workloads of every benchmark module, by name.
+
+    This imports all the modules, so each must import its dependencies inside its functions.
+    """
+    names = [info.name for info in pkgutil.iter_modules([str(Path(__file__).parent)])]
     modules = [importlib.import_module(f"benchmarks.{n}") for n in names if n != "__main__"]
     return {
         workload.name: dataclasses.replace(workload, location=(module.__name__, index))

@@ -23,7 +23,9 @@ def main(results, chart):
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure, axes = plt.subplots(3, 2, figsize=(9, 4.8), layout="constrained")
     for axis, (workload, title) in zip(axes.flat, PANELS.items(), strict=True):
-        rates = {name: statistics.median(one["rates"]) for name, one in scores[workload].items()}
+        rates = {
+            name: statistics.median(score["rates"]) for name, score in scores[workload].items()
+        }
         names = sorted(rates, key=rates.get, reverse=True)
         ours = [name for name in names if name in ("stoker", "stoker_seek")]
         peers = [name for name in names if scores[workload][name]["role"] == "peer"][:MAX_PEERS]

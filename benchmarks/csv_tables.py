@@ -58,7 +58,7 @@ def pandas(work):
 
 
 def arrow(work):
-    """Reads the whole file at once, which is how Arrow uses several threads."""
+    """Reads the file in one call, because only then does Arrow use several threads."""
     import pyarrow
     import pyarrow.csv
 

@@ -1,4 +1,4 @@
-"""Runs each contender in its own process. In every round, each runs one epoch in turn.
+"""Runs each contender in its own process. In a round, they take turns to run one epoch.
 
 A machine's speed drifts from minute to minute, so contenders are compared within a round, and the
 median of those ratios is reported. The first epoch is not timed, which excludes start-up costs.
@@ -21,7 +21,7 @@ from typing import Literal
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("STOKER_TEST_DATA", ROOT.parent / "shared" / "data"))
-BASELINE = "@baseline"
+BASELINE_SUFFIX = "@baseline"
 
 # The program that runs a contender. It finds the workload by its position in its module, so that it
 # also works in a baseline checkout that gives the workload another name.
@@ -67,6 +67,8 @@ class Workload:
 
 @dataclass
 class Score:
+    """The measurements of one contender."""
+
     role: str
     first_batch: float  # In seconds.
     memory: int  # The peak, in bytes.
@@ -78,8 +80,11 @@ def tensorflow_python() -> str:
 
 
 def without_autotune(data):
-    """Turns off a tf.data pipeline's autotuner, whose sleep at the end of an epoch can double the
-    epoch's time. The pipelines here set their own parallelism."""
+    """Turns off a tf.data pipeline's autotuner.
+
+    It sleeps at the end of an epoch, which can double the epoch's time. The pipelines here set
+    their own parallelism.
+    """
     import tensorflow as tf
 
     options = tf.data.Options()
@@ -88,17 +93,23 @@ def without_autotune(data):
 
 
 def serve(contender: Contender, folder: Path) -> None:
-    """Runs one epoch at once and one for each line of input, and reports each as a JSON line."""
+    """Runs one epoch immediately, then another for each line of input.
+
+    After each epoch it prints the items per second and the seconds to the first batch, as JSON.
+    """
+    # Keep stdout for the replies. Whatever the loader prints goes to stderr.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     start = time.perf_counter()
     epoch = contender.build(folder)
     while True:
-        first, items = None, 0
+        first_batch_seconds, items = None, 0
         for count in epoch():
-            first = first or time.perf_counter() - start
+            first_batch_seconds = first_batch_seconds or time.perf_counter() - start
             items += count
-        print(json.dumps([items / (time.perf_counter() - start), first]), file=replies)
+        print(
+            json.dumps([items / (time.perf_counter() - start), first_batch_seconds]), file=replies
+        )
         if not sys.stdin.readline():
             return
         start = time.perf_counter()
@@ -108,9 +119,9 @@ class ContenderProcess:
     """The parent's handle on a process that runs `serve`."""
 
     def __init__(self, workload: Workload, name: str, folder: Path, baseline: Path | None) -> None:
-        contender_name = name.removesuffix(BASELINE)
+        contender_name = name.removesuffix(BASELINE_SUFFIX)
         contender = workload.contenders[contender_name]
-        root = baseline if name.endswith(BASELINE) else ROOT
+        root = baseline if name.endswith(BASELINE_SUFFIX) else ROOT
         cache = folder / f"cache-{workload.name}-{name}"
         python = tensorflow_python() if contender.tensorflow else sys.executable
         self.log = folder / f"{workload.name}-{name}.log"
@@ -125,14 +136,16 @@ class ContenderProcess:
                 text=True,
             )
 
-    def reply(self) -> list[float]:
+    def read_reply(self) -> list[float]:
+        """Waits for an epoch to end, and returns its rate and the seconds to its first batch."""
         if not (line := self.process.stdout.readline()):
             raise RuntimeError(f"see {self.log}")
         return json.loads(line)
 
-    def epoch(self) -> float:
+    def run_epoch(self) -> float:
+        """Runs one epoch, and returns its rate in items per second."""
         print(file=self.process.stdin, flush=True)
-        return self.reply()[0]
+        return self.read_reply()[0]
 
     def peak_memory_in_epoch(self) -> int:
         """Returns the peak proportional set size of the process and its workers in an epoch."""
@@ -144,10 +157,10 @@ class ContenderProcess:
         parent, peak = psutil.Process(self.process.pid), 0
         while True:
             with contextlib.suppress(psutil.NoSuchProcess):
-                sizes = [one.memory_full_info() for one in (parent, *parent.children(True))]
+                sizes = [member.memory_full_info() for member in (parent, *parent.children(True))]
                 peak = max(peak, sum(getattr(size, "pss", size.uss) for size in sizes))
             if select.select([self.process.stdout], [], [], 0.02)[0]:
-                self.reply()
+                self.read_reply()
                 return peak
 
     def close(self) -> None:
@@ -162,18 +175,26 @@ class ContenderProcess:
 def measure(
     workload: Workload, names: list[str], folder: Path, rounds: int, baseline: Path | None = None
 ) -> dict[str, Score]:
-    """If `baseline` names another built checkout, each contender also runs from that one."""
+    """Runs the named contenders for `rounds` rounds, and returns their scores.
+
+    If `baseline` names another built checkout, each contender also runs from that one.
+    """
     scores, processes = {}, {}
     roles = {name: workload.contenders[name].role for name in names}
     if baseline:
-        roles = {n + end: role for n in names for end, role in (("", "stoker"), (BASELINE, "peer"))}
+        roles = {
+            name + suffix: role
+            for name in names
+            for suffix, role in (("", "stoker"), (BASELINE_SUFFIX, "peer"))
+        }
     with workload.context(folder), contextlib.ExitStack() as stack:
-        # Memory is measured one contender at a time, or they would share their libraries' pages.
+        # Memory is measured for one contender at a time. Processes that ran together would share
+        # the pages of their libraries, and each would seem smaller.
         for name, role in roles.items():
             try:
                 process = ContenderProcess(workload, name, folder, baseline)
                 with contextlib.closing(process):
-                    first_batch = process.reply()[1]
+                    first_batch = process.read_reply()[1]
                     memory = process.peak_memory_in_epoch()
                 scores[name] = Score(role, first_batch, memory)
             except (RuntimeError, OSError) as error:
@@ -182,28 +203,39 @@ def measure(
             process = ContenderProcess(workload, name, folder, baseline)
             processes[name] = stack.enter_context(contextlib.closing(process))
         for process in processes.values():
-            process.reply()
+            process.read_reply()
         for _ in range(rounds):
             for name, process in processes.items():
                 time.sleep(0.2)  # Wait for the previous contender's prefetching to finish.
-                scores[name].rates.append(process.epoch())
+                scores[name].rates.append(process.run_epoch())
     return scores
 
 
 def report(workload: Workload, scores: dict[str, Score]) -> str:
+    """Formats the scores as a Markdown table, with the fastest contender first."""
+
     def ratio(ours: Score, theirs: Score) -> str:
         pairs = zip(ours.rates, theirs.rates, strict=True)
         return f"{statistics.median(a / b for a, b in pairs):.2f}"
 
-    ours = {name: score for name, score in scores.items() if score.role == "stoker"}
-    head = ["Contender", "Role", f"{workload.unit}/s", "Range", "Memory, MB", "First batch, s"]
-    rows = [head + [f"{name} / this" for name in ours], ["---"] * (len(head) + len(ours))]
+    stoker_scores = {name: score for name, score in scores.items() if score.role == "stoker"}
+    header = ["Contender", "Role", f"{workload.unit}/s", "Range", "Memory, MB", "First batch, s"]
+    rows = [
+        header + [f"{name} / this" for name in stoker_scores],
+        ["---"] * (len(header) + len(stoker_scores)),
+    ]
     for name, score in sorted(scores.items(), key=lambda item: -statistics.median(item[1].rates)):
         digits = 1 if max(score.rates) < 100 else 0
         low, rate, high = (
             f"{pick(score.rates):,.{digits}f}" for pick in (min, statistics.median, max)
         )
         cells = [name, score.role, rate, f"{low} to {high}", f"{score.memory / 1e6:,.0f}"]
-        rows.append([*cells, f"{score.first_batch:.2f}", *(ratio(o, score) for o in ours.values())])
+        rows.append(
+            [
+                *cells,
+                f"{score.first_batch:.2f}",
+                *(ratio(ours, score) for ours in stoker_scores.values()),
+            ]
+        )
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return f"{workload.name}: {workload.title} ({CORES} cores)\n\n{table}\n"

@@ -22,6 +22,7 @@ def jpegs(work):
 
 
 def crop_box(width, height):
+    """Returns the left, top, width and height of a crop, drawn as RandomResizedCrop draws it."""
     for _ in range(10):
         area = width * height * random.uniform(0.08, 1)
         ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))

@@ -18,10 +18,10 @@ SHARDS = 4
 
 
 def photos():
-    found = sorted((DATA / "imagenet").glob("*.JPEG"))
-    if not found:
+    paths = sorted((DATA / "imagenet").glob("*.JPEG"))
+    if not paths:
         sys.exit(f"Put ImageNet photos (*.JPEG) in {DATA / 'imagenet'}, or set STOKER_TEST_DATA.")
-    return found
+    return paths
 
 
 def write(work, images):

@@ -77,8 +77,10 @@ def video_pyav(path):
     with av.open(path) as container:
         stream, scaler = container.streams.video[0], av.video.reformatter.VideoReformatter()
         stream.thread_count = 1
-        wanted = set(frame_indices(stream.frames))
-        frames = (f for number, f in enumerate(container.decode(stream)) if number in wanted)
+        wanted_numbers = set(frame_indices(stream.frames))
+        frames = (
+            f for number, f in enumerate(container.decode(stream)) if number in wanted_numbers
+        )
         scaled = [scaler.reformat(f, SIZE, SIZE, "rgb24", threads=1).to_ndarray() for f in frames]
         return np.stack(scaled)
 

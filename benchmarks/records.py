@@ -19,7 +19,7 @@ MAGIC = struct.pack("<I", 0xCED7230A)
 
 
 def in_tensorflow(writer, work):
-    """TFRecord files are written by TensorFlow itself, in its own environment."""
+    """Runs `writer(work)` in TensorFlow's own environment."""
     command = [tensorflow_python(), "-m", "benchmarks.records", writer.__name__, work]
     subprocess.run(command, cwd=ROOT, check=True)
 
@@ -83,9 +83,13 @@ def write_photos(work):
 def recordio_frame(payload):
     """Frames a payload, splitting it wherever it has the magic number at a multiple of 4 bytes."""
     words = np.frombuffer(payload, "S4", len(payload) // 4)
-    cuts = (4 * np.flatnonzero(words == MAGIC)).tolist()
-    flags = [1, *[2] * (len(cuts) - 1), 3] if cuts else [0]
-    parts = [payload[a + 4 : b] for a, b in zip([-4, *cuts], [*cuts, len(payload)], strict=True)]
+    split_offsets = (4 * np.flatnonzero(words == MAGIC)).tolist()
+    # The flags mean first (1), middle (2) and last (3) part, or the only part (0).
+    flags = [1, *[2] * (len(split_offsets) - 1), 3] if split_offsets else [0]
+    parts = [
+        payload[a + 4 : b]
+        for a, b in zip([-4, *split_offsets], [*split_offsets, len(payload)], strict=True)
+    ]
     return b"".join(
         MAGIC + struct.pack("<I", flag << 29 | len(part)) + part + bytes(-len(part) % 4)
         for flag, part in zip(flags, parts, strict=True)

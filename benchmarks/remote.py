@@ -37,8 +37,8 @@ def s3_server(work):
         yield
         size = sum(path.stat().st_size for path in (work / "tar").iterdir())
         print(f"Served by {server.kind}. Bytes downloaded, as a multiple of the data's size:")
-        for title, times in downloads(proxy, url, server.folder(), size):
-            print(f"- {times:.3f} {title}")
+        for title, multiple in downloads(proxy, url, server.folder(), size):
+            print(f"- {multiple:.3f} {title}")
         print()
 
 

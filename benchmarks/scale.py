@@ -149,7 +149,7 @@ def main():
     parser.add_argument("--samples", type=int, default=10**9)
     parser.add_argument("--shards", type=int, default=100_000)
     parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--rate", type=int, default=1000, help="samples a second on each rank")
+    parser.add_argument("--rate", type=int, default=1000, help="samples per second on each rank")
     options = parser.parse_args()
     sys.path.insert(0, str(ROOT / "tests"))
     with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,7 @@ def datasets(scratch):
     import stoker
 
     crop = stoker.Image(size=64, crop="random", flip=0.5)
-    opened = {
+    features_by_path = {
         "imagenet": {"image": crop},
         "images/pillow": {"image": crop},
         "images/libjpeg-turbo": {"image": crop},  # One of these images is corrupt.
@@ -36,7 +36,7 @@ def datasets(scratch):
         "recordio/mxnet-classification": {"image": crop},
         "recordio/sagemaker-xgboost/train.pb": {},
     }
-    for path, features in opened.items():
+    for path, features in features_by_path.items():
         yield stoker.open(DATA / path).decode(features)
     yield stoker.open(DATA / "tfds/bridge_dataset/1.0.0", split="val[:4]")
     yield stoker.open(scratch / "rows.txt").map(lambda row, rng: {"n": rng.random()}, random=True)

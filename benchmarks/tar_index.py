@@ -35,7 +35,7 @@ def main():
         size = sum(path.stat().st_size for path in Path(cache).rglob("*") if path.is_file())
         print(f"{len(data):,} samples of 3 members: built in {building:.1f} s")
         print(f"opened from the cache in {opening * 1000:.0f} ms")
-        print(f"{size / len(data) - KEY_BYTES:.1f} bytes a sample beyond its key")
+        print(f"{size / len(data) - KEY_BYTES:.1f} bytes per sample beyond its key")
         state = stoker.Loader(data, 256, shuffle=True).state_dict()
 
         def resume(position):

@@ -48,13 +48,14 @@ impl Lane<'_> {
                 .extend((start..stop).map(|step| (low, global_draw(step) - self.offsets[low])));
         }
         let middle = (low + high) / 2;
-        let (left, total) = (
+        let (left_count, total) = (
             self.count_before(middle) - first,
             self.count_before(high) - first,
         );
         let phase = u128::from(mix(self.key, middle as u64) % total);
-        let [from, to] = [start, stop]
-            .map(|step| ((u128::from(step) * u128::from(left) + phase) / u128::from(total)) as u64);
+        let [from, to] = [start, stop].map(|step| {
+            ((u128::from(step) * u128::from(left_count) + phase) / u128::from(total)) as u64
+        });
         self.append_draws((low, middle), (from, to), out);
         self.append_draws((middle, high), (start - from, stop - to), out);
     }

@@ -42,14 +42,14 @@ pub fn signature(metadata: &Metadata) -> i64 {
 /// include both ends of the file and add up to at most `max_bytes`.
 pub fn hash_file(file: &File, max_bytes: u64) -> io::Result<u64> {
     let size = file.metadata()?.size();
-    let whole = size <= max_bytes;
-    let piece = if whole {
+    let hash_all = size <= max_bytes;
+    let piece = if hash_all {
         PIECE
     } else {
         PIECE.min(max_bytes / 2)
     }
     .max(1);
-    let count = if whole {
+    let count = if hash_all {
         size.div_ceil(piece)
     } else {
         (max_bytes / piece).max(2)
@@ -57,7 +57,7 @@ pub fn hash_file(file: &File, max_bytes: u64) -> io::Result<u64> {
     let mut buffer = vec![0; piece.min(size) as usize];
     let mut hash = XxHash3_64::oneshot(&size.to_le_bytes());
     for number in 0..count {
-        let start = if whole {
+        let start = if hash_all {
             number * piece
         } else {
             ((size - piece) as u128 * number as u128 / (count - 1) as u128) as u64

@@ -65,9 +65,14 @@ impl Checksums {
 
 /// Reads the ranges into `out`, back to back. Returns whether all of them were cached and intact.
 ///
-/// `chunk` maps a file number to the chunk's path and the size of its data. Each range must lie
-/// within that size. A truncated or corrupt file is deleted, so that it will be downloaded again.
-pub fn read(ranges: &[Range], chunk: impl Fn(usize) -> (PathBuf, usize), out: &mut [u8]) -> bool {
+/// `path_and_size` maps a file number to the chunk's path and the size of its data. Each range must
+/// lie within that size. A truncated or corrupt file is deleted, so that it will be downloaded
+/// again.
+pub fn read(
+    ranges: &[Range],
+    path_and_size: impl Fn(usize) -> (PathBuf, usize),
+    out: &mut [u8],
+) -> bool {
     // Merge adjacent ranges, and pair each run with its offset in `out`.
     let mut runs: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
     let mut at = 0;
@@ -85,7 +90,7 @@ pub fn read(ranges: &[Range], chunk: impl Fn(usize) -> (PathBuf, usize), out: &m
     runs.sort_unstable_by_key(|(range, _)| (range.file, range.start));
     let mut valid = true;
     for runs in runs.chunk_by(|a, b| a.0.file == b.0.file) {
-        let (path, size) = chunk(runs[0].0.file);
+        let (path, size) = path_and_size(runs[0].0.file);
         let Ok(file) = File::open(&path) else {
             valid = false;
             continue;
@@ -98,8 +103,8 @@ pub fn read(ranges: &[Range], chunk: impl Fn(usize) -> (PathBuf, usize), out: &m
     valid
 }
 
-/// Reads the runs of one file, which must be sorted by their start. Whole blocks are read directly
-/// into `out`.
+/// Reads the runs of one file, which must be sorted by their start. Complete blocks are read
+/// directly into `out`.
 fn read_file(
     file: &File,
     path: &Path,

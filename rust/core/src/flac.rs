@@ -31,21 +31,21 @@ pub fn decode(mut data: &[u8], stream: StreamInfo, start: u64, out: &mut [f32]) 
     let (mut samples, mut done) = (Vec::new(), 0);
     while done < count {
         let next_sample = start + done as u64;
-        let (first, length) = decode_frame(data, stream, &mut samples).ok_or(next_sample)?;
-        let size = samples.len() / stream.channels;
+        let (first, frame_bytes) = decode_frame(data, stream, &mut samples).ok_or(next_sample)?;
+        let block_size = samples.len() / stream.channels;
         let skip = next_sample
             .checked_sub(first)
-            .filter(|&skip| skip < size as u64);
+            .filter(|&skip| skip < block_size as u64);
         let skip = skip
             .filter(|&skip| skip == 0 || done == 0)
             .ok_or(next_sample)? as usize;
-        for (plane, decoded) in out.chunks_mut(count).zip(samples.chunks(size)) {
+        for (plane, decoded) in out.chunks_mut(count).zip(samples.chunks(block_size)) {
             for (float, &sample) in plane.iter_mut().skip(done).zip(&decoded[skip..]) {
                 *float = sample as f32 * scale;
             }
         }
-        done += size - skip;
-        data = &data[length..];
+        done += block_size - skip;
+        data = &data[frame_bytes..];
     }
     Ok(())
 }
@@ -54,19 +54,20 @@ pub fn decode(mut data: &[u8], stream: StreamInfo, start: u64, out: &mut [f32]) 
 /// and the frame's length in bytes.
 fn decode_frame(data: &[u8], stream: StreamInfo, samples: &mut Vec<i32>) -> Option<(u64, usize)> {
     let mut bits = BitReader { data, at: 0 };
+    // Every frame starts with this 15-bit sync code.
     (bits.take(15) == 0x7FFC).then_some(())?;
     let variable_block_size = bits.take(1) == 1;
     let (size_code, rate_code, channel_assignment) =
         (bits.take(4), bits.take(4), bits.take(4) as usize);
     let depth = [stream.depth, 8, 12, 0, 16, 20, 24, 32][bits.take(4) as usize >> 1];
     // The frame or sample number has a variable-length encoding like UTF-8's.
-    let ones = bits.peek().leading_ones().min(7);
-    bits.at += ones as usize + 1;
-    let mut number = u64::from(bits.take(7 - ones));
-    for _ in 1..ones {
+    let leading_ones = bits.peek().leading_ones().min(7);
+    bits.at += leading_ones as usize + 1;
+    let mut number = u64::from(bits.take(7 - leading_ones));
+    for _ in 1..leading_ones {
         number = number << 6 | u64::from(bits.take(8) & 63);
     }
-    let size = match size_code {
+    let block_size = match size_code {
         0 => return None,
         1 => 192,
         2..=5 => 144 << size_code,
@@ -79,6 +80,7 @@ fn decode_frame(data: &[u8], stream: StreamInfo, samples: &mut Vec<i32>) -> Opti
         13 | 14 => 24,
         _ => 8,
     };
+    // Assignments 0 to 7 are independent channels, and 8 to 10 are kinds of stereo.
     let channels = if channel_assignment < 8 {
         channel_assignment + 1
     } else {
@@ -86,14 +88,14 @@ fn decode_frame(data: &[u8], stream: StreamInfo, samples: &mut Vec<i32>) -> Opti
     };
     (channel_assignment < 11 && channels == stream.channels && depth == stream.depth)
         .then_some(())?;
-    samples.resize(size * channels, 0);
-    for (channel, plane) in samples.chunks_mut(size).enumerate() {
+    samples.resize(block_size * channels, 0);
+    for (channel, plane) in samples.chunks_mut(block_size).enumerate() {
         let is_side_channel = matches!((channel_assignment, channel), (8 | 10, 1) | (9, 0));
         decode_subframe(&mut bits, depth + u32::from(is_side_channel), plane)?;
     }
     let length = bits.at.div_ceil(8) + 2;
     (FRAME_CRC.checksum(data.get(..length)?) == 0).then_some(())?;
-    let (left, right) = samples.split_at_mut(size);
+    let (left, right) = samples.split_at_mut(block_size);
     let pairs = left.iter_mut().zip(right);
     // Undo the stereo decorrelation: left/side, side/right or mid/side.
     match channel_assignment {
@@ -116,7 +118,7 @@ fn decode_frame(data: &[u8], stream: StreamInfo, samples: &mut Vec<i32>) -> Opti
 }
 
 fn decode_subframe(bits: &mut BitReader, depth: u32, samples: &mut [i32]) -> Option<()> {
-    let kind = bits.take(7) as usize;
+    let subframe_type = bits.take(7) as usize;
     let wasted_bits = if bits.take(1) == 1 {
         bits.unary()?.checked_add(1)?
     } else {
@@ -124,14 +126,18 @@ fn decode_subframe(bits: &mut BitReader, depth: u32, samples: &mut [i32]) -> Opt
     };
     let depth = depth.checked_sub(wasted_bits)?;
     // The subframe types are constant, verbatim, fixed predictor and linear predictor.
-    match kind {
+    match subframe_type {
         0 => samples.fill(bits.signed(depth)),
         1 => samples.fill_with(|| bits.signed(depth)),
         8..=12 | 32..=63 => {
-            let order = if kind < 32 { kind - 8 } else { kind - 31 };
+            let order = if subframe_type < 32 {
+                subframe_type - 8
+            } else {
+                subframe_type - 31
+            };
             samples.get_mut(..order)?.fill_with(|| bits.signed(depth));
             let (mut coefficients, mut shift) = ([0; 32], 0);
-            if kind < 32 {
+            if subframe_type < 32 {
                 coefficients[..order].copy_from_slice(FIXED_COEFFICIENTS[order]);
             } else {
                 let precision = bits.take(4) + 1;
@@ -158,6 +164,7 @@ fn decode_residuals(bits: &mut BitReader, order: usize, samples: &mut [i32]) -> 
     for (index, partition) in samples.chunks_mut(samples.len() / partitions).enumerate() {
         let partition = partition.get_mut(if index == 0 { order } else { 0 }..)?;
         let parameter = bits.take(width);
+        // A parameter of all ones means that the residuals are stored as plain integers.
         if parameter == (1 << width) - 1 {
             let depth = bits.take(5);
             partition.fill_with(|| bits.signed(depth));

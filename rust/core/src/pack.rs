@@ -22,9 +22,9 @@ pub fn best_fit(sizes: &[i64], length: i64) -> Option<Vec<i64>> {
         free_space.insert((free - sizes[sequence], pack));
         packs[sequence] = pack;
     }
-    let (mut numbers, mut count) = (vec![None; free_space.len()], 0);
+    let (mut new_numbers, mut count) = (vec![None; free_space.len()], 0);
     let renumber = |pack: usize| {
-        *numbers[pack].get_or_insert_with(|| {
+        *new_numbers[pack].get_or_insert_with(|| {
             count += 1;
             count - 1
         })

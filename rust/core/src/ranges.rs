@@ -58,20 +58,20 @@ pub fn read(
     for runs in runs.chunk_by(|a, b| a.0.file == b.0.file) {
         let file = runs[0].0.file;
         let info = info(file);
-        let failed = |error| ReadError::Io { file, error };
-        let handle = File::open(OsStr::from_bytes(&info.path)).map_err(failed)?;
+        let io_error = |error| ReadError::Io { file, error };
+        let handle = File::open(OsStr::from_bytes(&info.path)).map_err(io_error)?;
         let outcome = runs.iter().try_for_each(|&(run, at)| {
             handle.read_exact_at(&mut out[at..][..run.length], run.start)
         });
-        let current = handle.metadata().map_err(failed)?;
-        let same = match info.signature {
+        let current = handle.metadata().map_err(io_error)?;
+        let is_unchanged = match info.signature {
             0 => (current.size(), modified_ns(&current)) == (info.size, info.modified_ns),
-            known => signature(&current) == known,
+            listed => signature(&current) == listed,
         };
-        if !same {
+        if !is_unchanged {
             return Err(ReadError::Changed { file });
         }
-        outcome.map_err(failed)?;
+        outcome.map_err(io_error)?;
     }
     Ok(())
 }

@@ -159,18 +159,19 @@ fn resolve_symlink(link: &[u8], target: &[u8]) -> Option<Vec<u8>> {
 /// a `.gz` suffix. Returns `None` if the member belongs to no sample, because it has no dot, is
 /// hidden, or lies under a top-level folder such as `__metadata__`.
 fn split_name(name: &[u8], last_dot: bool) -> Option<(&[u8], String)> {
-    let top = name.split(|&byte| byte == b'/').next()?;
+    let top_folder = name.split(|&byte| byte == b'/').next()?;
     let base = basename_start(name);
-    let first = base + name[base..].iter().position(|&byte| byte == b'.')?;
+    let first_dot = base + name[base..].iter().position(|&byte| byte == b'.')?;
     let dot = match last_dot {
         true => {
-            let plain = name.strip_suffix(b".gz").unwrap_or(name);
-            let last = plain.iter().rposition(|&byte| byte == b'.');
-            last.map_or(first, |last| last.max(first))
+            let without_gz = name.strip_suffix(b".gz").unwrap_or(name);
+            let last = without_gz.iter().rposition(|&byte| byte == b'.');
+            last.map_or(first_dot, |last| last.max(first_dot))
         }
-        false => first,
+        false => first_dot,
     };
     let field = String::from_utf8_lossy(&name[dot + 1..]).to_lowercase();
-    let metadata = top.len() >= 4 && top.starts_with(b"__") && top.ends_with(b"__");
-    (first > base && !metadata && field != "__key__").then_some((&name[..dot], field))
+    let is_metadata =
+        top_folder.len() >= 4 && top_folder.starts_with(b"__") && top_folder.ends_with(b"__");
+    (first_dot > base && !is_metadata && field != "__key__").then_some((&name[..dot], field))
 }

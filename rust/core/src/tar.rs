@@ -26,7 +26,7 @@ struct Overrides {
     link: Option<Vec<u8>>,
     size: Option<u64>,
     sparse: bool,
-    /// Whether an extension header has been read whose member has not.
+    /// Whether an extension header has been read and its member is still to come.
     pending: bool,
 }
 
@@ -79,6 +79,7 @@ impl Scanner {
         Ok(None)
     }
 
+    /// Returns the samples, after checking that the archive is complete.
     pub fn finish(mut self, allow_missing_end: bool) -> Result<Samples, Error> {
         let inside_header = self.offset < self.size || self.overrides.pending;
         match self.ended {
@@ -104,10 +105,13 @@ impl Scanner {
             self.offset += BLOCK;
             return Ok(None);
         }
+        // Bytes 124..136 hold the size, byte 156 the type, and bytes 157..257 a link's target.
         let declared = parse_number(&header[124..136]).filter(|_| checksum_matches(header));
         let mut size = declared.ok_or_else(|| self.bad_header())?;
         let start = self.offset + BLOCK;
         let typeflag = header[156];
+        // These are extension headers: GNU's long name (L) and long link (K), and PAX records for
+        // the next member (x, X) or for all members (g).
         if matches!(typeflag, b'L' | b'K' | b'x' | b'X' | b'g') {
             if size > MAX_EXTENSION_SIZE.min(self.size - start) {
                 return Err(self.bad_header());
@@ -133,9 +137,11 @@ impl Scanner {
                 return Err(Error::Truncated { name });
             }
             match typeflag {
+                // Folders and volume labels are ignored.
                 b'5' | b'D' | b'V' => {}
                 0 | b'0' if name.ends_with(b"/") => {}
                 0 | b'0' | b'7' => self.samples.add(&name, start / BLOCK, size)?,
+                // A hard link or a symbolic link.
                 b'1' | b'2' => {
                     let target = overrides
                         .link

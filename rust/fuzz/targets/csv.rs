@@ -33,19 +33,19 @@ fn dialect(bits: u32) -> Dialect {
 
 /// Returns each row with its line number, or the line number of the row that is too long.
 fn split<'a>(data: &'a [u8], dialect: &Dialect, step: usize) -> Result<Vec<(&'a [u8], i64)>, i64> {
-    let (mut found, mut start, mut end, mut line) = (Vec::new(), 0, 0, 0);
+    let (mut all_rows, mut start, mut end, mut line) = (Vec::new(), 0, 0, 0);
     while end < data.len() {
         end = data.len().min(end + step.max(end - start));
         let buffer = &data[start..end];
         let rows = rows::split(buffer, dialect, end == data.len()).map_err(|e| line + e.line)?;
         for (index, &at) in rows.starts.iter().enumerate() {
             let row = &buffer[at as usize..][..rows.lengths[index] as usize];
-            found.push((row, line + rows.lines[index]));
+            all_rows.push((row, line + rows.lines[index]));
         }
         (start, line) = (start + rows.used, line + rows.line_count);
     }
     assert_eq!(start, data.len());
-    Ok(found)
+    Ok(all_rows)
 }
 
 /// Parses the first column of one row, and returns its bytes if it is valid and not null.
@@ -82,7 +82,7 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
         Kind::Time { nanos: 1 },
         Kind::Text,
     ];
-    let [single, double, whole, ..] =
+    let [single, double, integer, ..] =
         kinds.map(|kind| parse(row, dialect, width, kind, Notation::of(dialect)));
     for (decimal, order) in [
         (b'.', DateOrder::Month),
@@ -105,9 +105,10 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
         let plain = rows::strip_line_end(row).split(|&byte| Some(byte) == dialect.delimiter);
         assert!(plain.eq((0..width).map(|index| fields.get(index))));
     }
-    let usual = dialect.decimal == b'.' && dialect.thousands.is_empty() && dialect.base == 10;
+    let is_default_notation =
+        dialect.decimal == b'.' && dialect.thousands.is_empty() && dialect.base == 10;
     let cell = str::from_utf8(fields.get(0).trim_ascii()).unwrap_or_default();
-    if usual && dialect.max_field_length == usize::MAX && cell != "-9" {
+    if is_default_notation && dialect.max_field_length == usize::MAX && cell != "-9" {
         match cell.parse::<f32>() {
             Ok(value) if value.is_infinite() => {}
             expected => {
@@ -125,7 +126,7 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
         }
         if !cell.contains('.') {
             assert_eq!(
-                whole,
+                integer,
                 cell.parse()
                     .ok()
                     .map(|value: i64| value.to_le_bytes().to_vec())
@@ -136,10 +137,10 @@ fn check_row(row: &[u8], dialect: &Dialect, fields: &mut Fields) {
 
 fuzz_target!(|input: (u32, &[u8])| {
     let (dialect, data) = (dialect(input.0), input.1);
-    let whole = split(data, &dialect, data.len());
-    assert_eq!(whole, split(data, &dialect, 1));
+    let unchunked = split(data, &dialect, data.len());
+    assert_eq!(unchunked, split(data, &dialect, 1));
     let mut fields = Fields::default();
-    for (row, _) in whole.unwrap_or_default().into_iter().take(8) {
+    for (row, _) in unchunked.unwrap_or_default().into_iter().take(8) {
         check_row(row, &dialect, &mut fields);
     }
 });

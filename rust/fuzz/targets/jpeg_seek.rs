@@ -37,12 +37,12 @@ fuzz_target!(|file: &[u8]| {
             places: &stored[1..2],
             words: &stored[2..],
         };
-        let found = match seek::find(&[index], file) {
+        let stored_points = match seek::find(&[index], file) {
             Lookup::Points(points) => points,
             Lookup::Damaged | Lookup::Missing => &[],
         };
         assert_eq!(
-            case.decode(decoder, simd, found),
+            case.decode(decoder, simd, stored_points),
             case.decode(decoder, simd, &points)
         );
         let _ = case.decode(decoder, simd, &stored[3..]);

@@ -9,26 +9,26 @@ use stoker_text::json::infer::TypeInference;
 
 fn check(column: &Column, length: usize) {
     assert_eq!(column.valid.len(), length);
-    let present = column.valid.iter().filter(|&&valid| valid).count();
+    let valid_count = column.valid.iter().filter(|&&valid| valid).count();
     let count = match &column.values {
         Values::Booleans(values) => values.len(),
         Values::Int64(values) => values.len(),
         Values::UInt64(values) => values.len(),
         Values::Float64(values) => values.len(),
         Values::Text(text, offsets) | Values::Json(text, offsets) => {
-            assert_eq!(offsets[present] as usize, text.len());
+            assert_eq!(offsets[valid_count] as usize, text.len());
             offsets.len() - 1
         }
         Values::Lists(items, offsets) => {
-            check(items, offsets[present] as usize);
+            check(items, offsets[valid_count] as usize);
             offsets.len() - 1
         }
         Values::Records(fields, _) => {
-            fields.iter().for_each(|field| check(field, present));
-            present
+            fields.iter().for_each(|field| check(field, valid_count));
+            valid_count
         }
     };
-    assert_eq!(count, present);
+    assert_eq!(count, valid_count);
 }
 
 fuzz_target!(|data: &[u8]| {
@@ -36,9 +36,9 @@ fuzz_target!(|data: &[u8]| {
     assert!(array::split_values(data).0.used <= data.len());
     let rows: Vec<&[u8]> = data.split(|&byte| byte == b'\n').collect();
     let mut inference = TypeInference::default();
-    let bad: Vec<bool> = rows.iter().map(|row| inference.add(row).is_err()).collect();
+    let is_malformed: Vec<bool> = rows.iter().map(|row| inference.add(row).is_err()).collect();
     let (column, errors) = columns::parse(&rows, &inference.row_type());
     check(&column, rows.len());
     let errors: Vec<usize> = errors.into_iter().map(|(row, _)| row).collect();
-    assert!((0..rows.len()).all(|row| !bad[row] || errors.binary_search(&row).is_ok()));
+    assert!((0..rows.len()).all(|row| !is_malformed[row] || errors.binary_search(&row).is_ok()));
 });

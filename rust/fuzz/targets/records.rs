@@ -26,9 +26,9 @@ fn fix_checksums(mut file: &mut [u8]) {
 /// Checks the framing, and returns the ranges of the payloads that are stored in one piece.
 fn check_frames(framing: Framing, file: &[u8]) -> Vec<Range<usize>> {
     let (sizes, _) = scan(framing, file);
-    let (before_cut, next) = scan(framing, &file[..file.len() / 2]);
-    assert!(sizes.starts_with(&before_cut));
-    match (next, sizes.get(before_cut.len())) {
+    let (first_half_sizes, next) = scan(framing, &file[..file.len() / 2]);
+    assert!(sizes.starts_with(&first_half_sizes));
+    match (next, sizes.get(first_half_sizes.len())) {
         (Ok(FrameSize::Exactly(size)), Some(&real)) => assert_eq!(size, real as u64),
         (Ok(FrameSize::AtLeast(size)), Some(&real)) => assert!(size <= real as u64),
         (Err(_), real) => assert_eq!(real, None),
@@ -49,14 +49,14 @@ fn check_frames(framing: Framing, file: &[u8]) -> Vec<Range<usize>> {
 
 /// Returns each record's values as bit patterns.
 fn rows(column: Column, records: usize, buffer: &[u8]) -> Vec<Option<Vec<i64>>> {
-    assert!([0, records].contains(&column.records()));
+    assert!([0, records].contains(&column.record_count()));
     for (&start, &length) in column.ints.iter().zip(&column.lengths) {
         assert!((start + length) as usize <= buffer.len());
     }
     let floats = column.floats.iter().map(|float| float.to_bits().into());
     let doubles = column.doubles.iter().map(|double| double.to_bits() as i64);
     let mut values = column.ints.iter().copied().chain(floats).chain(doubles);
-    let counts = match column.records() {
+    let counts = match column.record_count() {
         0 => vec![MISSING; records],
         _ => (column.counts.into_uniform()).map_or_else(|each| each, |same| vec![same; records]),
     };
@@ -79,20 +79,23 @@ fn check_messages(message: Message, buffer: &[u8], records: &[Range<usize>]) {
         })
         .collect();
     let table = |records: &[Range<usize>]| {
-        let (fields, bad) = parse(message, buffer, records, &specs);
+        let (fields, bad_records) = parse(message, buffer, records, &specs);
         let columns = fields.into_iter().flat_map(|f| [f.values, f.sizes, f.keys]);
         let columns = columns.map(|column| rows(column, records.len(), buffer));
-        (columns.collect::<Vec<_>>(), bad)
+        (columns.collect::<Vec<_>>(), bad_records)
     };
-    let (columns, bad) = table(records);
-    if bad.is_empty() && survey.records == records.len() {
+    let (columns, bad_records) = table(records);
+    if bad_records.is_empty() && survey.records == records.len() {
         for (stats, column) in survey.fields.iter().zip(columns.iter().step_by(3)) {
             assert_eq!(stats.records, column.iter().flatten().count());
         }
     }
     for (index, record) in records.iter().enumerate().take(6) {
         let (alone, errors) = table(std::slice::from_ref(record));
-        assert_eq!(errors.is_empty(), bad.iter().all(|bad| bad.record != index));
+        assert_eq!(
+            errors.is_empty(),
+            bad_records.iter().all(|error| error.record != index)
+        );
         for (alone, together) in alone.iter().zip(&columns) {
             assert_eq!(alone[0], together[index]);
         }
@@ -100,11 +103,11 @@ fn check_messages(message: Message, buffer: &[u8], records: &[Range<usize>]) {
 }
 
 fuzz_target!(|data: &[u8]| {
-    let mut fixed = data.to_vec();
-    fix_checksums(&mut fixed);
+    let mut with_checksums = data.to_vec();
+    fix_checksums(&mut with_checksums);
     check_frames(Framing::TfRecord, data);
-    let records = check_frames(Framing::TfRecord, &fixed);
-    check_messages(Message::Example, &fixed, &records);
+    let records = check_frames(Framing::TfRecord, &with_checksums);
+    check_messages(Message::Example, &with_checksums, &records);
     let records = check_frames(Framing::RecordIo, data);
     check_messages(Message::SageMaker, data, &records);
     let half = data.len() / 2;

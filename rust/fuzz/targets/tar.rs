@@ -14,13 +14,13 @@ fn scan(archive: &[u8], minimal_reads: bool) -> Result<Members, Error> {
         chunk = &archive[offset as usize..][..min_length as usize];
     }
     let samples = scanner.finish(true)?;
-    let found = samples.members.iter().map(|member| {
+    let members = samples.members.iter().map(|member| {
         assert!(member.block as usize * 512 + member.size as usize <= archive.len());
         assert!((member.sample as usize) < samples.key_lengths.len());
         assert!((member.field as usize) < samples.fields.len());
         (member.sample, member.field, member.block, member.size)
     });
-    Ok(found.collect())
+    Ok(members.collect())
 }
 
 /// Gives a correct checksum, which mutation alone would rarely find, to each block whose checksum

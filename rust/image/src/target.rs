@@ -71,10 +71,10 @@ fn write<T: Pod, F: Fn(u8) -> T>(
     let out: &mut [T] = cast_slice_mut(bytes);
     let (channels, width) = (row.len(), row[0].len());
     if planar || channels == 1 {
-        let plane = out.len() / channels;
+        let plane_len = out.len() / channels;
         for (channel, samples) in row.iter().enumerate() {
             let convert = converter(channel);
-            let out = &mut out[channel * plane + y * width..][..width];
+            let out = &mut out[channel * plane_len + y * width..][..width];
             for (output, &sample) in out.iter_mut().zip(*samples) {
                 *output = convert(sample);
             }

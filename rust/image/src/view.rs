@@ -32,6 +32,7 @@ impl Axis {
         self.extent / self.size as f64
     }
 
+    /// Whether the output pixels are exactly the source pixels, so that no filter is needed.
     pub(crate) fn is_copy(&self) -> bool {
         self.extent == self.size as f64 && self.start.fract() == 0.0
     }
@@ -46,13 +47,13 @@ impl Axis {
     }
 
     fn fits(&self, length: usize) -> bool {
-        const ROUNDING: f64 = 1e-6;
+        const TOLERANCE: f64 = 1e-6;
         self.size > 0
             && self.low < self.high
             && self.high <= length
-            && self.extent > ROUNDING
-            && self.start >= self.low as f64 - ROUNDING
-            && self.start + self.extent <= self.high as f64 + ROUNDING
+            && self.extent > TOLERANCE
+            && self.start >= self.low as f64 - TOLERANCE
+            && self.start + self.extent <= self.high as f64 + TOLERANCE
     }
 
     fn mirrored(self, length: usize) -> Self {
@@ -98,6 +99,7 @@ impl View {
         width: usize,
         height: usize,
     ) -> Option<Self> {
+        // EXIF orientations 5 to 8 swap the two axes.
         let transposed = orientation >= 5;
         let (x, y) = if transposed {
             (self.y, self.x)

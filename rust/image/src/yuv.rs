@@ -43,20 +43,21 @@ impl Matrix {
     /// `red` and `blue` are the luma coefficients Kr and Kb. `full_range` is whether samples span 0
     /// to 255.
     pub fn new(red: f64, blue: f64, full_range: bool) -> Self {
+        // In limited range, luma spans 219 levels from 16, and chroma spans 224 levels.
         let (black, luma, chroma) = match full_range {
             true => (0, 1.0, 2.0),
             false => (16, 255.0 / 219.0, 510.0 / 224.0),
         };
         let (red_v, blue_u) = (chroma * (1.0 - red), chroma * (1.0 - blue));
         let green = 1.0 - red - blue;
-        let fixed = |factor: f64| (factor * f64::from(1 << BITS)).round() as i16 as i32;
+        let to_fixed_point = |factor: f64| (factor * f64::from(1 << BITS)).round() as i16 as i32;
         Self {
             black,
-            luma: fixed(luma),
-            red_v: fixed(red_v),
-            green_u: fixed(blue_u * blue / green),
-            green_v: fixed(red_v * red / green),
-            blue_u: 2 * fixed(blue_u / 2.0),
+            luma: to_fixed_point(luma),
+            red_v: to_fixed_point(red_v),
+            green_u: to_fixed_point(blue_u * blue / green),
+            green_v: to_fixed_point(red_v * red / green),
+            blue_u: 2 * to_fixed_point(blue_u / 2.0),
         }
     }
 

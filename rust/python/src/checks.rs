@@ -22,9 +22,10 @@ fn block_checksums<'py>(
 ) -> PyResult<Ints<'py>> {
     let (data, blocks) = (data.as_slice()?, blocks.as_slice()?);
     let checksum = |&block: &i64| Some(checks::block_checksum(data, block as usize)? as i64);
-    let found: Option<Vec<_>> = without_gil(py, || blocks.iter().map(checksum).collect())?;
-    let found = found.ok_or_else(|| PyValueError::new_err("a block lies outside the data"))?;
-    Ok(found.into_pyarray(py))
+    let checksums: Option<Vec<_>> = without_gil(py, || blocks.iter().map(checksum).collect())?;
+    let checksums =
+        checksums.ok_or_else(|| PyValueError::new_err("a block lies outside the data"))?;
+    Ok(checksums.into_pyarray(py))
 }
 
 /// Returns the sorted, distinct blocks that hold the given items of an array and are not yet
@@ -62,8 +63,8 @@ fn map_paths<T: Send>(
     inspect: impl Fn(&OsStr) -> T + Sync,
 ) -> PyResult<Vec<T>> {
     let names = names.slices()?;
-    let one = |name: &&[u8]| inspect(OsStr::from_bytes(&[prefix, name].concat()));
-    without_gil(py, || names.iter().map(one).collect())
+    let inspect_name = |name: &&[u8]| inspect(OsStr::from_bytes(&[prefix, name].concat()));
+    without_gil(py, || names.iter().map(inspect_name).collect())
 }
 
 /// Returns a file's signature, or 0 if the file cannot be found.
@@ -80,12 +81,12 @@ fn file_signatures<'py>(
     prefix: &[u8],
     names: PyBlobs<'_>,
 ) -> PyResult<(Ints<'py>, Ints<'py>)> {
-    let found = map_paths(py, prefix, names, |path| {
+    let pairs = map_paths(py, prefix, names, |path| {
         fs::metadata(path).map_or((0, 0), |metadata| {
             (checks::signature(&metadata), checks::changed_ns(&metadata))
         })
     })?;
-    let (signatures, times): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+    let (signatures, times): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
     Ok((signatures.into_pyarray(py), times.into_pyarray(py)))
 }
 
@@ -98,8 +99,8 @@ fn file_hashes<'py>(
     max_bytes: u64,
 ) -> PyResult<Ints<'py>> {
     let hash = |path: &OsStr| checks::hash_file(&File::open(path)?, max_bytes);
-    let found = map_paths(py, prefix, names, |path| hash(path).unwrap_or(0) as i64)?;
-    Ok(found.into_pyarray(py))
+    let hashes = map_paths(py, prefix, names, |path| hash(path).unwrap_or(0) as i64)?;
+    Ok(hashes.into_pyarray(py))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

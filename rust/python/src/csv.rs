@@ -36,24 +36,24 @@ struct PyDialect {
 }
 
 impl From<PyDialect> for Dialect {
-    fn from(given: PyDialect) -> Self {
+    fn from(dialect: PyDialect) -> Self {
         Dialect {
-            delimiter: given.delimiter.map(|mark| mark as u8),
-            quote: given.quote.map(|mark| mark as u8),
-            comment: given.comment.unwrap_or_default().into(),
-            quoted_newlines: given.quoted_newlines,
-            cr_ends_lines: given.cr_ends_lines,
-            width: given.width,
-            skip_blank_lines: given.skip_blank_lines,
-            trim: given.trim,
-            max_line_length: given.max_line_length,
-            max_field_length: given.max_field_length.unwrap_or(usize::MAX),
-            truncate: given.truncate,
-            decimal: given.decimal as u8,
-            thousands: given.thousands.unwrap_or_default().into(),
-            base: given.base,
-            missing: given.missing.into_iter().map(Vec::from).collect(),
-            missing_text: given.missing_text,
+            delimiter: dialect.delimiter.map(|mark| mark as u8),
+            quote: dialect.quote.map(|mark| mark as u8),
+            comment: dialect.comment.unwrap_or_default().into(),
+            quoted_newlines: dialect.quoted_newlines,
+            cr_ends_lines: dialect.cr_ends_lines,
+            width: dialect.width,
+            skip_blank_lines: dialect.skip_blank_lines,
+            trim: dialect.trim,
+            max_line_length: dialect.max_line_length,
+            max_field_length: dialect.max_field_length.unwrap_or(usize::MAX),
+            truncate: dialect.truncate,
+            decimal: dialect.decimal as u8,
+            thousands: dialect.thousands.unwrap_or_default().into(),
+            base: dialect.base,
+            missing: dialect.missing.into_iter().map(Vec::from).collect(),
+            missing_text: dialect.missing_text,
         }
     }
 }
@@ -144,9 +144,10 @@ fn joined_rows(
     dialect: PyDialect,
     width: usize,
 ) -> PyResult<Vec<usize>> {
-    let (found, dialect) = (rows.slices()?, dialect.into());
-    let joins = |&number: &usize| rows::looks_like_joined_rows(found[number], &dialect, width);
-    without_gil(py, || (0..found.len()).filter(joins).collect())
+    let (row_texts, dialect) = (rows.slices()?, dialect.into());
+    let is_joined =
+        |&number: &usize| rows::looks_like_joined_rows(row_texts[number], &dialect, width);
+    without_gil(py, || (0..row_texts.len()).filter(is_joined).collect())
 }
 
 /// Returns the indices of the rows that equal `text`, such as repeated headers.
@@ -160,6 +161,7 @@ fn repeated_rows(
     let (data, starts, lengths) = (data.as_slice()?, starts.as_slice()?, lengths.as_slice()?);
     let repeats = |(number, (&start, &length)): (usize, (&i64, &i64))| {
         let row = data.get(start as usize..)?.get(..length as usize)?;
+        // 0xEF is the first byte of a byte-order mark.
         let may_match = row.first() == text.first() || row.first() == Some(&0xef);
         (may_match && rows::repeats(row, text)).then_some(number)
     };
@@ -233,7 +235,7 @@ fn parse_csv<'py>(
     mut outputs: Vec<PyOutput<'py>>,
 ) -> PyResult<(Vec<PyOutputBuffers<'py>>, Vec<PyRowError>)> {
     let (rows, dialect) = (rows.slices()?, dialect.into());
-    let mut checked = Vec::new();
+    let mut native_outputs = Vec::new();
     for (dtype, columns, notation, values) in &mut outputs {
         let values = match values {
             Some(values) => values.as_slice_mut()?,
@@ -243,7 +245,7 @@ fn parse_csv<'py>(
             .filter(|kind| values.len() == rows.len() * columns.len() * kind.size())
             .filter(|_| columns.iter().all(|&column| column < width))
             .ok_or_else(|| PyValueError::new_err("an output does not match the rows"))?;
-        checked.push(Output {
+        native_outputs.push(Output {
             kind,
             notation: notation
                 .as_ref()
@@ -253,8 +255,10 @@ fn parse_csv<'py>(
             buffers: OutputBuffers::default(),
         });
     }
-    let errors = without_gil(py, || table::parse(&rows, &dialect, width, &mut checked))?;
-    let buffers = checked.into_iter().map(|Output { buffers, .. }| {
+    let errors = without_gil(py, || {
+        table::parse(&rows, &dialect, width, &mut native_outputs)
+    })?;
+    let buffers = native_outputs.into_iter().map(|Output { buffers, .. }| {
         let array = |values| PyArray1::from_vec(py, values);
         (
             array(buffers.nulls),

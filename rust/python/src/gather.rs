@@ -30,14 +30,14 @@ fn gather(
         counts: counts.as_ref().map(|all| all.as_slice()).transpose()?,
     };
     let out = out.as_slice_mut()?;
-    let small = out.len() < HOLD_GIL_BYTES;
+    let hold_gil = out.len() < HOLD_GIL_BYTES;
     let mut work = || stoker_core::gather::gather(&parts, runs, size, out);
-    let done = if small {
+    let outcome = if hold_gil {
         work()
     } else {
         without_gil(py, work)?
     };
-    done.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
+    outcome.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -62,6 +62,8 @@ impl PyOutput<'_> {
 /// Converts each row of `stoker.transforms.geometry.Plan.table` to a view.
 pub fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
     let view = |row: &[f64; 11]| {
+        // A row holds x and y pairs of the start, the extent, the lower bound and the length of the
+        // bounds. The output height, the output width and the flip follow.
         let axis = |at: usize, size: f64, reversed| Axis {
             start: row[at],
             extent: row[at + 2],
@@ -149,6 +151,7 @@ fn jpeg_headers<'py>(
             header.channels(),
             orientation.into(),
         ];
+        // EXIF orientations 5 to 8 swap the height and the width.
         if orientation >= 5 {
             row.swap(0, 1);
         }
@@ -248,7 +251,7 @@ fn seek_records<'py>(
 ) -> PyResult<(Words<'py>, Words<'py>, Words<'py>)> {
     let files = files.slices()?;
     let (mut keys, mut lengths, mut words) = (Vec::new(), Vec::new(), Vec::new());
-    let record = |simd, decoder: &mut Decoder| {
+    let build_records = |simd, decoder: &mut Decoder| {
         for file in files {
             let header = Header::parse(file);
             if let Some(points) =
@@ -262,7 +265,7 @@ fn seek_records<'py>(
             }
         }
     };
-    without_gil(py, || with_decoder(record))?;
+    without_gil(py, || with_decoder(build_records))?;
     Ok([keys, lengths, words]
         .map(|part| part.into_pyarray(py))
         .into())

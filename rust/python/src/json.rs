@@ -36,14 +36,14 @@ fn type_to_python<'py>(py: Python<'py>, kind: &Type) -> PyResult<Bound<'py, PyAn
             Ok(dict.into_any())
         }
         _ => {
-            let found = SCALARS.into_iter().find(|(_, scalar)| scalar == kind);
-            found.map(|(name, _)| name).into_bound_py_any(py)
+            let entry = SCALARS.into_iter().find(|(_, scalar)| scalar == kind);
+            entry.map(|(name, _)| name).into_bound_py_any(py)
         }
     }
 }
 
-fn type_of(given: &Bound<'_, PyAny>) -> PyResult<Type> {
-    if let Ok(fields) = given.cast::<PyDict>() {
+fn type_of(description: &Bound<'_, PyAny>) -> PyResult<Type> {
+    if let Ok(fields) = description.cast::<PyDict>() {
         let field = |(name, kind): (Bound<PyAny>, Bound<PyAny>)| {
             Ok((name.extract::<String>()?.into(), type_of(&kind)?))
         };
@@ -53,12 +53,12 @@ fn type_of(given: &Bound<'_, PyAny>) -> PyResult<Type> {
             .collect::<PyResult<_>>()
             .map(Type::Record);
     }
-    if let Ok(list) = given.cast::<PyList>() {
+    if let Ok(list) = description.cast::<PyList>() {
         return Ok(Type::List(Box::new(type_of(&list.get_item(0)?)?)));
     }
-    let name: String = given.extract()?;
-    let found = SCALARS.into_iter().find(|(scalar, _)| *scalar == name);
-    found
+    let name: String = description.extract()?;
+    let entry = SCALARS.into_iter().find(|(scalar, _)| *scalar == name);
+    entry
         .map(|(_, kind)| kind)
         .ok_or_else(|| PyValueError::new_err("unknown JSON type"))
 }
@@ -131,6 +131,7 @@ fn column_to_python(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>
     (PyArray1::from_vec(py, column.valid), values).into_bound_py_any(py)
 }
 
+/// Parses rows of type `kind`. Returns their column and the errors of the bad rows.
 #[pyfunction]
 fn parse_json<'py>(
     rows: PyBlobs<'py>,

@@ -15,7 +15,7 @@ type PyMembers<'py> = (
     BTreeMap<String, Bound<'py, PyArray1<i64>>>,
 );
 
-fn one_sample(piece: &[u8]) -> Option<Samples> {
+fn scan_single_sample(piece: &[u8]) -> Option<Samples> {
     let mut scanner = Scanner::new(piece.len() as u64);
     scanner.feed(piece).ok()?;
     let samples = scanner.finish(true).ok()?;
@@ -30,7 +30,7 @@ fn tar_members<'py>(py: Python<'py>, pieces: PyBlobs<'_>) -> PyResult<PyMembers<
     let mut fields = BTreeMap::<String, Vec<i64>>::new();
     let keys = without_gil(py, || {
         let read = |(piece, bytes)| {
-            let sample = one_sample(bytes)?;
+            let sample = scan_single_sample(bytes)?;
             for member in &sample.members {
                 let name = sample.fields[usize::from(member.field)].clone();
                 let start = i64::from(member.block) * 512;

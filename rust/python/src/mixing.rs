@@ -13,6 +13,7 @@ type NewInts<'py> = Bound<'py, PyArray1<i64>>;
 /// Below this many bytes, releasing the GIL costs more than writing them.
 const RELEASE_GIL_BYTES: usize = 1 << 18;
 
+/// Returns the source number and the draw index for each slot. See `blend::draws`.
 #[pyfunction]
 fn blend_draws<'py>(
     py: Python<'py>,
@@ -42,17 +43,18 @@ fn best_fit<'py>(py: Python<'py>, sizes: Ints<'py>, length: i64) -> PyResult<New
     Ok(PyArray1::from_vec(py, packs))
 }
 
+/// Runs `work`, which writes `bytes` bytes. The GIL is released only for a large write.
 fn run_write(
     py: Python<'_>,
     bytes: usize,
     work: impl FnOnce() -> Option<()> + Send,
 ) -> PyResult<()> {
-    let done = if bytes < RELEASE_GIL_BYTES {
+    let outcome = if bytes < RELEASE_GIL_BYTES {
         work()
     } else {
         without_gil(py, work)?
     };
-    done.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
+    outcome.ok_or_else(|| PyValueError::new_err("a run lies outside its buffer"))
 }
 
 /// `runs` holds the starts, sizes and destinations for `pack::copy_runs`.

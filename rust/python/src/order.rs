@@ -40,19 +40,25 @@ fn permute<'py>(
     let indices = indices.as_slice()?;
     let (lengths, keys) = (lengths.values(indices.len())?, keys.values(indices.len())?);
     let work = || -> Option<Vec<i64>> {
-        let one = |((&index, length), key)| {
+        let permute_index = |((&index, length), key)| {
             let inside = (0..length).contains(&index);
             inside.then(|| order::permute(index as u64, length as u64, key) as i64)
         };
-        indices.iter().zip(lengths).zip(keys).map(one).collect()
+        indices
+            .iter()
+            .zip(lengths)
+            .zip(keys)
+            .map(permute_index)
+            .collect()
     };
-    let rows = if indices.len() < RELEASE_GIL_VALUES {
+    let permuted = if indices.len() < RELEASE_GIL_VALUES {
         work()
     } else {
         without_gil(py, work)?
     };
-    let rows = rows.ok_or_else(|| PyValueError::new_err("an index is outside its permutation"))?;
-    Ok(PyArray1::from_vec(py, rows))
+    let permuted =
+        permuted.ok_or_else(|| PyValueError::new_err("an index is outside its permutation"))?;
+    Ok(PyArray1::from_vec(py, permuted))
 }
 
 #[pyfunction]

@@ -22,7 +22,7 @@ type Object<'py> = Bound<'py, PyAny>;
 const KIND_NAMES: [&str; KINDS.len()] = ["bytes", "float32", "float64", "int32", "int64"];
 const GROUP_NAMES: [&str; 5] = ["context", "feature_lists", "features", "labels", "strings"];
 
-fn unknown(name: &str) -> PyErr {
+fn unknown_name_error(name: &str) -> PyErr {
     PyValueError::new_err(format!("unknown name {name:?}"))
 }
 
@@ -30,7 +30,7 @@ fn framing_named(name: &str) -> PyResult<Framing> {
     match name {
         "tfrecord" => Ok(Framing::TfRecord),
         "recordio" => Ok(Framing::RecordIo),
-        _ => Err(unknown(name)),
+        _ => Err(unknown_name_error(name)),
     }
 }
 
@@ -38,7 +38,7 @@ fn message_named(name: &str) -> PyResult<Message> {
     match name {
         "example" => Ok(Message::Example),
         "sagemaker" => Ok(Message::SageMaker),
-        _ => Err(unknown(name)),
+        _ => Err(unknown_name_error(name)),
     }
 }
 
@@ -50,16 +50,18 @@ fn groups_named(name: &str) -> PyResult<&'static [Group]> {
         "features" => &[Group::Features],
         "labels" => &[Group::Labels],
         "strings" => &[Group::Strings],
-        _ => return Err(unknown(name)),
+        _ => return Err(unknown_name_error(name)),
     })
 }
 
 fn kind_named(name: &str) -> PyResult<Kind> {
     let index = KIND_NAMES.iter().position(|known| *known == name);
-    index.map(|index| KINDS[index]).ok_or_else(|| unknown(name))
+    index
+        .map(|index| KINDS[index])
+        .ok_or_else(|| unknown_name_error(name))
 }
 
-fn explain(error: FrameError) -> &'static str {
+fn error_message(error: FrameError) -> &'static str {
     match error {
         FrameError::LengthCrc => "its length fails the CRC check",
         FrameError::PayloadCrc => "its content fails the CRC check",
@@ -93,7 +95,7 @@ fn scan_frames<'py>(
     Ok(match next {
         Ok(FrameSize::Exactly(size)) => (sizes, size, true, None),
         Ok(FrameSize::AtLeast(size)) => (sizes, size, false, None),
-        Err(error) => (sizes, 0, false, Some(explain(error))),
+        Err(error) => (sizes, 0, false, Some(error_message(error))),
     })
 }
 
@@ -107,7 +109,7 @@ fn unframe<'py>(
     check_crc: bool,
 ) -> PyResult<Object<'py>> {
     let (framing, (buffer, frames)) = (framing_named(framing)?, ranges(&frames)?);
-    let (mut joined, mut bad) = (Vec::new(), Vec::new());
+    let (mut joined, mut errors) = (Vec::new(), Vec::new());
     let locate = |(index, frame): (usize, Range<usize>)| {
         let (start, length) = match frames::payload(framing, &buffer[frame.clone()], check_crc) {
             Ok(Payload::Within(range)) => (frame.start + range.start, range.len()),
@@ -116,7 +118,7 @@ fn unframe<'py>(
                 (buffer.len() + joined.len() - bytes.len(), bytes.len())
             }
             Err(error) => {
-                bad.push((index, explain(error)));
+                errors.push((index, error_message(error)));
                 (0, 0)
             }
         };
@@ -124,7 +126,7 @@ fn unframe<'py>(
     };
     let (starts, lengths) = without_gil(py, || frames.into_iter().enumerate().map(locate).unzip())?;
     let [starts, lengths] = [starts, lengths].map(|ints| PyArray1::<i64>::from_vec(py, ints));
-    (starts, lengths, PyArray1::from_vec(py, joined), bad).into_bound_py_any(py)
+    (starts, lengths, PyArray1::from_vec(py, joined), errors).into_bound_py_any(py)
 }
 
 /// Converts a column to its values and its counts.
@@ -162,18 +164,19 @@ fn parse_messages<'py>(
         specs.push(FieldSpec { name, groups, kind });
     }
     let (fields, bad) = without_gil(py, || parse(message, buffer, &records, &specs))?;
-    let optional = |column: Column| (column.records() > 0).then(|| column_to_python(py, column));
-    let mut exported = Vec::with_capacity(fields.len());
+    let convert_if_used =
+        |column: Column| (column.record_count() > 0).then(|| column_to_python(py, column));
+    let mut columns = Vec::with_capacity(fields.len());
     for field in fields {
         let (values, counts) = column_to_python(py, field.values)?;
-        let (sizes, keys) = (optional(field.sizes), optional(field.keys));
-        exported.push((values, counts, sizes.transpose()?, keys.transpose()?));
+        let (sizes, keys) = (convert_if_used(field.sizes), convert_if_used(field.keys));
+        columns.push((values, counts, sizes.transpose()?, keys.transpose()?));
     }
     let bad = bad.iter().map(|bad| match bad.error {
         ParseError::Malformed => (bad.record, bad.field, None),
         ParseError::WrongKind(kind) => (bad.record, bad.field, Some(KIND_NAMES[kind as usize])),
     });
-    (exported, bad.collect::<Vec<_>>()).into_bound_py_any(py)
+    (columns, bad.collect::<Vec<_>>()).into_bound_py_any(py)
 }
 
 /// Returns the number of valid records and each field's statistics, or `None` if there are too many

@@ -21,19 +21,19 @@ fn to_integers<'py>(
     py: Python<'py>,
     values: PyBlobs<'py>,
 ) -> PyResult<(Bound<'py, PyArray1<i64>>, Vec<usize>)> {
-    let mut bad = Vec::new();
+    let mut invalid_indices = Vec::new();
     let parse = |(index, value): (usize, &[u8])| {
         let text = str::from_utf8(value).unwrap_or_default();
         text.trim_start_matches('\u{feff}')
             .trim()
             .parse()
             .unwrap_or_else(|_| {
-                bad.push(index);
+                invalid_indices.push(index);
                 0
             })
     };
     let numbers = PyArray1::from_iter(py, values.slices()?.into_iter().enumerate().map(parse));
-    Ok((numbers, bad))
+    Ok((numbers, invalid_indices))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -99,19 +99,19 @@ impl Column {
     }
 
     #[inline(always)]
-    pub fn values(&self) -> usize {
+    pub fn value_count(&self) -> usize {
         self.ints.len() + self.floats.len() + self.doubles.len()
     }
 
     #[inline(always)]
-    pub fn records(&self) -> usize {
+    pub fn record_count(&self) -> usize {
         self.counts.len
     }
 
     /// Finishes a record, which gets the values added since the previous record was finished.
     #[inline(always)]
     pub fn finish_record(&mut self) {
-        let values = self.values();
+        let values = self.value_count();
         self.counts.push((values - self.finished_values) as i64);
         self.finished_values = values;
     }
@@ -124,10 +124,10 @@ impl Column {
 
     /// Truncates the column to `records` records, or pads it with records that lack the feature.
     pub fn resize(&mut self, records: usize) {
-        while self.records() > records {
+        while self.record_count() > records {
             self.finished_values -= self.counts.pop().max(0) as usize;
         }
-        while self.records() < records {
+        while self.record_count() < records {
             self.counts.push(MISSING);
         }
         self.ints.truncate(self.finished_values);

@@ -102,11 +102,14 @@ fn join(frame: &[u8], earlier: Vec<Range<usize>>, last: Range<usize>) -> Vec<u8>
     joined
 }
 
+/// Returns the CRC-32C, rotated and offset as TFRecord specifies.
 pub fn masked_crc(bytes: &[u8]) -> [u8; 4] {
     let crc = crc32c::crc32c(bytes);
     crc.rotate_right(15).wrapping_add(0xA282_EAD8).to_le_bytes()
 }
 
+/// Returns the size of the frame at the start of `bytes`. The framing takes 16 bytes: 8 for the
+/// length and 4 for each CRC.
 fn tfrecord_size(bytes: &[u8]) -> Result<FrameSize, FrameError> {
     let (Some(length), Some(crc)) = (bytes.first_chunk(), bytes.get(8..12)) else {
         return Ok(FrameSize::AtLeast(16));
@@ -131,6 +134,8 @@ fn visit_parts(bytes: &[u8], mut visit: impl FnMut(Range<usize>)) -> Result<Fram
             return Err(FrameError::Magic);
         }
         let word = u32::from_le_bytes(word);
+        // The top three bits flag the only part (0), or the first (1), a middle (2) or the last
+        // part (3). The other 29 bits are the length.
         let last = match (at, word >> 29) {
             (0, 0) | (1.., 3) => true,
             (0, 1) | (1.., 2) => false,

@@ -68,7 +68,8 @@ pub(crate) fn entries<'a>(
     Ok(())
 }
 
-/// Parses a map entry into its name and value. The first branch is a fast path for short entries.
+/// Parses a map entry into its name and value. The first branch is a fast path for short entries,
+/// in which 0x0A and 0x12 are the tags of the name and the value.
 #[inline(always)]
 fn entry(mut bytes: &[u8]) -> Result<(&[u8], &[u8]), ParseError> {
     if let [0x0A, length @ 0..0x80, ref rest @ ..] = *bytes
@@ -94,7 +95,11 @@ impl Field {
         self.values.resize(records);
         for column in [&mut self.sizes, &mut self.keys] {
             // These stay empty, and so cost nothing, unless some record has them.
-            column.resize(if column.records() > 0 { records } else { 0 });
+            column.resize(if column.record_count() > 0 {
+                records
+            } else {
+                0
+            });
         }
     }
 
@@ -108,10 +113,12 @@ impl Field {
         value: &[u8],
         base_address: usize,
     ) -> Result<(), ParseError> {
-        if self.values.records() != record {
+        if self.values.record_count() != record {
             self.resize(record);
         }
-        // Tabular data consists of single packed numbers, so these have a fast path.
+        // Tabular data consists of single packed numbers, so these have a fast path. The tags are
+        // 0x12 for `float_list`, 0x1A for `int64_list` and 0x0A for the list's values. A length
+        // follows each tag.
         match (group, self.values.kind, value) {
             (Group::Context, Some(Kind::Float32), &[0x12, 6, 0x0A, 4, a, b, c, d]) => {
                 self.values.floats.push(f32::from_le_bytes([a, b, c, d]))
@@ -146,9 +153,11 @@ impl Field {
                 self.sizes.resize(record);
                 while let Some((number, step)) = wire::nested(&mut value)? {
                     if number == 1 {
-                        let before = self.values.values();
+                        let before = self.values.value_count();
                         self.add_feature(step, base_address)?;
-                        self.sizes.ints.push((self.values.values() - before) as i64);
+                        self.sizes
+                            .ints
+                            .push((self.values.value_count() - before) as i64);
                     }
                 }
                 self.sizes.finish_record();
@@ -164,6 +173,7 @@ impl Field {
         Ok(())
     }
 
+    /// Appends the values of a `tf.train.Feature`. The numbers are its protobuf field numbers.
     fn add_feature(&mut self, mut feature: &[u8], base_address: usize) -> Result<(), ParseError> {
         while let Some((number, mut list)) = wire::nested(&mut feature)? {
             let kind = match number {
@@ -182,6 +192,7 @@ impl Field {
         Ok(())
     }
 
+    /// Appends a SageMaker `Value`. Its tensor's fields 1, 2 and 3 are the values, keys and shape.
     fn add_tensor(&mut self, mut value: &[u8], base_address: usize) -> Result<(), ParseError> {
         while let Some((number, mut tensor)) = wire::nested(&mut value)? {
             let kind = match number {

@@ -47,7 +47,7 @@ pub fn parse(
         });
     }
     let max_names = names.len() + MAX_IGNORED_NAMES;
-    let (base_address, mut bad) = (buffer.as_ptr().addr(), Vec::new());
+    let (base_address, mut bad_records) = (buffer.as_ptr().addr(), Vec::new());
     let (mut template, mut mismatches) = (RowTemplate::default(), 0_usize);
     for (record, range) in records.iter().enumerate() {
         if template.accept(&buffer[range.clone()], record, &mut fields) {
@@ -74,7 +74,7 @@ pub fn parse(
         });
         if let Err(error) = outcome {
             fields.iter_mut().for_each(|field| field.resize(record));
-            bad.push(BadRecord {
+            bad_records.push(BadRecord {
                 record,
                 field: failed_field,
                 error,
@@ -85,7 +85,7 @@ pub fn parse(
     for field in &mut fields {
         field.resize(records.len());
     }
-    (fields, bad)
+    (fields, bad_records)
 }
 
 struct Slot<'a, T> {

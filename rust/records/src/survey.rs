@@ -40,7 +40,7 @@ pub struct TooManyFields;
 pub fn survey<'a>(message: Message, records: &[&'a [u8]]) -> Result<Survey<'a>, TooManyFields> {
     let mut survey = Survey::default();
     let (mut names, mut last_seen) = (NameMap::default(), Vec::new());
-    let (mut found, mut field) = (Vec::new(), Field::default());
+    let (mut record_entries, mut field) = (Vec::new(), Field::default());
     let mut read = |group, value: &[u8], stats: Option<&mut FieldStats>| {
         field.resize(0);
         field.values.kind = None;
@@ -51,9 +51,9 @@ pub fn survey<'a>(message: Message, records: &[&'a [u8]]) -> Result<Survey<'a>, 
         outcome
     };
     for record in records {
-        found.clear();
+        record_entries.clear();
         let outcome = entries(message, record, |group, name, value| {
-            found.push((group, name, value));
+            record_entries.push((group, name, value));
             read(group, value, None)
         });
         if outcome.is_err() {
@@ -62,7 +62,7 @@ pub fn survey<'a>(message: Message, records: &[&'a [u8]]) -> Result<Survey<'a>, 
         survey.records += 1;
         // Iterate backwards, because the last of several entries with the same name is the one
         // used.
-        for &(group, name, value) in found.iter().rev() {
+        for &(group, name, value) in record_entries.iter().rev() {
             let number = names.find(group, name).unwrap_or_else(|| {
                 names.insert(group, name, last_seen.len());
                 survey.fields.push(FieldStats::new(group, name));
@@ -94,7 +94,7 @@ impl<'a> FieldStats<'a> {
     }
 
     fn update(&mut self, field: &Field) {
-        let (count, sizes) = (field.values.values() as i64, &field.sizes.ints);
+        let (count, sizes) = (field.values.value_count() as i64, &field.sizes.ints);
         self.records += 1;
         if let Some(kind) = field.values.kind {
             let (filled, empty) = &mut self.kinds[kind as usize];
@@ -104,7 +104,7 @@ impl<'a> FieldStats<'a> {
             return sizes.iter().for_each(|&size| self.include_count(size));
         }
         self.include_count(count);
-        self.sparse |= field.keys.values() > 0 || (count == 0 && !sizes.is_empty());
+        self.sparse |= field.keys.value_count() > 0 || (count == 0 && !sizes.is_empty());
         if self.shape.is_empty() {
             self.shape.extend(sizes.iter().take(MAX_RANK + 1));
         }

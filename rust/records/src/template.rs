@@ -17,7 +17,7 @@ const INT64_LIST: u8 = 0x1A;
 
 struct Key<'a> {
     name: &'a [u8],
-    list: u8,
+    list_tag: u8,
     field: Option<usize>,
 }
 
@@ -38,8 +38,8 @@ impl<'a> RowTemplate<'a> {
     ) -> Option<Self> {
         let (mut keys, mut filled, mut fits) = (Vec::new(), vec![false; fields.len()], true);
         let visit = |group, name, value: &[u8]| {
-            let (list, field) = (value.first().copied().unwrap_or(0), field_of(name));
-            let kind = match (group, list) {
+            let (list_tag, field) = (value.first().copied().unwrap_or(0), field_of(name));
+            let kind = match (group, list_tag) {
                 (Group::Context, FLOAT_LIST) => Some(Kind::Float32),
                 (Group::Context, INT64_LIST) => Some(Kind::Int64),
                 _ => None,
@@ -49,7 +49,11 @@ impl<'a> RowTemplate<'a> {
                     fields[field].values.kind == kind
                         && !std::mem::replace(&mut filled[field], true)
                 });
-            keys.push(Key { name, list, field });
+            keys.push(Key {
+                name,
+                list_tag,
+                field,
+            });
             Ok(())
         };
         entries(Message::Example, record, visit).ok()?;
@@ -84,7 +88,7 @@ impl<'a> RowTemplate<'a> {
             let column = &mut fields[field].values;
             let cells = (0..rows).map(|row| self.cells[row * width + index]);
             column.resize(end - rows);
-            match key.list {
+            match key.list_tag {
                 FLOAT_LIST => (column.floats).extend(cells.map(|bits| f32::from_bits(bits as u32))),
                 _ => column.ints.extend(cells.map(|bits| bits as i64)),
             }
@@ -93,6 +97,8 @@ impl<'a> RowTemplate<'a> {
     }
 }
 
+/// Reads the bits of each key's number into `row`. Returns `None` if the record does not match the
+/// keys.
 fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
     let mut rest = record.strip_prefix(&[0x0A])?;
     if wire::varint(&mut rest).ok()? != rest.len() as u64 {
@@ -106,7 +112,7 @@ fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
         let (&[a, b, c, d, e, f], number) = after.split_first_chunk()?;
         let width = usize::from(size).checked_sub(name.len() + 8)?;
         // There are three nested fields, whose lengths are `width + 4`, `width + 2` and `width`.
-        let template = u64::from_le_bytes([0x12, 4, key.list, 2, 0x0A, 0, 0, 0]);
+        let template = u64::from_le_bytes([0x12, 4, key.list_tag, 2, 0x0A, 0, 0, 0]);
         if u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
             != template + width as u64 * 0x0100_0100_0100
             || usize::from(name_size) != name.len()
@@ -114,9 +120,9 @@ fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
         {
             return None;
         }
-        *cell = match key.list {
+        *cell = match key.list_tag {
             FLOAT_LIST => u32::from_le_bytes(number.get(..width)?.try_into().ok()?).into(),
-            _ => one_varint(number, width)?,
+            _ => varint_of_width(number, width)?,
         };
         rest = number.get(width..)?;
     }
@@ -125,7 +131,7 @@ fn read_row(keys: &[Key], record: &[u8], row: &mut [u64]) -> Option<()> {
 
 /// Decodes the varint at the start of `bytes`, if it is exactly `width` bytes long.
 #[inline(always)]
-fn one_varint(bytes: &[u8], width: usize) -> Option<u64> {
+fn varint_of_width(bytes: &[u8], width: usize) -> Option<u64> {
     const CONTINUATION_BITS: u64 = 0x8080_8080_8080_8080;
     let (1..=8, Some(&word)) = (width, bytes.first_chunk()) else {
         let mut bytes = bytes.get(..width)?;
@@ -133,6 +139,7 @@ fn one_varint(bytes: &[u8], width: usize) -> Option<u64> {
     };
     let mask = u64::MAX >> (64 - 8 * width);
     let word = u64::from_le_bytes(word) & mask;
+    // Drop the continuation bits by joining the 7-bit groups into twos, then fours, then all eight.
     let pairs = word & 0x007F_007F_007F_007F | (word & 0x7F00_7F00_7F00_7F00) >> 1;
     let fours = pairs & 0x0000_3FFF_0000_3FFF | (pairs & 0x3FFF_0000_3FFF_0000) >> 2;
     (word & CONTINUATION_BITS == CONTINUATION_BITS & mask >> 8)

@@ -27,21 +27,22 @@ pub fn varint(bytes: &mut &[u8]) -> Result<u64, ParseError> {
 #[inline(always)]
 pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>), ParseError> {
     let tag = varint(bytes)?;
+    // A tag holds the field number, which is never 0, above three bits for the wire type.
     let value = match tag & 7 {
         _ if tag < 8 => return Err(ParseError::Malformed),
         0 => Value::Varint(varint(bytes)?),
-        1 => Value::Fixed64(fixed(bytes)?),
+        1 => Value::Fixed64(fixed_width(bytes)?),
         2 => {
             let length = usize::try_from(varint(bytes)?).map_err(|_| ParseError::Malformed)?;
             Value::Bytes(bytes.split_off(..length).ok_or(ParseError::Malformed)?)
         }
-        5 => Value::Fixed32(fixed(bytes)?),
+        5 => Value::Fixed32(fixed_width(bytes)?),
         _ => return Err(ParseError::Malformed), // None of these messages uses protobuf groups.
     };
     Ok((tag >> 3, value))
 }
 
-fn fixed<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], ParseError> {
+fn fixed_width<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], ParseError> {
     let (value, rest) = bytes.split_first_chunk().ok_or(ParseError::Malformed)?;
     *bytes = rest;
     Ok(*value)

@@ -51,17 +51,18 @@ impl Fields {
             if self.bounds.len() < count + BLOCK {
                 self.bounds.resize(count + BLOCK, FRONT_PADDING - 1);
             }
-            let mut found = simd::matches(block, delimiter);
+            let mut delimiter_mask = simd::matches(block, delimiter);
             let slots = &mut self.bounds[count..][..BLOCK];
-            count += found.count_ones() as usize;
+            count += delimiter_mask.count_ones() as usize;
             // Write eight at a time even if fewer are needed. A loop of the exact length would be
             // mispredicted.
-            for eight in slots.as_chunks_mut::<8>().0 {
-                for slot in eight {
-                    *slot = FRONT_PADDING + index * BLOCK + found.trailing_zeros() as usize;
-                    found &= found.wrapping_sub(1);
+            for group in slots.as_chunks_mut::<8>().0 {
+                for slot in group {
+                    *slot =
+                        FRONT_PADDING + index * BLOCK + delimiter_mask.trailing_zeros() as usize;
+                    delimiter_mask &= delimiter_mask.wrapping_sub(1);
                 }
-                if found == 0 {
+                if delimiter_mask == 0 {
                     break;
                 }
             }
@@ -94,9 +95,10 @@ impl Fields {
         let length = dialect.delimiter.and_then(|mark| memchr(mark, &row[at..]));
         let end = length.map_or(row.len(), |length| at + length);
         let field = &row[at..end];
-        let is_extra = |&&byte: &&u8| dialect.trim && is_padding(byte, dialect);
-        let extra = field.iter().rev().take_while(is_extra).count();
-        self.text.extend_from_slice(&field[..field.len() - extra]);
+        let is_trimmed = |&&byte: &&u8| dialect.trim && is_padding(byte, dialect);
+        let trailing_spaces = field.iter().rev().take_while(is_trimmed).count();
+        self.text
+            .extend_from_slice(&field[..field.len() - trailing_spaces]);
         end
     }
 

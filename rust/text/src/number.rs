@@ -10,7 +10,7 @@ use crate::simd::Digits;
 /// A float64 represents every integer up to this value exactly.
 pub const MAX_EXACT_INTEGER: u64 = 1 << 53;
 
-static POWERS: [f64; 16] = [
+static POWERS_OF_TEN: [f64; 16] = [
     1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
 ];
 
@@ -22,16 +22,17 @@ pub struct Decimal {
 }
 
 impl Decimal {
-    /// Both operands are exact, so the division is the only rounding.
+    /// Converts to float64. Both operands of the division are exact, so it rounds only once.
     #[inline(always)]
     pub fn to_f64(self) -> Option<f64> {
         let magnitude =
-            self.magnitude.digits as i64 as f64 / POWERS[self.magnitude.scale as usize & 15];
+            self.magnitude.digits as i64 as f64 / POWERS_OF_TEN[self.magnitude.scale as usize & 15];
         let signed = f64::from_bits(magnitude.to_bits() | u64::from(self.negative) << 63);
         (self.magnitude.digits <= MAX_EXACT_INTEGER).then_some(signed)
     }
 
-    /// Rounding through float64 is wrong only if that result is halfway between two float32 values.
+    /// Converts to float32 through float64. That rounds wrongly only if the float64 is halfway
+    /// between two float32 values, which is when its low 29 bits are a one followed by zeros.
     #[inline(always)]
     pub fn to_f32(self) -> Option<f32> {
         let wide = self.to_f64()?;
@@ -64,15 +65,15 @@ pub fn plain<'a>(cell: &'a [u8], decimal: u8, dialect: &Dialect) -> Option<Cow<'
     if decimal == b'.' && dialect.thousands.is_empty() {
         return Some(text.into());
     }
-    let (whole, fraction) = match text.split_once(char::from(decimal)) {
-        Some((whole, fraction)) => (whole, Some(fraction)),
+    let (integer_part, fraction) = match text.split_once(char::from(decimal)) {
+        Some((integer_part, fraction)) => (integer_part, Some(fraction)),
         None => (text, None),
     };
     let mut plain = match str::from_utf8(&dialect.thousands).ok()? {
         // Spreadsheets write one of the no-break spaces where they show a space.
-        " " => remove_separators(&whole.replace(['\u{a0}', '\u{202f}'], " "), " ")?,
-        separator if !separator.is_empty() => remove_separators(whole, separator)?,
-        _ => whole.to_owned(),
+        " " => remove_separators(&integer_part.replace(['\u{a0}', '\u{202f}'], " "), " ")?,
+        separator if !separator.is_empty() => remove_separators(integer_part, separator)?,
+        _ => integer_part.to_owned(),
     };
     if plain.contains('.') {
         return None;
@@ -83,8 +84,8 @@ pub fn plain<'a>(cell: &'a [u8], decimal: u8, dialect: &Dialect) -> Option<Cow<'
 
 /// Removes the thousands separators, or returns `None` if the groups have the wrong lengths. Indian
 /// notation has middle groups of two digits.
-fn remove_separators(whole: &str, separator: &str) -> Option<String> {
-    let groups: Vec<&str> = whole.split(separator).collect();
+fn remove_separators(integer_part: &str, separator: &str) -> Option<String> {
+    let groups: Vec<&str> = integer_part.split(separator).collect();
     let regular = match groups[..] {
         [first, ref middle @ .., last] => {
             (1..=3).contains(&first.trim_start_matches(['-', '+']).len())
@@ -129,7 +130,7 @@ pub fn boolean(cell: &[u8]) -> Option<bool> {
 pub struct FormattedNumber<'a> {
     pub negative: bool,
     /// The integer part, including any thousands separators.
-    pub whole: &'a str,
+    pub integer_part: &'a str,
     pub separator: Option<char>,
     pub fraction: Option<&'a str>,
     pub exponent: Option<&'a str>,
@@ -144,28 +145,30 @@ impl<'a> FormattedNumber<'a> {
         };
         let unsigned = text.strip_prefix(['-', '+', '\u{2212}']).unwrap_or(text);
         let (mantissa, exponent) = split(unsigned, b"eE");
-        let (whole, fraction) = split(mantissa, &[decimal]);
-        let separator = whole.chars().find(|digit| !digit.is_ascii_digit());
+        let (integer_part, fraction) = split(mantissa, &[decimal]);
+        let separator = integer_part.chars().find(|digit| !digit.is_ascii_digit());
         let valid = fraction.is_none_or(all_digits)
             && exponent.is_none_or(|e| all_digits(e.strip_prefix(['-', '+']).unwrap_or(e)))
-            && separator.map_or(!whole.is_empty(), |separator| is_grouped(whole, separator));
+            && separator.map_or(!integer_part.is_empty(), |separator| {
+                is_grouped(integer_part, separator)
+            });
         valid.then_some(FormattedNumber {
             negative: text.starts_with(['-', '\u{2212}']),
-            whole,
+            integer_part,
             separator,
             fraction,
             exponent,
         })
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn is_integer(&self) -> bool {
         self.fraction.is_none() && self.exponent.is_none()
     }
 
     /// Returns the number in the notation that Rust's parsers accept.
     pub fn plain(&self) -> String {
         let mut plain = String::from(if self.negative { "-" } else { "" });
-        plain.extend(self.whole.chars().filter(char::is_ascii_digit));
+        plain.extend(self.integer_part.chars().filter(char::is_ascii_digit));
         plain.extend(self.fraction.into_iter().flat_map(|digits| [".", digits]));
         plain.extend(self.exponent.into_iter().flat_map(|digits| ["e", digits]));
         plain
@@ -176,10 +179,11 @@ fn all_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Whether `separator` divides `whole` into thousands or, for a comma, into Indian digit groups.
-fn is_grouped(whole: &str, separator: char) -> bool {
+/// Whether `separator` divides `integer_part` into thousands or, for a comma, into Indian digit
+/// groups.
+fn is_grouped(integer_part: &str, separator: char) -> bool {
     let has_groups = |group_size: usize| {
-        let mut groups = whole.split(separator);
+        let mut groups = integer_part.split(separator);
         let is_first = |group: &str| group.len() <= group_size && !group.starts_with('0');
         groups.next().is_some_and(is_first)
             && groups.next_back().is_some_and(|group| group.len() == 3)
@@ -187,5 +191,5 @@ fn is_grouped(whole: &str, separator: char) -> bool {
     };
     ".,' \u{2019}\u{a0}\u{2009}\u{202f}".contains(separator)
         && (has_groups(3) || (separator == ',' && has_groups(2)))
-        && whole.split(separator).all(all_digits)
+        && integer_part.split(separator).all(all_digits)
 }

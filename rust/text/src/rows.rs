@@ -69,19 +69,19 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
         let rest = &data[rows.used..];
         let fits = rest.len() <= dialect.max_line_length;
         let window = &rest[..rest.len().min(dialect.max_line_length.saturating_add(1))];
-        let comment = !dialect.comment.is_empty() && rest.starts_with(&dialect.comment);
-        let (quote, complete) = (dialect.quote.filter(|_| !comment), last && fits);
-        let mut found = row_end(window, quote, b'\r', dialect, complete, &mut quotes);
+        let is_comment = !dialect.comment.is_empty() && rest.starts_with(&dialect.comment);
+        let (quote, complete) = (dialect.quote.filter(|_| !is_comment), last && fits);
+        let mut candidate_end = row_end(window, quote, b'\r', dialect, complete, &mut quotes);
         // The length of the line end, how many of its bytes the row includes, and the CRs kept as
         // data.
         let (mut line_end_length, mut kept_length, mut kept_crs) = (1, 1, 0);
-        match found.as_ref().map(|end| &rest[end.at..]) {
+        match candidate_end.as_ref().map(|end| &rest[end.at..]) {
             Some([b'\n', ..]) => {}
             Some([]) => (line_end_length, kept_length) = (0, 0),
             Some([b'\r']) if !last => break,
             Some([b'\r', b'\n', ..]) => (line_end_length, kept_length) = (2, 2),
             Some([b'\r', _, ..]) if !dialect.cr_ends_lines => {
-                found = found.and_then(|end| {
+                candidate_end = candidate_end.and_then(|end| {
                     let (end, length, kept, recounted) =
                         resolve_lone_cr(window, end, quote, dialect, complete, rows.quotes)?;
                     // Of a longer line end, such as CR CR LF, the row keeps only the first byte.
@@ -92,7 +92,7 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
             }
             _ => {}
         }
-        let Some(end) = found else {
+        let Some(end) = candidate_end else {
             if fits {
                 break;
             }
@@ -101,13 +101,13 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
         };
         let row = &rest[..end.at];
         let is_blank = |&byte: &u8| matches!(byte, b' ' | b'\t') || Some(byte) == dialect.delimiter;
-        if dialect.skip_blank_lines && !comment && row.iter().all(is_blank) {
+        if dialect.skip_blank_lines && !is_comment && row.iter().all(is_blank) {
             rows.empty_rows += usize::from(
                 dialect
                     .delimiter
                     .is_some_and(|delimiter| row.contains(&delimiter)),
             );
-        } else if !comment {
+        } else if !is_comment {
             rows.push(end.at + kept_length);
             rows.kept_crs += kept_crs;
         }
@@ -134,21 +134,23 @@ fn resolve_lone_cr(
 ) -> Option<(RowEnd, usize, usize, Option<Quotes>)> {
     let is_cr = |byte: &&u8| **byte == b'\r';
     let (before, after) = text.split_at(first.at);
-    let run = after.iter().take_while(is_cr).count();
-    match after.get(run) {
-        None => return complete.then_some((first, run, 0, None)),
-        Some(b'\n') => return Some((first, run + 1, 0, None)),
+    let cr_count = after.iter().take_while(is_cr).count();
+    match after.get(cr_count) {
+        None => return complete.then_some((first, cr_count, 0, None)),
+        Some(b'\n') => return Some((first, cr_count + 1, 0, None)),
         _ => {}
     }
     if let Some(delimiter) = dialect.delimiter.filter(|_| dialect.width > 1) {
-        let next = memchr3(b'\n', b'\r', delimiter, &after[run..]).map(|at| after[run + at]);
+        let next =
+            memchr3(b'\n', b'\r', delimiter, &after[cr_count..]).map(|at| after[cr_count + at]);
         if next.is_none() && !complete {
             return None;
         }
         let mut fields = Fields::default();
-        let is_whole = fields.split(before, dialect).is_ok() && fields.has_width(dialect.width);
-        if before.is_empty() || (is_whole && next == Some(delimiter)) {
-            return Some((first, run, 0, None));
+        let has_all_fields =
+            fields.split(before, dialect).is_ok() && fields.has_width(dialect.width);
+        if before.is_empty() || (has_all_fields && next == Some(delimiter)) {
+            return Some((first, cr_count, 0, None));
         }
     }
     let mut end = row_end(text, quote, b'\n', dialect, complete, &mut quotes)?;
@@ -159,9 +161,13 @@ fn resolve_lone_cr(
     Some((end, length, kept, Some(quotes)))
 }
 
+/// Finds the next LF or `cr`, ignoring quotes. If `complete` is set, the end of the text counts
+/// too.
 fn line_end(text: &[u8], from: usize, cr: u8, complete: bool) -> Option<usize> {
-    let found = memchr2(b'\n', cr, &text[from..]);
-    found.map(|at| from + at).or(complete.then_some(text.len()))
+    let offset = memchr2(b'\n', cr, &text[from..]);
+    offset
+        .map(|at| from + at)
+        .or(complete.then_some(text.len()))
 }
 
 /// Finds the first LF or `cr` outside quotes. Returns `None` if that needs more text.
@@ -182,10 +188,10 @@ fn row_end(
         let Some(quote) = quote.filter(|_| dialect.quoted_newlines) else {
             break line_end(text, 0, cr, complete)?;
         };
-        let Some(found) = memchr3(b'\n', cr, quote, &text[at..]) else {
+        let Some(offset) = memchr3(b'\n', cr, quote, &text[at..]) else {
             break complete.then_some(text.len())?;
         };
-        at += found;
+        at += offset;
         if text[at] != quote {
             break at;
         }
@@ -259,7 +265,7 @@ pub fn looks_like_joined_rows(row: &[u8], dialect: &Dialect, width: usize) -> bo
         return false;
     };
     let may_be_prose = matches!(delimiter, b',' | b';') && !dialect.trim;
-    let (mut rest, mut lines, mut uneven) = (strip_line_end(row), 0, false);
+    let (mut rest, mut lines, mut has_extra_delimiters) = (strip_line_end(row), 0, false);
     while !rest.is_empty() {
         let end = line_end(rest, 0, b'\r', true).unwrap_or(rest.len());
         let line = &rest[..end];
@@ -267,21 +273,21 @@ pub fn looks_like_joined_rows(row: &[u8], dialect: &Dialect, width: usize) -> bo
         if line.is_empty() {
             continue;
         }
-        let (mut delimiters, mut spaced) = (0, 0);
+        let (mut delimiters, mut followed_by_space) = (0, 0);
         for at in memchr_iter(delimiter, line) {
             delimiters += 1;
-            spaced += usize::from(line.get(at + 1) == Some(&b' '));
+            followed_by_space += usize::from(line.get(at + 1) == Some(&b' '));
         }
         // The first and the last line may have quoted fields of their own, with delimiters.
-        let outer = lines == 0 || rest.is_empty();
-        let fits = delimiters + 1 == width || (outer && delimiters >= width);
-        if !fits || (may_be_prose && spaced == delimiters) {
+        let is_first_or_last = lines == 0 || rest.is_empty();
+        let fits = delimiters + 1 == width || (is_first_or_last && delimiters >= width);
+        if !fits || (may_be_prose && followed_by_space == delimiters) {
             return false;
         }
-        uneven |= delimiters + 1 != width;
+        has_extra_delimiters |= delimiters + 1 != width;
         lines += 1;
     }
-    lines > 1 + usize::from(uneven)
+    lines > 1 + usize::from(has_extra_delimiters)
 }
 
 /// Whether a row equals `text`, ignoring its line end and the byte-order mark that concatenating

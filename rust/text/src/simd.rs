@@ -27,6 +27,7 @@ pub mod portable {
         words.fold(0, |mask, (index, &word)| {
             let other = u64::from_le_bytes(word) ^ u64::from_ne_bytes([byte; 8]);
             let equal = !(((other & LOW) + LOW) | other | LOW) >> 7;
+            // The multiplication gathers the low bit of each byte into the top byte.
             mask | (equal.wrapping_mul(0x0102_0408_1020_4080) >> 56) << (8 * index)
         })
     }
@@ -91,6 +92,7 @@ mod sse2 {
             let is_point = _mm_and_si128(_mm_cmpeq_epi8(text, _mm_set1_epi8(point as i8)), inside);
             let points = _mm_movemask_epi8(is_point) as u16;
             let values = _mm_and_si128(_mm_sub_epi8(text, _mm_set1_epi8(b'0' as i8)), inside);
+            // Adding 118 sets the top bit of every byte above 9, which marks the non-digits.
             let others = _mm_movemask_epi8(_mm_adds_epu8(values, _mm_set1_epi8(118))) as u16;
             let has_point = points != 0;
             if (others ^ points) | (points & points.wrapping_sub(1)) != 0

@@ -114,7 +114,7 @@ impl ColumnStats {
 pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<ColumnStats> {
     let mut columns = vec![ColumnStats::default(); width];
     let mut fields = Fields::default();
-    let plain = dialect.allows_fast_decimals();
+    let fast_decimals = dialect.allows_fast_decimals();
     for (row, text) in rows.iter().enumerate() {
         if fields.split(text, dialect).is_err() || !fields.has_width(width) {
             continue;
@@ -122,7 +122,7 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<ColumnStat
         for (index, column) in columns.iter_mut().enumerate() {
             let (class, seen) = match fields.decimal(index, dialect.decimal) {
                 Some((decimal, unsigned))
-                    if plain
+                    if fast_decimals
                         && decimal.magnitude.digits <= MAX_EXACT_INTEGER
                         && !has_leading_zero(unsigned) =>
                 {
@@ -131,7 +131,9 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<ColumnStat
                         u32::from(decimal.negative) * seen::NEGATIVE,
                     )
                 }
-                _ if plain && is_long_float(fields.get(index), dialect) => (Class::Float, 0),
+                _ if fast_decimals && is_long_float(fields.get(index), dialect) => {
+                    (Class::Float, 0)
+                }
                 _ => classify(fields.get(index), dialect),
             };
             if !column.count_only[class as usize] {
@@ -146,7 +148,8 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<ColumnStat
 
 #[inline(always)]
 fn has_leading_zero(unsigned: &[u8]) -> bool {
-    // One comparison: a branch on the first digit alone would often be mispredicted.
+    // This matches "00" to "09" in one comparison. A branch on the first digit alone would often be
+    // mispredicted.
     let start = unsigned.first_chunk().map(|&two| u16::from_be_bytes(two));
     matches!(start, Some(0x3030..=0x3039))
 }
@@ -161,13 +164,13 @@ fn is_long_float(cell: &[u8], dialect: &Dialect) -> bool {
 
 /// Returns the `seen` flags for an integer.
 pub fn integer_flags(value: i128) -> u32 {
-    let size = match (i64::try_from(value), u64::try_from(value)) {
+    let range_flags = match (i64::try_from(value), u64::try_from(value)) {
         (Ok(value), _) if value.unsigned_abs() <= MAX_EXACT_INTEGER => 0,
         (Ok(_), _) => seen::WIDE,
         (_, Ok(_)) => seen::WIDE | seen::UNSIGNED,
         _ => seen::WIDE | seen::HUGE,
     };
-    size | (u32::from(value < 0) * seen::NEGATIVE)
+    range_flags | (u32::from(value < 0) * seen::NEGATIVE)
 }
 
 #[inline(never)]
@@ -184,6 +187,7 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
     // A cell that starts with a letter skips the UTF-8 check and the copy that numbers need.
     if dialect.base <= 10 && cell.first().is_some_and(u8::is_ascii_alphabetic) {
         let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
+        // A date that starts with a name ends with a digit, AM, PM, GMT, UTC or Z.
         let may_be_date = (8..=60).contains(&cell.len())
             && matches!(
                 cell[cell.len() - 1],
@@ -224,11 +228,11 @@ fn classify(cell: &[u8], dialect: &Dialect) -> (Class, u32) {
 /// An integer beyond 64 bits also counts as exact if it is the shortest decimal form of a float64
 /// padded with zeros, which is how writers print large floats.
 fn integer_class(value: i128) -> Class {
-    let size = value.unsigned_abs();
-    let is_exact = size.leading_zeros() + size.trailing_zeros() >= 128 - 53
-        || (size.is_multiple_of(10)
-            && size > 10u128.pow(19)
-            && (size as f64).to_string() == size.to_string());
+    let magnitude = value.unsigned_abs();
+    let is_exact = magnitude.leading_zeros() + magnitude.trailing_zeros() >= 128 - 53
+        || (magnitude.is_multiple_of(10)
+            && magnitude > 10u128.pow(19)
+            && (magnitude as f64).to_string() == magnitude.to_string());
     if is_exact {
         Class::Integer
     } else {
@@ -263,15 +267,17 @@ fn classify_time(cell: &[u8]) -> Option<(Class, u32)> {
 
 /// Classifies a cell that is not a plain number in its dialect, but may be one in another notation.
 fn classify_formatted(cell: &[u8], dialect: &Dialect) -> Option<(Class, u32)> {
+    // 0xE2 is the first byte of the Unicode minus.
     let has_numeric_start = matches!(cell.first(), Some(b'0'..=b'9' | b'-' | b'+' | b'(' | 0xe2));
     let is_letter = |byte: &u8| byte.is_ascii_alphabetic() && !matches!(byte, b'e' | b'E');
     if dialect.base != 10 || !has_numeric_start || cell.len() > 40 || cell.iter().any(is_letter) {
         return None;
     }
     let text = str::from_utf8(cell).ok()?;
+    // The second mark is the comma if the dialect's is the point, and the point otherwise.
     let marks = [dialect.decimal, b'.' + b',' - dialect.decimal];
-    let [own, other] = marks.map(|mark| FormattedNumber::read(text, mark));
-    let Some(number) = own.as_ref().or(other.as_ref()) else {
+    let [with_own_mark, with_other_mark] = marks.map(|mark| FormattedNumber::read(text, mark));
+    let Some(number) = with_own_mark.as_ref().or(with_other_mark.as_ref()) else {
         let bracketed = || text.strip_prefix('(')?.strip_suffix(')');
         if let Some(inner) = text.strip_suffix('-').or_else(bracketed) {
             let is_number = marks
@@ -284,31 +290,42 @@ fn classify_formatted(cell: &[u8], dialect: &Dialect) -> Option<(Class, u32)> {
             .all(|b| b.is_ascii_digit() || b"., ".contains(&b));
         return is_list.then_some((Class::Text, seen::LIST));
     };
-    let (class, mut bits) = match (&own, &other) {
-        _ if has_leading_zero(number.whole.as_bytes()) => (Class::Padded, 0),
+    let (class, mut flags) = match (&with_own_mark, &with_other_mark) {
+        _ if has_leading_zero(number.integer_part.as_bytes()) => (Class::Padded, 0),
         (Some(_), Some(_)) if text.contains(['.', ',']) => (Class::EitherMark, 0),
         (Some(_), Some(_)) => (Class::Grouped, 0),
         (Some(_), None) => (Class::Grouped, seen::OWN_MARK),
         (None, _) => {
-            let sure = number.negative
+            let cannot_be_list = number.negative
                 || number.separator.is_some()
                 || number.exponent.is_some()
                 || has_leading_zero(number.fraction.unwrap_or_default().as_bytes());
-            (Class::OtherMark, u32::from(sure) * seen::SURELY_OTHER_MARK)
+            (
+                Class::OtherMark,
+                u32::from(cannot_be_list) * seen::SURELY_OTHER_MARK,
+            )
         }
     };
-    for (reading, fraction) in [(&own, seen::OWN_FRACTION), (&other, seen::OTHER_FRACTION)] {
-        bits |= match reading {
-            Some(whole) if whole.is_whole() => integer_flags(number::integer(&whole.plain(), 10)?),
+    for (reading, fraction) in [
+        (&with_own_mark, seen::OWN_FRACTION),
+        (&with_other_mark, seen::OTHER_FRACTION),
+    ] {
+        flags |= match reading {
+            Some(parsed) if parsed.is_integer() => {
+                integer_flags(number::integer(&parsed.plain(), 10)?)
+            }
             Some(_) => fraction,
             None => 0,
         };
     }
-    let may_be_identifier = number.is_whole()
+    let may_be_identifier = number.is_integer()
         && match number.separator {
             Some(' ') => text.find(' ') == Some(3),
             Some('.') => text.split('.').count() == 4,
             _ => false,
         };
-    Some((class, bits | (u32::from(!may_be_identifier) * seen::AMOUNT)))
+    Some((
+        class,
+        flags | (u32::from(!may_be_identifier) * seen::AMOUNT),
+    ))
 }

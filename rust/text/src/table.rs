@@ -205,14 +205,14 @@ impl Parser<'_> {
         notation: &Notation,
     ) -> Option<u64> {
         let (point, dialect) = (notation.decimal, self.dialect);
-        let long = match kind {
+        let float_bits = match kind {
             _ if !self.fast_decimals => None,
             Kind::Float32 => long_float(cell, point, dialect).map(|v: f32| v.to_bits().into()),
             Kind::Float64 => long_float(cell, point, dialect).map(f64::to_bits),
             _ => None,
         };
-        if long.is_some() {
-            return long;
+        if float_bits.is_some() {
+            return float_bits;
         }
         let cell = self.limit_length(cell, column).trim_ascii();
         if self.dialect.is_missing(cell) {
@@ -250,6 +250,7 @@ impl Parser<'_> {
             Problem::Length
         };
         self.report(column, problem, cell);
+        // Bytes of the form 0b10xxxxxx continue a UTF-8 character.
         let end = cell[..=limit].iter().rposition(|byte| byte & 0xc0 != 0x80);
         &cell[..end.unwrap_or(0)]
     }
@@ -307,11 +308,13 @@ fn convert(
         }
         Kind::Integer { size, signed } => {
             let text = text()?;
-            let whole = match text.split_once('.') {
-                Some((whole, zeros)) if zeros.bytes().all(|byte| byte == b'0') => whole,
+            let integer_part = match text.split_once('.') {
+                Some((integer_part, zeros)) if zeros.bytes().all(|byte| byte == b'0') => {
+                    integer_part
+                }
                 _ => &text,
             };
-            let value = number::integer(whole, dialect.base).ok_or(Problem::Syntax)?;
+            let value = number::integer(integer_part, dialect.base).ok_or(Problem::Syntax)?;
             to_integer_bits(value, size, signed)
         }
         Kind::Float32 | Kind::Float64 => {

@@ -60,8 +60,8 @@ impl Time {
     /// Returns nanoseconds since the start of 1970, or `None` if the date is invalid in this order.
     #[inline]
     pub fn nanos(&self, order: Option<DateOrder>) -> Option<i128> {
-        // POSIX's rule for the century.
-        let full = |year| year + if year < 69 { 2000 } else { 1900 };
+        // As in POSIX, a two-digit year lies between 1969 and 2068.
+        let full_year = |year| year + if year < 69 { 2000 } else { 1900 };
         let days = match (self.date, order) {
             (Date::Known([y, m, d]), _) => days(y, m, d),
             (_, None) | (Date::YearLast(_), Some(DateOrder::Year)) => None,
@@ -73,7 +73,7 @@ impl Time {
             )
             | (Date::ShortYear([m, d, y]), Some(DateOrder::Month))
             | (Date::ShortYear([d, m, y]) | Date::NamedShortYear([d, m, y]), _) => {
-                days(full(y), m, d)
+                days(full_year(y), m, d)
             }
         }?;
         Some(i128::from(days * 86_400) * NANOS_PER_SECOND + i128::from(self.clock_nanos))
@@ -107,9 +107,11 @@ pub fn read(mut text: &[u8]) -> Option<Time> {
             }
         }
         if text.len() > 1
-            && let Some(half) = suffix(text, &["am", "pm"])
+            && let Some(half_days) = suffix(text, &["am", "pm"])
         {
-            hour = (1..=12).contains(&hour).then_some(hour % 12 + 12 * half)?;
+            hour = (1..=12)
+                .contains(&hour)
+                .then_some(hour % 12 + 12 * half_days)?;
         }
         has_zone = !text.is_empty();
         if has_zone {
@@ -236,6 +238,7 @@ fn zone(text: &mut &[u8]) -> Option<i64> {
     Some(sign * minutes * 60)
 }
 
+/// Consumes and returns the next byte if it is one of `any_of`.
 fn take(text: &mut &[u8], any_of: &[u8]) -> Option<u8> {
     let (&first, rest) = text
         .split_first()
@@ -244,6 +247,7 @@ fn take(text: &mut &[u8], any_of: &[u8]) -> Option<u8> {
     Some(first)
 }
 
+/// Consumes `count` digits, and returns their value if it is at most `max`.
 fn digits(text: &mut &[u8], count: usize, max: i64) -> Option<i64> {
     let (digits, rest) = text.split_at_checked(count)?;
     *text = rest;
@@ -273,6 +277,7 @@ fn days(year: i64, month: i64, day: i64) -> Option<i64> {
         .filter(|&count| count < 12)?;
     let leap_years = (year + 3) / 4 - (year + 99) / 100 + (year + 399) / 400;
     let since_year_0 = year * 365 + leap_years + lengths[..months_before].iter().sum::<i64>();
+    // There are 719,528 days from the start of year 0 to the start of 1970.
     (1..=lengths[months_before])
         .contains(&day)
         .then_some(since_year_0 + day - 1 - 719_528)

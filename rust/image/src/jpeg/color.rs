@@ -26,10 +26,11 @@ pub fn blend_rows(near: &[u8], far: &[u8], sums: &mut [u16]) {
     }
 }
 
-/// Pillow's conversion of RGB to grey.
+/// Converts RGB to grey as Pillow does.
 #[inline(always)]
 pub fn to_grey([red, green, blue]: [&[u8]; 3], out: &mut [u8]) {
     for (grey, ((&red, &green), &blue)) in out.iter_mut().zip(red.iter().zip(green).zip(blue)) {
+        // The weights are 0.299, 0.587 and 0.114, in units of 2^-16.
         let sum = 19595 * u32::from(red) + 38470 * u32::from(green) + 7471 * u32::from(blue);
         *grey = ((sum + 0x8000) >> 16) as u8;
     }
@@ -59,7 +60,7 @@ mod portable {
         let outputs = red.iter_mut().zip(green).zip(blue);
         for (((red, green), blue), ((&luma, &cb), &cr)) in outputs.zip(inputs) {
             let (luma, cb, cr) = (i16::from(luma), i16::from(cb) - 128, i16::from(cr) - 128);
-            let times = |chroma: i16, quant_value: i16| i32::from(chroma) * i32::from(quant_value);
+            let times = |chroma: i16, factor: i16| i32::from(chroma) * i32::from(factor);
             let level = |change: i16| (luma + change).clamp(0, 255) as u8;
             *red = level(cr + ((times(cr, RED_CR) + 0x4000) >> 15) as i16);
             *blue = level(cb + ((times(cb, BLUE_CB) + 0x4000) >> 15) as i16);
@@ -98,8 +99,8 @@ mod avx2 {
     fn convert(luma: __m256i, cb: __m256i, cr: __m256i) -> [__m256i; 3] {
         let cb = _mm256_sub_epi16(cb, _mm256_set1_epi16(128));
         let cr = _mm256_sub_epi16(cr, _mm256_set1_epi16(128));
-        let plus = |chroma, quant_value| {
-            let fraction = _mm256_mulhrs_epi16(chroma, _mm256_set1_epi16(quant_value));
+        let plus = |chroma, factor| {
+            let fraction = _mm256_mulhrs_epi16(chroma, _mm256_set1_epi16(factor));
             _mm256_add_epi16(_mm256_add_epi16(luma, chroma), fraction)
         };
         let green = |pairs| {

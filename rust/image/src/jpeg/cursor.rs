@@ -20,21 +20,24 @@ pub struct Stream<'a> {
 }
 
 impl Stream<'_> {
-    /// Locates the blocks of each restart interval from number `first` on, and calls `visit` with a
-    /// cursor at the start of the interval.
+    /// Locates the blocks of each restart interval from number `first_interval` on, and calls
+    /// `visit` with a cursor at the start of the interval.
     pub fn for_each_interval(
         self,
         simd: Simd,
         locator: &mut BlockLocator,
-        first: usize,
+        first_interval: usize,
         mut visit: impl FnMut(&mut Cursor),
     ) -> Result<(), DecodeError> {
         let ((across, down), interval) = (self.header.mcu_counts(), self.header.interval);
-        let (components, bits) = (self.header.blocks().collect::<Vec<_>>(), self.scan.bits());
+        let (components, bits) = (
+            self.header.block_components().collect::<Vec<_>>(),
+            self.scan.bits(),
+        );
         locator.prepare(simd, self.codes);
-        for index in first..(across * down).div_ceil(interval) {
+        for index in first_interval..(across * down).div_ceil(interval) {
             let mcus = index * interval..(across * down).min((index + 1) * interval);
-            let blocks = mcus.len() * components.len();
+            let block_count = mcus.len() * components.len();
             visit(&mut Cursor {
                 tables: self.tables,
                 bits,
@@ -42,23 +45,23 @@ impl Stream<'_> {
                 components: &components,
                 mcus,
                 predictors: [0; 3],
-                starts: locator.locate(simd, bits, self.scan.interval(index), blocks)?,
+                starts: locator.locate(simd, bits, self.scan.interval(index), block_count)?,
             });
         }
         Ok(())
     }
 
-    /// Returns the seek points of `mcus`, which must be sorted and lie in restart interval `first`
-    /// or later.
+    /// Returns the seek points of `mcus`, which must be sorted and lie in restart interval
+    /// `first_interval` or later.
     pub fn seek_points(
         self,
         simd: Simd,
         locator: &mut BlockLocator,
-        first: usize,
+        first_interval: usize,
         mcus: &[usize],
     ) -> Result<Vec<SeekPoint>, DecodeError> {
         let mut points = Vec::with_capacity(mcus.len());
-        self.for_each_interval(simd, locator, first, |cursor| {
+        self.for_each_interval(simd, locator, first_interval, |cursor| {
             while let Some(&mcu) = mcus.get(points.len())
                 && mcu < cursor.mcus.end
             {
@@ -105,11 +108,11 @@ impl<'a> Cursor<'a> {
         )
     }
 
-    /// Advances by `mcus` MCUs and returns the bit positions of their blocks. The caller must
+    /// Advances by `count` MCUs and returns the bit positions of their blocks. The caller must
     /// update the predictors.
-    pub fn take(&mut self, mcus: usize) -> &'a [u32] {
-        let (taken, rest) = self.starts.split_at(mcus * self.pairs.len());
-        (self.mcus.start, self.starts) = (self.mcus.start + mcus, rest);
+    pub fn take(&mut self, count: usize) -> &'a [u32] {
+        let (taken, rest) = self.starts.split_at(count * self.pairs.len());
+        (self.mcus.start, self.starts) = (self.mcus.start + count, rest);
         taken
     }
 }

@@ -12,23 +12,52 @@ pub const ZIGZAG: [u8; 64] = [
 /// The standard's limit on the blocks in an MCU.
 pub const MAX_BLOCKS_IN_MCU: usize = 10;
 
+/// The second byte of each marker, named as in the JPEG standard. The first byte is always 0xFF.
+pub(super) mod marker {
+    /// The header of a baseline frame.
+    pub const SOF0: u8 = 0xC0;
+    /// The header of an extended sequential frame.
+    pub const SOF1: u8 = 0xC1;
+    /// Huffman tables.
+    pub const DHT: u8 = 0xC4;
+    /// The first of the eight restart markers, which are used in rotation.
+    pub const RST0: u8 = 0xD0;
+    /// The start of the image.
+    pub const SOI: u8 = 0xD8;
+    /// The end of the image.
+    pub const EOI: u8 = 0xD9;
+    /// The header of a scan.
+    pub const SOS: u8 = 0xDA;
+    /// Quantisation tables.
+    pub const DQT: u8 = 0xDB;
+    /// The restart interval.
+    pub const DRI: u8 = 0xDD;
+    /// Application data. JFIF uses APP0, EXIF and XMP use APP1, and Adobe uses APP14.
+    pub const APP0: u8 = 0xE0;
+    pub const APP1: u8 = 0xE1;
+    pub const APP14: u8 = 0xEE;
+    pub const APP15: u8 = 0xEF;
+    /// A comment.
+    pub const COM: u8 = 0xFE;
+}
+
 #[derive(Clone, Copy, Default)]
 pub(super) struct Component<'a> {
     /// The sampling factors: the number of blocks across and down in an MCU.
     pub across: usize,
     pub down: usize,
     /// The quantisation table: 64 values of one or two bytes each.
-    quantiser: &'a [u8],
+    quant_table: &'a [u8],
     /// The DC and the AC Huffman table: 16 counts, then the symbols.
-    pub tables: [&'a [u8]; 2],
+    pub huffman_tables: [&'a [u8]; 2],
 }
 
 impl Component<'_> {
     /// Returns the quantisation value of the coefficient at zigzag position `index`.
     pub fn quant_value(&self, index: usize) -> i16 {
-        match self.quantiser.len() {
-            64 => self.quantiser[index].into(),
-            _ => i16::from_be_bytes(self.quantiser.as_chunks().0[index]),
+        match self.quant_table.len() {
+            64 => self.quant_table[index].into(),
+            _ => i16::from_be_bytes(self.quant_table.as_chunks().0[index]),
         }
     }
 }
@@ -42,8 +71,8 @@ pub struct Header<'a> {
     /// The EXIF orientation, from 1 to 8.
     pub orientation: u8,
     pub(super) components: Vec<Component<'a>>,
-    /// Whether three components are YCbCr, not RGB.
-    pub(super) ycc: bool,
+    /// Whether the colour space is YCbCr instead of RGB. It matters only with three components.
+    pub(super) is_ycbcr: bool,
     /// The number of MCUs in a restart interval. Without restart markers, it is the total number.
     pub(super) interval: usize,
     /// The rest of the file, from the first entropy-coded byte.
@@ -54,30 +83,32 @@ pub struct Header<'a> {
 #[derive(Default)]
 struct Segments<'a> {
     frame: Option<&'a [u8]>,
-    quantisers: [Option<&'a [u8]>; 4],
-    huffman: [[Option<&'a [u8]>; 4]; 2],
+    quant_tables: [Option<&'a [u8]>; 4],
+    huffman_by_class: [[Option<&'a [u8]>; 4]; 2],
     interval: usize,
-    jfif: bool,
+    has_jfif: bool,
     adobe_transform: Option<u8>,
-    exif: Option<u16>,
+    exif_orientation: Option<u16>,
     exif_continues: bool,
-    xmp: Option<u16>,
+    xmp_orientation: Option<u16>,
 }
 
 impl<'a> Header<'a> {
     /// Returns `None` if the file is unsupported or its header is malformed.
     pub fn parse(file: &'a [u8]) -> Option<Self> {
-        let mut rest = file.strip_prefix(&[0xFF, 0xD8])?;
+        let mut rest = file.strip_prefix(&[0xFF, marker::SOI])?;
         let mut segments = Segments::default();
         loop {
+            // Any number of 0xFF fill bytes may precede a marker.
             while let [0xFF, 0xFF, ..] = rest {
                 rest = &rest[1..];
             }
             let (&[0xFF, marker, high, low], after) = rest.split_first_chunk()? else {
                 return None;
             };
+            // A segment's length includes the two bytes that store it.
             let (body, after) = after.split_at_checked(be_u16(high, low).checked_sub(2)?)?;
-            if marker == 0xDA {
+            if marker == marker::SOS {
                 return segments.finish(body, after);
             }
             segments.read_segment(marker, body)?;
@@ -104,8 +135,8 @@ impl<'a> Header<'a> {
         )
     }
 
-    /// Returns the component of each block of an MCU.
-    pub(super) fn blocks(&self) -> impl Iterator<Item = usize> + Clone {
+    /// Returns the component index of each block of an MCU.
+    pub(super) fn block_components(&self) -> impl Iterator<Item = usize> + Clone {
         let repeat =
             |(index, c): (usize, &Component)| std::iter::repeat_n(index, c.across * c.down);
         self.components.iter().enumerate().flat_map(repeat)
@@ -113,40 +144,42 @@ impl<'a> Header<'a> {
 }
 
 impl<'a> Segments<'a> {
+    /// Stores the contents of one segment. Returns `None` if it is malformed or unsupported.
     fn read_segment(&mut self, marker: u8, mut body: &'a [u8]) -> Option<()> {
         match (marker, body) {
-            // SOF0 or SOF1: the header of a sequential frame.
-            (0xC0 | 0xC1, _) if self.frame.is_none() => self.frame = Some(body),
-            // DHT: Huffman tables.
-            (0xC4, _) => {
-                while let Some(&kind) = body.split_off_first() {
-                    let symbols: usize = body.get(..16)?.iter().map(|&n| usize::from(n)).sum();
-                    let class = self.huffman.get_mut(usize::from(kind >> 4))?;
-                    *class.get_mut(usize::from(kind & 15))? = Some(body.split_off(..16 + symbols)?);
+            (marker::SOF0 | marker::SOF1, _) if self.frame.is_none() => self.frame = Some(body),
+            (marker::DHT, _) => {
+                while let Some(&table_id) = body.split_off_first() {
+                    // The high four bits of `table_id` are the class (DC or AC), and the low four
+                    // are the table's number.
+                    let symbol_count: usize = body.get(..16)?.iter().map(|&n| usize::from(n)).sum();
+                    let class = self.huffman_by_class.get_mut(usize::from(table_id >> 4))?;
+                    *class.get_mut(usize::from(table_id & 15))? =
+                        Some(body.split_off(..16 + symbol_count)?);
                 }
             }
-            // DQT: quantisation tables.
-            (0xDB, _) => {
-                while let Some(&kind) = body.split_off_first() {
-                    let table = body.split_off(..if kind < 16 { 64 } else { 128 })?;
-                    *self.quantisers.get_mut(usize::from(kind & 15))? = Some(table);
+            (marker::DQT, _) => {
+                while let Some(&table_id) = body.split_off_first() {
+                    // The high four bits of `table_id` are 0 for 8-bit values and 1 for 16-bit
+                    // values.
+                    let table = body.split_off(..if table_id < 16 { 64 } else { 128 })?;
+                    *self.quant_tables.get_mut(usize::from(table_id & 15))? = Some(table);
                 }
             }
-            // DRI: the restart interval.
-            (0xDD, &[high, low]) => self.interval = be_u16(high, low),
-            (0xE0, _) => self.jfif |= body.len() >= 14 && body.starts_with(b"JFIF\0"),
+            (marker::DRI, &[high, low]) => self.interval = be_u16(high, low),
+            (marker::APP0, _) => self.has_jfif |= body.len() >= 14 && body.starts_with(b"JFIF\0"),
             // EXIF that spans several segments is left to Pillow, which joins them.
-            (0xE1, _) if self.exif_continues && body.starts_with(b"Exif") => return None,
-            (0xE1, _) => {
+            (marker::APP1, _) if self.exif_continues && body.starts_with(b"Exif") => return None,
+            (marker::APP1, _) => {
                 self.exif_continues |= exif::continues(body);
-                self.exif = self.exif.or_else(|| exif::orientation(body));
-                self.xmp = self.xmp.or_else(|| exif::xmp_orientation(body));
+                self.exif_orientation = self.exif_orientation.or_else(|| exif::orientation(body));
+                self.xmp_orientation = self.xmp_orientation.or_else(|| exif::xmp_orientation(body));
             }
-            (0xEE, _) if body.len() >= 12 && body.starts_with(b"Adobe") => {
+            (marker::APP14, _) if body.len() >= 12 && body.starts_with(b"Adobe") => {
                 self.adobe_transform = Some(body[11]);
             }
             // Other application segments and comments are ignored.
-            (0xE0..=0xEF | 0xFE, _) => {}
+            (marker::APP0..=marker::APP15 | marker::COM, _) => {}
             _ => return None,
         }
         Some(())
@@ -154,32 +187,37 @@ impl<'a> Segments<'a> {
 
     /// Builds the header from the SOS segment and the data that follows it.
     fn finish(self, scan_header: &'a [u8], scan: &'a [u8]) -> Option<Header<'a>> {
-        let (&[8, h1, h0, w1, w0, count @ (1 | 3)], frame_spec) =
+        // A frame header holds the bit depth, the height, the width, the number of components, and
+        // then three bytes for each component.
+        let (&[8, h1, h0, w1, w0, count_byte @ (1 | 3)], frame_specs) =
             self.frame?.split_first_chunk()?
         else {
             return None;
         };
-        let size = usize::from(count);
-        if frame_spec.len() != 3 * size
-            || scan_header.len() != 4 + 2 * size
-            || scan_header[0] != count
+        let component_count = usize::from(count_byte);
+        if frame_specs.len() != 3 * component_count
+            || scan_header.len() != 4 + 2 * component_count
+            || scan_header[0] != count_byte
         {
             return None;
         }
-        let frame_spec = frame_spec.as_chunks().0;
-        let pairs = frame_spec.iter().zip(scan_header[1..].as_chunks().0);
+        let frame_specs = frame_specs.as_chunks().0;
+        let pairs = frame_specs.iter().zip(scan_header[1..].as_chunks().0);
         let components =
-            pairs.map(|(&frame_spec, &scan_spec)| self.component(frame_spec, scan_spec, count));
-        let named_rgb = frame_spec.iter().map(|[id, ..]| id).eq(b"RGB");
+            pairs.map(|(&in_frame, &in_scan)| self.component(in_frame, in_scan, count_byte));
+        let ids_spell_rgb = frame_specs.iter().map(|[id, ..]| id).eq(b"RGB");
         let mut header = Header {
             width: be_u16(w1, w0),
             height: be_u16(h1, h0),
-            orientation: match self.exif.or(self.xmp) {
+            orientation: match self.exif_orientation.or(self.xmp_orientation) {
                 Some(orientation @ 1..=8) => orientation as u8,
                 _ => 1,
             },
             components: components.collect::<Option<_>>()?,
-            ycc: self.jfif || self.adobe_transform.map_or(!named_rgb, |kind| kind != 0),
+            is_ycbcr: self.has_jfif
+                || self
+                    .adobe_transform
+                    .map_or(!ids_spell_rgb, |transform| transform != 0),
             interval: self.interval,
             scan,
         };
@@ -187,28 +225,31 @@ impl<'a> Segments<'a> {
         if header.interval == 0 {
             header.interval = across * down;
         }
-        (across * down > 0 && header.blocks().count() <= MAX_BLOCKS_IN_MCU).then_some(header)
+        (across * down > 0 && header.block_components().count() <= MAX_BLOCKS_IN_MCU)
+            .then_some(header)
     }
 
+    /// Builds a component from its entries in the frame header and the scan header.
     fn component(
         &self,
         frame_spec: [u8; 3],
         scan_spec: [u8; 2],
-        count: u8,
+        component_count: u8,
     ) -> Option<Component<'a>> {
-        let ([id, sampling, quantiser], [scan_id, tables]) = (frame_spec, scan_spec);
-        let (across, down) = match (count, sampling >> 4, sampling & 15) {
+        let ([id, sampling, quant_id], [scan_id, huffman_ids]) = (frame_spec, scan_spec);
+        let (across, down) = match (component_count, sampling >> 4, sampling & 15) {
             // A single component is never interleaved, so its sampling factors are ignored.
             (1, 1..=4, 1..=4) => (1, 1),
             (_, across @ 1..=2, down @ 1..=2) => (across.into(), down.into()),
             _ => return None,
         };
-        let table = |class: usize, slot: u8| *self.huffman[class].get(usize::from(slot))?;
+        let table =
+            |class: usize, number: u8| *self.huffman_by_class[class].get(usize::from(number))?;
         (id == scan_id).then_some(Component {
             across,
             down,
-            quantiser: (*self.quantisers.get(usize::from(quantiser))?)?,
-            tables: [table(0, tables >> 4)?, table(1, tables & 15)?],
+            quant_table: (*self.quant_tables.get(usize::from(quant_id))?)?,
+            huffman_tables: [table(0, huffman_ids >> 4)?, table(1, huffman_ids & 15)?],
         })
     }
 }

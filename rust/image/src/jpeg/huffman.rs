@@ -18,6 +18,7 @@ pub struct Symbol {
 }
 
 impl Symbol {
+    /// Returns the total number of bits of the code and the coefficient.
     pub fn bits(self) -> u32 {
         self.length + self.size
     }
@@ -35,23 +36,24 @@ impl Symbol {
 /// A DC or AC table as the file stores it: 16 counts, then the symbols.
 pub struct HuffmanTable {
     table: Vec<u8>,
-    dc: bool,
+    is_dc: bool,
 }
 
 impl HuffmanTable {
     /// Returns `None` for an invalid table, by the same rules as libjpeg.
-    fn new(table: &[u8], dc: bool) -> Option<Self> {
+    fn new(table: &[u8], is_dc: bool) -> Option<Self> {
         let counts = table[..16].iter().map(|&count| usize::from(count));
-        // The code of all ones is reserved.
+        // `code_space` counts the 16-bit patterns that the codes cover. It must be less than 2^16,
+        // because the code of all ones is reserved.
         let code_space = counts
             .clone()
             .fold(0, |code_space, count| 2 * code_space + count);
         let valid = code_space < 1 << 16
             && counts.sum::<usize>() <= 256
-            && !(dc && table[16..].iter().any(|&size| size > 15));
+            && !(is_dc && table[16..].iter().any(|&size| size > 15));
         valid.then(|| Self {
             table: table.to_vec(),
-            dc,
+            is_dc,
         })
     }
 
@@ -63,11 +65,17 @@ impl HuffmanTable {
 
     #[inline(always)]
     fn symbol(&self, length: u32, byte: u8) -> Symbol {
-        let ends = !self.dc & (byte & 15 == 0) & (byte != 0xF0);
+        // The byte holds a run of zeros (high four bits) and the coefficient's size (low four).
+        // Size 0 ends the block, except in 0xF0, which is a run of 16 zeros.
+        let ends_block = !self.is_dc & (byte & 15 == 0) & (byte != 0xF0);
         Symbol {
             length,
             size: (byte & 15).into(),
-            advance: if ends { END_OF_BLOCK } else { (byte >> 4) + 1 },
+            advance: if ends_block {
+                END_OF_BLOCK
+            } else {
+                (byte >> 4) + 1
+            },
         }
     }
 
@@ -115,6 +123,7 @@ impl Skip {
         Self::new(symbol.bits() as u8, symbol.advance)
     }
 
+    /// Returns the symbol's skip, or `LONG` if it takes more than `max_bits` bits.
     #[inline(always)]
     pub fn if_within(symbol: Symbol, max_bits: u32) -> Self {
         match symbol.bits() <= max_bits {
@@ -150,13 +159,13 @@ pub fn fill_skip_table(
             if symbol.advance == END_OF_BLOCK || symbol.bits() >= width {
                 return part.fill(first);
             }
-            let left = 1 << (width - symbol.bits());
-            for part in part.chunks_exact_mut(left) {
-                for (entry, rest) in part.iter_mut().zip(&narrower[left..]) {
-                    let both = first.0 + rest.0;
-                    let fits = (both & 0xFF <= max_bits as u16)
-                        & (both >> 8 & !u16::from(END_OF_BLOCK) <= MAX_SKIP as u16);
-                    *entry = if fits { Skip(both) } else { first };
+            let narrower_len = 1 << (width - symbol.bits());
+            for part in part.chunks_exact_mut(narrower_len) {
+                for (entry, rest) in part.iter_mut().zip(&narrower[narrower_len..]) {
+                    let combined = first.0 + rest.0;
+                    let fits = (combined & 0xFF <= max_bits as u16)
+                        & (combined >> 8 & !u16::from(END_OF_BLOCK) <= MAX_SKIP as u16);
+                    *entry = if fits { Skip(combined) } else { first };
                 }
             }
         },
@@ -185,14 +194,17 @@ pub struct HuffmanTables {
 }
 
 impl HuffmanTables {
+    /// Loads the header's tables, unless they equal the current ones. Returns `None` if one is
+    /// invalid.
     pub fn load(&mut self, header: &Header) -> Option<()> {
         let mut distinct = Vec::new();
         self.pair_of_block.clear();
-        for component in header.blocks() {
-            let tables = header.components[component].tables;
-            let known = distinct.iter().position(|&known| known == tables);
-            self.pair_of_block.push(known.unwrap_or(distinct.len()));
-            distinct.extend(known.is_none().then_some(tables));
+        for component in header.block_components() {
+            let tables = header.components[component].huffman_tables;
+            let pair_index = distinct.iter().position(|&pair| pair == tables);
+            self.pair_of_block
+                .push(pair_index.unwrap_or(distinct.len()));
+            distinct.extend(pair_index.is_none().then_some(tables));
         }
         let current = self.pairs.iter().map(|[dc, ac]| [&*dc.table, &*ac.table]);
         if !current.eq(distinct.iter().copied()) {

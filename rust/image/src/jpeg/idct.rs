@@ -13,7 +13,7 @@ pub type Block = [i16; BLOCK_LEN];
 
 /// The full transform reads rows, and then columns, in pairs in the order 0, 4, 2, 6, 1, 3, 5, 7.
 /// This gives the position of each row or column in that order.
-const RANK: [usize; 8] = [0, 4, 2, 5, 1, 6, 3, 7];
+const READ_POSITION: [usize; 8] = [0, 4, 2, 5, 1, 6, 3, 7];
 
 /// The weights of inputs (0, 4), (2, 6), (1, 3) and (5, 7) in outputs 0 to 3, times 2^13. Outputs 7
 /// to 4 use the same weights, with the sign of the last two pairs reversed.
@@ -60,7 +60,10 @@ impl IdctSize {
             usize::from(ZIGZAG[index] % 8),
         );
         match self.0 {
-            8 => (RANK[row] / 2 * 16 + RANK[column] * 2 + RANK[row] % 2) as u8,
+            8 => {
+                (READ_POSITION[row] / 2 * 16 + READ_POSITION[column] * 2 + READ_POSITION[row] % 2)
+                    as u8
+            }
             side if row < side && column < side => (column * side + row) as u8,
             _ => DISCARD,
         }

@@ -27,7 +27,8 @@ const TABLE_LAYOUT: TableLayout = TableLayout {
 const STEPS: usize = 4;
 /// The maximum number of bits that one look-up may consume.
 const MAX_STEP_BITS: u32 = (BitStream::PEEK_BITS - WIDTH) / (STEPS as u32 - 1);
-/// Each load can end one block, and the blocks of a burst are counted in a `u8`.
+/// The number of loads in one call of `burst`. It must be less than 256, because each load can end
+/// a block and the blocks are counted in a `u8`.
 const LOADS_PER_BURST: usize = 64;
 /// Data shorter than this is decoded by one lane.
 const MIN_PARALLEL_BITS: usize = 8 * 2048;
@@ -75,6 +76,7 @@ impl Default for BlockLocator {
 }
 
 impl BlockLocator {
+    /// Builds the state machine for an image's Huffman tables.
     pub fn prepare(&mut self, simd: Simd, codes: &HuffmanTables) {
         self.period = match codes.pairs.len() {
             1 => 1,
@@ -93,27 +95,30 @@ impl BlockLocator {
         )
     }
 
-    /// Returns the bit positions of the first `blocks` blocks in the bit range `range`.
+    /// Returns the bit positions of the first `block_count` blocks in the bit range `range`.
     pub fn locate(
         &mut self,
         simd: Simd,
         bits: BitStream,
         range: Range<usize>,
-        blocks: usize,
+        block_count: usize,
     ) -> Result<&[u32], DecodeError> {
         let machine = &mut *self.machine;
-        let part = range.len() / LANES;
+        let bits_per_lane = range.len() / LANES;
         for (index, lane) in self.lanes.iter_mut().enumerate() {
-            (lane.position, lane.state) = (range.start + index * part, 0);
+            (lane.position, lane.state) = (range.start + index * bits_per_lane, 0);
             lane.starts.clear();
             lane.starts.push(lane.position as u32);
         }
         let unfinished = |(index, lane): (usize, &Lane)| {
-            lane.position < range.start + (index + 1) * part + OVERLAP_BITS
+            lane.position < range.start + (index + 1) * bits_per_lane + OVERLAP_BITS
         };
         while range.len() >= MIN_PARALLEL_BITS
             && self.lanes.iter().enumerate().any(unfinished)
-            && self.lanes.iter().all(|lane| lane.starts.len() <= blocks)
+            && self
+                .lanes
+                .iter()
+                .all(|lane| lane.starts.len() <= block_count)
         {
             simd.run(
                 #[inline(always)]
@@ -122,7 +127,7 @@ impl BlockLocator {
         }
         let [primary, speculative_lanes @ ..] = &mut self.lanes;
         let mut speculative_lanes = &speculative_lanes[..];
-        while primary.starts.len() <= blocks && primary.position <= range.end {
+        while primary.starts.len() <= block_count && primary.position <= range.end {
             if let [speculative, later @ ..] = speculative_lanes
                 && primary.merge(speculative, self.period)
             {
@@ -134,8 +139,8 @@ impl BlockLocator {
                 );
             }
         }
-        match primary.starts.get(blocks) {
-            Some(&end) if end as usize <= range.end => Ok(&primary.starts[..blocks]),
+        match primary.starts.get(block_count) {
+            Some(&end) if end as usize <= range.end => Ok(&primary.starts[..block_count]),
             _ => Err(DecodeError::Truncated),
         }
     }
@@ -152,9 +157,9 @@ impl Lane {
     fn merge(&mut self, speculative: &Lane, period: usize) -> bool {
         let block = self.starts.len() - 1;
         match speculative.starts.binary_search(&self.starts[block]) {
-            Ok(found) if found % period == block % period => {
+            Ok(matching_block) if matching_block % period == block % period => {
                 self.starts
-                    .extend_from_slice(&speculative.starts[found + 1..]);
+                    .extend_from_slice(&speculative.starts[matching_block + 1..]);
                 (self.position, self.state) = (speculative.position, speculative.state);
                 true
             }

@@ -128,17 +128,21 @@ impl Decoder {
         Ok(())
     }
 
-    /// Computes the packed seek points for a file of `size` bytes. Returns `None` if the file is
-    /// corrupt or would not benefit from them.
-    pub fn points(&mut self, simd: Simd, header: &Header, size: usize) -> Option<Vec<u64>> {
-        let ((across, down), count) = (header.mcu_counts(), seek::points_per_row(header, size));
-        if count == 0 {
+    /// Computes the packed seek points for a file of `file_size` bytes. Returns `None` if the file
+    /// is corrupt or would not benefit from them.
+    pub fn points(&mut self, simd: Simd, header: &Header, file_size: usize) -> Option<Vec<u64>> {
+        let ((across, down), points_in_row) =
+            (header.mcu_counts(), seek::points_per_row(header, file_size));
+        if points_in_row == 0 {
             return None;
         }
         self.load(header).ok()?;
         self.prepare(simd, &vec![IdctSize(8); self.codes.pair_of_block.len()]);
-        let mcu = |point| point / count * across + seek::column(point % count, count, across);
-        let mcus: Vec<_> = (0..down * count).map(mcu).collect();
+        let mcu = |point| {
+            point / points_in_row * across
+                + seek::column(point % points_in_row, points_in_row, across)
+        };
+        let mcus: Vec<_> = (0..down * points_in_row).map(mcu).collect();
         let stream = Stream {
             header,
             scan: &self.scan,
@@ -183,7 +187,7 @@ impl Decoder {
         simd: Simd,
         header: &Header,
         index_points: &[u64],
-        reduced: bool,
+        is_downscaled: bool,
     ) -> Result<(), DecodeError> {
         let stream = Stream {
             header,
@@ -208,7 +212,7 @@ impl Decoder {
                 |_| {},
             )?;
             first_mcus.map(|mcu| restart_point(stream, mcu)).collect()
-        } else if reduced {
+        } else if is_downscaled {
             return stream.for_each_interval(simd, locator, 0, |cursor| {
                 self.reduced_decoder.decode_region(simd, cursor, region)
             });
@@ -238,6 +242,8 @@ impl Decoder {
 /// For each row of the region, an MCU at or before the row's first MCU, and its seek point.
 type RowStarts = Vec<(usize, SeekPoint)>;
 
+/// Returns the nearest indexed point at or before the region in each of its rows, or `None` if
+/// there are no points.
 fn starts_from_index(header: &Header, region: &Region, index_points: &[u64]) -> Option<RowStarts> {
     let (across, down) = header.mcu_counts();
     let count = index_points.len() / down;
@@ -262,12 +268,12 @@ fn restart_point(stream: Stream, mcu: usize) -> (usize, SeekPoint) {
 fn plan_runs(stream: Stream, region: &Region, starts: RowStarts) -> Vec<Run> {
     let (across, columns, interval) = (region.across, &region.columns, stream.header.interval);
     let mut runs: Vec<Run> = Vec::with_capacity(starts.len());
-    for (row, known) in region.rows.clone().zip(starts) {
+    for (row, row_start) in region.rows.clone().zip(starts) {
         let mut needed = row * across + columns.start..row * across + columns.end;
         while !needed.is_empty() {
             let restart_point = restart_point(stream, needed.start);
-            let (start, from) = if known.0 > restart_point.0 {
-                known
+            let (start, from) = if row_start.0 > restart_point.0 {
+                row_start
             } else {
                 restart_point
             };

@@ -55,17 +55,17 @@ impl ReducedDecoder {
     fn decode_until(&mut self, simd: Simd, cursor: &mut Cursor, end: usize, region: &mut Region) {
         let max_mcus = BATCH_BLOCKS / cursor.pairs.len();
         while cursor.mcus.start < end {
-            let (first, left) = (cursor.mcus.start, end - cursor.mcus.start);
+            let (first, remaining) = (cursor.mcus.start, end - cursor.mcus.start);
             // Use batches of equal size, since a short one offers little instruction-level
             // parallelism.
-            let starts = cursor.take(left.div_ceil(left.div_ceil(max_mcus)));
-            let count = simd.run(
+            let starts = cursor.take(remaining.div_ceil(remaining.div_ceil(max_mcus)));
+            let pending_count = simd.run(
                 #[inline(always)]
                 || self.decode_dc(cursor, starts),
             );
             simd.run(
                 #[inline(always)]
-                || self.decode_ac(cursor.tables, cursor.bits, count),
+                || self.decode_ac(cursor.tables, cursor.bits, pending_count),
             );
             let blocks = &mut self.coefficients.as_chunks_mut().0[..starts.len()];
             simd.run(
@@ -85,10 +85,11 @@ impl ReducedDecoder {
             let needs_ac = tables.states[usize::from(state)].needs_more();
             for index in (block..starts.len()).step_by(pairs.len()) {
                 let (start, offset) = (starts[index], (index * BLOCK_LEN) as u16);
-                let (dc_difference, used) = tables.dc_difference(pair, bits.peek(start as usize));
+                let (dc_difference, dc_bits) =
+                    tables.dc_difference(pair, bits.peek(start as usize));
                 self.coefficients[usize::from(offset)] = dc_difference;
                 self.pending[usize::from(count)] = PendingBlock {
-                    position: start + used,
+                    position: start + dc_bits,
                     state,
                     offset,
                 };

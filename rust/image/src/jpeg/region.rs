@@ -11,7 +11,7 @@ use crate::{RowSource, Simd, View};
 
 /// The location of one component's samples in the buffer, and their mapping to the image's pixels.
 struct Plane {
-    /// The number of this component's blocks in an MCU.
+    /// The number of blocks that this component has in an MCU.
     blocks: usize,
     start: usize,
     stride: usize,
@@ -43,7 +43,7 @@ pub struct Region {
     pub rows: Range<usize>,
     /// The number of MCUs in a row of the whole image.
     pub across: usize,
-    ycc: bool,
+    is_ycbcr: bool,
     grey: bool,
     planes: Vec<Plane>,
     block_layouts: Vec<BlockLayout>,
@@ -65,7 +65,7 @@ impl Region {
         };
         self.columns = cover(view.x.span(), mcu_blocks.0, mcu_counts.0);
         self.rows = cover(view.y.span(), mcu_blocks.1, mcu_counts.1);
-        (self.across, self.ycc, self.grey) = (mcu_counts.0, header.ycc, grey);
+        (self.across, self.is_ycbcr, self.grey) = (mcu_counts.0, header.is_ycbcr, grey);
         self.planes.clear();
         self.block_layouts.clear();
         let mut start = 0;
@@ -135,13 +135,13 @@ impl Region {
         predictors: &mut [i16; 3],
         mut blocks: &mut [Block],
     ) {
-        let size = self.block_layouts.len();
+        let blocks_per_mcu = self.block_layouts.len();
         // Turn the DC differences into DC values.
         let mut plane_blocks = 0..0;
         for (plane, predictor) in self.planes.iter().zip(predictors) {
             plane_blocks = plane_blocks.end..plane_blocks.end + plane.blocks;
             let mut sum = *predictor;
-            for blocks in blocks.chunks_exact_mut(size) {
+            for blocks in blocks.chunks_exact_mut(blocks_per_mcu) {
                 for block in &mut blocks[plane_blocks.clone()] {
                     sum = sum.wrapping_add(block[0]);
                     block[0] = sum;
@@ -151,12 +151,13 @@ impl Region {
         }
         let (mut row, mut column) = (first / self.across, first % self.across);
         while !blocks.is_empty() {
-            let (end, needed) = match column {
+            let (end_column, needed) = match column {
                 _ if column < self.columns.start => (self.columns.start, false),
                 _ if column < self.columns.end => (self.columns.end, self.rows.contains(&row)),
                 _ => (self.across, false),
             };
-            let (segment, rest) = blocks.split_at_mut(blocks.len().min((end - column) * size));
+            let (segment, rest) =
+                blocks.split_at_mut(blocks.len().min((end_column - column) * blocks_per_mcu));
             if needed {
                 for (index, layout) in self.block_layouts.iter().enumerate() {
                     let at = layout.start
@@ -164,16 +165,16 @@ impl Region {
                         + (row - self.rows.start) * layout.steps.1;
                     let (blocks, out) = (&mut segment[index..], &mut self.samples[at..]);
                     match layout.idct_size.0 {
-                        8 => layout.write_blocks::<8>(simd, blocks, size, out),
-                        4 => layout.write_blocks::<4>(simd, blocks, size, out),
-                        2 => layout.write_blocks::<2>(simd, blocks, size, out),
-                        _ => layout.write_blocks::<1>(simd, blocks, size, out),
+                        8 => layout.write_blocks::<8>(simd, blocks, blocks_per_mcu, out),
+                        4 => layout.write_blocks::<4>(simd, blocks, blocks_per_mcu, out),
+                        2 => layout.write_blocks::<2>(simd, blocks, blocks_per_mcu, out),
+                        _ => layout.write_blocks::<1>(simd, blocks, blocks_per_mcu, out),
                     }
                 }
             } else {
                 segment.iter_mut().for_each(|block| block[..64].fill(0));
             }
-            (blocks, column) = (rest, end);
+            (blocks, column) = (rest, end_column);
             if column == self.across {
                 (row, column) = (row + 1, 0);
             }
@@ -195,7 +196,7 @@ impl Region {
                 _ => plane.upsample(samples, y, &columns, &mut self.sums, buffer),
             }[..length];
         }
-        match (self.planes.len(), self.ycc, self.grey) {
+        match (self.planes.len(), self.is_ycbcr, self.grey) {
             (1, ..) => out.copy_from_slice(rows[0]),
             (_, true, false) => color::to_rgb(simd, rows, out),
             (_, false, false) => {
@@ -255,6 +256,7 @@ impl Plane {
         sums: &mut Vec<u16>,
         out: &'a mut Vec<u16>,
     ) -> &'a [u8] {
+        // `near` and `far` are the two rows of the plane that are closest to row `y` of the image.
         let near = y >> u8::from(self.subsampled.1);
         let far = match (self.subsampled.1 && self.fancy_upsampling, y % 2) {
             (false, _) => near,
@@ -298,6 +300,7 @@ impl Plane {
             color::upsample_horizontal(&sums[..count + 2], biases, out);
         } else {
             for (pair, sum) in out.iter_mut().zip(&sums[1..=2]) {
+                // Multiplying by 0x0101 copies the sample into both bytes.
                 *pair = sum / 4 * 0x0101;
             }
         }

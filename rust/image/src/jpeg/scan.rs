@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use wide::u8x32;
 
+use super::header::marker;
 use super::{DecodeError, Header};
 use crate::simd::scratch;
 
@@ -18,6 +19,7 @@ pub struct Scan {
 }
 
 impl Scan {
+    /// Copies the file's scan without its stuffing, and records where each restart interval starts.
     pub fn load(&mut self, header: &Header) -> Result<(), DecodeError> {
         let stuffed = header.scan;
         if stuffed.len() > MAX_SCAN_BYTES {
@@ -37,8 +39,10 @@ impl Scan {
             // After 0xFF comes a stuffed zero, the end-of-image marker or the next restart marker.
             match *stuffed.get(read).ok_or(DecodeError::MissingEndMarker)? {
                 0 => written += 1,
-                0xD9 => break,
-                marker if usize::from(marker) == 0xD0 + (self.bounds.len() - 1) % 8 => {
+                marker::EOI => break,
+                code if usize::from(code)
+                    == usize::from(marker::RST0) + (self.bounds.len() - 1) % 8 =>
+                {
                     self.bounds.push(written);
                 }
                 _ => return Err(DecodeError::Unsupported),
@@ -76,14 +80,14 @@ fn copy_until_ff(from: &[u8], to: &mut [u8]) -> Option<usize> {
     let (chunks, tail) = from.as_chunks::<32>();
     for (index, (chunk, to)) in chunks.iter().zip(to.as_chunks_mut().0).enumerate() {
         *to = *chunk;
-        let found = u8x32::from(*chunk).simd_eq(u8x32::splat(0xFF)).to_bitmask();
-        if found != 0 {
-            return Some(32 * index + found.trailing_zeros() as usize);
+        let ff_mask = u8x32::from(*chunk).simd_eq(u8x32::splat(0xFF)).to_bitmask();
+        if ff_mask != 0 {
+            return Some(32 * index + ff_mask.trailing_zeros() as usize);
         }
     }
-    let done = from.len() - tail.len();
-    to[done..from.len()].copy_from_slice(tail);
-    Some(done + tail.iter().position(|&byte| byte == 0xFF)?)
+    let tail_start = from.len() - tail.len();
+    to[tail_start..from.len()].copy_from_slice(tail);
+    Some(tail_start + tail.iter().position(|&byte| byte == 0xFF)?)
 }
 
 /// A bit stream that returns zeros past its end.

@@ -79,13 +79,13 @@ pub fn find<'a>(indexes: &[Index<'a>], file: &[u8]) -> Lookup<'a> {
     }
 }
 
-/// Returns the number of points to store for each row of MCUs, for a file of `size` bytes.
-pub(super) fn points_per_row(header: &Header, size: usize) -> usize {
+/// Returns the number of points to store for each row of MCUs, for a file of `file_size` bytes.
+pub(super) fn points_per_row(header: &Header, file_size: usize) -> usize {
     let (across, down) = header.mcu_counts();
     if 4 * header.interval <= across {
         return 0; // Restart markers this frequent already serve as seek points.
     }
-    let budget = ((size as f64 * MAX_SIZE_FRACTION) as usize).saturating_sub(OVERHEAD);
+    let budget = ((file_size as f64 * MAX_SIZE_FRACTION) as usize).saturating_sub(OVERHEAD);
     (budget / 8 / down)
         .min(across.div_ceil(4))
         .min(MAX_POINTS_PER_ROW)
@@ -94,6 +94,7 @@ pub(super) fn points_per_row(header: &Header, size: usize) -> usize {
 /// Returns the MCU column of point `index` out of a row's `count` points. The points are densest at
 /// the left, where most crops start.
 pub(super) fn column(index: usize, count: usize, across: usize) -> usize {
+    // With t = index / count, this is 3/8 * t * (t + 1) of the width, which approaches 3/4.
     3 * across * index * (index + count) / (8 * count * count)
 }
 

@@ -156,18 +156,19 @@ pub fn fill(
     let shift =
         |width: u32, needs_more: bool| (64 - width) as u8 + u8::from(needs_more) * NEEDS_MORE;
     let in_block = |block: usize, decoded: usize| {
-        let skips = (needed(block)..64 - MAX_SKIP).contains(&decoded);
-        let rest = layout.table(pairs[block], 1 + usize::from(skips));
+        let is_skipping = (needed(block)..64 - MAX_SKIP).contains(&decoded);
+        let ac_table = layout.table(pairs[block], 1 + usize::from(is_skipping));
         let first = if decoded == 0 {
             layout.table(pairs[block], 0)
         } else {
-            rest
+            ac_table
         };
         State {
             first_table: (first / TABLE_ALIGN) as u16,
-            other_table: rest as u16,
-            resume_at: (block * STATES_PER_BLOCK + decoded + usize::from(skips) * (BANK + MAX_SKIP))
-                as u16,
+            other_table: ac_table as u16,
+            resume_at: (block * STATES_PER_BLOCK
+                + decoded
+                + usize::from(is_skipping) * (BANK + MAX_SKIP)) as u16,
             output_step: 0,
             shift: shift(layout.width, decoded < needed(block)),
         }

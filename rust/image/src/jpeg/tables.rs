@@ -32,7 +32,8 @@ struct Entry {
 #[repr(C)]
 pub struct DecodeTables {
     pub states: [State; U16_INDEXED_LEN],
-    /// For each state, the index in the block of the coefficient whose symbol leads to that state.
+    /// For each state, the index in the block of the coefficient that was decoded on entering that
+    /// state.
     storage_indices: [u8; U16_INDEXED_LEN],
     /// All the look-up tables. The entries that skip several symbols decode no coefficients.
     entries: [Entry; TABLE_LAYOUT.size()],
@@ -75,13 +76,18 @@ impl DecodeTables {
     #[inline(always)]
     fn tabulate(&mut self, codes: &HuffmanTables, with_skips: bool) {
         self.entries[TABLE_LAYOUT.pause()..][..1 << WIDTH].fill(Entry::skip(Skip::PAUSE));
-        for (pair, both) in codes.pairs.iter().enumerate() {
-            for (kind, code) in both.iter().enumerate() {
+        for (pair, dc_and_ac) in codes.pairs.iter().enumerate() {
+            for (kind, code) in dc_and_ac.iter().enumerate() {
                 tabulate_short(code, &mut self.entries[TABLE_LAYOUT.table(pair, kind)..]);
                 tabulate_long(code, &mut self.entries[TABLE_LAYOUT.long(pair, kind)..]);
             }
             if with_skips {
-                huffman::fill_skip_tables(&both[1], WIDTH, MAX_STEP_BITS, &mut self.skip_tables);
+                huffman::fill_skip_tables(
+                    &dc_and_ac[1],
+                    WIDTH,
+                    MAX_STEP_BITS,
+                    &mut self.skip_tables,
+                );
                 let table = &mut self.entries[TABLE_LAYOUT.table(pair, 2)..];
                 for (entry, &skip) in table.iter_mut().zip(&self.skip_tables[1 << WIDTH..]) {
                     *entry = Entry::skip(skip);

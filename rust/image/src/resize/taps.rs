@@ -25,7 +25,7 @@ impl Taps {
         self.first_pixels.resize(axis.size, 0);
         self.weights.resize(axis.size * count, 0);
         let origin = axis.start - span.start as f64 + scale / 2.0 - 0.5;
-        let last = (span.len() - count) as i64;
+        let max_start = (span.len() - count) as i64;
         let outputs = self
             .first_pixels
             .iter_mut()
@@ -37,18 +37,18 @@ impl Taps {
                 index
             };
             let centre = origin + index as i64 as f64 * scale;
-            let start = ((centre - radius + 1.0) as i64).clamp(0, last);
+            let start = ((centre - radius + 1.0) as i64).clamp(0, max_start);
             *first = start as usize;
             let (offset, radius) = ((start as f64 - centre) as f32, radius as f32);
             let height = |tap: i32| (radius - (offset + tap as f32).abs()).max(0.0);
             let gain = UNIT / (0..count as i32).map(height).sum::<f32>();
             // Rounding the running total, not each weight, keeps the sum exact.
-            let (mut total, mut given) = (0.0, 0);
+            let (mut total, mut previous_rounded) = (0.0, 0);
             for (tap, weight) in (0..).zip(weights) {
                 total += height(tap);
-                let reached = (total * gain + 0.5) as u16;
-                *weight = reached - given;
-                given = reached;
+                let rounded_total = (total * gain + 0.5) as u16;
+                *weight = rounded_total - previous_rounded;
+                previous_rounded = rounded_total;
             }
         }
     }

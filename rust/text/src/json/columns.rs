@@ -22,7 +22,7 @@ pub enum Type {
 pub struct Column {
     pub valid: Vec<bool>,
     pub values: Values,
-    present: usize,
+    valid_count: usize,
 }
 
 /// Offsets start with 0 and have one more entry than there are values.
@@ -79,7 +79,7 @@ impl Column {
         Column {
             valid: Vec::new(),
             values,
-            present: 0,
+            valid_count: 0,
         }
     }
 
@@ -92,7 +92,7 @@ impl Column {
             cursor.token()?;
         }
         self.valid.push(is_value);
-        self.present += usize::from(is_value);
+        self.valid_count += usize::from(is_value);
         Ok(())
     }
 
@@ -130,7 +130,7 @@ impl Column {
                 offsets.push(items.valid.len() as i64);
             }
             (Values::Records(fields, keys), Token::Object) => {
-                let before = self.present;
+                let before = self.valid_count;
                 cursor.entries(|cursor, key| {
                     let Some(index) = keys.find(key) else {
                         return cursor.skip().map(drop);
@@ -152,24 +152,24 @@ impl Column {
 
     /// Keeps the first `length` entries and drops the rest, including any partly written entry.
     fn truncate(&mut self, length: usize) {
-        self.present -= self.valid.drain(length..).filter(|&valid| valid).count();
-        let present = self.present;
+        self.valid_count -= self.valid.drain(length..).filter(|&valid| valid).count();
+        let valid_count = self.valid_count;
         match &mut self.values {
-            Values::Booleans(values) => values.truncate(present),
-            Values::Int64(values) => values.truncate(present),
-            Values::UInt64(values) => values.truncate(present),
-            Values::Float64(values) => values.truncate(present),
+            Values::Booleans(values) => values.truncate(valid_count),
+            Values::Int64(values) => values.truncate(valid_count),
+            Values::UInt64(values) => values.truncate(valid_count),
+            Values::Float64(values) => values.truncate(valid_count),
             Values::Text(text, offsets) | Values::Json(text, offsets) => {
-                offsets.truncate(present + 1);
-                text.truncate(offsets[present] as usize);
+                offsets.truncate(valid_count + 1);
+                text.truncate(offsets[valid_count] as usize);
             }
             Values::Lists(items, offsets) => {
-                offsets.truncate(present + 1);
-                items.truncate(offsets[present] as usize);
+                offsets.truncate(valid_count + 1);
+                items.truncate(offsets[valid_count] as usize);
             }
-            Values::Records(fields, _) => {
-                fields.iter_mut().for_each(|field| field.truncate(present))
-            }
+            Values::Records(fields, _) => fields
+                .iter_mut()
+                .for_each(|field| field.truncate(valid_count)),
         }
     }
 }

@@ -71,11 +71,12 @@ impl<'a> Cursor<'a> {
         self.text.get(self.at).copied()
     }
 
+    /// Skips white space, then consumes `byte` if it is next. Returns whether it did.
     #[inline]
     fn take(&mut self, byte: u8) -> bool {
-        let found = self.peek() == Some(byte);
-        self.at += usize::from(found);
-        found
+        let is_next = self.peek() == Some(byte);
+        self.at += usize::from(is_next);
+        is_next
     }
 
     #[inline]
@@ -124,34 +125,35 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Consumes the next byte if it is one of `any_of`. Returns whether it did.
     #[inline]
-    fn next_is(&mut self, any_of: &[u8]) -> bool {
-        let found = self
+    fn take_any(&mut self, any_of: &[u8]) -> bool {
+        let is_next = self
             .text
             .get(self.at)
             .is_some_and(|byte| any_of.contains(byte));
-        self.at += usize::from(found);
-        found
+        self.at += usize::from(is_next);
+        is_next
     }
 
     #[inline]
     fn number(&mut self) -> Result<Token<'a>> {
         let start = self.at;
-        self.next_is(b"-");
+        self.take_any(b"-");
         let count = self.digits()?;
         if count > 1 && self.text[self.at - count] == b'0' {
             return self.fail("a number has a leading zero");
         }
-        let whole_end = self.at;
-        if self.next_is(b".") {
+        let integer_end = self.at;
+        if self.take_any(b".") {
             self.digits()?;
         }
-        if self.next_is(b"eE") {
-            self.next_is(b"+-");
+        if self.take_any(b"eE") {
+            self.take_any(b"+-");
             self.digits()?;
         }
         let text = &self.text[start..self.at];
-        Ok(if self.at == whole_end {
+        Ok(if self.at == integer_end {
             Token::Integer(text)
         } else {
             Token::Float(text)
@@ -161,12 +163,12 @@ impl<'a> Cursor<'a> {
     fn string(&mut self) -> Result<Token<'a>> {
         let (start, mut escaped) = (self.at + 1, false);
         let mut at = start;
-        while let Some(found) = self
+        while let Some(offset) = self
             .text
             .get(at..)
             .and_then(|rest| memchr2(b'"', b'\\', rest))
         {
-            at += found;
+            at += offset;
             if self.text[at] == b'"' {
                 self.at = at + 1;
                 return Ok(Token::Text(&self.text[start..at], escaped));
@@ -241,13 +243,13 @@ impl<'a> Cursor<'a> {
 
     /// Appends `text` to `out` with its escapes decoded.
     pub fn unescape(&self, mut text: &[u8], out: &mut Vec<u8>) -> Result<()> {
-        while let Some(found) = memchr::memchr(b'\\', text) {
-            out.extend_from_slice(&text[..found]);
-            let Some((character, length)) = escape(&text[found..]) else {
+        while let Some(backslash) = memchr::memchr(b'\\', text) {
+            out.extend_from_slice(&text[..backslash]);
+            let Some((character, length)) = decode_escape(&text[backslash..]) else {
                 return self.fail("a string has a bad escape");
             };
             out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
-            text = &text[found + length..];
+            text = &text[backslash + length..];
         }
         out.extend_from_slice(text);
         Ok(())
@@ -256,7 +258,7 @@ impl<'a> Cursor<'a> {
 
 /// Decodes the escape at the start of `text`, and returns the character and the escape's length. An
 /// unpaired surrogate becomes U+FFFD, because UTF-8 cannot represent it.
-fn escape(text: &[u8]) -> Option<(char, usize)> {
+fn decode_escape(text: &[u8]) -> Option<(char, usize)> {
     let unit = |at: usize| {
         let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
         let add = |sum, &byte: &u8| Some(sum << 4 | char::from(byte).to_digit(16)? as u16);

@@ -24,7 +24,7 @@ struct Node {
     /// The kinds of value, as the bits above.
     kinds: u8,
     /// The `seen` flags of the integers.
-    ranges: u32,
+    seen_flags: u32,
     item: Option<Box<Node>>,
     keys: Keys,
     fields: Vec<Node>,
@@ -37,7 +37,7 @@ pub struct TypeInference {
     /// The rows that are objects are tracked separately from the other rows.
     records: Node,
     others: Node,
-    nodes: usize,
+    node_count: usize,
     pub record_count: usize,
     pub other_count: usize,
 }
@@ -49,10 +49,10 @@ impl TypeInference {
         Cursor::parse_document(row, |cursor| {
             if cursor.peek() == Some(b'{') {
                 self.record_count += 1;
-                self.records.add(cursor, MAX_FIELDS, &mut self.nodes)
+                self.records.add(cursor, MAX_FIELDS, &mut self.node_count)
             } else {
                 self.other_count += 1;
-                self.others.add(cursor, 0, &mut self.nodes)
+                self.others.add(cursor, 0, &mut self.node_count)
             }
         })
     }
@@ -72,7 +72,7 @@ impl Node {
         &mut self,
         cursor: &mut Cursor,
         max_fields: usize,
-        nodes: &mut usize,
+        node_count: &mut usize,
     ) -> cursor::Result<()> {
         self.kinds |= match cursor.token()? {
             Token::Null => 0,
@@ -80,31 +80,38 @@ impl Node {
             Token::Float(_) => FLOAT,
             Token::Text(..) => TEXT,
             Token::Integer(text) => {
-                self.ranges |= integer_flags(cursor::integer(text));
+                self.seen_flags |= integer_flags(cursor::integer(text));
                 INTEGER
             }
             Token::List => {
-                *nodes += usize::from(self.item.is_none());
+                *node_count += usize::from(self.item.is_none());
                 let item = self.item.get_or_insert_default();
-                cursor.items(|cursor| item.add(cursor, MAX_NESTED_FIELDS, nodes))?;
+                cursor.items(|cursor| item.add(cursor, MAX_NESTED_FIELDS, node_count))?;
                 LIST
             }
             Token::Object => {
-                cursor.entries(|cursor, key| match self.field(key, max_fields, nodes) {
-                    Some(field) => field.add(cursor, MAX_NESTED_FIELDS, nodes),
-                    None => cursor.skip().map(drop),
-                })?;
+                cursor.entries(
+                    |cursor, key| match self.field(key, max_fields, node_count) {
+                        Some(field) => field.add(cursor, MAX_NESTED_FIELDS, node_count),
+                        None => cursor.skip().map(drop),
+                    },
+                )?;
                 OBJECT
             }
         };
         Ok(())
     }
 
-    fn field(&mut self, key: &[u8], max_fields: usize, nodes: &mut usize) -> Option<&mut Node> {
+    fn field(
+        &mut self,
+        key: &[u8],
+        max_fields: usize,
+        node_count: &mut usize,
+    ) -> Option<&mut Node> {
         let index = self.keys.find(key).or_else(|| {
-            self.overflowed |= self.fields.len() >= max_fields || *nodes >= MAX_NODES;
+            self.overflowed |= self.fields.len() >= max_fields || *node_count >= MAX_NODES;
             (!self.overflowed).then(|| {
-                *nodes += 1;
+                *node_count += 1;
                 self.fields.push(Node::default());
                 self.keys.add(key)
             })
@@ -113,7 +120,7 @@ impl Node {
     }
 
     fn resolve(&self) -> Type {
-        let saw = |bits| self.ranges & bits != 0;
+        let saw = |bits| self.seen_flags & bits != 0;
         match self.kinds {
             BOOLEAN => Type::Boolean,
             INTEGER if !saw(seen::UNSIGNED | seen::HUGE) => Type::Int64,
