@@ -1,7 +1,9 @@
 """States as released versions saved them. Add cases here; never change one."""
 
 import json
+import sys
 import tarfile
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -81,6 +83,8 @@ def test_states_of_every_format_and_view_go_on_in_the_same_order(tmp_path, path)
         archive.extractall(tmp_path, filter="data")
     cases = json.loads((tmp_path / "cases.json").read_text())
     assert cases
+    if sys.version_info >= (3, 15) and not find_spec("array_record"):  # It has no wheel there.
+        cases = [case for case in cases if case["name"] != "array_record"]
     for case in cases:
         loader = released.loader_of(tmp_path, case["name"])
         loader.load_state_dict(case["state"])

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.runtime import INLINE, Runtime
+
+_Path = TypeVar("_Path", str, list[str])
 
 
 class Extents(NamedTuple):
@@ -296,6 +298,13 @@ class Files:
         )
         sampled = self.store.peek(self, numbers, starts, lengths)
         return digest(self.sizes.astype("<i8").tobytes(), sampled.tobytes())
+
+
+def common_prefix(paths: Sequence[_Path]) -> _Path:
+    """Returns the leading characters, or the leading components, that all the paths share."""
+    first, last = min(paths), max(paths)  # Any difference shows between these two.
+    pairs = enumerate(zip(first, last, strict=False))
+    return first[: next((i for i, (a, b) in pairs if a != b), len(first))]
 
 
 def is_hidden(name: str) -> bool:

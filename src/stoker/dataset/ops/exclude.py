@@ -23,7 +23,7 @@ from stoker.dataset.request import Request, Shuffle
 from stoker.dataset.scan import evenly_spaced_rows, scan_keys
 from stoker.errors import DataError, OptionError, StorageError
 from stoker.order.lanes import Blocks
-from stoker.storage.files import digest
+from stoker.storage.files import common_prefix, digest
 
 log = logging.getLogger("stoker")
 
@@ -139,6 +139,6 @@ def _errors_match_records(leaf: Leaf, errors: Mapping[int, str]) -> bool:
     """Whether each row is the record that its error names, even if the files have moved."""
     files = leaf.source.files
     labels = [files.label(number) for number in range(len(files))] if files else [""]
-    root = os.path.commonprefix(labels).rpartition("/")[0]  # noqa: RUF071
+    root = common_prefix(labels).rpartition("/")[0]
     records = ((leaf.describe(row).removeprefix(root), error) for row, error in errors.items())
     return all(f"{record}," in error or f"{record}:" in error for record, error in records)

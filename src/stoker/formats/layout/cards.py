@@ -14,7 +14,7 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.errors import OptionError, SourceNotFoundError
-from stoker.formats.layout.splits import Folders, SplitFolder, Splits, common_prefix
+from stoker.formats.layout.splits import Folders, SplitFolder, Splits, common_folders
 from stoker.storage.files import Files
 
 # Maps each split to its file patterns. Files that are listed without a split are under "".
@@ -66,7 +66,7 @@ class Card:
             for key in members
         }
         depth = min(
-            len(common_prefix([folders.parts[p] for p in group]))
+            len(common_folders([folders.parts[p] for p in group]))
             for group in folders_by_split.values()
         )
         split_folders = {

@@ -19,7 +19,7 @@ from stoker.formats.layout.splits import (
     SPLIT_WORDS,
     WRAPPER_FOLDER,
     Splits,
-    common_prefix,
+    common_folders,
 )
 from stoker.storage.files import is_hidden
 from stoker.storage.locate import list_folders, nonempty_subfolders
@@ -104,7 +104,7 @@ def _paths_within_splits(
     # In cat/train/ and dog/train/, the classes lie above the splits.
     classes_above_splits = any(len(split_parents) > 1 for split_parents in parents.values())
     shared_depth = len(
-        common_prefix([parent for split_parents in parents.values() for parent in split_parents])
+        common_folders([parent for split_parents in parents.values() for parent in split_parents])
     )
     within_splits: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for path, names in parts.items():
@@ -126,7 +126,7 @@ def _drop_wrappers(within_splits: dict[str, dict[str, list[str]]]) -> list[str]:
     classes = {name for names in top_folders.values() if len(names) > 1 for name in names}
     dropped = []
     for paths in within_splits.values():
-        for name in common_prefix([*paths.values()]):
+        for name in common_folders([*paths.values()]):
             if name in classes or not (WRAPPER_FOLDER.fullmatch(name) or SPLIT_WORD.search(name)):
                 break
             paths.update({path: rest[1:] for path, rest in paths.items()})

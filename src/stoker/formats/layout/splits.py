@@ -17,7 +17,7 @@ import numpy as np
 from stoker.columns import Ints, groups
 from stoker.errors import OptionError, SplitError, unknown_message
 from stoker.formats.layout.sampling import sample_evenly
-from stoker.storage.files import Files
+from stoker.storage.files import Files, common_prefix
 
 SPLIT_WORDS = (
     *("train", "training", "trainval", "val", "valid", "validation", "dev"),
@@ -124,9 +124,9 @@ def relevant_folders(files: Files, min_depth: int) -> Folders:
     return folders.truncate(start + 1)
 
 
-def common_prefix(paths: Sequence[Sequence[str]]) -> Sequence[str]:
+def common_folders(paths: Sequence[Sequence[str]]) -> Sequence[str]:
     """Returns the leading components that all the paths share."""
-    return os.path.commonprefix([[*parts] for parts in paths])  # noqa: RUF071
+    return common_prefix([[*parts] for parts in paths]) if paths else []
 
 
 def find_splits(files: Files, folders: Folders, media: bool) -> Splits:

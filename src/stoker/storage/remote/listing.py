@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stoker.errors import OptionError, SourceNotFoundError, StorageError, check_choice
-from stoker.storage.files import is_hidden
+from stoker.storage.files import common_prefix, is_hidden
 from stoker.storage.remote import connection, hub_urls
 from stoker.storage.remote.protocol import AccessDenied, RemoteObject, stamp_of
 from stoker.storage.remote.store import RemoteStore
@@ -151,7 +151,7 @@ class Lister:
         """Lists the objects whose URLs begin with any of the prefixes, and perhaps others."""
         if not prefixes:
             return []
-        common, last = os.path.commonprefix(prefixes), max(prefixes)  # noqa: RUF071
+        common, last = common_prefix(prefixes), max(prefixes)
         folder = (
             hub_urls.folder_of(common) if common.startswith("hf:") else common.rpartition("/")[0]
         )
