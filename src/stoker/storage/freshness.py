@@ -71,14 +71,14 @@ class LocalFiles:
             return False
         return np.array_equal(index.whole(CONTENT_HASHES), self.hashes)
 
-    def expect(self, signatures: Ints, hashes: Ints) -> None:
+    def check_later_reads_against(self, signatures: Ints, hashes: Ints) -> None:
         """Makes later reads check the files against these signatures and hashes."""
         start = 0
         for _, detector in self._parts:
             part = slice(start, start := start + len(detector.originals()))
             detector.expect(signatures[part], hashes[part])
 
-    def save_record(self, index: IndexFile) -> None:
+    def remember_match(self, index: IndexFile) -> None:
         """Records that the files match the index, so the next open need not hash them."""
         if not self.signatures.any():
             return

@@ -3,6 +3,9 @@
 Each kind of index has a version, which is part of the file's name. An index that is missing, stale
 or of another version is built again from the data. So is one that turns out to be damaged while it
 is in use.
+
+The layout is the version of the file format that all kinds of index share. A data file's signature
+is a hash of its size, times and inode number, so it changes whenever the file is written.
 """
 
 from __future__ import annotations
@@ -151,8 +154,8 @@ def open_index(
         return entry.sources.match(file) and accept(file)
 
     file = entry.find_or_build(is_valid)
-    entry.sources.expect(entry.sources.signatures, file.whole(CONTENT_HASHES))
-    entry.sources.save_record(file)
+    entry.sources.check_later_reads_against(entry.sources.signatures, file.whole(CONTENT_HASHES))
+    entry.sources.remember_match(file)
     return Index(file, spec)
 
 
@@ -166,10 +169,10 @@ def find_index(
     """
     entry = _CacheEntry(_IndexSpec(kind, version, files, dict, options or {}))
     cached = entry.load(entry.path)
-    if files.index_store is None or (cached and cached.footer["stamp"] == entry.version):
+    if files.index_store is None or (cached and cached.footer["stamp"] == entry.data_digest):
         return cached
     with lock_entry(entry.path):
-        if (cached := entry.load(entry.path)) and cached.footer["stamp"] == entry.version:
+        if (cached := entry.load(entry.path)) and cached.footer["stamp"] == entry.data_digest:
             return cached
         find = files.index_store.find
         location = find(entry.shared_name(LAYOUT)) or find(entry.shared_name(1))
@@ -179,7 +182,9 @@ def find_index(
 def _unpickle(spec: _IndexSpec, checksum: str) -> Index:
     """Reopens an index in a worker. Each data file is checked later, when it is first read."""
     file = _reload(spec, checksum, lambda file: None)
-    _CacheEntry(spec).sources.expect(file.signatures(), file.whole(CONTENT_HASHES))
+    _CacheEntry(spec).sources.check_later_reads_against(
+        file.signatures(), file.whole(CONTENT_HASHES)
+    )
     return Index(file, spec)
 
 
@@ -209,13 +214,14 @@ class _CacheEntry:
         options = json.dumps(spec.options, sort_keys=True)
         name = digest(files.path_digest().encode(), options.encode())
         self.path = cache_root() / "indexes" / f"{spec.kind}-v{spec.version}-{name}"
-        self.version = files.version_digest()
+        # This changes when a data file does. The footer stores it as "stamp".
+        self.data_digest = files.version_digest()
         lists = [files] if isinstance(files, Files) else files.file_lists()
-        self.sources = LocalFiles(lists, self.path, self.version)
+        self.sources = LocalFiles(lists, self.path, self.data_digest)
 
     def shared_name(self, layout: int) -> str:
         """Returns the name in the `index_dir`, where indexes of several layouts can coexist."""
-        return f"{self.path.name}-{self.version}" + (f"-{layout}" if layout > 1 else "")
+        return f"{self.path.name}-{self.data_digest}" + (f"-{layout}" if layout > 1 else "")
 
     def find_or_build(self, is_valid: Callable[[IndexFile], bool]) -> IndexFile:
         index_store, name = self._spec.files.index_store, self.shared_name(LAYOUT)
@@ -244,7 +250,7 @@ class _CacheEntry:
     ) -> IndexFile | None:
         """Returns the file if it is current, undamaged and valid, and otherwise None."""
         with suppress(DamagedIndexError):
-            if file and (file.layout, file.footer["stamp"]) == (LAYOUT, self.version):
+            if file and (file.layout, file.footer["stamp"]) == (LAYOUT, self.data_digest):
                 return file if is_valid(file) else None
         return None
 
@@ -271,13 +277,13 @@ class _CacheEntry:
         spec, files = self._spec, self._spec.files
         # Signatures and hashes are taken first, so that a change during the build is detected.
         signatures, hashes = self.sources.signatures, self.sources.hashes
-        self.sources.expect(signatures, hashes)
+        self.sources.check_later_reads_against(signatures, hashes)
         with ExitStack() as cleanup:
             writer = IndexWriter(self.path.parent, cleanup)
             meta = spec.build(files, writer, **spec.options)
             writer.append(CONTENT_HASHES, hashes)
             description = {"kind": spec.kind, "source": files.label(0), "files": len(files)}
-            footer = {**description, "stamp": self.version, "meta": meta}
+            footer = {**description, "stamp": self.data_digest, "meta": meta}
             with atomic_write(self.path) as file:
                 writer.finish(file, footer, signatures)
                 return IndexFile(self.path, map_open(file), just_written=True)

@@ -52,7 +52,11 @@ class TiffPage:
         )
 
     def pillow_can_read(self, all_bands: bool) -> bool:
-        """Whether Pillow reads the page correctly. It gets all that are neither grey nor RGB."""
+        """Whether Pillow reads the page correctly.
+
+        Pages that are neither grey nor RGB are always left to Pillow. With `all_bands`, it must
+        also keep a fourth band that is not alpha.
+        """
         tags, extra_bands = self._tags, self.bands - self.colours
         if not self.colours or self.bits < 8:
             return True

@@ -90,8 +90,9 @@ class _LayoutDetector:
     def _classify(self, number: int) -> Any:
         """Classifies a file by its beginning.
 
-        Returns a `Layout.form`, "empty", "line" for a single object on one line, or "object" for a
-        single object on several lines.
+        Returns "lines" for a row on each line, "array" for one array of rows, "values" for a
+        sequence of top-level values (not pandas' orient of that name), "line" for a single object
+        on one line, "object" for a single object on several lines, or "empty".
         """
         head = read_head(self.files, number, 1 << 10)
         start = _match_end(_START, head)
