@@ -124,7 +124,7 @@ def test_msc_urls_are_read_through_their_profiles(tmp_path, profiles):
         ("msc://bucket/local.yaml", "files on this machine"),
         ("msc://dusk/coco", "Did you mean 'disk'"),
         ("msc://listed/coco", "manifest"),
-        (["msc://disk/coco/0.tar", "msc://bucket/coco/0.tar"], "apart"),
+        (["msc://disk/coco/0.tar", "msc://bucket/coco/0.tar"], "separately"),
     ],
 )
 def test_msc_urls_that_cannot_be_read_say_why(profiles, source, message):

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     rng = np.random.default_rng(0)
 
     def documents(count, longest):

@@ -1,5 +1,5 @@
 """The same local S3 server as for the reference page on remote storage."""
 
-from pages import ROOT, own_setting
+from pages import ROOT, find_set_up
 
-setting = own_setting(ROOT / "docs" / "reference" / "remote.md")
+setting = find_set_up(ROOT / "docs" / "reference" / "remote.md")

@@ -5,7 +5,7 @@ from recordings import melody, sound_file
 from support import write_tar
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     for number in range(4):
         path = folder / "words" / ("yes", "no")[number % 2] / f"{number}.wav"
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """A click log in which some ages are missing."""
 
 
-def setting(folder, monkeypatch):
+def set_up(folder, monkeypatch):
     lines = ["user,country,age,spend,visits,clicked"]
     for n in range(1000):
         age = "" if n % 10 == 1 else 31 + n % 40
