@@ -2,4 +2,4 @@
 
 from pages import ROOT, find_set_up
 
-setting = find_set_up(ROOT / "docs" / "reference" / "remote.md")
+set_up = find_set_up(ROOT / "docs" / "reference" / "remote.md")
