@@ -147,3 +147,14 @@ def test_a_version_1_list_never_silently_excludes_other_rows(tmp_path, monkeypat
     assert 3 not in open_excluding(3)["cls"]
     with pytest.raises(stoker.DataError, match="its rows have moved"):
         open_excluding(4)
+
+
+def test_the_cached_hash_of_large_local_files_follows_their_content(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("stoker.dataset.fingerprint._CACHED_BYTES", 10)
+    path = tmp_path / "a.txt"
+    states = []
+    for text in ("first line\n", "first line\n", "other line\n"):
+        path.write_text(text * 3)
+        states.append(stoker.Loader(stoker.open(path), 1).state_dict())
+    assert list(cache.glob("indexes/fingerprint-*"))
+    assert states[0] == states[1] and states[1]["content"] != states[2]["content"]

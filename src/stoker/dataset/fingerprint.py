@@ -31,8 +31,8 @@ _SAMPLED_FILES = 1 << 12
 
 # The constants below affect only the speed.
 
-# The hash of local files is cached only if there are more than this. Fewer are quick to hash again.
-_CACHED_FILES = 1 << 12
+# The hash of local files is cached past either of these. Smaller data is quick to hash again.
+_CACHED_FILES, _CACHED_BYTES = 1 << 12, 64 << 20
 _THREADS, _PIECES_PER_READ, _BYTES_PER_READ = 8, 256, 8 << 20
 
 
@@ -75,7 +75,7 @@ def _digest_of(sources: Sequence[Files]) -> str:
 
 
 def _cached_hash(files: Files, share: int, pieces: int) -> str:
-    if files.store.remote or len(files) > _CACHED_FILES:
+    if files.store.remote or len(files) > _CACHED_FILES or files.sizes.sum() > _CACHED_BYTES:
         options = {"share": share, "pieces": pieces}
         try:
             return str(open_index("fingerprint", 1, files, _build, options).meta["digest"])
