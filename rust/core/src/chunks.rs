@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use twox_hash::XxHash3_64;
 
-use crate::ranges::Range;
+use crate::ranges::{Range, merge_adjacent};
 
 pub const BLOCK: usize = 4096;
 const CHECKSUM_SIZE: usize = size_of::<u64>();
@@ -73,20 +73,7 @@ pub fn read(
     path_and_size: impl Fn(usize) -> (PathBuf, usize),
     out: &mut [u8],
 ) -> bool {
-    // Merge adjacent ranges, and pair each run with its offset in `out`.
-    let mut runs: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
-    let mut at = 0;
-    for &range in ranges.iter().filter(|range| range.length > 0) {
-        match runs.last_mut() {
-            Some((run, _))
-                if run.file == range.file && run.start + run.length as u64 == range.start =>
-            {
-                run.length += range.length
-            }
-            _ => runs.push((range, at)),
-        }
-        at += range.length;
-    }
+    let mut runs = merge_adjacent(ranges);
     runs.sort_unstable_by_key(|(range, _)| (range.file, range.start));
     let mut valid = true;
     for runs in runs.chunk_by(|a, b| a.0.file == b.0.file) {

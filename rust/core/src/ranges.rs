@@ -30,17 +30,8 @@ pub enum ReadError {
     Io { file: usize, error: io::Error },
 }
 
-/// Reads the ranges into `out`, back to back. Their lengths must add up to the length of `out`.
-///
-/// Each file is opened once per call. After it is read, its metadata is compared with `info` to
-/// detect changes. No descriptors are kept between calls, which limits the number of open files, is
-/// safe across `fork`, and detects a file that was replaced.
-pub fn read(
-    ranges: &[Range],
-    info: impl Fn(usize) -> FileInfo,
-    out: &mut [u8],
-) -> Result<(), ReadError> {
-    // Merge adjacent ranges, and pair each run with its offset in `out`.
+/// Merges adjacent ranges, and pairs each run with its offset in the output.
+pub(crate) fn merge_adjacent(ranges: &[Range]) -> Vec<(Range, usize)> {
     let mut runs: Vec<(Range, usize)> = Vec::with_capacity(ranges.len());
     let mut at = 0;
     for &range in ranges.iter().filter(|range| range.length > 0) {
@@ -54,6 +45,20 @@ pub fn read(
         }
         at += range.length;
     }
+    runs
+}
+
+/// Reads the ranges into `out`, back to back. Their lengths must add up to the length of `out`.
+///
+/// Each file is opened once per call. After it is read, its metadata is compared with `info` to
+/// detect changes. No descriptors are kept between calls, which limits the number of open files, is
+/// safe across `fork`, and detects a file that was replaced.
+pub fn read(
+    ranges: &[Range],
+    info: impl Fn(usize) -> FileInfo,
+    out: &mut [u8],
+) -> Result<(), ReadError> {
+    let mut runs = merge_adjacent(ranges);
     runs.sort_by_key(|(run, _)| run.file);
     for runs in runs.chunk_by(|a, b| a.0.file == b.0.file) {
         let file = runs[0].0.file;
