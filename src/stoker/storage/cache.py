@@ -27,14 +27,24 @@ def cache_root() -> Path:
     return Path(os.environ.get("STOKER_CACHE") or user_cache_dir("stoker")).expanduser().absolute()
 
 
-def cache_limit() -> int:
-    """Returns the bytes that downloads may take: STOKER_CACHE_SIZE, or a share of the disk."""
-    if not (text := os.environ.get("STOKER_CACHE_SIZE")):
-        return _default_limit(cache_root())
+def parse_size(text: str, name: str) -> int:
+    """Returns the bytes of a size such as "500MB" or "2TiB". Errors call the setting `name`."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
-        raise OptionError(f"STOKER_CACHE_SIZE must be a size such as 500MB or 2TiB, not {text!r}.")
+        raise OptionError(f"{name} must be a size such as 500MB or 2TiB, not {text!r}.")
     # The groups are the number, the prefix of the unit, and the "i" of a binary unit.
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def configured_cache_limit() -> int | None:
+    """Returns STOKER_CACHE_SIZE in bytes, or None if it is not set."""
+    text = os.environ.get("STOKER_CACHE_SIZE")
+    return parse_size(text, "STOKER_CACHE_SIZE") if text else None
+
+
+def cache_limit() -> int:
+    """Returns the bytes that downloads may take: STOKER_CACHE_SIZE, or a share of the disk."""
+    limit = configured_cache_limit()
+    return _default_limit(cache_root()) if limit is None else limit
 
 
 @cache
