@@ -18,6 +18,7 @@ from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.ops.pack.plan import Method, Overlong, Token, pack
 from stoker.dataset.ops.stack import stack
+from stoker.dataset.ops.tokenize import Tokenize
 from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.dataset.scan import probe, scan, scan_keys
@@ -25,6 +26,7 @@ from stoker.dataset.seek import build_seek_indexes
 from stoker.errors import OptionError, printable
 from stoker.storage.cache import progress
 from stoker.tensors.base import Formatter, format_fields
+from stoker.tokenizing.tokenizer import load_tokenizer
 
 # Iteration reads this many rows at a time. It is small because a row can be a whole video.
 _CHUNK_ROWS = 64
@@ -373,6 +375,11 @@ class Dataset:
         if jpeg:
             build_seek_indexes(self._node)
         return self
+
+    def tokenize(self, tokenizer: Any, column: str = "text") -> Dataset:
+        """Replaces a column of text with its token ids."""
+        self._checked_names(column)
+        return self._with_node(Tokenize(self._node, load_tokenizer(tokenizer), column))
 
     def pack(
         self,

@@ -1,0 +1,1 @@
+"""Turns text and chat messages into token ids, with the tokenizers of other libraries."""
