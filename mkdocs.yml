@@ -116,6 +116,7 @@ nav:
       - reference/media.md
       - reference/tensors.md
       - reference/blending.md
+      - reference/packing.md
       - reference/remote.md
       - reference/distributed.md
       - reference/gpu.md

@@ -14,9 +14,11 @@ from stoker.columns import Ints
 from stoker.dataset.config import CONFIG_VERSION, fields_to_json_data, to_json_data
 from stoker.dataset.features import Features, features_of
 from stoker.dataset.node import Node
+from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
-from stoker.dataset.ops.pack.plan import Method, Overlong, Token, pack
+from stoker.dataset.ops.pack.options import Method, Overlong, PackOptions, Token
+from stoker.dataset.ops.pack.plan import counted_pack
 from stoker.dataset.ops.stack import stack
 from stoker.dataset.ops.tokenize import Tokenize
 from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
@@ -166,15 +168,19 @@ class Dataset:
 
         Raises:
             IndexError: If a row is out of range.
-            ValueError: If `rows` is of any other type.
+            ValueError: If `rows` is of any other type, or if this is a blend that reads only part
+                of a source in an epoch.
 
         Example:
             >>> stoker.open({"x": [10, 20, 30]}).select([2, 0])["x"]
             array([30, 10])
         """
-        return self._with_node(
-            preserve_bucketing(Select(self._node, as_range(self._row_numbers(rows))))
-        )
+        check_fully_drawn(self._node, "select")
+        return self._select(rows)
+
+    def _select(self, rows: slice | Iterable[int], filtered: bool = False) -> Dataset:
+        select = Select(self._node, as_range(self._row_numbers(rows)), filtered)
+        return self._with_node(preserve_bucketing(select))
 
     def select_columns(self, names: str | Iterable[str]) -> Dataset:
         """Selects fields. The other fields are not read, unless an earlier `map` needs them.
@@ -275,6 +281,7 @@ class Dataset:
             array([2, 4])
         """
         _check_function("filter", fn)
+        check_fully_drawn(self._node, "filter")
         data = self if columns is None else self.select_columns(columns)
         masks = []
         with progress("Filtering", len(self), " rows") as bar:
@@ -289,7 +296,7 @@ class Dataset:
                 if masks[-1].shape != table.slots.shape:
                     raise OptionError("A batched filter must return one boolean per row.")
                 bar.update(len(table.slots))
-        return self.select(np.concatenate(masks) if masks else [])
+        return self._select(np.concatenate(masks) if masks else [], filtered=True)
 
     def map(self, fn: Callable[..., Any], batched: bool = False, random: bool = False) -> Dataset:
         """Applies a function to each row as it is read.
@@ -430,8 +437,19 @@ class Dataset:
             >>> packs["segment_ids"].tolist()
             [[1, 1, 1, 2, 2], [1, 1, 2, 2, 0]]
         """
-        options = method, overlong, pad, separator, key, on_error
-        return self._with_node(pack(self._node, self._checked_names(column), length, *options))
+        options = PackOptions.checked(
+            self._node,
+            self._checked_names(column),
+            length,
+            method=method,
+            overlong=overlong,
+            overlap=0,
+            pad=pad,
+            separator=separator,
+            key=key,
+            on_error=on_error,
+        )
+        return self._with_node(counted_pack(self._node, options))
 
     def bucket(
         self, column: str, *, window: int = 8192, group: int | None = None, key: str | None = None

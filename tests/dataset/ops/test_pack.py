@@ -231,7 +231,7 @@ def test_packs_are_a_dataset_like_any_other():
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])
 def test_with_lanes_a_rank_packs_mostly_its_own_blocks(method, monkeypatch):
-    monkeypatch.setattr("stoker.dataset.ops.pack.node._BLOCK_TOKENS", 1 << 15)
+    monkeypatch.setattr("stoker.dataset.ops.pack.plan._BLOCK_TOKENS", 1 << 15)
     data = documents(log_normal(100_000, 6, 0.3), block=500).pack(
         "tokens", 16, method=method, overlong="split"
     )

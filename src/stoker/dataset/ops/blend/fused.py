@@ -9,7 +9,8 @@ from stoker.columns import Ints
 from stoker.dataset.node import Node, View, is_user_defined, unwrap_views
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.dataset.ops.pack.node import Pack
-from stoker.dataset.request import Request, Table, check_fields
+from stoker.dataset.ops.views import Select
+from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.features.base import Feature, walk_features
 from stoker.features.labels import ClassLabel
 
@@ -45,18 +46,23 @@ class FusedPacks:
         return cls(packs, views, features, pack_names)
 
     def fetch(
-        self, request: Request, routes: Iterable[tuple[int, Ints, Ints]], sources: Ints
+        self,
+        request: Request,
+        routes: Iterable[tuple[int, Ints, Ints, Shuffle | None]],
+        sources: Ints,
     ) -> Table:
         """Fetches a request to the blend.
 
-        Each route is a source's number, its rows, and their slots in the request. `sources` holds
-        the source's number for each slot.
+        Each route is a source's number, slots in the request, the source's rows for them, and their
+        shuffle. `sources` holds the source's number for each slot.
         """
         parts = []
-        for source, rows, slots in routes:
+        routes = [r if len(r) == 4 else (r[0], r[2], r[1], None) for r in routes]
+        for source, slots, rows, shuffle in routes:
             for view in self.views[source]:
                 rows = view.child_rows(rows)
-            parts.append((self.packs[source], rows, slots))
+            pinned = any(isinstance(view, Select) for view in self.views[source])
+            parts.append((self.packs[source], rows, slots, None if pinned else shuffle))
         names = list(self.features) if request.fields is None else request.fields
         check_fields(names, self.features)
         pack_names = self.pack_names

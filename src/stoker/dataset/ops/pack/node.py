@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,44 +16,16 @@ from stoker import _native
 from stoker.columns import Bytes, Ints, offsets_of
 from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, bad_sample
+from stoker.dataset.ops.pack.layout import Layout, Plan
+from stoker.dataset.ops.pack.options import ADDED_FIELDS, PackedField, PackOptions
 from stoker.dataset.ops.pack.tokens import read_token_views, stale_lengths_error, token_lists
-from stoker.dataset.request import PlannedRead, Request, Table, check_fields
+from stoker.dataset.request import PlannedRead, Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import scan_keys
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
 from stoker.formats.base import ListViews
 from stoker.order.lanes import Blocks
 from stoker.runtime import Runtime
-from stoker.storage.index import Index, MemoryIndex
-
-ADDED_FIELDS = {"position_ids": "int32", "segment_ids": "int32", "mask": "bool"}
-# A pack at the edge of a block also reads the neighbouring block. To make that rare, small blocks
-# are joined until they have about this many tokens.
-_BLOCK_TOKENS = 1 << 22
-# Offsets into the plan's arrays. `_BOUNDS` selects a pack's first piece and the next pack's in
-# "firsts". `_PIECE_FIELDS` selects the four numbers of a piece in "pieces".
-_BOUNDS, _PIECE_FIELDS = np.arange(2)[:, None], np.arange(4)[:, None]
-
-
-class PackedField(NamedTuple):
-    """How one field is packed."""
-
-    dtype: str
-    shape: tuple[int, ...]  # The shape of one token.
-    pad: float
-    separator: float | None
-
-
-class Layout(NamedTuple):
-    """The pieces that make up the requested packs. Each array has one entry for each piece."""
-
-    packs: Ints  # The slot of the piece's pack in the request.
-    segments: Ints  # The piece's number within its pack, from 1.
-    targets: Ints  # Where its first token goes in the flattened output.
-    sizes: Ints  # Its number of tokens, including any separator.
-    rows: Ints  # The child's row that it comes from.
-    starts: Ints  # Where it starts in that row.
-    lengths: Ints  # The measured length of the whole row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,14 +33,21 @@ class Pack(Node):
     """Rows of `length` tokens, assembled from the child's rows according to a plan."""
 
     child: Node
-    length: int
+    options: PackOptions
     packed: Mapping[str, PackedField]
-    plan: Index | MemoryIndex  # The `plan` module describes its arrays.
+    plan: Plan
     field_features: Mapping[str, Feature]
-    options: Mapping[str, Any]  # The options of the plan, for `Dataset.config`.
+
+    @property
+    def length(self) -> int:
+        return self.options.length
+
+    @abstractmethod
+    def as_released(self, child: Node) -> Node:
+        """Returns these packs as release 0.1.0 planned them over `child`."""
 
     def __len__(self) -> int:
-        return self.plan.length("firsts") - 1
+        return len(self.plan)
 
     @property
     def features(self) -> Mapping[str, Feature]:
@@ -77,19 +57,6 @@ class Pack(Node):
     def children(self) -> Sequence[Node]:
         return (self.child,)
 
-    def _layout(self, numbers: Ints, slots: Ints) -> Layout:
-        """Looks up the packs with these numbers, which go to these slots of the output."""
-        first_pieces, stops = self.plan.take("firsts", numbers + _BOUNDS)
-        counts = stops - first_pieces
-        # For each piece, this is the index in the layout of its pack's first piece.
-        pack_starts = (counts.cumsum() - counts).repeat(counts)
-        segments = np.arange(len(pack_starts)) - pack_starts
-        pieces = first_pieces.repeat(counts) + segments
-        rows, starts, sizes, lengths = self.plan.take("pieces", 4 * pieces + _PIECE_FIELDS)
-        slots, tokens_before = slots.repeat(counts), sizes.cumsum() - sizes
-        targets = slots * self.length + tokens_before - tokens_before[pack_starts]
-        return Layout(slots, segments + 1, targets, sizes, rows, starts, lengths)
-
     def _forward(self, request: Request, rows: Ints) -> Request:
         """Returns the request for the child's rows, with the keys that they were measured with."""
         fields = request.fields
@@ -98,19 +65,25 @@ class Pack(Node):
         return Request(rows, scan_keys(rows), names, runtime=request.runtime, for_pack=True)
 
     def fetch(self, request: Request) -> Table:
-        return self.fetch_together(request, [(self, request.rows, np.arange(len(request.rows)))])
+        slots = np.arange(len(request.rows))
+        return self.fetch_together(request, [(self, request.rows, slots, request.shuffle)])
 
-    def fetch_together(self, request: Request, parts: Iterable[tuple[Pack, Ints, Ints]]) -> Table:
+    def fetch_together(
+        self, request: Request, parts: Iterable[tuple[Pack, Ints, Ints, Shuffle | None]]
+    ) -> Table:
         """Fetches packs from several nodes into one table, without a separate merge step.
 
-        Each part is a node, the numbers of its packs, and their slots in the request. The nodes
-        must have the same `field_types` and features for the requested fields.
+        Each part is a node, the numbers of its packs, their slots in the request, and their
+        shuffle. The nodes must have the same `field_types` and features for the requested fields.
         """
         names = list(self.field_features) if request.fields is None else request.fields
         check_fields(names, self.field_features)
         columns = self._allocate(len(request.rows), names, request.runtime)
         errors: dict[int, Exception] = {}
-        layouts = [(node, node._layout(numbers, slots), slots) for node, numbers, slots in parts]
+        layouts = [
+            (node, node.plan.layout(numbers, slots, shuffle), slots)
+            for node, numbers, slots, shuffle in parts
+        ]
         for node, layout, _ in layouts:
             errors |= node._write_tokens(request, layout, columns)
         with request.runtime.timed("decode"):
@@ -154,14 +127,23 @@ class Pack(Node):
         names = [name for name in self.packed if name in columns]
         if not (names and len(layout.rows)):
             return {}
-        errors: dict[int, Exception] = {}
-        lists = self._read_views(request, layout, names)
-        if lists is None:
-            lists, layout, errors = self._read_decoded(request, layout, names)
+        lists, layout, errors = self.read_tokens(request, layout, names)
         with request.runtime.timed("decode"):
             for name, tokens in zip(names, lists, strict=True):
                 self._copy_tokens(name, tokens, layout, columns[name])
         return errors
+
+    def read_tokens(
+        self, request: Request, layout: Layout, names: list[str]
+    ) -> tuple[list[ListViews], Layout, dict[int, Exception]]:
+        """Reads the pieces' rows.
+
+        Returns, for each field, the tokens of each good piece's row in the packed dtype. Then come
+        the layout of the good pieces, and the errors of the bad packs by slot.
+        """
+        if (lists := self._read_views(request, layout, names)) is not None:
+            return lists, layout, {}
+        return self._read_decoded(request, layout, names)
 
     def _read_views(
         self, request: Request, layout: Layout, names: list[str]
@@ -182,11 +164,7 @@ class Pack(Node):
     def _read_decoded(
         self, request: Request, layout: Layout, names: list[str]
     ) -> tuple[list[ListViews], Layout, dict[int, Exception]]:
-        """Decodes the pieces' rows.
-
-        Returns the tokens of each good piece's row, the layout of the good pieces, and the errors
-        of the bad packs.
-        """
+        """Does the work of `read_tokens` by decoding the rows."""
         rows, piece_rows = np.unique(layout.rows, return_inverse=True)
         table = self.child.fetch_decoded(self._forward(request, rows))
         lists, rejected = token_lists(table, names)
@@ -255,40 +233,20 @@ class Pack(Node):
                     _copy_prefixes(padding, sizes, (padded_slots + 1) * self.length - sizes, out)
 
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
-        rows = self._layout(request.rows, request.rows).rows
+        rows = self.plan.layout(request.rows, request.rows, request.shuffle).rows
         return self.child.planned_reads(self._forward(request, np.unique(rows)))
-
-    def identity(self) -> Any:
-        return ["pack", self.length, self.plan.meta["digest"], self.child.identity()]
 
     def config(self) -> dict[str, Any]:
         settings = {"length": self.length, "packed": self.packed, "chosen": self.field_features}
-        return with_view(self.child.config(), "pack", **settings, options=self.options)
+        names = "method", "overlong", "key", "on_error"
+        options = {name: getattr(self.options, name) for name in names}
+        return with_view(self.child.config(), "pack", **settings, options=options)
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         return replace(self, field_features=override_fields(self.field_features, overrides))
 
-    @cached_property
-    def blocks(self) -> Blocks | None:
-        if (child_blocks := self.child.blocks) is None:
-            return None
-        starts = np.searchsorted(self.plan["leads"], child_blocks.starts[:-1])
-        # Blocks that start within the same `_BLOCK_TOKENS` tokens are joined.
-        _, first_in_group = np.unique(starts * self.length // _BLOCK_TOKENS, return_index=True)
-        return self._pack_blocks(child_blocks, np.union1d(starts[first_in_group], [0, len(self)]))
-
-    def _pack_blocks(self, child_blocks: Blocks, starts: Ints) -> Blocks:
-        """Returns blocks of packs, each sized for the child blocks that it reads plus one more."""
-        blocks_read = -(-(len(child_blocks.starts) - 1) // (len(starts) - 1)) + 1
-        return replace(
-            child_blocks, starts=starts, largest_bytes=child_blocks.largest_bytes * blocks_read
-        )
-
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
-        in_use = self.child.blocks_in_use(list(self.packed))
-        if (own_blocks := self.blocks) is None:
-            return in_use
-        return [self._pack_blocks(child_blocks, own_blocks.starts) for child_blocks in in_use]
+        return self.child.blocks_in_use(list(self.packed))
 
 
 def _as_bytes(array: NDArray[Any]) -> Bytes:

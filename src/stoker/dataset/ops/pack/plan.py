@@ -12,16 +12,16 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Real
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from stoker.columns import Ints
+from stoker.columns import Ints, runs
 from stoker.dataset.cached_index import FieldSelection, cached_index
-from stoker.dataset.node import Node, bad_sample, features_used, random_in_pack_error
+from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.ops.lengths import (
     BlendLengths,
     Measure,
@@ -29,110 +29,98 @@ from stoker.dataset.ops.lengths import (
     fields_to_measure,
     lengths_of,
 )
-from stoker.dataset.ops.pack.node import ADDED_FIELDS, Pack, PackedField
-from stoker.dataset.request import check_fields
-from stoker.errors import OptionError, check_choice, check_count
-from stoker.features.values import Value
+from stoker.dataset.ops.pack.layout import Layout
+from stoker.dataset.ops.pack.node import Pack
+from stoker.dataset.ops.pack.options import Method, Overlong, PackOptions
+from stoker.dataset.request import Shuffle
+from stoker.errors import OptionError
 from stoker.order import packs
-from stoker.storage.index import IndexWriter
+from stoker.order.lanes import Blocks
+from stoker.storage.index import Index, IndexWriter, MemoryIndex
 
 log = logging.getLogger("stoker")
 
-Method: TypeAlias = Literal["concat", "best_fit"]
-Overlong: TypeAlias = Literal["error", "split", "truncate", "drop"]
-Token: TypeAlias = float | Mapping[str, float]
-
 _CHUNK_ROWS = 1 << 18
-_MAX_PACK_LENGTH = 1 << 30
+# A pack at the edge of a block also reads the neighbouring block. To make that rare, small blocks
+# are joined until they have about this many tokens.
+_BLOCK_TOKENS = 1 << 22
+# Offsets into the plan's arrays. `_BOUNDS` selects a pack's first piece and the next pack's in
+# "firsts". `_PIECE_FIELDS` selects the four numbers of a piece in "pieces".
+_BOUNDS, _PIECE_FIELDS = np.arange(2)[:, None], np.arange(4)[:, None]
 
 
-def pack(
-    node: Node,
-    names: Sequence[str],
-    length: int,
-    method: Method,
-    overlong: Overlong | None,
-    pad: Token,
-    separator: Token | None,
-    key: str | None,
-    on_error: Literal["raise", "skip"],
-) -> Pack:
-    """Returns the node for `Dataset.pack`, which documents the options."""
-    if (length := check_count("length", length)) > _MAX_PACK_LENGTH:
-        raise OptionError(f"A pack holds at most 2**30 tokens, not {length:,}.")
-    overlong = overlong or ("split" if method == "concat" else "error")
-    check_choice("method", method, get_args(Method))
-    check_choice("overlong", overlong, get_args(Overlong))
-    check_choice("on_error", on_error, ["raise", "skip"])
-    if not names or ADDED_FIELDS.keys() & names:
-        raise OptionError(f"Pack one or more fields, none named {' or '.join(ADDED_FIELDS)}.")
-    if random_feature := next((f for f in features_used(node, names) if f.is_random), None):
-        raise random_in_pack_error(random_feature)
-    pads = dict.fromkeys(names, 0.0) | _by_field("pad", pad, names)
-    separators = {} if separator is None else _by_field("separator", separator, names)
-    fields = fields_to_measure(node, names, key, "pack")
-    measure: Measure = "tokens" if on_error == "raise" else "good tokens"
+@dataclass(frozen=True, eq=False)
+class CountedPlan:
+    index: Index | MemoryIndex
+    length: int
+
+    def __len__(self) -> int:
+        return self.index.length("firsts") - 1
+
+    def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
+        firsts, stops = self.index.take("firsts", packs + _BOUNDS)
+        pieces = self.index.take("pieces", 4 * runs(firsts, stops - firsts) + _PIECE_FIELDS)
+        return Layout.of(slots, stops - firsts, self.length, tuple(pieces))
+
+
+@dataclass(frozen=True, eq=False)
+class CountedPack(Pack):
+    """Packs of rows whose lengths have been measured."""
+
+    plan: CountedPlan
+
+    def identity(self) -> Any:
+        return ["pack", self.length, self.plan.index.meta["digest"], self.child.identity()]
+
+    def as_released(self, child: Node) -> Node:
+        return replace(counted_pack(child, self.options), field_features=self.field_features)
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        if (child_blocks := self.child.blocks) is None:
+            return None
+        starts = np.searchsorted(self.plan.index["leads"], child_blocks.starts[:-1])
+        # Blocks that start within the same `_BLOCK_TOKENS` tokens are joined.
+        _, first_in_group = np.unique(starts * self.length // _BLOCK_TOKENS, return_index=True)
+        return self._pack_blocks(child_blocks, np.union1d(starts[first_in_group], [0, len(self)]))
+
+    def _pack_blocks(self, child_blocks: Blocks, starts: Ints) -> Blocks:
+        """Returns blocks of packs, each sized for the child blocks that it reads plus one more."""
+        blocks_read = -(-(len(child_blocks.starts) - 1) // (len(starts) - 1)) + 1
+        return replace(
+            child_blocks, starts=starts, largest_bytes=child_blocks.largest_bytes * blocks_read
+        )
+
+    def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
+        in_use = self.child.blocks_in_use(list(self.packed))
+        if (own_blocks := self.blocks) is None:
+            return in_use
+        return [self._pack_blocks(child_blocks, own_blocks.starts) for child_blocks in in_use]
+
+
+def counted_pack(node: Node, options: PackOptions) -> CountedPack:
+    """Measures the node's rows, or finds their cached lengths, and plans the packs."""
+    fields = fields_to_measure(node, options.names, options.key, "pack")
+    measure: Measure = "tokens" if options.on_error == "raise" else "good tokens"
     # With a key, the cached lengths are checked first, and the plan is cached under their hashes.
-    digests = (
-        None if key is None else [meta["digest"] for meta in lengths_of(fields, measure).metas]
-    )
-    plan = cached_index(
+    metas = [] if options.key is None else lengths_of(fields, measure).metas
+    index = cached_index(
         "packs",
         2,
         fields,
         _build,
-        length=length,
-        method=method,
-        overlong=overlong,
-        separated=separator is not None,
+        length=options.length,
+        method=options.method,
+        overlong=options.overlong,
+        separated=options.separator is not None,
         measure=measure,
-        digests=digests,
+        digests=[meta["digest"] for meta in metas] or None,
     )
-    for warning in plan.meta["warnings"]:
-        log.warning("Packing %r: %s", names[0], warning)
-    packed = {}
-    for name in names:
-        dtype, shape = plan.meta["kinds"][name]
-        field_separator = None if separator is None else separators.get(name, pads[name])
-        packed[name] = PackedField(
-            _widen_dtype(dtype, pads[name], field_separator or 0),
-            tuple(shape),
-            pads[name],
-            field_separator,
-        )
-    features = {name: Value(spec.dtype, (length, *spec.shape)) for name, spec in packed.items()}
-    features |= {name: Value(dtype, (length,)) for name, dtype in ADDED_FIELDS.items()}
-    options = {"method": method, "overlong": overlong, "key": key, "on_error": on_error}
-    return Pack(node, length, packed, plan, features, options)
-
-
-def _by_field(option: str, value: Token, names: Sequence[str]) -> dict[str, float]:
-    """Returns the `pad` or `separator` option as a dict from field names to numbers."""
-    values = dict(value) if isinstance(value, Mapping) else dict.fromkeys(names, value)
-    check_fields(values, dict.fromkeys(names))
-    if not all(isinstance(number, Real) for number in values.values()):
-        raise OptionError(
-            f"{option} must be a number, or a dict of numbers by field, not {value!r}."
-        )
-    return values
-
-
-def _widen_dtype(dtype: str, *numbers: float) -> str:
-    """Widens `dtype` until it holds the numbers, such as a pad of -100 for unsigned tokens."""
-    if np.dtype(dtype).kind == "f":
-        largest = max((abs(number) for number in numbers if math.isfinite(number)), default=0)
-        candidates = (name for name in (dtype, "float32") if largest <= float(np.finfo(name).max))
-        return next(candidates, "float64")
-    for number in numbers:
-        if number % 1:
-            raise OptionError(
-                f"{number} cannot be stored among {dtype} tokens. Use a whole number."
-            )
-        if np.array(int(number)).astype(dtype) != number:
-            dtype = np.result_type(dtype, np.min_scalar_type(int(number))).name
-            if np.dtype(dtype).kind not in "iu":
-                raise OptionError(f"No integer type holds both {number} and these tokens.")
-    return dtype
+    for warning in index.meta["warnings"]:
+        log.warning("Packing %r: %s", options.names[0], warning)
+    packed = options.packed(index.meta["kinds"])
+    plan = CountedPlan(index, options.length)
+    return CountedPack(node, options, packed, plan, options.features(packed))
 
 
 def _build(

@@ -1,0 +1,52 @@
+"""What a plan tells a pack node: which runs of tokens make up the requested packs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from stoker.columns import Ints
+from stoker.dataset.request import Shuffle
+
+
+class Layout(NamedTuple):
+    """The pieces that make up the requested packs. Each array has one entry for each piece.
+
+    A piece is a run of tokens from one row. If it extends one token past the end of its row, that
+    token is the separator. Whatever the pieces leave free at the end of a pack is padding.
+    """
+
+    packs: Ints  # The slot of the piece's pack in the request.
+    segments: Ints  # The piece's number within its pack, from 1.
+    targets: Ints  # Where its first token goes in the flattened output.
+    sizes: Ints  # Its number of tokens, including any separator.
+    rows: Ints  # The child's row that it comes from.
+    starts: Ints  # Where it starts in that row.
+    lengths: Ints  # The measured length of the whole row, without the separator.
+
+    @classmethod
+    def of(
+        cls, slots: Ints, counts: Ints, length: int, pieces: tuple[Ints, Ints, Ints, Ints]
+    ) -> Layout:
+        """Lays out packs of `length` tokens. The pack in `slots[i]` has `counts[i]` pieces.
+
+        `pieces` holds the rows, starts, sizes and lengths of all the pieces, pack after pack.
+        """
+        rows, starts, sizes, lengths = pieces
+        # For each piece, this is the index of its pack's first piece.
+        pack_starts = (counts.cumsum() - counts).repeat(counts)
+        segments = np.arange(1, len(pack_starts) + 1) - pack_starts
+        slots, tokens_before = slots.repeat(counts), sizes.cumsum() - sizes
+        targets = slots * length + tokens_before - tokens_before[pack_starts]
+        return cls(slots, segments, targets, sizes, rows, starts, lengths)
+
+
+class Plan(Protocol):
+    """Decides which tokens go into each pack. A plan is immutable and picklable."""
+
+    def __len__(self) -> int:
+        """Returns the number of packs."""
+
+    def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
+        """Looks up the packs with these numbers, which go to these slots of the output."""
