@@ -2,7 +2,7 @@
 from .dataset.dataset import Dataset
 from .dataset.features import Features
 from .dataset.opening import open
-from .dataset.ops.blend.build import blend
+from .dataset.ops.blend.build import blend, phases
 from .errors import DataError, StateError, StokerError, StorageError
 from .features.audio import Audio
 from .features.base import Raw
@@ -42,4 +42,5 @@ __all__ = [
     "Video",
     "blend",
     "open",
+    "phases",
 ]

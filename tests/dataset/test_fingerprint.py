@@ -55,7 +55,7 @@ def test_one_changed_bit_in_small_data_is_refused(tmp_path, count, size):
 
 @pytest.mark.parametrize("pieces", [1, 200])
 def test_every_file_of_large_data_is_sampled(tmp_path, monkeypatch, pieces):
-    monkeypatch.setattr(fingerprint, "_TOTAL_BYTES", 1000)
+    monkeypatch.setattr(fingerprint, "TOTAL_BYTES", 1000)
     monkeypatch.setattr(fingerprint, "_TOTAL_PIECES", pieces)
     folder = write(tmp_path / "a", 40, 9000)
     seen = {state_of(stoker.open(folder))["content"]}

@@ -1,22 +1,46 @@
 //! Chooses the source for each slot of a blend. Saved loader states depend on these exact results.
 //!
-//! The draws of all sources are numbered consecutively, source by source, and assigned to the lanes
-//! round-robin. A lane of the blend therefore always reads the same lane of a source.
+//! The slots form periods. A period's draws are numbered consecutively, source by source, and
+//! assigned to the lanes round-robin. A lane of the blend therefore reads one lane of each source.
 //!
 //! Each lane then interleaves its own draws. It splits the list of sources in half recursively and
-//! spreads the draws of one half evenly among those of the other. This fixes how many draws each
-//! source has in every window of `WINDOW` steps. Within a window the sources are shuffled, but the
-//! draws of any one source stay in order.
+//! spreads the draws of one half evenly, but at random, among those of the other. The draws of any
+//! one source stay in order.
 
 use crate::order::mix;
 
-/// The number of consecutive steps of a lane that are shuffled together.
-const WINDOW: u64 = 64;
+/// Counts how many of the first `steps` draws are rare ones, if `rare` out of `total` are.
+///
+/// The steps form a circle that is cut into `rare` equal arcs, each with one rare draw at a random
+/// step. The count starts at a random point of the circle, so every step has the same chance.
+fn rare_before<const N: usize>(steps: [u64; N], rare: u64, total: u64, key: u64) -> [u64; N] {
+    if rare == 0 {
+        return [0; N];
+    }
+    let scale = |value: u64, by: u64, over: u64| match value.checked_mul(by) {
+        Some(product) => product / over,
+        None => (u128::from(value) * u128::from(by) / u128::from(over)) as u64,
+    };
+    let below = |limit: u64, random: u64| ((u128::from(random) * u128::from(limit)) >> 64) as u64;
+    let from_origin = |step: u64| {
+        let (laps, step) = if step < total {
+            (0, step)
+        } else {
+            (1, step - total)
+        };
+        let mut arc = scale(step, rare, total);
+        let (mut start, mut stop) = (scale(arc, total, rare), scale(arc + 1, total, rare));
+        if stop <= step {
+            (arc, start, stop) = (arc + 1, stop, scale(arc + 2, total, rare));
+        }
+        laps * rare + arc + u64::from(start + below(stop - start, mix(key, arc)) < step)
+    };
+    let first = below(total, key);
+    let skipped = from_origin(first);
+    steps.map(|step| from_origin(first + step) - skipped)
+}
 
-/// A source number, and the index of the draw among that source's draws.
-pub type Draw = (usize, u64);
-
-/// Lane `number` out of `lanes`. See [`draws`] for `offsets`.
+/// One lane in one period.
 struct Lane<'a> {
     offsets: &'a [u64],
     lanes: u64,
@@ -24,94 +48,82 @@ struct Lane<'a> {
     key: u64,
 }
 
-impl Lane<'_> {
+impl<'a> Lane<'a> {
+    fn new(offsets: &'a [u64], lanes: u64, number: u64, period: u64, key: u64) -> Self {
+        let key = mix(mix(key, number), period);
+        Lane {
+            offsets,
+            lanes,
+            number,
+            key,
+        }
+    }
+
     /// Counts this lane's draws from the sources before `source`.
     fn count_before(&self, source: usize) -> u64 {
         (self.offsets[source] + self.lanes - 1 - self.number) / self.lanes
     }
 
-    /// Appends the draws for steps `start..stop` of the interleaving of sources `low..high`,
-    /// grouped by source.
-    fn append_draws(
-        &self,
-        (low, high): (usize, usize),
-        (start, stop): (u64, u64),
-        out: &mut Vec<Draw>,
-    ) {
-        if start == stop {
-            return;
+    /// Counts the draws from `low..middle` among the first `steps` draws from `low..high`.
+    fn left_before<const N: usize>(&self, bounds: [usize; 3], steps: [u64; N]) -> [u64; N] {
+        let [low, middle, high] = bounds.map(|source| self.count_before(source));
+        let key = mix(self.key, bounds[1] as u64);
+        if middle - low <= high - middle {
+            return rare_before(steps, middle - low, high - low, key);
         }
-        let first = self.count_before(low);
-        if high - low == 1 {
-            let global_draw = |step| (first + step) * self.lanes + self.number;
-            return out
-                .extend((start..stop).map(|step| (low, global_draw(step) - self.offsets[low])));
-        }
-        let middle = (low + high) / 2;
-        let (left_count, total) = (
-            self.count_before(middle) - first,
-            self.count_before(high) - first,
-        );
-        let phase = u128::from(mix(self.key, middle as u64) % total);
-        let [from, to] = [start, stop].map(|step| {
-            ((u128::from(step) * u128::from(left_count) + phase) / u128::from(total)) as u64
-        });
-        self.append_draws((low, middle), (from, to), out);
-        self.append_draws((middle, high), (start - from, stop - to), out);
+        let right = rare_before(steps, high - middle, high - low, key);
+        std::array::from_fn(|index| steps[index] - right[index])
     }
 
-    /// Returns the draws of window `number` in their final order.
-    fn window(&self, number: u64) -> Vec<Draw> {
-        let sources = self.offsets.len() - 1;
-        let start = number * WINDOW;
-        let stop = self.count_before(sources).min(start + WINDOW);
-        let mut sorted = Vec::with_capacity(WINDOW as usize);
-        self.append_draws((0, sources), (start, stop), &mut sorted);
-        // Label each draw with the position of its source's first draw. Shuffling the labels
-        // instead of the draws keeps each source's draws in order.
-        let mut labels: Vec<usize> = (0..sorted.len()).collect();
-        for position in 1..sorted.len() {
-            if sorted[position].0 == sorted[position - 1].0 {
-                labels[position] = labels[position - 1];
+    /// Returns the source of this step, and the number of the draw among that source's draws.
+    fn draw(&self, mut step: u64) -> (usize, u64) {
+        let (mut low, mut high) = (0, self.offsets.len() - 1);
+        while high - low > 1 {
+            let middle = (low + high) / 2;
+            let [before, after] = self.left_before([low, middle, high], [step, step + 1]);
+            if after > before {
+                (high, step) = (middle, before);
+            } else {
+                (low, step) = (middle, step - before);
             }
         }
-        let key = mix(mix(self.key, 0), number);
-        for position in 1..labels.len() {
-            let other = ((mix(key, position as u64) >> 32) * (position as u64 + 1)) >> 32;
-            labels.swap(position, other as usize);
+        let draw = (self.count_before(low) + step) * self.lanes + self.number;
+        (low, draw - self.offsets[low])
+    }
+
+    /// Appends how many of the first `steps` draws from `low..high` each of those sources has.
+    fn append_counts(&self, low: usize, high: usize, steps: u64, out: &mut Vec<u64>) {
+        if high - low == 1 {
+            return out.push(steps);
         }
-        let mut taken = [0; WINDOW as usize];
-        let next = |label: usize| {
-            taken[label] += 1;
-            sorted[label + taken[label] - 1]
-        };
-        labels.into_iter().map(next).collect()
+        let middle = (low + high) / 2;
+        let [left] = self.left_before([low, middle, high], [steps]);
+        self.append_counts(low, middle, left, out);
+        self.append_counts(middle, high, steps - left, out);
     }
 }
 
-/// Returns the draw for each slot.
+/// Returns the source of a slot and its number among that source's draws. Both the slot and the
+/// draw are counted from the start of period `first_period`.
 ///
-/// Source `i` has `offsets[i + 1] - offsets[i]` draws. The offsets must be sorted and start at 0,
-/// and every slot must be less than the last offset.
-pub fn draws(slots: &[u64], offsets: &[u64], lanes: u64, key: u64) -> Vec<Draw> {
-    let windows = slots
-        .iter()
-        .map(|slot| (slot % lanes, slot / lanes / WINDOW));
-    let mut requests: Vec<_> = windows.zip(0..).collect();
-    requests.sort_unstable();
-    let mut result = vec![(0, 0); slots.len()];
-    for group in requests.chunk_by(|one, other| one.0 == other.0) {
-        let (number, window) = group[0].0;
-        let lane = Lane {
-            offsets,
-            lanes,
-            number,
-            key: mix(key, number),
-        };
-        let window = lane.window(window);
-        for &(_, index) in group {
-            result[index] = window[(slots[index] / lanes % WINDOW) as usize];
-        }
+/// Source `i` has `offsets[i + 1] - offsets[i]` draws in a period. The offsets must be sorted, start
+/// at 0 and end above 0, and all numbers must be under 2^63.
+pub fn draw(slot: u64, offsets: &[u64], lanes: u64, first_period: u64, key: u64) -> (usize, u64) {
+    let total = offsets[offsets.len() - 1];
+    let (periods, slot) = (slot / total, slot % total);
+    let period = first_period.wrapping_add(periods);
+    let (source, draw) = Lane::new(offsets, lanes, slot % lanes, period, key).draw(slot / lanes);
+    let per_period = offsets[source + 1] - offsets[source];
+    (source, periods * per_period + draw)
+}
+
+/// Counts the draws in the first `slots` slots of a period, by lane and then by source.
+pub fn counts(slots: u64, offsets: &[u64], lanes: u64, period: u64, key: u64) -> Vec<u64> {
+    let mut counts = Vec::new();
+    for number in 0..lanes {
+        let steps = (slots + lanes - 1 - number) / lanes;
+        let lane = Lane::new(offsets, lanes, number, period, key);
+        lane.append_counts(0, offsets.len() - 1, steps, &mut counts);
     }
-    result
+    counts
 }

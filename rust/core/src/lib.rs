@@ -9,5 +9,6 @@ pub mod gather;
 pub mod order;
 pub mod pack;
 pub mod ranges;
+pub mod released_blend;
 pub mod samples;
 pub mod tar;

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+mod blend;
 mod checks;
 mod chunks;
 mod csv;
@@ -21,6 +22,7 @@ mod video;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    blend::register(module)?;
     checks::register(module)?;
     chunks::register(module)?;
     flac::register(module)?;

@@ -1,9 +1,9 @@
-//! Blending and sequence packing.
+//! Sequence packing.
 
 use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use stoker_core::{blend, pack};
+use stoker_core::pack;
 
 use crate::support::without_gil;
 
@@ -12,28 +12,6 @@ type NewInts<'py> = Bound<'py, PyArray1<i64>>;
 
 /// Below this many bytes, releasing the GIL costs more than writing them.
 const RELEASE_GIL_BYTES: usize = 1 << 18;
-
-/// Returns the source number and the draw index for each slot. See `blend::draws`.
-#[pyfunction]
-fn blend_draws<'py>(
-    py: Python<'py>,
-    slots: PyReadonlyArray1<'py, u64>,
-    offsets: PyReadonlyArray1<'py, u64>,
-    lanes: u32,
-    key: u64,
-) -> PyResult<(NewInts<'py>, NewInts<'py>)> {
-    let (slots, offsets) = (slots.as_slice()?, offsets.as_slice()?);
-    let valid = lanes > 0 && offsets.first() == Some(&0) && offsets.is_sorted();
-    let total = offsets.last().filter(|&&total| valid && total < 1 << 63);
-    if !total.is_some_and(|total| slots.iter().all(|slot| slot < total)) {
-        return Err(PyValueError::new_err("a slot is outside its blend"));
-    }
-    let draws = blend::draws(slots, offsets, lanes.into(), key);
-    Ok((
-        PyArray1::from_iter(py, draws.iter().map(|draw| draw.0 as i64)),
-        PyArray1::from_iter(py, draws.iter().map(|draw| draw.1 as i64)),
-    ))
-}
 
 #[pyfunction]
 fn best_fit<'py>(py: Python<'py>, sizes: Ints<'py>, length: i64) -> PyResult<NewInts<'py>> {
@@ -100,7 +78,6 @@ fn total_bytes(sizes: &[i64], width: usize) -> usize {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(blend_draws, module)?)?;
     module.add_function(wrap_pyfunction!(best_fit, module)?)?;
     module.add_function(wrap_pyfunction!(copy_runs, module)?)?;
     module.add_function(wrap_pyfunction!(fill_runs, module)?)

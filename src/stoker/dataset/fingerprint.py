@@ -22,7 +22,7 @@ from stoker.storage.files import Extents, Files, digest
 from stoker.storage.index import IndexWriter, open_index
 
 # These totals are divided equally among the files, subject to the limits for each file.
-_TOTAL_BYTES, _MIN_BYTES_PER_FILE = 64 << 20, 1 << 10
+TOTAL_BYTES, _MIN_BYTES_PER_FILE = 64 << 20, 1 << 10
 _TOTAL_PIECES, _MAX_PIECES_PER_FILE = 1 << 10, 32
 # If a source has more files than this, a sample of them is hashed. Local sources also get a second
 # hash that covers every file.
@@ -36,7 +36,7 @@ _CACHED_FILES, _CACHED_BYTES = 1 << 12, 64 << 20
 _THREADS, _PIECES_PER_READ, _BYTES_PER_READ = 8, 256, 8 << 20
 
 
-def fingerprint(node: Node) -> str:
+def fingerprint(node: Node, total_bytes: int = TOTAL_BYTES) -> str:
     """Returns a hash of the contents of the node's files.
 
     If a source has more than `_MAX_FILES` files, the hash covers only a sample of them. If all such
@@ -44,11 +44,11 @@ def fingerprint(node: Node) -> str:
     """
     leaves = (leaf for leaf in tree(node) if isinstance(leaf, Leaf))
     sources = [leaf.source.files for leaf in leaves if leaf.source.files]
-    sample_digest = _digest_of([_sample_files(files) for files in sources])
+    sample_digest = _digest_of([_sample_files(files) for files in sources], total_bytes)
     large_sources = [files for files in sources if len(files) > _MAX_FILES]
     if not large_sources or any(files.store.remote for files in large_sources):
         return sample_digest
-    return sample_digest + _digest_of(large_sources)
+    return sample_digest + _digest_of(large_sources, total_bytes)
 
 
 def same_content(first: str, second: str) -> bool:
@@ -63,13 +63,11 @@ def _sample_files(files: Files) -> Files:
     return files.take(np.arange(_SAMPLED_FILES) * (len(files) - 1) // (_SAMPLED_FILES - 1))
 
 
-def _digest_of(sources: Sequence[Files]) -> str:
+def _digest_of(sources: Sequence[Files], total_bytes: int) -> str:
     """Hashes the sources, reading up to `share` bytes of each file in `pieces` byte ranges."""
     file_count = max(sum(map(len, sources)), 1)
-    hash_everything = sum(int(files.sizes.sum()) for files in sources) <= _TOTAL_BYTES
-    share = (
-        _TOTAL_BYTES if hash_everything else max(_TOTAL_BYTES // file_count, _MIN_BYTES_PER_FILE)
-    )
+    hash_everything = sum(int(files.sizes.sum()) for files in sources) <= total_bytes
+    share = total_bytes if hash_everything else max(total_bytes // file_count, _MIN_BYTES_PER_FILE)
     pieces = min(max(_TOTAL_PIECES // file_count, 1), _MAX_PIECES_PER_FILE)
     return digest(*(_cached_hash(files, share, pieces).encode() for files in sources))
 

@@ -102,8 +102,24 @@ class Node(ABC):
 
     @property
     def blended(self) -> bool:
-        """Whether the rows are those of a blend, whose contents depend on `Request.shuffle`."""
+        """Whether the rows are those of a blend."""
         return False
+
+    @property
+    def uses_shuffle(self) -> bool:
+        """Whether the contents of the rows depend on `Request.shuffle`."""
+        return False
+
+    def first_position(self, shuffle: Shuffle) -> int:
+        """Returns the number of positions that earlier epochs took, if lanes go on across epochs.
+
+        Position p of the epoch belongs to lane `(first_position + p) % lanes`.
+        """
+        return 0
+
+    def as_stream(self) -> Node | None:
+        """Returns an endless node to read in this one's place, if counting the rows is costly."""
+        return None
 
     @property
     def blocks(self) -> Blocks | None:
@@ -225,6 +241,17 @@ class View(Node):
     @property
     def blended(self) -> bool:
         return self.child.blended
+
+    @property
+    def uses_shuffle(self) -> bool:
+        return self.child.uses_shuffle
+
+    def first_position(self, shuffle: Shuffle) -> int:
+        return self.child.first_position(shuffle)
+
+    def as_stream(self) -> Node | None:
+        stream = self.child.as_stream()
+        return None if stream is None else replace(self, child=stream)
 
     @property
     def blocks(self) -> Blocks | None:

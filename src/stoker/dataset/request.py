@@ -39,7 +39,7 @@ class Request:
     rows: Ints
     keys: Keys  # One random key for each row, from which all its randomness is derived.
     fields: Sequence[str] | None = None  # None means all fields.
-    # The shuffle that produced `rows`. Only blends need it, to decide what their rows hold.
+    # The shuffle that produced `rows`. It decides what the rows of blends and packs hold.
     shuffle: Shuffle | None = None
     channels_first: bool = False
     runtime: Runtime = INLINE

@@ -18,7 +18,7 @@ from stoker.dataset.request import Request, Shuffle, Table
 from stoker.errors import DataError
 from stoker.features.base import Feature, to_batch
 from stoker.loader.sampler import FixedBatchSampler
-from stoker.loader.state import Order
+from stoker.loader.state import ALGORITHM_VERSION, Order
 from stoker.order.keys import key_of, mix, permute, salted
 from stoker.runtime import Runtime
 
@@ -37,8 +37,7 @@ class Task:
 
     @property
     def shuffle(self) -> Shuffle | None:
-        order = self.order
-        return Shuffle.of(order.seed, self.epoch, order.lanes) if order.shuffle else None
+        return self.order.shuffle_of(self.epoch)
 
 
 @dataclass
@@ -62,6 +61,14 @@ class BatchBuilder:
     on_error: OnError
     channels_first: bool
     widens_integers: bool = False  # Whether the tensor format will turn integers into int64.
+
+    def positions(self, task: Task) -> tuple[Ints, Ints]:
+        """Returns this rank's positions in the task's steps, and the offset of each step."""
+        shuffle, sampler = task.shuffle, self.sampler
+        if not (shuffle and shuffle.lanes and task.order.algorithm == ALGORITHM_VERSION):
+            return sampler.positions(task.start, task.count)
+        first_lane = self.node.first_position(shuffle) % shuffle.lanes
+        return sampler.positions(task.start, task.count, shuffle.lanes, first_lane)
 
     def request(self, task: Task, positions: Ints, runtime: Runtime) -> Request:
         """Returns the request for the rows at these positions, with a random key for each."""
@@ -87,7 +94,7 @@ class BatchBuilder:
         return batches
 
     def _build(self, task: Task, runtime: Runtime) -> list[RawBatch]:
-        positions, offsets = self.sampler.positions(task.start, task.count)
+        positions, offsets = self.positions(task)
         request = self.request(task, positions, runtime)
         table = self.node.fetch_decoded(request)
         if self.on_error == "raise":

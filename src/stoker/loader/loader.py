@@ -18,17 +18,18 @@ from stoker.errors import DataError, OptionError, StateError, check_choice, chec
 from stoker.loader.batch import Batch
 from stoker.loader.builder import BatchBuilder, OnError, RawBatch, Task
 from stoker.loader.copy_tracker import CopyTracker
-from stoker.loader.cores import default_threads
+from stoker.loader.cores import default_threads, local_ranks
 from stoker.loader.executors.registry import executor_class
 from stoker.loader.prefetch import Prefetcher
 from stoker.loader.profiler import Profiler
 from stoker.loader.ranks import RankResolver, dataloader_worker
 from stoker.loader.sampler import FixedBatchSampler, Last
 from stoker.loader.state import Cursor, Order, StateSerializer
-from stoker.loader.stats import Counters, Stats
+from stoker.loader.stats import Counters, Stats, source_stats
 from stoker.loader.transfer import DeviceTransfer, check_gpu_decoding, defer_normalization
-from stoker.order.lanes import choose_lanes
+from stoker.order.lanes import LANE_BUDGET_BYTES, MAX_LANES, choose_lanes, open_bytes
 from stoker.runtime import INLINE
+from stoker.storage.cache import cache_limit, configured_cache_limit
 from stoker.storage.remote.connection import end_fetcher
 
 log = logging.getLogger("stoker")
@@ -129,9 +130,10 @@ class Loader:
         ).refreshed()
         self._auto_lanes = lanes is None and bool(shuffle)
         order = Order(int(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
-        node, float_images = (
-            defer_normalization(data._node) if normalize_on_device else (data._node, {})
-        )
+        if order.lanes > MAX_LANES:
+            raise OptionError(f"lanes must be at most {MAX_LANES:,}, not {lanes:,}.")
+        self._normalize_on_device = normalize_on_device
+        node, float_images = self._deferring_normalization(data._node)
         self._executor_class = executor_class(executor)
         self._transfer = DeviceTransfer(
             data._formatter, device, float_images, check_gpu_decoding(node, executor)
@@ -154,6 +156,17 @@ class Loader:
         self._counters = Counters()
         self._configure(sampler)
 
+    def _deferring_normalization(self, node: Node) -> tuple[Node, Any]:
+        return defer_normalization(node) if self._normalize_on_device else (node, {})
+
+    def _use_algorithm(self, order: Order) -> None:
+        """Switches to the nodes for another state's order, if it is of another version."""
+        if order.algorithm != self._cursor.order.algorithm:
+            self.close()
+            node, _ = self._deferring_normalization(self._serializer.node_for(order))
+            self._builder, self._auto_lanes = replace(self._builder, node=node), False
+            self._configure(replace(self._sampler, rows=len(node)))
+
     def _configure(self, sampler: FixedBatchSampler) -> None:
         """Sets up everything that depends on the rank and the world size."""
         if not sampler.count():
@@ -171,7 +184,8 @@ class Loader:
         self._transfer.set_world_size(sampler.world_size, uneven_reason)
         self._sampler, self._builder = sampler, replace(self._builder, sampler=sampler)
         if self._auto_lanes and not self._counters.batches:
-            lanes = choose_lanes(self._builder.node.blocks_in_use(), sampler.world_size)
+            blocks, limit = self._builder.node.blocks_in_use(), configured_cache_limit()
+            lanes = choose_lanes(blocks, sampler.world_size, sampler.batch_size, limit)
             self._cursor = replace(self._cursor, order=replace(self._cursor.order, lanes=lanes))
         self._cursor = self._roll_over(self._cursor)
         self._num_workers = self._threads or default_threads()
@@ -288,6 +302,7 @@ class Loader:
         elif worker and (cursor := tracker.poll_seek()):
             # This persistent worker follows the original's seek, but keeps the number of lanes
             # that it chose for its own world size.
+            self._use_algorithm(cursor.order)
             own_order = self._cursor.order
             keep_lanes = (
                 self._auto_lanes and replace(cursor.order, lanes=own_order.lanes) == own_order
@@ -436,7 +451,7 @@ class Loader:
     def _request(self, step: int, epoch: int, start: int) -> Request:
         cursor = self._cursor_at(step, epoch, start)
         task = Task(cursor.order, cursor.epoch, cursor.position, 1)
-        return self._builder.request(task, self._sampler.positions(task.start, 1)[0], INLINE)
+        return self._builder.request(task, self._builder.positions(task)[0], INLINE)
 
     def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
         self._refresh_rank()
@@ -502,8 +517,23 @@ class Loader:
             [[4, 5, 6], [7, 8, 9]]
         """
         self._refresh_rank()
-        self._seek(self._roll_over(self._serializer.load(state)))
+        cursor = self._serializer.load(state)
+        self._use_algorithm(cursor.order)
+        self._seek(self._roll_over(cursor))
         self._auto_lanes = False
+        self._warn_if_over_budget()
+
+    def _warn_if_over_budget(self) -> None:
+        """Warns if a state's lanes need more blocks at a time than the cache can hold."""
+        order, world_size = self._cursor.order, self._sampler.world_size
+        if order.shuffle and (blocks := self._builder.node.blocks_in_use()):
+            needed = open_bytes(blocks, order.lanes, world_size) * min(local_ranks(), world_size)
+            if needed > max(cache_limit(), LANE_BUDGET_BYTES // 2):
+                log.warning(
+                    "The state's order has about %.1f GB of blocks in use at a time on this "
+                    "machine. Set STOKER_CACHE_SIZE above that, or they are read repeatedly.",
+                    needed / 1e9,
+                )
 
     def stats(self) -> Stats:
         """Reports whether training has waited for data, the slowest stage, and what to change.
@@ -519,7 +549,9 @@ class Loader:
             >>> stats["batches"], stats["samples"], stats["left_out"]
             (3, 10, 0)
         """
-        return Stats(self._counters, self._profiler)
+        cursor = self._cursor
+        sources = source_stats(self._builder.node, cursor.order, cursor.epoch, cursor.position)
+        return Stats(self._counters, self._profiler, sources)
 
     def close(self) -> None:
         """Stops all background threads and worker processes.

@@ -109,7 +109,9 @@ class Planner:
             )
 
     def _request(self, count: int) -> Request:
-        positions: Ints = self._builder.sampler.positions(self._planned_until, count)[0]
+        positions: Ints = self._builder.positions(
+            Task(self._task.order, self._task.epoch, self._planned_until, count)
+        )[0]
         if count > 1 and len(positions) > _MAX_ROWS_PER_PLAN:
             positions = positions[
                 permute(np.arange(_MAX_ROWS_PER_PLAN), len(positions), self._planned_until)

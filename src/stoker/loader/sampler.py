@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from stoker.columns import Ints, offsets_of
+from stoker.order.lanes import lane_places, rank_remainder
 
 Last: TypeAlias = Literal["short", "drop", "pad"]
 
@@ -14,9 +15,10 @@ Last: TypeAlias = Literal["short", "drop", "pad"]
 class FixedBatchSampler:
     """Divides an epoch into steps of a fixed batch size.
 
-    A step that starts at position p covers the positions [p, p + stride). Rank r takes those that
-    equal r modulo the world size. A position at or past `rows` is filler: it only completes the
-    last step, and is false in `batch.valid`.
+    A step that starts at position p covers the positions [p, p + stride). Without lanes, rank r
+    takes those that equal r modulo the world size. With lanes, the positions are sorted by the
+    place of their lane, and rank r takes the r-th of equal parts. A position at or past `rows` is
+    filler: it only completes the last step, and is false in `batch.valid`.
     """
 
     rows: int
@@ -35,9 +37,27 @@ class FixedBatchSampler:
         full_steps, tail_rows = divmod(max(self.rows - start, 0), self.stride)
         return full_steps + (tail_rows > 0 and self.last != "drop")
 
-    def positions(self, start: int, count: int) -> tuple[Ints, Ints]:
-        """Returns this rank's positions in `count` steps, and the offset of each step in them."""
-        first = start + (self.rank - start) % self.world_size
+    def positions(
+        self, start: int, count: int, lanes: int = 0, first_lane: int = 0
+    ) -> tuple[Ints, Ints]:
+        """Returns this rank's positions in `count` steps, and the offset of each step in them.
+
+        Position 0 belongs to `first_lane`.
+        """
+        if not lanes or self.world_size == 1:
+            return self._by_remainder(start, count, self.rank)
+        if (remainder := rank_remainder(self.rank, self.world_size, lanes)) is not None:
+            return self._by_remainder(start, count, remainder - first_lane)
+        # The remainders say how many positions the rank takes, and which of them are fillers.
+        positions, offsets = self._by_remainder(start, count, start + self.rank)
+        for step, offset in enumerate(offsets[:-1].tolist()):
+            first = start + step * self.stride
+            own = self._by_place(first, min(self.stride, self.rows - first), lanes, first_lane)
+            positions[offset : offset + len(own)] = own
+        return positions, offsets
+
+    def _by_remainder(self, start: int, count: int, remainder: int) -> tuple[Ints, Ints]:
+        first = start + (remainder - start) % self.world_size
         sizes = np.full(count, self.batch_size)
         if self.last == "short":
             # This rank's rows from the last step onwards. The negations round the division up.
@@ -45,3 +65,14 @@ class FixedBatchSampler:
             sizes[-1] = min(max(rows_left, 1), self.batch_size)
         offsets = offsets_of(sizes)
         return first + np.arange(offsets[-1]) * self.world_size, offsets
+
+    def _by_place(self, first: int, count: int, lanes: int, first_lane: int) -> Ints:
+        """Returns this rank's part of the `count` positions from `first`, in ascending order."""
+        size, extra = divmod(count, self.world_size)
+        start, stop = (rank * size + min(rank, extra) for rank in (self.rank, self.rank + 1))
+        if start == stop:
+            return np.empty(0, np.int64)
+        offsets = np.arange(count)
+        places = lane_places((offsets + (first + first_lane) % lanes) % lanes, lanes)
+        own = np.partition(places * count + offsets, (start, stop - 1))[start:stop]
+        return first + np.sort(own % count)

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stoker.dataset.fingerprint import fingerprint, same_content
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.classes import renumbers
+from stoker.dataset.ops.blend.node import blend_of
+from stoker.dataset.request import Shuffle
 from stoker.errors import StateError
+from stoker.loader.released import in_released_order
+from stoker.loader.state_data import BlendHistory, Description, describe, difference
+from stoker.order.lanes import MAX_LANES
 
 # The format is the layout of the dict. The algorithm is `stoker.order` and the way nodes use it.
 # A change to either needs a new version, and states of the old version must keep their order.
 FORMAT_VERSION = 2
-ALGORITHM_VERSION = 1
+ALGORITHM_VERSION = 2
+RELEASED_ALGORITHM = 1
 
-_FORMAT_1_KEYS = {
+_COMMON_KEYS = {
+    "algorithm": int,
     "seed": int,
     "shuffle": bool,
     "lanes": int,
     "epoch": int,
     "position": int,
     "rows": int,
-    "identity": str,
 }
-_KEYS_BY_FORMAT = {1: _FORMAT_1_KEYS, 2: {**_FORMAT_1_KEYS, "content": str}}
+_DATA_KEYS = {"rows": int, "identity": str, "files": str, "content": str, "tokenizers": list}
+_PHASE_KEYS = {"start": int, "weights": dict, "exact": bool}
 _START_AGAIN = "start without the state"
 
 
@@ -37,6 +44,10 @@ class Order:
     seed: int
     shuffle: bool
     lanes: int
+    algorithm: int = ALGORITHM_VERSION
+
+    def shuffle_of(self, epoch: int) -> Shuffle | None:
+        return Shuffle.of(self.seed, epoch, self.lanes) if self.shuffle else None
 
 
 @dataclass(frozen=True)
@@ -55,79 +66,131 @@ class StateSerializer:
     node: Node
 
     @cached_property
-    def _identity(self) -> str:
-        return self.node.digest()
+    def _released(self) -> StateSerializer:
+        return StateSerializer(in_released_order(self.node))
+
+    def node_for(self, order: Order) -> Node:
+        """Returns the dataset as the order's algorithm reads it."""
+        return self._released.node if order.algorithm == RELEASED_ALGORITHM else self.node
 
     @cached_property
-    def _content(self) -> str:
-        return fingerprint(self.node)
+    def _description(self) -> Description:
+        return describe(self.node)
+
+    @cached_property
+    def _history(self) -> BlendHistory | None:
+        """The history of the blend, if the dataset has the rows of one in the same order."""
+        blend = blend_of(self.node)
+        is_same = blend is not None and (blend is self.node or blend.digest() == self.node.digest())
+        return BlendHistory(blend) if blend is not None and is_same else None
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
+        order, rows = cursor.order, len(self.node)
+        if order.algorithm == RELEASED_ALGORITHM:
+            data = self._released._description
+        elif self._history:
+            data = {"rows": rows, **self._history.describe(cursor.epoch * rows + cursor.position)}
+        else:
+            data = self._description
         return {
             "format": FORMAT_VERSION,
-            "algorithm": ALGORITHM_VERSION,
-            "seed": cursor.order.seed,
-            "shuffle": cursor.order.shuffle,
-            "lanes": cursor.order.lanes,
+            "algorithm": order.algorithm,
+            "seed": order.seed,
+            "shuffle": order.shuffle,
+            "lanes": order.lanes,
             "epoch": cursor.epoch,
             "position": cursor.position,
-            "rows": len(self.node),
-            "identity": self._identity,
-            "content": self._content,
+            **copy.deepcopy(data),
         }
 
     def load(self, state: Mapping[str, Any]) -> Cursor:
         _check_layout(state)
-        self._check_data(state)
-        if state["position"] > (rows := len(self.node)):
-            raise StateError(f"The state is damaged: its position is past the {rows:,} rows.")
-        order = Order(state["seed"], state["shuffle"], state["lanes"])
+        order = Order(state["seed"], state["shuffle"], state["lanes"], state["algorithm"])
+        if state["format"] == 1:
+            self._check_format_1(state)
+        elif "phases" in state:
+            return Cursor(order, *self._continue_blend(state))
+        else:
+            current = self._released if order.algorithm == RELEASED_ALGORITHM else self
+            _refuse_if(difference(state, current._description))
         return Cursor(order, state["epoch"], state["position"])
 
-    def _corrections(self) -> list[str]:
-        """Returns the ways in which Stoker 0.1.0 read this dataset differently."""
-        label_change = "classes are numbered anew by one list of names, in a blend or by decode"
-        return self.node.corrections() + [label_change] * renumbers(self.node)
+    def _continue_blend(self, state: Mapping[str, Any]) -> tuple[int, int]:
+        """Returns the epoch and the position in this blend, whose length may have changed."""
+        if self._history is None:
+            _refuse_if("it was a blend, with no select, filter, tokenize, pack or bucket after it")
+        assert self._history is not None
+        epoch, position, rows = state["epoch"], state["position"], len(self.node)
+        delivered = epoch * state["rows"] + position
+        _refuse_if(self._history.difference(state, delivered))
+        if state["rows"] == rows:
+            return epoch, position
+        # Only the epochs of a single shuffled phase continue one sequence.
+        is_endless = state["shuffle"] and len(state["phases"]) == 1
+        if delivered > state["rows"] and not is_endless:
+            _refuse_if(f"it has been through all its {state['rows']:,} rows. Keep that length")
+        if delivered > rows and not (is_endless and len(self._history.blend.phases) == 1):
+            _refuse_if(f"it has delivered {delivered:,} rows, and this dataset has {rows:,}")
+        return divmod(delivered, rows)
 
-    def _check_data(self, state: Mapping[str, Any]) -> None:
-        rows, is_format_1 = len(self.node), state["format"] == 1
+    def _check_format_1(self, state: Mapping[str, Any]) -> None:
+        """Checks a state of release 0.1.0, which holds no hash of the files' contents."""
+        node = self._released.node
+        rows = len(node)
         row_mismatch = f" of {state['rows']:,} rows, not {rows:,}" if state["rows"] != rows else ""
-        if is_format_1 and (reasons := self._corrections()):
+        label_change = "classes are numbered anew by one list of names, in a blend or by decode"
+        if reasons := node.corrections() + [label_change] * renumbers(node):
             differences = "; ".join(reason.rstrip(".") for reason in reasons)
             raise StateError(
                 f"The state was saved by Stoker 0.1.0{row_mismatch and ' on data' + row_mismatch}. "
                 f"This release reads the data differently: {differences}. "
                 f"See the changelog, and {_START_AGAIN} or finish the run with 0.1.0."
             )
-        if row_mismatch or state["identity"] != self._identity:
-            upgrade_hint = (
-                " If nothing has changed, this release may read these files differently from "
-                "Stoker 0.1.0, which saved the state. See the changelog."
-            )
+        if row_mismatch or state["identity"] != node.digest():
             raise StateError(
                 f"The state was saved on other data{row_mismatch}. Open the same files in the same "
-                f"order, with the same select, filter, blend and pack; or {_START_AGAIN}."
-                + (upgrade_hint if is_format_1 else "")
+                f"order, with the same select, filter, blend and pack; or {_START_AGAIN}. If "
+                "nothing has changed, this release may read these files differently from "
+                "Stoker 0.1.0, which saved the state. See the changelog."
             )
-        if not (is_format_1 or same_content(state["content"], self._content)):
-            raise StateError(
-                "The state was saved on other data: the files have the same sizes, but other "
-                f"contents. Open the same files in the same order, or {_START_AGAIN}."
-            )
+
+
+def _refuse_if(reason: str | None) -> None:
+    if reason:
+        raise StateError(f"The state was saved on other data: {reason}, or {_START_AGAIN}.")
 
 
 def _check_layout(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise StateError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     version, algorithm = state["format"], state.get("algorithm")
-    is_known = type(version) is int and version in _KEYS_BY_FORMAT
-    if not is_known or algorithm not in (ALGORITHM_VERSION, None):
+    known = {1: [RELEASED_ALGORITHM], FORMAT_VERSION: [RELEASED_ALGORITHM, ALGORITHM_VERSION]}
+    if type(version) is not int or version not in known or algorithm not in [*known[version], None]:
         raise StateError(
             f"The state has format {version!r} and algorithm {algorithm!r}, which this "
             "release does not know. Upgrade Stoker."
         )
-    for name, expected_type in {"algorithm": int, **_KEYS_BY_FORMAT[version]}.items():
-        value = state.get(name)
+    _check_keys(state, _COMMON_KEYS)
+    if state["position"] > state["rows"]:
+        raise StateError(f"The state is damaged: its position is past the {state['rows']:,} rows.")
+    if algorithm == ALGORITHM_VERSION and state["lanes"] > MAX_LANES:
+        raise StateError(f"The state is damaged: its 'lanes' is {state['lanes']!r}.")
+    if version == 1:
+        _check_keys(state, {"identity": str})
+    elif "phases" not in state:
+        _check_keys(state, _DATA_KEYS)
+    else:
+        _check_keys(state, {"phases": list, "sources": dict})
+        for phase in state["phases"] or [None]:
+            _check_keys(phase, _PHASE_KEYS)
+            _check_keys(phase["weights"], dict.fromkeys(phase["weights"], int))
+            for name in phase["weights"]:
+                _check_keys(state["sources"].get(name), _DATA_KEYS)
+
+
+def _check_keys(entries: Any, types: Mapping[str, type]) -> None:
+    for name, expected_type in types.items():
+        value = entries.get(name) if isinstance(entries, Mapping) else None
         if type(value) is not expected_type or (
             type(value) is int and name != "seed" and value < 0
         ):

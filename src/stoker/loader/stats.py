@@ -7,7 +7,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.dataset.node import Node, View
+from stoker.dataset.ops.blend.node import blend_of
+from stoker.dataset.ops.pack.node import Pack
 from stoker.loader.profiler import Profiler, Span
+from stoker.loader.state import Order
 
 # Training that spends less than this share of its time waiting is not held up by its data.
 _MAX_WAIT_SHARE = 0.05
@@ -45,6 +49,28 @@ class Counters:
     step_seconds: float = 0.0
 
 
+def source_stats(node: Node, order: Order, epoch: int, position: int) -> dict[str, Any]:
+    """Counts what all ranks have drawn from each source of a blend before this position."""
+    if (blend := blend_of(node)) is None:
+        return {}
+    shuffle = order.shuffle_of(epoch)
+    # Every unshuffled epoch has the same draws.
+    repeated = blend.drawn(len(blend), None) if epoch and shuffle is None else {}
+    result = {}
+    for name, rows in blend.drawn(position, shuffle).items():
+        rows += epoch * repeated.get(name, 0)
+        member = blend.names.index(name)
+        source = inner = blend.sources[member]
+        while isinstance(inner, View):
+            inner = inner.child
+        passes = rows / len(source)
+        if count_passes := getattr(inner, "passes", None):  # An endless stream has no real `len`.
+            passes = count_passes(rows, shuffle and blend.pass_shuffle(member, 0, shuffle))
+        tokens = rows * inner.length if isinstance(inner, Pack) else None
+        result[str(name)] = {"rows": rows, "tokens": tokens, "passes": passes}
+    return result
+
+
 class Stats(dict[str, Any]):
     """A snapshot of a loader's statistics, as `Loader.stats` returns it.
 
@@ -62,6 +88,7 @@ class Stats(dict[str, Any]):
     | `stage_seconds` | The workers' time in `read`, `decode`, `function` and `transfer`. |
     | `bottleneck` | The slowest stage if `wait_share` is over 5%, and otherwise None. |
     | `advice` | What to change to speed up that stage. |
+    | `sources` | For each source of a blend, the `rows`, `tokens` and `passes` of the whole run. |
 
     Example:
         >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
@@ -70,7 +97,7 @@ class Stats(dict[str, Any]):
         ['read', 'decode', 'function', 'transfer']
     """
 
-    def __init__(self, counters: Counters, profiler: Profiler) -> None:
+    def __init__(self, counters: Counters, profiler: Profiler, sources: dict[str, Any]) -> None:
         loop_seconds = counters.wait_seconds + counters.step_seconds
         wait_share = counters.wait_seconds / loop_seconds if loop_seconds else 0.0
         stages = dict(profiler.seconds)
@@ -83,6 +110,7 @@ class Stats(dict[str, Any]):
             stage_seconds=stages,
             bottleneck=slowest,
             advice=_ADVICE[slowest] if slowest else "Training does not wait for data.",
+            sources=sources,
         )
         self._spans = profiler.spans.copy()
 
@@ -95,7 +123,7 @@ class Stats(dict[str, Any]):
             f"{self['samples_per_second']:,.0f} per second; {self['left_out']:,} left out.\n"
             f"Training waited for data {self['wait_share']:.0%} of the time. Work: {shares}.\n"
             f"{self['advice']}"
-        )
+        ) + "".join(_source_line(name, **counts) for name, counts in self["sources"].items())
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline of the loader's work, which ui.perfetto.dev can open.
@@ -115,6 +143,11 @@ class Stats(dict[str, Any]):
         """
         with open(path, "w") as file:
             json.dump({"traceEvents": list(map(_trace_event, self._spans))}, file)
+
+
+def _source_line(name: str, rows: int, tokens: int | None, passes: float | None) -> str:
+    amount = f"{rows:,} rows" if tokens is None else f"{tokens:,} tokens"
+    return f"\nSource {name!r}: {amount}" + ("." if passes is None else f", {passes:.2f} passes.")
 
 
 def _trace_event(span: Span) -> dict[str, Any]:

@@ -2,13 +2,19 @@
 
 The blocks are permuted, and the resulting sequence of rows is cut into equal parts called lanes.
 Within a lane, the rows of each block are permuted. An epoch takes one row from each lane in turn,
-so each lane has only one block in use at a time. When the number of lanes is a multiple of the
-number of ranks, each lane is read by a single rank.
+so each lane has only one block in use at a time.
+
+Consecutive lanes lie far apart in the sequence of blocks. Any run of positions therefore covers
+that sequence evenly, and each of any number of ranks can keep to its own range of it.
+
+Saved states depend on these exact results, so they must not change.
 """
 
+import math
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,13 +23,20 @@ from cachetools import LRUCache
 from stoker.columns import Ints, offsets_of, runs
 from stoker.order.keys import key_of, mix, permute
 
-# The default number of lanes is chosen so that one process's blocks fit in this many bytes. It
-# affects the sample order, so it must not change. The block cache has a separate limit.
+MAX_LANES = 1 << 22
+# The disk space that one rank's open blocks may take, unless the user sets the cache's size.
+DISK_BYTES_PER_RANK = 32 << 30
+# Data that decodes to at most half of this gets a true shuffle.
 LANE_BUDGET_BYTES = 1 << 30
-_MAX_LANES_PER_RANK = 16
+# A job has at least this many lanes if its budget allows, and a rank has at most this many.
+_TARGET_LANES = 256
+_MIN_LANES_PER_RANK = 16
+# Ranks must agree on the lanes without communicating, so this many are assumed to share a cache.
+_RANKS_PER_MACHINE = 8
 # Limits the total number of blocks in the cached permutations of one `Blocks`.
 _MAX_CACHED_BLOCKS = 1 << 18
 _BLOCK_BYTES = 16 << 20
+_WINDOW_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +54,12 @@ class Blocks:
         in_memory: Whether a block is read into memory as a whole. If it is false, the blocks
             matter only for downloading.
         remote: Whether the files are in object storage.
+        window_rows: If it is not 0, a block is read forwards from a random row, and rows are
+            shuffled only within windows of this many. Like `starts`, it fixes the sample order.
+        expanded: Whether a block is expanded into the disk cache as a whole.
+        streamed: Whether rows can only be computed in sequence, so that a shuffle needs lanes.
+        share: The fraction of an epoch's rows that come from these blocks. A blend sets it.
+        released_starts: The `starts` that release 0.1.0 had for the same files, if they differ.
 
     Example:
         Three blocks of 1,000 rows and 1 MiB each:
@@ -56,6 +75,12 @@ class Blocks:
     total_bytes: int
     in_memory: bool = True
     remote: bool = False
+    _: KW_ONLY
+    window_rows: int = 0
+    expanded: bool = False
+    streamed: bool = False
+    share: float = 1.0
+    released_starts: Ints | None = None
 
 
 def even_blocks(file_starts: Ints, sizes: Ints, remote: bool) -> Blocks:
@@ -67,26 +92,67 @@ def even_blocks(file_starts: Ints, sizes: Ints, remote: bool) -> Blocks:
     starts *= np.repeat(row_counts, block_counts)
     starts //= np.repeat(block_counts, block_counts)
     starts += np.repeat(file_starts[:-1], block_counts)
-    return Blocks(np.append(starts, file_starts[-1]), _BLOCK_BYTES, int(sizes.sum()), False, remote)
+    rows, total = int(file_starts[-1]), int(sizes.sum())
+    window_rows = max(rows * _WINDOW_BYTES // max(total, 1), 1)
+    return Blocks(
+        np.append(starts, rows), _BLOCK_BYTES, total, False, remote, window_rows=window_rows
+    )
 
 
-def choose_lanes(blocks: list[Blocks], world_size: int) -> int:
-    """Returns the number of lanes for sources that are read at the same time.
+def choose_lanes(
+    blocks: list[Blocks], world_size: int, batch_size: int, disk_limit: int | None
+) -> int:
+    """Returns the default number of lanes for sources that are read at the same time.
 
-    The result is 0, which means a true shuffle, if a true shuffle is cheap enough.
+    The result is 0, which means a true shuffle, if a true shuffle is cheap enough. Otherwise it is
+    the world size times a power of two, with which no two ranks share a lane. `disk_limit` is the
+    size of the cache, if the user has set one.
     """
-    blocks = [part for part in blocks if part.in_memory or part.remote]
+    blocks = [part for part in blocks if _is_read_in_blocks(part)]
+    machine_bytes = DISK_BYTES_PER_RANK if disk_limit is None else disk_limit // 2
+    if _allows_true_shuffle(blocks, world_size, machine_bytes):
+        return 0
+    budget = machine_bytes // (1 if disk_limit is None else min(world_size, _RANKS_PER_MACHINE))
+    if all(part.in_memory for part in blocks):
+        budget = max(budget, LANE_BUDGET_BYTES // 2)
+    # Each source of a blend has a block open in every lane, so a blend needs fewer lanes.
+    wanted = max(min(batch_size, _TARGET_LANES), _TARGET_LANES / world_size)
+    wanted = max(wanted * max(part.share for part in blocks), _MIN_LANES_PER_RANK)
+    per_rank = 1 << (math.ceil(wanted) - 1).bit_length()
+    while per_rank > 1 and open_bytes(blocks, per_rank * world_size, world_size) > budget:
+        per_rank //= 2
+    return per_rank * world_size
+
+
+def _is_read_in_blocks(part: Blocks) -> bool:
+    return part.in_memory or part.remote or part.expanded or part.streamed
+
+
+def _allows_true_shuffle(blocks: list[Blocks], world_size: int, machine_bytes: int) -> bool:
     # A true shuffle would make every rank download everything. Lanes avoid that if a remote source
     # has two or more blocks.
     divide_downloads = world_size > 1 and any(
         part.remote and len(part.starts) > 2 for part in blocks
     )
-    if sum(part.total_bytes for part in blocks) <= LANE_BUDGET_BYTES // 2 and not divide_downloads:
-        return 0
-    # A lane holds two blocks while it passes from one to the next.
-    max_by_memory = LANE_BUDGET_BYTES // (2 * sum(part.largest_bytes for part in blocks))
-    max_by_blocks = max(len(part.starts) - 1 for part in blocks) // world_size
-    return world_size * max(1, min(max_by_memory, max_by_blocks, _MAX_LANES_PER_RANK))
+    if divide_downloads or any(part.streamed for part in blocks):
+        return False
+    decoded_or_remote = sum(part.total_bytes for part in blocks if part.in_memory or part.remote)
+    on_disk = sum(part.total_bytes for part in blocks if part.expanded or part.remote)
+    return decoded_or_remote <= LANE_BUDGET_BYTES // 2 and on_disk <= machine_bytes
+
+
+def open_bytes(blocks: list[Blocks], lanes: int, world_size: int) -> int:
+    """Estimates the bytes of the blocks that one rank has in use at a time."""
+    total = 0
+    for part in filter(_is_read_in_blocks, blocks):
+        size = part.largest_bytes
+        if part.window_rows and not (part.in_memory or part.expanded):
+            size = min(size, 3 * _WINDOW_BYTES)
+        if not lanes:
+            total += part.total_bytes
+        else:
+            total += min(-(-lanes // world_size) * size, part.total_bytes // world_size + size)
+    return total
 
 
 class _PermutationCache:
@@ -121,18 +187,77 @@ _permutations = _PermutationCache()
 os.register_at_fork(after_in_child=_permutations.reset_lock)
 
 
+def shuffled_blocks(blocks: Blocks, key: int) -> tuple[Ints, Ints]:
+    """Returns the block numbers in shuffled order, and where each starts in that sequence."""
+    return _permutations.get(blocks, key)
+
+
+@lru_cache(8)
+def _places(lanes: int) -> Ints:
+    """Returns the place of every lane, by reversing the digits of its number.
+
+    The lowest digit counts up to the odd factor of `lanes`, and the other digits are bits. If the
+    world size is that factor times a power of two, a lane's range depends only on its remainder.
+    """
+    bits = (lanes & -lanes).bit_length() - 1
+    odd = lanes >> bits
+    # Steps of the golden ratio spread any run of numbers evenly.
+    step = (math.isqrt(5 * odd * odd) - odd) // 2 + 1
+    while math.gcd(step, odd) != 1:
+        step += 1
+    high, low = np.divmod(np.arange(lanes), odd)
+    places = low * step % odd
+    for bit in range(bits):
+        places = places << 1 | high >> bit & 1
+    return places
+
+
+def lane_places(numbers: Ints, lanes: int) -> Ints:
+    """Returns where the lanes with these numbers lie in the sequence of blocks, from 0."""
+    return _places(lanes)[numbers]
+
+
+@lru_cache(64)
+def _long_lanes_before(lanes: int, long_lanes: int) -> Ints:
+    """For each place, counts the earlier places of the lanes whose number is under `long_lanes`."""
+    return offsets_of(np.bincount(_places(lanes)[:long_lanes], minlength=lanes))
+
+
 def lane_rows(positions: Ints, blocks: Blocks, lanes: int, key: int) -> Ints:
     """Returns the row at each of these positions in the shuffled epoch."""
-    order, starts = _permutations.get(blocks, key)
+    order, starts = shuffled_blocks(blocks, key)
     # The first `remainder` lanes have one more row than the others.
     lane_length, remainder = divmod(int(starts[-1]), lanes)
     turn, lane = np.divmod(positions, lanes)
-    lane_start = lane * lane_length + np.minimum(lane, remainder)
+    place = lane_places(lane, lanes)
+    lane_start = place * lane_length + _long_lanes_before(lanes, remainder)[place]
     lane_stop = lane_start + lane_length + (lane < remainder)
-    index = lane_start + turn
+    # Every other lane runs backwards, so two lanes use a block that they share at the same time.
+    backwards = (place & 1).astype(bool)
+    index = np.where(backwards, lane_stop - 1 - turn, lane_start + turn)
     block = np.searchsorted(starts, index, "right") - 1
     # Rows are permuted within the part of their block that lies in their lane.
-    start = np.maximum(starts[block], lane_start)
-    stop = np.minimum(starts[block + 1], lane_stop)
-    index = start + permute(index - start, stop - start, mix(key, start))
-    return blocks.starts[order[block]] + index - starts[block]
+    block_start = starts[block]
+    start, stop = np.maximum(block_start, lane_start), np.minimum(starts[block + 1], lane_stop)
+    offsets = np.where(backwards, stop - 1 - index, index - start)
+    sizes, keys = stop - start, mix(key, start)
+    if window := blocks.window_rows:
+        first = offsets - offsets % window
+        offsets = first + permute(
+            offsets - first, np.minimum(sizes - first, window), mix(keys, first)
+        )
+        offsets = (offsets + (keys >> np.uint64(2)).astype(np.int64)) % sizes
+    else:
+        offsets = permute(offsets, sizes, keys)
+    return blocks.starts[order[block]] + start + offsets - block_start
+
+
+def rank_remainder(rank: int, world_size: int, lanes: int) -> int | None:
+    """Returns the remainder modulo the world size that all lanes in this rank's range have.
+
+    The result is None if the ranges do not follow the remainders.
+    """
+    per_rank, uneven = divmod(lanes, world_size)
+    if uneven or per_rank & (per_rank - 1):
+        return None
+    return int(np.flatnonzero(_places(lanes)[:world_size] // per_rank == rank)[0])

@@ -73,6 +73,7 @@ class Bucket(View):
     window: int
     group: int | None
     column: str
+    key: str | None
 
     preserves_values = True
 
@@ -127,7 +128,7 @@ def bucket(node: Node, name: str, window: int, group: int | None, key: str | Non
     if max(window, group or 1) > _MAX_WINDOW:
         raise OptionError("A window or a group holds at most 2**24 rows.")
     lengths = lengths_of(fields_to_measure(node, [name], key, "bucket"), "sizes")
-    return Bucket(node, lengths, window, group, name)
+    return Bucket(node, lengths, window, group, name, key)
 
 
 def preserve_bucketing(select: Select) -> Node:

@@ -24,6 +24,7 @@ class Select(View):
     """The given rows of the child, in the given order."""
 
     rows: Ints | range  # A range needs no memory for each row.
+    filtered: bool = False  # Whether `filter` chose the rows by their values.
 
     preserves_values = True
 
@@ -31,10 +32,7 @@ class Select(View):
         return len(self.rows)
 
     def child_rows(self, rows: Ints) -> Ints:
-        selected = self.rows
-        if isinstance(selected, range):
-            return selected.start + rows * selected.step
-        return selected[rows]
+        return _take(self.rows, rows)
 
     def forward(self, request: Request) -> Request:
         return replace(request, rows=self.child_rows(request.rows), shuffle=None)
@@ -42,6 +40,16 @@ class Select(View):
     @property
     def blended(self) -> bool:
         return False
+
+    @property
+    def uses_shuffle(self) -> bool:
+        return False
+
+    def first_position(self, shuffle: Shuffle) -> int:
+        return 0
+
+    def as_stream(self) -> Node | None:
+        return None
 
     def identity(self) -> Any:
         rows = self.rows
@@ -56,19 +64,46 @@ class Select(View):
     def blocks(self) -> Blocks | None:
         """The child's blocks carry over only if the selected rows are in ascending order."""
         blocks, rows = self.child.blocks, self.rows
-        if blocks is None:
+        if blocks is None or self._sorted is not None:
             return None
-        if isinstance(rows, range) and rows.step > 0:
+        if isinstance(rows, range):
             # This counts the selected rows before each block, by a division that rounds up.
             starts = np.clip(-((rows.start - blocks.starts) // rows.step), 0, len(rows))
-        elif isinstance(rows, np.ndarray) and (np.diff(rows) >= 0).all():
-            starts = np.searchsorted(rows, blocks.starts)
         else:
+            starts = np.searchsorted(rows, blocks.starts)
+        window_rows = (
+            blocks.window_rows
+            and len(rows)
+            and (-(-blocks.window_rows * len(rows) // (int(rows[-1] - rows[0]) + 1)))
+        )
+        return replace(blocks, starts=np.unique(starts), window_rows=window_rows)
+
+    @cached_property
+    def _sorted(self) -> tuple[Select, Ints | range] | None:
+        """Returns the rows in ascending order, and the place of each in this selection.
+
+        The result is None if the rows are already in that order.
+        """
+        rows = self.rows
+        if isinstance(rows, range):
+            if rows.step > 0:
+                return None
+            return Select(self.child, rows[::-1]), range(len(rows))[::-1]
+        if (np.diff(rows) >= 0).all():
             return None
-        return replace(blocks, starts=np.unique(starts))
+        places = np.argsort(rows, kind="stable")
+        return Select(self.child, rows[places]), places
 
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
+        if shuffle and shuffle.lanes and self.child.blocks is not None and self._sorted:
+            # A shuffle discards the order of the selection, so it can keep the child's blocks.
+            ascending, places = self._sorted
+            return _take(places, ascending.rows_at(positions, shuffle))
         return Node.rows_at(self, positions, shuffle)
+
+
+def _take(rows: Ints | range, indices: Ints) -> Ints:
+    return rows.start + indices * rows.step if isinstance(rows, range) else rows[indices]
 
 
 def as_range(rows: Ints | range) -> Ints | range:

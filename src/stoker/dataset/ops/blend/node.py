@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stoker.columns import Ints, groups, offsets_of
+from stoker.columns import Ints, groups
 from stoker.dataset.config import to_json_data
 from stoker.dataset.merge import merge
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, View, tree
 from stoker.dataset.ops.blend.fused import FusedPacks
 from stoker.dataset.ops.blend.schema import Member, Schema, merge_features
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table, check_fields
+from stoker.errors import OptionError
 from stoker.features.base import Feature
-from stoker.order.blend import draws, passes
+from stoker.order.blend import Draws, Phase, Schedule
 from stoker.order.keys import key_of
 from stoker.order.lanes import Blocks
+
+# A source of a blend that was given as a list is named by its number.
+Name: TypeAlias = str | int
 
 _MAX_BLOCKS = 1 << 18
 
@@ -38,9 +42,9 @@ class Route(NamedTuple):
 
 
 @lru_cache(4096)
-def _shuffle_of(seed: int, source: int, series: str, number: int, lanes: int) -> Shuffle:
+def _shuffle_of(seed: int, name: Name, number: int, lanes: int) -> Shuffle:
     """Returns the shuffle of one pass over a source. It is cached because every batch needs it."""
-    return Shuffle.of(key_of(seed, source, series), number, lanes)
+    return Shuffle.of(key_of("source", seed, name), number, lanes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,18 +52,23 @@ class Blend(Node):
     """Mixes the rows of several sources.
 
     A blend's rows are always read in order. Instead of permuting them, the shuffle decides which
-    source, and which of its rows, fills each one.
+    source, and which of its rows, fills each one. A source that is read in several phases is a
+    child once for each, under the same name.
     """
 
     sources: tuple[Node, ...]
     shares: tuple[int, ...]  # The number of rows that each source contributes to an epoch.
+    names: tuple[Name, ...]
+    phases: tuple[Phase, ...]
 
     def __len__(self) -> int:
-        return int(self._offsets[-1])
+        return sum(phase.length for phase in self.phases)
 
     @cached_property
-    def _offsets(self) -> Ints:
-        return offsets_of(self.shares)
+    def numbers(self) -> tuple[int, ...]:
+        """For each child, the number by which batches know its source."""
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(self.names))}
+        return tuple(numbers[name] for name in self.names)
 
     @property
     def children(self) -> Sequence[Node]:
@@ -83,6 +92,13 @@ class Blend(Node):
     def blended(self) -> bool:
         return True
 
+    @property
+    def uses_shuffle(self) -> bool:
+        return True
+
+    def first_position(self, shuffle: Shuffle) -> int:
+        return shuffle.epoch * len(self) if len(self.phases) == 1 else 0
+
     @cached_property
     def features(self) -> Mapping[str, Feature]:
         return merge_features([source.features for source in self.sources])
@@ -98,31 +114,50 @@ class Blend(Node):
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         return positions
 
-    def routes(self, rows: Ints, shuffle: Shuffle | None) -> Iterator[Route]:
-        """Divides the given rows of the blend among the sources that fill them."""
-        # Sources are mixed even without a shuffle. Otherwise a rank might see only one source.
-        key, lanes = (shuffle.key, shuffle.lanes) if shuffle else (0, 0)
-        sources, numbers = draws(rows, self._offsets, lanes, key_of("blend", key))
-        for source, indices in groups(sources):
-            yield from self._passes(source, indices, numbers[indices], shuffle)
+    @cached_property
+    def _schedules(self) -> dict[tuple[int, int | None], Schedule]:
+        return {}
 
-    def _passes(
-        self, source: int, indices: Ints, numbers: Ints, shuffle: Shuffle | None
-    ) -> Iterator[Route]:
-        """Finds a source's rows, given their `numbers` among the rows that it gives this epoch."""
+    def _schedule(self, shuffle: Shuffle | None) -> Schedule:
+        # Sources are mixed even without a shuffle. Otherwise a rank might see only one source.
+        key = (shuffle.lanes, shuffle.seed) if shuffle else (0, None)
+        if key not in self._schedules:
+            self._schedules[key] = Schedule(self.phases, self.numbers, *key)
+        return self._schedules[key]
+
+    def drawn(self, position: int, shuffle: Shuffle | None) -> dict[Name, int]:
+        """Counts the rows that each source has given before a position of the shuffle's epoch."""
+        counts = self._schedule(shuffle).drawn(shuffle.epoch if shuffle else 0, position)
+        return dict(zip(dict.fromkeys(self.names), counts, strict=True))
+
+    def pass_shuffle(self, source: int, number: int, shuffle: Shuffle) -> Shuffle:
+        """Returns the shuffle of one pass over a source."""
+        return _shuffle_of(shuffle.seed, self.names[source], number, shuffle.lanes)
+
+    def routes(self, rows: Ints, shuffle: Shuffle | None) -> Iterator[Route]:
+        """Divides rows of the blend among the sources. Rows past `len` continue the sequence."""
+        for draws in self._schedule(shuffle).draws(rows, shuffle.epoch if shuffle else 0):
+            yield from self._passes(draws, shuffle)
+
+    def _passes(self, draws: Draws, shuffle: Shuffle | None) -> Iterator[Route]:
+        """Finds the rows for one source's draws. Each pass over the source has its own shuffle."""
+        source, indices, first, numbers = draws
         node = self.sources[source]
+        first_pass, first = divmod(first, size := len(node))
+        passes, positions = np.divmod(numbers + first, size)
         if shuffle is None:
-            yield Route(source, indices, node.rows_at(numbers % len(node), None), None)
+            yield Route(source, indices, node.rows_at(positions, None), None)
             return
         rows = np.empty_like(numbers)
-        for series, number, in_pass, positions in passes(
-            numbers, self.shares[source], len(node), shuffle.epoch
+        is_single_pass = passes.min() == passes.max()
+        for number, in_pass in (
+            [(int(passes[0]), slice(None))] if is_single_pass else groups(passes)
         ):
-            pass_shuffle = _shuffle_of(shuffle.seed, source, series, number, shuffle.lanes)
-            rows[in_pass] = node.rows_at(positions, pass_shuffle)
-            if node.blended:
+            pass_shuffle = self.pass_shuffle(source, first_pass + number, shuffle)
+            rows[in_pass] = node.rows_at(positions[in_pass], pass_shuffle)
+            if node.uses_shuffle:
                 yield Route(source, indices[in_pass], rows[in_pass], pass_shuffle)
-        if not node.blended:
+        if not node.uses_shuffle:
             yield Route(source, indices, rows, None)
 
     @cached_property
@@ -135,11 +170,9 @@ class Blend(Node):
         routes = list(self.routes(request.rows, request.shuffle)) or [empty_route]
         origins = np.empty((2, len(request.rows)), np.int64)
         for source, indices, rows, _ in routes:
-            origins[0, indices], origins[1, indices] = source, rows
+            origins[0, indices], origins[1, indices] = self.numbers[source], rows
         if (fused := self._fused_packs) is not None:
-            table = fused.fetch(
-                request, [(r.source, r.rows, r.indices) for r in routes], origins[0]
-            )
+            table = fused.fetch(request, routes, origins[0])
         else:
             parts = [
                 (self.aligned_source(route.source).fetch(route.request(request)), route.indices)
@@ -154,11 +187,15 @@ class Blend(Node):
             yield from self.aligned_source(route.source).planned_reads(route.request(request))
 
     def identity(self) -> Any:
-        return ["blend", self.shares, [source.identity() for source in self.sources]]
+        return ["blend", self.names, self.phases, [source.identity() for source in self.sources]]
 
     def config(self) -> dict[str, Any]:
         sources = [source.config() for source in self.sources]
         description = {"format": "blend", "sources": sources, "shares": to_json_data(self.shares)}
+        if isinstance(self.names[0], str):
+            description["names"] = to_json_data(self.names)
+        if len(self.phases) > 1:
+            description["phases"] = [phase.length for phase in self.phases]
         return {"source": description, "views": []}
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
@@ -190,11 +227,39 @@ class Blend(Node):
         return Blocks(starts, 2 * largest, total, in_memory, remote)
 
     def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
+        # A source that is read in several phases counts once, with its largest share.
+        fractions = [
+            (weight / sum(phase.weights), member)
+            for phase in self.phases
+            for member, weight in zip(phase.members, phase.weights, strict=True)
+        ]
+        largest = {self.names[member]: (fraction, member) for fraction, member in sorted(fractions)}
         blocks = []
-        for source, share in zip(self.sources, self.shares, strict=True):
+        for fraction, member in largest.values():
+            source = self.sources[member]
             all_fields = fields is None or source.opaque
             names = (
                 None if all_fields else [name for name in fields or () if name in source.features]
             )
-            blocks += source.blocks_in_use(names) if share else []
+            blocks += [replace(b, share=b.share * fraction) for b in source.blocks_in_use(names)]
         return blocks
+
+
+def blend_of(node: Node) -> Blend | None:
+    """Returns the blend whose rows this node has, if there is one."""
+    while node.blended and isinstance(node, View):
+        node = node.child
+    return node if isinstance(node, Blend) else None
+
+
+def check_fully_drawn(node: Node, operation: str) -> None:
+    """Raises if the unshuffled rows of a node leave out part of a source of a blend."""
+    for blend in (step for step in tree(node) if isinstance(step, Blend)):
+        drawn = blend.drawn(len(blend), None)
+        for name, source, share in zip(blend.names, blend.sources, blend.shares, strict=True):
+            if share and drawn[name] < len(source):
+                raise OptionError(
+                    f"{operation} fixes the rows of one unshuffled epoch, in which the blend reads "
+                    f"only {drawn[name]:,} rows of source {name!r}, so the rest would never be "
+                    f"read. Call {operation} on the sources, and blend the results."
+                )
