@@ -17,6 +17,7 @@ from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
+from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import Method, Overlong, PackOptions, Token
 from stoker.dataset.ops.pack.plan import counted_pack
 from stoker.dataset.ops.stack import stack
@@ -27,6 +28,7 @@ from stoker.dataset.scan import probe, scan, scan_keys
 from stoker.dataset.seek import build_seek_indexes
 from stoker.errors import OptionError, printable
 from stoker.storage.cache import progress
+from stoker.tensors import model_check
 from stoker.tensors.base import Formatter, format_fields
 from stoker.tokenizing.tokenizer import load_tokenizer
 
@@ -59,6 +61,9 @@ class Dataset:
     def __init__(self, node: Node, formatter: Formatter | None = None) -> None:
         self._node = node
         self._formatter = formatter or Formatter()
+        if packs := _packs_in(node):
+            self._formatter = self._formatter.for_packs(any(pack.options.overlap for pack in packs))
+            model_check.install()
 
     def _with_node(self, node: Node) -> Dataset:
         return Dataset(node, self._formatter)
@@ -106,16 +111,17 @@ class Dataset:
             {'x': array([2, 3])}
         """
         if isinstance(key, str):
-            return self.select_columns([key])[:][key]
+            column = self.select_columns([key])._read(np.arange(len(self)))
+            return format_fields(self._formatter, column.batch(), column.features)[key]
         if not isinstance(key, slice | Iterable) or getattr(key, "ndim", 1) == 0:
             return self.__getitems__([operator.index(key)])[0]
         table = self._read(np.asarray(self._row_numbers(key), np.int64))
-        return format_fields(self._formatter, table.batch(), table.features)
+        return self._formatter.batch(table.batch(), table.features)
 
     def __getitems__(self, rows: Iterable[int]) -> list[dict[str, Any]]:
         """Returns a list of rows. torch's `DataLoader` uses this method to read a batch at once."""
         table = self._read(np.asarray(self._row_numbers(rows), np.int64))
-        return [format_fields(self._formatter, row, table.features) for row in table.rows()]
+        return self._formatter.rows(table.rows(), table.features)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yields each row in order, as a dict of decoded values."""
@@ -491,8 +497,12 @@ class Dataset:
         torch and JAX convert integers and floats to their usual dtypes, and torch puts an image's
         channels first. Strings, bytes and None are never converted.
 
+        "transformers" gives torch batches that are the arguments of a Hugging Face causal model,
+        made from `input_ids` and any `labels`. `model(**batch)` then attends only within each
+        document of a pack, and learns nothing from padding or fillers.
+
         Args:
-            type: "numpy", "torch" or "jax". None means "numpy".
+            type: "numpy", "torch", "jax" or "transformers". None means "numpy".
             **tensor_kwargs: The format's options, such as `dtype`, `device` and `keep_dtypes`.
 
         Returns:
@@ -552,3 +562,9 @@ class Dataset:
 def _check_function(method: str, fn: object) -> None:
     if not callable(fn):
         raise OptionError(f"{method} takes a function of a dict of fields, not {fn!r}.")
+
+
+def _packs_in(node: Node) -> list[Pack]:
+    if isinstance(node, Pack):
+        return [node]
+    return [pack for child in node.children for pack in _packs_in(child)]

@@ -6,11 +6,13 @@ from stoker.errors import check_choice
 from stoker.tensors.base import Formatter
 from stoker.tensors.jax import JaxFormatter
 from stoker.tensors.torch import TorchFormatter
+from stoker.tensors.transformers import TransformersFormatter
 
 _FORMATTERS: dict[str, type[Formatter]] = {
     "numpy": Formatter,
     "torch": TorchFormatter,
     "jax": JaxFormatter,
+    "transformers": TransformersFormatter,
 }
 
 

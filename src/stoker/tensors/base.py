@@ -19,18 +19,22 @@ _NUMBERS = (np.ndarray, np.generic, bool, int, float)
 
 @dataclass(frozen=True)
 class Formatter:
-    """The NumPy format, which changes nothing. A subclass's fields are its options."""
+    """The NumPy format, which changes nothing.
+
+    A subclass's fields are its options, except those with `compare=False`, which describe data.
+    """
 
     name: ClassVar[str] = "numpy"
+    library: ClassVar[str] = "numpy"  # The library whose arrays the format returns.
     channels_first: ClassVar[bool] = False
 
     @classmethod
     def create(cls, options: dict[str, Any]) -> Self:
-        option_names = [field.name for field in fields(cls)]
+        option_names = [field.name for field in fields(cls) if field.compare]
         for option in options:
             if option not in option_names:
                 raise OptionError(unknown_message(f"{cls.name} option", option, option_names))
-        require(cls.name, cls.name)
+        require(cls.library, cls.library)
         return cls(**options)
 
     @property
@@ -44,6 +48,23 @@ class Formatter:
         If the ranks' batches can differ in size, `uneven_reason` says why, for an error message.
         """
         return self
+
+    def for_packs(self, overlap: bool) -> Formatter:
+        """Returns the formatter for packs, which may overlap by one token."""
+        return self
+
+    def batch(
+        self,
+        values: dict[str, Any],
+        features: Mapping[str, Feature],
+        valid: NDArray[np.bool_] | None = None,
+    ) -> dict[str, Any]:
+        """Converts a batch for the user. `valid` is false for a filler or a replaced row."""
+        return format_fields(self, values, features)
+
+    def rows(self, rows: list[dict[str, Any]], features: Mapping[str, Feature]) -> list[Any]:
+        """Converts single rows for the user."""
+        return [format_fields(self, row, features) for row in rows]
 
     def __call__(self, value: Any, feature: Feature, field: str) -> Any:
         return value
@@ -103,4 +124,5 @@ class TensorFormatter(Formatter):
 def format_fields(
     formatter: Formatter, values: dict[str, Any], features: Mapping[str, Feature]
 ) -> dict[str, Any]:
+    """Converts each field on its own. This is what the functions of `map` and `filter` see."""
     return {name: formatter(value, features[name], name) for name, value in values.items()}

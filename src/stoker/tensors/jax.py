@@ -21,6 +21,7 @@ class JaxFormatter(TensorFormatter):
     """Keeps stored dtypes where JAX has them. `device` is a device, a sharding or a platform."""
 
     name: ClassVar[str] = "jax"
+    library: ClassVar[str] = "jax"
 
     dtype: Any = None
     device: Any = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,10 +12,11 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.errors import OptionError
-from stoker.features.base import Kind
-from stoker.tensors.base import TensorFormatter
+from stoker.features.base import Feature, Kind
+from stoker.tensors.base import Formatter, TensorFormatter
 from stoker.tensors.casts import as_integers, check_floats
 from stoker.tensors.cuda import to_device
+from stoker.tensors.tokens import cumulative_lengths, segment_starts
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _KEEP_DTYPES_HINT = "Pass keep_dtypes=True to with_format."
@@ -25,6 +28,7 @@ class TorchFormatter(TensorFormatter):
     """Integers become int64 and floats float32, unless `keep_dtypes` or `dtype` is given."""
 
     name: ClassVar[str] = "torch"
+    library: ClassVar[str] = "torch"
     channels_first: ClassVar[bool] = True
 
     keep_dtypes: bool = False
@@ -32,6 +36,9 @@ class TorchFormatter(TensorFormatter):
     device: Any = None
     requires_grad: bool = False
     pin_memory: bool = False
+    cu_seqlens: bool = False
+    # Whether packs overlap, in which case the last token of each is a target and not an input.
+    overlap: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         import torch
@@ -54,6 +61,27 @@ class TorchFormatter(TensorFormatter):
     @property
     def widens_integers(self) -> bool:
         return self.dtype is None and not self.keep_dtypes
+
+    def for_packs(self, overlap: bool) -> Formatter:
+        return replace(self, overlap=overlap)
+
+    def batch(
+        self,
+        values: dict[str, Any],
+        features: Mapping[str, Feature],
+        valid: NDArray[np.bool_] | None = None,
+    ) -> dict[str, Any]:
+        batch = super().batch(values, features)
+        if self.cu_seqlens:
+            if (starts := segment_starts(values)) is None:
+                raise OptionError(
+                    "cu_seqlens=True needs packs with their segment_ids or position_ids. For lists "
+                    'that are not packed, decode them with stoker.Sequence(layout="offsets").'
+                )
+            bounds, longest = cumulative_lengths(starts[:, :-1] if self.overlap else starts)
+            batch["cu_seqlens"] = self.from_array(bounds, "exact", "cu_seqlens")
+            batch["max_seqlen"] = longest
+        return batch
 
     def from_array(self, array: NDArray[Any], kind: Kind, field: str) -> Any:
         import torch
