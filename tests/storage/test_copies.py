@@ -158,7 +158,7 @@ def test_a_decompression_bomb_is_refused_early_and_leaves_no_files(
     (path := tmp_path / f"a.txt.{codec}").write_bytes(CODECS[codec](bytes(4 << 20)) * 20)
     with pytest.raises(stoker.DataError, match=r"a\.txt\.\w+ exceeds the limit.* 1,000 times"):
         stoker.open(path)
-    assert len(chunks) < 30 and not any(p.stat().st_size for p in cache.glob("*/*"))
+    assert len(chunks) < 30 and not any(p.stat().st_size for p in cache.glob("expanded/*"))
 
 
 def test_files_that_are_opened_together_share_the_expansion_limit(tmp_path, cache, monkeypatch):

@@ -18,7 +18,7 @@ from stoker.storage.pipes import remove_unused
 # folder that also holds the user's own files.
 _PARTS = {
     "indexes": ["indexes"],
-    "expanded": ["expanded", "pipes"],
+    "expanded": ["expanded", "decoded", "pipes"],
     "downloads": ["chunks-v[0-9]"],
 }
 

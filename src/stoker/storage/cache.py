@@ -13,11 +13,20 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from stoker.errors import OptionError, StorageError, printable
+from stoker.order.lanes import DISK_BYTES_PER_RANK
+from stoker.runtime import WAKE_SECONDS, check_stopped
 
 T = TypeVar("T")
 
 _MAX_ATTEMPTS = 8
-_MAX_DEFAULT_LIMIT = 200 * 10**9
+_MAX_DISK_SHARE = 200 * 10**9
+_LOCAL_SIZE_VARIABLES = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_LOCK_POLL_SECONDS = 0.005
 _WRITE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOLCK}
 
 
@@ -42,15 +51,29 @@ def configured_cache_limit() -> int | None:
 
 
 def cache_limit() -> int:
-    """Returns the bytes that downloads may take: STOKER_CACHE_SIZE, or a share of the disk."""
-    limit = configured_cache_limit()
-    return _default_limit(cache_root()) if limit is None else limit
+    """Returns the bytes that downloads, expanded shards and decoded blocks may take together."""
+    if (limit := configured_cache_limit()) is not None:
+        return limit
+    return max(disk_share(cache_root()), DISK_BYTES_PER_RANK * _launched_ranks())
 
 
 @cache
-def _default_limit(root: Path) -> int:
+def disk_share(root: Path) -> int:
+    """Returns a quarter of the disk that holds `root`, up to a limit."""
     existing = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
-    return min(shutil.disk_usage(existing).total // 4, _MAX_DEFAULT_LIMIT)
+    return min(shutil.disk_usage(existing).total // 4, _MAX_DISK_SHARE)
+
+
+def _launched_ranks() -> int:
+    """Returns the number of ranks on this machine, as the launcher's variables state it.
+
+    Only the environment is used, so that a rank and its child processes get the same result.
+    """
+    names = [*_LOCAL_SIZE_VARIABLES]
+    if os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+        names.append("WORLD_SIZE")
+    matches = (re.match(r"[1-9]\d*", os.environ[name]) for name in names if name in os.environ)
+    return next((int(match[0]) for match in matches if match), 1)
 
 
 def in_folder(folder: Path, create: Callable[[], T]) -> T:
@@ -93,9 +116,16 @@ def lock_entry(path: Path) -> Iterator[None]:
 
     Once the lock is held, check whether another process has created the entry meanwhile.
     """
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
-    with convert_write_errors(path), in_folder(path.parent, FileLock(f"{path}.lock").acquire):
+    def acquire() -> Any:
+        lock = FileLock(f"{path}.lock")
+        while True:
+            with suppress(Timeout):
+                return lock.acquire(WAKE_SECONDS, _LOCK_POLL_SECONDS)
+            check_stopped()
+
+    with convert_write_errors(path), in_folder(path.parent, acquire):
         yield
 
 

@@ -104,14 +104,7 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
         sizes[number], stamps[number] = record.size, record.checksum
         paths[number], signatures[number] = f"{folder}/{record.name}", record.signature
 
-    # Finding an unchanged copy takes less time than handing the task to a thread.
-    for number in np.flatnonzero(is_copy).tolist():
-        if record := _cached_copy(
-            folder, files, number, file_codecs[number], charset
-        ).find_unchanged():
-            use_copy(number, record)
-        else:
-            missing.append(number)
+    missing += np.flatnonzero(is_copy).tolist()
     if missing:
         total = int(files.sizes[missing].sum())
         with progress("Expanding", total) as bar, closing(_ExpansionLimit()) as limit:
@@ -220,7 +213,8 @@ def _expand_file(
         target.writelines(_as_utf8(chunks, charset, files.label(number)) if charset else chunks)
 
     copy = _cached_copy(folder, files, number, codec, charset)
-    record = copy.find_or_write(write)
+    file, record = copy.open(write)
+    file.close()
     if record.size > MAX_RATIO * files.sizes[number]:
         limit.oversized.append(Path(copy.path))
     return record

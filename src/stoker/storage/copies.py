@@ -1,7 +1,9 @@
 """Derived files in the cache, such as expanded copies. A damaged one is written again.
 
 The copy `KEY-VERSION` has a record, `KEY.json`, which holds its signature and a checksum of all its
-bytes. The checksum is verified whenever the signature differs, as it does after any write.
+bytes. The checksum is verified whenever the signature differs, as it does after any write. The
+record's modification time is that of the copy's last use, because changing the copy's own times
+would change its signature.
 """
 
 from __future__ import annotations
@@ -11,17 +13,21 @@ import os
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias, cast
 
 from stoker.errors import StorageError
 from stoker.storage.cache import atomic_write, cache_root, lock_entry
 from stoker.storage.files import digest
+from stoker.storage.ledger import COPIES_FOLDER, BudgetedFile, mark_used, pin, record_path
 from stoker.storage.signatures import hash_of, signature_of
 
 _RECORD_VERSION = 1
 _MAX_ATTEMPTS = 8
+
+# Writes a copy's content to a file that cannot seek.
+Write: TypeAlias = Callable[[BinaryIO], object]
 
 
 class CopyRecord(NamedTuple):
@@ -46,42 +52,67 @@ class CachedCopy:
 
     def __init__(self, folder: str, key: str, version: str, original: str | None = None) -> None:
         self._folder, self._name, self._original = folder, f"{key}-{version}", original
-        self.path, self._record_path = f"{folder}/{self._name}", f"{folder}/{key}.json"
+        self.path = f"{folder}/{self._name}"
+        self._record_path = record_path(self.path)
 
-    def find_unchanged(self) -> CopyRecord | None:
-        """Returns the record if the signatures show no change. This reads no data."""
-        record = self._read_record()
-        return record if record and record == self._with_current_signatures(record) else None
+    def open(
+        self, write: Write, size: int = 0, release: Callable[[], object] = bool
+    ) -> tuple[BinaryIO, CopyRecord]:
+        """Opens a valid copy, which cannot be evicted while it is open or mapped.
 
-    def find_or_write(self, write: Callable[[BinaryIO], object]) -> CopyRecord:
-        """Returns the record of a valid copy. If there is none, `write` creates it first."""
-        if record := self._find_valid():
-            return record
+        If there is none, `write` creates it first. `size` and `release` are for `BudgetedFile`.
+        """
+        if found := self.open_existing():
+            return found
         with lock_entry(Path(self._record_path)):
-            if record := self._find_valid():
-                return record
+            if found := self.open_existing():
+                return found
             if stale := self._read_record():
                 Path(self._folder, stale.name).unlink(missing_ok=True)
-            return self._write(write)
+            for _ in range(_MAX_ATTEMPTS):
+                if found := self._write(write, size, release):
+                    return found
+        raise StorageError(f"{self.path} cannot be read back. Set STOKER_CACHE to another folder.")
 
-    def _write(self, write: Callable[[BinaryIO], object]) -> CopyRecord:
+    def open_existing(self) -> tuple[BinaryIO, CopyRecord] | None:
+        """Like `open`, but returns None if there is no valid copy."""
+        return self._open_if(self._find_valid)
+
+    def _open_if(self, find: Callable[[], CopyRecord | None]) -> tuple[BinaryIO, CopyRecord] | None:
+        with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as on_failure:
+            pin(file := on_failure.enter_context(open(self.path, "rb")))
+            # `find` goes by the path, which may have been given to another file.
+            if (record := find()) and os.path.samestat(os.fstat(file.fileno()), os.stat(self.path)):
+                mark_used(self._record_path)
+                on_failure.pop_all()
+                return file, record
+        return None
+
+    def _write(
+        self, write: Write, size: int, release: Callable[[], object]
+    ) -> tuple[BinaryIO, CopyRecord] | None:
+        """Writes the copy and opens it. Returns None if the cache was cleared in between."""
         path, original = self.path, self._original
         original_state = (signature_of(original), hash_of(original)) if original else (0, 0)
-        for _ in range(_MAX_ATTEMPTS):
+
+        def new_record() -> CopyRecord | None:
+            if not ((signature := signature_of(path)) and (checksum := hash_of(path))):
+                return None
+            record = CopyRecord(self._name, out.tell(), signature, checksum, *original_state)
+            return self._save_record(record)
+
+        with ExitStack() as stack:
             with atomic_write(Path(path)) as file:
-                write(file)
-                file.flush()
+                pin(file)
+                # This keeps the file pinned after it is closed, until it is open for reading.
+                stack.callback(os.close, os.dup(file.fileno()))
+                write(cast("BinaryIO", out := BudgetedFile(file, size, release)))
+                out.finish()
                 # File times are coarse. Backdating the copy lets even an immediate write to it
                 # change its signature.
                 with suppress(OSError):
                     os.utime(file.fileno(), (earlier := time.time() - 10, earlier))
-                size = file.tell()
-            # The signature and the checksum are 0 if the cache has just been cleared.
-            if (signature := signature_of(path)) and (checksum := hash_of(path)):
-                return self._save_record(
-                    CopyRecord(self._name, size, signature, checksum, *original_state)
-                )
-        raise StorageError(f"{path} cannot be read back. Set STOKER_CACHE to another folder.")
+            return self._open_if(new_record)
 
     def _find_valid(self) -> CopyRecord | None:
         """Returns the record if the copy and its original have the recorded content."""
@@ -122,11 +153,13 @@ class CachedCopy:
 
 
 def copies_folder() -> str:
-    return str(cache_root() / "expanded")
+    return str(cache_root() / COPIES_FOLDER)
 
 
-def cached_copy_path(key: str, version: str, write: Callable[[BinaryIO], object]) -> Path:
-    """Returns the path of a valid copy, which `write` creates if there is none."""
-    copy = CachedCopy(copies_folder(), key, version)
-    copy.find_or_write(write)
-    return Path(copy.path)
+def cached_copy_path(key: str, version: str, write: Write) -> Path:
+    """Returns the path of a valid copy, which `write` creates if there is none.
+
+    The copy may be evicted unless the caller pins it.
+    """
+    with CachedCopy(copies_folder(), key, version).open(write)[0] as file:
+        return Path(file.name)

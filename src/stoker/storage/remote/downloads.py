@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from stoker.errors import StorageError
 from stoker.storage.cache import cache_root
+from stoker.storage.ledger import COPIES_FOLDER, BudgetedFile, mark_used, pin
 from stoker.storage.remote.clients import Clients, kind_of
 from stoker.storage.remote.failures import Attempts, RequestError
 from stoker.storage.remote.hub_urls import is_pinned
@@ -39,7 +40,7 @@ def check_version(target: RemoteObject, size: int | None, version: str | None) -
 
 
 def _path_prefix(address: str) -> Path:
-    return cache_root() / "expanded" / f"download-v1-{stamp_of(address) % 2**64:016x}"
+    return cache_root() / COPIES_FOLDER / f"download-v1-{stamp_of(address) % 2**64:016x}"
 
 
 def _path(target: RemoteObject) -> Path:
@@ -83,6 +84,8 @@ async def _open_valid_copy(
     with await _lock(target.address):
         with suppress(FileNotFoundError):
             copy: BinaryIO = _path(target).open("rb")
+            pin(copy)
+            mark_used(copy.fileno())
             if data := _read_chunk(copy, target, chunk):
                 return copy, data
             copy.close()
@@ -140,6 +143,7 @@ async def _download(
         async with attempts:
             with ExitStack() as on_failure:
                 copy = on_failure.enter_context(_create(str(temporary), "w+b"))
+                pin(copy)
                 on_failure.callback(temporary.unlink, missing_ok=True)
                 async with clients.of(address).get(address, None) as reply:
                     if expected:
@@ -171,15 +175,15 @@ def _check_download(expected: RemoteObject, size: int, version: str, reply: Repl
 
 async def _write(reply: Reply, copy: BinaryIO) -> tuple[int, str]:
     """Writes the body to `copy`. Returns its size, and its hash if the reply has no version."""
-    size, digest = 0, hashlib.sha256()
+    size, digest, out = 0, hashlib.sha256(), BudgetedFile(copy, 0, None)
     async for data in _chunks(reply.pieces):
-        copy.writelines([_crc(data, size // CHUNK), data])
+        out.writelines([_crc(data, size // CHUNK), data])
         size += len(data)
         if not reply.version:
             digest.update(data)
     if reply.size not in (None, size):
         raise RequestError("the reply ended early")
-    copy.flush()
+    out.finish()
     return size, digest.hexdigest()
 
 

@@ -42,7 +42,7 @@ class AccessDenied(StorageError):
 
 
 class CacheConfig(NamedTuple):
-    """The folder of cached chunks, and the bytes that it may hold."""
+    """The folder of cached chunks, and the bytes that it and the cached copies may hold."""
 
     folder: str
     limit: int

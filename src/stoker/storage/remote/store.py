@@ -17,14 +17,13 @@ from stoker.runtime import Runtime
 from stoker.storage.cache import cache_limit, cache_root
 from stoker.storage.copies import cached_copy_path
 from stoker.storage.files import Extents, Files, digest
+from stoker.storage.ledger import cache_config
 from stoker.storage.mixed import is_local, remote_store_of
 from stoker.storage.reader import RangeReader
 from stoker.storage.remote import connection
 from stoker.storage.remote.protocol import (
     CHUNK,
-    CHUNK_FOLDER,
     CHUNKS_PER_REQUEST,
-    CacheConfig,
     RemoteObject,
     chunk_name,
 )
@@ -39,12 +38,6 @@ _MAX_RECENT_CHUNKS = 4096
 # An open file prefetches this multiple of the bytes that it has read sequentially, up to a limit.
 _READ_AHEAD_FACTOR = 16
 _MAX_READ_AHEAD_BYTES = 64 << 20
-
-
-def chunk_cache_config() -> CacheConfig:
-    limit = cache_limit()
-    min_free = 0 if os.environ.get("STOKER_CACHE_SIZE") else limit // 10
-    return CacheConfig(str(cache_root() / CHUNK_FOLDER), limit, min_free)
 
 
 def _split_into_chunks(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
@@ -98,7 +91,7 @@ class RemoteStore:
             return data
         chunk_files, chunks, _, _ = _split_into_chunks(extents)
         spans = self.spans(files, *_distinct(chunk_files, chunks)[:2])
-        write_error = connection.call("cache_chunks", self.options, chunk_cache_config(), spans)
+        write_error = connection.call("cache_chunks", self.options, cache_config(), spans)
         if write_error:
             log.warning("Reading past the cache in %s: %s.", cache_root(), write_error)
         return self.peek(files, *extents)
@@ -176,7 +169,7 @@ class Prefetch:
     def _send(self, options: bytes, spans: list[tuple[RemoteObject, int, int]]) -> None:
         self._connection = self._connection or connection.Connection()
         try:
-            self._connection.send("prefetch_chunks", options, chunk_cache_config(), spans)
+            self._connection.send("prefetch_chunks", options, cache_config(), spans)
         except BaseException as error:
             self.close()  # Part of a message may have been sent.
             if not isinstance(error, ConnectionError):
@@ -231,7 +224,7 @@ def _read_cached(files: Files, extents: Extents) -> Bytes | None:
     out = np.empty(lengths.sum(), np.uint8)
     # This is `chunk_name` for many chunks at once.
     keys = np.stack([files.stamps[numbers], files.sizes[numbers], chunks], axis=1).astype(">i8")
-    stored = chunk_cache_config().folder, keys.tobytes().hex(), _chunk_sizes(files, numbers, chunks)
+    stored = cache_config().folder, keys.tobytes().hex(), _chunk_sizes(files, numbers, chunks)
     return out if _native.read_chunks(stored, positions, offsets, lengths, out) else None
 
 
