@@ -84,6 +84,20 @@ class ListViews(NamedTuple):
     lengths: Ints
 
 
+class ListLengths(Protocol):
+    """The lengths of a field's lists of numbers, which are known without reading the lists."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the items."""
+
+    def at(self, rows: Ints) -> Ints:
+        """Returns the length of each row's list."""
+
+    def before(self, rows: Ints) -> Ints:
+        """Returns the number of items in all earlier rows. A row can be the source's `len`."""
+
+
 class Source(ABC):
     """The base class for reading the rows of a format.
 
@@ -182,6 +196,17 @@ class Source(ABC):
         """
         return None
 
+    def shard_starts(self) -> Ints | None:
+        """Returns the first row of each of `files`, followed by the number of rows, if known."""
+        return None
+
+    def byte_offsets(self, rows: Ints) -> Ints | None:
+        """Returns where these rows, each the first of a block, start in their files, if known.
+
+        The order of packs of raw text depends on the result, so it must never change.
+        """
+        return None
+
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
         """Returns a source that reads `matrix` directly as an extra field, or None if it cannot."""
         return None
@@ -193,6 +218,10 @@ class Source(ABC):
 
         The result is None unless every field holds plain lists of numbers and no row is bad.
         """
+        return None
+
+    def list_lengths(self, field: str) -> ListLengths | None:
+        """Returns the lengths of a field's lists, or None if only reading the lists gives them."""
         return None
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
@@ -249,6 +278,10 @@ class RecordSource(Source):
     @abstractmethod
     def file_starts(self) -> Ints:
         """An int64 array with the first row of each file, followed by the number of rows."""
+
+    def shard_starts(self) -> Ints:
+        """Returns `file_starts`."""
+        return self.file_starts
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         """Divides each file's rows into blocks of about 16 MiB.

@@ -177,6 +177,9 @@ class Records(ABC):
     def extents(self, rows: Ints) -> Extents | None:
         return None
 
+    def shard_starts(self) -> Ints | None:
+        return self.starts
+
     def blocks(self) -> Blocks:
         return even_blocks(self.starts, self.files.sizes, self.files.store.remote)
 

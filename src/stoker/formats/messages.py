@@ -36,6 +36,13 @@ class PayloadSource(Source):
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
         return self.records.extents(rows)
 
+    def shard_starts(self) -> Ints | None:
+        return self.records.shard_starts()
+
+    def byte_offsets(self, rows: Ints) -> Ints | None:
+        extents = self.records.extents(rows)
+        return None if extents is None else extents.starts
+
     def blocks(self, fields: Sequence[str]) -> Blocks:
         return self.records.blocks()
 

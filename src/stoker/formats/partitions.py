@@ -15,7 +15,15 @@ from stoker.columns import Blobs, Column, Ints, take, with_nulls
 from stoker.features.base import Feature
 from stoker.features.text import Text
 from stoker.features.values import Value
-from stoker.formats.base import ListViews, Matrix, Reading, RecordSource, Source, locate_rows
+from stoker.formats.base import (
+    ListLengths,
+    ListViews,
+    Matrix,
+    Reading,
+    RecordSource,
+    Source,
+    locate_rows,
+)
 from stoker.formats.messages import PayloadSource
 from stoker.order.lanes import Blocks
 from stoker.storage.files import Extents, Files
@@ -142,12 +150,21 @@ class Partitioned(Source):
         all_stored = not any(name in self._columns or name in self._inserts for name in fields)
         return self.inner.read_views(rows, fields, reading) if all_stored else None
 
+    def list_lengths(self, field: str) -> ListLengths | None:
+        return None if field in self._columns else self.inner.list_lengths(field)
+
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
         stored = self._stored_fields(fields)
         return self.inner.extents(rows, stored) if stored or not fields else None
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         return self.inner.blocks(self._stored_fields(fields))
+
+    def shard_starts(self) -> Ints | None:
+        return self.inner.shard_starts()
+
+    def byte_offsets(self, rows: Ints) -> Ints | None:
+        return self.inner.byte_offsets(rows)
 
     def describe(self, row: int) -> str:
         return self.inner.describe(row)

@@ -115,6 +115,10 @@ class TarSource(RecordSource):
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
         return self._members(rows, [name for name in fields if name != KEY])[0]
 
+    def byte_offsets(self, rows: Ints) -> Ints:
+        first_members = self.index.take("members", rows)
+        return self.index.take("block", first_members).astype(np.int64) * _BLOCK_BYTES
+
     def _members(self, rows: Ints, fields: Sequence[str]) -> tuple[Extents, NDArray[np.bool_]]:
         """Returns the members' byte ranges, by field, and a mask of the rows with each field."""
         index = self.index

@@ -77,6 +77,9 @@ class RowSource(RecordSource):
         lengths = self.index.take("length", rows).astype("i8")
         return Extents(numbers, self.index.take("start", rows), lengths)
 
+    def byte_offsets(self, rows: Ints) -> Ints:
+        return self.index.take("start", rows)
+
     def read_rows(self, rows: Ints, runtime: Runtime = INLINE) -> Blobs:
         """Returns the text of the rows, including their line ends."""
         return self.files.read(*self.extents(rows, ()), runtime)

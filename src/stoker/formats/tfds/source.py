@@ -183,6 +183,9 @@ class _RecordRanges(Records):
     def identity(self) -> Any:
         return [self._inner.identity(), self._first_rows.tolist(), self.starts.tolist()]
 
+    def shard_starts(self) -> None:
+        return None  # `starts` describes the ranges, and a file may have several.
+
     def blocks(self) -> Blocks:
         fractions = np.diff(self.starts) / np.diff(self._inner.starts)[self._file_numbers]
         sizes = np.ceil(self.files.sizes[self._file_numbers] * fractions).astype(np.int64)
