@@ -17,11 +17,12 @@ from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
+from stoker.dataset.ops.pack.flat import flat_pack
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import Method, Overlong, PackOptions, Token
 from stoker.dataset.ops.pack.plan import counted_pack
 from stoker.dataset.ops.stack import stack
-from stoker.dataset.ops.tokenize import Tokenize
+from stoker.dataset.ops.tokenize import tokenize
 from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.dataset.scan import probe, scan, scan_keys
@@ -389,10 +390,56 @@ class Dataset:
             build_seek_indexes(self._node)
         return self
 
-    def tokenize(self, tokenizer: Any, column: str = "text") -> Dataset:
-        """Replaces a column of text with its token ids."""
-        self._checked_names(column)
-        return self._with_node(Tokenize(self._node, load_tokenizer(tokenizer), column))
+    def tokenize(
+        self,
+        tokenizer: Any,
+        column: str | Sequence[str] = "text",
+        *,
+        prompt: str | None = None,
+        template: str | os.PathLike[str] | None = None,
+        tools: str | Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        backend: Literal["auto", "tokenizers", "fastokens"] = "auto",
+    ) -> Dataset:
+        """Replaces a column of text or of chats with "input_ids", as each row is read.
+
+        Text gets the special tokens that the tokenizer's `encode` adds, and is never truncated or
+        padded. A chat gets the tokenizer's template, and "labels" that are -100 outside the
+        assistant's turns. A row that cannot be tokenized is a bad sample.
+
+        Args:
+            tokenizer: A name on the Hugging Face Hub, a folder, the path of a tokenizer.json, or a
+                tokenizer of `tokenizers`, `transformers` or `tiktoken`.
+            column: The field that holds text or lists of messages. With several fields, each
+                one's name is the prefix of its results, as in "chosen_input_ids".
+            prompt: A field that is put before each column, and whose labels are -100.
+            template: A Jinja chat template, its path, or the name of one that the tokenizer has.
+            tools: The field that holds each chat's tools, or a list of JSON schemas for all chats.
+                The default is the field "tools", if there is one.
+            variables: Further variables for the template, such as `{"enable_thinking": False}`.
+            backend: The library that encodes. "auto" uses `fastokens` for the kinds of tokenizer on
+                which it gives the same ids as `tokenizers`.
+
+        Returns:
+            A dataset with int32 lists in place of the fields that were read.
+
+        Raises:
+            KeyError: If a field does not exist.
+            FileNotFoundError: If the tokenizer is not found.
+            ValueError: If an option is invalid, or there are chats but no template.
+
+        Example:
+            >>> from tokenizers import Tokenizer, models, pre_tokenizers
+            >>> words = Tokenizer(models.WordLevel({"red": 0, "fox": 1}))
+            >>> words.pre_tokenizer = pre_tokenizers.Whitespace()
+            >>> stoker.open({"text": ["red fox", "fox"]}).tokenize(words)[0]
+            {'input_ids': array([0, 1], dtype=int32)}
+        """
+        columns = self._checked_names(column)
+        self._checked_names([] if prompt is None else [prompt])
+        loaded = load_tokenizer(tokenizer, backend)
+        options = prompt, template, tools, variables
+        return self._with_node(tokenize(self._node, loaded, columns, *options))
 
     def pack(
         self,
@@ -455,7 +502,7 @@ class Dataset:
             key=key,
             on_error=on_error,
         )
-        return self._with_node(counted_pack(self._node, options))
+        return self._with_node(flat_pack(self._node, options) or counted_pack(self._node, options))
 
     def bucket(
         self, column: str, *, window: int = 8192, group: int | None = None, key: str | None = None

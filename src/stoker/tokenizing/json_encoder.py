@@ -1,0 +1,175 @@
+"""The encoder for a tokenizer that a tokenizer.json describes."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import threading
+import unicodedata
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from cachetools import LRUCache, cached
+from numpy.typing import NDArray
+
+from stoker.columns import Ints, Ragged
+from stoker.errors import DataError, OptionError, require
+from stoker.storage.files import digest
+from stoker.tokenizing.encoder import (
+    PROBE,
+    Encoder,
+    Ids,
+    overlapping,
+    overlapping_bytes,
+    ragged_ids,
+)
+from stoker.tokenizing.fast import FastTokenizer, is_plain_byte_level
+
+Backend: TypeAlias = Literal["auto", "tokenizers", "fastokens"]
+
+log = logging.getLogger("stoker")
+
+
+@cached(LRUCache(4), lock=threading.Lock())
+def json_encoder(serialized: str, split_special: bool, backend: Backend) -> JsonEncoder:
+    """Returns the encoder for the text of a tokenizer.json, which a process builds only once."""
+    return JsonEncoder(serialized, split_special, backend)
+
+
+class JsonEncoder(Encoder):
+    """Encodes with `tokenizers`, or with `fastokens` where that gives the same ids."""
+
+    def __init__(self, serialized: str, split_special: bool, backend: Backend) -> None:
+        self._arguments = serialized, split_special, backend
+        self._reference = reference = _parse(serialized)
+        reference.encode_special_tokens = split_special
+        reference.no_truncation()
+        reference.no_padding()
+        self.prefix, self.suffix = _surrounding_ids(reference)
+        reference.post_processor = None  # Some of them also trim the tokens' offsets.
+        bare = reference.to_str()
+        spec = json.loads(bare)
+        if spec["model"].get("dropout"):
+            raise OptionError(
+                "This tokenizer uses BPE dropout, so its ids would differ between runs. "
+                "Set its model's dropout to None."
+            )
+        self._is_byte_level = is_plain_byte_level(spec)
+        self._normalizes = spec["normalizer"] is not None
+        added = spec["added_tokens"]
+        self.special_ids = {token["content"]: token["id"] for token in added if token["special"]}
+        wants_fast = backend == "fastokens" or (backend == "auto" and self._is_byte_level)
+        with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:  # fastokens loads without the GIL.
+            loading = pool.submit(FastTokenizer, bare, reference) if wants_fast else None
+            self.digest = _digest(spec, [self.prefix, self.suffix, split_special])
+            self.vocabulary_size = _vocabulary_size(spec)
+        self._fast = None if loading is None else self._checked(loading, backend)
+        self.backend = "tokenizers" if self._fast is None else "fastokens"
+        if self._fast is None:
+            # The loader's threads share the work. The library's own would compete with them.
+            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        else:
+            self.piece_characters = 1 << 18
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return json_encoder, self._arguments
+
+    def _checked(self, loading: Future[FastTokenizer], backend: Backend) -> FastTokenizer | None:
+        """Returns the fast tokenizer if it has loaded and passes a first comparison."""
+        try:
+            fast = loading.result()
+            if not fast.agrees_on(PROBE + " a ".join([*self.special_ids][:16])):
+                raise ValueError("its ids differ from those of tokenizers")
+        except (ImportError, ValueError) as error:
+            if backend == "auto":
+                log.warning("Tokenizing is slower, because fastokens cannot be used: %s", error)
+                return None
+            if isinstance(error, ImportError):
+                raise
+            raise OptionError(
+                f'fastokens cannot run this tokenizer: {error}. Leave out backend="fastokens".'
+            ) from error
+        return fast
+
+    def encode_batch(self, texts: Sequence[str]) -> Ragged:
+        if self._fast is not None:
+            return self._fast.encode_batch(texts)
+        encodings = self._reference.encode_batch_fast(texts, add_special_tokens=False)
+        return ragged_ids([encoding.ids for encoding in encodings])
+
+    @cached_property
+    def _token_sizes(self) -> Ints:
+        """The size of each token in bytes. A byte-level vocabulary has a character per byte."""
+        vocabulary = self._reference.get_vocab(with_added_tokens=False)
+        sizes = np.zeros(self.vocabulary_size, np.int64)
+        sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+        for number, token in self._reference.get_added_tokens_decoder().items():
+            sizes[number] = len(token.content.encode())
+        return sizes
+
+    def overlaps(self, text: str, ids: Ids, spans: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+        if self._is_byte_level and (not self._normalizes or unicodedata.is_normalized("NFC", text)):
+            marked = overlapping_bytes(text, self._token_sizes[ids], spans)
+            if marked is not None:
+                return marked
+        (encoding,) = self._reference.encode_batch([text], add_special_tokens=False)
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        return overlapping(starts, stops, spans)
+
+
+def _parse(serialized: str) -> Any:
+    library = require("tokenizers", "tokenize")
+    try:
+        return library.Tokenizer.from_str(serialized)
+    except Exception as error:  # The library raises no more specific class.
+        raise DataError(f"The tokenizer is not a valid tokenizer.json: {error}.") from None
+
+
+def _surrounding_ids(reference: Any) -> tuple[list[int], list[int]]:
+    """Returns the ids that the post-processor puts before and after a text."""
+    text = reference.encode("", add_special_tokens=False)
+    marker = 2**31 - 1
+    text.pad(1, pad_id=marker)
+    ids = reference.post_process(text).ids
+    return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
+
+
+def _vocabulary_size(spec: Mapping[str, Any]) -> int:
+    vocabulary = spec["model"]["vocab"]
+    ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
+    return 1 + max([-1, *ids, *(token["id"] for token in spec["added_tokens"])])
+
+
+def _digest(spec: Mapping[str, Any], other_settings: Any) -> str:
+    """Hashes what decides the ids, in a form that does not depend on the library's version."""
+    model = dict(spec["model"])
+    vocabulary, merges = model.pop("vocab"), model.pop("merges", [])
+    if isinstance(vocabulary, dict):
+        tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+        numbers = np.array(sorted(vocabulary.values()), "<i8")
+    else:  # Saving and loading can change the last digit of a Unigram model's scores.
+        tokens = [token for token, _ in vocabulary]
+        numbers = np.array([score for _, score in vocabulary], "<f4")
+    added = [{**token, "special": None} for token in spec["added_tokens"]]
+    settings = [model, added, spec["normalizer"], spec["pre_tokenizer"], other_settings]
+    return digest(
+        json.dumps(_without_defaults(settings), sort_keys=True).encode(),
+        json.dumps(tokens).encode(),
+        numbers.tobytes(),
+        json.dumps(list(map(" ".join, merges))).encode(),
+    )
+
+
+def _without_defaults(value: Any) -> Any:
+    """Removes the options that are switched off, as an option that a release adds usually is."""
+    if isinstance(value, dict):
+        return {
+            key: _without_defaults(item)
+            for key, item in value.items()
+            if item is not None and item is not False and item != "" and key != "trim_offsets"
+        }
+    return list(map(_without_defaults, value)) if isinstance(value, list) else value
