@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ def is_plain_byte_level(spec: Mapping[str, Any]) -> bool:
     """Whether a tokenizer.json is of a kind on which the tests show that `fastokens` is exact."""
     model = spec["model"]
     return (
-        model.get("type") == "BPE"
+        "merges" in model
         and not model.get("continuing_subword_prefix")
         and not model.get("end_of_word_suffix")
         and not model.get("unk_token")
@@ -64,13 +65,23 @@ def is_plain_byte_level(spec: Mapping[str, Any]) -> bool:
     )
 
 
+def load_fastokens(serialized: str, spec: Mapping[str, Any]) -> Any:
+    """Loads a tokenizer.json, given both as text and parsed, into `fastokens`."""
+    # The loader's threads share the work. The library's own would spin, competing with them.
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+    if (spec.get("post_processor") or {}).get("type") in ("BertProcessing", "RobertaProcessing"):
+        serialized = json.dumps({**spec, "post_processor": None})  # It does not know these.
+    fast = require("fastokens", "tokenize").Tokenizer.from_json_str(serialized)
+    fast.no_truncation()
+    fast.no_padding()
+    return fast
+
+
 class FastTokenizer:
     """Gives the ids of a `tokenizers.Tokenizer`, many times faster."""
 
-    def __init__(self, serialized: str, reference: Any) -> None:
-        # The loader's threads share the work. The library's own would spin, competing with them.
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-        self._fast = require("fastokens", "tokenize").Tokenizer.from_json_str(serialized)
+    def __init__(self, fast: Any, reference: Any) -> None:
+        self._fast = fast
         self._reference = reference
         self._split_special: bool = reference.encode_special_tokens
         # Threads may lose each other's updates of this count, which only moves a check.

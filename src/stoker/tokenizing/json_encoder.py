@@ -7,8 +7,9 @@ import logging
 import os
 import threading
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -27,7 +28,7 @@ from stoker.tokenizing.encoder import (
     overlapping_bytes,
     ragged_ids,
 )
-from stoker.tokenizing.fast import FastTokenizer, is_plain_byte_level
+from stoker.tokenizing.fast import FastTokenizer, is_plain_byte_level, load_fastokens
 
 Backend: TypeAlias = Literal["auto", "tokenizers", "fastokens"]
 
@@ -45,28 +46,32 @@ class JsonEncoder(Encoder):
 
     def __init__(self, serialized: str, split_special: bool, backend: Backend) -> None:
         self._arguments = serialized, split_special, backend
-        self._reference = reference = _parse(serialized)
-        reference.encode_special_tokens = split_special
-        reference.no_truncation()
-        reference.no_padding()
-        self.prefix, self.suffix = _surrounding_ids(reference)
-        reference.post_processor = None  # Some of them also trim the tokens' offsets.
-        bare = reference.to_str()
-        spec = json.loads(bare)
+        library = require("tokenizers", "tokenize")
+        with _invalid_file():
+            spec = json.loads(serialized)
+            self._is_byte_level = is_plain_byte_level(spec)
         if spec["model"].get("dropout"):
             raise OptionError(
                 "This tokenizer uses BPE dropout, so its ids would differ between runs. "
                 "Set its model's dropout to None."
             )
-        self._is_byte_level = is_plain_byte_level(spec)
-        self._normalizes = spec["normalizer"] is not None
-        added = spec["added_tokens"]
-        self.special_ids = {token["content"]: token["id"] for token in added if token["special"]}
+        self._normalizes = spec.get("normalizer") is not None
         wants_fast = backend == "fastokens" or (backend == "auto" and self._is_byte_level)
         with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:  # fastokens loads without the GIL.
-            loading = pool.submit(FastTokenizer, bare, reference) if wants_fast else None
-            self.digest = _digest(spec, [self.prefix, self.suffix, split_special])
-            self.vocabulary_size = _vocabulary_size(spec)
+            loading = pool.submit(load_fastokens, serialized, spec) if wants_fast else None
+            with _invalid_file():
+                self._reference = reference = library.Tokenizer.from_str(serialized)
+            reference.encode_special_tokens = split_special
+            reference.no_truncation()
+            reference.no_padding()
+            self.prefix, self.suffix = _surrounding_ids(reference)
+            reference.post_processor = None  # Some of them also trim the tokens' offsets.
+            self._added = added = dict(sorted(reference.get_added_tokens_decoder().items()))
+            self.special_ids = {token.content: n for n, token in added.items() if token.special}
+            vocabulary = spec["model"]["vocab"]
+            ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
+            self.vocabulary_size = 1 + max([-1, *ids, *added])
+            self.digest = self._digest(spec["model"])
         self._fast = None if loading is None else self._checked(loading, backend)
         self.backend = "tokenizers" if self._fast is None else "fastokens"
         if self._fast is None:
@@ -78,11 +83,41 @@ class JsonEncoder(Encoder):
     def __reduce__(self) -> tuple[Any, ...]:
         return json_encoder, self._arguments
 
-    def _checked(self, loading: Future[FastTokenizer], backend: Backend) -> FastTokenizer | None:
+    def _digest(self, model: Mapping[str, Any]) -> str:
+        """Hashes what decides the ids, in a form that does not depend on the library's version."""
+        options, reference = dict(model), self._reference
+        vocabulary, merges = options.pop("vocab"), options.pop("merges", [])
+        options["type"] = type(reference.model).__name__  # Old files leave it out.
+        if isinstance(vocabulary, dict):
+            tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+            numbers = np.array(sorted(vocabulary.values()), "<i8")
+        else:  # Saving and loading can change the last digit of a Unigram model's scores.
+            tokens = [token for token, _ in vocabulary]
+            numbers = np.array([score for _, score in vocabulary], "<f4")
+        added = [
+            [number, token.content, token.lstrip, token.rstrip, token.single_word, token.normalized]
+            for number, token in self._added.items()
+        ]
+        # The library writes these steps in one spelling, whichever the file has.
+        steps = [
+            None if step is None else json.loads(step.__getstate__())
+            for step in (reference.normalizer, reference.pre_tokenizer)
+        ]
+        specials = [*self.special_ids] if reference.encode_special_tokens else []
+        settings = _without_defaults([options, added, steps, self.prefix, self.suffix, specials])
+        return digest(
+            json.dumps(settings, sort_keys=True).encode(),
+            "\0".join(tokens).encode(),
+            numbers.tobytes(),
+            "\0".join(pair if isinstance(pair, str) else " ".join(pair) for pair in merges).encode(),
+        )
+
+    def _checked(self, loading: Future[Any], backend: Backend) -> FastTokenizer | None:
         """Returns the fast tokenizer if it has loaded and passes a first comparison."""
         try:
-            fast = loading.result()
-            if not fast.agrees_on(PROBE + " a ".join([*self.special_ids][:16])):
+            fast = FastTokenizer(loading.result(), self._reference)
+            added = [token.content for token in self._added.values()]
+            if not fast.agrees_on(PROBE + " a ".join(added)):
                 raise ValueError("its ids differ from those of tokenizers")
         except (ImportError, ValueError) as error:
             if backend == "auto":
@@ -107,7 +142,7 @@ class JsonEncoder(Encoder):
         vocabulary = self._reference.get_vocab(with_added_tokens=False)
         sizes = np.zeros(self.vocabulary_size, np.int64)
         sizes[list(vocabulary.values())] = list(map(len, vocabulary))
-        for number, token in self._reference.get_added_tokens_decoder().items():
+        for number, token in self._added.items():
             sizes[number] = len(token.content.encode())
         return sizes
 
@@ -121,12 +156,12 @@ class JsonEncoder(Encoder):
         return overlapping(starts, stops, spans)
 
 
-def _parse(serialized: str) -> Any:
-    library = require("tokenizers", "tokenize")
+@contextmanager
+def _invalid_file() -> Iterator[None]:
     try:
-        return library.Tokenizer.from_str(serialized)
-    except Exception as error:  # The library raises no more specific class.
-        raise DataError(f"The tokenizer is not a valid tokenizer.json: {error}.") from None
+        yield
+    except Exception as error:  # `tokenizers` raises no more specific class.
+        raise DataError(f"The tokenizer is not a valid tokenizer.json: {error!r}.") from None
 
 
 def _surrounding_ids(reference: Any) -> tuple[list[int], list[int]]:
@@ -136,32 +171,6 @@ def _surrounding_ids(reference: Any) -> tuple[list[int], list[int]]:
     text.pad(1, pad_id=marker)
     ids = reference.post_process(text).ids
     return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
-
-
-def _vocabulary_size(spec: Mapping[str, Any]) -> int:
-    vocabulary = spec["model"]["vocab"]
-    ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
-    return 1 + max([-1, *ids, *(token["id"] for token in spec["added_tokens"])])
-
-
-def _digest(spec: Mapping[str, Any], other_settings: Any) -> str:
-    """Hashes what decides the ids, in a form that does not depend on the library's version."""
-    model = dict(spec["model"])
-    vocabulary, merges = model.pop("vocab"), model.pop("merges", [])
-    if isinstance(vocabulary, dict):
-        tokens = sorted(vocabulary, key=vocabulary.__getitem__)
-        numbers = np.array(sorted(vocabulary.values()), "<i8")
-    else:  # Saving and loading can change the last digit of a Unigram model's scores.
-        tokens = [token for token, _ in vocabulary]
-        numbers = np.array([score for _, score in vocabulary], "<f4")
-    added = [{**token, "special": None} for token in spec["added_tokens"]]
-    settings = [model, added, spec["normalizer"], spec["pre_tokenizer"], other_settings]
-    return digest(
-        json.dumps(_without_defaults(settings), sort_keys=True).encode(),
-        json.dumps(tokens).encode(),
-        numbers.tobytes(),
-        json.dumps(list(map(" ".join, merges))).encode(),
-    )
 
 
 def _without_defaults(value: Any) -> Any:

@@ -137,7 +137,6 @@ def read_folder(folder: Path) -> Pretrained | None:
     if known is not _GENERIC:
         # These classes keep only the file's vocabulary, and bring their own pipeline.
         kind = pre_tokenizer_kind(spec.get("pre_tokenizer"))
-        spec["model"].setdefault("type", "BPE")
         if not is_plain_byte_level(spec) or spec["model"].get("ignore_merges"):
             return None
         pipeline = class_name, kind, spec.get("normalizer") is not None

@@ -56,7 +56,9 @@ def tokenize(
         chats = Chats(chat_templates(tokenizer, template, variables or {}), _tools(tools, known))
         hashes = [tokenizer.digest, *(each.digest for each in chats.templates)]
         tokenizer = replace(tokenizer, digest=digest(*map(str.encode, hashes)))
-        node = _with_json_objects(node, inputs + [chats.tools] * isinstance(chats.tools, str))  # type: ignore[operator]
+        if isinstance(chats.tools, str):
+            inputs.append(chats.tools)
+        node = _with_json_objects(node, inputs)
     elif has_options:
         raise OptionError(
             f"template, tools and variables are for chats, but {columns[0]!r} holds text. If that "
