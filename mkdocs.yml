@@ -106,6 +106,7 @@ nav:
       - formats/tables.md
       - formats/text.md
       - formats/json.md
+      - formats/tokens.md
       - formats/tfrecord.md
       - formats/recordio.md
       - formats/energon.md

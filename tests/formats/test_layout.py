@@ -351,7 +351,6 @@ def test_a_pointer_in_a_folder_with_markers(tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("0/index.json 0/shard.00000.mds.zstd", "Mosaic"),
         ("index.json chunk-0-0.bin", "LitData"),
         ("zarr.json x/c/0", "Zarr"),
         ("data.mdb lock.mdb", "LMDB"),

@@ -12,6 +12,7 @@ from stoker.dataset.ops.exclude import exclude_listed_rows
 from stoker.dataset.ops.leaf import Leaf
 from stoker.errors import OptionError
 from stoker.formats.base import Source
+from stoker.formats.layout.token_files import locate_with_prefixes
 from stoker.formats.opening import open_files
 from stoker.storage.files import Files
 from stoker.storage.index_store import IndexStore
@@ -43,8 +44,9 @@ def open(
             Arrow table or a Hugging Face dataset), or an instance of `stoker.extend.Source`.
         format: The format's name: "webdataset", "images", "audio", "videos", "csv", "text",
             "jsonl", "json", "parquet", "arrow", "huggingface", "tfrecord", "tfds",
-            "array_record", "recordio", "energon", or a name given to `register_format`. By
-            default it is detected from marker files, suffixes and the files' first bytes.
+            "array_record", "recordio", "energon", "megatron", "tokens", "npy", "mds", or a name
+            given to `register_format`. By default it is detected from marker files, suffixes and
+            the files' first bytes.
         split: The split to read, such as "train", or "all" for every split. It is required if the
             source has several splits.
         storage_options: The credentials and settings for URLs in object storage.
@@ -96,7 +98,8 @@ def open(
         files = locate(*resolve_profiles(paths, resolved_options))
         return replace(files, index_store=IndexStore.of(index_dir, storage_options))
 
-    opened, format, options = open_files(find(*resolved_paths), format, split, options, find)
+    files = locate_with_prefixes(resolved_paths, find)
+    opened, format, options = open_files(files, format, split, options, find)
     public_paths = [*map(without_secrets, paths)]
     origin = to_json_data(
         {"format": format, "paths": public_paths, "split": split, "options": options}

@@ -30,7 +30,7 @@ def open_files(
     files: Files, name: str | None, split: str | None, options: dict[str, Any], locate: Locate
 ) -> Opened:
     """Opens `split` of the files, in the format called `name` or else in the detected one."""
-    layout = find_layout(files, name, split)
+    layout = find_layout(files, name, split, "dtype" in options)
     files, format = layout.files, registry.FORMATS[layout.format]
     # An opener receives these if it has parameters of the same names. `explicit` holds the names of
     # the options that the caller passed.

@@ -37,6 +37,8 @@ class Format:
     single_file_suffixes: Sequence[str] = ()
     nested_markers: bool = False  # Whether the markers may be in a sub-folder.
     media: bool = False  # Whether each file is one sample, as in a folder of images.
+    # Whether `layout.token_files` detects the format, which it does only if no other one applies.
+    fallback: bool = False
 
     def load(self) -> Callable[..., Any]:
         """Returns the opener, and imports it if necessary."""
@@ -99,6 +101,12 @@ FORMATS: dict[str, Format] = {
         "stoker.formats.recordio.source:open_recordio",
         ["rec", "recordio", "idx", "pbr", "pr", "pb"],
     ),
+    "megatron": Format(
+        "stoker.formats.tokens.megatron:open_megatron", ["bin", "idx"], fallback=True
+    ),
+    "tokens": Format("stoker.formats.tokens.flat:open_tokens", ["bin"], fallback=True),
+    "npy": Format("stoker.formats.tokens.arrays:open_npy", ["npy"], fallback=True),
+    "mds": Format("stoker.formats.mds.source:open_mds", ["mds"], fallback=True),
     "images": Format(
         "stoker.formats.folder:open_images", extensions.IMAGE + _RARE_IMAGE_SUFFIXES, media=True
     ),

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import records
+import token_files
 from prepared import CAPTIONS, captioned, prepare
 from recordings import sound_file, video_file
 
@@ -78,6 +79,14 @@ WRITERS = {
         folder,
         {"x": {"pythonClassName": "Tensor", "tensor": {"dtype": "int64"}}},
         *([{"x": row} for row in rows] for rows in HALVES.values()),
+    ),
+    "megatron": two_file_writer(
+        "bin", lambda path, rows: token_files.write_megatron(path, [[[row] * 3] for row in rows])
+    ),
+    "tokens": two_file_writer("bin", token_files.write_llmc),
+    "npy": two_file_writer("npy", lambda path, rows: np.save(path, np.outer(rows, [1.0, 2.0]))),
+    "mds": lambda folder: token_files.write_mds(
+        folder, {"x": "bytes"}, *([[b"%d" % row] for row in rows] for rows in HALVES.values())
     ),
     "array_record": two_file_writer(
         "array_record",

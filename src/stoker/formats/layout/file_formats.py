@@ -11,10 +11,11 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.errors import OptionError
 from stoker.formats import registry
-from stoker.formats.layout.left_out import check_other_tables, check_same_series
+from stoker.formats.layout.left_out import check_other_tables, check_same_series, has_json_rows
 from stoker.formats.layout.pointers import check_pointers, find_pointers
 from stoker.formats.layout.sampling import sample_evenly
 from stoker.formats.layout.signatures import format_by_content
+from stoker.formats.layout.token_files import TokenFiles, find_token_files
 from stoker.formats.layout.unsupported import check_unsupported
 from stoker.storage.files import Files
 
@@ -33,6 +34,8 @@ _UNFINISHED_SUFFIXES = (
 _BACKUP_SUFFIXES = ("bak", "backup", "old", "orig")
 # Formats that are often used to describe data which is in other files.
 _METADATA_FORMATS = ("json", "text", "csv", "jsonl", "recordio")
+# Files are taken for the data if they are more, and this many times larger, than their metadata.
+_DOMINANT_RATIO = 10
 _MAX_SUFFIXES, _MAX_SAMPLES = 8, 8
 
 
@@ -49,7 +52,10 @@ class FileFormats:
         self.listed, self.files, self.named = listed, files, named
         formats = registry.FORMATS
         format_of_suffix = {
-            suffix: name for name, format in formats.items() for suffix in format.suffixes
+            suffix: name
+            for name, format in formats.items()
+            for suffix in format.suffixes
+            if not format.fallback
         }
         format_of_suffix |= dict.fromkeys(formats[named].suffixes, named) if named else {}
         files_by_suffix = defaultdict(list)
@@ -89,7 +95,7 @@ class FileFormats:
                 if format := format_by_content(self.files, sample):
                     self.formats[self.unknown.pop(suffix)] = format
 
-    def choose(self, on_card: Ints | None) -> tuple[str, Ints, Ints]:
+    def choose(self, on_card: Ints | None, has_dtype: bool) -> tuple[str, Ints, Ints]:
         """Chooses the named format, or else the format with the most bytes.
 
         `on_card` holds the numbers of the files that a dataset card lists. The result is the
@@ -103,6 +109,11 @@ class FileFormats:
                 name = self._largest_format(on_card) or name
             if (self.formats[on_card] == name).any():
                 considered = on_card
+        if tokens := self._token_files(name, considered, has_dtype):
+            if not self.named:
+                check_unsupported(self.listed)
+            others = np.setdiff1d(considered, considered[tokens.used])
+            return tokens.format, considered[tokens.numbers], others
         if not self.named and (not name or name in _METADATA_FORMATS):
             self._check_unknown(name, considered)
         # If no file has the named format's suffix, it applies to the files of unknown format.
@@ -127,6 +138,34 @@ class FileFormats:
         present = filter(None, dict.fromkeys(formats.tolist()))
         return max(present, key=lambda name: sizes[formats == name].sum(), default="")
 
+    def _token_files(self, name: str, considered: Ints, has_dtype: bool) -> TokenFiles | None:
+        """Returns the token files among `considered`, unless the files of `name` are the data."""
+        format = registry.FORMATS.get(name)
+        if self.named:
+            is_possible = registry.FORMATS[name].fallback
+        else:
+            has_dtype = has_dtype and not (format and "dtype" in format.parameters())
+            is_possible = not name or name in _METADATA_FORMATS or has_dtype
+        files = self.files.take(considered) if is_possible else None
+        if files is None or not (tokens := find_token_files(files, self.named)):
+            return None
+        if self.named:
+            return tokens
+        # The content or a registered suffix can give .bin and .npy files another format.
+        unclaimed = (self.formats[considered[tokens.used]] == "").any()
+        if not (unclaimed or tokens.is_certain):
+            return None
+        known = np.setdiff1d(considered[self.formats[considered] == name], considered[tokens.used])
+        if not name or not len(known) or has_dtype:
+            return tokens
+        ratio = self.sizes[considered[tokens.used]].sum() / max(self.sizes[known].sum(), 1)
+        if tokens.format == "mds":
+            is_data = ratio > 1 or name in ("json", "recordio")
+        else:
+            is_data = ratio > _DOMINANT_RATIO and len(tokens.used) > len(known)
+            is_data |= name == "json" and ratio > 1 and not has_json_rows(self.files, known)
+        return tokens if is_data else None
+
     def _check_unknown(self, name: str, considered: Ints) -> None:
         """Refuses data of an unknown format, so that its metadata is not read in its place."""
         files, known = self.files, considered[self.formats[considered] == name]
@@ -143,7 +182,7 @@ class FileFormats:
                 f"The format of {files.label(unknown[0])} is not known from its name or its first "
                 f"bytes. Pass format= with one of: {', '.join(registry.FORMATS)}."
             )
-        if unknown_to_known > 10 and len(unknown) > len(known):
+        if unknown_to_known > _DOMINANT_RATIO and len(unknown) > len(known):
             raise OptionError(
                 f"Most of {files.root} is in files of an unknown format, such as "
                 f"{files.name(unknown[0])}. Pass format= with their format, or format={name!r} to "
@@ -170,6 +209,10 @@ class FileFormats:
     def _check_left_out(self, name: str, chosen: Ints, others: Ints, split: str | None) -> None:
         """Refuses to leave out files that hold data rather than describe it."""
         if self.named or name == "images":
+            return
+        if registry.FORMATS[name].fallback:
+            # Other tables describe token files or are their source, and so hold no further rows.
+            check_same_series(self.files, name, chosen, others[self.formats[others] == ""])
             return
         media, formats = registry.FORMATS[name].media, self.formats[others]
         tables = [key for key, format in registry.FORMATS.items() if not format.media]

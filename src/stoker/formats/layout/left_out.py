@@ -121,6 +121,15 @@ def _without_side_files(files: Files, format: str, numbers: Ints) -> Ints:
     numbers = numbers[np.array([not _SIDE_FILE_NAME.search(name) for name in names], bool)]
     if format != "json" or not len(numbers):
         return numbers
+    return _json_with_rows(files, numbers)
+
+
+def has_json_rows(files: Files, numbers: Ints) -> bool:
+    """Whether any of these JSON files holds rows."""
+    return bool(len(_json_with_rows(files, numbers)))
+
+
+def _json_with_rows(files: Files, numbers: Ints) -> Ints:
     # A JSON file that is a single object, or a list of plain values, holds settings or names.
     sample = sample_evenly(numbers, _MAX_JSON_SAMPLES)
     named_heads = zip(

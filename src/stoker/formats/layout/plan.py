@@ -36,15 +36,21 @@ class Layout:
     folders: Folders  # The folders of `data`.
     splits: Splits  # The splits of `data`.
     chosen: Ints  # The position in `data` of each of `files`.
+    listed: Files  # Everything that was listed.
 
     @classmethod
     def whole(cls, format: str, files: Files) -> Layout:
         """Returns a layout that selects all of `files`, for formats that find their own splits."""
-        return cls(format, files, files, Folders(files), Splits(), np.arange(len(files)))
+        return cls(format, files, files, Folders(files), Splits(), np.arange(len(files)), files)
 
 
-def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
-    """Finds the files of `split`, in the `named` format or else in the detected one."""
+def find_layout(
+    listed: Files, named: str | None, split: str | None, has_dtype: bool = False
+) -> Layout:
+    """Finds the files of `split`, in the `named` format or else in the detected one.
+
+    `has_dtype` says that the user passed `dtype`, which only token files take.
+    """
     if named is not None:
         check_choice("format", named, registry.FORMATS)
     for name, format in registry.FORMATS.items():
@@ -55,12 +61,12 @@ def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
 
     files = listed if named and not listed.searched else without_leftovers(listed)
     card = read_card(listed, files, split)
-    if named and not listed.is_folder:
+    if named and not listed.is_folder and not (named == "mds" and len(files) > 1):
         name, numbers = named, np.arange(len(files))
         check_lake(listed, files, name)
     else:
         detected = FileFormats(listed, files, named)
-        name, numbers, others = detected.choose(card.numbers if card else None)
+        name, numbers, others = detected.choose(card.numbers if card else None, has_dtype)
         check_lake(listed, files.take(numbers), name)
         detected.leave_out(name, numbers, others, split)
     data, format = files.take(numbers), registry.FORMATS[name]
@@ -78,4 +84,4 @@ def find_layout(listed: Files, named: str | None, split: str | None) -> Layout:
     check_pointers(files, format.media)
     if files.searched and not format.media:
         check_shards(files)
-    return Layout(name, files, data, folders, splits, chosen)
+    return Layout(name, files, data, folders, splits, chosen, listed)

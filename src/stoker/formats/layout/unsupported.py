@@ -6,7 +6,6 @@ from stoker.errors import OptionError
 from stoker.storage.files import Files
 
 _MARKERS = {
-    "a Mosaic streaming (MDS) dataset": r"[^/]+\.mds(\.\w+)?",
     "a LitData dataset": r"chunk-\d+-\d+(\.\w+)?\.bin",
     "a Lance dataset": r"[^/]+\.lance",
     "a Zarr store": r"zarr\.json|\.zarray|\.zgroup",

@@ -1,0 +1,110 @@
+"""Packs of a flat stream of tokens, which are windows on its files and need no index.
+
+The rows of such a source are arbitrary cuts, so they are not packed as documents. Each file is one
+document instead, and pack k starts at token `k * (length - overlap)` of the joined files.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import Ints, runs
+from stoker.dataset.node import Node, unwrap_views
+from stoker.dataset.ops.leaf import Leaf
+from stoker.dataset.ops.pack.layout import Layout
+from stoker.dataset.ops.pack.node import Pack
+from stoker.dataset.ops.pack.options import PackOptions
+from stoker.dataset.ops.views import Rename, Select
+from stoker.dataset.request import Request, Shuffle
+from stoker.formats.base import locate_rows
+from stoker.formats.partitions import Partitioned
+from stoker.formats.tokens.flat import FlatTokens
+from stoker.order.lanes import Blocks
+
+
+def flat_pack(node: Node, options: PackOptions) -> Pack | None:
+    """Returns packs of a flat stream or of a range of its rows, or None for any other node."""
+    views, leaf = unwrap_views(node)
+    if not isinstance(leaf, Leaf) or (options.method, options.overlong) != ("concat", "split"):
+        return None
+    source = leaf.source.inner if isinstance(leaf.source, Partitioned) else leaf.source
+    if not (isinstance(source, FlatTokens) and len(node)):
+        return None
+    request = Request(np.array([0, len(node) - 1]), np.zeros(2, np.uint64), options.names)
+    for view in views:
+        if isinstance(view, Select) and not (isinstance(view.rows, range) and view.rows.step == 1):
+            return None
+        request = view.forward(request)
+    if [*(request.fields or ())] != ["input_ids"]:
+        return None
+    if leaf.field_features["input_ids"] != source.features["input_ids"]:
+        return None
+    start, stop = source.before(request.rows + np.arange(2)).tolist()
+    stride = options.length - options.overlap
+    windows = source.windows(start, stop, options.length, stride, options.end_token)
+    child: Node = Leaf.of(windows, leaf.origin)
+    if (name := options.names[0]) != "input_ids":
+        child = Rename(child, {"input_ids": name})
+    packed = options.packed({name: (source.dtype.name, ())})
+    plan = WindowPlan(windows, options.length, stride)
+    return FlatPack(child, options, packed, plan, options.features(packed))
+
+
+@dataclass(frozen=True, eq=False)
+class WindowPlan:
+    """Each pack is one window. It has a piece for each file that the window touches."""
+
+    windows: FlatTokens
+    length: int
+    stride: int
+
+    def __len__(self) -> int:
+        beyond_first = int(self.windows.token_starts[-1]) - self.length
+        return 1 + max(-(-beyond_first // self.stride), 0)
+
+    @cached_property
+    def _files(self) -> tuple[Ints, Ints]:
+        """The numbers of the files that have tokens, and the first token of each."""
+        numbers = np.flatnonzero(np.diff(self.windows.token_starts))
+        return numbers, self.windows.token_starts[numbers]
+
+    def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
+        windows, (numbers, file_starts), starts = self.windows, self._files, packs * self.stride
+        first = np.searchsorted(file_starts, starts, "right") - 1
+        counts = np.searchsorted(file_starts, starts + self.length) - first
+        numbers, starts = numbers[runs(first, counts)], starts.repeat(counts)
+        rows = windows.file_starts[numbers] + starts // self.stride - windows.first_windows[numbers]
+        stops = np.minimum(starts + self.length, windows.token_starts[numbers + 1])
+        sizes = stops - np.maximum(starts, windows.token_starts[numbers])
+        pieces = rows, np.zeros_like(rows), sizes, windows.at(rows)
+        return Layout.of(slots, counts, self.length, pieces)
+
+
+@dataclass(frozen=True, eq=False)
+class FlatPack(Pack):
+    """Packs whose child has one row for each piece."""
+
+    plan: WindowPlan
+
+    def as_released(self, child: Node) -> Node:
+        return self  # Release 0.1.0 did not read token files.
+
+    def identity(self) -> Any:
+        return ["flat pack", self.child.identity()]
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        if (blocks := self.child.blocks) is None:
+            return None
+        windows = self.plan.windows
+        numbers, places = locate_rows(windows.file_starts, blocks.starts[:-1])
+        starts = np.minimum(windows.first_windows[numbers] + places, len(self))
+        return replace(blocks, starts=np.union1d(starts, [0, len(self)]))
+
+    def blocks_in_use(self, fields: Sequence[str] | None = None) -> list[Blocks]:
+        return [] if self.blocks is None else [self.blocks]

@@ -1,0 +1,1 @@
+"""Mosaic's streaming datasets, whose shards are in the MDS format."""

@@ -1,0 +1,70 @@
+"""Reads numbers from files in place: through memory maps if they are local, or else by range."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _native
+from stoker.columns import Bytes, Ints
+from stoker.runtime import INLINE, Runtime
+from stoker.storage.files import Extents, Files
+from stoker.storage.local import convert_read_errors
+from stoker.storage.mapped import map_file
+
+# Linux allows a process about 65,000 maps. Past this many for one list of files, all are dropped.
+_MAX_MAPS = 4096
+_maps: WeakKeyDictionary[Files, dict[int, Bytes]] = WeakKeyDictionary()
+
+
+def mapped(files: Files, numbers: Ints) -> tuple[list[Bytes], Ints] | None:
+    """Maps the files among `numbers`, or returns None unless they are local and uncompressed.
+
+    The result is the distinct maps, and the position among them of each of `numbers`.
+    """
+    if files.remote or files.expanded is not None:
+        return None
+    if len(files) == 1:
+        distinct, which = numbers[:1], np.zeros_like(numbers)
+    else:
+        distinct, which = np.unique(numbers, return_inverse=True)
+    # Touching the map of a truncated file would kill the process. Reading one byte of each file
+    # raises an error instead if it has changed.
+    files.read(distinct, np.zeros_like(distinct), np.minimum(files.sizes[distinct], 1))
+    if len(maps := _maps.setdefault(files, {})) > _MAX_MAPS:
+        maps = _maps[files] = {}
+    for number in {*distinct.tolist()}.difference(maps):
+        with convert_read_errors(files, number):
+            data = map_file(Path(files.local_path(number))) if files.sizes[number] else b""
+        maps[number] = np.frombuffer(data, np.uint8)
+    return [maps[number] for number in distinct.tolist()], which
+
+
+class Lookup:
+    """Reads single numbers at scattered offsets. Entry i of each lookup is in file `numbers[i]`."""
+
+    def __init__(self, files: Files, numbers: Ints) -> None:
+        self._files, self._numbers, self._mapped = files, numbers, mapped(files, numbers)
+
+    def __call__(self, starts: Ints, dtype: str) -> Ints:
+        """Returns the integer at each byte offset. `starts` may have a further leading axis."""
+        size, flat = np.dtype(dtype).itemsize, starts.ravel()
+        repeats, sizes = len(starts) if starts.ndim > 1 else 1, np.full(starts.size, size)
+        if self._mapped is None:
+            data = self._files.read(np.tile(self._numbers, repeats), flat, sizes).data
+        else:
+            (maps, which), data = self._mapped, np.empty(starts.size * size, np.uint8)
+            _native.gather(maps, np.tile(which, repeats), flat, sizes, 1, data)
+        return data.view(dtype).astype(np.int64, copy=False).reshape(starts.shape)
+
+
+def read_items(
+    files: Files, extents: Extents, dtype: np.dtype[Any], runtime: Runtime = INLINE
+) -> NDArray[Any]:
+    """Returns the numbers in these byte ranges as one new array, in the machine's byte order."""
+    items = files.read(*extents, runtime).data.view(dtype)
+    return items.astype(dtype.newbyteorder("="), copy=False)
