@@ -120,6 +120,7 @@ nav:
       - reference/packing.md
       - reference/remote.md
       - reference/distributed.md
+      - reference/transformers.md
       - reference/gpu.md
       - reference/cli.md
       - reference/mlio.md

@@ -26,6 +26,7 @@ FROZEN = (ROOT / "tests" / "docs" / "public_api.txt").read_text().splitlines()
 PRIVATE_MODULES = {"stoker.compat.hooks", "stoker.compat.huggingface"}
 PRIVATE_MODULES |= {"stoker.compat.callback", "stoker.compat.pytorch_lightning"}
 PEER_MODULES = {"stoker.compat.accelerate", "stoker.compat.lightning", "stoker.compat.ray"}
+PEER_MODULES |= {"stoker.compat.transformers"}
 
 # Users get this class from `Video(lazy=True)`, and do not import it.
 LAZY_VIDEO = "stoker.features.video.lazy.LazyVideo"
@@ -45,7 +46,7 @@ NOT_CALLED |= {"LazyVideo"}
 
 
 def module_names():
-    yield from ("stoker", "stoker.extend", "stoker.compat.mlio")
+    yield from ("stoker", "stoker.extend", "stoker.compat.mlio", "stoker.compat.transformers")
     for package in (stoker.compat, stoker.compat.mlio.integ):
         for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             if not info.ispkg and info.name not in PRIVATE_MODULES:
@@ -87,8 +88,9 @@ def exports(module):
 
 def members(path, cls):
     """Returns the public members that a class adds to those of its bases and to its arguments."""
-    # The members of LoaderCallback belong to Lightning's interface.
-    if issubclass(cls, enum.Enum | Exception | memoryview) or cls.__name__ == "LoaderCallback":
+    # The members of these adapters belong to the interfaces of Lightning and Hugging Face.
+    is_adapter = cls.__name__ in ("LoaderCallback", "LoaderMixin")
+    if issubclass(cls, enum.Enum | Exception | memoryview) or is_adapter:
         return set()
     names = {*vars(cls), *inspect.get_annotations(cls)}
     names -= {parameter.name for parameter in parameters(cls) or ()}
