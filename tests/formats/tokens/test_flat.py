@@ -104,6 +104,12 @@ def test_a_state_is_refused_under_another_dtype(tmp_path):
         second.load_state_dict(first.state_dict())
 
 
+def test_more_shards_than_detection_samples(tmp_path):
+    for number in range(20):
+        write_llmc(tmp_path / f"{number:02}.bin", [number])
+    assert stoker.open(tmp_path / "*.bin")["input_ids"].ravel().tolist() == [*range(20)]
+
+
 def test_compressed_streams(tmp_path):
     (tmp_path / "a.bin.gz").write_bytes(gzip.compress(TOKENS.tobytes()))
     packs = stoker.open(tmp_path, dtype="uint16").pack("input_ids", 1000)
@@ -128,6 +134,7 @@ def test_a_folder_as_nanogpt_or_olmo_leaves_it(tmp_path):
         ("a.jpg", picture(), "image"),
         ("labels.csv", b"x,y\n1,2\n", "x"),
         ("metadata.json", json.dumps([{"x": 1}]).encode(), "x"),
+        ("columns.json", json.dumps({"x": [1, 2], "y": [3, 4]}).encode(), "x"),
         ("tokenizer.json", json.dumps({"x": 1}).encode(), "input_ids"),
     ],
 )
@@ -136,6 +143,14 @@ def test_an_array_does_not_displace_the_data_beside_it(tmp_path, name, content, 
     (tmp_path / name).write_bytes(content)
     assert field in stoker.open(tmp_path).features
     assert "input_ids" in stoker.open(tmp_path, format="npy").features
+
+
+def test_many_arrays_beside_a_table_need_a_format(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / name, TOKENS)
+    (tmp_path / "labels.csv").write_text("path,y\na.npy,1\nb.npy,0\n")
+    with pytest.raises(ValueError, match="format='npy' or format='csv'"):
+        stoker.open(tmp_path)
 
 
 def test_a_bin_file_of_another_format_keeps_it(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.errors import OptionError
 from stoker.formats import registry
-from stoker.formats.layout.left_out import check_other_tables, check_same_series, has_json_rows
+from stoker.formats.layout.left_out import are_settings, check_other_tables, check_same_series
 from stoker.formats.layout.pointers import check_pointers, find_pointers
 from stoker.formats.layout.sampling import sample_evenly
 from stoker.formats.layout.signatures import format_by_content
@@ -34,9 +34,12 @@ _UNFINISHED_SUFFIXES = (
 _BACKUP_SUFFIXES = ("bak", "backup", "old", "orig")
 # Formats that are often used to describe data which is in other files.
 _METADATA_FORMATS = ("json", "text", "csv", "jsonl", "recordio")
-# Files are taken for the data if they are more, and this many times larger, than their metadata.
-_DOMINANT_RATIO = 10
 _MAX_SUFFIXES, _MAX_SAMPLES = 8, 8
+
+
+def _dominates(size_ratio: float, count: int, metadata_count: int) -> bool:
+    """Whether some files are so many and so large that the others can only describe them."""
+    return size_ratio > 10 and count > metadata_count
 
 
 class FileFormats:
@@ -162,8 +165,9 @@ class FileFormats:
         if tokens.format == "mds":
             is_data = ratio > 1 or name in ("json", "recordio")
         else:
-            is_data = ratio > _DOMINANT_RATIO and len(tokens.used) > len(known)
-            is_data |= name == "json" and ratio > 1 and not has_json_rows(self.files, known)
+            # Arrays beside a table may be what its rows refer to, but Megatron's pairs are not.
+            is_data = tokens.is_certain and _dominates(ratio, len(tokens.used) // 2, len(known))
+            is_data |= name == "json" and ratio > 1 and are_settings(self.files, known)
         return tokens if is_data else None
 
     def _check_unknown(self, name: str, considered: Ints) -> None:
@@ -182,7 +186,13 @@ class FileFormats:
                 f"The format of {files.label(unknown[0])} is not known from its name or its first "
                 f"bytes. Pass format= with one of: {', '.join(registry.FORMATS)}."
             )
-        if unknown_to_known > _DOMINANT_RATIO and len(unknown) > len(known):
+        if _dominates(unknown_to_known, len(unknown), len(known)):
+            if tokens := find_token_files(files.take(unknown), None):
+                raise OptionError(
+                    f"{files.root} holds arrays, such as {files.name(unknown[0])}, and a table, "
+                    f"such as {files.name(known[0])}. Pass format={tokens.format!r} or "
+                    f"format={name!r} to read one of them."
+                )
             raise OptionError(
                 f"Most of {files.root} is in files of an unknown format, such as "
                 f"{files.name(unknown[0])}. Pass format= with their format, or format={name!r} to "

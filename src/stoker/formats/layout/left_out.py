@@ -124,9 +124,10 @@ def _without_side_files(files: Files, format: str, numbers: Ints) -> Ints:
     return _json_with_rows(files, numbers)
 
 
-def has_json_rows(files: Files, numbers: Ints) -> bool:
-    """Whether any of these JSON files holds rows."""
-    return bool(len(_json_with_rows(files, numbers)))
+def are_settings(files: Files, numbers: Ints) -> bool:
+    """Whether all these JSON files are side files, by both their names and their content."""
+    are_named = all(map(_SIDE_FILE_NAME.search, files.take(numbers).each_name()))
+    return are_named and not len(_json_with_rows(files, numbers))
 
 
 def _json_with_rows(files: Files, numbers: Ints) -> Ints:

@@ -8,7 +8,7 @@ from stoker.storage.files import Files
 
 def sample_evenly(numbers: Ints, limit: int) -> Ints:
     """Returns at most `limit` evenly spaced elements of `numbers`."""
-    return numbers[:: len(numbers) // limit + 1]
+    return np.ascontiguousarray(numbers[:: len(numbers) // limit + 1])
 
 
 def read_heads(files: Files, numbers: Ints, size: int) -> Blobs:

@@ -36,7 +36,7 @@ class Encoding(NamedTuple):
             return _split_lists(values, self.count_offset, reject)
         if self.size and isinstance(feature := self.feature, Value):
             numbers = read_fixed(values, 0, self.size).view(feature.dtype)
-            return numbers.reshape(len(values), *feature.shape)  # type: ignore[arg-type]
+            return numbers.reshape(len(values), *feature.shape)
         return values
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.columns import Ints
 from stoker.errors import DataError
-from stoker.formats.layout.companions import Companions
+from stoker.formats.layout.companions import Companions, Entry
 from stoker.formats.layout.token_files import MDS_INDEX
 from stoker.storage.compression import expand_declared
 from stoker.storage.files import Files
@@ -37,7 +37,7 @@ class _Shard(NamedTuple):
     manifest: str  # The path of that file.
     sizes: dict[str, int]  # The size under each path: the plain shard, then any compressed one.
     codec: str | None
-    count: int
+    samples: int
     encodings: dict[str, str]
 
 
@@ -48,7 +48,8 @@ def find_shards(files: Files, listed: Files) -> Shards:
     shards = _named_shards(files, companions) if shards is None else shards
     if not shards:
         raise DataError(f"{files.label(0)} lists no shards.")
-    entries, codecs = [], []
+    entries: list[Entry] = []
+    codecs = []
     for shard, entry in zip(shards, companions.find([[*s.sizes] for s in shards]), strict=True):
         if entry is None:
             raise DataError(
@@ -70,7 +71,7 @@ def find_shards(files: Files, listed: Files) -> Shards:
         codecs.append(None if path == next(iter(shard.sizes)) else shard.codec)
     sizes = np.array([next(iter(shard.sizes.values())) for shard in shards], np.int64)
     plain = expand_declared(companions.files(entries), codecs, sizes)
-    counts = np.array([shard.count for shard in shards], np.int64)
+    counts = np.array([shard.samples for shard in shards], np.int64)
     return Shards(plain, counts, shards[0].encodings)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from stoker.columns import Column, Ints, Ragged, offsets_of
 from stoker.errors import OptionError, check_count
 from stoker.features import nested
+from stoker.features.values import Value
 from stoker.formats.base import ListLengths, ListViews, Reading, RecordSource, locate_rows
 from stoker.formats.tokens.headers import Arrays, find_arrays
 from stoker.formats.tokens.items import mapped, read_items
@@ -48,11 +49,11 @@ class FlatTokens(RecordSource):
             )
         self.files, self.arrays = arrays.files, arrays
         self.dtype = arrays.dtype.newbyteorder("=")
-        self.features = {"input_ids": nested.Sequence(self.dtype.name)}  # type: ignore[arg-type]
+        self.features = {"input_ids": nested.Sequence(Value(self.dtype))}
         self.token_starts = offsets_of(counts := arrays.counts + gaps)
         self._length, self._stride = length, stride or length
         # The tokens at the start of each file that `windows` left out.
-        self._skipped = (arrays.offsets - arrays.index["offsets"]) // self.dtype.itemsize
+        self._skipped = (arrays.offsets - arrays.summary["offsets"]) // self.dtype.itemsize
         before = self.token_starts[:-1] * (stride is not None)
         self.first_windows = np.maximum((before - length) // self._stride + 1, 0)
         # Where each file's first row starts in the file. It is negative if that row is a window

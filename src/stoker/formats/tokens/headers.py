@@ -37,7 +37,7 @@ class Arrays(NamedTuple):
     shape: tuple[int, ...]  # The shape of one entry along the first axis.
     offsets: Ints  # The byte at which each file's array starts.
     counts: Ints  # The length of each array's first axis.
-    index: Index  # A worker that unpickles this checks the files against it.
+    summary: Index  # A worker that unpickles this checks the files against it.
 
 
 def find_arrays(files: Files, dtype: Any) -> Arrays:

@@ -16,13 +16,14 @@ import numpy as np
 from stoker.columns import Column, Ints, Ragged, offsets_of, runs
 from stoker.errors import DataError, OptionError, check_choice
 from stoker.features import nested
+from stoker.features.values import Value
 from stoker.formats.base import ListLengths, ListViews, Reading, RecordSource, locate_rows
 from stoker.formats.layout.plan import Layout
 from stoker.formats.layout.sampling import read_heads
 from stoker.formats.layout.token_files import MEGATRON_MAGIC, megatron_pairs
 from stoker.formats.tokens.headers import as_stored_dtype, common_dtype
 from stoker.formats.tokens.items import Lookup, mapped, read_items
-from stoker.storage.compression import expand
+from stoker.storage.compression import expand_measured
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 
@@ -42,7 +43,7 @@ def open_megatron(
     dtype: Any = None,
 ) -> MegatronSource:
     check_choice("rows", rows, ["documents", "sequences"])
-    data, indexes = map(expand, megatron_pairs(files, layout.listed))
+    data, indexes = map(expand_measured, megatron_pairs(files, layout.listed))
     source = MegatronSource(data, indexes, rows == "documents")
     if dtype is not None and as_stored_dtype(dtype) != source.dtype:
         raise OptionError(
@@ -67,8 +68,6 @@ class MegatronSource(RecordSource):
     def __init__(self, files: Files, indexes: Files, by_document: bool) -> None:
         self.files, self._indexes, self._by_document = files, indexes, by_document
         self._summary = summary = open_index("megatron", _INDEX_VERSION, indexes, _build)
-        # This index is empty. It measures compressed files, and detects files that change.
-        self._data_index = open_index("megatron-data", _INDEX_VERSION, files, _build_nothing)
         self.dtype = np.dtype(summary.meta["dtype"])
         self._counts = np.array(summary["sequences"])
         self._mode_starts = np.array(summary["mode_starts"])
@@ -84,9 +83,9 @@ class MegatronSource(RecordSource):
                 f"{expected:,}. It {cause} come from different runs. Copy both again."
             )
         self._tokens = offsets_of(files.sizes // self.dtype.itemsize)
-        self.features = {"input_ids": nested.Sequence(self.dtype.name)}  # type: ignore[arg-type]
+        self.features = {"input_ids": nested.Sequence(Value(self.dtype))}
         if self._mode_starts.any():
-            self.features["modes"] = nested.Sequence("int8")  # type: ignore[arg-type]
+            self.features["modes"] = nested.Sequence(Value("int8"))
 
     @property
     def file_starts(self) -> Ints:
@@ -207,17 +206,11 @@ class MegatronSource(RecordSource):
         return [*super().identity(), self._indexes.content_digest(), self._by_document]
 
 
-def _build_nothing(files: Files, writer: IndexWriter) -> dict[str, Any]:
-    return {}
-
-
 def _build(indexes: Files, writer: IndexWriter) -> dict[str, Any]:
     """Summarises each `.idx` file from its header and the ends of its arrays."""
     numbers = np.arange(len(indexes))
-    for number in numbers.tolist():
-        indexes.size(number)  # A compressed file has no size until this call.
     heads = read_heads(indexes, numbers, _HEADER.size)
-    codes, counts, bounds = np.array([*map(_parse, [indexes] * len(heads), numbers, heads)]).T
+    codes, counts, bounds = np.array([_parse(indexes, *item) for item in enumerate(heads)]).T
 
     def peek(starts: Ints, dtype: str, present: Any) -> Ints:
         values, chosen = np.zeros_like(numbers), numbers[present]
