@@ -19,8 +19,9 @@ from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.ops.pack.flat import flat_pack
 from stoker.dataset.ops.pack.node import Pack
-from stoker.dataset.ops.pack.options import Method, Overlong, PackOptions, Token
+from stoker.dataset.ops.pack.options import Columns, Method, Overlong, PackOptions, Size, Token
 from stoker.dataset.ops.pack.plan import counted_pack
+from stoker.dataset.ops.pack.samples import sample_pack
 from stoker.dataset.ops.stack import stack
 from stoker.dataset.ops.tokenize import tokenize
 from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
@@ -443,45 +444,60 @@ class Dataset:
 
     def pack(
         self,
-        column: str | Sequence[str],
+        column: Columns,
         length: int,
         *,
-        method: Method = "concat",
+        method: Method | None = None,
         overlong: Overlong | None = None,
+        overlap: int = 0,
         pad: Token = 0,
         separator: Token | None = None,
+        keep: bool | str | Sequence[str] = False,
+        size: Size = None,
         key: str | None = None,
         on_error: Literal["raise", "skip"] = "raise",
     ) -> Dataset:
         """Joins sequences of tokens into rows of exactly `length` tokens.
 
-        Fields that are not packed are dropped, and three are added. "position_ids" counts from 0 in
-        each original row's segment, "segment_ids" numbers the segments from 1, and "mask" is false
-        in padding. This call measures every row once, and caches the lengths until the files
-        change.
+        Three fields are added. "position_ids" counts from 0 in each original row's segment,
+        "segment_ids" numbers the segments from 1, and "mask" is false in padding. A field called
+        "labels" is packed along with "input_ids", and is -100 in padding and at the start of each
+        segment. Other fields are dropped, unless they are kept. Every row is measured once, and
+        the lengths are cached until the files change.
 
         Args:
-            column: A field that holds lists of numbers or of arrays. It can also be a list of
-                fields with equal lengths in each row, such as tokens and labels.
+            column: A field that holds lists of numbers or of arrays, or a list of such fields with
+                equal lengths in each row. A dict such as `{"input_ids": ["chosen", "rejected"]}`
+                makes one field from several, which become consecutive segments of the same pack.
+                None packs no tokens, and only groups the samples by `size`.
             length: The number of tokens in a pack.
             method: "concat" joins all rows and cuts the result every `length` tokens. "best_fit"
-                keeps rows whole, and puts each one into the fullest pack that has room.
+                keeps rows whole, and puts each one into the fullest pack that has room. The
+                default is "concat", or "best_fit" with `keep`, `size` or a dict of fields.
             overlong: What to do with a row that is longer than a pack: "error", "split", "truncate"
                 or "drop". The default is "split" for "concat", and "error" for "best_fit".
+            overlap: With 1, a pack's last token is also the first of the pack that continues it, so
+                that `tokens[:, :-1]` and `tokens[:, 1:]` lose no target.
             pad: The padding value, or a dict of values by field. The dtype is widened if necessary.
-            separator: A token to add after each row, or a dict of tokens by field.
+            separator: A token to add after each row that does not end in it, or a dict by field.
+            keep: Other fields to keep, or True for all. Each becomes a list with one value for each
+                of the pack's samples. They may be decoded randomly.
+            size: The room that a sample needs, if its tokens should not be counted: the name of a
+                field, or a function of a row. Both see the row as it is before any `map`, and a
+                picture is not decoded, but has a `width` and a `height`.
             key: A name under which to cache lengths that depend on your own code or on data in
                 memory. Without it, those are measured at every call. Change it whenever the code
                 changes.
             on_error: "raise" stops at a bad row during measuring, and "skip" leaves such rows out.
 
         Returns:
-            A dataset of packs. Each pack has the same contents in every epoch.
+            A dataset of packs. A loader with `shuffle=True` fills them with other rows in each
+            epoch, and their number stays the same.
 
         Raises:
             DataError: If a row is bad or too long, unless `on_error` or `overlong` handles it.
-            ValueError: If an option is invalid, a field does not hold tokens, the rows come from a
-                random `map` or feature, or the lengths cached under `key` are stale.
+            ValueError: If an option is invalid, a field does not hold tokens, the tokens come from
+                a random `map` or feature, or the lengths cached under `key` are stale.
 
         Example:
             >>> packs = stoker.open({"ids": [[1, 2, 3], [4, 5, 6, 7], [8, 9]]}).pack("ids", 5)
@@ -492,16 +508,20 @@ class Dataset:
         """
         options = PackOptions.checked(
             self._node,
-            self._checked_names(column),
+            column,
             length,
             method=method,
             overlong=overlong,
-            overlap=0,
+            overlap=overlap,
             pad=pad,
             separator=separator,
+            keep=keep,
+            size=size,
             key=key,
             on_error=on_error,
         )
+        if options.whole:
+            return self._with_node(sample_pack(self._node, options))
         return self._with_node(flat_pack(self._node, options) or counted_pack(self._node, options))
 
     def bucket(

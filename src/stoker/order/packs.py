@@ -16,7 +16,7 @@ from stoker.columns import Ints, groups, offsets_of, runs
 
 # Best fit works on windows of neighbouring rows with enough tokens to fill this many packs. The
 # rows run out once per window, so a large window leaves few packs partly empty for that reason.
-_WINDOW_PACKS = 512
+FITTED_PACKS = 512
 
 
 class Pieces(NamedTuple):
@@ -58,12 +58,12 @@ def concatenated(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
         first_row, phase = first_row + len(lengths), int(phases[-1])
 
 
-def best_fit(chunks: Iterable[Ints], length: int) -> Iterator[PlanPart]:
+def best_fit(chunks: Iterable[Ints], length: int, packs: int = FITTED_PACKS) -> Iterator[PlanPart]:
     """Puts each row, longest first, into the fullest pack that has room for it.
 
     Only a row that is longer than a pack is split.
     """
-    window_tokens = _WINDOW_PACKS * length
+    window_tokens = packs * length
     first_row = token_offset = window = 0
     pending: list[Pieces] = []
     for lengths in chunks:

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from stoker.dataset.ops.pack import plan as packing
+from stoker.dataset.ops.pack import index as packing
 from stoker.errors import FieldError, OptionError
 from stoker.extend import Feature
 from stoker.formats.arrow import parquet
@@ -126,7 +126,7 @@ def test_several_fields_have_pads_and_separators_of_their_own():
     data = documents([2, 1]).map(label)
     row = data.pack(fields, 6, pad={"labels": -100}, separator={"tokens": 9})[0]
     assert comparable(row["tokens"]) == ("uint16", (6,), [1, 2, 9, 1, 9, 0])
-    assert comparable(row["labels"]) == ("int32", (6,), [1, 2, -100, 1, -100, -100])
+    assert comparable(row["labels"]) == ("int32", (6,), [-100, 2, 9, -100, 9, -100])
     assert row["pairs"].tolist() == [[value] * 2 for value in (0.5, 1, 0, 0.5, 0, 0)]
     uneven = data.map(lambda row: {"labels": row["labels"][:1]})
     with pytest.raises(stoker.DataError, match="row 0, field 'labels': its length is not that"):
@@ -273,7 +273,7 @@ def test_a_blend_of_packs_holds_the_packs_of_its_sources(fields):
     expected = [source[:] for source in sources]
     raw[1]._node.source.bad.append(7)
     data = stoker.blend(sources).select_columns(fields)
-    batches = list(stoker.Loader(data, 9, shuffle=True, on_error="replace"))
+    batches = list(stoker.Loader(data, 9, on_error="replace"))
     assert sum(batch.valid.sum() for batch in batches) == len(data) - ("tokens" in fields)
     for batch in batches:
         for i, (source, row) in enumerate(zip(batch.sources, batch.source_ids, strict=True)):

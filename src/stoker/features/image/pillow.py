@@ -7,7 +7,7 @@ import re
 import struct
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -120,6 +120,19 @@ def read(
     image = convert(image, mode or ("L" if image.mode == "1" else image.mode))
     array = np.asarray(image).reshape(image.height, image.width, -1)
     return DecodedImage(array, alpha=image.mode in ("LA", "RGBA"), indexed=image.mode == "P")
+
+
+def read_size(data: bytes, orient: bool, max_pixels: int) -> tuple[int, int]:
+    """Returns the width and the height that `read` would give, from the header alone."""
+    with _as_data_error():
+        if data.startswith(_TIFF_MAGIC):
+            # Pillow reports the upright size of a TIFF.
+            size, turned = _open(data, max_pixels).size, tiff.TiffPage(data).orientation >= 5
+            return (size[1], size[0]) if turned and not orient else size
+        image = _open(data, max_pixels)
+    # A PNG's own `getexif` would decode the pixels, to look for metadata after them.
+    turned = orient and _orientation(image, Image.Image.getexif) in (5, 6, 7, 8)
+    return (image.height, image.width) if turned else image.size
 
 
 def may_be_padded(image: DecodedImage) -> bool:
@@ -244,8 +257,12 @@ def _register(names: tuple[str, ...]) -> None:
 
 def _apply_orientation(image: Image.Image) -> Image.Image:
     """Turns an image upright according to its EXIF or XMP metadata."""
+    return _transpose(image, _orientation(image, type(image).getexif))
+
+
+def _orientation(image: Image.Image, read_exif: Callable[[Image.Image], Image.Exif]) -> Any:
     if not image.info:
-        return image
+        return 1
     try:
         with _as_data_error():
             # Pillow's releases differ in how many repeats of the prefix they drop.
@@ -256,11 +273,10 @@ def _apply_orientation(image: Image.Image) -> Image.Image:
                 exif = Image.Exif()
                 exif.load(exif_bytes[repeats.end() :])
             else:
-                exif = image.getexif()
-            orientation = exif.get(_ORIENTATION_TAG, 1)
+                exif = read_exif(image)
+            return exif.get(_ORIENTATION_TAG, 1)
     except DataError:  # Broken EXIF does not affect the pixels.
-        return image
-    return _transpose(image, orientation)
+        return 1
 
 
 def _transpose(image: Image.Image, orientation: Any) -> Image.Image:

@@ -9,7 +9,6 @@ from stoker.columns import Ints
 from stoker.dataset.node import Node, View, is_user_defined, unwrap_views
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.dataset.ops.pack.node import Pack
-from stoker.dataset.ops.views import Select
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.features.base import Feature, walk_features
 from stoker.features.labels import ClassLabel
@@ -29,7 +28,7 @@ class FusedPacks:
     def of(cls, sources: Sequence[Node]) -> FusedPacks | None:
         """Returns None unless fusing the sources gives the same result as merging their tables."""
         views, nodes = zip(*map(unwrap_views, sources), strict=True)
-        packs = [node for node in nodes if isinstance(node, Pack)]
+        packs = [node for node in nodes if isinstance(node, Pack) and node.fusable]
         features = sources[0].features
         if len(packs) < len(sources) or any(source.features != features for source in sources):
             return None
@@ -57,12 +56,10 @@ class FusedPacks:
         shuffle. `sources` holds the source's number for each slot.
         """
         parts = []
-        routes = [r if len(r) == 4 else (r[0], r[2], r[1], None) for r in routes]
         for source, slots, rows, shuffle in routes:
             for view in self.views[source]:
                 rows = view.child_rows(rows)
-            pinned = any(isinstance(view, Select) for view in self.views[source])
-            parts.append((self.packs[source], rows, slots, None if pinned else shuffle))
+            parts.append((self.packs[source], rows, slots, shuffle))
         names = list(self.features) if request.fields is None else request.fields
         check_fields(names, self.features)
         pack_names = self.pack_names

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,13 @@ from stoker.columns import Bytes, Ints, offsets_of
 from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.ops.pack.layout import Layout, Plan
-from stoker.dataset.ops.pack.options import ADDED_FIELDS, PackedField, PackOptions
+from stoker.dataset.ops.pack.options import (
+    ADDED_FIELDS,
+    IGNORED_LABEL,
+    PackedField,
+    PackOptions,
+    holds_labels,
+)
 from stoker.dataset.ops.pack.tokens import read_token_views, stale_lengths_error, token_lists
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import scan_keys
@@ -38,6 +44,9 @@ class Pack(Node):
     plan: Plan
     field_features: Mapping[str, Feature]
 
+    # Whether `fetch_together` gives all the fields.
+    fusable: ClassVar[bool] = True
+
     @property
     def length(self) -> int:
         return self.options.length
@@ -57,12 +66,18 @@ class Pack(Node):
     def children(self) -> Sequence[Node]:
         return (self.child,)
 
+    def child_shuffle(self, shuffle: Shuffle | None) -> Shuffle | None:
+        """Returns the shuffle under which the plan's rows are those of the child."""
+        return None
+
     def _forward(self, request: Request, rows: Ints) -> Request:
         """Returns the request for the child's rows, with the keys that they were measured with."""
-        fields = request.fields
+        fields, shuffle = request.fields, self.child_shuffle(request.shuffle)
         check_fields(fields or (), self.field_features)
         names = [name for name in self.packed if fields is None or name in fields]
-        return Request(rows, scan_keys(rows), names, runtime=request.runtime, for_pack=True)
+        return Request(
+            rows, scan_keys(rows), names, shuffle, runtime=request.runtime, for_pack=True
+        )
 
     def fetch(self, request: Request) -> Table:
         slots = np.arange(len(request.rows))
@@ -78,16 +93,18 @@ class Pack(Node):
         """
         names = list(self.field_features) if request.fields is None else request.fields
         check_fields(names, self.field_features)
-        columns = self._allocate(len(request.rows), names, request.runtime)
+        columns = self.allocate(len(request.rows), names, request.runtime)
         errors: dict[int, Exception] = {}
-        layouts = [
-            (node, node.plan.layout(numbers, slots, shuffle), slots)
-            for node, numbers, slots, shuffle in parts
-        ]
-        for node, layout, _ in layouts:
-            errors |= node._write_tokens(request, layout, columns)
+        layouts = []
+        for node, numbers, slots, shuffle in parts:
+            packed = [name for name in node.packed if name in columns]
+            lists, layout, bad_packs = node.read_packs(request, numbers, slots, shuffle, packed)
+            errors |= bad_packs
+            layouts.append((node, layout, slots))
+            with request.runtime.timed("decode"):
+                node.write_tokens(packed, lists, layout, columns)
         with request.runtime.timed("decode"):
-            self._write_added_fields(len(request.rows), layouts, columns)
+            self.write_added_fields(len(request.rows), layouts, columns)
         features = {name: self.field_features[name] for name in names}
         slots = np.arange(len(request.rows))
         table = Table({name: columns[name] for name in names}, features, slots, {}, set(names))
@@ -102,7 +119,7 @@ class Pack(Node):
         }
         return types | {name: (dtype, (self.length,)) for name, dtype in ADDED_FIELDS.items()}
 
-    def _allocate(
+    def allocate(
         self, count: int, names: Sequence[str], runtime: Runtime
     ) -> dict[str, NDArray[Any]]:
         """Allocates the output arrays in one buffer, so that it is large enough to be recycled."""
@@ -120,18 +137,16 @@ class Pack(Node):
             )
         }
 
-    def _write_tokens(
-        self, request: Request, layout: Layout, columns: dict[str, NDArray[Any]]
-    ) -> dict[int, Exception]:
-        """Copies the pieces' tokens into the columns, and returns the errors of bad packs."""
-        names = [name for name in self.packed if name in columns]
+    def read_packs(
+        self, request: Request, packs: Ints, slots: Ints, shuffle: Shuffle | None, names: list[str]
+    ) -> tuple[list[ListViews], Layout, dict[int, Exception]]:
+        """Lays out some packs, and returns what `read_tokens` does for their pieces."""
+        layout = self.plan.layout(packs, slots, shuffle)
         if not (names and len(layout.rows)):
-            return {}
-        lists, layout, errors = self.read_tokens(request, layout, names)
-        with request.runtime.timed("decode"):
-            for name, tokens in zip(names, lists, strict=True):
-                self._copy_tokens(name, tokens, layout, columns[name])
-        return errors
+            return [], layout, {}
+        if shuffle != request.shuffle and self.child.uses_shuffle:
+            request = replace(request, shuffle=shuffle)
+        return self.read_tokens(request, layout, names)
 
     def read_tokens(
         self, request: Request, layout: Layout, names: list[str]
@@ -166,12 +181,13 @@ class Pack(Node):
     ) -> tuple[list[ListViews], Layout, dict[int, Exception]]:
         """Does the work of `read_tokens` by decoding the rows."""
         rows, piece_rows = np.unique(layout.rows, return_inverse=True)
-        table = self.child.fetch_decoded(self._forward(request, rows))
+        table = self.child.fetch_decoded(request := self._forward(request, rows))
         lists, rejected = token_lists(table, names)
         row_errors, pack_errors = table.errors, {}
         for index, (name, reason) in rejected.items():
             slot = int(table.slots[index])
-            row_errors[slot] = bad_sample(self.child.describe(rows[slot]), name, reason)
+            record = self.child.describe(rows[slot], request.shuffle)
+            row_errors[slot] = bad_sample(record, name, reason)
         if row_errors:
             # A pack is bad if any of its rows is, and reports the first such row's error.
             is_bad = np.isin(piece_rows, list(row_errors))
@@ -184,19 +200,40 @@ class Pack(Node):
         for name, tokens in lists.items():
             lengths = tokens.lengths[indices]
             if (changed := lengths != layout.lengths).any():
-                record = self.child.describe(layout.rows[changed][0])
+                record = self.child.describe(layout.rows[changed][0], request.shuffle)
                 raise stale_lengths_error(
                     f"{record}: field {name!r} is not as long as when it was measured", "pack"
                 )
-            values = np.ascontiguousarray(tokens.values, self.packed[name].dtype)
-            same_dtype = values.dtype == tokens.values.dtype
-            if not (same_dtype or np.array_equal(values, tokens.values, equal_nan=True)):
-                raise stale_lengths_error(
-                    f"Field {name!r} does not fit {values.dtype}, its measured dtype", "pack"
-                )
-            starts = tokens.offsets[indices]
-            views.append(ListViews([_as_bytes(values)], values.dtype, starts * 0, starts, lengths))
+            buffer, starts = self.as_packed_bytes(name, tokens.values), tokens.offsets[indices]
+            dtype = np.dtype(self.packed[name].dtype)
+            views.append(ListViews([buffer], dtype, starts * 0, starts, lengths))
         return views, layout, pack_errors
+
+    def as_packed_bytes(self, name: str, tokens: NDArray[Any]) -> Bytes:
+        """Converts one field's tokens to its packed dtype, and raises if that would change them."""
+        dtype, shape, _, _ = self.packed[name]
+        values = np.ascontiguousarray(tokens, dtype)
+        is_equal = values.dtype == tokens.dtype or np.array_equal(values, tokens, equal_nan=True)
+        if len(tokens) and not (is_equal and tokens.shape[1:] == shape):
+            raise stale_lengths_error(
+                f"Field {name!r} does not fit {dtype}, its measured dtype, or has another shape",
+                "pack",
+            )
+        return _as_bytes(values)
+
+    def write_tokens(
+        self,
+        names: list[str],
+        lists: list[ListViews],
+        layout: Layout,
+        columns: dict[str, NDArray[Any]],
+    ) -> None:
+        """Copies the pieces' tokens into the columns."""
+        for name, tokens in zip(names, lists, strict=True) if len(layout.rows) else ():
+            self._copy_tokens(name, tokens, layout, columns[name])
+            if holds_labels(name, *self.packed[name][:2]):
+                # A segment's first token must not be predicted from the segment before it.
+                columns[name].reshape(-1)[layout.targets[layout.sizes > 0]] = IGNORED_LABEL
 
     def _copy_tokens(self, name: str, tokens: ListViews, layout: Layout, out: NDArray[Any]) -> None:
         """Copies one field's tokens and separators into `out`."""
@@ -210,7 +247,7 @@ class Pack(Node):
         token_bytes = out.itemsize * math.prod(shape)
         _native.copy_runs(tokens.buffers, tokens.which, runs, token_bytes, _as_bytes(out))
 
-    def _write_added_fields(
+    def write_added_fields(
         self, count: int, layouts: list[tuple[Pack, Layout, Ints]], columns: dict[str, NDArray[Any]]
     ) -> None:
         """Writes the added fields, and pads the packs that are not full."""
@@ -237,10 +274,14 @@ class Pack(Node):
         return self.child.planned_reads(self._forward(request, np.unique(rows)))
 
     def config(self) -> dict[str, Any]:
+        return with_view(self.child.config(), "pack", **self.settings())
+
+    def settings(self) -> dict[str, Any]:
+        """Returns this view's entries in `Dataset.config`."""
         settings = {"length": self.length, "packed": self.packed, "chosen": self.field_features}
-        names = "method", "overlong", "key", "on_error"
+        names = ["method", "overlong", "key", "on_error"] + ["overlap"] * self.options.overlap
         options = {name: getattr(self.options, name) for name in names}
-        return with_view(self.child.config(), "pack", **settings, options=options)
+        return {**settings, "options": options}
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         return replace(self, field_features=override_fields(self.field_features, overrides))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
@@ -46,6 +47,14 @@ def token_lists(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], 
         for index in np.flatnonzero(lists[name].lengths != lists[names[0]].lengths).tolist():
             reject(name, index, f"its length is not that of {names[0]!r}. Pack lists of one length")
     return lists, rejected
+
+
+def ends_in(lists: Ragged, token: float) -> NDArray[np.bool_]:
+    """Returns whether each list ends in this token. A token that is an array never matches."""
+    ended, non_empty = np.zeros(len(lists), bool), lists.lengths > 0
+    if lists.values.ndim == 1:
+        ended[non_empty] = lists.values[lists.offsets[1:][non_empty] - 1] == token
+    return ended
 
 
 def _as_lists(column: Column, name: str, reject: Callable[[int, str], None]) -> Ragged:

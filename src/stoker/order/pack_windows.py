@@ -1,0 +1,209 @@
+"""The shuffled order of packs.
+
+An epoch is a sequence of windows, and documents are shuffled within a window. Finding a pack needs
+only its window, whose size does not depend on the corpus. Without lanes, a window is a sample of
+the whole corpus. With lanes, it holds what a group of neighbouring lanes has open at one time.
+
+Saved states depend on these exact results, so they must not change.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.columns import Ints, offsets_of, runs
+from stoker.order.keys import key_of, mix, permute
+from stoker.order.lanes import lane_places
+
+# A window without lanes has this many documents.
+WINDOW_ROWS = 1 << 15
+# In a corpus of more rows, such a window consists of short runs, so that it reads less of an index.
+_MAX_SINGLE_ROWS, _RUN_ROWS = 1 << 22, 16
+_MEMBERSHIP_KEY = key_of("pack windows")
+# A lane adds about this many tokens to a window, in at most this many rows.
+_LANE_TOKENS, _LANE_ROWS = 1 << 18, 4096
+# Blocks are divided into about this many chunks, at least and at most.
+_MIN_CHUNKS, _MAX_CHUNKS = 1 << 12, 1 << 18
+# With fewer lanes than this, each takes more of its block into a window.
+_MANY_LANES = 256
+
+
+class LaneGroups(NamedTuple):
+    """Groups of neighbouring lanes, whose packs mix the documents of all their open blocks.
+
+    Groups are small, so that few of them are divided among ranks.
+    """
+
+    size: int
+    places: Ints  # The place of each lane.
+    lanes: Ints  # The lane at each place.
+
+    @staticmethod
+    @lru_cache(8)
+    def of(lanes: int) -> "LaneGroups":
+        largest = 8 if lanes >= 256 else 4 if lanes >= 64 else 2 if lanes >= 16 else 1
+        places = lane_places(np.arange(lanes), lanes)
+        return LaneGroups(math.gcd(lanes, largest), places, np.argsort(places))
+
+    @property
+    def total(self) -> int:
+        """The number of groups."""
+        return len(self.lanes) // self.size
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """Returns each position's group, and its index among the positions of that group."""
+        turns, lanes = np.divmod(positions, len(self.lanes))
+        groups, members = np.divmod(self.places[lanes], self.size)
+        return groups, turns * self.size + members
+
+    def positions(self, group: int, start: int, stop: int) -> Ints:
+        """Returns the positions with these indices in a group. It is the inverse of `locate`."""
+        turns, members = np.divmod(np.arange(start, stop), self.size)
+        return turns * len(self.lanes) + self.lanes[group * self.size + members]
+
+
+def permute_in_spans(indices: Ints, counts: Ints | int, span: int, keys: Ints, key: int) -> Ints:
+    """Permutes each run of `span` indices under `counts`. Each of `keys` has its own order."""
+    firsts = indices - indices % span
+    sizes = np.minimum(counts - firsts, span)
+    return firsts + permute(indices - firsts, sizes, mix(key, keys + firsts))
+
+
+def sample_count(rows: int) -> int:
+    """Returns the number of samples into which `sample_rows` divides a corpus."""
+    return -(-rows // WINDOW_ROWS)
+
+
+def sample_rows(number: int, rows: int) -> Ints:
+    """Returns the rows of one of the fixed random samples that together make up a corpus."""
+    run_rows = 1 if rows <= _MAX_SINGLE_ROWS else _RUN_ROWS
+    run_count, count = -(-rows // run_rows), sample_count(rows)
+    indices = np.arange(number * run_count // count, (number + 1) * run_count // count)
+    starts = np.sort(permute(indices, run_count, _MEMBERSHIP_KEY)) * run_rows
+    return starts if run_rows == 1 else runs(starts, np.minimum(rows - starts, run_rows))
+
+
+class SampleWindows:
+    """An epoch of concatenated packs without lanes, whose windows are the samples of the corpus."""
+
+    open_windows = 3
+
+    def __init__(self, sample_tokens: Ints, rows: int, packs: int, stride: int, key: int) -> None:
+        count = len(sample_tokens)
+        self._rows, self._key = rows, key
+        self._samples = permute(np.arange(count), count, key_of(key, "windows"))
+        self.offsets = offsets_of(sample_tokens[self._samples])
+        self._first_packs = np.minimum(-(-self.offsets // stride), packs)
+
+    def rows(self, window: int) -> Ints:
+        """Returns a window's rows, before they are shuffled."""
+        return sample_rows(int(self._samples[window]), self._rows)
+
+    def packs_at(self, positions: Ints) -> Ints:
+        """Returns which pack of the concatenated windows is at each position."""
+        windows = self._first_packs.searchsorted(positions, "right") - 1
+        firsts = self._first_packs[windows]
+        counts = self._first_packs[windows + 1] - firsts
+        return firsts + permute(positions - firsts, counts, mix(self._key, windows))
+
+
+def lane_rows_per_window(rows: int, tokens: int, window_rows: int) -> int:
+    """Returns about how many rows a lane adds to a window. `window_rows` is that of the blocks."""
+    return max(min(_LANE_TOKENS * rows // tokens, _LANE_ROWS, window_rows or rows), 1)
+
+
+def chunk_counts(block_starts: Ints, lane_rows: int) -> Ints:
+    """Returns the number of chunks in each block. Lanes and windows are made of whole chunks."""
+    rows = int(block_starts[-1])
+    chunk_rows = max(min(lane_rows, -(-rows // _MIN_CHUNKS)), -(-rows // _MAX_CHUNKS))
+    return -(-np.diff(block_starts) // chunk_rows)
+
+
+def chunk_starts(block_starts: Ints, counts: Ints) -> Ints:
+    """Returns the first row of each chunk, followed by the number of rows."""
+    starts = runs(np.zeros_like(counts), counts) * np.diff(block_starts).repeat(counts)
+    starts = starts // counts.repeat(counts) + block_starts[:-1].repeat(counts)
+    return np.append(starts, block_starts[-1])
+
+
+class Chunks(NamedTuple):
+    """The chunks of a corpus."""
+
+    counts: Ints  # For each block.
+    starts: Ints
+    tokens: Ints
+    lane_rows: int  # See `lane_rows_per_window`.
+    forwards: bool  # Whether a block's chunks stay in order.
+
+
+class LaneWindows:
+    """An epoch of concatenated packs with lanes.
+
+    The blocks are permuted, and so are the chunks of each. That sequence is divided among the
+    lanes by their numbers of packs. Each window then takes the next chunks of every lane in a
+    group. As in `lane_rows`, every other lane runs backwards, and so does every other group.
+    """
+
+    def __init__(
+        self, chunks: Chunks, packs: int, stride: int, lanes: int, key: int, in_sequence: bool
+    ) -> None:
+        """With `in_sequence`, a group reads its packs in the order in which they are cut."""
+        self._key, self._groups, self._chunk_starts = key, LaneGroups.of(lanes), chunks.starts
+        size, self.open_windows = self._groups.size, 3 * self._groups.total
+        self._full_turns, long_lanes = divmod(packs, lanes)
+        is_long = self._groups.lanes < long_lanes
+        long_before = offsets_of(is_long)
+        packs_before = np.arange(lanes + 1) * self._full_turns + long_before
+        self._first_packs = packs_before[::size]
+        self._long_before = long_before[:-1] - long_before[:-1:size].repeat(size)
+
+        order = _shuffled_chunks(chunks, key)
+        offsets = offsets_of(chunks.tokens[order])
+        starts, stops, tokens = offsets[:-1], offsets[1:], int(offsets[-1])
+        bounds = np.where(packs_before < packs, packs_before * stride, tokens)
+        places = np.minimum(bounds.searchsorted(starts, "right") - 1, lanes - 1)
+        groups = places // size
+        lane_tokens = max(chunks.lane_rows * tokens // int(chunks.starts[-1]), 1)
+        if not chunks.forwards:
+            block_tokens = tokens // len(chunks.counts)
+            lane_tokens = max(lane_tokens, min(lane_tokens * _MANY_LANES // lanes, block_tokens))
+        done = np.where(places & 1, bounds[places + 1] - stops, starts - bounds[places])
+        rounds = np.maximum(done, 0) // lane_tokens * np.where(groups & 1, -1, 1)
+        # A chunk that two groups share is a window of its own, so neither reads more of the other.
+        sections = 2 * groups + (stops > bounds[(groups + 1) * size])
+        by_window = np.lexsort((rounds, sections))
+        is_new = np.diff(sections[by_window]) | np.diff(rounds[by_window])
+        self._chunks = order[by_window]
+        self._first_chunks = np.concatenate([[0], np.flatnonzero(is_new) + 1, [len(order)]])
+        self.offsets = offsets_of(chunks.tokens[self._chunks])[self._first_chunks]
+        self._span = 1 if in_sequence else max(size * lane_tokens // stride, 1)
+
+    def rows(self, window: int) -> Ints:
+        """Returns a window's rows, before they are shuffled."""
+        chunks = self._chunks[self._first_chunks[window] : self._first_chunks[window + 1]]
+        starts = self._chunk_starts[chunks]
+        return runs(starts, self._chunk_starts[chunks + 1] - starts)
+
+    def packs_at(self, positions: Ints) -> Ints:
+        """Returns which pack of the concatenated windows is at each position."""
+        size, places, _ = self._groups
+        turns, lanes = np.divmod(positions, len(places))
+        groups, members = np.divmod(places := places[lanes], size)
+        # Only some lanes of a group have the last turn.
+        members = np.where(turns < self._full_turns, members, self._long_before[places])
+        firsts, stops = self._first_packs[groups], self._first_packs[groups + 1]
+        indices = turns * size + members
+        indices = permute_in_spans(indices, stops - firsts, self._span, firsts, self._key)
+        return np.where(groups & 1, stops - 1 - indices, firsts + indices)
+
+
+def _shuffled_chunks(chunks: Chunks, key: int) -> Ints:
+    blocks = permute(np.arange(len(chunks.counts)), len(chunks.counts), key_of(key, "blocks"))
+    counts = chunks.counts[blocks]
+    firsts = offsets_of(chunks.counts)[blocks].repeat(counts)
+    indices = runs(np.zeros_like(counts), counts)
+    if chunks.forwards:
+        return firsts + indices
+    return firsts + permute(indices, counts.repeat(counts), mix(key_of(key, "chunks"), firsts))
