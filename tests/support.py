@@ -8,6 +8,7 @@ import sys
 import tarfile
 import textwrap
 import zlib
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,34 @@ def ranks(data, batch_size, world_size, **options):
         stoker.Loader(data, batch_size, rank=rank, world_size=world_size, **options)
         for rank in range(world_size)
     ]
+
+
+def steps_of(loaders, count=None):
+    """Returns the sorted valid samples of all ranks in each step. Their steps must be equal."""
+    epochs = [list(islice(loader, count)) for loader in loaders]
+    return [
+        sorted(
+            (int(batch.ids[i]), *(np.asarray(column[i]).tolist() for column in batch.values()))
+            for batch in batches
+            for i in np.flatnonzero(batch.valid)
+        )
+        for batches in zip(*epochs, strict=True)
+    ]
+
+
+def sequence_of(data, epoch=0, **options):
+    """Returns an epoch's samples in order, in the form that `steps_of` gives them."""
+    loader = stoker.Loader(data, len(data), threads=1, **options)
+    loader.set_epoch(epoch)
+    (batch,) = loader
+    columns = ([np.asarray(value).tolist() for value in column] for column in batch.values())
+    return list(zip(batch.ids.tolist(), *columns, strict=True))
+
+
+def cut_into(sequence, steps):
+    """Cuts a whole sequence into sorted steps of the same sizes as `steps`."""
+    bounds = [*accumulate(map(len, steps[:-1]), initial=0), len(sequence)]
+    return [sorted(sequence[start:stop]) for start, stop in pairwise(bounds)]
 
 
 def comparable(value):

@@ -16,11 +16,13 @@ from .features.text import Text
 from .features.values import Value
 from .features.video import Video
 from .loader.batch import Batch
+from .loader.budget import Budget
 from .loader.loader import Loader
 
 __all__ = [
     "Audio",
     "Batch",
+    "Budget",
     "ClassLabel",
     "DataError",
     "Dataset",

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from recordings import sound_file, video_file
@@ -267,3 +269,13 @@ def test_every_command_on_every_kind_of_real_source(shared, tmp_path, source):
     assert run_json("bench", *source, "--seconds", 0, "--batch-size", 2)["left_out"] == 0
     for name in ("x.png", "x.html"):
         assert run_json("preview", *source, "-n", 3, "-o", tmp_path / name)["bad"] == 0
+
+
+def test_inspect_says_how_well_the_shuffle_mixes(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"x": np.arange(100_000)}), path := tmp_path / "x.parquet", 100)
+    assert "A true shuffle" in run("inspect", path).stdout
+    monkeypatch.setattr("stoker.order.lanes.LANE_BUDGET_BYTES", 1000)
+    one_rank, _ = run_json("inspect", path)["shuffle"]
+    assert one_rank["lanes"] == 256 and 215 < one_rank["true_shuffle_classes"] < 235
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "16kB")
+    assert "in a true shuffle (8 lanes" in run("inspect", path).stdout

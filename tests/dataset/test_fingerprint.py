@@ -10,6 +10,7 @@ import stoker
 from stoker.dataset import fingerprint
 from stoker.dataset.ops.exclude import bad_row_list
 from stoker.formats.base import Source
+from stoker.loader import state_data
 from stoker.storage.local import LocalStore
 
 from support import numbers, write_shards
@@ -39,7 +40,17 @@ def load(state, data):
 
 
 def as_version_1(stored):
-    return {name: value for name, value in stored.items() if name != "content"} | {"format": 1}
+    if "bad" in stored:  # It is a list of bad rows, and not a state.
+        return {name: value for name, value in stored.items() if name != "content"} | {"format": 1}
+    return stored | {
+        "format": 1,
+        "algorithm": 1,
+        "identity": json.loads(stored["identity"])["identity"],
+    }
+
+
+def content_of(state):
+    return json.loads(state["identity"])["content"]
 
 
 @pytest.mark.parametrize(("count", "size"), [(1, 1 << 20), (70, 5000), (1500, 300)])
@@ -55,13 +66,13 @@ def test_one_changed_bit_in_small_data_is_refused(tmp_path, count, size):
 
 @pytest.mark.parametrize("pieces", [1, 200])
 def test_every_file_of_large_data_is_sampled(tmp_path, monkeypatch, pieces):
-    monkeypatch.setattr(fingerprint, "TOTAL_BYTES", 1000)
-    monkeypatch.setattr(fingerprint, "_TOTAL_PIECES", pieces)
+    monkeypatch.setattr(state_data.describe, "__defaults__", (1000,))
+    monkeypatch.setattr("stoker.storage.samples._TOTAL_PIECES", pieces)
     folder = write(tmp_path / "a", 40, 9000)
-    seen = {state_of(stoker.open(folder))["content"]}
+    seen = {content_of(state_of(stoker.open(folder)))}
     for path in folder.iterdir():
         flip_bits(path)
-        seen.add(state_of(stoker.open(folder))["content"])
+        seen.add(content_of(state_of(stoker.open(folder))))
     assert len(seen) == 41
 
 
@@ -72,7 +83,7 @@ def test_the_fingerprint_never_changes(tmp_path):
         pattern = np.resize(np.arange(251, dtype=np.uint8), size)
         for number, length in enumerate([size, 0, 50]):
             pattern[:length].tofile(tmp_path / name / f"{number}.jpg")
-    fingerprints = [state_of(stoker.open(tmp_path / name))["content"] for name in "ab"]
+    fingerprints = [content_of(state_of(stoker.open(tmp_path / name))) for name in "ab"]
     assert fingerprints == ["7557f210b63e14df283d82d64c9a0f72", "d69fea39416b4e79f3eb012f77d49310"]
 
 
@@ -157,4 +168,4 @@ def test_the_cached_hash_of_large_local_files_follows_their_content(tmp_path, ca
         path.write_text(text * 3)
         states.append(stoker.Loader(stoker.open(path), 1).state_dict())
     assert list(cache.glob("indexes/fingerprint-*"))
-    assert states[0] == states[1] and states[1]["content"] != states[2]["content"]
+    assert states[0] == states[1] and content_of(states[1]) != content_of(states[2])

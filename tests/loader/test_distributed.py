@@ -95,3 +95,27 @@ def test_jax_processes():
     ]
     printed = [process.communicate(timeout=200)[0].splitlines()[-1] for process in processes]
     assert printed == ["[0, 2, 4]", "[1, 3, 5]"]
+
+
+def test_ranks_whose_cache_sizes_give_different_lanes_are_refused(tmp_path):
+    code = """
+        import os, numpy as np, torch.distributed as dist, stoker
+        from stoker import extend
+
+        class Large(extend.Source):
+            features, read = {"x": stoker.Value("int64")}, None
+            __len__ = lambda self: 1000
+            blocks = lambda self, fields: extend.Blocks(np.arange(1001), 10**8, 10**11)
+
+        dist.init_process_group("gloo")
+        if dist.get_rank():
+            os.environ["STOKER_CACHE_SIZE"] = "2GB"
+        try:
+            stoker.Loader(stoker.open(Large()), 8, shuffle=True)
+        except ValueError as error:
+            report(str(error))
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    (message,) = run_job(tmp_path, code, ranks=2)
+    assert "same STOKER_CACHE_SIZE" in message

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import stoker
 
-from support import comparable, numbers, ranks, write_shards
+from support import comparable, cut_into, numbers, ranks, sequence_of, steps_of, write_shards
 
 LAST = st.sampled_from(["short", "drop", "pad"])
 
@@ -19,20 +19,8 @@ def with_random_field(count, **options):
     return numbers(count, **options).map(lambda _, rng: {"noise": rng.random()}, random=True)
 
 
-def samples(epochs, start=0):
-    """What each rank delivered, put back into the order of the epoch's sequence."""
-    world = len(epochs)
-    flat = [
-        [
-            (int(row), *(float(batch[name][i]) for name in batch))
-            for batch in batches
-            for i, row in enumerate(batch.ids)
-            if batch.valid[i]
-        ]
-        for batches in epochs
-    ]
-    total = sum(map(len, flat))
-    return [flat[(start + position) % world][position // world] for position in range(total)]
+def valid_rows(batches):
+    return sorted(row for batch in batches for row in batch.ids[batch.valid].tolist())
 
 
 @settings(max_examples=120)
@@ -43,14 +31,16 @@ def samples(epochs, start=0):
     LAST,
     st.booleans(),
     st.integers(1, 3),
+    st.just(0) | st.integers(1, 40),
 )
-def test_each_row_once_and_equal_steps(count, size, world, last, shuffle, threads):
+def test_each_row_once_and_equal_steps(count, size, world, last, shuffle, threads, lanes):
     assume(last != "drop" or count >= size * world)
-    loaders = ranks(numbers(count), size, world, shuffle=shuffle, last=last, threads=threads)
+    options = {"shuffle": shuffle, "last": last, "threads": threads, "lanes": lanes}
+    loaders = ranks(numbers(count, block=7), size, world, **options)
     epochs = [list(loader) for loader in loaders]
     steps = count // (size * world) if last == "drop" else -(-count // (size * world))
     assert {len(epoch) for epoch in epochs} == {len(loader) for loader in loaders} == {steps}
-    rows = [row for row, _ in samples(epochs)]
+    rows = [row for step in zip(*epochs, strict=True) for row in valid_rows(step)]
     assert len(rows) == len(set(rows)) == (steps * size * world if last == "drop" else count)
     assert shuffle or rows == sorted(rows)
     for batch in (batch for epoch in epochs for batch in epoch):
@@ -66,27 +56,23 @@ def test_each_row_once_and_equal_steps(count, size, world, last, shuffle, thread
     st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 3)),
     st.sampled_from(["short", "pad"]),
     st.sampled_from([None, 7]),
+    st.none() | st.integers(1, 40),
     st.sampled_from([numbers, with_random_field]),
     st.data(),
 )
-def test_resume_on_any_world_size_gives_the_same_values(count, old, new, last, block, make, draw):
+def test_resume_on_any_world_size_gives_the_same_values(
+    count, old, new, last, block, lanes, make, draw
+):
     data = make(count, block=block)
-    first = ranks(data, *old[:2], threads=old[2], shuffle=True, seed=3, last=last)
-    reference = stoker.Loader(
-        data, 1000, shuffle=True, seed=3, lanes=first[0].state_dict()["lanes"]
-    )
-    expected = samples([list(reference)])
-    stop = draw.draw(st.integers(0, len(first[0]) - 1))
-    before = samples([list(islice(loader, stop)) for loader in first])
-    states = [json.dumps(loader.state_dict()) for loader in first]
-    assert len(set(states)) == 1
+    first = ranks(data, *old[:2], threads=old[2], shuffle=True, seed=3, last=last, lanes=lanes)
+    order = {"shuffle": True, "seed": 3, "lanes": first[0].state_dict()["lanes"]}
+    before = steps_of(first, draw.draw(st.integers(0, len(first[0]) - 1)))
+    (state,) = {json.dumps(loader.state_dict()) for loader in first}
     second = ranks(data, *new[:2], threads=new[2], seed=99, last=last)
     for loader in second:
-        loader.load_state_dict(json.loads(states[0]))
-    rest = [list(loader) for loader in second]
-    assert len({len(epoch) for epoch in rest}) == 1
-    assert before + samples(rest, len(before)) == expected
-    assert samples([list(loader) for loader in second]) == samples([list(reference)])
+        loader.load_state_dict(json.loads(state))
+    for epoch, steps in enumerate([before + steps_of(second), steps_of(second)]):
+        assert steps == cut_into(sequence_of(data, epoch, **order), steps)
 
 
 @pytest.fixture(scope="module")
@@ -186,3 +172,47 @@ def test_resuming_reads_nothing_before_the_position():
     loader = stoker.Loader(numbers(10**15), 4, shuffle=True)
     loader.load_state_dict(loader.state_dict() | {"position": 10**15 - 4})
     assert [len(batch.ids) for batch in loader] == [4]
+
+
+@given(
+    st.integers(1, 30), st.integers(1, 7), st.integers(0, 25), st.sampled_from(["short", "drop"])
+)
+def test_skip_leaves_out_exactly_those_steps(count, size, steps, last):
+    assume(size <= count)
+    skipped, read = (stoker.Loader(numbers(count), size, shuffle=True, last=last) for _ in "ab")
+    skipped.skip(steps)
+    for _ in range(steps):
+        next(iter(read))
+    assert skipped.state_dict() == read.state_dict()
+
+
+def test_skip_within_a_loop_takes_effect_immediately_and_can_end_it():
+    loader, seen = stoker.Loader(numbers(10), 1), []
+    for batch in loader:
+        seen += batch.ids.tolist()
+        loader.skip(3)
+    assert seen == [0, 4, 8] and loader.epoch == 1
+    loader.skip(10**15)
+    assert (loader.epoch, next(iter(loader)).ids.tolist()) == (10**14 + 1, [2])
+
+
+@pytest.mark.parametrize("lanes", [None, 6])
+def test_a_growing_batch_size_keeps_the_sequence(lanes):
+    data = with_random_field(200, block=9)
+    loaders, steps = ranks(data, 1, 3, shuffle=True, lanes=lanes), []
+    order = {"shuffle": True, "lanes": loaders[0].state_dict()["lanes"]}
+    loops = [iter(loader) for loader in loaders]
+    while step := steps_of(loops, 1):
+        steps += step
+        for loader in loaders:
+            loader.batch_size *= 3
+    assert [len(step) for step in steps] == [3, 9, 27, 81, 80]
+    assert steps == cut_into(sequence_of(data, **order), steps)
+
+
+def test_a_refused_batch_size_changes_nothing():
+    loader = stoker.Loader(numbers(10), 2, last="drop")
+    for size in (0, 11, "4"):
+        with pytest.raises(ValueError, match=r"batch_size|no step"):
+            loader.batch_size = size
+    assert loader.batch_size == 2 and len(list(loader)) == 5

@@ -56,13 +56,15 @@ def test_equivalent_selections_have_the_same_identity():
     ("change", "message"),
     [
         ({"format": 3}, "Upgrade"),
-        ({"algorithm": 2}, "Upgrade"),
+        ({"algorithm": 3}, "Upgrade"),
         ({"position": -1}, "damaged"),
         ({"position": 11}, "damaged"),
         ({"epoch": "1"}, "damaged"),
         ({"seed": None}, "damaged"),
-        ({"content": None}, "damaged"),
-        ({"content": ""}, "other data"),
+        ({"identity": None}, "damaged"),
+        ({"identity": "{"}, "damaged"),
+        ({"identity": "[]"}, "damaged"),
+        ({"identity": "{}"}, "damaged"),
     ],
 )
 def test_bad_states_are_refused(change, message):
@@ -70,3 +72,15 @@ def test_bad_states_are_refused(change, message):
         load(state_of(numbers(10)) | change, numbers(10))
     with pytest.raises(stoker.StateError, match="not a loader's state"):
         load({}, numbers(10))
+
+
+def test_every_state_has_the_keys_of_the_first_release():
+    """torch.distributed.checkpoint loads a checkpoint into the keys of a fresh state."""
+    types = dict.fromkeys(
+        ["format", "algorithm", "seed", "lanes", "epoch", "position", "rows"], int
+    )
+    blend = stoker.blend({"a": numbers(5), "b": numbers(9)})
+    for data, size in [(numbers(9), 2), (blend, 2), (blend, stoker.Budget("x", 20))]:
+        state = stoker.Loader(data, size).state_dict()
+        found = {key: type(value) for key, value in state.items()}
+        assert found == types | {"shuffle": bool, "identity": str}

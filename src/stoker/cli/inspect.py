@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import stoker
+from stoker.cli.mixing import measure_mixing, mixing_lines
 from stoker.cli.source import SourceArgs, report, with_source_args
 from stoker.dataset.node import describe_error
 from stoker.dataset.scan import scan
@@ -21,7 +22,7 @@ _MAX_TABLE_ROWS = 60
 @click.command(short_help="Show the fields, and the Python that loads them.")
 @with_source_args
 def inspect(source: SourceArgs, as_json: bool) -> None:
-    """Show the format, splits, rows and fields, and the Python that loads them."""
+    """Show the format, splits, rows, shuffle and fields, and the Python that loads them."""
     splits = {}
     try:
         data = source.open()
@@ -35,6 +36,7 @@ def inspect(source: SourceArgs, as_json: bool) -> None:
         "splits": splits,
         "split": source.split,
         "rows": len(data),
+        "shuffle": measure_mixing(data._node),
         "fields": _describe_fields(data),
         "python": _example_code(source, data),
     }
@@ -97,6 +99,9 @@ def _example_code(source: SourceArgs, data: stoker.Dataset) -> str:
             if isinstance(video, stoker.Video) and not video.frames
         }
         lines.append(f"data = data.decode({_override_code(suggested | videos)})")
+    is_token_file = data.config()["source"].get("format") in ("megatron", "tokens", "npy")
+    if is_token_file and "input_ids" in features:
+        lines.append('data = data.pack("input_ids", 2048 + 1, overlap=1)')
     lines.append('loader = stoker.Loader(data.with_format("torch"), batch_size=32, shuffle=True)')
     return "\n".join(lines)
 
@@ -120,6 +125,7 @@ def _format_report(info: dict[str, Any]) -> str:
         )
     lines += [
         f"Rows    {info['rows']:,}" + (f" in {info['split']}" if info["split"] else ""),
+        *mixing_lines(info["shuffle"]),
         "",
     ]
     table = [{"name": "Field", "value": "First value", "feature": "Feature"}, *info["fields"]]

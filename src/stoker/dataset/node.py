@@ -141,15 +141,16 @@ class Node(ABC):
             return lane_rows(positions, self.blocks, shuffle.lanes, shuffle.key)
         return permute(positions, len(self), shuffle.key)
 
-    def describe(self, row: int, shuffle: Shuffle | None = None) -> str:
-        """Names the records that a row comes from, for messages."""
+    def describe(self, row: int, shuffle: Shuffle | None = None, limit: int = 3) -> str:
+        """Names up to `limit` of the records that a row comes from."""
         request = Request(np.array([row]), np.zeros(1, np.uint64), shuffle=shuffle)
         names = [
             read.source.describe(source_row)
             for read in self.planned_reads(request)
             for source_row in read.rows.tolist()
         ]
-        return "; ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        more = f" and {len(names) - limit} more" if len(names) > limit else ""
+        return "; ".join(names[:limit]) + more
 
     def fetch_decoded(self, request: Request) -> Table:
         """Reads the requested rows, and decodes every field."""

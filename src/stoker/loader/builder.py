@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise, starmap
 from typing import Any, Literal, TypeAlias
 
@@ -14,11 +15,12 @@ from stoker import columns
 from stoker.columns import Column, Ints
 from stoker.dataset.merge import merge
 from stoker.dataset.node import Node, describe_error
+from stoker.dataset.ops.limit import Limit
 from stoker.dataset.request import Request, Shuffle, Table
 from stoker.errors import DataError
 from stoker.features.base import Feature, to_batch
-from stoker.loader.sampler import FixedBatchSampler
-from stoker.loader.state import ALGORITHM_VERSION, Order
+from stoker.loader.sampler import Sampler
+from stoker.loader.state import Cursor, Order
 from stoker.order.keys import key_of, mix, permute, salted
 from stoker.runtime import Runtime
 
@@ -34,6 +36,10 @@ class Task:
     epoch: int
     start: int
     count: int
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.order, self.epoch, self.start)
 
     @property
     def shuffle(self) -> Shuffle | None:
@@ -57,18 +63,24 @@ class BatchBuilder:
     """Reads and decodes the rows of a task, handles bad rows, and splits the rest into batches."""
 
     node: Node
-    sampler: FixedBatchSampler
+    sampler: Sampler
     on_error: OnError
     channels_first: bool
     widens_integers: bool = False  # Whether the tensor format will turn integers into int64.
 
+    @property
+    def has_budget(self) -> bool:
+        return isinstance(self.node, Limit)
+
+    @cached_property
+    def _is_streamed(self) -> bool:
+        return any(blocks.streamed for blocks in self.node.blocks_in_use())
+
     def positions(self, task: Task) -> tuple[Ints, Ints]:
         """Returns this rank's positions in the task's steps, and the offset of each step."""
-        shuffle, sampler = task.shuffle, self.sampler
-        if not (shuffle and shuffle.lanes and task.order.algorithm == ALGORITHM_VERSION):
-            return sampler.positions(task.start, task.count)
-        first_lane = self.node.first_position(shuffle) % shuffle.lanes
-        return sampler.positions(task.start, task.count, shuffle.lanes, first_lane)
+        lanes, shuffle = task.order.lanes, task.shuffle
+        first_lane = self.node.first_position(shuffle) % lanes if shuffle and lanes else 0
+        return self.sampler.positions(task.cursor, task.count, first_lane)
 
     def request(self, task: Task, positions: Ints, runtime: Runtime) -> Request:
         """Returns the request for the rows at these positions, with a random key for each."""
@@ -173,9 +185,21 @@ class BatchBuilder:
         if self.on_error == "replace" or not len(table.slots):
             # A batch is never empty, so "skip" replaces one row if all of them are bad.
             bad_slots = bad if self.on_error == "replace" else bad[:1]
-            parts = self._fetch_replacements(request, positions, bad_slots, table.errors[bad[0]])
+            if self.has_budget and len(table.slots):
+                # Only a row of the same batch is sure to keep it within the budget.
+                request.rows[bad] = request.rows[table.slots[0]]
+                copies = replace(request, rows=request.rows[bad], keys=request.keys[bad])
+                parts = [(self.node.fetch_decoded(copies), bad)]
+            else:
+                bad_slots = bad[:1] if self.has_budget else bad_slots
+                error = table.errors[bad[0]]
+                parts = self._fetch_replacements(request, positions, bad_slots, error)
             table = merge([(table, np.arange(len(valid))), *parts], request.runtime)
-            if self.node.depends_on_batch and self.on_error == "replace":
+            if (
+                self.node.depends_on_batch
+                and self.on_error == "replace"
+                and len(table.slots) == len(valid)
+            ):
                 table = self.node.fetch_decoded(request)
         slots = table.slots
         ids = request.rows[slots]
@@ -191,11 +215,15 @@ class BatchBuilder:
         num_rows, shuffle = self.sampler.rows, request.shuffle
         parts = []
         # In a block shuffle, attempt -1 tries the next row of the lane, which is likely in memory.
-        first_attempt = -1 if shuffle and shuffle.lanes else 0
+        lanes = shuffle.lanes if shuffle else 0
+        first_attempt = -1 if lanes else 0
+        # A stream keeps to its lane, because reaching a far position means reading all before it.
+        streamed = self._is_streamed
         for attempt in range(first_attempt, min(num_rows, _MAX_REPLACEMENT_ATTEMPTS)):
             keys = request.keys[bad_slots]
-            if shuffle and attempt < 0:
-                candidates = (positions[bad_slots] + shuffle.lanes) % num_rows
+            if streamed or attempt < 0:
+                step = (attempt - first_attempt + 1) * max(lanes, 1)
+                candidates = (positions[bad_slots] + step) % num_rows
             else:
                 candidates = permute(
                     np.full(len(bad_slots), attempt), num_rows, salted(keys, "substitute")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -12,14 +13,17 @@ from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.node import Node, features_used
+from stoker.dataset.ops.limit import with_limit
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
 from stoker.loader.batch import Batch
+from stoker.loader.budget import Budget, BudgetSampler, with_batching
 from stoker.loader.builder import BatchBuilder, OnError, RawBatch, Task
 from stoker.loader.copy_tracker import CopyTracker
-from stoker.loader.cores import default_threads, local_ranks
+from stoker.loader.cores import default_threads
 from stoker.loader.executors.registry import executor_class
+from stoker.loader.lanes import default_lanes, warn_if_over_budget
 from stoker.loader.prefetch import Prefetcher
 from stoker.loader.profiler import Profiler
 from stoker.loader.ranks import RankResolver, dataloader_worker
@@ -27,9 +31,8 @@ from stoker.loader.sampler import FixedBatchSampler, Last
 from stoker.loader.state import Cursor, Order, StateSerializer
 from stoker.loader.stats import Counters, Stats, source_stats
 from stoker.loader.transfer import DeviceTransfer, check_gpu_decoding, defer_normalization
-from stoker.order.lanes import LANE_BUDGET_BYTES, MAX_LANES, choose_lanes, open_bytes
+from stoker.order.lanes import MAX_LANES
 from stoker.runtime import INLINE
-from stoker.storage.cache import cache_limit, configured_cache_limit
 from stoker.storage.remote.connection import end_fetcher
 
 log = logging.getLogger("stoker")
@@ -48,7 +51,7 @@ class Loader:
 
     Args:
         data: The dataset, from `stoker.open` or `stoker.blend`.
-        batch_size: The number of samples in a step on each rank.
+        batch_size: The number of samples in a step on each rank, or a `Budget`.
         shuffle: Whether to shuffle the rows in each epoch.
         seed: The seed of the shuffle, random crops and random `map` functions. Use the same seed
             on all ranks.
@@ -64,8 +67,8 @@ class Loader:
             raises `DataError`.
         lanes: For data that is read in blocks, such as Parquet row groups, the number of blocks
             that the shuffle draws from at a time. `0` forces a true shuffle. By default, the
-            shuffle is a true one if the blocks fit in memory, and otherwise the number depends
-            on the world size and a memory budget.
+            shuffle is a true one if the blocks fit in memory, and otherwise there are about 256
+            lanes, depending on the world size, the batch size and `STOKER_CACHE_SIZE`.
         rank: This process's rank. By default it is detected from `torch.distributed`, JAX or the
             launcher's environment variables, even if the job forms after the loader is created.
         world_size: The number of ranks that divide the data. It is detected like `rank`. Pass `1`
@@ -102,7 +105,7 @@ class Loader:
     def __init__(
         self,
         data: Dataset,
-        batch_size: int,
+        batch_size: int | Budget,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -132,21 +135,13 @@ class Loader:
         order = Order(int(seed), bool(shuffle), check_count("lanes", lanes or 0, 0))
         if order.lanes > MAX_LANES:
             raise OptionError(f"lanes must be at most {MAX_LANES:,}, not {lanes:,}.")
-        self._normalize_on_device = normalize_on_device
+        self._normalize_on_device, self._last = normalize_on_device, last
         node, float_images = self._deferring_normalization(data._node)
         self._executor_class = executor_class(executor)
         self._transfer = DeviceTransfer(
             data._formatter, device, float_images, check_gpu_decoding(node, executor)
         )
-        self._cursor = Cursor(order)
         self._serializer, self._copy_tracker = StateSerializer(data._node), CopyTracker()
-        sampler = FixedBatchSampler(
-            len(data), check_count("batch_size", batch_size), *self._rank_resolver.rank_info, last
-        )
-        formatter = data._formatter
-        self._builder = BatchBuilder(
-            node, sampler, on_error, formatter.channels_first, formatter.widens_integers
-        )
         self._max_errors = check_count("max_errors", max_errors, 0)
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._threads = None if threads is None else check_count("threads", threads)
@@ -154,52 +149,76 @@ class Loader:
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self._distinct_errors: set[str] = set()
         self._counters = Counters()
-        self._configure(sampler)
+        self._epochs_cut_short = 0  # How often `skip` or a new batch size has ended an epoch.
+        sampler, formatter = self._new_sampler(batch_size, order), data._formatter
+        self._executor: Any = None
+        self._builder = BatchBuilder(
+            node, sampler, on_error, formatter.channels_first, formatter.widens_integers
+        )
+        self._configure(sampler, Cursor(order))
 
     def _deferring_normalization(self, node: Node) -> tuple[Node, Any]:
         return defer_normalization(node) if self._normalize_on_device else (node, {})
 
-    def _use_algorithm(self, order: Order) -> None:
-        """Switches to the nodes for another state's order, if it is of another version."""
-        if order.algorithm != self._cursor.order.algorithm:
-            self.close()
-            node, _ = self._deferring_normalization(self._serializer.node_for(order))
-            self._builder, self._auto_lanes = replace(self._builder, node=node), False
-            self._configure(replace(self._sampler, rows=len(node)))
+    def _new_sampler(self, size: int | Budget, order: Order) -> FixedBatchSampler | BudgetSampler:
+        node, (rank, world_size) = self._serializer.node_for(order), self._rank_resolver.rank_info
+        if isinstance(size, Budget):
+            limited = with_limit(node, size.column, size.limit, size.key)
+            return BudgetSampler(limited, size, rank, world_size, self._last)
+        size = check_count("batch_size", size)
+        return FixedBatchSampler(len(node), size, rank, world_size, self._last)
 
-    def _configure(self, sampler: FixedBatchSampler) -> None:
-        """Sets up everything that depends on the rank and the world size."""
-        if not sampler.count():
+    def _configure(self, sampler: FixedBatchSampler | BudgetSampler, cursor: Cursor) -> None:
+        """Sets up everything that depends on the ranks, the batch size or the order's version."""
+        has_budget, order = isinstance(sampler, BudgetSampler), cursor.order
+        node = (
+            sampler.node if isinstance(sampler, BudgetSampler) else self._serializer.node_for(order)
+        )
+        node, _ = self._deferring_normalization(node)
+        if choose := self._auto_lanes and not (self._counters.batches or cursor.position):
+            lanes = default_lanes(node, sampler.world_size, sampler.batch_size)
+            cursor = replace(cursor, order=replace(order, lanes=lanes, budget=None))
+        cursor = with_batching(cursor, sampler, sampler.world_size if choose else 1)
+        if not sampler.count(replace(cursor, position=0), 1):
+            needed = "batches" if has_budget else "rows"
             raise OptionError(
-                f'last="drop" leaves no step: a step takes {sampler.stride:,} rows, and the '
-                f"dataset has {sampler.rows:,}."
+                f'last="drop" leaves no step: a step takes {sampler.stride:,} {needed}, and the '
+                f"dataset has {'fewer' if has_budget else f'{sampler.rows:,}'}."
                 if sampler.rows
                 else "The dataset has no rows."
             )
         uneven_reason = None
-        if sampler.last == "short":
+        if has_budget:
+            uneven_reason = "A Budget gives batches of different sizes. Pass a batch size"
+        elif sampler.last == "short":
             uneven_reason = 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
         elif self._builder.on_error == "skip":
             uneven_reason = 'on_error="skip" leaves rows out. Pass on_error="replace"'
         self._transfer.set_world_size(sampler.world_size, uneven_reason)
-        self._sampler, self._builder = sampler, replace(self._builder, sampler=sampler)
-        if self._auto_lanes and not self._counters.batches:
-            blocks, limit = self._builder.node.blocks_in_use(), configured_cache_limit()
-            lanes = choose_lanes(blocks, sampler.world_size, sampler.batch_size, limit)
-            self._cursor = replace(self._cursor, order=replace(self._cursor.order, lanes=lanes))
-        self._cursor = self._roll_over(self._cursor)
+        if self._executor is not None:
+            self.close()
+        self._sampler, self._builder = sampler, replace(self._builder, node=node, sampler=sampler)
+        self._cursor = self._roll_over(cursor)
         self._num_workers = self._threads or default_threads()
         self._executor = self._executor_class(
             self._builder, self._transfer, self._num_workers, self._profiler
         )
 
+    def _adopt(self, cursor: Cursor) -> Cursor:
+        """Prepares for a cursor from a state, and returns the cursor to go on from."""
+        if cursor.order.algorithm != self._cursor.order.algorithm:
+            self._auto_lanes = False
+            self._configure(self._new_sampler(self.batch_size, cursor.order), cursor)
+        return self._roll_over(with_batching(cursor, self._sampler, 1))
+
     def _refresh_rank(self) -> None:
         """Reconfigures the loader if a distributed job has formed since it was created."""
         self._rank_resolver = self._rank_resolver.refreshed()
-        sampler = replace(self._sampler, **self._rank_resolver.rank_info._asdict())
-        if sampler != self._sampler:
-            self.close()
-            self._configure(sampler)
+        if (info := self._rank_resolver.rank_info) != (
+            self._sampler.rank,
+            self._sampler.world_size,
+        ):
+            self._configure(replace(self._sampler, **info._asdict()), self._cursor)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies the settings and the position, but not the workers or the prefetched batches."""
@@ -210,19 +229,24 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _profiler=Profiler(), _prefetchers=weakref.WeakSet())
         self._counters = replace(self._counters)
-        self._configure(self._sampler)
+        self._configure(self._sampler, self._cursor)
 
     def __len__(self) -> int:
-        """Returns the number of steps in a complete epoch."""
+        """Returns the number of steps in a complete epoch, which with a `Budget` is this one."""
         self._refresh_rank()
-        return self._sampler.count()
+        return self._sampler.count(replace(self._cursor, position=0))
 
     def __repr__(self) -> str:
         sampler, cursor = self._sampler, self._cursor
         order = f"shuffled with seed {cursor.order.seed}" if cursor.order.shuffle else "in order"
+        steps = (
+            f"batches of up to {budget.limit:,.15g} in {budget.column!r}"
+            if (budget := cursor.order.budget)
+            else f"{sampler.count(Cursor(cursor.order)):,} steps of {sampler.batch_size:,}"
+        )
         return (
-            f"Loader of {sampler.rows:,} rows {order}, in {sampler.count():,} steps of "
-            f"{sampler.batch_size:,} on rank {sampler.rank} of {sampler.world_size}, "
+            f"Loader of {sampler.rows:,} rows {order}, in {steps} "
+            f"on rank {sampler.rank} of {sampler.world_size}, "
             f"at position {cursor.position:,} of epoch {cursor.epoch}"
         )
 
@@ -234,6 +258,64 @@ class Loader:
         `while loader.epoch < epochs:` therefore resumes correctly from any saved state.
         """
         return self._cursor.epoch
+
+    @property
+    def batch_size(self) -> int | Budget:
+        """The number of samples in a step on each rank, or the `Budget`.
+
+        Set it between steps, to the same value on every rank, and the next batch has that size.
+        The sequence of samples stays the same. A `Budget` can be set or replaced only at the start
+        of an epoch.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(7)}), batch_size=1)
+            >>> for batch in loader:
+            ...     print(batch["x"])
+            ...     loader.batch_size *= 2
+            [0]
+            [1 2]
+            [3 4 5 6]
+        """
+        sampler = self._sampler
+        return sampler.budget if isinstance(sampler, BudgetSampler) else sampler.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int | Budget) -> None:
+        self._refresh_rank()
+        if size != self.batch_size:
+            cursor = self._cursor
+            self._configure(self._new_sampler(size, cursor.order), cursor)
+            self._epochs_cut_short += self._cursor.epoch != cursor.epoch
+
+    def skip(self, steps: int) -> None:
+        """Moves forward by some steps without reading them, for example past a loss spike.
+
+        Call it with the same number on every rank. It can cross the end of an epoch, which also
+        ends a loop that is in progress.
+
+        Args:
+            steps: The number of steps to leave out.
+
+        Raises:
+            ValueError: If `steps` is not an integer of at least 0.
+
+        Example:
+            >>> loader = stoker.Loader(stoker.open({"x": np.arange(10)}), batch_size=4)
+            >>> loader.skip(2)
+            >>> next(iter(loader))["x"]
+            array([8, 9])
+        """
+        self._refresh_rank()
+        steps, cursor, sampler = check_count("steps", steps, 0), self._cursor, self._sampler
+        while steps:
+            count = sampler.count(cursor, steps)
+            position, steps = cursor.position + count * sampler.stride, steps - count
+            cursor = self._roll_over(replace(cursor, position=position))
+            if steps and not cursor.order.budget:  # All epochs have the same number of steps.
+                epochs, steps = divmod(steps, len(self))
+                cursor = replace(cursor, epoch=cursor.epoch + epochs)
+        self._epochs_cut_short += cursor.epoch != self._cursor.epoch
+        self._seek(cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch, unless it is already the current epoch.
@@ -272,7 +354,7 @@ class Loader:
     def _steps_left(self) -> int:
         """The number of steps from the current position to the end of the epoch."""
         self._refresh_rank()
-        return self._sampler.count(self._cursor.position)
+        return self._sampler.count(self._cursor)
 
     def _check_copy(self) -> None:
         """Raises if this is a child process that would repeat an earlier child's epoch."""
@@ -302,14 +384,10 @@ class Loader:
         elif worker and (cursor := tracker.poll_seek()):
             # This persistent worker follows the original's seek, but keeps the number of lanes
             # that it chose for its own world size.
-            self._use_algorithm(cursor.order)
             own_order = self._cursor.order
-            keep_lanes = (
-                self._auto_lanes and replace(cursor.order, lanes=own_order.lanes) == own_order
-            )
-            self._cursor = self._roll_over(
-                replace(cursor, order=own_order) if keep_lanes else cursor
-            )
+            with_own_lanes = replace(cursor.order, lanes=own_order.lanes, budget=own_order.budget)
+            keep_lanes = self._auto_lanes and with_own_lanes == own_order
+            self._cursor = self._adopt(replace(cursor, order=own_order) if keep_lanes else cursor)
             tracker.record_start(cursor, self._rank_resolver.process_rank, worker.rank)
 
     def _epochs_differ(self) -> bool:
@@ -347,10 +425,11 @@ class Loader:
                 else:
                     counters.wait_seconds += self._profiler.record_span("wait", start)
                 start = time.perf_counter()
+                cut_short = self._epochs_cut_short
                 yield batch
                 del batch
                 counters.step_seconds += self._profiler.record_span("step", start)
-                if expected_cursor.epoch != cursor.epoch:
+                if expected_cursor.epoch != cursor.epoch or cut_short != self._epochs_cut_short:
                     return
         finally:
             if prefetcher is not None:
@@ -366,11 +445,7 @@ class Loader:
 
     def _roll_over(self, cursor: Cursor) -> Cursor:
         """Moves a cursor at the end of an epoch to the start of the next, so no loop is empty."""
-        return (
-            cursor
-            if self._sampler.count(cursor.position)
-            else Cursor(cursor.order, cursor.epoch + 1)
-        )
+        return cursor if self._sampler.count(cursor, 1) else Cursor(cursor.order, cursor.epoch + 1)
 
     def _record_batch(self, raw: RawBatch) -> RawBatch:
         """Adds a batch to the statistics, logs its bad samples and enforces `max_errors`."""
@@ -435,7 +510,8 @@ class Loader:
             start: The position from which steps are counted, as for `rebuild`.
 
         Returns:
-            One description for each sample, in the order of the batch.
+            One description for each sample, in the order of the batch. That of a pack names all
+            its documents.
 
         Raises:
             ValueError: If the epoch has no such step.
@@ -446,7 +522,8 @@ class Loader:
             "train-002.tar, key '00032'"
         """
         request = self._request(step, epoch, start)
-        return [self._builder.node.describe(row, request.shuffle) for row in request.rows.tolist()]
+        node = self._builder.node
+        return [node.describe(row, request.shuffle, sys.maxsize) for row in request.rows.tolist()]
 
     def _request(self, step: int, epoch: int, start: int) -> Request:
         cursor = self._cursor_at(step, epoch, start)
@@ -455,11 +532,11 @@ class Loader:
 
     def _cursor_at(self, step: int, epoch: int, start: int) -> Cursor:
         self._refresh_rank()
-        steps = self._sampler.count(check_count("start", start, 0))
-        if check_count("step", step, 0) >= steps:
+        epoch, step = check_count("epoch", epoch, 0), check_count("step", step, 0)
+        first = Cursor(self._cursor.order, epoch, check_count("start", start, 0))
+        if step >= (steps := self._sampler.count(first, step + 1)):
             raise OptionError(f"There is no step {step}: the epoch has {steps:,}, counted from 0.")
-        position = int(start) + int(step) * self._sampler.stride
-        return Cursor(self._cursor.order, check_count("epoch", epoch, 0), position)
+        return replace(first, position=first.position + step * self._sampler.stride)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the loader's position, to save with a checkpoint.
@@ -497,14 +574,15 @@ class Loader:
         """Resumes at the next sample of a saved state, without replaying any batch.
 
         The batch size and the number of ranks may differ from those of the loader that saved the
-        state. The state's `seed`, `shuffle` and `lanes` override this loader's own.
+        state. The state's `seed`, `shuffle` and `lanes` override this loader's own. A blend may
+        differ from the saved one in everything that has not been delivered; see `phases`.
 
         Args:
             state: What `state_dict` returned.
 
         Raises:
-            StateError: If the state is damaged, was saved on other data, or was saved by a later
-                release in a format that this one does not know.
+            StateError: If the state is damaged, was saved on other data, was saved within an epoch
+                with another `Budget`, or is in a later release's format.
             StorageError: If the files cannot be read.
 
         Example:
@@ -517,23 +595,11 @@ class Loader:
             [[4, 5, 6], [7, 8, 9]]
         """
         self._refresh_rank()
-        cursor = self._serializer.load(state)
-        self._use_algorithm(cursor.order)
-        self._seek(self._roll_over(cursor))
+        self._seek(self._adopt(self._serializer.load(state)))
         self._auto_lanes = False
-        self._warn_if_over_budget()
-
-    def _warn_if_over_budget(self) -> None:
-        """Warns if a state's lanes need more blocks at a time than the cache can hold."""
-        order, world_size = self._cursor.order, self._sampler.world_size
-        if order.shuffle and (blocks := self._builder.node.blocks_in_use()):
-            needed = open_bytes(blocks, order.lanes, world_size) * min(local_ranks(), world_size)
-            if needed > max(cache_limit(), LANE_BUDGET_BYTES // 2):
-                log.warning(
-                    "The state's order has about %.1f GB of blocks in use at a time on this "
-                    "machine. Set STOKER_CACHE_SIZE above that, or they are read repeatedly.",
-                    needed / 1e9,
-                )
+        if (order := self._cursor.order).shuffle:
+            blocks = self._builder.node.blocks_in_use()
+            warn_if_over_budget(blocks, order.lanes, self._sampler.world_size)
 
     def stats(self) -> Stats:
         """Reports whether training has waited for data, the slowest stage, and what to change.
@@ -549,8 +615,11 @@ class Loader:
             >>> stats["batches"], stats["samples"], stats["left_out"]
             (3, 10, 0)
         """
-        cursor = self._cursor
-        sources = source_stats(self._builder.node, cursor.order, cursor.epoch, cursor.position)
+        cursor, sampler = self._cursor, self._sampler
+        rows = (
+            sampler.rows_before(cursor) if isinstance(sampler, BudgetSampler) else cursor.position
+        )
+        sources = source_stats(self._builder.node, cursor.order, cursor.epoch, rows)
         return Stats(self._counters, self._profiler, sources)
 
     def close(self) -> None:

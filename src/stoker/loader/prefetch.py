@@ -38,16 +38,16 @@ class Prefetcher:
         prefetch: int,
         num_workers: int,
     ) -> None:
-        self._session, self._sampler, self._cursor = session, builder.sampler, cursor
+        self._session, self._sampler = session, builder.sampler
         self._prefetch, self._num_workers = prefetch, num_workers
         self._max_steps = _MAX_STEPS_PER_TASK if prefetch and builder.node.sliceable else 1
-        self._next_start = cursor.position  # The position of the next task to submit.
+        self._next = cursor  # Where the next task to submit starts.
         self._in_flight: deque[Future[TaskResult]] = deque()
         self._ready: deque[RawBatch | Exception] = deque()
         self._steps_per_task, self._max_in_flight = 1, prefetch
         self._pid, self._closed = os.getpid(), False
         reads_ahead = prefetch and not getattr(session, "remote_workers", False)
-        self._read_ahead = ReadAhead.if_remote(builder, cursor) if reads_ahead else None
+        self._read_ahead = ReadAhead.if_needed(builder, cursor) if reads_ahead else None
         _open_prefetchers.add(id(self))
 
     @property
@@ -80,14 +80,14 @@ class Prefetcher:
 
     def _submit_up_to(self, limit: int) -> None:
         while len(self._in_flight) < limit and (
-            steps_left := self._sampler.count(self._next_start)
+            count := self._sampler.count(cursor := self._next, self._steps_per_task)
         ):
-            count = min(self._steps_per_task, steps_left)
-            task = Task(self._cursor.order, self._cursor.epoch, self._next_start, count)
+            task = Task(cursor.order, cursor.epoch, cursor.position, count)
             self._in_flight.append(self._session.submit(task))
-            self._next_start += count * self._sampler.stride
+            position = cursor.position + count * self._sampler.stride
+            self._next = Cursor(cursor.order, cursor.epoch, position)
         if self._read_ahead:
-            self._read_ahead.advance(self._next_start)
+            self._read_ahead.advance(self._next.position)
 
     def close(self) -> None:
         _open_prefetchers.discard(id(self))

@@ -1,14 +1,41 @@
 """Decides which positions of an epoch's sequence each rank takes in each step."""
 
+import sys
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from stoker.columns import Ints, offsets_of
+from stoker.loader.state import Cursor
 from stoker.order.lanes import lane_places, rank_remainder
 
 Last: TypeAlias = Literal["short", "drop", "pad"]
+
+
+class Sampler(Protocol):
+    """Divides an epoch into steps, of which every rank takes the same number."""
+
+    @property
+    def rows(self) -> int:
+        """The number of rows. A sample's position at or past it is filler."""
+
+    @property
+    def stride(self) -> int:
+        """How far one step moves the cursor."""
+
+    @property
+    def batch_size(self) -> int:
+        """The typical number of rows in a batch."""
+
+    def count(self, cursor: Cursor, at_most: int = sys.maxsize) -> int:
+        """Returns the number of steps to the end of the epoch, or `at_most` if there are more."""
+
+    def positions(self, cursor: Cursor, count: int, first_lane: int) -> tuple[Ints, Ints]:
+        """Returns this rank's positions in `count` steps, and the offset of each step in them.
+
+        Position 0 belongs to `first_lane`.
+        """
 
 
 @dataclass(frozen=True)
@@ -29,21 +56,14 @@ class FixedBatchSampler:
 
     @property
     def stride(self) -> int:
-        """The number of positions that all ranks together take in one step."""
         return self.batch_size * self.world_size
 
-    def count(self, start: int = 0) -> int:
-        """Returns the number of steps from a position to the end of the epoch, on any rank."""
-        full_steps, tail_rows = divmod(max(self.rows - start, 0), self.stride)
-        return full_steps + (tail_rows > 0 and self.last != "drop")
+    def count(self, cursor: Cursor, at_most: int = sys.maxsize) -> int:
+        full_steps, tail_rows = divmod(max(self.rows - cursor.position, 0), self.stride)
+        return min(full_steps + (tail_rows > 0 and self.last != "drop"), at_most)
 
-    def positions(
-        self, start: int, count: int, lanes: int = 0, first_lane: int = 0
-    ) -> tuple[Ints, Ints]:
-        """Returns this rank's positions in `count` steps, and the offset of each step in them.
-
-        Position 0 belongs to `first_lane`.
-        """
+    def positions(self, cursor: Cursor, count: int, first_lane: int) -> tuple[Ints, Ints]:
+        start, lanes = cursor.position, cursor.order.dealt_lanes
         if not lanes or self.world_size == 1:
             return self._by_remainder(start, count, self.rank)
         if (remainder := rank_remainder(self.rank, self.world_size, lanes)) is not None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.classes import renumbers
@@ -15,6 +15,7 @@ from stoker.dataset.request import Shuffle
 from stoker.errors import StateError
 from stoker.loader.released import in_released_order
 from stoker.loader.state_data import BlendHistory, Description, describe, difference
+from stoker.order.budget import MAX_WINDOW
 from stoker.order.lanes import MAX_LANES
 
 # The format is the layout of the dict. The algorithm is `stoker.order` and the way nodes use it.
@@ -23,7 +24,9 @@ FORMAT_VERSION = 2
 ALGORITHM_VERSION = 2
 RELEASED_ALGORITHM = 1
 
-_COMMON_KEYS = {
+# Every state has exactly these keys, because torch.distributed.checkpoint and the like load a
+# checkpoint into the keys of a fresh state. In format 2, "identity" is JSON text with all the rest.
+_STATE_KEYS = {
     "algorithm": int,
     "seed": int,
     "shuffle": bool,
@@ -31,10 +34,22 @@ _COMMON_KEYS = {
     "epoch": int,
     "position": int,
     "rows": int,
+    "identity": str,
 }
 _DATA_KEYS = {"rows": int, "identity": str, "files": str, "content": str, "tokenizers": list}
+_BUDGET_KEYS = {"column": str, "limit": float, "window": int, "groups": int, "sizes": str}
 _PHASE_KEYS = {"start": int, "weights": dict, "exact": bool}
 _START_AGAIN = "start without the state"
+
+
+class Batching(NamedTuple):
+    """The settings that fix the batches of a `Budget`. See `order.budget`."""
+
+    column: str
+    limit: float
+    window: int
+    groups: int
+    sizes: str  # A hash of the rows' sizes.
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,12 @@ class Order:
     shuffle: bool
     lanes: int
     algorithm: int = ALGORITHM_VERSION
+    budget: Batching | None = None
+
+    @property
+    def dealt_lanes(self) -> int:
+        """The lanes by which a step is divided among the ranks, or 0 to divide it by remainders."""
+        return self.lanes if self.shuffle and self.algorithm != RELEASED_ALGORITHM else 0
 
     def shuffle_of(self, epoch: int) -> Shuffle | None:
         return Shuffle.of(self.seed, epoch, self.lanes) if self.shuffle else None
@@ -52,7 +73,10 @@ class Order:
 
 @dataclass(frozen=True)
 class Cursor:
-    """The epoch and the position in it at which the next step starts."""
+    """The epoch and the position in it at which the next step starts.
+
+    The position counts rows, or batches if the order has a budget.
+    """
 
     order: Order
     epoch: int = 0
@@ -85,11 +109,11 @@ class StateSerializer:
         return BlendHistory(blend) if blend is not None and is_same else None
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
-        order, rows = cursor.order, len(self.node)
+        order, rows = cursor.order, len(self.node_for(cursor.order))
         if order.algorithm == RELEASED_ALGORITHM:
             data = self._released._description
-        elif self._history:
-            data = {"rows": rows, **self._history.describe(cursor.epoch * rows + cursor.position)}
+        elif self._history and not order.budget:
+            data = self._history.describe(cursor.epoch * rows + cursor.position)
         else:
             data = self._description
         return {
@@ -100,12 +124,16 @@ class StateSerializer:
             "lanes": order.lanes,
             "epoch": cursor.epoch,
             "position": cursor.position,
-            **copy.deepcopy(data),
+            "rows": rows,
+            "identity": json.dumps(
+                data | {"budget": order.budget._asdict()} if order.budget else data
+            ),
         }
 
     def load(self, state: Mapping[str, Any]) -> Cursor:
-        _check_layout(state)
-        order = Order(state["seed"], state["shuffle"], state["lanes"], state["algorithm"])
+        state = _unpacked(state)
+        budget = Batching(*map(state["budget"].get, _BUDGET_KEYS)) if "budget" in state else None
+        order = Order(state["seed"], state["shuffle"], state["lanes"], state["algorithm"], budget)
         if state["format"] == 1:
             self._check_format_1(state)
         elif "phases" in state:
@@ -160,7 +188,8 @@ def _refuse_if(reason: str | None) -> None:
         raise StateError(f"The state was saved on other data: {reason}, or {_START_AGAIN}.")
 
 
-def _check_layout(state: Mapping[str, Any]) -> None:
+def _unpacked(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Checks the layout of a state, and returns it with the entries of its identity added."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise StateError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     version, algorithm = state["format"], state.get("algorithm")
@@ -170,14 +199,22 @@ def _check_layout(state: Mapping[str, Any]) -> None:
             f"The state has format {version!r} and algorithm {algorithm!r}, which this "
             "release does not know. Upgrade Stoker."
         )
-    _check_keys(state, _COMMON_KEYS)
+    _check_keys(state, _STATE_KEYS)
     if state["position"] > state["rows"]:
         raise StateError(f"The state is damaged: its position is past the {state['rows']:,} rows.")
     if algorithm == ALGORITHM_VERSION and state["lanes"] > MAX_LANES:
         raise StateError(f"The state is damaged: its 'lanes' is {state['lanes']!r}.")
     if version == 1:
-        _check_keys(state, {"identity": str})
-    elif "phases" not in state:
+        return state
+    try:
+        state = {**state, **json.loads(state["identity"]), "rows": state["rows"]}
+    except (ValueError, TypeError, RecursionError):
+        raise StateError("The state is damaged: its 'identity' cannot be read.") from None
+    if "budget" in state:
+        _check_keys(budget := state["budget"], _BUDGET_KEYS)
+        if not (0 < budget["window"] <= MAX_WINDOW and 0 < budget["groups"] <= MAX_LANES):
+            raise StateError(f"The state is damaged: its 'budget' is {budget!r}.")
+    if "phases" not in state:
         _check_keys(state, _DATA_KEYS)
     else:
         _check_keys(state, {"phases": list, "sources": dict})
@@ -186,6 +223,7 @@ def _check_layout(state: Mapping[str, Any]) -> None:
             _check_keys(phase["weights"], dict.fromkeys(phase["weights"], int))
             for name in phase["weights"]:
                 _check_keys(state["sources"].get(name), _DATA_KEYS)
+    return state
 
 
 def _check_keys(entries: Any, types: Mapping[str, type]) -> None:

@@ -82,7 +82,7 @@ class BlendHistory:
         """Describes the phases and the sources that the first `delivered` rows come from."""
         phases = self._phases(delivered)
         names = dict.fromkeys(name for phase in phases for name in phase["weights"])
-        return {"phases": phases, "sources": {name: dict(self._source(name)) for name in names}}
+        return {"phases": phases, "sources": {name: self._source(name) for name in names}}
 
     def difference(self, saved: Mapping[str, Any], delivered: int) -> str | None:
         """Says how the first `delivered` rows would differ from those of a state."""

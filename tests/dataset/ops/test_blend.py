@@ -14,6 +14,7 @@ from stoker.errors import FieldError, OptionError
 from stoker.extend import Ragged, Source
 from stoker.loader import prefetch
 
+from documents import documents
 from support import comparable, numbers, ranks, write_shards, write_tar
 
 
@@ -34,9 +35,8 @@ def test_weights_are_met_throughout_an_epoch(weights, shuffle):
     sources, _ = epoch(data, 4000, shuffle=shuffle)
     for source, weight in enumerate(weights):
         surplus = np.cumsum(sources == source) - np.arange(1, 4001) * weight / sum(weights)
-        assert abs(surplus[-1]) < 1
-        assert np.abs(surplus[63::64]).max() < 4
-        assert np.ptp(surplus) < 20
+        assert np.abs(surplus).max() < 5
+        assert not surplus[sum(weights) - 1 :: sum(weights)].round(6).any()
 
 
 def test_a_source_that_runs_out_starts_a_newly_shuffled_pass():
@@ -53,12 +53,12 @@ def test_an_empty_source_is_an_error():
 
 @pytest.mark.parametrize("lanes", [0, 4])
 def test_a_source_larger_than_its_share_continues_in_the_next_epoch(lanes):
-    inner = stoker.blend([numbers(90, block=7), numbers(5)], [1, 1], 60)
-    for data in (inner, stoker.blend([inner], length=30)):
+    inner = stoker.blend([numbers(96, block=7), numbers(6)], [1, 1], 64)
+    for data in (inner, stoker.blend([inner], length=32)):
         data = data.map(lambda row: row)
         loader = stoker.Loader(data, 60, shuffle=True, lanes=lanes)
-        seen = Counter(x for _ in range(180 // len(data)) for b in loader for x in b["x"].tolist())
-        assert seen == {x: 19 if x < 5 else 1 for x in range(90)}
+        seen = Counter(x for _ in range(192 // len(data)) for b in loader for x in b["x"].tolist())
+        assert seen == {x: 17 if x < 6 else 1 for x in range(96)}
 
 
 def test_repetitions_set_how_often_each_row_is_read():
@@ -68,20 +68,23 @@ def test_repetitions_set_how_often_each_row_is_read():
     for number in range(5):
         sources, rows = epoch(data, number=number, shuffle=True)
         assert np.bincount(rows[sources == 0]).tolist() == [2] * 10
-        assert Counter(np.bincount(rows[sources == 1]).tolist()) == {1: 40, 2: 10}
-        total += np.bincount(rows[sources == 1])
+        total += np.bincount(rows[sources == 1], minlength=50)
+        assert total.sum() == 60 * (number + 1) and np.ptp(total) <= 1
     assert (total == 6).all()
 
 
-def test_by_default_every_row_is_seen_once():
-    sources, rows = epoch(stoker.blend([numbers(30), numbers(100)]), shuffle=True)
+@pytest.mark.parametrize("lanes", [0, 7, 256])
+@pytest.mark.parametrize("weights", [None, [3, 10]])
+def test_weights_like_the_sizes_give_every_row_once(lanes, weights):
+    data = stoker.blend([numbers(300, block=9), numbers(1000)], weights)
+    sources, rows = epoch(data, number=2, shuffle=True, lanes=lanes)
     assert sorted(zip(sources, rows, strict=True)) == [
-        (source, row) for source, count in enumerate([30, 100]) for row in range(count)
+        (source, row) for source, count in enumerate([300, 1000]) for row in range(count)
     ]
 
 
 def test_indexing_gives_the_unshuffled_blend():
-    data = stoker.blend([numbers(3), numbers(90)], [1, 2], 90, source_field="from")
+    data = stoker.blend([numbers(3), numbers(60)], [1, 2], 90, source_field="from")
     sources, rows = epoch(data)
     assert (data["from"] == sources).all() and (data["x"] == rows).all()
     assert rows[sources == 0].tolist() == [0, 1, 2] * 10
@@ -90,6 +93,15 @@ def test_indexing_gives_the_unshuffled_blend():
     assert len(data[:0]["x"]) == 0
     chosen = data.filter(lambda row: row["from"] == 1, columns=["from"])
     assert sorted(epoch(chosen, shuffle=True)[1]) == list(range(60))
+
+
+def test_rows_cannot_be_chosen_from_a_blend_that_reads_part_of_a_source():
+    partial = stoker.blend([documents([2] * 90), documents([2] * 10)], [1, 1])
+    for data in (partial, partial.pack("tokens", 4), stoker.blend([partial], repetitions=[3])):
+        with pytest.raises(OptionError, match=r"only 50 rows of source 0.*select on the sources"):
+            data.select([0])
+        with pytest.raises(OptionError, match="filter on the sources"):
+            data.filter(bool)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

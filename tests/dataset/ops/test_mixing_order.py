@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from itertools import islice
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker.dataset.request import Request, Shuffle
+from stoker.loader.released import in_released_order
 from stoker.storage.files import digest
 
 from documents import ROW, SOURCE, documents
-from support import comparable, ranks
+from support import comparable, cut_into, ranks, sequence_of, steps_of
 
 
 def add_first_token(row):
@@ -26,7 +27,9 @@ def add_noise(row, rng):
 
 
 def every_other(data):
-    return data.select(slice(None, None, -2))
+    with suppress(ValueError):  # A blend that reads only part of a source refuses.
+        return data.select(slice(None, None, -2))
+    return data
 
 
 @st.composite
@@ -72,43 +75,24 @@ ORDERS = st.fixed_dictionaries(
 SHAPES = st.tuples(st.integers(1, 9), st.integers(1, 4))  # The batch size and the world size.
 
 
-def samples(loaders, start=0, steps=None):
-    """Returns all ranks' valid samples by position, and checks that the ranks take equal steps."""
-    by_position, step_counts = {}, set()
-    for rank, loader in enumerate(loaders):
-        batches = list(islice(loader, steps))
-        step_counts.add(len(batches))
-        rows = [
-            (int(batch.ids[i]), *(np.asarray(column[i]).tolist() for column in batch.values()))
-            for batch in batches
-            for i in np.flatnonzero(batch.valid)
-        ]
-        first_position = start + (rank - start) % len(loaders)
-        by_position |= {first_position + turn * len(loaders): row for turn, row in enumerate(rows)}
-    assert len(step_counts) == 1
-    assert sorted(by_position) == list(range(start, start + len(by_position)))
-    return [by_position[position] for position in sorted(by_position)]
-
-
 @settings(max_examples=80)
 @given(nestings(), ORDERS, SHAPES, SHAPES, st.integers(0, 6), st.sampled_from(["short", "pad"]))
 def test_one_sequence_on_any_ranks_and_across_a_resume(data, order, before, after, steps, last):
     data = data.map(add_noise, random=True)
-    single_batch = stoker.Loader(data, len(data), threads=1, **order)
-    single_batch.set_epoch(1)
-    expected = samples([single_batch])
+    expected = sequence_of(data, 1, **order)
     assert sorted(row[0] for row in expected) == list(range(len(data)))
 
     loaders = ranks(data, *before, last=last, threads=2, **order)
     for loader in loaders:
         loader.set_epoch(1)
-    before_resume = samples(loaders, steps=min(steps, len(loaders[0]) - 1))
+    before_resume = steps_of(loaders, min(steps, len(loaders[0]) - 1))
     (state,) = {json.dumps(loader.state_dict()) for loader in loaders}
 
     loaders = ranks(pickle.loads(pickle.dumps(data)), *after, last=last, threads=1)
     for loader in loaders:
         loader.load_state_dict(json.loads(state))
-    assert before_resume + samples(loaders, len(before_resume)) == expected
+    all_steps = before_resume + steps_of(loaders)
+    assert all_steps == cut_into(expected, all_steps)
 
 
 @given(nestings(), st.sampled_from([None, Shuffle.of(1, 2, 0), Shuffle.of(1, 2, 3)]))
@@ -148,8 +132,9 @@ def golden_dataset(name):
     }[name]().select_columns("tokens")
 
 
-# Saved states depend on these permanently. If the test fails, fix the code and not this table.
-GOLDEN = {
+# Saved states depend on these permanently. If a test fails, fix the code and not these tables.
+# Release 0.1.0 gave this one: the identity, and then a hash for each of `GOLDEN_ORDERS`.
+RELEASED = {
     "blend": ["070daab93444", "3926d6bf1a09", "11dc54890fb2", "d3c79911aa03"],
     "repetitions": ["887d4443b1ea", "f681691927ec", "7993a06fcc48", "86385bb6099d"],
     "concat": ["d9c35ff2c102", "f36e11349460", "bc72ef1301fc", "7f5c97abb062"],
@@ -158,18 +143,37 @@ GOLDEN = {
     "bucket": ["704b4cd52807", "fa78e6641297", "f3fd3a023498", "a46e9f8aafb7"],
     "groups": ["14f441bcc549", "7a8ab8b4adfd", "52574b63a325", "0e69dbd1c804"],
 }
+GOLDEN = {
+    "blend": ["c7dd77d52ec2", "62c5d0022ffb", "536ed0bf9eb5"],
+    "repetitions": ["3089875fcb87", "89af3ac94c38", "15fa1b7478b9"],
+    "bucket": ["fa78e6641297", "f3fd3a023498", "3ccf50c7c2d3"],
+    "groups": ["1775569387d1", "0a2c6b73d872", "594609ab9bf2"],
+}
+GOLDEN_ORDERS = [
+    {"shuffle": False, "lanes": 0},
+    {"shuffle": True, "lanes": 0},
+    {"shuffle": True, "lanes": 6},
+]
 
 
-def fingerprint(data):
-    hashes = [stoker.Loader(data, 1).state_dict()["identity"][:12]]
-    for order in ({}, {"shuffle": True, "lanes": 0}, {"shuffle": True, "lanes": 6}):
-        loader = stoker.Loader(data, len(data), seed=7, **order)
-        loader.set_epoch(3)
-        tokens = np.concatenate(list(next(iter(loader))["tokens"]))
-        hashes.append(digest(tokens.astype("<i8").tobytes())[:12])
-    return hashes
+def hash_from(data, state):
+    loader = stoker.Loader(data, 10**6)
+    loader.load_state_dict(state | {"seed": 7, "epoch": 3, "position": 0})
+    tokens = np.concatenate(list(next(iter(loader))["tokens"]))
+    return digest(tokens.astype("<i8").tobytes())[:12]
 
 
 @pytest.mark.parametrize("name", GOLDEN)
-def test_identities_and_orders_are_frozen(name):
-    assert fingerprint(golden_dataset(name)) == GOLDEN[name]
+def test_the_order_is_frozen(name):
+    data = golden_dataset(name)
+    state = stoker.Loader(data, 1).state_dict()
+    assert [hash_from(data, state | order) for order in GOLDEN_ORDERS] == GOLDEN[name]
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_states_keep_their_identity_and_order(name):
+    data = golden_dataset(name)
+    node = in_released_order(data._node)
+    state = {"format": 1, "algorithm": 1, "rows": len(node), "identity": node.digest()}
+    hashes = [hash_from(data, state | order) for order in GOLDEN_ORDERS]
+    assert [node.digest()[:12], *hashes] == RELEASED[name]

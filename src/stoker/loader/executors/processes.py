@@ -55,7 +55,7 @@ class _ProcessSession:
 
     def submit(self, task: Task) -> Future[TaskResult]:
         sampler = self.builder.sampler
-        self.reached_end = not sampler.count(task.start + task.count * sampler.stride)
+        self.reached_end = sampler.count(task.cursor, task.count + 1) == task.count
         return self.pool.submit(task)
 
     def close(self) -> None:
