@@ -1,16 +1,13 @@
-"""The `stoker index` and `stoker cache` commands, which fill, show and clear the cache."""
+"""The `stoker cache` command, which shows and clears the cache."""
 
 import os
-import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import click
 from tqdm import tqdm
 
-from stoker.cli.source import SourceArgs, report, with_source_args
-from stoker.errors import SplitError
+from stoker.cli.source import report
 from stoker.storage.cache import cache_root
 from stoker.storage.pipes import remove_unused
 
@@ -21,21 +18,6 @@ _PARTS = {
     "expanded": ["expanded", "decoded", "pipes"],
     "downloads": ["chunks-v[0-9]"],
 }
-
-
-@click.command()
-@with_source_args
-@click.option("--jpeg", is_flag=True, help="Also build the JPEG seek index, which speeds up crops.")
-def index(source: SourceArgs, as_json: bool, jpeg: bool) -> None:
-    """Build the index ahead of training. Without --split, every split is indexed."""
-    start = time.perf_counter()
-    try:
-        datasets = [source.open()]
-    except SplitError as error:
-        datasets = [replace(source, split=name).open() for name in error.splits]
-    rows = sum(len(data.build_index(jpeg=jpeg)) for data in datasets)
-    result = {"rows": rows, "seconds": time.perf_counter() - start, "cache": str(cache_root())}
-    report(as_json, result, f"{rows:,} rows are indexed, after {result['seconds']:.1f} s.")
 
 
 @click.command()

@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from stoker.cli.bench import bench
-from stoker.cli.cache import cache, index
+from stoker.cli.cache import cache
 from stoker.cli.check import check
+from stoker.cli.index import index
 from stoker.cli.inspect import inspect
 from stoker.cli.preview import preview
 from stoker.errors import DataError, SourceNotFoundError, StokerError, printable

@@ -22,6 +22,7 @@ from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import Columns, Method, Overlong, PackOptions, Size, Token
 from stoker.dataset.ops.pack.plan import counted_pack
 from stoker.dataset.ops.pack.samples import sample_pack
+from stoker.dataset.ops.pack.text import text_pack
 from stoker.dataset.ops.stack import stack
 from stoker.dataset.ops.tokenize import tokenize
 from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
@@ -522,6 +523,8 @@ class Dataset:
         )
         if options.whole:
             return self._with_node(sample_pack(self._node, options))
+        if (packs := text_pack(self._node, options)) is not None:  # `or` would count the packs.
+            return self._with_node(packs)
         return self._with_node(flat_pack(self._node, options) or counted_pack(self._node, options))
 
     def bucket(
@@ -613,17 +616,18 @@ class Dataset:
         )
         if self._node.opaque:  # Printing a dataset must not run the user's function.
             fields += "\n    and any fields that map adds, which `features` lists"
-        return printable(f"Dataset of {len(self):,} rows, as {self._formatter.name}:{fields}")
+        # Packs of raw text are not counted just to be printed.
+        rows = f"{len(self):,} rows" if self._node.as_stream() is None else "packs of raw text"
+        return printable(f"Dataset of {rows}, as {self._formatter.name}:{fields}")
 
     def _repr_html_(self) -> str:
         """Returns the HTML for notebooks, which shows the fields and the first few rows."""
         from stoker.dataset.samples import samples_of
         from stoker.preview import html
 
-        rows = np.arange(min(len(self), _NOTEBOOK_ROWS))
-        return html.fragment(
-            repr(self), list(samples_of(self._node, Request(rows, scan_keys(rows))))
-        )
+        node = self._node.as_stream() or self._node
+        rows = np.arange(min(len(node), _NOTEBOOK_ROWS))
+        return html.fragment(repr(self), list(samples_of(node, Request(rows, scan_keys(rows)))))
 
 
 def _check_function(method: str, fn: object) -> None:
