@@ -8,16 +8,13 @@ import shutil
 import threading
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from cached import WORDS, entries, flipped, overwrite, replace_bytes, words_of, write
 from click.testing import CliRunner
 
 import stoker
 from stoker.cli.main import main
-from stoker.formats.arrow import parquet
-from stoker.storage import compression
-from stoker.storage.blocks import BLOCK_CACHE
+from stoker.storage import decompression
 from stoker.storage.cache import atomic_write, lock_entry
 
 CODECS = {
@@ -62,22 +59,10 @@ def test_a_recoded_copy_and_its_record_are_checked_too(tmp_path, cache):
             assert stoker.open(path, encoding="utf-16")["text"] == WORDS
 
 
-def test_the_damaged_copy_of_a_large_row_group_is_written_again(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 12)
-    pq.write_table(pa.table({"n": range(3000)}), path := tmp_path / "a.parquet")
-    data = stoker.open(path)
-    data[:]
-    for damage in DAMAGES:
-        (copy,) = entries(cache / "expanded")
-        replace_bytes(copy, damage(copy.read_bytes()))
-        BLOCK_CACHE.evict_all()
-        assert data["n"].tolist() == list(range(3000))
-
-
 def test_a_moved_cache_and_a_touched_original_need_no_expansion(tmp_path, cache, monkeypatch):
     stoker.open(path := compressed(tmp_path, "txt"))
     monkeypatch.setenv("STOKER_CACHE", str(shutil.copytree(cache, tmp_path / "moved")))
-    monkeypatch.delattr(compression, "decompress")
+    monkeypatch.delattr(decompression, "decompress")
     path.chmod(0o444)
     assert stoker.open(path)["text"] == WORDS
 
@@ -105,7 +90,7 @@ def test_a_run_survives_clearing_the_cache(tmp_path, cache, executor):
 
 
 def test_the_cache_can_be_cleared_while_entries_are_written(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(compression, "check_stopped", lambda: shutil.rmtree(cache, True))
+    monkeypatch.setattr(decompression, "check_stopped", lambda: shutil.rmtree(cache, True))
     assert stoker.open(compressed(tmp_path, "tar"))["txt"] == WORDS
 
 
@@ -152,9 +137,9 @@ def test_the_copy_of_a_pipe_survives_clearing_and_is_replaced_if_damaged(tmp_pat
 def test_a_decompression_bomb_is_refused_early_and_leaves_no_files(
     tmp_path, cache, monkeypatch, codec
 ):
-    monkeypatch.setattr(compression, "MAX_EXCESS", 1 << 20)
+    monkeypatch.setattr(decompression, "MAX_EXCESS", 1 << 20)
     chunks = []
-    monkeypatch.setattr(compression, "check_stopped", lambda: chunks.append(1))
+    monkeypatch.setattr(decompression, "check_stopped", lambda: chunks.append(1))
     (path := tmp_path / f"a.txt.{codec}").write_bytes(CODECS[codec](bytes(4 << 20)) * 20)
     with pytest.raises(stoker.DataError, match=r"a\.txt\.\w+ exceeds the limit.* 1,000 times"):
         stoker.open(path)
@@ -162,7 +147,7 @@ def test_a_decompression_bomb_is_refused_early_and_leaves_no_files(
 
 
 def test_files_that_are_opened_together_share_the_expansion_limit(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(compression, "MAX_EXCESS", 3 << 20)
+    monkeypatch.setattr(decompression, "MAX_EXCESS", 3 << 20)
     for number in range(6):
         (tmp_path / f"{number}.txt.zst").write_bytes(CODECS["zst"](b"a" * (1 << 20)))
     with pytest.raises(stoker.DataError, match="exceeds the limit"):

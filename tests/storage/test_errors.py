@@ -12,7 +12,7 @@ from stoker.storage.locate import locate
 
 def failed_label(files, number):
     with pytest.raises(stoker.StorageError) as caught:
-        files.read_whole(np.array([0, number]))
+        files.read(np.array([0, number]), np.zeros(2), np.ones(2))
     return pickle.loads(pickle.dumps(caught.value)).file_label
 
 
@@ -33,7 +33,6 @@ def test_the_error_names_the_local_file(paths, change):
 def test_a_copy_in_the_cache_is_named_after_its_original(paths, cache):
     files = expand(locate([str(path) for path in paths]), encoding="cp1252")
     paths[1].unlink()
-    (cache / files.path(1)).unlink()
     assert failed_label(files, 1) == str(paths[1])
 
 

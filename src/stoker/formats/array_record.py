@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from stoker.formats.frames import Records
 from stoker.formats.tfrecord import example_source, needs_inference
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.ledger import RELEASERS, pin
+from stoker.storage.mapped import map_open
 from stoker.storage.parallel import scan_files
 from stoker.storage.signatures import signature_of
 
@@ -37,6 +39,8 @@ def open_array_record(
 
 class ArrayRecords(Records):
     """The records of ArrayRecord files. With `infer`, the index holds a survey of their keys."""
+
+    needs_whole_files = True
 
     def __init__(self, files: Files, infer: bool) -> None:
         index = open_index("array-record", _INDEX_VERSION, files, _build, {"infer": infer})
@@ -76,10 +80,10 @@ class _ReaderPool:
     def borrow(self, files: Files, number: int) -> Iterator[Any]:
         """Lends an open reader of a file, and turns its errors into `DataError`."""
         module = require("array_record.python.array_record_module", "array-record")
-        path = files.local_path(number)
+        path, copy = _local_file(files, number)
         key = path, signature_of(path), threading.get_ident()
         with self._lock:
-            reader = self._idle.pop(key, None)
+            reader, _ = self._idle.pop(key, (None, None))
         try:
             reader = reader or module.ArrayRecordReader(
                 path, _READER_OPTIONS, file_reader_buffer_size=32768
@@ -93,10 +97,25 @@ class _ReaderPool:
                 f"{files.label(number)} is not a valid ArrayRecord file ({error}). Copy it again."
             ) from error
         with self._lock:
-            self._idle[key] = reader
+            self._idle[key] = reader, copy
+
+    def drop_idle(self) -> None:
+        with self._lock:
+            self._idle.clear()
+
+
+def _local_file(files: Files, number: int) -> tuple[str, object]:
+    """Returns a file's local path, and an object that protects a downloaded copy from eviction."""
+    if files.remote:
+        with suppress(FileNotFoundError), open(files.local_path(number), "rb") as file:
+            if file.name != files.path(number) and files.sizes[number]:
+                pin(file)
+                return file.name, map_open(file)
+    return files.local_path(number), None
 
 
 _readers = _ReaderPool()
+RELEASERS.add(_readers.drop_idle)
 os.register_at_fork(after_in_child=_readers.reset)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -207,6 +207,10 @@ class Source(ABC):
         """
         return None
 
+    def with_json_objects(self, fields: Sequence[str]) -> Source:
+        """Returns a source that keeps these fields' key order and number types, if it has them."""
+        return self
+
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
         """Returns a source that reads `matrix` directly as an extra field, or None if it cannot."""
         return None
@@ -284,7 +288,7 @@ class RecordSource(Source):
         return self.file_starts
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
-        """Divides each file's rows into blocks of about 16 MiB.
+        """Divides each file's rows into blocks of about 16 MiB. A compressed file is one block.
 
         Args:
             fields: The fields that will be read. They do not affect the result.
@@ -293,7 +297,7 @@ class RecordSource(Source):
             The blocks. Local and remote files have the same ones, so that a saved state resumes
             in the same order after the files move.
         """
-        return even_blocks(self.file_starts, self.files.sizes, self.files.store.remote)
+        return record_blocks(self.files, self.file_starts)
 
 
 @dataclass(frozen=True)
@@ -312,3 +316,42 @@ def locate_rows(starts: Ints, rows: Ints) -> tuple[Ints, Ints]:
     """
     parts = np.searchsorted(starts, rows, "right") - 1
     return parts, rows - starts[parts]
+
+
+def record_blocks(
+    files: Files,
+    starts: Ints,
+    sizes: Ints | None = None,
+    numbers: Ints | None = None,
+    whole: bool = False,
+) -> Blocks:
+    """Returns the blocks of records that are stored one after another.
+
+    `starts` holds the first row of each file. If the rows are only parts of files, it holds that of
+    each part, and `sizes` and `numbers` give the parts' bytes and files. With `whole`, each file is
+    one block, because a remote one is downloaded in full.
+    """
+    blocks = even_blocks(starts, files.sizes if sizes is None else sizes, files.originals.remote)
+    return with_whole_shards(blocks, files, starts, numbers, whole)
+
+
+def with_whole_shards(
+    blocks: Blocks, files: Files, starts: Ints, numbers: Ints | None = None, whole: bool = False
+) -> Blocks:
+    """Joins the blocks of each compressed file into one, or with `whole`, those of every file."""
+    is_whole = np.ones(len(files), bool) if whole else files.expanded
+    if is_whole is None:
+        return blocks
+    numbers = np.arange(len(files)) if numbers is None else numbers
+    parts, rows_in_part = locate_rows(starts[:-1], blocks.starts[:-1])
+    is_kept = np.append((rows_in_part == 0) | ~is_whole[numbers[parts]], True)
+    largest = int(files.sizes[is_whole].max(initial=0))
+    return replace(
+        blocks,
+        starts=blocks.starts[is_kept],
+        largest_bytes=largest if is_whole.all() else max(largest, blocks.largest_bytes),
+        total_bytes=max(blocks.total_bytes, int(files.sizes.sum())),
+        remote=files.originals.remote,
+        expanded=files.expanded is not None or files.remote,
+        released_starts=blocks.starts if blocks.released_starts is None else blocks.released_starts,
+    )

@@ -17,8 +17,8 @@ from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.errors import DataError
 from stoker.features.records.messages import Message
 from stoker.features.records.survey import Survey
-from stoker.formats.base import Reading, locate_rows
-from stoker.order.lanes import Blocks, even_blocks
+from stoker.formats.base import Reading, locate_rows, record_blocks
+from stoker.order.lanes import Blocks
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter
 from stoker.storage.parallel import scan_files
@@ -69,8 +69,8 @@ def iter_frames(framing: Framing, files: Files, number: int, whole: bool) -> Ite
     Unless `whole` is true, only the first few thousand bytes of a large frame are read. Its length
     then extends past the end of the buffer.
     """
-    file_size, offset, read_size, frame_count = int(files.sizes[number]), 0, _SHORT_READ, 0
     with files.open(number) as file:
+        file_size, offset, read_size, frame_count = files.size(number), 0, _SHORT_READ, 0
         while offset < file_size:
             file.seek(offset)
             data = np.frombuffer(
@@ -128,11 +128,12 @@ def index_frames(
         deque(unread_chunks, 0)  # Scans whatever `inspect` did not consume.
         return np.concatenate(sizes), result
 
-    count, file_offsets = 0, offsets_of(files.sizes)
+    count = file_offset = 0
     for name in ("files", "offsets"):
         writer.append(name, np.zeros(1, np.int64))
     for number, (sizes, result) in enumerate(scan_files(files, scan)):
-        writer.append("offsets", file_offsets[number] + np.cumsum(sizes))
+        writer.append("offsets", file_offset + np.cumsum(sizes))
+        file_offset += files.size(number)
         writer.append("files", np.array([count := count + len(sizes)], np.int64))
         yield result
 
@@ -166,6 +167,7 @@ class Records(ABC):
     files: Files
     starts: Ints  # The first record of each file, then the number of records.
     meta: dict[str, Any]  # The metadata that was collected during indexing.
+    needs_whole_files = False  # Whether a remote file is downloaded in full to read any record.
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -181,7 +183,7 @@ class Records(ABC):
         return self.starts
 
     def blocks(self) -> Blocks:
-        return even_blocks(self.starts, self.files.sizes, self.files.store.remote)
+        return record_blocks(self.files, self.starts, whole=self.needs_whole_files)
 
     def identity(self) -> Any:
         return [len(self), self.files.content_digest()]

@@ -144,6 +144,12 @@ class Partitioned(Source):
             source.features = {**self.features, field: Value(matrix.dtype, (len(matrix.columns),))}
         return source
 
+    def with_json_objects(self, fields: Sequence[str]) -> Source:
+        source = copy.copy(self)
+        source.inner = self.inner.with_json_objects(self._stored_fields(fields))
+        source.features = {**self.features, **source.inner.features}
+        return source
+
     def read_views(
         self, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[ListViews] | None:

@@ -188,7 +188,7 @@ def _scan(files: Files, shard: int, allow_missing_end: bool, last_dot: bool) -> 
             return file.read(length)
 
         try:
-            return _native.scan_tar(read, int(files.sizes[shard]), allow_missing_end, last_dot)
+            return _native.scan_tar(read, files.size(shard), allow_missing_end, last_dot)
         except StokerError:
             raise
         except ValueError as error:

@@ -1,4 +1,4 @@
-"""Downloads remote data before the steps that read it. The order of samples is known in advance."""
+"""Downloads and expands data before the steps that read it, as the order is known in advance."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from queue import SimpleQueue
 import numpy as np
 
 from stoker.columns import Ints
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.leaf import Leaf
-from stoker.dataset.request import Request
+from stoker.dataset.request import PlannedRead, Request
 from stoker.errors import StokerError
 from stoker.loader.builder import BatchBuilder, Task
 from stoker.loader.cores import local_ranks
+from stoker.loader.expand_ahead import ShardExpander
 from stoker.loader.state import Cursor
 from stoker.order.keys import permute
 from stoker.runtime import INLINE, Stopped, check_stopped, join_threads, set_stop_check
 from stoker.storage.cache import cache_limit
+from stoker.storage.files import Extents, Files
 from stoker.storage.remote.connection import end_fetcher
 from stoker.storage.remote.store import Prefetch
 
@@ -47,8 +49,11 @@ class ReadAhead:
         atexit.register(self.close)
 
     @classmethod
-    def if_remote(cls, builder: BatchBuilder, cursor: Cursor) -> ReadAhead | None:
-        return cls(builder, cursor) if _is_remote(builder.node) else None
+    def if_needed(cls, builder: BatchBuilder, cursor: Cursor) -> ReadAhead | None:
+        """Starts reading ahead if any file is remote or compressed."""
+        lists = _file_lists(builder.node)
+        is_needed = any(files.remote or files.expanded is not None for files in lists)
+        return cls(builder, cursor) if is_needed else None
 
     def advance(self, position: int) -> None:
         self._positions.put(position)
@@ -56,7 +61,7 @@ class ReadAhead:
     def _run(self, planner: Planner) -> None:
         set_stop_check(lambda: self._closed)
         # Errors are ignored here, because the step that reads the data raises them again.
-        with closing(planner.prefetch), suppress(Stopped, StokerError):
+        with closing(planner), suppress(Stopped, StokerError):
             while (position := self._positions.get()) >= 0:
                 if self._positions.empty():
                     planner.advance(position)
@@ -72,7 +77,7 @@ class ReadAhead:
 
 
 class Planner:
-    """Keeps a window of downloads ahead of the loader.
+    """Keeps a window of downloads, and one of expanded shards, ahead of the loader.
 
     A plan is a run of steps whose downloads start together. It covers about a quarter of the
     window, so that neighbouring chunks can share a request.
@@ -82,7 +87,10 @@ class Planner:
         self._builder, self._task = builder, Task(cursor.order, cursor.epoch, cursor.position, 1)
         ranks = local_ranks()
         self._window_bytes = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
-        self.prefetch = Prefetch()
+        self._prefetch = Prefetch()
+        lanes = cursor.order.lanes * cursor.order.shuffle // builder.sampler.world_size
+        remote = any(files.originals.remote for files in _file_lists(builder.node))
+        self._expander = ShardExpander(lanes, remote)
         self._planned_until, self._steps_per_plan = cursor.position, 1
         self._plans: deque[tuple[int, int]] = deque()  # Each plan's end position and bytes.
 
@@ -91,22 +99,37 @@ class Planner:
         sampler, plans = self._builder.sampler, self._plans
         while plans and plans[0][0] <= position:
             plans.popleft()
+        self._expander.advance(position)
         self._planned_until = max(self._planned_until, position)
         while (
-            (steps_left := sampler.count(self._planned_until))
+            not self._expander.is_full
+            and (count := sampler.count(self._cursor(), self._steps_per_plan))
             and sum(size for _, size in plans) < self._window_bytes
-            and self._planned_until - position < _MAX_ROWS_AHEAD * sampler.world_size
+            and (self._planned_until - position) * sampler.batch_size
+            < _MAX_ROWS_AHEAD * sampler.stride
         ):
             check_stopped()
-            count = min(self._steps_per_plan, steps_left)
-            size = self._start_downloads(self._request(count))
+            reads = [*self._builder.node.planned_reads(self._request(count))]
+            shards = self._expander.shards_of(reads)
+            loads = [shard.load for shard in self._expander.without_recent(shards)]
+            # A shard holds its place in the window until its plan ends, so plans must be short.
+            if count > 1 and len(loads) > 1 and sum(loads) > 0.5:
+                self._steps_per_plan = max(count // 4, 1)
+                continue
+            size = self._start_downloads(reads)
+            is_due = count == 1 and self._planned_until == position
             self._planned_until += count * sampler.stride
+            self._expander.add_plan(shards, self._planned_until, is_due)
             plans.append((self._planned_until, size))
+            size = max(size, int(sum(loads) * self._window_bytes))
             # Aim at a quarter of the window, and grow at most fourfold at a time.
             next_count = min(count * self._window_bytes // (4 * size + 1), 4 * count)
             self._steps_per_plan = max(
                 min(next_count, _MAX_ROWS_AHEAD // 4 // sampler.batch_size), 1
             )
+
+    def _cursor(self) -> Cursor:
+        return Cursor(self._task.order, self._task.epoch, self._planned_until)
 
     def _request(self, count: int) -> Request:
         positions: Ints = self._builder.positions(
@@ -118,19 +141,25 @@ class Planner:
             ]
         return self._builder.request(self._task, positions, INLINE)
 
-    def _start_downloads(self, request: Request) -> int:
-        """Starts the downloads for a request, and returns how much of the window they take up."""
+    def _start_downloads(self, reads: list[PlannedRead]) -> int:
+        """Starts the downloads for some reads, and returns how much of the window they take up."""
         total = 0
-        for source, rows, fields in self._builder.node.planned_reads(request):
-            if source.files is None or not source.files.store.remote:
+        for source, rows, fields in reads:
+            if (files := source.files) is None or not files.remote:
                 continue
             if (extents := source.extents(rows, fields)) is not None:
-                size, chunks = self.prefetch.request(source.files, extents)
+                if files.expanded is not None:
+                    is_plain = ~files.expanded[extents.numbers]
+                    extents = Extents(*(array[is_plain] for array in extents))
+                size, chunks = self._prefetch.request(files.originals, extents)
                 total += max(size, chunks * _MIN_REQUEST_BYTES)
         return total
 
+    def close(self) -> None:
+        self._expander.close()
+        self._prefetch.close()
 
-def _is_remote(node: Node) -> bool:
-    if isinstance(node, Leaf):
-        return node.source.files is not None and node.source.files.store.remote
-    return any(map(_is_remote, node.children))
+
+def _file_lists(node: Node) -> list[Files]:
+    leaves = (leaf for leaf in tree(node) if isinstance(leaf, Leaf))
+    return [leaf.source.files for leaf in leaves if leaf.source.files is not None]

@@ -130,19 +130,21 @@ def lock_entry(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """Yields a file that appears at `path` complete or not at all.
 
     The caller holds `lock_entry(path)`. The temporary name is fixed, so the next writer removes
     what a killed writer left. If the cache is cleared during the write, that name and the lock are
-    lost, and the content is copied from the open file under a unique name.
+    lost, and the content is copied from the open file under a unique name. Without `sync`, a crash
+    of the machine can leave a damaged file.
     """
     temporary = Path(f"{path}.partial")
     with _create(temporary) as file:
         try:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
             if not _rename_if_unchanged(file, temporary, path):
                 file.seek(0)
                 with _create(unique_path := Path(f"{path}.{uuid.uuid4().hex}.partial")) as copy:

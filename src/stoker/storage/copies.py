@@ -1,7 +1,8 @@
 """Derived files in the cache, such as expanded copies. A damaged one is written again.
 
 The copy `KEY-VERSION` has a record, `KEY.json`, which holds its signature and a checksum of all its
-bytes. The checksum is verified whenever the signature differs, as it does after any write. The
+bytes. The checksum is verified whenever the signature differs, as it does after any write. It is
+also verified after a restart of the machine, so a copy need not be flushed to the disk. The
 record's modification time is that of the copy's last use, because changing the copy's own times
 would change its signature.
 """
@@ -14,6 +15,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias, cast
 
@@ -23,7 +25,7 @@ from stoker.storage.files import digest
 from stoker.storage.ledger import COPIES_FOLDER, BudgetedFile, mark_used, pin, record_path
 from stoker.storage.signatures import hash_of, signature_of
 
-_RECORD_VERSION = 1
+_RECORD_VERSION = 2
 _MAX_ATTEMPTS = 8
 
 # Writes a copy's content to a file that cannot seek.
@@ -40,6 +42,15 @@ class CopyRecord(NamedTuple):
     # These two describe the local file that the copy was made from. They are 0 if there is none.
     original_signature: int
     original_checksum: int
+    boot: str  # The `_boot_id` at the time when the checksum was last known to be right.
+
+
+@cache
+def _boot_id() -> str:
+    """Returns a value that changes when the machine restarts, or "" if the system has none."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
 
 
 class CachedCopy:
@@ -55,12 +66,10 @@ class CachedCopy:
         self.path = f"{folder}/{self._name}"
         self._record_path = record_path(self.path)
 
-    def open(
-        self, write: Write, size: int = 0, release: Callable[[], object] = bool
-    ) -> tuple[BinaryIO, CopyRecord]:
+    def open(self, write: Write, size: int = 0) -> tuple[BinaryIO, CopyRecord]:
         """Opens a valid copy, which cannot be evicted while it is open or mapped.
 
-        If there is none, `write` creates it first. `size` and `release` are for `BudgetedFile`.
+        If there is none, `write` creates it first. `size` is an estimate.
         """
         if found := self.open_existing():
             return found
@@ -70,7 +79,7 @@ class CachedCopy:
             if stale := self._read_record():
                 Path(self._folder, stale.name).unlink(missing_ok=True)
             for _ in range(_MAX_ATTEMPTS):
-                if found := self._write(write, size, release):
+                if found := self._write(write, size):
                     return found
         raise StorageError(f"{self.path} cannot be read back. Set STOKER_CACHE to another folder.")
 
@@ -88,9 +97,7 @@ class CachedCopy:
                 return file, record
         return None
 
-    def _write(
-        self, write: Write, size: int, release: Callable[[], object]
-    ) -> tuple[BinaryIO, CopyRecord] | None:
+    def _write(self, write: Write, size: int) -> tuple[BinaryIO, CopyRecord] | None:
         """Writes the copy and opens it. Returns None if the cache was cleared in between."""
         path, original = self.path, self._original
         original_state = (signature_of(original), hash_of(original)) if original else (0, 0)
@@ -98,15 +105,17 @@ class CachedCopy:
         def new_record() -> CopyRecord | None:
             if not ((signature := signature_of(path)) and (checksum := hash_of(path))):
                 return None
-            record = CopyRecord(self._name, out.tell(), signature, checksum, *original_state)
+            record = CopyRecord(
+                self._name, out.tell(), signature, checksum, *original_state, _boot_id()
+            )
             return self._save_record(record)
 
         with ExitStack() as stack:
-            with atomic_write(Path(path)) as file:
+            with atomic_write(Path(path), sync=not _boot_id()) as file:
                 pin(file)
                 # This keeps the file pinned after it is closed, until it is open for reading.
                 stack.callback(os.close, os.dup(file.fileno()))
-                write(cast("BinaryIO", out := BudgetedFile(file, size, release)))
+                write(cast("BinaryIO", out := BudgetedFile(file, size)))
                 out.finish()
                 # File times are coarse. Backdating the copy lets even an immediate write to it
                 # change its signature.
@@ -120,7 +129,8 @@ class CachedCopy:
             return None
         if (current := self._with_current_signatures(record)) == record:
             return record
-        if current.signature != record.signature and hash_of(self.path) != record.checksum:
+        is_doubtful = (current.signature, current.boot) != (record.signature, record.boot)
+        if is_doubtful and hash_of(self.path) != record.checksum:
             return None
         differs = current.original_signature != record.original_signature
         if self._original and differs and hash_of(self._original) != record.original_checksum:
@@ -130,6 +140,7 @@ class CachedCopy:
     def _with_current_signatures(self, record: CopyRecord) -> CopyRecord:
         return record._replace(
             name=self._name,
+            boot=_boot_id(),
             signature=signature_of(self.path),
             original_signature=signature_of(self._original) if self._original else 0,
         )
@@ -156,10 +167,10 @@ def copies_folder() -> str:
     return str(cache_root() / COPIES_FOLDER)
 
 
-def cached_copy_path(key: str, version: str, write: Write) -> Path:
+def cached_copy_path(key: str, version: str, write: Write, size: int) -> Path:
     """Returns the path of a valid copy, which `write` creates if there is none.
 
     The copy may be evicted unless the caller pins it.
     """
-    with CachedCopy(copies_folder(), key, version).open(write)[0] as file:
+    with CachedCopy(copies_folder(), key, version).open(write, size)[0] as file:
         return Path(file.name)

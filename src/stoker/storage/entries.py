@@ -44,7 +44,7 @@ def write_entry(path: str, write: Write, size: int) -> None:
             is_written = False
             try:
                 if not os.path.exists(path):
-                    write(cast("BinaryIO", out := BudgetedFile(file, size, bool)))
+                    write(cast("BinaryIO", out := BudgetedFile(file, size)))
                     out.finish()
                     mark_used(descriptor)
                     is_written = True

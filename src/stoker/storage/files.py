@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.runtime import INLINE, Runtime
@@ -125,6 +126,25 @@ class Files:
     def remote(self) -> bool:
         """Whether any of the files is in object storage or on a web server."""
         return self.store.remote
+
+    @property
+    def originals(self) -> Files:
+        """The files as they are stored, which differ from these if they are compressed."""
+        return self
+
+    @property
+    def expanded(self) -> NDArray[np.bool_] | None:
+        """A mask of the files that are expanded into the cache to be read, or None if none is."""
+        return None
+
+    def size(self, number: int) -> int:
+        """Returns a file's size. While compressed files are being indexed, `sizes` may lack it."""
+        return int(self.sizes[number])
+
+    def read_head(self, number: int, size: int = 1 << 16) -> bytes:
+        """Returns up to `size` bytes from the start of a file."""
+        length = min(size, int(self.sizes[number]))
+        return self.read(np.array([number]), np.zeros(1, np.int64), np.array([length]))[0]
 
     @property
     def root(self) -> str:
@@ -285,19 +305,24 @@ class Files:
 
         Saved loader states hold this hash, so it must never be computed differently.
         """
-        # Evenly spaced pieces are sampled from evenly spaced files.
-        file_count, piece_bytes, pieces_per_file = min(len(self), 32), 256, 4
-        numbers = np.repeat(
-            np.arange(file_count) * (len(self) - 1) // max(file_count - 1, 1), pieces_per_file
-        )
-        lengths = np.minimum(self.sizes[numbers], piece_bytes)
-        starts = (
-            (self.sizes[numbers] - lengths)
-            * np.tile(np.arange(pieces_per_file), file_count)
-            // (pieces_per_file - 1)
-        )
-        sampled = self.store.peek(self, numbers, starts, lengths)
+        numbers = digested_files(len(self))
+        sampled = self.store.peek(self, *digested_extents(numbers, self.sizes[numbers]))
         return digest(self.sizes.astype("<i8").tobytes(), sampled.tobytes())
+
+
+def digested_files(count: int) -> Ints:
+    """Returns the evenly spaced files that `content_digest` samples, out of `count`."""
+    sampled = min(count, 32)
+    return np.arange(sampled) * (count - 1) // max(sampled - 1, 1)
+
+
+def digested_extents(numbers: Ints, sizes: Ints) -> Extents:
+    """Returns the evenly spaced pieces that `content_digest` takes from files of these sizes."""
+    piece_bytes, pieces_per_file = 256, 4
+    pieces = np.tile(np.arange(pieces_per_file), len(numbers))
+    numbers, sizes = np.repeat(numbers, pieces_per_file), np.repeat(sizes, pieces_per_file)
+    lengths = np.minimum(sizes, piece_bytes)
+    return Extents(numbers, (sizes - lengths) * pieces // (pieces_per_file - 1), lengths)
 
 
 def common_prefix(paths: Sequence[_Path]) -> _Path:

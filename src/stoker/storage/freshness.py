@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Ints, take
+from stoker.columns import Ints
 from stoker.storage.files import Files, digest
 from stoker.storage.index_file import IndexFile
 from stoker.storage.signatures import detector_of
@@ -29,17 +29,15 @@ class LocalFiles:
     """The local files that an index describes. Their state is read once, on first use."""
 
     def __init__(self, lists: Sequence[Files], index_path: Path, version: str) -> None:
-        local_lists = (files for files in lists if files.prefix[:1] in (b"", b"/"))
+        stored_lists = (files.originals for files in lists)
+        local_lists = (files for files in stored_lists if files.prefix[:1] in (b"", b"/"))
         self._parts = [(files, detector_of(files)) for files in local_lists]
         self._index_path, self._version = index_path, version
         self._record_path = Path(f"{index_path}.seen")
 
     @cached_property
     def _signatures_and_times(self) -> tuple[Ints, Ints]:
-        pairs = [
-            _native.file_signatures(files.prefix, take(files.names, detector.originals()))
-            for files, detector in self._parts
-        ]
+        pairs = [_native.file_signatures(files.prefix, files.names) for files, _ in self._parts]
         return _concatenate(pair[0] for pair in pairs), _concatenate(pair[1] for pair in pairs)
 
     @property
@@ -49,7 +47,7 @@ class LocalFiles:
     @cached_property
     def hashes(self) -> Ints:
         return _concatenate(
-            detector.compute_hashes(files, detector.originals()) for files, detector in self._parts
+            detector.compute_hashes(files, np.arange(len(files))) for files, detector in self._parts
         )
 
     def match(self, index: IndexFile) -> bool:
@@ -74,8 +72,8 @@ class LocalFiles:
     def check_later_reads_against(self, signatures: Ints, hashes: Ints) -> None:
         """Makes later reads check the files against these signatures and hashes."""
         start = 0
-        for _, detector in self._parts:
-            part = slice(start, start := start + len(detector.originals()))
+        for files, detector in self._parts:
+            part = slice(start, start := start + len(files))
             detector.expect(signatures[part], hashes[part])
 
     def remember_match(self, index: IndexFile) -> None:

@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 from stoker.columns import Ints
 from stoker.errors import StorageError
 from stoker.storage.cache import atomic_write, cache_root, lock_entry
+from stoker.storage.expanded import MEASUREMENTS, ExpandedFiles
 from stoker.storage.files import Files, SharedIndexes, digest
 from stoker.storage.freshness import CONTENT_HASHES, LocalFiles
 from stoker.storage.index_file import LAYOUT, DamagedIndexError, IndexFile, RemoteIndex
@@ -151,9 +152,13 @@ def open_index(
 
     def is_valid(file: IndexFile) -> bool:
         file.whole(CONTENT_HASHES)  # This raises if the hashes are damaged.
+        if isinstance(files, ExpandedFiles):
+            file.whole(MEASUREMENTS)
         return entry.sources.match(file) and accept(file)
 
     file = entry.find_or_build(is_valid)
+    if isinstance(files, ExpandedFiles):
+        files.load_measurements(file.whole(MEASUREMENTS))
     entry.sources.check_later_reads_against(entry.sources.signatures, file.whole(CONTENT_HASHES))
     entry.sources.remember_match(file)
     return Index(file, spec)
@@ -282,6 +287,8 @@ class _CacheEntry:
             writer = IndexWriter(self.path.parent, cleanup)
             meta = spec.build(files, writer, **spec.options)
             writer.append(CONTENT_HASHES, hashes)
+            if isinstance(files, ExpandedFiles):
+                writer.append(MEASUREMENTS, files.measurements())
             description = {"kind": spec.kind, "source": files.label(0), "files": len(files)}
             footer = {**description, "stamp": self.data_digest, "meta": meta}
             with atomic_write(self.path) as file:

@@ -38,6 +38,9 @@ _COPIES_FRACTION = 0.9
 # A writer waits for others to release their files for a time that grows with the size of its own.
 _MIN_WAIT_SECONDS, _WAIT_BYTES_PER_SECOND, _POLL_SECONDS = 2.0, 20e6, 0.01
 
+# Functions that close or unmap the copies which this process keeps only to save time.
+RELEASERS: set[Callable[[], object]] = set()
+
 
 def cache_config() -> CacheConfig:
     root = cache_root()
@@ -190,20 +193,20 @@ class BudgetedFile(io.BufferedIOBase):
     """Writes a new copy from start to end, and reserves space for it before each write.
 
     The caller has locked the file. `size` is an estimate. If files that are in use leave no room
-    for it, `release` is called to close those that this process can spare, and the writer waits a
-    while for the others. Without `release` it does not wait. In the end it exceeds the budget, so
-    it always makes progress.
+    for it and `wait` is true, the writer calls the `RELEASERS`, and waits a while for other threads
+    and processes. In the end it exceeds the budget, so it always makes progress.
     """
 
     # Whether this process's last reservation exceeded the budget. Waiting is then pointless.
     _is_over_budget = False
 
-    def __init__(self, file: BinaryIO, size: int, release: Callable[[], object] | None) -> None:
+    def __init__(self, file: BinaryIO, size: int, wait: bool = True) -> None:
         self._file, self._config = file, cache_config()
         self._reserved = self._position = 0
         size = min(size, self._config.limit)
-        if release and not self._reserve(size, force=False):
-            release()
+        if wait and not self._reserve(size, force=False):
+            for release in [*RELEASERS]:
+                release()
             seconds = _MIN_WAIT_SECONDS + size / _WAIT_BYTES_PER_SECOND
             deadline = time.monotonic() + seconds * (not BudgetedFile._is_over_budget)
             while not self._reserve(size, force=time.monotonic() >= deadline):

@@ -3,9 +3,10 @@
 import errno
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -32,7 +33,7 @@ _RETRY_DELAYS = (0.02, 0.1, 0.5)
 _MAX_REVALIDATIONS = 16
 
 
-def _changed_error(files: Files, number: int) -> StorageError:
+def changed_error(files: Files, number: int) -> StorageError:
     label = files.label(number)
     message = f"{label} has changed since it was indexed. Open the dataset again."
     return StorageError(message).in_file(label)
@@ -66,24 +67,15 @@ class LocalStore:
     def read(
         self, files: Files, numbers: Ints, starts: Ints, lengths: Ints, runtime: Runtime
     ) -> Bytes:
-        offsets = offsets_of(lengths)
-        out = memory.empty((offsets[-1],), np.uint8)
-
-        def read_piece(start: int, stop: int) -> None:
-            extents = Extents(numbers[start:stop], starts[start:stop], lengths[start:stop])
-            _read_into(files, extents, out[offsets[start] : offsets[stop]])
-
-        # The last argument is the number of ranges that hold about `_PIECE_BYTES` on average.
-        runtime.spread(len(numbers), read_piece, len(numbers) * _PIECE_BYTES // (len(out) + 1) + 1)
-        return out
+        return read_in_pieces(
+            Extents(numbers, starts, lengths), runtime, partial(_read_into, files)
+        )
 
     def peek(self, files: Files, numbers: Ints, starts: Ints, lengths: Ints) -> Bytes:
         return self.read(files, numbers, starts, lengths, INLINE)
 
     def open(self, files: Files, number: int) -> BinaryIO:
         with convert_read_errors(files, number):
-            with suppress(FileNotFoundError):  # The cache may be cleared between the two calls.
-                return open(self.local_path(files, number), "rb")
             return open(self.local_path(files, number), "rb")
 
     def local_path(self, files: Files, number: int) -> str:
@@ -97,8 +89,25 @@ class LocalStore:
             status = os.stat(path)
         listed = files.sizes[number], files.stamps[number]
         if has_signature or (status.st_size, status.st_mtime_ns) != listed:
-            raise _changed_error(files, number)
+            raise changed_error(files, number)
         return path
+
+
+def read_in_pieces(
+    extents: Extents, runtime: Runtime, read_into: Callable[[Extents, Bytes], object]
+) -> Bytes:
+    """Divides ranges among threads, each of which reads its share back to back into a buffer."""
+    numbers, starts, lengths = extents
+    offsets = offsets_of(lengths)
+    out = memory.empty((offsets[-1],), np.uint8)
+
+    def read_piece(start: int, stop: int) -> None:
+        piece = Extents(numbers[start:stop], starts[start:stop], lengths[start:stop])
+        read_into(piece, out[offsets[start] : offsets[stop]])
+
+    # The last argument is the number of ranges that hold about `_PIECE_BYTES` on average.
+    runtime.spread(len(numbers), read_piece, len(numbers) * _PIECE_BYTES // (len(out) + 1) + 1)
+    return out
 
 
 def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
@@ -118,23 +127,17 @@ def _read_into(files: Files, extents: Extents, out: Bytes) -> None:
             _read_into(files, Extents(*(array[middle:] for array in extents)), out[split:])
             return
         if code not in _TRANSIENT_ERRORS or (delay := next(delays, None)) is None:
-            raise _read_error(files, number, code) if code else _changed_error(files, number)
+            raise _read_error(files, number, code) if code else changed_error(files, number)
         time.sleep(delay)
 
 
 def _revalidate(files: Files, number: int, attempt: int) -> bool:
-    """Whether a file that is missing or has a new signature can still be read.
-
-    A copy in the cache is restored. Any other file must still have the same content.
-    """
+    """Whether a file that has a new signature still has the same content."""
     if (detector := DETECTORS.get(files)) is None or not detector.signatures[number]:
         return False
     with convert_read_errors(files, number):
         valid = attempt <= _MAX_REVALIDATIONS and detector.revalidate(files, number)
-    if detector.is_copy[number]:
-        if not valid:
-            raise _changed_error(files, number)
-    elif valid and attempt == _MAX_REVALIDATIONS:
+    if valid and attempt == _MAX_REVALIDATIONS:
         detector.signatures[number] = 0  # Signatures are not stable on this file system.
     return valid
 

@@ -1,8 +1,7 @@
 """Processes many files at once, and returns the results in order."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from typing import TypeVar
@@ -11,15 +10,13 @@ import numpy as np
 
 from stoker.runtime import stopping_pool, wait_interruptibly
 from stoker.storage.cache import cache_limit, progress
+from stoker.storage.expanded import ExpandedFiles, scan_threads
 from stoker.storage.files import Extents, Files
 from stoker.storage.local import convert_read_errors
 from stoker.storage.remote.store import Prefetch
 
 T = TypeVar("T")
 
-# Threads mostly wait on remote files, and mostly compute on local ones.
-_REMOTE_THREADS = 16
-_MAX_THREADS = 32
 # `iterate_with_prefetch` fetches this much of each file, up to `_WINDOW_BYTES` in total.
 _HEAD_BYTES = 32 << 20
 _WINDOW_BYTES = 256 << 20
@@ -34,7 +31,7 @@ def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
     if len(files) == 1:
         yield work(0)
         return
-    threads = min(max(os.cpu_count() or 1, _REMOTE_THREADS * files.remote), _MAX_THREADS)
+    threads = scan_threads(files.originals.remote)
     pending: deque[Future[T]] = deque()
     with stopping_pool(threads, "stoker-files") as pool:
         for number in range(len(files)):
@@ -50,17 +47,21 @@ def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
         with convert_read_errors(files, number):
             return scan(number)
 
-    with progress("Indexing", int(files.sizes.sum())) as bar:
+    stored_sizes = files.originals.sizes
+    with progress("Indexing", int(stored_sizes.sum())) as bar:
         for number, result in enumerate(map_in_order(files, scan_one)):
             yield result
-            bar.update(int(files.sizes[number]))
+            bar.update(int(stored_sizes[number]))
 
 
-def iterate_with_prefetch(files: Files) -> Iterator[int]:
-    """Yields the files' numbers for a sequential scan, and prefetches the next remote files.
+def iterate_with_prefetch(files: Files) -> Generator[int]:
+    """Yields the files' numbers for a sequential scan, and downloads or expands the next ones.
 
     Only the start of each file is prefetched, because an open file prefetches its own remainder.
     """
+    if isinstance(files, ExpandedFiles):
+        yield from files.expand_in_turn()
+        return
     if not files.remote:
         yield from range(len(files))
         return

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 
@@ -54,21 +53,12 @@ class ChangeDetector:
     def __init__(self, files: Files) -> None:
         self.signatures = np.zeros(len(files), np.int64)
         self.hashes: Ints | None = None
-        # Marks the files that are copies in the cache, such as expanded files.
-        self.is_copy = np.zeros(len(files), bool)
-        # `restore(number)` repairs a copy. It returns the copy's new signature, or 0 if the
-        # original has changed.
-        self.restore: Callable[[int], int] = lambda _: 0
         self._max_bytes: int | None = None
-
-    def originals(self) -> Ints:
-        """Returns the numbers of the files that are not copies."""
-        return np.flatnonzero(~self.is_copy)
 
     def _sampling(self, files: Files) -> tuple[int, int]:
         """Returns the step between hashed files, and the maximum bytes to hash of each."""
         if self._max_bytes is None:
-            sizes = files.sizes[~self.is_copy]
+            sizes = files.sizes
             if sizes.sum() <= _HASH_BYTES_TOTAL:
                 self._max_bytes = _HASH_BYTES_TOTAL
             else:
@@ -77,7 +67,7 @@ class ChangeDetector:
 
     def hashes_all_bytes(self, files: Files) -> bool:
         step, max_bytes = self._sampling(files)
-        return step == 1 and bool((files.sizes[~self.is_copy] <= max_bytes).all())
+        return step == 1 and bool((files.sizes <= max_bytes).all())
 
     def compute_hashes(self, files: Files, numbers: Ints) -> Ints:
         """Returns each file's current content hash, or 0 for a file that is not sampled."""
@@ -88,27 +78,20 @@ class ChangeDetector:
         return hashes
 
     def expect(self, signatures: Ints, hashes: Ints) -> None:
-        """Sets the expected values for the originals.
+        """Sets the expected values.
 
         Later calls are ignored, because an open dataset's rows depend on the first index.
         """
         if self.hashes is None:
-            all_hashes = np.zeros_like(self.signatures)
-            all_hashes[~self.is_copy] = hashes
-            self.hashes = all_hashes
-            self.signatures[~self.is_copy] = signatures
+            self.hashes, self.signatures[:] = hashes.copy(), signatures
 
     def revalidate(self, files: Files, number: int) -> bool:
         """Accepts a file's new signature if its content is unchanged, and returns whether it is."""
-        if self.is_copy[number]:
-            signature = self.restore(number)
-        else:
-            signature = signature_of(files.path(number))
-            if not (signature and self._has_same_content(files, number)):
-                return False
-        if signature:
-            self.signatures[number] = signature
-        return bool(signature)
+        signature = signature_of(files.path(number))
+        if not (signature and self._has_same_content(files, number)):
+            return False
+        self.signatures[number] = signature
+        return True
 
     def _has_same_content(self, files: Files, number: int) -> bool:
         status = os.stat(files.path(number))
@@ -119,7 +102,7 @@ class ChangeDetector:
         )
 
 
-# Detectors are not pickled. An index or an expanded list sets one up again when it is unpickled.
+# Detectors are not pickled. An index sets one up again when it is unpickled.
 DETECTORS: weakref.WeakKeyDictionary[Files, ChangeDetector] = weakref.WeakKeyDictionary()
 
 

@@ -141,7 +141,7 @@ def test_a_cache_smaller_than_the_data_in_flight_does_not_block_reads(
 ):
     monkeypatch.setenv("STOKER_CACHE_SIZE", limit)
     for _ in range(2):
-        assert epoch(s3.open(small[1])) == epoch(small[0])
+        assert epoch(s3.open(small[1]), lanes=0) == epoch(small[0])
         assert not cache_limit() or 0 < cached_bytes(cache) <= cache_limit()
 
 
@@ -170,7 +170,7 @@ def test_the_cache_is_usable_after_its_writer_is_killed(s3, small, cache, monkey
     assert list(cache.rglob("*.partial"))
     s3.fault = lambda seen: None
     monkeypatch.setenv("STOKER_CACHE_SIZE", "8MB")
-    assert epoch(s3.open(small[1])) == epoch(small[0])
+    assert epoch(s3.open(small[1]), lanes=0) == epoch(small[0])
     assert cached_bytes(cache) <= 8e6
 
 

@@ -48,9 +48,9 @@ def open_recordio(
     if not len(record_files):
         raise OptionError(f"{files.label(0)} is only an index. Open the .rec file that it is for.")
     expanded = expand(record_files, compression)
-    if payload == "auto":
-        payload = "protobuf" if _holds_protobuf(expanded) else "image"
     index = open_index("recordio", _INDEX_VERSION, expanded, _build, {"payload": payload})
+    if payload == "auto":
+        payload = "image" if "vectors" in index.meta else "protobuf"
     records = FramedRecords("recordio", expanded, index)
     if payload == "protobuf":
         layouts = sagemaker.layouts_of(index.meta, expanded.label(0))
@@ -96,7 +96,7 @@ class ImageSource(PayloadSource):
 
 def _holds_protobuf(files: Files) -> bool:
     """Whether the first records of the first non-empty file are SageMaker messages."""
-    for number in np.flatnonzero(files.sizes)[:1].tolist():
+    for number in filter(files.size, range(len(files))):
         frames = next(iter_frames("recordio", files, number, whole=True))
         records = payloads("recordio", frames, lambda *_: None)
         return bool(sagemaker.layouts_from(records, files.label(number)))
@@ -111,6 +111,6 @@ def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
             for chunk in chunks
         )
 
-    if payload == "protobuf":
+    if payload == "protobuf" or (payload == "auto" and _holds_protobuf(files)):
         return index_messages("recordio", "sagemaker", files, writer)
     return {"vectors": any([*index_frames("recordio", files, writer, has_vectors, whole=False)])}

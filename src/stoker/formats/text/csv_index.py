@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs
+from stoker.columns import Blobs, groups
 from stoker.errors import DataError, OptionError
 from stoker.formats.text import footer
 from stoker.formats.text import header as headers
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.indexed import index_rows, read_head
+from stoker.formats.text.indexed import index_rows
 from stoker.formats.text.inference import Survey
 from stoker.formats.text.line_ends import KEPT_CRS, read_file_rows, with_line_ends
 from stoker.formats.text.quoting import QuoteStats
@@ -81,10 +81,14 @@ def _build(
         return needs_second_pass
     survey, quoting = Survey.of(Blobs.of([]), reader.dialect, reader.width), QuoteStats()
     count = empty_rows = 0
+    first_cells: dict[str, str] = {}
     try:
         for first_row, chunk in index_rows(files, writer, reader.chunks):
             chunk_survey = Survey.of(chunk.rows, reader.dialect, reader.width)
-            survey.add(Survey(chunk_survey.table[reader.order]), first_row)
+            in_column_order = Survey(chunk_survey.table[reader.order])
+            if files.expanded is not None:
+                first_cells |= _first_cells(reader, chunk, first_row, survey, in_column_order)
+            survey.add(in_column_order, first_row)
             quoting.add(chunk, first_row, reader.dialect, chunk_survey)
             count, empty_rows = first_row + len(chunk.rows), empty_rows + chunk.empty_rows
             if chunk.kept_crs:
@@ -108,7 +112,29 @@ def _build(
         "stray_row": quoting.stray_row(),
         "corrections": sorted(reader.corrections),
         "orders": list(reader.orders),
+        "first_cells": first_cells,
     }
+
+
+def _first_cells(
+    reader: _RowReader, chunk: Chunk, first_row: int, earlier: Survey, survey: Survey
+) -> dict[str, str]:
+    """Returns the chunk's cells that are the first of their class, by "ROW COLUMN".
+
+    Opening a dataset inspects these cells, and must not expand a compressed file to do so.
+    """
+    columns, classes = np.nonzero((earlier.counts == 0) & (survey.counts > 0))
+    cells = {}
+    for row, indices in groups(survey.firsts[columns, classes]):
+        fields = reader.dialect.fields(chunk.rows[row]) or []
+        for column in columns[indices].tolist():
+            cells[f"{first_row + row} {column}"] = cell_start(fields, reader.order[column])
+    return cells
+
+
+def cell_start(fields: list[bytes], position: int) -> str:
+    """Returns the start of a row's cell, for messages."""
+    return fields[position][:60].decode(errors="replace").strip() if position < len(fields) else ""
 
 
 class _RowReader:
@@ -125,7 +151,7 @@ class _RowReader:
         self.corrections: set[str] = set()
         for number in range(len(files)):
             self.first_file, label = number, files.label(number)
-            head = read_head(files, number, _HEAD_BYTES)
+            head = files.read_head(number, _HEAD_BYTES)
             dialect = with_line_ends(dialect, head, layout.newline)
             if headers.Sample.of(head, dialect, label, 0, 1).rows:
                 break
@@ -139,10 +165,10 @@ class _RowReader:
             first_rows = headers.Sample.of(head, dialect, label, start, 1).rows
             dialect = replace(dialect, width=len(first_rows[-1]) if first_rows else 0)
         # Read until the head has three rows. The last may be incomplete, which leaves two.
-        while len(head) < files.sizes[number]:
+        while len(head) < files.size(number):
             if len(headers.Sample.of(head, dialect, label, start, 3).rows) >= 3:
                 break
-            head = read_head(files, number, 4 * len(head))
+            head = files.read_head(number, 4 * len(head))
             dialect = with_line_ends(dialect, head, layout.newline)
         if layout.guess_trim:
             dialect = replace(

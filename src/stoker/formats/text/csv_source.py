@@ -19,6 +19,7 @@ from stoker.formats.base import Matrix, Reading, locate_rows
 from stoker.formats.text import cells
 from stoker.formats.text.cells import CellError, Cells, Target
 from stoker.formats.text.column_types import dtype_name, feature_for, infer_target, target_for
+from stoker.formats.text.csv_index import cell_start
 from stoker.formats.text.diagnostics import type_warning
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.indexed import RowSource
@@ -153,12 +154,9 @@ class CsvSource(RowSource):
 
     def locate(self, row: int, column: int) -> tuple[str, str, str]:
         """Returns a cell's location, the start of its text and its column's name, for messages."""
-        rows = np.array([row])
-        position = self._orders[self._order_numbers(rows)[0]][column]
-        fields = self.dialect.fields(self.read_rows(rows)[0]) or []
-        cell = (
-            fields[position][:60].decode(errors="replace").strip() if position < len(fields) else ""
-        )
+        if (cell := self.index.meta.get("first_cells", {}).get(f"{row} {column}")) is None:
+            position = self._orders[self._order_numbers(rows := np.array([row]))[0]][column]
+            cell = cell_start(self.dialect.fields(self.read_rows(rows)[0]) or [], position)
         return self.describe(row), cell, self.names[column]
 
     def _parse(

@@ -11,6 +11,7 @@ The index takes 12 bytes per row, and has these arrays:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,14 @@ def index_rows(
     for name, dtype in _ARRAYS.items():
         writer.append(name, np.empty(0, dtype))
     first_rows, count, last_line = [0], 0, -1
-    with progress("Indexing", int(files.sizes.sum())) as bar:
-        for number in iterate_with_prefetch(files):
+    stored_sizes = files.originals.sizes
+    with (
+        progress("Indexing", int(stored_sizes.sum())) as bar,
+        closing(iterate_with_prefetch(files)) as numbers,
+    ):
+        for number in numbers:
             with files.open(number) as file:
+                scale = stored_sizes[number] / max(files.sizes[number], 1)
                 for chunk in chunks_of(number, file.read):
                     jumps = np.flatnonzero(np.diff(chunk.lines, prepend=last_line) != 1)
                     writer.append("start", chunk.rows.starts + chunk.offset)
@@ -49,14 +55,9 @@ def index_rows(
                     yield count, chunk
                     count += len(chunk.rows)
                     last_line = chunk.lines[-1] if len(chunk.rows) else last_line
-                    bar.update(int(chunk.rows.lengths.sum()))
+                    bar.update(int(chunk.rows.lengths.sum() * scale))
             first_rows.append(count)
     writer.append("files", np.array(first_rows, np.int64))
-
-
-def read_head(files: Files, number: int, size: int = 1 << 16) -> bytes:
-    length = min(size, int(files.sizes[number]))
-    return files.read(np.array([number]), np.zeros(1, np.int64), np.array([length]))[0]
 
 
 class RowSource(RecordSource):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stoker.columns import Bytes
 from stoker.errors import DataError
-from stoker.formats.text.indexed import read_head
 from stoker.formats.text.json_document import DocumentInspector, are_samples
 from stoker.formats.text.json_object import JsonObject
 from stoker.formats.text.json_rows import Layout
 from stoker.storage.files import Files
-from stoker.storage.mapped import map_file
+from stoker.storage.mapped import map_open
+from stoker.storage.parallel import map_in_order
 
 _BOM = rb"(?:\xef\xbb\xbf)?"
 _START = re.compile(_BOM + rb"\s*")
@@ -25,7 +25,7 @@ _SPANS_LINES = re.compile(rb"[^\r\n]*[^\s}][ \t]*[\r\n]")
 _INDENTED = re.compile(rb'\{[ \t]*[\r\n]\s*"')
 _LINE_END = re.compile(rb"[\r\n]")
 _NEXT_VALUE = re.compile(rb"[ \t]*+(?:(?P<end>\s*\Z)|(?P<line>[\r\n])|,?\s*\{)")
-_HEAD_BYTES = 1 << 20
+_START_BYTES, _HEAD_BYTES = 1 << 10, 1 << 20
 
 
 def find_layouts(files: Files, field: str | None, orient: str, lines: bool) -> list[Layout]:
@@ -46,7 +46,7 @@ class _LayoutDetector:
     def layouts(self) -> list[Layout]:
         # A JSON Lines file with one row looks like a single object, so all files are classified
         # first. If any has a row on each line, the others are read that way too.
-        forms = [*map(self._classify, range(len(self.files)))]
+        forms = [self._classify(number, head) for number, head in enumerate(self._heads())]
         objects_are_rows = "values" in forms or self._are_samples(forms)
         layouts, single_row_files = [], []
         for number, form in enumerate(forms):
@@ -69,6 +69,14 @@ class _LayoutDetector:
             )
         return layouts
 
+    def _heads(self) -> Iterator[bytes]:
+        """Yields the start of each file, which may be enough for `_first_object` too."""
+        files, size = self.files, _START_BYTES if self.lines else _HEAD_BYTES
+        if files.expanded is None:
+            return (files.read_head(number, _START_BYTES) for number in range(len(files)))
+        # Each read of a compressed file starts a decoder, and maybe a download.
+        return map_in_order(files, lambda number: files.read_head(number, size))
+
     def _are_samples(self, forms: list[str]) -> bool:
         """Returns whether the dataset has a file for each sample, judging by its first two."""
         if self.has_options or self.lines or len(forms) < 2 or {*forms} - {"object", "line"}:
@@ -84,17 +92,17 @@ class _LayoutDetector:
 
         If so, a file with a single array is one row, and not an array of rows.
         """
-        heads = (read_head(self.files, number, 4 << 20) for number in range(len(self.files)))
+        heads = (self.files.read_head(number, 4 << 20) for number in range(len(self.files)))
         return any(map(_ARRAY_LINES.match, heads))
 
-    def _classify(self, number: int) -> Any:
+    def _classify(self, number: int, long_head: bytes) -> Any:
         """Classifies a file by its beginning.
 
         Returns "lines" for a row on each line, "array" for one array of rows, "values" for a
         sequence of top-level values (not pandas' orient of that name), "line" for a single object
         on one line, "object" for a single object on several lines, or "empty".
         """
-        head = read_head(self.files, number, 1 << 10)
+        head = long_head[:_START_BYTES]
         start = _match_end(_START, head)
         if start == len(head):
             return "empty"
@@ -103,7 +111,7 @@ class _LayoutDetector:
         is_multiline = _SPANS_LINES.match(head, start)
         if head[start : start + 1] != b"{" or (self.lines and not is_multiline):
             return "lines"
-        first = self._first_object(number)
+        first = self._first_object(number, long_head if len(long_head) != _START_BYTES else None)
         following = _NEXT_VALUE.match(first.data.data, first.stop) if first.closed else None
         if following is None:
             if not first.closed and _INDENTED.match(head, start):
@@ -118,12 +126,12 @@ class _LayoutDetector:
         self.lines |= not self.has_options  # Other files of one line are then rows too.
         return "lines"
 
-    def _first_object(self, number: int) -> JsonObject:
+    def _first_object(self, number: int, head: bytes | None = None) -> JsonObject:
         """Returns the first object of a file, with enough of the file to see what follows it."""
-        data = np.frombuffer(read_head(self.files, number, _HEAD_BYTES), np.uint8)
+        data = np.frombuffer(head or self.files.read_head(number, _HEAD_BYTES), np.uint8)
         first = JsonObject(data, _match_end(_START, data.data))
         trailing_text = first.closed and data[first.stop :].tobytes().strip(b", \t\r\n")
-        if trailing_text or len(data) == self.files.sizes[number]:
+        if trailing_text or len(data) < _HEAD_BYTES or len(data) == self.files.size(number):
             return first
         return JsonObject(_read_whole(self.files, number), first.start)
 
@@ -141,9 +149,11 @@ class _LayoutDetector:
 
 
 def _read_whole(files: Files, number: int) -> Bytes:
-    remote = files.store.remote
-    data = files.read_bytes(number) if remote else map_file(Path(files.local_path(number)))
-    return np.frombuffer(data, np.uint8)
+    if files.remote:
+        files.size(number)  # This measures a compressed file.
+        return np.frombuffer(files.read_bytes(number), np.uint8)
+    with files.open(number) as file:
+        return np.frombuffer(map_open(file), np.uint8)
 
 
 def _match_end(pattern: re.Pattern[bytes], text: Any) -> int:

@@ -7,6 +7,7 @@ instead of the files.
 
 from __future__ import annotations
 
+import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -118,6 +119,12 @@ class JsonSource(RowSource):
     def corrections(self) -> Sequence[str]:
         reason = "its rows are read from inside a JSON object, which counted as one row"
         return [reason] * self.index.meta["nested"]
+
+    def with_json_objects(self, fields: Sequence[str]) -> JsonSource:
+        source = copy.copy(self)
+        source._types = self._types | dict.fromkeys(fields, "json")
+        source.features = {**self.features, **dict.fromkeys(fields, Json())}
+        return source
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         text = self.read_rows(rows, reading.runtime)

@@ -12,13 +12,13 @@ from stoker.columns import Blobs, Ints, offsets_of
 from stoker.errors import DataError, OptionError, SourceNotFoundError, SplitError
 from stoker.features.records.example import layouts_of
 from stoker.formats.array_record import ArrayRecords
-from stoker.formats.base import Reading, Source, locate_rows
+from stoker.formats.base import Reading, Source, locate_rows, record_blocks
 from stoker.formats.frames import Records
 from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.formats.tfds.schema import read_features, read_json
 from stoker.formats.tfds.splits import ShardRange, parse_split
 from stoker.formats.tfrecord import open_tfrecords
-from stoker.order.lanes import Blocks, even_blocks
+from stoker.order.lanes import Blocks
 from stoker.storage.files import Extents, Files
 
 _INFO = "dataset_info.json"
@@ -189,7 +189,8 @@ class _RecordRanges(Records):
     def blocks(self) -> Blocks:
         fractions = np.diff(self.starts) / np.diff(self._inner.starts)[self._file_numbers]
         sizes = np.ceil(self.files.sizes[self._file_numbers] * fractions).astype(np.int64)
-        return even_blocks(self.starts, sizes, self.files.store.remote)
+        whole = self._inner.needs_whole_files
+        return record_blocks(self.files, self.starts, sizes, self._file_numbers, whole)
 
 
 class _NoRecords(Records):

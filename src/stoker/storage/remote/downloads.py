@@ -175,7 +175,7 @@ def _check_download(expected: RemoteObject, size: int, version: str, reply: Repl
 
 async def _write(reply: Reply, copy: BinaryIO) -> tuple[int, str]:
     """Writes the body to `copy`. Returns its size, and its hash if the reply has no version."""
-    size, digest, out = 0, hashlib.sha256(), BudgetedFile(copy, 0, None)
+    size, digest, out = 0, hashlib.sha256(), BudgetedFile(copy, 0, wait=False)
     async for data in _chunks(reply.pieces):
         out.writelines([_crc(data, size // CHUNK), data])
         size += len(data)

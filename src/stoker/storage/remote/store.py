@@ -27,6 +27,7 @@ from stoker.storage.remote.protocol import (
     RemoteObject,
     chunk_name,
 )
+from stoker.storage.remote.stream import open_stream
 
 log = logging.getLogger("stoker")
 
@@ -136,12 +137,13 @@ class RemoteStore:
 
     def local_path(self, files: Files, number: int) -> str:
         def write(copy: BinaryIO) -> None:
-            with self.open(files, number) as source:
+            with open_stream(self.options, target) as source:
                 shutil.copyfileobj(source, copy, CHUNK)
 
         target = self.target(files, number)
         version = digest(chunk_name(target, 0).encode())
-        return str(cached_copy_path(digest(b"remote", os.fsencode(target.url)), version, write))
+        key = digest(b"remote", os.fsencode(target.url))
+        return str(cached_copy_path(key, version, write, target.size))
 
 
 class Prefetch:
