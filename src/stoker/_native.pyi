@@ -26,6 +26,10 @@ def copy_runs(
     sources: list[Bytes], which: Ints | None, runs: tuple[Ints, Ints, Ints], width: int, out: Bytes
 ) -> None: ...
 def fill_runs(values: Ints, sizes: Ints, destinations: Ints, out: NDArray[np.int32]) -> None: ...
+def cut_windows(
+    windows: dict[int, Ints], width: int, numbers: Ints, starts: Ints, stops: Ints
+) -> tuple[Ints, Ints]: ...
+def remix_packs(sizes: Ints, counts: Ints, length: int, key: int) -> tuple[Ints, Ints]: ...
 
 # ranges
 
@@ -66,6 +70,25 @@ def read_chunks(
 def gather(
     parts: list[Bytes], which: Ints, starts: Ints, counts: Ints | None, size: int, out: Bytes
 ) -> None: ...
+
+# row_file
+
+class RowEncoder:
+    def __init__(self, name: str, original: Bytes, offset: int) -> None: ...
+    def encode(
+        self, buffers: list[tuple[Bytes | None, Ints, int]], count: int
+    ) -> tuple[Bytes, Ints]: ...
+
+class RowRecords:
+    failed: list[int]
+    sizes: list[int]
+    def __init__(
+        self, folder: str, files: list[tuple[str, int]], which: Ints, rows: Ints, buffers: int
+    ) -> None: ...
+    def references(self) -> Ints: ...
+    def unpack(self, referenced: Bytes, buffers: list[Bytes]) -> None: ...
+
+def longest_plain_value(page: Bytes) -> int: ...
 
 # image
 

@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.storage import blocks
 from stoker.storage.blocks import BLOCK_CACHE, BlockCache
 
 
 def test_the_least_recently_used_value_is_evicted_first(monkeypatch):
-    monkeypatch.setattr(blocks, "CACHE_BYTES", 30)
+    monkeypatch.setenv("STOKER_MEMORY_SIZE", "30")
     cache = BlockCache()
     for key in "abcad":
         assert cache.get(key, lambda key=key: (key.upper(), 10)) == key.upper()

@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
-from operator import itemgetter
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
-from cachetools import LRUCache
+from stoker.runtime import WAKE_SECONDS, check_stopped, wait_interruptibly
+from stoker.storage.cache import parse_size
 
-from stoker.runtime import wait_interruptibly
+# Which values may be evicted to make room for a new one.
+Evict: TypeAlias = Literal["any", "idle", "none"]
 
-# The most memory that decoded blocks take in one process. It does not affect the sample order.
-CACHE_BYTES = 1 << 30
+_DEFAULT_LIMIT = 1 << 30
+# A value is idle once this many keys have been looked up since its last use. A shuffle returns to
+# each of its open blocks much sooner.
+_IDLE_LOOKUPS = 4096
+# Blocks that are in use leave this part of the limit free, so that small values do not evict them.
+_SPARE_DIVISOR = 32
+
+
+def memory_limit() -> int:
+    """Returns the bytes that decoded blocks may take in one process. It never affects the order."""
+    text = os.environ.get("STOKER_MEMORY_SIZE")
+    return parse_size(text, "STOKER_MEMORY_SIZE") if text else _DEFAULT_LIMIT
+
+
+@dataclass(slots=True)
+class _Entry:
+    value: Any
+    nbytes: int
+    idle_from: int  # The number of lookups after which the value is idle.
 
 
 class BlockCache:
-    """A thread-safe LRU cache of at most `CACHE_BYTES`, except that it keeps its newest value."""
+    """A thread-safe LRU cache of at most `memory_limit()`, except that it keeps its newest value.
+
+    A value that was last used by a `sequential` pass counts as idle at once.
+    """
 
     def __init__(self) -> None:
         self.clear()
@@ -27,37 +50,50 @@ class BlockCache:
     def clear(self) -> None:
         """Resets the cache and its lock. No other thread may be using it."""
         self._lock = threading.Lock()
-        # Entries are (value, bytes). `_add` applies the limit, because `LRUCache` would refuse a
-        # value that is larger than it.
-        self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(math.inf, itemgetter(1))
+        self._decoded = threading.Condition(self._lock)
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._loading: dict[Hashable, Future[Any]] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return int(self._entries.currsize)
+        self.nbytes = self._reserved_bytes = self._decoding_bytes = self._lookups = 0
 
     def evict_all(self) -> None:
         """Drops every value. Unlike `clear`, this may be called while other threads work."""
         with self._lock:
             self._entries.clear()
+            self.nbytes = 0
 
-    def find(self, keys: Iterable[Hashable]) -> list[Any]:
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if entry := self._entries.pop(key, None):
+                self.nbytes -= entry.nbytes
+
+    def find(self, keys: Iterable[Hashable], sequential: bool = True) -> list[Any]:
         """Returns the value of each key, or None for a key that is not cached."""
         entries, values = self._entries, []
         with self._lock:
+            idle_from = self._idle_from(sequential)
             for key in keys:
-                try:
-                    values.append(entries[key][0])
-                except KeyError:
-                    values.append(None)
+                if entry := entries.get(key):
+                    entries.move_to_end(key)
+                    entry.idle_from = idle_from
+                values.append(entry and entry.value)
+            self._lookups += len(values)
         return values
+
+    def _idle_from(self, sequential: bool) -> int:
+        return 0 if sequential else self._lookups + _IDLE_LOOKUPS
 
     def lacks(self, key: Hashable) -> bool:
         """Whether the key is neither cached nor being loaded."""
         with self._lock:
             return key not in self._entries and key not in self._loading
 
-    def get(self, key: Hashable, load: Callable[[], tuple[Any, int]], wait: bool = True) -> Any:
+    def get(
+        self,
+        key: Hashable,
+        load: Callable[[], tuple[Any, int]],
+        wait: bool = True,
+        sequential: bool = True,
+    ) -> Any:
         """Returns the key's value, and loads it if it is not cached.
 
         Only one thread calls `load`, which returns the value and its size in bytes. Other threads
@@ -67,7 +103,8 @@ class BlockCache:
         while True:
             with self._lock:
                 if key in self._entries:
-                    return self._entries[key][0]
+                    self._entries.move_to_end(key)
+                    return self._entries[key].value
                 active_load = self._loading.setdefault(key, this_load)
             if active_load is this_load:
                 break
@@ -80,18 +117,71 @@ class BlockCache:
         value = None
         try:
             value, nbytes = load()
-            self._add(key, value, nbytes)
+            with self._lock:
+                self._make_room(nbytes, "any")
+                self._entries[key] = _Entry(value, nbytes, self._idle_from(sequential))
+                self.nbytes += nbytes
             return value
         finally:
             with self._lock:
                 self._loading.pop(key, None)
             this_load.set_result(value)
 
-    def _add(self, key: Hashable, value: Any, nbytes: int) -> None:
+    def _make_room(self, nbytes: int, evict: Evict) -> bool:
+        """Evicts the oldest values until there is room, and returns whether there is."""
+        entries, room = self._entries, memory_limit() - self._reserved_bytes - nbytes
+        if evict != "any":
+            room -= memory_limit() // _SPARE_DIVISOR
+        while entries and self.nbytes > room and evict != "none":
+            if evict == "idle" and next(iter(entries.values())).idle_from > self._lookups:
+                break
+            self.nbytes -= entries.popitem(last=False)[1].nbytes
+        return self.nbytes <= room
+
+    @contextmanager
+    def reserving(self, evict: Evict) -> Iterator[Callable[[int], bool]]:
+        """Holds room for a value while it is loaded.
+
+        The function that is yielded raises the room to a number of bytes, and returns whether that
+        was possible. One value gets at most half of the limit.
+        """
+        held = 0
+
+        def reserve(nbytes: int) -> bool:
+            nonlocal held
+            if nbytes > held:
+                with self._lock:
+                    if nbytes > memory_limit() // 2 or not self._make_room(nbytes - held, evict):
+                        return False
+                    self._reserved_bytes += nbytes - held
+                    held = nbytes
+            return True
+
+        try:
+            yield reserve
+        finally:
+            with self._lock:
+                self._reserved_bytes -= held
+
+    @contextmanager
+    def decoding(self, nbytes: int) -> Iterator[None]:
+        """Waits until a decoder may use this much working memory, which is not part of the cache.
+
+        Together, decoders use at most half of the limit, and two can always run.
+        """
+        total = memory_limit() // 2
+        nbytes = min(nbytes, total // 2)
         with self._lock:
-            while self._entries and self._entries.currsize + nbytes > CACHE_BYTES:
-                self._entries.popitem()
-            self._entries[key] = value, nbytes
+            while self._decoding_bytes + nbytes > total:
+                self._decoded.wait(WAKE_SECONDS)
+                check_stopped()
+            self._decoding_bytes += nbytes
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._decoding_bytes -= nbytes
+                self._decoded.notify_all()
 
 
 BLOCK_CACHE = BlockCache()

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import stoker
-from stoker.formats.arrow import parquet
 
 ROWS = 1111
 COLUMNS = {
@@ -59,7 +58,7 @@ def test_a_wrong_count_is_an_error(claim, places, name, version, tmp_path):
 
 @pytest.mark.parametrize("claim", [1000, 2000])
 def test_pieces_and_partitions_are_checked_too(claim, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 12)
+    monkeypatch.setenv("STOKER_MEMORY_SIZE", "8kB")
     for name, selected in (("lists", "lists"), ("numbers", "year")):
         (folder := tmp_path / name / "year=1").mkdir(parents=True)
         write_wrong_counts(folder / "a.parquet", pa.table({name: COLUMNS[name]}), claim, None)

@@ -18,8 +18,7 @@ from arrow_tables import LEAVES, expected_rows, python, random_table, rows_of, w
 import stoker
 from stoker.formats.arrow import parquet
 from stoker.order import lanes
-from stoker.storage import blocks
-from stoker.storage.blocks import BLOCK_CACHE
+from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 
 from support import comparable, ranks
 
@@ -40,7 +39,7 @@ def write(path, table, rows=10):
 
 def limit_memory(monkeypatch, size):
     """Limits both the block cache and the memory that the block shuffle plans for."""
-    monkeypatch.setattr(blocks, "CACHE_BYTES", size)
+    monkeypatch.setenv("STOKER_MEMORY_SIZE", str(size))
     monkeypatch.setattr(lanes, "LANE_BUDGET_BYTES", size)
 
 
@@ -54,7 +53,7 @@ def decodes(monkeypatch):
 
     def counting(self, number, file, fields):
         counts[number, *fields] += 1
-        assert BLOCK_CACHE.nbytes <= blocks.CACHE_BYTES
+        assert BLOCK_CACHE.nbytes <= memory_limit()
         return decode(self, number, file, fields)
 
     BLOCK_CACHE.clear()
@@ -114,15 +113,15 @@ def test_a_thread_decodes_ahead_rather_than_wait(rows, ahead, tmp_path, monkeypa
             assert waiting.wait(60)
         return decode(self, number, file, fields)
 
-    def watched(key, load, wait=True):
+    def watched(key, load, wait=True, *rest):
         if wait and key[1] == 0:
             waiting.set()
-        return get(key, load, wait)
+        return get(key, load, wait, *rest)
 
     monkeypatch.setattr(parquet.ParquetSource, "decode", slow)
     monkeypatch.setattr(BLOCK_CACHE, "get", watched)
     (first := threading.Thread(target=lambda: data[:2])).start()
-    started.wait()
+    assert started.wait(60)
     assert data[rows]["id"].tolist() == rows
     first.join()
     assert decodes == {(number, "id"): 1 for number in range(1 + ahead)}
@@ -144,23 +143,6 @@ def test_a_row_group_decoded_in_steps(tmp_path, monkeypatch):
     expected, order = expected_rows(pq.read_table(path)), [49, 3, 3, 20, 0]
     assert rows_of(stoker.open(path)[:]) == expected
     assert rows_of(stoker.open(path)[order]) == [expected[row] for row in order]
-
-
-def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch, decodes):
-    limit_memory(monkeypatch, 1 << 18)
-    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1 << 18)
-    table = numbered(0, 5000, 64).append_column(
-        "s", pa.array(list("ab") * 2500).dictionary_encode()
-    )
-    data = stoker.open(write(tmp_path / "a.parquet", table, 4900))
-    seen = []
-    for batch in stoker.Loader(data, 64, shuffle=True):
-        assert comparable(dict(batch)) == comparable(stoker.open(table)[batch.ids])
-        assert BLOCK_CACHE.nbytes <= 1 << 18
-        seen += batch.ids.tolist()
-    assert sorted(seen) == list(range(5000))
-    assert data["id"].tolist() == list(range(5000))
-    assert len(decodes) > 40
 
 
 def test_mapped_files_get_a_true_shuffle(tmp_path, monkeypatch):

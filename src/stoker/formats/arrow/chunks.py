@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker import _native, memory
+from stoker import _native, columns, memory
 from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
 from stoker.formats.arrow.extensions import number_dtype
 from stoker.formats.base import ListViews
@@ -86,6 +86,17 @@ def is_bytes(type: Any) -> bool:
 
 def is_list(type: Any) -> bool:
     return types.is_nested(type) and not (types.is_struct(type) or types.is_union(type))
+
+
+def has_objects(type: Any) -> bool:
+    """Returns whether a type has values, such as unions, that a `Chunk` holds as Python objects."""
+    type = getattr(type, "storage_type", type)
+    if types.is_dictionary(type):
+        return has_objects(type.value_type)
+    if types.is_union(type) or types.is_interval(type):
+        return True
+    inner = [has_objects(type.field(i).type) for i in range(type.num_fields)]
+    return any(inner) if inner else types.is_struct(type)
 
 
 def numpy_dtype(type: Any) -> np.dtype[Any] | None:
@@ -258,6 +269,20 @@ def _gather_valid(chunks: Sequence[Chunk], row_runs: RowRuns) -> Column:
     return (
         Ragged(values, offsets) if first.form == "lists" else Blobs(values, offsets[:-1], lengths)
     )
+
+
+def interleave(parts: Sequence[Column], positions: Sequence[Ints]) -> Column:
+    """Merges columns of one type, so that the rows of `parts[i]` end up at `positions[i]`."""
+    order = np.argsort(np.concatenate(positions))
+    lists = [part for part in parts if isinstance(part, Ragged) and type(part.values) is np.ndarray]
+    if len(lists) < len(parts):
+        return columns.take(columns.concat(parts), order)
+    # Lists of numbers are copied whole, where `take` would index each number.
+    which = np.repeat(np.arange(len(lists)), [*map(len, lists)])[order]
+    starts = np.concatenate([part.offsets[:-1] for part in lists])[order]
+    lengths = np.concatenate([part.lengths for part in lists])[order]
+    buffers, dtype = [part.values.view(np.uint8) for part in lists], lists[0].values.dtype
+    return Ragged(_copy(buffers, RowRuns(which, starts, lengths), dtype), offsets_of(lengths))
 
 
 def list_views(chunks: Sequence[Chunk], row_runs: RowRuns) -> ListViews | None:

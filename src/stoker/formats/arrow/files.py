@@ -1,40 +1,37 @@
-"""A table that is stored in many files, with a common schema, a block index and a block cache."""
+"""A table that is stored in many files, with a common schema and an index of its blocks."""
 
 from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.columns import Bytes, Ints, offsets_of
+from stoker.columns import Bytes, Column, Ints, offsets_of
 from stoker.errors import DataError, StokerError, StorageError
 from stoker.features.bad_rows import is_data_error
 from stoker.features.nested import class_names
-from stoker.formats.arrow.chunks import chunk_of
+from stoker.formats.arrow.block_store import BlockStore, DamagedBlockError, Part
+from stoker.formats.arrow.chunks import chunk_of, has_objects
 from stoker.formats.arrow.embedded import with_resolver
 from stoker.formats.arrow.schema import check_names, features_of
-from stoker.formats.arrow.source import ArrowSource, Block
+from stoker.formats.arrow.source import ArrowSource, Block, is_sequential
 from stoker.formats.arrow.unify import cast_column, unify_schemas
 from stoker.formats.base import Reading, locate_rows
 from stoker.formats.partitions import partition_columns
 from stoker.order.lanes import Blocks
-from stoker.storage import blocks
-from stoker.storage.blocks import BLOCK_CACHE
+from stoker.runtime import check_stopped
+from stoker.storage.blocks import memory_limit
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter
 from stoker.storage.parallel import scan_files
 from stoker.storage.references import PathResolver
-
-_BUFFER_OVERHEAD = 500  # The bytes of Python and Arrow objects for each buffer of a block.
-_MAX_PREFETCH_BLOCKS = 64
 
 log = logging.getLogger("stoker")
 
@@ -83,24 +80,35 @@ class FileSource(ArrowSource):
             name: with_resolver(feature, resolver) for name, feature in features.items()
         }
         self.token = index.token
+        self._stores: dict[tuple[str, ...], BlockStore] = {}
         if warning := index.meta["warning"]:
             log.warning("%s", warning)
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling a schema would lose the metadata of extension types inside lists.
-        return {**vars(self), "schema": self.schema.serialize()}
+        return {**vars(self), "schema": self.schema.serialize(), "_stores": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, schema=pa.ipc.read_schema(state["schema"]))
 
     @abstractmethod
-    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
-        """Decodes block `number` into a table of those `fields` that the file has.
+    def decode(
+        self, number: int, file: int, fields: Sequence[str]
+    ) -> Iterator[tuple[Any, Bytes | None]]:
+        """Decodes block `number` into record batches of those `fields` that the file has.
 
-        Also returns the memory map that the table refers to, if there is one.
+        Each batch comes with the memory map that it refers to, if there is one.
         """
 
+    @abstractmethod
+    def byte_ranges(self, numbers: Ints, fields: Sequence[str]) -> tuple[Ints, Ints]:
+        """Returns the offsets between which these fields of each block lie in its file."""
+
+    def shard_starts(self) -> Ints:
+        return self.starts[self.first_blocks]
+
     def block_sizes(self, numbers: Ints, fields: Sequence[str]) -> Ints:
+        """Estimates the bytes of memory that each of these blocks takes."""
         total = np.zeros_like(numbers)
         for name in fields:
             total += self.index["rows" if name in self.partitions else f"size:{name}"][numbers]
@@ -120,88 +128,66 @@ class FileSource(ArrowSource):
             self.files.store.remote,
         )
 
-    def blocks_of(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Returns the distinct blocks that hold these rows, and the file of each."""
-        numbers = np.unique(locate_rows(self.starts, rows)[0])
-        return numbers, locate_rows(self.first_blocks, numbers)[0]
+    def blocks_to_download(self, rows: Ints, fields: Sequence[str]) -> tuple[Ints, Ints]:
+        """Returns the blocks of these rows that are not decoded yet, and the file of each."""
+        numbers = np.unique(locate_rows(self.starts, rows)[0]).tolist()
+        missing = np.array([*filter(self._store(fields).lacks, numbers)], np.int64)
+        return missing, locate_rows(self.first_blocks, missing)[0]
 
     def describe(self, row: int) -> str:
         file, position = locate_rows(self.starts[self.first_blocks], np.array([row]))
         return f"{self.files.label(int(file[0]))}, row {position[0]}"
 
+    def _store(self, fields: Sequence[str]) -> BlockStore:
+        if (store := self._stores.get(key := tuple(fields))) is None:
+            can_write = not any(has_objects(self.schema.field(name).type) for name in key)
+            store = self._stores.setdefault(key, BlockStore(self, key, can_write))
+        return store
+
     def fetch(
-        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
-        cache_key, block_numbers = repr((self.token, *fields)), numbers.tolist()
-        fetched = BLOCK_CACHE.find([(cache_key, number) for number in block_numbers])
-        missing = [position for position, block in enumerate(fetched) if block is None]
-        if not missing:
-            return fetched
+        return self._store(fields).fetch(numbers, which, rows, reading.runtime)
 
-        def get(number: int, wait: bool) -> Any:
-            return BLOCK_CACHE.get((cache_key, number), partial(self._load, number, fields), wait)
+    def read_from_disk(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Column]:
+        return self._store(fields).read(rows, reading.runtime)
 
-        def load_missing(start: int, stop: int) -> None:
-            for position in missing[start:stop]:
-                fetched[position] = get(block_numbers[position], False)
+    def memory_groups(self, numbers: Ints, rows: Ints, fields: Sequence[str]) -> Ints | None:
+        # Outside a sequential pass, the blocks that do not fit in memory go to the disk.
+        if len(numbers) == 1 or (
+            self._store(fields).can_write and not is_sequential(numbers, rows)
+        ):
+            return None
+        block_sizes, limit = self.block_sizes(numbers, fields), max(memory_limit() // 2, 1)
+        if block_sizes[:-1].sum() < limit:
+            return None
+        return (np.cumsum(block_sizes) - block_sizes) // limit
 
-        # Threads often need the same blocks. A thread first decodes those that no other is
-        # decoding, and waits for the rest only after that.
-        reading.runtime.spread(len(missing), load_missing)
-        pending = [position for position in missing if fetched[position] is None]
-        if pending and _is_sequential(numbers, rows):
-            # In a sequential pass, decode a later block instead of waiting idly.
-            upcoming = self._blocks_to_prefetch(block_numbers[-1], fields)
-            number = next((n for n in upcoming if BLOCK_CACHE.lacks((cache_key, n))), None)
-            if number is not None:
-                # The read that needs this block will report the error.
-                with suppress(StokerError, MemoryError):
-                    get(number, False)
-        for position in pending:
-            fetched[position] = get(block_numbers[position], True)
-        return fetched
-
-    def _blocks_to_prefetch(self, number: int, fields: Sequence[str]) -> list[int]:
-        """Returns the next blocks that need decoding, up to a quarter of the cache's size."""
-        stop = min(number + 1 + _MAX_PREFETCH_BLOCKS, len(self.starts) - 1)
-        numbers = np.arange(number + 1, stop)
-        sizes = self.block_sizes(numbers, fields)
-        return numbers[(sizes > 0) & (np.cumsum(sizes) <= blocks.CACHE_BYTES // 4)].tolist()
-
-    def _load(self, number: int, fields: Sequence[str]) -> tuple[Block, int]:
-        """Decodes a block for the cache. Returns it and the bytes of memory that it takes."""
+    def decode_parts(self, number: int, fields: Sequence[str]) -> Generator[Part]:
+        """Decodes and validates a block. Raises `DamagedBlockError` if that is not possible."""
         file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
-        first_row, rows, mapped = int(self.starts[number]), int(self.index["rows"][number]), None
+        rows, decoded = int(self.index["rows"][number]), 0
         schema_fields = [*map(self.schema.field, fields)]
         try:
             with convert_arrow_errors(self.files, file):
-                table, mapped = self.decode(number, file, fields)
-                table.validate()
-                if table.num_columns and len(table) != rows:
-                    raise ValueError(f"it has {len(table)} rows instead of {rows}")
-                is_one_batch = isinstance(table, pa.RecordBatch) or not table.num_columns
-                batches = [table] if is_one_batch else [*filter(len, table.to_batches())]
-                counts = [rows] if is_one_batch else [*map(len, batches)]
-                parts = [
-                    [
-                        chunk_of(self._column(batch, field, file, count), field)
-                        for field in schema_fields
-                    ]
-                    for batch, count in zip(batches, counts, strict=True)
-                ]
-                block = Block(parts, [*accumulate(counts[:-1], initial=first_row)])
+                for batch, mapped in self.decode(number, file, fields):
+                    check_stopped()
+                    batch.validate()
+                    count = len(batch) if batch.num_columns else rows - decoded
+                    if (decoded := decoded + count) > rows:
+                        raise ValueError(f"it has more than {rows} rows")
+                    if count:
+                        arrays = [
+                            self._column(batch, field, file, count) for field in schema_fields
+                        ]
+                        yield Part.of([*map(chunk_of, arrays, schema_fields)], count, mapped)
+                if decoded != rows:
+                    raise ValueError(f"it has {decoded} rows instead of {rows}")
         except _TypeConflictError:
             raise
         except DataError as error:
             reason = f"the block of {rows:,} rows around it cannot be read ({error.__cause__})"
-            block = Block([self.null_chunks(fields)], [first_row], reason)
-        size = sum(
-            _BUFFER_OVERHEAD + buffer.nbytes * (not np.may_share_memory(buffer, mapped))
-            for part in block.parts
-            for chunk in part
-            for buffer in chunk.buffers()
-        )
-        return block, size
+            raise DamagedBlockError(reason) from error
 
     def _column(self, table: Any, field: Any, file: int, rows: int) -> Any:
         """Returns a column of one file's `table`, in the type that all the files share."""
@@ -224,12 +210,6 @@ class FileSource(ArrowSource):
 
 class _TypeConflictError(DataError):
     """Valid files have types that cannot be combined. Their rows must not be skipped as bad."""
-
-
-def _is_sequential(numbers: Ints, rows: Ints) -> bool:
-    """Returns whether a request looks like part of a sequential pass over the rows."""
-    adjacent = numbers[-1] - numbers[0] < len(numbers)
-    return bool(adjacent and rows[0] < rows[-1] and (rows[1:] >= rows[:-1]).all())
 
 
 @contextmanager

@@ -24,9 +24,8 @@ def check(micro: Any, nano: Any, unit: str) -> None:
         raise ValueError('its INT96 timestamps do not fit nanoseconds; pass int96="us"')
 
 
-def _as_integers(column: Any) -> Ints:
-    """Returns the timestamps in a column, which may be nested, as integers without the nulls."""
-    array = column.combine_chunks()
+def _as_integers(array: Any) -> Ints:
+    """Returns the timestamps in an array, which may be nested, as integers without the nulls."""
     while array.type.num_fields:
         array = array.field(0) if pa.types.is_struct(array.type) else array.values
     return array.drop_null().cast(pa.int64()).to_numpy()

@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,11 +16,13 @@ import pyarrow as pa
 from stoker.columns import Bytes, Ints
 from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.source import Block
-from stoker.formats.base import Reading
+from stoker.formats.arrow.steps import split_batch
+from stoker.formats.base import Reading, locate_rows, with_whole_shards
+from stoker.order.lanes import Blocks
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
-from stoker.storage.mapped import map_file
+from stoker.storage.mapped import map_open
 from stoker.storage.reader import open_ranged
 from stoker.storage.references import MediaRoot, PathResolver
 from stoker.storage.signatures import signature_of
@@ -57,22 +59,45 @@ class IpcSource(FileSource):
         )
 
     def fetch(
-        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
         if not self.files.store.remote:
             # Reading a mapped page past the end of a truncated file would crash the process.
             # `local_path` raises an error if the file has changed.
             for file in set(np.searchsorted(self.first_blocks, numbers, "right").tolist()):
                 self.files.local_path(file - 1)
-        return super().fetch(numbers, rows, fields, reading)
+        return super().fetch(numbers, which, rows, fields, reading)
+
+    def blocks(self, fields: Sequence[str]) -> Blocks | None:
+        blocks = super().blocks(fields)
+        if blocks is None or self.files.expanded is None:
+            return blocks
+        # A lane reads a compressed file forwards, so it has only about two batches open.
+        blocks = with_whole_shards(blocks, self.files, self.shard_starts())
+        return replace(blocks, window_rows=int(self.index["rows"].max()))
+
+    def byte_ranges(self, numbers: Ints, fields: Sequence[str]) -> tuple[Ints, Ints]:
+        stops = self.index["stop"]
+        return np.where(np.isin(numbers, self.first_blocks), 0, stops[numbers - 1]), stops[numbers]
+
+    def byte_offsets(self, rows: Ints) -> Ints:
+        return self.byte_ranges(locate_rows(self.starts, rows)[0], ())[0]
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
-        numbers, files = self.blocks_of(rows)
-        stops = self.index["stop"]
-        starts = np.where(numbers == self.first_blocks[files], 0, stops[numbers - 1])
-        return Extents(files, starts, stops[numbers] - starts)
+        numbers, files = self.blocks_to_download(rows, fields)
+        starts, stops = self.byte_ranges(numbers, fields)
+        return Extents(files, starts, stops - starts)
 
-    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
+    def decode(
+        self, number: int, file: int, fields: Sequence[str]
+    ) -> Iterator[tuple[Any, Bytes | None]]:
+        batch, mapped = self._read_batch(number, file, fields)
+        batch.validate()
+        return ((part, mapped) for part in split_batch(batch))
+
+    def _read_batch(
+        self, number: int, file: int, fields: Sequence[str]
+    ) -> tuple[Any, Bytes | None]:
         first_block = int(self.first_blocks[file])
         if self.index["start"][number] < 0:
             with _open(self.files, file, open_ranged) as (stream, mapped):
@@ -125,11 +150,13 @@ def _read_options(schema: Any, fields: Sequence[str]) -> Any:
 
 
 def _memory_map(files: Files, number: int) -> Bytes:
-    path = files.local_path(number)
-    key = path, signature_of(path)
-    if (mapped := _maps.get(key)) is None:
-        data = map_file(Path(path)) if files.sizes[number] else b""
-        mapped = _maps[key] = np.frombuffer(data, np.uint8)
+    files.local_path(number)  # Raises if the file has changed.
+    # Mapping the open file keeps an expanded copy from being evicted while it is mapped.
+    with files.open(number) as file:
+        key = file.name, signature_of(file.name)
+        if (mapped := _maps.get(key)) is None:
+            data = map_open(file) if files.size(number) else b""
+            mapped = _maps[key] = np.frombuffer(data, np.uint8)
     return mapped
 
 

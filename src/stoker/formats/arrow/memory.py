@@ -212,7 +212,7 @@ class TableSource(ArrowSource):
         return super().read_views(self._table_rows(rows), fields, reading)
 
     def fetch(
-        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
         cached = self._blocks.setdefault(tuple(fields), {})
         for number in set(numbers.tolist()).difference(cached):

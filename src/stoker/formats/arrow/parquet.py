@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,16 +18,18 @@ from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
 from stoker.formats.arrow.counts import check_footer, check_pages, checked_batches
 from stoker.formats.arrow.files import FileSource, Scan, build_index
-from stoker.formats.arrow.pieces import read_piece
-from stoker.storage.blocks import BLOCK_CACHE
+from stoker.formats.arrow.steps import merge_batches, safe_step_rows
+from stoker.formats.base import locate_rows
+from stoker.order.lanes import Blocks
+from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
 from stoker.storage.references import MediaRoot, PathResolver
 
-_INDEX_VERSION = 5
-# A row group that is larger than this once decoded is split into pieces, which are separate blocks.
-# Changing these three values changes the sample order.
+_INDEX_VERSION = 6
+# Release 0.1.0 split a row group into pieces if `_decoded_size` put it above this size. Its states
+# go on in the order of those pieces, so these three values and that function must not change.
 _MAX_GROUP_BYTES = 256 << 20
 _PIECES_PER_MAX_GROUP = 8
 _MAX_PIECES = 1 << 14
@@ -37,9 +40,6 @@ _STEP_BYTES = 7 << 19
 # If a step would have more rows than this, the row group is decoded in one step, because locating
 # the step of each row would cost more than the steps save.
 _MAX_STEP_ROWS = 1 << 16
-# The index arrays for each block: its row group, its number among that group's pieces, and the
-# number of rows in a full piece (0 if the group is not split).
-_EXTRAS = ("group", "piece", "piece_rows")
 _FOOTER_READ_BYTES = 64 << 10  # The size of pyarrow's first read at the end of a file.
 _FOOTER_EXPANSION = 8  # A parsed footer takes about this many times its stored size.
 
@@ -50,15 +50,44 @@ def open_parquet(files: Files, *, int96: str = "us", media_root: MediaRoot = Non
 
 
 class ParquetSource(FileSource):
-    """The rows of Parquet files."""
+    """The rows of Parquet files.
+
+    The index also has each block's `group` in its file, and its `piece_rows` in release 0.1.0.
+    """
 
     def __init__(self, files: Files, int96: str, resolver: PathResolver) -> None:
         index = open_index("parquet", _INDEX_VERSION, files, _build, {"int96": int96})
         super().__init__(files, index, resolver)
         self.int96 = int96
 
+    def blocks(self, fields: Sequence[str]) -> Blocks | None:
+        blocks = super().blocks(fields)
+        return blocks and replace(blocks, released_starts=self._released_starts)
+
+    @cached_property
+    def _released_starts(self) -> Ints | None:
+        piece_rows = self.index["piece_rows"]
+        counts = -(-self.index["rows"] // piece_rows)
+        if (counts == 1).all():
+            return None
+        offsets = runs(counts * 0, counts) * np.repeat(piece_rows, counts)
+        return np.append(np.repeat(self.starts[:-1], counts) + offsets, len(self))
+
+    def byte_ranges(self, numbers: Ints, fields: Sequence[str]) -> tuple[Ints, Ints]:
+        starts = self.files.sizes[locate_rows(self.first_blocks, numbers)[0]]
+        sizes, stops = starts, np.zeros_like(numbers)
+        for name in set(fields).difference(self.partitions):
+            # A column that the file lacks starts at 0.
+            offsets = self.index[f"start:{name}"][numbers]
+            starts = np.where(offsets > 0, np.minimum(starts, offsets), starts)
+            stops = np.maximum(stops, self.index[f"stop:{name}"][numbers])
+        return starts, np.clip(stops, starts, sizes)
+
+    def byte_offsets(self, rows: Ints) -> Ints:
+        return self.byte_ranges(locate_rows(self.starts, rows)[0], self.schema.names)[0]
+
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
-        numbers, files = self.blocks_of(rows)
+        numbers, files = self.blocks_to_download(rows, fields)
         stored_fields = [name for name in fields if name not in self.partitions]
         footer_starts = self.files.sizes[files] - _FOOTER_READ_BYTES
         starts = np.concatenate(
@@ -76,28 +105,16 @@ class ParquetSource(FileSource):
         )
         return Extents(files, starts, stops - starts)
 
-    def decode(self, number: int, file: int, fields: Sequence[str]) -> tuple[Any, Bytes | None]:
-        group, piece, piece_rows = (int(self.index[name][number]) for name in _EXTRAS)
-        if piece_rows:  # The row group is split into pieces.
-            part_key = repr((group, self.int96, *fields))
-            batches = partial(self._batches, file, group, fields, piece_rows, _STREAM_BUFFER)
-            return read_piece(self.files.take([file]), part_key, piece, piece_rows, batches)
-        row_count, block_bytes = (
-            int(self.index["rows"][number]),
-            self.block_sizes(np.array([number]), fields)[0],
-        )
+    def decode(
+        self, number: int, file: int, fields: Sequence[str]
+    ) -> Iterator[tuple[Any, Bytes | None]]:
+        group, row_count = int(self.index["group"][number]), int(self.index["rows"][number])
+        block_bytes = int(self.block_sizes(np.array([number]), fields)[0])
         # Choose the rows in a step so that an average column takes about `_STEP_BYTES`.
-        step_rows = min(
-            row_count * len(fields) * _STEP_BYTES // max(int(block_bytes), 1) + 1, row_count
-        )
-        step_rows = row_count if step_rows > _MAX_STEP_ROWS else step_rows
-        parts = list(self._batches(file, group, fields, step_rows, 0))
-        return pa.Table.from_batches(parts), None
-
-    def _batches(
-        self, file: int, group: int, fields: Sequence[str], rows: int, buffer_size: int
-    ) -> Iterator[Any]:
-        """Yields a row group in batches of `rows`. A `buffer_size` of 0 reads whole columns."""
+        rows = min(row_count * len(fields) * _STEP_BYTES // max(block_bytes, 1) + 1, row_count)
+        rows = row_count if rows > _MAX_STEP_ROWS else rows
+        # Without a buffer, pyarrow reads whole column chunks, which is faster.
+        buffer_size = _STREAM_BUFFER * (block_bytes > memory_limit() // 8)
         with _open(self.files, file) as stream:
 
             def read_footer() -> tuple[Any, int]:
@@ -110,22 +127,26 @@ class ParquetSource(FileSource):
             leaves = {leaf: name for name in fields for leaf in leaf_ranges.get(name, ())}
             group_metadata = footer.row_group(group)
             chunks = [*map(group_metadata.column, leaves or range(group_metadata.num_columns))]
-            check_pages(stream, int(self.files.sizes[file]), chunks)
+            size = int(self.files.sizes[file])
+            check_pages(stream, size, chunks)
+            types = [leaf for type in reader.schema_arrow.types for leaf in _leaves(type)]
+            safe_rows = safe_step_rows(stream, size, footer, group, {n: types[n] for n in leaves})
+            step_rows = min(rows, safe_rows)
             int96_leaves = [
                 leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"
             ]
             for leaf in int96_leaves:
-                micro, nano = (
-                    _reader(stream, unit, footer).read_row_group(group, [leaf], False)[0]
-                    for unit in ("us", "ns")
-                )
-                int96.check(micro, nano, self.int96)
-            batches = reader.iter_batches(rows, [group], [*leaves], use_threads=False)
-            for batch in checked_batches(batches, group_metadata, leaves):
+                readers = [_reader(stream, unit, footer, buffer_size) for unit in ("us", "ns")]
+                steps = (one.iter_batches(step_rows, [group], [leaf], False) for one in readers)
+                for micro, nano in zip(*steps, strict=True):
+                    int96.check(micro[0], nano[0], self.int96)
+            batches = reader.iter_batches(step_rows, [group], [*leaves], use_threads=False)
+            batches = checked_batches(batches, group_metadata, leaves)
+            for batch in merge_batches(batches) if step_rows < rows else batches:
                 for name in map(leaves.__getitem__, int96_leaves):
                     position = batch.schema.get_field_index(name)
                     batch = batch.set_column(position, name, int96.fix_overflow(batch[name]))
-                yield batch
+                yield batch, None
 
 
 def _open(files: Files, number: int) -> Any:
@@ -173,28 +194,10 @@ def _decoded_size(chunk: Any, width: int | None) -> int:
     return max(chunk.total_uncompressed_size, chunk.num_values * width)
 
 
-def _split_into_blocks(schema: Any, rows: Ints, sizes: Ints, starts: Ints, stops: Ints) -> Scan:
-    """Makes a block of each row group, or of each piece of a group that is too large."""
-    group_bytes = sizes.sum(axis=1)
-    is_split = (group_bytes > _MAX_GROUP_BYTES) & (rows > 1)
-    piece_counts = np.clip(
-        group_bytes // (_MAX_GROUP_BYTES // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES
-    )
-    piece_rows = np.maximum(np.where(is_split, -(-rows // piece_counts), rows), 1)
-    block_counts = -(-rows // piece_rows)
-    group, piece = (
-        np.repeat(np.arange(len(rows)), block_counts),
-        runs(block_counts * 0, block_counts),
-    )
-    extras = dict(zip(_EXTRAS, (group, piece, (piece_rows * is_split)[group]), strict=True))
-    # A split group is downloaded once, when its pieces are cached, so its byte range is left empty
-    # to prevent prefetching it for each piece.
-    ranges = {"start": starts[group], "stop": np.where(is_split[:, None], starts, stops)[group]}
-    block_rows = np.minimum(piece_rows[group], rows[group] - piece * piece_rows[group])
-    extra_lists = {name: values.tolist() for name, values in extras.items()}
-    return Scan(
-        schema, block_rows.tolist(), sizes[group] // block_counts[group, None], extra_lists, ranges
-    )
+def _released_piece_rows(rows: Ints, group_bytes: Ints) -> Ints:
+    """Returns the rows in a full piece of each row group, as release 0.1.0 split them."""
+    counts = np.clip(group_bytes // (_MAX_GROUP_BYTES // _PIECES_PER_MAX_GROUP), 1, _MAX_PIECES)
+    return np.where(group_bytes > _MAX_GROUP_BYTES, -(-rows // counts), rows)
 
 
 def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
@@ -216,6 +219,10 @@ def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
                 starts[cell] = min(starts[cell], start)
                 stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
         rows = np.array([group.num_rows for group in groups], np.int64)
-        return _split_into_blocks(schema, rows, sizes, starts, stops)
+        kept = np.flatnonzero(rows)  # An empty row group is not a block.
+        piece_rows = _released_piece_rows(rows, sizes.sum(axis=1))
+        extras = {"group": kept.tolist(), "piece_rows": piece_rows[kept].tolist()}
+        ranges = {"start": starts[kept], "stop": stops[kept]}
+        return Scan(schema, rows[kept].tolist(), sizes[kept], extras, ranges)
 
     return build_index(files, writer, scan)

@@ -13,16 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from stoker import columns
-from stoker.columns import Column, Ints
+from stoker.columns import Column, Ints, Ragged
 from stoker.features.base import Context
-from stoker.formats.arrow.chunks import Chunk, RowRuns, chunk_of, gather, list_views
+from stoker.formats.arrow.chunks import Chunk, RowRuns, chunk_of, gather, interleave, list_views
 from stoker.formats.arrow.embedded import load_file_contents
 from stoker.formats.base import ListViews, Reading, Source, locate_rows
-from stoker.storage import blocks
 from stoker.storage.references import UNRESTRICTED
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Block:
     """Some fields of a range of rows.
 
@@ -33,6 +32,10 @@ class Block:
     parts: list[list[Chunk]]  # Each part has one chunk for each field.
     starts: list[int]  # The source row at which each part starts.
     error_message: str | None = None
+
+
+# Stands for a block whose rows must be read with `ArrowSource.read_from_disk`.
+ON_DISK = Block([], [])
 
 
 class ArrowSource(Source):
@@ -47,13 +50,17 @@ class ArrowSource(Source):
 
     @abstractmethod
     def fetch(
-        self, numbers: Ints, rows: Ints, fields: Sequence[str], reading: Reading
+        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[Block]:
-        """Returns the blocks with these numbers, from which `rows` will be read."""
+        """Returns the blocks with these numbers. Row `i` will be read from `numbers[which[i]]`."""
 
-    def block_sizes(self, numbers: Ints, fields: Sequence[str]) -> Ints:
-        """Estimates the bytes of memory that each of these blocks takes."""
-        return np.zeros_like(numbers)
+    def read_from_disk(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Column]:
+        """Reads rows of blocks that `fetch` has returned as `ON_DISK`."""
+        raise NotImplementedError
+
+    def memory_groups(self, numbers: Ints, rows: Ints, fields: Sequence[str]) -> Ints | None:
+        """Assigns blocks to groups that are fetched in turn. Returns None to fetch all at once."""
+        return None
 
     def null_chunks(self, fields: Sequence[str]) -> list[Chunk]:
         """Returns a chunk with one null row for each field."""
@@ -79,35 +86,35 @@ class ArrowSource(Source):
         if not len(rows) or not fields:
             chunks = zip(fields, self.null_chunks(fields), strict=True)
             return {name: gather([chunk], RowRuns(rows, rows)) for name, chunk in chunks}
-        numbers, which = _distinct(np.searchsorted(self.starts, rows, "right") - 1)
-        if (memory_groups := self._memory_groups(numbers, fields)) is None:
-            return self._gather(numbers, which, rows, np.arange(len(rows)), fields, reading)
-        parts, part_positions = [], []
-        for _, positions in columns.groups(memory_groups[which]):
-            group_blocks = _distinct(numbers[which[positions]])
-            parts.append(self._gather(*group_blocks, rows[positions], positions, fields, reading))
-            part_positions.append(positions)
-        return columns.take(columns.concat(parts), np.argsort(np.concatenate(part_positions)))
+        numbers, which = distinct(np.searchsorted(self.starts, rows, "right") - 1)
+        if (memory_groups := self.memory_groups(numbers, rows, fields)) is None:
+            gathered = self._gather(numbers, which, rows, np.arange(len(rows)), fields, reading)
+            return dict(zip(fields, gathered, strict=True))
+        by_group = [positions for _, positions in columns.groups(memory_groups[which])]
+        parts = [
+            self._gather(*distinct(numbers[which[at]]), rows[at], at, fields, reading)
+            for at in by_group
+        ]
+        by_field = zip(fields, zip(*parts, strict=True), strict=True)
+        return {name: interleave(pieces, by_group) for name, pieces in by_field}
 
     def read_views(
         self, rows: Ints, fields: Sequence[str], reading: Reading
     ) -> list[ListViews] | None:
-        numbers, which = _distinct(np.searchsorted(self.starts, rows, "right") - 1)
-        if self._memory_groups(numbers, fields) is not None:
+        numbers, which = distinct(np.searchsorted(self.starts, rows, "right") - 1)
+        if self.memory_groups(numbers, rows, fields) is not None:
             return None
-        fetched = self.fetch(numbers, rows, fields, reading)
+        fetched = self.fetch(numbers, which, rows, fields, reading)
         if any(block.error_message for block in fetched):
             return None
-        parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
-        views = [list_views(chunks, row_runs) for chunks in zip(*parts, strict=True)]
+        if ON_DISK in fetched:
+            views = [
+                *map(_views_of, self._copy_rows(fetched, numbers, which, rows, fields, reading))
+            ]
+        else:
+            parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
+            views = [list_views(chunks, row_runs) for chunks in zip(*parts, strict=True)]
         return None if None in views else [*filter(None, views)]
-
-    def _memory_groups(self, numbers: Ints, fields: Sequence[str]) -> Ints | None:
-        """Assigns the blocks to groups that each fit in half the cache. Returns None if all fit."""
-        block_sizes = self.block_sizes(numbers, fields)
-        if block_sizes[:-1].sum() < blocks.CACHE_BYTES // 2:
-            return None
-        return (np.cumsum(block_sizes) - block_sizes) // (blocks.CACHE_BYTES // 2)
 
     def _gather(
         self,
@@ -117,23 +124,46 @@ class ArrowSource(Source):
         positions: Ints,
         fields: Sequence[str],
         reading: Reading,
-    ) -> dict[str, Column]:
-        """Gathers rows from blocks that fit in memory together.
+    ) -> list[Column]:
+        """Gathers rows from blocks that can be fetched together.
 
         Row `i` is in block `numbers[which[i]]`, and at `positions[i]` in the whole request.
         """
-        fetched = self.fetch(numbers, rows, fields, reading)
+        fetched = self.fetch(numbers, which, rows, fields, reading)
         for number, block in enumerate(fetched):
             if block.error_message:
                 rows = np.where(which == number, block.starts[0], rows)
                 for position in positions[which == number].tolist():
                     reading.reject(position, block.error_message)
-        parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
-        # Consecutive rows are copied as a single run.
-        if len(parts) == 1 and (np.diff(rows) == 1).all():
-            row_runs = RowRuns(row_runs.which[:1], row_runs.starts[:1], np.array([len(rows)]))
-        by_field = zip(fields, zip(*parts, strict=True), strict=True)
-        return {name: gather(chunks, row_runs) for name, chunks in by_field}
+        return self._copy_rows(fetched, numbers, which, rows, fields, reading)
+
+    def _copy_rows(
+        self,
+        fetched: list[Block],
+        numbers: Ints,
+        which: Ints,
+        rows: Ints,
+        fields: Sequence[str],
+        reading: Reading,
+    ) -> list[Column]:
+        """Copies rows of the fetched blocks, from memory or from the disk."""
+        if ON_DISK not in fetched:
+            parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
+            # Consecutive rows are copied as a single run.
+            if len(parts) == 1 and (np.diff(rows) == 1).all():
+                row_runs = RowRuns(row_runs.which[:1], row_runs.starts[:1], np.array([len(rows)]))
+            return [gather(chunks, row_runs) for chunks in zip(*parts, strict=True)]
+        in_memory = np.array([block is not ON_DISK for block in fetched])
+        positions = np.flatnonzero(in_memory[which]), np.flatnonzero(~in_memory[which])
+        from_disk = self.read_from_disk(rows[positions[1]], fields, reading)
+        if not len(positions[0]):
+            return from_disk
+        blocks = [block for block in fetched if block is not ON_DISK]
+        which = (in_memory.cumsum() - 1)[which[positions[0]]]
+        rest = self._copy_rows(
+            blocks, numbers[in_memory], which, rows[positions[0]], fields, reading
+        )
+        return [interleave(pair, positions) for pair in zip(rest, from_disk, strict=True)]
 
     def _locate_in_parts(
         self, fetched: list[Block], numbers: Ints, which: Ints, rows: Ints
@@ -144,11 +174,27 @@ class ArrowSource(Source):
             return parts, RowRuns(which, rows - self.starts[numbers][which])
         starts = np.fromiter(chain.from_iterable(block.starts for block in fetched), np.int64)
         part_of_row, rows = locate_rows(starts, rows)
-        used, which = _distinct(part_of_row)
+        used, which = distinct(part_of_row)
         return [parts[number] for number in used.tolist()], RowRuns(which, rows)
 
 
-def _distinct(numbers: Ints) -> tuple[Ints, Ints]:
+def _views_of(column: Column) -> ListViews | None:
+    """Returns views of a column, or None unless it holds lists of numbers with no nulls."""
+    if not (isinstance(column, Ragged) and isinstance(values := column.values, np.ndarray)):
+        return None
+    which = np.zeros(len(column), np.int64)
+    return ListViews(
+        [values.view(np.uint8)], values.dtype, which, column.offsets[:-1], column.lengths
+    )
+
+
+def is_sequential(numbers: Ints, rows: Ints) -> bool:
+    """Returns whether a request for rows of these blocks looks like part of a sequential pass."""
+    adjacent = numbers[-1] - numbers[0] < len(numbers)
+    return bool(adjacent and rows[0] < rows[-1] and (rows[1:] >= rows[:-1]).all())
+
+
+def distinct(numbers: Ints) -> tuple[Ints, Ints]:
     """Like `np.unique` with `return_inverse`, but needs no sort if the range is narrow."""
     lowest = numbers.min()
     if numbers.max() - lowest > 8 * len(numbers):
