@@ -21,6 +21,9 @@ def import_megatron():
 
     # Megatron's models call this on import, and recent versions of torch lack it.
     vars(torch.jit).setdefault("script", lambda function: function)
+    from megatron.core.msc_utils import MultiStorageClientFeature
+
+    MultiStorageClientFeature.disable()  # The files are local, so plain reads are faster.
 
 
 def prepare(work):
@@ -36,8 +39,11 @@ def prepare(work):
 
 
 def stoker_loader(name, options, work):
+    import torch
+
     import stoker
 
+    torch.set_num_threads(1)  # Further threads only slow down copies as small as these.
     packs = stoker.open(work / name, **options).pack("input_ids", LENGTH + 1, overlap=1)
     packs = packs.select_columns(["input_ids", "position_ids", "mask"]).with_format("torch")
     loader = stoker.Loader(packs, BATCH, shuffle=True)
@@ -51,9 +57,8 @@ def stoker_loader(name, options, work):
     return epoch
 
 
-def megatron(workers, work):
+def gpt_dataset(work):
     import_megatron()
-    import torch
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.utils import Split
 
@@ -72,10 +77,16 @@ def megatron(workers, work):
     )
     documents = GPTDataset.build_low_level_dataset(prefix, config)
     numbers = np.arange(len(documents), dtype=np.int32)
-    dataset = GPTDataset(documents, prefix, numbers, None, Split.train, config)
+    return GPTDataset(documents, prefix, numbers, None, Split.train, config)
+
+
+def megatron(workers, work):
+    import torch
+
+    dataset = gpt_dataset(work)
     # The dataset shuffles itself, so the loader reads it in order, as Megatron's sampler does.
     options = {"num_workers": workers, "persistent_workers": True, "prefetch_factor": 4}
-    torch.set_num_threads(1)  # Further threads only slow down copies as small as these.
+    torch.set_num_threads(1)
     loader = torch.utils.data.DataLoader(dataset, BATCH, **(options if workers else {}))
     return lambda: (batch["tokens"].numel() for batch in loader)
 

@@ -90,6 +90,18 @@ def test_a_shuffled_epoch_has_each_window_once(tmp_path, lanes):
     assert firsts != sorted(firsts) == TOKENS[:4800:100].tolist()
 
 
+def test_packs_resume_from_s3(s3, tmp_path):
+    for number, part in enumerate(np.split(TOKENS, [10, 3000])):
+        write_llmc(tmp_path / f"{number}.bin", part)
+    first, second = (
+        stoker.Loader(data.pack("input_ids", 99, separator=1), 8, shuffle=True, lanes=4)
+        for data in (stoker.open(tmp_path), s3.open(s3.upload(tmp_path)))
+    )
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [*map(lists, second)] == [*map(lists, batches)]
+
+
 def test_a_trillion_tokens_are_packed_without_an_index(tmp_path):
     with open(tmp_path / "a.bin", "wb") as file:  # The file is sparse.
         os.pwrite(file.fileno(), np.array([7, 8], "<u2"), 2 * 10**12 - 2)

@@ -85,6 +85,23 @@ def test_packs_are_megatrons_samples(tmp_path, corpus):
     assert lists(packs)[: len(expected)] == expected
 
 
+@pytest.mark.peer
+def test_packs_equal_the_samples_of_gpt_dataset(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES.parents[2])
+    from benchmarks import token_files as benchmark
+
+    monkeypatch.setattr(benchmark, "DOCUMENTS", 100)
+    benchmark.prepare(tmp_path)
+    theirs = benchmark.gpt_dataset(tmp_path)
+    documents = stoker.open(tmp_path / "web").select(theirs.document_index)
+    packs = documents.pack("input_ids", benchmark.LENGTH + 1, overlap=1)["input_ids"]
+    assert len(packs) - 1 == len(theirs) > 20  # Megatron drops the last, partial sample.
+    for number, place in enumerate(theirs.shuffle_index):
+        assert theirs[number]["tokens"].tolist() == packs[place, :-1].tolist()
+        assert theirs[number]["labels"].tolist() == packs[place, 1:].tolist()
+    assert sum(benchmark.megatron(2, tmp_path)()) == len(theirs) * benchmark.LENGTH
+
+
 def test_splits_and_compressed_pairs(tmp_path):
     write_megatron(tmp_path / "train_text_document", [[[1, 2]], [[3]]])
     write_megatron(tmp_path / "valid_text_document", [[[4]]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +19,9 @@ from stoker.storage.mapped import map_file
 
 # Linux allows a process about 65,000 maps. Past this many for one list of files, all are dropped.
 _MAX_MAPS = 4096
+# The number of files that one call checks for changes.
+_MAX_CHECKS = 4
+_calls = itertools.count()
 _maps: WeakKeyDictionary[Files, dict[int, Bytes]] = WeakKeyDictionary()
 
 
@@ -29,19 +33,23 @@ def mapped(files: Files, numbers: Ints) -> tuple[list[Bytes], Ints] | None:
     if files.remote or files.expanded is not None:
         return None
     if len(files) == 1:
-        distinct, which = numbers[:1], np.zeros_like(numbers)
+        distinct, which = [0], np.zeros(len(numbers), np.int64)
     else:
-        distinct, which = np.unique(numbers, return_inverse=True)
-    # Touching the map of a truncated file would kill the process. Reading one byte of each file
-    # raises an error instead if it has changed.
-    files.read(distinct, np.zeros_like(distinct), np.minimum(files.sizes[distinct], 1))
+        is_used = np.zeros(len(files), bool)
+        is_used[numbers] = True
+        distinct, which = (used := is_used.nonzero()[0]).tolist(), used.searchsorted(numbers)
     if len(maps := _maps.setdefault(files, {})) > _MAX_MAPS:
         maps = _maps[files] = {}
-    for number in {*distinct.tolist()}.difference(maps):
+    for number in {*distinct}.difference(maps):
         with convert_read_errors(files, number):
             data = map_file(Path(files.local_path(number))) if files.sizes[number] else b""
         maps[number] = np.frombuffer(data, np.uint8)
-    return [maps[number] for number in distinct.tolist()], which
+    # Touching the map of a truncated file kills the process, whereas `local_path` raises an error
+    # if a file has changed. It costs more than reading a row, so many files are checked in turns.
+    step = len(distinct) // _MAX_CHECKS + 1
+    for number in distinct[next(_calls) % step :: step]:
+        files.local_path(number)
+    return [maps[number] for number in distinct], which
 
 
 class Lookup:
@@ -53,12 +61,12 @@ class Lookup:
     def __call__(self, starts: Ints, dtype: str) -> Ints:
         """Returns the integer at each byte offset. `starts` may have a further leading axis."""
         size, flat = np.dtype(dtype).itemsize, starts.ravel()
-        repeats, sizes = len(starts) if starts.ndim > 1 else 1, np.full(starts.size, size)
+        repeats, sizes = len(starts) if starts.ndim > 1 else 1, np.array(size).repeat(starts.size)
         if self._mapped is None:
-            data = self._files.read(np.tile(self._numbers, repeats), flat, sizes).data
+            data = self._files.read(np.concatenate([self._numbers] * repeats), flat, sizes).data
         else:
             (maps, which), data = self._mapped, np.empty(starts.size * size, np.uint8)
-            _native.gather(maps, np.tile(which, repeats), flat, sizes, 1, data)
+            _native.gather(maps, np.concatenate([which] * repeats), flat, sizes, 1, data)
         return data.view(dtype).astype(np.int64, copy=False).reshape(starts.shape)
 
 

@@ -111,30 +111,30 @@ class MegatronSource(RecordSource):
         stored = lookup((_HEADER.size + 4 * counts + 8 * sequences) * exists, "<i8")
         return np.where(exists, stored, self.files.sizes[numbers])
 
-    def _spans(self, rows: Ints) -> _Spans:
+    def _spans(self, rows: Ints, thorough: bool = True) -> _Spans:
+        """Looks rows up. A `thorough` check also compares the offsets with the stored lengths."""
         numbers, places = locate_rows(self._starts, rows)
         lookup, size = Lookup(self._indexes, numbers), self.dtype.itemsize
         bounds = np.array([places, places + 1])
         first, stop = sequences = self._first_sequences(lookup, numbers, bounds)
-        valid = (first >= 0) & (first <= stop) & (stop <= self._counts[numbers])
-        # The lengths of a row's first and last sequences must agree with the offsets.
-        checked = valid & (first < stop)
-        edges = np.array([first, stop - 1, first + 1, stop])
-        offsets = self._offsets(lookup, numbers, edges)
-        lengths = lookup((_HEADER.size + 4 * edges[:2]) * checked, "<i4")
-        valid &= ~checked | (offsets[2:] - offsets[:2] == lengths * size).all(axis=0)
-        start, end = offsets[0], offsets[3]
-        valid &= (start >= 0) & (start <= end) & (end <= self.files.sizes[numbers])
-        valid &= (start | end) % size == 0
+        # The row's bounds come first, and then the inner bounds of its first and last sequences.
+        edges = np.array([first, stop, first + 1, stop - 1]) if thorough else sequences
+        start, end, *inner = self._offsets(lookup, numbers, edges)
+        valid = ((first | start) >= 0) & (first <= stop) & (stop <= self._counts[numbers])
+        valid &= (start <= end) & (end <= self.files.sizes[numbers]) & ((start | end) % size == 0)
+        if thorough:
+            checked = valid & (first < stop)
+            head, tail = lookup((_HEADER.size + 4 * edges[::3]) * checked, "<i4") * size
+            valid &= ~checked | ((start + head == inner[0]) & (inner[1] + tail == end))
         starts, lengths = start // size * valid, (end - start) // size * valid
-        return _Spans(numbers, sequences * valid, starts, lengths, np.flatnonzero(~valid))
+        return _Spans(numbers, sequences * valid, starts, lengths, (~valid).nonzero()[0])
 
     def _extents(self, spans: _Spans) -> Extents:
         size = self.dtype.itemsize
         return Extents(spans.numbers, spans.starts * size, spans.lengths * size)
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
-        return self._extents(self._spans(rows)) if "input_ids" in fields else None
+        return self._extents(self._spans(rows, thorough=False)) if "input_ids" in fields else None
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
         spans = self._spans(rows)
@@ -179,7 +179,7 @@ class MegatronSource(RecordSource):
 
     def at(self, rows: Ints) -> Ints:
         """Returns the number of tokens in each row."""
-        spans = self._spans(rows)
+        spans = self._spans(rows, thorough=False)
         self._raise_if_damaged(rows[spans.damaged])
         return spans.lengths
 
