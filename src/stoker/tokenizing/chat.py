@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -56,15 +56,20 @@ class ChatTemplate:
     def apply(self, messages: list[Message], tools: Any, first: int) -> tuple[str, list[Span]]:
         """Returns a chat's text, and the spans of the assistant's turns from message `first` on."""
         rendered = self._render(messages, tools)
-        if rendered.marked is not None and _GENERATION_TAG.search(self.source):
-            start = self._turns(rendered, messages, tools).get(first, (0, 0))[0] if first else 0
-            return rendered.text, [span for span in rendered.marked if span[1] > start]
-        turns = self._turns(rendered, messages, tools)
-        return rendered.text, [
-            self._learnt_part(rendered.text, turns[index], messages[index])
-            for index in range(first, len(messages))
-            if messages[index]["role"] == "assistant"
-        ]
+        answers = [message for message in messages if message["role"] == "assistant"]
+        skipped = sum(message["role"] == "assistant" for message in messages[:first])
+        text, marked = rendered.text, rendered.marked
+        if marked is None or not self._has_marks:
+            turns = zip(self._turns(rendered, messages, tools), answers, strict=True)
+            return text, [self._learnt_part(text, turn, answer) for turn, answer in turns][skipped:]
+        if not skipped or len(marked) == len(answers):
+            return text, marked[skipped:]
+        prompt_end = self._turns(rendered, messages, tools)[skipped - 1][1]
+        return text, [span for span in marked if span[0] >= prompt_end]
+
+    @cached_property
+    def _has_marks(self) -> bool:
+        return bool(_GENERATION_TAG.search(re.sub(r"(?s)\{#.*?#\}", "", self.source)))
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> Rendered:
         variables = {"documents": None, **self.variables}
@@ -76,34 +81,26 @@ class ChatTemplate:
                 raise
             raise DataError(f"the chat template failed: {error}") from None
 
-    def _turns(self, rendered: Rendered, messages: list[Message], tools: Any) -> dict[int, Span]:
-        """Returns the span of each message. A system message may have none."""
-        if all(
-            index in rendered.turns or message["role"] in ("system", "developer")
-            for index, message in enumerate(messages)
-        ):
-            return rendered.turns
-        # The template has no plain loop over the messages, so each message is added in turn.
-        text, turns, start = rendered.text, {}, 0
-        for index in range(len(messages)):
-            try:
-                shorter = self._render(messages[: index + 1], tools).text
-            except DataError:
-                if messages[index]["role"] in ("system", "developer"):
-                    continue
-                raise
-            if not text.startswith(shorter):
-                shorter = shorter.removesuffix(self.variables.get("eos_token", ""))
-            if text.startswith(shorter):
-                turns[index], start = (start, len(shorter)), len(shorter)
-            elif messages[index]["role"] in ("system", "developer"):
-                continue  # It is written as part of a later message.
-            elif any(m["role"] == "assistant" for m in messages[index : index + 2]):
-                raise DataError(
-                    f"the chat template rewrites message {index} when another follows, so the "
-                    f"assistant's turns cannot be found. {_USE_MARKS}"
-                )
-        return turns
+    def _turns(self, rendered: Rendered, messages: list[Message], tools: Any) -> list[Span]:
+        """Returns the span of each of the assistant's messages, with its header and its end."""
+        roles = [message["role"] for message in messages]
+        if _outline(role for role, _ in rendered.passes) == _outline(roles):
+            return [span for role, span in rendered.passes if role == "assistant"]
+
+        # No loop writes one message at a time, so the turns are found from shorter chats.
+        def end_of(count: int) -> int:
+            if count in (0, len(messages)):
+                return len(rendered.text) if count else 0
+            shorter = self._render(messages[:count], tools).text
+            for text in (shorter, shorter.removesuffix(self.variables.get("eos_token", ""))):
+                if rendered.text.startswith(text):
+                    return len(text)
+            raise DataError(
+                f"the chat template rewrites the messages before message {count}, so the "
+                f"assistant's turns cannot be found. {_USE_MARKS}"
+            )
+
+        return [(end_of(n), end_of(n + 1)) for n, role in enumerate(roles) if role == "assistant"]
 
     def _learnt_part(self, text: str, turn: Span, message: Message) -> Span:
         """Narrows an assistant's turn to the part that the model writes when it generates."""
@@ -142,18 +139,19 @@ class ChatTemplate:
 
         question = [*system, message("user", "Question?")]
         prompt = self._render(question, None, prompt=True).text
+        has_prompt = prompt != self._render(question, None).text
         headers, trailers, has_end_token = set(), set(), False
         # A template may write the last turn differently from the earlier ones.
         for later in ([], [message("user", "More?"), message("assistant", "No.")]):
             chat = [*question, message("assistant", _ANSWER), *later]
             rendered = self._render(chat, None)
-            start, stop = self._turns(rendered, chat, None)[len(question)]
+            start, stop = self._turns(rendered, chat, None)[0]
             before, found, after = rendered.text[start:stop].partition(_ANSWER)
             if not found:
                 raise DataError("the template does not write the content")
             # The header is the generation prompt, or without one, all that precedes the content.
             shared = len(os.path.commonprefix([prompt, rendered.text])) - start  # noqa: RUF071
-            headers.add(before[:shared] if shared > 0 else before.rstrip(" "))
+            headers.add(before[:shared] if has_prompt and shared > 0 else before.rstrip(" "))
             end_token = self.variables.get("eos_token")
             if end_token and end_token in after:
                 trailers.add(after.rpartition(end_token)[2])
@@ -161,6 +159,12 @@ class ChatTemplate:
                 trailers.add(after[len(after.rstrip()) :])
             has_end_token |= bool(after.strip())
         return _Frame(_longest_first(headers), _longest_first(trailers), has_end_token)
+
+
+def _outline(roles: Iterable[str]) -> str:
+    """Writes "a" for each of the assistant's turns, and "u" for each run of user and tool turns."""
+    letters = {"assistant": "a", "system": "", "developer": ""}
+    return re.sub("u+", "u", "".join(letters.get(role, "u") for role in roles))
 
 
 def _longest_first(texts: set[str]) -> list[str]:
@@ -188,6 +192,6 @@ def chat_templates(
         sources = [read_text(Path(template))] * 2
     for source in sources:
         compile_template(source)
-    variables = {**tokenizer.named_tokens, **plain(variables, drop_nulls=False)}
+    variables = {**tokenizer.named_tokens, **plain(variables)}
     special_tokens = tuple(tokenizer.encoder.special_ids)
     return [ChatTemplate(source, variables, special_tokens) for source in sources]

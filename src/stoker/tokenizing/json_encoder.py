@@ -109,7 +109,9 @@ class JsonEncoder(Encoder):
             json.dumps(settings, sort_keys=True).encode(),
             "\0".join(tokens).encode(),
             numbers.tobytes(),
-            "\0".join(pair if isinstance(pair, str) else " ".join(pair) for pair in merges).encode(),
+            "\0".join(
+                pair if isinstance(pair, str) else " ".join(pair) for pair in merges
+            ).encode(),
         )
 
     def _checked(self, loading: Future[Any], backend: Backend) -> FastTokenizer | None:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stoker.errors import DataError
+from stoker.features.base import Apply, Feature
+from stoker.features.text import Json
 
 Message: TypeAlias = dict[str, Any]
 
@@ -19,22 +21,28 @@ _TOOL_NAMES = ("observation", "function_response", "function", "ipython")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
-def plain(value: Any, drop_nulls: bool) -> Any:
+def plain(value: Any, feature: Feature | None = None) -> Any:
     """Returns a copy that consists of JSON types only, so a template can call no other method.
 
     Args:
-        value: Any decoded value.
-        drop_nulls: Whether None in a dict stands for an absent key, as it does in a table.
+        value: Any value.
+        feature: The feature that decoded it. A table's dicts have None for each absent key, so
+            such keys are removed, except from the parts that were stored as JSON.
     """
     if value is None or type(value) in (str, int, float, bool):
         return value
+    if isinstance(feature, Json | Apply):
+        feature = None
     if isinstance(value, Mapping):
-        items = ((key, item) for key, item in value.items() if item is not None or not drop_nulls)
-        return {str(key): plain(item, drop_nulls) for key, item in items}
+        return {
+            str(key): plain(item, feature and feature.child(key))
+            for key, item in value.items()
+            if item is not None or feature is None
+        }
     if isinstance(value, list | tuple):
-        return [plain(item, drop_nulls) for item in value]
+        return [plain(item, getattr(feature, "feature", feature)) for item in value]
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim < 3):
-        return plain(value.tolist(), drop_nulls)
+        return plain(value.tolist())
     # Templates only test whether a picture or a recording is present.
     return str.__str__(value) if isinstance(value, str) else f"<{type(value).__name__}>"
 

@@ -18,6 +18,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from stoker.errors import OptionError
 from stoker.tokenizing.messages import Message
@@ -32,37 +33,37 @@ _RECORDER = "_stoker_recorder"
 class Rendered(NamedTuple):
     text: str
     marked: list[Span] | None  # The `{% generation %}` blocks, or None if they cannot be placed.
-    turns: dict[int, Span]  # The text that a loop wrote for each message, by the message's index.
+    passes: list[tuple[str, Span]]  # The role and the text of each message that a loop wrote.
 
 
 class _Recorder:
     """Collects a template's output. It counts positions in chunks of that output."""
 
-    def __init__(self, messages: Sequence[Message]) -> None:
-        self._indices = {id(message): index for index, message in enumerate(messages)}
-        self._open: dict[int, tuple[int, int]] = {}
+    def __init__(self) -> None:
+        self._open: dict[int, tuple[str, int]] = {}
         self.chunks: list[str] = []
         self.blocks: list[tuple[int, str]] = []
-        self.passes: list[tuple[int, int, int]] = []
+        self.passes: list[tuple[str, int, int]] = []
 
     def next_pass(self, loop: int, item: Any) -> None:
         """Ends a loop's current pass, and starts another if `item` is a message."""
         if loop in self._open:
             self.passes.append((*self._open.pop(loop), len(self.chunks)))
-        if id(item) in self._indices:
-            self._open[loop] = self._indices[id(item)], len(self.chunks)
+        if isinstance(item, dict) and "role" in item:
+            self._open[loop] = item["role"], len(self.chunks)
 
     def result(self) -> Rendered:
         text = "".join(self.chunks)
         offsets = [0, *accumulate(map(len, self.chunks))]
-        turns = {}
-        for index, first, last in self.passes:
-            if offsets[first] < offsets[last]:
-                turns[index] = offsets[first], offsets[last]
+        passes = [
+            (role, (offsets[first], offsets[last]))
+            for role, first, last in self.passes
+            if offsets[first] < offsets[last]
+        ]
         # A macro holds its output back, so a block inside one is not where it was recorded.
         is_placed = all(self.chunks[chunk : chunk + 1] == [block] for chunk, block in self.blocks)
         marked = [(offsets[chunk], offsets[chunk] + len(block)) for chunk, block in self.blocks]
-        return Rendered(text, marked if is_placed else None, turns)
+        return Rendered(text, marked if is_placed else None, passes)
 
 
 class _Generation(Extension):
@@ -107,6 +108,24 @@ def _record_loops(body: list[nodes.Node], numbers: count[int]) -> list[nodes.Nod
     return result
 
 
+class _Namespace(Namespace):
+    """Hides attributes such as `__html__`, which Python would call outside the sandbox."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__class__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+
+class _Dict:
+    """Replaces Jinja's `dict`, so that a template does not hold the class itself."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*items, **named)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -130,7 +149,7 @@ def compile_template(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters |= {"tojson": _to_json, _RECORDER: _next_pass}
-    environment.globals["raise_exception"] = _raise_exception
+    environment.globals.update(raise_exception=_raise_exception, namespace=_Namespace, dict=_Dict())
     environment.globals["strftime_now"] = lambda pattern: TEMPLATE_DATE.strftime(pattern)
     del environment.filters["random"], environment.globals["lipsum"]  # Their results vary.
     try:
@@ -145,7 +164,7 @@ def compile_template(source: str) -> Template:
 
 def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> Rendered:
     """Renders a chat in Jinja's sandbox."""
-    recorder = _Recorder(messages)
+    recorder = _Recorder()
     context = {**variables, "messages": messages, _RECORDER: recorder}
     for chunk in compile_template(source).generate(context):
         recorder.chunks.append(chunk)

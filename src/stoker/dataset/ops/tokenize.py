@@ -21,7 +21,7 @@ from stoker.dataset.scan import scan_keys
 from stoker.errors import DataError, OptionError
 from stoker.features import nested
 from stoker.features.base import Feature, decode, to_rows
-from stoker.features.text import Json, Text
+from stoker.features.text import Text
 from stoker.features.values import Value
 from stoker.runtime import Runtime
 from stoker.storage.files import digest
@@ -92,10 +92,10 @@ def _holds_chats(name: str, feature: Feature, sample: Sequence[Mapping[str, Any]
     values = [row[name] for row in sample if row[name] is not None]
     lists = sum(isinstance(value, list | tuple | dict) for value in values)
     texts = sum(isinstance(value, str | bytes) for value in values)
-    is_list = isinstance(feature, nested.Sequence)
-    if (values and not lists + texts) or isinstance(getattr(feature, "feature", None), Value):
+    item = feature.feature if isinstance(feature, nested.Sequence) else None
+    if (values and not lists + texts) or isinstance(item, Value | Text):
         raise OptionError(f"{name!r} is {feature!r}, which is neither text nor a list of messages.")
-    return is_list or lists > texts
+    return item is not None or lists > texts
 
 
 def _tools(
@@ -107,7 +107,7 @@ def _tools(
         check_fields([tools], known)
         return tools
     try:
-        return to_tools(plain(tools, drop_nulls=False))
+        return to_tools(plain(tools))
     except DataError:
         raise OptionError("tools must be the name of a field, or a list of JSON schemas.") from None
 
@@ -125,7 +125,7 @@ def _with_json_objects(node: Node, fields: Sequence[str]) -> Node:
             for name in fields
             if isinstance(stored.get(name), nested.Sequence) and node.features[name] == stored[name]
         ]
-        source = getattr(node.source, "with_json_objects", lambda names: node.source)(names)
+        source = node.source.with_json_objects(names)
         changed = {name: source.features[name] for name in names}
         return replace(node, source=source, field_features={**node.features, **changed})
     if isinstance(node, View) and node.preserves_values:
@@ -239,7 +239,7 @@ class Tokenize(View):
         if name in table.encoded:
             column = decode(feature, column, self.child._context(request, table, name, errors))
         values = to_rows(feature, column)
-        return values if self.chats is None else plain(values, not isinstance(feature, Json))
+        return values if self.chats is None else [plain(value, feature) for value in values]
 
     def _encode(
         self,
