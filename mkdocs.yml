@@ -118,6 +118,7 @@ nav:
       - reference/tensors.md
       - reference/blending.md
       - reference/packing.md
+      - reference/tokenizing.md
       - reference/remote.md
       - reference/distributed.md
       - reference/transformers.md
