@@ -49,11 +49,11 @@ def _find_problem(model: Any, is_plain: bool, mask_axes: int, use_cache: bool | 
 
     `is_plain` says that the arguments are the fields of a pack, and not the "transformers" format.
     """
-    if mask_axes == 4 or _takes(type(model), "segment_ids"):
+    if mask_axes == 4 or _takes(model.__class__, "segment_ids"):
         return None  # The caller or the model builds the mask.
     name, config = type(model).__name__, model.config.get_text_config()
     is_recurrent = "linear_attention" in (getattr(config, "layer_types", None) or ())
-    if not _reads_boundaries(type(model.get_decoder()), is_recurrent):
+    if not _reads_boundaries(model.get_decoder().__class__, is_recurrent):
         return (
             f"{name} cannot keep the documents of a pack apart. Leave out pack, so that the rows "
             "are padded. To let each document see the ones before it, leave position_ids and "

@@ -13,7 +13,7 @@ from stoker import columns
 from stoker.errors import OptionError, check_count, unknown_message
 from stoker.features.base import Feature
 from stoker.tensors.base import format_fields
-from stoker.tensors.tokens import Flags, cumulative_lengths, padded, segment_starts
+from stoker.tensors.tokens import Flags, Padded, cumulative_lengths, padded, segment_starts
 from stoker.tensors.torch import TorchFormatter
 
 _IGNORED = -100  # The label that the loss leaves out.
@@ -120,7 +120,7 @@ def _token_fields(
     width = min(tokens.values.shape[1], max_length or tokens.values.shape[1])
     fields, real = {"input_ids": tokens.values[:, :width]}, tokens.present[:, :width]
     for name in values.keys() & (*_TOKEN_FIELDS, *_TOKEN_TYPES):
-        lists = padded(values[name], name)
+        lists = padded(_without_nulls(values[name], name, tokens), name)
         if len(differing := np.flatnonzero(lists.lengths != tokens.lengths)):
             row = differing[0]
             raise OptionError(
@@ -137,6 +137,20 @@ def _token_fields(
         segments = fields["segment_ids"]  # A pack's padding is the zeros after its last segment.
         real &= (segments != 0) | (np.maximum.accumulate(segments, axis=1) == 0)
     return fields, real
+
+
+def _without_nulls(column: Any, name: str, tokens: Padded) -> Any:
+    """Fills the rows of a blend whose source lacks this field, as if the whole batch lacked it."""
+    if not isinstance(column, list):
+        return column
+
+    def default(index: int) -> NDArray[Any]:
+        ids = tokens.values[index, : tokens.lengths[index]]
+        if name == "position_ids":
+            return np.arange(len(ids))
+        return ids if name == "labels" else np.full(len(ids), int(name not in _TOKEN_TYPES))
+
+    return [default(index) if row is None else row for index, row in enumerate(column)]
 
 
 def _boundaries(starts: Flags) -> dict[str, Any]:
@@ -170,8 +184,8 @@ def _stack_pairs(values: dict[str, Any]) -> dict[str, Any]:
         )
     if any(name.endswith(("segment_ids", "position_ids")) for name in values):
         raise OptionError(
-            'with_format("transformers") pads preference pairs, and cannot take them packed. '
-            'Leave out pack, or use with_format("torch") with a loss of your own.'
+            'with_format("transformers") needs packed pairs in one field. Leave out pack, or pass '
+            'it {"input_ids": ["chosen_input_ids", "rejected_input_ids"]}.'
         )
     stacked = {}
     for name in ("input_ids", *_TOKEN_FIELDS):

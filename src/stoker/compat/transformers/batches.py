@@ -92,7 +92,8 @@ def without_fillers(batch: Batch) -> Batch:
     def take(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: take(item) for name, item in value.items()}
-        if not (isinstance(value, list) or getattr(value, "ndim", 0)) or len(value) % size:
+        has_rows = isinstance(value, list) or getattr(value, "ndim", 0) > 0
+        if not has_rows or len(value) % size:
             return value
         # A batch of preference pairs has all chosen rows, and then all rejected rows.
         return columns.take(value, (np.arange(0, len(value), size)[:, None] + rows).ravel())

@@ -33,7 +33,7 @@ class _Share(NamedTuple):
     has_samples: bool
 
 
-class LoaderMixin(_Base):  # type: ignore[misc]
+class LoaderMixin(_Base):
     """Lets any subclass of Hugging Face's `Trainer` take loaders, as Stoker's `Trainer` does.
 
     Name it before the trainer among the bases of your class.
@@ -200,7 +200,7 @@ class LoaderMixin(_Base):  # type: ignore[misc]
             return super().training_step(model, inputs, *args, **kwargs) * share.weight
 
 
-class Trainer(LoaderMixin, transformers.Trainer):  # type: ignore[misc,name-defined]
+class Trainer(LoaderMixin, transformers.Trainer):  # type: ignore[name-defined]
     """Hugging Face's `Trainer`, which also takes a `stoker.Loader` wherever it takes a dataset.
 
     The loader decides the batch size, the order and each rank's share, and no collator is used.

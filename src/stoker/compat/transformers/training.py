@@ -18,7 +18,7 @@ CHECKPOINT_KEY = "stoker_loader"
 _FORMAT_VERSION = 1
 
 
-class TrainingRun(TrainerCallback):  # type: ignore[misc]
+class TrainingRun(TrainerCallback):
     """One call of `train`, which starts at the loader's position or at that of a checkpoint.
 
     The trainer works out its position from its step count, which is wrong once the batch size or

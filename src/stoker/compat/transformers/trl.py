@@ -48,7 +48,7 @@ class _TrlMixin(LoaderMixin):
         return batch
 
 
-class SFTTrainer(_TrlMixin, trl.SFTTrainer):  # type: ignore[misc,name-defined]
+class SFTTrainer(_TrlMixin, trl.SFTTrainer):  # type: ignore[name-defined]
     """TRL's `SFTTrainer`, which also takes loaders, as Stoker's `Trainer` does.
 
     A loader's data must be tokenized, and in the "transformers" format. TRL does not tokenize,
@@ -76,7 +76,7 @@ class SFTTrainer(_TrlMixin, trl.SFTTrainer):  # type: ignore[misc,name-defined]
         super()._reject_skip_prepare_without_labels(others, collator)
 
 
-class DPOTrainer(_TrlMixin, trl.DPOTrainer):  # type: ignore[misc,name-defined]
+class DPOTrainer(_TrlMixin, trl.DPOTrainer):  # type: ignore[name-defined]
     """TRL's `DPOTrainer`, which also takes loaders, as Stoker's `Trainer` does.
 
     A loader's data must be in the "transformers" format, with the fields that
