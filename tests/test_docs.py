@@ -26,7 +26,8 @@ from pages import PAGES, ROOT, name_of, page_environment
 
 FENCE = re.compile(r"^( *)```(?P<kind>[^\n]*)\n(?P<text>.*?)^\1```$", re.DOTALL | re.MULTILINE)
 OUTPUT = 'text title="Output"'
-PEER_PAGES = {"reference/distributed"}  # These need the large libraries of the peer suites.
+# These need the large libraries of the peer suites.
+PEER_PAGES = {"reference/distributed", "reference/transformers", "guides/language"}
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
@@ -38,11 +39,14 @@ def blocks_of(page):
         yield block["kind"], textwrap.dedent(block["text"]), line
 
 
-def run_examples(page, monkeypatch):
+def run_examples(page, monkeypatch, stop_at=None):
+    """Runs the page's blocks, up to the first one that contains `stop_at`."""
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     printed = None
     for kind, text, line in blocks_of(page):
+        if stop_at and stop_at in text:
+            break
         if kind == OUTPUT:
             assert printed.getvalue().replace(os.getcwd(), "...") == text, f"{page}:{line}"
         elif kind.startswith("python"):
@@ -71,6 +75,12 @@ def test_examples_run(page, tmp_path, monkeypatch, cache, request):
     monkeypatch.chdir(tmp_path)
     with page_environment(page, tmp_path, monkeypatch, request):
         run_examples(page, monkeypatch)
+
+
+def test_the_language_guide_runs_up_to_its_trainers(tmp_path, monkeypatch, cache, request):
+    monkeypatch.chdir(tmp_path)
+    with page_environment(page := ROOT / "docs/guides/language.md", tmp_path, monkeypatch, request):
+        run_examples(page, monkeypatch, stop_at="from transformers import")
 
 
 def test_the_tutorial_makes_its_output_and_pictures_in_an_empty_folder(

@@ -1,9 +1,12 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from language_files import write_data, write_model
 
 from support import write_shards
 
@@ -35,12 +38,30 @@ def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
     torch.testing.assert_close(uninterrupted["model"], resumed["model"], rtol=0, atol=0)
 
 
-def test_a_language_model_learns_from_a_packed_blend_and_resumes_exactly(tmp_path):
-    for name, steps in (("whole", 40), ("resumed", 17), ("resumed", 40)):
-        options = ["--checkpoint", tmp_path / f"{name}.pt", "--steps", steps, "--weights", 2, 1]
+def test_a_language_model_learns_from_raw_text_in_phases_and_resumes_exactly(tmp_path):
+    # The stopped run had planned a longer main phase.
+    for name, packs, more in (("whole", 480, []), ("resumed", 900, [17]), ("resumed", 480, [])):
+        options = ["--checkpoint", tmp_path / f"{name}.pt", "--weights", 1, 2, "--packs", packs]
+        options += ["--anneal-packs", 160, *(f"--stop-at={step}" for step in more)]
         result = run("train_language_model.py", *options)
         assert result.returncode == 0, result.stderr
-    assert float(result.stdout.split("loss ")[1].split(",")[0]) < 2  # Guessing gives 5.5.
+    assert float(result.stdout.split("loss ")[1].split()[0]) < 2  # Guessing gives 5.5.
     uninterrupted, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
-    assert uninterrupted["loader"] == resumed["loader"] and uninterrupted["loader"]["epoch"] == 1
+    assert uninterrupted["loader"] == resumed["loader"] and uninterrupted["step"] == 40
     torch.testing.assert_close(uninterrupted["model"], resumed["model"], rtol=0, atol=0)
+
+
+@pytest.mark.peer
+def test_fine_tuning_on_chats_resumes_exactly(tmp_path):
+    write_model(tmp_path / "model", weights=True)
+    write_data(tmp_path)
+    chats, output = tmp_path / "chats.jsonl", tmp_path / "tuned"
+    options = ["--validation", chats, "--output", output, "--length", 256, "--epochs", 2]
+    weights = []
+    for _ in range(2):
+        result = run("finetune_chat.py", tmp_path / "model", chats, *options, "--save-every", 3)
+        assert result.returncode == 0 and "eval_loss" in result.stdout, result.stderr
+        weights.append((output / "model.safetensors").read_bytes())
+        for later in set(output.glob("checkpoint-*")) - {output / "checkpoint-3"}:
+            shutil.rmtree(later)
+    assert weights[0] == weights[1] != (tmp_path / "model" / "model.safetensors").read_bytes()
