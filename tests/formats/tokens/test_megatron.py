@@ -75,6 +75,7 @@ def test_prefixes_and_halves_of_pairs_on_s3(s3, tmp_path, corpus):
 def test_lengths_come_from_the_index(tmp_path, corpus):
     lengths = stoker.open(tmp_path)._node.source.list_lengths("input_ids")
     assert lengths.at(np.arange(23)).tolist() == [*map(len, corpus)]
+    assert lengths.at(np.arange(22, 0, -2)).tolist() == [*map(len, corpus[:0:-2])]
     assert lengths.before(np.arange(24)).tolist() == np.cumsum([0, *map(len, corpus)]).tolist()
 
 

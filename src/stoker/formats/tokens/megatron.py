@@ -179,6 +179,11 @@ class MegatronSource(RecordSource):
 
     def at(self, rows: Ints) -> Ints:
         """Returns the number of tokens in each row."""
+        if len(rows) > 1 and (last := rows.max()) - (first := rows.min()) < len(rows):
+            # Neighbouring rows share their bounds, which halves the work of a pass over all rows.
+            lengths = np.diff(self.before(np.arange(first, last + 2)))[rows - first]
+            self._raise_if_damaged(rows[lengths < 0])
+            return lengths
         spans = self._spans(rows, thorough=False)
         self._raise_if_damaged(rows[spans.damaged])
         return spans.lengths
