@@ -15,7 +15,7 @@ from stoker.errors import OptionError, require
 from stoker.features.image import Image, device_normalize
 from stoker.loader.builder import RawBatch
 from stoker.loader.ranks import distributed_jax
-from stoker.tensors.base import Formatter, format_fields
+from stoker.tensors.base import Formatter
 from stoker.tensors.cuda import SideStream, use_gpu
 from stoker.tensors.jax import JaxFormatter
 
@@ -36,7 +36,7 @@ class DeviceTransfer:
     ) -> None:
         if formatter.name == "numpy" and device is not None:
             raise OptionError('device needs tensors. Call with_format("torch") or "jax" first.')
-        if float_images and (formatter.name != "torch" or formatter.dtype is not None):  # type: ignore[attr-defined]
+        if float_images and (formatter.library != "torch" or formatter.dtype is not None):  # type: ignore[attr-defined]
             raise OptionError('normalize_on_device needs with_format("torch"), with no dtype.')
         self._base_formatter = formatter if device is None else replace(formatter, device=device)  # type: ignore[call-arg]
         self._formatter = self._base_formatter
@@ -54,7 +54,7 @@ class DeviceTransfer:
 
     def select_device(self) -> None:
         """Picks the GPU. This runs on the trainer's thread, since "cuda" means its current GPU."""
-        is_torch = self._formatter.name == "torch"
+        is_torch = self._formatter.library == "torch"
         if self._decodes_on_gpu:
             torch = require("torch", "nvjpeg")
         elif is_torch:
@@ -93,7 +93,9 @@ class DeviceTransfer:
             for step, batch in enumerate(batches):
                 try:
                     if isinstance(batch, RawBatch):
-                        batch.values = format_fields(self._formatter, batch.values, batch.features)
+                        batch.values = self._formatter.batch(
+                            batch.values, batch.features, batch.valid
+                        )
                         for name, image in self._float_images.items():
                             batch.values[name] = _normalize(batch.values[name], image)
                 except Exception as error:
