@@ -36,8 +36,8 @@ _CHECK_CHARACTERS = 512
 def pre_tokenizer_kind(step: Mapping[str, Any] | None) -> str | None:
     """Names a byte-level pre-tokenizer: "gpt2", "digits", or a key of `PATTERNS`."""
     match step:
-        case {"type": "ByteLevel", "add_prefix_space": False} if step.get("use_regex", True):
-            return "gpt2"
+        case {"type": "ByteLevel", "add_prefix_space": False, **options}:
+            return "gpt2" if options.get("use_regex", True) else None
         case {"type": "Sequence", "pretokenizers": [{"type": "Digits"}, last]}:
             return "digits" if pre_tokenizer_kind(last) == "gpt2" else None
         case {

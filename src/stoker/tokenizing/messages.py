@@ -106,8 +106,8 @@ def to_tools(tools: Any) -> list[dict[str, Any]] | None:
 
     if not tools or not (tools := parsed(tools)):
         return None
-    schemas = list(map(parsed, tools)) if isinstance(tools, list) else [None]
-    if not all(isinstance(schema, dict) for schema in schemas):
+    schemas = list(map(parsed, tools)) if isinstance(tools, list) else []
+    if not schemas or not all(isinstance(schema, dict) for schema in schemas):
         raise DataError("the tools must be a list of JSON schemas")
     return schemas
 
