@@ -178,6 +178,26 @@ def test_lack_of_memory_never_causes_a_cpu_fallback(mixed, device, monkeypatch):
         load(mixed, "nvjpeg", device, on_error="skip", size=24)
 
 
+def test_a_failed_allocation_of_the_results_is_retried(mixed, device, monkeypatch):
+    from nvidia.nvimgcodec import Decoder
+
+    (expected,) = load(mixed, "nvjpeg", device, size=24)
+    freed, decode = [], Decoder.decode
+
+    def decode_if_freed(*arguments, **options):
+        if not freed:
+            raise RuntimeError("cudaMallocAsync failed")
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(Decoder, "decode", decode_if_freed)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    with pytest.raises(MemoryError, match="out of memory"):
+        load(mixed, "nvjpeg", device, on_error="skip", size=24)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
+    (batch,) = load(mixed, "nvjpeg", device, size=24)
+    assert torch.equal(batch["jpg"]["image"], expected["jpg"]["image"])
+
+
 def test_a_file_that_the_decoder_always_refuses_goes_to_the_cpu(mixed, device, monkeypatch):
     unsupported = mixed.decode(jpg=stoker.Raw())[3]["jpg"]
     fail_decoding(monkeypatch, lambda file: file == unsupported)

@@ -93,10 +93,9 @@ def _chunk_boundaries(windows: Windows) -> Ints:
 def _decode_with_retry(nvimgcodec: Any, files: Blobs, windows: Windows, device: Any) -> list[Any]:
     """Like `_decode_regions`, but None always means that the file itself is unsupported.
 
-    nvImageCodec also returns None when it runs out of memory. Falling back to the CPU then would
-    make an image's pixels depend on what else the GPU holds. So torch's cached memory is released,
-    a blank image of the same size is decoded to prove that memory suffices, and the file is
-    retried.
+    Decoding also fails when the GPU runs out of memory. Falling back to the CPU then would make an
+    image's pixels depend on what else the GPU holds. So torch's cached memory is released, a blank
+    image of the same size is decoded to prove that memory suffices, and the file is retried.
     """
     import torch
 
@@ -148,11 +147,16 @@ def _decode_regions(nvimgcodec: Any, files: Blobs, windows: Windows, device: Any
         return crops
     on_gpu = device.type == "cuda"
     with _decoder_pool(os.getpid(), device.index).acquire(nvimgcodec) as decoder:
-        images = decoder.decode(
-            list(streams.values()),
-            params=nvimgcodec.DecodeParams(apply_exif_orientation=False),
-            cuda_stream=torch.cuda.current_stream().cuda_stream if on_gpu else 0,
-        )
+        try:
+            images = decoder.decode(
+                list(streams.values()),
+                params=nvimgcodec.DecodeParams(apply_exif_orientation=False),
+                cuda_stream=torch.cuda.current_stream().cuda_stream if on_gpu else 0,
+            )
+        except RuntimeError as error:
+            # The whole call fails if there is no memory for its results. The caller retries.
+            log.warning("nvImageCodec failed on %d files: %s", len(streams), str(error))
+            return crops
     shapes = windows.extents.tolist()
     for index, image in zip(streams, images, strict=True):
         if image is not None and list(image.shape) == [*shapes[index], 3]:
@@ -222,11 +226,14 @@ class _DecoderPool:
         kinds = ["CPU_ONLY"] if self._device is None else ["HW_GPU_ONLY", "HYBRID_CPU_GPU"]
         return nvimgcodec.Decoder(
             device_id=_NO_DEVICE if self._device is None else self._device,
-            max_num_cpu_threads=min(_CPU_THREADS, os.cpu_count() or 1),
+            # The calling thread decodes too, so it is left a core.
+            max_num_cpu_threads=min(_CPU_THREADS, max(len(os.sched_getaffinity(0)) - 1, 1)),
             backends=[
                 nvimgcodec.Backend(getattr(nvimgcodec.BackendKind, kind), 1.0) for kind in kinds
             ],
-            options=":fancy_upsampling=1",
+            # Colour is interpolated as libjpeg does it. Without the second option, nvJPEG before
+            # 13.2 refuses every crop of a subsampled file, because the crop's edge may differ.
+            options=":fancy_upsampling=1 :enable_roi_fancy_upsampling=1",
         )
 
 
