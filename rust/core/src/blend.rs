@@ -6,6 +6,9 @@
 //! Each lane then interleaves its own draws. It splits the list of sources in half recursively and
 //! spreads the draws of one half evenly, but at random, among those of the other. The draws of any
 //! one source stay in order.
+//!
+//! If all lanes have the same numbers of draws, neighbouring lanes start the same interleaving at
+//! consecutive steps. Each turn through the lanes then has the sources in their proportions too.
 
 use crate::order::mix;
 
@@ -45,20 +48,12 @@ struct Lane<'a> {
     offsets: &'a [u64],
     lanes: u64,
     number: u64,
+    /// The step of its interleaving at which the lane starts.
+    first_step: u64,
     key: u64,
 }
 
-impl<'a> Lane<'a> {
-    fn new(offsets: &'a [u64], lanes: u64, number: u64, period: u64, key: u64) -> Self {
-        let key = mix(mix(key, number), period);
-        Lane {
-            offsets,
-            lanes,
-            number,
-            key,
-        }
-    }
-
+impl Lane<'_> {
     /// Counts this lane's draws from the sources before `source`.
     fn count_before(&self, source: usize) -> u64 {
         (self.offsets[source] + self.lanes - 1 - self.number) / self.lanes
@@ -75,20 +70,32 @@ impl<'a> Lane<'a> {
         std::array::from_fn(|index| steps[index] - right[index])
     }
 
-    /// Returns the source of this step, and the number of the draw among that source's draws.
-    fn draw(&self, mut step: u64) -> (usize, u64) {
+    /// Returns the source of this turn, and the number of the draw among that source's draws.
+    fn draw(&self, turn: u64) -> (usize, u64) {
         let (mut low, mut high) = (0, self.offsets.len() - 1);
+        let (mut step, mut skipped) = (self.first_step + turn, self.first_step);
+        let wraps = step >= self.count_before(high);
+        step -= if wraps { self.count_before(high) } else { 0 };
         while high - low > 1 {
             let middle = (low + high) / 2;
-            let [before, after] = self.left_before([low, middle, high], [step, step + 1]);
+            let [before, after, left_skipped] =
+                self.left_before([low, middle, high], [step, step + 1, skipped]);
             if after > before {
-                (high, step) = (middle, before);
+                (high, step, skipped) = (middle, before, left_skipped);
             } else {
-                (low, step) = (middle, step - before);
+                (low, step, skipped) = (middle, step - before, skipped - left_skipped);
             }
         }
-        let draw = (self.count_before(low) + step) * self.lanes + self.number;
+        let first = self.count_before(if wraps { high } else { low });
+        let draw = (first + step - skipped) * self.lanes + self.number;
         (low, draw - self.offsets[low])
+    }
+
+    /// Counts each source's draws in the first `steps` steps of the interleaving.
+    fn counts(&self, steps: u64) -> Vec<u64> {
+        let mut counts = Vec::new();
+        self.append_counts(0, self.offsets.len() - 1, steps, &mut counts);
+        counts
     }
 
     /// Appends how many of the first `steps` draws from `low..high` each of those sources has.
@@ -103,27 +110,61 @@ impl<'a> Lane<'a> {
     }
 }
 
-/// Returns the source of a slot and its number among that source's draws. Both the slot and the
-/// draw are counted from the start of period `first_period`.
-///
-/// Source `i` has `offsets[i + 1] - offsets[i]` draws in a period. The offsets must be sorted, start
-/// at 0 and end above 0, and all numbers must be under 2^63.
-pub fn draw(slot: u64, offsets: &[u64], lanes: u64, first_period: u64, key: u64) -> (usize, u64) {
-    let total = offsets[offsets.len() - 1];
-    let (periods, slot) = (slot / total, slot % total);
-    let period = first_period.wrapping_add(periods);
-    let (source, draw) = Lane::new(offsets, lanes, slot % lanes, period, key).draw(slot / lanes);
-    let per_period = offsets[source + 1] - offsets[source];
-    (source, periods * per_period + draw)
+/// The periods of a blend.
+pub struct Blend<'a> {
+    offsets: &'a [u64],
+    lanes: u64,
+    /// How many neighbouring lanes share an interleaving.
+    sharing: u64,
+    key: u64,
 }
 
-/// Counts the draws in the first `slots` slots of a period, by lane and then by source.
-pub fn counts(slots: u64, offsets: &[u64], lanes: u64, period: u64, key: u64) -> Vec<u64> {
-    let mut counts = Vec::new();
-    for number in 0..lanes {
-        let steps = (slots + lanes - 1 - number) / lanes;
-        let lane = Lane::new(offsets, lanes, number, period, key);
-        lane.append_counts(0, offsets.len() - 1, steps, &mut counts);
+impl<'a> Blend<'a> {
+    /// Source `i` has `offsets[i + 1] - offsets[i]` draws in a period. The offsets must be sorted,
+    /// start at 0 and end above 0, and all numbers must be under 2^63.
+    pub fn new(offsets: &'a [u64], lanes: u64, key: u64) -> Self {
+        let is_even = offsets.iter().all(|offset| offset % lanes == 0);
+        let steps = offsets[offsets.len() - 1] / lanes;
+        Blend {
+            offsets,
+            lanes,
+            sharing: if is_even { steps } else { 1 },
+            key,
+        }
     }
-    counts
+
+    fn lane(&self, number: u64, period: u64) -> Lane<'a> {
+        Lane {
+            offsets: self.offsets,
+            lanes: self.lanes,
+            number,
+            first_step: number % self.sharing,
+            key: mix(mix(self.key, number / self.sharing), period),
+        }
+    }
+
+    /// Returns the source of a slot and its number among that source's draws. Both the slot and
+    /// the draw are counted from the start of period `first_period`.
+    pub fn draw(&self, slot: u64, first_period: u64) -> (usize, u64) {
+        let total = self.offsets[self.offsets.len() - 1];
+        let (periods, slot) = (slot / total, slot % total);
+        let lane = self.lane(slot % self.lanes, first_period.wrapping_add(periods));
+        let (source, draw) = lane.draw(slot / self.lanes);
+        let per_period = self.offsets[source + 1] - self.offsets[source];
+        (source, periods * per_period + draw)
+    }
+
+    /// Counts the draws in the first `slots` slots of a period, by lane and then by source.
+    pub fn counts(&self, slots: u64, period: u64) -> Vec<u64> {
+        let mut counts = Vec::new();
+        for number in 0..self.lanes {
+            let lane = self.lane(number, period);
+            let stop = lane.first_step + (slots + self.lanes - 1 - number) / self.lanes;
+            let end = stop.min(lane.count_before(self.offsets.len() - 1));
+            let [skipped, to_end, wrapped] =
+                [lane.first_step, end, stop - end].map(|steps| lane.counts(steps));
+            counts.extend((0..skipped.len()).map(|i| to_end[i] - skipped[i] + wrapped[i]));
+        }
+        counts
+    }
 }

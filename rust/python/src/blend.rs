@@ -3,7 +3,8 @@
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use stoker_core::{blend, released_blend};
+use stoker_core::blend::Blend;
+use stoker_core::released_blend;
 
 type Ints<'py> = PyReadonlyArray1<'py, i64>;
 type NewInts<'py> = Bound<'py, PyArray1<i64>>;
@@ -35,7 +36,7 @@ fn to_arrays<'py>(py: Python<'py>, draws: &[(usize, u64)]) -> (NewInts<'py>, New
     )
 }
 
-/// Returns the source number and the draw index for each slot. See `blend::draw`.
+/// Returns the source number and the draw index for each slot. See `Blend::draw`.
 #[pyfunction]
 fn blend_draws<'py>(
     py: Python<'py>,
@@ -46,12 +47,13 @@ fn blend_draws<'py>(
     key: u64,
 ) -> PyResult<(NewInts<'py>, NewInts<'py>)> {
     let (offsets, _) = checked_offsets(&offsets, lanes)?;
-    let draw = |slot| blend::draw(slot, &offsets, lanes.into(), first_period, key);
+    let blend = Blend::new(&offsets, lanes.into(), key);
+    let draw = |slot| blend.draw(slot, first_period);
     let draws: Vec<_> = unsigned(&slots)?.into_iter().map(draw).collect();
     Ok(to_arrays(py, &draws))
 }
 
-/// See `blend::counts`.
+/// See `Blend::counts`.
 #[pyfunction]
 fn blend_counts<'py>(
     py: Python<'py>,
@@ -65,7 +67,7 @@ fn blend_counts<'py>(
     if slots > total {
         return Err(outside());
     }
-    let counts = blend::counts(slots, &offsets, lanes.into(), period, key);
+    let counts = Blend::new(&offsets, lanes.into(), key).counts(slots, period);
     Ok(PyArray1::from_iter(py, counts.iter().map(|&n| n as i64)))
 }
 

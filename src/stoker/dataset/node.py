@@ -143,7 +143,7 @@ class Node(ABC):
 
     def describe(self, row: int, shuffle: Shuffle | None = None, limit: int = 3) -> str:
         """Names up to `limit` of the records that a row comes from."""
-        request = Request(np.array([row]), np.zeros(1, np.uint64), shuffle=shuffle)
+        request = Request(np.array([row]), np.zeros(1, np.uint64), None, shuffle, for_message=True)
         names = [
             read.source.describe(source_row)
             for read in self.planned_reads(request)

@@ -46,6 +46,8 @@ class Request:
     # Whether the rows are read for a pack. The keys are then the same in every epoch, so it is an
     # error for a feature to ask for them.
     for_pack: bool = False
+    # Whether `planned_reads` must be exact at any cost, because a message names the rows.
+    for_message: bool = False
 
 
 @dataclass(slots=True)

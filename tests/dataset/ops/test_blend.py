@@ -39,6 +39,16 @@ def test_weights_are_met_throughout_an_epoch(weights, shuffle):
         assert not surplus[sum(weights) - 1 :: sum(weights)].round(6).any()
 
 
+@pytest.mark.parametrize("weights", [[8, 2], [5, 3, 2], [1, 1], [83, 17]])
+def test_many_lanes_together_meet_round_weights_and_each_rank_gets_a_mix(weights):
+    data = stoker.blend([numbers(5000 + n, block=9) for n in range(len(weights))], weights, 2000)
+    sources, _ = epoch(data, shuffle=True, lanes=256)
+    surplus = np.cumsum(sources == 0) - np.arange(1, 2001) * weights[0] / sum(weights)
+    assert np.abs(surplus).max() < 8
+    one_rank, _ = epoch(data, 128, shuffle=True, lanes=256, rank=0, world_size=2)
+    assert abs((one_rank[:128] == 0).mean() - weights[0] / sum(weights)) < 0.15
+
+
 def test_a_source_that_runs_out_starts_a_newly_shuffled_pass():
     sources, rows = epoch(stoker.blend([numbers(20), numbers(500)], [1, 1], 200), shuffle=True)
     passes = rows[sources == 0].reshape(5, 20)

@@ -144,10 +144,10 @@ RELEASED = {
     "groups": ["14f441bcc549", "7a8ab8b4adfd", "52574b63a325", "0e69dbd1c804"],
 }
 GOLDEN = {
-    "blend": ["c7dd77d52ec2", "62c5d0022ffb", "536ed0bf9eb5"],
-    "repetitions": ["3089875fcb87", "89af3ac94c38", "15fa1b7478b9"],
+    "blend": ["c7dd77d52ec2", "62c5d0022ffb", "c69b772d19b8"],
+    "repetitions": ["3089875fcb87", "89af3ac94c38", "97ad2fb3be38"],
     "bucket": ["fa78e6641297", "f3fd3a023498", "3ccf50c7c2d3"],
-    "groups": ["1775569387d1", "0a2c6b73d872", "594609ab9bf2"],
+    "groups": ["1775569387d1", "0a2c6b73d872", "ae80fca0943d"],
 }
 GOLDEN_ORDERS = [
     {"shuffle": False, "lanes": 0},
