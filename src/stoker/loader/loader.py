@@ -15,6 +15,7 @@ from stoker.dataset.dataset import Dataset
 from stoker.dataset.node import Node, features_used
 from stoker.dataset.ops.limit import with_limit
 from stoker.dataset.ops.mapping import Map
+from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
 from stoker.loader.batch import Batch
@@ -568,6 +569,7 @@ class Loader:
                 "was delivered. Loop over the loader without a DataLoader, or call set_epoch with "
                 "the next epoch before taking the state."
             )
+        save_token_counts(only_if_cheap=True)
         return self._serializer.save(self._cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

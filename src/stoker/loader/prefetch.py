@@ -6,6 +6,7 @@ import os
 from collections import deque
 from concurrent.futures import Future
 
+from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.loader.builder import BatchBuilder, RawBatch, Task
 from stoker.loader.executors.base import Session, TaskResult
 from stoker.loader.read_ahead import ReadAhead
@@ -98,3 +99,4 @@ class Prefetcher:
                 self._read_ahead.close(epoch_finished=not (self._in_flight or self._ready))
             self._in_flight.clear()
             self._ready.clear()
+            save_token_counts()

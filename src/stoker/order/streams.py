@@ -9,6 +9,7 @@ Saved states depend on these exact results, so they must not change.
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache
@@ -115,11 +116,18 @@ class DocumentOrder:
         self._corpus, self._key, self._lanes, self._stream = corpus, key, lanes, stream
         streams = corpus.stream_count(lanes)
         self.is_only_stream = streams == 1
+        self.pass_length = -(-len(corpus) // streams)  # The documents in a pass, on average.
         # The stream's bytes are in proportion to the places of its lanes.
         self._places = [-(-number * lanes // streams) for number in (stream, stream + 1)]
         self._pass_starts = [0]
         self._pass: _Pass | None = None
         self._share: tuple[tuple[int, int], _Share] | None = None
+
+    def copy(self) -> DocumentOrder:
+        """Returns the same sequence, for use on another thread."""
+        result = copy.copy(self)
+        result._pass_starts = list(self._pass_starts)
+        return result
 
     def documents(self, start: int, count: int) -> Ints:
         """Returns `count` consecutive documents of the sequence, from its number `start`."""

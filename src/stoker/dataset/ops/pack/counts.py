@@ -30,13 +30,13 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from stoker.columns import Ints, groups, runs
+from stoker.columns import Ints, groups, offsets_of, runs
 from stoker.dataset.cached_index import FieldSelection
 from stoker.dataset.ops.pack.documents import BAD, Documents, Tokens
 from stoker.dataset.ops.pack.tokens import stale_lengths_error
 from stoker.errors import StorageError
 from stoker.formats.base import locate_rows
-from stoker.runtime import INLINE, check_stopped, stopping_pool, wait_interruptibly
+from stoker.runtime import INLINE, WAKE_SECONDS, check_stopped, stopping_pool, wait_interruptibly
 from stoker.storage.cache import cache_root, convert_write_errors, progress
 from stoker.storage.files import digest
 from stoker.storage.signatures import hash_of
@@ -57,7 +57,8 @@ _FULLY_HASHED_BYTES, _SAMPLED_BYTES = 1 << 20, 64 << 10
 # New counts are saved after this many seconds, or later if saving would take over a fiftieth of the
 # time, or sooner if they pass this number.
 _SAVE_SECONDS, _SAVE_COST_RATIO, _MAX_UNSAVED_ROWS = 60, 50, 1 << 20
-_TASK_TOKENS = 1 << 17
+# A thread tokenises at most about this much at a time.
+_TASK_TOKENS, _TASK_BYTES = 1 << 18, 1 << 20
 _SCAN_ROWS = 1 << 14
 _UPLOAD_THREADS = 16
 
@@ -85,13 +86,13 @@ class TokenCounts:
         self._folder, self._index_store = cache_root() / "indexes", fields.index_store
         # Memory addresses differ between runs, so they are removed from the `repr`.
         self._settings = re.sub(r" at 0x[0-9a-f]+", "", repr(documents.settings()))
-        self._lock, self._save_lock = threading.Lock(), threading.Lock()
+        self._lock, self._is_saving = threading.Lock(), False
         self._pages: dict[int, Counts] | LRUCache[int, Counts] = {}
         if self._stored:
             self._pages = LRUCache(_CACHED_PAGE_BYTES, lambda page: page.nbytes + 256)
         self._shard_keys: dict[int, str] = {}
         self._unsaved: list[tuple[Ints, Counts]] = []
-        self._unsaved_rows, self._save_time = 0, time.monotonic() + _SAVE_SECONDS
+        self._unsaved_rows, self._saved_at, self._save_seconds = 0, time.monotonic(), 0.0
         self._rows_seen = self._tokens_seen = 0
         self._has_warned = False
 
@@ -145,9 +146,10 @@ class TokenCounts:
             self._unsaved_rows += len(rows) + 16
             _unsaved_counts[self] = None
 
-    def save_if_due(self) -> None:
-        is_due = self._unsaved_rows > _MAX_UNSAVED_ROWS or time.monotonic() > self._save_time
-        if is_due and not self._save_lock.locked():
+    def save_if_due(self, interval: float = _SAVE_SECONDS) -> None:
+        """Saves many new counts at once, and a few if it is cheap and `interval` has passed."""
+        wait = max(interval, _SAVE_COST_RATIO * self._save_seconds)
+        if self._unsaved_rows > _MAX_UNSAVED_ROWS or time.monotonic() > self._saved_at + wait:
             self.save()
 
     def complete(self, rows: Ints) -> tuple[Counts, dict[int, Exception]]:
@@ -169,12 +171,16 @@ class TokenCounts:
             errors.update({int(indices[index]): error for index, error in tokens.errors.items()})
 
         threads, running = _usable_cores(), deque[Future[None]]()
+        offsets, start = offsets_of(self.documents.estimate_bytes(rows[missing])), 0
         with stopping_pool(threads, "stoker-count") as pool:
-            while len(missing) or running:
-                if len(missing) and len(running) < 2 * threads:
+            while start < len(missing) or running:
+                if start < len(missing) and len(running) < 2 * threads:
                     size = min(self.rows_for(_TASK_TOKENS), len(missing) // threads + 1)
-                    running.append(pool.submit(count, missing[:size]))
-                    missing = missing[size:]
+                    stop = min(
+                        start + size, int(offsets.searchsorted(offsets[start] + _TASK_BYTES))
+                    )
+                    running.append(pool.submit(count, missing[start:stop]))
+                    start = stop
                 else:
                     check_stopped()
                     wait_interruptibly(running.popleft()).result()
@@ -196,9 +202,7 @@ class TokenCounts:
                 for order in orders:
                     start = 0
                     while start < total:
-                        stop = min(
-                            start + min(self.rows_for(128 * _TASK_TOKENS), _SCAN_ROWS), total
-                        )
+                        stop = min(start + min(self.rows_for(64 * _TASK_TOKENS), _SCAN_ROWS), total)
                         rows = np.arange(start, stop) if order is None else order[start:stop]
                         counts, errors = self.complete(rows)
                         self.save_if_due()
@@ -222,17 +226,27 @@ class TokenCounts:
         return Counted(rows, np.maximum(lengths, 0), last_tokens, errors)
 
     def save(self) -> None:
-        """Stores the new counts in the cache and the `index_dir`. A failure is only logged."""
-        with self._save_lock:
-            start = time.monotonic()
-            with self._lock:
-                unsaved, self._unsaved, self._unsaved_rows = self._unsaved, [], 0
-                _unsaved_counts.pop(self, None)
-            if unsaved:
-                rows, counts = (np.concatenate(arrays, -1) for arrays in zip(*unsaved, strict=True))
-                self._save_rows(self.documents.source_rows(rows), counts)
-            now = time.monotonic()
-            self._save_time = now + max(_SAVE_SECONDS, _SAVE_COST_RATIO * (now - start))
+        """Stores the new counts in the cache and the `index_dir`. A failure is only logged.
+
+        It does nothing if a lock is not free, because the garbage collector can end a loop, and so
+        call this, on a thread that holds one.
+        """
+        if not self._lock.acquire(timeout=WAKE_SECONDS):
+            return
+        try:
+            if self._is_saving or not self._unsaved:
+                return
+            unsaved, self._unsaved, self._unsaved_rows = self._unsaved, [], 0
+            self._is_saving, start = True, time.monotonic()
+            _unsaved_counts.pop(self, None)
+        finally:
+            self._lock.release()
+        try:
+            rows, counts = (np.concatenate(arrays, -1) for arrays in zip(*unsaved, strict=True))
+            self._save_rows(self.documents.source_rows(rows), counts)
+        finally:
+            self._saved_at, self._is_saving = time.monotonic(), False
+            self._save_seconds = self._saved_at - start
 
     def _save_rows(self, source_rows: Ints, counts: Counts) -> None:
         numbers, places = locate_rows(self._page_starts, source_rows)
@@ -241,7 +255,8 @@ class TokenCounts:
             self._save_page(group[0], places[group[1]], counts[:, group[1]])
 
         try:
-            if self._stored and self._index_store is not None and not _is_exiting:
+            # No thread can be started once the main thread has ended.
+            if self._stored and self._index_store and threading.main_thread().is_alive():
                 with stopping_pool(_UPLOAD_THREADS, "stoker-counts") as pool:
                     list(pool.map(save_page, groups(numbers)))
             else:
@@ -354,18 +369,14 @@ def _usable_cores() -> int:
 
 # The caches with counts that are not saved yet, as an ordered set.
 _unsaved_counts: dict[TokenCounts, None] = {}
-_is_exiting = False
 os.register_at_fork(after_in_child=_unsaved_counts.clear)
 
 
-def save_token_counts() -> None:
+@atexit.register
+def save_token_counts(only_if_cheap: bool = False) -> None:
     """Saves the new counts of every dataset in this process."""
     for counts in list(_unsaved_counts):
-        counts.save()
-
-
-@atexit.register
-def _save_at_exit() -> None:
-    global _is_exiting  # Threads cannot be started any more.
-    _is_exiting = True
-    save_token_counts()
+        if only_if_cheap:
+            counts.save_if_due(0)
+        else:
+            counts.save()

@@ -25,9 +25,9 @@ from stoker.formats.base import locate_rows
 from stoker.order.streams import Corpus
 from stoker.runtime import Runtime
 
-# These two fix the sample order. The blocks of a shard are joined into parts of about `_PART_BYTES`.
-# Up to `_MAX_MEASURED_PARTS` parts are measured by their offsets in their files. A lane reads so many
-# parts of a larger corpus that an estimate from their numbers of rows balances it.
+# These two fix the sample order. A shard's blocks are joined into parts of about `_PART_BYTES`. Up
+# to `_MAX_MEASURED_PARTS` parts are measured by their offsets in their files. In a larger corpus, a
+# lane reads so many parts that an estimate from their numbers of rows balances it.
 _PART_BYTES = 16 << 20
 _MAX_MEASURED_PARTS = 1 << 15
 # The length of a document that is bad.
@@ -165,6 +165,7 @@ class Documents:
         is_first = np.append(True, (np.diff(parts) > 0) | (np.diff(numbers) > 0))
         return np.union1d(starts[:-1][is_first], shards)
 
+    @cached_property
     def _part_bytes(self) -> Ints:
         """Returns the bytes that each part takes in its file, or its rows if that is unknown."""
         source, starts, shards = self.leaf.source, self.part_starts, self.shard_starts
@@ -179,6 +180,11 @@ class Documents:
         is_last = np.append(np.diff(numbers) > 0, True)
         return np.where(is_last, sizes, np.roll(offsets, -1)) - offsets
 
+    def estimate_bytes(self, rows: Ints) -> Ints:
+        """Returns the mean size of the documents in each row's part."""
+        parts = locate_rows(self.part_starts, self.source_rows(rows))[0]
+        return self._part_bytes[parts] // (self.part_starts[parts + 1] - self.part_starts[parts])
+
     @cached_property
     def corpus(self) -> Corpus:
         """The documents' parts and blocks, numbered in `stored_order`."""
@@ -188,7 +194,7 @@ class Documents:
             return Corpus.whole(len(self), max(size, 1))
         starts = self._count_before(self.part_starts)
         counts = np.diff(starts)
-        sizes = (self._part_bytes() * (counts / np.diff(self.part_starts))).astype(np.int64)
+        sizes = (self._part_bytes * (counts / np.diff(self.part_starts))).astype(np.int64)
         return Corpus.of(
             offsets_of(counts[counts > 0]),
             np.maximum(sizes[counts > 0], 1),

@@ -46,6 +46,8 @@ _LOGGED_RECOUNT_TOKENS = 1 << 26
 _RECOUNT_REMEDY = "run `stoker index --tokenizer` with an index_dir to avoid this"
 # Wanted packs that are at most this many packs apart are tokenised in one call.
 _MAX_HOLE_PACKS = 8
+# A stream first reads this many documents, and then judges their size by its recent ones.
+_FIRST_ROWS, _MAX_GROWTH, _DECAY = 2, 8, 0.75
 _MAX_SKIP_ROWS = 1 << 16
 _MAX_MARKS = 16
 _MAX_WARNINGS = 20
@@ -91,9 +93,19 @@ class _Stream:
     chunks: list[_Chunk] = field(default_factory=list)  # In ascending order.
     bad_rows: dict[int, int] = field(default_factory=dict)  # The first one of each bad pack.
     tokens_given: int = 0
+    # The documents that were tokenised lately and their tokens, with less weight on older ones.
+    recent_rows: float = 0
+    recent_tokens: float = 0
+    planned_until: int = 0  # The end of the documents that `likely_rows` gave last.
 
     def rows(self, documents: Ints) -> Ints:
         return documents if self.stored_order is None else self.stored_order[documents]
+
+    def rows_for(self, tokens: int) -> int:
+        """Returns how many documents to read for this many tokens. It is cautious at first."""
+        if not self.recent_rows:
+            return _FIRST_ROWS
+        return int(self.recent_rows * min(tokens / (self.recent_tokens + 1), _MAX_GROWTH)) + 1
 
     def mark_before(self, offset: int) -> Mark:
         return self.marks[bisect_right(self.marks, offset, key=attrgetter("offset")) - 1]
@@ -165,7 +177,7 @@ class StreamReader:
             if (stream := self._streams.get((key, lanes, number))) is None:
                 order = DocumentOrder(corpus, key, lanes or 1, number)
                 passes = _MAX_EMPTY_PASSES if streams > 1 else 2
-                limit = passes * max(len(corpus) // streams, min(len(corpus), 64))
+                limit = passes * max(order.pass_length, min(len(corpus), 64))
                 stream = _Stream(order, self._documents.stored_order if lanes else None, limit)
                 stream = self._streams.setdefault((key, lanes, number), stream)
             jobs.append(_Job(stream, sorted(stream_packs, reverse=True)))
@@ -271,7 +283,10 @@ class StreamReader:
             if size:
                 job.empty_rows = 0
                 chunks.append(self._add_chunk(job, mark, size, part, tokens))
-            job.stream.add_mark(Mark(mark.offset + size, mark.number + stop - first))
+            stream = job.stream
+            stream.add_mark(Mark(mark.offset + size, mark.number + stop - first))
+            stream.recent_rows = _DECAY * stream.recent_rows + stop - first
+            stream.recent_tokens = _DECAY * stream.recent_tokens + size
         POOL.add(chunks)
 
     def _add_chunk(self, job: _Job, mark: Mark, size: int, table: Ints, tokens: Tokens) -> _Chunk:
@@ -304,7 +319,7 @@ class StreamReader:
                 break
             last = number
         tokens = min(last * self._stride + self._length - mark.offset, _RECOUNT_TOKENS)
-        count = self.counts.rows_for(tokens + min(stream.tokens_given // _AHEAD_DIVISOR, max_ahead))
+        count = stream.rows_for(tokens + min(stream.tokens_given // _AHEAD_DIVISOR, max_ahead))
         for chunk in stream.chunks:
             if chunk.first_number > mark.number and chunk.value is not None:
                 count = min(count, chunk.first_number - mark.number)
@@ -425,7 +440,7 @@ class StreamReader:
         return lists, Layout.of(slots, per_pack, self._length, pieces)
 
     def likely_rows(self, packs: Ints, shuffle: Shuffle | None) -> Ints:
-        """Estimates the rows that these packs will read, so that they can be downloaded early."""
+        """Estimates the rows that these packs read, up to a pass ahead, for early downloads."""
         parts = [np.empty(0, np.int64)]
         for job in self._jobs(packs, shuffle):
             stream, (first, index), (last, _) = job.stream, job.packs[-1], job.packs[0]
@@ -433,11 +448,15 @@ class StreamReader:
                 self.read(packs[[index]], np.zeros(1, np.int64), shuffle, INLINE, use=False)
             start, tokens = first * self._stride, (last - first) * self._stride + self._length
             with stream.lock:
-                mark = stream.mark_before(start)
-                number = mark.number + self.counts.estimate_rows(start - mark.offset)
-                count = min(self.counts.estimate_rows(tokens) + 1, len(self._documents))
-                parts.append(stream.rows(stream.order.documents(number, count)))
-        return np.unique(np.concatenate(parts))
+                mark, order = stream.mark_before(start), stream.order.copy()
+            # A range starts where the previous one ended, because the estimates change.
+            number = mark.number + self.counts.estimate_rows(start - mark.offset)
+            number = max(min(number, stream.planned_until), mark.number)
+            stop = mark.number + self.counts.estimate_rows(start + tokens - mark.offset) + 1
+            stream.planned_until = stop = min(stop, mark.number + order.pass_length)
+            if number < stop:
+                parts.append(stream.rows(order.documents(number, stop - number)))
+        return np.concatenate(parts)
 
     def passes(self, packs: int) -> float | None:
         """Estimates the passes that this many packs make, from the documents seen so far."""

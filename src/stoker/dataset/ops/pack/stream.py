@@ -93,10 +93,10 @@ class StreamPack(Pack):
         return errors[0]
 
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
-        """The reads are exact for one pack, which `describe` asks for. For more, they are likely."""
+        """Estimates the reads, because exact ones need the counts of all earlier documents."""
         reader, packs = self.plan.reader.get(), request.rows
-        if len(packs) == 1:
-            slots = np.zeros(1, np.int64)
+        if request.for_message:
+            slots = np.arange(len(packs))
             _, layout, bad_rows = reader.read(packs, slots, request.shuffle, INLINE, use=False)
             rows = np.append(layout.rows, np.array([*bad_rows.values()], np.int64))
         else:
