@@ -1,5 +1,7 @@
 """Loads rows of 1,024 int32 tokens into int64 torch batches of 32, from Arrow and from Parquet."""
 
+import os
+import shutil
 from functools import partial
 
 import numpy as np
@@ -12,8 +14,6 @@ COPIES = 6
 
 
 def prepare(work):
-    import shutil
-
     import datasets
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -38,6 +38,7 @@ def stoker_loader(name, shuffle, work, cold=False):
     def epoch():
         if cold:
             BLOCK_CACHE.clear()
+            shutil.rmtree(f"{os.environ['STOKER_CACHE']}/decoded", ignore_errors=True)
         return (len(batch["input_ids"]) for batch in loader)
 
     return epoch
@@ -97,7 +98,7 @@ def pyarrow_ordered(name, work):
 
 
 def parquet_contenders(name):
-    """Every epoch starts with an empty block cache, so that it includes decoding."""
+    """Every epoch starts with no decoded blocks in memory or on disk, so that it includes decoding."""
     return {
         "shuffled": Contender(partial(stoker_loader, name, True, cold=True), "stoker"),
         "ordered": Contender(partial(stoker_loader, name, False, cold=True), "reference"),

@@ -36,28 +36,46 @@ impl MatchIndex {
     }
 
     /// Returns an early match between `data` and the `original` that was indexed.
-    pub fn find(&self, original: &[u8], data: &[u8]) -> Option<Match> {
+    ///
+    /// `hint` is where the previous match ended in the original. The next one usually starts there.
+    pub fn find(&self, original: &[u8], data: &[u8], hint: usize) -> Option<Match> {
         if data.len().min(original.len()) < MIN_LENGTH {
             return None;
         }
-        let searched = (0..data.len()).step_by(MIN_LENGTH + SKIP);
-        searched.flat_map(|at| at..at + MIN_LENGTH).find_map(|at| {
-            let (slot, tag) = hash(data.get(at..)?, self.slots.len())?;
-            let (stored_tag, number) = self.slots[slot];
-            if stored_tag != tag {
-                return None;
-            }
-            let (before, after) = original.split_at_checked(number as usize * STRIDE)?;
-            let ahead = common_prefix(&data[at..], after);
-            let pairs = data[..at].iter().rev().zip(before.iter().rev());
-            let behind = pairs.take_while(|(a, b)| a == b).count();
-            (behind + ahead >= MIN_LENGTH).then(|| Match {
-                start: at - behind,
-                source: before.len() - behind,
-                length: behind + ahead,
-            })
-        })
+        let probe = &data[STRIDE..][..8];
+        let mut nearby = original.get(hint..)?.windows(8).take(MIN_LENGTH);
+        let near = nearby.position(|window| window == probe);
+        near.and_then(|offset| extend(original, hint + offset, data, STRIDE))
+            .or_else(|| self.search(original, data))
     }
+
+    fn search(&self, original: &[u8], data: &[u8]) -> Option<Match> {
+        for first in (0..data.len()).step_by(MIN_LENGTH + SKIP) {
+            for at in first..first + MIN_LENGTH {
+                let (slot, tag) = hash(data.get(at..)?, self.slots.len())?;
+                let (stored_tag, number) = self.slots[slot];
+                if stored_tag == tag
+                    && let Some(found) = extend(original, number as usize * STRIDE, data, at)
+                {
+                    return Some(found);
+                }
+            }
+        }
+        None
+    }
+}
+
+/// Returns the run of equal bytes around `original[source]` and `data[at]`, if it is long enough.
+fn extend(original: &[u8], source: usize, data: &[u8], at: usize) -> Option<Match> {
+    let (before, after) = original.split_at_checked(source)?;
+    let ahead = common_prefix(&data[at..], after);
+    let pairs = data[..at].iter().rev().zip(before.iter().rev());
+    let behind = pairs.take_while(|(a, b)| a == b).count();
+    (behind + ahead >= MIN_LENGTH).then(|| Match {
+        start: at - behind,
+        source: source - behind,
+        length: behind + ahead,
+    })
 }
 
 /// Returns a slot and a tag for the first eight bytes. `slots` is a power of two.

@@ -79,7 +79,7 @@ pub fn encode(
     original: &Original<'_>,
     out: &mut Vec<u8>,
 ) -> Option<Vec<i64>> {
-    let mut ends = Vec::with_capacity(rows.len());
+    let (mut ends, mut hint) = (Vec::with_capacity(rows.len()), 0);
     for (index, row) in rows.enumerate() {
         let record_start = out.len();
         for buffer in buffers {
@@ -94,12 +94,13 @@ pub fn encode(
                 continue;
             };
             let mut rest = data.get(start..stop)?;
-            while let Some(found) = original.index.find(original.data, rest) {
+            while let Some(found) = original.index.find(original.data, rest, hint) {
                 push_varint(out, found.start << 2 | STORED);
                 out.extend_from_slice(&rest[..found.start]);
                 push_varint(out, found.length << 2 | REFERENCE);
                 push_varint(out, original.offset + found.source);
                 rest = &rest[found.start + found.length..];
+                hint = found.source + found.length;
             }
             push_varint(out, rest.len() << 2 | LAST);
             out.extend_from_slice(rest);

@@ -151,7 +151,10 @@ class BlockCache:
             nonlocal held
             if nbytes > held:
                 with self._lock:
-                    if nbytes > memory_limit() // 2 or not self._make_room(nbytes - held, evict):
+                    limit = memory_limit()
+                    # Decoders' memory counts too, but data of half the limit always fits.
+                    needed = nbytes - held + min(self._decoding_bytes, limit * 3 // 8)
+                    if nbytes > limit // 2 or not self._make_room(needed, evict):
                         return False
                     self._reserved_bytes += nbytes - held
                     held = nbytes
@@ -165,7 +168,7 @@ class BlockCache:
 
     @contextmanager
     def decoding(self, nbytes: int) -> Iterator[None]:
-        """Waits until a decoder may use this much working memory, which is not part of the cache.
+        """Waits until a decoder may use this much working memory.
 
         Together, decoders use at most half of the limit, and two can always run.
         """

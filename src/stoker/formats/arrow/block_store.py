@@ -33,8 +33,11 @@ from stoker.storage.ledger import DECODED_FOLDER, mark_used
 
 _BUFFER_OVERHEAD = 500  # The bytes of Python and Arrow objects for each buffer of a block.
 _MAX_PREFETCH_BLOCKS = 64
-# The file of a finished block is removed once this many other rows of the table have been read.
-_IDLE_ROWS = 2048
+# A finished block is removed once this many other rows of the table have been read. After the
+# second number of rows, an unfinished block is left to be evicted.
+_IDLE_ROWS, _ABANDONED_ROWS = 2048, 1 << 16
+# Finished blocks stay in memory for the next epoch unless the table is this many times its size.
+_MAX_KEPT_MULTIPLE = 4
 # In a sequential pass, a block is still open if it was used within this many requests.
 _IDLE_REQUESTS = 16
 # The files of open blocks are marked as used in the time that writing the whole cache at this rate
@@ -92,7 +95,8 @@ class BlockStore:
         # For each block: the rows read since it was loaded, and `_rows_read` at its last use.
         self._served, self._last_used = np.zeros((2, count), np.int64)
         self._marked = np.zeros(count)
-        self._temporary: set[int] = set()  # The blocks whose files are removed after use.
+        # The blocks that are removed after use, and whether each is on the disk.
+        self._temporary: dict[int, bool] = {}
 
     def lacks(self, number: int) -> bool:
         return BLOCK_CACHE.lacks((self._key, number))
@@ -138,6 +142,7 @@ class BlockStore:
 
     def _load(self, number: int, sequential: bool, request_rows: int) -> tuple[Block, int]:
         """Returns a block for the cache, and the bytes of memory that it takes."""
+        self._remove_finished()
         unfinished = 0 < self._served[number] < self._row_count(number)
         idle_rows = self._rows_read - self._last_used[number]
         evict: Evict = "any" if sequential else "idle"
@@ -145,6 +150,7 @@ class BlockStore:
             evict = "none"  # The block was evicted while it was open, so memory is short.
         else:
             self._served[number] = 0
+        self._last_used[number] = self._rows_read
         size, max_size = self._size(number), memory_limit() // 2
         skips_memory = self.can_write and size > max_size
         if skips_memory or (self.can_write and evict != "any" and self._total_bytes > max_size):
@@ -186,13 +192,14 @@ class BlockStore:
             if not fits:
                 self._write(number, chain((kept.popleft() for _ in range(len(kept))), parts))
                 return ON_DISK, _BUFFER_OVERHEAD
+        if size and self._total_bytes > _MAX_KEPT_MULTIPLE * memory_limit():
+            self._temporary[number] = False
         first_row = int(self._source.starts[number])
         *starts, _ = accumulate((part.rows for part in kept), initial=first_row)
         return Block([part.chunks for part in kept], starts), nbytes
 
     def _write(self, number: int, parts: Iterator[Part]) -> None:
         """Writes a block's file, unless another process has written it."""
-        self._remove_finished()
         source, original_range = self._source, self._original_range(number)
 
         def write(out: BinaryIO) -> None:
@@ -204,7 +211,7 @@ class BlockStore:
 
         write_entry(self._path(number), write, 0 if original_range else self._size(number))
         if not original_range:
-            self._temporary.add(number)
+            self._temporary[number] = True
 
     def _original_range(self, number: int) -> tuple[int, int] | None:
         """Returns the block's offset and length in its file, if its rows should refer to those.
@@ -220,14 +227,18 @@ class BlockStore:
         return None
 
     def _remove_finished(self) -> None:
-        """Removes the files of blocks whose rows were all read. Most then never reach the disk."""
+        """Removes the blocks whose rows were all read. Most files then never reach the disk."""
+        if not self._temporary:
+            return
         numbers = np.array([*self._temporary], np.int64)
         finished = self._served[numbers] >= self._row_count(numbers)
-        idle = self._last_used[numbers] < self._rows_read - _IDLE_ROWS
-        for number in numbers[finished & idle].tolist():
-            self._temporary.discard(number)
+        idle_rows = self._rows_read - self._last_used[numbers]
+        for number in numbers[finished & (idle_rows > _IDLE_ROWS)].tolist():
             BLOCK_CACHE.discard((self._key, number))
-            remove_entry(self._path(number))
+            if self._temporary.pop(number, False):
+                remove_entry(self._path(number))
+        for number in numbers[idle_rows > _ABANDONED_ROWS].tolist():
+            self._temporary.pop(number, None)
 
     def read(self, rows: Ints, runtime: Runtime) -> list[Column]:
         """Reads rows of blocks that `fetch` has returned as `ON_DISK`."""

@@ -165,6 +165,9 @@ def without_views(array: Any) -> Any:
     if types.is_run_end_encoded(type):
         import pyarrow.compute
 
+        # As a field of a null struct, the array has a null bitmap, which its type does not allow.
+        children = [array.run_ends, array.values]
+        array = pa.Array.from_buffers(type, len(array), [None], 0, array.offset, children)
         array.validate(full=True)
         return pyarrow.compute.run_end_decode(array)
     return array

@@ -16,8 +16,8 @@ from stoker.columns import Blobs, Bytes, Column, Ints, Nullable, Ragged, offsets
 from stoker.formats.arrow.chunks import Chunk, RowRuns, gather
 
 VERSION = 1
-# Rows are encoded in steps of about this size, which stay in the processor's cache.
-_STEP_BYTES = 1 << 20
+# Rows are encoded in steps of about this size.
+_STEP_BYTES = 4 << 20
 
 # The bytes of a buffer, or None if all are 1; the first item of each row; the size of an item.
 _Buffer = tuple[Bytes | None, Ints, int]

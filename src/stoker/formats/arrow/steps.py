@@ -141,14 +141,15 @@ def safe_step_rows(
 
 def merge_batches(batches: Iterable[Any]) -> Iterator[Any]:
     """Joins consecutive small record batches, because each part of a block costs time to use."""
-    pending, nbytes = [], 0
+    pending: list[Any] = []
+    nbytes, limit = 0, min(_MERGED_BYTES, memory_limit() // _STEP_DIVISOR)
     for batch in batches:
-        if (size := batch.get_total_buffer_size()) + nbytes > _MERGED_BYTES:
+        if (size := batch.get_total_buffer_size()) + nbytes > limit:
             yield from _merged(pending)
             pending, nbytes = [], 0
         pending.append(batch)
         nbytes += size
-        if nbytes > _MERGED_BYTES:
+        if nbytes > limit:
             yield pending.pop()
             nbytes = 0
     yield from _merged(pending)
