@@ -117,6 +117,12 @@ def test_a_model_that_ignores_boundaries_takes_padded_rows_only(family):
     assert loss.item() == pytest.approx(unpacked_loss(model, ROWS), abs=1e-4)
 
 
+def test_a_model_whose_kernels_read_boundaries_is_left_to_its_own_check():
+    model = tiny_model("mamba2", num_heads=4, head_dim=16, n_groups=1)
+    with pytest.raises(ValueError, match="without `causal_conv1d`"):
+        model(**packs().with_format("transformers")[:])
+
+
 def test_packed_chats_have_the_unpacked_loss_on_a_trained_model():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -82,7 +82,8 @@ def _reads_boundaries(decoder_class: Any, is_recurrent: bool) -> bool:
     """Judges from its source whether a model can separate documents. No attribute says so."""
     with suppress(OSError, TypeError):  # A model without a source file is trusted.
         source = inspect.getsource(sys.modules[decoder_class.forward.__module__])
-        if re.search("seq_idx|cu_seq", source):
+        # Mamba-2's `chunk_scan` kernel gets `seq_idx` through `**kwargs`.
+        if re.search("seq_idx|cu_seq|chunk_scan", source):
             return True
         # `create_causal_mask` is the function that finds the documents in `position_ids`.
         uses_positions = _takes(decoder_class, "position_ids") and "create_causal_mask" in source
