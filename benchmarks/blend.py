@@ -3,6 +3,8 @@
 Every epoch starts with no row group in memory, as it would on a corpus larger than memory.
 """
 
+import os
+import shutil
 from functools import partial
 
 import numpy as np
@@ -28,9 +30,11 @@ def prepare(work):
 
 def cold_epochs(loader, count):
     from stoker.storage.blocks import BLOCK_CACHE
+    from stoker.storage.cache import cache_root
 
     def epoch():
         BLOCK_CACHE.clear()
+        shutil.rmtree(cache_root() / "decoded", ignore_errors=True)
         return map(count, loader)
 
     return epoch
@@ -43,10 +47,10 @@ def packed_tokens(batch):
 def blend(work, method="concat", memory=None):
     import stoker
     from stoker.order import lanes
-    from stoker.storage import blocks
 
     if memory:
-        lanes.LANE_BUDGET_BYTES = blocks.CACHE_BYTES = memory
+        lanes.LANE_BUDGET_BYTES = memory
+        os.environ["STOKER_MEMORY_SIZE"] = str(memory)
     sources = [
         stoker.open(path).pack("tokens", LENGTH, method=method, overlong="split")
         for path in sorted(work.glob("*.parquet"))

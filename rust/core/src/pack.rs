@@ -32,6 +32,28 @@ pub fn best_fit(sizes: &[i64], length: i64) -> Option<Vec<i64>> {
     Some(packs.into_iter().map(renumber).collect())
 }
 
+/// Places pieces one after another in packs of `length` items. The pack in `slots[i]` has the next
+/// `counts[i]` pieces. Returns each piece's slot, its number in the pack from 1, and its destination.
+pub fn place_pieces(
+    slots: &[i64],
+    counts: &[i64],
+    sizes: &[i64],
+    length: i64,
+) -> Option<[Vec<i64>; 3]> {
+    let [mut packs, mut segments, mut targets] = [(); 3].map(|()| Vec::with_capacity(sizes.len()));
+    let mut sizes = sizes.iter();
+    for (&slot, &count) in slots.iter().zip(counts) {
+        let mut target = slot.checked_mul(length)?;
+        for segment in 1..=count {
+            packs.push(slot);
+            segments.push(segment);
+            targets.push(target);
+            target = target.checked_add(*sizes.next()?)?;
+        }
+    }
+    sizes.next().is_none().then_some([packs, segments, targets])
+}
+
 fn span(start: i64, size: i64) -> Option<std::ops::Range<usize>> {
     let start = usize::try_from(start).ok()?;
     Some(start..start.checked_add(usize::try_from(size).ok()?)?)

@@ -21,6 +21,20 @@ fn best_fit<'py>(py: Python<'py>, sizes: Ints<'py>, length: i64) -> PyResult<New
     Ok(PyArray1::from_vec(py, packs))
 }
 
+#[pyfunction]
+fn place_pieces<'py>(
+    py: Python<'py>,
+    slots: Ints<'py>,
+    counts: Ints<'py>,
+    sizes: Ints<'py>,
+    length: i64,
+) -> PyResult<[NewInts<'py>; 3]> {
+    let (slots, counts, sizes) = (slots.as_slice()?, counts.as_slice()?, sizes.as_slice()?);
+    let placed = pack::place_pieces(slots, counts, sizes, length)
+        .ok_or_else(|| PyValueError::new_err("the pieces do not make up these packs"))?;
+    Ok(placed.map(|values| PyArray1::from_vec(py, values)))
+}
+
 /// Runs `work`, which writes `bytes` bytes. The GIL is released only for a large write.
 fn run_write(
     py: Python<'_>,
@@ -79,6 +93,7 @@ fn total_bytes(sizes: &[i64], width: usize) -> usize {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(best_fit, module)?)?;
+    module.add_function(wrap_pyfunction!(place_pieces, module)?)?;
     module.add_function(wrap_pyfunction!(copy_runs, module)?)?;
     module.add_function(wrap_pyfunction!(fill_runs, module)?)
 }

@@ -66,6 +66,8 @@ class LaneGroups(NamedTuple):
 
 def permute_in_spans(indices: Ints, counts: Ints | int, span: int, keys: Ints, key: int) -> Ints:
     """Permutes each run of `span` indices under `counts`. Each of `keys` has its own order."""
+    if span == 1:
+        return indices
     firsts = indices - indices % span
     sizes = np.minimum(counts - firsts, span)
     return firsts + permute(indices - firsts, sizes, mix(key, keys + firsts))
@@ -202,8 +204,9 @@ class LaneWindows:
 def _shuffled_chunks(chunks: Chunks, key: int) -> Ints:
     blocks = permute(np.arange(len(chunks.counts)), len(chunks.counts), key_of(key, "blocks"))
     counts = chunks.counts[blocks]
-    firsts = offsets_of(chunks.counts)[blocks].repeat(counts)
-    indices = runs(np.zeros_like(counts), counts)
-    if chunks.forwards:
-        return firsts + indices
-    return firsts + permute(indices, counts.repeat(counts), mix(key_of(key, "chunks"), firsts))
+    order = runs(offsets_of(chunks.counts)[blocks], counts)
+    if chunks.forwards or counts.max() == 1:
+        return order
+    # Most blocks have few chunks, which are much quicker to sort by random keys than to permute.
+    keys = (mix(key_of(key, "chunks"), order) >> np.uint64(40)).astype(np.int64)
+    return order[np.argsort(np.arange(len(counts)).repeat(counts) << 24 | keys, kind="stable")]

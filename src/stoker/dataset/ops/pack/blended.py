@@ -17,19 +17,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.columns import Ints, offsets_of
+from stoker.columns import Ints, offsets_of, runs
 from stoker.dataset.ops.pack.index import RowSizes
 from stoker.dataset.ops.pack.layout import Layout, Plan
 from stoker.dataset.ops.pack.options import PackOptions
 from stoker.dataset.ops.pack.windows import Recent, cut, window_of, window_of_packs
 from stoker.dataset.request import Shuffle
 from stoker.order import packs as planning
+from stoker.order.keys import key_of, permute
 from stoker.order.pack_windows import LaneGroups, permute_in_spans
 
 # A window has this many rows, divided among the groups of lanes, but at least `_GROUP_ROWS`.
 _WINDOW_ROWS, _GROUP_ROWS = 1 << 17, 1 << 14
-# A small blend's window is limited to this many epochs, because each pass has a cost of its own.
-_WINDOW_EPOCHS = 32
+# A small blend's window is limited to this many epochs, because each pass has a cost of its own. It
+# still has `_MIN_ROWS`.
+_WINDOW_EPOCHS, _MIN_ROWS = 32, 64
 _SHUFFLED_PACKS = 4096
 _MIN_FITTED_PACKS = 32
 
@@ -73,66 +75,67 @@ class BlendPlan:
         groups, indices = stream.groups.locate(packs + shuffle.epoch * len(self))
         rounds, indices = np.divmod(indices, stream.packs)
         numbers, length = rounds * stream.groups.total + groups, self.options.length
-        window = partial(stream.windows.get, make=partial(self._window, stream))
-        starts = indices * (length - self.options.overlap)
-        if self.options.method == "concat":
-            counts, (starts, sizes, rows, lengths) = cut(
-                window, 2, numbers, starts, starts + length
-            )
-        else:
-            counts, pieces = cut(window, 4, numbers, starts, starts + length)
-            rows, starts, sizes, lengths = pieces[2:]
+        is_concat = self.options.method == "concat"
+        make = partial(self._concat_window if is_concat else self._best_fit_window, stream)
+        window, starts = (
+            partial(stream.windows.get, make=make),
+            indices * (length - self.options.overlap),
+        )
+        counts, pieces = cut(window, 2 if is_concat else 4, numbers, starts, starts + length)
+        rows, starts, sizes, lengths = pieces[[2, 0, 1, 3]] if is_concat else pieces[2:]
         return Layout.of(slots, counts, length, (rows, starts, sizes, lengths))
 
     def _stream(self, shuffle: Shuffle) -> _Stream:
         groups, options = LaneGroups.of(shuffle.lanes or 1), self.options
-        rows = min(max(_WINDOW_ROWS // groups.total, _GROUP_ROWS), _WINDOW_EPOCHS * self.rows)
+        rows = max(_WINDOW_ROWS // groups.total, _GROUP_ROWS)
+        rows = min(rows, max(_WINDOW_EPOCHS * self.rows // groups.total, _MIN_ROWS))
         # A window fills at least one pack, and every lane of its group has the same number of rows.
         rows = max(rows, int(options.length / self.mean_size) + 1)
         rows += -rows % groups.size
-        stream = _Stream(shuffle, groups, rows, 0, Recent(2 * groups.total))
         tokens_per_pack = float(options.length - options.overlap)
-        if options.method == "best_fit":
-            # The padding is estimated from one window's rows. The last, partial fit is left out.
+        if options.method == "best_fit":  # The padding is estimated from one window.
             sizes = self.sizes.at(groups.positions(0, 0, rows), shuffle)
-            parts = list(planning.best_fit([sizes], options.length, self._fitted_packs(groups)))
-            if parts := parts[:-1] or parts:
-                tokens = sum(int(part.pieces.sizes.sum()) for part in parts)
-                tokens_per_pack = tokens / sum(len(part.first_pieces) for part in parts)
-        return stream._replace(packs=max(round(rows * self.mean_size / tokens_per_pack), 1))
+            if packs := sum(len(part.first_pieces) for part in self._fit(sizes, groups)):
+                tokens_per_pack = int(sizes.sum()) / packs
+        packs = max(round(rows * self.mean_size / tokens_per_pack), 1)
+        return _Stream(shuffle, groups, rows, packs, Recent(2 * groups.total))
 
-    def _fitted_packs(self, groups: LaneGroups) -> int:
+    def _fit(self, sizes: Ints, groups: LaneGroups) -> Iterator[planning.PlanPart]:
         """Best fit reorders rows, so it looks little more than an epoch ahead."""
         packs = max(len(self) // groups.total, min(len(self), _MIN_FITTED_PACKS))
-        return min(packs, planning.FITTED_PACKS)
+        return planning.best_fit([sizes], self.options.length, min(packs, planning.FITTED_PACKS))
 
-    def _window(self, stream: _Stream, number: int) -> Ints:
-        measured: list[Ints] = []
+    def _measured(self, stream: _Stream, number: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Yields the rows, lengths and sizes of a window, and then of as many more as are asked."""
+        round_number, group = divmod(number, stream.groups.total)
+        start = round_number * stream.rows
+        for stop in count(start + stream.rows, stream.rows // 8 + 1):
+            rows, start = stream.groups.positions(group, start, stop), stop
+            uncut, lengths = self.sizes.uncut(rows, stream.shuffle)
+            yield rows, lengths, self.sizes.limited(uncut)
 
-        def chunks() -> Iterator[Ints]:
-            """Yields the sizes of the window's rows, and then of as many more as are needed."""
-            round_number, group = divmod(number, stream.groups.total)
-            start, more = round_number * stream.rows, stream.rows // 16 + 1
-            for stop in count(start + stream.rows, more):
-                rows = stream.groups.positions(group, start, stop)
-                uncut, lengths = self.sizes.uncut(rows, stream.shuffle)
-                measured.append(np.stack([rows, lengths, sizes := self.sizes.limited(uncut)]))
-                yield sizes
-                start = stop
-
+    def _concat_window(self, stream: _Stream, number: int) -> Ints:
         length, overlap = self.options.length, self.options.overlap
-        if self.options.method == "concat":
-            missing = stream.packs * (length - overlap) + overlap
-            for sizes in chunks():
-                if (missing := missing - int(sizes.sum())) <= 0:
-                    break
-            rows, lengths, sizes = np.concatenate(measured, axis=1)
-            return window_of(offsets_of(sizes), rows, lengths)
-        parts, missing = [], stream.packs
-        for part in planning.best_fit(chunks(), length, self._fitted_packs(stream.groups)):
-            parts.append((*part.pieces, np.diff(part.first_pieces, append=len(part.pieces.rows))))
-            if (missing := missing - len(part.first_pieces)) <= 0:
+        parts, missing = [], stream.packs * (length - overlap) + overlap
+        for rows, lengths, sizes in self._measured(stream, number):
+            parts.append((rows, lengths, sizes))
+            if (missing := missing - int(sizes.sum())) <= 0:
                 break
-        indices, starts, sizes, counts = map(np.concatenate, zip(*parts, strict=True))
-        rows, lengths, _ = np.concatenate(measured, axis=1)[:, indices]
-        return window_of_packs(np.arange(len(counts)), counts, length, rows, starts, sizes, lengths)
+        rows, lengths, sizes = map(np.concatenate, zip(*parts, strict=True))
+        return window_of(offsets_of(sizes), rows, lengths)
+
+    def _best_fit_window(self, stream: _Stream, number: int) -> Ints:
+        parts, missing = [], stream.packs
+        for rows, lengths, sizes in self._measured(stream, number):
+            for pieces, firsts, _ in self._fit(sizes, stream.groups):
+                # In a random order of packs, long and short rows are equally likely to be left out.
+                key = key_of(stream.shuffle.key, "fit", number, missing)
+                order = permute(np.arange(len(firsts)), len(firsts), key)
+                counts = np.diff(firsts, append=len(pieces.rows))[order]
+                indices, starts, piece_sizes = pieces.take(runs(firsts[order], counts))
+                parts.append((counts, rows[indices], starts, piece_sizes, lengths[indices]))
+                missing -= len(firsts)
+            if missing <= 0:
+                break
+        counts, *values = map(np.concatenate, zip(*parts, strict=True))
+        return window_of_packs(np.arange(len(counts)), counts, self.options.length, *values)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from stoker import _native
 from stoker.columns import Ints
 from stoker.dataset.request import Shuffle
 
@@ -34,12 +35,9 @@ class Layout(NamedTuple):
         `pieces` holds the rows, starts, sizes and lengths of all the pieces, pack after pack.
         """
         rows, starts, sizes, lengths = pieces
-        # For each piece, this is the index of its pack's first piece.
-        pack_starts = (counts.cumsum() - counts).repeat(counts)
-        segments = np.arange(1, len(pack_starts) + 1) - pack_starts
-        slots, tokens_before = slots.repeat(counts), sizes.cumsum() - sizes
-        targets = slots * length + tokens_before - tokens_before[pack_starts]
-        return cls(slots, segments, targets, sizes, rows, starts, lengths)
+        slots, counts, sizes = (np.ascontiguousarray(a, np.int64) for a in (slots, counts, sizes))
+        packs, segments, targets = _native.place_pieces(slots, counts, sizes, length)
+        return cls(packs, segments, targets, sizes, rows, starts, lengths)
 
 
 class Plan(Protocol):

@@ -72,7 +72,7 @@ def cut_across(
     """Works like `cut` on consecutive windows that begin at `offsets`, and have one value."""
     firsts = offsets.searchsorted(starts, "right") - 1
     spans = np.minimum(offsets.searchsorted(stops), len(offsets) - 1) - firsts
-    if spans.sum() == len(spans):
+    if not np.count_nonzero(spans - 1):
         return cut(window, 1, firsts, starts, stops)
     counts, pieces = cut(window, 1, runs(firsts, spans), starts.repeat(spans), stops.repeat(spans))
     return np.add.reduceat(counts, offsets_of(spans)[:-1]), pieces
