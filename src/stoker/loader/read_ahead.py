@@ -28,6 +28,8 @@ from stoker.storage.remote.store import Prefetch
 
 # Downloads run ahead of the current step by about this many bytes.
 _WINDOW_BYTES = 256 << 20
+# With many lanes the window is larger, so that a request still fetches several chunks of a lane.
+_WINDOW_BYTES_PER_LANE, _MAX_WINDOW_BYTES = 8 << 20, 2 << 30
 # A request for a small object takes about as long as a request for this many bytes.
 _MIN_REQUEST_BYTES = 64 << 10
 # A larger plan is sampled down to this many rows. Its rows lie so close together that the sample
@@ -85,10 +87,10 @@ class Planner:
 
     def __init__(self, builder: BatchBuilder, cursor: Cursor) -> None:
         self._builder, self._task = builder, Task(cursor.order, cursor.epoch, cursor.position, 1)
-        ranks = local_ranks()
-        self._window_bytes = min(_WINDOW_BYTES, cache_limit() // (4 * ranks))
-        self._prefetch = Prefetch()
         lanes = cursor.order.lanes * cursor.order.shuffle // builder.sampler.world_size
+        wanted = min(max(_WINDOW_BYTES, lanes * _WINDOW_BYTES_PER_LANE), _MAX_WINDOW_BYTES)
+        self._window_bytes = min(wanted, cache_limit() // (4 * local_ranks()))
+        self._prefetch = Prefetch()
         remote = any(files.originals.remote for files in _file_lists(builder.node))
         self._expander = ShardExpander(lanes, remote)
         self._planned_until, self._steps_per_plan = cursor.position, 1

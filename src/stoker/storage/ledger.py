@@ -131,6 +131,15 @@ def locked_ledger(chunk_folder: str) -> Iterator[Ledger]:
         os.close(descriptor)
 
 
+def is_half_full(config: CacheConfig) -> bool:
+    """Whether eviction may come soon. This takes no lock."""
+    with suppress(OSError), open(f"{config.folder}/{_LEDGER}", "rb", buffering=0) as file:
+        disk = os.fstatvfs(file.fileno())
+        used = int.from_bytes(file.read(8), "little")
+        return used > min(config.limit - used, disk.f_bavail * disk.f_frsize - config.min_free)
+    return True
+
+
 def _scan(folder: str, holds_copies: bool) -> dict[str, _Entry]:
     """Returns the entries of a folder by path, including those that are being written."""
     try:

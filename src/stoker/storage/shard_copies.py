@@ -24,7 +24,7 @@ from stoker.storage.cache import cache_limit
 from stoker.storage.copies import CachedCopy, CopyRecord, copies_folder
 from stoker.storage.decompression import ExpansionLimit, plain_chunks
 from stoker.storage.files import Extents, Files, digest
-from stoker.storage.ledger import RELEASERS, mark_used, record_path
+from stoker.storage.ledger import RELEASERS, cache_config, is_half_full, mark_used, record_path
 from stoker.storage.local import LOCAL, changed_error, read_in_pieces
 
 log = logging.getLogger("stoker")
@@ -60,7 +60,7 @@ class ShardCopies:
         names = Blobs.packed(self._names.reshape(-1), np.arange(len(sizes) + 1) * 65)
         self._files = Files(LOCAL, os.fsencode(f"{self._folder}/"), names, sizes, self.checksums)
         self._signatures = np.zeros_like(sizes)  # This is 0 for a copy that was never opened.
-        self._marked_at = np.zeros(len(sizes))
+        self._marked_at, self._config = np.zeros(len(sizes)), cache_config()
         self._mark_seconds = min(cache_limit() / _MARK_BYTES_PER_SECOND, _MAX_MARK_SECONDS)
         self._ratio, self._first_lock = 0.0, threading.Lock()
         self._may_be_mapped = self._has_warned = False
@@ -252,7 +252,8 @@ class ShardCopies:
         overdue = numbers[self._marked_at[numbers] < now - self._mark_seconds]
         if len(overdue):
             self._marked_at[overdue] = now
-            for number in np.unique(overdue).tolist():
+            # Marking is not free, and the times matter only once entries are evicted.
+            for number in np.unique(overdue).tolist() if is_half_full(self._config) else ():
                 mark_used(record_path(self._files.path(number)))
 
 
