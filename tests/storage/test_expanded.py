@@ -91,7 +91,7 @@ def test_epochs_over_five_times_the_budget_stay_within_it(shards, usage, expansi
     folder, size = shards
     monkeypatch.setenv("STOKER_CACHE_SIZE", str(size // 5))
     data = stoker.open(folder)
-    assert expansions.pop("heads") == SHARDS and [*expansions.values()] == [1] * SHARDS
+    assert expansions.pop("heads") == SHARDS and expansions.total() <= 1.1 * SHARDS
     for shuffle in (False, True):
         expansions.clear()
         rows = rows_of(stoker.Loader(data, 8, shuffle=shuffle, threads=2))

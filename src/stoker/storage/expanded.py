@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,8 @@ _MEASUREMENTS_VERSION = 1
 _REMOTE_THREADS, _MAX_THREADS = 16, 32
 # Files that are expanded ahead of a scan take at most this fraction of the cache.
 _AHEAD_FRACTION = 0.25
+
+_Read: TypeAlias = Callable[[Extents], Bytes]
 
 
 def scan_threads(remote: bool) -> int:
@@ -109,7 +111,9 @@ class _ExpandedStore:
         return self._route(
             Extents(numbers, starts, lengths),
             lambda extents: copies.read(extents, runtime),
-            lambda extents: originals.store.read(originals, *extents, runtime),
+            lambda extents: (
+                originals.read(extents.numbers, extents.starts, extents.lengths, runtime).data
+            ),
         )
 
     def peek(self, files: Files, numbers: Ints, starts: Ints, lengths: Ints) -> Bytes:
@@ -124,7 +128,7 @@ class _ExpandedStore:
             lambda extents: originals.store.peek(originals, *extents),
         )
 
-    def _route(self, extents: Extents, read_copies: Any, read_plain: Any) -> Bytes:
+    def _route(self, extents: Extents, read_copies: _Read, read_plain: _Read) -> Bytes:
         if not self._has_plain or (is_copy := self.copies.is_copy[extents.numbers]).all():
             return read_copies(extents)
         out = np.empty(extents.lengths.sum(), np.uint8)
@@ -195,8 +199,8 @@ class ExpandedFiles(Files):
     def take(self, numbers: Iterable[int]) -> Files:
         copies, chosen = self.copies, np.fromiter(numbers, np.int64)
         codecs = [copies.codecs[number] for number in chosen.tolist()]
-        parts = self.is_declared, self.sizes[chosen], copies.checksums[chosen], []
-        return _restore(self.originals.take(chosen), codecs, copies.charset, *parts)
+        parts = self.is_declared, self.sizes[chosen], copies.checksums[chosen]
+        return _restore(self.originals.take(chosen), codecs, copies.charset, *parts, [])
 
     def __reduce__(self) -> tuple[Any, ...]:
         copies = self.copies

@@ -146,7 +146,7 @@ def _scan(folder: str, holds_copies: bool) -> dict[str, _Entry]:
         names = {name.removesuffix(PARTIAL) for name in os.listdir(folder)} - {_LEDGER}
     except FileNotFoundError:
         return {}
-    entries = {}
+    entries: dict[str, _Entry] = {}
     for name in names:
         if holds_copies and name.endswith((".json", ".lock")):
             continue
@@ -156,9 +156,10 @@ def _scan(folder: str, holds_copies: bool) -> dict[str, _Entry]:
                 status = os.stat(path)
                 last_use, size = status.st_atime_ns, disk_usage(status.st_size)
                 if holds_copies:
-                    last_use, size = status.st_mtime_ns, size + PAGE_BYTES  # This adds the record.
+                    # A new copy is backdated and has no record yet, so only its ctime is recent.
+                    last_use, size = status.st_ctime_ns, size + PAGE_BYTES  # This adds the record.
                     with suppress(FileNotFoundError):
-                        last_use = os.stat(record_path(path)).st_mtime_ns
+                        last_use = max(last_use, os.stat(record_path(path)).st_mtime_ns)
                 # An empty temporary file is about to be locked by its writer.
                 if status.st_size or not path.endswith(PARTIAL):
                     entries.pop(path + PARTIAL, None)
