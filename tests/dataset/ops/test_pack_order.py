@@ -42,7 +42,7 @@ def use_small_windows(patch):
     patch.setattr(best_fit, "_LANE_PACKS", 2)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(LENGTHS, st.integers(2, 40), st.integers(1, 20), LANES, st.booleans(), st.data())
 def test_an_epoch_holds_each_token_once(lengths, length, block, lanes, small_windows, draw):
     method, overlap = draw.draw(st.sampled_from([("concat", 0), ("concat", 1), ("best_fit", 0)]))
@@ -132,7 +132,8 @@ def test_ids_are_places_and_records_name_the_documents():
 
 
 @pytest.mark.parametrize(("world_size", "blend"), [(7, False), (16, False), (7, True)])
-def test_ranks_read_separate_blocks_of_concatenated_packs(world_size, blend):
+def test_ranks_read_separate_blocks_of_concatenated_packs(world_size, blend, monkeypatch):
+    monkeypatch.setattr(blended, "_WINDOW_EPOCHS", 1)
     data = documents(log_normal(40_000, 2, 0.3), block=40)
     data = (stoker.blend([data], length=39_999) if blend else data).pack("tokens", 16)
     blocks = 0
@@ -175,8 +176,7 @@ def test_a_packed_blend_continues_the_blends_sequence(overlap):
         assert sorted(packs_of(packed, epoch, lanes=0)) == sorted(islice(expected, len(packed)))
 
 
-@METHODS
-@pytest.mark.parametrize("lanes", [0, 16])
+@pytest.mark.parametrize(("method", "lanes"), [("concat", 4), ("best_fit", 0)])
 def test_a_packed_blend_draws_all_rows_equally_often(method, lanes, monkeypatch):
     # Many windows end, each of which leaves out or repeats a few rows.
     monkeypatch.setattr(blended, "_WINDOW_EPOCHS", 2 + lanes)

@@ -43,9 +43,10 @@ def test_labels_that_are_not_one_for_each_token_are_not_packed(labels):
     assert "labels" not in stoker.open(CHATS | {"labels": labels}).pack("input_ids", 4).features
 
 
-def test_one_row_with_too_few_labels_is_a_bad_sample():
+@pytest.mark.parametrize("labels", [[[1, 2, 3], [1], [4]], [[1, 2, 3], None, None]])
+def test_a_row_with_too_few_labels_is_a_bad_sample(labels):
     with pytest.raises(stoker.DataError, match="row 1, field 'labels'"):
-        stoker.open(CHATS | {"labels": [[1, 2, 3], [1], [4]]}).pack("input_ids", 4)
+        stoker.open(CHATS | {"labels": labels}).pack("input_ids", 4)
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])

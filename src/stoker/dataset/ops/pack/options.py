@@ -13,7 +13,7 @@ import numpy as np
 from stoker.dataset.node import Node, features_used, random_in_pack_error
 from stoker.dataset.ops.pack.tokens import token_lists
 from stoker.dataset.request import Request, Table, check_fields
-from stoker.dataset.scan import evenly_spaced_rows, probed_features, scan_keys
+from stoker.dataset.scan import probed_features, scan_keys
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.base import Feature
 from stoker.features.values import Value
@@ -226,20 +226,22 @@ def _with_labels(node: Node, segments: dict[str, list[str]]) -> dict[str, list[s
         return segments
     if not all(name in probed_features(node) for name in labels):
         return segments
-    table = sample_of(node, [*tokens, *labels])
+    table = first_rows(node, [*tokens, *labels])
     try:
-        mismatched = {
-            i for pair in zip(tokens, labels, strict=True) for i in token_lists(table, pair)[1]
-        }
+        lists, _ = token_lists(table, [*tokens, *labels])
     except OptionError:  # They are not lists of numbers, but perhaps one class for each row.
         return segments
+    token_counts, label_counts = (
+        np.concatenate([lists[name].lengths for name in names]) for names in (tokens, labels)
+    )
     # A few rows that differ are bad samples. The targets of a translation differ in most rows.
-    return segments | {"labels": labels} if 2 * len(mismatched) <= len(table.slots) else segments
+    matches = (token_counts == label_counts)[label_counts > 0]
+    return segments | {"labels": labels} if matches.any() and matches.mean() >= 0.5 else segments
 
 
-def sample_of(node: Node, names: Sequence[str]) -> Table:
-    """Decodes some fields of a few evenly spaced rows."""
-    rows = evenly_spaced_rows(len(node), _SAMPLED_ROWS)
+def first_rows(node: Node, names: Sequence[str]) -> Table:
+    """Decodes some fields of the first few rows, which usually lie in one block."""
+    rows = np.arange(min(len(node), _SAMPLED_ROWS))
     return node.fetch_decoded(Request(rows, scan_keys(rows), names))
 
 

@@ -14,7 +14,7 @@ from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.ops.lengths import TokenTypes, common_token_types, fields_to_measure, lengths_of
 from stoker.dataset.ops.pack.index import RowSizes
 from stoker.dataset.ops.pack.layout import Layout
-from stoker.dataset.ops.pack.options import PackOptions, sample_of
+from stoker.dataset.ops.pack.options import PackOptions, first_rows
 from stoker.dataset.ops.pack.plan import CountedPack, plan_packs
 from stoker.dataset.ops.pack.sample_sizes import SampleSizes, read_segments
 from stoker.dataset.ops.pack.tokens import token_lists
@@ -48,7 +48,7 @@ def _token_types(node: Node, options: PackOptions) -> TokenTypes:
     """Finds the packed fields' types from a few rows, since the others may never be decoded."""
     if not options.names:
         return {}
-    table = sample_of(node, options.inputs)
+    table = first_rows(node, options.inputs)
     if not len(table.slots):
         table.raise_first_error()
     lists = {name: token_lists(table, [name])[0][name].values for name in options.inputs}

@@ -45,7 +45,8 @@ def token_lists(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], 
     lists = {name: _as_lists(table.columns[name], name, partial(reject, name)) for name in names}
     for name in names[1:]:
         for index in np.flatnonzero(lists[name].lengths != lists[names[0]].lengths).tolist():
-            reject(name, index, f"its length is not that of {names[0]!r}. Pack lists of one length")
+            remedy = "Pack lists of one length, or leave the field out with select_columns"
+            reject(name, index, f"its length is not that of {names[0]!r}. {remedy}")
     return lists, rejected
 
 
