@@ -99,6 +99,50 @@ def test_rows_over_the_limit_are_bad_and_no_replacement_passes_it(on_error, wind
         list(stoker.Loader(documents([10, 11]), budget))
 
 
+def crop(row, rng):
+    return {"tokens": row["tokens"][rng.integers(2) :], "extra": 1}
+
+
+def test_rows_are_measured_before_a_random_map():
+    plain, budget = documents(range(2, 30)), Budget("ids", 60)
+    expected = batches_by_step([stoker.Loader(plain, Budget("tokens", 60))])
+    cropped = plain.map(crop, random=True).rename_columns({"tokens": "ids", "extra": "other"})
+    for data in (cropped, stoker.blend([cropped.select_columns("ids")])):
+        assert batches_by_step([stoker.Loader(data, budget)]) == expected
+    with pytest.raises(ValueError, match="before a random map, where there is no field 'other'"):
+        stoker.Loader(cropped, Budget("other", 60))
+
+
+@pytest.mark.parametrize(("value", "limit"), [([1, 2], 8), (0.5, 2)])
+def test_a_row_that_a_random_map_makes_too_large_for_its_batch_is_bad(value, limit):
+    data = stoker.open({"x": [value] * 4, "n": [1, 1, 2, 1]})
+    data = data.map(
+        lambda row, rng: {"x": [1] * 2 * row["n"] if limit == 8 else row["n"] / 2}, random=True
+    )
+    (batch,) = stoker.Loader(data, Budget("x", limit), on_error="skip")
+    assert batch.ids.tolist() == [0, 1, 3]
+    with pytest.raises(stoker.DataError, match="row 2, field 'x': map has raised its size"):
+        list(stoker.Loader(data, Budget("x", limit)))
+
+
+def test_an_epoch_whose_batches_are_all_dropped_is_an_error():
+    data, budget = documents([5, 5, 1, 1]), Budget("tokens", 9, window=2)
+    order = {"shuffle": True, "lanes": 0, "seed": 0}
+    loader = stoker.Loader(data, budget, last="drop", rank=0, world_size=4, **order)
+    with pytest.raises(ValueError, match="leaves no step"):
+        for _ in range(50):
+            list(loader)
+
+
+def test_worker_processes_give_the_same_batches():
+    data, budget = documents(range(1, 60), block=7), Budget("tokens", 99, window=9)
+    options = {"shuffle": True, "lanes": 4, "threads": 1}
+    with stoker.Loader(data, budget, executor="processes", **options) as loader:
+        assert batches_by_step([loader]) == batches_by_step(
+            [stoker.Loader(data, budget, **options)]
+        )
+
+
 def test_a_budget_changes_only_between_epochs():
     data = documents(range(1, 30))
     loader = stoker.Loader(data, Budget("tokens", 60))

@@ -92,6 +92,17 @@ def test_persistent_workers_move_on_by_themselves_and_follow_a_loaded_state():
     assert rows(torch_loader) == split_epoch(0)[6:]
 
 
+def test_persistent_workers_take_the_lanes_of_a_state_from_within_an_epoch():
+    data = numbers(240, block=4)
+    first = stoker.Loader(data, 60, shuffle=True, lanes=3)
+    delivered = next(iter(first)).ids.tolist()
+    loader = stoker.Loader(data, 60, shuffle=True)
+    torch_loader = dataloader(lambda: loader, persistent_workers=True)
+    assert len(rows(torch_loader)) == 240
+    loader.load_state_dict(first.state_dict())
+    assert sorted(delivered + rows(torch_loader)) == list(range(240))
+
+
 @pytest.mark.parametrize("set_in_worker", [False, True])
 def test_state_dict_raises_after_workers_have_read_from_copies(set_in_worker):
     loader = stoker.Loader(numbers(24), 3)

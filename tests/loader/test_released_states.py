@@ -10,6 +10,7 @@ import pytest
 import released
 
 import stoker
+from stoker.loader.released import in_released_order
 from stoker.order.keys import key_of, permute
 
 from support import numbers, write_tar
@@ -102,3 +103,11 @@ def test_a_long_permutation():
 def test_the_numbers_that_a_function_draws():
     data = numbers(3).map(lambda _, rng: {"n": rng.bit_generator.random_raw() % 1000}, random=True)
     assert next(iter(stoker.Loader(data, 3, seed=7)))["n"].tolist() == [335, 560, 540]
+
+
+def test_a_released_state_goes_on_in_a_blend_whose_sources_have_names():
+    data = stoker.blend({"a": numbers(6), "b": numbers(2)})
+    identity = in_released_order(data._node).digest()
+    loader = stoker.Loader(data, 4)
+    loader.load_state_dict(CASES[0][1] | {"rows": 8, "identity": identity})
+    assert [loader.stats()["sources"][name]["rows"] for name in "ab"] == [15, 5]

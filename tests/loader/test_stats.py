@@ -23,7 +23,9 @@ from support import comparable, numbers, write_shards
 def test_a_bottleneck_is_reported_only_if_training_waits(stage, advice):
     profiler = Profiler()
     profiler.add(dict.fromkeys(profiler.seconds, 1.0) | {stage: 7.0})
-    waiting = Stats(Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), profiler)
+    waiting = Stats(
+        Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), profiler, {}
+    )
     assert (waiting["bottleneck"], waiting["wait_share"], waiting["samples_per_second"]) == (
         stage,
         0.75,

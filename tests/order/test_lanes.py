@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
+from stoker.loader.lanes import default_lanes
 from stoker.order.lanes import DISK_BYTES_PER_RANK, Blocks, choose_lanes, lane_rows, open_bytes
 from stoker.storage.files import digest
 
@@ -77,6 +78,27 @@ def test_a_selection_in_any_order_keeps_the_blocks(rows):
     assert sorted(np.concatenate([batch["x"] for batch in batches])) == sorted(rows)
 
 
+def test_a_part_of_a_shuffled_selection_keeps_the_blocks():
+    rows = np.random.default_rng(0).permutation(9000)
+    data = numbers(9000, block=100).select(rows).rename_columns({"x": "y"}).select(range(90, 9000))
+    batches = list(stoker.Loader(data, 80, shuffle=True, lanes=4))
+    assert max(len(set(batch["y"] // 100)) for batch in batches) <= 8
+    assert sorted(np.concatenate([batch["y"] for batch in batches])) == sorted(rows[90:])
+
+
+def test_ranks_must_agree_on_lanes_but_two_loaders_need_not(monkeypatch):
+    distributed = pytest.importorskip("torch.distributed.distributed_c10d")
+    store = pytest.importorskip("torch.distributed").HashStore()
+    monkeypatch.setattr(distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(distributed, "_get_default_store", lambda: store)
+    sources = [numbers(90_000, block=100), numbers(90_001, block=100)]
+    even, uneven = (stoker.blend(sources, weights)._node for weights in ([1, 1], [9, 1]))
+    assert default_lanes(even, 2, 64) != default_lanes(uneven, 2, 64)
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "2GB")
+    with pytest.raises(ValueError, match="Set the same STOKER_CACHE_SIZE"):
+        default_lanes(even, 2, 64)
+
+
 def test_small_data_gets_a_true_shuffle():
     shards = blocks_of([10] * 100, in_memory=False, expanded=True)
     for blocks in ([], [blocks_of([10] * 8, 1 << 20)], [shards]):
@@ -105,7 +127,8 @@ def test_a_batch_of_256_has_a_lane_for_each_row_with_row_groups_of_130_mb():
 
 
 @pytest.mark.parametrize(
-    ("lanes", "window", "expected"), [(256, 0, "3a019149f4e1"), (28, 0, "c810a72c8298"), (6, 16, "b0f3ddd213fb")]
+    ("lanes", "window", "expected"),
+    [(256, 0, "3a019149f4e1"), (28, 0, "c810a72c8298"), (6, 16, "b0f3ddd213fb")],
 )
 def test_the_order_is_frozen(lanes, window, expected):
     """Saved states depend on these values. If the test fails, fix the code."""

@@ -149,7 +149,6 @@ class BudgetSampler:
         return np.concatenate(batches), offsets_of([len(batch) for batch in batches])
 
     def rows_before(self, cursor: Cursor) -> int:
-        """Estimates the rows in the batches before a cursor."""
         return cursor.position and self.rows * cursor.position // self._plan(cursor).count()
 
 

@@ -187,8 +187,9 @@ class BatchBuilder:
             bad_slots = bad if self.on_error == "replace" else bad[:1]
             if self.has_budget and len(table.slots):
                 # Only a row of the same batch is sure to keep it within the budget.
-                request.rows[bad] = request.rows[table.slots[0]]
-                copies = replace(request, rows=request.rows[bad], keys=request.keys[bad])
+                good = np.full_like(bad, table.slots[0])
+                request.rows[bad] = request.rows[good]
+                copies = replace(request, rows=request.rows[good], keys=request.keys[good])
                 parts = [(self.node.fetch_decoded(copies), bad)]
             else:
                 bad_slots = bad[:1] if self.has_budget else bad_slots

@@ -20,8 +20,9 @@ def default_lanes(node: Node, world_size: int, batch_size: int) -> int:
     blocks = node.blocks_in_use()
     lanes = choose_lanes(blocks, world_size, batch_size, configured_cache_limit())
     if world_size > 1 and blocks:
-        sizes = (part.total_bytes for part in blocks)
-        _check_ranks_agree(key_of(len(node), world_size, batch_size, *sizes), lanes)
+        # Two loaders of one rank may differ in these, and so rightly have different lanes.
+        parts = [(part.total_bytes, part.largest_bytes, part.share) for part in blocks]
+        _check_ranks_agree(key_of(len(node), world_size, batch_size, str(parts)), lanes)
     warn_if_over_budget(blocks, lanes, world_size)
     return lanes
 

@@ -12,12 +12,10 @@ from dataclasses import replace
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.node import Node, features_used
-from stoker.dataset.ops.limit import with_limit
-from stoker.dataset.ops.mapping import Map
+from stoker.dataset.node import Node
 from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.dataset.request import Request
-from stoker.errors import DataError, OptionError, StateError, check_choice, check_count
+from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.loader.batch import Batch
 from stoker.loader.budget import Budget, BudgetSampler, with_batching
 from stoker.loader.builder import BatchBuilder, OnError, RawBatch, Task
@@ -27,10 +25,18 @@ from stoker.loader.executors.registry import executor_class
 from stoker.loader.lanes import default_lanes, warn_if_over_budget
 from stoker.loader.prefetch import Prefetcher
 from stoker.loader.profiler import Profiler
-from stoker.loader.ranks import RankResolver, dataloader_worker
-from stoker.loader.sampler import FixedBatchSampler, Last
+from stoker.loader.ranks import RankResolver
+from stoker.loader.sampler import Last
 from stoker.loader.state import Cursor, Order, StateSerializer
 from stoker.loader.stats import Counters, Stats, source_stats
+from stoker.loader.steps import (
+    AnySampler,
+    advance,
+    check_has_steps,
+    new_sampler,
+    roll_over,
+    uneven_reason,
+)
 from stoker.loader.transfer import DeviceTransfer, check_gpu_decoding, defer_normalization
 from stoker.order.lanes import MAX_LANES
 from stoker.runtime import INLINE
@@ -161,45 +167,27 @@ class Loader:
     def _deferring_normalization(self, node: Node) -> tuple[Node, Any]:
         return defer_normalization(node) if self._normalize_on_device else (node, {})
 
-    def _new_sampler(self, size: int | Budget, order: Order) -> FixedBatchSampler | BudgetSampler:
-        node, (rank, world_size) = self._serializer.node_for(order), self._rank_resolver.rank_info
-        if isinstance(size, Budget):
-            limited = with_limit(node, size.column, size.limit, size.key)
-            return BudgetSampler(limited, size, rank, world_size, self._last)
-        size = check_count("batch_size", size)
-        return FixedBatchSampler(len(node), size, rank, world_size, self._last)
+    def _new_sampler(self, size: int | Budget, order: Order) -> AnySampler:
+        node = self._serializer.node_for(order)
+        return new_sampler(node, size, self._rank_resolver.rank_info, self._last)
 
-    def _configure(self, sampler: FixedBatchSampler | BudgetSampler, cursor: Cursor) -> None:
+    def _configure(self, sampler: AnySampler, cursor: Cursor, from_state: bool = False) -> None:
         """Sets up everything that depends on the ranks, the batch size or the order's version."""
-        has_budget, order = isinstance(sampler, BudgetSampler), cursor.order
-        node = (
+        order, world_size = cursor.order, sampler.world_size
+        node, _ = self._deferring_normalization(
             sampler.node if isinstance(sampler, BudgetSampler) else self._serializer.node_for(order)
         )
-        node, _ = self._deferring_normalization(node)
-        if choose := self._auto_lanes and not (self._counters.batches or cursor.position):
-            lanes = default_lanes(node, sampler.world_size, sampler.batch_size)
+        has_begun = from_state or self._counters.batches or cursor.position
+        if chooses_lanes := self._auto_lanes and not has_begun:
+            lanes = default_lanes(node, world_size, sampler.batch_size)
             cursor = replace(cursor, order=replace(order, lanes=lanes, budget=None))
-        cursor = with_batching(cursor, sampler, sampler.world_size if choose else 1)
-        if not sampler.count(replace(cursor, position=0), 1):
-            needed = "batches" if has_budget else "rows"
-            raise OptionError(
-                f'last="drop" leaves no step: a step takes {sampler.stride:,} {needed}, and the '
-                f"dataset has {'fewer' if has_budget else f'{sampler.rows:,}'}."
-                if sampler.rows
-                else "The dataset has no rows."
-            )
-        uneven_reason = None
-        if has_budget:
-            uneven_reason = "A Budget gives batches of different sizes. Pass a batch size"
-        elif sampler.last == "short":
-            uneven_reason = 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
-        elif self._builder.on_error == "skip":
-            uneven_reason = 'on_error="skip" leaves rows out. Pass on_error="replace"'
-        self._transfer.set_world_size(sampler.world_size, uneven_reason)
+        cursor = with_batching(cursor, sampler, world_size if chooses_lanes else 1)
+        check_has_steps(sampler, cursor)
+        self._transfer.set_world_size(world_size, uneven_reason(sampler, self._builder.on_error))
         if self._executor is not None:
             self.close()
         self._sampler, self._builder = sampler, replace(self._builder, node=node, sampler=sampler)
-        self._cursor = self._roll_over(cursor)
+        self._cursor = roll_over(sampler, cursor)
         self._num_workers = self._threads or default_threads()
         self._executor = self._executor_class(
             self._builder, self._transfer, self._num_workers, self._profiler
@@ -208,18 +196,16 @@ class Loader:
     def _adopt(self, cursor: Cursor) -> Cursor:
         """Prepares for a cursor from a state, and returns the cursor to go on from."""
         if cursor.order.algorithm != self._cursor.order.algorithm:
-            self._auto_lanes = False
-            self._configure(self._new_sampler(self.batch_size, cursor.order), cursor)
-        return self._roll_over(with_batching(cursor, self._sampler, 1))
+            sampler = self._new_sampler(self.batch_size, cursor.order)
+            self._configure(sampler, cursor, from_state=True)
+        return roll_over(self._sampler, with_batching(cursor, self._sampler, 1))
 
     def _refresh_rank(self) -> None:
         """Reconfigures the loader if a distributed job has formed since it was created."""
         self._rank_resolver = self._rank_resolver.refreshed()
-        if (info := self._rank_resolver.rank_info) != (
-            self._sampler.rank,
-            self._sampler.world_size,
-        ):
-            self._configure(replace(self._sampler, **info._asdict()), self._cursor)
+        sampler, (rank, world_size) = self._sampler, self._rank_resolver.rank_info
+        if (rank, world_size) != (sampler.rank, sampler.world_size):
+            self._configure(replace(sampler, rank=rank, world_size=world_size), self._cursor)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies the settings and the position, but not the workers or the prefetched batches."""
@@ -307,14 +293,7 @@ class Loader:
             array([8, 9])
         """
         self._refresh_rank()
-        steps, cursor, sampler = check_count("steps", steps, 0), self._cursor, self._sampler
-        while steps:
-            count = sampler.count(cursor, steps)
-            position, steps = cursor.position + count * sampler.stride, steps - count
-            cursor = self._roll_over(replace(cursor, position=position))
-            if steps and not cursor.order.budget:  # All epochs have the same number of steps.
-                epochs, steps = divmod(steps, len(self))
-                cursor = replace(cursor, epoch=cursor.epoch + epochs)
+        cursor = advance(self._sampler, self._cursor, check_count("steps", steps, 0))
         self._epochs_cut_short += cursor.epoch != self._cursor.epoch
         self._seek(cursor)
 
@@ -344,11 +323,9 @@ class Loader:
         self._seek(Cursor(self._cursor.order, epoch))
 
     def _seek(self, cursor: Cursor) -> None:
-        if self._copy_tracker.inherited and (worker := dataloader_worker()):
+        if self._copy_tracker.is_in_worker:
             self._refresh_rank()
-            self._copy_tracker.record_start(
-                self._cursor, self._rank_resolver.process_rank, worker.rank
-            )
+            self._copy_tracker.record_start(self._cursor, self._rank_resolver.process_rank)
         self._cursor, self._copy_tracker = cursor, self._copy_tracker.record_seek(cursor)
 
     @property
@@ -357,51 +334,21 @@ class Loader:
         self._refresh_rank()
         return self._sampler.count(self._cursor)
 
-    def _check_copy(self) -> None:
-        """Raises if this is a child process that would repeat an earlier child's epoch."""
-        tracker, worker = self._copy_tracker, dataloader_worker()
-        if not tracker.inherited:
-            if worker and not tracker.seek_count and self._epochs_differ():
-                raise StateError(
-                    "A loader that is made in a DataLoader worker starts at epoch 0 in every new "
-                    "worker, and would repeat its order and random values. Call set_epoch(epoch) "
-                    "on it in the worker, or loop over the loader without a DataLoader."
-                )
-        elif tracker.first_loop():
-            start_key = (
-                self._cursor,
-                self._rank_resolver.process_rank,
-                worker.rank if worker else None,
-            )
-            if tracker.has_started(*start_key) and self._epochs_differ():
-                raise StateError(
-                    f"Another process has read epoch {self.epoch} from its copy of this loader, "
-                    "which did not move the original, so this copy would repeat the same order "
-                    "and random values. Call set_epoch(epoch) on the original before each loop "
-                    "over the DataLoader or each new process, or loop over the loader directly. "
-                    "To repeat an epoch on purpose, call set_epoch on the copy."
-                )
-            tracker.record_start(*start_key)
-        elif worker and (cursor := tracker.poll_seek()):
-            # This persistent worker follows the original's seek, but keeps the number of lanes
-            # that it chose for its own world size.
-            own_order = self._cursor.order
-            with_own_lanes = replace(cursor.order, lanes=own_order.lanes, budget=own_order.budget)
-            keep_lanes = self._auto_lanes and with_own_lanes == own_order
-            self._cursor = self._adopt(replace(cursor, order=own_order) if keep_lanes else cursor)
-            tracker.record_start(cursor, self._rank_resolver.process_rank, worker.rank)
-
-    def _epochs_differ(self) -> bool:
-        """Returns whether the order or any random value changes from one epoch to the next."""
-        node = self._builder.node
-        is_random = _has_random_map(node) or any(
-            feature.is_random for feature in features_used(node)
-        )
-        return self._cursor.order.shuffle or is_random
+    def _follow_original(self) -> None:
+        """In a child process, checks that the epoch is new and follows the original's seek."""
+        own, rank = self._cursor, self._rank_resolver.process_rank
+        if (cursor := self._copy_tracker.begin_loop(own, rank, self._builder.node)) is None:
+            return
+        # At the start of an epoch, a worker keeps the lanes that it chose for its own world size.
+        # Any other position was counted in the original's lanes.
+        with_own_lanes = replace(cursor.order, lanes=own.order.lanes, budget=own.order.budget)
+        keeps_lanes = self._auto_lanes and not cursor.position and with_own_lanes == own.order
+        self._cursor = self._adopt(replace(cursor, order=own.order) if keeps_lanes else cursor)
 
     def __iter__(self) -> Iterator[Batch]:
         self._refresh_rank()
-        self._check_copy()
+        self._follow_original()
+        check_has_steps(self._sampler, self._cursor)  # With a budget, epochs differ in length.
         prefetcher, expected_cursor, counters = None, None, self._counters
         try:
             while True:
@@ -418,8 +365,8 @@ class Loader:
                 batch = self._to_batch(self._record_batch(prefetcher.next()))
                 cursor = self._cursor
                 position = cursor.position + self._sampler.stride
-                expected_cursor = self._cursor = self._roll_over(
-                    Cursor(cursor.order, cursor.epoch, position)
+                expected_cursor = self._cursor = roll_over(
+                    self._sampler, Cursor(cursor.order, cursor.epoch, position)
                 )
                 if is_first_batch:
                     counters.startup_seconds += self._profiler.record_span("start", start)
@@ -443,10 +390,6 @@ class Loader:
         )
         self._prefetchers.add(prefetcher)
         return prefetcher
-
-    def _roll_over(self, cursor: Cursor) -> Cursor:
-        """Moves a cursor at the end of an epoch to the start of the next, so no loop is empty."""
-        return cursor if self._sampler.count(cursor, 1) else Cursor(cursor.order, cursor.epoch + 1)
 
     def _record_batch(self, raw: RawBatch) -> RawBatch:
         """Adds a batch to the statistics, logs its bad samples and enforces `max_errors`."""
@@ -561,14 +504,7 @@ class Loader:
             (0, 4)
         """
         self._refresh_rank()
-        if not dataloader_worker() and self._copy_tracker.has_started(
-            self._cursor, self._rank_resolver.process_rank, 0
-        ):
-            raise StateError(
-                "The workers of a DataLoader read copies of this loader, so it does not know what "
-                "was delivered. Loop over the loader without a DataLoader, or call set_epoch with "
-                "the next epoch before taking the state."
-            )
+        self._copy_tracker.check_unread(self._cursor, self._rank_resolver.process_rank)
         save_token_counts(only_if_cheap=True)
         return self._serializer.save(self._cursor)
 
@@ -617,11 +553,7 @@ class Loader:
             >>> stats["batches"], stats["samples"], stats["left_out"]
             (3, 10, 0)
         """
-        cursor, sampler = self._cursor, self._sampler
-        rows = (
-            sampler.rows_before(cursor) if isinstance(sampler, BudgetSampler) else cursor.position
-        )
-        sources = source_stats(self._builder.node, cursor.order, cursor.epoch, rows)
+        sources = source_stats(self._builder.node, self._sampler, self._cursor)
         return Stats(self._counters, self._profiler, sources)
 
     def close(self) -> None:
@@ -646,7 +578,3 @@ class Loader:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-
-def _has_random_map(node: Node) -> bool:
-    return (isinstance(node, Map) and node.random) or any(map(_has_random_map, node.children))

@@ -16,7 +16,7 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Ints, groups, offsets_of
 from stoker.dataset.node import Node, View, tree
-from stoker.dataset.ops.blend.node import Blend, Route, blend_of
+from stoker.dataset.ops.blend.node import Blend, Name, Route, blend_of
 from stoker.dataset.ops.bucket import Bucket, SelectedLengths, bucket, preserve_bucketing
 from stoker.dataset.ops.exclude import Exclude
 from stoker.dataset.ops.leaf import Leaf
@@ -118,10 +118,11 @@ class _Blend(Blend):
     def identity(self) -> Any:
         return ["blend", self.shares, [source.identity() for source in self.sources]]
 
-    def drawn(self, position: int, shuffle: Shuffle | None) -> dict[Any, int]:
+    def drawn(self, position: int, shuffle: Shuffle | None) -> dict[Name, int]:
         """Estimates the draws from the shares."""
         rows = (shuffle.epoch if shuffle else 0) * len(self) + position
-        return {number: rows * share // len(self) for number, share in enumerate(self.shares)}
+        shares = zip(self.names, self.shares, strict=True)
+        return {name: rows * share // len(self) for name, share in shares}
 
     def routes(self, rows: Ints, shuffle: Shuffle | None) -> Iterator[Route]:
         key, lanes = (shuffle.key, shuffle.lanes) if shuffle else (0, 0)

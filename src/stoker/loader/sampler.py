@@ -37,6 +37,9 @@ class Sampler(Protocol):
         Position 0 belongs to `first_lane`.
         """
 
+    def rows_before(self, cursor: Cursor) -> int:
+        """Returns about how many rows the epoch has before the cursor."""
+
 
 @dataclass(frozen=True)
 class FixedBatchSampler:
@@ -75,6 +78,9 @@ class FixedBatchSampler:
             own = self._by_place(first, min(self.stride, self.rows - first), lanes, first_lane)
             positions[offset : offset + len(own)] = own
         return positions, offsets
+
+    def rows_before(self, cursor: Cursor) -> int:
+        return cursor.position
 
     def _by_remainder(self, start: int, count: int, remainder: int) -> tuple[Ints, Ints]:
         first = start + (remainder - start) % self.world_size

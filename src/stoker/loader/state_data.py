@@ -95,12 +95,21 @@ class BlendHistory:
                     if reason := difference(saved["sources"][name], self._source(name)):
                         return f"in source {name!r}, {reason}. New data needs a new name and phase"
             if old != new:
-                return (
-                    f"phase {number} had the weights {_fractions(old)}, not {_fractions(new)}. To "
-                    f"change them, keep that phase up to row {delivered:,} of the run at most, and "
-                    "add another with stoker.phases"
-                )
+                return _weight_difference(old, new, number, delivered)
         return None
+
+
+def _weight_difference(old: Description, new: Description, number: int, delivered: int) -> str:
+    if _fractions(old) == _fractions(new):
+        return (
+            f"phase {number} had the same proportions, but from other weights or repetitions. Pass "
+            "the same ones, and add a phase with stoker.phases to train for longer"
+        )
+    return (
+        f"phase {number} had the weights {_fractions(old)}, not {_fractions(new)}. To change them, "
+        f"keep that phase up to row {delivered:,} of the run at most, and add another with "
+        "stoker.phases"
+    )
 
 
 def _length_difference(phases: list[Description], number: int, delivered: int) -> str:

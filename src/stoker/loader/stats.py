@@ -11,7 +11,8 @@ from stoker.dataset.node import Node, View
 from stoker.dataset.ops.blend.node import blend_of
 from stoker.dataset.ops.pack.node import Pack
 from stoker.loader.profiler import Profiler, Span
-from stoker.loader.state import Order
+from stoker.loader.sampler import Sampler
+from stoker.loader.state import Cursor
 
 # Training that spends less than this share of its time waiting is not held up by its data.
 _MAX_WAIT_SHARE = 0.05
@@ -49,11 +50,12 @@ class Counters:
     step_seconds: float = 0.0
 
 
-def source_stats(node: Node, order: Order, epoch: int, position: int) -> dict[str, Any]:
-    """Counts what all ranks have drawn from each source of a blend before this position."""
+def source_stats(node: Node, sampler: Sampler, cursor: Cursor) -> dict[str, Any]:
+    """Counts what all ranks have drawn from each source of a blend before the cursor."""
     if (blend := blend_of(node)) is None:
         return {}
-    shuffle = order.shuffle_of(epoch)
+    epoch, position = cursor.epoch, sampler.rows_before(cursor)
+    shuffle = cursor.order.shuffle_of(epoch)
     # Every unshuffled epoch has the same draws.
     repeated = blend.drawn(len(blend), None) if epoch and shuffle is None else {}
     result = {}

@@ -57,7 +57,7 @@ class Period(NamedTuple):
         Otherwise each lane has a period of its own, so that it keeps to one lane of each source.
         """
         lanes = max(lanes, 1)
-        if are_rows and 1 < lanes <= sum(weights):
+        if are_rows and lanes > 1:
             return cls(offsets_of(weights), lanes)
         divisor = math.gcd(*weights)
         return cls(offsets_of([weight // divisor * lanes for weight in weights]), lanes)

@@ -83,7 +83,7 @@ def test_repetitions_set_how_often_each_row_is_read():
     assert (total == 6).all()
 
 
-@pytest.mark.parametrize("lanes", [0, 7, 256])
+@pytest.mark.parametrize("lanes", [0, 7, 256, 2048])
 @pytest.mark.parametrize("weights", [None, [3, 10]])
 def test_weights_like_the_sizes_give_every_row_once(lanes, weights):
     data = stoker.blend([numbers(300, block=9), numbers(1000)], weights)

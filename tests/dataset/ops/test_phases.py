@@ -84,6 +84,33 @@ def test_a_plain_blend_goes_on_as_a_longer_one_or_as_a_first_phase():
         assert next(iter(resumed))["x"].tolist() == expected.tolist()
 
 
+def test_a_list_of_sources_goes_on_under_their_numbers_as_names():
+    sources = [numbers(30 + n) for n in range(11)]
+    loader = stoker.Loader(stoker.blend(sources), 40, shuffle=True)
+    loader.skip(2)
+    named = stoker.blend({str(n): source for n, source in enumerate(sources)})
+    resumed = stoker.Loader(stoker.phases([named, blend({"web": 1}, 20)]), 40)
+    resumed.load_state_dict(loader.state_dict())
+    assert next(iter(resumed))["x"].tolist() == next(iter(loader))["x"].tolist()
+
+
+def test_a_new_phase_keeps_the_class_numbers_of_the_earlier_ones():
+    def pets(*names):
+        return stoker.open({"pet": list(names)}).decode(pet=stoker.ClassLabel(names))
+
+    first = stoker.blend({"a": pets("dog", "fish"), "b": pets("cat")})
+    run = stoker.phases([first, stoker.blend({"c": pets("ant", "dog"), "d": pets("bee")})])
+    assert run.features["pet"].names == ("cat", "dog", "fish", "ant", "bee")
+    assert run["pet"][:3].tolist() == first["pet"].tolist()
+    assert sorted(run["pet"][3:]) == [1, 3, 4]
+
+
+def test_more_repetitions_are_refused_with_the_reason():
+    once, twice = (stoker.blend([numbers(5), numbers(7)], repetitions=[n, n]) for n in (1, 2))
+    with pytest.raises(stoker.StateError, match="same proportions, but from other weights or rep"):
+        stoker.Loader(twice, 2).load_state_dict(stoker.Loader(once, 2).state_dict())
+
+
 def test_ranks_keep_their_blocks_across_phases_and_epochs():
     web, code = numbers(80_000, block=1000), numbers(40_000, block=1000)
     both = stoker.blend({"web": web, "code": code}, [3, 1], 301)

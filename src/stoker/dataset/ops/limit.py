@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import Ints, Nullable, split
+from stoker.columns import Column, Ints, Nullable, split
 from stoker.dataset.node import Node, View, bad_sample, tree
+from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.lengths import Lengths, fields_to_measure, lengths_of
+from stoker.dataset.ops.mapping import Map, has_random_map
 from stoker.dataset.ops.pack.node import Pack
-from stoker.dataset.ops.views import SelectColumns
+from stoker.dataset.ops.pack.tokens import sizes
+from stoker.dataset.ops.stack import Stack
+from stoker.dataset.ops.views import Rename, SelectColumns
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import probe, probed_features
 from stoker.errors import OptionError
@@ -33,21 +37,24 @@ class _Sizes(View):
 
     def fetch(self, request: Request) -> Table:
         table = self.child.fetch_decoded(request)
-        column = table.columns[self.column]
-        values = column.values if isinstance(column, Nullable) else column
-        if table.features[self.column].kind == "pixels":
-            sizes = np.array([_pixels(image) for image in split(values)], np.int64)
-        else:
-            units = np.nan_to_num(np.asarray(values, np.float64) * _FRACTION_UNITS)
-            sizes = np.ceil(np.clip(units, 0, _MAX_SIZE).round(3)).astype(np.int64)
-        is_nullable = isinstance(column, Nullable)
-        table.columns[self.column] = Nullable(sizes, column.valid) if is_nullable else sizes
+        table.columns[self.column] = _in_whole_units(table, self.column, request.channels_first)
         return table
 
 
-def _pixels(image: Any) -> int:
+def _in_whole_units(table: Table, name: str, channels_first: bool) -> Column:
+    column = table.columns[name]
+    values = column.values if isinstance(column, Nullable) else column
+    if table.features[name].kind == "pixels":
+        whole = np.array([_pixels(image, channels_first) for image in split(values)], np.int64)
+    else:
+        units = np.nan_to_num(np.asarray(values, np.float64) * _FRACTION_UNITS)
+        whole = np.ceil(np.clip(units, 0, _MAX_SIZE).round(3)).astype(np.int64)
+    return Nullable(whole, column.valid) if isinstance(column, Nullable) else whole
+
+
+def _pixels(image: Any, channels_first: bool) -> int:
     shape = np.shape(image)
-    return math.prod(shape if len(shape) < 3 else shape[:-1])
+    return math.prod(shape) // (1 if len(shape) < 3 else shape[-3 if channels_first else -1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +65,7 @@ class Limit(View):
     lengths: Lengths
     limit: int  # In the same units as `lengths`.
     units: int  # How many of those make one of the user's.
+    checks_growth: bool  # Whether a random map runs after the point at which rows were measured.
 
     def config(self) -> dict[str, Any]:
         return self.child.config()
@@ -68,37 +76,75 @@ class Limit(View):
         return np.where(lengths > self.limit, 1, np.maximum(lengths, 1))
 
     def fetch(self, request: Request) -> Table:
-        table = super().fetch(request)
+        table = (self.child.fetch_decoded if self.checks_growth else self.child.fetch)(request)
         rows = request.rows[table.slots]
         lengths = self.lengths.at(rows, request.shuffle)
-        table.drop(
-            {
-                index: bad_sample(
-                    self.describe(int(rows[index]), request.shuffle),
-                    self.column,
-                    f"its size of {lengths[index] / self.units:,.10g} exceeds the budget of "
-                    f"{self.limit / self.units:,.10g}. Raise the limit, or leave the row out with "
-                    'filter or on_error="skip"',
-                )
-                for index in np.flatnonzero(lengths > self.limit).tolist()
-            }
-        )
+        reasons = {
+            index: f"its size of {self._text(lengths[index])} exceeds the budget of "
+            f"{self._text(self.limit)}. Raise the limit, or leave the row out with filter or "
+            'on_error="skip"'
+            for index in np.flatnonzero(lengths > self.limit).tolist()
+        }
+        if self.checks_growth and len(rows):
+            reasons = self._grown_rows(table, request) | reasons
+        records = {index: self.describe(int(rows[index]), request.shuffle) for index in reasons}
+        table.drop({n: bad_sample(records[n], self.column, reasons[n]) for n in reasons})
         return table
+
+    def _grown_rows(self, table: Table, request: Request) -> dict[int, str]:
+        """Finds the rows that have become too large for their batch, which is the whole request."""
+        column = table.columns[self.column]
+        if self.units > 1 or table.features[self.column].kind == "pixels":
+            column = _in_whole_units(table, self.column, request.channels_first)
+        lengths, room = sizes(column, self.column), self.limit // len(request.rows)
+        return {
+            index: f"map has raised its size to {self._text(lengths[index])}, and its batch has "
+            f"room for {self._text(room)}. A Budget measures rows before a random map, so give it "
+            "a field that holds the most that each row can grow to"
+            for index in np.flatnonzero(lengths > room).tolist()
+        }
+
+    def _text(self, size: int) -> str:
+        return f"{size / self.units:,.10g}"
 
 
 def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     """Measures a field of the rows, or finds its sizes in the cache."""
-    fields = fields_to_measure(node, [column], key, "Budget")
-    check_fields([column], features := probed_features(node))
+    measured = _before_random_maps(node)
+    fields = fields_to_measure(measured, [column], key, "Budget")
+    check_fields([column], probed_features(node))
+    if column not in (features := probed_features(measured)):
+        raise OptionError(
+            f"A Budget measures rows before a random map, where there is no field {column!r}. "
+            "Choose a field that exists before that map."
+        )
     if any(isinstance(step, Pack) and len(step) >= _MAX_SIZE for step in tree(node)):
         raise OptionError("Packs all have the same size, so pass a batch size and not a Budget.")
-    values = probe(SelectColumns(node, [column])).columns[column]
+    values = probe(SelectColumns(measured, [column])).columns[column]
     is_fraction = _is_fraction(features[column], values)
     if is_fraction or features[column].kind == "pixels":
-        fields = replace(fields, node=_Sizes(node, column))
+        fields = replace(fields, node=_Sizes(measured, column))
     units = _FRACTION_UNITS if is_fraction else 1
     whole_limit = min(max(math.floor(round(limit * units, 3)), 1), _MAX_SIZE)
-    return Limit(node, column, lengths_of(fields, "sizes"), whole_limit, units)
+    lengths = lengths_of(fields, "sizes")
+    return Limit(node, column, lengths, whole_limit, units, measured is not node)
+
+
+def _before_random_maps(node: Node) -> Node:
+    """Returns the same rows without the random maps, and without the views that build on them."""
+    if not has_random_map(node):
+        return node
+    if isinstance(node, Blend):
+        return replace(node, sources=tuple(map(_before_random_maps, node.sources)))
+    if not isinstance(node, View):
+        return node
+    child = _before_random_maps(node.child)
+    if isinstance(node, Map | SelectColumns | Stack):
+        return child
+    if isinstance(node, Rename):
+        known = probed_features(child)
+        return Rename(child, {old: new for old, new in node.new_names.items() if old in known})
+    return replace(node, child=child)
 
 
 def _is_fraction(feature: Any, values: Any) -> bool:

@@ -64,6 +64,10 @@ class Mapped(Feature):
         return value
 
 
+def has_random_map(node: Node) -> bool:
+    return (isinstance(node, Map) and node.random) or any(map(has_random_map, node.children))
+
+
 @dataclass(frozen=True, eq=False)
 class Map(View):
     """Applies a function to each decoded row, or to each batch."""

@@ -64,7 +64,7 @@ class Select(View):
     def blocks(self) -> Blocks | None:
         """The child's blocks carry over only if the selected rows are in ascending order."""
         blocks, rows = self.child.blocks, self.rows
-        if blocks is None or self._sorted is not None:
+        if blocks is None or not _is_ascending(rows):
             return None
         if isinstance(rows, range):
             # This counts the selected rows before each block, by a division that rounds up.
@@ -80,26 +80,39 @@ class Select(View):
 
     @cached_property
     def _sorted(self) -> tuple[Select, Ints | range] | None:
-        """Returns the rows in ascending order, and the place of each in this selection.
+        """Returns the same rows in the order of their blocks, and the place of each in this node.
 
-        The result is None if the rows are already in that order.
+        The result is None if the rows are in that order already, or if they have no blocks.
         """
-        rows = self.rows
-        if isinstance(rows, range):
-            if rows.step > 0:
-                return None
-            return Select(self.child, rows[::-1]), range(len(rows))[::-1]
-        if (np.diff(rows) >= 0).all():
+        if self.blocks is not None:
             return None
+        # A selection further down may have hidden the blocks.
+        selections, node = [self], self.child
+        while node.blocks is None:
+            if not isinstance(node, View):
+                return None
+            if isinstance(node, Select):
+                selections.append(node)
+            node = node.child
+        rows = self.rows
+        if isinstance(rows, range) and len(selections) == 1:
+            return Select(node, rows[::-1]), range(len(rows))[::-1]
+        rows = np.arange(len(self))
+        for selection in selections:
+            rows = selection.child_rows(rows)
         places = np.argsort(rows, kind="stable")
-        return Select(self.child, rows[places]), places
+        return Select(node, rows[places]), places
 
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
-        if shuffle and shuffle.lanes and self.child.blocks is not None and self._sorted:
-            # A shuffle discards the order of the selection, so it can keep the child's blocks.
+        if shuffle and shuffle.lanes and self._sorted:
+            # A shuffle discards the order of the selection, so it can keep the blocks beneath it.
             ascending, places = self._sorted
             return _take(places, ascending.rows_at(positions, shuffle))
         return Node.rows_at(self, positions, shuffle)
+
+
+def _is_ascending(rows: Ints | range) -> bool:
+    return rows.step > 0 if isinstance(rows, range) else bool((np.diff(rows) >= 0).all())
 
 
 def _take(rows: Ints | range, indices: Ints) -> Ints:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.classes import with_common_classes
-from stoker.dataset.ops.blend.node import Blend, Name
+from stoker.dataset.ops.blend.node import Blend, Name, as_number
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.errors import OptionError, check_count
 from stoker.order.blend import Phase, shares, whole_weights
@@ -91,9 +91,10 @@ def blend(
             f"{sum(counts):,} rows per epoch rounds to no rows. Raise their {option}"
             f"{' or the length' if repetitions is None else ''}, or pass 0 to leave them out."
         )
-    members = sorted((n for n, count in enumerate(counts) if count), key=names.__getitem__)
+    sort_keys = [(isinstance(name, str), name) for name in map(as_number, names)]
+    members = sorted((n for n, count in enumerate(counts) if count), key=sort_keys.__getitem__)
     phase = Phase(tuple(members), tuple(amounts[n] for n in members), are_rows, sum(counts))
-    node = _assemble(nodes, counts, names, [phase], source_field)
+    node = _assemble(with_common_classes(nodes), counts, names, [phase], source_field)
     return Dataset(node, _common_formatter(list(by_name.values())))
 
 
@@ -141,17 +142,17 @@ def phases(blends: Iterable[Dataset]) -> Dataset:
             )
         for phase in node.phases:
             schedule.append(phase._replace(members=tuple(len(nodes) + n for n in phase.members)))
-        nodes, names, counts = (
-            [*nodes, *node.sources],
-            [*names, *node.names],
-            [*counts, *node.shares],
-        )
+        nodes += node.sources
+        names += node.names
+        counts += node.shares
     if sum(counts) > _MAX_ROWS:
         raise OptionError(f"Phases have at most 2**62 rows in all, not {sum(counts):,}.")
     _check_same_rows(names, nodes)
     if len(fields := {node.name if isinstance(node, SourceField) else None for node in nodes}) > 1:
         raise OptionError("The phases differ in source_field. Pass the same one to every blend.")
     nodes = [node.child if isinstance(node, SourceField) else node for node in nodes]
+    # A phase that is added during a run must not change the class numbers of the earlier ones.
+    nodes = with_common_classes(nodes, keep_order=True)
     node = _assemble(nodes, counts, names, schedule, fields.pop())
     return Dataset(node, _common_formatter(datasets))
 
@@ -173,7 +174,7 @@ def _assemble(
     schedule: Sequence[Phase],
     source_field: str | None,
 ) -> Blend:
-    node = Blend(tuple(with_common_classes(nodes)), tuple(counts), tuple(names), tuple(schedule))
+    node = Blend(tuple(nodes), tuple(counts), tuple(names), tuple(schedule))
     if source_field is None:
         return node
     numbered = zip(node.sources, node.numbers, strict=True)

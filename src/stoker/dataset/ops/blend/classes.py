@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from stoker.dataset.node import Node, features_used, tree
@@ -41,15 +42,19 @@ class _FieldClasses(NamedTuple):
     mapped: bool  # Whether it has passed through `map`, which may have changed its numbers.
 
 
-def with_common_classes(nodes: Sequence[Node]) -> list[Node]:
-    """Returns the nodes with common class names wherever their labels would otherwise conflict."""
+def with_common_classes(nodes: Sequence[Node], keep_order: bool = False) -> list[Node]:
+    """Returns the nodes with common class names wherever their labels would otherwise conflict.
+
+    With `keep_order`, classes are numbered in the order in which the nodes first name them.
+    """
     _check_packs(nodes)
     sources = [dict(_field_classes(node.features)) for node in nodes]
     if _conflicts(sources):  # A `map` function may drop the conflicting field, so run it to see.
         sources = [dict(_field_classes(probed_features(node))) for node in nodes]
     result = list(nodes)
     for path, name_lists in _conflicts(sources).items():
-        common = ClassLabel(_common_names(name_lists, path))
+        names = _common_names(name_lists, path)
+        common = ClassLabel(tuple(dict.fromkeys(chain(*name_lists))) if keep_order else names)
         for number, classes in enumerate(sources):
             if path not in classes:
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -41,10 +42,15 @@ class Route(NamedTuple):
         return replace(parent, rows=self.rows, keys=parent.keys[self.indices], shuffle=self.shuffle)
 
 
+def as_number(name: Name) -> Name:
+    """Converts a name such as "0" to a number. A state does not tell the two apart."""
+    return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,17}", str(name)) else name
+
+
 @lru_cache(4096)
 def _shuffle_of(seed: int, name: Name, number: int, lanes: int) -> Shuffle:
     """Returns the shuffle of one pass over a source. It is cached because every batch needs it."""
-    return Shuffle.of(key_of("source", seed, name), number, lanes)
+    return Shuffle.of(key_of("source", seed, as_number(name)), number, lanes)
 
 
 @dataclass(frozen=True, eq=False)
