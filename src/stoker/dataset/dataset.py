@@ -16,6 +16,7 @@ from stoker.dataset.features import Features, features_of
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
+from stoker.dataset.ops.cut_streams import check_rows_are_documents
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.ops.pack.flat import flat_pack
 from stoker.dataset.ops.pack.node import Pack
@@ -525,7 +526,10 @@ class Dataset:
             return self._with_node(sample_pack(self._node, options))
         if (packs := text_pack(self._node, options)) is not None:  # `or` would count the packs.
             return self._with_node(packs)
-        return self._with_node(flat_pack(self._node, options) or counted_pack(self._node, options))
+        if (windows := flat_pack(self._node, options)) is not None:
+            return self._with_node(windows)
+        check_rows_are_documents(self._node, options.inputs)
+        return self._with_node(counted_pack(self._node, options))
 
     def bucket(
         self, column: str, *, window: int = 8192, group: int | None = None, key: str | None = None

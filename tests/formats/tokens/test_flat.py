@@ -80,6 +80,25 @@ def test_packs_of_files_equal_packs_of_documents(tmp_path, seed):
     }
 
 
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda data: data.map(lambda row: row).pack("input_ids", 4096),
+        lambda data: data.select([0, 2]).pack("input_ids", 4096, separator=1),
+        lambda data: stoker.blend([data, data]).pack("input_ids", 4096),
+        lambda data: data.pack("input_ids", 4096, method="best_fit"),
+    ],
+)
+def test_the_rows_of_a_stream_are_not_taken_for_documents(tmp_path, pack):
+    np.save(path := tmp_path / "a.npy", TOKENS)
+    with pytest.raises(ValueError, match=r"a.npy is one stream .* pass length="):
+        pack(stoker.open(path))
+    assert pack(stoker.open(path, length=2048))[0]["segment_ids"].max() > 1
+    for name in "abc":  # Each of these files is one row, and so one document.
+        np.save(tmp_path / name, TOKENS[:9])
+    assert pack(stoker.open(tmp_path))[0]["segment_ids"].max() > 1
+
+
 @pytest.mark.parametrize("lanes", [0, 4])
 def test_a_shuffled_epoch_has_each_window_once(tmp_path, lanes):
     for number, part in enumerate(np.split(TOKENS[:4801], [10, 3000])):
