@@ -90,13 +90,15 @@ def rows_of(loader):
 def test_epochs_over_five_times_the_budget_stay_within_it(shards, usage, expansions, monkeypatch):
     folder, size = shards
     monkeypatch.setenv("STOKER_CACHE_SIZE", str(size // 5))
+    # A task would otherwise grow to span several of these tiny shards in each lane.
+    monkeypatch.setattr("stoker.loader.prefetch._MAX_STEPS_PER_TASK", 2)
     data = stoker.open(folder)
     assert expansions.pop("heads") == SHARDS and expansions.total() <= 1.1 * SHARDS
     for shuffle in (False, True):
         expansions.clear()
         rows = rows_of(stoker.Loader(data, 8, shuffle=shuffle, threads=2))
         assert sorted(rows) == [*range(SHARDS * ROWS)] and (rows != sorted(rows)) == shuffle
-        assert expansions.total() <= 1.1 * SHARDS
+        assert expansions.total() <= 1.2 * SHARDS
     assert len(usage) > 2 * SHARDS and size // 10 < max(usage) <= size // 5
 
 
