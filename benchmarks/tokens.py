@@ -98,7 +98,7 @@ def pyarrow_ordered(name, work):
 
 
 def parquet_contenders(name):
-    """Every epoch starts with no decoded blocks in memory or on disk, so that it includes decoding."""
+    """Every epoch starts with no decoded blocks, so that it includes decoding."""
     return {
         "shuffled": Contender(partial(stoker_loader, name, True, cold=True), "stoker"),
         "ordered": Contender(partial(stoker_loader, name, False, cold=True), "reference"),

@@ -7,6 +7,7 @@
 //! A part is a series of pieces. A piece starts with a varint of four times its length plus its
 //! kind. A part ends with a piece of the kind `LAST` or `ONES`.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -24,6 +25,9 @@ const STORED: usize = 2;
 /// A varint follows, which is the offset of the bytes in the original file.
 const REFERENCE: usize = 3;
 const WORD: usize = size_of::<u64>();
+const MAX_SPARE_BYTES: usize = 16 << 20;
+/// The offsets of rows that are at most this far apart are fetched in one read.
+const NEARBY_ROWS: usize = 512;
 
 /// One buffer of a table. Row `i` has its items `bounds[i]..bounds[i + 1]`, each `width` bytes.
 pub struct Buffer<'a> {
@@ -128,7 +132,22 @@ pub enum Piece<'a> {
 /// Verified records, in the order in which they were requested.
 pub struct Records {
     data: Vec<u8>,
+    /// The bytes of `data` that are in use.
+    used: usize,
     spans: Vec<(usize, usize)>,
+}
+
+thread_local! {
+    /// The buffer of this thread's last read. Faulting in a new one costs more than filling it.
+    static SPARE_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+impl Drop for Records {
+    fn drop(&mut self) {
+        if self.data.len() <= MAX_SPARE_BYTES {
+            let _ = SPARE_BUFFER.try_with(|spare| spare.set(std::mem::take(&mut self.data)));
+        }
+    }
 }
 
 impl Records {
@@ -141,7 +160,8 @@ impl Records {
         let mut order: Vec<usize> = (0..requests.len()).collect();
         order.sort_unstable_by_key(|&index| requests[index]);
         let mut records = Self {
-            data: Vec::new(),
+            data: SPARE_BUFFER.take(),
+            used: 0,
             spans: vec![(0, 0); requests.len()],
         };
         let mut failed = Vec::new();
@@ -169,23 +189,29 @@ impl Records {
         let size = usize::try_from(handle.metadata().ok()?.len()).ok()?;
         let table = size.checked_sub(file.rows.checked_add(1)?.checked_mul(WORD)?)?;
         let (seed, mut offsets) = (seed_of(file.name), Vec::new());
-        // Consecutive rows are read together.
-        for run in indices.chunk_by(|&a, &b| requests[a].1 + 1 == requests[b].1) {
-            let first = requests[run[0]].1;
-            offsets.resize(run.len() + 1, [0; WORD]);
+        let row_of = |index: &usize| requests[*index].1;
+        for nearby in indices.chunk_by(|a, b| row_of(b) - row_of(a) <= NEARBY_ROWS) {
+            let (first, last) = (row_of(nearby.first()?), row_of(nearby.last()?));
+            offsets.resize(last - first + 2, [0; WORD]);
             let position = table.checked_add(first.checked_mul(WORD)?)?;
             (handle.read_exact_at(offsets.as_flattened_mut(), position as u64)).ok()?;
-            let offset = |index: usize| u64::from_le_bytes(offsets[index]) as usize;
-            let (start, base) = (offset(0), self.data.len());
-            let length = offset(run.len()).min(table).checked_sub(start)?;
-            self.data.resize(base + length, 0);
-            (handle.read_exact_at(&mut self.data[base..], start as u64)).ok()?;
-            for (place, &index) in run.iter().enumerate() {
-                let span =
-                    offset(place).checked_sub(start)?..offset(place + 1).checked_sub(start)?;
-                let (record, sum) = self.data[base..].get(span.clone())?.split_last_chunk()?;
-                (checksum(seed, first + place, record) == *sum).then_some(())?;
-                self.spans[index] = (base + span.start, record.len());
+            let offset = |row: usize| u64::from_le_bytes(offsets[row - first]) as usize;
+            // Consecutive rows are read together.
+            for run in nearby.chunk_by(|a, b| row_of(a) + 1 == row_of(b)) {
+                let (start, stop) = (offset(row_of(&run[0])), offset(row_of(run.last()?) + 1));
+                let base = self.used;
+                self.used += stop.min(table).checked_sub(start)?;
+                self.data.resize(self.data.len().max(self.used), 0);
+                let data = &mut self.data[base..self.used];
+                handle.read_exact_at(data, start as u64).ok()?;
+                for index in run {
+                    let row = row_of(index);
+                    let from = offset(row).checked_sub(start)?;
+                    let stored = data.get(from..offset(row + 1).checked_sub(start)?)?;
+                    let (record, sum) = stored.split_last_chunk()?;
+                    (checksum(seed, row, record) == *sum).then_some(())?;
+                    self.spans[*index] = (base + from, record.len());
+                }
             }
         }
         Some(())

@@ -94,7 +94,7 @@ class BlockStore:
         self._rows_read = 0
         # For each block: the rows read since it was loaded, and `_rows_read` at its last use.
         self._served, self._last_used = np.zeros((2, count), np.int64)
-        self._marked = np.zeros(count)
+        self._marked = np.zeros(count)  # When each block's file was last marked as used.
         # The blocks that are removed after use, and whether each is on the disk.
         self._temporary: dict[int, bool] = {}
 
@@ -288,7 +288,7 @@ class BlockStore:
         if records.failed:
             return None
         now = time.monotonic()
-        unmarked = numbers[self._marked[numbers] < now - cache_limit() / _MARK_BYTES_PER_SECOND]
+        unmarked = numbers[self._marked[numbers] < now - self._mark_seconds]
         self._marked[unmarked] = now
         for number in unmarked.tolist():
             mark_used(f"{folder}/{self._name(number)}")
@@ -319,6 +319,10 @@ class BlockStore:
         files = self._source.files
         parts = f"{row_files.VERSION} {self._key}", files.path_digest(), files.version_digest()
         return digest(*map(str.encode, parts))
+
+    @cached_property
+    def _mark_seconds(self) -> float:
+        return cache_limit() / _MARK_BYTES_PER_SECOND
 
     @cached_property
     def _total_bytes(self) -> int:

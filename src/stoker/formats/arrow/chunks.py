@@ -238,9 +238,9 @@ def _offsets(array: Any, limit: int) -> NDArray[Any]:
 
 def gather(chunks: Sequence[Chunk], row_runs: RowRuns) -> Column:
     """Copies rows of chunks that all have one Arrow type into an encoded column."""
-    masks = [chunk.valid for chunk in chunks]
-    if all(mask is None for mask in masks):
+    if not [chunk for chunk in chunks if chunk.valid is not None]:
         return _gather_valid(chunks, row_runs)
+    masks = [chunk.valid for chunk in chunks]
     which, rows, _ = row_runs.as_single_rows()
     has_mask = np.array([mask is not None for mask in masks])[which]
     valid = np.ones(len(rows), bool)
@@ -276,16 +276,24 @@ def _gather_valid(chunks: Sequence[Chunk], row_runs: RowRuns) -> Column:
 
 def interleave(parts: Sequence[Column], positions: Sequence[Ints]) -> Column:
     """Merges columns of one type, so that the rows of `parts[i]` end up at `positions[i]`."""
-    order = np.argsort(np.concatenate(positions))
-    lists = [part for part in parts if isinstance(part, Ragged) and type(part.values) is np.ndarray]
-    if len(lists) < len(parts):
-        return columns.take(columns.concat(parts), order)
-    # Lists of numbers are copied whole, where `take` would index each number.
-    which = np.repeat(np.arange(len(lists)), [*map(len, lists)])[order]
-    starts = np.concatenate([part.offsets[:-1] for part in lists])[order]
-    lengths = np.concatenate([part.lengths for part in lists])[order]
-    buffers, dtype = [part.values.view(np.uint8) for part in lists], lists[0].values.dtype
-    return Ragged(_copy(buffers, RowRuns(which, starts, lengths), dtype), offsets_of(lengths))
+    return columns.take(columns.concat(parts), np.argsort(np.concatenate(positions)))
+
+
+def chunk_like(model: Chunk, column: Column) -> Chunk | None:
+    """Wraps a gathered column so that it can be gathered together with `model`, if it can be."""
+    match column, model.form:
+        case np.ndarray(), "values":
+            return _chunk("values", column)
+        case Blobs(), "bytes" if len(column.data) <= np.iinfo(model.dtype).max:
+            offsets = offsets_of(column.lengths).astype(model.dtype)
+            return _chunk("bytes", offsets, Chunk("values", column.data))
+        case Ragged(), "lists" if column.offsets[-1] <= np.iinfo(model.dtype).max:
+            items = chunk_like(model.inner[0], column.values)
+            return items and _chunk("lists", column.offsets.astype(model.dtype), items)
+        case dict(), "struct":
+            parts = {name: chunk_like(model.inner[name], part) for name, part in column.items()}
+            return Chunk("struct", inner=parts) if all(parts.values()) else None
+    return None
 
 
 def list_views(chunks: Sequence[Chunk], row_runs: RowRuns) -> ListViews | None:

@@ -15,7 +15,15 @@ import pyarrow as pa
 from stoker import columns
 from stoker.columns import Column, Ints, Ragged
 from stoker.features.base import Context
-from stoker.formats.arrow.chunks import Chunk, RowRuns, chunk_of, gather, interleave, list_views
+from stoker.formats.arrow.chunks import (
+    Chunk,
+    RowRuns,
+    chunk_like,
+    chunk_of,
+    gather,
+    interleave,
+    list_views,
+)
 from stoker.formats.arrow.embedded import load_file_contents
 from stoker.formats.base import ListViews, Reading, Source, locate_rows
 from stoker.storage.references import UNRESTRICTED
@@ -159,11 +167,20 @@ class ArrowSource(Source):
         if not len(positions[0]):
             return from_disk
         blocks = [block for block in fetched if block is not ON_DISK]
-        which = (in_memory.cumsum() - 1)[which[positions[0]]]
-        rest = self._copy_rows(
-            blocks, numbers[in_memory], which, rows[positions[0]], fields, reading
+        block_of_row = (in_memory.cumsum() - 1)[which[positions[0]]]
+        parts, memory_runs = self._locate_in_parts(
+            blocks, numbers[in_memory], block_of_row, rows[positions[0]]
         )
-        return [interleave(pair, positions) for pair in zip(rest, from_disk, strict=True)]
+        # The rows from the disk join the others as one more part, which saves a copy.
+        row_runs = RowRuns(np.full_like(rows, len(parts)), np.empty_like(rows))
+        row_runs.which[positions[0]], row_runs.starts[positions[0]], _ = memory_runs
+        row_runs.starts[positions[1]] = np.arange(len(positions[1]))
+        return [
+            gather([*chunks, extra], row_runs)
+            if (extra := chunk_like(chunks[0], column))
+            else interleave([gather(chunks, memory_runs), column], positions)
+            for chunks, column in zip(zip(*parts, strict=True), from_disk, strict=True)
+        ]
 
     def _locate_in_parts(
         self, fetched: list[Block], numbers: Ints, which: Ints, rows: Ints
@@ -190,8 +207,9 @@ def _views_of(column: Column) -> ListViews | None:
 
 def is_sequential(numbers: Ints, rows: Ints) -> bool:
     """Returns whether a request for rows of these blocks looks like part of a sequential pass."""
-    adjacent = numbers[-1] - numbers[0] < len(numbers)
-    return bool(adjacent and rows[0] < rows[-1] and (rows[1:] >= rows[:-1]).all())
+    if rows[0] >= rows[-1] or rows[0] > rows[1] or numbers[-1] - numbers[0] >= len(numbers):
+        return False
+    return bool((rows[1:] >= rows[:-1]).all())
 
 
 def distinct(numbers: Ints) -> tuple[Ints, Ints]:
