@@ -159,18 +159,15 @@ def serve(name, corpus, steps, options):
     """Runs in a contender's process, and prints its measurements."""
     set_up = time.perf_counter()
     start = CONTENDERS[name](**options)
-    began, first, count = time.perf_counter(), None, 0
+    began, cpu_before, first, count = time.perf_counter(), time.process_time(), None, 0
     for _ in islice(start(Path(corpus)), steps):
-        seconds = time.perf_counter() - began
+        seconds, cpu = time.perf_counter() - began, time.process_time() - cpu_before
         first, count = first or seconds, count + 1
     assert count == steps, f"{name} gave {count} batches"
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print(
-        json.dumps({"set-up": began - set_up, "first": first, "seconds": seconds, "memory": peak}),
-        flush=True,
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    times = {"set-up": began - set_up, "first": first, "seconds": seconds, "cpu": cpu}
+    print(json.dumps({**times, "memory": peak}), flush=True)
 
 
 def run(arguments, index_dir=None):
@@ -202,13 +199,13 @@ def print_table(title, header, rows):
     print(flush=True)
 
 
-HEADER = ["Million tokens/s", "First batch, s", "Set-up, s", "Memory, MB"]
+HEADER = ["Million tokens/s", "CPU, s", "First batch, s", "Set-up, s", "Memory, MB"]
 
 
 def cells(runs):
     typical = medians(runs)
     millions = STEPS * BATCH_SIZE * LENGTH / typical["seconds"] / 1e6
-    numbers = millions, typical["first"], typical["set-up"]
+    numbers = millions, typical["cpu"], typical["first"], typical["set-up"]
     return [*(f"{number:.2f}" for number in numbers), f"{typical['memory'] / 1e6:,.0f}"]
 
 
@@ -239,8 +236,11 @@ def start(folder, options):
     for _ in range(options.rounds):
         for size, runs in results.items():
             runs.append(measure("stoker", folder / size, STEPS))
-    rows = [["60 MB", *cells(results["small"])], ["600 MB", *cells(results["large"])]]
-    print_table("Starting", ["Text", *HEADER], rows)
+    rows = []
+    for label, runs in zip(("60 MB", "600 MB"), results.values(), strict=True):
+        total = statistics.median(run["set-up"] + run["first"] for run in runs)
+        rows.append([label, *cells(runs), f"{total:.2f}"])
+    print_table("Starting", ["Text", *HEADER, "Set-up and first batch, s"], rows)
 
 
 def resume(folder, options):
@@ -250,7 +250,6 @@ def resume(folder, options):
         for name in WEIGHTS:
             run(["-m", "stoker", "index", str(corpus / name), "--tokenizer", MODEL], counted)
         print(f"`stoker index --tokenizer` took {time.perf_counter() - began:.1f} s.\n")
-        # Without an `index_dir`, the files are indexed again too, which takes milliseconds.
         for label, index_dir in (("in index_dir", counted), ("none", None)):
             results = {position: [] for position in RESUME_POSITIONS.values()}
             for _ in range(options.rounds):
@@ -260,9 +259,15 @@ def resume(folder, options):
                     )
             for position, runs in results.items():
                 typical = medians(runs)
-                cells = [f"{position * LENGTH / 1e6:,.1f}", f"{typical['first']:.2f}"]
-                rows.append([label, *cells, f"{typical['seconds']:.2f}"])
-    header = ["Token counts", "Million tokens before", "First batch, s", f"{RESUME_STEPS} steps, s"]
+                numbers = [f"{position * LENGTH / 1e6:,.1f}", f"{typical['first']:.2f}"]
+                rows.append([label, *numbers, f"{typical['seconds']:.2f}", f"{typical['cpu']:.2f}"])
+    header = [
+        "Token counts",
+        "Million tokens before",
+        "First batch, s",
+        f"{RESUME_STEPS} steps, s",
+        "CPU, s",
+    ]
     print_table("Resuming", header, rows)
 
 

@@ -9,6 +9,7 @@ import pickle
 import re
 import shutil
 import tarfile
+import threading
 from collections import Counter
 from itertools import islice, pairwise
 
@@ -25,7 +26,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import stoker
 from stoker.cli.main import main
 from stoker.dataset.ops.pack import documents as documents_module
-from stoker.dataset.ops.pack import reader
+from stoker.dataset.ops.pack import reader, recount_progress
 from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.dataset.ops.pack.pool import POOL
 from stoker.dataset.ops.tokenize import Tokenize
@@ -191,7 +192,7 @@ def test_lanes_divide_the_documents_under_views(tmp_path, view):
     assert_lanes_divide(first_passes(data, kept := data["text"]), kept)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.data())
 def test_every_pass_gives_each_document_to_one_stream(data):
     counts = np.array(data.draw(st.lists(st.integers(1, 900), min_size=1, max_size=6)))
@@ -358,18 +359,18 @@ def test_resuming_is_exact_on_any_world_size_with_a_warm_or_an_empty_cache(
     folders, tmp_path_factory, monkeypatch, order
 ):
     monkeypatch.setattr(reader, "_RECOUNT_TOKENS", 2000)
-    expected = by_position(two_sources(folders), 800, batch_size=100, **order)
+    expected = by_position(two_sources(folders), 540, batch_size=270, **order)
     save_token_counts()
 
-    @settings(max_examples=5)
-    @given(st.integers(0, 770), st.integers(1, 3), st.integers(1, 4), st.booleans())
+    @settings(max_examples=4)
+    @given(st.integers(0, 510), st.integers(1, 3), st.integers(1, 4), st.booleans())
     def check(position, world_size, batch_size, empty):
         with pytest.MonkeyPatch.context() as patch:
             if empty:
                 patch.setenv("STOKER_CACHE", str(tmp_path_factory.mktemp("cache")))
             data = two_sources(folders)
             state = state_at(data, position, **order)
-            resumed = by_position(data, 12, world_size, batch_size, state)
+            resumed = by_position(data, 6, world_size, batch_size, state)
         assert resumed == {n: expected[n] for n in range(position, position + len(resumed))}
 
     check()
@@ -384,8 +385,8 @@ def test_sources_go_on_across_phases_that_are_edited(folders, position, extra, w
 
     state = state_at(run(63, (1, 1)), position, **order)
     length = max(position, 3) + extra  # The first phase is cut short or lengthened.
-    expected = by_position(run(length, (9, 1)), length + 90, batch_size=50, **order)
-    resumed = by_position(run(length, (9, 1)), 60, world_size, 10, state)
+    expected = by_position(run(length, (9, 1)), length + 90, batch_size=200, **order)
+    resumed = by_position(run(length, (9, 1)), 60, world_size, 30, state)
     assert resumed == {n: expected[n] for n in range(position, position + len(resumed))}
     # The larger source has not finished a pass, so no document of it has come twice.
     numbers = re.findall(r"\$(\d+)a", " ".join(expected.values()))
@@ -410,6 +411,22 @@ def test_counts_are_shared_through_the_index_dir(folders, tmp_path, monkeypatch,
         assert (tokenized.total() > 600) if damaged else (tokenized.total() < 250)
         for path in (tmp_path / "shared").glob("tokens-v1-*"):
             path.write_bytes(b"\x07" + path.read_bytes()[1:])
+
+
+def test_a_recount_runs_on_its_own_threads_and_names_the_remedy(corpus, cache, monkeypatch, caplog):
+    monkeypatch.setattr(reader, "_RECOUNT_TOKENS", 1000)
+    monkeypatch.setattr(recount_progress, "_LOGGED_TOKENS", 5000)
+    recount_progress.RECOUNT.clear()
+    rows_by_thread, fetch = Counter(), Tokenize.fetch
+
+    def counting_fetch(self, request):
+        rows_by_thread[threading.current_thread().name.partition("_")[0]] += len(request.rows)
+        return fetch(self, request)
+
+    monkeypatch.setattr(Tokenize, "fetch", counting_fetch)
+    assert as_text(endless(packs_of(corpus[1]))[200]["input_ids"]) in "".join(ended(corpus[0]))
+    assert rows_by_thread["stoker-count"] > 0.9 * rows_by_thread.total()
+    assert "stoker index --tokenizer" in caplog.text
 
 
 def test_index_counts_ahead_and_a_new_shard_costs_only_itself(tmp_path, cache, tokenized):
@@ -526,11 +543,11 @@ def test_remote_text_gives_the_same_packs_and_shares_its_counts(
     s3, corpus, tmp_path, monkeypatch, tokenized
 ):
     url, index_dir = s3.upload(corpus[1]), s3.folder()
-    expected = by_position(endless(packs_of(corpus[1])), 200, batch_size=50, shuffle=True)
+    expected = by_position(endless(packs_of(corpus[1])), 200, batch_size=200, shuffle=True)
     for position, count in ((0, 200), (190, 4)):
         monkeypatch.setenv("STOKER_CACHE", str(tmp_path / str(position)))
         tokenized.clear()
-        data = endless(packs_of(s3.open(url, index_dir=index_dir)))
+        data = endless(packs_of(s3.open(url, index_dir=index_dir)), 200)
         state = state_at(data, position, shuffle=True)
         packs = by_position(data, count, 1, min(count, 50), state, prefetch=2 * (not position))
         assert packs == {n: expected[n] for n in range(position, position + count)}

@@ -10,14 +10,12 @@ A bad document has no tokens, so it shifts nothing. It makes the pack in which i
 from __future__ import annotations
 
 import logging
-import os
-import threading
-from bisect import bisect_right, insort
+from bisect import insort
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,13 +24,14 @@ from stoker.dataset.ops.pack.counts import UNKNOWN, TokenCounts
 from stoker.dataset.ops.pack.documents import BAD, Documents, Tokens
 from stoker.dataset.ops.pack.layout import Layout
 from stoker.dataset.ops.pack.options import PackOptions
-from stoker.dataset.ops.pack.pool import POOL, Kept
+from stoker.dataset.ops.pack.pool import POOL
+from stoker.dataset.ops.pack.recount_progress import RECOUNT
+from stoker.dataset.ops.pack.stream_state import Chunk, Mark, Stream, Text
 from stoker.dataset.request import Shuffle
 from stoker.errors import DataError
 from stoker.formats.base import ListViews
 from stoker.order.streams import Corpus, DocumentOrder, locate_packs
 from stoker.runtime import INLINE, WAKE_SECONDS, Runtime, check_stopped
-from stoker.storage.cache import progress
 
 log = logging.getLogger("stoker")
 
@@ -42,95 +41,26 @@ _BATCH_TOKENS = 1 << 18
 _AHEAD_DIVISOR, _MAX_AHEAD_TOKENS = 16, 1 << 15
 # Documents further than this from the wanted pack are only counted, on all cores.
 _RECOUNT_TOKENS = 1 << 19
-_LOGGED_RECOUNT_TOKENS = 1 << 26
-_RECOUNT_REMEDY = "run `stoker index --tokenizer` with an index_dir to avoid this"
 # Wanted packs that are at most this many packs apart are tokenised in one call.
 _MAX_HOLE_PACKS = 8
-# A stream first reads this many documents, and then judges their size by its recent ones.
-_FIRST_ROWS, _MAX_GROWTH, _DECAY = 2, 8, 0.75
 _MAX_SKIP_ROWS = 1 << 16
-_MAX_MARKS = 16
 _MAX_WARNINGS = 20
 # A stream is given up after this many passes over its share of the documents without a token.
 _MAX_EMPTY_PASSES = 16
-
-
-class Mark(NamedTuple):
-    """A known place in a stream."""
-
-    offset: int  # The number of tokens before it.
-    number: int  # The number of documents before it.
-
-
-class _Text(NamedTuple):
-    """The tokens of a chunk's documents, without those that are empty."""
-
-    table: Ints  # Rows of: the row, its start in `fields`, its length, its size with a separator.
-    fields: list[Any]  # The bytes of each field's tokens.
-
-
-@dataclass(eq=False)
-class _Chunk(Kept[_Text]):
-    """Consecutive documents of a stream that were tokenised together.
-
-    `unused` counts each token twice, so that a token that two packs share can count once in each.
-    """
-
-    start: int  # The offsets of its tokens in the stream.
-    stop: int
-    first_number: int
-
-
-@dataclass(eq=False, slots=True)
-class _Stream:
-    """What is known of one stream. A thread holds its lock while it uses the other members."""
-
-    order: DocumentOrder
-    stored_order: Ints | None  # Translates the order's documents into rows.
-    max_empty_rows: int
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    marks: list[Mark] = field(default_factory=lambda: [Mark(0, 0)])  # In ascending order.
-    chunks: list[_Chunk] = field(default_factory=list)  # In ascending order.
-    bad_rows: dict[int, int] = field(default_factory=dict)  # The first one of each bad pack.
-    tokens_given: int = 0
-    # The documents that were tokenised lately and their tokens, with less weight on older ones.
-    recent_rows: float = 0
-    recent_tokens: float = 0
-    planned_until: int = 0  # The end of the documents that `likely_rows` gave last.
-
-    def rows(self, documents: Ints) -> Ints:
-        return documents if self.stored_order is None else self.stored_order[documents]
-
-    def rows_for(self, tokens: int) -> int:
-        """Returns how many documents to read for this many tokens. It is cautious at first."""
-        if not self.recent_rows:
-            return _FIRST_ROWS
-        return int(self.recent_rows * min(tokens / (self.recent_tokens + 1), _MAX_GROWTH)) + 1
-
-    def mark_before(self, offset: int) -> Mark:
-        return self.marks[bisect_right(self.marks, offset, key=attrgetter("offset")) - 1]
-
-    def add_mark(self, mark: Mark) -> None:
-        """Adds a mark, and forgets the one that is furthest from it, but never the start."""
-        marks = self.marks
-        insort(marks, mark)
-        if len(marks) > _MAX_MARKS:
-            is_first_further = mark.number - marks[1].number >= marks[-1].number - mark.number
-            del marks[1 if is_first_further else -1]
 
 
 @dataclass(eq=False, slots=True)
 class _Job:
     """The packs that a request wants from one stream."""
 
-    stream: _Stream
+    stream: Stream
     packs: list[tuple[int, int]]  # Each one's number and index in the request, last pack first.
     filled: int = 0  # The tokens that have been found for the next pack.
     # The chunk that was tokenised last, which is held here so that it cannot be evicted unused.
-    newest: tuple[_Chunk, _Text] | None = None
+    newest: tuple[Chunk, Text] | None = None
     empty_rows: int = 0  # The number of consecutive documents that have given no token.
 
-    def chunk_at(self, offset: int) -> tuple[_Chunk, _Text] | None:
+    def chunk_at(self, offset: int) -> tuple[Chunk, Text] | None:
         if self.newest and self.newest[0].start <= offset < self.newest[0].stop:
             return self.newest
         for chunk in reversed(self.stream.chunks):
@@ -143,12 +73,12 @@ class _Job:
 class _Found:
     """What has been found for a request."""
 
-    texts: list[_Text] = field(default_factory=list)
+    texts: list[Text] = field(default_factory=list)
     # Four numbers for each run of tokens that goes from one chunk into one pack: the pack's index
     # in the request, the chunk's in `texts`, and where the run starts and stops in the chunk.
     runs: list[int] = field(default_factory=list)
     bad_rows: dict[int, int] = field(default_factory=dict)  # By the pack's index.
-    uses: list[tuple[_Chunk, int]] = field(default_factory=list)  # For `TokenPool.use`.
+    uses: list[tuple[Chunk, int]] = field(default_factory=list)  # For `TokenPool.use`.
 
 
 class StreamReader:
@@ -159,7 +89,7 @@ class StreamReader:
         self.counts = TokenCounts(documents)
         self._length, self._stride = options.length, options.length - options.overlap
         self._end_token = options.end_token
-        self._streams: dict[tuple[int | None, int, int], _Stream] = {}
+        self._streams: dict[tuple[int | None, int, int], Stream] = {}
         self._whole = Corpus.whole(len(documents))
         self._warnings = 0
 
@@ -178,7 +108,7 @@ class StreamReader:
                 order = DocumentOrder(corpus, key, lanes or 1, number)
                 passes = _MAX_EMPTY_PASSES if streams > 1 else 2
                 limit = passes * max(order.pass_length, min(len(corpus), 64))
-                stream = _Stream(order, self._documents.stored_order if lanes else None, limit)
+                stream = Stream(order, self._documents.stored_order if lanes else None, limit)
                 stream = self._streams.setdefault((key, lanes, number), stream)
             jobs.append(_Job(stream, sorted(stream_packs, reverse=True)))
         return jobs
@@ -283,19 +213,17 @@ class StreamReader:
             if size:
                 job.empty_rows = 0
                 chunks.append(self._add_chunk(job, mark, size, part, tokens))
-            stream = job.stream
-            stream.add_mark(Mark(mark.offset + size, mark.number + stop - first))
-            stream.recent_rows = _DECAY * stream.recent_rows + stop - first
-            stream.recent_tokens = _DECAY * stream.recent_tokens + size
+            job.stream.add_mark(Mark(mark.offset + size, mark.number + stop - first))
+            job.stream.observe(stop - first, size)
         POOL.add(chunks)
 
-    def _add_chunk(self, job: _Job, mark: Mark, size: int, table: Ints, tokens: Tokens) -> _Chunk:
+    def _add_chunk(self, job: _Job, mark: Mark, size: int, table: Ints, tokens: Tokens) -> Chunk:
         # The tokens are copied, so that one stream does not keep those of the others in memory.
         table, start, stop = table.copy(), int(table[1, 0]), int(table[1, -1] + table[2, -1])
         table[1] -= start
-        text = _Text(table, [array[start:stop].copy().view(np.uint8) for array in tokens.fields])
+        text = Text(table, [array[start:stop].copy().view(np.uint8) for array in tokens.fields])
         nbytes = table.nbytes + len(text.fields) * text.fields[0].nbytes + 1024
-        chunk = _Chunk(text, 2 * size, nbytes, mark.offset, mark.offset + size, mark.number)
+        chunk = Chunk(text, 2 * size, nbytes, mark.offset, mark.offset + size, mark.number)
         stream, job.newest = job.stream, (chunk, text)
         stream.chunks = [other for other in stream.chunks if other.value is not None]
         insort(stream.chunks, chunk, key=attrgetter("start"))
@@ -336,7 +264,7 @@ class StreamReader:
                 marks[index] = self._skip(job, starts[index], target, recount=False)
         gaps = [target - mark.offset for mark, target in zip(marks, targets, strict=True)]
         if far := [index for index, gap in enumerate(gaps) if gap > _RECOUNT_TOKENS]:
-            with _RECOUNT.showing(sum(gaps[index] for index in far)):
+            with RECOUNT.showing(sum(gaps[index] for index in far)):
                 for index in far:
                     marks[index] = self._skip(jobs[index], marks[index], targets[index], True)
         for job, mark, start in zip(jobs, marks, starts, strict=True):
@@ -383,12 +311,12 @@ class StreamReader:
             advance = int(offsets[count]) - mark.offset
             mark = Mark(mark.offset + advance, mark.number + count)
             if recount:
-                _RECOUNT.advance(advance)
+                RECOUNT.advance(advance)
             if count < len(rows):
                 return mark
             self._check_progress(job, rows, advance)
 
-    def _note_bad_rows(self, stream: _Stream, rows: Ints, lengths: Any, offsets: Ints) -> None:
+    def _note_bad_rows(self, stream: Stream, rows: Ints, lengths: Any, offsets: Ints) -> None:
         if self._options.on_error == "raise" and (is_bad := lengths == BAD).any():
             packs, firsts = np.unique(offsets[is_bad] // self._stride, return_index=True)
             for number, row in zip(packs.tolist(), rows[is_bad][firsts].tolist(), strict=True):
@@ -463,41 +391,3 @@ class StreamReader:
         if not self._streams:
             return None
         return self.counts.estimate_rows(packs * self._stride) / len(self._documents)
-
-
-class _RecountProgress:
-    """One progress bar for all the threads that count documents in order to resume."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._lock, self._users, self._tokens = threading.Lock(), 0, 0
-        self._bar: Any = None
-
-    @contextmanager
-    def showing(self, tokens: int) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._bar = progress(f"Counting earlier tokens ({_RECOUNT_REMEDY})", 0, " tokens")
-            self._users += 1
-            self._bar.total += tokens
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._bar.close()
-
-    def advance(self, tokens: int) -> None:
-        with self._lock:
-            self._bar.update(tokens)
-            # A job's log shows no progress bar, so it gets one message.
-            if self._tokens < _LOGGED_RECOUNT_TOKENS <= self._tokens + tokens and self._bar.disable:
-                log.warning("Counting the tokens before this position; %s.", _RECOUNT_REMEDY)
-            self._tokens += tokens
-
-
-_RECOUNT = _RecountProgress()
-os.register_at_fork(after_in_child=_RECOUNT.clear)
