@@ -24,7 +24,7 @@ def check_rows_are_documents(node: Node, fields: Sequence[str] | None) -> None:
         if (
             isinstance(source, FlatTokens)
             and (fields is None or "input_ids" in fields)
-            and "length" not in node.origin.get("options", {})
+            and node.origin.get("options", {}).get("length") is None
             and (np.diff(source.file_starts) > 1).any()
         ):
             raise OptionError(

@@ -34,7 +34,7 @@ def open_npy(
     explicit: frozenset[str],
     rows: Literal["tokens", "samples", "files"] | None = None,
     dtype: Any = None,
-    length: int = DEFAULT_LENGTH,
+    length: int | None = None,
     classes: Sequence[str] | None = None,
 ) -> Source:
     check_choice("rows", rows, [None, "tokens", "samples", "files"])
@@ -46,9 +46,9 @@ def open_npy(
         return FolderSource(layout, "array", Serialized("npy"), classes)
     arrays = find_arrays(expand(files), dtype)
     is_stream = not arrays.shape and arrays.dtype.kind in "iu"
-    if rows == "tokens" or (rows is None and (is_stream or "length" in explicit)):
+    if rows == "tokens" or (rows is None and (is_stream or length is not None)):
         _check_unused(explicit, {"classes"}, "tokens")
-        return FlatTokens(arrays, length)
+        return FlatTokens(arrays, DEFAULT_LENGTH if length is None else length)
     folders = {_PARTITION_FOLDER.sub("", name).rpartition("/")[0] for name in files.each_name()}
     if rows is None and len(folders) > 1:
         raise OptionError(

@@ -21,8 +21,10 @@ DEFAULT_LENGTH = 2048
 _MAX_LENGTH = 1 << 30
 
 
-def open_tokens(files: Files, *, dtype: Any = None, length: int = DEFAULT_LENGTH) -> FlatTokens:
-    return FlatTokens(find_arrays(expand(files), dtype), length)
+def open_tokens(files: Files, *, dtype: Any = None, length: int | None = None) -> FlatTokens:
+    return FlatTokens(
+        find_arrays(expand(files), dtype), DEFAULT_LENGTH if length is None else length
+    )
 
 
 class FlatTokens(RecordSource):
