@@ -157,3 +157,9 @@ def test_pairs_are_stacked_with_the_chosen_rows_first():
 def test_unsuitable_data_is_refused(fields, options, message):
     with pytest.raises(ValueError, match=message):
         stoker.open(fields).with_format("transformers", **options)[:]
+
+
+def test_a_batch_of_empty_documents_learns_nothing():
+    data = stoker.open({"input_ids": [[], [], [1]], "labels": [[], [], [1]]})
+    batch = data.with_format("transformers")[:2]
+    assert batch["labels"].tolist() == [[-100]] * 2 and not batch["attention_mask"].any()

@@ -117,6 +117,8 @@ def _token_fields(
 ) -> tuple[dict[str, NDArray[Any]], Flags]:
     """Pads the fields that have a value for each token. Also returns which tokens are real."""
     tokens = padded(values["input_ids"], "input_ids")
+    if not tokens.values.shape[1]:  # Every row is empty, and a model needs at least one position.
+        tokens = Padded(np.pad(tokens.values, ((0, 0), (0, 1))), tokens.lengths)
     width = min(tokens.values.shape[1], max_length or tokens.values.shape[1])
     fields, real = {"input_ids": tokens.values[:, :width]}, tokens.present[:, :width]
     for name in values.keys() & (*_TOKEN_FIELDS, *_TOKEN_TYPES):
