@@ -87,6 +87,13 @@ def test_seconds_and_pixels(tmp_path):
     assert [len(b.ids) for b in stoker.Loader(photos, Budget("jpg", 600))] == [3, 6, 1]
 
 
+def test_durations_may_be_float32_or_partly_whole():
+    tenths = stoker.open({"seconds": np.array([10.1] + [0.1] * 101, np.float32)})
+    assert [len(b.ids) for b in stoker.Loader(tenths, Budget("seconds", 10.1))] == [1, 101]
+    mixed = stoker.blend([stoker.open({"seconds": part}) for part in ([1] * 30, [1.5] * 2)])
+    assert [len(b.ids) for b in stoker.Loader(mixed, Budget("seconds", 3))] == [2] + [3] * 10
+
+
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 @pytest.mark.parametrize("window", [1, 100])
 def test_rows_over_the_limit_are_bad_and_no_replacement_passes_it(on_error, window):

@@ -33,7 +33,7 @@ def test_a_bottleneck_is_reported_only_if_training_waits(stage, advice):
     )
     assert advice in waiting["advice"] and f"{stage} 70%" in str(waiting)
     not_waiting = Stats(
-        Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), profiler
+        Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), profiler, {}
     )
     assert not_waiting["bottleneck"] is None
 

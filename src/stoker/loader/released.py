@@ -7,7 +7,7 @@ module. Saved states depend on these exact results, so they must not change.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,8 +33,8 @@ def in_released_order(node: Node) -> Node:
         case Leaf():
             return _Shuffled(node)
         case Blend():
-            settings = {field.name: getattr(node, field.name) for field in fields(node)}
-            return _Blend(**settings | {"sources": tuple(map(in_released_order, node.sources))})
+            sources = tuple(map(in_released_order, node.sources))
+            return _Blend(sources, node.shares, node.names, node.phases)
         case Pack():
             return _Shuffled(node.as_released(in_released_order(node.child)))
         case Select():

@@ -21,6 +21,10 @@ class Sampler(Protocol):
         """The number of rows. A sample's position at or past it is filler."""
 
     @property
+    def world_size(self) -> int:
+        """The number of ranks that divide a step."""
+
+    @property
     def stride(self) -> int:
         """How far one step moves the cursor."""
 

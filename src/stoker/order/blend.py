@@ -114,6 +114,9 @@ class Schedule:
         self._starts = list(accumulate((phase.length for phase in phases), initial=0))
         self._periods = [Period.of(phase.weights, phase.are_rows, lanes) for phase in phases]
         self._keys = [key_of("blend", str(seed), start) for start in self._starts]
+        self._weighted_sources = {
+            sources[member] for phase in phases if not phase.are_rows for member in phase.members
+        }
 
     def draws(self, slots: Ints, epoch: int) -> Iterator[Draws]:
         """Groups slots of an epoch by member. Slots past its end belong to the following epochs."""
@@ -129,13 +132,22 @@ class Schedule:
         for number, in_phase in groups(np.searchsorted(self._starts, slots, "right") - 1):
             phase_slots = slots[in_phase] - self._starts[number]
             choices, numbers = self._periods[number].draws(phase_slots, 0, self._keys[number])
-            turns, lanes = np.divmod(numbers, self._lanes)
-            lanes = (lanes + self._first_lane(number)) % self._lanes
             for choice, chosen in groups(choices):
                 member, indices = self._phases[number].members[choice], in_phase[chosen]
-                earlier = self._turns_before[:, self._sources[member], lanes[chosen]]
-                turn = turns[chosen] + earlier[number] + earlier[-1] * (epochs[indices] + epoch)
-                yield Draws(member, indices, 0, turn * self._lanes + lanes[chosen])
+                source, own_epochs = self._sources[member], epochs[indices] + epoch
+                yield Draws(
+                    member, indices, 0, self._continue(source, number, numbers[chosen], own_epochs)
+                )
+
+    def _continue(self, source: int, number: int, draws: Ints, epochs: Ints) -> Ints:
+        """Converts a source's draws within a phase to its draws since the first epoch began."""
+        earlier = self._turns_before[:, source]
+        turns, lanes = np.divmod(draws, self._lanes)
+        lanes = (lanes + self._first_lane(number, earlier[number])) % self._lanes
+        draws = (turns + earlier[number, lanes]) * self._lanes + lanes
+        if source in self._weighted_sources:
+            return draws + epochs * earlier[-1, lanes] * self._lanes
+        return draws + epochs * int(earlier[-1].sum())
 
     def drawn(self, epoch: int, position: int) -> list[int]:
         """Counts each source's draws before a position, from the start of the first epoch."""
@@ -145,20 +157,30 @@ class Schedule:
         turns = self._turns(number, position - self._starts[number]) + self._turns_before[number]
         return (turns + epoch * self._turns_before[-1]).sum(axis=1).tolist()
 
-    def _first_lane(self, number: int) -> int:
-        """Returns the lane of a phase's first slot, which keeps each lane on the same rank."""
-        return 0 if self._phases[number].are_rows else self._starts[number] % self._lanes
+    def _first_lane(self, number: int, earlier_turns: Ints) -> int:
+        """Returns the lane at which a source begins a phase, given its turns in the earlier ones.
+
+        A phase of exact rows begins after the source's last draw, so that a pass has each row once.
+        Any other begins at the lane of its first slot, which keeps each lane on the same rank.
+        """
+        first = int(earlier_turns.sum()) if self._phases[number].are_rows else self._starts[number]
+        return first % self._lanes
 
     def _turns(self, number: int, slots: int) -> Ints:
-        """Counts the draws in the first slots of a phase, by source and lane."""
+        """Counts the draws in the first slots of a phase, by source and lane from its first."""
         turns = np.zeros((max(self._sources) + 1, self._lanes), np.int64)
         by_lane = self._periods[number].draws_by_lane(slots, self._keys[number])
         sources = [self._sources[member] for member in self._phases[number].members]
-        turns[sources] = np.roll(by_lane, self._first_lane(number), axis=1)
+        turns[sources] = by_lane
         return turns
 
     @cached_property
     def _turns_before(self) -> Ints:
         """Counts an epoch's draws before each phase and before its end, by source and lane."""
-        turns = [self._turns(number, phase.length) for number, phase in enumerate(self._phases)]
-        return np.cumsum([np.zeros_like(turns[0]), *turns], axis=0)
+        totals = np.zeros((len(self._phases) + 1, max(self._sources) + 1, self._lanes), np.int64)
+        for number, phase in enumerate(self._phases):
+            for source, turns in enumerate(self._turns(number, phase.length)):
+                earlier = totals[number, source]
+                first_lane = self._first_lane(number, earlier)
+                totals[number + 1, source] = earlier + np.roll(turns, first_lane)
+        return totals

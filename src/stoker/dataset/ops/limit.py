@@ -21,14 +21,14 @@ from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import probe, probed_features
 from stoker.errors import OptionError
 
-# Fractions, such as seconds, are measured in millionths.
-_FRACTION_UNITS = 10**6
+# Numbers are measured in millionths. Even if the first is whole, others may be fractions.
+_NUMBER_UNITS = 10**6
 _MAX_SIZE = 1 << 62
 
 
 @dataclass(frozen=True, eq=False)
 class _Sizes(View):
-    """Replaces a field of fractions with their millionths, or one of pictures with their pixels."""
+    """Replaces a field of numbers with their millionths, or one of pictures with their pixels."""
 
     column: str
 
@@ -47,7 +47,10 @@ def _in_whole_units(table: Table, name: str, channels_first: bool) -> Column:
     if table.features[name].kind == "pixels":
         whole = np.array([_pixels(image, channels_first) for image in split(values)], np.int64)
     else:
-        units = np.nan_to_num(np.asarray(values, np.float64) * _FRACTION_UNITS)
+        # A float32 can lie just above the decimal that it stands for, such as the limit itself.
+        is_float32 = getattr(values, "dtype", None) == np.float32
+        scale = _NUMBER_UNITS * (1 - 2**-24 if is_float32 else 1)
+        units = np.nan_to_num(np.asarray(values, np.float64) * scale)
         whole = np.ceil(np.clip(units, 0, _MAX_SIZE).round(3)).astype(np.int64)
     return Nullable(whole, column.valid) if isinstance(column, Nullable) else whole
 
@@ -121,10 +124,10 @@ def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     if any(isinstance(step, Pack) and len(step) >= _MAX_SIZE for step in tree(node)):
         raise OptionError("Packs all have the same size, so pass a batch size and not a Budget.")
     values = probe(SelectColumns(measured, [column])).columns[column]
-    is_fraction = _is_fraction(features[column], values)
-    if is_fraction or features[column].kind == "pixels":
+    is_number = _is_number(features[column], values)
+    if is_number or features[column].kind == "pixels":
         fields = replace(fields, node=_Sizes(measured, column))
-    units = _FRACTION_UNITS if is_fraction else 1
+    units = _NUMBER_UNITS if is_number else 1
     whole_limit = min(max(math.floor(round(limit * units, 3)), 1), _MAX_SIZE)
     lengths = lengths_of(fields, "sizes")
     return Limit(node, column, lengths, whole_limit, units, measured is not node)
@@ -147,9 +150,9 @@ def _before_random_maps(node: Node) -> Node:
     return replace(node, child=child)
 
 
-def _is_fraction(feature: Any, values: Any) -> bool:
-    """Whether a field holds one floating-point number for each row, given its first value."""
+def _is_number(feature: Any, values: Any) -> bool:
+    """Whether a field holds one number for each row, given its first value."""
     if isinstance(values, Nullable) and not values.valid.any():
-        return str(getattr(feature, "dtype", "")).startswith("float")
+        return str(getattr(feature, "dtype", "")).startswith(("float", "int", "uint"))
     first = next(iter(split(values.values if isinstance(values, Nullable) else values)), None)
-    return isinstance(first, float | np.floating)
+    return isinstance(first, int | float | np.number)

@@ -1,5 +1,6 @@
 """`stoker.blend` and `stoker.phases`, which check their options and build a `Blend`."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -13,6 +14,8 @@ from stoker.dataset.ops.blend.schema import SourceField
 from stoker.errors import OptionError, check_count
 from stoker.order.blend import Phase, shares, whole_weights
 from stoker.tensors.base import Formatter
+
+log = logging.getLogger("stoker")
 
 Amounts: TypeAlias = Iterable[float | Fraction] | Mapping[str, float | Fraction]
 
@@ -84,7 +87,11 @@ def blend(
         raise OptionError("repetitions determine both the weights and the length. Pass them alone.")
     if not 0 < sum(counts) <= _MAX_ROWS:
         raise OptionError(f"A blend has from 1 to 2**62 rows per epoch, not {sum(counts):,}.")
-    if unread := [names[n] for n, count in enumerate(counts) if requested[n] and not count]:
+    unread = [names[n] for n, count in enumerate(counts) if requested[n] and not count]
+    if unread and length is not None and isinstance(datasets, Mapping):
+        # This may be a phase that was cut short, whose weights have to stay as they were.
+        log.warning("Datasets %s have a share of under one row in a blend of %d.", unread, length)
+    elif unread:
         option = "weights" if repetitions is None else "repetitions"
         raise OptionError(
             f"Datasets {unread} of a blend would never be read: their share of its "
@@ -92,7 +99,7 @@ def blend(
             f"{' or the length' if repetitions is None else ''}, or pass 0 to leave them out."
         )
     sort_keys = [(isinstance(name, str), name) for name in map(as_number, names)]
-    members = sorted((n for n, count in enumerate(counts) if count), key=sort_keys.__getitem__)
+    members = sorted((n for n, amount in enumerate(requested) if amount), key=sort_keys.__getitem__)
     phase = Phase(tuple(members), tuple(amounts[n] for n in members), are_rows, sum(counts))
     node = _assemble(with_common_classes(nodes), counts, names, [phase], source_field)
     return Dataset(node, _common_formatter(list(by_name.values())))
