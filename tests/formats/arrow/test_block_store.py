@@ -17,6 +17,8 @@ from stoker.formats.arrow import block_store
 from stoker.formats.arrow.files import FileSource
 from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 
+from servers.files import FileServer
+
 
 @pytest.fixture
 def decodes(cache, monkeypatch):
@@ -119,6 +121,17 @@ def test_large_values_are_read_from_the_original_file(codec, tmp_path, decodes, 
     assert rows_of(stoker.open(path)[order]) == [{"image": images[row]} for row in order]
     assert len(entries(cache)) == 5
     assert sum(entry.stat().st_size for entry in entries(cache)) < path.stat().st_size / 10
+
+
+def test_remote_groups_are_downloaded_and_decoded_once(tmp_path, decodes, monkeypatch):
+    monkeypatch.setenv("STOKER_MEMORY_SIZE", "2MB")
+    values = [np.random.default_rng(row).bytes(40_000) for row in range(100)]
+    pq.write_table(pa.table({"x": values}), path := tmp_path / "a.parquet", 10)
+    with FileServer(tmp_path) as server:
+        data = stoker.open(f"{server.url}/a.parquet")
+        for batch in stoker.Loader(data, 10, shuffle=True, lanes=10):
+            assert batch["x"] == [values[row] for row in batch.ids]
+    assert decodes.total() == 10 and sum(server.sent) < 1.3 * path.stat().st_size
 
 
 def test_a_damaged_or_missing_file_is_written_again(tmp_path, decodes, cache):

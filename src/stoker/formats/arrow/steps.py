@@ -170,7 +170,7 @@ def split_batch(batch: Any) -> list[Any]:
     if np.ndim(row_bytes):
         cuts = np.flatnonzero(np.diff(np.cumsum(row_bytes) // budget, prepend=0)).tolist()
     else:
-        cuts = range(0, len(batch), max(budget // row_bytes, 1))
+        cuts = [*range(0, len(batch), max(budget // row_bytes, 1))]
     bounds = sorted({0, *cuts, len(batch)})
     return [batch.slice(start, stop - start) for start, stop in pairwise(bounds)]
 
