@@ -16,9 +16,8 @@ from stoker.dataset.features import Features, features_of
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
-from stoker.dataset.ops.cut_streams import check_rows_are_documents
 from stoker.dataset.ops.mapping import Map
-from stoker.dataset.ops.pack.flat import flat_pack
+from stoker.dataset.ops.pack.flat import check_rows_are_documents, flat_pack
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import Columns, Method, Overlong, PackOptions, Size, Token
 from stoker.dataset.ops.pack.plan import counted_pack

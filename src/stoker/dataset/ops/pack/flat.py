@@ -14,16 +14,17 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import Ints, runs
-from stoker.dataset.node import Node, unwrap_views
+from stoker.dataset.node import Node, View, unwrap_views
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.ops.pack.layout import Layout
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import PackOptions
 from stoker.dataset.ops.views import Rename, Select
 from stoker.dataset.request import Request, Shuffle
+from stoker.errors import OptionError
 from stoker.formats.base import locate_rows
 from stoker.formats.partitions import Partitioned
-from stoker.formats.tokens.flat import FlatTokens
+from stoker.formats.tokens.flat import DEFAULT_LENGTH, FlatTokens
 from stoker.order.lanes import Blocks
 
 
@@ -32,8 +33,7 @@ def flat_pack(node: Node, options: PackOptions) -> Pack | None:
     views, leaf = unwrap_views(node)
     if not isinstance(leaf, Leaf) or (options.method, options.overlong) != ("concat", "split"):
         return None
-    source = leaf.source.inner if isinstance(leaf.source, Partitioned) else leaf.source
-    if not (isinstance(source, FlatTokens) and len(node)):
+    if (source := _stream_of(leaf)) is None or not len(node):
         return None
     request = Request(np.array([0, len(node) - 1]), np.zeros(2, np.uint64), options.names)
     for view in views:
@@ -53,6 +53,36 @@ def flat_pack(node: Node, options: PackOptions) -> Pack | None:
     packed = options.packed({name: (source.dtype.name, ())})
     plan = WindowPlan(windows, options.length, stride)
     return FlatPack(child, options, packed, plan, options.features(packed))
+
+
+def check_rows_are_documents(node: Node, fields: Sequence[str] | None) -> None:
+    """Raises if these fields come from a stream that Stoker cut into rows at arbitrary places.
+
+    Packs of those rows would stop attention, and put a separator, in the middle of documents.
+    """
+    if isinstance(node, Leaf):
+        if (
+            (source := _stream_of(node)) is not None
+            and (fields is None or "input_ids" in fields)
+            and node.origin.get("options", {}).get("length") is None
+            and (np.diff(source.file_starts) > 1).any()
+        ):
+            raise OptionError(
+                f"{source.files.label(0)} is one stream of tokens, but this pack would end a "
+                f"document after every {DEFAULT_LENGTH:,} of them. Pack the opened dataset, or a "
+                'range of its rows, with method="concat", and then map, filter or blend the packs. '
+                "If the file holds samples of one length, pass length= to open."
+            )
+    elif not isinstance(node, Pack):
+        for child in node.children:
+            check_rows_are_documents(
+                child, node.child_fields(fields) if isinstance(node, View) else fields
+            )
+
+
+def _stream_of(leaf: Leaf) -> FlatTokens | None:
+    source = leaf.source.inner if isinstance(leaf.source, Partitioned) else leaf.source
+    return source if isinstance(source, FlatTokens) else None
 
 
 @dataclass(frozen=True, eq=False)
