@@ -99,10 +99,15 @@ def _convert_object(value: Any) -> Any:
 
 
 def fields_to_json_data(value: Any) -> dict[str, Any]:
-    """Returns the fields of a dataclass as JSON data."""
+    """Returns the fields of a dataclass as JSON data.
+
+    A field with "config_if_set" in its metadata is left out while it has its default, so that a new
+    option does not change the config of a program that does not use it.
+    """
     return to_json_data(
         {
             field.metadata.get("config_name", field.name): getattr(value, field.name)
             for field in dataclasses.fields(value)
+            if "config_if_set" not in field.metadata or getattr(value, field.name) != field.default
         }
     )

@@ -36,9 +36,11 @@ class TorchFormatter(TensorFormatter):
     device: Any = None
     requires_grad: bool = False
     pin_memory: bool = False
-    cu_seqlens: bool = False
+    cu_seqlens: bool = dataclasses.field(default=False, metadata={"config_if_set": True})
     # Whether packs overlap, in which case the last token of each is a target and not an input.
-    overlap: bool = dataclasses.field(default=False, compare=False)
+    overlap: bool = dataclasses.field(
+        default=False, compare=False, metadata={"config_if_set": True}
+    )
 
     def __post_init__(self) -> None:
         import torch
