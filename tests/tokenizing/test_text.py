@@ -140,7 +140,7 @@ def test_a_pickle_needs_no_files(tmp_path):
     assert ids_of(pickle.loads(pickle.dumps(data))) == reference_ids(byte_level(), SCRIPTS)
 
 
-def test_no_library_starts_threads_or_hangs_after_a_fork(tmp_path):
+def test_the_users_own_tokenizers_are_left_alone_and_a_fork_does_not_hang(tmp_path):
     for kind in KINDS:
         byte_level(kind).save(str(tmp_path / f"{kind}.json"))
     code = """
@@ -148,12 +148,16 @@ def test_no_library_starts_threads_or_hangs_after_a_fork(tmp_path):
         texts = stoker.open({"text": ["one 22 three " * 500, "four"]})
         paths = sorted(pathlib.Path(sys.argv[1]).iterdir())
         texts[:]
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Only fastokens may then start threads.
         threads = psutil.Process().num_threads()
         sets = [texts.tokenize(path) for path in paths]
-        sets.append(texts.tokenize(paths[0], backend="tokenizers"))
         read = lambda: [[ids.sum() for ids in data["input_ids"]] for data in sets]
-        expected = read()
+        read()
         assert psutil.Process().num_threads() == threads and "transformers" not in sys.modules
+        del os.environ["TOKENIZERS_PARALLELISM"]
+        sets.append(texts.tokenize(paths[0], backend="tokenizers"))
+        expected = read()
+        assert "TOKENIZERS_PARALLELISM" not in os.environ
         if not os.fork():
             signal.alarm(60)
             os._exit(read() != expected)
@@ -174,7 +178,7 @@ def test_tiktoken():
     texts = [*SCRIPTS, "", "fox<|end|>"]
     data = pickle.loads(pickle.dumps(stoker.open({"text": texts}).tokenize(encoding)))
     assert ids_of(data) == [encoding.encode(text, allowed_special="all") for text in texts]
-    assert data._node.tokenizer.vocabulary_size == 301
+    assert data._node.tokenizer.encoder.vocabulary_size == 301
     pair = stoker.open({"q": ["é中"], "text": ["fox"]}).tokenize(encoding, prompt="q")
     assert pair[0]["labels"].tolist() == [-100] * 4 + [257]
 

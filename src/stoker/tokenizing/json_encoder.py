@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import threading
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -74,10 +73,7 @@ class JsonEncoder(Encoder):
             self.digest = self._digest(spec["model"])
         self._fast = None if loading is None else self._checked(loading, backend)
         self.backend = "tokenizers" if self._fast is None else "fastokens"
-        if self._fast is None:
-            # The loader's threads share the work. The library's own would compete with them.
-            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        else:
+        if self._fast is not None:
             self.piece_characters = 1 << 18
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,8 +131,10 @@ class JsonEncoder(Encoder):
     def encode_batch(self, texts: Sequence[str]) -> Ragged:
         if self._fast is not None:
             return self._fast.encode_batch(texts)
-        encodings = self._reference.encode_batch_fast(texts, add_special_tokens=False)
-        return ragged_ids([encoding.ids for encoding in encodings])
+        # A batch of one text stays on this thread, and releases the GIL, which `encode` does not. A
+        # larger batch would go to the library's own threads, which compete with the loader's.
+        encode = self._reference.encode_batch_fast
+        return ragged_ids([encode([text], add_special_tokens=False)[0].ids for text in texts])
 
     @cached_property
     def _token_sizes(self) -> Ints:

@@ -26,19 +26,6 @@ class Tokenizer:
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # Such as "eos_token".
     templates: Mapping[str, str] = field(default_factory=dict)  # The chat templates by name.
 
-    @property
-    def vocabulary_size(self) -> int:
-        """One more than the largest id."""
-        return self.encoder.vocabulary_size
-
-    @property
-    def eos_id(self) -> int | None:
-        return self.encoder.special_ids.get(self.named_tokens.get("eos_token", ""))
-
-    @property
-    def pad_id(self) -> int | None:
-        return self.encoder.special_ids.get(self.named_tokens.get("pad_token", ""))
-
 
 def load_tokenizer(source: Any, backend: Backend = "auto") -> Tokenizer:
     """Loads a Hub name, a folder, a tokenizer.json, or another library's tokenizer object."""
