@@ -1,3 +1,4 @@
+import csv
 import json
 import pickle
 
@@ -246,3 +247,94 @@ def test_a_missing_or_invalid_template_is_named():
         tokenized([[user("a")]], None)
     with pytest.raises(ValueError, match="invalid in line 2"):
         tokenized([[user("a")]], "\n{% for %}")
+
+
+def test_a_map_before_tokenize_keeps_tool_arguments(tmp_path):
+    arguments = [{"a": 1, "b": None, "c": [1, 2.5]}, {"b": 2, "a": 1.5}]
+    source = write_rows(tmp_path / "a.jsonl", [{"m": [user("?"), call(**a)]} for a in arguments])
+    mapped = source.map(lambda row: {"n": [m for m in row["m"] if m["tool_calls"]]})
+    batched = source.map(lambda batch: {"n": batch["m"]}, batched=True)
+    for data, column in (mapped, "m"), (mapped, "n"), (batched, "n"):
+        rows = data.tokenize(byte_level(), column, template=CHATML)
+        assert [learnt(byte_level(), row)[0] for row in rows] == [
+            json.dumps({"name": "f", "arguments": each}) + "<|end|>" for each in arguments
+        ]
+
+
+@pytest.mark.parametrize(("number", "is_cast"), [(2, False), (2.5, True)])
+def test_arguments_that_a_table_may_have_cast_are_reported(tmp_path, caplog, number, is_cast):
+    rows = [{"m": [user("?"), call(a=a)]} for a in (1, number)]
+    write_rows(tmp_path / "a.jsonl", rows).tokenize(byte_level(), "m", template=CHATML)
+    assert "1.0" not in caplog.text
+    write_rows(tmp_path / "a.parquet", rows).tokenize(byte_level(), "m", template=CHATML)
+    assert ("learnt as 1.0" in caplog.text) == is_cast
+
+
+@pytest.mark.parametrize("written", ["call.function.arguments | tojson", "call.function.arguments"])
+def test_tool_arguments_as_a_dict_or_as_json_text(written):
+    arguments, template = {"b": 1, "a": "é"}, CHATML.replace("call.function | tojson", written)
+    text = json.dumps(arguments, ensure_ascii=False)
+    for stored in arguments, text:
+        chat = [user("?"), assistant("", tool_calls=[{"function": {"arguments": stored}}])]
+        assert learnt(byte_level(), tokenized([chat], template)[0]) == [text + "<|end|>"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "{{ m.content }}",
+        "{{ m.content if m.content is string }}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+    ],
+)
+def test_content_as_text_or_as_parts(written):
+    template = CHATML.replace("{{ m.content }}", written)
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    for content in "ab", parts:
+        (row,) = tokenized([[user(content), assistant(content)]], template)
+        assert text_of(row) == "<|start|>user\nab<|end|>\n<|start|>assistant\nab<|end|>\n"
+        assert learnt(byte_level(), row) == ["ab<|end|>"]
+
+
+@pytest.mark.parametrize("condition", ["m.content is none", "m.content == ''"])
+def test_a_call_without_content_in_any_spelling(condition):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content or '' }}")
+    template = template.replace("in m.tool_calls", f"in m.tool_calls if {condition}")
+    for content in None, "":
+        (row,) = tokenized([[user("?"), call(a=1) | {"content": content}]], template)
+        assert learnt(byte_level(), row) == ['{"name": "f", "arguments": {"a": 1}}<|end|>']
+
+
+def test_what_a_template_would_leave_out_is_a_bad_sample():
+    with pytest.raises(stoker.DataError, match="message 1 has tool calls, which"):
+        tokenized([[user("?"), call(a=1)]], TEMPLATES["no generation prompt"])[0]
+    with pytest.raises(stoker.DataError, match="message 0 has parts other than text"):
+        tokenized([[user([{"type": "image"}])]])[0]
+
+
+@pytest.mark.parametrize("name", ["plain", "marked", "two marks"])
+def test_a_turn_with_a_weight_of_0_is_not_learnt(name):
+    split = "{% endgeneration %}{% generation %}<|end|>{% endgeneration %}"
+    two_marks = TEMPLATES["marked"].replace("<|end|>{% endgeneration %}", split)
+    answers = assistant("a", weight=1), assistant("b", weight=0), assistant("c")
+    chat = [message for answer in answers for message in (user("?"), answer)]
+    (row,) = tokenized([chat], TEMPLATES.get(name, two_marks))
+    assert learnt(byte_level(), row) == ["a<|end|>", "c<|end|>"]
+
+
+def test_chats_that_are_saved_as_text(tmp_path):
+    chat = [user("a"), assistant("b")]
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["messages", "text"], [json.dumps(chat)] * 2, [chat] * 2])
+    folder = write_folder(tmp_path / "model", chat_template=CHATML)
+    source = stoker.open(tmp_path / "a.csv")
+    assert learnt(byte_level(), source.tokenize(folder, "messages")[0]) == ["b<|end|>"]
+    with pytest.raises(stoker.DataError, match=r"a.csv, .*'messages'.*json.dumps"):
+        source.tokenize(folder, "messages")[1]
+    assert text_of(source.tokenize(folder)[0]) == json.dumps(chat)
+
+
+def test_a_pack_never_leaves_out_the_labels_of_chats():
+    data = tokenized([[user("a"), assistant("b")]])
+    with pytest.raises(stoker.DataError, match="'labels': its length is not that of 'input_ids'"):
+        data.map(lambda row: {"input_ids": row["input_ids"][:3]}).pack("input_ids", 8)[0]

@@ -52,7 +52,7 @@ def test_ids_equal_those_of_transformers(name, tmp_path):
         data = stoker.open({"text": texts}).tokenize(form)
         assert ids_of(data) == expected
         assert data._node.tokenizer.encoder.backend == MODELS[name]
-        assert data._node.tokenizer.vocabulary_size == len(reference)
+        assert data._node.tokenizer.encoder.vocabulary_size == len(reference)
         hashes.add(data._node.tokenizer.digest)
     assert len(hashes) == 1
 
@@ -159,7 +159,9 @@ def test_the_templates_that_trl_collects():
         except Exception:
             continue  # Some accept only content that is a list of parts.
         text, spans = ChatTemplate(source, tokens, ("</s>",)).apply(chat, None, 0)
-        assert text == expected or "strftime_now" in source, path.name
+        # A template that reads only lists of parts leaves text out, unless it is converted.
+        assert "USER2" in text, path.name
+        assert text == expected or "USER2" not in expected or "strftime_now" in source, path.name
         labelled = "".join(text[start:stop] for start, stop in spans)
         assert re.findall(r"USER\d|ANSWER\d", labelled) == re.findall(r"ANSWER\d", text), path.name
         compared += 1

@@ -6,14 +6,17 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError, OptionError, require
 from stoker.features.bad_rows import is_sample_error
 from stoker.storage.files import digest
+from stoker.tokenizing.forms import MARKER, Forms
 from stoker.tokenizing.messages import Message, plain
 from stoker.tokenizing.pretrained import read_text
 from stoker.tokenizing.tokenizer import Tokenizer
@@ -24,7 +27,6 @@ from stoker.tokenizing.rendering import Rendered, Span, compile_template, render
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _USE_MARKS = "Pass a template that puts them between {% generation %} and {% endgeneration %}"
-_ANSWER = "\ue000answer"  # No template writes this character of its own accord.
 
 
 class _Frame(NamedTuple):
@@ -54,18 +56,28 @@ class ChatTemplate:
         return digest(self.source.encode(), json.dumps(used, sort_keys=True).encode())
 
     def apply(self, messages: list[Message], tools: Any, first: int) -> tuple[str, list[Span]]:
-        """Returns a chat's text, and the spans of the assistant's turns from message `first` on."""
+        """Returns a chat's text, and the spans of the assistant's turns that are learnt.
+
+        Those are the turns from message `first` on, apart from any with a "weight" of 0.
+        """
+        messages = [self._forms.convert(message, index) for index, message in enumerate(messages)]
         rendered = self._render(messages, tools)
-        answers = [message for message in messages if message["role"] == "assistant"]
-        skipped = sum(message["role"] == "assistant" for message in messages[:first])
-        text, marked = rendered.text, rendered.marked
-        if marked is None or not self._has_marks:
-            turns = zip(self._turns(rendered, messages, tools), answers, strict=True)
-            return text, [self._learnt_part(text, turn, answer) for turn, answer in turns][skipped:]
-        if not skipped or len(marked) == len(answers):
-            return text, marked[skipped:]
-        prompt_end = self._turns(rendered, messages, tools)[skipped - 1][1]
-        return text, [span for span in marked if span[0] >= prompt_end]
+        answers = {n: each for n, each in enumerate(messages) if each["role"] == "assistant"}
+        is_learnt = [n >= first and answer.get("weight") != 0 for n, answer in answers.items()]
+        text, spans = rendered.text, rendered.marked
+        if spans is None or not self._has_marks:
+            turns = zip(self._turns(rendered, messages, tools), answers.values(), strict=True)
+            spans = [self._learnt_part(text, turn, answer) for turn, answer in turns]
+        if all(is_learnt):
+            return text, spans
+        if len(spans) == len(answers):
+            return text, list(compress(spans, is_learnt))
+        learnt = list(compress(self._turns(rendered, messages, tools), is_learnt))
+        return text, [s for s in spans if any(start <= s[0] < stop for start, stop in learnt)]
+
+    @cached_property
+    def _forms(self) -> Forms:
+        return Forms.of(self.source, lambda chat: self._render(chat, None).text)
 
     @cached_property
     def _has_marks(self) -> bool:
@@ -125,28 +137,25 @@ class ChatTemplate:
     @cached_property
     def _frame(self) -> _Frame:
         """Finds the frame from sample chats. Templates differ in which chats they accept."""
-        for system in ([], [{"role": "system", "content": "Rules."}]):
-            for as_parts in (False, True):
-                try:
-                    return self._frame_of(system, as_parts)
-                except DataError:
-                    continue
+        for has_system in (False, True):
+            with suppress(DataError):
+                return self._frame_of(has_system)
         raise OptionError(f"The assistant's turns cannot be found in this template. {_USE_MARKS}.")
 
-    def _frame_of(self, system: list[Message], as_parts: bool) -> _Frame:
+    def _frame_of(self, has_system: bool) -> _Frame:
         def message(role: str, text: str) -> Message:
-            return {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
+            return self._forms.convert({"role": role, "content": text}, 0)
 
-        question = [*system, message("user", "Question?")]
+        question = [message("system", "Rules.")] * has_system + [message("user", "Question?")]
         prompt = self._render(question, None, prompt=True).text
         has_prompt = prompt != self._render(question, None).text
         headers, trailers, has_end_token = set(), set(), False
         # A template may write the last turn differently from the earlier ones.
         for later in ([], [message("user", "More?"), message("assistant", "No.")]):
-            chat = [*question, message("assistant", _ANSWER), *later]
+            chat = [*question, message("assistant", MARKER), *later]
             rendered = self._render(chat, None)
             start, stop = self._turns(rendered, chat, None)[0]
-            before, found, after = rendered.text[start:stop].partition(_ANSWER)
+            before, found, after = rendered.text[start:stop].partition(MARKER)
             if not found:
                 raise DataError("the template does not write the content")
             # The header is the generation prompt, or without one, all that precedes the content.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.errors import DataError
-from stoker.tokenizing.messages import Message, kind_of, to_messages, to_tools
+from stoker.tokenizing.messages import Message, kind_of, parse_json, to_messages, to_tools
 
 if TYPE_CHECKING:
     from stoker.tokenizing.chat import ChatTemplate
@@ -46,6 +46,7 @@ class Chats:
 
     templates: Sequence[ChatTemplate]  # For chats without tools, and for chats with them.
     tools: str | list[dict[str, Any]] | None  # A field, or the tools of every chat.
+    json_fields: Sequence[str]  # The fields whose chats are saved as JSON text.
 
     def documents(
         self, row: Mapping[str, Any], columns: Sequence[str], prompt: str | None
@@ -58,10 +59,10 @@ class Chats:
             chats = []
             for field in columns:
                 role = "assistant" if prompt else None
-                chats.append(_messages(row[field], role, template))
+                chats.append(self._messages(row, field, role, template))
             if prompt is not None:
                 field = prompt
-                start = _messages(row[prompt], "user", template)
+                start = self._messages(row, prompt, "user", template)
                 joined = [_after_prompt(start, chat) for chat in chats]
             else:
                 joined = [(chat, _shared_messages(chats)) for chat in chats]
@@ -72,13 +73,15 @@ class Chats:
             raise BadField(field, error.args[0]) from None
         return documents
 
-
-def _messages(value: Any, role_of_text: str | None, template: ChatTemplate) -> list[Message]:
-    if role_of_text and isinstance(value, str):
-        value = [{"role": role_of_text, "content": value}]
-    elif role_of_text and isinstance(value, dict):
-        value = [value]
-    return to_messages(value, template.words)
+    def _messages(
+        self, row: Mapping[str, Any], field: str, role_of_text: str | None, template: ChatTemplate
+    ) -> list[Message]:
+        value = parse_json(row[field], "the messages") if field in self.json_fields else row[field]
+        if role_of_text and isinstance(value, str):
+            value = [{"role": role_of_text, "content": value}]
+        elif role_of_text and isinstance(value, dict):
+            value = [value]
+        return to_messages(value, template.words)
 
 
 def _after_prompt(prompt: list[Message], chat: list[Message]) -> tuple[list[Message], int]:

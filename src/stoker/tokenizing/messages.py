@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
@@ -19,6 +20,15 @@ _OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot"
 _TOOL_NAMES = ("observation", "function_response", "function", "ipython")
 # Templates read a message's reasoning under different names, which transformers fills in.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_CALL_KEYS = ("tool_calls", "function_call")
+# The start of a list of messages, as JSON or as Python prints it.
+_CHAT_TEXT = re.compile(
+    r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)(?=.*?["'](content|value)["']\s*:)""", re.S
+)
+
+
+class Verbatim(dict[str, Any]):
+    """A JSON object whose nulls were written, and do not stand for absent keys."""
 
 
 def plain(value: Any, feature: Feature | None = None) -> Any:
@@ -31,7 +41,7 @@ def plain(value: Any, feature: Feature | None = None) -> Any:
     """
     if value is None or type(value) in (str, int, float, bool):
         return value
-    if isinstance(feature, Json | Apply):
+    if isinstance(feature, Json | Apply) or isinstance(value, Verbatim):
         feature = None
     if isinstance(value, Mapping):
         return {
@@ -45,6 +55,21 @@ def plain(value: Any, feature: Feature | None = None) -> Any:
         return plain(value.tolist())
     # Templates only test whether a picture or a recording is present.
     return str.__str__(value) if isinstance(value, str) else f"<{type(value).__name__}>"
+
+
+def is_chat_text(value: Any) -> bool:
+    """Whether a value is a list of messages that was saved as text."""
+    return isinstance(value, str) and _CHAT_TEXT.match(value) is not None
+
+
+def parse_json(value: Any, what: str) -> Any:
+    """Parses a value if it is text. `what` names it in the error."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise DataError(
+            f"{what} are text, but not valid JSON ({error}). Save them with json.dumps"
+        ) from None
 
 
 def to_messages(chat: Any, template_words: Collection[str]) -> list[Message]:
@@ -86,27 +111,16 @@ def _to_message(item: Any, index: int, template_words: Collection[str]) -> Messa
     reasoning = next((message[key] for key in _REASONING if key in message), None)
     if reasoning is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if "content" not in message and not message.keys() & {
-        "tool_calls",
-        "function_call",
-        "thinking",
-    }:
+    if message.keys().isdisjoint(["content", "thinking", *_CALL_KEYS]):
         raise DataError(f'message {index} has no "content". Its keys are {", ".join(message)}')
     return message
 
 
 def to_tools(tools: Any) -> list[dict[str, Any]] | None:
     """Checks a row's list of tools, which may be stored as JSON text."""
-
-    def parsed(value: Any) -> Any:
-        try:
-            return json.loads(value) if isinstance(value, str) else value
-        except ValueError as error:
-            raise DataError(f"the tools are not valid JSON: {error}") from None
-
-    if not tools or not (tools := parsed(tools)):
+    if not tools or not (tools := parse_json(tools, "the tools")):
         return None
-    schemas = list(map(parsed, tools)) if isinstance(tools, list) else []
+    schemas = [parse_json(tool, "the tools") for tool in tools] if isinstance(tools, list) else []
     if not schemas or not all(isinstance(schema, dict) for schema in schemas):
         raise DataError("the tools must be a list of JSON schemas")
     return schemas

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,8 +15,8 @@ import numpy as np
 from stoker.columns import Ragged
 from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, View, bad_sample
-from stoker.dataset.ops.blend.node import Blend
-from stoker.dataset.ops.leaf import Leaf
+from stoker.dataset.ops.mapping import Mapped
+from stoker.dataset.ops.tool_arguments import with_exact_arguments
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.dataset.scan import scan_keys
 from stoker.errors import DataError, OptionError
@@ -26,12 +27,14 @@ from stoker.features.values import Value
 from stoker.runtime import Runtime
 from stoker.storage.files import digest
 from stoker.tokenizing.documents import BadField, Chats, Document, checked_text, completions
-from stoker.tokenizing.messages import plain, to_tools
+from stoker.tokenizing.messages import is_chat_text, plain, to_tools
 from stoker.tokenizing.tokenizer import Tokenizer
 
 _IGNORED = -100  # The label that a loss leaves out.
 _TOKENS = nested.Sequence(Value("int32"))
 _SAMPLED_ROWS = 16
+# Text under such a name may be chats that were saved as JSON. No other text is read to find out.
+_CHAT_NAME = re.compile("message|conversation|chat|dialog|chosen|rejected|prompt", re.IGNORECASE)
 
 
 def tokenize(
@@ -47,22 +50,28 @@ def tokenize(
     if not columns or prompt in columns:
         raise OptionError("tokenize needs at least one column, which must not be the prompt.")
     inputs = [*columns, *([prompt] if prompt else [])]
-    known, sample = _sample(node, inputs)
-    chats = None
     has_options = template is not None or tools is not None or variables is not None
-    if any(_holds_chats(name, known[name], sample) for name in inputs) or (prompt and has_options):
+    known, sample = _sample(node, inputs, has_options or any(map(_CHAT_NAME.search, inputs)))
+    values = {name: [row[name] for row in sample if row[name] is not None] for name in inputs}
+    json_fields = [
+        name for name in inputs if 2 * sum(map(is_chat_text, values[name])) > len(values[name])
+    ]
+    holds_chats = any(_holds_chats(name, known[name], values[name]) for name in inputs)
+    chats = None
+    if holds_chats or json_fields or (prompt and has_options):
         from stoker.tokenizing.chat import chat_templates  # It imports Jinja.
 
-        chats = Chats(chat_templates(tokenizer, template, variables or {}), _tools(tools, known))
+        templates = chat_templates(tokenizer, template, variables or {})
+        chats = Chats(templates, _tools(tools, known), json_fields)
         hashes = [tokenizer.digest, *(each.digest for each in chats.templates)]
         tokenizer = replace(tokenizer, digest=digest(*map(str.encode, hashes)))
         if isinstance(chats.tools, str):
             inputs.append(chats.tools)
-        node = _with_json_objects(node, inputs)
+        node = with_exact_arguments(node, inputs)
     elif has_options:
         raise OptionError(
-            f"template, tools and variables are for chats, but {columns[0]!r} holds text. If that "
-            f"text is JSON, call decode({columns[0]}=json.loads) first."
+            f"template, tools and variables are for chats, but {columns[0]!r} holds text. "
+            "Leave them out, or name the column of messages."
         )
     prefixes = [f"{column}_" for column in columns] if len(columns) > 1 else [""]
     kinds = ["input_ids", "labels"] if chats or prompt else ["input_ids"]
@@ -74,10 +83,13 @@ def tokenize(
     return result
 
 
-def _sample(node: Node, names: Sequence[str]) -> tuple[Mapping[str, Feature], list[dict[str, Any]]]:
+def _sample(
+    node: Node, names: Sequence[str], may_be_json: bool
+) -> tuple[Mapping[str, Feature], list[dict[str, Any]]]:
     """Returns a node's features, and its first rows if the features do not tell text from chats."""
     known = node.features
-    if not node.opaque and all(isinstance(known[n], Text | nested.Sequence) for n in names):
+    telling = (nested.Sequence,) if may_be_json else (nested.Sequence, Text)
+    if not node.opaque and all(isinstance(known[name], telling) for name in names):
         return known, []
     rows = np.arange(min(len(node), _SAMPLED_ROWS))
     table = node.fetch_decoded(Request(rows, scan_keys(rows), None if node.opaque else names))
@@ -88,8 +100,7 @@ def _sample(node: Node, names: Sequence[str]) -> tuple[Mapping[str, Feature], li
     return table.features if node.opaque else known, table.rows()
 
 
-def _holds_chats(name: str, feature: Feature, sample: Sequence[Mapping[str, Any]]) -> bool:
-    values = [row[name] for row in sample if row[name] is not None]
+def _holds_chats(name: str, feature: Feature, values: Sequence[Any]) -> bool:
     lists = sum(isinstance(value, list | tuple | dict) for value in values)
     texts = sum(isinstance(value, str | bytes) for value in values)
     item = feature.feature if isinstance(feature, nested.Sequence) else None
@@ -110,31 +121,6 @@ def _tools(
         return to_tools(plain(tools))
     except DataError:
         raise OptionError("tools must be the name of a field, or a list of JSON schemas.") from None
-
-
-def _with_json_objects(node: Node, fields: Sequence[str]) -> Node:
-    """Returns the tree with these fields of JSON files read as they were written.
-
-    A template writes out a tool's arguments. One type for the whole column would reorder their
-    keys, and turn 1 into 1.0.
-    """
-    if isinstance(node, Leaf):
-        stored = node.source.features
-        names = [
-            name
-            for name in fields
-            if isinstance(stored.get(name), nested.Sequence) and node.features[name] == stored[name]
-        ]
-        source = node.source.with_json_objects(names)
-        changed = {name: source.features[name] for name in names}
-        return replace(node, source=source, field_features={**node.features, **changed})
-    if isinstance(node, View) and node.preserves_values:
-        return replace(node, child=_with_json_objects(node.child, node.child_fields(fields) or ()))
-    if isinstance(node, Blend):
-        sources = [_with_json_objects(source, fields) for source in node.sources]
-        if all(source.features == sources[0].features for source in sources):
-            return replace(node, sources=tuple(sources))
-    return node
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,7 +222,8 @@ class Tokenize(View):
             return []
         check_fields([name], table.columns)
         feature, column = table.features[name], table.columns[name]
-        if name in table.encoded:
+        # Decoding what a function returned would turn a tool's [1, 2.5] into an array of floats.
+        if name in table.encoded and not (self.chats and isinstance(feature, Mapped)):
             column = decode(feature, column, self.child._context(request, table, name, errors))
         values = to_rows(feature, column)
         return values if self.chats is None else [plain(value, feature) for value in values]

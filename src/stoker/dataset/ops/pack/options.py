@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from stoker.dataset.node import Node, features_used, random_in_pack_error
+from stoker.dataset.node import Node, features_used, random_in_pack_error, tree
 from stoker.dataset.ops.pack.tokens import token_lists
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.dataset.scan import probed_features, scan_keys
@@ -226,6 +226,10 @@ def _with_labels(node: Node, segments: dict[str, list[str]]) -> dict[str, list[s
         return segments
     if not all(name in probed_features(node) for name in labels):
         return segments
+    # Without the labels of a chat, the user's turns would be learnt too. So if a `map` has cut only
+    # the tokens, the rows are bad samples. Only `Tokenize` has `outputs`.
+    if any(labels[0] in getattr(part, "outputs", ()) for part in tree(node)):
+        return segments | {"labels": labels}
     table = first_rows(node, [*tokens, *labels])
     try:
         lists, _ = token_lists(table, [*tokens, *labels])

@@ -92,7 +92,7 @@ def _as_numeric(lists: Ragged, name: str) -> Ragged:
 def _not_tokens_error(name: str) -> OptionError:
     return OptionError(
         f"Field {name!r} cannot be packed: it does not hold lists of numbers, or of arrays of one "
-        "shape. Turn text into tokens with map first."
+        "shape. Turn text into tokens with tokenize first."
     )
 
 
