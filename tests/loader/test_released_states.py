@@ -111,3 +111,34 @@ def test_a_released_state_goes_on_in_a_blend_whose_sources_have_names():
     loader = stoker.Loader(data, 4)
     loader.load_state_dict(CASES[0][1] | {"rows": 8, "identity": identity})
     assert [loader.stats()["sources"][name]["rows"] for name in "ab"] == [15, 5]
+
+
+def packs_that_end_in_the_separator():
+    lists = [[n, n, 0] for n in range(1, 9)], [[n, 0] for n in range(11, 15)]
+    return [stoker.open({"t": rows}).pack("t", 4, separator=0) for rows in lists]
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "identity", "rest"),
+    [
+        ({}, 11, "3a44e72858d4a112f173af84d40243d2", [14, 10, 4, 8, 12, 2, 6]),
+        ({"weights": [1, 2]}, 11, "224b710844b2c6de2e41b2b4216bf0a9", [23, 13, 16, 6, 12, 14, 14]),
+        (
+            {"repetitions": [0.5, 2]},
+            10,
+            "8e5266443f41009cd04012f115bcf0a4",
+            [23, 13, 16, 6, 12, 14],
+        ),
+    ],
+)
+def test_a_blend_of_packs_goes_on_with_the_released_shares(options, rows, identity, rest):
+    loader = stoker.Loader(stoker.blend(packs_that_end_in_the_separator(), **options), 4)
+    loader.load_state_dict(CASES[0][1] | {"rows": rows, "identity": identity})
+    assert [total for batch in loader for total in batch["t"].sum(axis=1)] == rest
+
+
+def test_a_selection_of_other_packs_is_refused_with_the_reason():
+    loader = stoker.Loader(packs_that_end_in_the_separator()[0].select(slice(1, None)), 4)
+    state = CASES[0][1] | {"rows": 7, "identity": "7172eec1a73cb775601b69dc57cfffd3"}
+    with pytest.raises(stoker.StateError, match="added a separator to rows that already end"):
+        loader.load_state_dict(state)

@@ -84,3 +84,11 @@ def test_every_state_has_the_keys_of_the_first_release():
         state = stoker.Loader(data, size).state_dict()
         found = {key: type(value) for key, value in state.items()}
         assert found == types | {"shuffle": bool, "identity": str}
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: stoker.blend([data])])
+def test_a_state_with_lanes_is_refused_on_the_same_rows_in_other_blocks(wrap):
+    saved, other = wrap(numbers(40, block=5)), stoker.Loader(wrap(numbers(40, block=8)), 4)
+    other.load_state_dict(stoker.Loader(saved, 4, shuffle=True, lanes=0).state_dict())
+    with pytest.raises(stoker.StateError, match="same rows in other blocks"):
+        other.load_state_dict(stoker.Loader(saved, 4, shuffle=True, lanes=2).state_dict())

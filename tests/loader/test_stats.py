@@ -24,7 +24,7 @@ def test_a_bottleneck_is_reported_only_if_training_waits(stage, advice):
     profiler = Profiler()
     profiler.add(dict.fromkeys(profiler.seconds, 1.0) | {stage: 7.0})
     waiting = Stats(
-        Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), profiler, {}
+        Counters(10, 100, wait_seconds=3, step_seconds=1, startup_seconds=1), profiler, {}, True
     )
     assert (waiting["bottleneck"], waiting["wait_share"], waiting["samples_per_second"]) == (
         stage,
@@ -32,8 +32,9 @@ def test_a_bottleneck_is_reported_only_if_training_waits(stage, advice):
         20,
     )
     assert advice in waiting["advice"] and f"{stage} 70%" in str(waiting)
+    assert "picture" not in Stats(Counters(wait_seconds=3), profiler, {}, False)["advice"]
     not_waiting = Stats(
-        Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), profiler, {}
+        Counters(10, 100, wait_seconds=0.1, step_seconds=9, startup_seconds=5), profiler, {}, True
     )
     assert not_waiting["bottleneck"] is None
 

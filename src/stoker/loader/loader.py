@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, Self, get_args
 
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, features_used
 from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, check_choice, check_count
@@ -553,8 +553,9 @@ class Loader:
             >>> stats["batches"], stats["samples"], stats["left_out"]
             (3, 10, 0)
         """
-        sources = source_stats(self._builder.node, self._sampler, self._cursor)
-        return Stats(self._counters, self._profiler, sources)
+        sources = source_stats(node := self._builder.node, self._sampler, self._cursor)
+        has_pictures = any(feature.kind == "pixels" for feature in features_used(node))
+        return Stats(self._counters, self._profiler, sources, has_pictures)
 
     def close(self) -> None:
         """Stops all background threads and worker processes.

@@ -33,8 +33,7 @@ def in_released_order(node: Node) -> Node:
         case Leaf():
             return _Shuffled(node)
         case Blend():
-            sources = tuple(map(in_released_order, node.sources))
-            return _Blend(sources, node.shares, node.names, node.phases)
+            return _blend(node)
         case Pack():
             return _Shuffled(node.as_released(in_released_order(node.child)))
         case Select():
@@ -48,14 +47,37 @@ def in_released_order(node: Node) -> Node:
     return node
 
 
+def selection_difference(node: Node) -> str | None:
+    """Says why `select` or `filter` may have chosen other rows in that release."""
+    for select in (step for step in tree(node) if isinstance(step, Select)):
+        for step in tree(select):
+            if isinstance(step, Pack) and step.digest() != in_released_order(step).digest():
+                return (
+                    "it added a separator to rows that already end in one, and so had other packs"
+                )
+        if any(isinstance(step, Blend) for step in tree(select)):
+            return "it had the unshuffled rows of a blend in another order"
+    return None
+
+
+def _blend(node: Blend) -> _Blend:
+    """Works out the shares again, because a packed source may have had more rows."""
+    sources = tuple(map(in_released_order, node.sources))
+    if node.proportions is None:
+        return _Blend(sources, node.shares, node.names, node.phases)
+    counts = node.proportions.counts([len(source) for source in sources])
+    phase = node.phases[0]._replace(length=sum(counts))
+    return _Blend(sources, tuple(counts), node.names, (phase,))
+
+
 def _select(node: Select) -> Select:
     """Renumbers what `filter` chose from a blend, whose unshuffled rows were in another order."""
     child = in_released_order(node.child)
     if not (node.filtered and (blend := blend_of(node.child)) and (released := blend_of(child))):
         return replace(node, child=child)
-    kept = np.zeros(len(blend), bool)
+    kept = np.zeros(len(released), bool)
     chosen = {route.source: route.rows for route in blend.routes(np.asarray(node.rows), None)}
-    for route in released.routes(np.arange(len(blend)), None):
+    for route in released.routes(np.arange(len(released)), None):
         kept[route.indices] = np.isin(route.rows, chosen.get(route.source, ()))
     return replace(node, child=child, rows=as_range(np.flatnonzero(kept)))
 

@@ -13,7 +13,7 @@ from stoker.dataset.ops.blend.classes import renumbers
 from stoker.dataset.ops.blend.node import blend_of
 from stoker.dataset.request import Shuffle
 from stoker.errors import StateError
-from stoker.loader.released import in_released_order
+from stoker.loader.released import in_released_order, selection_difference
 from stoker.loader.state_data import BlendHistory, Description, describe, difference
 from stoker.order.budget import MAX_WINDOW
 from stoker.order.lanes import MAX_LANES
@@ -36,7 +36,14 @@ _STATE_KEYS = {
     "rows": int,
     "identity": str,
 }
-_DATA_KEYS = {"rows": int, "identity": str, "files": str, "content": str, "tokenizers": list}
+_DATA_KEYS = {
+    "rows": int,
+    "identity": str,
+    "files": str,
+    "content": str,
+    "blocks": str,
+    "tokenizers": list,
+}
 _BUDGET_KEYS = {"column": str, "limit": float, "window": int, "groups": int, "sizes": str}
 _PHASE_KEYS = {"start": int, "weights": dict, "exact": bool}
 _START_AGAIN = "start without the state"
@@ -137,20 +144,20 @@ class StateSerializer:
         if state["format"] == 1:
             self._check_format_1(state)
         elif "phases" in state:
-            return Cursor(order, *self._continue_blend(state))
+            return Cursor(order, *self._continue_blend(state, order.dealt_lanes))
         else:
             current = self._released if order.algorithm == RELEASED_ALGORITHM else self
-            _refuse_if(difference(state, current._description))
+            _refuse_if(difference(state, current._description, order.dealt_lanes))
         return Cursor(order, state["epoch"], state["position"])
 
-    def _continue_blend(self, state: Mapping[str, Any]) -> tuple[int, int]:
+    def _continue_blend(self, state: Mapping[str, Any], lanes: int) -> tuple[int, int]:
         """Returns the epoch and the position in this blend, whose length may have changed."""
         if self._history is None:
             _refuse_if("it was a blend, with no select, filter, tokenize, pack or bucket after it")
         assert self._history is not None
         epoch, position, rows = state["epoch"], state["position"], len(self.node)
         delivered = epoch * state["rows"] + position
-        _refuse_if(self._history.difference(state, delivered))
+        _refuse_if(self._history.difference(state, delivered, lanes))
         if state["rows"] == rows:
             return epoch, position
         # Only the epochs of a single shuffled phase continue one sequence.
@@ -175,11 +182,16 @@ class StateSerializer:
                 f"See the changelog, and {_START_AGAIN} or finish the run with 0.1.0."
             )
         if row_mismatch or state["identity"] != node.digest():
+            cause = (
+                "this release may read these files differently from Stoker 0.1.0, which saved "
+                "the state"
+            )
+            if reason := selection_difference(self.node):
+                cause = f"select or filter chose other rows in Stoker 0.1.0, because {reason}"
             raise StateError(
                 f"The state was saved on other data{row_mismatch}. Open the same files in the same "
                 f"order, with the same select, filter, blend and pack; or {_START_AGAIN}. If "
-                "nothing has changed, this release may read these files differently from "
-                "Stoker 0.1.0, which saved the state. See the changelog."
+                f"nothing has changed, {cause}. See the changelog."
             )
 
 

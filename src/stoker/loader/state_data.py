@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, zip_longest
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from stoker.dataset.fingerprint import TOTAL_BYTES, fingerprint, same_content
 from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.blend.node import Blend
@@ -23,23 +25,35 @@ _SOURCE_BYTES = 4 << 20
 def describe(node: Node, hashed_bytes: int = TOTAL_BYTES) -> Description:
     """Returns the hashes that a state holds of a dataset, or of one source of a blend."""
     steps = list(tree(node))
-    files = [step.digest().encode() for step in steps if isinstance(step, Leaf)]
+    leaves = [step for step in steps if isinstance(step, Leaf)]
     return {
         "rows": len(node),
         "identity": node.digest(),
-        "files": digest(*files),
+        "files": digest(*(leaf.digest().encode() for leaf in leaves)),
         "content": fingerprint(node, hashed_bytes),
+        "blocks": digest(*map(_block_layout, leaves)),
         "tokenizers": [step.tokenizer.digest for step in steps if isinstance(step, Tokenize)],
     }
 
 
-def difference(saved: Mapping[str, Any], current: Description) -> str | None:
+def _block_layout(leaf: Leaf) -> bytes:
+    """Returns what a shuffle in lanes depends on, besides the rows."""
+    blocks = leaf.blocks
+    return np.append(blocks.starts, blocks.window_rows).astype("<i8").tobytes() if blocks else b""
+
+
+def difference(saved: Mapping[str, Any], current: Description, lanes: int) -> str | None:
     """Says how the data of a state differs from the current data, and what to do."""
     same_order = "Open the same files in the same order"
     if saved["identity"] == current["identity"] and saved["rows"] == current["rows"]:
-        if same_content(saved["content"], current["content"]):
-            return None
-        return f"the files have the same sizes, but other contents. {same_order}"
+        if not same_content(saved["content"], current["content"]):
+            return f"the files have the same sizes, but other contents. {same_order}"
+        if lanes and saved["blocks"] != current["blocks"]:
+            return (
+                "the files have the same rows in other blocks, which would change the shuffle. "
+                "Keep them compressed or uncompressed, as they were"
+            )
+        return None
     if saved["tokenizers"] != current["tokenizers"]:
         return "its text was tokenized by another tokenizer or chat template. Use the same one"
     rows = f"it had {saved['rows']:,} rows, not {current['rows']:,}, and "
@@ -84,7 +98,7 @@ class BlendHistory:
         names = dict.fromkeys(name for phase in phases for name in phase["weights"])
         return {"phases": phases, "sources": {name: self._source(name) for name in names}}
 
-    def difference(self, saved: Mapping[str, Any], delivered: int) -> str | None:
+    def difference(self, saved: Mapping[str, Any], delivered: int, lanes: int) -> str | None:
         """Says how the first `delivered` rows would differ from those of a state."""
         phases = zip_longest(saved["phases"], self._phases(delivered))
         for number, (old, new) in enumerate(phases):
@@ -92,7 +106,7 @@ class BlendHistory:
                 return _length_difference(saved["phases"], number - 1, delivered)
             if old["weights"].keys() == new["weights"].keys():
                 for name in old["weights"]:
-                    if reason := difference(saved["sources"][name], self._source(name)):
+                    if reason := difference(saved["sources"][name], self._source(name), lanes):
                         return f"in source {name!r}, {reason}. New data needs a new name and phase"
             if old != new:
                 return _weight_difference(old, new, number, delivered)

@@ -24,17 +24,23 @@ _ADVICE = {
     ),
     "decode": (
         "Decoding is slow. Give each rank more cores, and leave out unused fields with "
-        "select_columns. If there are images, let stoker.Image or stoker.Video resize them, and "
-        "for JPEGs call build_index(jpeg=True) once or use decoder='nvjpeg'."
+        "select_columns."
     ),
     "function": (
         "The function given to map is slow. Use batched=True, move the work into a feature, or, "
         "if it is mostly Python, use executor='processes'."
     ),
     "transfer": (
-        "Making tensors and copying them is slow. Send less: normalize_on_device=True for images, "
-        "keep_dtypes=True for tables, and fixed shapes in place of lists."
+        "Making tensors and copying them is slow. Send less: pass keep_dtypes=True, and use "
+        "fixed shapes in place of lists."
     ),
+}
+_PICTURE_ADVICE = {
+    "decode": (
+        " Let stoker.Image or stoker.Video resize the pictures, and for JPEGs call "
+        "build_index(jpeg=True) once or use decoder='nvjpeg'."
+    ),
+    "transfer": " For pictures, pass normalize_on_device=True.",
 }
 
 
@@ -99,19 +105,24 @@ class Stats(dict[str, Any]):
         ['read', 'decode', 'function', 'transfer']
     """
 
-    def __init__(self, counters: Counters, profiler: Profiler, sources: dict[str, Any]) -> None:
+    def __init__(
+        self, counters: Counters, profiler: Profiler, sources: dict[str, Any], has_pictures: bool
+    ) -> None:
         loop_seconds = counters.wait_seconds + counters.step_seconds
         wait_share = counters.wait_seconds / loop_seconds if loop_seconds else 0.0
         stages = dict(profiler.seconds)
         slowest = max(stages, key=stages.__getitem__) if wait_share > _MAX_WAIT_SHARE else None
         total = loop_seconds + counters.startup_seconds
+        advice = _ADVICE[slowest] if slowest else "Training does not wait for data."
+        if slowest and has_pictures:
+            advice += _PICTURE_ADVICE.get(slowest, "")
         super().__init__(
             vars(counters),
             samples_per_second=counters.samples / total if total else 0.0,
             wait_share=wait_share,
             stage_seconds=stages,
             bottleneck=slowest,
-            advice=_ADVICE[slowest] if slowest else "Training does not wait for data.",
+            advice=advice,
             sources=sources,
         )
         self._spans = profiler.spans.copy()

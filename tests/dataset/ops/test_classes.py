@@ -8,6 +8,7 @@ import pytest
 
 import stoker
 from stoker.errors import OptionError
+from stoker.loader.released import in_released_order
 
 from support import picture
 
@@ -127,7 +128,8 @@ def test_classes_that_cannot_be_matched_are_refused():
 
 def test_a_version_1_state_is_refused_only_if_numbers_change():
     def resume(data):
-        state = stoker.Loader(data, 2).state_dict() | {"format": 1}
+        released = {"format": 1, "algorithm": 1, "identity": in_released_order(data._node).digest()}
+        state = stoker.Loader(data, 2).state_dict() | released
         stoker.Loader(data, 2).load_state_dict(state)
 
     renumbered = stoker.blend([labelled("ab"), labelled("bc")])

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.classes import with_common_classes
-from stoker.dataset.ops.blend.node import Blend, Name, as_number
+from stoker.dataset.ops.blend.node import Blend, Name, Proportions, as_number
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.errors import OptionError, check_count
-from stoker.order.blend import Phase, shares, whole_weights
+from stoker.order.blend import Phase, whole_weights
 from stoker.tensors.base import Formatter
 
 log = logging.getLogger("stoker")
@@ -74,15 +74,18 @@ def blend(
         )
     if repetitions is None:
         requested = _fractions("weights", sizes if weights is None else weights, names)
-        counts = shares(requested, sum(sizes) if length is None else check_count("length", length))
+        length = None if length is None else check_count("length", length)
+        proportions = Proportions(None if weights is None else requested, False, length)
+        counts = proportions.counts(sizes)
         # Weights in proportion to the sizes give every row once in the sum of the sizes.
         ratios = {weight / size for weight, size in zip(requested, sizes, strict=True) if weight}
         are_rows = len(ratios) == 1 and all(stream is None for stream in streams)
         amounts = sizes if are_rows else whole_weights(requested)
     elif weights is None and length is None:
         requested = _fractions("repetitions", repetitions, names)
-        counts = [int(times * size) for times, size in zip(requested, sizes, strict=True)]
-        amounts, are_rows = counts, True
+        proportions = Proportions(requested, True, None)
+        amounts = counts = proportions.counts(sizes)
+        are_rows = True
     else:
         raise OptionError("repetitions determine both the weights and the length. Pass them alone.")
     if not 0 < sum(counts) <= _MAX_ROWS:
@@ -102,6 +105,7 @@ def blend(
     members = sorted((n for n, amount in enumerate(requested) if amount), key=sort_keys.__getitem__)
     phase = Phase(tuple(members), tuple(amounts[n] for n in members), are_rows, sum(counts))
     node = _assemble(with_common_classes(nodes), counts, names, [phase], source_field)
+    node = replace(node, proportions=proportions)
     return Dataset(node, _common_formatter(list(by_name.values())))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +20,7 @@ from stoker.dataset.ops.blend.schema import Member, Schema, merge_features
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table, check_fields
 from stoker.errors import OptionError
 from stoker.features.base import Feature
-from stoker.order.blend import Draws, Phase, Schedule
+from stoker.order.blend import Draws, Phase, Schedule, shares
 from stoker.order.keys import key_of
 from stoker.order.lanes import Blocks
 
@@ -47,6 +48,19 @@ def as_number(name: Name) -> Name:
     return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,17}", str(name)) else name
 
 
+class Proportions(NamedTuple):
+    """The options that determine how many rows each source gives in an epoch."""
+
+    amounts: Sequence[Fraction] | None  # Weights or repetitions. None means the sources' sizes.
+    are_repetitions: bool
+    length: int | None
+
+    def counts(self, sizes: Sequence[int]) -> list[int]:
+        if self.amounts and self.are_repetitions:
+            return [int(times * size) for times, size in zip(self.amounts, sizes, strict=True)]
+        return shares(self.amounts or sizes, self.length or sum(sizes))
+
+
 @lru_cache(4096)
 def _shuffle_of(seed: int, name: Name, number: int, lanes: int) -> Shuffle:
     """Returns the shuffle of one pass over a source. It is cached because every batch needs it."""
@@ -66,6 +80,7 @@ class Blend(Node):
     shares: tuple[int, ...]  # The number of rows that each source contributes to an epoch.
     names: tuple[Name, ...]
     phases: tuple[Phase, ...]
+    proportions: Proportions | None = None  # What gave the shares, unless there are phases.
 
     def __len__(self) -> int:
         return sum(phase.length for phase in self.phases)
