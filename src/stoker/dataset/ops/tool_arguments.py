@@ -39,7 +39,7 @@ def with_exact_arguments(node: Node, fields: Sequence[str]) -> Node:
                 log.warning(
                     "The tool arguments in %r have one type for the whole column, so an argument "
                     "of 1 may be learnt as 1.0. To keep them exact, store each call's arguments as "
-                    "JSON text or read a JSON file, and tokenize before blending.",
+                    "JSON text, or read a JSON file.",
                     name,
                 )
                 return node
