@@ -246,7 +246,7 @@ def test_with_lanes_a_rank_packs_mostly_its_own_blocks(method, monkeypatch):
     [
         (lambda d: d.pack("token", 4), FieldError, "Did you mean 'tokens'"),
         (lambda d: d.pack("x", 4), OptionError, "lists of numbers"),
-        (lambda d: d.map(lambda _: {"t": "abc"}).pack("t", 4), OptionError, "tokens with map"),
+        (lambda d: d.map(lambda _: {"t": "abc"}).pack("t", 4), OptionError, "tokens with tokenize"),
         (lambda d: d.pack("tokens", 0), OptionError, "at least 1"),
         (lambda d: d.pack("tokens", 2**40), OptionError, "at most"),
         (lambda d: d.pack("tokens", 4, method="bestfit"), OptionError, "Did you mean 'best_fit'"),
