@@ -11,6 +11,7 @@ import released
 
 import stoker
 from stoker.loader.released import in_released_order
+from stoker.loader.released import in_released_order
 from stoker.order.keys import key_of, permute
 
 from support import numbers, write_tar
@@ -142,3 +143,13 @@ def test_a_selection_of_other_packs_is_refused_with_the_reason():
     state = CASES[0][1] | {"rows": 7, "identity": "7172eec1a73cb775601b69dc57cfffd3"}
     with pytest.raises(stoker.StateError, match="added a separator to rows that already end"):
         loader.load_state_dict(state)
+
+
+def test_a_state_for_part_of_a_blend_warns_that_fresh_loaders_get_other_rows(caplog):
+    data = stoker.blend([numbers(10), numbers(20)]).select(range(15))
+    order = {"format": 1, "algorithm": 1, "seed": 0, "shuffle": False, "lanes": 0, "epoch": 0}
+    identity = in_released_order(data._node).digest()
+    stoker.Loader(data, 3).load_state_dict(
+        order | {"position": 0, "rows": 15, "identity": identity}
+    )
+    assert "the parts will overlap" in caplog.text

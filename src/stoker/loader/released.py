@@ -60,6 +60,12 @@ def selection_difference(node: Node) -> str | None:
     return None
 
 
+def selects_from_blend(node: Node) -> bool:
+    """Whether `select` chose rows of a blend by their numbers, which were other rows then."""
+    selects = (step for step in tree(node) if isinstance(step, Select) and not step.filtered)
+    return any(isinstance(step, Blend) for select in selects for step in tree(select))
+
+
 def _blend(node: Blend) -> _Blend:
     """Works out the shares again, because a packed source may have had more rows."""
     sources = tuple(map(in_released_order, node.sources))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,12 @@ from stoker.dataset.ops.blend.classes import renumbers
 from stoker.dataset.ops.blend.node import blend_of
 from stoker.dataset.request import Shuffle
 from stoker.errors import StateError
-from stoker.loader.released import in_released_order, selection_difference
+from stoker.loader.released import in_released_order, selection_difference, selects_from_blend
 from stoker.loader.state_data import BlendHistory, Description, describe, difference
 from stoker.order.budget import MAX_WINDOW
 from stoker.order.lanes import MAX_LANES
+
+log = logging.getLogger("stoker")
 
 # The format is the layout of the dict. The algorithm is `stoker.order` and the way nodes use it.
 # A change to either needs a new version, and states of the old version must keep their order.
@@ -192,6 +195,12 @@ class StateSerializer:
                 f"The state was saved on other data{row_mismatch}. Open the same files in the same "
                 f"order, with the same select, filter, blend and pack; or {_START_AGAIN}. If "
                 f"nothing has changed, {cause}. See the changelog."
+            )
+        if selects_from_blend(self.node):
+            log.warning(
+                "This loader goes on with the rows that select chose from the blend in Stoker "
+                "0.1.0. A loader without such a state gets other rows, so load one into the "
+                "loaders of the blend's other parts too, or the parts will overlap."
             )
 
 
