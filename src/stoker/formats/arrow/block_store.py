@@ -36,7 +36,8 @@ _MAX_PREFETCH_BLOCKS = 64
 # A finished block is removed once this many other rows of the table have been read. After the
 # second number of rows, an unfinished block is left to be evicted.
 _IDLE_ROWS, _ABANDONED_ROWS = 2048, 1 << 16
-# Finished blocks stay in memory for the next epoch unless the table is this many times its size.
+# Finished blocks stay in memory for the next epoch unless the table is this many times the limit.
+# A sequential pass gains nothing from them once the table exceeds the limit at all.
 _MAX_KEPT_MULTIPLE = 4
 # In a sequential pass, a block is still open if it was used within this many requests.
 _IDLE_REQUESTS = 16
@@ -192,7 +193,8 @@ class BlockStore:
             if not fits:
                 self._write(number, chain((kept.popleft() for _ in range(len(kept))), parts))
                 return ON_DISK, _BUFFER_OVERHEAD
-        if size and self._total_bytes > _MAX_KEPT_MULTIPLE * memory_limit():
+        multiple = 1 if evict == "any" else _MAX_KEPT_MULTIPLE
+        if size and self._total_bytes > multiple * memory_limit():
             self._temporary[number] = False
         first_row = int(self._source.starts[number])
         *starts, _ = accumulate((part.rows for part in kept), initial=first_row)
