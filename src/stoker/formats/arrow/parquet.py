@@ -114,7 +114,7 @@ class ParquetSource(FileSource):
         rows = min(row_count * len(fields) * _STEP_BYTES // max(block_bytes, 1) + 1, row_count)
         rows = row_count if rows > _MAX_STEP_ROWS else rows
         # Without a buffer, pyarrow reads whole column chunks, which is faster.
-        buffer_size = _STREAM_BUFFER * (block_bytes > memory_limit() // 8)
+        buffer_size = _STREAM_BUFFER * (block_bytes > memory_limit() // 16)
         with _open(self.files, file) as stream:
 
             def read_footer() -> tuple[Any, int]:
