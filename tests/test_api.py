@@ -93,7 +93,8 @@ def members(path, cls):
     if issubclass(cls, enum.Enum | Exception | memoryview) or is_adapter:
         return set()
     names = {*vars(cls), *inspect.get_annotations(cls)}
-    names -= {parameter.name for parameter in parameters(cls) or ()}
+    properties = {name for name in names if isinstance(vars(cls).get(name), property)}
+    names -= {parameter.name for parameter in parameters(cls) or ()} - properties
     bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("stoker")]
     names -= {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
     if path in PARTLY_PUBLIC:

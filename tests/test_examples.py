@@ -26,6 +26,7 @@ def test_the_image_example_reports_throughput_and_errors(tmp_path):
     assert failed.returncode == 1 and failed.stderr.startswith("No file matches")
 
 
+@pytest.mark.peer
 def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
     common = [write_shards(tmp_path, bad=[5]), "--size", 32, "--batch-size", 9, "--epochs", 2]
     for name, extra_flags in (("whole", []), ("resumed", ["--stop-at", 4]), ("resumed", [])):
@@ -38,6 +39,7 @@ def test_a_resumed_resnet_has_the_weights_of_an_uninterrupted_one(tmp_path):
     torch.testing.assert_close(uninterrupted["model"], resumed["model"], rtol=0, atol=0)
 
 
+@pytest.mark.peer
 def test_a_language_model_learns_from_raw_text_in_phases_and_resumes_exactly(tmp_path):
     # The stopped run had planned a longer main phase.
     for name, packs, more in (("whole", 480, []), ("resumed", 900, [17]), ("resumed", 480, [])):

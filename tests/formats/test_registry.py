@@ -84,7 +84,8 @@ def test_a_record_source_gives_each_rank_its_own_files(folder):
     assert not set(ranks[0] // 25) & set(ranks[1] // 25)
 
 
-def test_large_blocks_are_shuffled_in_lanes(folder):
+def test_large_blocks_are_shuffled_in_lanes(folder, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "1GiB")
     values = shuffled(stoker.open(folder / "*.counts", format="large-blocks"))
     assert sorted(values) == list(range(200)) != values.tolist()
     assert len(set(values[:50] // 25)) == 2

@@ -11,7 +11,6 @@ import released
 
 import stoker
 from stoker.loader.released import in_released_order
-from stoker.loader.released import in_released_order
 from stoker.order.keys import key_of, permute
 
 from support import numbers, write_tar

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import re
 import shutil
 from collections import Counter
 from contextlib import suppress
@@ -160,7 +161,8 @@ def write_compressed(folder, suffix, count=3):
 
 def states_of(data):
     blend = stoker.blend({"a": data, "b": data}, weights={"a": 1, "b": 2}, length=10)
-    return [stoker.Loader(part, 10).state_dict() for part in (data, blend)]
+    states = [stoker.Loader(part, 10).state_dict() for part in (data, blend)]
+    return re.sub(r'"blocks": "\w*"', "", str(states))  # A compressed file is a single block.
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt", "tar", "tfrecord", "arrow"])
