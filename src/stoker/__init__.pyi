@@ -1,4 +1,5 @@
 # lazy_loader also reads this file at run time, and requires relative imports.
+from . import augment
 from .dataset.dataset import Dataset
 from .dataset.features import Features
 from .dataset.opening import open
@@ -7,7 +8,8 @@ from .errors import DataError, StateError, StokerError, StorageError
 from .features.audio import Audio
 from .features.base import Raw
 from .features.custom import Decoder
-from .features.image import Image, RandomCrop
+from .features.follow import Boxes, Keypoints, Mask
+from .features.image import Image, Views
 from .features.labels import ClassLabel
 from .features.nested import Sequence, Struct
 from .features.sparse import Sparse
@@ -18,20 +20,28 @@ from .features.video import Video
 from .loader.batch import Batch
 from .loader.budget import Budget
 from .loader.loader import Loader
+from .transforms import AspectSizes, FixedCrop, NativeSize, RandomCrop, ScaleJitter
 
 __all__ = [
+    "AspectSizes",
     "Audio",
     "Batch",
+    "Boxes",
     "Budget",
     "ClassLabel",
     "DataError",
     "Dataset",
     "Decoder",
     "Features",
+    "FixedCrop",
     "Image",
+    "Keypoints",
     "Loader",
+    "Mask",
+    "NativeSize",
     "RandomCrop",
     "Raw",
+    "ScaleJitter",
     "Sequence",
     "Sparse",
     "StateError",
@@ -42,6 +52,8 @@ __all__ = [
     "Text",
     "Value",
     "Video",
+    "Views",
+    "augment",
     "blend",
     "open",
     "phases",

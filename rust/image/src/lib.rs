@@ -3,14 +3,20 @@
 //! A [`View`] gives the part of an image to read and the output size, a [`RowSource`] supplies that
 //! part's pixels on demand, and a [`Resizer`] writes the result into a [`Target`].
 
+pub mod augment;
+pub mod file;
 pub mod jpeg;
+pub mod png;
+pub mod policy;
+pub mod render;
 mod resize;
 mod simd;
 mod target;
 mod view;
+pub mod webp;
 pub mod yuv;
 
-pub use resize::{Interleaved, Resizer, RowSource};
+pub use resize::*;
 pub use simd::Simd;
-pub use target::{Format, SampleType, Target};
-pub use view::{Axis, View};
+pub use target::*;
+pub use view::*;

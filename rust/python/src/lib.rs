@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+mod augment;
 mod blend;
 mod checks;
 mod chunks;
@@ -12,8 +13,10 @@ mod image;
 mod json;
 mod members;
 mod mixing;
+mod mixup;
 mod order;
 mod pack_windows;
+mod policy;
 mod ranges;
 mod records;
 mod row_file;
@@ -24,6 +27,7 @@ mod video;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    augment::register(module)?;
     blend::register(module)?;
     checks::register(module)?;
     chunks::register(module)?;
@@ -34,8 +38,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     json::register(module)?;
     members::register(module)?;
     mixing::register(module)?;
+    mixup::register(module)?;
     order::register(module)?;
     pack_windows::register(module)?;
+    policy::register(module)?;
     ranges::register(module)?;
     records::register(module)?;
     row_file::register(module)?;
