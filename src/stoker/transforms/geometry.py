@@ -1,4 +1,4 @@
-"""Plans crops, resizes and flips from image sizes and random keys.
+"""Plans crops, resizes, flips and padding from image sizes and random keys.
 
 Every decoder uses these plans, so all decoders draw the same crops.
 """
@@ -7,150 +7,121 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Ints, Selection
+from stoker.columns import Ints
 from stoker.errors import OptionError, check_choice, check_count
-from stoker.order.keys import Keys, mix, uniform
+from stoker.order.keys import Keys, uniform
+from stoker.transforms import options
+from stoker.transforms.crops import (
+    FixedCrop,
+    RandomCrop,
+    ScaleJitter,
+    center_boxes,
+    covering,
+    fitted,
+    padded_center_boxes,
+)
+from stoker.transforms.plan import COLUMNS, FILTERS, Floats, Plan
+from stoker.transforms.sizes import AspectSizes, NativeSize, check_size
 
-Floats: TypeAlias = NDArray[np.float64]
-Size: TypeAlias = int | Sequence[int]
-
-
-@dataclass(frozen=True)
-class RandomCrop:
-    """A crop with a random area, aspect ratio and position, for `Image` or `Video`.
-
-    The defaults are those of torchvision's `RandomResizedCrop`, and are what `crop="random"` means.
-    In a `Loader`, the crop depends only on the seed, the epoch and the sample's position.
-
-    Args:
-        area: The minimum and maximum fraction of the image's area.
-        aspect: The minimum and maximum ratio of width to height. It is drawn on a log scale.
-        attempts: The number of boxes to try. If none fits, the largest box within both ranges is
-            taken, at a random position.
-
-    Raises:
-        OptionError: A range is not (min, max) above 0, `area` exceeds 1, or `attempts` is below 1.
-
-    Example:
-        >>> crop = stoker.RandomCrop(area=(0.25, 0.25), aspect=(4 / 3, 4 / 3))
-        >>> stoker.open("photos").decode(image=stoker.Image(crop=crop))[0]["image"].shape
-        (120, 160, 3)
-    """
-
-    area: tuple[float, float] = (0.08, 1.0)
-    aspect: tuple[float, float] = (3 / 4, 4 / 3)
-    attempts: int = 10
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "area", _check_range("area", self.area, 1))
-        object.__setattr__(self, "aspect", _check_range("aspect", self.aspect, 1e6))
-        check_count("attempts", self.attempts)
-
-    def boxes(self, sizes: Ints, keys: Keys) -> Floats:
-        """Draws a box (left, top, width, height) of whole pixels for each (height, width)."""
-        # Each image draws two numbers for the position, then an area and an aspect per attempt.
-        draws = 2 * self.attempts + 2
-        uniforms = uniform(mix(np.repeat(keys, draws), np.arange(len(keys) * draws) % draws))
-        uniforms = uniforms.reshape(len(keys), draws)
-        height, width = sizes[:, :1], sizes[:, 1:]
-        (min_area, max_area), (min_aspect, max_aspect) = self.area, self.aspect
-        area = (min_area + (max_area - min_area) * uniforms[:, 2::2]) * (width * height)
-        aspect = min_aspect * (max_aspect / min_aspect) ** uniforms[:, 3::2]
-        # The fallback is one more attempt, which always fits.
-        fallback_aspect = np.clip(width / height, min_aspect, max_aspect)
-        fallback_area = np.minimum(
-            width * width / fallback_aspect, height * height * fallback_aspect
-        )
-        area = np.hstack([area, np.minimum(fallback_area, max_area * width * height)])
-        aspect = np.hstack([aspect, fallback_aspect])
-        widths = np.maximum(np.rint(np.sqrt(area * aspect)), 1)
-        heights = np.maximum(np.rint(np.sqrt(area / aspect)), 1)
-        first_fit = np.arange(len(keys)), ((widths <= width) & (heights <= height)).argmax(axis=1)
-        extents = np.column_stack([widths[first_fit], heights[first_fit]])
-        return np.hstack([np.floor(uniforms[:, :2] * (sizes[:, ::-1] - extents + 1)), extents])
-
-
-Crop: TypeAlias = Literal["random", "center"] | RandomCrop | Sequence[int] | None
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Plan:
-    """The crop, output size and flip of each image, with one row of `table` for each.
-
-    Coordinates are in the upright image, that is, after the EXIF orientation is applied. The 11
-    columns of `table` hold `crops` (4), `bounds` (4), `sizes` (2) and `flips` (1).
-    """
-
-    table: Floats
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def __getitem__(self, rows: Selection) -> Plan:
-        return Plan(self.table[rows])
-
-    @property
-    def crops(self) -> Floats:
-        """The box (left, top, width, height) to keep. `resize` can make it fractional."""
-        return self.table[:, :4]
-
-    @property
-    def bounds(self) -> Ints:
-        """The box that the resize filter may read: the crop, or with `resize` the whole image."""
-        return self.table[:, 4:8].astype(np.int64)
-
-    @property
-    def sizes(self) -> Ints:
-        """The (height, width) that the crop is scaled to."""
-        return self.table[:, 8:10].astype(np.int64)
-
-    @property
-    def flips(self) -> NDArray[np.bool_]:
-        """Whether the result is then mirrored from left to right."""
-        return self.table[:, 10] != 0
+Size: TypeAlias = int | Sequence[int] | AspectSizes | NativeSize
+Crop: TypeAlias = (
+    Literal["random", "center"] | RandomCrop | FixedCrop | ScaleJitter | Sequence[int] | None
+)
+Fit: TypeAlias = Literal["stretch", "pad"]
+Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """The validated options of `stoker.Image` that decide the crop, size and flip."""
+    """The validated options of `stoker.Image` that decide where each pixel goes.
 
-    size: tuple[int, int] | None = None
+    An image is scaled (by `resize`, `ScaleJitter` or `AspectSizes`), and a box is chosen on the
+    result. The box is then stretched or fitted to the output, and flipped.
+    """
+
+    size: tuple[int, int] | None = None  # The size of every output, if they all have the same.
     resize: int | None = None
-    crop: Literal["center"] | RandomCrop | tuple[int, ...] | None = None
+    crop: options.CheckedCrop = None
     flip: float = 0.0
+    vflip: float = 0.0
+    fit: Fit = "stretch"
+    fill: tuple[int, ...] = (0, 0, 0, 0)
+    filter: int = 0  # An index into `FILTERS`.
+    sizing: AspectSizes | NativeSize | None = None  # In place of `size`.
 
     @classmethod
     def of(
-        cls, size: Size | None = None, resize: int | None = None, crop: Crop = None, flip: float = 0
+        cls,
+        size: Size | None = None,
+        resize: int | None = None,
+        crop: Crop = None,
+        flip: float = 0,
+        *,
+        vflip: float = 0,
+        fit: Fit = "stretch",
+        fill: int | Sequence[int] = 0,
+        interpolation: Interpolation = "bilinear",
+        channels: int | None = None,
     ) -> Geometry:
-        """Validates the options in any of the forms that `stoker.Image` accepts."""
-        if not (isinstance(flip, Real) and 0 <= float(flip) <= 1):
-            raise OptionError(f"flip is a probability, from 0 to 1, not {flip!r}.")
-        checked_crop = _check_crop(crop)
-        if checked_crop == "center" and size is None:
-            raise OptionError("crop='center' needs a size, such as size=224.")
-        if checked_crop is None and size is not None and resize is not None:
-            raise OptionError(
-                "With both resize and size, say how to get from one to the other: "
-                "add crop='center', or leave resize out to stretch the whole image."
-            )
-        return cls(
-            None if size is None else _check_size(size),
+        """Validates the options in any of the forms that `stoker.Image` accepts.
+
+        `fill` must suit the output's `channels`, which is 0 if each file keeps its own.
+        """
+        check_choice("fit", fit, ["stretch", "pad"])
+        check_choice("interpolation", interpolation, FILTERS)
+        sizing = size if isinstance(size, AspectSizes | NativeSize) else None
+        fixed_size = None if size is None or sizing else check_size(size)
+        checked_crop = options.check_crop(crop)
+        options.check_combination(sizing or fixed_size, resize, checked_crop, fit == "pad")
+        if isinstance(sizing, AspectSizes) and fit != "pad":
+            checked_crop = checked_crop or "center"
+        geometry = cls(
+            fixed_size,
             None if resize is None else check_count("resize", resize),
             checked_crop,
-            float(flip),
+            options.check_probability("flip", flip),
+            options.check_probability("vflip", vflip),
+            fit,
+            options.check_fill(fill, channels),
+            FILTERS.index(interpolation),
+            sizing,
         )
+        if any(geometry.fill) and not geometry.pads:
+            raise OptionError(
+                "fill is the colour of padding, and these options add none. "
+                "Add fit='pad', or leave fill out."
+            )
+        return geometry
 
     @property
     def random(self) -> bool:
         """Whether `plan` needs keys."""
-        return isinstance(self.crop, RandomCrop) or 0 < self.flip < 1
+        crop = self.crop
+        is_random_crop = isinstance(crop, RandomCrop | FixedCrop) or (
+            isinstance(crop, ScaleJitter) and crop.random
+        )
+        return is_random_crop or 0 < self.flip < 1 or 0 < self.vflip < 1
+
+    @property
+    def pads(self) -> bool:
+        """Whether an output can have padding."""
+        if isinstance(self.crop, FixedCrop):
+            return bool(self.size or self.crop.padding)
+        return self.fit == "pad" or isinstance(self.crop, ScaleJitter)
+
+    @property
+    def scales_first(self) -> bool:
+        """Whether the crop is chosen on a scaled image, which makes it fractional."""
+        return self.resize is not None or isinstance(self.crop, ScaleJitter) or self._covers
+
+    @property
+    def _covers(self) -> bool:
+        return isinstance(self.sizing, AspectSizes) and self.fit != "pad"
 
     def size_errors(self, sizes: Ints, max_pixels: int) -> dict[int, str]:
         """Returns the reason, by row, for each (height, width) that is too large or too small."""
@@ -170,27 +141,78 @@ class Geometry:
 
     def plan(self, sizes: Ints, keys: Keys | None) -> Plan:
         """Returns the plan for upright images of these (height, width), with one key for each."""
-        table = np.zeros((len(sizes), 11))
-        crops, bounds = table[:, :4], table[:, 4:8]
-        scaled = self._scaled(sizes)
-        if isinstance(self.crop, RandomCrop):
-            assert keys is not None
-            crops[:] = self.crop.boxes(scaled, keys)
-        elif isinstance(self.crop, tuple):
-            crops[:] = self.crop
-        elif self.crop and self.size:
-            crops[:] = _center_boxes(scaled, self.size)
+        if keys is None:
+            assert not self.random
+            keys = np.zeros(len(sizes), np.uint64)
+        table = np.zeros((len(sizes), COLUMNS))
+        crops, bounds, outputs = table[:, :4], table[:, 4:8], table[:, 8:10]
+        if self.size:
+            outputs[:] = self.size
+        elif self.sizing:
+            is_box = isinstance(box := self.crop, tuple)
+            outputs[:] = self.sizing.outputs(np.array([box])[:, :1:-1] if is_box else sizes)
+        scaled, crops[:] = self._choose_boxes(sizes, outputs, keys)
+        if not (self.size or self.sizing):
+            outputs[:] = crops[:, :1:-1]  # The crop's height and width are its columns 3 and 2.
+        if self.flip:
+            table[:, 10] = uniform(keys, -1) < self.flip
+        if self.vflip:
+            table[:, 11] = uniform(keys, -2) < self.vflip
+        if self.pads:
+            self._place(table, scaled)
         else:
-            crops[:, 2:] = scaled[:, ::-1]
-        # Without `size`, the output has the crop's height and width, which are its columns 3 and 2.
-        table[:, 8:10] = self.size or crops[:, :1:-1]
-        if self.resize is None:
-            bounds[:] = crops
-        else:  # The crop is converted from the resized image's coordinates to the original's.
+            table[:, 14:16] = outputs[:, ::-1]
+        if self.scales_first:  # The crop goes from the scaled image's coordinates to the source's.
             bounds[:, 2:] = sizes[:, ::-1]
             crops[:] = crops * np.tile(sizes[:, ::-1], 2) / np.tile(scaled[:, ::-1], 2)
-        table[:, 10] = self.flip == 1 if keys is None else uniform(keys, -1) < self.flip
+        else:
+            bounds[:] = crops
+        if self.filter:
+            table[:, 16] = self.filter
         return Plan(table)
+
+    def report(self, plan: Plan) -> dict[str, NDArray[Any]]:
+        """Returns the entries that `return_crop` adds. Some options add one of their own."""
+        crops = plan.crops.astype(np.float32 if self.scales_first else np.int64)
+        entries: dict[str, NDArray[Any]] = {"crop": crops, "flip": plan.flips}
+        if self.vflip:
+            entries["vflip"] = plan.vflips
+        if self.pads:
+            entries["placement"] = plan.placements
+        if isinstance(self.sizing, AspectSizes):
+            entries["original_size"] = np.ascontiguousarray(plan.bounds[:, :1:-1])
+        return entries
+
+    def _choose_boxes(self, sizes: Ints, outputs: Any, keys: Keys) -> tuple[Ints, Any]:
+        """Returns the images' sizes when the crop is taken, and the boxes on those images."""
+        crop = self.crop
+        if isinstance(crop, ScaleJitter):
+            scaled = crop.scaled(sizes, outputs, keys)
+        else:
+            scaled = covering(sizes, outputs) if self._covers else self._scaled(sizes)
+        if isinstance(crop, RandomCrop):
+            return scaled, crop.boxes(scaled, keys)
+        if isinstance(crop, FixedCrop | ScaleJitter):
+            return scaled, crop.boxes(scaled, outputs, keys)
+        if crop == "center":
+            choose = padded_center_boxes if self.fit == "pad" else center_boxes
+            return scaled, choose(scaled, outputs)
+        return scaled, crop or np.hstack([np.zeros_like(scaled), scaled[:, ::-1]])
+
+    def _place(self, table: Floats, scaled: Ints) -> None:
+        """Sets the placements and the fill, and cuts off what the crops have outside the images."""
+        crops, placements, canvases = table[:, :4], table[:, 12:16], table[:, 9:7:-1]
+        table[:, 17:] = self.fill
+        if self.fit == "pad" and self.crop != "center":
+            placements[:, 2:] = fitted(crops[:, 2:], canvases)
+            placements[:, :2] = (canvases - placements[:, 2:]) // 2
+            return
+        starts = np.maximum(crops[:, :2], 0)
+        extents = np.minimum(crops[:, :2] + crops[:, 2:], scaled[:, ::-1]) - starts
+        margins = starts - crops[:, :2]
+        if isinstance(self.crop, FixedCrop):  # Its padding is flipped too, as in torchvision.
+            margins = np.where(table[:, 10:12], canvases - extents - margins, margins)
+        crops[:], placements[:] = np.hstack([starts, extents]), np.hstack([margins, extents])
 
     def _scaled(self, sizes: Ints) -> Ints:
         """Returns the sizes after `resize`, with the longer edge rounded down as in torchvision."""
@@ -204,41 +226,3 @@ def too_large_message(width: int, height: int, max_pixels: int) -> str:
         f"an image of {width} x {height} pixels exceeds the limit of {max_pixels:,}; "
         "raise it with stoker.Image(max_pixels=...)"
     )
-
-
-def _center_boxes(sizes: Ints, size: tuple[int, int]) -> Floats:
-    """Returns centred boxes of `size`. A smaller image gets the largest box of that shape."""
-    scale = np.minimum((sizes / size).min(axis=1, keepdims=True), 1)
-    extents = np.maximum(np.rint(scale * size), 1)
-    return np.hstack([np.rint((sizes - extents) / 2)[:, ::-1], extents[:, ::-1]])
-
-
-def _check_size(size: Any) -> tuple[int, int]:
-    pair = tuple(size) if np.ndim(size) else (size, size)
-    if len(pair) != 2:
-        raise OptionError(f"size is a number or (height, width), not {size!r}.")
-    return check_count("size", pair[0]), check_count("size", pair[1])
-
-
-def _check_crop(crop: Any) -> Literal["center"] | RandomCrop | tuple[int, ...] | None:
-    if crop is None or isinstance(crop, RandomCrop):
-        return crop
-    if isinstance(crop, str):
-        check_choice("crop", crop, ["random", "center"])
-        return RandomCrop() if crop == "random" else "center"
-    if np.shape(crop) != (4,):
-        raise OptionError(
-            "crop is 'random', 'center', a stoker.RandomCrop(...) or a box "
-            f"(left, top, width, height), not {crop!r}."
-        )
-    parts = zip(("left", "top", "width", "height"), crop, (0, 0, 1, 1), strict=True)
-    return tuple(
-        check_count(f"The crop's {name}", value, minimum) for name, value, minimum in parts
-    )
-
-
-def _check_range(option: str, pair: Any, maximum: float) -> tuple[float, float]:
-    is_numeric = np.shape(pair) == (2,) and all(isinstance(value, Real) for value in pair)
-    if not (is_numeric and 0 < pair[0] <= pair[1] <= maximum):
-        raise OptionError(f"{option} is (min, max), above 0 and at most {maximum:g}, not {pair!r}.")
-    return float(pair[0]), float(pair[1])

@@ -11,7 +11,7 @@ from PIL import Image
 
 from stoker.errors import DataError
 from stoker.features.image import pixels
-from stoker.transforms.geometry import Plan
+from stoker.transforms.plan import Plan
 
 # Floats may lie this far outside 0 to 1, to allow for rounding errors.
 _FLOAT_TOLERANCE = 1 / 512

@@ -23,7 +23,7 @@ from stoker.features.image.device_convert import convert_on_device
 from stoker.features.image.device_resize import Windows, upload
 from stoker.features.image.options import DecodeOptions
 from stoker.order.keys import Keys
-from stoker.transforms.geometry import Plan
+from stoker.transforms.plan import Plan
 
 log = logging.getLogger("stoker")
 
