@@ -2,6 +2,27 @@
 
 use std::ops::Range;
 
+/// DCT scaling keeps at least this many decoded pixels per output pixel in each direction.
+const OVERSAMPLING: f64 = 2.0;
+
+/// How output pixels are computed from source pixels. Each filter is Pillow's of the same name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Filter {
+    #[default]
+    Bilinear,
+    Bicubic,
+    Lanczos,
+    Nearest,
+}
+
+impl Filter {
+    /// Returns the filter that has this number in Python.
+    pub fn from_code(code: u8) -> Option<Self> {
+        let filters = [Self::Bilinear, Self::Bicubic, Self::Lanczos, Self::Nearest];
+        filters.get(usize::from(code)).copied()
+    }
+}
+
 /// One axis of a view: the `extent` source pixels from `start` are resized to `size` pixels.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
@@ -12,6 +33,10 @@ pub struct Axis {
     pub high: usize,
     pub size: usize,
     pub reversed: bool,
+    /// Whether the stored pixels run against the upright image's. The nearest filter breaks ties
+    /// in the upright direction.
+    pub mirrored: bool,
+    pub filter: Filter,
 }
 
 impl Axis {
@@ -24,6 +49,8 @@ impl Axis {
             high: range.end,
             size: range.len(),
             reversed: false,
+            mirrored: false,
+            filter: Filter::Bilinear,
         }
     }
 
@@ -37,9 +64,20 @@ impl Axis {
         self.extent == self.size as f64 && self.start.fract() == 0.0
     }
 
+    /// Returns the distance from an output pixel's centre, in source pixels, at which the filter ends.
+    pub(crate) fn radius(&self) -> f64 {
+        let width = self.scale().max(1.0);
+        match self.filter {
+            _ if self.is_copy() => 1.0,
+            Filter::Bilinear | Filter::Nearest => width,
+            Filter::Bicubic => 2.0 * width,
+            Filter::Lanczos => 3.0 * width,
+        }
+    }
+
     /// Returns the source pixels that contribute to the output.
-    pub(crate) fn span(&self) -> Range<usize> {
-        let reach = self.scale().max(1.0) - self.scale() / 2.0;
+    pub fn span(&self) -> Range<usize> {
+        let reach = self.radius() - self.scale() / 2.0;
         let first = (self.start - reach + 0.5) as usize;
         let end = (self.start + self.extent + reach - 0.5).ceil() as usize;
         let first = first.clamp(self.low, self.high - 1);
@@ -56,17 +94,18 @@ impl Axis {
             && self.start + self.extent <= self.high as f64 + TOLERANCE
     }
 
-    fn mirrored(self, length: usize) -> Self {
+    fn mirror(self, length: usize) -> Self {
         Self {
             start: length as f64 - self.start - self.extent,
             low: length - self.high,
             high: length - self.low,
             reversed: !self.reversed,
+            mirrored: !self.mirrored,
             ..self
         }
     }
 
-    fn downscaled(self, factor: usize) -> Self {
+    pub(crate) fn downscaled(self, factor: usize) -> Self {
         Self {
             start: self.start / factor as f64,
             extent: self.extent / factor as f64,
@@ -86,6 +125,53 @@ pub struct View {
 }
 
 impl View {
+    /// Reads a row of `stoker.transforms.geometry.Plan.table` as a view of the upright image, and
+    /// the canvas on which it lies. Returns `None` if the row is invalid.
+    pub fn from_plan(row: &[f64; 21]) -> Option<(Self, Canvas)> {
+        let filter = Filter::from_code(row[16] as u8)?;
+        // The crop, the bounds and the placement are each (left, top, width, height).
+        let axis = |at: usize| Axis {
+            start: row[at],
+            extent: row[at + 2],
+            low: row[at + 4] as usize,
+            high: (row[at + 4] + row[at + 6]) as usize,
+            size: row[at + 14] as usize,
+            reversed: row[at + 10] != 0.0,
+            mirrored: false,
+            filter,
+        };
+        let view = Self {
+            x: axis(0),
+            y: axis(1),
+            transposed: false,
+        };
+        let canvas = Canvas {
+            width: row[9] as usize,
+            height: row[8] as usize,
+            left: row[12] as usize,
+            top: row[13] as usize,
+            fill: std::array::from_fn(|channel| row[17 + channel] as u8),
+        };
+        let inside = view.x.size <= canvas.width.checked_sub(canvas.left)?
+            && view.y.size <= canvas.height.checked_sub(canvas.top)?;
+        inside.then_some((view, canvas))
+    }
+
+    /// Returns the width and the height of the resized view.
+    pub fn output_size(&self) -> (usize, usize) {
+        match self.transposed {
+            true => (self.y.size, self.x.size),
+            false => (self.x.size, self.y.size),
+        }
+    }
+
+    /// Returns the largest factor, 1, 2, 4 or 8, by which a decoder may scale the image down first.
+    pub fn max_reduction(&self) -> usize {
+        let limit = self.x.scale().min(self.y.scale()) / OVERSAMPLING;
+        let allowed = |factor: &usize| self.x.filter != Filter::Nearest && *factor as f64 <= limit;
+        [8, 4, 2].into_iter().find(allowed).unwrap_or(1)
+    }
+
     /// Whether the view is not empty and lies inside an image of this size.
     pub fn fits(&self, width: usize, height: usize) -> bool {
         self.x.fits(width) && self.y.fits(height)
@@ -111,10 +197,10 @@ impl View {
             return None;
         }
         if matches!(orientation, 2 | 3 | 7 | 8) {
-            view.x = x.mirrored(width);
+            view.x = x.mirror(width);
         }
         if matches!(orientation, 3 | 4 | 6 | 7) {
-            view.y = y.mirrored(height);
+            view.y = y.mirror(height);
         }
         Some(view)
     }
@@ -125,6 +211,31 @@ impl View {
             x: self.x.downscaled(factor),
             y: self.y.downscaled(factor),
             ..self
+        }
+    }
+}
+
+/// An output image in which a resized view starts at (`left`, `top`). The rest of it is padding.
+#[derive(Clone, Copy, Debug)]
+pub struct Canvas {
+    pub width: usize,
+    pub height: usize,
+    pub left: usize,
+    pub top: usize,
+    /// The padding's level in each channel.
+    pub fill: [u8; 4],
+}
+
+impl Canvas {
+    /// Returns the canvas that the view fills without padding.
+    pub fn of(view: &View) -> Self {
+        let (width, height) = view.output_size();
+        Self {
+            width,
+            height,
+            left: 0,
+            top: 0,
+            fill: [0; 4],
         }
     }
 }

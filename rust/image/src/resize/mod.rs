@@ -1,96 +1,35 @@
-//! Antialiased bilinear resizing, one band of output rows at a time.
+//! Resizes, flips and pads a view of an image.
 //!
-//! Source rows are read into a small ring buffer as they are needed, so an image passes through the
-//! CPU cache once. Between the vertical and the horizontal pass, samples are 8.8 fixed point.
+//! Source rows are read into a small ring buffer as they are needed, and output rows are written as
+//! soon as they are complete, so an image passes through the CPU cache once.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-mod portable;
-mod taps;
+mod bilinear;
+mod nearest;
+mod signed;
+mod source;
 
-use std::ops::Range;
+use std::array::from_fn;
 
-use crate::simd::{dispatch, scratch};
-use crate::{Simd, Target, View};
-use taps::Taps;
+use crate::simd::scratch;
+use crate::{Canvas, Filter, Simd, Target, View};
+use bilinear::Bilinear;
+use nearest::Nearest;
+use signed::Signed;
+pub use source::*;
 
-/// The number of output rows in a band. One column of a band fills a vector of 16-bit samples.
-const BAND: usize = 16;
 /// Rows are padded to a multiple of this many pixels, so that kernels need no tail loop.
 pub(crate) const PAD: usize = 32;
-/// With more taps than this, truncating the products to 16 bits would add up to a visible error.
-const MAX_16_BIT_TAPS: usize = 64;
 
-/// An image whose rows can be read on demand, as 8-bit planes.
-pub trait RowSource {
-    fn planes(&self) -> usize;
-
-    /// Reads `columns` of row `y`. `out` is divided into `planes` equal parts, and each plane is
-    /// written to the start of its part. The padding after it, up to a multiple of 32 bytes, may be
-    /// overwritten.
-    fn read(&mut self, simd: Simd, y: usize, columns: Range<usize>, out: &mut [u8]);
-}
-
-/// Pixels in memory, channels last.
-pub struct Interleaved<'a> {
-    pub pixels: &'a [u8],
-    pub width: usize,
-    pub channels: usize,
-}
-
-impl RowSource for Interleaved<'_> {
-    fn planes(&self) -> usize {
-        self.channels
-    }
-
-    fn read(&mut self, simd: Simd, y: usize, columns: Range<usize>, out: &mut [u8]) {
-        let channels = self.channels;
-        let row = &self.pixels[y * self.width * channels..];
-        let row = &row[columns.start * channels..columns.end * channels];
-        simd.run(
-            #[inline(always)]
-            || {
-                for (channel, plane) in out.chunks_mut(out.len() / channels).enumerate() {
-                    match (channels, channel) {
-                        (1, _) => plane[..row.len()].copy_from_slice(row),
-                        (3, 0) => extract_channel(row, 3, 0, plane),
-                        (3, 1) => extract_channel(row, 3, 1, plane),
-                        (3, 2) => extract_channel(row, 3, 2, plane),
-                        _ => extract_channel(row, channels, channel, plane),
-                    }
-                }
-            },
-        )
-    }
-}
-
-#[inline(always)]
-fn extract_channel(row: &[u8], channels: usize, channel: usize, plane: &mut [u8]) {
-    for (sample, pixel) in plane.iter_mut().zip(row.chunks_exact(channels)) {
-        *sample = pixel[channel];
-    }
-}
-
-/// What a kernel needs to resize one plane of one band.
-struct Band<'a> {
-    /// The source rows that the band reads, starting at row `top` of the vertical span. All have
-    /// the same length.
-    rows: &'a [&'a [u8]],
-    top: usize,
-    /// The band's output rows, at most `BAND`.
-    outputs: Range<usize>,
-    vertical: &'a Taps,
-    horizontal: &'a Taps,
-}
+/// Takes the number of an output row, its planes, and the distance between them.
+type Emit<'a> = dyn FnMut(usize, &[u8], usize) + 'a;
 
 /// Holds the working memory, which is reused from image to image.
 #[derive(Default)]
 pub struct Resizer {
-    vertical: Taps,
-    horizontal: Taps,
-    ring: Vec<u8>,
-    samples: Vec<u16>,
-    band: Vec<u8>,
+    bilinear: Bilinear,
+    signed: Signed,
+    nearest: Nearest,
+    row: Vec<u8>,
     transpose_buffer: Vec<u8>,
 }
 
@@ -106,21 +45,67 @@ impl Resizer {
         view: &View,
         target: &mut Target,
     ) {
-        let (planes, channels) = (source.planes(), target.channels);
-        let width = if view.transposed { view.y } else { view.x }.size;
+        let (planes, channels, width) = (source.planes(), target.channels, view.output_size().0);
         let opaque = vec![u8::MAX; if channels == 4 { width } else { 0 }];
-        let mut write = |y: usize, row: &[u8], stride: usize| {
-            let row: [&[u8]; 4] = std::array::from_fn(|channel| match channel {
+        self.upright(simd, source, view, &mut |y, row, stride| {
+            let row: [&[u8]; 4] = from_fn(|channel| match channel {
                 3 if planes < 4 => &opaque,
                 _ => &row[channel.min(planes - 1) * stride..][..width],
             });
             target.write(simd, y, &row[..channels]);
-        };
-        if !view.transposed {
-            return self.render(simd, source, view, &mut write);
+        });
+    }
+
+    /// Like `resize`, for a `target` that has the size of `canvas`. The view must fit on the canvas.
+    pub fn resize_padded(
+        &mut self,
+        simd: Simd,
+        source: &mut dyn RowSource,
+        view: &View,
+        canvas: &Canvas,
+        target: &mut Target,
+    ) {
+        let (width, height) = view.output_size();
+        if (width, height) == (canvas.width, canvas.height) {
+            return self.resize(simd, source, view, target);
         }
+        let (planes, channels) = (source.planes(), target.channels);
+        let mut padded = canvas.fill.map(|level| vec![level; canvas.width]);
+        let mut write = |y, padded: &[Vec<u8>; 4]| {
+            target.write(simd, y, &padded.each_ref().map(Vec::as_slice)[..channels])
+        };
+        for y in (0..canvas.top).chain(canvas.top + height..canvas.height) {
+            write(y, &padded);
+        }
+        self.upright(simd, source, view, &mut |y, row, stride| {
+            for (channel, padded) in padded[..channels].iter_mut().enumerate() {
+                let inside = &mut padded[canvas.left..][..width];
+                match channel {
+                    3 if planes < 4 => inside.fill(u8::MAX),
+                    _ => inside.copy_from_slice(&row[channel.min(planes - 1) * stride..][..width]),
+                }
+            }
+            write(canvas.top + y, &padded);
+        });
+    }
+
+    /// Returns the size of the working memory in bytes.
+    pub fn memory_usage(&self) -> usize {
+        self.bilinear.memory_usage()
+            + self.signed.memory_usage()
+            + self.nearest.memory_usage()
+            + self.row.len()
+            + self.transpose_buffer.len()
+    }
+
+    /// Emits the rows of the output.
+    fn upright(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
+        if !view.transposed {
+            return self.render(simd, source, view, emit);
+        }
+        let (planes, (width, height)) = (source.planes(), view.output_size());
         let mut buffer = std::mem::take(&mut self.transpose_buffer);
-        let transposed_rows = scratch(&mut buffer, view.x.size * planes * width);
+        let transposed_rows = scratch(&mut buffer, height * planes * width);
         self.render(simd, source, view, &mut |x, column, stride| {
             for (y, row) in transposed_rows.chunks_exact_mut(planes * width).enumerate() {
                 for plane in 0..planes {
@@ -129,34 +114,32 @@ impl Resizer {
             }
         });
         for (y, row) in transposed_rows.chunks_exact(planes * width).enumerate() {
-            write(y, row, width);
+            emit(y, row, width);
         }
         self.transpose_buffer = buffer;
     }
 
-    /// Returns the size of the working memory in bytes.
-    pub fn memory_usage(&self) -> usize {
-        self.ring.len() + 2 * self.samples.len() + self.band.len() + self.transpose_buffer.len()
-    }
-
-    /// Calls `emit(y, row, stride)` for each output row, whose planes lie `stride` apart.
+    /// Emits the rows of the resized and flipped view, before it is transposed.
     fn render(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
         let height = view.y.size;
-        let mut emit = |y: usize, row: &[u8], stride: usize| {
+        let emit = &mut |y: usize, row: &[u8], stride: usize| {
             let y = if view.y.reversed { height - 1 - y } else { y };
             emit(y, row, stride)
         };
-        if view.x.is_copy() && view.y.is_copy() {
-            self.copy(simd, source, view, &mut emit)
-        } else {
-            self.filter(simd, source, view, &mut emit)
+        match view.x.filter {
+            _ if view.x.is_copy() && view.y.is_copy() => self.copy(simd, source, view, emit),
+            Filter::Nearest => self.nearest.resize(simd, source, view, emit),
+            Filter::Bicubic | Filter::Lanczos if Signed::suits(view) => {
+                self.signed.resize(simd, source, view, emit)
+            }
+            _ => self.bilinear.resize(simd, source, view, emit),
         }
     }
 
     fn copy(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
         let columns = view.x.span();
         let stride = columns.len().next_multiple_of(PAD);
-        let row = scratch(&mut self.ring, source.planes() * stride);
+        let row = scratch(&mut self.row, source.planes() * stride);
         for (index, y) in view.y.span().enumerate() {
             source.read(simd, y, columns.clone(), row);
             if view.x.reversed {
@@ -166,69 +149,4 @@ impl Resizer {
             emit(index, row, stride);
         }
     }
-
-    fn filter(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
-        simd.run(
-            #[inline(always)]
-            || {
-                self.horizontal.fill(&view.x, view.x.reversed);
-                self.vertical.fill(&view.y, false);
-            },
-        );
-        let (vertical, horizontal) = (&self.vertical, &self.horizontal);
-        let (columns, first_row, planes) = (view.x.span(), view.y.span().start, source.planes());
-        let stride = columns.len().next_multiple_of(PAD);
-        let out_stride = view.x.size.next_multiple_of(PAD);
-        let bands = (0..view.y.size)
-            .step_by(BAND)
-            .map(|start| start..view.y.size.min(start + BAND));
-        let source_rows = |outputs: &Range<usize>| {
-            vertical.first_pixels[outputs.start]
-                ..vertical.first_pixels[outputs.end - 1] + vertical.count
-        };
-        let slots = bands
-            .clone()
-            .map(|band| source_rows(&band).len())
-            .fold(1, Ord::max);
-        let ring = scratch(&mut self.ring, slots * planes * stride);
-        let samples = scratch(&mut self.samples, 2 * BAND * stride);
-        let out = scratch(&mut self.band, planes * BAND * out_stride);
-        let mut next_row = 0;
-        for outputs in bands {
-            let needed = source_rows(&outputs);
-            for y in next_row.max(needed.start)..needed.end {
-                let slot = &mut ring[y % slots * planes * stride..][..planes * stride];
-                source.read(simd, first_row + y, columns.clone(), slot);
-            }
-            next_row = needed.end;
-            let mut rows = Vec::with_capacity(needed.len());
-            for (plane, out) in out.chunks_mut(BAND * out_stride).enumerate() {
-                let row = |y| &ring[(y % slots * planes + plane) * stride..][..stride];
-                rows.clear();
-                rows.extend(needed.clone().map(row));
-                let band = Band {
-                    rows: &rows,
-                    top: needed.start,
-                    outputs: outputs.clone(),
-                    vertical,
-                    horizontal,
-                };
-                if vertical.count.max(horizontal.count) > MAX_16_BIT_TAPS {
-                    portable::resize_wide(&band, samples, out);
-                } else {
-                    dispatch!(simd, resize(&band, samples, out));
-                }
-            }
-            for (index, y) in outputs.enumerate() {
-                emit(y, &out[index * out_stride..], BAND * out_stride);
-            }
-        }
-    }
-}
-
-type Emit<'a> = dyn FnMut(usize, &[u8], usize) + 'a;
-
-/// The initial value of a sum of `taps` products. It compensates for rounding each product down.
-fn bias(taps: usize) -> u16 {
-    taps as u16 / 2 + 1
 }
