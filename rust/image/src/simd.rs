@@ -1,24 +1,48 @@
 //! Run-time selection of the instruction set. All instruction sets give identical output.
 
-/// The instructions that the kernels may use. AVX2 is enabled only on a processor that has it.
+/// The instructions that the kernels may use. A set is enabled only on a processor that has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Simd {
     avx2: bool,
+    avx512: bool,
 }
 
 impl Simd {
-    pub const PORTABLE: Self = Self { avx2: false };
+    pub const PORTABLE: Self = Self {
+        avx2: false,
+        avx512: false,
+    };
 
     /// Returns the best instruction set that this processor supports.
     pub fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
-        let avx2 = is_x86_feature_detected!("avx2")
+        if is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("bmi1")
             && is_x86_feature_detected!("bmi2")
-            && is_x86_feature_detected!("movbe");
-        #[cfg(not(target_arch = "x86_64"))]
-        let avx2 = false;
-        Self { avx2 }
+            && is_x86_feature_detected!("movbe")
+        {
+            // Requiring VBMI leaves out the early processors, whose clocks AVX-512 slows down.
+            let avx512 = is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+                && is_x86_feature_detected!("avx512vl")
+                && is_x86_feature_detected!("avx512vbmi");
+            return Self { avx2: true, avx512 };
+        }
+        Self::PORTABLE
+    }
+
+    /// Returns the same instruction set, up to AVX2.
+    pub fn without_avx512(self) -> Self {
+        Self {
+            avx512: false,
+            ..self
+        }
+    }
+
+    /// Whether AVX-512 with BW, DQ, VL and VBMI may be used.
+    pub fn avx512(self) -> bool {
+        self.avx512
     }
 
     /// Whether AVX2, BMI1, BMI2 and MOVBE may be used.
@@ -41,6 +65,22 @@ impl Simd {
             return unsafe { wide(work) };
         }
         work()
+    }
+
+    /// As [`Self::run`], with a third copy for AVX-512. It suits long loops without branches.
+    #[inline(always)]
+    pub(crate) fn run_widest<T>(self, work: impl FnOnce() -> T) -> T {
+        #[cfg(target_arch = "x86_64")]
+        if self.avx512 {
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,bmi1,bmi2")]
+            #[inline(never)]
+            fn widest<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            // SAFETY: `avx512` is set only by `detect`, which found these features.
+            return unsafe { widest(work) };
+        }
+        self.run(work)
     }
 }
 
