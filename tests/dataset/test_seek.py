@@ -40,13 +40,13 @@ TRAINING = stoker.Image(size=48, crop="random", flip=0.5)
 @pytest.fixture
 def seek_count(monkeypatch):
     """Returns a function that counts the images decoded with the index since its last call."""
-    counts, decode = [], _native.decode_jpegs
+    counts, decode = [], _native.decode_images
 
     def counting(*arguments):
         counts.append(result := decode(*arguments))
         return result
 
-    monkeypatch.setattr(_native, "decode_jpegs", counting)
+    monkeypatch.setattr(_native, "decode_images", counting)
     return lambda: sum(counts.pop()[0] for _ in range(len(counts)))
 
 

@@ -1,7 +1,8 @@
 //! The test case that the two JPEG targets share. Seed them with a folder of small JPEG files.
 
-use stoker_image::jpeg::{DecodeError, Decoder, Header, Request};
-use stoker_image::{Axis, Format, SampleType, Simd, Target, View};
+use stoker_image::file::{DecodeError, Need};
+use stoker_image::jpeg::{Decoder, Header};
+use stoker_image::{Axis, Filter, Format, Resizer, SampleType, Simd, Target, View};
 
 /// Large enough to reach every code path, and small enough for many runs per second.
 const MAX_PIXELS: usize = 1 << 17;
@@ -28,6 +29,7 @@ impl<'a> JpegCase<'a> {
             Axis {
                 size,
                 reversed,
+                filter: Filter::from_code(file[19] % 4).expect("there are four"),
                 ..exact
             }
         };
@@ -74,12 +76,10 @@ impl<'a> JpegCase<'a> {
             channels: self.channels,
             format,
         };
-        let request = Request {
-            view: self.view,
-            dct_scaling: self.dct_scaling,
-            points,
-        };
-        decoder.decode(simd, &self.header, request, &mut target)?;
+        let views = [self.view].into_iter();
+        let need = Need::of(views, self.dct_scaling, self.channels == 1);
+        let (source, denom) = decoder.decode(simd, &self.header, &need, points)?;
+        Resizer::default().resize(simd, source, &self.view.downscaled(denom), &mut target);
         Ok(pixels)
     }
 }

@@ -1,40 +1,52 @@
-//! JPEG decoding and image resizing.
+//! Decoding, resizing and augmenting images.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use numpy::ndarray::Array2;
 use numpy::{
     IntoPyArray, PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3,
-    PyReadwriteArray1, PyReadwriteArray2, PyUntypedArrayMethods,
+    PyReadwriteArray1, PyUntypedArrayMethods,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use stoker_image::jpeg::seek::{self, Fingerprint, Index, Lookup};
-use stoker_image::jpeg::{Decoder, Header, Request};
-use stoker_image::{Axis, Format, Interleaved, SampleType, Simd, Target, View};
+use stoker_image::augment::Step;
+use stoker_image::file::{Decoders, File, Header, Need};
+use stoker_image::jpeg::{self, seek};
+use stoker_image::render::{Job, Renderer};
+use stoker_image::{Canvas, Format, Interleaved, SampleType, Simd, Target, View};
 
 use crate::support::{PyBlobs, without_gil};
 
-/// Each thread keeps its decoder between calls to avoid page faults, unless its working memory
-/// exceeds this size.
+/// Each thread keeps its working memory between calls to avoid page faults, unless it exceeds this
+/// size.
 const MAX_CACHED_BYTES: usize = 48 << 20;
 
 static PORTABLE: AtomicBool = AtomicBool::new(false);
 
-/// Calls `work` with this thread's decoder.
-pub fn with_decoder<T>(work: impl FnOnce(Simd, &mut Decoder) -> T) -> T {
-    thread_local!(static DECODER: RefCell<Option<Box<Decoder>>> = const { RefCell::new(None) });
-    let simd = match PORTABLE.load(Ordering::Relaxed) {
+/// Returns the instruction set that the image kernels use.
+pub fn simd() -> Simd {
+    match PORTABLE.load(Ordering::Relaxed) {
         true => Simd::PORTABLE,
         false => Simd::detect(),
-    };
-    let mut decoder = DECODER.take().unwrap_or_default();
-    let result = work(simd, &mut decoder);
-    if decoder.memory_usage() <= MAX_CACHED_BYTES {
-        DECODER.set(Some(decoder));
+    }
+}
+
+/// Calls `work` with this thread's decoders and renderer.
+fn with_decoders<T>(work: impl FnOnce(Simd, &mut Decoders, &mut Renderer) -> T) -> T {
+    thread_local!(static CACHED: Cell<Option<Box<(Decoders, Renderer)>>> = const { Cell::new(None) });
+    let mut cached = CACHED.take().unwrap_or_default();
+    let (decoders, renderer) = &mut *cached;
+    let result = work(simd(), decoders, renderer);
+    if decoders.memory_usage() + renderer.memory_usage() <= MAX_CACHED_BYTES {
+        CACHED.set(Some(cached));
     }
     result
+}
+
+/// Calls `work` with this thread's renderer.
+pub fn with_renderer<T>(work: impl FnOnce(Simd, &mut Renderer) -> T) -> T {
+    with_decoders(|simd, _, renderer| work(simd, renderer))
 }
 
 /// A `stoker.features.image.pixels.Output` as an argument.
@@ -59,36 +71,50 @@ impl PyOutput<'_> {
     }
 }
 
-/// Converts each row of `stoker.transforms.geometry.Plan.table` to a view.
-pub fn views(plan: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<View>> {
-    let view = |row: &[f64; 11]| {
-        // A row holds x and y pairs of the start, the extent, the lower bound and the length of the
-        // bounds. The output height, the output width and the flip follow.
-        let axis = |at: usize, size: f64, reversed| Axis {
-            start: row[at],
-            extent: row[at + 2],
-            low: row[at + 4] as usize,
-            high: (row[at + 4] + row[at + 6]) as usize,
-            size: size as usize,
-            reversed,
-        };
-        View {
-            x: axis(0, row[9], row[10] != 0.0),
-            y: axis(1, row[8], false),
-            transposed: false,
-        }
+/// A `stoker.transforms.augment.Steps` as an argument.
+#[derive(FromPyObject)]
+pub struct PySteps<'py> {
+    table: PyReadonlyArray2<'py, f64>,
+    offsets: PyReadonlyArray1<'py, i64>,
+}
+
+/// Converts each row of `stoker.transforms.geometry.Plan.table`, with its steps, to a job.
+pub fn jobs(plan: &PyReadonlyArray2<'_, f64>, steps: Option<&PySteps>) -> PyResult<Vec<Job>> {
+    let steps = match steps {
+        Some(steps) => Some((
+            steps.table.as_slice()?.as_chunks().0,
+            steps.offsets.as_slice()?,
+        )),
+        None => None,
     };
-    Ok(plan.as_slice()?.as_chunks().0.iter().map(view).collect())
+    let steps_of = |row: usize| {
+        let Some((table, offsets)) = steps else {
+            return Some(Vec::new());
+        };
+        let rows = table.get(*offsets.get(row)? as usize..*offsets.get(row + 1)? as usize)?;
+        rows.iter().map(Step::from_row).collect()
+    };
+    let job = |(at, row)| {
+        let ((view, canvas), steps) = (View::from_plan(row)?, steps_of(at)?);
+        Some(Job {
+            view,
+            canvas,
+            steps,
+        })
+    };
+    let rows = plan.as_slice()?.as_chunks().0.iter().enumerate();
+    let jobs: Option<_> = rows.map(job).collect();
+    jobs.ok_or_else(plan_mismatch)
 }
 
 /// Splits the memory for one output image off the start of `out`.
 pub fn next_target<'a>(
     out: &mut &'a mut [u8],
-    view: &View,
+    canvas: &Canvas,
     channels: usize,
     format: Format<'a>,
 ) -> Option<Target<'a>> {
-    let pixels = view.x.size.checked_mul(view.y.size)?;
+    let pixels = canvas.width.checked_mul(canvas.height)?;
     let bytes = out.split_off_mut(..pixels.checked_mul(channels * format.sample_size())?)?;
     Some(Target {
         bytes,
@@ -101,55 +127,60 @@ pub fn plan_mismatch() -> PyErr {
     PyValueError::new_err("the plan does not match the images or the buffer")
 }
 
-/// Writes a view of each image to `out`, one after another.
+/// Applies a row of the plan and its steps to each image, and writes them to `out` in order.
 #[pyfunction]
 fn resize_pixels(
     py: Python<'_>,
     images: Vec<PyReadonlyArray3<'_, u8>>,
     plan: PyReadonlyArray2<'_, f64>,
+    steps: Option<PySteps<'_>>,
     output: PyOutput<'_>,
     mut out: PyReadwriteArray1<'_, u8>,
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
-    let mut jobs = Vec::new();
-    for (image, view) in images.iter().zip(views(&plan)?) {
+    let mut work = Vec::new();
+    for (image, job) in images.iter().zip(jobs(&plan, steps.as_ref())?) {
         let [height, width, channels] = [0, 1, 2].map(|axis| image.shape()[axis]);
-        let target = next_target(&mut out, &view, channels, format)
-            .filter(|_| view.fits(width, height) && (1..=4).contains(&channels))
+        let target = next_target(&mut out, &job.canvas, channels, format)
+            .filter(|_| job.view.fits(width, height) && (1..=4).contains(&channels))
             .ok_or_else(plan_mismatch)?;
         let source = Interleaved {
             pixels: image.as_slice()?,
             width,
             channels,
         };
-        jobs.push((source, view, target));
+        work.push((source, job, target));
     }
     without_gil(py, || {
-        with_decoder(|simd, decoder| {
-            for (mut source, view, mut target) in jobs {
-                let resizer = &mut decoder.resizer;
-                resizer.resize(simd, &mut source, &view, &mut target);
+        with_renderer(|simd, renderer| {
+            for (mut source, job, mut target) in work {
+                renderer.render(simd, &mut source, &job, &mut target);
             }
         })
     })
 }
 
-/// Returns each file's upright height and width, its number of channels, and the orientation to
-/// apply. All four are zero for a file that the native decoder does not support.
+/// Returns a row for each file: its upright height and width, its number of channels, the
+/// orientation to apply, whether it can be decoded natively to `channels`, and whether it is a
+/// baseline JPEG. The row is all zeros for a file whose header is not read natively.
 #[pyfunction]
-fn jpeg_headers<'py>(
+#[pyo3(signature = (files, orient, channels = 3))]
+fn image_headers<'py>(
     py: Python<'py>,
     files: PyBlobs<'_>,
     orient: bool,
+    channels: usize,
 ) -> PyResult<Bound<'py, PyArray2<i64>>> {
     let files = files.slices()?;
-    let describe = |header: Header| {
-        let orientation = if orient { header.orientation } else { 1 };
+    let describe = |file: File| {
+        let orientation = if orient { file.orientation } else { 1 };
         let mut row = [
-            header.height,
-            header.width,
-            header.channels(),
+            file.height,
+            file.width,
+            file.channels,
             orientation.into(),
+            file.supports(channels).into(),
+            matches!(file.header, Header::Baseline(_)).into(),
         ];
         // EXIF orientations 5 to 8 swap the height and the width.
         if orientation >= 5 {
@@ -157,7 +188,7 @@ fn jpeg_headers<'py>(
         }
         row.map(|number| number as i64)
     };
-    let row = |file: &&[u8]| Header::parse(file).map_or([0; 4], describe);
+    let row = |bytes: &&[u8]| File::parse(bytes).map_or([0; 6], describe);
     let rows = without_gil(py, || files.iter().map(row).collect::<Vec<_>>())?;
     Ok(Array2::from(rows).into_pyarray(py))
 }
@@ -171,8 +202,8 @@ struct PyIndex<'py> {
 }
 
 impl PyIndex<'_> {
-    fn view(&self) -> PyResult<Index<'_>> {
-        Ok(Index {
+    fn view(&self) -> PyResult<seek::Index<'_>> {
+        Ok(seek::Index {
             keys: self.keys.as_slice()?,
             places: self.places.as_slice()?,
             words: self.words.as_slice()?,
@@ -187,57 +218,86 @@ struct PyOptions {
     dct_scaling: bool,
 }
 
-/// Decodes a view of each file into `out`, one after another.
+/// One output for each file: the plan, the steps, the format, the number of channels for which each
+/// file has room in the buffer, and the buffer.
+#[derive(FromPyObject)]
+struct PyView<'py>(
+    PyReadonlyArray2<'py, f64>,
+    Option<PySteps<'py>>,
+    PyOutput<'py>,
+    PyReadonlyArray1<'py, u8>,
+    PyReadwriteArray1<'py, u8>,
+);
+
+/// Returns the jobs of each of `count` files, with the memory that each job writes.
+fn jobs_by_file<'a>(
+    views: &'a mut [PyView<'_>],
+    count: usize,
+) -> PyResult<Vec<Vec<(Job, Target<'a>)>>> {
+    let mut by_file: Vec<_> = (0..count).map(|_| Vec::new()).collect();
+    for PyView(plan, steps, output, channels, out) in views {
+        let (format, mut out) = (output.format()?, out.as_slice_mut()?);
+        let jobs = jobs(plan, steps.as_ref())?;
+        for ((list, job), &channels) in by_file.iter_mut().zip(jobs).zip(channels.as_slice()?) {
+            let target = next_target(&mut out, &job.canvas, channels.into(), format);
+            list.push((job, target.ok_or_else(plan_mismatch)?));
+        }
+    }
+    Ok(by_file)
+}
+
+/// Decodes each file once, and writes its output for each of the views.
 ///
-/// `jobs` has a row for each file, with its number of output channels and a status. Only files
-/// whose status is 0 are decoded, and a failure sets the status to the number of the `DecodeError`.
-/// Returns the number of files that used the seek index, and the number of corrupt index records.
+/// Only files whose status is 0 are decoded, and a failure sets the status to the number of the
+/// `DecodeError`. Returns the number of files that used the seek index, and the number of corrupt
+/// index records.
 #[pyfunction]
-#[expect(clippy::too_many_arguments)]
-fn decode_jpegs(
+fn decode_images(
     py: Python<'_>,
     files: PyBlobs<'_>,
-    plan: PyReadonlyArray2<'_, f64>,
-    mut jobs: PyReadwriteArray2<'_, u8>,
+    mut statuses: PyReadwriteArray1<'_, u8>,
     options: PyOptions,
     indexes: Vec<PyIndex<'_>>,
-    output: PyOutput<'_>,
-    mut out: PyReadwriteArray1<'_, u8>,
+    mut views: Vec<PyView<'_>>,
 ) -> PyResult<(usize, usize)> {
-    let (files, views) = (files.slices()?, views(&plan)?);
-    let (format, mut out) = (output.format()?, out.as_slice_mut()?);
-    let jobs = jobs.as_slice_mut()?.as_chunks_mut().0;
+    let (files, statuses) = (files.slices()?, statuses.as_slice_mut()?);
+    let by_file = jobs_by_file(&mut views, files.len())?;
     let indexes: Vec<_> = indexes.iter().map(PyIndex::view).collect::<PyResult<_>>()?;
-    let decode = |simd, decoder: &mut Decoder| {
+    let decode = |simd, decoders: &mut Decoders, renderer: &mut Renderer| {
         let (mut index_hits, mut damaged) = (0, 0);
-        for ((file, view), [channels, status]) in files.into_iter().zip(views).zip(jobs) {
-            let mut target = next_target(&mut out, &view, usize::from(*channels), format)?;
+        for ((bytes, mut jobs), status) in files.into_iter().zip(by_file).zip(statuses) {
             if *status != 0 {
                 continue;
             }
-            let header = Header::parse(file)?;
-            let orientation = if options.orient {
-                header.orientation
-            } else {
-                1
-            };
-            let mut request = Request {
-                view: view.to_stored_orientation(orientation, header.width, header.height)?,
-                dct_scaling: options.dct_scaling,
-                points: &[],
-            };
-            match seek::find(&indexes, file) {
-                Lookup::Points(points) => (request.points, index_hits) = (points, index_hits + 1),
-                Lookup::Damaged => damaged += 1,
-                Lookup::Missing => {}
+            let file = File::parse(bytes)?;
+            let orientation = if options.orient { file.orientation } else { 1 };
+            for (Job { view, .. }, _) in &mut jobs {
+                *view = view.to_stored_orientation(orientation, file.width, file.height)?;
             }
-            if let Err(error) = decoder.decode(simd, &header, request, &mut target) {
-                *status = error as u8;
+            let mut points = &[][..];
+            if matches!(file.header, Header::Baseline(_)) {
+                match seek::find(&indexes, bytes) {
+                    seek::Lookup::Points(found) => (points, index_hits) = (found, index_hits + 1),
+                    seek::Lookup::Damaged => damaged += 1,
+                    seek::Lookup::Missing => {}
+                }
+            }
+            let grey = jobs.first()?.1.channels == 1;
+            let views = jobs.iter().map(|(job, _)| job.view);
+            let need = Need::of(views, options.dct_scaling, grey);
+            match decoders.decode(simd, &file, &need, points) {
+                Ok((source, denom)) => {
+                    for (mut job, mut target) in jobs {
+                        job.view = job.view.downscaled(denom);
+                        renderer.render(simd, source, &job, &mut target);
+                    }
+                }
+                Err(error) => *status = error as u8,
             }
         }
         Some((index_hits, damaged))
     };
-    without_gil(py, || with_decoder(decode))?.ok_or_else(plan_mismatch)
+    without_gil(py, || with_decoders(decode))?.ok_or_else(plan_mismatch)
 }
 
 type Words<'py> = Bound<'py, PyArray1<u64>>;
@@ -251,13 +311,13 @@ fn seek_records<'py>(
 ) -> PyResult<(Words<'py>, Words<'py>, Words<'py>)> {
     let files = files.slices()?;
     let (mut keys, mut lengths, mut words) = (Vec::new(), Vec::new(), Vec::new());
-    let build_records = |simd, decoder: &mut Decoder| {
+    let build_records = |simd, decoders: &mut Decoders, _: &mut Renderer| {
         for file in files {
-            let header = Header::parse(file);
+            let header = jpeg::Header::parse(file);
             if let Some(points) =
-                header.and_then(|header| decoder.points(simd, &header, file.len()))
+                header.and_then(|header| decoders.baseline.points(simd, &header, file.len()))
             {
-                let fingerprint = Fingerprint::of(file);
+                let fingerprint = seek::Fingerprint::of(file);
                 keys.push(fingerprint.key);
                 lengths.push(1 + points.len() as u64);
                 words.push(fingerprint.checksum(&points));
@@ -265,7 +325,7 @@ fn seek_records<'py>(
             }
         }
     };
-    without_gil(py, || with_decoder(build_records))?;
+    without_gil(py, || with_decoders(build_records))?;
     Ok([keys, lengths, words]
         .map(|part| part.into_pyarray(py))
         .into())
@@ -279,8 +339,8 @@ fn force_portable(portable: bool) {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(resize_pixels, module)?)?;
-    module.add_function(wrap_pyfunction!(jpeg_headers, module)?)?;
-    module.add_function(wrap_pyfunction!(decode_jpegs, module)?)?;
+    module.add_function(wrap_pyfunction!(image_headers, module)?)?;
+    module.add_function(wrap_pyfunction!(decode_images, module)?)?;
     module.add_function(wrap_pyfunction!(seek_records, module)?)?;
     module.add_function(wrap_pyfunction!(force_portable, module)?)
 }

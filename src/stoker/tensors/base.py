@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stoker.columns import collate, is_float
 from stoker.errors import OptionError, require, unknown_message
 from stoker.features.base import Feature, Kind
+from stoker.features.image.views import ViewLists
 
 _NUMBERS = (np.ndarray, np.generic, bool, int, float)
 
@@ -89,6 +90,8 @@ class TensorFormatter(Formatter):
         if isinstance(value, dict):
             return {key: self(item, feature.child(key), field) for key, item in value.items()}
         if isinstance(value, list | tuple):
+            if isinstance(feature, ViewLists):  # Views of one shape must not be stacked.
+                return [self(view, feature.item, field) for view in value]
             types = set(map(type, value))
             if types <= {str, bytes}:
                 return value

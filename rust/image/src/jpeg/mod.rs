@@ -33,6 +33,7 @@ mod header;
 mod huffman;
 mod idct;
 mod locator;
+pub mod progressive;
 mod reduced;
 mod region;
 mod runs;
@@ -43,7 +44,9 @@ mod tables;
 
 use bytemuck::zeroed_box;
 
-use crate::{Resizer, Simd, Target, View};
+pub use crate::file::DecodeError;
+use crate::file::Need;
+use crate::{RowSource, Simd};
 use cursor::Stream;
 pub use header::Header;
 use huffman::HuffmanTables;
@@ -55,33 +58,8 @@ use runs::{Run, RunDecoder, SeekPoint};
 use scan::Scan;
 use tables::DecodeTables;
 
-/// DCT scaling keeps at least this many decoded pixels per output pixel in each direction.
-const OVERSAMPLING: f64 = 2.0;
-
-/// Why a file with a valid header was not decoded. Python reads these numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DecodeError {
-    /// The file is unusual, and is left to a general-purpose decoder.
-    Unsupported = 1,
-    /// The file has no end-of-image marker.
-    MissingEndMarker = 2,
-    /// The data ends before the last block.
-    Truncated = 3,
-}
-
-/// The part of an image to decode, and how to decode it.
-#[derive(Clone, Copy)]
-pub struct Request<'a> {
-    /// A view of the image as stored, before EXIF orientation. It must lie inside the image.
-    pub view: View,
-    pub dct_scaling: bool,
-    /// The file's packed points from the seek index, or an empty slice.
-    pub points: &'a [u64],
-}
-
 /// Holds the working memory and the tables, which are reused from image to image.
 pub struct Decoder {
-    pub resizer: Resizer,
     scan: Scan,
     codes: HuffmanTables,
     tables: Box<DecodeTables>,
@@ -94,7 +72,6 @@ pub struct Decoder {
 impl Default for Decoder {
     fn default() -> Self {
         Self {
-            resizer: Resizer::default(),
             scan: Scan::default(),
             codes: HuffmanTables::default(),
             tables: zeroed_box(),
@@ -107,25 +84,20 @@ impl Default for Decoder {
 }
 
 impl Decoder {
-    /// Decodes, crops and resizes an image into `target`, as grey if `target` has one channel.
+    /// Decodes what is needed of an image. Returns its pixels, and the factor by which they are
+    /// reduced. `points` are the file's packed points from the seek index, or an empty slice.
     pub fn decode(
         &mut self,
         simd: Simd,
         header: &Header,
-        request: Request,
-        target: &mut Target,
-    ) -> Result<(), DecodeError> {
-        let max_denom = request.view.x.scale().min(request.view.y.scale()) / OVERSAMPLING;
-        let allowed = |scale_denom: &usize| request.dct_scaling && *scale_denom as f64 <= max_denom;
-        let scale_denom = [8, 4, 2].into_iter().find(allowed).unwrap_or(1);
-        let view = request.view.downscaled(scale_denom);
+        need: &Need,
+        points: &[u64],
+    ) -> Result<(&mut dyn RowSource, usize), DecodeError> {
         self.load(header)?;
-        self.region
-            .prepare(header, &view, scale_denom, target.channels == 1);
+        let scale_denom = self.region.prepare(header, need);
         self.prepare(simd, &self.region.idct_sizes());
-        self.decode_region(simd, header, request.points, scale_denom > 1)?;
-        self.resizer.resize(simd, &mut self.region, &view, target);
-        Ok(())
+        self.decode_region(simd, header, points, scale_denom > 1)?;
+        Ok((&mut self.region, scale_denom))
     }
 
     /// Computes the packed seek points for a file of `file_size` bytes. Returns `None` if the file
@@ -155,10 +127,7 @@ impl Decoder {
 
     /// Returns the size of the working memory in bytes.
     pub fn memory_usage(&self) -> usize {
-        self.resizer.memory_usage()
-            + self.scan.memory_usage()
-            + self.locator.memory_usage()
-            + self.region.memory_usage()
+        self.scan.memory_usage() + self.locator.memory_usage() + self.region.memory_usage()
     }
 
     fn load(&mut self, header: &Header) -> Result<(), DecodeError> {

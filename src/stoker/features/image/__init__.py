@@ -2,6 +2,6 @@
 
 from stoker.features.image.feature import Image
 from stoker.features.image.specs import from_spec
-from stoker.transforms.geometry import RandomCrop
+from stoker.features.image.views import Views
 
-__all__ = ["Image", "RandomCrop", "from_spec"]
+__all__ = ["Image", "Views", "from_spec"]

@@ -1,21 +1,25 @@
-"""Decodes images on the CPU: baseline JPEG in native code, and all other files with Pillow."""
+"""Decodes images on the CPU: JPEG, PNG and WebP in native code, and other files with Pillow."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.columns import Blobs, Column, Ints, offsets_of, take
+from stoker.columns import Blobs, Column, Ints, take
 from stoker.errors import DataError, OptionError
 from stoker.features.base import Context
-from stoker.features.image import pixels, seek
+from stoker.features.image import seek
 from stoker.features.image.options import DecodeOptions
+from stoker.features.image.outputs import Outputs, apply_functions
 from stoker.order.keys import Keys
-from stoker.transforms.geometry import Geometry, Plan
+from stoker.runtime import INLINE
+from stoker.transforms.geometry import Geometry
+from stoker.transforms.plan import Plan
 
 if TYPE_CHECKING:
     from stoker.features.image.decoded import DecodedImage
@@ -33,29 +37,44 @@ _PILLOW_GROUP_BYTES = 4 << 20
 
 
 class Headers(NamedTuple):
-    """The header fields of baseline JPEGs. Other files get the size (1, 1) and 0 channels."""
+    """The header fields that the native code reads. Other files get size (1, 1) and 0 channels."""
 
-    native: NDArray[np.bool_]  # Whether the native decoder supports the file.
+    native: NDArray[np.bool_]  # Whether a native decoder gives the pixels that the mode asks for.
+    baseline: NDArray[np.bool_]  # Whether the file is a baseline JPEG.
     sizes: Ints  # Upright (height, width).
     orientation: Ints  # The EXIF orientation that is to be applied.
     channels: Ints
 
 
 def read_headers(files: Blobs, options: DecodeOptions) -> Headers:
-    table = _native.jpeg_headers(files, options.orient)
-    return Headers(table[:, 2] > 0, np.maximum(table[:, :2], 1), table[:, 3], table[:, 2])
+    table = _native.image_headers(files, options.orient, options.channels)
+    native, baseline = table[:, 4] > 0, table[:, 5] > 0
+    return Headers(native, baseline, np.maximum(table[:, :2], 1), table[:, 3], table[:, 2])
 
 
 def decode(
     files: Blobs, options: DecodeOptions, keys: Keys | None, context: Context
 ) -> tuple[Column, Plan]:
     """Returns the decoded images and the plan that was applied. Bad files are rejected."""
-    decoder = _BatchDecoder(files, options, keys, context)
+    return decode_views(files, [(options, keys)], context)[0]
+
+
+def decode_views(
+    files: Blobs, views: Sequence[tuple[DecodeOptions, Keys | None]], context: Context
+) -> list[tuple[Column, Plan]]:
+    """Like `decode`, for several views of each file. Their options for decoding must agree."""
+    decoder = _BatchDecoder(files, views, context)
     grain = _BYTES_PER_TASK * len(files) // (int(files.lengths.sum()) + 1)
     context.runtime.spread(len(files), decoder.decode_rows, min(max(grain, 1), 32))
+    results = []
+    for (options, _), view in zip(views, decoder.views, strict=True):
+        images = view.images
+        if options.policy.has_functions:
+            images = apply_functions(view, options, decoder.reasons, context)
+        results.append((images, view.plan))
     for row in sorted(decoder.reasons):
         context.reject(row, decoder.reasons[row])
-    return decoder.images, decoder.plan
+    return results
 
 
 def _check_complete(file: Blobs, options: DecodeOptions) -> None:
@@ -65,7 +84,7 @@ def _check_complete(file: Blobs, options: DecodeOptions) -> None:
         raise DataError(reason)
 
     one_pixel = DecodeOptions(Geometry.of(crop=(0, 0, 1, 1)), options.max_pixels)
-    if read_headers(file, one_pixel).native[0]:
+    if read_headers(file, one_pixel).baseline[0]:
         decode(file, one_pixel, None, Context(raise_error, lambda: np.zeros(1, np.uint64)))
 
 
@@ -73,61 +92,52 @@ class _BatchDecoder:
     """The state of one `decode` call. Threads share it, and each decodes its own rows."""
 
     def __init__(
-        self, files: Blobs, options: DecodeOptions, keys: Keys | None, context: Context
+        self, files: Blobs, views: Sequence[tuple[DecodeOptions, Keys | None]], context: Context
     ) -> None:
-        self.files, self.options, self.keys = files, options, keys
-        self.output = options.output(context.channels_first)
+        self.files, self.options = files, views[0][0]
         self.indexes = [index for find_index in context.seek if (index := find_index())]
-        is_native, sizes, _, stored_channels = read_headers(files, options)
-        is_native &= not options.pillow_only
-        size_errors = options.geometry.size_errors(sizes, options.max_pixels)
-        self.reasons = {row: reason for row, reason in size_errors.items() if is_native[row]}
-        self.plan = options.geometry.plan(sizes, keys)
-        # Column 0 holds the channels reserved for each file in `buffer`, and column 1 its status.
-        self.jobs = np.zeros((len(files), 2), np.uint8)
-        self.jobs[~is_native, 1] = _NEEDS_PILLOW
-        self.jobs[list(self.reasons), 1] = _BAD_GEOMETRY
-        self.jobs[:, 0] = options.channels or stored_channels
-        if not (options.geometry.size and options.channels):
-            self.jobs[self.jobs[:, 1] != 0, 0] = 0
-        self.images = self._allocate(context)
-
-    def _allocate(self, context: Context) -> Any:
-        """Returns one array if the images agree in shape, or else a list of views of one buffer."""
-        shapes = np.column_stack([self.plan.sizes, self.jobs[:, 0]])
-        self.offsets = offsets_of(shapes.prod(axis=1))
-        empty, output = context.runtime.empty, self.output
-        if len(shapes) and shapes[0, 2] and (shapes == shapes[0]).all():
-            images = empty((len(shapes), *output.shape(*shapes[0].tolist())), output.dtype)
-            self.buffer = images.reshape(-1)
-            return images
-        self.buffer = np.empty(self.offsets[-1], output.dtype)
-        parts = zip(np.split(self.buffer, self.offsets[1:-1]), shapes.tolist(), strict=False)
-        return [part.reshape(output.shape(*shape)) for part, shape in parts]
+        native, _, sizes, _, channels = read_headers(files, self.options)
+        native &= not self.options.pillow_only
+        self.reasons = {
+            row: reason
+            for geometry in dict.fromkeys(options.geometry for options, _ in views)
+            for row, reason in geometry.size_errors(sizes, self.options.max_pixels).items()
+            if native[row]
+        }
+        self.statuses = np.where(native, 0, _NEEDS_PILLOW).astype(np.uint8)
+        self.statuses[list(self.reasons)] = _BAD_GEOMETRY
+        native[list(self.reasons)] = False
+        self.views = []
+        for options, keys in views:
+            view_context = context
+            if options.policy.has_functions:  # `apply_functions` makes the final output.
+                options = options.geometry_only()
+                view_context = replace(context, channels_first=False, runtime=INLINE)
+            self.views.append(Outputs(options, keys, sizes, channels, native, view_context))
 
     def decode_rows(self, start: int, stop: int) -> None:
-        rows = slice(start, stop)
-        jobs = self.jobs[rows]
-        out = pixels.as_bytes(self.buffer[self.offsets[start] : self.offsets[stop]])
-        files, plan = take(self.files, rows), self.plan.table[rows]
-        _, seek_index_damaged = _native.decode_jpegs(
-            files, plan, jobs, self.options, self.indexes, self.output, out
+        files, statuses = take(self.files, slice(start, stop)), self.statuses[start:stop]
+        views = [view.native_argument(start, stop) for view in self.views]
+        _, seek_index_damaged = _native.decode_images(
+            files, statuses, self.options, self.indexes, views
         )
         if seek_index_damaged:
             seek.report_damage(self.indexes)
-        if jobs[:, 1].any():
-            statuses = list(enumerate(jobs[:, 1].tolist(), start))
+        if statuses.any():
+            codes = list(enumerate(statuses.tolist(), start))
             self.reasons.update(
-                {row: _STATUS_MESSAGES[code] for row, code in statuses if code in _STATUS_MESSAGES}
+                {row: _STATUS_MESSAGES[code] for row, code in codes if code in _STATUS_MESSAGES}
             )
-            self._decode_with_pillow(row for row, status in statuses if status == _NEEDS_PILLOW)
+            self._decode_with_pillow(row for row, code in codes if code == _NEEDS_PILLOW)
 
     def _decode_with_pillow(self, rows: Iterable[int]) -> None:
         from stoker.features.image import pillow
 
         options, group_bytes = self.options, 0
+        requires_8_bits = any(view.options.requires_8_bits for view in self.views)
+        dtypes = {"uint8" if view.options.policy else view.options.dtype for view in self.views}
         # Asking for floats keeps a file's full bit depth, so that it can be checked below.
-        dtype = "float32" if options.requires_8_bits else options.dtype
+        dtype = "float32" if requires_8_bits or len(dtypes) > 1 else dtypes.pop()
         group: dict[int, DecodedImage] = {}
         for row in rows:
             try:
@@ -139,7 +149,7 @@ class _BatchDecoder:
             except DataError as error:
                 self.reasons[row] = str(error)
                 continue
-            if options.requires_8_bits and image.array.dtype != np.uint8:
+            if requires_8_bits and image.array.dtype != np.uint8:
                 raise OptionError(
                     "normalize_on_device sends 8 bits per channel, but an image holds "
                     f"{image.array.dtype}. Leave that option out, so that no depth is lost."
@@ -153,20 +163,5 @@ class _BatchDecoder:
             self._write(group)
 
     def _write(self, group: dict[int, DecodedImage]) -> None:
-        """Crops, resizes and flips images from Pillow, given by row, into the output."""
-        rows, geometry = np.array(list(group)), self.options.geometry
-        sizes = np.array([image.array.shape[:2] for image in group.values()])
-        errors = geometry.size_errors(sizes, self.options.max_pixels)
-        plan = geometry.plan(sizes, None if self.keys is None else self.keys[rows])
-        self.plan.table[rows] = plan.table
-        output_sizes = plan.sizes.tolist()
-        for index, (row, image) in enumerate(group.items()):
-            if index in errors:
-                self.reasons[row] = errors[index]
-                continue
-            output = self.options.output(self.output.channels_first, image.array.dtype)
-            if not self.jobs[row, 0]:  # Its shape was unknown, so it has no space in `buffer`.
-                height, width = output_sizes[index]
-                shape = output.shape(height, width, image.array.shape[2])
-                self.images[row] = np.empty(shape, output.dtype)
-            image.write(plan[index : index + 1], output, self.images[row])
+        for view in self.views:
+            view.write(group, self.reasons)

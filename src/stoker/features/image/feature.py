@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -13,20 +13,25 @@ from stoker.columns import Blobs, Column
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.image import cpu
+from stoker.features.image.draws import Draws, draw
 from stoker.features.image.options import CHANNELS, DecodeOptions
 from stoker.features.image.pixels import Output
-from stoker.transforms.geometry import Crop, Geometry, Size
+from stoker.order.keys import Keys
+from stoker.transforms.augment import Policy
+from stoker.transforms.geometry import Crop, Fit, Geometry, Interpolation, Size
+from stoker.transforms.plan import Plan
 
 MAX_PIXELS = 1 << 28
 DECODERS = ("auto", "pillow", "nvjpeg")
 DTYPES = ("uint8", "uint16", "float16", "float32")
+_IF_SET = {"config_if_set": True}
 
 
 @dataclass(frozen=True, repr=False)
 class Image(Feature):
-    """Decodes image files to arrays, and crops, resizes, flips and normalises them.
+    """Decodes image files to arrays, and crops, resizes, flips, augments and normalises them.
 
-    All of these steps happen in one pass that writes straight into the batch. NumPy and JAX get
+    These steps happen in that order, in one call that writes into the batch. NumPy and JAX get
     (height, width, channels), and torch gets (channels, height, width). Grey images keep their
     channel axis. Images that differ in shape or dtype are returned as a list. An empty, truncated
     or oversized file is a bad sample.
@@ -35,16 +40,17 @@ class Image(Feature):
         mode: "RGB", "L" or "RGBA", converted as Pillow does. None keeps each file's own channels
             and bit depth.
         size: The output size, as one number or (height, width). Without `crop`, the whole image is
-            stretched to it.
+            fitted to it. An `AspectSizes` or a `NativeSize` chooses a size for each image.
         resize: Scales the shorter edge to this length, before the crop.
-        crop: "random", a `RandomCrop`, "center", or a box (left, top, width, height). "center"
-            needs `size`. The other crops are scaled to `size` if it is given.
+        crop: "random", a `RandomCrop`, "center", a box (left, top, width, height), a `FixedCrop` or
+            a `ScaleJitter`. "center" needs `size`. A box or a random crop is scaled to `size` if it
+            is given.
         flip: The probability of mirroring an image from left to right.
         dtype: "uint8", "uint16", "float16" or "float32". Floats run from 0 to 1. The default is
             uint8, or float32 with `mean` or `std`, or the stored dtype with `mode=None`.
         mean: Subtracted from the floats. It is one number, or one for each channel.
         std: The floats are then divided by this. It is one number, or one for each channel.
-        decoder: "auto" uses Stoker's own decoder for baseline JPEG and Pillow for other files.
+        decoder: "auto" uses native decoders for JPEG, PNG and WebP, and Pillow for other files.
             "pillow" uses Pillow for all files. "nvjpeg" decodes JPEG on an NVIDIA GPU, and needs
             the `nvjpeg` extra.
         orient: Whether to apply the EXIF or XMP orientation. Crops refer to the upright image.
@@ -52,7 +58,14 @@ class Image(Feature):
             may be decoded at a half, a quarter or an eighth of its size, which is faster.
         max_pixels: A larger image is a bad sample, and is not decoded.
         return_crop: Whether each value is a dict of the "image", its "crop" as (left, top, width,
-            height) in the upright image, and "flip", which says whether it was mirrored.
+            height) in the upright image, and "flip", which says whether it was mirrored. The dict
+            also has "vflip" with that option, and "placement" if the output can have padding.
+        interpolation: The resize filter: "bilinear", "bicubic", "lanczos" or "nearest".
+        vflip: The probability of mirroring an image from top to bottom.
+        fit: "stretch" fills `size`. "pad" keeps the aspect ratio, and pads the rest.
+        fill: The level of padding, from 0 to 255. It is one number, or one for each channel.
+        augment: Operations from `stoker.augment`, or your own functions, which are applied in order
+            to the resized image. They work on 8 bits per channel, and need a `mode`.
 
     Raises:
         OptionError: An option is invalid, or two options conflict.
@@ -81,6 +94,11 @@ class Image(Feature):
     dct_scaling: bool = True
     max_pixels: int = MAX_PIXELS
     return_crop: bool = False
+    interpolation: Interpolation = field(default="bilinear", metadata=_IF_SET)
+    vflip: float = field(default=0.0, metadata=_IF_SET)
+    fit: Fit = field(default="stretch", metadata=_IF_SET)
+    fill: int | Sequence[int] = field(default=0, metadata=_IF_SET)
+    augment: Sequence[Any] = field(default=(), metadata=_IF_SET)
 
     # Whether a file with more than 8 bits per channel is an error.
     _requires_8_bits: ClassVar[bool] = False
@@ -96,9 +114,13 @@ class Image(Feature):
             "mean": self._check_per_channel("mean", self.mean),
             "std": self._check_per_channel("std", self.std),
             "dtype": self._resolve_dtype(),
+            "fill": tuple(map(int, np.ravel(self.fill))) if np.ndim(self.fill) else self.fill,
+            "augment": self.policy.operations,
         }
         for name, value in validated.items():
             object.__setattr__(self, name, value)
+        if self.policy:
+            self._check_augment()
 
     def __repr__(self) -> str:
         default = Image(self.mode)
@@ -108,7 +130,22 @@ class Image(Feature):
 
     @cached_property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.size, self.resize, self.crop, self.flip)
+        return Geometry.of(
+            self.size,
+            self.resize,
+            self.crop,
+            self.flip,
+            vflip=self.vflip,
+            fit=self.fit,
+            fill=self.fill,
+            interpolation=self.interpolation,
+            channels=self.channels,
+        )
+
+    @cached_property
+    def policy(self) -> Policy:
+        geometry, mean = self.geometry, self._check_per_channel("mean", self.mean)
+        return Policy.of(self.augment, filter=geometry.filter, fill=geometry.fill, mean=mean)
 
     @property
     def channels(self) -> int:
@@ -121,11 +158,11 @@ class Image(Feature):
 
     def output(self, channels_first: bool, stored: Any = "uint8") -> Output:
         """Returns the output format for an image whose file holds the dtype `stored`."""
-        return self._options.output(channels_first, stored)
+        return self.options.output(channels_first, stored)
 
     @property
     def is_random(self) -> bool:
-        return self.geometry.random
+        return self.geometry.random or self.policy.is_random
 
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
@@ -133,17 +170,20 @@ class Image(Feature):
         if self.decoder == "nvjpeg":
             from stoker.features.image import nvjpeg
 
-            images, plan = nvjpeg.decode(files, self._options, keys, context)
-        else:
-            images, plan = cpu.decode(files, self._options, keys, context)
-        if not len(files):
+            return self.column_of(*nvjpeg.decode(files, self.options, keys, context), context)
+        return self.column_of(*cpu.decode(files, self.options, keys, context), context)
+
+    def draws(self, files: Blobs, keys: Keys | None) -> Draws:
+        """Returns what `decode` does to these files with these keys, from their headers alone."""
+        return draw(files, self.options, keys)
+
+    def column_of(self, images: Column, plan: Plan, context: Context) -> Column:
+        """Returns the field's column, given what a decoder returned."""
+        if not len(plan):
             output = self.output(context.channels_first)
             shape = output.shape(*self.geometry.size or (0, 0), self.channels or 3)
             images = images if hasattr(images, "shape") else np.empty((0, *shape), output.dtype)
-        if not self.return_crop:
-            return images
-        crops = plan.crops.astype(np.int64 if self.resize is None else np.float32)
-        return {"image": images, "crop": crops, "flip": plan.flips}
+        return {"image": images, **self.geometry.report(plan)} if self.return_crop else images
 
     def batch(self, column: Column) -> Any:
         if isinstance(column, list) and not column:
@@ -164,7 +204,7 @@ class Image(Feature):
         return replace(self, return_crop=False)
 
     @cached_property
-    def _options(self) -> DecodeOptions:
+    def options(self) -> DecodeOptions:
         return DecodeOptions(
             geometry=self.geometry,
             max_pixels=self.max_pixels,
@@ -175,8 +215,18 @@ class Image(Feature):
             orient=self.orient,
             dct_scaling=self.dct_scaling,
             pillow_only=self.decoder == "pillow",
-            requires_8_bits=self._requires_8_bits,
+            requires_8_bits=self._requires_8_bits and not self.policy,
+            policy=self.policy,
         )
+
+    def _check_augment(self) -> None:
+        if self.mode is None or self.dtype == "uint16":
+            raise OptionError(
+                "augment works on 8-bit colours, so it cannot keep a file's own channels or 16 "
+                "bits. Choose a mode, such as 'RGB', and a dtype other than 'uint16'."
+            )
+        if self.decoder == "nvjpeg":
+            raise OptionError("augment runs on the CPU. Use decoder='auto' in place of 'nvjpeg'.")
 
     def _resolve_dtype(self) -> str | None:
         normalised = self.mean is not None or self.std is not None

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stoker.columns import Ints
 from stoker.features.image.pixels import Output
+from stoker.order.keys import Keys
+from stoker.transforms.augment import Policy, Steps
 from stoker.transforms.geometry import Geometry
+from stoker.transforms.plan import Plan
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, None: 0}
 
@@ -29,11 +33,21 @@ class DecodeOptions:
     pillow_only: bool = False
     # Whether a file with more than 8 bits per channel is an error.
     requires_8_bits: bool = False
+    policy: Policy = field(default_factory=lambda: Policy.of(()))
 
     @property
     def channels(self) -> int:
         """The number of channels, or 0 if each file keeps its own."""
         return CHANNELS[self.mode]
+
+    def draw(self, sizes: Ints, keys: Keys) -> tuple[Plan, Steps | None]:
+        """Returns the geometry and the steps for upright images of these (height, width)."""
+        plan = self.geometry.plan(sizes, keys)
+        return plan, self.policy.draw(keys, plan.sizes) if self.policy else None
+
+    def geometry_only(self) -> DecodeOptions:
+        """Returns the options that give the uint8 pictures on which augmentation starts."""
+        return replace(self, dtype="uint8", mean=None, std=None, policy=Policy.of(()))
 
     def output(self, channels_first: bool, stored: Any = "uint8") -> Output:
         """Returns the output format for an image whose file holds the dtype `stored`."""

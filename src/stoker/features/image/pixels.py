@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Bytes
-from stoker.transforms.geometry import Plan
+from stoker.transforms.augment import Steps
+from stoker.transforms.plan import Plan
 
 MAX_CHANNELS = 4
 
@@ -74,13 +75,19 @@ class Output:
         return image.transpose(2, 0, 1) if self.channels_first else image
 
 
-def resize(images: Sequence[Bytes], plan: Plan, output: Output, out: NDArray[Any]) -> None:
-    """Applies a plan to uint8 arrays (height, width, channels), with the GIL released.
+def resize(
+    images: Sequence[Bytes],
+    plan: Plan,
+    output: Output,
+    out: NDArray[Any],
+    steps: Steps | None = None,
+) -> None:
+    """Applies a plan, then any steps, to uint8 arrays (height, width, channels), without the GIL.
 
     The results are written one after another into `out`, which must be contiguous.
     """
     contiguous = [np.ascontiguousarray(image) for image in images]
-    _native.resize_pixels(contiguous, plan.table, output, as_bytes(out))
+    _native.resize_pixels(contiguous, plan.table, steps, output, as_bytes(out))
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
