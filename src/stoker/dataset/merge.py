@@ -45,6 +45,10 @@ def _concat_in_order(parts: Sequence[Column], order: Ints, runtime: Runtime) -> 
     first = parts[0]
     if len(parts) == 1:
         return first
+    if all(type(part) is dict and part.keys() == first.keys() for part in parts):
+        return {
+            name: _concat_in_order([part[name] for part in parts], order, runtime) for name in first
+        }
     if not all(
         type(part) is np.ndarray and (part.dtype, part.shape[1:]) == (first.dtype, first.shape[1:])
         for part in parts

@@ -170,6 +170,11 @@ class Feature:
         return "numbers"
 
     @property
+    def keeps_lists(self) -> bool:
+        """Whether a batch is a list of arrays even if their shapes agree, as for boxes."""
+        return False
+
+    @property
     def is_random(self) -> bool:
         """Whether `decode` uses `context.keys()`. Override it in a feature that does.
 
@@ -213,7 +218,7 @@ class Feature:
         if hasattr(column, "shape"):
             return column
         rows = self.rows(column)
-        return rows if self.kind == "objects" else columns.collate(rows)
+        return rows if self.kind == "objects" or self.keeps_lists else columns.collate(rows)
 
     def stacked(self, column: Column) -> NDArray[Any] | None:
         """Returns a decoded column as one array that can be sliced into batches, or None."""
@@ -301,7 +306,7 @@ def walk_features(value: Any) -> Iterator[Feature]:
     if isinstance(value, Feature):
         yield value
         value = vars(value)
-    if isinstance(value, Mapping | list):
+    if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from walk_features(part)
 
