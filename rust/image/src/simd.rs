@@ -20,13 +20,16 @@ impl Simd {
             && is_x86_feature_detected!("bmi1")
             && is_x86_feature_detected!("bmi2")
             && is_x86_feature_detected!("movbe")
+            && is_x86_feature_detected!("popcnt")
+            && is_x86_feature_detected!("lzcnt")
         {
             // Requiring VBMI leaves out the early processors, whose clocks AVX-512 slows down.
             let avx512 = is_x86_feature_detected!("avx512f")
                 && is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
                 && is_x86_feature_detected!("avx512vl")
-                && is_x86_feature_detected!("avx512vbmi");
+                && is_x86_feature_detected!("avx512vbmi")
+                && is_x86_feature_detected!("avx512vnni");
             return Self { avx2: true, avx512 };
         }
         Self::PORTABLE
@@ -40,12 +43,12 @@ impl Simd {
         }
     }
 
-    /// Whether AVX-512 with BW, DQ, VL and VBMI may be used.
+    /// Whether AVX-512 with BW, DQ, VL, VBMI and VNNI may be used.
     pub fn avx512(self) -> bool {
         self.avx512
     }
 
-    /// Whether AVX2, BMI1, BMI2 and MOVBE may be used.
+    /// Whether AVX2, BMI1, BMI2, MOVBE, POPCNT and LZCNT may be used.
     pub fn avx2(self) -> bool {
         self.avx2
     }
@@ -56,7 +59,7 @@ impl Simd {
     pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
-            #[target_feature(enable = "avx2,bmi1,bmi2,movbe")]
+            #[target_feature(enable = "avx2,bmi1,bmi2,movbe,popcnt,lzcnt")]
             #[inline(never)]
             fn wide<T>(work: impl FnOnce() -> T) -> T {
                 work()
@@ -72,7 +75,7 @@ impl Simd {
     pub(crate) fn run_widest<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
         if self.avx512 {
-            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,bmi1,bmi2")]
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")]
             #[inline(never)]
             fn widest<T>(work: impl FnOnce() -> T) -> T {
                 work()
