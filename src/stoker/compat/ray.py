@@ -71,6 +71,7 @@ def read(
         world_size=1,
         threads=1,
         prefetch=0,
+        group_by_shape=False,
     )
     loader.set_epoch(epoch)
     return _ray_data.read_datasource(

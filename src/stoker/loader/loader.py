@@ -17,12 +17,13 @@ from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.dataset.request import Request
 from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.loader.batch import Batch
-from stoker.loader.budget import Budget, BudgetSampler, with_batching
+from stoker.loader.budget import Budget, BudgetSampler
 from stoker.loader.builder import BatchBuilder, OnError, RawBatch, Task
 from stoker.loader.copy_tracker import CopyTracker
 from stoker.loader.cores import default_threads
 from stoker.loader.executors.registry import executor_class
 from stoker.loader.lanes import default_lanes, warn_if_over_budget
+from stoker.loader.planned import with_batching
 from stoker.loader.prefetch import Prefetcher
 from stoker.loader.profiler import Profiler
 from stoker.loader.ranks import RankResolver
@@ -90,6 +91,9 @@ class Loader:
             on the device. This needs the torch format, and a dataset without `map`.
         executor: Where the workers run: `"threads"`, `"processes"` or `"ray"`. Choose processes
             if a `map` function spends most of its time in Python.
+        group_by_shape: Whether rows are batched with others of their shape, if pictures are decoded
+            with `AspectSizes`. The sizes are read once, and cached. The sequence of samples then
+            depends on the batch size, which can change only at the start of an epoch.
 
     Raises:
         ValueError: If an argument is invalid, or an epoch would have no steps.
@@ -128,6 +132,7 @@ class Loader:
         device: Any = None,
         normalize_on_device: bool = False,
         executor: str = "threads",
+        group_by_shape: bool = True,
     ) -> None:
         if not isinstance(data, Dataset):
             raise OptionError(f"Pass a dataset from stoker.open, not a {type(data).__name__}.")
@@ -143,6 +148,7 @@ class Loader:
         if order.lanes > MAX_LANES:
             raise OptionError(f"lanes must be at most {MAX_LANES:,}, not {lanes:,}.")
         self._normalize_on_device, self._last = normalize_on_device, last
+        self._group_by_shape = group_by_shape
         node, float_images = self._deferring_normalization(data._node)
         self._executor_class = executor_class(executor)
         self._transfer = DeviceTransfer(
@@ -168,8 +174,8 @@ class Loader:
         return defer_normalization(node) if self._normalize_on_device else (node, {})
 
     def _new_sampler(self, size: int | Budget, order: Order) -> AnySampler:
-        node = self._serializer.node_for(order)
-        return new_sampler(node, size, self._rank_resolver.rank_info, self._last)
+        node, rank_info = self._serializer.node_for(order), self._rank_resolver.rank_info
+        return new_sampler(node, size, rank_info, self._last, self._group_by_shape)
 
     def _configure(self, sampler: AnySampler, cursor: Cursor, from_state: bool = False) -> None:
         """Sets up everything that depends on the ranks, the batch size or the order's version."""
@@ -228,7 +234,9 @@ class Loader:
         order = f"shuffled with seed {cursor.order.seed}" if cursor.order.shuffle else "in order"
         steps = (
             f"batches of up to {budget.limit:,.15g} in {budget.column!r}"
-            if (budget := cursor.order.budget)
+            if (budget := cursor.order.budget) and budget.column
+            else f"batches of {sampler.batch_size:,} of one shape"
+            if budget
             else f"{sampler.count(Cursor(cursor.order)):,} steps of {sampler.batch_size:,}"
         )
         return (
@@ -251,8 +259,8 @@ class Loader:
         """The number of samples in a step on each rank, or the `Budget`.
 
         Set it between steps, to the same value on every rank, and the next batch has that size.
-        The sequence of samples stays the same. A `Budget` can be set or replaced only at the start
-        of an epoch.
+        The sequence of samples stays the same. A `Budget`, or the size of batches of one shape,
+        can change only at the start of an epoch.
 
         Example:
             >>> loader = stoker.Loader(stoker.open({"x": np.arange(7)}), batch_size=1)
@@ -520,7 +528,8 @@ class Loader:
 
         Raises:
             StateError: If the state is damaged, was saved on other data, was saved within an epoch
-                with another `Budget`, or is in a later release's format.
+                with another `Budget` or other batches of one shape, or is in a later release's
+                format.
             StorageError: If the files cannot be read.
 
         Example:

@@ -10,6 +10,7 @@ from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.loader.builder import BatchBuilder, RawBatch, Task
 from stoker.loader.executors.base import Session, TaskResult
 from stoker.loader.read_ahead import ReadAhead
+from stoker.loader.shapes import ShapeSampler
 from stoker.loader.state import Cursor
 from stoker.runtime import wait_interruptibly
 
@@ -41,7 +42,9 @@ class Prefetcher:
     ) -> None:
         self._session, self._sampler = session, builder.sampler
         self._prefetch, self._num_workers = prefetch, num_workers
-        self._max_steps = _MAX_STEPS_PER_TASK if prefetch and builder.node.sliceable else 1
+        # Batches of different shapes cannot be slices of one array.
+        sliceable = builder.node.sliceable and not isinstance(builder.sampler, ShapeSampler)
+        self._max_steps = _MAX_STEPS_PER_TASK if prefetch and sliceable else 1
         self._next = cursor  # Where the next task to submit starts.
         self._in_flight: deque[Future[TaskResult]] = deque()
         self._ready: deque[RawBatch | Exception] = deque()

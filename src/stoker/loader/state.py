@@ -53,9 +53,9 @@ _START_AGAIN = "start without the state"
 
 
 class Batching(NamedTuple):
-    """The settings that fix the batches of a `Budget`. See `order.budget`."""
+    """The settings that fix planned batches. See `order.budget` and `order.shapes`."""
 
-    column: str
+    column: str  # Empty for batches of one shape, whose limit is their number of rows.
     limit: float
     window: int
     groups: int

@@ -5,21 +5,28 @@ from typing import TypeAlias
 
 from stoker.dataset.node import Node
 from stoker.dataset.ops.limit import with_limit
+from stoker.dataset.ops.shapes import shapes_of
 from stoker.errors import OptionError, check_count
 from stoker.loader.budget import Budget, BudgetSampler
 from stoker.loader.builder import OnError
 from stoker.loader.ranks import RankInfo
 from stoker.loader.sampler import FixedBatchSampler, Last
+from stoker.loader.shapes import ShapeSampler
 from stoker.loader.state import Cursor
 
-AnySampler: TypeAlias = FixedBatchSampler | BudgetSampler
+AnySampler: TypeAlias = FixedBatchSampler | BudgetSampler | ShapeSampler
 
 
-def new_sampler(node: Node, size: int | Budget, rank_info: RankInfo, last: Last) -> AnySampler:
+def new_sampler(
+    node: Node, size: int | Budget, rank_info: RankInfo, last: Last, group_by_shape: bool
+) -> AnySampler:
     if isinstance(size, Budget):
         limited = with_limit(node, size.column, size.limit, size.key)
-        return BudgetSampler(limited, size, *rank_info, last)
-    return FixedBatchSampler(len(node), check_count("batch_size", size), *rank_info, last)
+        return BudgetSampler(limited, *rank_info, last, size)
+    size = check_count("batch_size", size)
+    if group_by_shape and (shapes := shapes_of(node)):
+        return ShapeSampler(node, *rank_info, last, shapes, size)
+    return FixedBatchSampler(len(node), size, *rank_info, last)
 
 
 def check_has_steps(sampler: AnySampler, cursor: Cursor) -> None:
@@ -40,6 +47,8 @@ def uneven_reason(sampler: AnySampler, on_error: OnError) -> str | None:
     """Says why the ranks' batches can differ in size, and how to prevent that."""
     if isinstance(sampler, BudgetSampler):
         return "A Budget gives batches of different sizes. Pass a batch size"
+    if isinstance(sampler, ShapeSampler):
+        return "AspectSizes gives each rank its own shape. Pass one size"
     if sampler.last == "short":
         return 'last="short" can end an epoch unevenly. Pass last="pad" or "drop"'
     if on_error == "skip":

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from stoker import memory
 from stoker.dataset.node import Node, features_used
 from stoker.errors import OptionError, require
-from stoker.features.image import Image, device_normalize
+from stoker.features.image import Image, Views, device_normalize
 from stoker.loader.builder import RawBatch
 from stoker.loader.ranks import distributed_jax
 from stoker.tensors.base import Formatter
@@ -31,7 +31,7 @@ class DeviceTransfer:
         self,
         formatter: Formatter,
         device: Any,
-        float_images: dict[str, Image],
+        float_images: dict[str, Image | Views],
         decodes_on_gpu: bool,
     ) -> None:
         if formatter.name == "numpy" and device is not None:
@@ -97,7 +97,7 @@ class DeviceTransfer:
                             batch.values, batch.features, batch.valid
                         )
                         for name, image in self._float_images.items():
-                            batch.values[name] = _normalize(batch.values[name], image)
+                            batch.values[name] = device_normalize.convert(batch.values[name], image)
                 except Exception as error:
                     batches[step:] = [error]
             if self._side_stream:
@@ -136,19 +136,19 @@ def check_gpu_decoding(node: Node, executor: str) -> bool:
     return uses_gpu
 
 
-def defer_normalization(node: Node) -> tuple[Node, dict[str, Image]]:
+def defer_normalization(node: Node) -> tuple[Node, dict[str, Image | Views]]:
     """Returns the node with its float images changed to uint8, and their original features."""
     float_images = {
         name: feature
         for name, feature in node.features.items()
-        if isinstance(feature, Image) and str(feature.dtype).startswith("float")
+        if isinstance(feature, Image | Views) and device_normalize.is_float(feature)
     }
     if node.opaque or not float_images or not _image_features_match(node):
         raise OptionError(
             "normalize_on_device needs a field decoded by a float stoker.Image, the same in all "
             "sources of a blend, and no map."
         )
-    as_uint8 = {name: device_normalize.Uint8Image.of(image) for name, image in float_images.items()}
+    as_uint8 = {name: device_normalize.as_uint8(image) for name, image in float_images.items()}
     return node.with_overrides(as_uint8), float_images
 
 
@@ -159,13 +159,5 @@ def _image_features_match(node: Node) -> bool:
         and (len(node.children) == 1 or child.features.get(name, feature) == feature)
         for child in node.children
         for name, feature in node.features.items()
-        if isinstance(feature, Image)
+        if isinstance(feature, Image | Views)
     )
-
-
-def _normalize(value: Any, image: Image) -> Any:
-    if isinstance(value, list):
-        return [_normalize(item, image) for item in value]
-    if isinstance(value, dict):
-        return {**value, "image": _normalize(value["image"], image)}
-    return None if value is None else device_normalize.convert(value, image)

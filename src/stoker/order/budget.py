@@ -83,8 +83,15 @@ class BatchPlan:
 
     def positions(self, group: int, turn: int) -> Ints:
         """Returns the positions in a batch that `locate` has found."""
+        if group < 0:
+            return self._last_batches[turn]
         window = bisect_right(starts := self._starts[group], turn) - 1
         return self._batches_of(group, window)[turn - starts[window]]
+
+    @cached_property
+    def _last_batches(self) -> list[Ints]:
+        """Batches that follow those of all the groups. `locate` gives them the group -1."""
+        return []
 
     @cached_property
     def _tail(self) -> tuple[int, Ints, Ints]:
@@ -94,7 +101,9 @@ class BatchPlan:
         groups = np.repeat(np.arange(self._groups), totals - shortest)
         turns = runs(np.full_like(totals, shortest), totals - shortest)
         order = np.argsort(turns, kind="stable")
-        return shortest * self._groups, groups[order], turns[order]
+        last = np.arange(len(self._last_batches))
+        groups = np.append(groups[order], np.full_like(last, -1))
+        return shortest * self._groups, groups, np.append(turns[order], last)
 
     def _extend(self, group: int, turns: int) -> int:
         """Plans a group until it has this many batches or ends, and returns how many it has."""

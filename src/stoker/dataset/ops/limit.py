@@ -11,6 +11,7 @@ import numpy as np
 from stoker.columns import Column, Ints, Nullable, split
 from stoker.dataset.node import Node, View, bad_sample, tree
 from stoker.dataset.ops.blend.node import Blend
+from stoker.dataset.ops.blend.schema import Member
 from stoker.dataset.ops.lengths import Lengths, fields_to_measure, lengths_of
 from stoker.dataset.ops.mapping import Map, has_random_map
 from stoker.dataset.ops.pack.node import Pack
@@ -20,6 +21,8 @@ from stoker.dataset.ops.views import Rename, SelectColumns
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import probe, probed_features
 from stoker.errors import OptionError
+from stoker.features.image import Image
+from stoker.features.image.measure import OutputPixels
 
 # Numbers are measured in millionths. Even if the first is whole, others may be fractions.
 _NUMBER_UNITS = 10**6
@@ -36,7 +39,15 @@ class _Sizes(View):
         return self.child.config()
 
     def fetch(self, request: Request) -> Table:
-        table = self.child.fetch_decoded(request)
+        source = self.child.child if isinstance(self.child, Member) else self.child
+        image = source.features.get(self.column)
+        if isinstance(image, Image) and image.geometry.sizing:
+            table = source.fetch(request)
+            if self.column in table.encoded:  # The headers are enough to tell the output's size.
+                table.features[self.column] = OutputPixels(image)
+                return table
+        else:
+            table = self.child.fetch_decoded(request)
         table.columns[self.column] = _in_whole_units(table, self.column, request.channels_first)
         return table
 
@@ -56,7 +67,7 @@ def _in_whole_units(table: Table, name: str, channels_first: bool) -> Column:
 
 
 def _pixels(image: Any, channels_first: bool) -> int:
-    shape = np.shape(image)
+    shape = np.shape(image.get("image") if isinstance(image, dict) else image)
     return math.prod(shape) // (1 if len(shape) < 3 else shape[-3 if channels_first else -1])
 
 

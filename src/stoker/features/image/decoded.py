@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from stoker.columns import Ints
 from stoker.errors import DataError
 from stoker.features.image import pixels
-from stoker.transforms.plan import Plan
+from stoker.transforms.plan import FILTERS, Plan
 
 # Floats may lie this far outside 0 to 1, to allow for rounding errors.
 _FLOAT_TOLERANCE = 1 / 512
@@ -36,23 +37,44 @@ class DecodedImage:
         if native_channels and self.array.dtype == np.uint8:
             pixels.resize([self.array], plan, output, out)
             return
+        left, top, width, height = plan.placements[0].tolist()
+        picture = self._resized(plan, (width, height))
+        picture = picture[:: -1 if plan.vflips[0] else 1, :: -1 if plan.flips[0] else 1]
+        if (size := tuple(plan.sizes[0].tolist())) != (height, width):
+            canvas = np.full((*size, picture.shape[2]), self._fill(plan.fills[0]), picture.dtype)
+            canvas[top : top + height, left : left + width] = picture
+            picture = canvas
+        out[...] = output.convert(picture)
+
+    def _fill(self, levels: Ints) -> NDArray[Any]:
+        """Converts 8-bit levels to this image's scale. Integers without a scale take them as is."""
+        levels = np.resize(levels, self.array.shape[2])
+        if self.array.dtype.kind == "f":
+            return levels / 255
+        return levels * 257 if self.array.dtype == np.uint16 else levels
+
+    def _resized(self, plan: Plan, size: tuple[int, int]) -> NDArray[Any]:
+        """Returns the crop at this (width, height). Alpha weights 8-bit colours."""
         left, top, width, height = plan.bounds[0].tolist()
         region = self.array[top : top + height, left : left + width]
         x, y, crop_width, crop_height = (plan.crops[0] - (left, top, 0, 0)).tolist()
-        size = (int(plan.sizes[0, 1]), int(plan.sizes[0, 0]))
-        if (x, y, crop_width, crop_height) != (0, 0, *size) or size != (width, height):
-            box = (x, y, min(x + crop_width, width), min(y + crop_height, height))
-            region = self._resize(region, size, box)
-        out[...] = output.convert(region[:, ::-1] if plan.flips[0] else region)
-
-    def _resize(self, region: NDArray[Any], size: tuple[int, int], box: Any) -> NDArray[Any]:
-        """Resizes with Pillow. Palette indices are not blended. Alpha weights 8-bit colours."""
-        method = Image.Resampling.NEAREST if self.indexed else Image.Resampling.BILINEAR
+        if (x, y, crop_width, crop_height) == (0, 0, *size) and size == (width, height):
+            return region
+        box = (x, y, min(x + crop_width, width), min(y + crop_height, height))
+        name = "nearest" if self.indexed else FILTERS[plan.filters[0]]
+        method = Image.Resampling[name.upper()]
+        if name == "nearest":  # Resizing the pixels' numbers keeps the values of any dtype exact.
+            numbers = Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(-1, width))
+            return region[np.divmod(np.asarray(numbers.resize(size, method, box)), width)]
         if region.dtype == np.uint8 and self.alpha and region.shape[2] in (2, 4):
             return np.asarray(Image.fromarray(region).resize(size, method, box))
         planes = (Image.fromarray(plane) for plane in region.transpose(2, 0, 1).astype(np.float32))
         resized = np.dstack([np.asarray(plane.resize(size, method, box)) for plane in planes])
-        return resized if region.dtype.kind == "f" else np.rint(resized).astype(region.dtype)
+        if region.dtype.kind == "f":
+            return resized
+        # The bicubic and Lanczos filters overshoot at edges.
+        limits = np.iinfo(np.uint8 if region.dtype == bool else region.dtype)
+        return np.rint(resized, dtype=float).clip(limits.min, limits.max).astype(region.dtype)
 
 
 def from_high_depth(

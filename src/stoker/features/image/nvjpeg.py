@@ -46,7 +46,7 @@ def decode(
     )
     headers = cpu.read_headers(files, options)
     plan = options.geometry.plan(headers.sizes, keys)
-    supported = headers.native & (options.mode == "RGB")
+    supported = headers.baseline & (options.mode == "RGB")
     supported[supported] = _has_end_marker(take(files, np.flatnonzero(supported)))
     supported[list(options.geometry.size_errors(headers.sizes, options.max_pixels))] = False
     out: Any = [None] * len(files)
@@ -103,7 +103,7 @@ def _decode_with_retry(nvimgcodec: Any, files: Blobs, windows: Windows, device: 
     for index in [index for index, crop in enumerate(crops) if crop is None]:
         torch.cuda.empty_cache()
         row_slice = slice(index, index + 1)
-        height, width = _native.jpeg_headers(take(files, row_slice), False)[0, :2].tolist()
+        height, width = _native.image_headers(take(files, row_slice), False)[0, :2].tolist()
         blank = _blank_jpeg(width, height)
         if (
             blank
