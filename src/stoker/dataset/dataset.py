@@ -17,6 +17,7 @@ from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
 from stoker.dataset.ops.mapping import Map
+from stoker.dataset.ops.mixup import Mixup, MixupOptions, has_mixup
 from stoker.dataset.ops.pack.flat import check_rows_are_documents, flat_pack
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import Columns, Method, Overlong, PackOptions, Size, Token
@@ -334,6 +335,54 @@ class Dataset:
         _check_function("map", fn)
         return self._with_node(Map(self._node, fn, batched, random, self._formatter))
 
+    def mixup(
+        self,
+        image: str,
+        label: str,
+        *,
+        alpha: float = 0.8,
+        cutmix: float = 1.0,
+        smoothing: float = 0.1,
+        num_classes: int | None = None,
+        p: float = 1.0,
+        switch: float = 0.5,
+        mode: Literal["batch", "pair"] = "batch",
+    ) -> Dataset:
+        """Mixes the samples of each batch in pairs, by mixup or cutmix, as timm's `Mixup` does.
+
+        Mixup blends two pictures, and cutmix swaps a box between them. The labels become float32
+        probabilities, mixed in the same proportion. The first sample is paired with the last, and
+        so on inwards. A filler, a replacement for a bad row and the middle one of an odd number
+        are not mixed. A row with a null picture or without a valid label is a bad sample.
+
+        Args:
+            image: The field of pictures, videos or other arrays, which have one shape in a batch.
+            label: The field of class numbers, or of `num_classes` probabilities for each row.
+            alpha: The share of a blend is drawn from Beta(alpha, alpha). 0 turns blending off.
+            cutmix: The same for the area of the box. 0 turns cutmix off.
+            smoothing: The share of each target that is spread evenly over all classes.
+            num_classes: The number of classes. The default is that of the field's `ClassLabel`.
+            p: The probability of mixing at all. The labels are smoothed in any case.
+            switch: The probability of cutmix rather than a blend, if both are on.
+            mode: "batch" draws once for each batch, and "pair" once for each pair.
+
+        Returns:
+            A dataset whose `label` has the shape (num_classes,). Its other fields are unchanged.
+
+        Raises:
+            KeyError: If a field does not exist.
+            ValueError: If an option is invalid, or the number of classes is unknown.
+
+        Example:
+            >>> photos = stoker.open("photos").decode(image=stoker.Image(size=32))
+            >>> batch = next(iter(stoker.Loader(photos.mixup("image", "label"), 4)))
+            >>> batch["image"].shape, batch["label"].shape
+            ((4, 32, 32, 3), (4, 2))
+        """
+        self._checked_names([image, label])
+        options = MixupOptions(alpha, cutmix, smoothing, num_classes, p, switch, mode)
+        return self._with_node(Mixup(self._node, image, label, options))
+
     def stack(
         self,
         name: str,
@@ -507,6 +556,8 @@ class Dataset:
             >>> packs["segment_ids"].tolist()
             [[1, 1, 1, 2, 2], [1, 1, 2, 2, 0]]
         """
+        if has_mixup(self._node):
+            raise OptionError("mixup works on the batches of a loader, so pack cannot follow it.")
         options = PackOptions.checked(
             self._node,
             column,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,15 @@ class Request:
     for_pack: bool = False
     # Whether `planned_reads` must be exact at any cost, because a message names the rows.
     for_message: bool = False
+    # The keys of the samples that are false in `batch.valid`, which must not affect the others.
+    # Unlike a mask, they stay correct when a node passes on only some of the rows.
+    fillers: tuple[int, ...] = ()
+    # The name under which each renamed field is returned. That name salts the field's keys.
+    final_names: Mapping[str, str] = field(default_factory=dict)
+
+    def with_fillers(self, slots: Ints | list[int]) -> Request:
+        """Returns this request with the samples in these slots marked as fillers too."""
+        return replace(self, fillers=(*self.fillers, *self.keys[slots].tolist()))
 
 
 @dataclass(slots=True)

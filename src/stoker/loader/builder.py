@@ -16,10 +16,11 @@ from stoker.columns import Column, Ints
 from stoker.dataset.merge import merge
 from stoker.dataset.node import Node, describe_error
 from stoker.dataset.ops.limit import Limit
+from stoker.dataset.ops.mixup import rejects_after_mixup
 from stoker.dataset.request import Request, Shuffle, Table
 from stoker.errors import DataError
 from stoker.features.base import Feature, to_batch
-from stoker.loader.sampler import Sampler
+from stoker.loader.sampler import FixedBatchSampler, Sampler
 from stoker.loader.state import Cursor, Order
 from stoker.order.keys import key_of, mix, permute, salted
 from stoker.runtime import Runtime
@@ -76,6 +77,10 @@ class BatchBuilder:
     def _is_streamed(self) -> bool:
         return any(blocks.streamed for blocks in self.node.blocks_in_use())
 
+    @cached_property
+    def _rejects_after_mixup(self) -> bool:
+        return rejects_after_mixup(self.node)
+
     def positions(self, task: Task) -> tuple[Ints, Ints]:
         """Returns this rank's positions in the task's steps, and the offset of each step."""
         lanes, shuffle = task.order.lanes, task.shuffle
@@ -87,7 +92,8 @@ class BatchBuilder:
         shuffle = task.shuffle
         rows = self.node.rows_at(positions % self.sampler.rows, shuffle)
         keys = mix(key_of("sample", task.order.seed, task.epoch), positions)
-        return Request(rows, keys, None, shuffle, self.channels_first, runtime)
+        fillers = tuple(keys[positions >= self.sampler.rows].tolist())
+        return Request(rows, keys, None, shuffle, self.channels_first, runtime, fillers=fillers)
 
     def build(self, task: Task, runtime: Runtime) -> list[RawBatch | Exception]:
         """Returns the task's batches. If a step fails, its error is the last item of the list."""
@@ -108,14 +114,26 @@ class BatchBuilder:
     def _build(self, task: Task, runtime: Runtime) -> list[RawBatch]:
         positions, offsets = self.positions(task)
         request = self.request(task, positions, runtime)
-        table = self.node.fetch_decoded(request)
-        if self.on_error == "raise":
-            table.raise_first_error()
+        table = self._fetch(request)
         with runtime.timed("decode"):
             if table.errors:
                 return list(self._split_with_bad_rows(table, request, positions, offsets))
             valid = positions < self.sampler.rows
             return list(self._split(table, request.rows, valid, offsets, runtime))
+
+    def _fetch(self, request: Request) -> Table:
+        """Reads and decodes rows, so that no bad one has been mixed into a good one."""
+        table = self.node.fetch_decoded(request)
+        if self.on_error == "raise":
+            table.raise_first_error()
+        errors: dict[int, Exception] = {}
+        while self._rejects_after_mixup and table.errors.keys() - errors.keys():
+            errors = table.errors | errors
+            table = self.node.fetch_decoded(request.with_fillers([*errors]))
+            # A row stays bad, even if it failed only because of what it was mixed with.
+            slots = enumerate(table.slots.tolist())
+            table.drop({index: errors[slot] for index, slot in slots if slot in errors})
+        return table
 
     def _split_with_bad_rows(
         self, table: Table, request: Request, positions: Ints, offsets: Ints
@@ -182,32 +200,43 @@ class BatchBuilder:
         ]
         valid = not_filler.copy()
         valid[bad] = False
+        request = request.with_fillers(bad)
         if self.on_error == "replace" or not len(table.slots):
             # A batch is never empty, so "skip" replaces one row if all of them are bad.
             bad_slots = bad if self.on_error == "replace" else bad[:1]
-            if self.has_budget and len(table.slots):
-                # Only a row of the same batch is sure to keep it within the budget.
-                good = np.full_like(bad, table.slots[0])
-                request.rows[bad] = request.rows[good]
-                copies = replace(request, rows=request.rows[good], keys=request.keys[good])
-                parts = [(self.node.fetch_decoded(copies), bad)]
-            else:
-                bad_slots = bad[:1] if self.has_budget else bad_slots
-                error = table.errors[bad[0]]
-                parts = self._fetch_replacements(request, positions, bad_slots, error)
+            parts = self._refill(table, request, positions, bad_slots)
             table = merge([(table, np.arange(len(valid))), *parts], request.runtime)
             if (
                 self.node.depends_on_batch
                 and self.on_error == "replace"
                 and len(table.slots) == len(valid)
             ):
-                table = self.node.fetch_decoded(request)
+                table = self._fetch(request)
         slots = table.slots
         ids = request.rows[slots]
         origins = None if table.origins is None else table.origins[:, slots]
         return RawBatch(
             table.batch(), table.features, ids, valid[slots], bad_sample_errors, origins
         )
+
+    def _refill(
+        self, table: Table, request: Request, positions: Ints, bad_slots: Ints
+    ) -> list[tuple[Table, Ints]]:
+        """Returns tables of good rows, each with the bad slots that it fills."""
+        error = table.errors[bad_slots[0]]
+        if isinstance(self.sampler, FixedBatchSampler):
+            return self._fetch_replacements(request, positions, bad_slots, error)
+        # Only a row of the same batch is sure to have its shape, or to keep within its budget.
+        parts, good = [], table.slots[:1]
+        if not len(good):
+            good, bad_slots = bad_slots[:1], bad_slots[:0] if self.has_budget else bad_slots[1:]
+            parts = self._fetch_replacements(request, positions, good, error)
+        if len(bad_slots):
+            good = np.full_like(bad_slots, good[0])
+            request.rows[bad_slots] = request.rows[good]
+            copies = replace(request, rows=request.rows[good], keys=request.keys[good])
+            parts.append((self.node.fetch_decoded(copies.with_fillers([0])), bad_slots))
+        return parts
 
     def _fetch_replacements(
         self, request: Request, positions: Ints, bad_slots: Ints, error: Exception
