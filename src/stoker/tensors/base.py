@@ -99,7 +99,10 @@ class TensorFormatter(Formatter):
                 numbers := collate(list(value)), np.ndarray
             ):
                 return self.from_array(numbers, kind, field)
-            return self.from_list([self(item, feature, field) for item in value], field)
+            items = [self(item, feature, field) for item in value]
+            # Only torch stacks lists. JAX checks them.
+            keeps_list = feature.keeps_lists and self.library == "torch"
+            return items if keeps_list else self.from_list(items, field)
         if hasattr(value, "tocoo"):
             return self.from_sparse(value, kind, field)
         if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):

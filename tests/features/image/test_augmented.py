@@ -53,11 +53,11 @@ def test_a_function_gives_what_the_same_operation_does(geometry, format):
         data = dataset(FILES, augment=[operation], mean=0.5, **geometry).with_format(format)
         return [np.asarray(image) for image in batch(data, threads=2)]
 
-    np.testing.assert_equal(images(lambda image, rng: solarized(image)), images(SOLARIZE))
+    np.testing.assert_equal(images(solarized), images(SOLARIZE))
 
 
 def test_a_function_that_fails_makes_one_bad_sample():
-    def needs_width(image, rng):
+    def needs_width(image):
         assert image.shape[1] > 1, "too narrow"
         return image
 

@@ -28,8 +28,8 @@ def dino(data):
         augment.Solarize(p=0.2),
     ]
     large = stoker.Image(size=64, augment=operations, **COMMON)
-    noisy = [*operations, lambda image, rng: image ^ rng.integers(8, size=(1, 1, 3), dtype="u1")]
-    small = stoker.Image(size=24, augment=noisy, **COMMON)
+    shuffle = augment.Function(lambda image, rng: image[:, :, rng.permutation(3)], random=True)
+    small = stoker.Image(size=24, augment=[shuffle, *operations], **COMMON)
     return data.decode(jpg=stoker.Views([large, large, small, small]))
 
 
