@@ -103,7 +103,7 @@ def _decode_with_retry(nvimgcodec: Any, files: Blobs, windows: Windows, device: 
     for index in [index for index, crop in enumerate(crops) if crop is None]:
         torch.cuda.empty_cache()
         row_slice = slice(index, index + 1)
-        height, width = _native.image_headers(take(files, row_slice), False)[0, :2].tolist()
+        height, width = _native.image_headers(take(files, row_slice), False, 3)[0, :2].tolist()
         blank = _blank_jpeg(width, height)
         if (
             blank
