@@ -23,6 +23,10 @@ GEOMETRIES = [
     {"crop": (3, 5, 30, 21)},
     {"resize": 25, "flip": 0.5},
     {},
+    {"size": (40, 56), "crop": "random", "vflip": 0.5, "interpolation": "bicubic"},
+    {"size": 64, "fit": "pad", "fill": (9, 99, 199), "flip": 0.5, "interpolation": "lanczos"},
+    {"size": (31, 47), "vflip": 0.5, "flip": 0.5, "interpolation": "nearest"},
+    {"size": (90, 70), "crop": stoker.ScaleJitter(), "fill": 114, "vflip": 0.5},
 ]
 
 
@@ -84,9 +88,10 @@ def test_mixed_batches_match_the_cpu_decoder(mixed, device, options, monkeypatch
     assert max(differences) < (0.5 if device == "cpu" else 2) and differences[-4:] == [0] * 4
 
 
-def test_pixels_do_not_depend_on_the_batch(mixed, device):
+@pytest.mark.parametrize("options", [GEOMETRIES[0], GEOMETRIES[7]], ids=str)
+def test_pixels_do_not_depend_on_the_batch(mixed, device, options):
     def pixels(batch_size):
-        batches = load(mixed, "nvjpeg", device, batch_size, **GEOMETRIES[0])
+        batches = load(mixed, "nvjpeg", device, batch_size, **options)
         return torch.cat([batch["jpg"]["image"] for batch in batches])
 
     assert torch.equal(pixels(100), pixels(1)) and torch.equal(pixels(100), pixels(7))

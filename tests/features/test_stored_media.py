@@ -73,6 +73,17 @@ def test_video_stored_as_images():
         data.decode(x=stoker.Video(fps=1))
 
 
+def test_clips_of_a_video_stored_as_images():
+    frames = [picture(seed) for seed in range(6)]
+    data = stoker.open(Lists([frames, frames[:1], []], FrameSequence(stoker.Image())))
+    options = {"size": 8, "mean": 0.5, "vflip": 1, "augment": [stoker.augment.Solarize(p=1)]}
+    expected = stoker.open(Lists([frames], FrameSequence(stoker.Image(**options))))[0]["x"]
+    video = stoker.Video(2, stride=2, clips=2, return_crop=True, **options)
+    (batch,) = stoker.Loader(data.decode(x=video), 3, on_error="skip")
+    assert np.array_equal(batch["x"]["video"], expected[[[[0, 2], [3, 5]], [[0, 0], [0, 0]]]])
+    assert batch["x"]["crop"].shape == (2, 4) and batch["x"]["vflip"].tolist() == [True, True]
+
+
 def test_an_empty_list_of_images_has_the_same_shape_in_any_batch():
     rows = [[picture()], [], [picture(1, (8, 8))]]
     data = stoker.open(Lists(rows, stoker.Sequence(DeclaredImage())))

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use crate::resize::RowSource;
-use crate::{Axis, Format, Resizer, SampleType, Simd, Target, View};
+use crate::render::{Job, Renderer};
+use crate::{Axis, Format, RowSource, SampleType, Simd, Target, View};
 
 /// The number of fractional bits in the conversion's coefficients.
 const BITS: u32 = 14;
@@ -83,19 +83,22 @@ pub struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    /// Writes a view of the frame to `target`. The view must lie inside the frame, and `target`
-    /// must have three channels and the view's output size.
-    pub fn resize(&self, resizer: &mut Resizer, simd: Simd, view: &View, target: &mut Target) {
-        let width = if view.transposed { view.y } else { view.x }.size;
-        let pixels = view.x.size * view.y.size;
+    /// Writes a job's output to `target`. The view must lie inside the frame, and `target` must
+    /// have three channels and the size of the canvas.
+    pub fn render(&self, renderer: &mut Renderer, simd: Simd, job: Job, target: &mut Target) {
+        let (luma, (width, height)) = (job.view, job.view.output_size());
         let chroma = View {
-            x: downscale_axis(view.x, self.subsampling[0]),
-            y: downscale_axis(view.y, self.subsampling[1]),
-            ..*view
+            x: luma.x.downscaled(self.subsampling[0]),
+            y: luma.y.downscaled(self.subsampling[1]),
+            ..luma
         };
-        let mut scaled = vec![0; 3 * pixels];
-        let views = [view, &chroma, &chroma];
-        for ((bytes, mut plane), view) in scaled.chunks_mut(pixels).zip(self.planes).zip(views) {
+        let mut scaled = Scaled {
+            planes: [(); 3].map(|()| vec![0; width * height]),
+            width,
+            matrix: self.matrix,
+        };
+        let planes = scaled.planes.iter_mut().zip(self.planes);
+        for ((bytes, mut plane), view) in planes.zip([luma, chroma, chroma]) {
             let format = Format {
                 samples: SampleType::Bytes,
                 planar: true,
@@ -105,26 +108,36 @@ impl Frame<'_> {
                 channels: 1,
                 format,
             };
-            resizer.resize(simd, &mut plane, view, &mut target);
+            renderer.resizer.resize(simd, &mut plane, &view, &mut target);
         }
-        let mut rgb = [(); 3].map(|()| vec![0; width]);
-        for y in 0..pixels / width {
-            let yuv = [0, 1, 2].map(|plane| &scaled[plane * pixels + y * width..][..width]);
-            let row = rgb.each_mut().map(Vec::as_mut_slice);
-            simd.run(
-                #[inline(always)]
-                || self.matrix.convert(yuv, row),
-            );
-            target.write(simd, y, &rgb.each_ref().map(Vec::as_slice));
-        }
+        let view = View {
+            x: Axis::unscaled(0..width),
+            y: Axis::unscaled(0..height),
+            transposed: false,
+        };
+        renderer.render(simd, &mut scaled, &Job { view, ..job }, target);
     }
 }
 
-fn downscale_axis(axis: Axis, factor: usize) -> Axis {
-    let square = View {
-        x: axis,
-        y: axis,
-        transposed: false,
-    };
-    square.downscaled(factor).x
+/// Resized YUV planes, whose rows are read as RGB.
+struct Scaled {
+    planes: [Vec<u8>; 3],
+    width: usize,
+    matrix: Matrix,
+}
+
+impl RowSource for Scaled {
+    fn planes(&self) -> usize {
+        3
+    }
+
+    fn read(&mut self, simd: Simd, y: usize, columns: Range<usize>, out: &mut [u8]) {
+        let yuv = [0, 1, 2].map(|plane| &self.planes[plane][y * self.width..][columns.clone()]);
+        let (red, rest) = out.split_at_mut(out.len() / 3);
+        let (green, blue) = rest.split_at_mut(red.len());
+        simd.run(
+            #[inline(always)]
+            || self.matrix.convert(yuv, [red, green, blue]),
+        );
+    }
 }

@@ -4,7 +4,7 @@ use numpy::{PyReadonlyArray2, PyReadwriteArray1, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use stoker_image::yuv::{Frame, Matrix, Plane};
 
-use crate::image::{PyOutput, next_target, plan_mismatch, views, with_decoder};
+use crate::image::{PyOutput, PySteps, jobs, next_target, plan_mismatch, with_renderer};
 use crate::support::without_gil;
 
 /// A `stoker.features.video.convert.Yuv` as an argument. Rows of planes include their padding.
@@ -42,25 +42,24 @@ impl PyFrame<'_> {
     }
 }
 
-/// Applies an EXIF orientation to a frame, and writes the plan's view of it to `out` as RGB.
+/// Applies an EXIF orientation to a frame, then the plan and its steps, and writes RGB to `out`.
 #[pyfunction]
 fn resize_frame(
     py: Python<'_>,
     frame: PyFrame<'_>,
     orientation: u8,
     plan: PyReadonlyArray2<'_, f64>,
+    steps: Option<PySteps<'_>>,
     output: PyOutput<'_>,
     mut out: PyReadwriteArray1<'_, u8>,
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
     let ([width, height], frame) = (frame.size, frame.view()?);
-    let view = views(&plan)?
-        .pop()
-        .and_then(|view| view.to_stored_orientation(orientation, width, height))
-        .ok_or_else(plan_mismatch)?;
-    let mut target = next_target(&mut out, &view, 3, format).ok_or_else(plan_mismatch)?;
+    let mut job = jobs(&plan, steps.as_ref())?.pop().ok_or_else(plan_mismatch)?;
+    job.view = (job.view.to_stored_orientation(orientation, width, height)).ok_or_else(plan_mismatch)?;
+    let mut target = next_target(&mut out, &job.canvas, 3, format).ok_or_else(plan_mismatch)?;
     without_gil(py, || {
-        with_decoder(|simd, decoder| frame.resize(&mut decoder.resizer, simd, &view, &mut target))
+        with_renderer(|simd, renderer| frame.render(renderer, simd, job, &mut target))
     })
 }
 

@@ -1,21 +1,25 @@
-"""Converts decoded video frames to upright RGB arrays, cropped and scaled like images."""
+"""Converts decoded video frames to upright RGB arrays, cropped, scaled and augmented like images."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.columns import Bytes, Ints
 from stoker.errors import DataError
+from stoker.features.bad_rows import is_sample_error
 from stoker.features.containers import check_bytes, pyav
-from stoker.features.image import pixels
+from stoker.features.image import Image, pixels
 from stoker.features.media import Allocate
 from stoker.features.video.reader import FrameReader
-from stoker.transforms.geometry import Geometry, Plan
+from stoker.transforms.augment import Steps
+from stoker.transforms.plan import Plan
 
 # The horizontal and vertical chroma subsampling of the formats that the native code supports.
 _SUBSAMPLING = {"yuv420p": (2, 2), "yuv422p": (2, 1), "yuv440p": (1, 2), "yuv444p": (1, 1)}
@@ -33,29 +37,29 @@ _ORIENTATIONS = dict(zip(product((False, True), repeat=3), (1, 4, 2, 3, 5, 6, 8,
 
 @dataclass(frozen=True)
 class FrameOptions:
-    """The output options for one video. All its frames get the crop and flip drawn from `key`."""
+    """The output options for one video. All its frames get the same draws, from `key`."""
 
-    geometry: Geometry
+    image: Image  # What is done to each frame.
     key: int
     channels_first: bool
     max_bytes: int
 
-    def plan(self, size: tuple[int, int]) -> Plan:
-        """Returns the plan for upright frames of this (height, width)."""
+    def draw(self, size: tuple[int, int]) -> tuple[Plan, Steps | None]:
+        """Returns the plan and the steps for upright frames of this (height, width)."""
         sizes = np.array([size])
-        for reason in self.geometry.size_errors(sizes, 1 << 62).values():  # No pixel limit.
+        for reason in self.image.geometry.size_errors(sizes, 1 << 62).values():  # No pixel limit.
             raise DataError(reason)
-        keys = np.array([self.key], np.uint64) if self.geometry.random else None
-        return self.geometry.plan(sizes, keys)
+        return self.image.options.draw(sizes, np.array([self.key], np.uint64))
 
-    def shape(self, plan: Plan) -> tuple[int, int, int]:
-        height, width = plan.sizes[0].tolist()
-        return (3, height, width) if self.channels_first else (height, width, 3)
+    def read(
+        self, reader: FrameReader, numbers: Ints, allocate: Allocate = np.empty
+    ) -> tuple[NDArray[Any], Plan]:
+        """Decodes one or more frames by number, and returns them with the plan that was applied.
 
-    def read(self, reader: FrameReader, numbers: Ints, allocate: Allocate = np.empty) -> Bytes:
-        """Decodes one or more frames by number, which may repeat, into one array."""
+        The numbers may repeat. Their shape becomes the leading axes of the result.
+        """
         positions: dict[int, list[int]] = {}
-        for position, number in enumerate(numbers.tolist()):
+        for position, number in enumerate(numbers.ravel().tolist()):
             positions.setdefault(number, []).append(position)
         converter = None
         # Every frame gets the size of frame 0, which is decoded only if it may differ.
@@ -63,13 +67,15 @@ class FrameOptions:
         for number, frame in reader.frames(np.unique(numbers)):
             if converter is None:
                 converter = FrameConverter(frame if reference is None else reference, self)
-                check_bytes(len(numbers) * int(np.prod(converter.shape)), self.max_bytes)
-                out = allocate((len(numbers), *converter.shape), np.uint8)
+                shape, dtype = converter.shape, converter.output.dtype
+                check_bytes(numbers.size * math.prod(shape) * dtype.itemsize, self.max_bytes)
+                out = allocate((*numbers.shape, *shape), dtype)
+                frames, plan = out.reshape(-1, *shape), converter.plan
             first, *repeats = positions[number]
-            converter.convert(frame, out[first])
+            converter.convert(frame, frames[first])
             if repeats:
-                out[repeats] = out[first]
-        return out
+                frames[repeats] = frames[first]
+        return out, plan
 
 
 class Yuv(NamedTuple):
@@ -103,18 +109,35 @@ class FrameConverter:
         self._stored_size = first_frame.width, first_frame.height
         self._orientation = _orientation_of(first_frame)
         self.size = self._stored_size if self._orientation[0] else self._stored_size[::-1]
-        self._plan = options.plan(self.size)
-        self._output = pixels.Output.of("uint8", options.channels_first)
-        self.shape = options.shape(self._plan)
-        self._needs_scaling = bool((self._plan.crops[0, :1:-1] != self._plan.sizes[0]).any())
+        self._policy, self._key = options.image.policy, options.key
+        self.plan, self._steps = options.draw(self.size)
+        self.output = options.image.output(options.channels_first)
+        height, width = self.plan.sizes[0].tolist()
+        self.shape = self.output.shape(height, width, 3)
+        self._needs_scaling = bool((self.plan.crops[0, 2:] != self.plan.placements[0, 2:]).any())
         self._reformatter = pyav().video.reformatter.VideoReformatter()
 
-    def convert(self, frame: Any, out: Bytes) -> None:
+    def convert(self, frame: Any, out: NDArray[Any]) -> None:
+        if self._steps is None or not self._policy.has_functions:
+            self._render(frame, self._steps, self.output, out)
+            return
+        picture = np.empty((*self.plan.sizes[0], 3), np.uint8)
+        self._render(frame, None, pixels.Output.of(), picture)
+        try:
+            self._policy.apply(picture, self._steps, self._key, self.output, out)
+        except Exception as error:
+            if not is_sample_error(error):
+                raise
+            raise DataError(f"augment raised {type(error).__name__}: {error}") from error
+
+    def _render(
+        self, frame: Any, steps: Steps | None, output: pixels.Output, out: NDArray[Any]
+    ) -> None:
         yuv = Yuv.of(frame) if self._needs_scaling else None
         if yuv and yuv.size == self._stored_size:
             exif_orientation = _ORIENTATIONS[self._orientation]
             _native.resize_frame(
-                yuv, exif_orientation, self._plan.table, self._output, pixels.as_bytes(out)
+                yuv, exif_orientation, self.plan.table, steps, output, pixels.as_bytes(out)
             )
             return
         # FFmpeg converts unscaled frames, so that they match its own output exactly. It also
@@ -122,7 +145,7 @@ class FrameConverter:
         rgb = self._reformatter.reformat(frame, *self._stored_size, "rgb24", threads=1).to_ndarray()
         transposed, mirror_x, mirror_y = self._orientation
         rgb = rgb[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
-        pixels.resize([rgb.swapaxes(0, 1) if transposed else rgb], self._plan, self._output, out)
+        pixels.resize([rgb.swapaxes(0, 1) if transposed else rgb], self.plan, output, out, steps)
 
 
 def _orientation_of(frame: Any) -> tuple[bool, bool, bool]:

@@ -15,12 +15,12 @@ from stoker.features.audio import Audio
 from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.containers import ffmpeg_errors
+from stoker.features.image import Image
 from stoker.features.text import Json
 from stoker.features.video.convert import FrameOptions
 from stoker.features.video.feature import Video
 from stoker.features.video.lazy import LazyVideo
 from stoker.features.video.reader import NoVideoError
-from stoker.transforms.geometry import Geometry
 
 _FIELDS = ["frames", "aframes", "info"]
 
@@ -70,7 +70,7 @@ class VideoData(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         if self.lazy:
-            options = FrameOptions(Geometry(), 0, True, media.MAX_BYTES)
+            options = FrameOptions(Image(), 0, True, media.MAX_BYTES)
             return [AVData(data, Video().open, Audio(), options) for data in files]
         values = media.decode_each(len(files), lambda i: self.read(files.view(i).data), context)
         return media.to_columns(values, _FIELDS)
@@ -100,8 +100,8 @@ class VideoData(Feature):
         except NoVideoError:
             return None
         info.update(video_fps=reader.stated_fps or reader.fps, audio_fps=reader.stated_sample_rate)
-        options = FrameOptions(video.geometry, 0, True, video.max_bytes)
-        return options.read(reader, video.select_frames(reader.times, reader.end, 0).numbers)
+        options = FrameOptions(video.frame_feature, 0, True, video.max_bytes)
+        return options.read(reader, video.select_frames(reader.times, reader.end).numbers)[0]
 
     def _clips(self, track: Track) -> Any:
         if self.audio_num_clips == -1:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,32 +13,42 @@ from stoker.columns import Blobs, Column
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features import media
 from stoker.features.audio import Audio
+from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature, Kind
-from stoker.features.containers import ffmpeg_errors
+from stoker.features.containers import check_bytes, ffmpeg_errors
+from stoker.features.image import Image
 from stoker.features.media import Allocate, BatchBuffer
 from stoker.features.video import selection
 from stoker.features.video.convert import FrameOptions
 from stoker.features.video.lazy import LazyVideo
 from stoker.features.video.reader import FrameReader
 from stoker.order.keys import Keys, key_of, salted, uniform
-from stoker.transforms.geometry import Crop, Geometry, Size
+from stoker.transforms.geometry import Crop, Fit, Geometry, Interpolation, Size
+from stoker.transforms.plan import COLUMNS, Plan
 
 MAX_PIXELS = 1 << 26
+_IF_SET = {"config_if_set": True}
+# The options that mean what they do in `Image`.
+_FRAME_OPTIONS = (
+    *("size", "resize", "crop", "flip", "vflip", "fit", "fill", "interpolation"),
+    *("augment", "mean", "std", "dtype", "max_pixels"),
+)
 
 
 @dataclass(frozen=True, repr=False)
 class Video(Feature):
-    r"""Decodes video to uint8 RGB frames, and crops, resizes and flips them.
+    r"""Decodes video to RGB frames, and crops, resizes, flips, augments and normalises them.
 
     It needs the `media` extra. NumPy and JAX get (frames, height, width, 3), and torch gets
-    (frames, 3, height, width). Frame k is always the k-th frame of a decode from the start,
-    although common formats decode only the packets that are needed. Frames repeat if a video is too
-    short. An empty, truncated or damaged file is a bad sample.
+    (frames, 3, height, width). All frames of a video get the same random crop, flips and
+    augmentation. Frame k is always the k-th frame of a decode from the start, although common
+    formats decode only the packets that are needed. Frames repeat if a video is too short. An
+    empty, truncated or damaged file is a bad sample.
 
     Args:
         frames: The number of frames to take. They are evenly spaced over the whole video unless
-            `clip` or `fps` is given. None takes all frames.
-        size: The output size, as one number or (height, width).
+            `clip`, `clips`, `fps` or `stride` is given. None takes all frames.
+        size: The output size, as for `stoker.Image`.
         audio: True, or a `stoker.Audio`, adds the audio that goes with the frames. Each value is
             then a dict of "video", "timestamps", "audio" and "sample_rate".
         lazy: Whether each value is a `LazyVideo`, which has the metadata and decodes frames on
@@ -46,7 +57,7 @@ class Video(Feature):
         clip: Takes the `frames` from one continuous clip, whose position is "start", "center" or
             "random".
         resize: Scales the shorter edge to this length, before the crop.
-        crop: As for `stoker.Image`. All frames of a video get the same crop and flip.
+        crop: As for `stoker.Image`.
         flip: The probability of mirroring a video from left to right.
         return_timestamps: Whether each value is a dict of "video" and "timestamps", in seconds.
         stream: The index of the stream among all those in the file. None takes the one that a
@@ -54,6 +65,21 @@ class Video(Feature):
         max_pixels: A video with larger frames is a bad sample, and is not decoded.
         max_duration: A video that is longer than this many seconds is a bad sample.
         max_bytes: A file that would decode to more bytes than this is a bad sample.
+        stride: Takes every `stride`-th frame.
+        clips: The number of clips to take, which adds a leading axis. They are evenly spaced, or
+            random with `clip="random"`.
+        interpolation: The resize filter: "bilinear", "bicubic", "lanczos" or "nearest".
+        vflip: The probability of mirroring a video from top to bottom.
+        fit: "stretch" fills `size`. "pad" keeps the aspect ratio, and pads the rest.
+        fill: The level of padding, from 0 to 255. It is one number, or one for each channel.
+        augment: Operations from `stoker.augment`, or your own functions, which are applied in order
+            to each resized frame.
+        mean: Subtracted from the floats. It is one number, or one for each channel.
+        std: The floats are then divided by this. It is one number, or one for each channel.
+        dtype: "uint8", "uint16", "float16" or "float32". Floats run from 0 to 1. The default is
+            uint8, or float32 with `mean` or `std`.
+        return_crop: Whether each value is a dict of "video" and the entries that `stoker.Image`
+            adds with this option, such as "crop" and "flip".
 
     Raises:
         OptionError: An option is invalid, or two options conflict.
@@ -67,6 +93,9 @@ class Video(Feature):
         >>> video = stoker.Video(frames=8, fps=10, clip="random", size=32, crop="random")
         >>> data.decode(video=video)[0]["video"].shape
         (8, 32, 32, 3)
+        >>> video = stoker.Video(frames=4, stride=2, clips=3, size=32, mean=0.45, std=0.225)
+        >>> data.decode(video=video)[0]["video"].shape
+        (3, 4, 32, 32, 3)
     """
 
     frames: int | None = None
@@ -84,39 +113,58 @@ class Video(Feature):
     max_pixels: int = MAX_PIXELS
     max_duration: float = media.MAX_DURATION
     max_bytes: int = media.MAX_BYTES
+    stride: int | None = field(default=None, metadata=_IF_SET)
+    clips: int | None = field(default=None, metadata=_IF_SET)
+    interpolation: Interpolation = field(default="bilinear", metadata=_IF_SET)
+    vflip: float = field(default=0.0, metadata=_IF_SET)
+    fit: Fit = field(default="stretch", metadata=_IF_SET)
+    fill: int | Sequence[int] = field(default=0, metadata=_IF_SET)
+    augment: Sequence[Any] = field(default=(), metadata=_IF_SET)
+    mean: float | Sequence[float] | None = field(default=None, metadata=_IF_SET)
+    std: float | Sequence[float] | None = field(default=None, metadata=_IF_SET)
+    dtype: Any = field(default=None, metadata=_IF_SET)
+    return_crop: bool = field(default=False, metadata=_IF_SET)
 
     def __post_init__(self) -> None:
-        if self.frames is not None:
-            check_count("frames", self.frames)
+        for option in ("frames", "stride", "clips"):
+            if getattr(self, option) is not None:
+                check_count(option, getattr(self, option))
         if self.fps is not None:
             media.check_positive("fps", self.fps)
+            if self.stride:
+                raise OptionError("stride and fps both set the distance between frames. Give one.")
         check_choice("clip", self.clip, [None, "start", "center", "random"])
-        if self.clip and self.frames is None:
-            raise OptionError("clip needs the number of its frames, such as frames=16.")
+        if (self.clip or self.clips) and self.frames is None:
+            option = "clips" if self.clips else "clip"
+            raise OptionError(f"{option} needs the number of frames in a clip, such as frames=16.")
         if not isinstance(self.audio, Audio | bool | None):
             raise OptionError(f"audio is True or a stoker.Audio(...), not {self.audio!r}.")
-        if self.lazy and (self.frames or self.fps or self.return_timestamps):
+        chooses_frames = self.frames or self.fps or self.stride
+        if self.lazy and (chooses_frames or self.return_timestamps or self.return_crop):
             raise OptionError(
-                "With lazy=True, ask the object for frames and timestamps. "
-                "Leave out frames, fps, clip and return_timestamps."
+                "With lazy=True, each value is an object that you ask for frames and timestamps. "
+                "Leave out frames, fps, stride, clip, clips, return_timestamps and return_crop."
             )
         if self.stream is not None:
             check_count("stream", self.stream, 0)
-        check_count("max_pixels", self.max_pixels)
         check_count("max_bytes", self.max_bytes)
         media.check_positive("max_duration", self.max_duration)
-        geometry = self.geometry
-        if np.ndim(self.size):  # type: ignore[arg-type]
-            object.__setattr__(self, "size", geometry.size)
-        if isinstance(geometry.crop, tuple):
-            object.__setattr__(self, "crop", geometry.crop)
+        image = self.frame_feature
+        for name in _FRAME_OPTIONS:
+            if name != "dtype" or self.dtype is not None:
+                object.__setattr__(self, name, getattr(image, name))
 
     def __repr__(self) -> str:
         return media.short_repr(self)
 
     @cached_property
+    def frame_feature(self) -> Image:
+        """The feature that says what is done to each frame."""
+        return Image(**{name: getattr(self, name) for name in _FRAME_OPTIONS})
+
+    @property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.size, self.resize, self.crop, self.flip)
+        return self.frame_feature.geometry
 
     @cached_property
     def audio_feature(self) -> Audio | None:
@@ -128,24 +176,26 @@ class Video(Feature):
         return "objects" if self.lazy else "pixels"
 
     def child(self, name: str) -> Feature:
-        return self if name == "video" else Audio().child(name)
+        if name == "video":
+            return self
+        return Audio().child(name) if name in ("timestamps", *self._audio_keys) else Feature()
 
     def open(self, data: memoryview) -> FrameReader:
         return FrameReader(data, self.max_pixels, self.max_duration, self.stream)
 
     @property
     def is_random(self) -> bool:
-        return self.geometry.random or self.clip == "random"
+        return self.frame_feature.is_random or self.clip == "random"
 
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         keys = context.keys()
         positions = self.clip_positions(keys)
-        buffer = BatchBuffer(len(files), context, same_shape=bool(self.frames and self.size))
+        buffer = BatchBuffer(len(files), context, same_shape=bool(self.frames and self.geometry.size))
 
         def decode_row(index: int) -> Any:
             options = FrameOptions(
-                self.geometry, int(keys[index]), context.channels_first, self.max_bytes
+                self.frame_feature, int(keys[index]), context.channels_first, self.max_bytes
             )
             if self.lazy:
                 video = LazyVideo(files[index], self.open, self.audio_feature or Audio(), options)
@@ -159,21 +209,33 @@ class Video(Feature):
         decoded = media.decode_each(len(files), decode_row, context)
         if self.lazy:
             return decoded
-        values = media.to_columns(decoded, ["video", "timestamps", *self._audio_keys])
+        timestamps = ["timestamps"] if self.audio_feature or self.return_timestamps else []
+        values: dict[str, Any] = media.to_columns(decoded, ["video", *timestamps, *self._audio_keys])
         values["video"] = buffer.column(values["video"])
-        return values if self.audio_feature or self.return_timestamps else values["video"]
+        if self.return_crop:
+            rows = [value["plan"].table[0] if value else np.zeros(COLUMNS) for value in decoded]
+            values |= self.geometry.report(Plan(np.reshape(rows, (-1, COLUMNS))))
+        return values if len(values) > 1 else values["video"]
 
-    def clip_positions(self, keys: Keys) -> list[float]:
-        """Returns each clip's position in its video, as a fraction from 0 up to 1."""
-        if self.clip == "random":
-            return uniform(salted(keys, "clip")).tolist()
-        return [0.5 if self.clip == "center" else 0.0] * len(keys)
+    def clip_positions(self, keys: Keys) -> Sequence[selection.Positions]:
+        """Returns the positions of each video's clips."""
+        if self.clip != "random":
+            return [self.clip or "start"] * len(keys)
+        keys = salted(keys, "clip")
+        return np.column_stack([uniform(keys, draw) for draw in range(self.clips or 1)]).tolist()
 
-    def select_frames(self, times: Any, end: float, position: float) -> selection.Selection:
-        """Selects the frames to decode, given all frames' times and the clip's position."""
-        if self.frames and (self.clip or self.fps):
-            return selection.clip(times, end, self.frames, self.fps, position)
-        return selection.whole_video(times, end, self.frames, self.fps, self.max_bytes)
+    def select_frames(
+        self, times: Any, end: float, positions: selection.Positions = "start"
+    ) -> selection.Selection:
+        """Selects the frames to decode, given all frames' times and the clips' positions."""
+        frames, stride, count = self.frames, self.stride or 1, self.clips or 1
+        if not (frames and (self.clip or self.clips or self.fps or self.stride)):
+            return selection.whole_video(times, end, frames, self.fps, stride, self.max_bytes)
+        if self.fps:
+            clips = selection.timed_clips(times, end, frames, self.fps, count, positions)
+        else:
+            clips = selection.strided_clips(times, end, frames, stride, count, positions)
+        return clips if self.clips else clips._replace(numbers=clips.numbers[0])
 
     @property
     def _audio_keys(self) -> list[str]:
@@ -186,19 +248,34 @@ class Video(Feature):
         )
 
     def _decode_file(
-        self, data: memoryview, position: float, options: FrameOptions, allocate: Allocate
+        self,
+        data: memoryview,
+        positions: selection.Positions,
+        options: FrameOptions,
+        allocate: Allocate,
     ) -> dict[str, Any]:
         reader = self.open(data)
-        numbers, start, duration = self.select_frames(reader.times, reader.end, position)
-        value = {
-            "video": options.read(reader, numbers, allocate),
-            "timestamps": reader.times[numbers],
-        }
-        if self.audio_feature is None:
+        chosen = self.select_frames(reader.times, reader.end, positions)
+        frames, plan = options.read(reader, chosen.numbers, allocate)
+        value = {"video": frames, "plan": plan, "timestamps": reader.times[chosen.numbers]}
+        if (audio := self.audio_feature) is None:
             return value
-        read_all = self.audio_feature.clips is None and duration == reader.end - reader.times[0]
-        if (track := self.audio_feature.open(data, read_all, use_timestamps=True)) is None:
+        read_all = audio.clips is None and chosen.duration == reader.end - reader.times[0]
+        if (track := audio.open(data, read_all, use_timestamps=True)) is None:
             return value | dict.fromkeys(self._audio_keys)
-        return value | self.audio_feature.decode_track(
-            track, key_of("audio", options.key), (start, duration)
-        )
+        if self.clips:
+            return value | _audio_of_clips(audio, track, chosen, options.key)
+        window = chosen.starts[0], chosen.duration
+        return value | audio.decode_track(track, key_of("audio", options.key), window)
+
+
+def _audio_of_clips(
+    audio: Audio, track: Track, clips: selection.Selection, key: int
+) -> dict[str, Any]:
+    """Decodes the audio of each clip of a video, and stacks the results."""
+    values = []
+    for number, start in enumerate(clips.starts):
+        window = start, clips.duration
+        values.append(audio.decode_track(track, key_of("audio", key, number), window))
+        check_bytes(len(clips.starts) * values[0]["audio"].nbytes, audio.max_bytes)
+    return values[0] | {name: np.stack([v[name] for v in values]) for name in ("audio", "starts")}

@@ -16,18 +16,18 @@ from stoker.features import media
 from stoker.features.audio import Audio
 from stoker.features.audio.tracks import Track
 from stoker.features.containers import ffmpeg_errors
+from stoker.features.image import Image
 from stoker.features.video import selection
 from stoker.features.video.convert import FrameConverter, FrameOptions
 from stoker.features.video.reader import FrameReader
-from stoker.transforms.geometry import Geometry
 
 
 class LazyVideo:
     r"""A video file that decodes frames and audio on demand. `Video(lazy=True)` creates it.
 
-    `len(video)` is the number of frames, and indexing decodes frames by number. Frames are uint8
-    arrays (frames, height, width, 3) or, under the torch format, tensors with channels first. They
-    get the size, crop and flip of the `Video`. Times are the file's own timestamps, in seconds.
+    `len(video)` is the number of frames, and indexing decodes frames by number. Frames are arrays
+    (frames, height, width, 3) or, under the torch format, tensors with channels first. They get the
+    geometry, augmentation and dtype of the `Video`. Times are the file's timestamps, in seconds.
 
     The object holds the file's bytes, and can be pickled.
 
@@ -99,7 +99,7 @@ class LazyVideo:
         """The (height, width) of the upright video, before any crop or scaling."""
         with self._lock, ffmpeg_errors():
             return FrameConverter(
-                self._reader.first_frame, replace(self._options, geometry=Geometry())
+                self._reader.first_frame, replace(self._options, image=Image())
             ).size
 
     @property
@@ -131,7 +131,7 @@ class LazyVideo:
         if not numbers.size:
             return self[[0]][:0]
         with self._lock, ffmpeg_errors():
-            frames = self._options.read(self._reader, numbers.reshape(-1))
+            frames, _ = self._options.read(self._reader, numbers.reshape(-1))
         return self._to_format(frames if numbers.ndim else frames[0])
 
     def at(self, seconds: float | Sequence[float]) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,15 @@ from stoker.features.containers import check_bytes
 TOLERANCE = 6e-4
 
 
+# Where each clip lies in its part of the video, or a random number from 0 up to 1 for each clip.
+Positions: TypeAlias = Literal["start", "center"] | Sequence[float]
+
+
 class Selection(NamedTuple):
-    """Frame numbers, and the interval of the video that they cover, in seconds."""
+    """Frame numbers, and the intervals of the video that they cover, in seconds."""
 
     numbers: Ints
-    start: float
+    starts: list[float]  # One for each clip.
     duration: float
 
 
@@ -44,36 +49,64 @@ def sample_times(start: float, duration: float, fps: float, max_bytes: int) -> N
 
 
 def whole_video(
-    times: NDArray[np.float64], end: float, frames: int | None, fps: float | None, max_bytes: int
+    times: NDArray[np.float64],
+    end: float,
+    frames: int | None,
+    fps: float | None,
+    stride: int,
+    max_bytes: int,
 ) -> Selection:
-    """Selects from the whole video: `fps` per second, `frames` evenly spaced ones, or all."""
+    """Selects `fps` frames per second, `frames` evenly spaced ones, or every `stride`-th one."""
     start = float(times[0])
     if fps is not None:
         numbers = frames_at(times, sample_times(start, end - start, fps, max_bytes))
     elif frames is not None:
         numbers = np.linspace(0, len(times) - 1, frames).astype(np.int64)
     else:
-        numbers = np.arange(len(times))
-    return Selection(numbers, start, end - start)
+        numbers = np.arange(0, len(times), stride)
+    return Selection(numbers, [start], end - start)
 
 
-def clip(
-    times: NDArray[np.float64], end: float, frames: int, fps: float | None, position: float
+def strided_clips(
+    times: NDArray[np.float64],
+    end: float,
+    frames: int,
+    stride: int,
+    count: int,
+    positions: Positions,
 ) -> Selection:
-    """Selects `frames` consecutive frames, or that many at `fps` per second.
+    """Selects (count, frames) frames, `stride` apart. A short video's last frame repeats."""
+    length = (frames - 1) * stride + 1
+    firsts = _first_frames(len(times), max(len(times) - length, 0) + 1, count, positions)
+    numbers = np.minimum(firsts[:, None] + stride * np.arange(frames), len(times) - 1)
+    # Use the average rate, so that rounded timestamps do not make the audio's length vary.
+    duration = length * (end - float(times[0])) / len(times)
+    frame_durations = np.diff(times)
+    if len(frame_durations) and np.ptp(frame_durations) > 2 * TOLERANCE:
+        duration = (np.append(times, end)[numbers[:, -1] + 1] - times[firsts]).max()
+    return Selection(numbers, times[firsts].tolist(), float(duration))
 
-    `position`, from 0 up to 1, chooses among the possible starts. If the video is too short, its
-    last frame repeats.
-    """
-    if fps is None:
-        first = int(position * (max(len(times) - frames, 0) + 1))
-        numbers = np.minimum(first + np.arange(frames), len(times) - 1)
-        # Use the average rate, so that rounded timestamps do not make the audio's length vary.
-        duration = frames * (end - float(times[0])) / len(times)
-        frame_durations = np.diff(times)
-        if len(frame_durations) and np.ptp(frame_durations) > 2 * TOLERANCE:
-            duration = np.append(times, end)[numbers[-1] + 1] - times[first]
-        return Selection(numbers, float(times[first]), float(duration))
-    start_count = max(int(np.searchsorted(times, end - frames / fps + 2 * TOLERANCE, "right")), 1)
-    start = float(times[int(position * start_count)])
-    return Selection(frames_at(times, start + np.arange(frames) / fps), start, frames / fps)
+
+def timed_clips(
+    times: NDArray[np.float64],
+    end: float,
+    frames: int,
+    fps: float,
+    count: int,
+    positions: Positions,
+) -> Selection:
+    """Selects (count, frames) frames, at `fps` per second. A short video's last frame repeats."""
+    choices = max(int(np.searchsorted(times, end - frames / fps + 2 * TOLERANCE, "right")), 1)
+    starts = times[_first_frames(len(times), choices, count, positions)]
+    numbers = frames_at(times, starts[:, None] + np.arange(frames) / fps)
+    return Selection(numbers, starts.tolist(), frames / fps)
+
+
+def _first_frames(total: int, choices: int, count: int, positions: Positions) -> Ints:
+    """Returns the first frames of `count` clips, in order. Only the first `choices` leave room."""
+    if not isinstance(positions, str):
+        return (np.sort(positions) * choices).astype(np.int64)
+    part, length = total // count, total - choices + 1
+    if length > part:  # The clips overlap, and together reach from the start to the end.
+        return np.arange(count) * (choices - 1) // (count - 1)
+    return np.arange(count) * part + ((part - length + 1) // 2 if positions == "center" else 0)

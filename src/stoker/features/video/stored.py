@@ -12,9 +12,10 @@ from stoker.columns import Column, Ragged
 from stoker.errors import OptionError
 from stoker.features.base import Context, Feature
 from stoker.features.image import Image
-from stoker.features.nested import Sequence
+from stoker.features.nested import Sequence, Struct
 from stoker.features.video.feature import Video
 from stoker.features.wrapper import Wrapper
+from stoker.transforms.plan import COLUMNS, Plan
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class FrameSequence(Sequence):
 
 @dataclass(frozen=True)
 class ChosenFrames(Wrapper):
-    """Decodes only the images that `video` selects, all with the same crop and flip."""
+    """Decodes only the images that `video` selects, all with the same random draws."""
 
     video: Video
     stored: FrameSequence
@@ -42,29 +43,42 @@ class ChosenFrames(Wrapper):
 
     @property
     def output_feature(self) -> Feature:
-        return Sequence(Image())
+        video = self.video
+        frames = Sequence(Image(dtype=video.frame_feature.dtype))
+        frames = Sequence(frames) if video.clips else frames
+        if not video.return_crop:
+            return frames
+        entries = video.geometry.report(Plan(np.zeros((0, COLUMNS))))
+        return Struct({"video": frames, **dict.fromkeys(entries, Feature())})
 
     def decode(self, column: Column, context: Context) -> Column:
         video, lists, keys = self.video, Ragged.of(column), context.keys()
         chosen_frames = [np.empty(0, np.int64)] * len(lists)
-        for row, position in enumerate(video.clip_positions(keys)):
+        for row, positions in enumerate(video.clip_positions(keys)):
             first, stop = lists.offsets[row : row + 2].tolist()
             if first < stop:
-                chosen_frames[row] = video.select_frames(
-                    np.arange(stop - first), stop - first, position
-                ).numbers
-                chosen_frames[row] += first
-            elif video.frames:
+                chosen = video.select_frames(np.arange(stop - first), stop - first, positions)
+                chosen_frames[row] = first + chosen.numbers.ravel()
+            elif video.frames or video.return_crop:
                 context.reject(row, "it holds no frames. Leave it out")
         indices = np.concatenate([np.empty(0, np.int64), *chosen_frames])
-        lengths = [len(numbers) for numbers in chosen_frames]
+        lengths = np.array([len(numbers) for numbers in chosen_frames], np.int64)
         frame_context = context.items(lists.offsets).subset(indices)
         frame_context = replace(frame_context, keys=lambda: np.repeat(keys, lengths))
-        image = Image(
-            "RGB", video.size, video.resize, video.crop, video.flip, max_pixels=video.max_pixels
-        )
-        images = image.decode(columns.take(lists.values, indices), frame_context)
-        return Ragged(images, columns.offsets_of(lengths))
+        image = replace(video.frame_feature, return_crop=True)
+        entries: Any = image.decode(columns.take(lists.values, indices), frame_context)
+        images, offsets = entries.pop("image"), columns.offsets_of(lengths)
+        frames = Ragged(images, offsets)
+        if video.clips and video.frames:
+            clips = Ragged(images, np.arange(0, len(indices) + 1, video.frames))
+            frames = Ragged(clips, offsets // video.frames)
+        if not video.return_crop:
+            return frames
+        # A video has the entries of its first frame. The added zeros serve a rejected last row.
+        for name, entry in entries.items():
+            zeros = np.zeros((1, *entry.shape[1:]), entry.dtype)
+            entries[name] = np.concatenate([entry, zeros])[offsets[:-1]]
+        return {"video": frames, **entries}
 
     def override(self, new: Any) -> Feature:
         return self.stored.override(new)

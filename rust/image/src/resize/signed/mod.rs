@@ -120,7 +120,7 @@ impl Signed {
     }
 
     pub fn resize(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
-        simd.run(
+        simd.run_widest(
             #[inline(always)]
             || {
                 self.horizontal.fill(&view.x, view.x.reversed, 1);
@@ -167,6 +167,38 @@ impl Signed {
             }
             apply_vertical(simd, ring, &pairs, out);
             emit(y, out, blocks * LANES);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Axis, Filter, Format, Interleaved, Resizer, SampleType, Simd, Target, View};
+
+    /// Python's tests can choose only the best and the portable kernels.
+    #[test]
+    fn every_instruction_set_gives_the_same_bytes() {
+        let mut resizer = Resizer::default();
+        for (width, filter) in (3..200).step_by(7).zip([Filter::Bicubic, Filter::Lanczos].repeat(20)) {
+            let noise = |at: usize| ((at as u32).wrapping_mul(2_654_435_761) >> 13) as u8;
+            let pixels: Vec<_> = (0..width * width).map(noise).collect();
+            let axis = |size| Axis {
+                size,
+                filter,
+                reversed: width % 3 == 0,
+                ..Axis::unscaled(0..width)
+            };
+            let view = View { x: axis(37), y: axis(41), transposed: false };
+            let best = Simd::detect();
+            let [portable, avx2, best] = [Simd::PORTABLE, best.without_avx512(), best].map(|simd| {
+                let mut bytes = vec![0; 37 * 41];
+                let format = Format { samples: SampleType::Bytes, planar: true };
+                let mut target = Target { bytes: &mut bytes, channels: 1, format };
+                let mut source = Interleaved { pixels: &pixels, width, channels: 1 };
+                resizer.resize(simd, &mut source, &view, &mut target);
+                bytes
+            });
+            assert!(portable == avx2 && portable == best, "{filter:?} from {width}");
         }
     }
 }
