@@ -114,6 +114,13 @@ def test_frames_get_what_an_image_gets(turn, options):
     assert np.abs(frames[:, 0].astype(int) - images).mean() < 2.5
 
 
+def test_aspect_sizes_give_batches_of_one_shape():
+    files = [video_file(count=1), video_file(count=1, turn=(90,))] * 4
+    data = dataset(stoker.Video(2, stoker.AspectSizes([(16, 24), (24, 16)])), *files)
+    shapes = sorted(batch["x"].shape for batch in stoker.Loader(data, 4, shuffle=True))
+    assert shapes == [(4, 2, 16, 24, 3), (4, 2, 24, 16, 3)]
+
+
 @pytest.mark.parametrize("operations", [COLOURS, [*COLOURS, invert]], ids=len)
 def test_all_frames_and_clips_share_one_draw(operations):
     video = stoker.Video(2, 24, clips=2, augment=operations, mean=0.5)

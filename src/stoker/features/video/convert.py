@@ -108,9 +108,8 @@ class FrameConverter:
     def __init__(self, first_frame: Any, options: FrameOptions) -> None:
         self._stored_size = first_frame.width, first_frame.height
         self._orientation = _orientation_of(first_frame)
-        self.size = self._stored_size if self._orientation[0] else self._stored_size[::-1]
         self._policy, self._key = options.image.policy, options.key
-        self.plan, self._steps = options.draw(self.size)
+        self.plan, self._steps = options.draw(upright_size(first_frame))
         self.output = options.image.output(options.channels_first)
         height, width = self.plan.sizes[0].tolist()
         self.shape = self.output.shape(height, width, 3)
@@ -146,6 +145,11 @@ class FrameConverter:
         transposed, mirror_x, mirror_y = self._orientation
         rgb = rgb[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
         pixels.resize([rgb.swapaxes(0, 1) if transposed else rgb], self.plan, output, out, steps)
+
+
+def upright_size(frame: Any) -> tuple[int, int]:
+    """Returns a frame's (height, width) as it is displayed."""
+    return (frame.width, frame.height) if _orientation_of(frame)[0] else (frame.height, frame.width)
 
 
 def _orientation_of(frame: Any) -> tuple[bool, bool, bool]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +15,8 @@ from stoker.features import media
 from stoker.features.audio import Audio
 from stoker.features.audio.tracks import Track
 from stoker.features.containers import ffmpeg_errors
-from stoker.features.image import Image
 from stoker.features.video import selection
-from stoker.features.video.convert import FrameConverter, FrameOptions
+from stoker.features.video.convert import FrameOptions, upright_size
 from stoker.features.video.reader import FrameReader
 
 
@@ -98,9 +96,7 @@ class LazyVideo:
     def size(self) -> tuple[int, int]:
         """The (height, width) of the upright video, before any crop or scaling."""
         with self._lock, ffmpeg_errors():
-            return FrameConverter(
-                self._reader.first_frame, replace(self._options, image=Image())
-            ).size
+            return upright_size(self._reader.first_frame)
 
     @property
     def sample_rate(self) -> int | None:

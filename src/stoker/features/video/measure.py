@@ -1,0 +1,43 @@
+"""Measures the frames of videos, so that a loader can plan batches of one shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.columns import Blobs, Column
+from stoker.features import media
+from stoker.features.base import Context, Feature
+from stoker.features.containers import ffmpeg_errors
+from stoker.features.image.measure import packed
+from stoker.features.video.convert import upright_size
+from stoker.features.video.feature import Video
+from stoker.features.video.reader import FrameReader
+
+
+@dataclass(frozen=True)
+class UprightFrameSize(Feature):
+    """Decodes each video to the `packed` size of its first frame, or to -1 if it is bad."""
+
+    stream: int | None
+    max_pixels: int
+    max_duration: float
+
+    @classmethod
+    def of(cls, video: Video) -> UprightFrameSize:
+        return cls(video.stream, video.max_pixels, video.max_duration)
+
+    def decode(self, column: Column, context: Context) -> Column:
+        files = Blobs.of(column)
+
+        def measure(row: int) -> int:
+            with ffmpeg_errors():
+                data = files.view(row).data
+                reader = FrameReader(data, self.max_pixels, self.max_duration, self.stream)
+                return int(packed(np.array([upright_size(reader.first_frame)]))[0])
+
+        # A bad file is reported when its batch is decoded.
+        quiet = replace(context, reject=lambda row, reason: None)
+        sizes = media.decode_each(len(files), measure, quiet)
+        return np.array([size or -1 for size in sizes], np.int64)
