@@ -154,6 +154,8 @@ class Node(ABC):
 
     def fetch_decoded(self, request: Request) -> Table:
         """Reads the requested rows, and decodes every field."""
+        if request.final_names:  # Those of a node further up do not apply to what is decoded here.
+            request = replace(request, final_names={})
         table = self.fetch(request)
         with request.runtime.timed("decode"):
             errors: dict[int, Exception] = {}
@@ -169,12 +171,12 @@ class Node(ABC):
         self, request: Request, table: Table, name: str, errors: dict[int, Exception]
     ) -> Context:
         """Returns the context for decoding one field. Rejected rows are added to `errors`."""
-        slots = table.slots
+        slots, final_name = table.slots, request.final_names.get(name, name)
 
         def reject(index: int, reason: str) -> None:
             if index not in errors:
                 record = self.describe(int(request.rows[slots[index]]), request.shuffle)
-                errors[index] = bad_sample(record, name, reason)
+                errors[index] = bad_sample(record, final_name, reason)
 
         def keys() -> Keys:
             # `pack` checks `is_random`, but a user's feature may be random without declaring it.
@@ -182,7 +184,7 @@ class Node(ABC):
                 map(is_user_defined, features.walk_features(table.features[name]))
             ):
                 raise random_in_pack_error(table.features[name])
-            return salted(request.keys[slots], "decode", name, self.maps)
+            return salted(request.keys[slots], "decode", final_name, self.maps)
 
         return Context(reject, keys, request.channels_first, request.runtime, table.seek)
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from stoker.dataset.config import to_json_data, with_view
 from stoker.dataset.node import Node, bad_sample
+from stoker.dataset.ops.follow import with_followers
 from stoker.dataset.request import PlannedRead, Request, Table
 from stoker.dataset.seek_lookup import LazySeekIndex
 from stoker.errors import StorageError
 from stoker.features.base import Feature
-from stoker.features.nested import override_fields
+from stoker.features.follow.overrides import override_fields
 from stoker.formats.base import Reading, Source
 from stoker.order.lanes import Blocks
 
@@ -99,7 +100,8 @@ class Leaf(Node):
         return list(self.source.corrections())
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        return replace(self, field_features=override_fields(self.field_features, overrides))
+        features = override_fields(self.field_features, overrides)
+        return with_followers(replace(self, field_features=features))
 
     @cached_property
     def blocks(self) -> Blocks | None:

@@ -12,10 +12,13 @@ from stoker import columns
 from stoker.columns import Column
 from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, View
+from stoker.dataset.ops.follow import with_followers
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.errors import OptionError, printable
 from stoker.features.bad_rows import is_data_error, is_sample_error, try_each
 from stoker.features.base import Context, Feature, Kind, Raw
+from stoker.features.follow.overrides import override
+from stoker.features.image.views import MappedViews, ViewLists, as_column
 from stoker.order.keys import Keys, salted
 from stoker.tensors.base import Formatter, format_fields
 from stoker.tensors.casts import as_array
@@ -36,6 +39,10 @@ class Mapped(Feature):
     def kind(self) -> Kind:
         return self.origin.kind
 
+    @property
+    def keeps_lists(self) -> bool:
+        return self.origin.keeps_lists
+
     def child(self, name: str) -> Feature:
         return Mapped(self.origin.child(name), self.channels_first)
 
@@ -52,9 +59,10 @@ class Mapped(Feature):
         if isinstance(value, dict):
             return {key: self.child(key).decode([item], context)[0] for key, item in value.items()}
         if isinstance(value, list | tuple):
+            is_batch = self.keeps_lists and bool(value) and getattr(value[0], "ndim", 0) > 0
             if value and not isinstance(value[0], int | float | str):
                 value = [self._normalize(item, move_channels, context) for item in value]
-            return columns.collate(list(value))
+            return list(value) if is_batch else columns.collate(list(value))
         if type(value).__module__.startswith(("jax", "PIL.")):
             value = np.asarray(value)
         if move_channels and self.kind == "pixels" and getattr(value, "ndim", 0) >= 3:
@@ -106,15 +114,18 @@ class Map(View):
     def _feature(self, name: str, input_features: Mapping[str, Feature]) -> Feature:
         if name in self.overrides:
             return self.overrides[name]
-        return Mapped(input_features.get(name, Raw()), self.formatter.channels_first)
+        origin, channels_first = input_features.get(name, Raw()), self.formatter.channels_first
+        if isinstance(origin, ViewLists):
+            return MappedViews(Mapped(origin.item, channels_first))
+        return Mapped(origin, channels_first)
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
         input_features = self.child.features
         overridden = {
-            name: self._feature(name, input_features).override(override)
-            for name, override in overrides.items()
+            name: override(self._feature(name, input_features), new)
+            for name, new in overrides.items()
         }
-        return replace(self, overrides={**self.overrides, **overridden})
+        return with_followers(replace(self, overrides={**self.overrides, **overridden}))
 
     def config(self) -> dict[str, Any]:
         return with_view(
@@ -163,6 +174,9 @@ class Map(View):
 
     def _map_batch(self, table: Table, keys: Keys) -> dict[str, Column]:
         result = self._call(format_fields(self.formatter, table.batch(), table.features), keys)
+        for name, feature in table.features.items():
+            if isinstance(feature, ViewLists) and name in result:
+                result[name] = as_column(result[name], len(keys))
         for name, column in result.items():
             has_length = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
             if (

@@ -15,6 +15,8 @@ from stoker.dataset.node import Node, View
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.errors import FieldError, OptionError, unknown_message
 from stoker.features.base import Feature
+from stoker.features.follow.base import has_followers
+from stoker.features.follow.overrides import with_renamed_references
 from stoker.order.lanes import Blocks
 from stoker.storage.files import digest
 
@@ -172,7 +174,17 @@ class Rename(View):
 
     @cached_property
     def features(self) -> Mapping[str, Feature]:
-        return self.renamed(self.child.features)
+        return self._renamed_features(self.child.features)
+
+    @cached_property
+    def _has_followers(self) -> bool:
+        return has_followers(self.child.features)
+
+    def _renamed_features(self, features: Mapping[str, Feature]) -> dict[str, Feature]:
+        if self._has_followers:
+            names = [*self.child.features, *self.new_names]
+            features = with_renamed_references(features, names, lambda n: self.new_names.get(n, n))
+        return self.renamed(features)
 
     def cache_key(self) -> Any:
         return self.new_names
@@ -208,14 +220,18 @@ class Rename(View):
         return replace(request, fields=[self.old_name(name) for name in request.fields])
 
     def fetch(self, request: Request) -> Table:
-        table = super().fetch(request)
+        final_names = {old: request.final_names.get(new, new) for old, new in self.new_names.items()}
+        table = super().fetch(replace(request, final_names={**request.final_names, **final_names}))
         if request.fields is None and len(table.slots):
             check_fields(self.new_names, table.columns)
-        table.columns, table.features = self.renamed(table.columns), self.renamed(table.features)
+        table.columns = self.renamed(table.columns)
+        table.features = self._renamed_features(table.features)
         table.encoded = {self.new_names.get(name, name) for name in table.encoded}
         return table
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
+        names = [*self.features, *self.new_names.values()]
+        overrides = with_renamed_references(overrides, names, self.old_name)
         return super().with_overrides(
             {self.old_name(name): override for name, override in overrides.items()}
         )

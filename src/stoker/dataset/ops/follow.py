@@ -1,0 +1,85 @@
+"""The node that decodes masks, boxes and keypoints together with the pictures that they follow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.dataset.node import Node, View
+from stoker.dataset.request import Request, Table, check_fields
+from stoker.features.base import Context, Feature, decode
+from stoker.features.follow import paths
+from stoker.features.follow.apply import Rows, edits_for
+from stoker.features.follow.links import Links, as_stored
+
+
+def with_followers(node: Node) -> Node:
+    """Returns a node that holds features, under a `Follow` if any of them follows a picture."""
+    return Follow(node) if Links.of(node.features, node.opaque).links else node
+
+
+@dataclass(frozen=True, eq=False)
+class Follow(View):
+    """Lies directly over the leaf or the map whose features include followers.
+
+    No view can come between a picture and its annotations, so they always use the same keys. The
+    pictures and boxes that a requested field depends on are read even if they are not requested.
+    """
+
+    @cached_property
+    def _links(self) -> Links:
+        return Links.of(self.child.features, self.opaque)
+
+    @cached_property
+    def features(self) -> Mapping[str, Feature]:
+        return self._links.decoded(self.child.features)
+
+    def config(self) -> dict[str, Any]:
+        return self.child.config()
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
+        return self.child.with_overrides(overrides)  # The child adds a new `Follow` if it needs one.
+
+    def forward(self, request: Request) -> Request:
+        if request.fields is None:
+            return request
+        needed = self._links.needed_for(request.fields).fields
+        return replace(request, fields=list(dict.fromkeys([*request.fields, *needed])))
+
+    def fetch(self, request: Request) -> Table:
+        table, links = super().fetch(request), self._links.needed_for(request.fields)
+        if len(table.slots):
+            check_fields(links.fields, table.columns)
+        for name in links.fields:  # With no rows, `map` cannot say which fields it adds.
+            table.columns.setdefault(name, [])
+            table.features.setdefault(name, Feature())
+        with request.runtime.timed("decode"):
+            self._decode(request, table, links)
+        table.features = links.decoded(table.features)
+        table.keep(request.fields)
+        return table
+
+    def _decode(self, request: Request, table: Table, links: Links) -> None:
+        errors: dict[int, Exception] = {}
+        encoded, edited = dict(table.columns), links.edited_fields
+
+        def context_of(name: str) -> Context:
+            return self._context(request, table, name, errors)
+
+        for name in links.fields:
+            if name in edited or request.fields is None or name in request.fields:
+                feature = table.features[name]
+                feature = as_stored(feature) if name in edited else feature
+                table.columns[name] = decode(feature, encoded[name], context_of(name))
+                table.encoded.discard(name)
+        edits = edits_for(links, Rows(encoded, table.columns, table.features, context_of))
+        if errors:
+            good = np.delete(np.arange(len(table.slots)), list(errors))
+            edits = [edit.take(good) for edit in edits]
+            table.drop(errors)
+        if edits:
+            table.columns = paths.put(table.columns, edits)

@@ -1,0 +1,129 @@
+"""Works out the edits that make decoded annotations match their pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Blobs, Column, Ints, Ragged
+from stoker.errors import OptionError
+from stoker.features.base import Context, Feature, decode
+from stoker.features.follow import paths
+from stoker.features.follow.base import Followed
+from stoker.features.follow.links import Group, Link, Links, dotted, feature_at
+from stoker.features.follow.paths import Edit, Path
+from stoker.features.follow.transform import Transform
+from stoker.features.nested import Struct
+
+
+@dataclass(frozen=True)
+class _FilesAndKeys(Feature):
+    """Takes the place of a `stoker.Image`, and gives the files and keys that it would get."""
+
+    needs_keys: bool
+
+    def decode(self, column: Column, context: Context) -> Column:
+        files = Blobs.of(column)
+        keys = context.keys() if self.needs_keys else np.zeros(len(files), np.uint64)
+        return {"files": files, "keys": keys}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The fields of some rows, before and after decoding, with their features and contexts."""
+
+    encoded: Mapping[str, Column]
+    decoded: Mapping[str, Column]
+    features: Mapping[str, Feature]
+    context_of: Callable[[str], Context]
+
+    def context(self, path: Path) -> Context:
+        return reduce(Context.field, path[1:], self.context_of(path[0]))
+
+    def values(self, path: Path) -> Column:
+        return paths.get(self.decoded[path[0]], path[1:], self.context_of(path[0]))
+
+
+def edits_for(links: Links, rows: Rows) -> list[Edit]:
+    """Moves all annotations, and marks the objects that are lost. Bad rows are rejected."""
+    pictures = {link.picture: link for link in links.links}
+    transforms = {path: _transform(link, rows) for path, link in pictures.items()}
+    results = {link.path: _follow(link, *transforms[link.picture], rows) for link in links.links}
+    edits = {path: Edit(path, result.values, None) for path, result in results.items()}
+    for group in links.groups:
+        keep = _kept(group, results, rows)
+        for path in group.members:
+            edits[path] = Edit(path, results[path].values if path in results else None, keep)
+    return list(edits.values())
+
+
+def _transform(link: Link, rows: Rows) -> tuple[Transform, Ints]:
+    """Returns the transform of every row's picture, and the rows whose picture is null."""
+    path, image = link.picture, link.image
+    if image is None:
+        raise OptionError(
+            f"{link.follower!r} follows a field that is not decoded as a picture. Decode "
+            f"{dotted(path)!r} with stoker.Image(), and with no map between the two."
+        )
+    context = rows.context(path)
+    feature = feature_at(Struct(rows.features), path).override(_FilesAndKeys(image.is_random))
+    column = paths.get(rows.encoded[path[0]], path[1:], rows.context_of(path[0]))
+    found, valid = paths.without_nulls(decode(feature, column, context))
+    # A null picture is replaced with an empty file, to which no annotation is applied.
+    starts, lengths, keys = (np.zeros(len(valid), dtype) for dtype in ("i8", "i8", "u8"))
+    files = found["files"]
+    starts[valid], lengths[valid], keys[valid] = files.starts, files.lengths, found["keys"]
+    draws = image.draws(Blobs(files.data, starts, lengths), keys if image.is_random else None)
+    for row, reason in sorted(draws.bad.items()):
+        if valid[row]:
+            context.reject(row, reason)
+    draws.sizes[list(draws.bad)] = 1
+    if draws.bad:  # Their planned outputs may be too large to allocate.
+        draws.plan.table[list(draws.bad), 8:10] = image.geometry.size or 1
+    return Transform.of(image, draws), np.flatnonzero(~valid)
+
+
+def _follow(link: Link, transform: Transform, no_picture: Ints, rows: Rows) -> Followed:
+    """Applies a follower to the rows that are not null."""
+    column, context = rows.values(link.path), rows.context(link.path)
+    if len(no_picture):
+        for row in no_picture[paths.counts(column)[no_picture] != 0].tolist():
+            context.reject(row, f"its picture, {dotted(link.picture)!r}, is null")
+    values, valid = paths.without_nulls(column)
+    valid_context = context.subset(np.flatnonzero(valid))
+    moved, keep = link.follower.apply(values, transform.subset(valid), valid_context)
+    moved = columns.with_nulls(moved, valid)
+    counts = paths.counts(moved)
+    if len(link.path) > 1:
+        dicts = paths.counts(rows.values(link.path[:-1]))
+        for row in np.flatnonzero((dicts >= 0) & (dicts != counts)).tolist():
+            context.reject(row, f"its {dicts[row]} dicts do not hold one object each")
+    if link.max_count is not None:
+        for row in np.flatnonzero(counts > link.max_count).tolist():
+            context.reject(row, f"longer than length={link.max_count}. Raise it, or cut the row")
+    return Followed(moved, None if keep is None else Ragged(keep.values, columns.offsets_of(counts)))
+
+
+def _kept(group: Group, results: Mapping[Path, Followed], rows: Rows) -> Ragged:
+    """Returns which objects stay, and rejects the rows whose lists differ in length."""
+    first, *others = (results[path].keep for path in group.boxes)
+    assert first is not None
+    agree = np.ones(len(first), bool)
+    for path in group.members:
+        counts = paths.counts(results[path].values if path in results else rows.values(path))
+        agree &= counts == first.lengths
+        for row in np.flatnonzero(counts != first.lengths).tolist():
+            problem = "is not a list" if counts[row] < 0 else f"has {counts[row]} items"
+            hint = ". If it is not about them, name it in unrelated=" if len(path) > 1 else ""
+            rows.context(group.boxes[0]).reject(
+                row, f"there are {first.lengths[row]} boxes, but {dotted(path)!r} {problem}{hint}"
+            )
+    flags = first.values.copy()
+    for other in others:
+        assert other is not None
+        flags[np.repeat(agree, first.lengths)] &= other.values[np.repeat(agree, other.lengths)]
+    return Ragged(flags, first.offsets)
