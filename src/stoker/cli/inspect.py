@@ -1,5 +1,6 @@
 """The `stoker inspect` command, which describes a dataset and prints Python that loads it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -110,7 +111,7 @@ def _override_code(override: Any) -> str:
     if isinstance(override, dict):
         entries = (f"{name!r}: {_override_code(item)}" for name, item in override.items())
         return "{" + ", ".join(entries) + "}"
-    return f"stoker.{override!r}".replace("=Audio(", "=stoker.Audio(")
+    return re.sub(r"(^|[=[ ])(?=[A-Z]\w+\()", r"\1stoker.", repr(override))
 
 
 def _one_line(text: str) -> str:

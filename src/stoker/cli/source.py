@@ -17,6 +17,7 @@ from typing import Any
 import click
 
 import stoker
+from stoker.cli import annotations
 from stoker.errors import OptionError, SourceNotFoundError, printable, unknown_message
 from stoker.features.base import Feature
 
@@ -42,7 +43,10 @@ _ARGUMENTS = [
     click.option(
         "--flip", type=click.FloatRange(0, 1), help="The probability of a horizontal flip."
     ),
+    click.option("--fit", type=click.Choice(["stretch", "pad"]), help="How an image fills --size."),
     click.option("--frames", type=click.IntRange(1), help="Frames to take from each video."),
+    click.option("--views", type=click.IntRange(1, 64), help="Crops to make of each image."),
+    *annotations.ARGUMENTS,
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
 ]
 
@@ -60,7 +64,10 @@ class SourceArgs:
     resize: int | None
     crop: str | None
     flip: float | None
+    fit: str | None
     frames: int | None
+    views: int | None
+    annotated: annotations.AnnotationArgs
 
     @property
     def script(self) -> re.Match[str] | None:
@@ -94,23 +101,29 @@ class SourceArgs:
         return data.decode(overrides) if overrides else data
 
     def _geometry_flags(self) -> dict[str, Any]:
-        names = "size", "resize", "crop", "flip", "frames"
+        names = "size", "resize", "crop", "flip", "fit", "frames", "views"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def overrides(self, features: Mapping[str, Feature]) -> dict[str, Any]:
+        """Returns the overrides that the flags for geometry and annotations ask for."""
+        return self.annotated.add_to(self._geometry_overrides, features)
+
+    def _geometry_overrides(self, features: Mapping[str, Feature]) -> dict[str, Any]:
         """Returns the image and video features at any depth, with the geometry flags applied."""
         by_name = {name: self._override(feature) for name, feature in features.items()}
         return {name: override for name, override in by_name.items() if override}
 
     def _override(self, feature: Feature) -> Any:
         changes = self._geometry_flags()
+        views = changes.pop("views", None)
         if isinstance(feature, stoker.Struct):
-            return self.overrides(feature.fields)
+            return self._geometry_overrides(feature.fields)
         if isinstance(feature, stoker.Image):
             changes.pop("frames", None)
             # A format may use a private subclass, which `inspect` could not print as Python.
             settings = {field.name: getattr(feature, field.name) for field in fields(stoker.Image)}
-            return stoker.Image(**settings | changes) if changes else None
+            image = stoker.Image(**settings | changes)
+            return stoker.Views([image] * views) if views else image if changes else None
         if isinstance(feature, stoker.Video):
             return replace(feature, **changes) if changes else None
         inner = (part for part in vars(feature).values() if isinstance(part, Feature))
@@ -122,7 +135,11 @@ def with_source_args(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
-        command(SourceArgs(*(values.pop(field.name) for field in fields(SourceArgs))), **values)
+        def take(cls: type[Any]) -> Any:
+            return cls(*(values.pop(field.name) for field in fields(cls)))
+
+        values["annotated"] = take(annotations.AnnotationArgs)
+        command(take(SourceArgs), **values)
 
     return functools.reduce(lambda inner, decorate: decorate(inner), reversed(_ARGUMENTS), wrapper)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,16 @@ from numpy.typing import NDArray
 from stoker.columns import is_tensor
 from stoker.features.audio import Audio
 from stoker.features.base import Feature
+from stoker.features.follow import Mask
 from stoker.features.image import Image
+from stoker.features.image.views import ViewLists
 from stoker.features.labels import ClassLabel
+from stoker.preview import annotations
+from stoker.preview.annotations import find_feature
 
 THUMBNAIL_SIZE = 256
 _MAX_FRAMES = 9
+_MAX_VIEWS = 16
 _MAX_CHARACTERS = 400
 
 
@@ -30,6 +36,7 @@ class Cell:
     name: str
     text: str
     thumbnail: PIL.Image.Image | None = None
+    size: tuple[int, int] | None = None  # The (width, height) of a thumbnail's single picture.
 
 
 @dataclass(frozen=True)
@@ -42,14 +49,26 @@ class Sample:
 
 
 def cells_of(row: Mapping[str, Any], features: Mapping[str, Feature]) -> list[Cell]:
-    return [cell for name, value in row.items() for cell in _cells(name, value, features[name])]
+    cells = (cell for name, value in row.items() for cell in _cells(name, value, features[name]))
+    found = list(annotations.find(row, features))
+    return [_annotated(cell, found) for cell in cells]
+
+
+def _annotated(cell: Cell, found: list[annotations.Annotation]) -> Cell:
+    """Draws, on a picture's thumbnail, the annotations that follow it."""
+    # With `return_crop`, the picture is the entry "image" of its field.
+    own = [item for item in found if cell.name in (item.picture, f"{item.picture}.image")]
+    if not (own and cell.thumbnail and cell.size):
+        return cell
+    return replace(cell, thumbnail=annotations.draw(cell.thumbnail, cell.size, own))
 
 
 def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> Iterator[Cell]:
-    is_audio = is_audio or (feature.kind != "pixels" and _find_feature(feature, Audio) is not None)
-    if is_tensor(value) and not value.is_sparse:
-        value = value.cpu().numpy()
-    if isinstance(value, dict) and feature.kind != "objects":
+    is_audio = is_audio or (feature.kind != "pixels" and find_feature(feature, Audio) is not None)
+    value = _to_numpy(value)
+    if isinstance(feature, ViewLists) and (views := _view_tiles(value, feature)):
+        yield Cell(name, summary(value), _montage(views))
+    elif isinstance(value, dict) and feature.kind != "objects":
         for key, item in value.items():
             yield from _cells(f"{name}.{key}", item, feature.child(key), key == "audio")
     elif (
@@ -61,20 +80,19 @@ def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> I
         yield from _cells(
             name, {key: [item and item.get(key) for item in value] for key in value[0]}, feature
         )
+    elif (mask := annotations.follower_of(feature)) and isinstance(mask, Mask):
+        colours = annotations.mask_colours(value, mask)
+        thumbnail = None if colours is None else _mask_thumbnail(colours)
+        yield Cell(name, summary(value) + annotations.list_ids(value, mask), thumbnail)
     elif frames := _frames(value, feature):
-        yield Cell(name, summary(value), _montage(frames, _find_feature(feature, Image)))
+        image, side = find_feature(feature, Image), _tile_side(len(frames))
+        size = (frames[0].shape[1], frames[0].shape[0]) if len(frames) == 1 else None
+        tiles = [_to_tile(frame, image, side) for frame in frames]
+        yield Cell(name, summary(value), _montage(tiles), size)
     elif is_audio and isinstance(value, np.ndarray) and value.ndim and value.size:
         yield Cell(name, summary(value), _waveform(value))
     else:
-        yield Cell(name, _text(value, _find_feature(feature, ClassLabel)))
-
-
-def _find_feature(feature: Any, kind: type[Any]) -> Any:
-    """Returns the first instance of `kind` among the feature and those it wraps, or None."""
-    while feature is not None and not isinstance(feature, kind):
-        inner = (part for part in vars(feature).values() if isinstance(part, Feature))
-        feature = next(inner, None)
-    return feature
+        yield Cell(name, _text(value, find_feature(feature, ClassLabel)))
 
 
 def summary(value: Any) -> str:
@@ -116,9 +134,40 @@ def _frames(value: Any, feature: Feature) -> list[NDArray[Any]]:
     return [np.atleast_3d(value)] if value.ndim >= 2 and np.atleast_3d(value).shape[2] <= 4 else []
 
 
-def _montage(frames: list[NDArray[Any]], feature: Image | None) -> PIL.Image.Image:
-    columns = int(np.ceil(np.sqrt(len(frames))))
-    tiles = [_to_tile(frame, feature, THUMBNAIL_SIZE // columns) for frame in frames]
+def _view_tiles(views: Any, feature: ViewLists) -> list[PIL.Image.Image]:
+    """Returns a tile for each view, all at one scale and each with its own normalisation undone."""
+    views = views[:_MAX_VIEWS] if isinstance(views, list) else []
+    pictures = (view.get("image") if isinstance(view, dict) else view for view in views)
+    frames = [frame for view in pictures for frame in _frames(_to_numpy(view), feature)[:1]]
+    images = getattr(feature, "images", None) or [find_feature(feature, Image)] * len(frames)
+    sides = [max(frame.shape[:2]) for frame in frames]
+    scale = _tile_side(len(frames) or 1) / max(sides, default=1)
+    return [
+        _scaled(_to_pillow(frame, image), scale)
+        for frame, image in zip(frames, images, strict=False)
+    ]
+
+
+def _mask_thumbnail(colours: NDArray[np.uint8]) -> PIL.Image.Image:
+    tile = PIL.Image.fromarray(colours[:, :, :3])
+    side = min(max(*tile.size, THUMBNAIL_SIZE // 2), THUMBNAIL_SIZE)
+    return _scaled(tile, side / max(tile.size), PIL.Image.Resampling.NEAREST)
+
+
+def _scaled(tile: PIL.Image.Image, scale: float, method: int | None = None) -> PIL.Image.Image:
+    return tile.resize((max(int(tile.width * scale), 1), max(int(tile.height * scale), 1)), method)
+
+
+def _to_numpy(value: Any) -> Any:
+    return value.cpu().numpy() if is_tensor(value) and not value.is_sparse else value
+
+
+def _tile_side(count: int) -> int:
+    return THUMBNAIL_SIZE // math.ceil(math.sqrt(count))
+
+
+def _montage(tiles: list[PIL.Image.Image]) -> PIL.Image.Image:
+    columns = math.ceil(math.sqrt(len(tiles)))
     width, height = (max(tile.size[axis] for tile in tiles) for axis in (0, 1))
     sheet = PIL.Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
     for number, tile in enumerate(tiles):
@@ -127,13 +176,23 @@ def _montage(frames: list[NDArray[Any]], feature: Image | None) -> PIL.Image.Ima
 
 
 def _to_tile(array: NDArray[Any], feature: Image | None, side: int) -> PIL.Image.Image:
-    """Undoes the feature's normalization, and scales the pixels to fit a square of `side`."""
+    """Scales the pixels to fit a square of `side`."""
+    tile = _to_pillow(array, feature)
+    if (zoom := side // 2 // max(tile.size)) > 1:
+        return tile.resize((tile.width * zoom, tile.height * zoom), PIL.Image.Resampling.NEAREST)
+    tile.thumbnail((side, side))
+    return tile
+
+
+def _to_pillow(array: NDArray[Any], feature: Image | None) -> PIL.Image.Image:
+    """Undoes the feature's normalization."""
     if array.dtype.kind == "f":
         array = array.astype(np.float32)
         if feature is not None:
             array = array * (feature.std or 1) + (feature.mean or 0)
         low, high = np.nanmin(array), np.nanmax(array)
-        if low < -0.05 or high > 1.05:  # A `map` function has rescaled the values.
+        # A `map` function may have rescaled the values. `Erase` may also write any value.
+        if (low < -0.05 or high > 1.05) and not (feature and feature.policy.has_erase):
             array = (array - low) / (high - low or 1)
         array = np.nan_to_num(array).clip(0, 1) * 255 + 0.5
     elif array.dtype != np.uint8:
@@ -142,11 +201,7 @@ def _to_tile(array: NDArray[Any], feature: Image | None, side: int) -> PIL.Image
             257 if array.dtype == np.uint16 or array.max() > 255 else 1
         )
     array = array.astype(np.uint8)
-    tile = PIL.Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array).convert("RGBA")
-    if (zoom := side // 2 // max(tile.size)) > 1:
-        return tile.resize((tile.width * zoom, tile.height * zoom), PIL.Image.Resampling.NEAREST)
-    tile.thumbnail((side, side))
-    return tile
+    return PIL.Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array).convert("RGBA")
 
 
 def _waveform(samples: NDArray[Any]) -> PIL.Image.Image:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import columns
-from stoker.columns import Blobs, Column, Ints, Ragged
+from stoker.columns import Blobs, Column, Ragged
 from stoker.errors import OptionError
 from stoker.features.base import Context, Feature, decode
 from stoker.features.follow import paths
@@ -18,6 +20,8 @@ from stoker.features.follow.links import Group, Link, Links, dotted, feature_at
 from stoker.features.follow.paths import Edit, Path
 from stoker.features.follow.transform import Transform
 from stoker.features.nested import Struct
+
+Flags: TypeAlias = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,8 @@ def edits_for(links: Links, rows: Rows) -> list[Edit]:
     return list(edits.values())
 
 
-def _transform(link: Link, rows: Rows) -> tuple[Transform, Ints]:
-    """Returns the transform of every row's picture, and the rows whose picture is null."""
+def _transform(link: Link, rows: Rows) -> tuple[Transform, Flags]:
+    """Returns the transform of every row's picture, and which rows have a readable one."""
     path, image = link.picture, link.image
     if image is None:
         raise OptionError(
@@ -81,19 +85,19 @@ def _transform(link: Link, rows: Rows) -> tuple[Transform, Ints]:
     for row, reason in sorted(draws.bad.items()):
         if valid[row]:
             context.reject(row, reason)
-    draws.sizes[list(draws.bad)] = 1
-    if draws.bad:  # Their planned outputs may be too large to allocate.
-        draws.plan.table[list(draws.bad), 8:10] = image.geometry.size or 1
-    return Transform.of(image, draws), np.flatnonzero(~valid)
+    usable = valid.copy()
+    usable[list(draws.bad)] = False
+    return Transform.of(image, draws), usable
 
 
-def _follow(link: Link, transform: Transform, no_picture: Ints, rows: Rows) -> Followed:
-    """Applies a follower to the rows that are not null."""
+def _follow(link: Link, transform: Transform, has_picture: Flags, rows: Rows) -> Followed:
+    """Applies a follower to the rows that are not null and have a picture. The rest are null."""
     column, context = rows.values(link.path), rows.context(link.path)
-    if len(no_picture):
-        for row in no_picture[paths.counts(column)[no_picture] != 0].tolist():
-            context.reject(row, f"its picture, {dotted(link.picture)!r}, is null")
     values, valid = paths.without_nulls(column)
+    if not has_picture.all():
+        for row in np.flatnonzero(~has_picture & (paths.counts(column) != 0)).tolist():
+            context.reject(row, f"its picture, {dotted(link.picture)!r}, is null")
+        values, valid = columns.take(values, np.flatnonzero(has_picture[valid])), valid & has_picture
     valid_context = context.subset(np.flatnonzero(valid))
     moved, keep = link.follower.apply(values, transform.subset(valid), valid_context)
     moved = columns.with_nulls(moved, valid)

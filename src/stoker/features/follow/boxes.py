@@ -24,6 +24,8 @@ FORMATS = ("xyxy", "xywh", "cxcywh", "yxyx")
 MAX_COORDINATE = 1e9
 # Lengths in pixels that differ by less than this are equal but for rounding.
 TOLERANCE = 1e-6
+# In a picture with a side this long, annotations in only the first pixel must be fractions.
+LARGE_PICTURE = 32
 _EXPECTED = "Boxes are lists of four numbers"
 
 
@@ -136,13 +138,14 @@ class Boxes(Follower):
 
         is_finite = (np.abs(numbers) <= MAX_COORDINATE).all(axis=1)
         reject(~is_finite, "holds a number that is not a coordinate")
-        low, high = _to_corners(np.where(is_finite[:, None], numbers, 0), self.format)
+        low, high = to_corners(np.where(is_finite[:, None], numbers, 0), self.format)
         reject((high < low).any(axis=1), f"has a negative size in format={self.format!r}")
         has_area = (high > low).all(axis=1)
         if self.normalized:
             low, high = low * extents, high * extents
         else:
             is_tiny = (np.abs(numbers) <= 1).all(axis=1) & (high - low < 1).any(axis=1)
+            is_tiny &= extents.max(axis=1) >= LARGE_PICTURE
             reject(has_area & is_tiny, "lies within the first pixel. Pass normalized=True")
         low, high = low.clip(0, extents), high.clip(0, extents)
         problem = "lies outside the picture, which is {} wide and {} high. Check format and normalized"
@@ -166,7 +169,8 @@ def _parse(value: Any) -> NDArray[Any]:
     return boxes
 
 
-def _to_corners(boxes: Floats, format: str) -> tuple[Floats, Floats]:
+def to_corners(boxes: Floats, format: str) -> tuple[Floats, Floats]:
+    """Returns the least and the greatest (x, y) of each box."""
     first, second = boxes[:, :2], boxes[:, 2:]
     if format == "xywh":
         return first, first + second

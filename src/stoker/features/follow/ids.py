@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,22 +53,18 @@ def read_files(values: list[Any], image: Image) -> list[Any]:
 
 
 def check_colors(colors: Any) -> Any:
-    """Returns None, "panoptic", or a tuple of (red, green, blue, id), which it also accepts."""
+    """Returns None, "panoptic", or a dict from (red, green, blue) to ids."""
     if colors is None or (isinstance(colors, str) and colors == "panoptic"):
         return colors
     try:
-        if isinstance(colors, Mapping):
-            table = np.array([(*color, number) for color, number in colors.items()])
-        else:
-            table = np.array([(*color, number)[:4] for number, color in enumerate(colors)])
-            is_rgba = isinstance(colors, np.ndarray | list) and len(colors[0]) != 3
-            table = table[:0] if is_rgba else table
-    except (TypeError, ValueError, IndexError):
+        pairs = colors.items() if isinstance(colors, Mapping) else zip(colors, count(), strict=False)
+        table = np.array([(*color, number) for color, number in pairs])
+    except (TypeError, ValueError):
         table = np.empty(0)
     if (
         table.shape[1:] != (4,)
         or table.dtype.kind not in "iu"
-        or not 0 < len(table) <= _MAX_COLORS
+        or len(table) > _MAX_COLORS
         or not 0 <= table[:, :3].min() <= table[:, :3].max() <= 255
         or len(np.unique(table[:, :3], axis=0)) < len(table)
     ):
@@ -75,7 +72,7 @@ def check_colors(colors: Any) -> Any:
             "colors is a list of distinct (red, green, blue) from 0 to 255, a dict from those to "
             f"ids, or 'panoptic', not {colors!r:.80}."
         )
-    return tuple(map(tuple, table.tolist()))
+    return {tuple(color): number for *color, number in table.tolist()}
 
 
 def of_pixels(pixels: NDArray[Any], colors: Any) -> NDArray[Any]:
@@ -93,7 +90,7 @@ def of_pixels(pixels: NDArray[Any], colors: Any) -> NDArray[Any]:
     packed = _packed(pixels)
     if colors == "panoptic":
         return packed
-    places, numbers = _color_table(colors)
+    places, numbers = _color_table(tuple(colors.items()))
     found = places.take(packed)
     if not found.all():
         color = tuple(pixels[np.unravel_index(found.argmin(), found.shape)][:3].tolist())
@@ -118,9 +115,9 @@ def _packed(colors: NDArray[Any]) -> NDArray[np.int32]:
 
 
 @lru_cache(maxsize=4)
-def _color_table(colors: tuple[tuple[int, ...], ...]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _color_table(colors: tuple[Any, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Returns the place of every packed colour in a list of ids, and that list. 0 is unknown."""
-    table = np.array(colors)
+    table = np.array([(*color, number) for color, number in colors])
     places = np.zeros(1 << 24, np.uint16)  # Only the pages that are written take memory.
     places[_packed(table)] = np.arange(1, len(table) + 1)
     numbers = np.append(table[:1, 3], table[:, 3])

@@ -16,7 +16,7 @@ from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.features.base import Context
 from stoker.features.follow import arrays
 from stoker.features.follow.base import Followed, Follower
-from stoker.features.follow.boxes import MAX_COORDINATE, TOLERANCE
+from stoker.features.follow.boxes import LARGE_PICTURE, MAX_COORDINATE, TOLERANCE
 from stoker.features.follow.transform import Transform, move
 from stoker.transforms.plan import Floats
 
@@ -94,6 +94,11 @@ class Keypoints(Follower):
     def keeps_lists(self) -> bool:
         return not self.in_list and (self.instances or self.count is None)
 
+    @property
+    def gives_fractions(self) -> bool:
+        """Whether the results are normalised."""
+        return self.normalized if self.output_normalized is None else self.output_normalized
+
     def for_objects(self) -> Self:
         return self.with_attributes(instances=True)
 
@@ -145,22 +150,23 @@ class Keypoints(Follower):
     def _move(
         self, points: Floats, rows: Ints, transform: Transform, context: Context
     ) -> NDArray[np.float32]:
-        visible = self._check(points, rows, context)
+        extents = transform.extents(self.frame)[rows]
+        visible = self._check(points, rows, extents, context)
         offset = 0.5 if self.pixel_indices else 0
         xy = np.where(visible[:, None], points[:, :2], 0) + offset
         if self.normalized:
-            xy *= transform.extents(self.frame)[rows]
+            xy *= extents
         xy = transform.place(xy[:, None], rows, self.frame)[:, 0]
         visible &= _is_inside(xy, *transform.placed_limits(rows))
-        for indices, matrices, extents in transform.warp_rounds(rows):
+        for indices, matrices, limits in transform.warp_rounds(rows):
             xy[indices] = move(xy[indices, None], matrices)[:, 0]
-            visible[indices] &= _is_inside(xy[indices], 0, extents)
-        if self.normalized if self.output_normalized is None else self.output_normalized:
+            visible[indices] &= _is_inside(xy[indices], 0, limits)
+        if self.gives_fractions:
             xy /= transform.plan.sizes[rows, ::-1]
         moved = np.column_stack([xy - offset, points[:, 2]])
         return np.where(visible[:, None], moved, 0).astype(np.float32)
 
-    def _check(self, points: Floats, rows: Ints, context: Context) -> NDArray[np.bool_]:
+    def _check(self, points: Floats, rows: Ints, extents: Ints, context: Context) -> NDArray[np.bool_]:
         """Rejects the rows whose numbers cannot be meant, and returns which points exist."""
 
         def reject(is_bad: NDArray[np.bool_], problem: str) -> None:
@@ -173,17 +179,17 @@ class Keypoints(Follower):
             return np.bincount(rows, flags)[rows] > 0
 
         exists = (points[:, 2] > 0) & ~np.isnan(points).any(axis=1)
-        is_flag = np.abs(points[:, 2]) > 2
-        reject(is_flag, "has a visibility above 2. For a flat list of x and y, pass format='xy'")
+        is_coordinate = np.abs(points[:, 2]) > 2
+        reject(is_coordinate, "has a visibility above 2. For a flat list of x and y, pass format='xy'")
         largest = np.abs(points[:, :2]).max(axis=1)
         is_huge = exists & (largest > MAX_COORDINATE)
         reject(is_huge, "holds a number that is not a coordinate")
-        exists &= ~(is_flag | is_huge)
+        exists &= ~(is_coordinate | is_huge)
         if self.normalized:
             is_pixels = exists & ~in_rows_with(exists & (largest <= 2))
             reject(is_pixels, "and all the others seem to be in pixels. Leave out normalized")
         else:
-            is_fraction = exists & (largest < 1) & (largest != 0) & (largest != 0.5)
+            is_fraction = exists & (largest % 1 != 0) & (extents.max(axis=1) >= LARGE_PICTURE)
             is_fraction &= ~in_rows_with(exists & (largest > 2))
             is_fraction &= np.bincount(rows, exists)[rows] > 1
             reject(is_fraction, "and all the others seem to be fractions. Pass normalized=True")

@@ -161,7 +161,7 @@ def _lists_on(root: Feature, path: Path) -> int:
     return count
 
 
-def _resolve(parent: Feature, reference: str, option: str, may_be_new: bool = False) -> Path:
+def resolve(parent: Feature, reference: str, option: str, may_be_new: bool = False) -> Path:
     """Returns the path from `parent` to the entry that a dotted reference names."""
     entries = _entries(parent)
     if (name := first_name(reference, entries)) is None:
@@ -169,12 +169,12 @@ def _resolve(parent: Feature, reference: str, option: str, may_be_new: bool = Fa
             raise FieldError(f"In {option}: {unknown_message('field', reference, entries)}")
         return (reference,) if may_be_new else tuple(reference.split("."))
     rest = reference[len(name) + 1 :]
-    return (name, *_resolve(entries[name], rest, option)) if rest else (name,)
+    return (name, *resolve(entries[name], rest, option)) if rest else (name,)
 
 
 def _picture(root: Struct, follower: Follower) -> tuple[Path, Image | None]:
     """Returns the path of a follower's picture and its feature, or raises if it is unsuitable."""
-    path = _resolve(root, follower.follow, "follow=")
+    path = resolve(root, follower.follow, "follow=")
     feature = inner = feature_at(root, path)
     while isinstance(inner, Wrapper):
         inner = inner.output_feature
@@ -233,7 +233,7 @@ def _beside(
     parent, prefix = path[:-1], f"{dotted(path[:-1])}."
     feature, may_be_new = feature_at(root, parent), after_map and not parent
     return [
-        (*parent, *_resolve(feature, reference.removeprefix(prefix), option, may_be_new))
+        (*parent, *resolve(feature, reference.removeprefix(prefix), option, may_be_new))
         for reference in references
     ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -27,6 +27,19 @@ _IGNORE = -100
 # This many rows' files are decoded in one call, unless each row has a list of them.
 _GROUP_ROWS = 8
 _EXPECTED = "A mask is a picture file, or an array (height, width)"
+
+
+@dataclass(frozen=True)
+class _ChannelsLast(Feature):
+    """Decodes pixels that are not files, such as a map function returns, whatever the format."""
+
+    feature: Feature
+
+    def decode(self, column: Column, context: Context) -> Column:
+        return self.feature.decode(column, replace(context, channels_first=False))
+
+    def override(self, new: Any) -> Feature:
+        return self.feature.override(new)
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +98,7 @@ class Mask(Follower):
             check_choice("dtype", name, DTYPES)
             object.__setattr__(self, "dtype", name)
         object.__setattr__(self, "colors", ids.check_colors(self.colors))
-        self._fill()
+        self._check_ignore()
 
     @property
     def kind(self) -> Kind:
@@ -98,10 +111,16 @@ class Mask(Follower):
     def _dtype(self) -> np.dtype[Any]:
         return np.dtype(self.dtype or ("uint8" if self.instances else "int32"))
 
-    def _fill(self) -> Any:
+    def _check_ignore(self) -> None:
+        if self.ignore is not None:
+            checked_scalar(self.ignore, self._dtype(), "ignore")
+
+    @property
+    def padding(self) -> Any:
+        """The value of the pixels that padding or a warp adds."""
         dtype = self._dtype()
         if self.ignore is not None:
-            return checked_scalar(self.ignore, dtype, "ignore")[()]
+            return self.ignore
         if self.instances or dtype.kind == "b":
             return 0
         return np.iinfo(dtype).max if dtype.kind == "u" else np.nan if dtype.kind == "f" else _IGNORE
@@ -113,13 +132,15 @@ class Mask(Follower):
             inner = inner.output_feature
         is_picture = isinstance(inner, Image | SpecImage | PillowImage)
         is_struct = isinstance(inner, nested.Struct) and holds_bytes(inner)
-        mask = super().reading(stored.override(FileBytes()) if is_picture or is_struct else stored)
         is_list_of_files = item is not stored and (is_picture or holds_bytes(inner))
+        if is_picture or is_struct:
+            stored = stored.override(FileBytes())
+        mask = super().reading(_ChannelsLast(stored) if stored.kind == "pixels" else stored)
         return mask.for_objects() if is_list_of_files else mask
 
     def for_objects(self) -> Self:
         mask = self.with_attributes(instances=True)
-        mask._fill()
+        mask._check_ignore()
         return mask
 
     def apply(self, column: Column, transform: Transform, context: Context) -> Followed:
@@ -144,7 +165,7 @@ class Mask(Follower):
                 for number, mask in enumerate(upright):
                     sampler.write(mask, fill, out[row][number] if self.instances else out[row])
 
-        fill = self._fill()
+        fill = self.padding
         context.runtime.spread(len(values), write, 1 if self.instances else _GROUP_ROWS)
         for row in sorted(reasons):
             context.reject(row, reasons[row])

@@ -94,10 +94,8 @@ def put(column: Column, edits: list[Edit]) -> Column:
         return _put_in_dict(column, edits, put)
     if isinstance(column, Ragged):
         in_items = [Edit(path, _items(new), None) for path, new, _ in edits if new is not None]
-        if in_items and len(column) and column.offsets[-1]:
+        if in_items:
             column = Ragged(put(column.values, in_items), column.offsets)
-        elif in_items:
-            column = Ragged(_put_in_no_items(column.values, in_items), column.offsets)
         keep = _kept_by_all(edit.keep.values for edit in edits if edit.keep is not None)
         return column if keep is None else _select(column, Ragged(keep, column.offsets))
     by_row = [
@@ -105,10 +103,6 @@ def put(column: Column, edits: list[Edit]) -> Column:
         for edit in edits
     ]
     return [_put_in_value(value, of_row) for value, *of_row in zip(column, *by_row, strict=True)]
-
-
-def _put_in_no_items(items: Column, edits: list[Edit]) -> Column:
-    return put(items, edits) if isinstance(items, dict) else items
 
 
 def _rows(edit: Edit, count: int) -> list[list[Any]]:
