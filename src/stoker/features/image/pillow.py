@@ -9,8 +9,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ from stoker.features.bad_rows import is_data_error
 from stoker.features.image import pixels, png, tiff
 from stoker.features.image.decoded import DecodedImage, from_high_depth
 from stoker.transforms.geometry import too_large_message
+
+T = TypeVar("T")
 
 # Raster formats only: Pillow would hand EPS to Ghostscript, which runs the file as a program.
 _COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -122,17 +124,30 @@ def read(
     return DecodedImage(array, alpha=image.mode in ("LA", "RGBA"), indexed=image.mode == "P")
 
 
-def read_size(data: bytes, orient: bool, max_pixels: int) -> tuple[int, int]:
-    """Returns the width and the height that `read` would give, from the header alone."""
+def read_header(data: bytes, orient: bool, max_pixels: int) -> tuple[int, int, int]:
+    """Returns the height and the width that `read` gives, and the EXIF orientation that it applies.
+
+    No pixel is decoded.
+    """
     with _as_data_error():
         if data.startswith(_TIFF_MAGIC):
-            # Pillow reports the upright size of a TIFF.
-            size, turned = _open(data, max_pixels).size, tiff.TiffPage(data).orientation >= 5
-            return (size[1], size[0]) if turned and not orient else size
-        image = _open(data, max_pixels)
-    # A PNG's own `getexif` would decode the pixels, to look for metadata after them.
-    turned = orient and _orientation(image, Image.Image.getexif) in (5, 6, 7, 8)
-    return (image.height, image.width) if turned else image.size
+            page = tiff.TiffPage(data)
+            (width, height), orientation = page.size(max_pixels), page.orientation
+            if page.has_xmp and page.pillow_can_read(False):
+                orientation = _orientation(_open(data, max_pixels), Image.Image.getexif)
+        else:
+            header = png.without_pixels(data) if data.startswith(png.SIGNATURE) else data
+            image = _with_any_metadata(partial(_open, max_pixels=max_pixels), header)
+            # A PNG's own `getexif` would decode the pixels, to look for metadata after them.
+            (width, height), orientation = image.size, _orientation(image, Image.Image.getexif)
+    orientation = int(orientation) if orient and orientation in _TRANSPOSES else 1
+    return (width, height, orientation) if orientation >= 5 else (height, width, orientation)
+
+
+def read_size(data: bytes, orient: bool, max_pixels: int) -> tuple[int, int]:
+    """Returns the width and the height that `read` would give, from the header alone."""
+    height, width, _ = read_header(data, orient, max_pixels)
+    return width, height
 
 
 def may_be_padded(image: DecodedImage) -> bool:
@@ -181,12 +196,17 @@ def _decode(data: bytes, max_pixels: int, rawmode: str = "") -> tuple[Image.Imag
         return image, stored_rawmode
 
     with _as_data_error():
-        try:
-            return decode(data)
-        except ValueError as error:
-            if "MAX_TEXT" not in str(error):  # Pillow's limit on PNG metadata.
-                raise
-        return decode(png.without_metadata(data))
+        return _with_any_metadata(decode, data)
+
+
+def _with_any_metadata(read: Callable[[bytes], T], data: bytes) -> T:
+    """Calls `read`, again with less metadata if a PNG has more than Pillow's limit."""
+    try:
+        return read(data)
+    except ValueError as error:
+        if "MAX_TEXT" not in str(error):
+            raise
+    return read(png.without_metadata(data))
 
 
 def _from_tiff(

@@ -43,6 +43,7 @@ class TiffPage:
         self.bands: int = tags.get(Tags.SAMPLESPERPIXEL, 1)
         self.bits: int = max(tags.get(Tags.BITSPERSAMPLE, (1,)))
         self.orientation = tags.get(_ORIENTATION_TAG, 1)
+        self.has_xmp = Tags.XMP in tags
         # How many of the first bands are known to be grey or colour, and whether opacity follows.
         self.colours = {_GREY: 1, _RGB: 3}.get(tags.get(Tags.PHOTOMETRIC_INTERPRETATION, 0), 0)
         extra_sample = tags.get(Tags.EXTRASAMPLES, ())[:1]
@@ -50,6 +51,15 @@ class TiffPage:
             extra_sample in (_PREMULTIPLIED, _STRAIGHT),
             extra_sample == _PREMULTIPLIED,
         )
+
+    def size(self, max_pixels: int) -> tuple[int, int]:
+        """Returns the stored width and height."""
+        width, height = (self._tags.get(tag) for tag in (Tags.IMAGEWIDTH, Tags.IMAGELENGTH))
+        if not (isinstance(width, int) and isinstance(height, int) and min(width, height) > 0):
+            raise DataError("the TIFF header is damaged: it has no valid size")
+        if width * height > max_pixels:
+            raise DataError(too_large_message(width, height, max_pixels))
+        return width, height
 
     def pillow_can_read(self, all_bands: bool) -> bool:
         """Whether Pillow reads the page correctly.
