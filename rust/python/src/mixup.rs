@@ -22,11 +22,26 @@ fn mix_pairs<'py>(
 ) -> PyResult<Bound<'py, PyArray1<f64>>> {
     let py = keys.py();
     let mix_bytes = for_dtype(dtype).ok_or_else(|| PyValueError::new_err("an unknown dtype"))?;
-    let ([planes, height, width, channels], [alpha, cutmix, probability, switch]) = (shape, options);
-    let shape = Shape { planes, height, width, channels };
-    let mixup = Mixup { alpha, cutmix, probability, switch };
+    let ([planes, height, width, channels], [alpha, cutmix, probability, switch]) =
+        (shape, options);
+    let shape = Shape {
+        planes,
+        height,
+        width,
+        channels,
+    };
+    let mixup = Mixup {
+        alpha,
+        cutmix,
+        probability,
+        switch,
+    };
     let size = front.shape()[1];
-    let (front, back, keys) = (front.as_slice_mut()?, back.as_slice_mut()?, keys.as_slice()?);
+    let (front, back, keys) = (
+        front.as_slice_mut()?,
+        back.as_slice_mut()?,
+        keys.as_slice()?,
+    );
     let shares = without_gil(py, || {
         let simd = simd();
         let mix_pair = |(&[first, second], &key): (&[usize; 2], &u64)| {

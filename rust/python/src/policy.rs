@@ -13,7 +13,10 @@ struct Description(String, f64, Vec<f64>, Vec<Description>);
 impl Description {
     fn operation(self) -> Option<Operation> {
         let Self(name, probability, numbers, parts) = self;
-        let parts = parts.into_iter().map(Self::operation).collect::<Option<_>>()?;
+        let parts = parts
+            .into_iter()
+            .map(Self::operation)
+            .collect::<Option<_>>()?;
         Operation::new(&name, probability, &numbers, parts)
     }
 }
@@ -40,7 +43,10 @@ fn draw_steps<'py>(
         offsets.push(steps.len() as i64);
     }
     let rows: Vec<_> = steps.iter().map(|step| step.to_row()).collect();
-    Ok((Array2::from(rows).into_pyarray(py), offsets.into_pyarray(py)))
+    Ok((
+        Array2::from(rows).into_pyarray(py),
+        offsets.into_pyarray(py),
+    ))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -14,6 +14,7 @@ from stoker.features.base import Apply, Feature
 from stoker.features.custom import Custom
 from stoker.storage.files import Files, SharedIndexes, digest
 from stoker.storage.index import Build, Index, MemoryIndex, open_index
+from stoker.transforms.augment import Policy
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,10 @@ class FieldSelection:
 
 
 def runs_user_code(feature: Feature) -> bool:
-    return isinstance(feature, Apply | Custom) or is_user_defined(feature)
+    has_functions = (
+        isinstance(policy := getattr(feature, "policy", None), Policy) and policy.has_functions
+    )
+    return has_functions or isinstance(feature, Apply | Custom) or is_user_defined(feature)
 
 
 def cached_index(

@@ -149,7 +149,13 @@ pub type MixBytes = fn(&Mix, Simd, Shape, &mut [u8], &mut [u8]);
 
 /// Returns the function that mixes samples of the NumPy dtype of this name.
 pub fn for_dtype(name: &str) -> Option<MixBytes> {
-    fn mix<T: Blend + bytemuck::Pod>(mix: &Mix, simd: Simd, shape: Shape, a: &mut [u8], b: &mut [u8]) {
+    fn mix<T: Blend + bytemuck::Pod>(
+        mix: &Mix,
+        simd: Simd,
+        shape: Shape,
+        a: &mut [u8],
+        b: &mut [u8],
+    ) {
         let [a, b] = [a, b].map(bytemuck::cast_slice_mut);
         mix.apply::<T>(simd, shape, a, b);
     }

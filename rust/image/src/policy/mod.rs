@@ -35,10 +35,17 @@ enum Kind {
     /// The brightness, contrast, saturation and hue.
     ColorJitter([Interval; 4]),
     /// A radius of 0 means three times the sigma.
-    Blur { sigma: Interval, radius: usize },
+    Blur {
+        sigma: Interval,
+        radius: usize,
+    },
     Affine(Affine, Warping),
     /// Without a value, the box is filled with noise.
-    Erase { area: Interval, aspect: Interval, value: Option<[f32; 3]> },
+    Erase {
+        area: Interval,
+        aspect: Interval,
+        value: Option<[f32; 3]>,
+    },
 }
 
 /// How a warp reads between pixels, and what it shows outside the picture.
@@ -62,16 +69,25 @@ impl Operation {
         let intervals = numbers.as_chunks().0;
         let kind = match (name, numbers) {
             ("List", []) => Kind::List(parts),
-            ("OneOf", totals) => Kind::OneOf(parts.into_iter().zip(totals.iter().copied()).collect()),
+            ("OneOf", totals) => {
+                Kind::OneOf(parts.into_iter().zip(totals.iter().copied()).collect())
+            }
             ("Function", &[index]) => Kind::Fixed(Step::User(index as usize)),
             ("Grayscale", []) => Kind::Fixed(Step::Grayscale),
-            ("Solarize", &[threshold]) => Kind::Fixed(Step::Solarize { threshold: threshold as u16 }),
+            ("Solarize", &[threshold]) => Kind::Fixed(Step::Solarize {
+                threshold: threshold as u16,
+            }),
             ("ColorJitter", _) => Kind::ColorJitter(intervals.try_into().ok()?),
-            ("GaussianBlur", &[low, high, radius]) => Kind::Blur { sigma: [low, high], radius: radius as usize },
+            ("GaussianBlur", &[low, high, radius]) => Kind::Blur {
+                sigma: [low, high],
+                radius: radius as usize,
+            },
             ("Erase", [_, _, _, _, value @ ..]) => Kind::Erase {
                 area: intervals[0],
                 aspect: intervals[1],
-                value: value.first_chunk().map(|value| value.map(|number| number as f32)),
+                value: value
+                    .first_chunk()
+                    .map(|value| value.map(|number| number as f32)),
             },
             _ => Kind::with_warping(name, numbers)?,
         };
@@ -108,12 +124,20 @@ impl Operation {
                     0 => MAX_BLUR_RADIUS.min((3.0 * sigma).ceil() as usize),
                     _ => *radius,
                 };
-                steps.push(Step::Blur { sigma: sigma as f32, radius });
+                steps.push(Step::Blur {
+                    sigma: sigma as f32,
+                    radius,
+                });
             }
             Kind::Affine(affine, warping) => steps.push(warping.step(affine.draw(random, size))),
-            Kind::Erase { area, aspect, value } => {
+            Kind::Erase {
+                area,
+                aspect,
+                value,
+            } => {
                 let with = value.map_or(Eraser::Noise(random.key()), Eraser::Constant);
-                let area = (0..ERASE_ATTEMPTS).find_map(|_| erased_box(random, *area, *aspect, size));
+                let area =
+                    (0..ERASE_ATTEMPTS).find_map(|_| erased_box(random, *area, *aspect, size));
                 steps.extend(area.map(|area| Step::Erase { area, with }));
             }
         }
@@ -130,12 +154,26 @@ impl Kind {
         };
         Some(match (name, numbers, numbers.as_chunks().0) {
             ("TrivialAugment", [], _) => Self::TrivialAugment(warping),
-            ("Affine", _, &[degrees, translate, scale, x, y]) => {
-                Self::Affine(Affine { degrees, translate, scale, shear: [x, y] }, warping)
-            }
+            ("Affine", _, &[degrees, translate, scale, x, y]) => Self::Affine(
+                Affine {
+                    degrees,
+                    translate,
+                    scale,
+                    shear: [x, y],
+                },
+                warping,
+            ),
             ("RandAugment", &[count, magnitude, std, probability, _, ..], _) => {
-                let choices = numbers[4..].iter().map(|&code| Named::ALL.get(code as usize).copied());
-                let options = RandAugment { count: count as usize, magnitude, std, probability, choices: choices.collect::<Option<_>>()? };
+                let choices = numbers[4..]
+                    .iter()
+                    .map(|&code| Named::ALL.get(code as usize).copied());
+                let options = RandAugment {
+                    count: count as usize,
+                    magnitude,
+                    std,
+                    probability,
+                    choices: choices.collect::<Option<_>>()?,
+                };
                 Self::RandAugment(options, warping)
             }
             _ => return None,
@@ -146,7 +184,11 @@ impl Kind {
 impl Warping {
     fn step(self, matrix: [f64; 6]) -> Step {
         let Self { filter, fill } = self;
-        Step::Warp { matrix, filter, fill }
+        Step::Warp {
+            matrix,
+            filter,
+            fill,
+        }
     }
 }
 
@@ -155,15 +197,20 @@ impl Affine {
     /// scaled and turned clockwise, all about its centre, and then moved by whole pixels.
     fn draw(&self, random: &mut Random, size: [f64; 2]) -> [f64; 6] {
         let (sin, cos) = libm::sincos(random.between(self.degrees).to_radians());
-        let shift = [0, 1].map(|axis| {
-            (random.between([-1.0, 1.0]) * self.translate[axis] * size[axis]).round()
-        });
+        let shift = [0, 1]
+            .map(|axis| (random.between([-1.0, 1.0]) * self.translate[axis] * size[axis]).round());
         let scale = random.between(self.scale);
-        let [x, y] = self.shear.map(|shear| libm::tan(random.between(shear).to_radians()));
+        let [x, y] = self
+            .shear
+            .map(|shear| libm::tan(random.between(shear).to_radians()));
         // The inverse undoes the turn first. Undoing a shear adds a multiple of one row to the other.
         let lower = [y * cos - sin, y * sin + cos];
         let upper = [cos + x * lower[0], sin + x * lower[1]];
-        about_centre([upper, lower].map(|row| row.map(|entry| entry / scale)), size, shift)
+        about_centre(
+            [upper, lower].map(|row| row.map(|entry| entry / scale)),
+            size,
+            shift,
+        )
     }
 }
 
@@ -171,18 +218,33 @@ impl Affine {
 fn about_centre([[a, b], [c, d]]: [[f64; 2]; 2], size: [f64; 2], shift: [f64; 2]) -> [f64; 6] {
     let centre = size.map(|length| length / 2.0);
     let [x, y] = [centre[0] + shift[0], centre[1] + shift[1]];
-    [a, b, centre[0] - a * x - b * y, c, d, centre[1] - c * x - d * y]
+    [
+        a,
+        b,
+        centre[0] - a * x - b * y,
+        c,
+        d,
+        centre[1] - c * x - d * y,
+    ]
 }
 
 /// Appends the four changes of colour in a random order, except those that are turned off.
 fn jitter(random: &mut Random, intervals: &[Interval; 4], steps: &mut Vec<Step>) {
-    let changes: [fn(f32) -> Step; 4] = [Step::Brightness, Step::Contrast, Step::Saturation, Step::Hue];
+    let changes: [fn(f32) -> Step; 4] = [
+        Step::Brightness,
+        Step::Contrast,
+        Step::Saturation,
+        Step::Hue,
+    ];
     let mut order = [0, 1, 2, 3];
     for last in (1..4).rev() {
         order.swap(last, random.below(last + 1));
     }
     for index in order {
-        let (amount, neutral) = (random.between(intervals[index]), [1.0, 1.0, 1.0, 0.0][index]);
+        let (amount, neutral) = (
+            random.between(intervals[index]),
+            [1.0, 1.0, 1.0, 0.0][index],
+        );
         if amount != neutral {
             steps.push(changes[index](amount as f32));
         }
@@ -190,12 +252,18 @@ fn jitter(random: &mut Random, intervals: &[Interval; 4], steps: &mut Vec<Step>)
 }
 
 /// Draws a box (left, top, width, height), and returns it if it is smaller than the picture.
-fn erased_box(random: &mut Random, area: Interval, aspect: Interval, size: [f64; 2]) -> Option<[usize; 4]> {
+fn erased_box(
+    random: &mut Random,
+    area: Interval,
+    aspect: Interval,
+    size: [f64; 2],
+) -> Option<[usize; 4]> {
     let area = random.between(area) * size[0] * size[1];
     let aspect = libm::exp(random.between(aspect.map(libm::log)));
     let [width, height] = [area * aspect, area / aspect].map(|square| square.sqrt().round());
     (width < size[0] && height < size[1]).then(|| {
-        let [left, top] = [size[0] - width, size[1] - height].map(|room| random.below(room as usize + 1));
+        let [left, top] =
+            [size[0] - width, size[1] - height].map(|room| random.below(room as usize + 1));
         [left, top, width as usize, height as usize]
     })
 }

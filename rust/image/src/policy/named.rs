@@ -27,8 +27,21 @@ use Named::*;
 impl Named {
     /// The operations in the order of their names in Python. TrivialAugment lacks the last two.
     pub const ALL: [Self; 15] = [
-        AutoContrast, Equalize, Posterize, Solarize, Saturation, Contrast, Brightness, Sharpness,
-        Rotate, ShearX, ShearY, TranslateX, TranslateY, Invert, SolarizeAdd,
+        AutoContrast,
+        Equalize,
+        Posterize,
+        Solarize,
+        Saturation,
+        Contrast,
+        Brightness,
+        Sharpness,
+        Rotate,
+        ShearX,
+        ShearY,
+        TranslateX,
+        TranslateY,
+        Invert,
+        SolarizeAdd,
     ];
 
     /// Returns the step for an amount in bits, levels, degrees or pixels, or for a factor.
@@ -38,8 +51,13 @@ impl Named {
             Equalize => Step::Equalize,
             Invert => Step::Invert,
             Posterize => Step::Posterize { bits: amount as u8 },
-            Solarize => Step::Solarize { threshold: amount as u16 },
-            SolarizeAdd => Step::SolarizeAdd { add: amount as u8, threshold: 128 },
+            Solarize => Step::Solarize {
+                threshold: amount as u16,
+            },
+            SolarizeAdd => Step::SolarizeAdd {
+                add: amount as u8,
+                threshold: 128,
+            },
             Saturation => Step::Saturation(amount as f32),
             Contrast => Step::Contrast(amount as f32),
             Brightness => Step::Brightness(amount as f32),
@@ -67,7 +85,13 @@ pub struct RandAugment {
 }
 
 impl RandAugment {
-    pub(super) fn draw(&self, random: &mut Random, size: [f64; 2], warping: Warping, steps: &mut Vec<Step>) {
+    pub(super) fn draw(
+        &self,
+        random: &mut Random,
+        size: [f64; 2],
+        warping: Warping,
+        steps: &mut Vec<Step>,
+    ) {
         for _ in 0..self.count {
             let named = self.choices[random.below(self.choices.len())];
             if !random.chance(self.probability) {

@@ -18,7 +18,10 @@ from stoker.dataset.ops.mapping import Mapped
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.base import Feature
+from stoker.features.follow.overrides import followed_fields
+from stoker.features.image import Image, Views
 from stoker.features.labels import ClassLabel
+from stoker.features.video import Video
 from stoker.order.keys import Keys, salted
 from stoker.transforms.augment.checks import check_number
 
@@ -58,7 +61,9 @@ class MixupOptions:
         for name, maximum in maxima.items():
             object.__setattr__(self, name, check_number(name, getattr(self, name), 0, maximum))
         if self.num_classes is not None:
-            check_number("num_classes", check_count("num_classes", self.num_classes), 1, _MAX_CLASSES)
+            check_number(
+                "num_classes", check_count("num_classes", self.num_classes), 1, _MAX_CLASSES
+            )
         check_choice("mode", self.mode, ["batch", "pair"])
         if self.p and not (self.alpha or self.cutmix):
             raise OptionError(
@@ -81,6 +86,14 @@ class Mixup(View):
     def __post_init__(self) -> None:
         if self.image == self.label:
             raise OptionError("mixup takes two fields: the pictures, and then their labels.")
+        features = self.child.features
+        if isinstance(features.get(self.image), Views):
+            raise OptionError(f"mixup needs one picture in each row, but {self.image!r} has Views.")
+        if self.image in followed_fields(features):
+            raise OptionError(
+                f"The masks, boxes or keypoints that follow {self.image!r} would not match it "
+                "after mixup. Leave them out with select_columns first."
+            )
         if not self.num_classes:
             raise OptionError(
                 f"mixup needs num_classes=, since {self.label!r} is not a ClassLabel with names."
@@ -127,7 +140,9 @@ class Mixup(View):
             check_fields([self.image, self.label], table.columns)
         for name in (self.image, self.label):
             if isinstance(column := table.columns.get(name), Nullable):
-                self._reject(table, request, name, ~column.valid, "it is null, so it cannot be mixed")
+                self._reject(
+                    table, request, name, ~column.valid, "it is null, so it cannot be mixed"
+                )
         if len(table.slots):
             self._reject_bad_labels(table, request)
         if len(table.slots):
@@ -153,7 +168,11 @@ class Mixup(View):
 
     def _reject_bad_labels(self, table: Table, request: Request) -> None:
         labels, classes = _as_array(table.columns[self.label]), self.num_classes
-        if labels is None or labels.dtype.kind not in "biuf" or labels.shape[1:] not in ((), (classes,)):
+        if (
+            labels is None
+            or labels.dtype.kind not in "biuf"
+            or labels.shape[1:] not in ((), (classes,))
+        ):
             raise OptionError(
                 f"mixup needs {self.label!r} to hold a class number, or {classes} probabilities, "
                 "for each row. Decode names with stoker.ClassLabel(names), or convert it with map."
@@ -216,9 +235,7 @@ class Mixup(View):
                 "stoker.Image(size=224)."
             )
         # Any other array could belong to the user, or be a view of a file.
-        is_new = isinstance(holder[name], list) or (
-            feature.kind == "pixels" and type(feature).__module__.startswith("stoker.features.")
-        )
+        is_new = isinstance(holder[name], list) or isinstance(feature, Image | Video)
         if not (is_new and pictures.flags.carray and pictures.dtype.isnative):
             pictures = pictures.astype(pictures.dtype.name, order="C")
         holder[name] = pictures

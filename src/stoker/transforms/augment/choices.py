@@ -99,7 +99,9 @@ class OneOf(Operation):
             raise OptionError(f"OneOf takes a list of operations, not {self.operations!r}.")
         weights = None if self.weights is None else as_numbers(self.weights)
         if weights is not None and not (
-            len(weights) == len(self.operations) and min(weights) >= 0 and 0 < sum(weights) < math.inf
+            len(weights) == len(self.operations)
+            and min(weights) >= 0
+            and 0 < sum(weights) < math.inf
         ):
             raise OptionError(
                 f"weights has a number of at least 0 for each of the {len(self.operations)} "

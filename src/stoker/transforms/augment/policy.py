@@ -122,7 +122,9 @@ class Policy:
 
 
 def _apply_steps(picture: Bytes, table: Floats, output: Any, out: NDArray[Any]) -> None:
-    _native.apply_steps(np.ascontiguousarray(picture), table, output, np.frombuffer(out.data, np.uint8))
+    _native.apply_steps(
+        np.ascontiguousarray(picture), table, output, np.frombuffer(out.data, np.uint8)
+    )
 
 
 def _walk(item: Any) -> Iterator[Operation]:
