@@ -27,6 +27,7 @@ GEOMETRIES = [
     {"size": 64, "fit": "pad", "fill": (9, 99, 199), "flip": 0.5, "interpolation": "lanczos"},
     {"size": (31, 47), "vflip": 0.5, "flip": 0.5, "interpolation": "nearest"},
     {"size": (90, 70), "crop": stoker.ScaleJitter(), "fill": 114, "vflip": 0.5},
+    {"size": 90, "crop": stoker.FixedCrop(8), "vflip": 0.5},
 ]
 
 
@@ -86,6 +87,16 @@ def test_mixed_batches_match_the_cpu_decoder(mixed, device, options, monkeypatch
     differences = mean_differences(ours["image"], theirs["image"])
     # The GPU's inverse DCT and chroma upsampling are not libjpeg's.
     assert max(differences) < (0.5 if device == "cpu" else 2) and differences[-4:] == [0] * 4
+
+
+@pytest.mark.parametrize("format", ["torch", "numpy"])
+def test_batches_of_one_shape_are_tensors(mixed, device, format):
+    size = stoker.AspectSizes(pixels=32 * 32, multiple=8)
+    ours, theirs = (
+        [torch.as_tensor(batch["jpg"]["image"]) for batch in batches]
+        for batches in (load(mixed, d, None, 4, format, size=size) for d in ("nvjpeg", "auto"))
+    )
+    assert max(mean_differences(ours, theirs)) < 2
 
 
 @pytest.mark.parametrize("options", [GEOMETRIES[0], GEOMETRIES[7]], ids=str)
