@@ -27,6 +27,8 @@ from stoker.errors import OptionError
 from stoker.features.base import Feature
 from stoker.features.image import Image, Views
 from stoker.features.image.measure import UprightSize, packed, unpacked
+from stoker.features.video import Video
+from stoker.features.video.measure import UprightFrameSize
 from stoker.order.keys import Keys, mix
 from stoker.transforms import AspectSizes
 
@@ -136,7 +138,10 @@ def _find(node: Node, names: Sequence[str] | None, selections: list[View]) -> Sh
     return None
 
 
-def _aspect_images(feature: Feature) -> list[tuple[UprightSize, AspectSizes]]:
+def _aspect_images(feature: Feature) -> list[tuple[Feature, AspectSizes]]:
+    """Returns each `AspectSizes` of a field, with a feature that reads the size that it needs."""
+    if isinstance(feature, Video) and isinstance(feature.size, AspectSizes) and not feature.lazy:
+        return [(UprightFrameSize.of(feature), feature.size)]
     images = feature.images if isinstance(feature, Views) else [feature]
     found = (
         (UprightSize(image.orient, image.max_pixels), image.size)
@@ -147,7 +152,7 @@ def _aspect_images(feature: Feature) -> list[tuple[UprightSize, AspectSizes]]:
 
 
 def _measure(
-    decoder: Leaf | Map, name: str, image: tuple[UprightSize, AspectSizes], selections: list[View]
+    decoder: Leaf | Map, name: str, image: tuple[Feature, AspectSizes], selections: list[View]
 ) -> _FieldShapes:
     if has_random_map(decoder):
         raise OptionError(
