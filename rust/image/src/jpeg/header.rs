@@ -1,4 +1,4 @@
-//! Parses the marker segments that precede a JPEG's scan.
+//! Parses the marker segments that precede a JPEG's scans.
 
 use super::exif;
 
@@ -18,6 +18,8 @@ pub(super) mod marker {
     pub const SOF0: u8 = 0xC0;
     /// The header of an extended sequential frame.
     pub const SOF1: u8 = 0xC1;
+    /// The header of a progressive frame.
+    pub const SOF2: u8 = 0xC2;
     /// Huffman tables.
     pub const DHT: u8 = 0xC4;
     /// The first of the eight restart markers, which are used in rotation.
@@ -43,12 +45,15 @@ pub(super) mod marker {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Component<'a> {
+    /// The number by which scan headers name the component.
+    pub id: u8,
     /// The sampling factors: the number of blocks across and down in an MCU.
     pub across: usize,
     pub down: usize,
+    quant_id: u8,
     /// The quantisation table: 64 values of one or two bytes each.
-    quant_table: &'a [u8],
-    /// The DC and the AC Huffman table: 16 counts, then the symbols.
+    pub quant_table: &'a [u8],
+    /// The DC and the AC Huffman table of a sequential file: 16 counts, then the symbols.
     pub huffman_tables: [&'a [u8]; 2],
 }
 
@@ -65,6 +70,7 @@ impl Component<'_> {
 /// The header of a JPEG that this decoder supports. Such a file is 8-bit, sequential and
 /// Huffman-coded, with a single scan. It has one component, or three with sampling factors of 1 or
 /// 2.
+#[derive(Clone)]
 pub struct Header<'a> {
     pub width: usize,
     pub height: usize,
@@ -79,13 +85,22 @@ pub struct Header<'a> {
     pub(super) scan: &'a [u8],
 }
 
+/// What follows a series of segments.
+pub(super) enum Next<'a> {
+    /// A scan with this header.
+    Scan(&'a [u8]),
+    End,
+}
+
 /// The contents of the segments that have been read so far.
-#[derive(Default)]
-struct Segments<'a> {
+#[derive(Clone, Default)]
+pub(super) struct Segments<'a> {
     frame: Option<&'a [u8]>,
+    pub is_progressive: bool,
     quant_tables: [Option<&'a [u8]>; 4],
     huffman_by_class: [[Option<&'a [u8]>; 4]; 2],
-    interval: usize,
+    /// The restart interval, or 0.
+    pub interval: usize,
     has_jfif: bool,
     adobe_transform: Option<u8>,
     exif_orientation: Option<u16>,
@@ -96,24 +111,24 @@ struct Segments<'a> {
 impl<'a> Header<'a> {
     /// Returns `None` if the file is unsupported or its header is malformed.
     pub fn parse(file: &'a [u8]) -> Option<Self> {
-        let mut rest = file.strip_prefix(&[0xFF, marker::SOI])?;
-        let mut segments = Segments::default();
-        loop {
-            // Any number of 0xFF fill bytes may precede a marker.
-            while let [0xFF, 0xFF, ..] = rest {
-                rest = &rest[1..];
-            }
-            let (&[0xFF, marker, high, low], after) = rest.split_first_chunk()? else {
-                return None;
-            };
-            // A segment's length includes the two bytes that store it.
-            let (body, after) = after.split_at_checked(be_u16(high, low).checked_sub(2)?)?;
-            if marker == marker::SOS {
-                return segments.finish(body, after);
-            }
-            segments.read_segment(marker, body)?;
-            rest = after;
+        let (segments, mut header, scan_header) = Segments::read_start(file)?;
+        // A scan header holds the number of components, two bytes for each, and three more bytes.
+        let (&count, specs) = scan_header.split_first()?;
+        let count = usize::from(count);
+        if segments.is_progressive || count != header.channels() || specs.len() != 2 * count + 3 {
+            return None;
         }
+        for (component, &[id, tables]) in header.components.iter_mut().zip(specs.as_chunks().0) {
+            if id != component.id {
+                return None;
+            }
+            component.quant_table = segments.quant_table(component)?;
+            component.huffman_tables = [
+                segments.huffman_table(0, tables >> 4)?,
+                segments.huffman_table(1, tables & 15)?,
+            ];
+        }
+        Some(header)
     }
 
     pub fn channels(&self) -> usize {
@@ -144,10 +159,54 @@ impl<'a> Header<'a> {
 }
 
 impl<'a> Segments<'a> {
+    /// Reads a file up to its first scan. Returns the segments, a header whose components have no
+    /// tables yet, and the scan's own header.
+    pub fn read_start(file: &'a [u8]) -> Option<(Self, Header<'a>, &'a [u8])> {
+        let mut rest = file.strip_prefix(&[0xFF, marker::SOI])?;
+        let mut segments = Self::default();
+        let Next::Scan(scan_header) = segments.read_until_scan(&mut rest)? else {
+            return None;
+        };
+        let header = segments.header(rest)?;
+        Some((segments, header, scan_header))
+    }
+
+    /// Reads segments off the start of `rest`, until a scan's data starts or the image ends.
+    pub fn read_until_scan(&mut self, rest: &mut &'a [u8]) -> Option<Next<'a>> {
+        loop {
+            // Any number of 0xFF fill bytes may precede a marker.
+            while let [0xFF, 0xFF, ..] = rest {
+                *rest = &rest[1..];
+            }
+            let (marker, length) = match **rest {
+                [0xFF, marker::EOI, ..] => return Some(Next::End),
+                [0xFF, marker, high, low, ..] => (marker, be_u16(high, low)),
+                _ => return None,
+            };
+            // A segment's length includes the two bytes that store it.
+            let body = rest.split_off(..2 + length)?.get(4..)?;
+            if marker == marker::SOS {
+                return Some(Next::Scan(body));
+            }
+            self.read_segment(marker, body)?;
+        }
+    }
+
+    pub fn quant_table(&self, component: &Component) -> Option<&'a [u8]> {
+        *self.quant_tables.get(usize::from(component.quant_id))?
+    }
+
+    /// Returns a DC table for class 0, and an AC table for class 1.
+    pub fn huffman_table(&self, class: usize, number: u8) -> Option<&'a [u8]> {
+        *self.huffman_by_class[class].get(usize::from(number))?
+    }
+
     /// Stores the contents of one segment. Returns `None` if it is malformed or unsupported.
     fn read_segment(&mut self, marker: u8, mut body: &'a [u8]) -> Option<()> {
         match (marker, body) {
-            (marker::SOF0 | marker::SOF1, _) if self.frame.is_none() => self.frame = Some(body),
+            (marker::SOF0 | marker::SOF1 | marker::SOF2, _) if self.frame.is_none() => {
+                (self.frame, self.is_progressive) = (Some(body), marker == marker::SOF2);
+            }
             (marker::DHT, _) => {
                 while let Some(&table_id) = body.split_off_first() {
                     // The high four bits of `table_id` are the class (DC or AC), and the low four
@@ -185,26 +244,20 @@ impl<'a> Segments<'a> {
         Some(())
     }
 
-    /// Builds the header from the SOS segment and the data that follows it.
-    fn finish(self, scan_header: &'a [u8], scan: &'a [u8]) -> Option<Header<'a>> {
+    /// Builds the header from the frame header and the data of the first scan.
+    fn header(&self, scan: &'a [u8]) -> Option<Header<'a>> {
         // A frame header holds the bit depth, the height, the width, the number of components, and
         // then three bytes for each component.
-        let (&[8, h1, h0, w1, w0, count_byte @ (1 | 3)], frame_specs) =
+        let (&[8, h1, h0, w1, w0, count @ (1 | 3)], frame_specs) =
             self.frame?.split_first_chunk()?
         else {
             return None;
         };
-        let component_count = usize::from(count_byte);
-        if frame_specs.len() != 3 * component_count
-            || scan_header.len() != 4 + 2 * component_count
-            || scan_header[0] != count_byte
-        {
+        if frame_specs.len() != 3 * usize::from(count) {
             return None;
         }
         let frame_specs = frame_specs.as_chunks().0;
-        let pairs = frame_specs.iter().zip(scan_header[1..].as_chunks().0);
-        let components =
-            pairs.map(|(&in_frame, &in_scan)| self.component(in_frame, in_scan, count_byte));
+        let components = frame_specs.iter().map(|&spec| component(spec, count));
         let ids_spell_rgb = frame_specs.iter().map(|[id, ..]| id).eq(b"RGB");
         let mut header = Header {
             width: be_u16(w1, w0),
@@ -228,30 +281,23 @@ impl<'a> Segments<'a> {
         (across * down > 0 && header.block_components().count() <= MAX_BLOCKS_IN_MCU)
             .then_some(header)
     }
+}
 
-    /// Builds a component from its entries in the frame header and the scan header.
-    fn component(
-        &self,
-        frame_spec: [u8; 3],
-        scan_spec: [u8; 2],
-        component_count: u8,
-    ) -> Option<Component<'a>> {
-        let ([id, sampling, quant_id], [scan_id, huffman_ids]) = (frame_spec, scan_spec);
-        let (across, down) = match (component_count, sampling >> 4, sampling & 15) {
-            // A single component is never interleaved, so its sampling factors are ignored.
-            (1, 1..=4, 1..=4) => (1, 1),
-            (_, across @ 1..=2, down @ 1..=2) => (across.into(), down.into()),
-            _ => return None,
-        };
-        let table =
-            |class: usize, number: u8| *self.huffman_by_class[class].get(usize::from(number))?;
-        (id == scan_id).then_some(Component {
-            across,
-            down,
-            quant_table: (*self.quant_tables.get(usize::from(quant_id))?)?,
-            huffman_tables: [table(0, huffman_ids >> 4)?, table(1, huffman_ids & 15)?],
-        })
-    }
+/// Builds one of `count` components from its entry in the frame header.
+fn component<'a>([id, sampling, quant_id]: [u8; 3], count: u8) -> Option<Component<'a>> {
+    let (across, down) = match (count, sampling >> 4, sampling & 15) {
+        // A single component is never interleaved, so its sampling factors are ignored.
+        (1, 1..=4, 1..=4) => (1, 1),
+        (_, across @ 1..=2, down @ 1..=2) => (across.into(), down.into()),
+        _ => return None,
+    };
+    Some(Component {
+        id,
+        across,
+        down,
+        quant_id,
+        ..Component::default()
+    })
 }
 
 fn be_u16(high: u8, low: u8) -> usize {

@@ -15,6 +15,8 @@ pub struct Symbol {
     /// The number of coefficients that the symbol covers, including its run of zeros, or
     /// `END_OF_BLOCK`.
     pub advance: u8,
+    /// The high four bits of the symbol's byte.
+    pub run: u8,
 }
 
 impl Symbol {
@@ -41,7 +43,7 @@ pub struct HuffmanTable {
 
 impl HuffmanTable {
     /// Returns `None` for an invalid table, by the same rules as libjpeg.
-    fn new(table: &[u8], is_dc: bool) -> Option<Self> {
+    pub fn new(table: &[u8], is_dc: bool) -> Option<Self> {
         let counts = table[..16].iter().map(|&count| usize::from(count));
         // `code_space` counts the 16-bit patterns that the codes cover. It must be less than 2^16,
         // because the code of all ones is reserved.
@@ -76,7 +78,22 @@ impl HuffmanTable {
             } else {
                 (byte >> 4) + 1
             },
+            run: byte >> 4,
         }
+    }
+
+    /// Returns the symbol whose code starts `window`, without a look-up table.
+    pub fn find(&self, window: u64) -> Option<Symbol> {
+        // The codes of each length are consecutive numbers from `first_code`.
+        let (mut first_code, mut index) = (0, 16);
+        for (length, &count) in (1..=16).zip(&self.table) {
+            let (rank, count) = ((window >> (64 - length)) as usize - first_code, count.into());
+            if rank < count {
+                return Some(self.symbol(length, self.table[index + rank]));
+            }
+            (first_code, index) = (2 * (first_code + count), index + count);
+        }
+        None
     }
 
     /// Fills a look-up table that is indexed by the next `width` bits of the stream.

@@ -5,14 +5,16 @@ use std::ops::Range;
 
 use super::idct::{BLOCK_LEN, Block, IdctInput, IdctSize};
 use super::{Header, color};
+use crate::file::Need;
 use crate::resize::PAD;
 use crate::simd::scratch;
-use crate::{RowSource, Simd, View};
+use crate::{RowSource, Simd};
 
 /// The location of one component's samples in the buffer, and their mapping to the image's pixels.
 struct Plane {
     /// The number of blocks that this component has in an MCU.
     blocks: usize,
+    idct_size: IdctSize,
     start: usize,
     stride: usize,
     /// The component's width and height in the whole image, in samples.
@@ -54,8 +56,10 @@ pub struct Region {
 }
 
 impl Region {
-    /// Sets the region up to cover `view` of the image, scaled by `1 / scale_denom`.
-    pub fn prepare(&mut self, header: &Header, view: &View, scale_denom: usize, grey: bool) {
+    /// Sets the region up to cover `need`, and returns the factor by which it is scaled down.
+    pub fn prepare(&mut self, header: &Header, need: &Need) -> usize {
+        let (scale_denom, grey) = (need.max_denom, need.grey);
+        let (columns, rows) = need.reduced(scale_denom);
         let (mcu_blocks, mcu_counts, side) =
             (header.mcu_blocks(), header.mcu_counts(), 8 / scale_denom);
         // Interpolating a subsampled component needs one neighbour on each side.
@@ -63,8 +67,8 @@ impl Region {
             let (margin, size) = (blocks - 1, blocks * side);
             span.start.saturating_sub(margin) / size..(span.end + margin).div_ceil(size).min(mcus)
         };
-        self.columns = cover(view.x.span(), mcu_blocks.0, mcu_counts.0);
-        self.rows = cover(view.y.span(), mcu_blocks.1, mcu_counts.1);
+        self.columns = cover(columns, mcu_blocks.0, mcu_counts.0);
+        self.rows = cover(rows, mcu_blocks.1, mcu_counts.1);
         (self.across, self.is_ycbcr, self.grey) = (mcu_counts.0, header.is_ycbcr, grey);
         self.planes.clear();
         self.block_layouts.clear();
@@ -89,6 +93,7 @@ impl Region {
             );
             self.planes.push(Plane {
                 blocks: component.across * component.down,
+                idct_size,
                 start,
                 stride,
                 size,
@@ -116,8 +121,15 @@ impl Region {
         }
         // Rows are read in whole vectors, which can extend past the end of the last row.
         scratch(&mut self.samples, start + 4 * PAD);
+        scale_denom
     }
 
+    /// Returns the transform size for each component.
+    pub fn plane_idct_sizes(&self) -> impl Iterator<Item = IdctSize> {
+        self.planes.iter().map(|plane| plane.idct_size)
+    }
+
+    /// Returns the transform size for each block of an MCU.
     pub fn idct_sizes(&self) -> Vec<IdctSize> {
         self.block_layouts
             .iter()
@@ -164,12 +176,7 @@ impl Region {
                         + (column - self.columns.start) * layout.steps.0
                         + (row - self.rows.start) * layout.steps.1;
                     let (blocks, out) = (&mut segment[index..], &mut self.samples[at..]);
-                    match layout.idct_size.0 {
-                        8 => layout.write_blocks::<8>(simd, blocks, blocks_per_mcu, out),
-                        4 => layout.write_blocks::<4>(simd, blocks, blocks_per_mcu, out),
-                        2 => layout.write_blocks::<2>(simd, blocks, blocks_per_mcu, out),
-                        _ => layout.write_blocks::<1>(simd, blocks, blocks_per_mcu, out),
-                    }
+                    layout.write(simd, blocks, blocks_per_mcu, out);
                 }
             } else {
                 segment.iter_mut().for_each(|block| block[..64].fill(0));
@@ -178,6 +185,17 @@ impl Region {
             if column == self.across {
                 (row, column) = (row + 1, 0);
             }
+        }
+    }
+
+    /// Takes one component's blocks in one row across the region, stores their samples and zeroes
+    /// them. `in_mcu` gives the blocks of an MCU that lie in that row, and `row` is a row of MCUs.
+    #[inline(always)]
+    pub fn write_row(&mut self, simd: Simd, row: usize, in_mcu: Range<usize>, blocks: &mut [Block]) {
+        let step = in_mcu.len();
+        for (index, layout) in self.block_layouts[in_mcu].iter().enumerate() {
+            let at = layout.start + (row - self.rows.start) * layout.steps.1;
+            layout.write(simd, &mut blocks[index..], step, &mut self.samples[at..]);
         }
     }
 
@@ -216,6 +234,16 @@ impl Region {
 
 impl BlockLayout {
     /// Transforms every `step`-th block into a row of blocks in `out`, and zeroes those blocks.
+    #[inline(always)]
+    fn write(&self, simd: Simd, blocks: &mut [Block], step: usize, out: &mut [u8]) {
+        match self.idct_size.0 {
+            8 => self.write_blocks::<8>(simd, blocks, step, out),
+            4 => self.write_blocks::<4>(simd, blocks, step, out),
+            2 => self.write_blocks::<2>(simd, blocks, step, out),
+            _ => self.write_blocks::<1>(simd, blocks, step, out),
+        }
+    }
+
     /// `SIDE` must equal `idct_size`.
     #[inline(always)]
     fn write_blocks<const SIDE: usize>(

@@ -19,16 +19,33 @@ pub struct Scan {
 }
 
 impl Scan {
-    /// Copies the file's scan without its stuffing, and records where each restart interval starts.
+    /// Loads the only scan of a sequential file.
     pub fn load(&mut self, header: &Header) -> Result<(), DecodeError> {
-        let stuffed = header.scan;
+        self.clear();
+        if !self.append(header.scan)?.starts_with(&[0xFF, marker::EOI]) {
+            return Err(DecodeError::Unsupported);
+        }
+        let (across, down) = header.mcu_counts();
+        match self.interval_count() >= (across * down).div_ceil(header.interval) {
+            true => Ok(()),
+            false => Err(DecodeError::Truncated),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.bounds.clear();
+        self.bounds.push(0);
+    }
+
+    /// Appends a scan without its stuffing, and records where each restart interval starts. Returns
+    /// the rest of the file, from the marker that ends the scan.
+    pub fn append<'a>(&mut self, stuffed: &'a [u8]) -> Result<&'a [u8], DecodeError> {
         if stuffed.len() > MAX_SCAN_BYTES {
             return Err(DecodeError::Unsupported);
         }
-        let out = scratch(&mut self.buffer, stuffed.len() + 8);
-        self.bounds.clear();
-        self.bounds.push(0);
-        let (mut read, mut written) = (0, 0);
+        let first_interval = self.interval_count();
+        let (mut read, mut written) = (0, self.bounds[first_interval]);
+        let out = scratch(&mut self.buffer, written + stuffed.len() + 8);
         loop {
             let length = copy_until_ff(&stuffed[read..], &mut out[written..])
                 .ok_or(DecodeError::MissingEndMarker)?;
@@ -36,26 +53,24 @@ impl Scan {
             while stuffed.get(read) == Some(&0xFF) {
                 read += 1;
             }
-            // After 0xFF comes a stuffed zero, the end-of-image marker or the next restart marker.
+            // After 0xFF comes a stuffed zero, the next restart marker or the end of the scan.
             match *stuffed.get(read).ok_or(DecodeError::MissingEndMarker)? {
                 0 => written += 1,
-                marker::EOI => break,
-                code if usize::from(code)
-                    == usize::from(marker::RST0) + (self.bounds.len() - 1) % 8 =>
-                {
+                code if code == marker::RST0 + (self.bounds.len() - 1 - first_interval) as u8 % 8 => {
                     self.bounds.push(written);
                 }
-                _ => return Err(DecodeError::Unsupported),
+                _ => break,
             }
             read += 1;
         }
         self.bounds.push(written);
         out[written..written + 8].fill(0);
-        let (across, down) = header.mcu_counts();
-        match self.bounds.len() > (across * down).div_ceil(header.interval) {
-            true => Ok(()),
-            false => Err(DecodeError::Truncated),
-        }
+        Ok(&stuffed[read - 1..])
+    }
+
+    /// Returns the number of restart intervals in all the scans.
+    pub fn interval_count(&self) -> usize {
+        self.bounds.len() - 1
     }
 
     pub fn bits(&self) -> BitStream<'_> {
