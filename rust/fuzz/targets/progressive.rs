@@ -59,7 +59,13 @@ fuzz_target!(|file: &[u8]| {
         rows: 0..header.height,
         ..crop
     };
-    let expected = decode(&mut Decoder::default(), Simd::PORTABLE, &header, &crop, &crop);
+    let expected = decode(
+        &mut Decoder::default(),
+        Simd::PORTABLE,
+        &header,
+        &crop,
+        &crop,
+    );
     REUSED_DECODER.with_borrow_mut(|decoder| {
         let mut with_simd = |need| decode(decoder, Simd::detect(), &header, need, &crop);
         assert_eq!(with_simd(&crop), expected);

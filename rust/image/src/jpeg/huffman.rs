@@ -87,7 +87,10 @@ impl HuffmanTable {
         // The codes of each length are consecutive numbers from `first_code`.
         let (mut first_code, mut index) = (0, 16);
         for (length, &count) in (1..=16).zip(&self.table) {
-            let (rank, count) = ((window >> (64 - length)) as usize - first_code, count.into());
+            let (rank, count) = (
+                (window >> (64 - length)) as usize - first_code,
+                count.into(),
+            );
             if rank < count {
                 return Some(self.symbol(length, self.table[index + rank]));
             }

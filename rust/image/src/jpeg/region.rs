@@ -191,7 +191,13 @@ impl Region {
     /// Takes one component's blocks in one row across the region, stores their samples and zeroes
     /// them. `in_mcu` gives the blocks of an MCU that lie in that row, and `row` is a row of MCUs.
     #[inline(always)]
-    pub fn write_row(&mut self, simd: Simd, row: usize, in_mcu: Range<usize>, blocks: &mut [Block]) {
+    pub fn write_row(
+        &mut self,
+        simd: Simd,
+        row: usize,
+        in_mcu: Range<usize>,
+        blocks: &mut [Block],
+    ) {
         let step = in_mcu.len();
         for (index, layout) in self.block_layouts[in_mcu].iter().enumerate() {
             let at = layout.start + (row - self.rows.start) * layout.steps.1;

@@ -56,7 +56,9 @@ impl Scan {
             // After 0xFF comes a stuffed zero, the next restart marker or the end of the scan.
             match *stuffed.get(read).ok_or(DecodeError::MissingEndMarker)? {
                 0 => written += 1,
-                code if code == marker::RST0 + (self.bounds.len() - 1 - first_interval) as u8 % 8 => {
+                code if code
+                    == marker::RST0 + (self.bounds.len() - 1 - first_interval) as u8 % 8 =>
+                {
                     self.bounds.push(written);
                 }
                 _ => break,

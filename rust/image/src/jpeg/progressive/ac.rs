@@ -175,7 +175,12 @@ impl Blocks<'_> {
                 *mask |= new;
             }
             ended_blocks -= 1;
-            reader.append_bits(window, last_bits, old.count_ones() - passed, &mut corrections);
+            reader.append_bits(
+                window,
+                last_bits,
+                old.count_ones() - passed,
+                &mut corrections,
+            );
             if KEEP {
                 let (block, storage) = (&mut self.coefficients[block], self.storage);
                 dispatch!(simd, correct(block, storage, old, corrections, 1 << shift));
@@ -207,7 +212,13 @@ mod portable {
     /// Moves coefficients away from zero by `step`. `corrections` has a bit for each one in `mask`,
     /// which tells whether that coefficient moves.
     #[inline(always)]
-    pub fn correct(block: &mut Block, storage: &Storage, mut mask: u64, mut corrections: u64, step: i16) {
+    pub fn correct(
+        block: &mut Block,
+        storage: &Storage,
+        mut mask: u64,
+        mut corrections: u64,
+        step: i16,
+    ) {
         while corrections != 0 {
             let index = storage.indices[63 - mask.trailing_zeros() as usize];
             let value = &mut block[usize::from(index)];

@@ -27,7 +27,12 @@ pub struct Mcus<'a> {
 impl Mcus<'_> {
     /// Decodes a first scan. Returns `None` if the data is damaged.
     #[inline(always)]
-    pub fn first(self, tables: &[Table], from: &mut Reader, predictors: &mut [i16; 3]) -> Option<()> {
+    pub fn first(
+        self,
+        tables: &[Table],
+        from: &mut Reader,
+        predictors: &mut [i16; 3],
+    ) -> Option<()> {
         let mut reader = *from;
         for column in self.columns {
             for slot in self.slots {

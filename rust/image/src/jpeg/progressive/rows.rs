@@ -82,7 +82,13 @@ impl<'a> ScanDecoder<'a> {
     }
 
     /// Decodes row `y` of a DC scan into `values`. Returns `None` if the data is damaged.
-    pub fn decode_dc(&mut self, simd: Simd, tables: &[Table], y: usize, values: &mut [i16]) -> Option<()> {
+    pub fn decode_dc(
+        &mut self,
+        simd: Simd,
+        tables: &[Table],
+        y: usize,
+        values: &mut [i16],
+    ) -> Option<()> {
         self.for_each_part(y, &(0..0), |scan, columns| {
             let mcus = dc::Mcus {
                 slots: &scan.slots,
@@ -104,7 +110,13 @@ impl<'a> ScanDecoder<'a> {
     }
 
     /// Decodes row `y` of an AC scan into `row`. Returns `None` if the data is damaged.
-    pub fn decode_ac(&mut self, simd: Simd, tables: &[Table], y: usize, row: &mut BlockRow) -> Option<()> {
+    pub fn decode_ac(
+        &mut self,
+        simd: Simd,
+        tables: &[Table],
+        y: usize,
+        row: &mut BlockRow,
+    ) -> Option<()> {
         let kept = match self.header.band.mask() & row.storage.used {
             0 => 0..0,
             _ => row.kept.clone(),
@@ -115,16 +127,29 @@ impl<'a> ScanDecoder<'a> {
                 table: &tables[scan.table],
                 band: scan.header.band,
                 storage: row.storage,
-                coefficients: &mut row.coefficients[if keep { columns.start - kept.start } else { 0 }..],
+                coefficients: &mut row.coefficients
+                    [if keep { columns.start - kept.start } else { 0 }..],
                 masks: &mut row.masks[columns],
             };
             let (reader, ended) = (&mut scan.reader, &mut scan.ended);
             // Each loop is compiled as a function of its own, so that it has all the registers.
             match (scan.header.is_refinement, keep) {
-                (false, false) => simd.run(#[inline(always)] || blocks.first::<false>(reader, ended)),
-                (false, true) => simd.run(#[inline(always)] || blocks.first::<true>(reader, ended)),
-                (true, false) => simd.run(#[inline(always)] || blocks.refine::<false>(simd, reader, ended)),
-                (true, true) => simd.run(#[inline(always)] || blocks.refine::<true>(simd, reader, ended)),
+                (false, false) => simd.run(
+                    #[inline(always)]
+                    || blocks.first::<false>(reader, ended),
+                ),
+                (false, true) => simd.run(
+                    #[inline(always)]
+                    || blocks.first::<true>(reader, ended),
+                ),
+                (true, false) => simd.run(
+                    #[inline(always)]
+                    || blocks.refine::<false>(simd, reader, ended),
+                ),
+                (true, true) => simd.run(
+                    #[inline(always)]
+                    || blocks.refine::<true>(simd, reader, ended),
+                ),
             }
         })
     }
@@ -148,7 +173,10 @@ impl<'a> ScanDecoder<'a> {
                 (self.mcus_left, self.predictors, self.ended) = (interval, [0; 3], 0);
             }
             let edges = [kept.start, kept.end, x + self.mcus_left];
-            let end = edges.into_iter().filter(|&edge| edge > x).fold(across, usize::min);
+            let end = edges
+                .into_iter()
+                .filter(|&edge| edge > x)
+                .fold(across, usize::min);
             decode(self, x..end).filter(|()| self.reader.position <= self.end_bit)?;
             (self.mcus_left, x) = (self.mcus_left - (end - x), end);
         }

@@ -66,7 +66,11 @@ impl<'a> Script<'a> {
             script.scans.push(scan);
         }
         // libjpeg estimates missing coefficients from the neighbouring blocks.
-        match script.shifts[..header.channels()].as_flattened().iter().all(|&shift| shift == Some(0)) {
+        match script.shifts[..header.channels()]
+            .as_flattened()
+            .iter()
+            .all(|&shift| shift == Some(0))
+        {
             true => Ok(script),
             false => Err(DecodeError::Unsupported),
         }

@@ -39,8 +39,19 @@ impl Entry {
             (symbol.bits(), symbol.advance | flag, symbol.value(window))
         };
         let (bits, bias) = (bits as u8, 0);
-        let bias = value.wrapping_sub(Self { bits, advance, bias }.value(window));
-        Self { bits, advance, bias }
+        let bias = value.wrapping_sub(
+            Self {
+                bits,
+                advance,
+                bias,
+            }
+            .value(window),
+        );
+        Self {
+            bits,
+            advance,
+            bias,
+        }
     }
 
     /// Returns the coefficient, or the number of blocks in which the band ends.
