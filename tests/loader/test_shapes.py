@@ -138,16 +138,24 @@ def raw(kinds):
         lambda: photos(KINDS).map(halved, random=True).select(range(1, 17, 2)),
         lambda: photos(KINDS).bucket("n", 4).rename_columns({"x": "y"}),
         lambda: raw(KINDS).map(lambda row: {"y": row["x"]}).decode(y=IMAGE),
-        lambda: stoker.blend([raw(KINDS), raw([0, 2])], [1, 1])
-        .map(lambda row: {"y": row["x"]})
-        .decode(y=IMAGE),
+        lambda: (
+            stoker.blend([raw(KINDS), raw([0, 2])], [1, 1])
+            .map(lambda row: {"y": row["x"]})
+            .decode(y=IMAGE)
+        ),
         lambda: stoker.blend(
-            [photos(KINDS), photos([0, 2], Image(size=AspectSizes([(2, 4)]))), photos([1], Image())],
+            [
+                photos(KINDS),
+                photos([0, 2], Image(size=AspectSizes([(2, 4)]))),
+                photos([1], Image()),
+            ],
             [3, 1, 1],
         ).map(halved, random=True),
-        lambda: stoker.blend([photos(KINDS), photos([0, 2])])
-        .select(range(2, 18))
-        .rename_columns({"x": "y"}),
+        lambda: (
+            stoker.blend([photos(KINDS), photos([0, 2])])
+            .select(range(2, 18))
+            .rename_columns({"x": "y"})
+        ),
     ],
 )
 def test_shapes_are_found_through_other_operations(make):

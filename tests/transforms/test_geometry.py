@@ -43,7 +43,9 @@ def from_pillow(file, sample, interpolation, fill, scaled_first):
     x, y, crop_width, crop_height = sample["crop"].tolist()
     box = x, y, min(x + crop_width, source.width), min(y + crop_height, source.height)
     method = PIL.Image.Resampling[interpolation.upper()]
-    part = source.resize(size, method, box) if scaled_first else source.crop(box).resize(size, method)
+    part = (
+        source.resize(size, method, box) if scaled_first else source.crop(box).resize(size, method)
+    )
     part = np.asarray(part)[:: -1 if sample["vflip"] else 1, :: -1 if sample["flip"] else 1]
     canvas = np.full((height, width, 3), fill, np.uint8)
     canvas[top : top + size[1], left : left + size[0]] = part
@@ -169,7 +171,9 @@ def test_generated_sizes_are_among_those_of_sdxl():
 @given(st.integers(1, 70), st.integers(1, 70))
 def test_aspect_sizes_cover_the_nearest_size_without_distortion(height, width):
     (sample,) = decoded([picture(0, (width, height))], size=ASPECTS)
-    nearest = min(ASPECTS.choices, key=lambda size: abs(math.log(size[1] / size[0] * height / width)))
+    nearest = min(
+        ASPECTS.choices, key=lambda size: abs(math.log(size[1] / size[0] * height / width))
+    )
     assert sample["image"].shape == (*nearest, 3)
     assert sample["original_size"].tolist() == [height, width]
     left, top, crop_width, crop_height = sample["crop"]
@@ -199,7 +203,9 @@ def test_native_sizes_are_those_of_qwen():
 
     size = NativeSize(1280 * 28 * 28, 28, min_pixels=4 * 28 * 28)
     sizes = np.exp(np.random.default_rng(0).uniform(3, 8.2, (20_000, 2))).astype(np.int64)
-    expected = [smart_resize(*pair, 28, size.min_pixels, size.max_pixels) for pair in sizes.tolist()]
+    expected = [
+        smart_resize(*pair, 28, size.min_pixels, size.max_pixels) for pair in sizes.tolist()
+    ]
     assert np.array_equal(size.outputs(sizes), expected)
 
 

@@ -84,7 +84,9 @@ class AspectSizes:
         choices = np.array(self.choices)
         ratios = choices[:, 1] / choices[:, 0]
         # Unlike a logarithm, a square root is rounded in the same way on every machine.
-        return choices[np.searchsorted(np.sqrt(ratios[:-1] * ratios[1:]), sizes[:, 1] / sizes[:, 0])]
+        return choices[
+            np.searchsorted(np.sqrt(ratios[:-1] * ratios[1:]), sizes[:, 1] / sizes[:, 0])
+        ]
 
 
 @dataclass(frozen=True)
