@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::jpeg::progressive;
-use crate::{Axis, RowSource, Simd, View, jpeg};
+use crate::{Axis, RowSource, Simd, View, jpeg, png, webp};
 
 /// Why a file with a valid header was not decoded. Python reads these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,8 @@ pub struct File<'a> {
 pub enum Header<'a> {
     Baseline(jpeg::Header<'a>),
     Progressive(progressive::Header<'a>),
+    Png(png::Header<'a>),
+    Webp(webp::Header<'a>),
 }
 
 impl<'a> File<'a> {
@@ -89,14 +91,18 @@ impl<'a> File<'a> {
                 }
             };
         }
-        let baseline = jpeg::Header::parse(bytes).map(|header| file!(Baseline, header));
-        baseline.or_else(|| progressive::Header::parse(bytes).map(|it| file!(Progressive, it)))
+        (jpeg::Header::parse(bytes).map(|header| file!(Baseline, header)))
+            .or_else(|| progressive::Header::parse(bytes).map(|header| file!(Progressive, header)))
+            .or_else(|| png::Header::parse(bytes).map(|header| file!(Png, header)))
+            .or_else(|| webp::Header::parse(bytes).map(|header| file!(Webp, header)))
     }
 
     /// Whether the file can be decoded to this many channels. 0 stands for the file's own.
-    pub fn supports(&self, _channels: usize) -> bool {
+    pub fn supports(&self, channels: usize) -> bool {
         match &self.header {
             Header::Baseline(_) | Header::Progressive(_) => true,
+            Header::Png(header) => header.supports(channels),
+            Header::Webp(header) => header.supports(channels),
         }
     }
 }
@@ -106,6 +112,8 @@ impl<'a> File<'a> {
 pub struct Decoders {
     pub baseline: jpeg::Decoder,
     progressive: progressive::Decoder,
+    png: png::Decoder,
+    webp: webp::Decoder,
 }
 
 impl Decoders {
@@ -121,11 +129,16 @@ impl Decoders {
         match &file.header {
             Header::Baseline(header) => self.baseline.decode(simd, header, need, points),
             Header::Progressive(header) => self.progressive.decode(simd, header, need),
+            Header::Png(header) => self.png.decode(simd, header, need),
+            Header::Webp(header) => self.webp.decode(header, need),
         }
     }
 
     /// Returns the size of the working memory in bytes.
     pub fn memory_usage(&self) -> usize {
-        self.baseline.memory_usage() + self.progressive.memory_usage()
+        self.baseline.memory_usage()
+            + self.progressive.memory_usage()
+            + self.png.memory_usage()
+            + self.webp.memory_usage()
     }
 }

@@ -6,6 +6,8 @@
 pub mod augment;
 pub mod file;
 pub mod jpeg;
+mod orientation;
+mod packed;
 pub mod png;
 pub mod policy;
 pub mod render;

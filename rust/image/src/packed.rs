@@ -1,0 +1,56 @@
+//! Converts a row whose channels are interleaved to the planes that the resizer reads.
+
+use crate::Simd;
+
+/// Writes one or three planes of `row`, each to the start of an equal part of `out`.
+///
+/// A pixel has `step` bytes: one of grey or three of colour, and perhaps another that is ignored.
+/// If `planes` is 1, colour is converted to grey.
+pub(crate) fn split(simd: Simd, row: &[u8], step: usize, planes: usize, out: &mut [u8]) {
+    simd.run(
+        #[inline(always)]
+        || match (step, planes) {
+            (1, _) => out[..row.len()].copy_from_slice(row),
+            (2, _) => map_pixels(row, out, |&[grey, _]| grey),
+            (3, 1) => map_pixels(row, out, |&colour| to_grey(colour)),
+            (_, 1) => map_pixels(row, out, |&[r, g, b, _]| to_grey([r, g, b])),
+            (3, _) => split_colours::<3>(row, out),
+            _ => split_colours::<4>(row, out),
+        },
+    )
+}
+
+/// Converts a colour to grey as Pillow does.
+#[inline(always)]
+pub(crate) fn to_grey([red, green, blue]: [u8; 3]) -> u8 {
+    // The weights are 0.299, 0.587 and 0.114, in units of 2^-16.
+    let sum = 19595 * u32::from(red) + 38470 * u32::from(green) + 7471 * u32::from(blue);
+    ((sum + 0x8000) >> 16) as u8
+}
+
+#[inline(always)]
+fn map_pixels<const STEP: usize>(row: &[u8], out: &mut [u8], level: impl Fn(&[u8; STEP]) -> u8) {
+    for (sample, pixel) in out.iter_mut().zip(row.as_chunks().0) {
+        *sample = level(pixel);
+    }
+}
+
+#[inline(always)]
+fn split_colours<const STEP: usize>(row: &[u8], out: &mut [u8]) {
+    let (red, rest) = out.split_at_mut(out.len() / 3);
+    let (green, blue) = rest.split_at_mut(red.len());
+    let outputs = red.iter_mut().zip(green).zip(blue);
+    for (((red, green), blue), pixel) in outputs.zip(row.as_chunks::<STEP>().0) {
+        (*red, *green, *blue) = (pixel[0], pixel[1], pixel[2]);
+    }
+}
+
+/// Returns the first `length` bytes of a reused buffer, whose content is not kept.
+///
+/// New memory is not touched, so a file that overstates its size costs only address space.
+pub(crate) fn picture_buffer(buffer: &mut Vec<u8>, length: usize) -> &mut [u8] {
+    if buffer.len() < length {
+        *buffer = vec![0; length];
+    }
+    &mut buffer[..length]
+}
