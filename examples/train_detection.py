@@ -1,10 +1,10 @@
 """Trains an FCOS detector with large-scale jitter on a Hugging Face table, with exact resume.
 
-    python examples/train_detection.py 'coco/train-*.parquet' --checkpoint fcos.pt
-    torchrun --nproc-per-node 8 examples/train_detection.py 'coco/train-*.parquet' --checkpoint fcos.pt
+    python examples/train_detection.py 'train-*.parquet' --checkpoint fcos.pt
+    torchrun --nproc-per-node 8 examples/train_detection.py 'train-*.parquet' --checkpoint fcos.pt
 
-A row has an `image`, and `objects` with the lists `bbox` and `category`. Stop the script at any time
-and run it again, on any number of GPUs: it resumes from the checkpoint.
+A row has an `image`, and `objects` with the lists `bbox` and `category`. Stop the script at any
+time and run it again, on any number of GPUs: it resumes from the checkpoint.
 """
 
 import argparse

@@ -41,7 +41,11 @@ def test_annotations_are_drawn_where_they_lie_in_the_output(tmp_path, flags, dra
     mask = np.zeros((100, 200), np.uint8)
     mask[50:90, 20:100] = 3
     document = {"box": [[10, 20, 60, 60]], "yolo": [[0.175, 0.4, 0.25, 0.4]], "point": [[50, 30]]}
-    members = {"a.png": GREY, "a.mask.png": encode(mask, "PNG"), "a.json": json.dumps(document).encode()}
+    members = {
+        "a.png": GREY,
+        "a.mask.png": encode(mask, "PNG"),
+        "a.json": json.dumps(document).encode(),
+    }
     write_tar(tmp_path / "0.tar", members)
     thumbnail = first_thumbnail(tmp_path, "--flip", 1, "--follow", "png", *flags)[:100, :200]
     changed = np.argwhere((thumbnail != 100).any(axis=2))[:, ::-1]

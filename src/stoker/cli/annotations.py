@@ -56,12 +56,16 @@ class AnnotationArgs:
             return overrides_of(features)
         follow = self.follow or self._only_picture(features)
         if follow in features and features[follow].kind != "pixels":
-            overrides = {follow: stoker.Image()} | overrides_of({**features, follow: stoker.Image()})
+            overrides = {follow: stoker.Image()} | overrides_of(
+                {**features, follow: stoker.Image()}
+            )
         else:
             overrides = overrides_of(features)
         for name, follower in self._followers(follow).items():
             *parents, last = resolve(stoker.Struct(features), name, "the annotations")
-            reduce(lambda inner, key: inner.setdefault(key, {}), parents, overrides)[last] = follower
+            reduce(lambda inner, key: inner.setdefault(key, {}), parents, overrides)[last] = (
+                follower
+            )
         return overrides
 
     def _only_picture(self, features: Mapping[str, Feature]) -> str:

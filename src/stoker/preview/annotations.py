@@ -74,7 +74,9 @@ def _labels(follower: Follower, parent: dict[str, Any], feature: Feature) -> lis
     for name in [*named, *classes]:
         labels = parent.get(name)
         if isinstance(labels, list | np.ndarray) and not any(map(np.ndim, labels)):
-            names = dict(enumerate(getattr(find_feature(feature.child(name), ClassLabel), "names", ())))
+            names = dict(
+                enumerate(getattr(find_feature(feature.child(name), ClassLabel), "names", ()))
+            )
             return [str(names.get(label, label) if names else label) for label in labels]
     return []
 
@@ -100,7 +102,11 @@ def mask_colours(value: Any, mask: Mask) -> NDArray[np.uint8] | None:
         return None
     if mask.instances:
         present = (array != 0) & (array != mask.padding)
-        array = np.where(present.any(axis=0), present.argmax(axis=0) + 1, 0) if len(array) else array.sum(0)
+        array = (
+            np.where(present.any(axis=0), present.argmax(axis=0) + 1, 0)
+            if len(array)
+            else array.sum(0)
+        )
     if not array.size:
         return None
     if array.dtype.kind == "f":  # Depths, for example, are shown in grey.

@@ -57,7 +57,9 @@ def expected():
 
 
 def test_annotations_change_no_picture_and_need_no_other_field(expected):
-    assert np.array_equal(first_batch(stoker.open(ROWS).decode(image=IMAGE))["image"], expected["image"])
+    assert np.array_equal(
+        first_batch(stoker.open(ROWS).decode(image=IMAGE))["image"], expected["image"]
+    )
     for name in expected:
         alone = first_batch(flat().select_columns(name))
         assert comparable(dict(alone)) == comparable({name: expected[name]})
@@ -103,7 +105,9 @@ def test_map_filter_select_and_blend_keep_annotations_in_place():
 def test_a_source_of_a_blend_may_lack_annotations_but_not_differ_in_format():
     plain = stoker.open(ROWS).select_columns("image").decode(image=IMAGE)
     batch = first_batch(stoker.blend([flat(), plain]))
-    assert sum(mask is None for mask in batch["mask"]) == sum(b is None for b in batch["boxes"]) == 6
+    assert (
+        sum(mask is None for mask in batch["mask"]) == sum(b is None for b in batch["boxes"]) == 6
+    )
     with pytest.raises(ValueError, match="same output_format"):
         stoker.blend([flat(), flat().decode(boxes=stoker.Boxes("image", "xywh"))])[0]
 
@@ -119,7 +123,9 @@ def as_dicts(objects):
 def assert_same_objects(rows, expected, names):
     for row, objects in enumerate(rows):
         for name in names:
-            values = [item[name] for item in objects] if isinstance(objects, list) else objects[name]
+            values = (
+                [item[name] for item in objects] if isinstance(objects, list) else objects[name]
+            )
             assert np.asarray(values).tolist() == expected[name][row].tolist()
 
 
@@ -169,7 +175,7 @@ def test_json_and_arrays_in_tar_shards(tmp_path, expected, arrange):
     assert_same_objects(objects, expected, ["boxes", "classes", "points"])
     for name, flat_name in (("mask.png", "mask"), ("npy", "boxes"), ("ids.json", "classes")):
         assert comparable(batch[name]) == comparable(expected[flat_name])
-    with pytest.raises(stoker.DataError, match="Unknown entry 'box'. Did you mean 'boxes'"):
+    with pytest.raises(stoker.DataError, match=r"Unknown entry 'box'\. Did you mean 'boxes'"):
         data.decode(json={"in": {"box": stoker.Boxes("image")}})[1]
 
 
@@ -178,7 +184,9 @@ def test_a_hugging_face_table_agrees_with_a_shard_and_keeps_its_class_names(tmp_
     boxes = stoker.Boxes("image", "xywh", labels="category")
     table = stoker.open(tmp_path / "shapes.parquet")
     table = table.decode(image=IMAGE, mask=stoker.Mask("image"), objects={"bbox": boxes})
-    shard = stoker.open(tmp_path / "shapes.tar").rename_columns({"jpg": "image", "mask.png": "mask"})
+    shard = stoker.open(tmp_path / "shapes.tar").rename_columns(
+        {"jpg": "image", "mask.png": "mask"}
+    )
     shard = shard.decode(image=IMAGE, mask=stoker.Mask("image"), json={"bbox": boxes})
     from_table, from_shard = first_batch(table), first_batch(shard)
     assert np.array_equal(from_table["mask"], from_shard["mask"])
@@ -190,7 +198,10 @@ def test_a_hugging_face_table_agrees_with_a_shard_and_keeps_its_class_names(tmp_
 
 
 def test_a_picture_may_be_nested_and_two_pictures_have_their_own_annotations():
-    rows = [{"left": {"rgb": r["image"], "ids": r["mask"]}, "image": r["image"], "mask": r["mask"]} for r in ROWS]
+    rows = [
+        {"left": {"rgb": r["image"], "ids": r["mask"]}, "image": r["image"], "mask": r["mask"]}
+        for r in ROWS
+    ]
     left = {"rgb": IMAGE, "ids": stoker.Mask("left.rgb", ignore=0)}
     data = stoker.open(rows).decode(left=left, image=IMAGE, mask=followers()["mask"])
     batch = first_batch(data.rename_columns({"left": "other"}))

@@ -120,7 +120,9 @@ def test_masks_follow_the_moves_of_trivial_augment():
     data = stoker.open(rows).decode(image=image, mask=stoker.Mask("image"))
     (batch,) = stoker.Loader(data, 48)
     grey = batch["image"][..., 0]
-    is_painted = grey > grey.min(axis=(1, 2), keepdims=True) / 2 + grey.max(axis=(1, 2), keepdims=True) / 2
+    is_painted = (
+        grey > grey.min(axis=(1, 2), keepdims=True) / 2 + grey.max(axis=(1, 2), keepdims=True) / 2
+    )
     shown = is_painted.any(axis=(1, 2))  # Solarizing makes white black.
     assert np.array_equal(is_painted[shown], batch["mask"][shown] == 1)
     assert (batch["mask"] == -100).any(axis=(1, 2)).sum() > 8
@@ -133,7 +135,9 @@ def test_upright_annotations_are_not_turned_and_a_mask_has_its_own_turn(orientat
 
     def stored(file):
         pixels = np.asarray(PIL.Image.open(io.BytesIO(file)))
-        turned = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(encode(pixels, "PNG", inverse))))
+        turned = PIL.ImageOps.exif_transpose(
+            PIL.Image.open(io.BytesIO(encode(pixels, "PNG", inverse)))
+        )
         return encode(np.asarray(turned), "PNG", orientation)
 
     image = stoker.Image(crop=(2, 3, 20, 15), flip=1)

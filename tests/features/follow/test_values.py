@@ -1,6 +1,5 @@
 """The forms in which masks, boxes and keypoints are stored, and those that are refused."""
 
-
 import zlib
 
 import numpy as np
@@ -223,14 +222,23 @@ def test_bad_rows_of_a_table_are_found_among_good_ones():
     data = stoker.open({"image": pictures, "boxes": boxes, "labels": labels}).decode(
         image=stoker.Image(size=8), boxes=stoker.Boxes("image", labels="labels")
     )
-    causes = {1: "differ in length", 2: "2 boxes, but 'labels' has 1", 5: "1 boxes, but 'labels' has 0"}
+    causes = {
+        1: "differ in length",
+        2: "2 boxes, but 'labels' has 1",
+        5: "1 boxes, but 'labels' has 0",
+    }
     causes |= {6: "0 boxes, but", 7: "field 'image': not an image", 8: "'image', is null"}
     for row, cause in causes.items():
         with pytest.raises(stoker.DataError, match=cause):
             data.select_columns("labels")[row]
     (batch,) = stoker.Loader(data, 10, on_error="skip")
     assert batch.ids.tolist() == [0, 3, 4, 9]
-    assert [getattr(boxes, "shape", None) for boxes in batch["boxes"]] == [(1, 4), (0, 4), None, None]
+    assert [getattr(boxes, "shape", None) for boxes in batch["boxes"]] == [
+        (1, 4),
+        (0, 4),
+        None,
+        None,
+    ]
 
 
 @pytest.mark.parametrize(

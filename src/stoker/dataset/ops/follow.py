@@ -42,7 +42,9 @@ class Follow(View):
         return self.child.config()
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        return self.child.with_overrides(overrides)  # The child adds a new `Follow` if it needs one.
+        return self.child.with_overrides(
+            overrides
+        )  # The child adds a new `Follow` if it needs one.
 
     def forward(self, request: Request) -> Request:
         if request.fields is None:

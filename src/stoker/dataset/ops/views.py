@@ -220,7 +220,9 @@ class Rename(View):
         return replace(request, fields=[self.old_name(name) for name in request.fields])
 
     def fetch(self, request: Request) -> Table:
-        final_names = {old: request.final_names.get(new, new) for old, new in self.new_names.items()}
+        final_names = {
+            old: request.final_names.get(new, new) for old, new in self.new_names.items()
+        }
         table = super().fetch(replace(request, final_names={**request.final_names, **final_names}))
         if request.fields is None and len(table.slots):
             check_fields(self.new_names, table.columns)

@@ -97,7 +97,10 @@ def _follow(link: Link, transform: Transform, has_picture: Flags, rows: Rows) ->
     if not has_picture.all():
         for row in np.flatnonzero(~has_picture & (paths.counts(column) != 0)).tolist():
             context.reject(row, f"its picture, {dotted(link.picture)!r}, is null")
-        values, valid = columns.take(values, np.flatnonzero(has_picture[valid])), valid & has_picture
+        values, valid = (
+            columns.take(values, np.flatnonzero(has_picture[valid])),
+            valid & has_picture,
+        )
     valid_context = context.subset(np.flatnonzero(valid))
     moved, keep = link.follower.apply(values, transform.subset(valid), valid_context)
     moved = columns.with_nulls(moved, valid)
@@ -109,7 +112,9 @@ def _follow(link: Link, transform: Transform, has_picture: Flags, rows: Rows) ->
     if link.max_count is not None:
         for row in np.flatnonzero(counts > link.max_count).tolist():
             context.reject(row, f"longer than length={link.max_count}. Raise it, or cut the row")
-    return Followed(moved, None if keep is None else Ragged(keep.values, columns.offsets_of(counts)))
+    return Followed(
+        moved, None if keep is None else Ragged(keep.values, columns.offsets_of(counts))
+    )
 
 
 def _kept(group: Group, results: Mapping[Path, Followed], rows: Rows) -> Ragged:

@@ -148,7 +148,9 @@ class Boxes(Follower):
             is_tiny &= extents.max(axis=1) >= LARGE_PICTURE
             reject(has_area & is_tiny, "lies within the first pixel. Pass normalized=True")
         low, high = low.clip(0, extents), high.clip(0, extents)
-        problem = "lies outside the picture, which is {} wide and {} high. Check format and normalized"
+        problem = (
+            "lies outside the picture, which is {} wide and {} high. Check format and normalized"
+        )
         reject(has_area & (high <= low).any(axis=1), problem, suggest_frame=True)
         return np.stack([low, high], axis=1)
 

@@ -57,7 +57,9 @@ def check_colors(colors: Any) -> Any:
     if colors is None or (isinstance(colors, str) and colors == "panoptic"):
         return colors
     try:
-        pairs = colors.items() if isinstance(colors, Mapping) else zip(colors, count(), strict=False)
+        pairs = (
+            colors.items() if isinstance(colors, Mapping) else zip(colors, count(), strict=False)
+        )
         table = np.array([(*color, number) for color, number in pairs])
     except (TypeError, ValueError):
         table = np.empty(0)

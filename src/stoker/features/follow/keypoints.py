@@ -166,7 +166,9 @@ class Keypoints(Follower):
         moved = np.column_stack([xy - offset, points[:, 2]])
         return np.where(visible[:, None], moved, 0).astype(np.float32)
 
-    def _check(self, points: Floats, rows: Ints, extents: Ints, context: Context) -> NDArray[np.bool_]:
+    def _check(
+        self, points: Floats, rows: Ints, extents: Ints, context: Context
+    ) -> NDArray[np.bool_]:
         """Rejects the rows whose numbers cannot be meant, and returns which points exist."""
 
         def reject(is_bad: NDArray[np.bool_], problem: str) -> None:
@@ -180,7 +182,9 @@ class Keypoints(Follower):
 
         exists = (points[:, 2] > 0) & ~np.isnan(points).any(axis=1)
         is_coordinate = np.abs(points[:, 2]) > 2
-        reject(is_coordinate, "has a visibility above 2. For a flat list of x and y, pass format='xy'")
+        reject(
+            is_coordinate, "has a visibility above 2. For a flat list of x and y, pass format='xy'"
+        )
         largest = np.abs(points[:, :2]).max(axis=1)
         is_huge = exists & (largest > MAX_COORDINATE)
         reject(is_huge, "holds a number that is not a coordinate")
@@ -209,5 +213,5 @@ def _check_pairs(pairs: Any) -> tuple[tuple[int, ...], ...]:
     except TypeError:
         pass
     raise OptionError(
-        f"flip_pairs is a list of pairs such as [(1, 2), (3, 4)], with no index twice, not {pairs!r}."
+        f"flip_pairs lists pairs such as [(1, 2), (3, 4)], with no index twice, not {pairs!r}."
     )

@@ -88,7 +88,9 @@ class Links:
     def edited_fields(self) -> list[str]:
         """The top-level fields that hold annotations or labels."""
         members = (path for group in self.groups for path in group.members)
-        return list(dict.fromkeys(path[0] for path in (*(link.path for link in self.links), *members)))
+        return list(
+            dict.fromkeys(path[0] for path in (*(link.path for link in self.links), *members))
+        )
 
     @property
     def fields(self) -> list[str]:
@@ -259,7 +261,9 @@ def _is_list(feature: Feature) -> bool:
 def _check_is_list(root: Struct, path: Path) -> None:
     feature = feature_at(root, path)
     is_number = isinstance(feature, Value) and feature.dtype and not feature.shape
-    if (is_number or isinstance(feature, ClassLabel | Integer | Text)) and not _lists_on(root, path):
+    if (is_number or isinstance(feature, ClassLabel | Integer | Text)) and not _lists_on(
+        root, path
+    ):
         raise OptionError(
             f"labels= needs a list with an item for each box, but {dotted(path)!r} is {feature!r}."
         )
@@ -271,7 +275,9 @@ def _with_result(feature: Feature, path: Path, follower: Follower | None) -> Fea
         if follower is not None:
             return replace(feature, feature=follower) if isinstance(feature, Sequence) else follower
         if isinstance(feature, Sequence):
-            return ObjectList(**vars(feature) | ({"length": None} if feature.layout == "list" else {}))
+            return ObjectList(
+                **vars(feature) | ({"length": None} if feature.layout == "list" else {})
+            )
         return ObjectList(Raw() if feature.kind == "objects" else feature)
     if isinstance(feature, Sequence):
         if follower is None:  # The items of a list of dicts have one label each.
@@ -279,7 +285,9 @@ def _with_result(feature: Feature, path: Path, follower: Follower | None) -> Fea
         return replace(feature, feature=_with_result(feature.feature, path, follower))
     name, rest = path[0], path[1:]
     if isinstance(feature, Struct):
-        return replace(feature, fields={**feature.fields, name: _with_result(feature[name], rest, follower)})
+        return replace(
+            feature, fields={**feature.fields, name: _with_result(feature[name], rest, follower)}
+        )
     document = feature if isinstance(feature, Document) else Document(feature, {})
     entry = _with_result(document.child(name), rest, follower)
     return replace(document, entries={**document.entries, name: entry})

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Column
-from stoker.errors import DataError, OptionError, check_choice
+from stoker.errors import DataError, check_choice
 from stoker.features import nested
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.follow import arrays, ids
@@ -123,7 +123,9 @@ class Mask(Follower):
             return self.ignore
         if self.instances or dtype.kind == "b":
             return 0
-        return np.iinfo(dtype).max if dtype.kind == "u" else np.nan if dtype.kind == "f" else _IGNORE
+        return (
+            np.iinfo(dtype).max if dtype.kind == "u" else np.nan if dtype.kind == "f" else _IGNORE
+        )
 
     def reading(self, stored: Feature) -> Self:
         item = stored.feature if isinstance(stored, nested.Sequence) else stored

@@ -55,8 +55,8 @@ def _document(feature: Feature, overrides: Mapping[str, Any]) -> Document:
             entries[name] = _document(document.child(name), new)
         else:
             raise OptionError(
-                f"A field that is {document.stored!r} has no schema, so its entry {name!r} can only "
-                f"be a stoker.Mask, Boxes or Keypoints, not {new!r}. Convert it with map."
+                f"A field that is {document.stored!r} has no schema, so its entry {name!r} can "
+                f"only be a stoker.Mask, Boxes or Keypoints, not {new!r}. Convert it with map."
             )
     return replace(document, entries=entries)
 
