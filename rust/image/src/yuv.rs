@@ -108,7 +108,9 @@ impl Frame<'_> {
                 channels: 1,
                 format,
             };
-            renderer.resizer.resize(simd, &mut plane, &view, &mut target);
+            renderer
+                .resizer
+                .resize(simd, &mut plane, &view, &mut target);
         }
         let view = View {
             x: Axis::unscaled(0..width),

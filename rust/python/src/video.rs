@@ -55,8 +55,11 @@ fn resize_frame(
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
     let ([width, height], frame) = (frame.size, frame.view()?);
-    let mut job = jobs(&plan, steps.as_ref())?.pop().ok_or_else(plan_mismatch)?;
-    job.view = (job.view.to_stored_orientation(orientation, width, height)).ok_or_else(plan_mismatch)?;
+    let mut job = jobs(&plan, steps.as_ref())?
+        .pop()
+        .ok_or_else(plan_mismatch)?;
+    job.view =
+        (job.view.to_stored_orientation(orientation, width, height)).ok_or_else(plan_mismatch)?;
     let mut target = next_target(&mut out, &job.canvas, 3, format).ok_or_else(plan_mismatch)?;
     without_gil(py, || {
         with_renderer(|simd, renderer| frame.render(renderer, simd, job, &mut target))

@@ -53,4 +53,3 @@ fn extract_channel(row: &[u8], channels: usize, channel: usize, plane: &mut [u8]
         *sample = pixel[channel];
     }
 }
-

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
 
 use super::x86::{Filter, kernels};
-use super::{BITS, Block, GROUP, HALF, LANES, Lines, ROWS, RowPair, taps::Taps};
+use super::{BITS, Block, GROUP, Group, HALF, LANES, Lines, ROWS, RowPair, taps::Taps};
 use crate::simd::x86::load_half;
 use {_mm256_add_epi32 as add, _mm256_set1_epi32 as splat, _mm256_shuffle_epi8 as shuffle};
 

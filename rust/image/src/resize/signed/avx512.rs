@@ -1,12 +1,12 @@
 //! The operations of `x86`'s kernels for AVX-512, which shuffles across a whole vector.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::x86::{Filter, kernels};
-use super::{BITS, Block, GROUP, HALF, LANES, Lines, ROWS, RowPair, taps::Taps};
-use {_mm512_add_epi32 as add, _mm512_dpwssd_epi32 as add_products, _mm512_set1_epi32 as splat};
+use super::{BITS, Block, GROUP, Group, HALF, LANES, Lines, ROWS, RowPair, taps::Taps};
+use {_mm512_add_epi32 as add, _mm512_set1_epi32 as splat};
 
 type Vector = __m512i;
 const WINDOW_BYTES: usize = 64;
@@ -19,10 +19,42 @@ fn load_windows(line: &[u8], &[start]: &[u32; 1], offset: usize) -> Vector {
     pod_read_unaligned(&line[start..start + WINDOW_BYTES])
 }
 
+// The next two operations are written as instructions, because the compiler splits each of their
+// intrinsics in two.
+
+/// Gathers a byte into each word.
 #[inline]
-#[target_feature(enable = "avx512vbmi")]
+#[target_feature(enable = "avx512bw,avx512vbmi")]
 fn shuffle(window: Vector, indices: Vector) -> Vector {
-    _mm512_maskz_permutexvar_epi8(0x5555_5555_5555_5555, indices, window)
+    let words;
+    // SAFETY: The instruction uses only registers, and its features are enabled.
+    unsafe {
+        asm!(
+            "vpermb {} {{{}}}{{z}}, {}, {}",
+            lateout(zmm_reg) words,
+            in(kreg) 0x5555_5555_5555_5555u64,
+            in(zmm_reg) indices,
+            in(zmm_reg) window,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    words
+}
+
+#[inline]
+#[target_feature(enable = "avx512vnni")]
+fn add_products(mut sum: Vector, samples: Vector, weights: Vector) -> Vector {
+    // SAFETY: The instruction uses only registers, and its features are enabled.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sum,
+            in(zmm_reg) samples,
+            in(zmm_reg) weights,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }
 
 /// Converts the sums of two rows to clipped levels, in alternating words.

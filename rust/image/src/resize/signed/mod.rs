@@ -16,7 +16,7 @@ mod taps;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::{Emit, PAD, RowSource};
 use crate::simd::scratch;
@@ -41,11 +41,36 @@ const OVERRUN: usize = 64;
 #[repr(C, align(64))]
 struct Block([[i16; 2]; LANES]);
 
-/// One plane of `ROWS` source rows. All have the same length, which reaches past the last tap.
-type Lines<'a> = [&'a [u8]; ROWS];
+type Group = [Block; GROUP];
 
-/// A pair of rows in the ring, given by its first block, and their weights.
+/// A pair of rows in the ring, given by its first group, and their weights.
 type RowPair = (usize, [i16; 2]);
+
+/// `ROWS` source rows, whose planes lie `stride` apart.
+struct Lines<'a> {
+    bytes: &'a mut [u8],
+    planes: usize,
+    stride: usize,
+}
+
+impl Lines<'_> {
+    /// Returns one plane of each row. All are equally long, and run on into what follows them, so
+    /// that a kernel can load beyond the last tap. Those bytes have no weight.
+    #[inline(always)]
+    fn of_plane(&self, plane: usize) -> [&[u8]; ROWS] {
+        let (bytes, row) = (
+            &self.bytes[plane * self.stride..],
+            self.planes * self.stride,
+        );
+        let length = bytes.len() - 3 * row;
+        [
+            &bytes[..length],
+            &bytes[row..][..length],
+            &bytes[2 * row..][..length],
+            &bytes[3 * row..][..length],
+        ]
+    }
+}
 
 /// The horizontal taps, arranged for the fastest kernel that can apply them.
 enum Horizontal<'a> {
@@ -61,11 +86,19 @@ impl<'a> Horizontal<'a> {
         #[cfg(target_arch = "x86_64")]
         {
             // SAFETY: `Simd` enables AVX-512 only after detecting it.
-            if let Some(filter) = simd.avx512().then(|| unsafe { avx512::arrange(taps) }).flatten() {
+            if let Some(filter) = simd
+                .avx512()
+                .then(|| unsafe { avx512::arrange(taps) })
+                .flatten()
+            {
                 return Self::Avx512(filter);
             }
             // SAFETY: `Simd` enables AVX2 only after detecting it.
-            if let Some(filter) = simd.avx2().then(|| unsafe { avx2::arrange(taps) }).flatten() {
+            if let Some(filter) = simd
+                .avx2()
+                .then(|| unsafe { avx2::arrange(taps) })
+                .flatten()
+            {
                 return Self::Avx2(filter);
             }
         }
@@ -73,7 +106,7 @@ impl<'a> Horizontal<'a> {
     }
 
     /// Filters `lines` into two interleaved pairs of rows.
-    fn apply(&self, lines: Lines, out: [&mut [Block]; 2]) {
+    fn apply(&self, lines: &Lines, out: [&mut [Block]; 2]) {
         match self {
             Self::Portable(filter) => portable::horizontal(filter, lines, out),
             #[cfg(target_arch = "x86_64")]
@@ -86,8 +119,9 @@ impl<'a> Horizontal<'a> {
     }
 }
 
-/// Writes the weighted sum of `rows` to `out`, whose length is a multiple of `GROUP` blocks.
-fn apply_vertical(simd: Simd, ring: &[Block], rows: &[RowPair], out: &mut [u8]) {
+/// Writes the weighted sum of `rows` to `out`.
+fn apply_vertical(simd: Simd, ring: &[Group], rows: &[RowPair], out: &mut [u8]) {
+    let out = out.as_chunks_mut().0;
     #[cfg(target_arch = "x86_64")]
     if simd.avx512() {
         // SAFETY: `Simd` enables AVX-512 only after detecting it.
@@ -100,9 +134,9 @@ fn apply_vertical(simd: Simd, ring: &[Block], rows: &[RowPair], out: &mut [u8]) 
 pub struct Signed {
     vertical: Taps,
     horizontal: Taps,
-    lines: Vec<u8>,
-    ring: Vec<Block>,
-    out: Vec<u8>,
+    lines: Vec<Block>,
+    ring: Vec<Group>,
+    out: Vec<Block>,
 }
 
 impl Signed {
@@ -114,9 +148,9 @@ impl Signed {
     pub fn memory_usage(&self) -> usize {
         self.vertical.memory_usage()
             + self.horizontal.memory_usage()
-            + self.lines.len()
+            + size_of_val(&self.lines[..])
             + size_of_val(&self.ring[..])
-            + self.out.len()
+            + size_of_val(&self.out[..])
     }
 
     pub fn resize(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
@@ -130,32 +164,36 @@ impl Signed {
         let (vertical, horizontal) = (&self.vertical, Horizontal::new(simd, &self.horizontal));
         let (columns, rows, planes) = (view.x.span(), view.y.span(), source.planes());
         let stride = columns.len().next_multiple_of(PAD);
-        // What a kernel loads beyond the end of a line belongs to the next one, and has no weight.
-        let line_length = stride + 2 * self.horizontal.pairs + OVERRUN;
-        let lines = scratch(&mut self.lines, ROWS * planes * stride + line_length);
+        let length = ROWS * planes * stride + 2 * self.horizontal.pairs + OVERRUN;
+        let lines = Lines {
+            bytes: aligned_scratch(&mut self.lines, length),
+            planes,
+            stride,
+        };
         // A slot of the ring holds all planes of a pair of rows.
         let blocks = view.x.size.div_ceil(LANES);
-        let slot = (planes * blocks).next_multiple_of(GROUP);
+        let slot = (planes * blocks).div_ceil(GROUP);
         let slots = (vertical.pairs + 1).next_multiple_of(2);
         let ring = scratch(&mut self.ring, slots * slot);
-        let out = scratch(&mut self.out, slot * LANES);
-        let following = |at: usize| if at + slot < slots * slot { at + slot } else { 0 };
+        let out = aligned_scratch(&mut self.out, slot * GROUP * LANES);
+        let following = |at: usize| {
+            if at + slot < slots * slot {
+                at + slot
+            } else {
+                0
+            }
+        };
         let mut pairs = vec![RowPair::default(); vertical.pairs];
         let (mut next_row, mut newest, mut first_row, mut oldest) = (0, 0, 0, 0);
         for y in 0..view.y.size {
             let first = vertical.firsts[y] as usize;
             while next_row < rows.len().min(first + 2 * vertical.pairs) {
                 for (index, y) in (rows.start + next_row..rows.end).take(ROWS).enumerate() {
-                    let line = &mut lines[index * planes * stride..][..planes * stride];
+                    let line = &mut lines.bytes[index * planes * stride..][..planes * stride];
                     source.read(simd, y, columns.clone(), line);
                 }
                 let (upper, lower) = ring[newest..].split_at_mut(slot);
-                for plane in 0..planes {
-                    let line = |index| &lines[(index * planes + plane) * stride..][..line_length];
-                    let part = plane * blocks..(plane + 1) * blocks;
-                    let out = [&mut upper[part.clone()], &mut lower[part]];
-                    horizontal.apply(std::array::from_fn(line), out);
-                }
+                horizontal.apply(&lines, [upper.as_flattened_mut(), lower.as_flattened_mut()]);
                 (next_row, newest) = (next_row + ROWS, following(newest + slot));
             }
             while first_row < first {
@@ -171,6 +209,11 @@ impl Signed {
     }
 }
 
+/// Returns reused bytes that start at a cache line.
+fn aligned_scratch(buffer: &mut Vec<Block>, length: usize) -> &mut [u8] {
+    &mut cast_slice_mut(scratch(buffer, length.div_ceil(size_of::<Block>())))[..length]
+}
+
 #[cfg(test)]
 mod tests {
     use crate::{Axis, Filter, Format, Interleaved, Resizer, SampleType, Simd, Target, View};
@@ -179,7 +222,10 @@ mod tests {
     #[test]
     fn every_instruction_set_gives_the_same_bytes() {
         let mut resizer = Resizer::default();
-        for (width, filter) in (3..200).step_by(7).zip([Filter::Bicubic, Filter::Lanczos].repeat(20)) {
+        for (width, filter) in (3..200)
+            .step_by(7)
+            .zip([Filter::Bicubic, Filter::Lanczos].repeat(20))
+        {
             let noise = |at: usize| ((at as u32).wrapping_mul(2_654_435_761) >> 13) as u8;
             let pixels: Vec<_> = (0..width * width).map(noise).collect();
             let axis = |size| Axis {
@@ -188,17 +234,36 @@ mod tests {
                 reversed: width % 3 == 0,
                 ..Axis::unscaled(0..width)
             };
-            let view = View { x: axis(37), y: axis(41), transposed: false };
+            let view = View {
+                x: axis(37),
+                y: axis(41),
+                transposed: false,
+            };
             let best = Simd::detect();
-            let [portable, avx2, best] = [Simd::PORTABLE, best.without_avx512(), best].map(|simd| {
-                let mut bytes = vec![0; 37 * 41];
-                let format = Format { samples: SampleType::Bytes, planar: true };
-                let mut target = Target { bytes: &mut bytes, channels: 1, format };
-                let mut source = Interleaved { pixels: &pixels, width, channels: 1 };
-                resizer.resize(simd, &mut source, &view, &mut target);
-                bytes
-            });
-            assert!(portable == avx2 && portable == best, "{filter:?} from {width}");
+            let [portable, avx2, best] =
+                [Simd::PORTABLE, best.without_avx512(), best].map(|simd| {
+                    let mut bytes = vec![0; 37 * 41];
+                    let format = Format {
+                        samples: SampleType::Bytes,
+                        planar: true,
+                    };
+                    let mut target = Target {
+                        bytes: &mut bytes,
+                        channels: 1,
+                        format,
+                    };
+                    let mut source = Interleaved {
+                        pixels: &pixels,
+                        width,
+                        channels: 1,
+                    };
+                    resizer.resize(simd, &mut source, &view, &mut target);
+                    bytes
+                });
+            assert!(
+                portable == avx2 && portable == best,
+                "{filter:?} from {width}"
+            );
         }
     }
 }

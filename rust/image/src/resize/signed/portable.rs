@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::{cast, cast_ref, cast_slice_mut};
 use wide::{i16x8, i32x4, i32x8, u8x16};
 
-use super::{BITS, Block, HALF, LANES, Lines, ROWS, RowPair, taps::Taps};
+use super::{BITS, Block, GROUP, Group, HALF, LANES, Lines, ROWS, RowPair, taps::Taps};
 
 /// Taps with each output's weights in consecutive vectors.
 pub struct Filter<'a> {
@@ -19,7 +19,10 @@ impl<'a> Filter<'a> {
         let (firsts, vectors) = (&taps.firsts[..], taps.pairs.div_ceil(4));
         let mut weights = vec![i16x8::ZERO; firsts.len() * vectors];
         for (x, weights) in weights.chunks_mut(vectors).enumerate() {
-            for (pair, block) in cast_slice_mut(weights).iter_mut().zip(taps.blocks(x / LANES)) {
+            for (pair, block) in cast_slice_mut(weights)
+                .iter_mut()
+                .zip(taps.blocks(x / LANES))
+            {
                 *pair = block.0[x % LANES];
             }
         }
@@ -31,18 +34,22 @@ impl<'a> Filter<'a> {
     }
 }
 
-pub fn horizontal(filter: &Filter, lines: Lines, out: [&mut [Block]; 2]) {
-    match filter.vectors {
-        1 => dot_products(filter, 1, lines, out),
-        2 => dot_products(filter, 2, lines, out),
-        3 => dot_products(filter, 3, lines, out),
-        vectors => dot_products(filter, vectors, lines, out),
+pub fn horizontal(filter: &Filter, lines: &Lines, [upper, lower]: [&mut [Block]; 2]) {
+    let blocks = filter.firsts.len() / LANES;
+    for plane in 0..lines.planes {
+        let (lines, part) = (lines.of_plane(plane), plane * blocks..(plane + 1) * blocks);
+        let out = [&mut upper[part.clone()], &mut lower[part]];
+        match filter.vectors {
+            1 => dot_products(filter, 1, lines, out),
+            2 => dot_products(filter, 2, lines, out),
+            3 => dot_products(filter, 3, lines, out),
+            vectors => dot_products(filter, vectors, lines, out),
+        }
     }
 }
 
 #[inline(always)]
-fn dot_products(filter: &Filter, vectors: usize, lines: Lines, out: [&mut [Block]; 2]) {
-    let lines = lines.map(|line| &line[..lines[0].len()]);
+fn dot_products(filter: &Filter, vectors: usize, lines: [&[u8]; ROWS], out: [&mut [Block]; 2]) {
     // Returns one output's sum for each line.
     let sums = |first: u32, weights: &[i16x8]| {
         let mut sums = [i32x4::ZERO; ROWS];
@@ -58,18 +65,23 @@ fn dot_products(filter: &Filter, vectors: usize, lines: Lines, out: [&mut [Block
     let [upper, lower] = out.map(cast_slice_mut::<_, [[i16; 2]; 2]>);
     let taps = (filter.firsts.as_chunks().0.iter()).zip(filter.weights.chunks_exact(2 * vectors));
     for ((upper, lower), (&[left, right], weights)) in upper.iter_mut().zip(lower).zip(taps) {
-        let levels = levels([sums(left, &weights[..vectors]), sums(right, &weights[vectors..])]);
+        let levels = levels([
+            sums(left, &weights[..vectors]),
+            sums(right, &weights[vectors..]),
+        ]);
         let [a, b, c, d]: [[i16; 2]; 4] = cast(levels.max(i16x8::ZERO).min(i16x8::splat(255)));
         (*upper, *lower) = ([a, c], [b, d]);
     }
 }
 
-pub fn vertical(ring: &[Block], rows: &[RowPair], out: &mut [u8]) {
-    for (index, out) in out.as_chunks_mut::<{ 2 * LANES }>().0.iter_mut().enumerate() {
+pub fn vertical(ring: &[Group], rows: &[RowPair], out: &mut [[u8; GROUP * LANES]]) {
+    // Half of a group's sums fit in the registers.
+    let halves = out.as_flattened_mut().as_chunks_mut::<{ 2 * LANES }>().0;
+    for (index, out) in halves.iter_mut().enumerate() {
         let mut sums = [i32x4::splat(HALF); 8];
         for &(start, weights) in rows {
             let weights = cast(i32x4::splat(cast(weights)));
-            let blocks = &ring[start + 2 * index..][..2];
+            let blocks = &ring[start + index / 2][index % 2 * 2..][..2];
             for (at, sum) in sums.iter_mut().enumerate() {
                 *sum += cast_ref::<_, [i16x8; 4]>(&blocks[at / 4])[at % 4].dot(weights);
             }

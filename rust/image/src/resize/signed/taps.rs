@@ -43,6 +43,20 @@ impl Taps {
     /// first pixel is a multiple of `alignment`, which is 1 or 2.
     #[inline(always)]
     pub fn fill(&mut self, axis: &Axis, backwards: bool, alignment: usize) {
+        match axis.filter {
+            Filter::Lanczos => self.fill_with(lanczos, axis, backwards, alignment),
+            _ => self.fill_with(bicubic, axis, backwards, alignment),
+        }
+    }
+
+    #[inline(always)]
+    fn fill_with(
+        &mut self,
+        filter: impl Fn(f32) -> f32,
+        axis: &Axis,
+        backwards: bool,
+        alignment: usize,
+    ) {
         let (span, scale, radius) = (axis.span(), axis.scale(), axis.radius());
         let count = (2.0 * radius).ceil() as usize + alignment - 1;
         self.pairs = count.min(span.len()).div_ceil(2);
@@ -56,7 +70,9 @@ impl Taps {
         let (last, length) = (axis.size as i64 - 1, span.len() as i32);
         let (radius, inverse_width) = (radius as f32, 1.0 / scale.max(1.0) as f32);
         let outputs = self.firsts.as_chunks_mut::<LANES>().0.iter_mut();
-        for (block, (firsts, weights)) in outputs.zip(self.weights.chunks_mut(self.pairs)).enumerate() {
+        for (block, (firsts, weights)) in
+            outputs.zip(self.weights.chunks_mut(self.pairs)).enumerate()
+        {
             let (mut distances, mut remaining) = ([0.0; LANES], [0; LANES]);
             for lane in 0..LANES {
                 let index = last.min((block * LANES + lane) as i64);
@@ -70,28 +86,23 @@ impl Taps {
             }
             let mut totals = [0.0; LANES];
             for (tap, running_totals) in (0..).zip(&mut self.running_totals) {
-                let mut heights = [0.0; LANES];
                 for lane in 0..LANES {
-                    heights[lane] = ((distances[lane] + tap as f32) * inverse_width).abs();
-                }
-                match axis.filter {
-                    Filter::Lanczos => heights.iter_mut().for_each(|x| *x = lanczos(*x)),
-                    _ => heights.iter_mut().for_each(|x| *x = bicubic(*x)),
-                }
-                for lane in 0..LANES {
-                    totals[lane] += if tap < remaining[lane] { heights[lane] } else { 0.0 };
+                    let height = filter(((distances[lane] + tap as f32) * inverse_width).abs());
+                    totals[lane] += if tap < remaining[lane] { height } else { 0.0 };
                 }
                 *running_totals = totals;
             }
             // Rounding the running total, not each weight, keeps the sum exact.
             let gains: [f32; LANES] = from_fn(|lane| (1 << BITS) as f32 / totals[lane]);
             let mut previous = [ROUNDER.to_bits(); LANES];
-            for (weights, [even, odd]) in weights.iter_mut().zip(self.running_totals.as_chunks().0) {
+            for (weights, [even, odd]) in weights.iter_mut().zip(self.running_totals.as_chunks().0)
+            {
                 let mut packed = [0u32; LANES];
                 for lane in 0..LANES {
                     let even = (even[lane] * gains[lane] + ROUNDER).to_bits();
                     let odd = (odd[lane] * gains[lane] + ROUNDER).to_bits();
-                    packed[lane] = even.wrapping_sub(previous[lane]) & 0xFFFF | odd.wrapping_sub(even) << 16;
+                    packed[lane] =
+                        even.wrapping_sub(previous[lane]) & 0xFFFF | odd.wrapping_sub(even) << 16;
                     previous[lane] = odd;
                 }
                 *weights = bytemuck::cast(packed);
@@ -117,8 +128,17 @@ fn lanczos(x: f32) -> f32 {
     let square = angle * angle;
     // This is Taylor's series for sin(angle) / angle.
     let mut window = 1.0;
-    for n in (1..=8).rev() {
-        window = 1.0 - window * square * (1.0 / (2 * n * (2 * n + 1)) as f32);
+    for divisor in [
+        16 * 17,
+        14 * 15,
+        12 * 13,
+        10 * 11,
+        8 * 9,
+        6 * 7,
+        4 * 5,
+        2 * 3,
+    ] {
+        window = 1.0 - window * (square * (1.0 / divisor as f32));
     }
     // The other factor follows from sin(3a) = 3 sin(a) - 4 sin(a)^3.
     let height = window * window * (1.0 - 4.0 / 3.0 * square * window * window);

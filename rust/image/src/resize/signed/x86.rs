@@ -48,6 +48,8 @@ macro_rules! kernels {
         /// The number of outputs in a vector, and the number of windows that it holds.
         const OUTPUTS: usize = size_of::<Vector>() / 4;
         const WINDOWS: usize = size_of::<Vector>() / WINDOW_BYTES;
+        /// The number of vectors in a block.
+        const PARTS: usize = LANES / OUTPUTS;
 
         #[target_feature(enable = $features)]
         pub fn arrange(taps: &Taps) -> Option<Filter<'_>> {
@@ -55,7 +57,7 @@ macro_rules! kernels {
         }
 
         #[target_feature(enable = $features)]
-        pub fn horizontal(filter: &Filter, lines: Lines, out: [&mut [Block]; 2]) {
+        pub fn horizontal(filter: &Filter, lines: &Lines, out: [&mut [Block]; 2]) {
             match filter.taps.pairs {
                 pairs if pairs > filter.pairs_per_window => filter_lines::<0>(filter, lines, out),
                 2 => filter_lines::<2>(filter, lines, out),
@@ -69,69 +71,96 @@ macro_rules! kernels {
 
         /// `PAIRS` is the number of pairs of taps if one window covers them, or 0 for any number.
         #[target_feature(enable = $features)]
-        fn filter_lines<const PAIRS: usize>(filter: &Filter, lines: Lines, out: [&mut [Block]; 2]) {
+        fn filter_lines<const PAIRS: usize>(
+            filter: &Filter,
+            lines: &Lines,
+            [upper, lower]: [&mut [Block]; 2],
+        ) {
             let (pairs, pairs_per_window) = match PAIRS {
                 0 => (filter.taps.pairs, filter.pairs_per_window),
                 _ => (PAIRS, PAIRS),
             };
-            let length = lines[0].len();
-            let lines = [&lines[0][..length], &lines[1][..length], &lines[2][..length], &lines[3][..length]];
-            let [upper, lower] = out;
-            let outputs = cast_slice_mut::<_, Vector>(upper).iter_mut().zip(cast_slice_mut::<_, Vector>(lower));
-            let shuffles = (filter.starts.as_chunks::<WINDOWS>().0.iter()).zip(filter.indices.as_chunks::<OUTPUTS>().0);
-            for (at, ((upper, lower), (starts, &first_indices))) in outputs.zip(shuffles).enumerate() {
-                let (block, part) = (at / (LANES / OUTPUTS), at % (LANES / OUTPUTS));
-                let mut weights = &filter.taps.weights[block * pairs..][..pairs];
-                let (mut sums, mut offset) = ([splat(HALF); ROWS], 0);
-                while !weights.is_empty() {
-                    let mut windows = sums;
-                    for (window, line) in windows.iter_mut().zip(lines) {
-                        *window = load_windows(line, starts, offset);
-                    }
-                    let covered;
-                    (covered, weights) = weights.split_at(pairs_per_window.min(weights.len()));
-                    let mut indices: Vector = cast(first_indices);
-                    for weights in covered {
-                        let weights = cast_ref::<_, [Vector; LANES / OUTPUTS]>(weights)[part];
-                        for (sum, window) in sums.iter_mut().zip(windows) {
-                            *sum = add_products(*sum, shuffle(window, indices), weights);
+            let (weights, starts) = (&filter.taps.weights[..], filter.starts.as_chunks().0);
+            let (count, first_indices) = (starts.len(), filter.indices.as_chunks::<OUTPUTS>().0);
+            let (upper, lower) = (cast_slice_mut(upper), cast_slice_mut(lower));
+            for plane in 0..lines.planes {
+                let lines = lines.of_plane(plane);
+                let upper: &mut [Vector] = &mut upper[plane * count..][..count];
+                let lower: &mut [Vector] = &mut lower[plane * count..][..count];
+                for (at, &first_indices) in first_indices[..count].iter().enumerate() {
+                    let mut remaining = &weights[at / PARTS * pairs..][..pairs];
+                    let (mut sums, mut offset) = ([splat(HALF); ROWS], 0);
+                    while !remaining.is_empty() {
+                        let mut windows = sums;
+                        for (window, line) in windows.iter_mut().zip(lines) {
+                            *window = load_windows(line, &starts[at], offset);
                         }
-                        indices = add(indices, splat(0x0002_0002));
+                        let (covered, rest) =
+                            remaining.split_at(pairs_per_window.min(remaining.len()));
+                        let mut indices: Vector = cast(first_indices);
+                        for block in covered {
+                            let weights = cast_ref::<_, [Vector; PARTS]>(block)[at % PARTS];
+                            for (sum, window) in sums.iter_mut().zip(windows) {
+                                *sum = add_products(*sum, shuffle(window, indices), weights);
+                            }
+                            indices = add(indices, splat(0x0002_0002));
+                        }
+                        (remaining, offset) = (rest, offset + 2 * pairs_per_window);
                     }
-                    offset += 2 * pairs_per_window;
+                    upper[at] = interleave(sums[0], sums[1]);
+                    lower[at] = interleave(sums[2], sums[3]);
                 }
-                (*upper, *lower) = (interleave(sums[0], sums[1]), interleave(sums[2], sums[3]));
             }
         }
 
         #[target_feature(enable = $features)]
-        pub fn vertical(ring: &[Block], rows: &[RowPair], out: &mut [u8]) {
+        pub fn vertical(ring: &[Group], rows: &[RowPair], out: &mut [[u8; GROUP * LANES]]) {
             match rows.len() {
-                3 => sum_rows::<3>(ring, rows, out),
-                4 => sum_rows::<4>(ring, rows, out),
-                5 => sum_rows::<5>(ring, rows, out),
-                6 => sum_rows::<6>(ring, rows, out),
-                _ => sum_rows::<0>(ring, rows, out),
+                3 => sum_few_rows::<3>(ring, rows, out),
+                4 => sum_few_rows::<4>(ring, rows, out),
+                5 => sum_few_rows::<5>(ring, rows, out),
+                6 => sum_few_rows::<6>(ring, rows, out),
+                _ => {
+                    for (at, out) in out.iter_mut().enumerate() {
+                        *out = sum_groups(rows.iter().map(|row| (&ring[row.0 + at], row.1)));
+                    }
+                }
             }
         }
 
-        /// `PAIRS` is the number of pairs of rows, or 0 for any number.
+        /// With a known number of rows, their bounds are checked once and their weights stay in
+        /// registers.
         #[target_feature(enable = $features)]
-        fn sum_rows<const PAIRS: usize>(ring: &[Block], rows: &[RowPair], out: &mut [u8]) {
-            let rows = if PAIRS == 0 { rows } else { &rows[..PAIRS] };
-            let ring = cast_slice::<_, Vector>(ring).as_chunks::<4>().0;
-            let out = out.as_chunks_mut::<{ 4 * OUTPUTS }>().0;
-            let count = out.len();
-            for (at, out) in out.iter_mut().enumerate() {
-                let mut sums = [splat(HALF); 4];
-                for &(start, weights) in rows {
-                    let row = &ring[start / GROUP * (LANES / OUTPUTS)..][..count];
-                    for (sum, samples) in sums.iter_mut().zip(row[at]) {
-                        *sum = add_products(*sum, samples, splat(cast(weights)));
-                    }
-                }
-                *out = cast(pack(sums));
+        fn sum_few_rows<const PAIRS: usize>(
+            ring: &[Group],
+            rows: &[RowPair],
+            out: &mut [[u8; GROUP * LANES]],
+        ) {
+            let mut pairs = [(ring, [0; 2]); PAIRS];
+            for (pair, &(start, weights)) in pairs.iter_mut().zip(&rows[..PAIRS]) {
+                *pair = (&ring[start..][..out.len()], weights);
             }
+            for (at, out) in out.iter_mut().enumerate() {
+                *out = sum_groups(pairs.iter().map(|pair| (&pair.0[at], pair.1)));
+            }
+        }
+
+        #[inline]
+        #[target_feature(enable = $features)]
+        fn sum_groups<'a>(
+            groups: impl Iterator<Item = (&'a Group, [i16; 2])>,
+        ) -> [u8; GROUP * LANES] {
+            let mut sums = [splat(HALF); GROUP * PARTS];
+            for (group, weights) in groups {
+                for (sum, &samples) in sums.iter_mut().zip(cast_slice(group)) {
+                    *sum = add_products(*sum, samples, splat(cast(weights)));
+                }
+            }
+            let mut bytes = [splat(0); PARTS];
+            for (bytes, &sums) in bytes.iter_mut().zip(sums.as_chunks().0) {
+                *bytes = pack(sums);
+            }
+            cast(bytes)
         }
     };
 }
