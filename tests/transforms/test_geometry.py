@@ -66,7 +66,7 @@ def test_every_combination_is_refused_or_matches_pillow(size):
             pads = "placement" in decoded(files[:1], **options)[0]
         except ValueError as error:
             assert isinstance(error, stoker.StokerError)
-            with pytest.raises(ValueError):  # noqa: PT011
+            with pytest.raises(ValueError):
                 Image(**options)
             continue
         accepted += 1
