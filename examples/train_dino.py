@@ -92,7 +92,9 @@ class Network(nn.Module):
         """Returns scores of shape (views, images, prototypes)."""
         groups = [torch.cat(group) for group in (views[:2], views[2:]) if group]
         features = self.head(torch.cat([self.backbone(group) for group in groups]))
-        return linear(normalize(features), normalize(self.prototypes)).unflatten(0, (len(views), -1))
+        return linear(normalize(features), normalize(self.prototypes)).unflatten(
+            0, (len(views), -1)
+        )
 
 
 torch.manual_seed(0)

@@ -1,7 +1,7 @@
 import pytest
+from test_examples import run
 
 from support import write_shards
-from test_examples import run
 
 pytestmark = pytest.mark.peer
 

@@ -5,13 +5,12 @@ import pickle
 import numpy as np
 import PIL.Image
 import pytest
+from pictures import batch, dataset, encode, jpeg, scene
 
 import stoker
 from stoker import augment
 from stoker.columns import Blobs
 from stoker.extend import Context
-
-from pictures import batch, dataset, encode, jpeg, scene
 
 PIXELS = scene(50, 40)
 FILES = [

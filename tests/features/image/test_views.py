@@ -2,11 +2,11 @@ import pickle
 
 import numpy as np
 import pytest
+from pictures import ImageSource, bilinear, cut, distance, encode, jpeg, scene, upright
 
 import stoker
 from stoker import augment
 
-from pictures import ImageSource, bilinear, cut, distance, encode, jpeg, scene, upright
 from support import comparable
 
 FILES = [

@@ -59,7 +59,7 @@ def test_a_run_resumes_on_another_executor_with_the_same_bytes(tmp_path, recipe,
     with stoker.Loader(data, 6, threads=3, **options) as loader:
         start = checksums(islice(loader, 3))
         state = loader.state_dict()
-    with stoker.Loader(data, 6, executor=executor, workers=2, **options) as loader:
+    with stoker.Loader(data, 6, executor=executor, **options) as loader:
         loader.load_state_dict(state)
         assert start + checksums(loader) == first_epoch
         assert checksums(loader) == second_epoch != first_epoch

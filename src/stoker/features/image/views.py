@@ -141,9 +141,9 @@ class MappedViews(ViewLists):
         return self.mapped
 
     def decode(self, column: Column, context: Context) -> Column:
-        if isinstance(column, list) and column and all(map(_is_list, column)):
-            if len(set(map(len, column))) == 1:
-                column = dict(enumerate(map(list, zip(*column, strict=True))))
+        are_lists = isinstance(column, list) and all(map(_is_list, column))
+        if are_lists and len(set(map(len, column))) == 1:
+            column = dict(enumerate(map(list, zip(*column, strict=True))))
         if not _holds_views(column):
             return self.mapped.decode(column, context)
         return {index: self._decode_view(view, context) for index, view in column.items()}
