@@ -136,7 +136,7 @@ def raw(kinds):
     [
         lambda: photos(KINDS).select([16, 3, 0, 5, 6, 9, 1]).rename_columns({"x": "y"}),
         lambda: photos(KINDS).map(halved, random=True).select(range(1, 17, 2)),
-        lambda: photos(KINDS).bucket("n", 4).rename_columns({"x": "y"}),
+        lambda: photos(KINDS).bucket("n", window=4).rename_columns({"x": "y"}),
         lambda: raw(KINDS).map(lambda row: {"y": row["x"]}).decode(y=IMAGE),
         lambda: (
             stoker.blend([raw(KINDS), raw([0, 2])], [1, 1])
@@ -194,11 +194,12 @@ def test_an_epoch_goes_on_only_with_the_same_batches():
     assert len(loader) == 10
 
 
-def test_sizes_are_cached_for_any_other_options(tmp_path, cache):
+def test_sizes_are_cached_for_any_other_options(tmp_path, monkeypatch):
     path = write_tar(tmp_path / "a.tar", {f"{n}.jpg": file_of(k) for n, k in enumerate(KINDS)})
-    for image in (IMAGE, Image(size=AspectSizes(pixels=64, multiple=2), flip=0.5)):
-        assert all(b["jpg"].ndim == 4 for b in Loader(stoker.open(path).decode(jpg=image), 4))
-        assert len([*cache.glob("indexes/lengths-*")]) - len([*cache.glob("*/lengths-*.*")]) <= 1
+    Loader(stoker.open(path).decode(jpg=IMAGE), 4)
+    monkeypatch.delattr(Image, "draws")  # It reads the headers.
+    image = Image(size=AspectSizes(pixels=64, multiple=2), flip=0.5)
+    assert all(batch["jpg"].ndim == 4 for batch in Loader(stoker.open(path).decode(jpg=image), 4))
 
 
 @pytest.mark.parametrize("blended", [False, True])
