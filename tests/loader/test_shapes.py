@@ -8,6 +8,8 @@ from itertools import islice
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -170,6 +172,17 @@ def test_several_pictures_in_a_row_each_keep_one_shape():
     data = stoker.open({"a": [*map(file_of, KINDS)], "b": [*map(file_of, KINDS[::-1])]})
     for batch in Loader(data.decode(a=IMAGE, b=stoker.Views([Image(size=4), IMAGE])), 2):
         assert batch["a"].ndim == batch["b"][1].ndim == 4
+
+
+def test_pictures_in_the_structs_of_hugging_face_are_measured(tmp_path):
+    files = [{"bytes": file_of(kind), "path": "a.jpg"} for kind in KINDS]
+    pq.write_table(pa.table({"x": files}), tmp_path / "a.parquet")
+    data = stoker.open(tmp_path / "a.parquet")
+    assert [batch.ids.tolist() for batch in Loader(data.decode(x=IMAGE), 4)] == queued(
+        range(17), KINDS, 4
+    )
+    native = data.decode(x=Image(size=NativeSize(16, 4)))
+    assert [len(batch.ids) for batch in Loader(native, stoker.Budget("x", 160))] == [10, 7]
 
 
 def test_grouping_can_be_turned_off():

@@ -29,6 +29,7 @@ from stoker.features.image import Image, Views
 from stoker.features.image.measure import UprightSize, packed, unpacked
 from stoker.features.video import Video
 from stoker.features.video.measure import UprightFrameSize
+from stoker.features.wrapper import Wrapper
 from stoker.order.keys import Keys, mix
 from stoker.transforms import AspectSizes
 
@@ -140,15 +141,18 @@ def _find(node: Node, names: Sequence[str] | None, selections: list[View]) -> Sh
 
 def _aspect_images(feature: Feature) -> list[tuple[Feature, AspectSizes]]:
     """Returns each `AspectSizes` of a field, with a feature that reads the size that it needs."""
+    if isinstance(feature, Wrapper):  # It still has to take the files out of the stored values.
+        found = _aspect_images(feature.output_feature)
+        return [(feature.override(header), choices) for header, choices in found]
     if isinstance(feature, Video) and isinstance(feature.size, AspectSizes) and not feature.lazy:
         return [(UprightFrameSize.of(feature), feature.size)]
     images = feature.images if isinstance(feature, Views) else [feature]
-    found = (
+    pairs = (
         (UprightSize(image.orient, image.max_pixels), image.size)
         for image in images
         if isinstance(image, Image) and isinstance(image.size, AspectSizes)
     )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(pairs))
 
 
 def _measure(
