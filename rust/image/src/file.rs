@@ -101,8 +101,18 @@ impl<'a> File<'a> {
     pub fn supports(&self, channels: usize) -> bool {
         match &self.header {
             Header::Baseline(_) | Header::Progressive(_) => true,
+            // A resize before the turn can round otherwise than Pillow's path, which turns first.
+            _ if self.orientation != 1 => false,
             Header::Png(header) => header.supports(channels),
             Header::Webp(header) => header.supports(channels),
+        }
+    }
+
+    /// Makes a palette image decode to its indices. Returns whether the image is one.
+    pub fn keep_indices(&mut self) -> bool {
+        match &mut self.header {
+            Header::Png(header) => header.keep_indices(),
+            _ => false,
         }
     }
 }

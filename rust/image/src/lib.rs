@@ -18,6 +18,7 @@ mod view;
 pub mod webp;
 pub mod yuv;
 
+pub use packed::Padded;
 pub use resize::*;
 pub use simd::Simd;
 pub use target::*;

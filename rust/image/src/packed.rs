@@ -1,6 +1,28 @@
-//! Converts a row whose channels are interleaved to the planes that the resizer reads.
+//! Converts rows whose channels are interleaved to the planes that the resizer reads.
 
-use crate::Simd;
+use std::ops::Range;
+
+use crate::{RowSource, Simd};
+
+/// Colour pixels in memory, each followed by a fourth byte that is ignored.
+#[derive(Default)]
+pub struct Padded<Bytes> {
+    pub pixels: Bytes,
+    pub width: usize,
+    /// Whether the colours are converted to one grey plane.
+    pub grey: bool,
+}
+
+impl<Bytes: AsRef<[u8]>> RowSource for Padded<Bytes> {
+    fn planes(&self) -> usize {
+        if self.grey { 1 } else { 3 }
+    }
+
+    fn read(&mut self, simd: Simd, y: usize, columns: Range<usize>, out: &mut [u8]) {
+        let row = &self.pixels.as_ref().as_chunks::<4>().0[y * self.width..][columns];
+        split(simd, row.as_flattened(), 4, self.planes(), out);
+    }
+}
 
 /// Writes one or three planes of `row`, each to the start of an equal part of `out`.
 ///

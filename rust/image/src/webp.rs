@@ -2,22 +2,17 @@
 //!
 //! The whole picture is decoded. WebP has no checksum, and only that finds data that ends early.
 
-use std::ops::Range;
-
 use webpx::ImageInfo;
 
 use crate::file::{DecodeError, Need};
-use crate::packed::{picture_buffer, split};
-use crate::{RowSource, Simd, orientation};
+use crate::packed::{Padded, picture_buffer};
+use crate::{RowSource, orientation};
 
 // The flags of a VP8X chunk that a still picture may have.
 const HAS_XMP: u8 = 0x04;
 const HAS_EXIF: u8 = 0x08;
 const HAS_ALPHA: u8 = 0x10;
 const HAS_PROFILE: u8 = 0x20;
-
-/// Pixels are decoded as RGBA, which libwebp writes faster than RGB.
-const STEP: usize = 4;
 
 /// The header of a complete WebP file with one frame, whose chunks are in the usual order.
 #[derive(Clone, Copy)]
@@ -99,9 +94,7 @@ impl<'a> Chunks<'a> {
 /// Holds the decoded picture, whose memory is reused from image to image.
 #[derive(Default)]
 pub struct Decoder {
-    pixels: Vec<u8>,
-    stride: usize,
-    planes: usize,
+    picture: Padded<Vec<u8>>,
 }
 
 impl Decoder {
@@ -113,28 +106,18 @@ impl Decoder {
         header: &Header,
         need: &Need,
     ) -> Result<(&mut dyn RowSource, usize), DecodeError> {
-        self.stride = header.width * STEP;
-        self.planes = if need.grey { 1 } else { 3 };
-        let pixels = picture_buffer(&mut self.pixels, self.stride * header.height);
-        match webpx::decode_rgba_into(header.frame, pixels, self.stride as u32) {
-            Ok(size) if size == (header.width as u32, header.height as u32) => Ok((self, 1)),
+        let (picture, stride) = (&mut self.picture, 4 * header.width);
+        (picture.width, picture.grey) = (header.width, need.grey);
+        let pixels = picture_buffer(&mut picture.pixels, stride * header.height);
+        // libwebp writes RGBA faster than RGB.
+        match webpx::decode_rgba_into(header.frame, pixels, stride as u32) {
+            Ok(size) if size == (header.width as u32, header.height as u32) => Ok((picture, 1)),
             _ => Err(DecodeError::Unsupported),
         }
     }
 
     /// Returns the size of the working memory in bytes.
     pub fn memory_usage(&self) -> usize {
-        self.pixels.len()
-    }
-}
-
-impl RowSource for Decoder {
-    fn planes(&self) -> usize {
-        self.planes
-    }
-
-    fn read(&mut self, simd: Simd, y: usize, columns: Range<usize>, out: &mut [u8]) {
-        let row = &self.pixels[y * self.stride..][columns.start * STEP..columns.end * STEP];
-        split(simd, row, STEP, self.planes, out);
+        self.picture.pixels.len()
     }
 }

@@ -14,7 +14,9 @@ use stoker_image::augment::Step;
 use stoker_image::file::{Decoders, File, Header, Need};
 use stoker_image::jpeg::{self, seek};
 use stoker_image::render::{Job, Renderer};
-use stoker_image::{Canvas, Format, Interleaved, SampleType, Simd, Target, View};
+use stoker_image::{
+    Canvas, Filter, Format, Interleaved, Padded, RowSource, SampleType, Simd, Target, View,
+};
 
 use crate::support::{PyBlobs, without_gil};
 
@@ -128,6 +130,8 @@ pub fn plan_mismatch() -> PyErr {
 }
 
 /// Applies a row of the plan and its steps to each image, and writes them to `out` in order.
+///
+/// With `padded`, the fourth channel of an image is left out.
 #[pyfunction]
 fn resize_pixels(
     py: Python<'_>,
@@ -136,25 +140,34 @@ fn resize_pixels(
     steps: Option<PySteps<'_>>,
     output: PyOutput<'_>,
     mut out: PyReadwriteArray1<'_, u8>,
+    padded: bool,
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
     let mut work = Vec::new();
     for (image, job) in images.iter().zip(jobs(&plan, steps.as_ref())?) {
         let [height, width, channels] = [0, 1, 2].map(|axis| image.shape()[axis]);
-        let target = next_target(&mut out, &job.canvas, channels, format)
+        let pixels = image.as_slice()?;
+        let source: Box<dyn RowSource + Send> = match padded && channels == 4 {
+            true => Box::new(Padded {
+                pixels,
+                width,
+                grey: false,
+            }),
+            false => Box::new(Interleaved {
+                pixels,
+                width,
+                channels,
+            }),
+        };
+        let target = next_target(&mut out, &job.canvas, source.planes(), format)
             .filter(|_| job.view.fits(width, height) && (1..=4).contains(&channels))
             .ok_or_else(plan_mismatch)?;
-        let source = Interleaved {
-            pixels: image.as_slice()?,
-            width,
-            channels,
-        };
         work.push((source, job, target));
     }
     without_gil(py, || {
         with_renderer(|simd, renderer| {
             for (mut source, job, mut target) in work {
-                renderer.render(simd, &mut source, &job, &mut target);
+                renderer.render(simd, source.as_mut(), &job, &mut target);
             }
         })
     })
@@ -216,6 +229,8 @@ impl PyIndex<'_> {
 struct PyOptions {
     orient: bool,
     dct_scaling: bool,
+    /// It is 0 if each file keeps its own channels.
+    channels: usize,
 }
 
 /// One output for each file: the plan, the steps, the format, the number of channels for which each
@@ -269,10 +284,14 @@ fn decode_images(
             if *status != 0 {
                 continue;
             }
-            let file = File::parse(bytes)?;
+            let mut file = File::parse(bytes)?;
+            let is_indexed = options.channels == 0 && file.keep_indices();
             let orientation = if options.orient { file.orientation } else { 1 };
             for (Job { view, .. }, _) in &mut jobs {
                 *view = view.to_stored_orientation(orientation, file.width, file.height)?;
+                if is_indexed {
+                    (view.x.filter, view.y.filter) = (Filter::Nearest, Filter::Nearest);
+                }
             }
             let mut points = &[][..];
             if matches!(file.header, Header::Baseline(_)) {

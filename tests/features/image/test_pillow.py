@@ -120,3 +120,18 @@ def test_every_real_image_decodes_or_gives_a_clear_error(shared):
             for mode in "RGB", "RGBA", "L":
                 assert_array_equal(decode(data, mode=mode), np.atleast_3d(upright(data, mode)))
     assert len(paths) > 60
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA"])
+@pytest.mark.parametrize("block_size", [1 << 16, 1 << 24])
+def test_a_large_image_in_one_block_of_pillows_memory_or_in_several(mode, block_size):
+    pixels = np.random.default_rng(0).integers(256, size=(401, 701, len(mode)), dtype=np.uint8)
+    data = encode(PIL.Image.frombytes(mode, (701, 401), pixels), "TIFF")
+    usual_size, box = PIL.Image.core.get_block_size(), (300, 200, 401, 201)
+    PIL.Image.core.set_block_size(block_size)
+    try:
+        whole, resized = decode(data, mode=None), decode(data, crop=box, size=50)
+    finally:
+        PIL.Image.core.set_block_size(usual_size)
+    assert_array_equal(whole, pixels)
+    assert_allclose(resized, bilinear(upright(data), box, (50, 50)), atol=1)

@@ -87,20 +87,14 @@ impl<'a> Header<'a> {
     }
 
     /// Whether the decoder can give this many channels, where 0 means those of the file. Opacity
-    /// and palette indices are resized in ways of their own, so they are left to Pillow.
+    /// weights the colours in a resize, so it is left to Pillow.
     pub fn supports(&self, channels: usize) -> bool {
-        match channels {
-            0 => !self.is_indexed && matches!(self.samples, 1 | 3),
-            _ => matches!(channels, 1 | 3),
-        }
+        matches!((channels, self.samples), (1 | 3, _) | (0, 1 | 3))
     }
 
-    /// Returns a header that decodes to the palette indices in place of their colours.
-    pub fn without_palette(self) -> Self {
-        Self {
-            palette: None,
-            ..self
-        }
+    /// Makes a palette image decode to its indices. Returns whether the image is one.
+    pub fn keep_indices(&mut self) -> bool {
+        self.palette.take().is_some()
     }
 
     /// Returns the parts of the compressed pixel data.

@@ -24,18 +24,20 @@ class DecodedImage:
     """Upright pixels (height, width, channels) of any dtype.
 
     `alpha` says that the last channel is opacity, and `indexed` that the values are palette
-    indices.
+    indices. If `padded` is given, `array` is a view of the first three of its four channels.
     """
 
     array: NDArray[Any]
     alpha: bool = False
     indexed: bool = False
+    padded: NDArray[np.uint8] | None = None
 
     def write(self, plan: Plan, output: pixels.Output, out: NDArray[Any]) -> None:
         """Applies a plan of one row, and writes the result to `out`."""
         native_channels = self.array.shape[2] in (1, 3, 4) and not (self.alpha or self.indexed)
         if native_channels and self.array.dtype == np.uint8:
-            pixels.resize([self.array], plan, output, out)
+            source = self.array if self.padded is None else self.padded
+            pixels.resize([source], plan, output, out, padded=self.padded is not None)
             return
         left, top, width, height = plan.placements[0].tolist()
         picture = self._resized(plan, (width, height))

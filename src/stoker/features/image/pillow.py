@@ -18,7 +18,7 @@ from PIL import Image, ImageFile
 
 from stoker.errors import DataError
 from stoker.features.bad_rows import is_data_error
-from stoker.features.image import pixels, png, tiff
+from stoker.features.image import pillow_memory, pixels, png, tiff
 from stoker.features.image.decoded import DecodedImage, from_high_depth
 from stoker.transforms.geometry import too_large_message
 
@@ -120,8 +120,7 @@ def read(
             array = array.astype(np.uint16)  # Pillow widens a 16-bit PGM to 32 bits.
         return from_high_depth(array, False, mode, dtype)
     image = convert(image, mode or ("L" if image.mode == "1" else image.mode))
-    array = np.asarray(image).reshape(image.height, image.width, -1)
-    return DecodedImage(array, alpha=image.mode in ("LA", "RGBA"), indexed=image.mode == "P")
+    return pillow_memory.decoded(image)
 
 
 def read_header(data: bytes, orient: bool, max_pixels: int) -> tuple[int, int, int]:

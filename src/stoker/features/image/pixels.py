@@ -81,13 +81,15 @@ def resize(
     output: Output,
     out: NDArray[Any],
     steps: Steps | None = None,
+    padded: bool = False,
 ) -> None:
     """Applies a plan, then any steps, to uint8 arrays (height, width, channels), without the GIL.
 
-    The results are written one after another into `out`, which must be contiguous.
+    The results are written one after another into `out`, which must be contiguous. With `padded`,
+    a fourth channel is left out.
     """
     contiguous = [np.ascontiguousarray(image) for image in images]
-    _native.resize_pixels(contiguous, plan.table, steps, output, as_bytes(out))
+    _native.resize_pixels(contiguous, plan.table, steps, output, as_bytes(out), padded)
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
