@@ -7,7 +7,7 @@ import PIL.Image
 import PIL.ImageOps
 import pytest
 from annotated import painted
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pictures import encode
 
@@ -58,7 +58,6 @@ def near(region, distance):
     return np.lib.stride_tricks.sliding_window_view(padded, [2 * distance + 1] * 2).any(axis=(2, 3))
 
 
-@settings(max_examples=80)
 @given(
     st.integers(0, 10**6),
     st.sampled_from(GEOMETRIES),
@@ -119,12 +118,10 @@ def test_masks_follow_the_moves_of_trivial_augment():
     image = stoker.Image(interpolation="nearest", augment=[augment.TrivialAugment()])
     data = stoker.open(rows).decode(image=image, mask=stoker.Mask("image"))
     (batch,) = stoker.Loader(data, 48)
-    grey = batch["image"][..., 0]
-    is_painted = (
-        grey > grey.min(axis=(1, 2), keepdims=True) / 2 + grey.max(axis=(1, 2), keepdims=True) / 2
-    )
-    shown = is_painted.any(axis=(1, 2))  # Solarizing makes white black.
-    assert np.array_equal(is_painted[shown], batch["mask"][shown] == 1)
+    for picture, ids in zip(batch["image"], batch["mask"], strict=True):
+        # Solarizing can invert the picture, or make all of it black.
+        is_bright = picture[..., 0] > picture.min() / 2 + picture.max() / 2
+        assert not is_bright.any() or len(np.unique(is_bright == (ids == 1))) == 1
     assert (batch["mask"] == -100).any(axis=(1, 2)).sum() > 8
 
 

@@ -163,9 +163,9 @@ class Mask(Follower):
                 if not is_one_array:
                     objects = [len(upright)] if self.instances else []
                     out[row] = np.empty((*objects, *sizes[row]), dtype)
-                sampler = transform.sampler(row)
                 for number, mask in enumerate(upright):
-                    sampler.write(mask, fill, out[row][number] if self.instances else out[row])
+                    target = out[row][number] if self.instances else out[row]
+                    transform.sample(mask, row, fill, target)
 
         fill = self.padding
         context.runtime.spread(len(values), write, 1 if self.instances else _GROUP_ROWS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -103,42 +104,33 @@ class Transform:
             indices = np.flatnonzero(counts > number)
             yield indices, matrices[first[indices] + number], self.plan.sizes[rows[indices], ::-1]
 
-    def sampler(self, row: int) -> Sampler:
-        """Returns the object that samples the masks of one picture."""
-        plan = self.plan[row : row + 1]
-        crop, placement = plan.crops[0].tolist(), plan.placements[0].tolist()
-        height, width = self.sizes[row].tolist()
-        rows = _nearest(crop[1], crop[3], placement[3], height, plan.vflips[0])
-        columns = _nearest(crop[0], crop[2], placement[2], width, plan.flips[0])
-        start, stop = np.searchsorted(self.warped, [row, row + 1]).tolist()
-        return Sampler(rows, columns, placement[1], placement[0], self.warps[start:stop])
+    @cached_property
+    def _nearest(self) -> tuple[Plan, Floats]:
+        """The plan without its padding, and the warps, both with the nearest filter."""
+        table, warps = self.plan.table.copy(), self.warps.copy()
+        table[:, 8:10], table[:, 12:14] = self.plan.placements[:, :1:-1], 0
+        table[:, 16] = warps[:, _FILTER] = FILTERS.index("nearest")
+        return Plan(table), warps
 
+    def sample(self, mask: NDArray[Any], row: int, fill: Any, out: NDArray[Any]) -> None:
+        """Copies the nearest pixel of a picture's upright mask to each pixel of `out`.
 
-@dataclass(frozen=True, eq=False)
-class Sampler:
-    """Copies, to each pixel of an output, the nearest pixel of an upright mask."""
-
-    rows: Ints
-    columns: Ints
-    top: int
-    left: int
-    warps: Floats
-
-    def write(self, mask: NDArray[Any], fill: Any, out: NDArray[Any]) -> None:
-        """Writes a mask to the contiguous array `out`, whose items have at most four bytes."""
-        canvas = np.empty_like(out) if len(self.warps) else out
-        sampled = mask[self.rows].take(self.columns, axis=1)
+        The nearest filter only copies bytes, so the bytes of a value can pass through the picture's
+        own kernels as channels. `out` is contiguous, and its items have at most four bytes.
+        """
+        (plan, warps), output = self._nearest, pixels.Output.of()
+        warps = warps[slice(*np.searchsorted(self.warped, [row, row + 1]))].copy()
+        left, top, width, height = map(int, self.plan.table[row, 12:16])
+        mask = np.ascontiguousarray(mask, mask.dtype if mask.itemsize <= 4 else out.dtype)
+        sampled = np.empty((height, width), mask.dtype)
+        pixels.resize([_as_channels(mask)], plan[row : row + 1], output, sampled)
+        canvas = np.empty_like(out) if len(warps) else out
         if sampled.shape != out.shape:
             canvas.fill(fill)
-        height, width = sampled.shape
-        canvas[self.top : self.top + height, self.left : self.left + width] = sampled
-        if len(self.warps):
-            # A nearest warp only copies bytes, so the bytes of a value can pass as channels.
-            warps = self.warps.copy()
-            warps[:, _FILTER] = FILTERS.index("nearest")
+        canvas[top : top + height, left : left + width] = sampled
+        if len(warps):
             warps[:, _FILL] = np.resize(np.array([fill], out.dtype).view(np.uint8), 4)
-            channels = canvas.view(np.uint8).reshape(*out.shape, -1)
-            _native.apply_steps(channels, warps, pixels.Output.of(), pixels.as_bytes(out))
+            _native.apply_steps(_as_channels(canvas), warps, output, pixels.as_bytes(out))
 
 
 def turn(mask: NDArray[Any], orientation: int) -> NDArray[Any]:
@@ -167,7 +159,5 @@ def _inverses(flat: Floats) -> Floats:
     return (inverses / (a * e - b * d)[:, None]).reshape(-1, 2, 3)
 
 
-def _nearest(start: float, extent: float, size: int, length: int, reverse: bool) -> Ints:
-    """Returns the source pixel under the centre of each of `size` output pixels."""
-    indices = (start + (np.arange(size) + 0.5) * (extent / size)).astype(np.int64)
-    return np.minimum(indices[::-1] if reverse else indices, length - 1)
+def _as_channels(mask: NDArray[Any]) -> NDArray[np.uint8]:
+    return mask.view(np.uint8).reshape(*mask.shape, mask.itemsize)
