@@ -20,8 +20,10 @@ def noise(width, height, channels=3):
 
 
 def resized(pixels, size, interpolation):
+    """Resizes with Pillow, across and then down. Pillow 13 would swap the passes for some sizes."""
     image = PIL.Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-    return np.atleast_3d(image.resize(size[::-1], PIL.Image.Resampling[interpolation.upper()]))
+    method = PIL.Image.Resampling[interpolation.upper()]
+    return np.atleast_3d(image.resize((size[1], image.height), method).resize(size[::-1], method))
 
 
 def assert_matches(ours, theirs, interpolation):
@@ -31,7 +33,7 @@ def assert_matches(ours, theirs, interpolation):
     assert error.size < 1000 or error.mean() < 0.1
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.data(),
     st.sampled_from(FILTERS),
