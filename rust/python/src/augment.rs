@@ -17,9 +17,13 @@ const MAX_CACHED_BYTES: usize = 16 << 20;
 /// Converts each row of `stoker.transforms.augment.Steps.table` to a step.
 pub fn steps(table: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<Step>> {
     if table.shape()[1] != STEP_COLUMNS || !table.is_c_contiguous() {
-        return Err(PyValueError::new_err("steps must be contiguous rows of 12 numbers"));
+        return Err(PyValueError::new_err(
+            "steps must be contiguous rows of 12 numbers",
+        ));
     }
-    let step = |row| Step::from_row(row).ok_or_else(|| PyValueError::new_err(format!("{row:?} is not a step")));
+    let step = |row| {
+        Step::from_row(row).ok_or_else(|| PyValueError::new_err(format!("{row:?} is not a step")))
+    };
     table.as_slice()?.as_chunks().0.iter().map(step).collect()
 }
 
@@ -36,13 +40,21 @@ fn apply_steps(
     let [height, width, channels] = [0, 1, 2].map(|axis| picture.shape()[axis]);
     let (steps, format, bytes) = (steps(&table)?, output.format()?, out.as_slice_mut()?);
     if !(1..=4).contains(&channels) || !picture.is_c_contiguous() {
-        return Err(PyValueError::new_err("the picture must be contiguous, with 1 to 4 channels"));
+        return Err(PyValueError::new_err(
+            "the picture must be contiguous, with 1 to 4 channels",
+        ));
     }
     let pixels = picture.as_slice()?;
     if bytes.len() != pixels.len() * format.sample_size() {
-        return Err(PyValueError::new_err("the buffer does not match the picture"));
+        return Err(PyValueError::new_err(
+            "the buffer does not match the picture",
+        ));
     }
-    let mut target = Target { bytes, channels, format };
+    let mut target = Target {
+        bytes,
+        channels,
+        format,
+    };
     without_gil(py, || {
         let (simd, mut augmenter) = (simd(), AUGMENTER.take());
         augmenter.load(simd, pixels, width, height, channels);

@@ -90,7 +90,11 @@ pub fn rotate_hue(simd: Simd, colors: &mut [u8], shape: Shape, turns: f32) {
                 4 * range + red - green
             };
             let hue = hue + ((high_product(range as u16 * 16, sixths) + 1) / 2) as i16;
-            let hue = if hue < 5 * range { hue } else { hue - 6 * range };
+            let hue = if hue < 5 * range {
+                hue
+            } else {
+                hue - 6 * range
+            };
             // A channel is highest within a sixth of a turn of its own hue, and lowest from a third.
             let level = |own_hue: i16| {
                 let distance = (hue - own_hue).abs();

@@ -71,14 +71,20 @@ pub fn blur(simd: Simd, colors: &mut [u8], shape: Shape, weights: &[u16], sums: 
     // Both passes round their products down. This makes up for that, and rounds the result.
     let bias = 64 + weights.len().min(63) as u16;
     let length = (height * stride + 2 * radius).next_multiple_of(LANES) + LANES;
-    let (padded, columns) = scratch(sums, 2 * (length + radius * stride)).split_at_mut(length + 2 * radius * stride);
+    let (padded, columns) =
+        scratch(sums, 2 * (length + radius * stride)).split_at_mut(length + 2 * radius * stride);
     for plane in colors.chunks_exact_mut(shape.pixels()) {
         simd.run_widest(
             #[inline(always)]
             || {
                 pad(plane, shape, radius, padded);
                 weigh(padded, stride, weights, columns);
-                weigh(columns, 1, weights, &mut padded[..height * stride + LANES - 1]);
+                weigh(
+                    columns,
+                    1,
+                    weights,
+                    &mut padded[..height * stride + LANES - 1],
+                );
                 for (row, sums) in plane.chunks_exact_mut(width).zip(padded.chunks(stride)) {
                     for (sample, &sum) in row.iter_mut().zip(sums) {
                         *sample = ((sum + bias) >> 7) as u8;

@@ -73,11 +73,23 @@ impl Augmenter {
     }
 
     /// Fills the picture with pixels that are channels last.
-    pub fn load(&mut self, simd: Simd, pixels: &[u8], width: usize, height: usize, channels: usize) {
+    pub fn load(
+        &mut self,
+        simd: Simd,
+        pixels: &[u8],
+        width: usize,
+        height: usize,
+        channels: usize,
+    ) {
         let planes = self.picture(width, height, channels).bytes;
         let width = width * height;
         if width > 0 {
-            Interleaved { pixels, width, channels }.read(simd, 0, 0..width, planes);
+            Interleaved {
+                pixels,
+                width,
+                channels,
+            }
+            .read(simd, 0, 0..width, planes);
         }
     }
 

@@ -32,9 +32,11 @@ fn sample_rows<const FIRST: usize, const END: usize>(line: &Line, out: &mut [[u8
         (x, y) = (x + step[0], y + step[1]);
         let corner = top.wrapping_mul(stride).wrapping_add(left).min(last);
         let mut columns = _mm256_setzero_si256();
-        for (tap, &weight) in weights[y_phase].iter().enumerate().take(END).skip(FIRST) {
+        for tap in FIRST..END {
+            let weight = weights[y_phase][tap];
             // SAFETY: `corner` is at most `last`, which leaves three rows and four pixels.
-            let row = unsafe { _mm256_loadu_si256(pixels.as_ptr().add(corner + tap * stride).cast()) };
+            let row =
+                unsafe { _mm256_loadu_si256(pixels.as_ptr().add(corner + tap * stride).cast()) };
             let product = _mm256_mulhrs_epi16(row, _mm256_set1_epi64x(cast(weight)));
             columns = _mm256_add_epi16(columns, product);
         }
@@ -47,7 +49,10 @@ fn sample_rows<const FIRST: usize, const END: usize>(line: &Line, out: &mut [[u8
     for out in out.as_chunks_mut::<4>().0 {
         let [a, b, c, d] = [products(), products(), products(), products()];
         let (even, odd) = (add_halves(a, c), add_halves(b, d));
-        let sums = _mm256_add_epi16(_mm256_unpacklo_epi64(even, odd), _mm256_unpackhi_epi64(even, odd));
+        let sums = _mm256_add_epi16(
+            _mm256_unpacklo_epi64(even, odd),
+            _mm256_unpackhi_epi64(even, odd),
+        );
         let sums = _mm256_add_epi16(sums, _mm256_set1_epi16(BIAS));
         let [low, high]: [__m128i; 2] = cast(_mm256_srai_epi16::<{ FRACTION as i32 }>(sums));
         *out = cast(_mm_packus_epi16(low, high));

@@ -59,9 +59,16 @@ impl Warp {
     fn row(&self, y: usize) -> (Range<usize>, Position) {
         let start = [0, 1].map(|axis| self.origin[axis] + y as i64 * self.down[axis]);
         let (mut first, mut end) = (0, self.shape.width as i64);
-        for (axis, size) in [self.shape.width, self.shape.height].into_iter().enumerate() {
+        for (axis, size) in [self.shape.width, self.shape.height]
+            .into_iter()
+            .enumerate()
+        {
             let (last, step) = (size as i64 * ONE - 1, self.across[axis]);
-            let start = if step < 0 { last - start[axis] } else { start[axis] };
+            let start = if step < 0 {
+                last - start[axis]
+            } else {
+                start[axis]
+            };
             if step != 0 {
                 first = first.max(-start.div_euclid(step.abs()));
                 end = end.min((last - start).div_euclid(step.abs()) + 1);
@@ -78,8 +85,10 @@ impl Warp {
 
     /// Whether each output row is a source row that is shifted, and filtered along at most one axis.
     fn shifts_rows(&self) -> bool {
-        let on_centres = |axis: usize| self.down[axis] % ONE == 0 && split(self.origin[axis]).1 == 0;
-        self.across == [ONE, 0] && (self.filter == Filter::Nearest || on_centres(0) || on_centres(1))
+        let on_centres =
+            |axis: usize| self.down[axis] % ONE == 0 && split(self.origin[axis]).1 == 0;
+        self.across == [ONE, 0]
+            && (self.filter == Filter::Nearest || on_centres(0) || on_centres(1))
     }
 
     fn weights(&self) -> &'static Weights {
@@ -191,8 +200,8 @@ impl Warper {
         } else {
             ([0, 1, 2, 3].map(|tap| &row(tap)[x + 1 - MARGIN..]), y_phase)
         };
-        let weights = warp.weights()[phase].map(|lanes| i32::from(lanes[0]));
-        simd.run(
+        let weights = warp.weights()[phase].map(|lanes| lanes[0]);
+        simd.run_widest(
             #[inline(always)]
             || {
                 let length = out.len();
@@ -201,7 +210,7 @@ impl Warper {
                     let mut sum = 0;
                     for (tap, weight) in taps.iter().zip(weights) {
                         let sample = i16::from(tap[at]) << (FRACTION + 1);
-                        sum -= ((i32::from(sample) * i32::from(weight as i16)) >> 16) as i16;
+                        sum -= ((i32::from(sample) * i32::from(weight)) >> 16) as i16;
                     }
                     out[at] = (sum >> FRACTION).clamp(0, 255) as u8;
                 }

@@ -25,6 +25,7 @@ pub fn sample(line: &Line, out: &mut [[u8; 4]]) {
             sum += columns.mul_scale_round(pair(&line.weights[x_phase]));
         }
         let sum = sum.to_array();
-        *pixel = [0, 1, 2, 3].map(|at| ((sum[at] + sum[at + 4] + BIAS) >> FRACTION).clamp(0, 255) as u8);
+        *pixel =
+            [0, 1, 2, 3].map(|at| ((sum[at] + sum[at + 4] + BIAS) >> FRACTION).clamp(0, 255) as u8);
     }
 }
