@@ -1,6 +1,7 @@
-//! The steps that mix a pixel's channels. The loops are written for the compiler to vectorise.
+//! The steps that mix a pixel's channels. The compiler vectorises the plain loops.
 
 use super::Shape;
+use super::words::{Words, with_words};
 use crate::Simd;
 
 /// Moves from one level towards another by `factor`, with Pillow's arithmetic.
@@ -68,48 +69,43 @@ pub fn saturate(simd: Simd, colors: &mut [u8], shape: Shape, factor: f32) {
 }
 
 /// Rotates the hue of HSV, which keeps each pixel's highest and lowest level.
-///
-/// The hue is measured in levels, so that a full turn is six times the difference of those two.
-/// This needs no division, and rounds only once.
 pub fn rotate_hue(simd: Simd, colors: &mut [u8], shape: Shape, turns: f32) {
-    let sixths = (turns.rem_euclid(1.0) * 6.0 * 8192.0).round() as u16;
-    map_pixels(
-        simd,
-        colors,
-        shape,
-        #[inline(always)]
-        move |[red, green, blue]| {
-            let [red, green, blue] = [red as i16, green as i16, blue as i16];
-            let high = red.max(green).max(blue);
-            let range = high - red.min(green).min(blue);
-            let hue = if red == high {
-                green - blue
-            } else if green == high {
-                2 * range + blue - red
-            } else {
-                4 * range + red - green
-            };
-            let hue = hue + ((high_product(range as u16 * 16, sixths) + 1) / 2) as i16;
-            let hue = if hue < 5 * range {
-                hue
-            } else {
-                hue - 6 * range
-            };
-            // A channel is highest within a sixth of a turn of its own hue, and lowest from a third.
-            let level = |own_hue: i16| {
-                let distance = (hue - own_hue).abs();
-                let distance = distance.min(6 * range - distance);
-                (high - (distance - range).max(0).min(range)) as u8
-            };
-            [level(0), level(2 * range), level(4 * range)]
-        },
-    )
+    if shape.colors() == 3 {
+        let sixths = ((turns - turns.round()) * 6.0 * 8192.0).round() as i16;
+        with_words!(simd, rotate(colors, sixths));
+    }
 }
 
-/// The upper half of a product, which is one instruction on vectors.
+/// `sixths` is the angle in sixths of a turn, with 13 fractional bits.
+///
+/// A pixel's hue is measured in levels, so that a sixth of a turn is the range of its channels.
+/// This needs no division, and rounds only once.
 #[inline(always)]
-pub fn high_product(a: u16, b: u16) -> u16 {
-    ((u32::from(a) * u32::from(b)) >> 16) as u16
+fn rotate<W: Words>(colors: &mut [u8], sixths: i16) {
+    let (reds, rest) = colors.split_at_mut(colors.len() / 3);
+    let (greens, blues) = rest.split_at_mut(reds.len());
+    for at in (0..reds.len()).step_by(W::LANES) {
+        let red = W::load_bytes(reds, at);
+        let green = W::load_bytes(greens, at);
+        let blue = W::load_bytes(blues, at);
+        let (low, high) = (red.min(green).min(blue), red.max(green).max(blue));
+        let range = high - low;
+        let (green_hue, blue_hue) = (range.shift_left(1), range.shift_left(2));
+        let hue = green.if_equal(high, green_hue + blue - red, blue_hue + red - green);
+        let hue = red.if_equal(high, green - blue, hue) + blue_hue.scale(W::splat(sixths));
+        level(hue, low, high).store_bytes(reds, at);
+        level(hue - green_hue, low, high).store_bytes(greens, at);
+        level(hue - blue_hue, low, high).store_bytes(blues, at);
+    }
+}
+
+/// A channel is highest up to a sixth of a turn from its own hue, and lowest from a third.
+#[inline(always)]
+fn level<W: Words>(angle: W, low: W, high: W) -> W {
+    let range = high - low;
+    let turn = range.shift_left(2) + range.shift_left(1);
+    let distance = angle.abs().min((turn - angle.abs()).abs());
+    (high + range - distance).min(high).max(low)
 }
 
 /// Changes each pixel of a colour picture, and leaves a grey picture as it is.

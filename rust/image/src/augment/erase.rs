@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use bytemuck::cast_slice_mut;
+use half::f16;
 
 use super::{Eraser, Shape};
 use crate::{SampleType, Target};
@@ -36,7 +37,9 @@ pub fn in_output(target: &mut Target, shape: Shape, area: [usize; 4], with: Eras
         SampleType::Table(tables) if is_integer(tables) => {
             erase.write(cast_slice_mut(out), planar, |_, value| (value + 0.5) as u16)
         }
-        SampleType::Table(_) => erase.write(cast_slice_mut(out), planar, |_, value| to_half(value)),
+        SampleType::Table(_) => {
+            erase.write(cast_slice_mut(out), planar, |_, value| f16::from_f32(value))
+        }
         SampleType::Float(_) => erase.write(cast_slice_mut(out), planar, |_, value| value),
     }
 }
@@ -47,7 +50,8 @@ pub fn in_planes(out: &mut [u8], shape: Shape, area: [usize; 4], with: Eraser, o
         SampleType::Bytes => [0.0, 1.0],
         SampleType::Table(tables) if is_integer(tables) => [0.0, 1.0 / 257.0],
         SampleType::Table(tables) => {
-            let [black, white] = [0, 255].map(|level| from_half(tables[channel][level]));
+            let [black, white] =
+                [0, 255].map(|level| f16::from_bits(tables[channel][level]).to_f32());
             let scale = 255.0 / (white - black);
             [-black * scale, scale]
         }
@@ -121,18 +125,4 @@ fn split_mix(key: u64, index: u64) -> u64 {
 /// Whether 16-bit tables hold integers. As a float16, their white would be NaN.
 fn is_integer(tables: &[[u16; 256]]) -> bool {
     tables[0][255] == u16::MAX
-}
-
-/// 2 to the power of 112, which is the difference between the exponent biases of the two floats.
-const HALF_SCALE: f32 = (1_u128 << 112) as f32;
-
-fn to_half(value: f32) -> u16 {
-    let bits = (value.abs() / HALF_SCALE).to_bits();
-    let nearest_even = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
-    (value.to_bits() >> 16 & 0x8000 | nearest_even.min(0x7c00)) as u16
-}
-
-fn from_half(bits: u16) -> f32 {
-    let bits = u32::from(bits);
-    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * HALF_SCALE
 }

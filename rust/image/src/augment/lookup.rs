@@ -26,19 +26,17 @@ mod x86 {
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
     pub fn avx512<'a>(table: &[u8; 256], samples: &'a mut [u8]) -> &'a mut [u8] {
-        let quarters: [[u8; 64]; 4] = cast(*table);
-        // SAFETY: each quarter has the 64 bytes that are loaded.
-        let quarters = quarters.map(|bytes| unsafe { _mm512_loadu_si512(bytes.as_ptr().cast()) });
+        let quarters: [__m512i; 4] = cast(*table);
         let (vectors, rest) = samples.as_chunks_mut::<64>();
         for vector in vectors {
-            // SAFETY: `vector` has the 64 bytes that are loaded and stored.
-            unsafe {
-                let levels = _mm512_loadu_si512(vector.as_ptr().cast());
-                let low = _mm512_permutex2var_epi8(quarters[0], levels, quarters[1]);
-                let high = _mm512_permutex2var_epi8(quarters[2], levels, quarters[3]);
-                let mapped = _mm512_mask_blend_epi8(_mm512_movepi8_mask(levels), low, high);
-                _mm512_storeu_si512(vector.as_mut_ptr().cast(), mapped);
-            }
+            let levels = cast(*vector);
+            let low = _mm512_permutex2var_epi8(quarters[0], levels, quarters[1]);
+            let high = _mm512_permutex2var_epi8(quarters[2], levels, quarters[3]);
+            *vector = cast(_mm512_mask_blend_epi8(
+                _mm512_movepi8_mask(levels),
+                low,
+                high,
+            ));
         }
         rest
     }

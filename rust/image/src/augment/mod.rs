@@ -4,15 +4,17 @@
 //! table for each channel, which is applied only when another kind of step needs the pixels, or
 //! while the output is written.
 
+mod blur;
 mod color;
 mod erase;
-mod filters;
 mod lookup;
+mod sharpen;
 mod step;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod warp;
+mod words;
 
 pub use step::{Eraser, MAX_BLUR_RADIUS, STEP_COLUMNS, Step};
 
@@ -53,7 +55,7 @@ pub struct Augmenter {
     shape: Shape,
     picture: Vec<u8>,
     spare: Vec<u8>,
-    sums: Vec<u16>,
+    blur: blur::Blur,
     warper: warp::Warper,
 }
 
@@ -117,7 +119,10 @@ impl Augmenter {
 
     /// Returns the size of the working memory in bytes.
     pub fn memory_usage(&self) -> usize {
-        self.picture.len() + self.spare.len() + 2 * self.sums.len() + self.warper.memory_usage()
+        self.picture.len()
+            + self.spare.len()
+            + self.blur.memory_usage()
+            + self.warper.memory_usage()
     }
 
     fn apply(&mut self, simd: Simd, step: &Step, tables: &mut Tables, output: SampleType) {
@@ -132,12 +137,9 @@ impl Augmenter {
             Step::Hue(turns) => color::rotate_hue(simd, colors, shape, turns),
             Step::Grayscale => color::to_grey(simd, colors, shape),
             Step::Sharpness(factor) => {
-                filters::sharpen(simd, colors, shape, factor, &mut self.spare)
+                sharpen::sharpen(simd, colors, shape, factor, &mut self.spare)
             }
-            Step::Blur { sigma, radius } => {
-                let weights = filters::gaussian(sigma, radius);
-                filters::blur(simd, colors, shape, &weights, &mut self.sums);
-            }
+            Step::Blur { sigma, radius } => self.blur.run(simd, colors, shape, sigma, radius),
             Step::Warp {
                 matrix,
                 filter,

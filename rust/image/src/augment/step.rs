@@ -4,7 +4,7 @@ use crate::Filter;
 
 /// The number of columns in a row. The first holds the step's code, and unused ones hold 0.
 pub const STEP_COLUMNS: usize = 12;
-/// The largest radius of a blur. Beyond it, 16-bit sums would be off by more than a level.
+/// The largest radius of a blur. Beyond it, 16-bit weights and sums would be too coarse.
 pub const MAX_BLUR_RADIUS: usize = 96;
 
 /// One operation. Each variant's comment starts with its code and the columns that follow the code.

@@ -11,6 +11,7 @@ mod weights;
 use std::ops::Range;
 
 use super::Shape;
+use super::words::{MAX_LANES, Words, with_words};
 use crate::simd::{dispatch, scratch};
 use crate::{Filter, Simd};
 use weights::{CUBIC, LINEAR, Weights};
@@ -187,35 +188,34 @@ impl Warper {
     fn shift(&mut self, simd: Simd, warp: &Warp, plane: &[u8], start: Position, out: &mut [u8]) {
         let Shape { width, height, .. } = warp.shape;
         let [(x, x_phase), (y, y_phase)] = start.map(split);
-        let row = |tap: usize| {
-            let y = (y + tap).saturating_sub(MARGIN).min(height - 1);
-            &plane[y * width..][..width]
-        };
-        let (taps, phase) = if y_phase == 0 {
-            let (row, padded) = (row(1), scratch(&mut self.row, width + 2 * MARGIN));
+        let row = |tap: usize| (y + tap).saturating_sub(MARGIN).min(height - 1) * width;
+        let (source, taps, phase) = if y_phase == 0 {
+            let row = &plane[row(1)..][..width];
+            let padded = scratch(&mut self.row, width + 2 * MARGIN + MAX_LANES);
             padded[..MARGIN].fill(row[0]);
             padded[MARGIN..][..width].copy_from_slice(row);
-            padded[MARGIN + width..].fill(row[width - 1]);
-            ([0, 1, 2, 3].map(|tap| &padded[x + tap..]), x_phase)
+            padded[MARGIN + width..][..MARGIN].fill(row[width - 1]);
+            (&*padded, [x, x + 1, x + 2, x + 3], x_phase)
         } else {
-            ([0, 1, 2, 3].map(|tap| &row(tap)[x + 1 - MARGIN..]), y_phase)
+            let tap = |tap| row(tap) + x + 1 - MARGIN;
+            (plane, [tap(0), tap(1), tap(2), tap(3)], y_phase)
         };
-        let weights = warp.weights()[phase].map(|lanes| lanes[0]);
-        simd.run_widest(
-            #[inline(always)]
-            || {
-                let length = out.len();
-                let taps = taps.map(|tap| &tap[..length]);
-                for at in 0..length {
-                    let mut sum = 0;
-                    for (tap, weight) in taps.iter().zip(weights) {
-                        let sample = i16::from(tap[at]) << (FRACTION + 1);
-                        sum -= ((i32::from(sample) * i32::from(weight)) >> 16) as i16;
-                    }
-                    out[at] = (sum >> FRACTION).clamp(0, 255) as u8;
-                }
-            },
-        )
+        with_words!(simd, weigh(source, taps, &warp.weights()[phase], out));
+    }
+}
+
+/// Fills `out` with the weighted sum of four rows, which start at `taps` in `source`.
+#[inline(always)]
+fn weigh<W: Words>(source: &[u8], taps: [usize; 4], weights: &[[i16; 4]; 4], out: &mut [u8]) {
+    let last = out.len().saturating_sub(W::LANES);
+    for x in (0..out.len()).step_by(W::LANES) {
+        // The last vector overlaps the one before, which is faster than storing a part of it.
+        let (x, mut sum) = (x.min(last), W::splat(BIAS));
+        for tap in 0..4 {
+            let samples = W::load_bytes(source, taps[tap] + x).shift_left(FRACTION);
+            sum = sum - samples.scale(W::splat(weights[tap][0]));
+        }
+        sum.shift_right(FRACTION).store_bytes(out, x);
     }
 }
 
