@@ -11,11 +11,11 @@ use numpy::{
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_image::augment::Step;
-use stoker_image::file::{Decoders, File, Header, Need};
+use stoker_image::file::{DecodeError, Decoders, File, Header, Need};
 use stoker_image::jpeg::{self, seek};
 use stoker_image::render::{Job, Renderer};
 use stoker_image::{
-    Canvas, Filter, Format, Interleaved, Padded, RowSource, SampleType, Simd, Target, View,
+    Axis, Canvas, Filter, Format, Interleaved, Padded, RowSource, SampleType, Simd, Target, View,
 };
 
 use crate::support::{PyBlobs, without_gil};
@@ -292,6 +292,16 @@ fn decode_images(
                 if is_indexed {
                     (view.x.filter, view.y.filter) = (Filter::Nearest, Filter::Nearest);
                 }
+            }
+            // In a crop of a resized image, Pillow breaks ties between neighbours in its own way.
+            let is_whole = |axis: Axis| axis.extent == (axis.high - axis.low) as f64;
+            if is_indexed
+                && !jobs
+                    .iter()
+                    .all(|(job, _)| is_whole(job.view.x) && is_whole(job.view.y))
+            {
+                *status = DecodeError::Unsupported as u8;
+                continue;
             }
             let mut points = &[][..];
             if matches!(file.header, Header::Baseline(_)) {

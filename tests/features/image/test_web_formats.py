@@ -156,6 +156,8 @@ def test_palette_indices_are_decoded_natively_and_never_blended(bits):
     with natively():
         assert_array_equal(decode(files[0], mode=None)[:, :, 0], ids)
         assert_array_equal(batch(files, **options), expected)
+    for edge in range(20, 60):
+        assert_as_pillow(files[0], mode=None, resize=edge, size=17, crop="center")
 
 
 def test_a_batch_of_mixed_files_needs_pillow_only_for_the_unusual_ones():
