@@ -87,7 +87,6 @@ def test_every_combination_is_refused_or_matches_pillow(size):
         (lambda: Image(size=8, fit="cover"), "fit"),
         (lambda: Image(size=8, interpolation="cubic"), "bicubic"),
         (lambda: Image(vflip=2), "probability"),
-        (lambda: Image(size=8, fill=114), "Add fit='pad'"),
         (lambda: Image(size=8, fit="pad", fill=0.5), "0 to 255"),
         (lambda: Image(size=8, fit="pad", fill=256), "0 to 255"),
         (lambda: Image(size=8, fit="pad", fill=-1), "0 to 255"),
@@ -225,7 +224,7 @@ def test_deep_pictures_follow_the_same_plan(interpolation, dtype, white):
 
 
 def test_palette_indices_are_not_blended_and_alpha_is_padded_with_fill():
-    indices = PIL.Image.fromarray(np.array([[3, 200]], np.uint8), "P")
+    indices = PIL.Image.fromarray(np.array([[3, 200]], np.uint8))
     indices.putpalette(list(range(256)) * 3)
     options = {"size": 8, "fit": "pad", "interpolation": "lanczos", "flip": 1}
     (sample,) = decoded([encoded(indices)], None, fill=255, **options)

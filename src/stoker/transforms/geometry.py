@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Ints
-from stoker.errors import OptionError, check_choice, check_count
+from stoker.errors import check_choice, check_count
 from stoker.order.keys import Keys, uniform
 from stoker.transforms import options
 from stoker.transforms.crops import (
@@ -80,7 +80,7 @@ class Geometry:
         options.check_combination(sizing or fixed_size, resize, checked_crop, fit == "pad")
         if isinstance(sizing, AspectSizes) and fit != "pad":
             checked_crop = checked_crop or "center"
-        geometry = cls(
+        return cls(
             fixed_size,
             None if resize is None else check_count("resize", resize),
             checked_crop,
@@ -91,12 +91,6 @@ class Geometry:
             FILTERS.index(interpolation),
             sizing,
         )
-        if any(geometry.fill) and not geometry.pads:
-            raise OptionError(
-                "fill is the colour of padding, and these options add none. "
-                "Add fit='pad', or leave fill out."
-            )
-        return geometry
 
     @property
     def random(self) -> bool:
