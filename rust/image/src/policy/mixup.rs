@@ -74,7 +74,7 @@ impl Mix {
             Mix::Blend(0.0) => {}
             Mix::Blend(share) => simd.run(
                 #[inline(always)]
-                || T::blend(first, second, *share),
+                || T::blend(simd, first, second, *share),
             ),
             Mix::Cut { rows, columns } => {
                 for plane in 0..shape.planes {
@@ -92,14 +92,14 @@ impl Mix {
 /// A type of number that samples can hold.
 pub trait Blend: Sized {
     /// Moves each number by `share` of the way towards the one in the other slice.
-    fn blend(first: &mut [Self], second: &mut [Self], share: f64);
+    fn blend(simd: Simd, first: &mut [Self], second: &mut [Self], share: f64);
 }
 
 macro_rules! blend_integers {
     ($($type:ty),*) => {$(
         impl Blend for $type {
             #[inline(always)]
-            fn blend(first: &mut [Self], second: &mut [Self], share: f64) {
+            fn blend(_: Simd, first: &mut [Self], second: &mut [Self], share: f64) {
                 // With a weight of 15 bits, the product of a 16-bit difference fits an `i32`.
                 let weight = (share * 32768.0).round() as i32;
                 for (a, b) in first.iter_mut().zip(second) {
@@ -117,7 +117,7 @@ macro_rules! blend_floats {
     ($($type:ty),*) => {$(
         impl Blend for $type {
             #[inline(always)]
-            fn blend(first: &mut [Self], second: &mut [Self], share: f64) {
+            fn blend(_: Simd, first: &mut [Self], second: &mut [Self], share: f64) {
                 let (own, other) = ((1.0 - share) as Self, share as Self);
                 for (a, b) in first.iter_mut().zip(second) {
                     (*a, *b) = (*a * own + *b * other, *b * own + *a * other);
@@ -130,18 +130,55 @@ blend_floats!(f32, f64);
 
 impl Blend for f16 {
     #[inline(always)]
-    fn blend(first: &mut [Self], second: &mut [Self], share: f64) {
+    fn blend(simd: Simd, first: &mut [Self], second: &mut [Self], share: f64) {
         const CHUNK: usize = 1024;
+        let done = match simd.avx2() {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `Simd` has detected AVX2, and the guard has detected F16C.
+            true if is_x86_feature_detected!("f16c") => unsafe { blend_f16c(first, second, share) },
+            _ => 0,
+        };
+        let (first, second) = (&mut first[done..], &mut second[done..]);
         let (mut x, mut y) = ([0.0; CHUNK], [0.0; CHUNK]);
         for (a, b) in first.chunks_mut(CHUNK).zip(second.chunks_mut(CHUNK)) {
             let (x, y) = (&mut x[..a.len()], &mut y[..b.len()]);
             a.convert_to_f32_slice(x);
             b.convert_to_f32_slice(y);
-            f32::blend(x, y, share);
+            f32::blend(simd, x, y, share);
             a.convert_from_f32_slice(x);
             b.convert_from_f32_slice(y);
         }
     }
+}
+
+/// Blends whole vectors of eight numbers, and returns how many numbers that covers. It is several
+/// times as fast as `half`'s conversions, which cannot be inlined.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,f16c")]
+fn blend_f16c(first: &mut [f16], second: &mut [f16], share: f64) -> usize {
+    use std::arch::x86_64::*;
+
+    let (own, other) = (
+        _mm256_set1_ps((1.0 - share) as f32),
+        _mm256_set1_ps(share as f32),
+    );
+    let blend = |x, y| {
+        let sum = _mm256_add_ps(_mm256_mul_ps(x, own), _mm256_mul_ps(y, other));
+        bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(sum))
+    };
+    for (a, b) in first
+        .as_chunks_mut::<8>()
+        .0
+        .iter_mut()
+        .zip(second.as_chunks_mut::<8>().0)
+    {
+        let (x, y) = (
+            _mm256_cvtph_ps(bytemuck::cast(*a)),
+            _mm256_cvtph_ps(bytemuck::cast(*b)),
+        );
+        (*a, *b) = (blend(x, y), blend(y, x));
+    }
+    first.len() / 8 * 8
 }
 
 /// Mixes two samples that are given as bytes, aligned for their type.
