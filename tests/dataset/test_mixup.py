@@ -6,9 +6,9 @@ import zlib
 
 import numpy as np
 import pytest
+from pictures import portable
 
 import stoker
-from stoker import _native
 
 from support import comparable, picture, ranks
 
@@ -66,11 +66,11 @@ def test_each_picture_is_what_its_target_says(dtype, tolerance, mode):
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float16", "float32"])
 def test_the_portable_code_gives_the_same_bytes(dtype):
-    data, results = mixed(photos(size=(21, 19), dtype=dtype), cutmix=0, mode="pair"), []
-    for portable in (True, False):
-        _native.force_portable(portable)
-        results += [batch["image"].tobytes() for batch in stoker.Loader(data, COUNT)]
-    assert results[0] == results[1]
+    data = mixed(photos(size=(21, 19), dtype=dtype), cutmix=0, mode="pair")
+    [expected] = stoker.Loader(data, COUNT)
+    with portable():
+        [batch] = stoker.Loader(data, COUNT)
+    assert batch["image"].tobytes() == expected["image"].tobytes()
 
 
 def test_large_batches_are_shared_among_threads():

@@ -70,6 +70,18 @@ def test_only_operations_that_draw_make_a_feature_random():
         assert stoker.Image(augment=[*fixed, [operation]]).is_random
 
 
+def test_a_fixed_list_gives_what_torchvision_gives():
+    from torchvision.transforms import functional
+
+    affine = augment.Affine((20, 20), scale=1.1, shear=(5, 5), fill=(9, 8, 7))
+    operations = [augment.ColorJitter(contrast=(1.3, 1.3)), affine, augment.GaussianBlur(sigma=1)]
+    ours = photos(operations, interpolation="bicubic")[:]["image"]
+    for result, plain in zip(ours, photos()[:]["image"], strict=True):
+        image = functional.adjust_contrast(PIL.Image.fromarray(plain), 1.3)
+        image = functional.affine(image, 20, [0, 0], 1.1, [5, 0], PIL.Image.BICUBIC, (9, 8, 7))
+        assert np.abs(result - np.asarray(functional.gaussian_blur(image, 7, 1), int)).mean() < 1
+
+
 def test_functions_run_in_order_between_the_native_operations():
     def halve(picture):
         picture //= 2
