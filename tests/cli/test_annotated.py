@@ -54,15 +54,16 @@ def test_annotations_are_drawn_where_they_lie_in_the_output(tmp_path, flags, dra
 
 def test_views_are_drawn_at_one_scale_with_their_own_normalisation_undone(tmp_path):
     write_tar(tmp_path / "0.tar", {"a.png": GREY})
-    assert (first_thumbnail(tmp_path, "--views", 4, "--size", 128)[:256, :256] == 100).all()
+    thumbnail = first_thumbnail(tmp_path, "--views", 4, "--size", 64)[:256, :256]
+    assert (thumbnail[..., 0] == 100).sum() == 4 * 126 * 126
     (script := tmp_path / "job.py").write_text(
         f"import stoker\ndata = stoker.open({str(tmp_path / '0.tar')!r})\n"
         "views = [stoker.Image(size=64, mean=0.5, std=0.2), stoker.Image(size=32, mean=0.1)]\n"
         "data = data.decode(png=stoker.Views(views))"
     )
     run("preview", f"{script}:data", "-o", tmp_path / "x.png")
-    is_grey = np.asarray(PIL.Image.open(tmp_path / "x.png"))[14:142, 14:270, 0] == 100
-    assert is_grey[:, :128].all() and is_grey[:64, 128:192].all() and not is_grey[64:, 128:].any()
+    is_grey = np.asarray(PIL.Image.open(tmp_path / "x.png"))[14:140, 14:270, 0] == 100
+    assert is_grey[:, :126].all() and is_grey[:63, 130:193].all() and not is_grey[63:, 126:].any()
 
 
 def test_inspect_prints_the_features_and_check_finds_bad_boxes(tmp_path):

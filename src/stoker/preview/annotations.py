@@ -84,7 +84,7 @@ def _labels(follower: Follower, parent: dict[str, Any], feature: Feature) -> lis
 def _colour(label: int | str) -> tuple[int, ...]:
     """Returns a bright colour. Steps of the golden ratio keep near numbers far apart in hue."""
     number = label if isinstance(label, int) else zlib.crc32(label.encode(errors="replace"))
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.8, 1))
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.65, 1))
 
 
 def _numbers(value: Any) -> NDArray[Any] | None:

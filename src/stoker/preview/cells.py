@@ -6,6 +6,7 @@ import math
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from stoker.preview.annotations import find_feature
 
 THUMBNAIL_SIZE = 256
 _MAX_FRAMES = 9
-_MAX_VIEWS = 16
+_MAX_VIEWS, _VIEW_GAP = 16, 4
 _MAX_CHARACTERS = 400
 
 
@@ -67,7 +68,7 @@ def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> I
     is_audio = is_audio or (feature.kind != "pixels" and find_feature(feature, Audio) is not None)
     value = _to_numpy(value)
     if isinstance(feature, ViewLists) and (views := _view_tiles(value, feature)):
-        yield Cell(name, summary(value), _montage(views))
+        yield Cell(name, _views_summary(value), _in_rows(views))
     elif isinstance(value, dict) and feature.kind != "objects":
         for key, item in value.items():
             yield from _cells(f"{name}.{key}", item, feature.child(key), key == "audio")
@@ -141,11 +142,29 @@ def _view_tiles(views: Any, feature: ViewLists) -> list[PIL.Image.Image]:
     frames = [frame for view in pictures for frame in _frames(_to_numpy(view), feature)[:1]]
     images = getattr(feature, "images", None) or [find_feature(feature, Image)] * len(frames)
     sides = [max(frame.shape[:2]) for frame in frames]
-    scale = _tile_side(len(frames) or 1) / max(sides, default=1)
+    scale = (THUMBNAIL_SIZE - _VIEW_GAP) // 2 / max(sides, default=1)
     return [
         _scaled(_to_pillow(frame, image), scale)
         for frame, image in zip(frames, images, strict=False)
     ]
+
+
+def _views_summary(views: list[Any]) -> str:
+    return ", ".join(f"{len(list(run))} of {text}" for text, run in groupby(views, summary))
+
+
+def _in_rows(tiles: list[PIL.Image.Image]) -> PIL.Image.Image:
+    """Sets tiles of any size from left to right, in as many rows as they need."""
+    places, left, top, bottom = [], 0, 0, 0
+    for tile in tiles:
+        if left + tile.width > THUMBNAIL_SIZE:
+            left, top = 0, bottom + _VIEW_GAP
+        places.append((left, top))
+        left, bottom = left + tile.width + _VIEW_GAP, max(bottom, top + tile.height)
+    sheet = PIL.Image.new("RGB", (THUMBNAIL_SIZE, bottom), "white")
+    for tile, place in zip(tiles, places, strict=True):
+        sheet.paste(tile, place, tile)
+    return sheet
 
 
 def _mask_thumbnail(colours: NDArray[np.uint8]) -> PIL.Image.Image:
@@ -155,7 +174,9 @@ def _mask_thumbnail(colours: NDArray[np.uint8]) -> PIL.Image.Image:
 
 
 def _scaled(tile: PIL.Image.Image, scale: float, method: int | None = None) -> PIL.Image.Image:
-    return tile.resize((max(int(tile.width * scale), 1), max(int(tile.height * scale), 1)), method)
+    return tile.resize(
+        (max(round(tile.width * scale), 1), max(round(tile.height * scale), 1)), method
+    )
 
 
 def _to_numpy(value: Any) -> Any:

@@ -152,6 +152,18 @@ def test_a_list_that_is_not_about_the_boxes_must_be_declared():
     assert data.decode(about={"boxes": boxes})[0]["about"]["words"] == ["a", "cat"]
 
 
+def test_a_list_that_is_missing_from_the_labels_is_reported_once(caplog):
+    lists = [{"boxes": row["boxes"], "kinds": row["classes"], "size": [48, 40]} for row in ROWS]
+    data = stoker.open([{"image": r["image"], **own} for r, own in zip(ROWS, lists, strict=True)])
+    first_batch(data.decode(image=IMAGE, boxes=stoker.Boxes("image", unrelated="kinds")))
+    assert not caplog.messages
+    nested = data.map(lambda row: {"about": {name: row.pop(name) for name in lists[0]}})
+    for _ in range(2):
+        first_batch(data.decode(image=IMAGE, boxes=stoker.Boxes("image")))
+        first_batch(nested.decode(image=IMAGE, about={"boxes": stoker.Boxes("image")}))
+    assert [message.split()[0] for message in caplog.messages] == ["'kinds'", "'about.kinds'"]
+
+
 @pytest.mark.parametrize("arrange", [dict, as_dicts])
 def test_json_and_arrays_in_tar_shards(tmp_path, expected, arrange):
     members = {}

@@ -55,7 +55,8 @@ class Boxes(Follower):
             including any padding. The default is `normalized`.
         min_size: A box is lost if its width or height in the output is fewer pixels than this.
         min_visibility: A box is lost if the output shows less than this fraction of its area.
-        unrelated: Lists beside the boxes in a nested field that do not have an item for each box.
+        unrelated: Lists beside the boxes that do not have an item for each box. They are left as
+            they are, and with no warning if their lengths happen to agree.
         frame: "stored" if the numbers refer to the pixels as the file stores them, or "upright" if
             they refer to the picture after its EXIF orientation is applied.
 

@@ -193,7 +193,9 @@ class Keypoints(Follower):
             is_pixels = exists & ~in_rows_with(exists & (largest <= 2))
             reject(is_pixels, "and all the others seem to be in pixels. Leave out normalized")
         else:
-            is_fraction = exists & (largest != np.rint(largest)) & (extents.max(axis=1) >= LARGE_PICTURE)
+            is_fraction = (
+                exists & (largest != np.rint(largest)) & (extents.max(axis=1) >= LARGE_PICTURE)
+            )
             is_fraction &= ~in_rows_with(exists & (largest > 2))
             is_fraction &= np.bincount(rows, exists)[rows] > 1
             reject(is_fraction, "and all the others seem to be fractions. Pass normalized=True")

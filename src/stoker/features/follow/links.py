@@ -39,6 +39,7 @@ class Group(NamedTuple):
 
     members: tuple[Path, ...]
     boxes: tuple[Path, ...]
+    unrelated: tuple[Path, ...]  # Lists that the user has declared to be about something else.
 
 
 @dataclass(frozen=True)
@@ -208,12 +209,13 @@ def _groups(root: Struct, found: Mapping[Path, Feature], after_map: bool) -> tup
     """Groups each field of boxes with its labels. Groups that share a list are joined."""
     named: dict[Path, list[Path]] = {}
     joined: list[list[Path]] = []
+    unrelated: list[Path] = []
     for path, feature in found.items():
         if isinstance(boxes := follower_of(feature), Boxes):
             named[path] = _beside(root, path, boxes.labels, "labels=", after_map)
             for label in () if after_map else named[path]:
                 _check_is_list(root, label)
-            unrelated = _beside(root, path, boxes.unrelated, "unrelated=", after_map)
+            unrelated += _beside(root, path, boxes.unrelated, "unrelated=", after_map)
             others = [other for other in _other_lists(root, path) if other not in unrelated]
             members = [path, *named[path], *others]
             shared = [group for group in joined if not set(group).isdisjoint(members)]
@@ -224,7 +226,7 @@ def _groups(root: Struct, found: Mapping[Path, Feature], after_map: bool) -> tup
     for members in joined:
         all_boxes = [path for path in members if path in named]
         deciding = [path for path in all_boxes if path not in labels] or all_boxes
-        groups.append(Group(tuple(members), tuple(deciding)))
+        groups.append(Group(tuple(members), tuple(deciding), tuple(unrelated)))
     return tuple(groups)
 
 
