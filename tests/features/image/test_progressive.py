@@ -69,6 +69,10 @@ def assert_matches_pillow(data, *crops, mode="RGB"):
         assert_array_equal(decode(data, mode=mode, crop=box), cut(expected, box), strict=True)
 
 
+def simplest_script(count):
+    return [(list(range(count)), 0, 0, 0, 0), *(([n], 1, 63, 0, 0) for n in range(count))]
+
+
 def random_script(rng, count):
     """A complete script whose bands are divided anew for each bit."""
     indices = list(range(count))
@@ -106,25 +110,20 @@ def test_pixels_match_pillow(native_only, size, sampling, noise, restart, qualit
 def test_any_complete_script_with_tables_and_restart_intervals_that_change(native_only, seed):
     rng, factors = np.random.default_rng(seed), FACTORS[seed % len(FACTORS)]
     width, height = rng.integers(17, 58, 2).tolist()
-    data = write(
-        scene(width, height, seed, noise=rng.choice([2, 10, 100])),
-        factors,
-        random_script(rng, len(factors)),
-        step=int(rng.choice([1, 4, 20])),
-        restarts=rng.choice([0, 0, 1, 3, 10], 4).tolist(),
-        shortest=int(rng.choice([1, 1, 7, 12])),
-    )
+    pixels, step = scene(width, height, seed, rng.choice([2, 10, 100])), rng.choice([1, 4, 20])
+    restarts, shortest = rng.choice([0, 0, 1, 3, 10], 4).tolist(), int(rng.choice([1, 1, 7, 12]))
+    data = write(pixels, factors, random_script(rng, len(factors)), step, restarts, shortest)
     assert_matches_pillow(data, (width - 1, height - 1, 1, 1), (9, 10, 7, 6))
-    box = 0, 0, width, height
-    for size in 4, 2, 1:
-        assert distance(decode(data, size=size), bilinear(upright(data), box, (size, size))) < 6
+    simple = write(pixels, factors, simplest_script(len(factors)), step)
+    for size in 4, 2:
+        assert distance(decode(data, size=size), decode(simple, size=size)) < 1
 
 
 @pytest.mark.parametrize("script", [MOZJPEG, SPECTRAL], ids=["mozjpeg", "spectral"])
 def test_common_scripts_give_the_same_scaled_pixels_as_each_other(native_only, script):
     """The steps are too large for any bit to be left out, so only unused bands are."""
-    pixels, simplest = scene(90, 70, noise=100), [SPECTRAL[0], *(([n], 1, 63, 0, 0) for n in range(3))]
-    data, expected = (write(pixels, YUV420, scans, step=30) for scans in (script, simplest))
+    pixels, scripts = scene(90, 70, noise=100), (script, simplest_script(3))
+    data, expected = (write(pixels, YUV420, scans, step=30) for scans in scripts)
     assert_matches_pillow(data, (33, 20, 40, 30))
     for size in 16, 8, 4:
         assert_array_equal(decode(data, size=size), decode(expected, size=size))

@@ -7,9 +7,10 @@
 
 use std::hint::select_unpredictable;
 
-use super::symbols::{END_OF_BAND, NO_VALUE, Reader, Table};
+use super::symbols::{Reader, STEPS, Table};
 use crate::Simd;
 use crate::jpeg::idct::{Block, DISCARD, IdctSize};
+use crate::jpeg::states::END_OF_BLOCK;
 use crate::simd::dispatch;
 
 /// The part of the coefficients that a scan holds.
@@ -30,8 +31,9 @@ impl Band {
 
 /// Where a component's coefficients are stored in a `Block`.
 pub struct Storage {
-    /// The index for each zigzag position, and `DISCARD` for all larger numbers.
-    indices: [u8; 256],
+    /// The index for each zigzag position, and for all larger numbers. A coefficient that is not
+    /// needed has index 0, which the DC value overwrites later.
+    indices: [u8; 128],
     /// For each index, the byte of a mask that holds its bit, and that bit.
     mask_bytes: [u16; 64],
     mask_bits: [u16; 64],
@@ -41,10 +43,11 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(idct_size: IdctSize) -> Self {
+        // A shuffle turns the byte number 0x80 into zero, so an unused index is never changed.
         let mut storage = Self {
-            indices: [DISCARD; 256],
-            mask_bytes: [0; 64],
-            mask_bits: [0; 64],
+            indices: [0; _],
+            mask_bytes: [0x8080; 64],
+            mask_bits: [1; 64],
             used: 0,
         };
         for position in 0..64 {
@@ -53,42 +56,47 @@ impl Storage {
                 storage.indices[position] = index;
                 storage.mask_bytes[usize::from(index)] = 7 - position as u16 / 8;
                 storage.mask_bits[usize::from(index)] = 0x80 >> (position % 8);
-                storage.used |= MASK_BITS[position];
+                storage.used |= mask_bit(position as u32, 1);
             }
         }
         storage
     }
+
+    /// Returns the coefficient of `block` at a zigzag position.
+    #[inline(always)]
+    fn coefficient<'a>(&self, block: &'a mut Block, position: u32) -> &'a mut i16 {
+        &mut block[usize::from(self.indices[position as usize % 128] % 64)]
+    }
 }
 
-/// The bit of a mask for each zigzag position, and 0 for all larger numbers.
-static MASK_BITS: [u64; 256] = {
-    let (mut bits, mut position) = ([0; 256], 0);
-    while position < 64 {
-        bits[position] = 1 << (63 - position);
-        position += 1;
-    }
-    bits
-};
+/// Moves the lowest bit of `bit` to a zigzag position's place in a mask.
+#[inline(always)]
+fn mask_bit(position: u32, bit: i64) -> u64 {
+    ((bit as u64) << 63).wrapping_shr(position)
+}
 
-/// For each byte of a mask, the number of ones above each of its zeros, packed as bytes and then
-/// padded with the number of all its ones.
-static ONES_ABOVE_ZEROS: [u64; 256] = {
-    let (mut table, mut byte) = ([0; 256], 0);
+/// The positions of the ones in each byte, from the highest bit down, packed as bytes.
+static POSITIONS_OF_ONES: [u64; 256] = {
+    let (mut table, mut byte) = ([0; 256], 1usize);
     while byte < 256 {
-        let mut counts = [(byte as u8).count_ones() as u8; 8];
-        let (mut ones, mut bit) = (0, 0);
-        while bit < 8 {
-            match byte & 0x80 >> bit {
-                0 => counts[bit - ones] = ones as u8,
-                _ => ones += 1,
-            }
-            bit += 1;
-        }
-        table[byte] = u64::from_le_bytes(counts);
+        let highest = byte.ilog2();
+        table[byte] = table[byte - (1 << highest)] << 8 | (7 - highest) as u64;
         byte += 1;
     }
     table
 };
+
+/// What a refinement scan holds for one block.
+#[derive(Clone, Copy, Default)]
+struct Refinement {
+    /// The mask of the coefficients that were not zero, and a bit for each of them that tells whether
+    /// it moves away from zero.
+    old: u64,
+    corrections: u64,
+    /// The masks of the coefficients that are no longer zero, and of the negative ones among them.
+    new: u64,
+    negative: u64,
+}
 
 /// Consecutive blocks of an AC scan within one restart interval.
 pub struct Blocks<'a> {
@@ -108,21 +116,25 @@ impl Blocks<'_> {
     #[inline(always)]
     pub fn first<const KEEP: bool>(self, from: &mut Reader, ended: &mut usize) -> Option<()> {
         let Band { first, last, shift } = self.band;
-        let (before, last) = (usize::from(first - 1), usize::from(last));
+        let (before, last) = (u32::from(first - 1), u32::from(last));
         let coefficients = &mut self.coefficients[..if KEEP { self.masks.len() } else { 0 }];
         let (mut reader, mut block, mut position) = (*from, *ended, before);
-        while let Some(mask) = self.masks.get_mut(block) {
-            let (entry, value) = reader.symbol(self.table)?;
-            let at = usize::from(position as u8 + entry.advance);
-            *mask |= MASK_BITS[at];
-            if KEEP {
-                coefficients[block][usize::from(self.storage.indices[at])] = value << shift;
-            }
-            position = at & usize::from(!NO_VALUE);
-            let is_last = position >= last;
-            let ends_band = entry.advance == END_OF_BAND;
-            block += select_unpredictable(ends_band, usize::from(value as u16), is_last.into());
-            position = select_unpredictable(is_last, before, position);
+        'blocks: loop {
+            reader.refill();
+            unroll!(_ in STEPS, {
+                let Some(mask) = self.masks.get_mut(block) else {
+                    break 'blocks;
+                };
+                let (entry, value) = reader.symbol(self.table)?;
+                position += entry.advance;
+                *mask |= mask_bit(position, entry.sign);
+                if KEEP {
+                    *self.storage.coefficient(&mut coefficients[block], position) = value << shift;
+                }
+                let (is_last, ends_band) = (position >= last, entry.advance == END_OF_BLOCK.into());
+                block += usize::from(select_unpredictable(ends_band, value as u16, is_last.into()));
+                position = select_unpredictable(is_last, before, position);
+            });
         }
         (*from, *ended) = (reader, block - self.masks.len());
         Some(())
@@ -141,49 +153,51 @@ impl Blocks<'_> {
         ended: &mut usize,
     ) -> Option<()> {
         let Band { first, last, shift } = self.band;
+        let (before, last) = (u32::from(first - 1), u32::from(last));
         let (mut reader, mut ended_blocks, band) = (*from, *ended, self.band.mask());
-        let mut ones_above = [0; 256];
-        for (block, mask) in self.masks.iter_mut().enumerate() {
-            let old = *mask & band;
-            let (mut passed, mut corrections) = (0, 0);
-            let (mut window, mut last_bits) = (reader.window(), 0);
+        let mut zeros = [0; _];
+        for (index, mask) in self.masks.iter_mut().enumerate() {
+            let mut bits = Refinement {
+                old: *mask & band,
+                ..Refinement::default()
+            };
+            let (mut position, mut last_bits) = (before, 0);
             if ended_blocks == 0 {
-                count_ones_above_zeros(old, &mut ones_above);
                 // The positions before the band count as zeros.
-                let (mut zero, mut new) = (first - 1, 0);
-                ended_blocks = loop {
-                    let entry = reader.look_up(self.table, window)?;
-                    let value = entry.value(window);
-                    if entry.advance == END_OF_BAND {
-                        last_bits = entry.bits.into();
-                        break usize::from(value as u16);
-                    }
-                    zero += entry.advance & !NO_VALUE;
-                    let ones = u32::from(ones_above[usize::from(zero)]);
-                    reader.append_bits(window, entry.bits.into(), ones - passed, &mut corrections);
-                    (passed, window) = (ones, reader.window());
-                    let at = zero + ones as u8;
-                    new |= MASK_BITS[usize::from(at | entry.advance & NO_VALUE)];
-                    if KEEP {
-                        let index = self.storage.indices[usize::from(at)];
-                        self.coefficients[block][usize::from(index)] = value << shift;
-                    }
-                    if at >= last {
-                        break (at == last).then_some(1)?;
-                    }
+                list_zeros(bits.old, &mut zeros);
+                let mut zero = position;
+                ended_blocks = 'block: loop {
+                    reader.refill();
+                    unroll!(_ in STEPS, {
+                        let (entry, value) = reader.look_up(self.table)?;
+                        if entry.advance == END_OF_BLOCK.into() {
+                            last_bits = entry.bits;
+                            break 'block usize::from(value as u16);
+                        }
+                        zero += entry.advance;
+                        let next = u32::from(zeros[zero as usize % 128]);
+                        if next > last {
+                            return None;
+                        }
+                        let passed = next - position - entry.advance;
+                        reader.append_bits(entry.bits, passed, &mut bits.corrections);
+                        position = next;
+                        bits.new |= mask_bit(position, entry.sign);
+                        bits.negative |= mask_bit(position, entry.sign >> 1);
+                        if position == last {
+                            break 'block 1;
+                        }
+                    });
                 };
-                *mask |= new;
+                *mask |= bits.new;
+            } else {
+                reader.refill();
             }
             ended_blocks -= 1;
-            reader.append_bits(
-                window,
-                last_bits,
-                old.count_ones() - passed,
-                &mut corrections,
-            );
+            reader.append_bits(last_bits, (bits.old << position).count_ones(), &mut bits.corrections);
             if KEEP {
-                let (block, storage) = (&mut self.coefficients[block], self.storage);
-                dispatch!(simd, correct(block, storage, old, corrections, 1 << shift));
+                let block = &mut self.coefficients[index];
+ dispatch!(simd, apply(bits, block, self.storage, 1 << shift));
             }
         }
         (*from, *ended) = (reader, ended_blocks);
@@ -191,39 +205,35 @@ impl Blocks<'_> {
     }
 }
 
-/// Lists the number of ones above each zero of `mask`, from the highest zero down. At least 16
-/// copies of the number of all its ones follow.
+/// Lists the zigzag positions of the zeros of `mask`. They are followed by 16 larger numbers.
 #[inline(always)]
-fn count_ones_above_zeros(mask: u64, counts: &mut [u8; 256]) {
-    const EVERY_BYTE: u64 = u64::MAX / 255;
-    let mut ones = 0;
-    for index in 0..8 {
-        let byte = (mask >> (56 - 8 * index)) as u8;
-        let packed = ONES_ABOVE_ZEROS[usize::from(byte)] + u64::from(ones) * EVERY_BYTE;
-        counts[usize::from(8 * index - ones)..][..8].copy_from_slice(&packed.to_le_bytes());
-        ones += byte.count_ones() as u8;
+fn list_zeros(mask: u64, positions: &mut [u8; 128]) {
+    let mut count = 0;
+    for (index, byte) in (!mask).to_be_bytes().into_iter().enumerate() {
+        let packed = POSITIONS_OF_ONES[usize::from(byte)] | u64::from_ne_bytes([8 * index as u8; 8]);
+        positions[count..count + 8].copy_from_slice(&packed.to_le_bytes());
+        count += byte.count_ones() as usize;
     }
-    counts[usize::from(64 - ones)..][..16].fill(ones);
+    positions[count..count + 16].fill(64);
 }
 
 mod portable {
     use super::*;
 
-    /// Moves coefficients away from zero by `step`. `corrections` has a bit for each one in `mask`,
-    /// which tells whether that coefficient moves.
+    /// Adds a scan's bits, which have the value `step`, to the coefficients.
     #[inline(always)]
-    pub fn correct(
-        block: &mut Block,
-        storage: &Storage,
-        mut mask: u64,
-        mut corrections: u64,
-        step: i16,
-    ) {
+    pub fn apply(bits: Refinement, block: &mut Block, storage: &Storage, step: i16) {
+        let Refinement { mut old, mut corrections, mut new, negative } = bits;
         while corrections != 0 {
-            let index = storage.indices[63 - mask.trailing_zeros() as usize];
-            let value = &mut block[usize::from(index)];
-            *value = value.wrapping_add(value.signum() * step * (corrections & 1) as i16);
-            (mask, corrections) = (mask & (mask - 1), corrections >> 1);
+            let value = storage.coefficient(block, 63 - old.trailing_zeros());
+            let sign = *value >> 15 | 1;
+            *value = value.wrapping_add(sign * step * (corrections & 1) as i16);
+            (old, corrections) = (old & (old - 1), corrections >> 1);
+        }
+        while new != 0 {
+            let sign = 1 - 2 * (negative >> new.trailing_zeros() & 1) as i16;
+            *storage.coefficient(block, 63 - new.trailing_zeros()) = sign * step;
+            new &= new - 1;
         }
     }
 }
@@ -237,19 +247,23 @@ mod avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2,bmi2")]
-    pub fn correct(block: &mut Block, storage: &Storage, mask: u64, corrections: u64, step: i16) {
+    pub fn apply(bits: Refinement, block: &mut Block, storage: &Storage, step: i16) {
         // AMD processors before Zen 3 are slow at PDEP, so it is used only once for each block.
-        let moved = _mm256_set1_epi64x(_pdep_u64(corrections, mask) as i64);
-        let mut correct_vector = |at: usize| {
-            let bytes = _mm256_shuffle_epi8(moved, load(&storage.mask_bytes, at));
-            let bits = _mm256_and_si256(bytes, load(&storage.mask_bits, at));
+        let moved = _pdep_u64(bits.corrections, bits.old) | bits.new;
+        let mut apply_to_vector = |at: usize| {
+            let (bytes, bit) = (load(&storage.mask_bytes, at), load(&storage.mask_bits, at));
+            let expand = |mask: u64| {
+                let bytes = _mm256_shuffle_epi8(_mm256_set1_epi64x(mask as i64), bytes);
+                _mm256_cmpeq_epi16(_mm256_and_si256(bytes, bit), bit)
+            };
             let values = load(block, at);
-            let steps = _mm256_sign_epi16(_mm256_sign_epi16(_mm256_set1_epi16(step), bits), values);
-            store(block, at, _mm256_add_epi16(values, steps));
+            let steps = _mm256_and_si256(expand(moved), _mm256_set1_epi16(step));
+            let signs = _mm256_or_si256(_mm256_or_si256(values, steps), expand(bits.negative));
+            store(block, at, _mm256_add_epi16(values, _mm256_sign_epi16(steps, signs)));
         };
-        correct_vector(0);
+        apply_to_vector(0);
         if storage.used == u64::MAX {
-            [16, 32, 48].into_iter().for_each(correct_vector);
+            [16, 32, 48].into_iter().for_each(apply_to_vector);
         }
     }
 }

@@ -36,6 +36,7 @@ impl Mcus<'_> {
         let mut reader = *from;
         for column in self.columns {
             for slot in self.slots {
+                reader.refill();
                 let predictor = &mut predictors[slot.component];
                 *predictor = predictor.wrapping_add(reader.symbol(&tables[slot.table])?.1);
                 self.values[slot.start + column * slot.step] = *predictor << self.shift;
@@ -51,7 +52,8 @@ impl Mcus<'_> {
         let mut reader = *from;
         for column in self.columns {
             let mut bits = 0;
-            reader.append_bits(reader.window(), 0, self.slots.len() as u32, &mut bits);
+            reader.refill();
+            reader.append_bits(0, self.slots.len() as u32, &mut bits);
             for slot in self.slots.iter().rev() {
                 self.values[slot.start + column * slot.step] |= (bits as i16 & 1) << self.shift;
                 bits >>= 1;

@@ -102,7 +102,7 @@ impl Decoder {
     fn decode_region(&mut self, simd: Simd, script: &Script, storages: &[Storage]) -> Option<()> {
         let (frame, region) = (&script.frame, &mut self.region);
         self.tables.clear();
-        let start = |header| ScanDecoder::new(simd, frame, header, &self.data, &mut self.tables);
+        let start = |header| ScanDecoder::new(frame, header, &self.data, &mut self.tables);
         let mut scans: Vec<_> = script.scans.iter().map(start).collect::<Option<_>>()?;
         self.dc_values.clear();
         self.dc_values.resize(dc_row(frame, frame.channels(), 0), 0);

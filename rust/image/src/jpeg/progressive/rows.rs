@@ -43,7 +43,6 @@ pub struct ScanDecoder<'a> {
 impl<'a> ScanDecoder<'a> {
     /// Adds the scan's Huffman tables to `tables`. Returns `None` if one is invalid.
     pub fn new(
-        simd: Simd,
         frame: &Header,
         header: &'a ScanHeader,
         data: &'a Scan,
@@ -62,10 +61,7 @@ impl<'a> ScanDecoder<'a> {
                 step: across,
             }));
             if let Some(stored) = stored {
-                simd.run(
-                    #[inline(always)]
-                    || Table::new(stored, is_dc).map(|table| tables.push(table)),
-                )?;
+                tables.push(Table::new(stored, is_dc)?);
             }
         }
         Some(Self {
@@ -177,7 +173,7 @@ impl<'a> ScanDecoder<'a> {
                 .into_iter()
                 .filter(|&edge| edge > x)
                 .fold(across, usize::min);
-            decode(self, x..end).filter(|()| self.reader.position <= self.end_bit)?;
+            decode(self, x..end).filter(|()| self.reader.position() <= self.end_bit)?;
             (self.mcus_left, x) = (self.mcus_left - (end - x), end);
         }
         Some(())
