@@ -7,9 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-ZIGZAG = sorted(
-    np.ndindex(8, 8), key=lambda at: (sum(at), at[0] if sum(at) % 2 else at[1])
-)
+ZIGZAG = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[0] if sum(at) % 2 else at[1]))
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) / 2
 DCT[0] /= np.sqrt(2)
 
@@ -91,7 +89,9 @@ def scan_bytes(scan, mcus, restart, shortest):
     for start in range(0, len(mcus), restart or len(mcus)):
         blocks = [block for mcu in mcus[start:][: restart or None] for block in mcu]
         options = previous_shift > 0, shift
-        symbols = ac_symbols(blocks, first, last, *options) if first else dc_symbols(blocks, *options)
+        symbols = (
+            ac_symbols(blocks, first, last, *options) if first else dc_symbols(blocks, *options)
+        )
         intervals.append(list(symbols))
     data, codes = segment(0xDD, *restart.to_bytes(2)), {None: {None: ""}}
     everything = [symbol for interval in intervals for symbol in interval]
@@ -123,7 +123,9 @@ def write(pixels, factors, script, step=2, restarts=(0,), shortest=1):
         planes.append(pixels[:: most_down // down, :: most_across // across, index])
         blocks.append(coefficients(planes[-1], rows * down, columns * across, step + index))
         specs += index + 1, across << 4 | down, index
-    data = b"\xff\xd8" + segment(0xC2, 8, *height.to_bytes(2), *width.to_bytes(2), len(factors), *specs)
+    data = b"\xff\xd8" + segment(
+        0xC2, 8, *height.to_bytes(2), *width.to_bytes(2), len(factors), *specs
+    )
     for number, scan in enumerate(script):
         components, first, _, previous_shift, _ = scan
         for index in components:
@@ -135,7 +137,10 @@ def write(pixels, factors, script, step=2, restarts=(0,), shortest=1):
         else:
             mcus = [
                 [
-                    (index, blocks[index][row * factors[index][1] + y][column * factors[index][0] + x])
+                    (
+                        index,
+                        blocks[index][row * factors[index][1] + y][column * factors[index][0] + x],
+                    )
                     for index in components
                     for y, x in np.ndindex(*factors[index][::-1])
                 ]

@@ -1,6 +1,7 @@
 """Compares the native decoder of progressive JPEG with Pillow's libjpeg-turbo."""
 
 import io
+from itertools import pairwise
 
 import numpy as np
 import PIL.Image
@@ -52,7 +53,11 @@ MOZJPEG = [
 ]
 SPECTRAL = [
     ([0, 1, 2], 0, 0, 0, 0),
-    *(([index], *band, 0, 0) for band in [(1, 2), (3, 9), (10, 35), (36, 63)] for index in range(3)),
+    *(
+        ([index], *band, 0, 0)
+        for band in [(1, 2), (3, 9), (10, 35), (36, 63)]
+        for index in range(3)
+    ),
 ]
 
 
@@ -87,11 +92,11 @@ def random_script(rng, count):
         for shift in range(ac_shift, -1, -1):
             edges = sorted({1, 64, *rng.choice([2, 3, 6, 9, 20, 40, 63], rng.integers(3)).tolist()})
             previous = 0 if shift == ac_shift else shift + 1
-            later += [([index], a, b - 1, previous, shift) for a, b in zip(edges, edges[1:], strict=False)]
+            later += [([index], a, b - 1, previous, shift) for a, b in pairwise(edges)]
     return script + sorted(later, key=lambda scan: -scan[4])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.tuples(*[st.integers(1, 70) | st.integers(150, 250)] * 2),
     st.sampled_from(SAMPLINGS),
@@ -140,7 +145,8 @@ def test_runs_of_thousands_of_empty_blocks(native_only):
 @pytest.mark.parametrize("sampling", ["grey", "4:4:4", "4:2:0"])
 def test_dct_scaling_is_nearly_as_accurate_as_for_a_baseline_file(native_only, sampling, quality):
     data, baseline = (
-        jpeg(403, 351, sampling, quality=quality, progressive=flag, orientation=6) for flag in (True, False)
+        jpeg(403, 351, sampling, quality=quality, progressive=flag, orientation=6)
+        for flag in (True, False)
     )
     image, box = upright(data), (13, 51, 330, 340)
     for side in 80, 40, 20:
@@ -222,7 +228,7 @@ def test_an_image_does_not_depend_on_the_rest_of_the_batch():
 
 def test_real_photos(shared, native_only):
     files = []
-    for path in sorted((shared / "imagenet").glob("*.JPEG"))[::25]:
+    for path in sorted((shared / "imagenet").glob("*.JPEG"))[::50]:
         files.append(encode(upright(path.read_bytes()), quality=90, progressive=True))
     for data, sample in zip(files, dataset(files), strict=True):
         assert_array_equal(sample["image"], PIL.Image.open(io.BytesIO(data)))

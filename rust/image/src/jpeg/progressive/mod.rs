@@ -7,6 +7,7 @@
 //! is decoded. The inverse DCT and all later steps are those of the baseline decoder.
 
 mod ac;
+mod coefficients;
 mod dc;
 mod rows;
 mod script;
@@ -19,7 +20,7 @@ use super::region::Region;
 use super::scan::Scan;
 use crate::file::Need;
 use crate::{RowSource, Simd};
-use ac::Storage;
+use coefficients::Storage;
 use rows::{BlockRow, ScanDecoder, dc_row};
 use script::Script;
 use symbols::Table;

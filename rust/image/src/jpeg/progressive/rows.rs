@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::coefficients::Storage;
 use super::script::ScanHeader;
 use super::symbols::{Reader, Table};
 use super::{ac, dc};
@@ -18,7 +19,7 @@ pub fn dc_row(frame: &Header, component: usize, y: usize) -> usize {
 
 /// What the scans of a component have given for one row of its blocks.
 pub struct BlockRow<'a> {
-    pub storage: &'a ac::Storage,
+    pub storage: &'a Storage,
     pub masks: &'a mut [u64],
     /// The columns of the blocks that the output needs, and their coefficients.
     pub kept: Range<usize>,

@@ -2,7 +2,8 @@
 //! chooses those that a reduced image needs.
 
 use super::Header;
-use super::ac::{Band, Storage};
+use super::ac::Band;
+use super::coefficients::Storage;
 use crate::jpeg::header::{Next, Segments, ZIGZAG};
 use crate::jpeg::scan::Scan;
 use crate::jpeg::{self, DecodeError};
@@ -24,7 +25,7 @@ pub struct ScanHeader<'a> {
     pub components: Vec<(usize, Option<&'a [u8]>)>,
     pub band: Band,
     pub is_refinement: bool,
-    /// The number of the scan's MCUs across and down. In a scan of one component, an MCU is one block.
+    /// The scan's size in MCUs. In a scan of one component, an MCU is a single block.
     pub mcu_counts: (usize, usize),
     /// The number of MCUs in a restart interval. Without restart markers, it is the total number.
     pub interval: usize,

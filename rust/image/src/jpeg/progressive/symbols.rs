@@ -40,7 +40,11 @@ impl Entry {
         Self {
             bits,
             advance: symbol.advance.into(),
-            sign: if symbol.size > 0 { value.signum().into() } else { 0 },
+            sign: if symbol.size > 0 {
+                value.signum().into()
+            } else {
+                0
+            },
             bias: value.wrapping_sub((window >> (64 - bits)) as i16),
         }
     }
@@ -52,8 +56,8 @@ impl Entry {
     }
 }
 
-/// The entries, by the next `WIDTH` bits of the stream. Each field has its own array, because a load
-/// takes less time than a load and a shift.
+/// The entries, by the next `WIDTH` bits of the stream. Each field has its own array, because a
+/// load takes less time than a load and a shift.
 pub struct Table {
     /// This is 0 for a symbol that is too long for the table.
     bits: [u8; 1 << WIDTH],
@@ -131,7 +135,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Returns the next symbol and its value, or `None` if its code is invalid. The caller must
-    /// skip the entry's bits.
+    /// skip the entry's bits, which are 0 for a long symbol because that is skipped here.
     #[inline(always)]
     pub fn look_up(&mut self, table: &Table) -> Option<(Entry, i16)> {
         let index = (self.ahead >> (64 - WIDTH)) as usize;
