@@ -315,12 +315,7 @@ fn decode_images(
             let views = jobs.iter().map(|(job, _)| job.view);
             let need = Need::of(views, options.dct_scaling, grey);
             match decoders.decode(simd, &file, &need, points) {
-                Ok((source, denom)) => {
-                    for (mut job, mut target) in jobs {
-                        job.view = job.view.downscaled(denom);
-                        renderer.render(simd, source, &job, &mut target);
-                    }
-                }
+                Ok(decoded) => renderer.render_all(simd, decoded, &need, &mut jobs),
                 Err(error) => *status = error as u8,
             }
         }

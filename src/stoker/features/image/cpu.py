@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,9 @@ _BYTES_PER_TASK = 1 << 20
 # Images from Pillow are cropped and resized in groups that take about this much memory.
 _PILLOW_GROUP_BYTES = 4 << 20
 
+# Each item holds some options, and the keys of each view that has them.
+ViewGroups: TypeAlias = Sequence[tuple[DecodeOptions, Sequence[Keys]]]
+
 
 class Headers(NamedTuple):
     """The header fields that the native code reads. Other files get size (1, 1) and 0 channels."""
@@ -56,18 +59,18 @@ def decode(
     files: Blobs, options: DecodeOptions, keys: Keys | None, context: Context
 ) -> tuple[Column, Plan]:
     """Returns the decoded images and the plan that was applied. Bad files are rejected."""
-    return decode_views(files, [(options, keys)], context)[0]
+    keys = np.zeros(len(files), np.uint64) if keys is None else keys
+    return decode_views(files, [(options, [keys])], context)[0]
 
 
-def decode_views(
-    files: Blobs, views: Sequence[tuple[DecodeOptions, Keys | None]], context: Context
-) -> list[tuple[Column, Plan]]:
+def decode_views(files: Blobs, views: ViewGroups, context: Context) -> list[tuple[Column, Plan]]:
     """Like `decode`, for several views of each file. Their options for decoding must agree."""
     decoder = _BatchDecoder(files, views, context)
     grain = _BYTES_PER_TASK * len(files) // (int(files.lengths.sum()) + 1)
     context.runtime.spread(len(files), decoder.decode_rows, min(max(grain, 1), 32))
     results = []
-    for (options, _), view in zip(views, decoder.views, strict=True):
+    each_options = (options for options, keys in views for _ in keys)
+    for options, view in zip(each_options, decoder.views, strict=True):
         images = view.images
         if options.policy.has_functions:
             images = apply_functions(view, options, decoder.reasons, context)
@@ -91,29 +94,27 @@ def _check_complete(file: Blobs, options: DecodeOptions) -> None:
 class _BatchDecoder:
     """The state of one `decode` call. Threads share it, and each decodes its own rows."""
 
-    def __init__(
-        self, files: Blobs, views: Sequence[tuple[DecodeOptions, Keys | None]], context: Context
-    ) -> None:
+    def __init__(self, files: Blobs, views: ViewGroups, context: Context) -> None:
         self.files, self.options = files, views[0][0]
         self.indexes = [index for find_index in context.seek if (index := find_index())]
         native, _, sizes, _, channels = read_headers(files, self.options)
         native &= not self.options.pillow_only
         self.reasons = {
             row: reason
-            for geometry in dict.fromkeys(options.geometry for options, _ in views)
-            for row, reason in geometry.size_errors(sizes, self.options.max_pixels).items()
+            for options, _ in views
+            for row, reason in options.geometry.size_errors(sizes, options.max_pixels).items()
             if native[row]
         }
         self.statuses = np.where(native, 0, _NEEDS_PILLOW).astype(np.uint8)
         self.statuses[list(self.reasons)] = _BAD_GEOMETRY
-        native[list(self.reasons)] = False
-        self.views = []
+        channels = channels * (self.statuses == 0)
+        self.views: list[Outputs] = []
         for options, keys in views:
             view_context = context
             if options.policy.has_functions:  # `apply_functions` makes the final output.
                 options = options.geometry_only()
                 view_context = replace(context, channels_first=False, runtime=INLINE)
-            self.views.append(Outputs(options, keys, sizes, channels, native, view_context))
+            self.views += Outputs.of_views(options, keys, sizes, channels, view_context)
 
     def decode_rows(self, start: int, stop: int) -> None:
         files, statuses = take(self.files, slice(start, stop)), self.statuses[start:stop]

@@ -19,7 +19,7 @@ CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, None: 0}
 class DecodeOptions:
     """The validated options of a `stoker.Image`.
 
-    The native decoder reads `orient` and `dct_scaling` by name.
+    The native decoder reads `orient`, `dct_scaling` and `channels` by name.
     """
 
     geometry: Geometry

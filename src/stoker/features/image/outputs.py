@@ -2,56 +2,72 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.columns import Column, Ints, offsets_of
+from stoker.columns import Bytes, Column, Ints, offsets_of
 from stoker.features.bad_rows import is_sample_error, try_each
 from stoker.features.base import Context
 from stoker.features.image import pixels
 from stoker.features.image.options import DecodeOptions
 from stoker.order.keys import Keys
 from stoker.runtime import Runtime
+from stoker.transforms.augment import Steps
+from stoker.transforms.plan import Plan
 
 if TYPE_CHECKING:
     from stoker.features.image.decoded import DecodedImage
 
 
+@dataclass(frozen=True, eq=False)
 class Outputs:
-    """The plan, the steps and the buffer of one view. Threads share it, and each writes its rows.
+    """The draws and the memory of one view. Threads share it, and each writes its own rows."""
 
-    `sizes` and `channels` come from the headers of the files that are `native`. The other files
-    are planned again by `write`, once their sizes are known.
-    """
+    options: DecodeOptions
+    output: pixels.Output
+    keys: Keys
+    plan: Plan
+    steps: Steps | None
+    channels: Bytes  # The channels for which each file has room in `buffer`, or 0 for no room.
+    images: Any  # One array, or a list if the shapes differ.
+    buffer: NDArray[Any]
+    offsets: Ints
 
-    def __init__(
-        self,
+    @classmethod
+    def of_views(
+        cls,
         options: DecodeOptions,
-        keys: Keys | None,
+        keys: Sequence[Keys],
         sizes: Ints,
         channels: Ints,
-        native: NDArray[np.bool_],
         context: Context,
-    ) -> None:
-        self.options, self.output = options, options.output(context.channels_first)
-        self.keys = np.zeros(len(sizes), np.uint64) if keys is None else keys
-        self.plan, self.steps = options.draw(sizes, self.keys)
-        # The channels for which each file has room in `buffer`. It is 0 if its shape is unknown.
-        self.channels = np.empty(len(sizes), np.uint8)
-        self.channels[:] = options.channels or channels
-        if not (options.geometry.size and options.channels):
-            self.channels[~native] = 0
-        shapes = np.column_stack([self.plan.sizes, self.channels])
-        self.offsets = offsets_of(shapes.prod(axis=1))
-        self.images, self.buffer = _allocate(shapes, self.output, context.runtime)
+    ) -> list[Outputs]:
+        """Draws and allocates a view for each item of `keys`. Drawing them together is faster.
+
+        `sizes` and `channels` are those of the files. A file that is not decoded natively has 0
+        channels, and `write` draws for it again once its size is known.
+        """
+        output, count = options.output(context.channels_first), len(sizes)
+        plans, all_steps = options.draw(np.tile(sizes, (len(keys), 1)), np.concatenate(keys))
+        if options.channels:
+            has_room = (channels > 0) | bool(options.geometry.size)
+            channels = has_room * options.channels
+        room, views = channels.astype(np.uint8), []
+        for index, view_keys in enumerate(keys):
+            start, stop = index * count, (index + 1) * count
+            plan, steps = plans[start:stop], _steps_between(all_steps, start, stop)
+            memory = _allocate(np.column_stack([plan.sizes, room]), output, context.runtime)
+            views.append(cls(options, output, view_keys, plan, steps, room, *memory))
+        return views
 
     def native_argument(self, start: int, stop: int) -> tuple[Any, ...]:
         """Returns these rows in the form that `_native.decode_images` takes."""
-        rows = slice(start, stop)
-        steps = None if self.steps is None else self.steps[rows]
+        rows, steps = slice(start, stop), _steps_between(self.steps, start, stop)
         out = pixels.as_bytes(self.buffer[self.offsets[start] : self.offsets[stop]])
         return self.plan.table[rows], steps, self.output, self.channels[rows], out
 
@@ -92,7 +108,7 @@ def apply_functions(
     shapes = np.column_stack([sizes, np.full(len(sizes), options.channels)])
     if not options.geometry.size:
         shapes[list(reasons), 2] = 0
-    images, _ = _allocate(shapes, output, context.runtime)
+    images, *_ = _allocate(shapes, output, context.runtime)
 
     def apply(row: int) -> None:
         if row not in reasons:
@@ -107,15 +123,22 @@ def apply_functions(
     return images
 
 
-def _allocate(shapes: Ints, output: pixels.Output, runtime: Runtime) -> tuple[Any, NDArray[Any]]:
-    """Returns images of these (height, width, channels), and the flat buffer that holds them.
+def _steps_between(steps: Steps | None, start: int, stop: int) -> Steps | None:
+    """Selects samples for the native code, which needs no copy of the table."""
+    return None if steps is None else Steps(steps.table, steps.offsets[start : stop + 1])
+
+
+def _allocate(
+    shapes: Ints, output: pixels.Output, runtime: Runtime
+) -> tuple[Any, NDArray[Any], Ints]:
+    """Returns images of these (height, width, channels), their flat buffer and offsets in it.
 
     The images are one array if they agree in shape, and otherwise a list.
     """
     if len(shapes) and shapes[0, 2] and (shapes == shapes[0]).all():
         images = runtime.empty((len(shapes), *output.shape(*shapes[0].tolist())), output.dtype)
-        return images, images.reshape(-1)
+        return images, images.reshape(-1), np.arange(len(shapes) + 1) * images[0].size
     offsets = offsets_of(shapes.prod(axis=1))
     buffer = np.empty(offsets[-1], output.dtype)
     parts = zip(np.split(buffer, offsets[1:-1]), shapes.tolist(), strict=False)
-    return [part.reshape(output.shape(*shape)) for part, shape in parts], buffer
+    return [part.reshape(output.shape(*shape)) for part, shape in parts], buffer, offsets

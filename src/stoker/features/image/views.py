@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -15,7 +16,7 @@ from stoker.errors import OptionError
 from stoker.features.base import Context, Feature, Kind, to_batch, to_rows
 from stoker.features.image import cpu
 from stoker.features.image.feature import Image
-from stoker.order.keys import Keys, salted
+from stoker.order.keys import salted
 
 # The options that affect the decode itself, which all views share.
 _SHARED_OPTIONS = ("mode", "decoder", "orient", "dct_scaling", "max_pixels")
@@ -103,7 +104,7 @@ class Views(ViewLists):
             raise OptionError("Views decodes on the CPU. Use decoder='auto' in place of 'nvjpeg'.")
 
     def __repr__(self) -> str:
-        runs = ((image, len(list(run))) for image, run in groupby(self.images))
+        runs = ((image, len(run)) for image, run in self._runs)
         shown = (f"*[{image!r}] * {count}" if count > 1 else repr(image) for image, count in runs)
         return f"Views([{', '.join(shown)}])"
 
@@ -115,15 +116,19 @@ class Views(ViewLists):
     def is_random(self) -> bool:
         return any(image.is_random for image in self.images)
 
-    def keys_of(self, keys: Keys, index: int) -> Keys:
-        """Returns the keys from which one view draws, given those of the field."""
-        return salted(keys, "view", index)
+    @cached_property
+    def _runs(self) -> list[tuple[Image, list[int]]]:
+        """Each run of equal `Image`s, with their indices."""
+        runs = groupby(range(len(self.images)), self.images.__getitem__)
+        return [(image, list(run)) for image, run in runs]
 
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         keys = context.keys() if self.is_random else np.zeros(len(files), np.uint64)
-        views = [(image.options, self.keys_of(keys, at)) for at, image in enumerate(self.images)]
-        decoded = cpu.decode_views(files, views, context)
+        groups = [
+            (image.options, [salted(keys, "view", at) for at in run]) for image, run in self._runs
+        ]
+        decoded = cpu.decode_views(files, groups, context)
         return {at: self.images[at].column_of(*view, context) for at, view in enumerate(decoded)}
 
     def encoded_images(self, column: Column) -> Iterator[Blobs]:
