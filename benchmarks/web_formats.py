@@ -34,6 +34,7 @@ def thumbnails():
     for edge, path in zip(np.geomspace(64, 500, 500).round(), cycle(photos())):
         picture = Image.open(path).convert("RGB")
         picture.thumbnail((edge, edge))
+        picture.info.clear()  # libpng would warn about some colour profiles.
         yield picture
 
 
