@@ -8,6 +8,7 @@ mod avx2;
 mod portable;
 mod weights;
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use super::Shape;
@@ -56,8 +57,13 @@ impl Warp {
         }
     }
 
-    /// Returns the columns of output row `y` that show the source, and the first one's position.
-    fn row(&self, y: usize) -> (Range<usize>, Position) {
+    /// For each output row, returns the pixels of a plane that show the source, and the first one's
+    /// position in it.
+    fn rows(&self) -> impl Iterator<Item = (Range<usize>, Position)> {
+        (0..self.shape.height).filter_map(|y| self.row(y))
+    }
+
+    fn row(&self, y: usize) -> Option<(Range<usize>, Position)> {
         let start = [0, 1].map(|axis| self.origin[axis] + y as i64 * self.down[axis]);
         let (mut first, mut end) = (0, self.shape.width as i64);
         for (axis, size) in [self.shape.width, self.shape.height]
@@ -78,18 +84,18 @@ impl Warp {
             }
         }
         if first >= end {
-            return (0..0, [0, 0]);
+            return None;
         }
         let position = [0, 1].map(|axis| start[axis] + first * self.across[axis]);
-        (first as usize..end as usize, position)
+        let row = y * self.shape.width;
+        Some((row + first as usize..row + end as usize, position))
     }
 
     /// Whether each output row is a source row that is shifted, and filtered along at most one axis.
     fn shifts_rows(&self) -> bool {
         let on_centres =
             |axis: usize| self.down[axis] % ONE == 0 && split(self.origin[axis]).1 == 0;
-        self.across == [ONE, 0]
-            && (self.filter == Filter::Nearest || on_centres(0) || on_centres(1))
+        self.across == [ONE, 0] && (on_centres(0) || on_centres(1))
     }
 
     fn weights(&self) -> &'static Weights {
@@ -133,29 +139,30 @@ impl Warper {
         for (plane, fill) in out.chunks_exact_mut(shape.pixels()).zip(warp.fill) {
             plane.fill(fill);
         }
-        let shifts_rows = warp.shifts_rows();
-        if !shifts_rows && warp.filter != Filter::Nearest {
-            simd.run(
-                #[inline(always)]
-                || interleave(planes, shape, &mut self.pixels),
-            );
-        }
-        for y in 0..shape.height {
-            let (columns, start) = warp.row(y);
-            if columns.is_empty() {
-                continue;
-            }
-            let rows = (out.chunks_exact_mut(shape.pixels()))
-                .map(|plane| &mut plane[y * shape.width..][columns.clone()]);
-            if shifts_rows || warp.filter == Filter::Nearest {
-                for (plane, out) in planes.chunks_exact(shape.pixels()).zip(rows) {
-                    match warp.filter {
-                        Filter::Nearest => pick(warp, plane, start, out),
-                        _ => self.shift(simd, warp, plane, start, out),
+        match (warp.filter, shape.channels) {
+            (Filter::Nearest, 1) => pick::<1>(warp, planes, out),
+            (Filter::Nearest, 2) => pick::<2>(warp, planes, out),
+            (Filter::Nearest, 3) => pick::<3>(warp, planes, out),
+            (Filter::Nearest, _) => pick::<4>(warp, planes, out),
+            _ if warp.shifts_rows() => {
+                for (span, start) in warp.rows() {
+                    let outs = out.chunks_exact_mut(shape.pixels());
+                    for (plane, out) in planes.chunks_exact(shape.pixels()).zip(outs) {
+                        self.shift(simd, warp, plane, start, &mut out[span.clone()]);
                     }
                 }
-                continue;
             }
+            _ => self.filter(simd, warp, planes, out),
+        }
+    }
+
+    fn filter(&mut self, simd: Simd, warp: &Warp, planes: &[u8], out: &mut [u8]) {
+        let shape = warp.shape;
+        simd.run(
+            #[inline(always)]
+            || interleave(planes, shape, &mut self.pixels),
+        );
+        for (span, start) in warp.rows() {
             let line = Line {
                 pixels: &self.pixels,
                 stride: shape.width + 2 * MARGIN,
@@ -164,14 +171,14 @@ impl Warper {
                 weights: warp.weights(),
                 linear: warp.filter == Filter::Bilinear,
             };
-            let row = scratch(&mut self.row, 4 * columns.len().next_multiple_of(4));
+            let row = scratch(&mut self.row, 4 * span.len().next_multiple_of(4));
             let row = row.as_chunks_mut::<4>().0;
             dispatch!(simd, sample(&line, row));
             simd.run_widest(
                 #[inline(always)]
                 || {
-                    for (channel, out) in rows.enumerate() {
-                        for (sample, &pixel) in out.iter_mut().zip(&*row) {
+                    for (channel, plane) in out.chunks_exact_mut(shape.pixels()).enumerate() {
+                        for (sample, &pixel) in plane[span.clone()].iter_mut().zip(&*row) {
                             *sample = (u32::from_le_bytes(pixel) >> (8 * channel)) as u8;
                         }
                     }
@@ -219,15 +226,26 @@ fn weigh<W: Words>(source: &[u8], taps: [usize; 4], weights: &[[i16; 4]; 4], out
     }
 }
 
-/// Writes one plane's row from the nearest pixels.
-fn pick(warp: &Warp, plane: &[u8], [mut x, mut y]: Position, out: &mut [u8]) {
-    let index = |x: i64, y: i64| (y >> 16) as usize * warp.shape.width + (x >> 16) as usize;
-    if warp.across == [ONE, 0] {
-        return out.copy_from_slice(&plane[index(x, y)..][..out.len()]);
-    }
-    for sample in out {
-        *sample = plane[index(x, y)];
-        (x, y) = (x + warp.across[0], y + warp.across[1]);
+/// Copies the nearest pixels.
+fn pick<const CHANNELS: usize>(warp: &Warp, planes: &[u8], out: &mut [u8]) {
+    let (width, pixels) = (warp.shape.width, warp.shape.pixels());
+    let planes: [_; CHANNELS] = from_fn(|channel| &planes[channel * pixels..][..pixels]);
+    let index = |x: i64, y: i64| (y >> 16) as usize * width + (x >> 16) as usize;
+    for (span, [mut x, mut y]) in warp.rows() {
+        let mut outs = out.chunks_exact_mut(pixels);
+        let mut rows: [_; CHANNELS] = from_fn(|_| &mut outs.next().unwrap()[span.clone()]);
+        if warp.across == [ONE, 0] {
+            for (row, plane) in rows.into_iter().zip(planes) {
+                row.copy_from_slice(&plane[index(x, y)..][..span.len()]);
+            }
+            continue;
+        }
+        for at in 0..span.len() {
+            for (row, plane) in rows.iter_mut().zip(planes) {
+                row[at] = plane[index(x, y)];
+            }
+            (x, y) = (x + warp.across[0], y + warp.across[1]);
+        }
     }
 }
 
