@@ -15,7 +15,7 @@ from stoker.loader.state import Cursor
 from stoker.runtime import wait_interruptibly
 
 # Each task has a fixed overhead in Python, so small batches are grouped up to these limits.
-_TASK_SECONDS = 0.02
+_TASK_SECONDS = 0.05
 _TASK_BYTES = 8 << 20
 _MAX_STEPS_PER_TASK = 256
 # On top of `prefetch`, there is one task for each worker after the first, up to this many bytes.
@@ -83,9 +83,11 @@ class Prefetcher:
             self._max_in_flight = self._prefetch + extra_tasks
 
     def _submit_up_to(self, limit: int) -> None:
+        steps, workers = self._steps_per_task, self._num_workers
         while len(self._in_flight) < limit and (
-            count := self._sampler.count(cursor := self._next, self._steps_per_task)
+            left := self._sampler.count(cursor := self._next, steps * workers)
         ):
+            count = -(-left // workers)  # The workers share the end of an epoch.
             task = Task(cursor.order, cursor.epoch, cursor.position, count)
             self._in_flight.append(self._session.submit(task))
             position = cursor.position + count * self._sampler.stride

@@ -92,7 +92,7 @@ class BlockStore:
     def __init__(self, source: BlockDecoder, fields: Sequence[str], can_write: bool) -> None:
         self._source, self._fields, self.can_write = source, fields, can_write
         self._key, count = repr((source.token, *fields)), len(source.starts) - 1
-        self._rows_read = 0
+        self._folder, self._rows_read = f"{cache_root()}/{DECODED_FOLDER}", 0
         # For each block: the rows read since it was loaded, and `_rows_read` at its last use.
         self._served, self._last_used = np.zeros((2, count), np.int64)
         self._marked = np.zeros(count)  # When each block's file was last marked as used.
@@ -285,15 +285,14 @@ class BlockStore:
         numbers, which = distinct(np.searchsorted(source.starts, rows, "right") - 1)
         names, counts = map(self._name, numbers.tolist()), self._row_count(numbers).tolist()
         files, offsets = [*zip(names, counts, strict=True)], rows - source.starts[numbers][which]
-        folder = _folder()
-        records = _native.RowRecords(folder, files, which, offsets, self._buffer_count)
+        records = _native.RowRecords(self._folder, files, which, offsets, self._buffer_count)
         if records.failed:
             return None
         now = time.monotonic()
         unmarked = numbers[self._marked[numbers] < now - self._mark_seconds]
         self._marked[unmarked] = now
         for number in unmarked.tolist():
-            mark_used(f"{folder}/{self._name(number)}")
+            mark_used(self._path(number))
         requests, starts, lengths = records.references().reshape(-1, 3).T
         referenced = np.empty(0, np.uint8)
         if len(requests):
@@ -314,7 +313,7 @@ class BlockStore:
         return f"{self._prefix}-{number}"
 
     def _path(self, number: int) -> str:
-        return f"{_folder()}/{self._name(number)}"
+        return f"{self._folder}/{self._name(number)}"
 
     @cached_property
     def _prefix(self) -> str:
@@ -338,7 +337,3 @@ class BlockStore:
     @cached_property
     def _buffer_count(self) -> int:
         return row_files.count_buffers(self._templates)
-
-
-def _folder() -> str:
-    return f"{cache_root()}/{DECODED_FOLDER}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +44,15 @@ class Block:
 
 # Stands for a block whose rows must be read with `ArrowSource.read_from_disk`.
 ON_DISK = Block([], [])
+
+
+class _MixedRows(NamedTuple):
+    """Rows of which some are in memory, and the others were read from the disk."""
+
+    parts: list[list[Chunk]]  # The parts in memory.
+    from_disk: list[Column]
+    row_runs: RowRuns  # The rows from the disk count as one more part, which saves a copy.
+    positions: tuple[Ints, Ints]  # Of the rows in memory, and of the others.
 
 
 class ArrowSource(Source):
@@ -115,14 +124,33 @@ class ArrowSource(Source):
         fetched = self.fetch(numbers, which, rows, fields, reading)
         if any(block.error_message for block in fetched):
             return None
+        views: list[ListViews | None]
         if ON_DISK in fetched:
-            views = [
-                *map(_views_of, self._copy_rows(fetched, numbers, which, rows, fields, reading))
-            ]
+            views = self._views_with_disk(fetched, numbers, which, rows, fields, reading)
         else:
             parts, row_runs = self._locate_in_parts(fetched, numbers, which, rows)
             views = [list_views(chunks, row_runs) for chunks in zip(*parts, strict=True)]
         return None if None in views else [*filter(None, views)]
+
+    def _views_with_disk(
+        self,
+        fetched: list[Block],
+        numbers: Ints,
+        which: Ints,
+        rows: Ints,
+        fields: Sequence[str],
+        reading: Reading,
+    ) -> list[ListViews | None]:
+        """Returns views of rows, some of which must first be read from the disk."""
+        mixed = self._read_mixed(fetched, numbers, which, rows, fields, reading)
+        if not mixed.parts:
+            return [*map(_views_of, mixed.from_disk)]
+        return [
+            list_views([*chunks, extra], mixed.row_runs)
+            if (extra := chunk_like(chunks[0], column))
+            else None
+            for chunks, column in zip(zip(*mixed.parts, strict=True), mixed.from_disk, strict=True)
+        ]
 
     def _gather(
         self,
@@ -161,26 +189,40 @@ class ArrowSource(Source):
             if len(parts) == 1 and (np.diff(rows) == 1).all():
                 row_runs = RowRuns(row_runs.which[:1], row_runs.starts[:1], np.array([len(rows)]))
             return [gather(chunks, row_runs) for chunks in zip(*parts, strict=True)]
-        in_memory = np.array([block is not ON_DISK for block in fetched])
-        positions = np.flatnonzero(in_memory[which]), np.flatnonzero(~in_memory[which])
-        from_disk = self.read_from_disk(rows[positions[1]], fields, reading)
-        if not len(positions[0]):
-            return from_disk
-        blocks = [block for block in fetched if block is not ON_DISK]
-        block_of_row = (in_memory.cumsum() - 1)[which[positions[0]]]
-        parts, memory_runs = self._locate_in_parts(
-            blocks, numbers[in_memory], block_of_row, rows[positions[0]]
-        )
-        # The rows from the disk join the others as one more part, which saves a copy.
-        row_runs = RowRuns(np.full_like(rows, len(parts)), np.empty_like(rows))
-        row_runs.which[positions[0]], row_runs.starts[positions[0]], _ = memory_runs
-        row_runs.starts[positions[1]] = np.arange(len(positions[1]))
+        mixed = self._read_mixed(fetched, numbers, which, rows, fields, reading)
+        if not mixed.parts:
+            return mixed.from_disk
+        memory_runs = RowRuns(*(array[mixed.positions[0]] for array in mixed.row_runs[:2]))
         return [
-            gather([*chunks, extra], row_runs)
+            gather([*chunks, extra], mixed.row_runs)
             if (extra := chunk_like(chunks[0], column))
-            else interleave([gather(chunks, memory_runs), column], positions)
-            for chunks, column in zip(zip(*parts, strict=True), from_disk, strict=True)
+            else interleave([gather(chunks, memory_runs), column], mixed.positions)
+            for chunks, column in zip(zip(*mixed.parts, strict=True), mixed.from_disk, strict=True)
         ]
+
+    def _read_mixed(
+        self,
+        fetched: list[Block],
+        numbers: Ints,
+        which: Ints,
+        rows: Ints,
+        fields: Sequence[str],
+        reading: Reading,
+    ) -> _MixedRows:
+        """Reads the rows that are on the disk, and locates those that are in memory."""
+        in_memory = np.array([block is not ON_DISK for block in fetched])
+        here, there = np.flatnonzero(in_memory[which]), np.flatnonzero(~in_memory[which])
+        from_disk = self.read_from_disk(rows[there], fields, reading)
+        parts: list[list[Chunk]] = []
+        row_runs = RowRuns(np.empty_like(rows), np.empty_like(rows))
+        if len(here):
+            blocks = [block for block in fetched if block is not ON_DISK]
+            block_of_row = (in_memory.cumsum() - 1)[which[here]]
+            parts, (row_runs.which[here], row_runs.starts[here], _) = self._locate_in_parts(
+                blocks, numbers[in_memory], block_of_row, rows[here]
+            )
+        row_runs.which[there], row_runs.starts[there] = len(parts), np.arange(len(there))
+        return _MixedRows(parts, from_disk, row_runs, (here, there))
 
     def _locate_in_parts(
         self, fetched: list[Block], numbers: Ints, which: Ints, rows: Ints
