@@ -43,6 +43,16 @@ def test_a_buffer_that_stays_idle_is_freed(monkeypatch, empty_pool):
     assert kept[0] and not kept[-1]
 
 
+def test_a_batch_of_several_large_arrays_is_reused_whole(monkeypatch, empty_pool):
+    monkeypatch.setattr(memory, "_MAX_IDLE_BYTES", 0)
+    monkeypatch.setattr(memory, "_in_use", set())
+    batches = [[memory.empty((1 << 20,), np.uint8) for _ in range(5)] for _ in range(3)]
+    batches.pop()
+    assert len(memory._idle) == 5
+    batches.clear()
+    assert len(memory._idle) == memory._MAX_IDLE_MULTIPLE
+
+
 def test_kept_batches_are_never_overwritten():
     tokens = np.arange(4096 * 512, dtype=np.int32).reshape(4096, 512)
     loader = stoker.Loader(stoker.open({"x": tokens}).with_format("torch"), 64, shuffle=True)

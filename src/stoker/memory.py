@@ -19,6 +19,9 @@ _MIN_POOLED_BYTES, _MAX_POOLED_BYTES = 1 << 17, 1 << 28
 _ALIGNMENT = 64
 # Idle buffers may total this many bytes, or this multiple of the largest one if that is more.
 _MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE = 1 << 27, 3
+# A batch of several large arrays, such as views, is released at once. So the multiple grows up to
+# this one, with the number of buffers that are still in use.
+_MAX_BUSY_MULTIPLE = 8
 # A buffer is freed once it has been idle for this long and this many others have been released.
 # Going by time alone would empty the pool at every pause in training.
 _STALE_SECONDS, _STALE_RELEASES = 0.1, 32
@@ -33,6 +36,7 @@ class _IdleBuffer(NamedTuple):
 # The idle buffers by `id`, oldest first. Buffers are released inside finalizers, where a lock could
 # deadlock, so every change to this dict is a single atomic call.
 _idle: dict[int, _IdleBuffer] = {}
+_in_use: set[int] = set()  # The `id` of every other buffer.
 _release_counter = itertools.count()
 
 
@@ -44,6 +48,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     if not _MIN_POOLED_BYTES <= size <= _MAX_POOLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     buffer = _acquire(size)
+    _in_use.add(id(buffer))
     # Views and tensors keep this array alive as their base, so it is finalized after all of them.
     array = np.frombuffer(buffer.data, dtype, count)
     weakref.finalize(array, _release, buffer).atexit = False
@@ -64,10 +69,12 @@ def _acquire(size: int) -> NDArray[np.uint8]:
 
 def _release(buffer: NDArray[np.uint8]) -> None:
     """Returns a buffer to the pool, and frees the oldest ones that are stale or over the limit."""
+    _in_use.discard(id(buffer))
     _idle[id(buffer)] = released = _IdleBuffer(buffer, time.monotonic(), next(_release_counter))
     idle = _idle.copy()
     sizes = [len(entry.buffer) for entry in idle.values()]
-    excess_bytes = sum(sizes) - max(_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE * max(sizes, default=0))
+    multiple = max(_MAX_IDLE_MULTIPLE, min(len(_in_use), _MAX_BUSY_MULTIPLE))
+    excess_bytes = sum(sizes) - max(_MAX_IDLE_BYTES, multiple * max(sizes, default=0))
     for key, entry in idle.items():
         stale = (
             released.since - entry.since > _STALE_SECONDS
