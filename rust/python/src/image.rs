@@ -315,7 +315,13 @@ fn decode_images(
             let views = jobs.iter().map(|(job, _)| job.view);
             let need = Need::of(views, options.dct_scaling, grey);
             match decoders.decode(simd, &file, &need, points) {
-                Ok(decoded) => renderer.render_all(simd, decoded, &need, &mut jobs),
+                // Each view converts its own colours. A shared copy was measured to be no faster.
+                Ok((source, denom)) => {
+                    for (mut job, mut target) in jobs {
+                        job.view = job.view.downscaled(denom);
+                        renderer.render(simd, source, &job, &mut target);
+                    }
+                }
                 Err(error) => *status = error as u8,
             }
         }

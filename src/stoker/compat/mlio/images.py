@@ -22,7 +22,8 @@ from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.image import Image
 from stoker.formats.recordio.images import image_columns
 from stoker.order.keys import Keys
-from stoker.transforms.geometry import Geometry, Plan
+from stoker.transforms.geometry import Geometry
+from stoker.transforms.plan import Plan
 
 # For four channels, the image is read in its stored mode, to check that it has an alpha channel.
 _MODE_BY_CHANNELS: dict[int, Any] = {1: "L", 3: "RGB", 4: None}
