@@ -64,7 +64,7 @@ impl Axis {
         self.extent == self.size as f64 && self.start.fract() == 0.0
     }
 
-    /// Returns the distance from an output pixel's centre, in source pixels, at which the filter ends.
+    /// Returns how far the filter reaches from an output pixel's centre, in source pixels.
     pub(crate) fn radius(&self) -> f64 {
         let width = self.scale().max(1.0);
         match self.filter {

@@ -56,7 +56,7 @@ impl Resizer {
         });
     }
 
-    /// Like `resize`, for a `target` that has the size of `canvas`. The view must fit on the canvas.
+    /// Like `resize`, for a `target` of the size of `canvas`. The view must fit on the canvas.
     pub fn resize_padded(
         &mut self,
         simd: Simd,

@@ -1,4 +1,4 @@
-"""Converts decoded video frames to upright RGB arrays, cropped, scaled and augmented like images."""
+"""Converts decoded video frames to upright RGB, cropped, scaled and augmented like images."""
 
 from __future__ import annotations
 

@@ -191,7 +191,9 @@ class Video(Feature):
         files = Blobs.of(column)
         keys = context.keys()
         positions = self.clip_positions(keys)
-        buffer = BatchBuffer(len(files), context, same_shape=bool(self.frames and self.geometry.size))
+        buffer = BatchBuffer(
+            len(files), context, same_shape=bool(self.frames and self.geometry.size)
+        )
 
         def decode_row(index: int) -> Any:
             options = FrameOptions(
@@ -210,7 +212,9 @@ class Video(Feature):
         if self.lazy:
             return decoded
         timestamps = ["timestamps"] if self.audio_feature or self.return_timestamps else []
-        values: dict[str, Any] = media.to_columns(decoded, ["video", *timestamps, *self._audio_keys])
+        values: dict[str, Any] = media.to_columns(
+            decoded, ["video", *timestamps, *self._audio_keys]
+        )
         values["video"] = buffer.column(values["video"])
         if self.return_crop:
             rows = [value["plan"].table[0] if value else np.zeros(COLUMNS) for value in decoded]

@@ -82,25 +82,19 @@ enum Horizontal<'a> {
 }
 
 impl<'a> Horizontal<'a> {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     fn new(simd: Simd, taps: &'a Taps) -> Self {
         #[cfg(target_arch = "x86_64")]
+        if simd.avx512()
+            && let Some(filter) = avx512::arrange(taps)
         {
-            // SAFETY: `Simd` enables AVX-512 only after detecting it.
-            if let Some(filter) = simd
-                .avx512()
-                .then(|| unsafe { avx512::arrange(taps) })
-                .flatten()
-            {
-                return Self::Avx512(filter);
-            }
-            // SAFETY: `Simd` enables AVX2 only after detecting it.
-            if let Some(filter) = simd
-                .avx2()
-                .then(|| unsafe { avx2::arrange(taps) })
-                .flatten()
-            {
-                return Self::Avx2(filter);
-            }
+            return Self::Avx512(filter);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if simd.avx2()
+            && let Some(filter) = avx2::arrange(taps)
+        {
+            return Self::Avx2(filter);
         }
         Self::Portable(portable::Filter::new(taps))
     }

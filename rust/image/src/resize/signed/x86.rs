@@ -17,7 +17,7 @@ pub struct Filter<'a> {
 }
 
 impl<'a> Filter<'a> {
-    /// Arranges taps for windows of `bytes` bytes, if these can each hold a pair for `OUTPUTS` outputs.
+    /// Arranges taps for windows of `bytes` bytes, if one can hold the pairs of `OUTPUTS` outputs.
     #[inline(always)]
     pub fn new<const OUTPUTS: usize>(taps: &'a Taps, bytes: usize) -> Option<Self> {
         let groups = taps.firsts.as_chunks::<OUTPUTS>().0;
@@ -51,7 +51,6 @@ macro_rules! kernels {
         /// The number of vectors in a block.
         const PARTS: usize = LANES / OUTPUTS;
 
-        #[target_feature(enable = $features)]
         pub fn arrange(taps: &Taps) -> Option<Filter<'_>> {
             Filter::new::<{ OUTPUTS / WINDOWS }>(taps, WINDOW_BYTES)
         }
@@ -88,6 +87,7 @@ macro_rules! kernels {
                 let upper: &mut [Vector] = &mut upper[plane * count..][..count];
                 let lower: &mut [Vector] = &mut lower[plane * count..][..count];
                 for (at, &first_indices) in first_indices[..count].iter().enumerate() {
+                    let part = at.rem_euclid(PARTS);
                     let mut remaining = &weights[at / PARTS * pairs..][..pairs];
                     let (mut sums, mut offset) = ([splat(HALF); ROWS], 0);
                     while !remaining.is_empty() {
@@ -99,7 +99,7 @@ macro_rules! kernels {
                             remaining.split_at(pairs_per_window.min(remaining.len()));
                         let mut indices: Vector = cast(first_indices);
                         for block in covered {
-                            let weights = cast_ref::<_, [Vector; PARTS]>(block)[at % PARTS];
+                            let weights = cast_ref::<_, [Vector; PARTS]>(block)[part];
                             for (sum, window) in sums.iter_mut().zip(windows) {
                                 *sum = add_products(*sum, shuffle(window, indices), weights);
                             }
