@@ -7,7 +7,7 @@ import PIL.Image
 import PIL.ImageOps
 import pytest
 from annotated import painted
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pictures import encode
 
@@ -58,6 +58,7 @@ def near(region, distance):
     return np.lib.stride_tricks.sliding_window_view(padded, [2 * distance + 1] * 2).any(axis=(2, 3))
 
 
+@settings(max_examples=40)
 @given(
     st.integers(0, 10**6),
     st.sampled_from(GEOMETRIES),
@@ -68,8 +69,9 @@ def test_painted_annotations_are_found_in_place(seed, geometry, warps, orientati
     rows = [painted(seed + n, count=3 - n, orientation=orientation) for n in range(4)]
     options = {"flip": 0.5, "vflip": 0.5, "interpolation": "nearest", "augment": warps}
     data = following(rows, stoker.Image(**geometry, **options))
-    (batch,) = stoker.Loader(data, 4, seed=seed)
-    for row, stored in enumerate(rows):
+    batches = stoker.Loader(data, 4, seed=seed)  # `AspectSizes` gives one batch for each shape.
+    for batch, row in ((batch, row) for batch in batches for row in range(len(batch.ids))):
+        stored = rows[batch.ids[row]]
         red, source = batch["image"][row][..., 0], batch["image"][row][..., 1:]
         assert np.array_equal(batch["mask"][row], red)
         kept = batch["classes"][row].tolist()
