@@ -1,18 +1,13 @@
 //! Augmentation of decoded pictures.
 
-use std::cell::RefCell;
-
 use numpy::{PyReadonlyArray2, PyReadonlyArray3, PyReadwriteArray1, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_image::Target;
-use stoker_image::augment::{Augmenter, STEP_COLUMNS, Step};
+use stoker_image::augment::{STEP_COLUMNS, Step};
 
-use crate::image::{PyOutput, simd};
+use crate::image::{PyOutput, with_renderer};
 use crate::support::without_gil;
-
-/// Each thread keeps its working memory between calls to avoid page faults, up to this size.
-const MAX_CACHED_BYTES: usize = 16 << 20;
 
 /// Converts each row of `stoker.transforms.augment.Steps.table` to a step.
 pub fn steps(table: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<Step>> {
@@ -36,7 +31,6 @@ fn apply_steps(
     output: PyOutput<'_>,
     mut out: PyReadwriteArray1<'_, u8>,
 ) -> PyResult<()> {
-    thread_local!(static AUGMENTER: RefCell<Augmenter> = RefCell::default());
     let [height, width, channels] = [0, 1, 2].map(|axis| picture.shape()[axis]);
     let (steps, format, bytes) = (steps(&table)?, output.format()?, out.as_slice_mut()?);
     if !(1..=4).contains(&channels) || !picture.is_c_contiguous() {
@@ -56,12 +50,11 @@ fn apply_steps(
         format,
     };
     without_gil(py, || {
-        let (simd, mut augmenter) = (simd(), AUGMENTER.take());
-        augmenter.load(simd, pixels, width, height, channels);
-        augmenter.run(simd, &steps, &mut target);
-        if augmenter.memory_usage() <= MAX_CACHED_BYTES {
-            AUGMENTER.set(augmenter);
-        }
+        with_renderer(|simd, renderer| {
+            let augmenter = &mut renderer.augmenter;
+            augmenter.load(simd, pixels, width, height, channels);
+            augmenter.run(simd, &steps, &mut target);
+        })
     })
 }
 

@@ -71,7 +71,9 @@ def with_pillow(image, step):
         return enhancers[code - BRIGHTNESS](image).enhance(*values)
     return {
         INVERT: ImageOps.invert,
-        POSTERIZE: lambda image, bits: ImageOps.posterize(image, bits) if bits else image.point(lambda _: 0),
+        POSTERIZE: lambda image, bits: (
+            ImageOps.posterize(image, bits) if bits else image.point(lambda _: 0)
+        ),
         SOLARIZE: ImageOps.solarize,
         SOLARIZE_ADD: lambda image, add, end: image.point(lambda x: min(255, x + add * (x < end))),
         AUTO_CONTRAST: ImageOps.autocontrast,
@@ -120,7 +122,9 @@ def test_hue_is_the_rounded_rotation_in_hsv(turns):
     picture = np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8)
     picture[:10] = picture[:10] // 64 * 85  # These have equal channels, and the extreme levels.
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in picture.reshape(-1, 3).tolist()]
-    expected = np.reshape([colorsys.hsv_to_rgb((h + turns) % 1, s, v) for h, s, v in hsv], (30, 50, 3))
+    expected = np.reshape(
+        [colorsys.hsv_to_rgb((h + turns) % 1, s, v) for h, s, v in hsv], (30, 50, 3)
+    )
     assert errors(apply(picture, (HUE, turns)), expected).max() < 0.52
 
 
@@ -134,7 +138,9 @@ def test_blur_is_a_gaussian_with_reflected_edges(picture, sigma, radius):
         padded = np.pad(expected, padding, "reflect")
         windows = np.lib.stride_tricks.sliding_window_view(padded, len(weights), axis)
         expected = windows @ weights / weights.sum()
-    assert errors(apply(picture, (BLUR, sigma, radius)), expected).max() < (0.7 if radius < 96 else 1.2)
+    assert errors(apply(picture, (BLUR, sigma, radius)), expected).max() < (
+        0.7 if radius < 96 else 1.2
+    )
 
 
 def rotation(degrees, x, y):
@@ -162,7 +168,9 @@ def test_warps_are_close_to_pillow(matrix, filter):
         fill = FILL[: picture.shape[2]]
         image = PIL.Image.fromarray(picture[..., 0] if len(fill) == 1 else picture)
         expected = np.asarray(image.transform(image.size, *options, fillcolor=fill))
-        error = errors(apply(picture, (WARP, *matrix, filter, *FILL)), expected.reshape(picture.shape))
+        error = errors(
+            apply(picture, (WARP, *matrix, filter, *FILL)), expected.reshape(picture.shape)
+        )
         if filter == NEAREST:
             assert not error.any()
         else:
@@ -217,7 +225,9 @@ def test_one_call_equals_separate_steps_and_a_plain_conversion(picture, chain, o
     for step in chain:
         separate = apply(separate, step)
     expected = np.empty(output.shape(*picture.shape), output.dtype)
-    plan = Geometry.of(None, None, None, 0).plan(np.array([picture.shape[:2]]), np.zeros(1, np.uint64))
+    plan = Geometry.of(None, None, None, 0).plan(
+        np.array([picture.shape[:2]]), np.zeros(1, np.uint64)
+    )
     resize([separate], plan, output, expected)
     np.testing.assert_array_equal(apply(picture, *chain, output=output), expected)
 
@@ -250,7 +260,9 @@ def test_noise_is_normal_independent_and_the_same_in_every_output():
     picture = scene(128, 128)
 
     def noise(key, output):
-        return channels_last(apply(picture, (ERASE, 0, 0, 128, 128, 1, *key), output=output), output)
+        return channels_last(
+            apply(picture, (ERASE, 0, 0, 128, 128, 1, *key), output=output), output
+        )
 
     values = noise((1, 0), OUTPUTS[-1])
     assert abs(values.mean()) < 0.015

@@ -15,7 +15,10 @@ const GROUP: usize = 4;
 /// Returns a Gaussian's weights from the centre outwards, as fractions of 32768, without trailing
 /// zeros. The centre's is halved, because the passes count that sample twice.
 fn gaussian(sigma: f32, radius: usize) -> Vec<i16> {
-    let density = |distance: usize| (-0.5 * (distance as f64 / f64::from(sigma)).powi(2)).exp();
+    let density = |distance: usize| {
+        let z = distance as f64 / f64::from(sigma);
+        libm::exp(-0.5 * z * z)
+    };
     let sides = (1..=radius.min(MAX_BLUR_RADIUS)).map(density);
     let total = 1.0 + 2.0 * sides.clone().sum::<f64>();
     let sides = sides.map(|density| (32768.0 * density / total).round() as i16);

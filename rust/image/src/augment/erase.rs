@@ -1,9 +1,11 @@
 //! Replaces a box with a constant or with noise, in the output's units.
 
+use std::f64::consts::{SQRT_2, TAU};
 use std::sync::LazyLock;
 
 use bytemuck::cast_slice_mut;
 use half::f16;
+use stoker_core::order::mix;
 
 use super::{Eraser, Shape};
 use crate::{SampleType, Target};
@@ -12,20 +14,15 @@ const QUANTILES: usize = 4096;
 
 /// Equally likely values of the standard normal distribution, from -3.67 to 3.67.
 static NORMAL: LazyLock<[f32; QUANTILES]> = LazyLock::new(|| {
-    const STEP: f64 = 1.0 / 16384.0;
-    let (mut values, mut value, mut mass) = ([0.0; QUANTILES], 0.0_f64, 0.0);
-    // The density is updated by its differential equation, because `exp` differs among platforms.
-    let mut density = 1.0 / std::f64::consts::TAU.sqrt();
-    for index in 0..QUANTILES / 2 {
-        while mass < (index as f64 + 0.5) / QUANTILES as f64 {
-            mass += density * STEP;
-            value += STEP;
-            density -= density * value * STEP;
+    std::array::from_fn(|index| {
+        let (probability, mut value) = ((index as f64 + 0.5) / QUANTILES as f64, 0.0);
+        // This is Newton's method. Unlike the system's functions, libm's are the same everywhere.
+        for _ in 0..12 {
+            let density = libm::exp(-0.5 * value * value) / TAU.sqrt();
+            value += (probability - 0.5 * libm::erfc(-value / SQRT_2)) / density;
         }
-        values[QUANTILES / 2 + index] = value as f32;
-        values[QUANTILES / 2 - 1 - index] = -value as f32;
-    }
-    values
+        value as f32
+    })
 });
 
 /// Erases a box of an output that is already written.
@@ -101,7 +98,7 @@ impl Erase {
                 let values = match self.with {
                     Eraser::Constant(values) => values,
                     Eraser::Noise(key) => {
-                        let bits = split_mix(key, pixel as u64);
+                        let bits = mix(key, pixel as u64);
                         let value = |shift| normal[(bits >> shift) as usize % QUANTILES];
                         [0, 16, 32].map(|shift: u32| mean + deviation * value(shift))
                     }
@@ -112,14 +109,6 @@ impl Erase {
             }
         }
     }
-}
-
-/// Returns number `index` of the SplitMix64 sequence that starts at `key`.
-fn split_mix(key: u64, index: u64) -> u64 {
-    let bits = key.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ (bits >> 31)
 }
 
 /// Whether 16-bit tables hold integers. As a float16, their white would be NaN.

@@ -129,8 +129,8 @@ impl Step {
         })
     }
 
-    pub fn to_row(&self) -> [f64; STEP_COLUMNS] {
-        match *self {
+    pub fn to_row(self) -> [f64; STEP_COLUMNS] {
+        match self {
             Self::Invert => row(0, &[]),
             Self::Posterize { bits } => row(1, &[&[bits.into()]]),
             Self::Solarize { threshold } => row(2, &[&[threshold.into()]]),

@@ -32,6 +32,7 @@ fn sample_rows<const FIRST: usize, const END: usize>(line: &Line, out: &mut [[u8
         (x, y) = (x + step[0], y + step[1]);
         let corner = top.wrapping_mul(stride).wrapping_add(left).min(last);
         let mut columns = _mm256_setzero_si256();
+        #[expect(clippy::needless_range_loop, reason = "`skip` is not inlined here")]
         for tap in FIRST..END {
             let weight = weights[y_phase][tap];
             // SAFETY: `corner` is at most `last`, which leaves three rows and four pixels.
