@@ -70,7 +70,7 @@ def test_painted_annotations_are_found_in_place(seed, geometry, warps, orientati
     options = {"flip": 0.5, "vflip": 0.5, "interpolation": "nearest", "augment": warps}
     data = following(rows, stoker.Image(**geometry, **options))
     batches = stoker.Loader(data, 4, seed=seed)  # `AspectSizes` gives one batch for each shape.
-    for batch, row in ((batch, row) for batch in batches for row in range(len(batch.ids))):
+    for batch, row in ((part, row) for part in batches for row in range(len(part.ids))):
         stored = rows[batch.ids[row]]
         red, source = batch["image"][row][..., 0], batch["image"][row][..., 1:]
         assert np.array_equal(batch["mask"][row], red)
