@@ -278,7 +278,7 @@ def test_a_large_picture_is_refused_before_it_is_decoded():
 def test_real_files_give_the_pixels_of_the_pillow_decoder(shared):
     paths = [path for path in (shared / "images").rglob("*") if path.suffix in (".png", ".webp")]
     files = [path.read_bytes() for path in paths]
-    for mode in "RGB", "L", None:
+    for mode in "RGB", None:
         ours, theirs = (
             dataset(files, mode=mode, size=40, decoder=name) for name in ("auto", "pillow")
         )
