@@ -123,6 +123,8 @@ def test_null_rows_and_empty_batches():
 def test_views_of_a_blend():
     data = stoker.blend([viewed([LARGE, SMALL], FILES[:3]), viewed([LARGE, SMALL], FILES[3:])])
     assert [view.shape[1:] for view in first_batch(data)] == [(32, 32, 3), (12, 16, 3)]
+    uneven = first_batch(stoker.blend([viewed([LARGE]), viewed([LARGE, SMALL])]))
+    assert {(type(row), len(row)) for row in uneven} == {(list, 1), (list, 2)}
 
 
 def test_normalize_on_device_gives_the_cpus_values():

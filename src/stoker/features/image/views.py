@@ -40,7 +40,7 @@ class ViewLists(Feature):
 
     def batch(self, column: Column) -> Any:
         if not _holds_views(column):
-            return to_batch(self.item, column)
+            return to_batch(self.item, _dicts_as_lists(column))
         return [to_batch(self.item, view) for view in column.values()]
 
     def batch_with_nulls(self, column: Nullable) -> Any:
@@ -51,7 +51,7 @@ class ViewLists(Feature):
 
     def rows(self, column: Column) -> list[Any]:
         if not _holds_views(column):
-            return to_rows(self.item, column)
+            return to_rows(self.item, _dicts_as_lists(column))
         views = [to_rows(self.item, view) for view in column.values()]
         return [list(row) for row in zip(*views, strict=True)]
 
@@ -172,6 +172,13 @@ def as_column(batch: Any, rows: int) -> Column:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0
+
+
+def _dicts_as_lists(column: Column) -> Column:
+    """Restores the rows of a blend whose sources differ in their number of views."""
+    if not isinstance(column, list):
+        return column
+    return [list(row.values()) if _holds_views(row) else row for row in column]
 
 
 def _holds_views(column: Column) -> bool:
