@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 
 use bytemuck::cast_slice_mut;
 use half::f16;
-use stoker_core::order::mix;
 
 use super::{Eraser, Shape};
 use crate::{SampleType, Target};
@@ -98,7 +97,7 @@ impl Erase {
                 let values = match self.with {
                     Eraser::Constant(values) => values,
                     Eraser::Noise(key) => {
-                        let bits = mix(key, pixel as u64);
+                        let bits = split_mix(key, pixel as u64);
                         let value = |shift| normal[(bits >> shift) as usize % QUANTILES];
                         [0, 16, 32].map(|shift: u32| mean + deviation * value(shift))
                     }
@@ -109,6 +108,15 @@ impl Erase {
             }
         }
     }
+}
+
+/// Returns number `index` of the SplitMix64 sequence that starts at `key`. The hash that derives
+/// keys does twice this work.
+fn split_mix(key: u64, index: u64) -> u64 {
+    let bits = key.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
 }
 
 /// Whether 16-bit tables hold integers. As a float16, their white would be NaN.
