@@ -185,6 +185,18 @@ def test_pictures_in_the_structs_of_hugging_face_are_measured(tmp_path):
     assert [len(batch.ids) for batch in Loader(native, stoker.Budget("x", 160))] == [10, 7]
 
 
+def test_fields_decoded_before_and_after_a_map_each_keep_one_shape():
+    files = [file_of(kind) for kind in KINDS]
+    data = stoker.open({"x": files, "y": files[::-1]}).decode(x=IMAGE).map(dict).decode(y=IMAGE)
+    for batch in Loader(data, 2, shuffle=True):
+        assert batch["x"].ndim == batch["y"].ndim == 4
+
+
+def test_a_budget_counts_the_pixels_of_all_views():
+    data = photos(KINDS[:4], stoker.Views([Image(size=16), Image(size=8, return_crop=True)]))
+    assert [len(batch.ids) for batch in Loader(data, stoker.Budget("x", 3 * 320))] == [3, 1]
+
+
 def test_grouping_can_be_turned_off():
     (batch,) = Loader(photos(KINDS), 17, group_by_shape=False)
     assert [image.shape[:2] for image in batch["x"]] == [SIZES[kind] for kind in KINDS]

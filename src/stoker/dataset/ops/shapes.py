@@ -70,7 +70,7 @@ class _FieldShapes:
 class _SourceShapes:
     """The shapes of all the pictures in each row, taken together."""
 
-    fields: Sequence[_FieldShapes]
+    fields: Sequence[_FieldShapes | Shapes]
 
     @property
     def digest(self) -> Any:
@@ -79,7 +79,7 @@ class _SourceShapes:
     def at(self, rows: Ints, shuffle: Shuffle | None) -> Keys:
         labels = np.zeros(len(rows), np.uint64)
         for field in self.fields:
-            labels = mix(labels, field.at(rows, shuffle))
+            labels = mix(labels, field.at(rows, shuffle).view(np.int64))
         return labels
 
 
@@ -117,6 +117,10 @@ def shapes_of(node: Node) -> Shapes | None:
 
 def _find(node: Node, names: Sequence[str] | None, selections: list[View]) -> Shapes | None:
     """Goes down to the nodes that decode these fields, so that no later `map` has to run."""
+    below = None
+    if isinstance(node, View):
+        inner = [*selections, node] if isinstance(node, Select | Exclude) else selections
+        below = _find(node.child, node.child_fields(names), inner)
     if isinstance(node, Leaf | Map):
         features = node.features if isinstance(node, Leaf) else node.overrides
         fields = [
@@ -126,17 +130,14 @@ def _find(node: Node, names: Sequence[str] | None, selections: list[View]) -> Sh
             for image in _aspect_images(features[name])
         ]
         if fields:
-            return _SourceShapes(fields)
-    if isinstance(node, View):
-        selections = [*selections, node] if isinstance(node, Select | Exclude) else selections
-        return _find(node.child, node.child_fields(names), selections)
+            return _SourceShapes([*fields, below] if below else fields)
     if isinstance(node, Blend):
         sources = [
             _find(source, node.aligned_source(number).child_fields(names), []) if share else None
             for number, (source, share) in enumerate(zip(node.sources, node.shares, strict=True))
         ]
         return _BlendShapes(node, sources, selections) if any(sources) else None
-    return None
+    return below
 
 
 def _aspect_images(feature: Feature) -> list[tuple[Feature, AspectSizes]]:
