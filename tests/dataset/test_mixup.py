@@ -190,6 +190,14 @@ def test_a_blend_is_mixed_across_its_sources_or_within_each():
         assert ((targets > 0).sum(axis=1) == 2).sum() > 15
 
 
+def test_a_crop_report_survives_a_map_before_mixup():
+    data = photos(return_crop=True).map(dict)
+    [batch] = stoker.Loader(mixed(data, cutmix=0), COUNT)
+    assert batch["image"]["crop"].shape == (COUNT, 4)
+    batch["image"] = batch["image"]["image"]
+    assert check(batch, photos()[:]["image"]) == {"blend", "none"}
+
+
 def test_labels_are_smoothed_and_probabilities_are_mixed():
     values = np.eye(4)
     data = stoker.open({"x": values, "number": [0, 1, 2, 3], "soft": values})
@@ -287,6 +295,7 @@ def test_the_config_holds_the_options():
         (lambda data: mixed(data, mode="elem"), "Unknown mode"),
         (lambda data: mixed(data.decode(image=stoker.Views([stoker.Image()]))), "has Views"),
         (lambda data: mixed(data).decode(row=stoker.Mask(follow="image")), "would not match"),
+        (lambda data: mixed(mixed(data).map(dict)), "only once"),
         (lambda data: mixed(data).pack("row", 4), "pack cannot follow"),
         (lambda data: mixed(data.decode(image=stoker.Raw()))[:4], "arrays of one shape"),
         (lambda data: mixed(data.decode(image=stoker.Image(crop="random")))[:9], "one shape"),

@@ -371,7 +371,8 @@ class Dataset:
 
         Raises:
             KeyError: If a field does not exist.
-            ValueError: If an option is invalid, or the number of classes is unknown.
+            ValueError: If an option is invalid, the number of classes is unknown, or the dataset is
+                already mixed.
 
         Example:
             >>> photos = stoker.open("photos").decode(image=stoker.Image(size=32))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class Targets(Feature):
     """The feature of labels that `mixup` has turned into a probability for each class."""
 
     num_classes: int
+    # The labels' feature before mixing, by which a blend matches the classes of its sources.
+    origin: Feature = field(repr=False, compare=False)
 
     @property
     def is_random(self) -> bool:
@@ -86,6 +89,11 @@ class Mixup(View):
     def __post_init__(self) -> None:
         if self.image == self.label:
             raise OptionError("mixup takes two fields: the pictures, and then their labels.")
+        if has_mixup(self.child):
+            raise OptionError(
+                "mixup can be applied only once, as it would pair the same samples again. To get "
+                "both blends and boxes, pass alpha and cutmix to one call."
+            )
         features = self.child.features
         if isinstance(features.get(self.image), Views):
             raise OptionError(f"mixup needs one picture in each row, but {self.image!r} has Views.")
@@ -99,17 +107,18 @@ class Mixup(View):
                 f"mixup needs num_classes=, since {self.label!r} is not a ClassLabel with names."
             )
 
-    @property
+    @cached_property
     def num_classes(self) -> int:
         label = self.child.features.get(self.label)
         while isinstance(label, Mapped):
             label = label.origin
-        known = label.num_classes if isinstance(label, ClassLabel | Targets) else None
+        known = label.num_classes if isinstance(label, ClassLabel) else None
         return int(self.options.num_classes or known or 0)
 
-    @property
+    @cached_property
     def features(self) -> Mapping[str, Feature]:
-        return {**self.child.features, self.label: Targets(self.num_classes)}
+        known = self.child.features
+        return {**known, self.label: Targets(self.num_classes, known.get(self.label, Feature()))}
 
     @property
     def sliceable(self) -> bool:
@@ -151,7 +160,7 @@ class Mixup(View):
             table.columns.setdefault(self.image, [])
             table.features.setdefault(self.image, Feature())
             table.columns[self.label] = np.empty((0, self.num_classes), np.float32)
-        table.features[self.label] = Targets(self.num_classes)
+        table.features[self.label] = self.features[self.label]
         table.keep(request.fields)
         return table
 
@@ -224,7 +233,10 @@ class Mixup(View):
         """Makes the table's pictures one array that nothing else refers to, and returns it."""
         holder, name, feature = table.columns, self.image, table.features[self.image]
         # With `return_crop`, audio or timestamps, the pixels are one entry of a dict.
-        if isinstance(column := holder[name], dict) and column.keys() & {"image", "video"}:
+        column = holder[name]
+        if isinstance(column, list) and all(isinstance(row, dict) for row in column):  # After map.
+            column = {key: [row.get(key) for row in column] for key in column[0]}
+        if isinstance(column, dict) and column.keys() & {"image", "video"}:
             holder[name] = column = dict(column)
             holder, name = column, "image" if "image" in column else "video"
         pictures = _as_array(holder[name])
@@ -232,7 +244,7 @@ class Mixup(View):
             raise OptionError(
                 f"mixup needs {self.image!r} to hold arrays of one shape on the CPU, with one of "
                 f"the dtypes {', '.join(_DTYPES)}. For pictures, decode it first, as with "
-                "stoker.Image(size=224)."
+                "stoker.Image(size=224). AspectSizes gives one shape only in a Loader's batches."
             )
         # Any other array could belong to the user, or be a view of a file.
         is_new = isinstance(holder[name], list) or isinstance(feature, Image | Video)
@@ -291,5 +303,4 @@ def has_mixup(node: Node) -> bool:
 
 def rejects_after_mixup(node: Node) -> bool:
     """Whether a row can turn out to be bad after it has been mixed into another."""
-    _, top = unwrap_views(node)
-    return has_mixup(top.child if isinstance(top, Mixup) else top)
+    return has_mixup(node) and not isinstance(unwrap_views(node)[1], Mixup)
