@@ -94,6 +94,8 @@ nav:
       - What has not been tested: untested.md
   - Guides:
       - guides/image-classification.md
+      - guides/vision-recipes.md
+      - guides/detection.md
       - guides/language.md
       - guides/speech.md
       - guides/tables.md
@@ -114,6 +116,8 @@ nav:
       - reference/datasets.md
       - reference/loader.md
       - reference/images.md
+      - reference/augmentation.md
+      - reference/annotations.md
       - reference/media.md
       - reference/tensors.md
       - reference/blending.md
@@ -130,6 +134,7 @@ nav:
       - api/datasets.md
       - api/loader.md
       - api/features.md
+      - api/augment.md
       - api/errors.md
       - api/extend.md
       - api/compat.md

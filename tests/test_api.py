@@ -33,7 +33,9 @@ LAZY_VIDEO = "stoker.features.video.lazy.LazyVideo"
 
 # These classes also have members for Stoker's own use, so only their frozen members are public. In
 # every other class, each member without an underscore is public.
-PARTLY_PUBLIC = {"Audio", "ClassLabel", "Image", "RandomCrop", "Tensor", "Video"}
+PARTLY_PUBLIC = {"Audio", "ClassLabel", "Image", "Tensor", "Video", "Views"}
+PARTLY_PUBLIC |= {"AspectSizes", "FixedCrop", "NativeSize", "RandomCrop", "ScaleJitter"}
+PARTLY_PUBLIC |= {"Boxes", "Keypoints", "Mask"}
 PARTLY_PUBLIC = {f"stoker.{name}" for name in PARTLY_PUBLIC} | {
     f"stoker.extend.{name}"
     for name in ("Blobs", "Blocks", "Context", "Extents", "Feature", "Files", "Ragged", "Source")
@@ -46,7 +48,8 @@ NOT_CALLED |= {"LazyVideo"}
 
 
 def module_names():
-    yield from ("stoker", "stoker.extend", "stoker.compat.mlio", "stoker.compat.transformers")
+    yield from ("stoker", "stoker.augment", "stoker.extend")
+    yield from ("stoker.compat.mlio", "stoker.compat.transformers")
     for package in (stoker.compat, stoker.compat.mlio.integ):
         for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             if not info.ispkg and info.name not in PRIVATE_MODULES:
@@ -106,6 +109,7 @@ def members(path, cls):
 def public_objects(module):
     """Returns each public name and member of a module, by its full path."""
     objects = {f"{module.__name__}.{name}": getattr(module, name) for name in exports(module)}
+    objects = {path: value for path, value in objects.items() if not inspect.ismodule(value)}
     if module is stoker:
         objects[LAZY_VIDEO] = pkgutil.resolve_name(LAZY_VIDEO)
     for path, value in list(objects.items()):
