@@ -41,6 +41,7 @@ def test_annotations_are_drawn_where_they_lie_in_the_output(tmp_path, flags, dra
     mask = np.zeros((100, 200), np.uint8)
     mask[50:90, 20:100] = 3
     document = {"box": [[10, 20, 60, 60]], "yolo": [[0.175, 0.4, 0.25, 0.4]], "point": [[50, 30]]}
+    flags = [*flags, "--unrelated", "box,yolo,point"] if "--boxes" in flags else flags
     members = {
         "a.png": GREY,
         "a.mask.png": encode(mask, "PNG"),

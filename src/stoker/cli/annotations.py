@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import click
@@ -15,11 +14,12 @@ from stoker.features.base import Feature
 from stoker.features.follow.boxes import FORMATS
 from stoker.features.follow.links import resolve
 
-ARGUMENTS = [
+ANNOTATION_ARGUMENTS = [
     click.option("--mask", "masks", metavar="FIELD", multiple=True, help="A field of masks."),
     click.option("--boxes", metavar="FIELD", help="A field of boxes, such as objects.bbox."),
     click.option("--box-format", type=click.Choice(FORMATS), help="How boxes are stored."),
     click.option("--labels", metavar="A,B", help="The lists with an item for each box."),
+    click.option("--unrelated", metavar="A,B", help="The lists that are not about the boxes."),
     click.option("--keypoints", metavar="FIELD", help="A field of keypoints."),
     click.option("--normalized", is_flag=True, help="Coordinates are fractions, not pixels."),
     click.option(
@@ -37,6 +37,7 @@ class AnnotationArgs:
     boxes: str | None
     box_format: Any
     labels: str | None
+    unrelated: str | None
     keypoints: str | None
     normalized: bool
     frame: Any
@@ -48,24 +49,22 @@ class AnnotationArgs:
         features: Mapping[str, Feature],
     ) -> dict[str, Any]:
         """Returns the overrides that a function makes for the pictures, and the annotations."""
-        if not self.boxes and (self.box_format or self.labels):
-            raise OptionError("--box-format and --labels need --boxes.")
+        if not self.boxes and (self.box_format or self.labels or self.unrelated):
+            raise OptionError("--box-format, --labels and --unrelated need --boxes.")
         if not (self.masks or self.boxes or self.keypoints):
             if self.normalized or self.frame or self.follow:
                 raise OptionError("Name the annotations with --mask, --boxes or --keypoints.")
             return overrides_of(features)
         follow = self.follow or self._only_picture(features)
-        if follow in features and features[follow].kind != "pixels":
-            overrides = {follow: stoker.Image()} | overrides_of(
-                {**features, follow: stoker.Image()}
-            )
-        else:
-            overrides = overrides_of(features)
+        is_undeclared = follow in features and features[follow].kind != "pixels"
+        overrides: dict[str, Any] = {follow: stoker.Image()} if is_undeclared else {}
+        overrides |= overrides_of({**features, **overrides})
         for name, follower in self._followers(follow).items():
             *parents, last = resolve(stoker.Struct(features), name, "the annotations")
-            reduce(lambda inner, key: inner.setdefault(key, {}), parents, overrides)[last] = (
-                follower
-            )
+            inner = overrides
+            for parent in parents:
+                inner = inner.setdefault(parent, {})
+            inner[last] = follower
         return overrides
 
     def _only_picture(self, features: Mapping[str, Feature]) -> str:
@@ -75,7 +74,7 @@ class AnnotationArgs:
         return pictures[0]
 
     def _followers(self, follow: str) -> dict[str, Feature]:
-        frame = self.frame or "stored"
+        frame: Any = self.frame or "stored"
         followers: dict[str, Feature] = dict.fromkeys(self.masks, stoker.Mask(follow, frame=frame))
         if self.boxes:
             followers[self.boxes] = stoker.Boxes(
@@ -83,6 +82,7 @@ class AnnotationArgs:
                 self.box_format or "xyxy",
                 self.labels.split(",") if self.labels else (),
                 normalized=self.normalized,
+                unrelated=self.unrelated.split(",") if self.unrelated else (),
                 frame=frame,
             )
         if self.keypoints:

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 import stoker
-from stoker.cli import annotations
+from stoker.cli.annotations import ANNOTATION_ARGUMENTS, AnnotationArgs
 from stoker.errors import OptionError, SourceNotFoundError, printable, unknown_message
 from stoker.features.base import Feature
 
@@ -46,7 +46,7 @@ _ARGUMENTS = [
     click.option("--fit", type=click.Choice(["stretch", "pad"]), help="How an image fills --size."),
     click.option("--frames", type=click.IntRange(1), help="Frames to take from each video."),
     click.option("--views", type=click.IntRange(1, 64), help="Crops to make of each image."),
-    *annotations.ARGUMENTS,
+    *ANNOTATION_ARGUMENTS,
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
 ]
 
@@ -67,7 +67,7 @@ class SourceArgs:
     fit: str | None
     frames: int | None
     views: int | None
-    annotated: annotations.AnnotationArgs
+    annotated: AnnotationArgs
 
     @property
     def script(self) -> re.Match[str] | None:
@@ -138,7 +138,7 @@ def with_source_args(command: Callable[..., None]) -> Callable[..., None]:
         def take(cls: type[Any]) -> Any:
             return cls(*(values.pop(field.name) for field in fields(cls)))
 
-        values["annotated"] = take(annotations.AnnotationArgs)
+        values["annotated"] = take(AnnotationArgs)
         command(take(SourceArgs), **values)
 
     return functools.reduce(lambda inner, decorate: decorate(inner), reversed(_ARGUMENTS), wrapper)

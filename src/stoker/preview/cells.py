@@ -21,8 +21,8 @@ from stoker.features.follow import Mask
 from stoker.features.image import Image
 from stoker.features.image.views import ViewLists
 from stoker.features.labels import ClassLabel
-from stoker.preview import annotations
-from stoker.preview.annotations import find_feature
+from stoker.preview import overlays
+from stoker.preview.overlays import find_feature
 
 THUMBNAIL_SIZE = 256
 _MAX_FRAMES = 9
@@ -51,17 +51,17 @@ class Sample:
 
 def cells_of(row: Mapping[str, Any], features: Mapping[str, Feature]) -> list[Cell]:
     cells = (cell for name, value in row.items() for cell in _cells(name, value, features[name]))
-    found = list(annotations.find(row, features))
+    found = list(overlays.find(row, features))
     return [_annotated(cell, found) for cell in cells]
 
 
-def _annotated(cell: Cell, found: list[annotations.Annotation]) -> Cell:
+def _annotated(cell: Cell, found: list[overlays.Annotation]) -> Cell:
     """Draws, on a picture's thumbnail, the annotations that follow it."""
     # With `return_crop`, the picture is the entry "image" of its field.
     own = [item for item in found if cell.name in (item.picture, f"{item.picture}.image")]
     if not (own and cell.thumbnail and cell.size):
         return cell
-    return replace(cell, thumbnail=annotations.draw(cell.thumbnail, cell.size, own))
+    return replace(cell, thumbnail=overlays.draw(cell.thumbnail, cell.size, own))
 
 
 def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> Iterator[Cell]:
@@ -81,10 +81,10 @@ def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> I
         yield from _cells(
             name, {key: [item and item.get(key) for item in value] for key in value[0]}, feature
         )
-    elif (mask := annotations.follower_of(feature)) and isinstance(mask, Mask):
-        colours = annotations.mask_colours(value, mask)
+    elif (mask := overlays.follower_of(feature)) and isinstance(mask, Mask):
+        colours = overlays.mask_colours(value, mask)
         thumbnail = None if colours is None else _mask_thumbnail(colours)
-        yield Cell(name, summary(value) + annotations.list_ids(value, mask), thumbnail)
+        yield Cell(name, summary(value) + overlays.list_ids(value, mask), thumbnail)
     elif frames := _frames(value, feature):
         image, side = find_feature(feature, Image), _tile_side(len(frames))
         size = (frames[0].shape[1], frames[0].shape[0]) if len(frames) == 1 else None

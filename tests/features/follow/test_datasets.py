@@ -109,7 +109,7 @@ def test_a_source_of_a_blend_may_lack_annotations_but_not_differ_in_format():
         sum(mask is None for mask in batch["mask"]) == sum(b is None for b in batch["boxes"]) == 6
     )
     with pytest.raises(ValueError, match="same output_format"):
-        stoker.blend([flat(), flat().decode(boxes=stoker.Boxes("image", "xywh"))])[0]
+        stoker.blend([flat(), flat().decode(boxes=stoker.Boxes("image", "xywh", LABELS))])[0]
 
 
 def objects_of(row):
@@ -152,16 +152,61 @@ def test_a_list_that_is_not_about_the_boxes_must_be_declared():
     assert data.decode(about={"boxes": boxes})[0]["about"]["words"] == ["a", "cat"]
 
 
-def test_a_list_that_is_missing_from_the_labels_is_reported_once(caplog):
-    lists = [{"boxes": row["boxes"], "kinds": row["classes"], "size": [48, 40]} for row in ROWS]
-    data = stoker.open([{"image": r["image"], **own} for r, own in zip(ROWS, lists, strict=True)])
-    first_batch(data.decode(image=IMAGE, boxes=stoker.Boxes("image", unrelated="kinds")))
-    assert not caplog.messages
-    nested = data.map(lambda row: {"about": {name: row.pop(name) for name in lists[0]}})
-    for _ in range(2):
-        first_batch(data.decode(image=IMAGE, boxes=stoker.Boxes("image")))
-        first_batch(nested.decode(image=IMAGE, about={"boxes": stoker.Boxes("image")}))
-    assert [message.split()[0] for message in caplog.messages] == ["'kinds'", "'about.kinds'"]
+def test_a_list_that_could_fall_out_of_step_is_refused_on_any_row(tmp_path):
+    rows = [{"image": r["image"], "boxes": r["boxes"], "kinds": r["classes"]} for r in ROWS]
+    data, boxes = stoker.open(rows), stoker.Boxes("image")
+    np.save(file := io.BytesIO(), ROWS[1]["boxes"])
+    members = {"0.png": ROWS[1]["image"], "0.npy": file.getvalue(), "0.json": b'{"kinds": [0]}'}
+    shard = stoker.open(write_tar(tmp_path / "0.tar", members)).rename_columns({"png": "image"})
+    nested = data.map(lambda row: {"about": {name: row[name] for name in ("boxes", "kinds")}})
+    for refused in (
+        data.decode(image=IMAGE, boxes=boxes),
+        data.decode(image=IMAGE, boxes=boxes, kinds=stoker.Keypoints("image")),
+        nested.decode(image=IMAGE, about={"boxes": boxes}),
+        shard.decode(image=IMAGE, npy=boxes),
+    ):
+        with pytest.raises(ValueError, match=r"kinds'\] are read with the boxes"):
+            first_batch(refused, 1, on_error="skip")
+    assert data.decode(image=IMAGE, boxes=boxes).select_columns("boxes")[0]["boxes"].shape == (0, 4)
+    kept = data.decode(image=IMAGE, boxes=stoker.Boxes("image", unrelated="kinds"))
+    assert kept[3]["kinds"].tolist() == [0, 1, 2]
+    assert shard.decode(npy=stoker.Boxes("image", labels="json.kinds"))[0]["json"]["kinds"] == [0]
+
+
+def test_lists_below_and_outside_the_dict_of_the_boxes_stay_in_step(expected):
+    rows = [
+        {
+            "image": row["image"],
+            "instances": row["instances"],
+            "objects": {"boxes": row["boxes"], "more": {"classes": row["classes"]}},
+        }
+        for row in ROWS
+    ]
+    data = stoker.open(rows).decode(image=IMAGE, instances=stoker.Mask("image"))
+    with pytest.raises(ValueError, match=r"\['instances'\] are read with the boxes"):
+        data.decode(objects={"boxes": stoker.Boxes("image")})[0]
+    batch = first_batch(data.decode(objects={"boxes": stoker.Boxes("image", labels="instances")}))
+    assert comparable(batch["instances"]) == comparable(expected["instances"])
+    assert_same_objects([row["more"] for row in batch["objects"]], expected, ["classes"])
+
+
+def test_a_mask_that_is_only_in_the_alpha_channel_is_a_bad_sample():
+    layers = np.zeros((40, 48, 4), np.uint8)
+    layers[:9, :, 3] = 255
+    data = stoker.open({"image": [ROWS[0]["image"]], "mask": [layers]})
+    with pytest.raises(stoker.DataError, match="only in the alpha channel"):
+        data.decode(image=IMAGE, mask=stoker.Mask("image"))[0]
+
+
+def test_annotations_that_fit_only_the_other_frame_or_format_are_bad_samples():
+    row = {"image": painted(0, (60, 30), 0, orientation=6)["image"], "box": [[5, 20, 25, 55]]}
+    data = stoker.open([row | {"point": [[10, 50]], "flat": [0.5] * 6}]).decode(image=IMAGE)
+    for name, feature in (("box", stoker.Boxes), ("point", stoker.Keypoints)):
+        with pytest.raises(stoker.DataError, match="pass frame='upright'"):
+            data.decode({name: feature("image")})[name]
+        assert len(data.decode({name: feature("image", frame="upright")})[name]) == 1
+    with pytest.raises(stoker.DataError, match="Pass format='xy'"):
+        data.decode(flat=stoker.Keypoints("image", normalized=True))["flat"]
 
 
 @pytest.mark.parametrize("arrange", [dict, as_dicts])
@@ -175,9 +220,10 @@ def test_json_and_arrays_in_tar_shards(tmp_path, expected, arrange):
         members[f"{number}.npy"] = file.getvalue()
         members[f"{number}.ids.json"] = json.dumps(row["classes"]).encode()
     data = stoker.open(write_tar(tmp_path / "0.tar", members)).rename_columns({"png": "image"})
+    top = stoker.Boxes("image", labels="ids.json", unrelated="json")
     inner = {"boxes": stoker.Boxes("image", labels=LABELS[:2]), "points": followers()["points"]}
     data = data.decode(
-        {"mask.png": followers()["mask"], "npy": stoker.Boxes("image", labels="ids.json")},
+        {"mask.png": followers()["mask"], "npy": top},
         image=IMAGE,
         json={"in": inner},
     )
@@ -199,6 +245,7 @@ def test_a_hugging_face_table_agrees_with_a_shard_and_keeps_its_class_names(tmp_
     shard = stoker.open(tmp_path / "shapes.tar").rename_columns(
         {"jpg": "image", "mask.png": "mask"}
     )
+    boxes = stoker.Boxes("image", "xywh", labels=["category", "area", "keypoints"])
     shard = shard.decode(image=IMAGE, mask=stoker.Mask("image"), json={"bbox": boxes})
     from_table, from_shard = first_batch(table), first_batch(shard)
     assert np.array_equal(from_table["mask"], from_shard["mask"])

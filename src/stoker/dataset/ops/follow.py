@@ -12,7 +12,7 @@ import numpy as np
 from stoker.dataset.node import Node, View
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.features.base import Context, Feature, decode
-from stoker.features.follow import paths
+from stoker.features.follow import paths, undeclared
 from stoker.features.follow.apply import Rows, edits_for
 from stoker.features.follow.links import Links, as_stored
 
@@ -42,9 +42,8 @@ class Follow(View):
         return self.child.config()
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Node:
-        return self.child.with_overrides(
-            overrides
-        )  # The child adds a new `Follow` if it needs one.
+        # The child adds a new `Follow` if it needs one.
+        return self.child.with_overrides(overrides)
 
     def forward(self, request: Request) -> Request:
         if request.fields is None:
@@ -72,13 +71,20 @@ class Follow(View):
         def context_of(name: str) -> Context:
             return self._context(request, table, name, errors)
 
-        for name in links.fields:
-            if name in edited or request.fields is None or name in request.fields:
-                feature = table.features[name]
-                feature = as_stored(feature) if name in edited else feature
-                table.columns[name] = decode(feature, encoded[name], context_of(name))
-                table.encoded.discard(name)
-        edits = edits_for(links, Rows(encoded, table.columns, table.features, context_of))
+        names = [name for name in encoded if request.fields is None or name in request.fields]
+        # Any field can turn out to be a list that belongs with top-level boxes.
+        if not any(len(group.boxes[0]) == 1 for group in links.groups):
+            names = [name for name in names if name in links.fields]
+        names = list(dict.fromkeys([*names, *edited]))
+        for name in names:
+            feature = table.features[name]
+            feature = as_stored(feature) if name in edited else feature
+            table.columns[name] = decode(feature, encoded[name], context_of(name))
+            table.encoded.discard(name)
+        rows = Rows(encoded, {n: table.columns[n] for n in names}, table.features, context_of)
+        edits = edits_for(links, rows)
+        if len(errors) < len(table.slots):  # A misspelt entry is better reported as such.
+            undeclared.check(links, rows)
         if errors:
             good = np.delete(np.arange(len(table.slots)), list(errors))
             edits = [edit.take(good) for edit in edits]

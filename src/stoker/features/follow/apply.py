@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import columns
-from stoker.columns import Blobs, Column, Ints, Ragged
+from stoker.columns import Blobs, Column, Ragged
 from stoker.errors import OptionError
 from stoker.features.base import Context, Feature, decode
 from stoker.features.follow import paths
@@ -21,8 +20,6 @@ from stoker.features.follow.links import Group, Link, Links, dotted, feature_at
 from stoker.features.follow.paths import Edit, Path
 from stoker.features.follow.transform import Transform
 from stoker.features.nested import Struct
-
-log = logging.getLogger("stoker")
 
 Flags: TypeAlias = NDArray[np.bool_]
 
@@ -63,8 +60,6 @@ def edits_for(links: Links, rows: Rows) -> list[Edit]:
     edits = {path: Edit(path, result.values, None) for path, result in results.items()}
     for group in links.groups:
         keep = _kept(group, results, rows)
-        if not keep.values.all():
-            _warn_of_unnamed_lists(group, keep.lengths, rows)
         for path in group.members:
             edits[path] = Edit(path, results[path].values if path in results else None, keep)
     return list(edits.values())
@@ -141,28 +136,3 @@ def _kept(group: Group, results: Mapping[Path, Followed], rows: Rows) -> Ragged:
         assert other is not None
         flags[np.repeat(agree, first.lengths)] &= other.values[np.repeat(agree, other.lengths)]
     return Ragged(flags, first.offsets)
-
-
-def _warn_of_unnamed_lists(group: Group, counts: Ints, rows: Rows) -> None:
-    """Warns of each list beside the boxes that seems to have an item for each, but is no label."""
-    if counts.min() == counts.max() <= 4:  # A size or a colour can have this length by chance.
-        return
-    parent = group.boxes[0][:-1]
-    entries = rows.values(parent) if parent else rows.decoded
-    if isinstance(entries, list):
-        dicts = [value if isinstance(value, dict) else {} for value in entries]
-        entries = {name: [value.get(name) for value in dicts] for name in dicts[0]}
-    for name, column in entries.items() if isinstance(entries, dict) else ():
-        is_named = (path := (*parent, name)) in group.members or path in group.unrelated
-        if not is_named and np.array_equal(paths.counts(column), counts):
-            _warn_once(dotted(path), dotted(group.boxes[0]))
-
-
-@cache
-def _warn_once(name: str, boxes: str) -> None:
-    log.warning(
-        "%r seems to have an item for each box of %r, but keeps the items of boxes that are lost. "
-        "Name it in the labels= of stoker.Boxes, or in unrelated= if it is about something else.",
-        name,
-        boxes,
-    )

@@ -26,6 +26,9 @@ MAX_COORDINATE = 1e9
 TOLERANCE = 1e-6
 # In a picture with a side this long, annotations in only the first pixel must be fractions.
 LARGE_PICTURE = 32
+# Annotations often reach a little beyond their picture.
+_OVERSHOOT = 1.02
+OTHER_FRAME = "fits the picture only if that is turned on its side"
 _EXPECTED = "Boxes are lists of four numbers"
 
 
@@ -55,8 +58,8 @@ class Boxes(Follower):
             including any padding. The default is `normalized`.
         min_size: A box is lost if its width or height in the output is fewer pixels than this.
         min_visibility: A box is lost if the output shows less than this fraction of its area.
-        unrelated: Lists beside the boxes that do not have an item for each box. They are left as
-            they are, and with no warning if their lengths happen to agree.
+        unrelated: Lists, or dicts of them, that do not have an item for each box. Reading the
+            boxes with a list that is neither here nor in `labels` is an error.
         frame: "stored" if the numbers refer to the pixels as the file stores them, or "upright" if
             they refer to the picture after its EXIF orientation is applied.
 
@@ -127,7 +130,7 @@ class Boxes(Follower):
         """Returns two opposite corners of each box, in pixels and inside its picture."""
         extents = transform.extents(self.frame)[rows]
 
-        def reject(is_bad: NDArray[np.bool_], problem: str, suggest_frame: bool = False) -> None:
+        def reject(is_bad: Any, problem: str, suggest_frame: bool = False) -> None:
             def describe(box: int) -> str:
                 row, (width, height) = int(rows[box]), extents[box]
                 values = ", ".join(f"{value:g}" for value in numbers[box])
@@ -139,7 +142,7 @@ class Boxes(Follower):
 
         is_finite = (np.abs(numbers) <= MAX_COORDINATE).all(axis=1)
         reject(~is_finite, "holds a number that is not a coordinate")
-        low, high = to_corners(np.where(is_finite[:, None], numbers, 0), self.format)
+        low, high = to_corners(np.where(np.c_[is_finite], numbers, 0), self.format)
         reject((high < low).any(axis=1), f"has a negative size in format={self.format!r}")
         has_area = (high > low).all(axis=1)
         if self.normalized:
@@ -148,12 +151,19 @@ class Boxes(Follower):
             is_tiny = (np.abs(numbers) <= 1).all(axis=1) & (high - low < 1).any(axis=1)
             is_tiny &= extents.max(axis=1) >= LARGE_PICTURE
             reject(has_area & is_tiny, "lies within the first pixel. Pass normalized=True")
+        reject(fits_other_frame(high, extents, transform.is_on_side(rows)), OTHER_FRAME, True)
         low, high = low.clip(0, extents), high.clip(0, extents)
         problem = (
             "lies outside the picture, which is {} wide and {} high. Check format and normalized"
         )
         reject(has_area & (high <= low).any(axis=1), problem, suggest_frame=True)
         return np.stack([low, high], axis=1)
+
+
+def fits_other_frame(xy: Floats, extents: Ints, is_on_side: Any) -> NDArray[np.bool_]:
+    """Whether each point is well outside its picture, but not once the edges are swapped."""
+    limits = extents * _OVERSHOOT
+    return is_on_side & (xy > limits).any(axis=1) & (xy <= limits[:, ::-1]).all(axis=1)
 
 
 def _check_names(option: str, names: Any) -> tuple[str, ...]:

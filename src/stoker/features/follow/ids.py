@@ -82,6 +82,8 @@ def of_pixels(pixels: NDArray[Any], colors: Any) -> NDArray[Any]:
     if pixels.ndim == 2:
         return pixels
     first = pixels[:, :, 0]
+    if pixels.shape[2] in (2, 4) and _is_flat(pixels[:, :, :-1]) and not _is_flat(pixels):
+        raise DataError("the mask is only in the alpha channel. Store that channel as a grey file")
     if pixels.shape[2] < 3:
         return first
     if colors is None:
@@ -98,6 +100,10 @@ def of_pixels(pixels: NDArray[Any], colors: Any) -> NDArray[Any]:
         color = tuple(pixels[np.unravel_index(found.argmin(), found.shape)][:3].tolist())
         raise DataError(f"the mask has the colour {color}, which is not in colors=")
     return numbers.take(found)
+
+
+def _is_flat(pixels: NDArray[Any]) -> bool:
+    return bool((pixels == pixels[0, 0]).all())
 
 
 def check_fit(values: NDArray[Any], dtype: np.dtype[Any]) -> None:

@@ -16,7 +16,13 @@ from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.features.base import Context
 from stoker.features.follow import arrays
 from stoker.features.follow.base import Followed, Follower
-from stoker.features.follow.boxes import LARGE_PICTURE, MAX_COORDINATE, TOLERANCE
+from stoker.features.follow.boxes import (
+    LARGE_PICTURE,
+    MAX_COORDINATE,
+    OTHER_FRAME,
+    TOLERANCE,
+    fits_other_frame,
+)
 from stoker.features.follow.transform import Transform, move
 from stoker.transforms.plan import Floats
 
@@ -136,6 +142,8 @@ class Keypoints(Follower):
         has_objects = self.instances or len(shape) == 3 or shape[1:] not in ((), (width,))
         objects = [shape[0] if len(shape) > 1 else 1] if has_objects else []
         array = array.reshape(*objects, -1, width)
+        if self.format is None and shape[-1] > 3 and (array[..., 2] % 1 > 0).any():
+            raise DataError("a flat list has fractions as visibilities. Pass format='xy' or 'xyv'")
         count = array.shape[-2]
         if self.count is not None and has_objects and not self.instances:
             raise DataError(f"its shape is {shape}. For a list of objects, pass instances=True")
@@ -156,6 +164,13 @@ class Keypoints(Follower):
         xy = np.where(visible[:, None], points[:, :2], 0) + offset
         if self.normalized:
             xy *= extents
+
+        def describe(point: int) -> str:
+            hint = transform.frame_hint(int(rows[point]), self.frame)
+            return f"the point {points[point].tolist()} {OTHER_FRAME}{hint}"
+
+        is_misplaced = fits_other_frame(xy, extents, transform.is_on_side(rows))
+        arrays.reject_items(is_misplaced, rows, describe, context)
         xy = transform.place(xy[:, None], rows, self.frame)[:, 0]
         visible &= _is_inside(xy, *transform.placed_limits(rows))
         for indices, matrices, limits in transform.warp_rounds(rows):

@@ -39,7 +39,7 @@ class Group(NamedTuple):
 
     members: tuple[Path, ...]
     boxes: tuple[Path, ...]
-    unrelated: tuple[Path, ...]  # Lists that the user has declared to be about something else.
+    declared: frozenset[Path]  # The entries that are known to be in step, or unrelated.
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ def _groups(root: Struct, found: Mapping[Path, Feature], after_map: bool) -> tup
             for label in () if after_map else named[path]:
                 _check_is_list(root, label)
             unrelated += _beside(root, path, boxes.unrelated, "unrelated=", after_map)
-            others = [other for other in _other_lists(root, path) if other not in unrelated]
+            others = list(_lists_in(root, path[:-1], unrelated)) if path[:-1] else []
             members = [path, *named[path], *others]
             shared = [group for group in joined if not set(group).isdisjoint(members)]
             joined = [group for group in joined if group not in shared]
@@ -226,28 +226,37 @@ def _groups(root: Struct, found: Mapping[Path, Feature], after_map: bool) -> tup
     for members in joined:
         all_boxes = [path for path in members if path in named]
         deciding = [path for path in all_boxes if path not in labels] or all_boxes
-        groups.append(Group(tuple(members), tuple(deciding), tuple(unrelated)))
+        # The lists of other boxes are checked with those boxes.
+        others = [path for group in joined for path in group if path not in named]
+        declared = frozenset([*members, *others, *unrelated])
+        groups.append(Group(tuple(members), tuple(deciding), declared))
     return tuple(groups)
 
 
 def _beside(
     root: Struct, path: Path, references: Iterable[str], option: str, after_map: bool
 ) -> list[Path]:
-    """Resolves references from the dict that holds `path`. They may also give the whole path."""
+    """Resolves references from the dict that holds `path`, or else from the top level."""
     parent, prefix = path[:-1], f"{dotted(path[:-1])}."
     feature, may_be_new = feature_at(root, parent), after_map and not parent
-    return [
-        (*parent, *resolve(feature, reference.removeprefix(prefix), option, may_be_new))
-        for reference in references
-    ]
+
+    def find(reference: str) -> Path:
+        top = first_name(reference, root.fields)
+        is_outside = top and top != path[0] and not first_name(reference, _entries(feature))
+        # A dict with no schema can have any entry, so only an annotation is surely not in it.
+        if is_outside and (isinstance(_items(feature), Struct) or follower_of(root[str(top)])):
+            return resolve(root, reference, option)
+        return (*parent, *resolve(feature, reference.removeprefix(prefix), option, may_be_new))
+
+    return [find(reference) for reference in references]
 
 
-def _other_lists(root: Struct, path: Path) -> list[Path]:
-    """Returns the lists beside an entry of a nested dict with a schema."""
-    parent = feature_at(root, path[:-1])
-    if len(path) == 1 or not isinstance(parent, Struct):
-        return []
-    return [(*path[:-1], name) for name, entry in parent.fields.items() if _is_list(entry)]
+def _lists_in(root: Struct, path: Path, unrelated: list[Path]) -> Iterator[Path]:
+    """Yields the lists in a dict with a schema, and in the dicts that it holds."""
+    feature = feature_at(root, path)
+    for name, entry in feature.fields.items() if isinstance(feature, Struct) else ():
+        if (inner := (*path, name)) not in unrelated:
+            yield from [inner] if _is_list(entry) else _lists_in(root, inner, unrelated)
 
 
 def _is_list(feature: Feature) -> bool:
@@ -277,9 +286,8 @@ def _with_result(feature: Feature, path: Path, follower: Follower | None) -> Fea
         if follower is not None:
             return replace(feature, feature=follower) if isinstance(feature, Sequence) else follower
         if isinstance(feature, Sequence):
-            return ObjectList(
-                **vars(feature) | ({"length": None} if feature.layout == "list" else {})
-            )
+            lists = ObjectList(**vars(feature))
+            return replace(lists, length=None) if lists.layout == "list" else lists
         return ObjectList(Raw() if feature.kind == "objects" else feature)
     if isinstance(feature, Sequence):
         if follower is None:  # The items of a list of dicts have one label each.

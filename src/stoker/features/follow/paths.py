@@ -48,7 +48,7 @@ def get(column: Column, path: Path, context: Context) -> Column:
 def _get_in_value(value: Any, path: Path, in_list: bool = False) -> Any:
     if not path or value is None:
         return value
-    if _is_list(value) and not in_list:
+    if is_list(value) and not in_list:
         return [_get_in_value(item, path, True) for item in value]
     if not isinstance(value, Mapping) or path[0] not in value:
         names = value if isinstance(value, Mapping) else ()
@@ -74,7 +74,7 @@ def counts(column: Column) -> Ints:
     if isinstance(values, Ragged):
         lengths[valid] = values.lengths
     elif isinstance(values, list):
-        lengths[valid] = [len(value) if _is_list(value) else -1 for value in values]
+        lengths[valid] = [len(value) if is_list(value) else -1 for value in values]
     else:
         lengths[valid] = values.shape[1] if getattr(values, "ndim", 0) > 1 else -1
     return lengths
@@ -96,8 +96,8 @@ def put(column: Column, edits: list[Edit]) -> Column:
         in_items = [Edit(path, _items(new), None) for path, new, _ in edits if new is not None]
         if in_items:
             column = Ragged(put(column.values, in_items), column.offsets)
-        keep = _kept_by_all(edit.keep.values for edit in edits if edit.keep is not None)
-        return column if keep is None else _select(column, Ragged(keep, column.offsets))
+        flags = _kept_by_all(edit.keep.values for edit in edits if edit.keep is not None)
+        return column if flags is None else _select(column, Ragged(flags, column.offsets))
     by_row = [
         [Edit(edit.path, *pair) for pair in zip(*_rows(edit, len(column)), strict=True)]
         for edit in edits
@@ -156,8 +156,8 @@ def _select(column: Column, keep: Ragged) -> Column:
     if isinstance(column, Ragged):
         items = columns.take(column.values, np.flatnonzero(keep.values))
         return Ragged(items, columns.offsets_of(keep.values)[keep.offsets])
-    rows = zip(columns.split(column), columns.split(keep), strict=True)
-    return [None if value is None else _select_in_value(value, flags) for value, flags in rows]
+    pairs = zip(columns.split(column), columns.split(keep), strict=True)
+    return [None if value is None else _select_in_value(value, flags) for value, flags in pairs]
 
 
 def _select_in_value(value: Any, keep: NDArray[np.bool_]) -> Any:
@@ -172,5 +172,5 @@ def _select_in_value(value: Any, keep: NDArray[np.bool_]) -> Any:
     return list(compress(value, keep)) if isinstance(value, list) else value[keep]
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0

@@ -61,6 +61,10 @@ class Transform:
         swapped = _TURNS[self.orientation, :1] & (frame == "stored")
         return np.where(swapped, self.sizes, self.sizes[:, ::-1])
 
+    def is_on_side(self, rows: Ints) -> NDArray[np.bool_]:
+        """Returns whether the EXIF orientation swaps the edges of each of these pictures."""
+        return _TURNS[self.orientation[rows], 0]
+
     def frame_hint(self, row: int, frame: str) -> str:
         """Returns a sentence that suggests the other frame, if this picture is turned."""
         if self.orientation[row] == 1:

@@ -177,6 +177,6 @@ def _draw_points(
 ) -> None:
     sides = {index: side for pair in keypoints.flip_pairs for side, index in enumerate(pair, 1)}
     for place in np.argwhere(points[..., 2] > 0).tolist():
-        x, y = ((points[*place, :2] + 0.5 * keypoints.pixel_indices) * scale).tolist()
+        x, y = ((points[tuple(place)][:2] + 0.5 * keypoints.pixel_indices) * scale).tolist()
         colour = _POINT_COLOURS[sides.get(place[-1], 0)]
         pen.ellipse([x - 3, y - 3, x + 3, y + 3], colour, "black")
