@@ -162,6 +162,25 @@ def test_both_packages_resume_between_epochs(tmp_path, package, saved_without_ca
     assert run(shuffled(), "end", max_epochs=3) == steps_of([2])
 
 
+def test_epochs_of_different_lengths_are_all_trained_and_validated(run):
+    def loader():
+        short, long = stoker.open({"size": [1, 1]}), stoker.open({"size": [1, 4, 4, 4, 1]})
+        data = stoker.blend([short, long], length=4)
+        return stoker.Loader(data, stoker.Budget("size", 4), shuffle=True)
+
+    own = loader()
+    expected = [(epoch, batch.ids.tolist()) for epoch in range(8) for batch in own]
+    epochs = [epoch for epoch, _ in expected]
+    lengths = [*map(epochs.count, range(8))]
+    assert min(lengths) < lengths[0] < max(lengths)
+    assert run(loader(), max_epochs=8) == expected
+    assert run.validated == list(range(8))
+    for epoch in (lengths.index(min(lengths)), lengths.index(max(lengths))):
+        for step in (epochs.index(epoch), epochs.index(epoch) + lengths[epoch] - 1):
+            assert run(loader(), step, max_epochs=8) == expected[step:]
+            assert run.validated[epoch - 8 :] == list(range(epoch, 8))
+
+
 def test_a_callback_that_the_user_passes_is_the_only_one(run):
     from stoker.compat.lightning import LoaderCallback
 

@@ -67,6 +67,7 @@ class LoaderHooks:
         inside_epoch = inside_epoch and not loop.batch_progress.is_last_batch
         if states:
             _restore(trainer, loaders, states, inside_epoch)
+            _update_epoch_length(trainer)
         main_loader = _main_loader(trainer)
         if main_loader is not None and steps_taken:
             _align_step_count(trainer, main_loader)
@@ -88,6 +89,7 @@ class LoaderHooks:
             # `reload_dataloaders_every_n_epochs` makes new loaders, which would repeat epoch 0.
             if not (loader.epoch or loader._cursor.position or trainer.overfit_batches):
                 loader.set_epoch(trainer.current_epoch)
+        _update_epoch_length(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         """Corrects the trainer's step count if the loader started in the middle of an epoch."""
@@ -147,6 +149,22 @@ def _main_loader(trainer: Any) -> Loader | None:
     """Returns the training loader that has as many steps as the trainer's epoch, if any does."""
     loaders = _find_loaders(trainer.train_dataloader)
     return next((item for item in loaders if len(item) == trainer.num_training_batches), None)
+
+
+def _update_epoch_length(trainer: Any) -> None:
+    """Tells the trainer the length of this epoch, if it trains on a single loader.
+
+    The trainer asks only once. With a `Budget`, or a blend in batches of one shape, it would then
+    cut the longer epochs short, and never validate after the shorter ones.
+    """
+    loader, limit, loop = trainer.train_dataloader, trainer.limit_train_batches, trainer.fit_loop
+    if _find_loaders(loader) != [loader]:
+        return
+    steps = min(len(loader), limit) if isinstance(limit, int) else max(int(len(loader) * limit), 1)
+    if steps != loop.max_batches:
+        loop.max_batches = loop._combined_loader.limits[0] = loop._data_fetcher.length = steps
+        if trainer.val_check_batch and isinstance(trainer.val_check_interval, float):
+            trainer.val_check_batch = max(int(steps * trainer.val_check_interval), 1)
 
 
 def _align_step_count(trainer: Any, main_loader: Loader) -> int:
