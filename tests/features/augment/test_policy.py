@@ -199,3 +199,5 @@ def test_a_torchvision_transform_is_refused_since_it_would_ignore_an_array():
 
     with pytest.raises(ValueError, match="torchvision's RandomInvert does not work on a bare"):
         stoker.Image(augment=[v2.RandomInvert()])
+    with pytest.raises(ValueError, match="does not work on a bare"):
+        stoker.Image(augment=[type("Own", (v2.Transform,), {"__module__": __name__})()])

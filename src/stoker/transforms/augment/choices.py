@@ -16,7 +16,7 @@ from stoker.transforms.augment.checks import as_numbers
 Item: TypeAlias = Operation | Callable[..., Any] | Sequence["Item"]
 
 # Their transforms do not take an array as it is. torchvision's return it unchanged, without a word.
-_OTHER_LIBRARIES = ("torchvision", "timm", "albumentations", "kornia")
+_OTHER_LIBRARIES = {"torchvision", "timm", "albumentations", "kornia"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class Function(Operation):
                 f"{self.fn!r} is neither an operation nor a function. Pass a list such as "
                 "augment=[stoker.augment.RandAugment()]."
             )
-        if (library := type(self.fn).__module__.partition(".")[0]) in _OTHER_LIBRARIES:
+        packages = {base.__module__.partition(".")[0] for base in type(self.fn).__mro__}
+        for library in packages & _OTHER_LIBRARIES:
             raise OptionError(
                 f"{library}'s {type(self.fn).__name__} does not work on a bare NumPy array. Use an "
                 "operation of stoker.augment, or a function that takes and returns a uint8 array."
