@@ -96,8 +96,8 @@ def members(path, cls):
     if issubclass(cls, enum.Enum | Exception | memoryview) or is_adapter:
         return set()
     names = {*vars(cls), *inspect.get_annotations(cls)}
-    properties = {name for name in names if isinstance(vars(cls).get(name), property)}
-    names -= {parameter.name for parameter in parameters(cls) or ()} - properties
+    settable = {name for name in names if getattr(vars(cls).get(name), "fset", None)}
+    names -= {parameter.name for parameter in parameters(cls) or ()} - settable
     bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("stoker")]
     names -= {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
     if path in PARTLY_PUBLIC:
