@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from stoker.dataset.node import Node, features_used, tree
 from stoker.dataset.ops.mapping import Mapped
+from stoker.dataset.ops.mixup import Targets
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.scan import probed_features
 from stoker.errors import OptionError
@@ -96,9 +97,9 @@ def _field_classes(
     """Yields each field, or each part of a nested field, with its path of names."""
     for name, feature in features.items():
         is_mapped = mapped
-        while isinstance(feature, nested.Sequence | Mapped):
+        while isinstance(feature, nested.Sequence | Mapped | Targets):
             is_mapped |= isinstance(feature, Mapped)
-            feature = feature.origin if isinstance(feature, Mapped) else feature.feature
+            feature = feature.feature if isinstance(feature, nested.Sequence) else feature.origin
         if isinstance(feature, nested.Struct):
             yield from _field_classes(feature.fields, (*parent_path, name), is_mapped)
         else:
