@@ -110,6 +110,9 @@ def test_a_source_of_a_blend_may_lack_annotations_but_not_differ_in_format():
     )
     with pytest.raises(ValueError, match="same output_format"):
         stoker.blend([flat(), flat().decode(boxes=stoker.Boxes("image", "xywh", LABELS))])[0]
+    fractions = stoker.Keypoints("image", count=2, output_normalized=True)
+    with pytest.raises(ValueError, match="Keypoints in different forms"):
+        stoker.blend([flat(), flat().decode(points=fractions)])[0]
 
 
 def objects_of(row):

@@ -105,6 +105,11 @@ class Keypoints(Follower):
         """Whether the results are normalised."""
         return self.normalized if self.output_normalized is None else self.output_normalized
 
+    @property
+    def output(self) -> tuple[bool, bool]:
+        """The form of the results, in which the sources of a blend must agree."""
+        return bool(self.gives_fractions), bool(self.pixel_indices)
+
     def for_objects(self) -> Self:
         return self.with_attributes(instances=True)
 

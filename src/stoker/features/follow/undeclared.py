@@ -42,10 +42,10 @@ def _undeclared(group: Group, links: Links, rows: Rows) -> Iterator[Path]:
     picture, known = by_path[group.boxes[0]].picture, set(group.declared)
     for path, link in by_path.items():
         is_one_mask = isinstance(link.follower, Mask) and not link.follower.instances
-        if is_one_mask or link.picture != picture:
+        is_other_boxes = isinstance(link.follower, Boxes) and path[:-1] != parent
+        if is_one_mask or is_other_boxes or link.picture != picture:
             known.add(path)
-        is_outside = path[: len(parent)] != parent and not isinstance(link.follower, Boxes)
-        if is_outside and known.isdisjoint([path, path[:1]]):
+        elif path[: len(parent)] != parent and known.isdisjoint([path, path[:1]]):
             yield path
 
     def visit(column: Any, path: Path) -> Iterator[Path]:

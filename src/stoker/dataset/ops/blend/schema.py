@@ -20,7 +20,7 @@ from stoker.dataset.scan import probed_features
 from stoker.errors import OptionError
 from stoker.features import nested
 from stoker.features.base import Feature, walk_features
-from stoker.features.follow import Boxes
+from stoker.features.follow import Boxes, Keypoints
 from stoker.features.labels import ClassLabel
 from stoker.features.values import Value
 
@@ -46,12 +46,15 @@ def _common_feature(features: Sequence[Any]) -> Feature:
         return first
     if len({getattr(feature, "mask", False) for feature in features}) > 1:
         raise OptionError("A field has mask=True in only some sources of a blend. Set it in all.")
-    boxes = [{f.output for f in walk_features(one) if isinstance(f, Boxes)} for one in features]
-    if len({frozenset(outputs) for outputs in boxes if outputs}) > 1:
-        raise OptionError(
-            "The sources of a blend give boxes in different formats. Give their stoker.Boxes the "
-            "same output_format and output_normalized."
-        )
+    for kind in (Boxes, Keypoints):
+        outputs = [
+            {f.output for f in walk_features(one) if isinstance(f, kind)} for one in features
+        ]
+        if len(set(map(frozenset, filter(None, outputs)))) > 1:
+            raise OptionError(
+                f"The sources of a blend give {kind.__name__} in different forms. Give them the "
+                "same output_format, output_normalized or pixel_indices."
+            )
     if any(type(feature) is not type(first) for feature in features):
         return Mixed(first)
     if isinstance(first, nested.Sequence):
