@@ -197,6 +197,12 @@ def test_a_budget_counts_the_pixels_of_all_views():
     assert [len(batch.ids) for batch in Loader(data, stoker.Budget("x", 3 * 320))] == [3, 1]
 
 
+def test_a_budget_counts_the_pixels_of_a_video_with_timestamps():
+    file = b"YUV4MPEG2 W16 H12 F25:1\n" + (b"FRAME\n" + bytes(288)) * 2
+    data = photos([file] * 4, stoker.Video(return_timestamps=True))
+    assert [len(batch.ids) for batch in Loader(data, stoker.Budget("x", 3 * 384))] == [3, 1]
+
+
 def test_grouping_can_be_turned_off():
     (batch,) = Loader(photos(KINDS), 17, group_by_shape=False)
     assert [image.shape[:2] for image in batch["x"]] == [SIZES[kind] for kind in KINDS]

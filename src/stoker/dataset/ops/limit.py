@@ -74,7 +74,9 @@ def _in_whole_units(table: Table, name: str, channels_first: bool) -> Column:
 def _pixels(image: Any, channels_first: bool) -> int:
     if isinstance(image, dict) and 0 in image:  # A row of `Views` counts all its views.
         return sum(_pixels(view, channels_first) for view in image.values())
-    shape = np.shape(image.get("image") if isinstance(image, dict) else image)
+    if isinstance(image, dict):  # The pixels come with a crop, timestamps or audio.
+        image = image.get("image", image.get("video"))
+    shape = np.shape(image)
     return math.prod(shape) // (1 if len(shape) < 3 else shape[-3 if channels_first else -1])
 
 
