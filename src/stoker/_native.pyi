@@ -94,22 +94,49 @@ def longest_plain_value(page: Bytes) -> int: ...
 # image
 
 def resize_pixels(
-    images: list[Bytes], plan: NDArray[np.float64], output: object, out: Bytes
-) -> None: ...
-def jpeg_headers(files: Blobs, orient: bool) -> Ints: ...
-def decode_jpegs(
-    files: Blobs,
+    images: list[Bytes],
     plan: NDArray[np.float64],
-    jobs: Bytes,
-    options: object,
-    indexes: Sequence[object],
+    steps: object,
     output: object,
     out: Bytes,
+    padded: bool,
+) -> None: ...
+def image_headers(files: Blobs, orient: bool, channels: int = 3) -> Ints: ...
+def decode_images(
+    files: Blobs,
+    statuses: Bytes,
+    options: object,
+    indexes: Sequence[object],
+    views: Sequence[tuple[object, ...]],
 ) -> tuple[int, int]: ...
 def seek_records(
     files: Blobs,
 ) -> tuple[NDArray[np.uint64], NDArray[np.uint64], NDArray[np.uint64]]: ...
 def force_portable(portable: bool) -> None: ...
+
+# augment
+
+def apply_steps(picture: Bytes, table: NDArray[np.float64], output: object, out: Bytes) -> None: ...
+
+# policy
+
+def draw_steps(
+    description: tuple[str, float, Sequence[float], Sequence[Any]],
+    keys: NDArray[np.uint64],
+    sizes: Ints,
+) -> tuple[NDArray[np.float64], Ints]: ...
+
+# mixup
+
+def mix_pairs(
+    front: Bytes,
+    back: Bytes,
+    pairs: Sequence[Sequence[int]],
+    keys: NDArray[np.uint64],
+    dtype: str,
+    shape: Sequence[int],
+    options: Sequence[float],
+) -> NDArray[np.float64]: ...
 
 # strings
 
@@ -161,7 +188,7 @@ def survey_messages(message: str, records: Blobs) -> tuple[int, list[Any]] | Non
 # video
 
 def resize_frame(
-    frame: Any, orientation: int, plan: NDArray[np.float64], output: Any, out: NDArray[np.uint8]
+    frame: Any, orientation: int, plan: NDArray[np.float64], steps: object, output: Any, out: Bytes
 ) -> None: ...
 
 # members
