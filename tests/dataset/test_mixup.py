@@ -190,6 +190,16 @@ def test_a_blend_is_mixed_across_its_sources_or_within_each():
         assert ((targets > 0).sum(axis=1) == 2).sum() > 15
 
 
+def test_a_blend_matches_the_classes_of_mixed_sources_by_name():
+    def source(names):
+        data = stoker.open({"image": np.zeros((2, 2, 2)), "label": [0, 1], "name": names})
+        return mixed(data.decode(label=stoker.ClassLabel(names)), p=0)
+
+    batch = stoker.blend([source(["cat", "dog"]), source(["bee", "ant"])])[:]
+    names = ["ant", "bee", "cat", "dog"]
+    assert [names[number] for number in batch["label"].argmax(axis=1)] == list(batch["name"])
+
+
 def test_a_crop_report_survives_a_map_before_mixup():
     data = photos(return_crop=True).map(dict)
     [batch] = stoker.Loader(mixed(data, cutmix=0), COUNT)
