@@ -14,6 +14,8 @@ pub mod render;
 mod resize;
 mod simd;
 mod target;
+#[cfg(test)]
+mod tests;
 mod view;
 pub mod webp;
 pub mod yuv;

@@ -34,20 +34,20 @@ pub(crate) fn split(simd: Simd, row: &[u8], step: usize, planes: usize, out: &mu
         || match (step, planes) {
             (1, _) => out[..row.len()].copy_from_slice(row),
             (2, _) => map_pixels(row, out, |&[grey, _]| grey),
-            (3, 1) => map_pixels(row, out, |&colour| to_grey(colour)),
-            (_, 1) => map_pixels(row, out, |&[r, g, b, _]| to_grey([r, g, b])),
+            (3, 1) => map_pixels(row, out, |&colour| luma(colour) as u8),
+            (_, 1) => map_pixels(row, out, |&[r, g, b, _]| luma([r, g, b]) as u8),
             (3, _) => split_colours::<3>(row, out),
             _ => split_colours::<4>(row, out),
         },
     )
 }
 
-/// Converts a colour to grey as Pillow does.
+/// The luma of ITU-R 601, from 0 to 255, with Pillow's arithmetic.
 #[inline(always)]
-pub(crate) fn to_grey([red, green, blue]: [u8; 3]) -> u8 {
-    // The weights are 0.299, 0.587 and 0.114, in units of 2^-16.
-    let sum = 19595 * u32::from(red) + 38470 * u32::from(green) + 7471 * u32::from(blue);
-    ((sum + 0x8000) >> 16) as u8
+pub(crate) fn luma(pixel: [u8; 3]) -> i32 {
+    let [red, green, blue] = pixel.map(i32::from);
+    // The weights are 19595, 38470 and 7471. In this form, the factors fit in 16 bits.
+    green + ((19595 * (red - green) + 7471 * (blue - green) + 0x8000) >> 16)
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use crate::augment::{Augmenter, Step};
 use crate::{Canvas, Resizer, RowSource, Simd, Target, View};
 
 /// Everything that is done to an image to make one output.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Job {
     pub view: View,
     /// The size of the output, and where the view lies in it.

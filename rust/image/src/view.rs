@@ -9,10 +9,10 @@ const OVERSAMPLING: f64 = 2.0;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Filter {
     #[default]
-    Bilinear,
-    Bicubic,
-    Lanczos,
-    Nearest,
+    Bilinear = 0,
+    Bicubic = 1,
+    Lanczos = 2,
+    Nearest = 3,
 }
 
 impl Filter {

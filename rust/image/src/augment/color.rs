@@ -3,6 +3,7 @@
 use super::Shape;
 use super::words::{Words, with_words};
 use crate::Simd;
+use crate::packed::luma;
 
 /// Moves from one level towards another by `factor`, with Pillow's arithmetic.
 #[inline(always)]
@@ -12,14 +13,6 @@ pub fn blend(from: i32, to: i32, factor: f32) -> u8 {
     let level = if level < 255.0 { level } else { 255.0 };
     // SAFETY: `level` lies between 0 and 255, even for NaN. A checked cast is not vectorised.
     unsafe { level.to_int_unchecked::<i32>() as u8 }
-}
-
-/// The luma of ITU-R 601, with Pillow's arithmetic.
-#[inline(always)]
-fn luma(pixel: [u8; 3]) -> i32 {
-    let [red, green, blue] = pixel.map(i32::from);
-    // The weights are 19595, 38470 and 7471. In this form, the factors fit in 16 bits.
-    green + ((19595 * (red - green) + 7471 * (blue - green) + 0x8000) >> 16)
 }
 
 /// Returns the mean luma, rounded.

@@ -11,8 +11,6 @@ mod lookup;
 mod sharpen;
 mod step;
 mod tables;
-#[cfg(test)]
-mod tests;
 mod warp;
 mod words;
 

@@ -66,14 +66,6 @@ pub enum Eraser {
     Noise(u64),
 }
 
-/// The filters in the order of their codes.
-const FILTERS: [Filter; 4] = [
-    Filter::Bilinear,
-    Filter::Bicubic,
-    Filter::Lanczos,
-    Filter::Nearest,
-];
-
 impl Step {
     /// Reads a row. Returns `None` for an unknown code or a parameter that is out of range.
     pub fn from_row(row: &[f64; STEP_COLUMNS]) -> Option<Self> {
@@ -114,7 +106,7 @@ impl Step {
             },
             13 => Self::Warp {
                 matrix: std::array::from_fn(|at| row[1 + at]),
-                filter: *FILTERS.get(size(7)?)?,
+                filter: Filter::from_code(level(7)?)?,
                 fill: [level(8)?, level(9)?, level(10)?, level(11)?],
             },
             14 => Self::Erase {
@@ -148,10 +140,10 @@ impl Step {
                 matrix,
                 filter,
                 fill,
-            } => {
-                let code = FILTERS.iter().take_while(|&&other| other != filter).count();
-                row(13, &[&matrix, &[code as f64], &fill.map(f64::from)])
-            }
+            } => row(
+                13,
+                &[&matrix, &[f64::from(filter as u8)], &fill.map(f64::from)],
+            ),
             Self::Erase { area, with } => {
                 let area = area.map(|number| number as f64);
                 match with {

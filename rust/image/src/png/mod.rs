@@ -9,7 +9,7 @@ mod unfilter;
 use std::ops::Range;
 
 use crate::file::{DecodeError, Need};
-use crate::packed::{picture_buffer, split, to_grey};
+use crate::packed::{luma, picture_buffer, split};
 use crate::{RowSource, Simd};
 pub use header::Header;
 use unfilter::{PAETH, unfilter};
@@ -89,7 +89,11 @@ impl Picture {
             self.tables.resize(self.planes, [0; 256]);
             for (plane, table) in self.tables.iter_mut().enumerate() {
                 for (level, &colour) in table.iter_mut().zip(palette) {
-                    *level = if grey { to_grey(colour) } else { colour[plane] };
+                    *level = if grey {
+                        luma(colour) as u8
+                    } else {
+                        colour[plane]
+                    };
                 }
             }
         } else if header.bits < 8 {
