@@ -70,6 +70,7 @@ pub struct File<'a> {
     pub header: Header<'a>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a thread holds one at a time")]
 pub enum Header<'a> {
     Baseline(jpeg::Header<'a>),
     Progressive(progressive::Header<'a>),
