@@ -58,7 +58,7 @@ def invert(picture):
         ({"frames": 2, "clips": 2, "stride": 60}, [[0, 49], [0, 49]]),
         ({"frames": 2, "clips": 2, "fps": 5}, [[0, 5], [25, 30]]),
     ],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 def test_strides_and_clips_take_these_frames(options, numbers):
     file, frames = recording()

@@ -41,7 +41,7 @@ def _memory(image: Image.Image) -> Bytes:
     pixel_bytes = _PIXEL_BYTES[image.mode]
     # Pillow splits an image into blocks of 16 MiB, and refuses to share one that has several.
     with suppress(ValueError):
-        if Image.core.get_alignment() == 1:
+        if Image.core.get_alignment() == 1:  # type: ignore[attr-defined]
             shared = pa.array(image)
             memory: Bytes = (shared.values if pixel_bytes > 1 else shared).to_numpy()
             return memory
