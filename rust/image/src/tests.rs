@@ -2,9 +2,11 @@
 
 use std::array::from_fn;
 
+use twox_hash::XxHash3_64;
+
 use crate::augment::{Eraser, MAX_BLUR_RADIUS, Step};
 use crate::render::{Job, Renderer};
-use crate::{Axis, Canvas, Filter, Format, Interleaved, SampleType, Simd, Target, View};
+use crate::{Axis, Canvas, Filter, Format, Interleaved, Resizer, SampleType, Simd, Target, View};
 
 struct Random(u64);
 
@@ -126,8 +128,8 @@ fn the_bytes_depend_on_neither_the_instruction_set_nor_earlier_pictures() {
     let (mut random, best, mut used) = (Random(0), Simd::detect(), Renderer::default());
     let tables = from_fn::<_, 4, _>(|_| from_fn(|_| random.below(0x7c00) as u16));
     let pairs = [[120.0, 60.0], [0.0, 255.0], [9.5, -3.0], [1.0, 7.0]];
-    let cases: usize = std::env::var("CASES").map_or(500, |n| n.parse().unwrap());
-    for _ in 0..cases {
+    let mut digest = 0;
+    for _ in 0..600 {
         let (width, height) = match random.below(16) {
             0 => (random.length(1000), random.length(3)),
             1 => (random.length(3), random.length(1000)),
@@ -177,7 +179,40 @@ fn the_bytes_depend_on_neither_the_instruction_set_nor_earlier_pictures() {
                 "{simd:?}, {width} x {height} x {planes}: {job:?}"
             );
         }
+        digest = XxHash3_64::oneshot_with_seed(digest, &expected);
     }
+    // Other processors, such as Arm's, must give these bytes too.
+    assert_eq!(digest, 17001122719405241880);
+}
+
+#[test]
+fn a_very_wide_row_needs_little_memory() {
+    let (width, mut resizer, mut level) = (1 << 16, Resizer::default(), [0]);
+    let view = View {
+        x: Axis {
+            size: 1,
+            ..Axis::unscaled(0..width)
+        },
+        y: Axis::unscaled(0..1),
+        transposed: false,
+    };
+    let mut source = Interleaved {
+        pixels: &vec![77; width],
+        width,
+        channels: 1,
+    };
+    let format = Format {
+        samples: SampleType::Bytes,
+        planar: true,
+    };
+    let mut target = Target {
+        bytes: &mut level,
+        channels: 1,
+        format,
+    };
+    resizer.resize(Simd::detect(), &mut source, &view, &mut target);
+    assert_eq!(level, [77]);
+    assert!(resizer.memory_usage() < 8 * width);
 }
 
 #[test]

@@ -225,17 +225,3 @@ pub struct Canvas {
     /// The padding's level in each channel.
     pub fill: [u8; 4],
 }
-
-impl Canvas {
-    /// Returns the canvas that the view fills without padding.
-    pub fn of(view: &View) -> Self {
-        let (width, height) = view.output_size();
-        Self {
-            width,
-            height,
-            left: 0,
-            top: 0,
-            fill: [0; 4],
-        }
-    }
-}

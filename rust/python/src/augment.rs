@@ -10,7 +10,7 @@ use crate::image::{PyOutput, with_renderer};
 use crate::support::without_gil;
 
 /// Converts each row of `stoker.transforms.augment.Steps.table` to a step.
-pub fn steps(table: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<Step>> {
+fn steps(table: &PyReadonlyArray2<'_, f64>) -> PyResult<Vec<Step>> {
     if table.shape()[1] != STEP_COLUMNS || !table.is_c_contiguous() {
         return Err(PyValueError::new_err(
             "steps must be contiguous rows of 12 numbers",

@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 from pictures import batch, cut, dataset, decode, encode, on_both_paths, scene, upright
 
 import stoker
+from stoker import _native
 from stoker.columns import Blobs
 from stoker.features.image import pillow
 
@@ -267,6 +268,12 @@ def test_a_mutated_file_has_the_same_pixels_or_error_as_with_pillow(name):
     rng = np.random.default_rng(0)
     for _ in range(25):
         assert_as_pillow(mutated(USUAL[name], rng), size=8, max_pixels=10_000)
+
+
+def test_a_very_wide_png_is_left_to_pillow():
+    file = encode(np.full((1, (1 << 20) + 1), 77, np.uint8), "PNG")
+    assert not _native.image_headers(Blobs.of([file]), True).any()
+    assert_array_equal(decode(file, size=2), np.full((2, 2, 3), 77))
 
 
 def test_a_large_picture_is_refused_before_it_is_decoded():

@@ -22,6 +22,8 @@ const RESERVED_KEYS: [&[u8]; 8] = [
 ];
 /// `features/image/png.py` may read only this much of the XMP data.
 const MAX_XMP_BYTES: usize = 1 << 19;
+/// Reversing the filters takes the memory of 16 rows, even for a picture that has only one.
+const MAX_EDGE: usize = 1 << 20;
 
 /// The header of a PNG that this decoder supports. Such a file is complete, has at most 8 bits in
 /// a sample, and is neither interlaced nor animated.
@@ -115,8 +117,7 @@ impl<'a> Header<'a> {
             _ => return None,
         };
         let [width, height] = [0, 1].map(|index| be_u32(size.as_chunks().0[index]));
-        // Pillow refuses rows of 2^31 bits.
-        let is_valid_size = (1..1 << 25).contains(&width) && (1..1 << 25).contains(&height);
+        let is_valid_size = (1..=MAX_EDGE).contains(&width) && (1..=MAX_EDGE).contains(&height);
         (chunk.kind == b"IHDR" && chunk.is_intact() && is_valid_size).then_some(Self {
             width,
             height,

@@ -42,7 +42,8 @@ pub struct Bilinear {
 
 impl Bilinear {
     pub fn memory_usage(&self) -> usize {
-        self.ring.len() + 2 * self.samples.len() + self.band.len()
+        let weights = self.vertical.weights.capacity() + self.horizontal.weights.capacity();
+        self.ring.len() + 2 * (self.samples.len() + weights) + self.band.len()
     }
 
     pub fn resize(&mut self, simd: Simd, source: &mut dyn RowSource, view: &View, emit: &mut Emit) {
@@ -69,7 +70,9 @@ impl Bilinear {
             .map(|band| source_rows(&band).len())
             .fold(1, Ord::max);
         let ring = scratch(&mut self.ring, slots * planes * stride);
-        let samples = scratch(&mut self.samples, 2 * BAND * stride);
+        let is_wide = vertical.count.max(horizontal.count) > MAX_16_BIT_TAPS;
+        let sample_rows = if is_wide { 1 } else { 2 * BAND };
+        let samples = scratch(&mut self.samples, sample_rows * stride);
         let out = scratch(&mut self.band, planes * BAND * out_stride);
         let mut next_row = 0;
         for outputs in bands {
@@ -91,7 +94,7 @@ impl Bilinear {
                     vertical,
                     horizontal,
                 };
-                if vertical.count.max(horizontal.count) > MAX_16_BIT_TAPS {
+                if is_wide {
                     portable::resize_wide(&band, samples, out);
                 } else {
                     dispatch!(simd, resize(&band, samples, out));

@@ -28,9 +28,9 @@ pub struct Taps {
 
 impl Taps {
     pub fn memory_usage(&self) -> usize {
-        size_of_val(&self.firsts[..])
-            + size_of_val(&self.weights[..])
-            + size_of_val(&self.running_totals[..])
+        self.firsts.capacity() * size_of::<u32>()
+            + self.weights.capacity() * size_of::<Block>()
+            + self.running_totals.capacity() * size_of::<[f32; LANES]>()
     }
 
     /// Returns the weights of the `LANES` outputs from `index * LANES`.
