@@ -103,7 +103,8 @@ class Blobs:
         """
         if isinstance(values, Blobs):
             return values
-        items = [value.encode() if isinstance(value, str) else value for value in values]
+        listed = split(values) if isinstance(values, Ragged) else values
+        items = [value.encode() if isinstance(value, str) else value for value in listed]
         with suppress(TypeError):
             data, offsets = b"".join(items), offsets_of([len(item) for item in items])
             # `join` also accepts arrays of numbers, and a dict of columns yields its keys. The

@@ -183,6 +183,10 @@ def test_importing_loads_no_large_library():
         (lambda data: data.decode(stoker.Image()), "Name the field"),
         (lambda data: data.map(dict).decode(jpg=stoker.Image(size=8))[0], "decode before map"),
         (lambda data: numbers(3).decode(x=stoker.Text())[0], "does not hold bytes"),
+        (
+            lambda data: stoker.open({"x": [[1, 2], [3]]}).decode(x=stoker.Image())[0],
+            "does not hold bytes",
+        ),
         (lambda data: data.select(5), "Rows are a list"),
         (lambda data: data.rename_columns(["cls"]), "Pass a dict"),
         (lambda data: data.map(None), "map takes a function"),

@@ -48,7 +48,7 @@ def test_a_bug_in_a_library_is_never_skipped(kind, monkeypatch):
         (stoker.Audio(), sound),
         (stoker.Video(), video),
         (stoker.Video(lazy=True), video),
-        (stoker.Image(), png),
+        (stoker.Image(decoder="pillow"), png),
         (stoker.Image(), tiff),
         (from_spec("pil"), png),
     ]:

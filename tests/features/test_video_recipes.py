@@ -58,7 +58,7 @@ def invert(picture):
         ({"frames": 2, "clips": 2, "stride": 60}, [[0, 49], [0, 49]]),
         ({"frames": 2, "clips": 2, "fps": 5}, [[0, 5], [25, 30]]),
     ],
-    ids=lambda options: "-".join(options),
+    ids=str,
 )
 def test_strides_and_clips_take_these_frames(options, numbers):
     file, frames = recording()
@@ -102,7 +102,7 @@ def test_each_clip_has_its_own_audio():
         {"size": 40, "crop": "random", "augment": COLOURS},
         {"augment": [invert, *COLOURS]},
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_frames_get_what_an_image_gets(turn, options):
     file = video_file(count=1, turn=turn)

@@ -42,6 +42,10 @@ class ExpansionLimit:
         self._excess: dict[int, int] = {}
         self._oversized: set[str] = set()  # The finished copies that exceed the ratio.
 
+    @property
+    def is_exceeded(self) -> bool:
+        return self._total > MAX_EXCESS
+
     def check(self, number: int, consumed: int, written: int, copy: str | None = None) -> None:
         """Records how far a file has expanded. `copy` is the path of its finished copy.
 
@@ -55,7 +59,7 @@ class ExpansionLimit:
             self._excess[number] = excess
             if excess and copy:
                 self._oversized.add(copy)
-            if excess and self._total > MAX_EXCESS:
+            if excess and self.is_exceeded:
                 while self._oversized:
                     with suppress(OSError):
                         Path(self._oversized.pop()).unlink()

@@ -132,8 +132,10 @@ class ShardCopies:
         size, stored_size = self.sizes[number], int(self.originals.sizes[number])
         if size not in (UNKNOWN, record.size) or self.checksums[number] not in (0, record.checksum):
             raise self._mismatch(number)
-        if not self.checksums[number]:
+        # A copy that was removed when another file passed the limit is not kept a second time.
+        if not self.checksums[number] or self._limit.is_exceeded:
             self._limit.check(number, stored_size, record.size, file.name)
+        if not self.checksums[number]:
             if size == UNKNOWN:
                 self.on_measured(number, file)
             self.sizes[number], self.checksums[number] = record.size, record.checksum

@@ -260,7 +260,11 @@ def test_nothing_is_tokenised_before_it_is_needed(corpus, cache, tokenized):
 
 
 @pytest.mark.parametrize("counted", [False, True])
-def test_long_documents_are_tokenised_once_by_any_number_of_threads(tmp_path, tokenized, counted):
+def test_long_documents_are_tokenised_once_by_any_number_of_threads(
+    tmp_path, tokenized, counted, monkeypatch
+):
+    # Large tasks would prefetch the next pass over this small corpus.
+    monkeypatch.setattr("stoker.loader.prefetch._MAX_STEPS_PER_TASK", 4)
     texts = [text * (150 if n % 100 == 1 else 1) for n, text in enumerate(texts_of(1100))]
     packs = packs_of(write_shards(tmp_path, texts), 128)
     steps = sum(map(len, texts)) // 128 // 2 // 2
