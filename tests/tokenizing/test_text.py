@@ -274,3 +274,10 @@ def test_mistakes_are_named(tmp_path):
             data.tokenize(tokenizer, **options)
     with pytest.raises(FileNotFoundError, match="There is no tokenizer at"):
         data.tokenize("missing/tokenizer.json")
+
+
+def test_a_release_of_tokenizers_with_another_interface_is_refused(monkeypatch):
+    tokenizer = Tokenizer(models.WordLevel({"unused": 0, "elsewhere": 1}, "unused"))
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r"tokenizers 1\.0\.1 .* 'tokenize' extra"):
+        stoker.open({"text": ["a"]}).tokenize(tokenizer)

@@ -17,7 +17,7 @@ from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from stoker.columns import Ints, Ragged
-from stoker.errors import DataError, OptionError, require
+from stoker.errors import DataError, MissingExtraError, OptionError, require
 from stoker.storage.files import digest
 from stoker.tokenizing.encoder import (
     PROBE,
@@ -46,6 +46,11 @@ class JsonEncoder(Encoder):
     def __init__(self, serialized: str, split_special: bool, backend: Backend) -> None:
         self._arguments = serialized, split_special, backend
         library = require("tokenizers", "tokenize")
+        if not library.__version__.startswith("0."):
+            raise MissingExtraError(
+                f"tokenizers {library.__version__} has another interface than the 0.x releases, "
+                "which this needs. Install Stoker with its 'tokenize' extra."
+            )
         with _invalid_file():
             spec = json.loads(serialized)
             self._is_byte_level = is_plain_byte_level(spec)
