@@ -33,3 +33,10 @@ class Wrapper(Feature):
 
     def child(self, name: str) -> Feature:
         return self.output_feature.child(name)
+
+
+def unwrapped(feature: Any) -> Any:
+    """Returns the feature inside any number of wrappers."""
+    while isinstance(feature, Wrapper):
+        feature = feature.output_feature
+    return feature

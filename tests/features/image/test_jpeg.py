@@ -165,9 +165,10 @@ def test_every_prefix_is_refused(options):
             prefixes[row]
 
 
+@pytest.mark.parametrize("progressive", [False, True])
 @given(st.sampled_from([0, 5]), st.lists(st.tuples(st.integers(2, 9999), st.integers(0, 255))))
-def test_damaged_files_have_the_same_outcome_with_and_without_simd(restart, changes):
-    data = bytearray(jpeg(120, 90, restart=restart, quality=95))
+def test_damaged_files_have_the_same_outcome_with_and_without_simd(progressive, restart, changes):
+    data = bytearray(jpeg(120, 90, restart=restart, quality=95, progressive=progressive))
     for at, byte in changes[:4]:
         data[at % len(data)] = byte
 

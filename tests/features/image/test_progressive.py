@@ -199,22 +199,6 @@ def test_a_small_file_cannot_claim_a_huge_size(native_only):
         decode(bytes(data), size=32)
 
 
-@settings(max_examples=40)
-@given(st.sampled_from([0, 5]), st.lists(st.tuples(st.integers(2, 9999), st.integers(0, 255))))
-def test_damaged_files_have_the_same_outcome_with_and_without_simd(restart, changes):
-    data = bytearray(jpeg(120, 90, restart=restart, quality=95, progressive=True))
-    for at, byte in changes[:4]:
-        data[at % len(data)] = byte
-
-    def outcome():
-        try:
-            return decode(bytes(data), size=32, max_pixels=1 << 20)
-        except stoker.DataError as error:
-            return str(error)
-
-    on_both_paths(outcome)
-
-
 def test_an_image_does_not_depend_on_the_rest_of_the_batch():
     files = [
         jpeg(90 + 31 * n, 200 - 13 * n, SAMPLINGS[n % 5], n, quality=95, progressive=n % 4 > 0)

@@ -23,7 +23,7 @@ from stoker.dataset.scan import probe, probed_features
 from stoker.errors import OptionError
 from stoker.features.image import Image
 from stoker.features.image.measure import OutputPixels
-from stoker.features.wrapper import Wrapper
+from stoker.features.wrapper import unwrapped
 
 # Numbers are measured in millionths. Even if the first is whole, others may be fractions.
 _NUMBER_UNITS = 10**6
@@ -41,9 +41,7 @@ class _Sizes(View):
 
     def fetch(self, request: Request) -> Table:
         source = self.child.child if isinstance(self.child, Member) else self.child
-        image = source.features.get(self.column)
-        while isinstance(image, Wrapper):
-            image = image.output_feature
+        image = unwrapped(source.features.get(self.column))
         if isinstance(image, Image) and image.geometry.sizing:
             table = source.fetch(request)
             if self.column in table.encoded:  # The headers are enough to tell the output's size.

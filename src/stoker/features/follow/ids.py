@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from stoker.columns import Blobs
 from stoker.errors import DataError, OptionError
 from stoker.features.base import Context
-from stoker.features.image import Image
+from stoker.features.image import Image, png
 
-_PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 # Decoders stretch grey levels of fewer than 8 bits. The keys are a PNG's depth and colour type.
 _PNG_STRETCH = {b"\1\0": 255, b"\2\0": 85, b"\4\0": 17}
 _MAX_COLORS = 65535
@@ -46,7 +45,7 @@ def read_files(values: list[Any], image: Image) -> list[Any]:
             results[place] = DataError(reasons[index])
             continue
         data, pixels = values[place], decoded[index]
-        if image.mode is None and data.startswith(_PNG_MAGIC) and data[24:26] in _PNG_STRETCH:
+        if image.mode is None and data.startswith(png.SIGNATURE) and data[24:26] in _PNG_STRETCH:
             pixels = pixels // _PNG_STRETCH[data[24:26]]
         results[place] = MaskFile(pixels, orientations[index] != 1)
     return results

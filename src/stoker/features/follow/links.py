@@ -21,7 +21,7 @@ from stoker.features.labels import ClassLabel
 from stoker.features.nested import Sequence, Struct
 from stoker.features.text import Integer, Text
 from stoker.features.values import Value
-from stoker.features.wrapper import Wrapper
+from stoker.features.wrapper import unwrapped
 
 
 class Link(NamedTuple):
@@ -178,9 +178,8 @@ def resolve(parent: Feature, reference: str, option: str, may_be_new: bool = Fal
 def _picture(root: Struct, follower: Follower) -> tuple[Path, Image | None]:
     """Returns the path of a follower's picture and its feature, or raises if it is unsuitable."""
     path = resolve(root, follower.follow, "follow=")
-    feature = inner = feature_at(root, path)
-    while isinstance(inner, Wrapper):
-        inner = inner.output_feature
+    feature = feature_at(root, path)
+    inner = unwrapped(feature)
     if isinstance(inner, ImageHeader):
         inner = Image(orient=inner.orient, max_pixels=inner.max_pixels)
     image = inner.image if isinstance(inner, SpecImage) else inner

@@ -10,16 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Column
-from stoker.errors import DataError, check_choice
+from stoker.errors import DataError
 from stoker.features import nested
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.follow import arrays, ids
 from stoker.features.follow.base import FileBytes, Followed, Follower, holds_bytes
 from stoker.features.follow.transform import Transform, turn
 from stoker.features.image import Image
+from stoker.features.image.options import check_dtype
 from stoker.features.image.specs import PillowImage, SpecImage
 from stoker.features.values import checked_scalar
-from stoker.features.wrapper import Wrapper
+from stoker.features.wrapper import unwrapped
 
 DTYPES = ("bool", "uint8", "uint16", "int16", "int32", "float32")
 # The default `ignore_index` of torch's losses. No picture file holds a negative id.
@@ -93,10 +94,7 @@ class Mask(Follower):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dtype is not None:
-            # NumPy's and JAX's types have a name; torch's print as "torch.int32".
-            name = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
-            check_choice("dtype", name, DTYPES)
-            object.__setattr__(self, "dtype", name)
+            object.__setattr__(self, "dtype", check_dtype(self.dtype, DTYPES))
         object.__setattr__(self, "colors", ids.check_colors(self.colors))
         self._check_ignore()
 
@@ -129,9 +127,7 @@ class Mask(Follower):
 
     def reading(self, stored: Feature) -> Self:
         item = stored.feature if isinstance(stored, nested.Sequence) else stored
-        inner = item
-        while isinstance(inner, Wrapper):
-            inner = inner.output_feature
+        inner = unwrapped(item)
         is_picture = isinstance(inner, Image | SpecImage | PillowImage)
         is_struct = isinstance(inner, nested.Struct) and holds_bytes(inner)
         is_list_of_files = item is not stored and (is_picture or holds_bytes(inner))

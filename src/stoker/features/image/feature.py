@@ -14,7 +14,7 @@ from stoker.errors import OptionError, check_choice, check_count
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.image import cpu
 from stoker.features.image.draws import Draws, draw
-from stoker.features.image.options import CHANNELS, DecodeOptions
+from stoker.features.image.options import CHANNELS, DecodeOptions, check_dtype
 from stoker.features.image.pixels import Output
 from stoker.order.keys import Keys
 from stoker.transforms.augment import Policy
@@ -232,9 +232,7 @@ class Image(Feature):
         normalised = self.mean is not None or self.std is not None
         if self.dtype is None:
             return "float32" if normalised else self.mode and "uint8"
-        # NumPy's and JAX's types have a name; torch's print as "torch.float32".
-        name = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
-        check_choice("dtype", name, DTYPES)
+        name = check_dtype(self.dtype, DTYPES)
         if normalised and not name.startswith("float"):
             raise OptionError(f"mean and std need dtype='float32' or 'float16', not {name!r}.")
         return name

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stoker.columns import Ints
+from stoker.errors import check_choice
 from stoker.features.image.pixels import Output
 from stoker.order.keys import Keys
 from stoker.transforms.augment import Policy, Steps
@@ -13,6 +14,14 @@ from stoker.transforms.geometry import Geometry
 from stoker.transforms.plan import Plan
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, None: 0}
+
+
+def check_dtype(dtype: Any, choices: tuple[str, ...]) -> str:
+    """Returns the name of any library's dtype, which must be one of the choices."""
+    # NumPy's and JAX's types have a name; torch's print as "torch.float32".
+    name = getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
+    check_choice("dtype", name, choices)
+    return name
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from stoker.transforms.augment.base import Defaults, Description, Operation
 from stoker.transforms.augment.choices import Function, OneOf, check_operations, with_defaults
 from stoker.transforms.augment.colours import Erase
 from stoker.transforms.augment.steps import FUNCTION, Steps
-from stoker.transforms.augment.warps import RandAugment, Warping
+from stoker.transforms.augment.warps import RandAugment
 from stoker.transforms.plan import FILTERS, Floats
 
 # The format of the pictures that functions get, as the native code reads it.
@@ -64,11 +64,6 @@ class Policy:
     @property
     def has_functions(self) -> bool:
         return bool(self._functions)
-
-    @property
-    def has_warps(self) -> bool:
-        walked = _walk(self.operations)
-        return any(isinstance(item, Warping) and item._moves_pixels() for item in walked)
 
     @property
     def has_erase(self) -> bool:

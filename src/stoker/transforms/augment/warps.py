@@ -15,12 +15,11 @@ from stoker.transforms.plan import FILTERS
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"] | None
 Fill: TypeAlias = int | Sequence[int] | None
 
-_WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 # In the order of `Named::ALL` in the native code.
 _NAMES = (
     *("auto_contrast", "equalize", "posterize", "solarize"),
     *("saturation", "contrast", "brightness", "sharpness"),
-    *_WARPS,
+    *("rotate", "shear_x", "shear_y", "translate_x", "translate_y"),
     *("invert", "solarize_add"),
 )
 _MAX_COUNT = 100
@@ -43,9 +42,6 @@ class Warping(Operation):
                 )
             validated["fill"] = tuple(map(int, levels)) if len(levels) > 1 else int(levels[0])
         super()._set(**validated)
-
-    def _moves_pixels(self) -> bool:
-        return True
 
     def _default_fill(self, defaults: Defaults) -> tuple[int, ...]:
         return defaults.fill
@@ -116,9 +112,6 @@ class RandAugment(Warping):
             std=check_number("std", self.std, 0, math.inf),
             operations=names and tuple(names),
         )
-
-    def _moves_pixels(self) -> bool:
-        return any(name in _WARPS for name in self.operations or _NAMES)
 
     def _default_fill(self, defaults: Defaults) -> tuple[int, ...]:
         return defaults.mean_colour
