@@ -2,20 +2,24 @@
 
 use pyo3::prelude::*;
 
+mod audio;
 mod augment;
 mod blend;
 mod checks;
 mod chunks;
+mod coco;
 mod csv;
 mod flac;
 mod gather;
 mod image;
+mod join;
 mod json;
 mod members;
 mod mixing;
 mod mixup;
 mod order;
 mod pack_windows;
+mod paths;
 mod policy;
 mod ranges;
 mod records;
@@ -24,6 +28,7 @@ mod strings;
 mod support;
 mod tar;
 mod video;
+mod zip;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -48,5 +53,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     strings::register(module)?;
     tar::register(module)?;
     video::register(module)?;
+    paths::register(module)?;
+    zip::register(module)?;
+    coco::register(module)?;
+    join::register(module)?;
+    audio::register(module)?;
     Ok(())
 }
