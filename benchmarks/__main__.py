@@ -47,11 +47,7 @@ def main() -> None:
         if name not in workloads:
             parser.error(f"unknown workload {name!r}; choose from {', '.join(workloads)}")
         workload = workloads[name]
-        folder = options.work.absolute() / (workload.folder or name)
-        if not (ready := folder / "prepared").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            workload.prepare(folder)
-            ready.touch()
+        folder = harness.prepared(options.work / (workload.folder or name), workload.prepare)
         for cache in folder.glob(f"cache-{name}-*"):
             shutil.rmtree(cache)
         names = options.only.split(",") if options.only else list(workload.contenders)

@@ -75,6 +75,16 @@ class Score:
     rates: list[float] = field(default_factory=list)
 
 
+def prepared(folder: Path, prepare: Callable[[Path], None]) -> Path:
+    """Writes a benchmark's data into the folder, unless it is there already."""
+    folder = folder.absolute()
+    if not (ready := folder / "prepared").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        prepare(folder)
+        ready.touch()
+    return folder
+
+
 def tensorflow_python() -> str:
     return os.environ.get("STOKER_TF_PYTHON", str(ROOT / ".venv-tf" / "bin" / "python"))
 

@@ -56,7 +56,7 @@ def deit_stoker(work, seek=False):
     return lambda: (len(batch["image"]) for batch in loader)
 
 
-def dino_stoker(work, seek=False):
+def dino_views():
     import stoker
     from stoker import augment
 
@@ -71,9 +71,14 @@ def dino_stoker(work, seek=False):
         crop = stoker.RandomCrop(area=view.area)
         return stoker.Image(size=view.size, crop=crop, flip=0.5, **options)
 
+    return stoker.Views([image(view) for view in DINO_VIEWS])
+
+
+def dino_stoker(work, seek=False):
+    import stoker
+
     data = stoker_folder(work, seek)
-    data = data.select(range(0, len(data), DINO_STRIDE))
-    data = data.decode(image=stoker.Views([image(view) for view in DINO_VIEWS]))
+    data = data.select(range(0, len(data), DINO_STRIDE)).decode(image=dino_views())
     loader = stoker.Loader(data.with_format("torch"), DINO_BATCH, shuffle=True)
     return lambda: (len(batch["label"]) for batch in loader)
 
