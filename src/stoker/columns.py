@@ -7,7 +7,7 @@ A column is one of:
 - `Ragged`, lists whose items are stored in one inner column;
 - `Nullable`, a column with nulls;
 - a dict of columns of equal length;
-- a list of Python objects.
+- a list of Python objects, such as `UnreadFile`s.
 
 The functions here slice and concatenate any of them, without knowing what the values mean.
 """
@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,7 +104,7 @@ class Blobs:
         if isinstance(values, Blobs):
             return values
         listed = split(values) if isinstance(values, Ragged) else values
-        items = [value.encode() if isinstance(value, str) else value for value in listed]
+        items = [_as_bytes(value) for value in listed]
         with suppress(TypeError):
             data, offsets = b"".join(items), offsets_of([len(item) for item in items])
             # `join` also accepts arrays of numbers, and a dict of columns yields its keys. The
@@ -131,6 +131,56 @@ class Blobs:
         """Returns one value as a uint8 array, without copying it."""
         start = self.starts[index]
         return self.data[start : start + self.lengths[index]]
+
+
+class FileList(Protocol):
+    """The part of `storage.files.Files` that an `UnreadFile` needs."""
+
+    @property
+    def remote(self) -> bool: ...
+
+    @property
+    def stamps(self) -> Ints: ...
+
+    def path(self, number: int) -> str: ...
+
+    def read(self, numbers: Ints, starts: Ints, lengths: Ints) -> Blobs: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class UnreadFile:
+    """A file that is read on demand: the `size` bytes at `offset` of file `number` in `files`.
+
+    A source may give a list of these, in place of `Blobs`, to a feature with `reads_on_demand`.
+    """
+
+    files: FileList
+    number: int
+    offset: int
+    size: int
+
+    @property
+    def version(self) -> tuple[str, int, int, int]:
+        """A key that differs between files, and changes when the file does."""
+        stamp = int(self.files.stamps[self.number])
+        return self.files.path(self.number), stamp, self.offset, self.size
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """Returns a range of the bytes, which must lie within the file."""
+        extent = np.array([[self.number], [self.offset + start], [stop - start]])
+        return self.files.read(*extent).data
+
+
+def unread_files(files: FileList, numbers: Ints, starts: Ints, lengths: Ints) -> list[UnreadFile]:
+    """Returns the column that stands for `files.read(numbers, starts, lengths)`."""
+    extents = zip(numbers.tolist(), starts.tolist(), lengths.tolist(), strict=True)
+    return [UnreadFile(files, *extent) for extent in extents]
+
+
+def _as_bytes(value: Any) -> Any:
+    if isinstance(value, UnreadFile):
+        return value.read(0, value.size)
+    return value.encode() if isinstance(value, str) else value
 
 
 @dataclass(frozen=True, slots=True, eq=False)

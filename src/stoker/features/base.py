@@ -187,6 +187,11 @@ class Feature:
         """
         return False
 
+    @property
+    def reads_on_demand(self) -> bool:
+        """Whether `decode` needs only parts of files, and so accepts a list of `UnreadFile`s."""
+        return False
+
     def decode(self, column: Column, context: Context) -> Column:
         """Decodes a column of stored values.
 
@@ -309,6 +314,11 @@ def walk_features(value: Any) -> Iterator[Feature]:
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from walk_features(part)
+
+
+def reads_on_demand(feature: Feature) -> bool:
+    """Whether a field's files should be left unread, for the feature that decodes them."""
+    return any(part.reads_on_demand for part in walk_features(feature))
 
 
 def decode(feature: Feature, column: Column, context: Context) -> Column:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError, require
 from stoker.features.containers import MemoryFile, truncated_error
+from stoker.features.segments import Segment
 from stoker.features.truncation import UNKNOWN_LENGTH
 
 # (channels, samples), of any number type and with any strides.
@@ -29,6 +30,8 @@ class Track(ABC):
     length: int
     # The timestamp of the first sample, in seconds.
     start: float = 0.0
+    # The part that is wanted, if it is not the whole track. It has been checked against `length`.
+    segment: Segment | None = None
 
     @abstractmethod
     def read(self, spans: Sequence[Span]) -> list[Samples]:

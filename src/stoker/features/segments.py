@@ -1,0 +1,165 @@
+"""Segments of recordings: the `start`, `duration` and `end` options of `Audio` and `Video`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+from stoker import columns
+from stoker.columns import Blobs, Column, UnreadFile
+from stoker.errors import DataError, OptionError
+from stoker.features.base import Context, Feature, Kind
+
+# A time in seconds, or the name of the field that holds one for each row.
+Bound: TypeAlias = float | str | None
+# A file's bytes, or the means to read them.
+File: TypeAlias = memoryview | UnreadFile
+
+# Manifests round their times, and take the lengths of compressed files from estimates. So a
+# segment may reach this many seconds past the end, where it is cut.
+_MAX_OVERSHOOT = 0.5
+# A start that was computed by subtraction may be this many seconds below zero.
+_MAX_UNDERSHOOT = 1e-3
+
+
+class Bounds(NamedTuple):
+    """The segment options of a feature."""
+
+    start: Bound = None
+    duration: Bound = None
+    end: Bound = None
+
+    @property
+    def is_set(self) -> bool:
+        return self != (None, None, None)
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of the fields that hold times."""
+        return [bound for bound in self if isinstance(bound, str)]
+
+    def check(self) -> None:
+        """Raises `OptionError` if no file could have such a segment."""
+        if self.duration is not None and self.end is not None:
+            raise OptionError("duration and end both say where a segment ends. Give one.")
+        for option, bound in self._asdict().items():
+            if isinstance(bound, bool) or not isinstance(bound, Real | str | None):
+                raise OptionError(f"{option} is seconds or the name of a field, not {bound!r}.")
+        numbers = (None if isinstance(bound, str) else bound for bound in self)
+        try:
+            Segment.of(*numbers)
+        except DataError as error:
+            raise OptionError(f"{str(error).partition('. ')[0].replace('its', 'The', 1)}.") from None
+
+
+class Segment(NamedTuple):
+    """A part of a recording, in seconds from its beginning."""
+
+    start: float = 0.0
+    duration: float | None = None  # None means up to the end.
+
+    @classmethod
+    def of(cls, start: Any, duration: Any = None, end: Any = None) -> Segment:
+        """Returns the segment that a row's values describe, or raises `DataError`."""
+        start = _seconds("start", start) or 0.0
+        duration, end = _seconds("duration", duration), _seconds("end", end)
+        if start < -_MAX_UNDERSHOOT:
+            raise DataError(f"its segment starts at {start:g} s, which is negative. Correct the row")
+        start = max(start, 0.0)
+        if end is not None and end <= start:
+            raise DataError(
+                f"its segment ends at {end:g} s, which is not after its start at {start:g} s. "
+                "Correct the row, or leave the end empty for the rest of the recording"
+            )
+        if duration is not None and duration <= 0:
+            raise DataError(
+                f"its segment lasts {duration:g} s, which is not above 0. "
+                "Correct the row, or leave the duration empty for the rest of the recording"
+            )
+        return cls(start, duration if end is None else end - start)
+
+    def check(self, length: float) -> None:
+        """Raises `DataError` unless the segment lies in a recording of `length` seconds."""
+        end = self.start + (self.duration or 0.0)
+        if self.start >= length or end > length + _MAX_OVERSHOOT:
+            span = f"{self.start:,.3f} s" + (f" to {end:,.3f} s" if self.duration else "")
+            raise DataError(
+                f"its segment from {span} lies past the end of the recording, at {length:,.3f} s. "
+                "Check that the times are in seconds, and that the file is not already cut to them"
+            )
+
+    def samples(self, rate: float, length: int) -> tuple[int, int]:
+        """Returns the first sample and the number of samples, in `length` samples at `rate`."""
+        first = min(sample_count(self.start, rate), length - 1)
+        if self.duration is None:
+            return first, length - first
+        return first, min(max(sample_count(self.duration, rate), 1), length - first)
+
+
+def sample_count(seconds: float, rate: float) -> int:
+    """Converts seconds to samples. Halves are rounded up, whatever the error of the product."""
+    return math.floor(round(seconds * rate, 8) + 0.5)
+
+
+def _seconds(option: str, value: Any) -> float | None:
+    """Converts a number, or text such as "1.5" or "01:02:03.5". A null, NaN or "" gives None."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    try:
+        if isinstance(value, str) and ":" in value and "-" not in value:
+            parts = reversed(value.split(":", 2))
+            seconds = sum(float(part) * 60.0**power for power, part in enumerate(parts))
+        else:
+            seconds = float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.inf
+    if abs(seconds) > 1e12:
+        raise DataError(f"its {option} is {value!r:.60}, not a time in seconds. Correct the row")
+    return None if math.isnan(seconds) else seconds
+
+
+class Excerpt(NamedTuple):
+    """A file with its row's `Bounds`, in which the names of fields are replaced by their values."""
+
+    file: Any
+    times: tuple[Any, ...]
+
+    @property
+    def segment(self) -> Segment:
+        return Segment.of(*self.times)
+
+
+def excerpts(column: Column, bounds: Bounds) -> list[Excerpt]:
+    """Returns the file and the times of each row."""
+    if isinstance(column, list) and all(isinstance(value, Excerpt) for value in column):
+        return column
+    if bounds.fields:
+        raise OptionError(
+            f"{bounds.fields[0]!r} can name a field only if the recording is a field of its own, "
+            "not part of a list or a dict. Give the times as numbers, or restructure the rows."
+        )
+    return [Excerpt(file, bounds) for file in files_of(column)]
+
+
+def files_of(column: Column) -> list[File]:
+    """Returns the files of a column, without reading or copying them."""
+    if isinstance(column, list) and any(isinstance(value, UnreadFile) for value in column):
+        return [v if isinstance(v, UnreadFile) else files_of([v])[0] for v in column]
+    blobs = Blobs.of(column)
+    return [blobs.view(index).data for index in range(len(blobs))]
+
+
+@dataclass(frozen=True)
+class Deferred(Feature):
+    """Passes files on undecoded, to the node that has the fields which `feature` names."""
+
+    feature: Feature
+
+    @property
+    def kind(self) -> Kind:
+        return "objects"
+
+    def decode(self, column: Column, context: Context) -> Column:
+        return column if isinstance(column, columns.Ragged | dict) else files_of(column)
