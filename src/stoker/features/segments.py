@@ -163,3 +163,8 @@ class Deferred(Feature):
 
     def decode(self, column: Column, context: Context) -> Column:
         return column if isinstance(column, columns.Ragged | dict) else files_of(column)
+
+
+def for_reading(context: Context, rows: list[Excerpt]) -> Context:
+    """Returns the context in which to decode these rows."""
+    return context

@@ -32,6 +32,8 @@ class Track(ABC):
     start: float = 0.0
     # The part that is wanted, if it is not the whole track. It has been checked against `length`.
     segment: Segment | None = None
+    # The rate to resample to if the feature names none.
+    output_rate: int | None = None
 
     @abstractmethod
     def read(self, spans: Sequence[Span]) -> list[Samples]:
