@@ -39,6 +39,11 @@ class Format:
     media: bool = False  # Whether each file is one sample, as in a folder of images.
     # Whether `layout.token_files` detects the format, which it does only if no other one applies.
     fallback: bool = False
+    # A "module:function" that recognises the format by content. It receives everything that was
+    # listed and whether the user named the format, and returns the opener's files or None.
+    detector: str | None = None
+    # Unless the format is named, the detector is called only if a name contains one of these.
+    hints: Sequence[bytes] = ()
 
     def load(self) -> Callable[..., Any]:
         """Returns the opener, and imports it if necessary."""
@@ -57,6 +62,20 @@ class Format:
             for names in self.markers
             for folder in self._marker_folders(files, names[0])
         )
+
+    def detect(self, listed: Files, is_named: bool) -> Files | None:
+        """Returns the files that the format's detector recognises, if any."""
+        if self.detector is None:
+            return None
+        names = listed.names.data.tobytes().lower()
+        if not (is_named or any(hint in names for hint in self.hints)):
+            return None
+        try:
+            detector = pkgutil.resolve_name(self.detector)
+        except (ImportError, AttributeError):  # TEMPORARY
+            return None
+        found: Files | None = detector(listed, is_named)
+        return found
 
     def _marker_folders(self, files: Files, marker: str) -> Iterator[str]:
         """Yields the folders in which to look for markers, relative to the root."""
@@ -107,6 +126,20 @@ FORMATS: dict[str, Format] = {
     "tokens": Format("stoker.formats.tokens.flat:open_tokens", ["bin"], fallback=True),
     "npy": Format("stoker.formats.tokens.arrays:open_npy", ["npy"], fallback=True),
     "mds": Format("stoker.formats.mds.source:open_mds", ["mds"], fallback=True),
+    "coco": Format(
+        "stoker.formats.coco:open_coco", detector="stoker.formats.coco:detect", hints=[b".json"]
+    ),
+    "yolo": Format(
+        "stoker.formats.yolo:open_yolo",
+        detector="stoker.formats.yolo:detect",
+        hints=[b".txt", b".yaml", b".yml"],
+    ),
+    "lhotse": Format(
+        "stoker.formats.lhotse:open_lhotse",
+        detector="stoker.formats.lhotse:detect",
+        hints=[b".json"],
+    ),
+    "list": Format("stoker.formats.file_list:open_list"),
     "images": Format(
         "stoker.formats.folder:open_images", extensions.IMAGE + _RARE_IMAGE_SUFFIXES, media=True
     ),

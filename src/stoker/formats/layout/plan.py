@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker.columns import Ints
 from stoker.errors import OptionError, check_choice
 from stoker.formats import registry
-from stoker.formats.layout.cards import read_card
+from stoker.formats.layout.cards import Card, read_card
 from stoker.formats.layout.file_formats import FileFormats
 from stoker.formats.layout.lakes import check_lake
 from stoker.formats.layout.pointers import check_pointers
@@ -53,11 +53,17 @@ def find_layout(
     """
     if named is not None:
         check_choice("format", named, registry.FORMATS)
-    for name, format in registry.FORMATS.items():
-        if named in (None, name) and format.matches_markers(listed):
-            return Layout.whole(name, listed)
-    if not isinstance(split, str | None):
+    formats = {key: value for key, value in registry.FORMATS.items() if named in (None, key)}
+    marked = next((key for key, value in formats.items() if value.matches_markers(listed)), None)
+    if marked and listed.is_folder:
+        return Layout.whole(marked, listed)
+    if not (marked or isinstance(split, str | None)):
         raise OptionError(f'split is one name, such as "train", not {split!r}.')
+    for name, format in formats.items():
+        if (data := format.detect(listed, named is not None)) is not None:
+            return _select(name, data, listed, split)
+    if marked:
+        return Layout.whole(marked, listed)
 
     files = listed if named and not listed.searched else without_leftovers(listed)
     card = read_card(listed, files, split)
@@ -69,15 +75,27 @@ def find_layout(
         name, numbers, others = detected.choose(card.numbers if card else None, has_dtype)
         check_lake(listed, files.take(numbers), name)
         detected.leave_out(name, numbers, others, split)
-    data, format = files.take(numbers), registry.FORMATS[name]
+    return _select(name, files.take(numbers), listed, split, card, numbers)
+
+
+def _select(
+    name: str,
+    data: Files,
+    listed: Files,
+    split: str | None,
+    card: Card | None = None,
+    numbers: Ints | None = None,
+) -> Layout:
+    """Selects `split` from `data`, whose files have the given `numbers` on the card."""
+    format = registry.FORMATS[name]
     if "split" in format.parameters():
-        return Layout.whole(name, data)
+        return replace(Layout.whole(name, data), listed=listed)
 
     # A card can put its splits at any depth.
     named_depth = split.count("/") + 1 if split else 0
     folders = Folders(data) if card else relevant_folders(data, named_depth)
     splits = find_splits(data, folders, format.media)
-    if card and np.isin(numbers, card.numbers).all():
+    if card and numbers is not None and np.isin(numbers, card.numbers).all():
         splits = card.splits_of(data, numbers, folders, splits, split)
     splits, split, chosen = select_split(data, folders, splits, split)
     files = rooted_in(data.take(chosen), split)
