@@ -64,7 +64,7 @@ def write_jsonl(work):
 def jsonl(work):
     import stoker
 
-    return stoker.open(work / "documents.jsonl")
+    return repeated(stoker.open(work / "documents.jsonl"), 6)
 
 
 def write_tokens(work):

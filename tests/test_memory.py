@@ -11,9 +11,14 @@ from stoker import memory
 
 
 @pytest.fixture
-def empty_pool():
+def empty_pool(monkeypatch):
     gc.collect()  # Otherwise the batches of earlier tests may be released during this one.
     memory._idle.clear()
+    monkeypatch.setattr(memory, "_threads", 0)
+
+
+def idle_sizes():
+    return [len(idle.buffer) for buffers in memory._idle.values() for idle in buffers]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +35,7 @@ def test_memory_is_reused_only_when_nothing_refers_to_it(hold, empty_pool):
     del held
     assert memory.empty((512, 512), np.float32).ctypes.data == address
     del others
-    assert sum(len(idle.buffer) for idle in memory._idle.values()) <= memory._MAX_IDLE_BYTES
+    assert sum(idle_sizes()) <= memory._MAX_IDLE_BYTES
 
 
 def test_a_buffer_that_stays_idle_is_freed(monkeypatch, empty_pool):
@@ -39,18 +44,25 @@ def test_a_buffer_that_stays_idle_is_freed(monkeypatch, empty_pool):
     kept = []
     for _ in range(memory._STALE_RELEASES + 1):
         memory.empty((1 << 20,), np.uint8)
-        kept.append(any(len(idle.buffer) == 8 << 20 for idle in memory._idle.values()))
+        kept.append(8 << 20 in idle_sizes())
     assert kept[0] and not kept[-1]
 
 
 def test_a_batch_of_several_large_arrays_is_reused_whole(monkeypatch, empty_pool):
     monkeypatch.setattr(memory, "_MAX_IDLE_BYTES", 0)
-    monkeypatch.setattr(memory, "_in_use", set())
+    monkeypatch.setattr(memory, "_MAX_BUSY_MULTIPLE", 5)
     batches = [[memory.empty((1 << 20,), np.uint8) for _ in range(5)] for _ in range(3)]
     batches.pop()
-    assert len(memory._idle) == 5
+    assert len(idle_sizes()) == 5
     batches.clear()
-    assert len(memory._idle) == memory._MAX_IDLE_MULTIPLE
+    assert len(idle_sizes()) <= 5
+
+
+def test_the_pool_grows_with_the_threads_of_a_loader(empty_pool):
+    stoker.Loader(stoker.open({"x": [1]}), 1, threads=16).rebuild(0)
+    arrays = [memory.empty((8 << 20,), np.uint8) for _ in range(48)]
+    arrays.clear()
+    assert len(idle_sizes()) == 48
 
 
 def test_kept_batches_are_never_overwritten():

@@ -140,7 +140,9 @@ def mix_pairs(
 
 # strings
 
-def to_strings(values: Blobs) -> list[str | None]: ...
+def to_strings(
+    values: Blobs, reject: Callable[[int], object] | None = None
+) -> list[str | None]: ...
 def to_integers(values: Blobs) -> tuple[Ints, list[int]]: ...
 
 # tar

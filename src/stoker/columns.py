@@ -350,7 +350,7 @@ def scatter(present: Iterable[Any], valid: NDArray[np.bool_]) -> list[Any]:
 
 def collate(values: list[Any]) -> Any:
     """Stacks numbers, or arrays of one shape and dtype. Other lists are returned as they are."""
-    if not values or any(type(value) is not type(values[0]) for value in values):
+    if not values or isinstance(values[0], str | bytes) or len(set(map(type, values))) > 1:
         return values
     first = values[0]
     if isinstance(first, bool | float | np.number | np.bool_):

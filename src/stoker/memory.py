@@ -8,6 +8,8 @@ import itertools
 import math
 import time
 import weakref
+from collections import deque
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,62 +27,85 @@ _MAX_BUSY_MULTIPLE = 8
 # A buffer is freed once it has been idle for this long and this many others have been released.
 # Going by time alone would empty the pool at every pause in training.
 _STALE_SECONDS, _STALE_RELEASES = 0.1, 32
+# Each of a loader's threads has batches and their inputs in use, which raises those limits.
+_THREAD_BYTES, _THREAD_RELEASES = 32 << 20, 16
 
 
 class _IdleBuffer(NamedTuple):
-    buffer: NDArray[np.uint8]
+    buffer: memoryview
     since: float  # When it was released, by `time.monotonic`.
     release_number: int
 
 
-# The idle buffers by `id`, oldest first. Buffers are released inside finalizers, where a lock could
-# deadlock, so every change to this dict is a single atomic call.
-_idle: dict[int, _IdleBuffer] = {}
-_in_use: set[int] = set()  # The `id` of every other buffer.
+# The idle buffers of each size, oldest first. Buffers are released inside callbacks of the garbage
+# collector, where a lock could deadlock, so every change to these dicts is a single atomic call.
+_idle: dict[int, deque[_IdleBuffer]] = {}
+# Every other buffer and a weak reference to its array, by the `id` of that reference.
+_in_use: dict[int, tuple[weakref.ref[Any], memoryview]] = {}
 _release_counter = itertools.count()
+_threads = 1
+
+
+def expect_threads(count: int) -> None:
+    """Makes room in the pool for the buffers of a loader that has this many threads."""
+    global _threads
+    _threads = max(_threads, count)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Returns an uninitialized array, like `np.empty`."""
     dtype = np.dtype(dtype)
-    count = math.prod(shape)
-    size = int(count) * dtype.itemsize
+    count = int(math.prod(shape))
+    size = count * dtype.itemsize
     if not _MIN_POOLED_BYTES <= size <= _MAX_POOLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     buffer = _acquire(size)
-    _in_use.add(id(buffer))
-    # Views and tensors keep this array alive as their base, so it is finalized after all of them.
-    array = np.frombuffer(buffer.data, dtype, count)
-    weakref.finalize(array, _release, buffer).atexit = False
+    # Views and tensors keep this array alive as their base, so it is freed after all of them.
+    array = np.frombuffer(buffer, dtype, count)
+    reference = weakref.ref(array, _release)
+    _in_use[id(reference)] = reference, buffer
     return array.reshape(shape)
 
 
-def _acquire(size: int) -> NDArray[np.uint8]:
-    """Returns the newest idle buffer that fits without wasting half of it, or a new buffer."""
-    for key, (buffer, _, _) in reversed(_idle.copy().items()):
-        if size <= len(buffer) < 2 * size and _idle.pop(key, None) is not None:
-            return buffer
+def _acquire(size: int) -> memoryview:
+    """Returns an idle buffer that fits without wasting half of it, or else a new buffer."""
     # The size is rounded up by at most a quarter, so that a slightly larger request can reuse it.
     step = 1 << (size.bit_length() - 3)
-    size = -(-size // step) * step
-    padded = np.empty(size + _ALIGNMENT, np.uint8)
-    return padded[-padded.ctypes.data % _ALIGNMENT :][:size]
+    rounded = -(-size // step) * step
+    for candidate in range(rounded, 2 * size, step):
+        if buffers := _idle.get(candidate):
+            try:
+                return buffers.pop().buffer
+            except IndexError:  # Another thread took the last one.
+                continue
+    padded = np.empty(rounded + _ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % _ALIGNMENT :][:rounded].data
 
 
-def _release(buffer: NDArray[np.uint8]) -> None:
-    """Returns a buffer to the pool, and frees the oldest ones that are stale or over the limit."""
-    _in_use.discard(id(buffer))
-    _idle[id(buffer)] = released = _IdleBuffer(buffer, time.monotonic(), next(_release_counter))
-    idle = _idle.copy()
-    sizes = [len(entry.buffer) for entry in idle.values()]
+def _release(reference: weakref.ref[Any]) -> None:
+    """Returns a buffer to the pool, and frees the oldest one if it is stale or over the limit."""
+    buffer = _in_use.pop(id(reference))[1]
+    released = _IdleBuffer(buffer, time.monotonic(), next(_release_counter))
+    _idle.setdefault(len(buffer), deque()).append(released)
+    with suppress(IndexError):  # Other threads take buffers meanwhile.
+        while _free_oldest(released):
+            pass
+
+
+def _free_oldest(newest: _IdleBuffer) -> bool:
+    total = largest = 0
+    oldest = newest
+    for size, buffers in _idle.copy().items():
+        if buffers:
+            total, largest = total + size * len(buffers), max(largest, size)
+            if (first := buffers[0]).release_number < oldest.release_number:
+                oldest = first
     multiple = max(_MAX_IDLE_MULTIPLE, min(len(_in_use), _MAX_BUSY_MULTIPLE))
-    excess_bytes = sum(sizes) - max(_MAX_IDLE_BYTES, multiple * max(sizes, default=0))
-    for key, entry in idle.items():
-        stale = (
-            released.since - entry.since > _STALE_SECONDS
-            and released.release_number - entry.release_number > _STALE_RELEASES
-        )
-        if excess_bytes <= 0 and not stale:
-            break
-        excess_bytes -= len(entry.buffer)
-        _idle.pop(key, None)
+    is_stale = newest.since - oldest.since > _STALE_SECONDS and (
+        newest.release_number - oldest.release_number
+        > max(_STALE_RELEASES, _THREAD_RELEASES * _threads)
+    )
+    if is_stale or total > max(_MAX_IDLE_BYTES, _THREAD_BYTES * _threads, multiple * largest):
+        _idle[len(oldest.buffer)].popleft()
+        return True
+    return False

@@ -1,18 +1,31 @@
 //! Converts byte strings to text and to integers.
 
 use numpy::PyArray1;
+use pyo3::exceptions::PyUnicodeDecodeError;
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
 
 use crate::support::PyBlobs;
 
-/// Decodes each value as UTF-8. A value that is not valid UTF-8 becomes `None`.
+/// Decodes each value as UTF-8. One that is not valid becomes `None`, and `reject` gets its index.
 #[pyfunction]
-fn to_strings<'py>(py: Python<'py>, values: PyBlobs<'py>) -> PyResult<Bound<'py, PyAny>> {
-    let texts = values
-        .slices()?
-        .into_iter()
-        .map(|value| str::from_utf8(value).ok());
-    texts.collect::<Vec<_>>().into_pyobject(py)
+#[pyo3(signature = (values, reject = None))]
+fn to_strings<'py>(
+    py: Python<'py>,
+    values: PyBlobs<'py>,
+    reject: Option<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyList>> {
+    let decode = |(index, value)| match PyString::from_bytes(py, value) {
+        Err(error) if error.is_instance_of::<PyUnicodeDecodeError>(py) => {
+            if let Some(reject) = &reject {
+                reject.call1((index,))?;
+            }
+            Ok(None)
+        }
+        text => text.map(Some),
+    };
+    let texts = values.slices()?.into_iter().enumerate().map(decode);
+    PyList::new(py, texts.collect::<PyResult<Vec<_>>>()?)
 }
 
 /// Parses each value as a decimal integer. Also returns the indices of the invalid values.

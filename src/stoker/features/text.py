@@ -23,11 +23,7 @@ class Text(Feature):
     """
 
     def decode(self, column: Column, context: Context) -> Column:
-        texts = _native.to_strings(Blobs.of(column))
-        if None in texts:
-            for index in (index for index, text in enumerate(texts) if text is None):
-                context.reject(index, _NOT_UTF8)
-        return texts
+        return _native.to_strings(Blobs.of(column), lambda index: context.reject(index, _NOT_UTF8))
 
 
 @dataclass(frozen=True)

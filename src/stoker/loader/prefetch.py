@@ -18,8 +18,9 @@ from stoker.runtime import wait_interruptibly
 _TASK_SECONDS = 0.05
 _TASK_BYTES = 8 << 20
 _MAX_STEPS_PER_TASK = 256
-# On top of `prefetch`, there is one task for each worker after the first, up to this many bytes.
-_EXTRA_TASKS_BYTES = 256 << 20
+# On top of `prefetch`, there is one task for each worker after the first, up to this many bytes in
+# all, or for each worker if that is more.
+_EXTRA_TASKS_BYTES, _WORKER_BYTES = 256 << 20, 16 << 20
 
 _open_prefetchers: set[int] = set()
 
@@ -79,7 +80,8 @@ class Prefetcher:
         growth = min(_TASK_SECONDS / (result.seconds + 1e-9), _TASK_BYTES / (result.nbytes + 1), 4)
         self._steps_per_task = min(max(int(len(result.batches) * growth), 1), self._max_steps)
         if self._prefetch:
-            extra_tasks = min(self._num_workers - 1, _EXTRA_TASKS_BYTES // (result.nbytes + 1))
+            extra_bytes = max(_EXTRA_TASKS_BYTES, _WORKER_BYTES * self._num_workers)
+            extra_tasks = min(self._num_workers - 1, extra_bytes // (result.nbytes + 1))
             self._max_in_flight = self._prefetch + extra_tasks
 
     def _submit_up_to(self, limit: int) -> None:
@@ -87,7 +89,8 @@ class Prefetcher:
         while len(self._in_flight) < limit and (
             left := self._sampler.count(cursor := self._next, steps * workers)
         ):
-            count = -(-left // workers)  # The workers share the end of an epoch.
+            # The workers share the end of an epoch, but not in ever smaller tasks.
+            count = min(max(-(-left // workers), steps // 4), left)
             task = Task(cursor.order, cursor.epoch, cursor.position, count)
             self._in_flight.append(self._session.submit(task))
             position = cursor.position + count * self._sampler.stride

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TypeAlias, get_args
 
 from stoker.runtime import Stage
@@ -25,34 +25,45 @@ class Profiler:
         self.seconds: dict[Stage, float] = dict.fromkeys(get_args(Stage), 0.0)
         self.spans: deque[Span] = deque(maxlen=_MAX_SPANS)
         self._local = threading.local()
+        self._lock = threading.Lock()
 
     @property
     def stage(self) -> Stage | None:
         return getattr(self._local, "stage", None)
 
-    @contextmanager
-    def timed(self, stage: Stage | None) -> Iterator[None]:
-        outer = self._switch_stage(stage)
-        try:
-            yield
-        finally:
-            self._switch_stage(outer)
+    def timed(self, stage: Stage | None) -> AbstractContextManager[None]:
+        return _Timed(self, stage)
 
     def add(self, seconds: Mapping[Stage, float]) -> None:
         """Adds the times that a profiler in another process measured."""
-        for stage, spent in seconds.items():
-            self.seconds[stage] += spent
+        with self._lock:
+            for stage, spent in seconds.items():
+                self.seconds[stage] += spent
 
     def record_span(self, name: str, start: float) -> float:
         """Adds a span from `start` until now to the trace, and returns its duration."""
         now = time.perf_counter()
         if now - start > _MIN_SPAN_SECONDS:
-            self.spans.append((name, threading.get_native_id(), start, now))
+            self.spans.append((name, threading.current_thread().native_id or 0, start, now))
         return now - start
 
-    def _switch_stage(self, stage: Stage | None) -> Stage | None:
-        if (previous := self.stage) is not None:
-            spent = self.record_span(previous, self._local.since)
-            self.seconds[previous] += spent
-        self._local.stage, self._local.since = stage, time.perf_counter()
+    def switch_stage(self, stage: Stage | None) -> Stage | None:
+        """Puts this thread into a stage, and returns the one that it was in."""
+        if (previous := self.stage) != stage:
+            if previous is not None:
+                self.add({previous: self.record_span(previous, self._local.since)})
+            self._local.stage, self._local.since = stage, time.perf_counter()
         return previous
+
+
+class _Timed:
+    """A block in a stage. Every batch enters several, and a generator would cost thrice as much."""
+
+    def __init__(self, profiler: Profiler, stage: Stage | None) -> None:
+        self._profiler, self._stage = profiler, stage
+
+    def __enter__(self) -> None:
+        self._outer = self._profiler.switch_stage(self._stage)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._profiler.switch_stage(self._outer)

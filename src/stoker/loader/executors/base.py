@@ -13,13 +13,15 @@ from stoker.loader.profiler import Profiler
 from stoker.loader.transfer import DeviceTransfer
 from stoker.runtime import Runtime
 
+_WAIT_WEIGHT = 0.1
+
 
 @dataclass
 class TaskResult:
     """The batches of one task, and their cost, from which the prefetcher sizes later tasks."""
 
     batches: list[RawBatch | Exception]
-    seconds: float
+    seconds: float  # The CPU time of the task's thread, or more if the task mostly waited.
     nbytes: int  # An estimate for all the batches together.
 
 
@@ -48,10 +50,12 @@ class Executor(Protocol):
 
 def run_task(builder: BatchBuilder, task: Task, runtime: Runtime) -> TaskResult:
     """Builds a task's batches. This runs in the worker."""
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.thread_time()
     batches = builder.build(task, runtime)
+    # Waiting for the GIL counts only a little. Otherwise tasks would shrink, and need it more.
+    seconds = max(time.thread_time() - cpu_start, (time.perf_counter() - start) * _WAIT_WEIGHT)
     size = nbytes(batches[0].values) * len(batches) if isinstance(batches[0], RawBatch) else 0
-    return TaskResult(batches, time.perf_counter() - start, size)
+    return TaskResult(batches, seconds, size)
 
 
 def transfer_result(result: TaskResult, transfer: DeviceTransfer, profiler: Profiler) -> TaskResult:

@@ -5,37 +5,42 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, ExitStack
-from itertools import pairwise
 from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
+from stoker import memory
 from stoker.loader.profiler import Profiler
 from stoker.loader.transfer import DeviceTransfer
 from stoker.runtime import Runtime, Stage, Stopped, join_threads, set_stop_check
 
 T = TypeVar("T")
 
-# Having more pieces than threads balances the load, and lets a cancelled batch stop sooner.
+# Having more pieces than threads balances the load.
 _PIECES_PER_THREAD = 4
+# Each piece has a fixed overhead in Python, so pieces that no other thread would take are joined.
+# They stay shorter than this, so that a cancelled batch stops soon.
+_MAX_PIECE_SECONDS = 0.05
 
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 
 class _ParallelJob:
-    """The pieces of one call of `spread`, which any thread of the pool may run."""
+    """One call of `spread`, whose pieces any thread of the pool may run."""
 
     def __init__(
-        self, work: Callable[[int, int], object], bounds: list[int], stage: Stage | None
+        self, work: Callable[[int, int], object], count: int, pieces: int, stage: Stage | None
     ) -> None:
-        self.work, self.stage = work, stage
-        self.pieces = deque(pairwise(bounds))
-        self.running = 0
+        self.work, self.count, self.pieces, self.stage = work, count, pieces, stage
+        self.taken = self.running = 0
+        self.max_joined = 1  # How many pieces fit into `_MAX_PIECE_SECONDS`.
+        self.finished: threading.Condition | None = None  # Set when the caller waits for helpers.
         self.errors: dict[int, BaseException] = {}  # The key is the start of the piece.
 
 
@@ -44,20 +49,23 @@ class ThreadPool(Runtime):
 
     def __init__(self, threads: int, profiler: Profiler, transfer: DeviceTransfer) -> None:
         self._size, self._profiler, self._transfer = threads, profiler, transfer
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._tasks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._jobs: list[_ParallelJob] = []
+        self._idle_threads = 0
         self._closed = False
         self._device_error: Exception | None = None
         self._pid = os.getpid()
         self._threads: list[threading.Thread] = []
         _pools.add(self)
+        memory.expect_threads(threads)
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._changed:
             self._tasks.append((task, future))
-            self._changed.notify_all()
+            self._changed.notify()
         while len(self._threads) < self._size:
             thread = threading.Thread(target=self._run_thread, name="stoker", daemon=True)
             thread.start()
@@ -88,40 +96,44 @@ class ThreadPool(Runtime):
         if num_pieces <= 1:
             work(0, count)
             return
-        job = _ParallelJob(
-            work,
-            [count * piece // num_pieces for piece in range(num_pieces + 1)],
-            self._profiler.stage,
-        )
-        with self._changed:
+        job = _ParallelJob(work, count, num_pieces, self._profiler.stage)
+        with self._lock:
             self._jobs.append(job)
-            self._changed.notify_all()
-            while job.pieces:
-                self._run_piece(job)
-            with self._profiler.timed(None):
-                self._changed.wait_for(lambda: not job.running)
+            if self._idle_threads:
+                self._changed.notify(num_pieces - 1)
+            while job.taken < num_pieces:
+                self._run_pieces(job)
+            if job.running:
+                job.finished = threading.Condition(self._lock)
+                with self._profiler.timed(None):
+                    job.finished.wait_for(lambda: not job.running)
         if job.errors:
             raise job.errors[min(job.errors)]
 
-    def _run_piece(self, job: _ParallelJob) -> None:
-        """Runs the job's next piece. The caller holds the lock, which is released meanwhile."""
-        start, stop = job.pieces.popleft()
-        if not job.pieces:
+    def _run_pieces(self, job: _ParallelJob) -> None:
+        """Runs the job's next pieces. The caller holds the lock, which is released meanwhile."""
+        # A thread that becomes free takes a waiting task, if there is one, and otherwise helps.
+        sharing = 1 if self._tasks else self._idle_threads + job.running + 2
+        joined = max(min((job.pieces - job.taken) // sharing, job.max_joined), 1)
+        start, stop = (job.count * n // job.pieces for n in (job.taken, job.taken + joined))
+        job.taken += joined
+        if job.taken == job.pieces:
             self._jobs.remove(job)
         job.running += 1
-        self._changed.release()
+        self._lock.release()
         try:
             if self._closed:
                 raise Stopped
-            with self._profiler.timed(job.stage):
-                job.work(start, stop)
+            began = time.perf_counter()
+            job.work(start, stop)
+            job.max_joined = int(joined * _MAX_PIECE_SECONDS / (time.perf_counter() - began + 1e-9))
         except BaseException as error:
             job.errors[start] = error
         finally:
-            self._changed.acquire()
+            self._lock.acquire()
             job.running -= 1
-            if not (job.running or job.pieces):
-                self._changed.notify_all()
+            if job.finished and not job.running:
+                job.finished.notify()
 
     def _run_thread(self) -> None:
         set_stop_check(lambda: self._closed)
@@ -139,12 +151,15 @@ class ThreadPool(Runtime):
         This is a separate method so that no local variable of an idle thread keeps a batch alive.
         """
         with self._changed:
+            self._idle_threads += 1
             self._changed.wait_for(lambda: self._closed or self._jobs or self._tasks)
+            self._idle_threads -= 1
             if self._closed:
                 return False
             # Prefer a new task to a piece, because a task that is shared waits for its last piece.
             if not self._tasks:
-                self._run_piece(self._jobs[0])
+                with self._profiler.timed(self._jobs[0].stage):
+                    self._run_pieces(self._jobs[0])
                 return True
             task, future = self._tasks.popleft()
         if future.set_running_or_notify_cancel():
