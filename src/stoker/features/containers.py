@@ -1,4 +1,4 @@
-"""Opens in-memory media files with FFmpeg, which is never allowed to open other files or URLs."""
+"""Opens media files with FFmpeg, which is never allowed to open other files or URLs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError, require
+from stoker.features.on_demand import Data, LazyBytes
 from stoker.features.truncation import EBML_MAGIC, is_truncated
 
 # Only self-contained formats are allowed. Playlists (hls, dash, concat) refer to other files.
@@ -26,11 +27,17 @@ _FFMPEG_MAX_ALLOCATION = 1 << 31
 class MemoryFile:
     """A read-only file object over a buffer. `io.BytesIO` would copy the whole buffer."""
 
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: Data) -> None:
         self._data, self._position = data, 0
 
     def read(self, count: int) -> bytes:
-        chunk = self._data[self._position : self._position + count]
+        try:
+            chunk = self._data[self._position : self._position + count]
+        except BaseException as error:
+            if not isinstance(self._data, LazyBytes):
+                raise
+            self._data.failure = error  # libsndfile and FFmpeg would print it, and carry on.
+            return b""
         self._position += len(chunk)
         return chunk.tobytes()
 
@@ -90,14 +97,14 @@ def check_bytes(size: int, limit: int) -> None:
         )
 
 
-def open_container(data: memoryview, probe: bool = True) -> Any:
+def open_container(data: Data, probe: bool = True) -> Any:
     """Opens a media file. Without `probe`, MP4 and Matroska files skip FFmpeg's trial decode."""
     if not len(data):
         raise DataError("the file is empty. Copy it again, or leave it out")
     if is_truncated(data):
         raise truncated_error()
     container_options = {"format_whitelist": _ALLOWED_FORMATS, "protocol_whitelist": "none"}
-    if not probe and (bytes(data[:4]) == EBML_MAGIC or bytes(data[4:8]) == b"ftyp"):
+    if not probe and is_indexed_container(data):
         container_options["codec_whitelist"] = "none"
     av = pyav()
     # By default, PyAV 18 refuses tags that are not UTF-8. Later versions accept them.
@@ -118,6 +125,11 @@ def close_with(owner: object, container: Any) -> None:
     keep the file's bytes and the decoder's frames and threads alive for a long time.
     """
     weakref.finalize(owner, container.close).atexit = False
+
+
+def is_indexed_container(data: Data) -> bool:
+    """Whether this is an MP4 or Matroska file, which describes its streams and their positions."""
+    return bytes(data[:4]) == EBML_MAGIC or bytes(data[4:8]) == b"ftyp"
 
 
 def select_stream(container: Any, kind: str, index: int | None) -> Any:

@@ -6,12 +6,16 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+from stoker.features.on_demand import Data
+
 _MPEG_1_KBPS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
 _MPEG_2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
 # The offset of a Xing header within its frame depends on the MPEG version and the channels.
 _XING_OFFSETS = (13, 21, 36)
 _LYRICS = re.compile(rb"LYRICSBEGIN.{0,999999}?LYRICS(?:200|END)", re.DOTALL)
+_MAX_LYRICS_BYTES = 1_000_020
 _PADDING = re.compile(rb"\0*")
+_PADDING_STEP = 4096
 
 
 class XingHeader(NamedTuple):
@@ -40,14 +44,14 @@ def _frame_sizes() -> list[int]:
     return sizes
 
 
-def frame_size(data: memoryview, offset: int) -> int:
+def frame_size(data: Data, offset: int) -> int:
     """Returns the size of the frame that starts at `offset`, or 0 if none does."""
     if offset + 4 > len(data) or data[offset] != 0xFF:
         return 0
     return _frame_sizes()[data[offset + 1] << 8 | data[offset + 2]]
 
 
-def frame_offsets(data: memoryview, offset: int) -> list[int]:
+def frame_offsets(data: Data, offset: int) -> list[int]:
     """Returns the start of each consecutive complete frame, followed by the end of the last."""
     sizes, file_size, offsets = _frame_sizes(), len(data), [offset]
     while (
@@ -60,7 +64,7 @@ def frame_offsets(data: memoryview, offset: int) -> list[int]:
     return offsets if offset <= file_size else offsets[:-1] or offsets
 
 
-def skip_tags(data: memoryview, offset: int) -> int:
+def skip_tags(data: Data, offset: int) -> int:
     """Advances `offset` past any ID3, APE and Lyrics3 tags and their padding."""
     while True:
         head = bytes(data[offset : offset + 32])
@@ -71,17 +75,20 @@ def skip_tags(data: memoryview, offset: int) -> int:
             size = 128  # An ID3v1 tag has a fixed size.
         elif head.startswith(b"APETAGEX"):
             size = 32 + int.from_bytes(head[12:16], "little")
-        elif lyrics := _LYRICS.match(data, offset):
-            size = lyrics.end() - offset
+        elif head.startswith(b"LYRICS") and (
+            lyrics := _LYRICS.match(data[offset : offset + _MAX_LYRICS_BYTES])
+        ):
+            size = lyrics.end()
         else:
             return offset
         if offset + size > len(data):
             return offset
-        padding = _PADDING.match(data, offset + size)
-        offset = padding.end() if padding else offset + size
+        offset += size
+        while (padding := _PADDING.match(data[offset : offset + _PADDING_STEP])) and padding.end():
+            offset += padding.end()
 
 
-def read_xing(data: memoryview, offset: int) -> XingHeader | None:
+def read_xing(data: Data, offset: int) -> XingHeader | None:
     """Returns the Xing or Info header of the frame at `offset`, if it has one."""
     frame = bytes(data[offset : offset + 52])
     for start in _XING_OFFSETS:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 from stoker import columns
 from stoker.columns import Blobs, Column, UnreadFile
-from stoker.errors import DataError, OptionError
+from stoker.errors import DataError, OptionError, StokerError
 from stoker.features.base import Context, Feature, Kind
+from stoker.features.containers import ffmpeg_errors
+from stoker.features.on_demand import Data, LazyBytes, data_of, reporting
+from stoker.runtime import WAKE_SECONDS, check_stopped, stopping_pool
 
 # A time in seconds, or the name of the field that holds one for each row.
 Bound: TypeAlias = float | str | None
@@ -22,6 +28,12 @@ File: TypeAlias = memoryview | UnreadFile
 _MAX_OVERSHOOT = 0.5
 # A start that was computed by subtraction may be this many seconds below zero.
 _MAX_UNDERSHOOT = 1e-3
+_MAX_DOWNLOADS = 64
+# Objects are downloaded in whole chunks, which adds about this much to a segment.
+_DOWNLOAD_OVERHEAD_BYTES = 1 << 20
+_MAX_RECENT_DOWNLOADS = 1 << 13
+# The segments that this process has downloaded lately, so that they are not looked for twice.
+_recent_downloads: dict[Any, None] = {}
 
 
 class Bounds(NamedTuple):
@@ -151,6 +163,38 @@ def files_of(column: Column) -> list[File]:
     return [blobs.view(index).data for index in range(len(blobs))]
 
 
+def download(rows: Sequence[Excerpt], fetch: Callable[[Data, Segment], object]) -> int:
+    """Calls `fetch` on all remote rows at once, and returns about how many bytes they take.
+
+    Finding a segment takes several requests in turn. Afterwards its bytes are in the cache, so the
+    loader's threads can decode it without waiting. They also report any error.
+    """
+
+    def key_of(row: Excerpt) -> Any:
+        return row.file.version, repr(row.times)
+
+    def fetch_row(row: Excerpt) -> int:
+        with suppress(StokerError):
+            with reporting(data := data_of(row.file)), ffmpeg_errors():
+                fetch(data, row.segment)
+            _recent_downloads[key_of(row)] = None
+            return data.bytes_read if isinstance(data, LazyBytes) else 0
+        return 0
+
+    remote = [row for row in rows if isinstance(row.file, UnreadFile) and row.file.files.remote]
+    wanted = [row for row in remote if key_of(row) not in _recent_downloads]
+    if len(_recent_downloads) > _MAX_RECENT_DOWNLOADS:
+        _recent_downloads.clear()
+    total = sum(min(row.file.size, _DOWNLOAD_OVERHEAD_BYTES) for row in remote)
+    if wanted:
+        with stopping_pool(_MAX_DOWNLOADS, "stoker-segments") as pool:
+            for future in [pool.submit(fetch_row, row) for row in wanted]:
+                while not wait([future], WAKE_SECONDS).done:
+                    check_stopped()
+                total += future.result()
+    return total
+
+
 @dataclass(frozen=True)
 class Deferred(Feature):
     """Passes files on undecoded, to the node that has the fields which `feature` names."""
@@ -163,8 +207,3 @@ class Deferred(Feature):
 
     def decode(self, column: Column, context: Context) -> Column:
         return column if isinstance(column, columns.Ragged | dict) else files_of(column)
-
-
-def for_reading(context: Context, rows: list[Excerpt]) -> Context:
-    """Returns the context in which to decode these rows."""
-    return context

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 
 from stoker.features import mp3
+from stoker.features.on_demand import Data
 
 EBML_MAGIC = b"\x1a\x45\xdf\xa3"
 # A program that writes to a pipe cannot know the length, and declares about 2 or 4 GiB. So any
@@ -22,13 +23,13 @@ _ASF_FILE_PROPERTIES = re.compile(re.escape(bytes.fromhex("a1dcab8c47a9cf118ee40
 _SPHERE_FIELD = re.compile(rb"^(\w+) -\w+ (\S+)", re.MULTILINE)
 
 
-def is_truncated(data: memoryview) -> bool:
+def is_truncated(data: Data) -> bool:
     """Whether the file is shorter than its headers declare."""
     read_size = _SIZE_READERS.get(bytes(data[:4]))
     return _is_truncated_mp3(data) if read_size is None else read_size(data) > len(data)
 
 
-def _matroska_size(data: memoryview) -> int:
+def _matroska_size(data: Data) -> int:
     """Returns the end of the segment. A live recording declares none."""
     offset = 0
     for _ in range(2):  # The EBML header and the segment each have a 4-byte ID and a size.
@@ -43,7 +44,7 @@ def _matroska_size(data: memoryview) -> int:
     return offset
 
 
-def _ogg_size(data: memoryview) -> int:
+def _ogg_size(data: Data) -> int:
     """Returns the end of the last page, whose header is followed by its segments' lengths."""
     tail = bytes(data[-_MAX_OGG_PAGE_BYTES:])
     if (page_start := tail.rfind(_OGG_MAGIC)) < 0:
@@ -59,7 +60,7 @@ def _ogg_size(data: memoryview) -> int:
     )
 
 
-def _avi_size(data: memoryview) -> int:
+def _avi_size(data: Data) -> int:
     """Adds up the RIFF chunks, allowing for writers that include a chunk's header in its size."""
     offset = 0
     while (
@@ -73,13 +74,13 @@ def _avi_size(data: memoryview) -> int:
     return offset - 9  # Tolerate an 8-byte chunk header and one byte of padding.
 
 
-def _au_size(data: memoryview) -> int:
+def _au_size(data: Data) -> int:
     """Returns the offset of the samples plus their size."""
     size = int.from_bytes(data[8:12])
     return int.from_bytes(data[4:8]) + size if size < UNKNOWN_LENGTH else 0
 
 
-def _caf_size(data: memoryview) -> int:
+def _caf_size(data: Data) -> int:
     """Returns the end of the "data" chunk. Its size is -1 in a live recording."""
     offset, name = 8, b""
     while name != b"data" and offset + 12 <= len(data):
@@ -93,7 +94,7 @@ def _caf_size(data: memoryview) -> int:
     return offset
 
 
-def _asf_size(data: memoryview) -> int:
+def _asf_size(data: Data) -> int:
     """Returns the end of the data object, which follows the header. A broadcast declares none."""
     header_size = int.from_bytes(data[16:24], "little")
     properties = _ASF_FILE_PROPERTIES.search(data[:header_size])
@@ -106,7 +107,7 @@ def _asf_size(data: memoryview) -> int:
     return header_size + int.from_bytes(data[header_size + 16 : header_size + 24], "little")
 
 
-def _sphere_size(data: memoryview) -> int:
+def _sphere_size(data: Data) -> int:
     """Computes the size from the sample count. A comma in the coding's name means compression."""
     fields = dict(_SPHERE_FIELD.findall(bytes(data[:1024])))
     numbers = [fields.get(name, b"") for name in (b"sample_count", b"channel_count")]
@@ -117,7 +118,7 @@ def _sphere_size(data: memoryview) -> int:
     return header_size + samples * channels * sample_bytes
 
 
-def _is_truncated_mp3(data: memoryview) -> bool:
+def _is_truncated_mp3(data: Data) -> bool:
     """Whether an MP3 file holds less than its Xing header declares.
 
     Some encoders include tags in the size, so a short file is checked by counting its frames.

@@ -6,17 +6,19 @@ chained Ogg file whose rate changes. So FFmpeg is given each original file separ
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from stoker.features import mp3
+from stoker.features.on_demand import Data
 
 _OGG_FIRST_PAGE = b"OggS\0\2"
 
 
-def split(data: memoryview) -> list[memoryview]:
+def split(data: Data) -> Sequence[Data]:
     """Returns the files that `data` consists of. Usually that is just `data` itself."""
     if bytes(data[:6]) == _OGG_FIRST_PAGE:
-        return _split_ogg(data)
+        return _split_ogg(data[:])
     return _split_mp3(data)
 
 
@@ -29,7 +31,7 @@ def _split_ogg(data: memoryview) -> list[memoryview]:
     return [data[start:stop] for start, stop in pairwise([*starts, len(data)])]
 
 
-def _split_mp3(data: memoryview) -> list[memoryview]:
+def _split_mp3(data: Data) -> Sequence[Data]:
     """Splits an MP3 file at each Xing header, and drops its tags."""
     offset = first_offset = mp3.skip_tags(data, 0)
     header = mp3.read_xing(data, offset)

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
-from stoker.columns import UnreadFile
+from stoker.columns import Column
 from stoker.errors import DataError
+from stoker.features import segments
 from stoker.features.audio import ffmpeg
 from stoker.features.audio.flac import FlacTrack
 from stoker.features.audio.full_decode import Limits
-from stoker.features.audio.tracks import PcmTrack, Track
-from stoker.features.segments import Excerpt
+from stoker.features.audio.packets import IndexedTrack
+from stoker.features.audio.pcm import PcmTrack
+from stoker.features.audio.tracks import Samples, Span, Track
+from stoker.features.on_demand import Data, LazyBytes, data_of, reporting
+from stoker.features.segments import Bounds, Excerpt, Segment
 
 
 class Options(Protocol):
     """The options of `stoker.Audio` that say how a file is opened."""
 
+    @property
+    def bounds(self) -> Bounds: ...
     @property
     def stream(self) -> int | None: ...
     @property
@@ -26,22 +34,72 @@ class Options(Protocol):
     def max_bytes(self) -> int: ...
 
 
-def open_segment(excerpt: Excerpt, options: Options) -> Track:
-    """Opens a recording, and sets the track's `segment`."""
-    segment, data = excerpt.segment, excerpt.file
-    if isinstance(data, UnreadFile):
-        data = data.read(0, data.size).data
+def open_track(
+    data: Data, options: Options, read_all: bool = False, use_timestamps: bool = False
+) -> Track | None:
+    """Opens the audio track, if there is one. See `ffmpeg.open_track` for the arguments."""
+    with reporting(data):
+        track = _open_without_decoding(data, options, use_timestamps) or ffmpeg.open_track(
+            data,
+            options.stream,
+            read_all=read_all,
+            exact=options.exact,
+            use_timestamps=use_timestamps,
+            limits=Limits(options.max_duration, options.max_bytes),
+        )
+    return _Reporting(track, data) if track and isinstance(data, LazyBytes) else track
+
+
+def _open_without_decoding(data: Data, options: Options, use_timestamps: bool) -> Track | None:
+    # Uncompressed files and most FLAC files are read without FFmpeg.
     track = None if options.stream else PcmTrack.open(data) or FlacTrack.open(data)
-    track = track or ffmpeg.open_track(
-        data,
-        options.stream,
-        read_all=False,
-        exact=options.exact,
-        use_timestamps=False,
-        limits=Limits(options.max_duration, options.max_bytes),
-    )
+    if track is None and isinstance(data, LazyBytes):
+        return IndexedTrack.open(data, options.stream, options.exact, use_timestamps)
+    return track
+
+
+class _Reporting(Track):
+    """A track that raises any failure to read its file, rather than the damage that follows."""
+
+    def __init__(self, track: Track, data: LazyBytes) -> None:
+        self._track, self._data = track, data
+        self.rate, self.channels = track.rate, track.channels
+        self.length, self.start = track.length, track.start
+
+    def read(self, spans: Sequence[Span]) -> list[Samples]:
+        with reporting(self._data):
+            return self._track.read(spans)
+
+
+def segment_opener(column: Column, options: Options) -> tuple[int, Callable[[int], Track]]:
+    """Returns the number of rows, and a function that opens a row's track with its `segment`."""
+    rows = segments.excerpts(column, options.bounds)
+    download(rows, options)
+    return len(rows), lambda index: open_segment(rows[index], options)
+
+
+def open_segment(row: Excerpt, options: Options) -> Track:
+    """Opens a recording, and sets the track's `segment`."""
+    segment = row.segment
+    track = row.file if isinstance(row.file, Track) else open_track(data_of(row.file), options)
     if track is None:
         raise DataError("it has no sound. Leave it out")
-    segment.check(track.length / track.rate)
+    segment.check(track.length / max(track.rate, 1))
     track.segment = segment
     return track
+
+
+def download(rows: Sequence[Excerpt], options: Options) -> int:
+    """Downloads the segments of remote files into the cache. See `segments.download`."""
+    return segments.download(rows, partial(fetch, options=options))
+
+
+def fetch(data: Data, segment: Segment, options: Options, use_timestamps: bool = False) -> None:
+    """Reads the bytes of a segment, without decoding them."""
+    if not isinstance(data, LazyBytes):
+        return
+    if (track := _open_without_decoding(data, options, use_timestamps)) is None:
+        data.read_through()
+    elif track.rate:
+        first, count = segment.samples(track.rate, track.length)
+        track.fetch((first, first + count))
