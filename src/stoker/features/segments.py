@@ -20,8 +20,6 @@ from stoker.runtime import WAKE_SECONDS, check_stopped, stopping_pool
 
 # A time in seconds, or the name of the field that holds one for each row.
 Bound: TypeAlias = float | str | None
-# A file's bytes, or the means to read them.
-File: TypeAlias = memoryview | UnreadFile
 
 # Manifests round their times, and take the lengths of compressed files from estimates. So a
 # segment may reach this many seconds past the end, where it is cut.
@@ -132,6 +130,13 @@ def _seconds(option: str, value: Any) -> float | None:
     return None if math.isnan(seconds) else seconds
 
 
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """Takes the place of a file whose track a source's own feature has opened, or rejected."""
+
+    track: Any
+
+
 class Excerpt(NamedTuple):
     """A file with its row's `Bounds`, in which the names of fields are replaced by their values."""
 
@@ -155,10 +160,11 @@ def excerpts(column: Column, bounds: Bounds) -> list[Excerpt]:
     return [Excerpt(file, bounds) for file in files_of(column)]
 
 
-def files_of(column: Column) -> list[File]:
+def files_of(column: Column) -> list[Any]:
     """Returns the files of a column, without reading or copying them."""
-    if isinstance(column, list) and any(isinstance(value, UnreadFile) for value in column):
-        return [v if isinstance(v, UnreadFile) else files_of([v])[0] for v in column]
+    kept = UnreadFile, Opened, memoryview
+    if isinstance(column, list) and any(isinstance(value, kept) for value in column):
+        return [value if isinstance(value, kept) else files_of([value])[0] for value in column]
     blobs = Blobs.of(column)
     return [blobs.view(index).data for index in range(len(blobs))]
 

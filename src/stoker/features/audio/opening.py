@@ -16,7 +16,7 @@ from stoker.features.audio.packets import IndexedTrack
 from stoker.features.audio.pcm import PcmTrack
 from stoker.features.audio.tracks import Samples, Span, Track
 from stoker.features.on_demand import Data, LazyBytes, data_of, reporting
-from stoker.features.segments import Bounds, Excerpt, Segment
+from stoker.features.segments import Bounds, Excerpt, Opened, Segment
 
 
 class Options(Protocol):
@@ -81,7 +81,8 @@ def segment_opener(column: Column, options: Options) -> tuple[int, Callable[[int
 def open_segment(row: Excerpt, options: Options) -> Track:
     """Opens a recording, and sets the track's `segment`."""
     segment = row.segment
-    track = row.file if isinstance(row.file, Track) else open_track(data_of(row.file), options)
+    file = row.file
+    track = file.track if isinstance(file, Opened) else open_track(data_of(file), options)
     if track is None:
         raise DataError("it has no sound. Leave it out")
     segment.check(track.length / max(track.rate, 1))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from stoker.features.audio import concatenated
 from stoker.features.audio.ffmpeg import AudioStream, SeekableTrack, SeekError
 from stoker.features.audio.tracks import Span
 from stoker.features.containers import is_indexed_container, pyav
-from stoker.features.on_demand import Data, LazyBytes, remembered
+from stoker.features.on_demand import Data, LazyBytes, remembered, reporting
 
 _OGG_HEADER_BYTES = 27
 # FFmpeg gives the position of a Matroska block, whose own header takes at most this many bytes.
@@ -32,6 +33,7 @@ _MP4_BYTES, _MP4_PACKET_BYTES = 256 << 10, 48
 # A scan holds its file in memory several times over, so only a few run at once.
 _MAX_SCANS = 4
 _scans = threading.Semaphore(_MAX_SCANS)
+# A child process lacks the threads that would release it.
 os.register_at_fork(after_in_child=lambda: _scans.release(_MAX_SCANS))
 
 
@@ -122,13 +124,12 @@ class IndexedTrack(SeekableTrack):
         """Opens an MP3, AAC, Vorbis or Opus track. Returns None if it must be decoded whole."""
 
         def build() -> _Index | None:
-            with _scans:
-                try:
-                    return cls._build_index(data, stream, use_timestamps)
-                except SeekError:
-                    return None
-                finally:
-                    data.release()  # An `_Mp4Table` keeps `data` alive.
+            scanned = LazyBytes(data.file)  # An `_Mp4Table` keeps this alive.
+            with _scans, reporting(scanned), suppress(SeekError):
+                index = cls._build_index(scanned, stream, use_timestamps)
+                scanned.release()
+                return index
+            return None
 
         index = remembered(data, ("packets", stream, use_timestamps), build)
         return None if index is None else cls(data, index, exact)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker import columns
 from stoker.columns import Column
 from stoker.errors import DataError, OptionError
+from stoker.features import media
 from stoker.features.audio.feature import Audio
 from stoker.features.audio.tracks import ArrayTrack
 from stoker.features.base import Context, Feature
+from stoker.features.segments import Deferred, Opened
 from stoker.features.wrapper import Wrapper
 
 _PCM_16 = np.iinfo(np.int16)
@@ -27,7 +28,7 @@ class Waveform(Wrapper):
 
     stored: Feature
     sample_rate: int | None = None
-    audio: Audio | None = None
+    audio: Audio | Deferred | None = None
 
     @property
     def output_feature(self) -> Feature:
@@ -38,9 +39,12 @@ class Waveform(Wrapper):
         if self.audio is None:
             return decoded
         arrays = self.stored.rows(decoded)
-        return self.audio.decode_tracks(
-            columns.length(decoded), lambda index: self._track(arrays[index]), context
-        )
+        if not self.audio.reads_on_demand and isinstance(self.audio, Audio):
+            return self.audio.decode_tracks(
+                len(arrays), lambda index: self._track(arrays[index]), context
+            )
+        tracks = media.decode_each(len(arrays), lambda index: self._track(arrays[index]), context)
+        return self.audio.decode([Opened(track) for track in tracks], context)
 
     def _track(self, array: Any) -> ArrayTrack:
         samples = np.asarray(array)
@@ -55,13 +59,14 @@ class Waveform(Wrapper):
         return ArrayTrack(samples.reshape(len(samples), -1).T, self.sample_rate or 1)
 
     def override(self, new: Any) -> Feature:
-        if not isinstance(new, Audio):
+        audio = new.feature if isinstance(new, Deferred) else new
+        if not isinstance(audio, Audio):
             return self.stored.override(new)
         if self.sample_rate:
             return replace(self, audio=new)
-        if new.sample_rate is None:
+        if audio.sample_rate is None:
             raise OptionError(
                 "This dataset does not state its sample rate. Say what it is, with "
                 "stoker.Audio(sample_rate=...)."
             )
-        return replace(self, sample_rate=new.sample_rate, audio=new)
+        return replace(self, sample_rate=audio.sample_rate, audio=new)

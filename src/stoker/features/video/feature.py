@@ -9,16 +9,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.columns import Blobs, Column
+from stoker.columns import Column
 from stoker.errors import OptionError, check_choice, check_count
-from stoker.features import media
-from stoker.features.audio import Audio
+from stoker.features import media, segments
+from stoker.features.audio import Audio, opening
 from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature, Kind
 from stoker.features.containers import check_bytes, ffmpeg_errors
 from stoker.features.image import Image
 from stoker.features.media import Allocate, BatchBuffer
-from stoker.features.video import selection
+from stoker.features.on_demand import Data, data_of, reporting
+from stoker.features.segments import Bound, Bounds, Segment
+from stoker.features.video import selection, window
 from stoker.features.video.convert import FrameOptions
 from stoker.features.video.lazy import LazyVideo
 from stoker.features.video.reader import FrameReader
@@ -80,6 +82,10 @@ class Video(Feature):
             uint8, or float32 with `mean` or `std`.
         return_crop: Whether each value is a dict of "video" and the entries that `stoker.Image`
             adds with this option, such as "crop" and "flip".
+        start: Where the segment to decode starts: seconds from the first frame, or the name of a
+            field that holds them. The other options then treat the segment as the whole video.
+        duration: The segment's length, in the same forms. None, or a null, means up to the end.
+        end: Where the segment ends, in place of `duration`.
 
     Raises:
         OptionError: An option is invalid, or two options conflict.
@@ -96,6 +102,8 @@ class Video(Feature):
         >>> video = stoker.Video(frames=4, stride=2, clips=3, size=32, mean=0.45, std=0.225)
         >>> data.decode(video=video)[0]["video"].shape
         (3, 4, 32, 32, 3)
+        >>> data.decode(video=stoker.Video(start=0.4, end=1.2))[0]["video"].shape
+        (20, 48, 64, 3)
     """
 
     frames: int | None = None
@@ -124,6 +132,9 @@ class Video(Feature):
     std: float | Sequence[float] | None = field(default=None, metadata=_IF_SET)
     dtype: Any = field(default=None, metadata=_IF_SET)
     return_crop: bool = field(default=False, metadata=_IF_SET)
+    start: Bound = field(default=None, metadata=_IF_SET)
+    duration: Bound = field(default=None, metadata=_IF_SET)
+    end: Bound = field(default=None, metadata=_IF_SET)
 
     def __post_init__(self) -> None:
         for option in ("frames", "stride", "clips"):
@@ -145,6 +156,11 @@ class Video(Feature):
                 "With lazy=True, each value is an object that you ask for frames and timestamps. "
                 "Leave out frames, fps, stride, clip, clips, return_timestamps and return_crop."
             )
+        self.bounds.check()
+        if self.lazy and self.bounds.is_set:
+            raise OptionError("lazy=True gives the whole video. Take a segment with its clip().")
+        if isinstance(self.audio, Audio) and self.audio.reads_on_demand:
+            raise OptionError("The audio follows the frames. Give start and duration to the Video.")
         if self.stream is not None:
             check_count("stream", self.stream, 0)
         check_count("max_bytes", self.max_bytes)
@@ -180,35 +196,53 @@ class Video(Feature):
             return self
         return Audio().child(name) if name in ("timestamps", *self._audio_keys) else Feature()
 
-    def open(self, data: memoryview) -> FrameReader:
-        return FrameReader(data, self.max_pixels, self.max_duration, self.stream)
+    def open(self, data: Data, segment: Segment | None = None) -> FrameReader:
+        return FrameReader(data, self.max_pixels, self.max_duration, self.stream, segment)
+
+    @property
+    def bounds(self) -> Bounds:
+        """The options that choose a segment."""
+        return Bounds(self.start, self.duration, self.end)
+
+    @property
+    def reads_on_demand(self) -> bool:
+        return self.bounds.is_set
+
+    def fetch_segment(self, data: Data, segment: Segment) -> None:
+        """Reads the bytes of a segment, without decoding them."""
+        window.fetch(data, self.stream, segment)
+        if self.audio_feature:
+            opening.fetch(data, segment, self.audio_feature, use_timestamps=True)
 
     @property
     def is_random(self) -> bool:
         return self.frame_feature.is_random or self.clip == "random"
 
     def decode(self, column: Column, context: Context) -> Column:
-        files = Blobs.of(column)
+        rows = segments.excerpts(column, self.bounds)
+        segments.download(rows, self.fetch_segment)
         keys = context.keys()
         positions = self.clip_positions(keys)
         buffer = BatchBuffer(
-            len(files), context, same_shape=bool(self.frames and self.geometry.size)
+            len(rows), context, same_shape=bool(self.frames and self.geometry.size)
         )
 
         def decode_row(index: int) -> Any:
             options = FrameOptions(
                 self.frame_feature, int(keys[index]), context.channels_first, self.max_bytes
             )
+            segment = rows[index].segment if self.bounds.is_set else None
+            data = data_of(rows[index].file)
             if self.lazy:
-                video = LazyVideo(files[index], self.open, self.audio_feature or Audio(), options)
+                video = LazyVideo(bytes(data[:]), self.open, self.audio_feature or Audio(), options)
                 len(video)  # Open the file now, so that damage is reported as a bad sample.
                 return video
-            with ffmpeg_errors():
+            with reporting(data), ffmpeg_errors():
                 return self._decode_file(
-                    files.view(index).data, positions[index], options, buffer.allocator(index)
+                    data, segment, positions[index], options, buffer.allocator(index)
                 )
 
-        decoded = media.decode_each(len(files), decode_row, context)
+        decoded = media.decode_each(len(rows), decode_row, context)
         if self.lazy:
             return decoded
         timestamps = ["timestamps"] if self.audio_feature or self.return_timestamps else []
@@ -253,24 +287,26 @@ class Video(Feature):
 
     def _decode_file(
         self,
-        data: memoryview,
+        data: Data,
+        segment: Segment | None,
         positions: selection.Positions,
         options: FrameOptions,
         allocate: Allocate,
     ) -> dict[str, Any]:
-        reader = self.open(data)
+        reader = self.open(data, segment)
         chosen = self.select_frames(reader.times, reader.end, positions)
         frames, plan = options.read(reader, chosen.numbers, allocate)
         value = {"video": frames, "plan": plan, "timestamps": reader.times[chosen.numbers]}
         if (audio := self.audio_feature) is None:
             return value
-        read_all = audio.clips is None and chosen.duration == reader.end - reader.times[0]
-        if (track := audio.open(data, read_all, use_timestamps=True)) is None:
+        is_whole = segment is None and chosen.duration == reader.end - reader.times[0]
+        read_all = is_whole and audio.clips is None
+        if (track := opening.open_track(data, audio, read_all, use_timestamps=True)) is None:
             return value | dict.fromkeys(self._audio_keys)
         if self.clips:
             return value | _audio_of_clips(audio, track, chosen, options.key)
-        window = chosen.starts[0], chosen.duration
-        return value | audio.decode_track(track, key_of("audio", options.key), window)
+        interval = chosen.starts[0], chosen.duration
+        return value | audio.decode_track(track, key_of("audio", options.key), interval)
 
 
 def _audio_of_clips(
@@ -279,7 +315,7 @@ def _audio_of_clips(
     """Decodes the audio of each clip of a video, and stacks the results."""
     values = []
     for number, start in enumerate(clips.starts):
-        window = start, clips.duration
-        values.append(audio.decode_track(track, key_of("audio", key, number), window))
+        interval = start, clips.duration
+        values.append(audio.decode_track(track, key_of("audio", key, number), interval))
         check_bytes(len(clips.starts) * values[0]["audio"].nbytes, audio.max_bytes)
     return values[0] | {name: np.stack([v[name] for v in values]) for name in ("audio", "starts")}

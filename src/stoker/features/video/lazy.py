@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stoker.errors import OptionError, require
 from stoker.features import media
 from stoker.features.audio import Audio
+from stoker.features.audio.opening import open_track
 from stoker.features.audio.tracks import Track
 from stoker.features.containers import ffmpeg_errors
 from stoker.features.video import selection
@@ -70,7 +71,7 @@ class LazyVideo:
     @cached_property
     def _track(self) -> Track | None:
         with ffmpeg_errors():
-            return self._audio.open(memoryview(self._data), read_all=False, use_timestamps=True)
+            return open_track(memoryview(self._data), self._audio, use_timestamps=True)
 
     @property
     def timestamps(self) -> NDArray[np.float64]:

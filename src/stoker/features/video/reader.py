@@ -7,9 +7,9 @@ file is decoded once in full to count its frames.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any
 
 import numpy as np
@@ -20,21 +20,21 @@ from stoker.errors import DataError
 from stoker.features.containers import (
     check_duration,
     close_with,
-    is_mp4,
     open_container,
     pyav,
     select_stream,
     truncated_error,
 )
-from stoker.features.video import parameter_sets
+from stoker.features.on_demand import Data
+from stoker.features.segments import Segment
+from stoker.features.video import parameter_sets, selection
+from stoker.features.video.window import MAX_REORDER, has_timestamps, read_window
 
 # Decoders that return exactly one frame for each packet.
 _ONE_FRAME_PER_PACKET = ("h264", "hevc", "vp9", "libdav1d")
 # When a file is decoded to count its frames, up to this many pixels are cached to avoid a second
 # decode.
 _MAX_CACHED_PIXELS = 1 << 27
-# The maximum number of frames that H.264 and HEVC may store out of display order.
-_MAX_REORDER = 16
 _DEFAULT_FPS = 25
 
 
@@ -46,7 +46,7 @@ class NoVideoError(DataError):
 
 
 class FrameReader:
-    """Random access to the decoded frames of one video stream."""
+    """Random access to the decoded frames of one video stream, or of a segment of it."""
 
     # The time at which each frame appears, and at which the last one ends, in seconds.
     times: NDArray[np.float64]
@@ -55,18 +55,24 @@ class FrameReader:
     constant_size: bool
 
     def __init__(
-        self, data: memoryview, max_pixels: int, max_duration: float, stream: int | None = None
+        self,
+        data: Data,
+        max_pixels: int,
+        max_duration: float,
+        stream: int | None = None,
+        segment: Segment | None = None,
     ) -> None:
         self._data, self._max_pixels, self._stream_index = data, max_pixels, stream
-        self._open(probe=False)
-        self._packets = [packet for packet in self._container.demux(self._stream) if packet.size]
-        if not self._packets or self._packets[-1].is_corrupt:
-            raise truncated_error()
         self._cached_frames: list[Any] = []
-        self._keyframes = np.flatnonzero([packet.is_keyframe for packet in self._packets])
-        self._indexed = self._read_keyframes() and self._index_from_packets()
+        self._skipped = 0  # The number of indexed frames that come before the segment.
+        self._indexed = self._is_window = segment is not None and self._index_window(segment)
         if not self._indexed:
-            self._index_by_decoding(max_duration)
+            self._open(probe=False)
+            self._indexed = self._index([p for p in self._container.demux(self._stream) if p.size])
+            if not self._indexed:
+                self._index_by_decoding(max_duration)
+            if segment is not None:
+                self._keep(segment, float(self.times[0]), reaches_end=True)
         check_duration(self.end - self.times[0], max_duration)
 
     def __len__(self) -> int:
@@ -115,6 +121,32 @@ class FrameReader:
                 f"{self._max_pixels:,}. Raise it with stoker.Video(max_pixels=...)"
             )
 
+    def _index(self, packets: list[Any], after_seek: bool = False) -> bool:
+        """Numbers the frames of these packets without decoding. Returns False if it cannot."""
+        if not packets or packets[-1].is_corrupt:
+            raise truncated_error()
+        self._packets = packets
+        self._keyframes = np.flatnonzero([packet.is_keyframe for packet in packets])
+        return self._read_keyframes() and self._index_from_packets(after_seek)
+
+    def _index_window(self, segment: Segment) -> bool:
+        """Indexes only the packets of a segment. Returns False if that is not possible."""
+        self._open(probe=False)
+        window = read_window(self._container, self._stream, segment)
+        if window is None or not self._index(window.packets, after_seek=True):
+            return False
+        self._keep(segment, window.origin, window.reaches_end)
+        return True
+
+    def _keep(self, segment: Segment, origin: float, reaches_end: bool) -> None:
+        """Hides the frames outside a segment, whose times count from `origin`."""
+        if reaches_end:
+            segment.check(self.end - origin)
+        first, stop = selection.frames_within(self.times, origin + segment.start, segment.duration)
+        if stop < len(self.times):
+            self.end = float(self.times[stop])
+        self.times, self._skipped = self.times[first:stop], first
+
     def _read_keyframes(self) -> bool:
         """Parses the keyframes, and returns whether decoding can start at each of them."""
         packets = [self._packets[number] for number in self._keyframes.tolist()]
@@ -132,17 +164,20 @@ class FrameReader:
         # If the parameter sets change, every keyframe must repeat them.
         return not keyframes or (keyframes[0].closed and (same_parameters or all(sequence_sets)))
 
-    def _index_from_packets(self) -> bool:
+    def _index_from_packets(self, after_seek: bool) -> bool:
         """Numbers the frames by their packets' timestamps. Returns False if that is unreliable."""
-        packets, container = self._packets, self._container
+        packets = self._packets
         pts = [packet.pts for packet in packets]
-        has_timestamps = is_mp4(container) or container.format.name.startswith("matroska")
         only_keyframes = len(self._keyframes) == len(packets)
         one_frame_each = only_keyframes or self.codec.name in _ONE_FRAME_PER_PACKET
-        if not (has_timestamps and one_frame_each) or None in pts or len(set(pts)) < len(pts):
+        if not (has_timestamps(self._container) and one_frame_each):
+            return False
+        if None in pts or len(set(pts)) < len(pts):
             return False
         self._pts = np.array(pts, np.int64)
         shown = np.flatnonzero([not packet.is_discard for packet in packets])
+        if after_seek:  # Frames that are shown before the keyframe belong to the previous GOP.
+            shown = shown[self._pts[shown] >= pts[0]]
         self._packet_of_frame = shown[np.argsort(self._pts[shown])]
         if not len(shown) or self._pts[self._packet_of_frame[0]] < pts[0]:
             return False  # The first frames refer to frames that are not in the file.
@@ -151,7 +186,7 @@ class FrameReader:
         if self.codec.name == "h264":
             # Unless it is told the reorder depth, the decoder drops frames while it learns it.
             depth = (np.arange(len(pts)) - np.argsort(np.argsort(self._pts))).max()
-            self.codec.reorder_depth = min(int(depth), _MAX_REORDER)
+            self.codec.reorder_depth = min(int(depth), MAX_REORDER)
         self._set_times(
             self._pts[self._packet_of_frame], packets[self._packet_of_frame[-1]].duration
         )
@@ -189,6 +224,10 @@ class FrameReader:
 
     def frames(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
         """Yields (number, frame) for each of these distinct frame numbers, in any order."""
+        for number, frame in self._indexed_frames(numbers + self._skipped):
+            yield number - self._skipped, frame
+
+    def _indexed_frames(self, numbers: Ints) -> Iterator[tuple[int, Any]]:
         remaining = set(numbers.tolist())
         if self._indexed:
             try:
@@ -199,11 +238,14 @@ class FrameReader:
             except pyav().FFmpegError:
                 pass  # Decoding cannot start at every keyframe. Real damage is raised again below.
         if remaining:
-            frames = (
+            frames: Iterable[Any] = (
                 self._cached_frames
                 if max(remaining) < len(self._cached_frames)
                 else self._decode_from_start()
             )
+            if self._is_window:
+                first_pts = self._pts[self._packet_of_frame[0]]
+                frames = dropwhile(lambda frame: frame.pts != first_pts, frames)
             for number, frame in enumerate(frames):
                 if self._indexed and frame.pts != self._pts[self._packet_of_frame[number]]:
                     break
@@ -224,7 +266,8 @@ class FrameReader:
         """
         self._open(probe=True, strict=self._closed_gops)
         first_keyframe = int(self._keyframes[0]) if len(self._keyframes) else 0
-        keyframe_pts = self._packets[first_keyframe].pts
+        # A window is read only from a file that begins with a whole GOP.
+        keyframe_pts = None if self._is_window else self._packets[first_keyframe].pts
         for number, packet in enumerate(self._container.demux(self._stream)):
             try:
                 frames = packet.decode()
@@ -233,7 +276,7 @@ class FrameReader:
                     None not in (packet.pts, keyframe_pts) and packet.pts < keyframe_pts
                 )
                 is_leading = number < first_keyframe or (
-                    shown_before_keyframe and number <= first_keyframe + _MAX_REORDER
+                    shown_before_keyframe and number <= first_keyframe + MAX_REORDER
                 )
                 if not is_leading or isinstance(error, MemoryError):
                     raise

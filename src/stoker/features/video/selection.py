@@ -40,6 +40,15 @@ def frames_at(times: NDArray[np.float64], seconds: NDArray[np.float64]) -> Ints:
     )
 
 
+def frames_within(
+    times: NDArray[np.float64], start: float, duration: float | None
+) -> tuple[int, int]:
+    """Returns the range of frames that appear in an interval, or else the one on the screen."""
+    bounds = np.array([start, start + (duration or math.inf)]) - TOLERANCE
+    first, stop = np.searchsorted(times, bounds).tolist()
+    return (first, stop) if first < stop else (max(first - 1, 0), max(first, 1))
+
+
 def sample_times(start: float, duration: float, fps: float, max_bytes: int) -> NDArray[np.float64]:
     """Returns `fps` evenly spaced times per second, from `start` for `duration` seconds."""
     count = max(math.ceil((duration - 2 * TOLERANCE) * fps), 1)

@@ -13,6 +13,7 @@ from stoker.errors import OptionError
 from stoker.features.base import Context, Feature
 from stoker.features.image import Image
 from stoker.features.nested import Sequence, Struct
+from stoker.features.segments import Deferred
 from stoker.features.video.feature import Video
 from stoker.features.wrapper import Wrapper
 from stoker.transforms.plan import COLUMNS, Plan
@@ -23,6 +24,7 @@ class FrameSequence(Sequence):
     """A sequence of images that a `stoker.Video` can override."""
 
     def override(self, new: Any) -> Feature:
+        new = new.feature if isinstance(new, Deferred) else new
         return ChosenFrames(new, self) if isinstance(new, Video) else super().override(new)
 
 
@@ -35,10 +37,11 @@ class ChosenFrames(Wrapper):
 
     def __post_init__(self) -> None:
         video = self.video
-        if video.fps or video.audio_feature or video.lazy or video.return_timestamps:
+        needs_times = video.fps or video.return_timestamps or video.bounds.is_set
+        if needs_times or video.audio_feature or video.lazy:
             raise OptionError(
                 "This video is stored as images, with no timestamps or audio. "
-                "Leave out fps, audio, lazy and return_timestamps."
+                "Leave out fps, audio, lazy, return_timestamps, start, duration and end."
             )
 
     @property
