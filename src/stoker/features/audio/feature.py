@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from stoker.columns import Blobs, Column
 from stoker.errors import DataError, OptionError, check_count
-from stoker.features import media
-from stoker.features.audio import ffmpeg
-from stoker.features.audio.flac import FlacTrack
-from stoker.features.audio.full_decode import Limits
+from stoker.features import media, segments
+from stoker.features.audio import opening
 from stoker.features.audio.resample import MAX_MIXED_CHANNELS, MAX_RATE, ResampledTrack
-from stoker.features.audio.tracks import PcmTrack, Track
+from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature
 from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
 from stoker.features.media import Allocate, BatchBuffer
 from stoker.features.values import Exact
 from stoker.order.keys import mix, uniform
+
+_IF_SET = {"config_if_set": True}
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +48,10 @@ class Audio(Feature):
             player would choose.
         max_duration: A track that is longer than this many seconds is a bad sample.
         max_bytes: A file that would decode to more bytes than this is a bad sample.
+        start: Where the segment to decode starts: seconds, or the name of a field that holds them.
+            Only the bytes that the segment needs are read. None, or a null, means the beginning.
+        duration: The segment's length, in the same forms. None, or a null, means up to the end.
+        end: Where the segment ends, in place of `duration`.
 
     Raises:
         OptionError: An option is invalid, or two options conflict.
@@ -75,6 +79,9 @@ class Audio(Feature):
     stream: int | None = None
     max_duration: float = media.MAX_DURATION
     max_bytes: int = media.MAX_BYTES
+    start: segments.Bound = field(default=None, metadata=_IF_SET)
+    duration: segments.Bound = field(default=None, metadata=_IF_SET)
+    end: segments.Bound = field(default=None, metadata=_IF_SET)
 
     def __post_init__(self) -> None:
         if self.sample_rate is not None and check_count("sample_rate", self.sample_rate) > MAX_RATE:
@@ -91,6 +98,7 @@ class Audio(Feature):
         media.check_positive("clip_duration", self.clip_duration)
         media.check_positive("max_duration", self.max_duration)
         check_count("max_bytes", self.max_bytes)
+        self.bounds.check()
 
     def __repr__(self) -> str:
         return media.short_repr(self)
@@ -99,7 +107,18 @@ class Audio(Feature):
     def is_random(self) -> bool:
         return self.random
 
+    @property
+    def bounds(self) -> segments.Bounds:
+        """The options that choose a segment."""
+        return segments.Bounds(self.start, self.duration, self.end)
+
+    @property
+    def reads_on_demand(self) -> bool:
+        return self.bounds.is_set
+
     def decode(self, column: Column, context: Context) -> Column:
+        if self.bounds.is_set:
+            return self.decode_tracks(*opening.segment_opener(column, self), context)
         files = Blobs.of(column)
 
         def open_track(index: int) -> Track:
@@ -139,17 +158,7 @@ class Audio(Feature):
 
     def open(self, data: memoryview, read_all: bool, use_timestamps: bool = False) -> Track | None:
         """Opens the audio track, if there is one. See `ffmpeg.open_track` for the arguments."""
-        limits = Limits(self.max_duration, self.max_bytes)
-        # Uncompressed files and most FLAC files are read without FFmpeg.
-        track = None if self.stream else PcmTrack.open(data) or FlacTrack.open(data)
-        return track or ffmpeg.open_track(
-            data,
-            self.stream,
-            read_all=read_all,
-            exact=self.exact,
-            use_timestamps=use_timestamps,
-            limits=limits,
-        )
+        return opening.open_track(data, self, read_all, use_timestamps)
 
     def decode_track(
         self,
@@ -159,10 +168,13 @@ class Audio(Feature):
         allocate: Allocate = np.empty,
     ) -> dict[str, Any]:
         """Decodes one value from a whole track, or from a `window` (start, duration) in seconds."""
-        resampled = ResampledTrack(track, self.sample_rate, self.mono, self.channels)
+        resampled = ResampledTrack(track, self.sample_rate or track.output_rate, self.mono, self.channels)
         rate, duration = resampled.rate, track.length / track.rate
-        check_duration(duration, self.max_duration)
         window_start, window_length = 0, resampled.length
+        if track.segment is not None:
+            window_start, window_length = track.segment.samples(rate, resampled.length)
+            duration = window_length / rate
+        check_duration(duration, self.max_duration)
         if window is not None:
             window_start, window_length = (
                 round((window[0] - track.start) * rate),
@@ -180,6 +192,8 @@ class Audio(Feature):
         starts = [window_start + start for start in self._starts(window_length, clip_length, key)]
         out = allocate(shape if self.clips else shape[1:], np.float32)
         resampled.write(starts, out.reshape(shape))
+        if track.segment is not None:
+            out[..., window_length:] = 0
         start_times = np.array(starts) / rate + (0 if window is None else track.start)
         return {"audio": out, "sample_rate": rate, "duration": duration, "starts": start_times}
 
