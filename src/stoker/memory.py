@@ -105,7 +105,7 @@ def _free_oldest(newest: _IdleBuffer) -> bool:
         newest.release_number - oldest.release_number
         > max(_STALE_RELEASES, _THREAD_RELEASES * _threads)
     )
-    if is_stale or total > max(_MAX_IDLE_BYTES, _THREAD_BYTES * _threads, multiple * largest):
+    if is_stale or total > max(_MAX_IDLE_BYTES + _THREAD_BYTES * _threads, multiple * largest):
         _idle[len(oldest.buffer)].popleft()
         return True
     return False

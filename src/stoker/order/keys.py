@@ -5,6 +5,7 @@ Saved states depend on these exact results, so they must not change.
 
 import hashlib
 import json
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from stoker.columns import Ints
 Keys: TypeAlias = NDArray[np.uint64]
 
 
+@lru_cache(1024, typed=True)
 def key_of(*parts: int | str) -> int:
     """Hashes the parts into a key. Their order matters, so (1, 2) and (2, 1) are unrelated."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
@@ -24,8 +26,7 @@ def key_of(*parts: int | str) -> int:
 
 def mix(keys: Keys | int, values: Ints | int) -> Keys:
     """Derives a new key from each pair of a key and a number. One argument may be a scalar."""
-    count = np.size(keys if isinstance(values, int) else values)
-    return _native.mix(keys, values, count)
+    return _native.mix(keys, values, getattr(keys if isinstance(values, int) else values, "size", 1))
 
 
 def salted(keys: Keys, *parts: int | str) -> Keys:

@@ -193,11 +193,14 @@ class Mixup(View):
         else:
             good = ((labels >= 0) & (labels <= 1)).all(axis=1)
             reason = "mixup needs probabilities from 0 to 1"
-        self._reject(table, request, self.label, ~good, reason)
+        if not good.all():
+            self._reject(table, request, self.label, ~good, reason)
 
     def _mix(self, table: Table, request: Request) -> None:
         keys = request.keys[table.slots]
-        mixed = np.flatnonzero(~np.isin(keys, np.array(request.fillers, np.uint64)))
+        mixed = np.arange(len(keys))
+        if request.fillers:
+            mixed = mixed[~np.isin(keys, np.array(request.fillers, np.uint64))]
         half = len(mixed) // 2
         pairs = np.column_stack([mixed[:half], mixed[::-1][:half]])
         deciding = pairs[:, 0] if self.options.mode == "pair" else mixed[:1].repeat(half)

@@ -124,7 +124,7 @@ class _BatchDecoder:
         )
         if seek_index_damaged:
             seek.report_damage(self.indexes)
-        if statuses.any():
+        if any(statuses.data):
             codes = list(enumerate(statuses.tolist(), start))
             self.reasons.update(
                 {row: _STATUS_MESSAGES[code] for row, code in codes if code in _STATUS_MESSAGES}

@@ -26,7 +26,7 @@ T = TypeVar("T")
 _PIECES_PER_THREAD = 4
 # Each piece has a fixed overhead in Python, so pieces that no other thread would take are joined.
 # They stay shorter than this, so that a cancelled batch stops soon.
-_MAX_PIECE_SECONDS = 0.05
+_MAX_PIECE_SECONDS = 0.2
 
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
@@ -39,7 +39,7 @@ class _ParallelJob:
     ) -> None:
         self.work, self.count, self.pieces, self.stage = work, count, pieces, stage
         self.taken = self.running = 0
-        self.max_joined = 1  # How many pieces fit into `_MAX_PIECE_SECONDS`.
+        self.caller = getattr(work, "__code__", None)
         self.finished: threading.Condition | None = None  # Set when the caller waits for helpers.
         self.errors: dict[int, BaseException] = {}  # The key is the start of the piece.
 
@@ -54,6 +54,7 @@ class ThreadPool(Runtime):
         self._tasks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._jobs: list[_ParallelJob] = []
         self._idle_threads = 0
+        self._item_seconds: dict[object, float] = {}  # The slowest of late, by `job.caller`.
         self._closed = False
         self._device_error: Exception | None = None
         self._pid = os.getpid()
@@ -114,7 +115,9 @@ class ThreadPool(Runtime):
         """Runs the job's next pieces. The caller holds the lock, which is released meanwhile."""
         # A thread that becomes free takes a waiting task, if there is one, and otherwise helps.
         sharing = 1 if self._tasks else self._idle_threads + job.running + 2
-        joined = max(min((job.pieces - job.taken) // sharing, job.max_joined), 1)
+        item_seconds = self._item_seconds.get(job.caller, 0)
+        fitting = item_seconds and int(_MAX_PIECE_SECONDS / item_seconds * job.pieces / job.count)
+        joined = int(max(min((job.pieces - job.taken) // sharing, fitting), 1))
         start, stop = (job.count * n // job.pieces for n in (job.taken, job.taken + joined))
         job.taken += joined
         if job.taken == job.pieces:
@@ -126,7 +129,8 @@ class ThreadPool(Runtime):
                 raise Stopped
             began = time.perf_counter()
             job.work(start, stop)
-            job.max_joined = int(joined * _MAX_PIECE_SECONDS / (time.perf_counter() - began + 1e-9))
+            seconds = (time.perf_counter() - began) / (stop - start)
+            self._item_seconds[job.caller] = max(seconds, 0.8 * item_seconds)
         except BaseException as error:
             job.errors[start] = error
         finally:
