@@ -144,8 +144,7 @@ fn decode_subframe(bits: &mut BitReader, depth: u32, samples: &mut [i32]) -> Opt
                 shift = u32::try_from(bits.signed(5)).ok()?;
                 coefficients[..order].fill_with(|| bits.signed(precision));
             }
-            decode_residuals(bits, order, samples)?;
-            restore_signal(&coefficients[..order], shift, samples);
+            restore(bits, &coefficients[..order], shift, samples)?;
         }
         _ => return None,
     }
@@ -157,7 +156,33 @@ fn decode_subframe(bits: &mut BitReader, depth: u32, samples: &mut [i32]) -> Opt
     Some(())
 }
 
-fn decode_residuals(bits: &mut BitReader, order: usize, samples: &mut [i32]) -> Option<()> {
+/// Decodes the residuals, and adds the prediction to each. The common orders have their own loops.
+fn restore(bits: &mut BitReader, weights: &[i32], shift: u32, samples: &mut [i32]) -> Option<()> {
+    macro_rules! by_order {
+        ($($order:literal)*) => {
+            match weights.len() {
+                $($order => restore_with::<$order>(bits, weights, shift, samples),)*
+                13..=16 => restore_with::<16>(bits, weights, shift, samples),
+                _ => restore_with::<32>(bits, weights, shift, samples),
+            }
+        };
+    }
+    by_order!(0 1 2 3 4 5 6 7 8 9 10 11 12)
+}
+
+/// Works with `N` weights, of which any extra ones are zero.
+///
+/// Reading a code and predicting a sample each have to wait for the previous one. In one loop, the
+/// processor overlaps those waits.
+#[inline(never)]
+fn restore_with<const N: usize>(
+    bits: &mut BitReader,
+    weights: &[i32],
+    shift: u32,
+    samples: &mut [i32],
+) -> Option<()> {
+    let order = weights.len();
+    let mut predictor = Predictor::<N>::new(weights, shift, &samples[..order]);
     let width = Some(bits.take(2) + 4).filter(|&width| width <= 5)?;
     let partitions = 1 << bits.take(4);
     samples.len().is_multiple_of(partitions).then_some(())?;
@@ -167,37 +192,42 @@ fn decode_residuals(bits: &mut BitReader, order: usize, samples: &mut [i32]) -> 
         // A parameter of all ones means that the residuals are stored as plain integers.
         if parameter == (1 << width) - 1 {
             let depth = bits.take(5);
-            partition.fill_with(|| bits.signed(depth));
+            partition.fill_with(|| predictor.next(bits.signed(depth)));
         } else {
-            bits.rice(parameter, partition)?;
+            bits.rice(parameter, partition, |residual| predictor.next(residual))?;
         }
     }
     Some(())
 }
 
-/// Adds the prediction to each residual. The common orders have their own unrolled loops.
-fn restore_signal(coefficients: &[i32], shift: u32, samples: &mut [i32]) {
-    #[inline(always)]
-    fn run(coefficients: &[i32], order: usize, shift: u32, samples: &mut [i32]) {
-        for at in order..samples.len() {
-            let (past, rest) = samples[at - order..].split_at_mut(order);
-            // The newest sample comes last, so that the other terms need not wait for it.
-            let terms = past.iter().zip(coefficients[..order].iter().rev());
-            let sum: i64 = terms
-                .map(|(&sample, &weight)| i64::from(sample) * i64::from(weight))
-                .sum();
-            rest[0] = rest[0].wrapping_add((sum >> shift) as i32);
+/// A linear predictor. Both arrays start with the entry for the newest sample.
+struct Predictor<const N: usize> {
+    weights: [i64; N],
+    past: [i64; N],
+    shift: u32,
+}
+
+impl<const N: usize> Predictor<N> {
+    fn new(weights: &[i32], shift: u32, first_samples: &[i32]) -> Self {
+        let entry = |value: Option<&i32>| value.map_or(0, |&value| i64::from(value));
+        Self {
+            weights: std::array::from_fn(|age| entry(weights.get(age))),
+            past: std::array::from_fn(|age| entry(first_samples.iter().nth_back(age))),
+            shift,
         }
     }
-    macro_rules! by_order {
-        ($($order:literal)*) => {
-            match coefficients.len() {
-                $($order => run(coefficients, $order, shift, samples),)*
-                order => run(coefficients, order, shift, samples),
-            }
-        };
+
+    #[inline(always)]
+    fn next(&mut self, residual: i32) -> i32 {
+        // The newest sample comes last, so that the other terms need not wait for it.
+        let terms = (0..N).rev().map(|age| self.past[age] * self.weights[age]);
+        let sample = residual.wrapping_add((terms.sum::<i64>() >> self.shift) as i32);
+        self.past = std::array::from_fn(|age| match age {
+            0 => i64::from(sample),
+            _ => self.past[age - 1],
+        });
+        sample
     }
-    by_order!(1 2 3 4 5 6 7 8 9 10 11 12)
 }
 
 /// A big-endian bit reader that returns zeros past the end of the data. A frame that overruns the
@@ -242,28 +272,55 @@ impl BitReader<'_> {
         None
     }
 
-    /// Fills `out` with Rice-coded values.
-    fn rice(&mut self, parameter: u32, out: &mut [i32]) -> Option<()> {
-        let unzigzag = |high: u32, low: u32| {
-            let zigzag = high << parameter | low;
-            (zigzag >> 1) as i32 ^ -((zigzag & 1) as i32)
-        };
-        // Four codes usually fit in one load.
-        for group in out.chunks_mut(4) {
-            let (mut word, mut bits_left) = (self.peek(), PEEK_BITS);
-            for value in group {
+    /// Fills `out` with the results of `convert` on Rice-coded values.
+    #[inline(always)]
+    fn rice(
+        &mut self,
+        parameter: u32,
+        out: &mut [i32],
+        mut convert: impl FnMut(i32) -> i32,
+    ) -> Option<()> {
+        let mut emit = |zigzag: u32| convert((zigzag >> 1) as i32 ^ -((zigzag & 1) as i32));
+        let (groups, rest) = out.as_chunks_mut::<4>();
+        for group in groups {
+            // Four codes usually fit in one load.
+            let (mut word, mut used) = (self.peek(), 0);
+            let codes = [(); 4].map(|()| {
                 let zeros = (word | 1).leading_zeros();
                 let length = zeros + 1 + parameter;
-                if length <= bits_left {
-                    *value = unzigzag(zeros, (word >> (64 - length)) as u32 ^ 1 << parameter);
-                    (word, bits_left) = (word << length, bits_left - length);
-                    self.at += length as usize;
-                } else {
-                    *value = unzigzag(self.unary()?, self.take(parameter));
-                    (word, bits_left) = (self.peek(), PEEK_BITS);
-                }
-            }
+                word = word.rotate_left(length);
+                used += length;
+                zeros << parameter | word as u32 & ((1 << parameter) - 1)
+            });
+            let [a, b, c, d] = if used <= PEEK_BITS {
+                self.at += used as usize;
+                codes
+            } else {
+                self.long_codes(parameter)?
+            };
+            *group = [emit(a), emit(b), emit(c), emit(d)];
+        }
+        for value in rest {
+            *value = emit(self.code(parameter)?);
         }
         Some(())
+    }
+
+    #[inline(never)]
+    fn long_codes(&mut self, parameter: u32) -> Option<[u32; 4]> {
+        let mut code = || self.code(parameter);
+        Some([code()?, code()?, code()?, code()?])
+    }
+
+    #[inline(always)]
+    fn code(&mut self, parameter: u32) -> Option<u32> {
+        let word = self.peek();
+        let zeros = (word | 1).leading_zeros();
+        let length = zeros + 1 + parameter;
+        if length > PEEK_BITS {
+            return Some(self.unary()? << parameter | self.take(parameter));
+        }
+        self.at += length as usize;
+        Some(zeros << parameter | word.rotate_left(length) as u32 & ((1 << parameter) - 1))
     }
 }
