@@ -130,9 +130,15 @@ def _seconds(option: str, value: Any) -> float | None:
     return None if math.isnan(seconds) else seconds
 
 
+class Described:
+    """The base class of values that take the place of a file, for a feature that knows them."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Opened:
-    """Takes the place of a file whose track a source's own feature has opened, or rejected."""
+class Opened(Described):
+    """A track that a source's own feature has opened, or None if it was rejected."""
 
     track: Any
 
@@ -162,7 +168,7 @@ def excerpts(column: Column, bounds: Bounds) -> list[Excerpt]:
 
 def files_of(column: Column) -> list[Any]:
     """Returns the files of a column, without reading or copying them."""
-    kept = UnreadFile, Opened, memoryview
+    kept = UnreadFile, Described, memoryview
     if isinstance(column, list) and any(isinstance(value, kept) for value in column):
         return [value if isinstance(value, kept) else files_of([value])[0] for value in column]
     blobs = Blobs.of(column)

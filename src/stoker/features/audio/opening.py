@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from stoker.columns import Column
-from stoker.errors import DataError
+from stoker.errors import DataError, OptionError
 from stoker.features import segments
 from stoker.features.audio import ffmpeg
+from stoker.features.audio.cuts import Cut, CutTrack
 from stoker.features.audio.flac import FlacTrack
 from stoker.features.audio.full_decode import Limits
 from stoker.features.audio.packets import IndexedTrack
@@ -71,20 +72,32 @@ class _Reporting(Track):
             return self._track.read(spans)
 
 
+def has_segments(column: Column, options: Options) -> bool:
+    """Whether the options, or the column's source, choose a segment of each file."""
+    return options.bounds.is_set or (
+        isinstance(column, list) and any(isinstance(value, Cut) for value in column)
+    )
+
+
 def segment_opener(column: Column, options: Options) -> tuple[int, Callable[[int], Track]]:
     """Returns the number of rows, and a function that opens a row's track with its `segment`."""
     rows = segments.excerpts(column, options.bounds)
+    if options.bounds.is_set and any(isinstance(row.file, Cut) for row in rows):
+        raise OptionError("A cut has its own times. Leave out start, duration and end.")
     download(rows, options)
-    return len(rows), lambda index: open_segment(rows[index], options)
+    return len(rows), lambda index: _open_segment(rows[index], options)
 
 
-def open_segment(row: Excerpt, options: Options) -> Track:
-    """Opens a recording, and sets the track's `segment`."""
-    segment = row.segment
-    file = row.file
-    track = file.track if isinstance(file, Opened) else open_track(data_of(file), options)
-    if track is None:
-        raise DataError("it has no sound. Leave it out")
+def _open_segment(row: Excerpt, options: Options) -> Track:
+    def open_file(file: Any) -> Track:
+        track = file.track if isinstance(file, Opened) else open_track(data_of(file), options)
+        if track is None:
+            raise DataError("it has no sound. Leave it out")
+        return track
+
+    if isinstance(cut := row.file, Cut):
+        return CutTrack(cut, [open_file(part.file) for part in cut.files])
+    segment, track = row.segment, open_file(row.file)
     segment.check(track.length / max(track.rate, 1))
     track.segment = segment
     return track
@@ -92,7 +105,9 @@ def open_segment(row: Excerpt, options: Options) -> Track:
 
 def download(rows: Sequence[Excerpt], options: Options) -> int:
     """Downloads the segments of remote files into the cache. See `segments.download`."""
-    return segments.download(rows, partial(fetch, options=options))
+    cuts = [row.file for row in rows if isinstance(row.file, Cut)]
+    parts = [Excerpt(part.file, cut.stored_times) for cut in cuts for part in cut.files]
+    return segments.download([*rows, *parts], partial(fetch, options=options))
 
 
 def fetch(data: Data, segment: Segment, options: Options, use_timestamps: bool = False) -> None:

@@ -63,9 +63,3 @@ def write_floats(samples: Samples, out: NDArray[np.float32]) -> None:
         out *= np.float32(2.0 ** (1 - 8 * samples.dtype.itemsize))
     if samples.dtype.kind == "u":
         out -= 1
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY, until feature.py uses opening.py.
-    if name != "PcmTrack":
-        raise AttributeError(name)
-    return __import__("stoker.features.audio.pcm", fromlist=[name]).PcmTrack

@@ -220,6 +220,8 @@ class Video(Feature):
 
     def decode(self, column: Column, context: Context) -> Column:
         rows = segments.excerpts(column, self.bounds)
+        if any(isinstance(row.file, segments.Described) for row in rows):
+            raise OptionError("This field holds audio. Decode it with stoker.Audio.")
         segments.download(rows, self.fetch_segment)
         keys = context.keys()
         positions = self.clip_positions(keys)
