@@ -28,7 +28,7 @@ _MAX_BUSY_MULTIPLE = 8
 # Going by time alone would empty the pool at every pause in training.
 _STALE_SECONDS, _STALE_RELEASES = 0.1, 32
 # Each of a loader's threads has batches and their inputs in use, which raises those limits.
-_THREAD_BYTES, _THREAD_RELEASES = 32 << 20, 16
+_THREAD_BYTES, _THREAD_RELEASES = 32 << 20, 32
 
 
 class _IdleBuffer(NamedTuple):
@@ -103,7 +103,7 @@ def _free_oldest(newest: _IdleBuffer) -> bool:
     multiple = max(_MAX_IDLE_MULTIPLE, min(len(_in_use), _MAX_BUSY_MULTIPLE))
     is_stale = newest.since - oldest.since > _STALE_SECONDS and (
         newest.release_number - oldest.release_number
-        > max(_STALE_RELEASES, _THREAD_RELEASES * _threads)
+        > _STALE_RELEASES + _THREAD_RELEASES * _threads
     )
     if is_stale or total > max(_MAX_IDLE_BYTES + _THREAD_BYTES * _threads, multiple * largest):
         _idle[len(oldest.buffer)].popleft()

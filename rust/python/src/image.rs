@@ -79,20 +79,29 @@ pub struct PySteps<'py> {
     offsets: PyReadonlyArray1<'py, i64>,
 }
 
-/// Converts each row of `stoker.transforms.geometry.Plan.table`, with its steps, to a job.
-pub fn jobs(plan: &PyReadonlyArray2<'_, f64>, steps: Option<&PySteps>) -> PyResult<Vec<Job>> {
+/// Returns a function that converts each row of a `stoker.transforms.Plan`, with its steps, to a
+/// job. The function does not need the GIL.
+pub fn jobs<'a>(
+    plan: &'a PyReadonlyArray2<'_, f64>,
+    steps: Option<&'a PySteps>,
+) -> PyResult<impl Fn() -> Option<Vec<Job>> + Send + use<'a>> {
+    let plan = plan.as_slice()?;
     let steps = match steps {
-        Some(steps) => Some((
-            steps.table.as_slice()?.as_chunks().0,
-            steps.offsets.as_slice()?,
-        )),
+        Some(steps) => Some((steps.table.as_slice()?, steps.offsets.as_slice()?)),
         None => None,
     };
+    Ok(move || parse_jobs(plan, steps))
+}
+
+fn parse_jobs(plan: &[f64], steps: Option<(&[f64], &[i64])>) -> Option<Vec<Job>> {
     let steps_of = |row: usize| {
         let Some((table, offsets)) = steps else {
             return Some(Vec::new());
         };
-        let rows = table.get(*offsets.get(row)? as usize..*offsets.get(row + 1)? as usize)?;
+        let rows = table
+            .as_chunks()
+            .0
+            .get(*offsets.get(row)? as usize..*offsets.get(row + 1)? as usize)?;
         rows.iter().map(Step::from_row).collect()
     };
     let job = |(at, row)| {
@@ -103,9 +112,7 @@ pub fn jobs(plan: &PyReadonlyArray2<'_, f64>, steps: Option<&PySteps>) -> PyResu
             steps,
         })
     };
-    let rows = plan.as_slice()?.as_chunks().0.iter().enumerate();
-    let jobs: Option<_> = rows.map(job).collect();
-    jobs.ok_or_else(plan_mismatch)
+    plan.as_chunks().0.iter().enumerate().map(job).collect()
 }
 
 /// Splits the memory for one output image off the start of `out`.
@@ -142,8 +149,9 @@ fn resize_pixels(
     padded: bool,
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
+    let jobs = jobs(&plan, steps.as_ref())?().ok_or_else(plan_mismatch)?;
     let mut work = Vec::new();
-    for (image, job) in images.iter().zip(jobs(&plan, steps.as_ref())?) {
+    for (image, job) in images.iter().zip(jobs) {
         let [height, width, channels] = [0, 1, 2].map(|axis| image.shape()[axis]);
         let pixels = image.as_slice()?;
         let source: Box<dyn RowSource + Send> = match padded && channels == 4 {

@@ -6,6 +6,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_image::policy::Operation;
 
+use crate::support::without_gil;
+
 /// A `stoker.transforms.augment.base.Description` as an argument.
 #[derive(FromPyObject)]
 struct Description(String, f64, Vec<f64>, Vec<Description>);
@@ -24,8 +26,6 @@ impl Description {
 type Steps<'py> = (Bound<'py, PyArray2<f64>>, Bound<'py, PyArray1<i64>>);
 
 /// Returns the steps for each key and (height, width), as rows, and the offset of each sample's.
-///
-/// It keeps the GIL, because a sample takes well under a microsecond.
 #[pyfunction]
 fn draw_steps<'py>(
     description: Description,
@@ -37,12 +37,15 @@ fn draw_steps<'py>(
         .operation()
         .filter(|_| sizes.len() == 2 * keys.len())
         .ok_or_else(|| PyValueError::new_err("invalid operations, or not one size for each key"))?;
-    let (mut steps, mut offsets) = (Vec::new(), vec![0]);
-    for (&key, &[height, width]) in keys.iter().zip(sizes.as_chunks().0) {
-        operation.draw(key, [width as f64, height as f64], &mut steps);
-        offsets.push(steps.len() as i64);
-    }
-    let rows: Vec<_> = steps.iter().map(|step| step.to_row()).collect();
+    let (rows, offsets) = without_gil(py, || {
+        let (mut steps, mut offsets) = (Vec::new(), vec![0]);
+        for (&key, &[height, width]) in keys.iter().zip(sizes.as_chunks().0) {
+            operation.draw(key, [width as f64, height as f64], &mut steps);
+            offsets.push(steps.len() as i64);
+        }
+        let rows: Vec<_> = steps.iter().map(|step| step.to_row()).collect();
+        (rows, offsets)
+    })?;
     Ok((
         Array2::from(rows).into_pyarray(py),
         offsets.into_pyarray(py),

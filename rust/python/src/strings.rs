@@ -5,7 +5,7 @@ use pyo3::exceptions::PyUnicodeDecodeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 
-use crate::support::PyBlobs;
+use crate::support::{PyBlobs, without_gil};
 
 /// Decodes each value as UTF-8. One that is not valid becomes `None`, and `reject` gets its index.
 #[pyfunction]
@@ -26,6 +26,16 @@ fn to_strings<'py>(
     };
     let texts = values.slices()?.into_iter().enumerate().map(decode);
     PyList::new(py, texts.collect::<PyResult<Vec<_>>>()?)
+}
+
+/// Returns whether every value is valid UTF-8.
+#[pyfunction]
+fn is_utf8(py: Python<'_>, values: PyBlobs<'_>) -> PyResult<bool> {
+    let values = values.view()?;
+    let is_valid = |value: &[u8]| value.is_ascii() || str::from_utf8(value).is_ok();
+    without_gil(py, || {
+        (0..values.len()).all(|index| values.get(index).is_some_and(is_valid))
+    })
 }
 
 /// Parses each value as a decimal integer. Also returns the indices of the invalid values.
@@ -51,5 +61,6 @@ fn to_integers<'py>(
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(to_strings, module)?)?;
+    module.add_function(wrap_pyfunction!(is_utf8, module)?)?;
     module.add_function(wrap_pyfunction!(to_integers, module)?)
 }

@@ -54,6 +54,10 @@ pub struct Blobs<'a> {
 }
 
 impl<'a> Blobs<'a> {
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+
     pub fn get(&self, index: usize) -> Option<&'a [u8]> {
         let start = usize::try_from(*self.starts.get(index)?).ok()?;
         let length = usize::try_from(*self.lengths.get(index)?).ok()?;

@@ -55,8 +55,8 @@ fn resize_frame(
 ) -> PyResult<()> {
     let (format, mut out) = (output.format()?, out.as_slice_mut()?);
     let ([width, height], frame) = (frame.size, frame.view()?);
-    let mut job = jobs(&plan, steps.as_ref())?
-        .pop()
+    let mut job = jobs(&plan, steps.as_ref())?()
+        .and_then(|mut jobs| jobs.pop())
         .ok_or_else(plan_mismatch)?;
     job.view =
         (job.view.to_stored_orientation(orientation, width, height)).ok_or_else(plan_mismatch)?;

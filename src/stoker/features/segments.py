@@ -61,7 +61,9 @@ class Bounds(NamedTuple):
         try:
             Segment.of(*numbers)
         except DataError as error:
-            raise OptionError(f"{str(error).partition('. ')[0].replace('its', 'The', 1)}.") from None
+            raise OptionError(
+                f"{str(error).partition('. ')[0].replace('its', 'The', 1)}."
+            ) from None
 
 
 class Segment(NamedTuple):
@@ -76,7 +78,9 @@ class Segment(NamedTuple):
         start = _seconds("start", start) or 0.0
         duration, end = _seconds("duration", duration), _seconds("end", end)
         if start < -_MAX_UNDERSHOOT:
-            raise DataError(f"its segment starts at {start:g} s, which is negative. Correct the row")
+            raise DataError(
+                f"its segment starts at {start:g} s, which is negative. Correct the row"
+            )
         start = max(start, 0.0)
         if end is not None and end <= start:
             raise DataError(

@@ -20,6 +20,7 @@ from stoker.dataset.ops.mixup import rejects_after_mixup
 from stoker.dataset.request import Request, Shuffle, Table
 from stoker.errors import DataError
 from stoker.features.base import Feature, to_batch
+from stoker.loader.deferred_text import DeferText
 from stoker.loader.sampler import FixedBatchSampler, Sampler
 from stoker.loader.state import Cursor, Order
 from stoker.order.keys import key_of, mix, permute, salted
@@ -68,6 +69,7 @@ class BatchBuilder:
     on_error: OnError
     channels_first: bool
     widens_integers: bool = False  # Whether the tensor format will turn integers into int64.
+    defers_text: bool = False  # Whether `finish_text` is left to the consumer.
 
     @property
     def has_budget(self) -> bool:
@@ -123,7 +125,7 @@ class BatchBuilder:
 
     def _fetch(self, request: Request) -> Table:
         """Reads and decodes rows, so that no bad one has been mixed into a good one."""
-        table = self.node.fetch_decoded(request)
+        table = (DeferText(self.node) if self.defers_text else self.node).fetch_decoded(request)
         if self.on_error == "raise":
             table.raise_first_error()
         errors: dict[int, Exception] = {}

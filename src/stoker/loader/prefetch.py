@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.loader.builder import BatchBuilder, RawBatch, Task
+from stoker.loader.deferred_text import finish_text
 from stoker.loader.executors.base import Session, TaskResult
 from stoker.loader.read_ahead import ReadAhead
 from stoker.loader.shapes import ShapeSampler
@@ -72,6 +73,7 @@ class Prefetcher:
         batch = self._ready.popleft()
         if isinstance(batch, Exception):
             raise batch
+        finish_text(batch.values)
         return batch
 
     def _tune(self, result: TaskResult) -> None:

@@ -26,7 +26,9 @@ def key_of(*parts: int | str) -> int:
 
 def mix(keys: Keys | int, values: Ints | int) -> Keys:
     """Derives a new key from each pair of a key and a number. One argument may be a scalar."""
-    return _native.mix(keys, values, getattr(keys if isinstance(values, int) else values, "size", 1))
+    return _native.mix(
+        keys, values, getattr(keys if isinstance(values, int) else values, "size", 1)
+    )
 
 
 def salted(keys: Keys, *parts: int | str) -> Keys:

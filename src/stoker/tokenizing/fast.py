@@ -109,7 +109,8 @@ class FastTokenizer:
             )
 
     def _reference_ids(self, text: str) -> list[int]:
-        return self._reference.encode(text, add_special_tokens=False).ids
+        # Unlike `encode`, this releases the GIL.
+        return self._reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _encode(self, texts: Sequence[str]) -> Ragged:
         try:

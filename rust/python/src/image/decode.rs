@@ -84,21 +84,34 @@ struct PyView<'py>(
     PyReadwriteArray1<'py, u8>,
 );
 
-/// Returns the jobs of each of `count` files, with the memory that each job writes.
+type JobsByFile<'a> = Vec<Vec<(Job, Target<'a>)>>;
+
+/// Returns a function that lists the jobs of each of `count` files, with the memory that each job
+/// writes. The function does not need the GIL.
 fn jobs_by_file<'a>(
     views: &'a mut [PyView<'_>],
     count: usize,
-) -> PyResult<Vec<Vec<(Job, Target<'a>)>>> {
-    let mut by_file: Vec<_> = (0..count).map(|_| Vec::new()).collect();
+) -> PyResult<impl FnOnce() -> Option<JobsByFile<'a>> + Send + use<'a>> {
+    let mut parts = Vec::new();
     for PyView(plan, steps, output, channels, out) in views {
-        let (format, mut out) = (output.format()?, out.as_slice_mut()?);
         let jobs = jobs(plan, steps.as_ref())?;
-        for ((list, job), &channels) in by_file.iter_mut().zip(jobs).zip(channels.as_slice()?) {
-            let target = next_target(&mut out, &job.canvas, channels.into(), format);
-            list.push((job, target.ok_or_else(plan_mismatch)?));
-        }
+        parts.push((
+            jobs,
+            output.format()?,
+            channels.as_slice()?,
+            out.as_slice_mut()?,
+        ));
     }
-    Ok(by_file)
+    Ok(move || {
+        let mut by_file: Vec<_> = (0..count).map(|_| Vec::new()).collect();
+        for (jobs, format, channels, mut out) in parts {
+            for ((list, job), &channels) in by_file.iter_mut().zip(jobs()?).zip(channels) {
+                let target = next_target(&mut out, &job.canvas, channels.into(), format)?;
+                list.push((job, target));
+            }
+        }
+        Some(by_file)
+    })
 }
 
 /// Decodes each file once, and writes its output for each of the views.
@@ -120,7 +133,7 @@ fn decode_images(
     let indexes: Vec<_> = indexes.iter().map(PyIndex::view).collect::<PyResult<_>>()?;
     let decode = |simd, decoders: &mut Decoders, renderer: &mut Renderer| {
         let (mut index_hits, mut damaged) = (0, 0);
-        for ((bytes, mut jobs), status) in files.into_iter().zip(by_file).zip(statuses) {
+        for ((bytes, mut jobs), status) in files.into_iter().zip(by_file()?).zip(statuses) {
             if *status != 0 {
                 continue;
             }

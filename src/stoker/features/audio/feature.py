@@ -168,7 +168,9 @@ class Audio(Feature):
         allocate: Allocate = np.empty,
     ) -> dict[str, Any]:
         """Decodes one value from a whole track, or from a `window` (start, duration) in seconds."""
-        resampled = ResampledTrack(track, self.sample_rate or track.output_rate, self.mono, self.channels)
+        resampled = ResampledTrack(
+            track, self.sample_rate or track.output_rate, self.mono, self.channels
+        )
         rate, duration = resampled.rate, track.length / track.rate
         window_start, window_length = 0, resampled.length
         if track.segment is not None:

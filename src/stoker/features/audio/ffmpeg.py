@@ -109,9 +109,7 @@ def open_track(
 class SeekableTrack(Track):
     """An MP3, AAC, Vorbis or Opus track. Packet k decodes to the samples from `_starts[k]` on."""
 
-    def __init__(
-        self, data: Data, audio: AudioStream, exact: bool, use_timestamps: bool
-    ) -> None:
+    def __init__(self, data: Data, audio: AudioStream, exact: bool, use_timestamps: bool) -> None:
         self._data, self._audio, self._exact = data, audio, exact
         codec, stream = audio.codec, audio.stream
         self._codec, self._stream_index = codec, stream.index

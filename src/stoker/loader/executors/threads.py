@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.loader.builder import BatchBuilder, Task
 from stoker.loader.executors.base import Session, TaskResult, run_task, transfer_result
@@ -20,6 +20,9 @@ class ThreadExecutor:
     transfer: DeviceTransfer
     num_workers: int
     profiler: Profiler
+
+    def __post_init__(self) -> None:
+        self.builder = replace(self.builder, defers_text=True)
 
     def start(self) -> Session:
         return _ThreadSession(self, ThreadPool(self.num_workers, self.profiler, self.transfer))
