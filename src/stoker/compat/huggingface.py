@@ -9,12 +9,20 @@ from datasets.features.features import Features, require_decoding
 from datasets.formatting import TensorFormatter
 
 from stoker import tensors
+from stoker.columns import Blobs, Ints
 from stoker.dataset.node import bad_sample
 from stoker.features.base import Context, Raw, decode, to_batch, to_rows
+from stoker.features.file_places import holds_media, places_of, with_files
 from stoker.formats.arrow.chunks import to_column
-from stoker.formats.arrow.embedded import load_file_contents
 from stoker.formats.arrow.schema import feature_of
-from stoker.storage.references import UNRESTRICTED
+from stoker.storage.references import unrestricted
+
+
+def _load(paths: Blobs, rows: Ints, context: Context, may_be_content: bool) -> Blobs:
+    found = unrestricted().find(paths)
+    for index, reason in found.problems.items():
+        context.reject(index, reason)
+    return found.read(context.runtime)
 
 
 class StokerFormatter(TensorFormatter):
@@ -36,9 +44,9 @@ class StokerFormatter(TensorFormatter):
         context = Context(reject, lambda: np.zeros(len(array), np.uint64), channels_first=True)
         # Rows that were selected by index arrive as one chunk for each row.
         column = to_column(array.combine_chunks() if array.num_chunks == len(array) > 1 else array)
-        column = decode(
-            feature, load_file_contents(feature, column, context, UNRESTRICTED), context
-        )
+        if holds_media(feature) and (places := places_of(feature, feature, is_declared=True)):
+            column = with_files(places, column, np.arange(len(array)), context, _load)
+        column = decode(feature, column, context)
         value = to_rows(feature, column)[0] if row else to_batch(feature, column)
         return self._formatter(value, feature, name)
 

@@ -6,8 +6,10 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from stoker.dataset.linked_reads import linked_version
 from stoker.dataset.node import Node, features_used, is_user_defined, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.features.base import Apply, Feature
@@ -68,8 +70,13 @@ class FieldSelection:
         return digest(json.dumps(parts, sort_keys=True).encode())
 
     def version_digest(self) -> str:
-        """Returns a hash that changes when any of the files does."""
-        return digest(*(files.version_digest().encode() for files in self._files() if files))
+        """Returns a hash that changes when any of the files does, or one that a row names."""
+        versions = [files.version_digest() for files in self._files() if files]
+        return digest(*(text.encode() for text in [*versions, self._linked_version] if text))
+
+    @cached_property
+    def _linked_version(self) -> str:
+        return linked_version(self.node, list(self.names))
 
 
 def runs_user_code(feature: Feature) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Column, Ints
+from stoker.dataset.linked import LinkedRead
 from stoker.errors import FieldError, unknown_message
 from stoker.features import base as features
 from stoker.features.base import Feature
@@ -53,6 +54,11 @@ class Request:
     fillers: tuple[int, ...] = ()
     # The name under which each renamed field is returned. That name salts the field's keys.
     final_names: Mapping[str, str] = field(default_factory=dict)
+    # If set, `planned_reads` appends an entry for each source, to find the files that rows name.
+    linked: list[LinkedRead] | None = None
+    # If set, `planned_reads` appends functions that download what extents cannot describe. Each
+    # returns the number of bytes.
+    downloads: list[Callable[[], int]] | None = None
 
     def with_fillers(self, slots: Ints | list[int]) -> Request:
         """Returns this request with the samples in these slots marked as fillers too."""

@@ -12,6 +12,7 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Blobs, offsets_of, take
 from stoker.dataset.cached_index import FieldSelection
+from stoker.dataset.linked_reads import linked_version
 from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.scan import scan
@@ -44,10 +45,13 @@ def build_seek_indexes(node: Node) -> None:
 
 def _open_or_build(leaf: Leaf, fields: Mapping[str, Feature]) -> Index | MemoryIndex:
     """Returns an intact index that covers the fields. For data in memory, it is not stored."""
-    build, options = partial(_build, leaf, fields), index_options(leaf.source)
+    options = index_options(leaf.source)
     if (files := leaf.source.files) is None:
-        return MemoryIndex(FieldSelection(leaf, list(fields), None), build, options)
-    return open_index(INDEX_KIND, VERSION, files, build, options, accept=partial(_covers, fields))
+        subject = FieldSelection(leaf, list(fields), None)
+        return MemoryIndex(subject, partial(_build, leaf, fields, ""), options)
+    version = linked_version(leaf, list(fields))
+    build, accept = partial(_build, leaf, fields, version), partial(_covers, fields, version)
+    return open_index(INDEX_KIND, VERSION, files, build, options, accept=accept)
 
 
 def _image_fields(leaf: Leaf) -> dict[str, Feature]:
@@ -62,7 +66,12 @@ def _image_fields(leaf: Leaf) -> dict[str, Feature]:
 
 
 def _build(
-    leaf: Leaf, fields: Mapping[str, Feature], subject: object, writer: IndexWriter, rows: int
+    leaf: Leaf,
+    fields: Mapping[str, Feature],
+    linked: str,
+    subject: object,
+    writer: IndexWriter,
+    rows: int,
 ) -> dict[str, Any]:
     """Writes the index's arrays. Bad rows are ignored here, and reported when they are read."""
     empty = np.empty(0, np.uint64)
@@ -92,7 +101,7 @@ def _build(
     starts = offsets_of(sizes)[first_indices].astype(np.uint64)
     # A place holds a record's start in "words" in its high bits, and its length in the low bits.
     writer.append("places", starts << np.uint64(LENGTH_BITS) | sizes[first_indices])
-    return {"fields": list(fields)}
+    return {"fields": list(fields)} | ({"linked": linked} if linked else {})
 
 
 def _chunks(columns: Iterable[Blobs], count: int) -> Iterator[Blobs]:
@@ -104,7 +113,11 @@ def _chunks(columns: Iterable[Blobs], count: int) -> Iterator[Blobs]:
         )
 
 
-def _covers(fields: Iterable[str], index: IndexFile) -> bool:
-    """Whether an index covers these fields. It raises if the index is damaged."""
+def _covers(fields: Iterable[str], linked: str, index: IndexFile) -> bool:
+    """Whether an index covers these fields, and this version of the files that they name.
+
+    It raises if the index is damaged.
+    """
     index.check_all()
-    return set(fields) <= set(index.footer["meta"]["fields"])
+    meta = index.footer["meta"]
+    return set(fields) <= set(meta["fields"]) and linked in ("", meta.get("linked"))

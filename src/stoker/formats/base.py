@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
@@ -15,6 +15,7 @@ from stoker.features.base import Feature
 from stoker.order.lanes import Blocks, even_blocks
 from stoker.runtime import Runtime
 from stoker.storage.files import Extents, Files
+from stoker.storage.references import PathResolver
 
 # Resolves a path or URL as `stoker.open` would. Formats use it for files that refer to other files.
 Locate: TypeAlias = Callable[[str], Files]
@@ -37,6 +38,7 @@ class Reading:
             columns must still hold some placeholder at that position.
         runtime: Shares work among the loader's threads. Pass it to `Files.read`, or call its
             `spread(count, work)`.
+        on_demand: The fields whose features need only parts of each file. A source may ignore it.
 
     Example:
         >>> from stoker import extend
@@ -57,6 +59,7 @@ class Reading:
 
     reject: Reject
     runtime: Runtime
+    on_demand: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,13 @@ class Source(ABC):
 
     features: Mapping[str, Feature]
     files: Files | None = None
+    # The fields for which `read` gives paths, while their features describe the files' content. In
+    # a field of dicts, this applies to the entries that are pictures, sounds or videos.
+    path_fields: Collection[str] = ()
+    # The fields whose values state their own segments of recordings, which are read on demand.
+    excerpt_fields: Collection[str] = ()
+    # Where paths lead, if the folder of `files` and the user's `media_root` are not enough.
+    resolver: PathResolver | None = None
 
     @abstractmethod
     def __len__(self) -> int:
@@ -213,6 +223,10 @@ class Source(ABC):
 
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
         """Returns a source that reads `matrix` directly as an extra field, or None if it cannot."""
+        return None
+
+    def with_text(self, field: str, column: str) -> Source | None:
+        """Returns a source with an extra field for the text that `column` is parsed from."""
         return None
 
     def read_views(

@@ -5,16 +5,19 @@ from __future__ import annotations
 import atexit
 import threading
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from queue import SimpleQueue
 
 import numpy as np
 
 from stoker.columns import Ints
+from stoker.dataset.linked import LinkedRead
 from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.request import PlannedRead, Request
-from stoker.errors import StokerError
+from stoker.errors import StokerError, StorageError
 from stoker.loader.builder import BatchBuilder, Task
 from stoker.loader.cores import local_ranks
 from stoker.loader.expand_ahead import ShardExpander
@@ -55,7 +58,8 @@ class ReadAhead:
         """Starts reading ahead if any file is remote or compressed."""
         lists = _file_lists(builder.node)
         is_needed = any(files.remote or files.expanded is not None for files in lists)
-        return cls(builder, cursor) if is_needed else None
+        has_remote_paths = any(leaf.resolver.remote for leaf in _leaves(builder.node))
+        return cls(builder, cursor) if is_needed or has_remote_paths else None
 
     def advance(self, position: int) -> None:
         self._positions.put(position)
@@ -111,17 +115,20 @@ class Planner:
             < _MAX_ROWS_AHEAD * sampler.stride
         ):
             check_stopped()
-            reads = [*self._builder.node.planned_reads(self._request(count))]
+            request = replace(self._request(count), linked=[], downloads=[])
+            reads = [*self._builder.node.planned_reads(request)]
             shards = self._expander.shards_of(reads)
             loads = [shard.load for shard in self._expander.without_recent(shards)]
             # A shard holds its place in the window until its plan ends, so plans must be short.
             if count > 1 and len(loads) > 1 and sum(loads) > 0.5:
                 self._steps_per_plan = max(count // 4, 1)
                 continue
-            size = self._start_downloads(reads)
+            size = self._start_downloads(reads, request.linked or ())
             is_due = count == 1 and self._planned_until == position
             self._planned_until += count * sampler.stride
             self._expander.add_plan(shards, self._planned_until, is_due)
+            size += sum(map(self._download_linked, request.linked or ()))
+            size += sum(download() for download in request.downloads or ())
             plans.append((self._planned_until, size))
             size = max(size, int(sum(loads) * self._window_bytes))
             # Aim at a quarter of the window, and grow at most fourfold at a time.
@@ -143,18 +150,44 @@ class Planner:
             ]
         return self._builder.request(self._task, positions, INLINE)
 
-    def _start_downloads(self, reads: list[PlannedRead]) -> int:
+    def _start_downloads(self, reads: list[PlannedRead], linked: Sequence[LinkedRead]) -> int:
         """Starts the downloads for some reads, and returns how much of the window they take up."""
+        # Only parts of these fields' files are read. A field of paths is still needed in full.
+        in_parts = {
+            id(entry.source): entry.on_demand - entry.places.keys() for entry, _, _ in linked
+        }
         total = 0
         for source, rows, fields in reads:
             if (files := source.files) is None or not files.remote:
                 continue
-            if (extents := source.extents(rows, fields)) is not None:
-                if files.expanded is not None:
-                    is_plain = ~files.expanded[extents.numbers]
-                    extents = Extents(*(array[is_plain] for array in extents))
-                size, chunks = self._prefetch.request(files.originals, extents)
+            whole = [name for name in fields if name not in in_parts.get(id(source), ())]
+            if (whole or not fields) and (extents := source.extents(rows, whole)) is not None:
+                size, chunks = self._download(files, extents)
                 total += max(size, chunks * _MIN_REQUEST_BYTES)
+        return total
+
+    def _download(self, files: Files, extents: Extents) -> tuple[int, int]:
+        """Starts downloading ranges of remote files. Returns the new bytes and chunks."""
+        if files.expanded is not None:
+            is_plain = ~files.expanded[extents.numbers]
+            extents = Extents(*(array[is_plain] for array in extents))
+        return self._prefetch.request(files.originals, extents)
+
+    def _download_linked(self, read: LinkedRead) -> int:
+        """Downloads the remote files that rows name, and returns how much of the window they take.
+
+        This waits for the start of each file, since its size is not known before.
+        """
+        linked, total = read.linked, 0
+        if not linked.resolver.remote:
+            return 0
+        # One file that fails must not end the reading ahead. Its own step reports the error.
+        with suppress(StorageError):
+            for name, found in linked.find(read.rows, read.fields, ahead=True):
+                for files, numbers, _ in (part for part in found.parts if part.files.remote):
+                    sizes = files.sizes[numbers] * (name not in linked.on_demand)
+                    self._download(files, Extents(numbers, np.zeros_like(numbers), sizes))
+                    total += int(np.maximum(sizes, _MIN_REQUEST_BYTES).sum())
         return total
 
     def close(self) -> None:
@@ -162,6 +195,9 @@ class Planner:
         self._prefetch.close()
 
 
+def _leaves(node: Node) -> list[Leaf]:
+    return [leaf for leaf in tree(node) if isinstance(leaf, Leaf)]
+
+
 def _file_lists(node: Node) -> list[Files]:
-    leaves = (leaf for leaf in tree(node) if isinstance(leaf, Leaf))
-    return [leaf.source.files for leaf in leaves if leaf.source.files is not None]
+    return [leaf.source.files for leaf in _leaves(node) if leaf.source.files is not None]

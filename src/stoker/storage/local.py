@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from stoker import _native, memory
-from stoker.columns import Bytes, Ints, offsets_of
+from stoker.columns import Blobs, Bytes, Ints, offsets_of, take
 from stoker.errors import StorageError
 from stoker.runtime import INLINE, Runtime
 from stoker.storage.files import Extents, Files
@@ -31,6 +31,9 @@ _TRANSIENT_ERRORS = {
 }
 _RETRY_DELAYS = (0.02, 0.1, 0.5)
 _MAX_REVALIDATIONS = 16
+_NOT_FOUND_ERRORS = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+# Files are looked up on several threads, in pieces of at least this many.
+_STATS_PER_PIECE = 64
 
 
 def changed_error(files: Files, number: int) -> StorageError:
@@ -143,6 +146,27 @@ def _revalidate(files: Files, number: int, attempt: int) -> bool:
 
 
 LOCAL = LocalStore()
+
+
+def stat_files(paths: Blobs, runtime: Runtime) -> tuple[Ints, Ints]:
+    """Returns each file's size and modification time. A missing file has a negative size."""
+    sizes, stamps = np.empty((2, len(paths)), np.int64)
+
+    def stat(start: int, stop: int) -> None:
+        piece = slice(start, stop)
+        for delay in (*_RETRY_DELAYS, None):
+            sizes[piece], stamps[piece] = _native.stat_files(take(paths, piece))
+            failed = start + np.flatnonzero(sizes[piece] < 0)
+            if not len(failed) or not len(
+                failed := failed[~np.isin(-sizes[failed], _NOT_FOUND_ERRORS)]
+            ):
+                return
+            if (code := -int(sizes[failed[0]])) not in _TRANSIENT_ERRORS or delay is None:
+                raise _read_error(Files(LOCAL, b"", paths, sizes, stamps), failed[0], code)
+            time.sleep(delay)
+
+    runtime.spread(len(paths), stat, _STATS_PER_PIECE)
+    return sizes, stamps
 
 
 def walk(

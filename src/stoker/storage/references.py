@@ -1,106 +1,213 @@
-"""Resolves and reads the file paths that are stored in a table.
+"""Finds the files that the paths in a table name.
 
-Paths are confined to known folders, so that an untrusted table cannot read private files.
+Paths are confined to known folders, so that an untrusted table cannot read private files or call
+other servers. Symbolic links in those folders are followed, because the Hugging Face cache consists
+of them. rust/core/src/paths.rs has the rules for the text of a path.
 """
 
 from __future__ import annotations
 
-import errno
 import os
-import stat
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stoker.columns import Blobs
-from stoker.errors import OptionError, StorageError
-from stoker.runtime import Runtime
+from stoker import _native
+from stoker.columns import Blobs, Ints, offsets_of, take
+from stoker.runtime import INLINE, Runtime
 from stoker.storage.files import Files, Store
-from stoker.storage.local import LOCAL
-from stoker.storage.locate import collect
+from stoker.storage.found import Found, Part
+from stoker.storage.local import LOCAL, stat_files
+from stoker.storage.mixed import remote_store_of
 from stoker.storage.remote.store import RemoteStore
+from stoker.storage.remote.unlisted import Need, look_up
 
-MediaRoot: TypeAlias = str | os.PathLike[str] | None
+MediaRoot = Any
 
-_NOT_FOUND_ERRNOS = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+# The login and the query of a URL, which may be credentials.
+_SECRETS = re.compile(r"(?<=://)[^/]*@|(?<=\w)\?\S*=\S*")
+_PATH_AND_LABEL = re.compile(r"\.\w{2,4}\s+\S")
+_MAX_SHOWN = 300
 
 
-@dataclass(frozen=True)
+class _Refusal(IntEnum):
+    EMPTY = 1
+    NOT_A_PATH = 2
+    OUTSIDE = 3
+    BAD_URL = 4
+
+
+@runtime_checkable
+class Archive(Protocol):
+    """The store of the members of archives, which have paths such as /data/a.zip/images/1.jpg."""
+
+    @property
+    def members(self) -> Files: ...
+
+    def find(self, paths: Blobs) -> Ints:
+        """Returns the number in `members` of each full path, or -1."""
+
+
+@dataclass(frozen=True, eq=False)
 class PathResolver:
-    """Finds the files that a table refers to.
+    """Where a table's paths lead. Each folder is an absolute path or a URL, and ends in "/".
 
-    A relative path is tried under each of the `roots`, and every path must lie under one of them.
-    Symbolic links are followed, because the Hugging Face cache consists of them.
+    A relative path is tried under `first`, then in the folder of its own table, then under `last`.
+    Every path must lie under one of those folders or of `allowed`.
     """
 
-    config_name: ClassVar[str] = "Home"  # The name that `Dataset.config()` prints.
-
-    store: Store
-    # Each root ends in "/". An empty root allows any path, and resolves relative paths from the
-    # working directory.
-    roots: tuple[str, ...]
+    first: tuple[str, ...] = ()
+    last: tuple[str, ...] = ()
+    allowed: tuple[str, ...] = ()
+    # A path that starts with the first of a pair is looked for under the second.
+    moved: tuple[tuple[str, str], ...] = ()
+    archives: tuple[Archive, ...] = ()
+    remote_store: RemoteStore | None = field(default=None, repr=False)
+    # What an earlier program found out about a remote file is checked again after this time.
+    opened_at: int = field(default_factory=time.time_ns, repr=False)
 
     @classmethod
-    def of(cls, files: Files, media_root: MediaRoot) -> PathResolver:
-        """Returns a resolver for `media_root`, if given, and the folder that holds `files`."""
-        # If the tables' only common folder is "/", it is not used, since it would allow any path.
-        table_roots = () if files.root in ("", "/") else (files.root,)
-        if media_root is None:
-            return cls(files.store, table_roots)
-        if not isinstance(media_root, str | os.PathLike) or not os.path.isdir(
-            folder := os.path.abspath(os.path.expanduser(media_root))
-        ):
-            raise OptionError(f"media_root={media_root!r} is not a folder on this machine.")
-        return cls(LOCAL, (os.path.join(folder, ""), *(() if files.store.remote else table_roots)))
+    def of(cls, files: Files | None, media: PathResolver | None = None) -> PathResolver:
+        """Returns the resolver for tables in `files`. `media` is what the user has allowed."""
+        if media is not None and media.last:
+            return media
+        if files is None:
+            return media or unrestricted()
+        files = files.originals
+        # The folder that several tables have in common could be a home folder.
+        is_named = files.is_folder or not any(b"/" in name for name in files.names)
+        return (media or cls()).beside(files, is_named)
 
-    def find(self, path: str) -> tuple[str, int, int] | None:
-        """Returns the file's full path, size and version stamp, or None if it is not found."""
-        for root in self.roots:
-            if entry := (self._find_remote if self.store.remote else self._find_local)(root, path):
-                return entry
-        return None
+    def beside(self, files: Files, with_root: bool) -> PathResolver:
+        """Returns a resolver that can reach the store of `files`, and perhaps allows their root."""
+        root = (files.root,) if with_root and files.root not in ("", "/", *self.last) else ()
+        return replace(self.reaching(files.store), last=(*self.last, *root))
 
-    def read_files(self, paths: Sequence[str], runtime: Runtime) -> tuple[Blobs, NDArray[np.bool_]]:
-        """Returns the content of the files that are found, and a mask of which were found."""
-        entries = [self.find(path) if path else None for path in paths]
-        files = collect(self.store, filter(None, entries), "")
-        is_found = np.array([entry is not None for entry in entries], bool)
-        return files.read_whole(np.arange(len(files)), runtime), is_found
+    def reaching(self, store: Store) -> PathResolver:
+        """Returns a resolver that can read from this store too. It allows no further path."""
+        if isinstance(store, Archive):
+            return (
+                self if store in self.archives else replace(self, archives=(*self.archives, store))
+            )
+        if not isinstance(remote := remote_store_of(store), RemoteStore):
+            return self
+        known = self.remote_store or remote
+        merged = RemoteStore(known.options, roots={**known.roots, **remote.roots})
+        return replace(self, remote_store=merged)
 
-    def explain(self, path: str) -> str:
-        """Returns the reason and remedy for a path that was not found."""
-        if "" in self.roots:
-            return f"no file is at its path {path!r}. Restore the file"
-        return (
-            f"its path {path!r} names no file under {' or '.join(self.roots) or 'one folder'}. "
-            "Restore the file, or pass media_root= with the folder that holds such files"
-        )
+    def within(self, *folders: str) -> PathResolver:
+        """Returns a resolver that tries these folders too, before that of the table."""
+        return replace(self, first=(*self.first, *(os.path.join(name, "") for name in folders)))
 
-    def _find_local(self, root: str, path: str) -> tuple[str, int, int] | None:
-        full_path = os.path.abspath(os.path.join(root, path.removeprefix("file://")))
-        if not full_path.startswith(self.roots) or "\0" in full_path:
-            return None
-        try:
-            status = os.stat(full_path)
-        except OSError as error:
-            if error.errno in _NOT_FOUND_ERRNOS:
-                return None
-            raise StorageError(f"{full_path} cannot be read: {error.strerror}.") from error
-        return (
-            (full_path, status.st_size, status.st_mtime_ns)
-            if stat.S_ISREG(status.st_mode)
-            else None
-        )
+    @property
+    def remote(self) -> bool:
+        """Whether a path can name a file that has to be downloaded."""
+        return self.remote_store is not None or any(part.members.remote for part in self.archives)
 
-    def _find_remote(self, root: str, path: str) -> tuple[str, int, int] | None:
-        path = path.removeprefix(root)
-        if "://" in path or path.startswith("/") or ".." in path.split("/"):
-            return None
-        return self.store.find(root + path) if isinstance(self.store, RemoteStore) else None
+    @cached_property
+    def _rules(self) -> Any:
+        folders = (self.first, self.last, self.allowed)
+        moved = [(os.fsencode(old), os.fsencode(new)) for old, new in self.moved]
+        return *([*map(os.fsencode, names)] for names in folders), moved
+
+    def find(
+        self,
+        paths: Blobs,
+        folders: Blobs | None = None,
+        runtime: Runtime = INLINE,
+        need: Need = Need.CONTENT,
+        may_be_content: bool = False,
+    ) -> Found:
+        """Looks up the paths. `folders` holds the folder of each one's own table.
+
+        `need` says what is downloaded while a remote file is looked up. With `may_be_content`, a
+        value that cannot be a path is taken for the content of a file.
+        """
+        folders = Blobs.of([]) if folders is None else folders
+        data, offsets, counts = _native.path_candidates(paths, folders, self._rules)
+        candidates, firsts = Blobs.packed(data, offsets), offsets_of(np.maximum(counts, 0))
+        parts, is_pending = [], np.ones(len(paths), bool)
+        for rank in range(counts.max(initial=0)):
+            if not len(pending := np.flatnonzero(is_pending & (counts > rank))):
+                break
+            for part in self._look_up(take(candidates, firsts[pending] + rank), runtime, need):
+                if len(positions := pending[part.positions]):
+                    parts.append(part._replace(positions=positions))
+                    is_pending[positions] = False
+        if not is_pending.any():
+            return Found(paths, parts)
+        is_content = (counts == -_Refusal.NOT_A_PATH) & may_be_content
+        problems = {}
+        for index in np.flatnonzero(is_pending & ~is_content).tolist():
+            tried = take(candidates, slice(firsts[index], firsts[index + 1]))
+            own = os.fsdecode(folders[index]) if len(folders) else ""
+            problems[index] = self._explain(paths[index], -int(counts[index]), tried, own)
+        return Found(paths, parts, problems, np.flatnonzero(is_content))
+
+    def _look_up(self, paths: Blobs, runtime: Runtime, need: Need) -> Iterator[Part]:
+        """Finds the full paths that exist, each in the store that it belongs to."""
+        is_plain = np.ones(len(paths), bool)
+        for archive in self.archives:
+            numbers = archive.find(paths)
+            is_plain[inside := np.flatnonzero(is_plain & (numbers >= 0))] = False
+            yield Part(archive.members, numbers[inside], inside)
+        is_local = paths.data[paths.starts] == ord("/")
+        if len(chosen := np.flatnonzero(is_plain & is_local)):
+            names = take(paths, chosen)
+            yield _existing(Files(LOCAL, b"", names, *stat_files(names, runtime)), chosen)
+        if (store := self.remote_store) and len(chosen := np.flatnonzero(is_plain & ~is_local)):
+            names = take(paths, chosen)
+            versions = look_up(store, names, self.opened_at, need)
+            yield _existing(Files(store, b"", names, *versions), chosen)
+
+    def _explain(self, path: bytes, refusal: int, tried: Blobs, own: str) -> str:
+        """Returns the reason and the remedy for a path that names no file."""
+        shown = f"its path {_shown(path)!r}"
+        match refusal:
+            case _Refusal.EMPTY:
+                return 'its path is empty. Leave it out, or open a CSV file with missing=[""]'
+            case _Refusal.NOT_A_PATH:
+                return f"{shown} is too long, or holds a NUL or a line break. Correct it"
+            case _Refusal.BAD_URL:
+                return f"{shown} is too long for a URL, is not UTF-8 or holds a control character"
+            case _Refusal.OUTSIDE:
+                folders = filter(None, dict.fromkeys([*self.first, own, *self.last, *self.allowed]))
+                return (
+                    f"{shown} lies outside {' and '.join(folders) or 'every allowed folder'}. If "
+                    "you trust the table, pass media_root= with the folder or URL that holds such "
+                    'files, or media_root={"old/folder": "new/folder"} if they have moved'
+                )
+        missing = f"{shown} names no file: there is no {' and no '.join(map(_shown, tried))}"
+        if _PATH_AND_LABEL.search(_shown(path)):
+            return f'{missing}. If each line is a path and a label, pass format="list"'
+        return f"{missing}. Restore it, or pass media_root= with the folder that holds such files"
 
 
-# The resolver for tables in memory, which are trusted because the caller built them.
-UNRESTRICTED = PathResolver(LOCAL, ("",))
+def _existing(files: Files, positions: Ints) -> Part:
+    numbers = np.flatnonzero(files.sizes >= 0)
+    return Part(files, numbers, positions[numbers])
+
+
+def _shown(path: bytes) -> str:
+    text = path[:_MAX_SHOWN].decode(errors="backslashreplace")
+    return _SECRETS.sub("", text) if "://" in text else text
+
+
+def folders_of(files: Files) -> Blobs:
+    """Returns the folder of each file. It is empty for "/", which would allow any path."""
+    folders = (path[: path.rfind(b"/") + 1] for path in map(files.prefix.__add__, files.names))
+    return Blobs.of(b"" if folder == b"/" else folder for folder in folders)
+
+
+def unrestricted() -> PathResolver:
+    """Returns the resolver for tables in memory, which are trusted as the caller built them."""
+    return PathResolver(last=(os.path.join(os.getcwd(), ""),), allowed=("/",))
+
+
+UNRESTRICTED = None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.dataset.config import to_json_data, with_view
+from stoker.dataset.linked import LinkedFiles, LinkedRead
 from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.ops.follow import with_followers
 from stoker.dataset.request import PlannedRead, Request, Table
@@ -20,6 +21,7 @@ from stoker.features.base import Feature
 from stoker.features.follow.overrides import override_fields
 from stoker.formats.base import Reading, Source
 from stoker.order.lanes import Blocks
+from stoker.storage.references import PathResolver
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +32,21 @@ class Leaf(Node):
     field_features: Mapping[str, Feature]  # The source's features, after `Dataset.decode`.
     seek: LazySeekIndex
     origin: Mapping[str, Any]  # How the source was opened, as JSON data.
+    resolver: PathResolver  # Where the paths in its columns lead.
 
     @classmethod
-    def of(cls, source: Source, origin: Mapping[str, Any] | None = None) -> Leaf:
-        return cls(source, source.features, LazySeekIndex(source), origin or {})
+    def of(
+        cls,
+        source: Source,
+        origin: Mapping[str, Any] | None = None,
+        resolver: PathResolver | None = None,
+    ) -> Leaf:
+        resolver = resolver or source.resolver or PathResolver.of(source.files)
+        return cls(source, source.features, LazySeekIndex(source), origin or {}, resolver)
+
+    @cached_property
+    def linked(self) -> LinkedFiles:
+        return LinkedFiles(self.source, self.field_features, self.resolver)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -53,9 +66,12 @@ class Leaf(Node):
             if index not in errors:
                 errors[index] = bad_sample(self.source.describe(int(rows[index])), field, reason)
 
+        reading = Reading(reject, request.runtime, self.linked.on_demand)
         with request.runtime.timed("read"):
             try:
-                columns = self.source.read(rows, fields, Reading(reject, request.runtime))
+                columns = self.source.read(rows, fields, reading)
+                if self.linked.places:
+                    self.linked.read(columns, rows, reading)
             except StorageError as error:
                 raise self._with_record(error, request) from error.__cause__
         features = {name: self.field_features[name] for name in fields}
@@ -76,7 +92,10 @@ class Leaf(Node):
         return error
 
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
-        yield PlannedRead(self.source, request.rows, self._fields(request.fields))
+        fields = self._fields(request.fields)
+        if request.linked is not None:
+            request.linked.append(LinkedRead(self.linked, request.rows, fields))
+        yield PlannedRead(self.source, request.rows, fields)
 
     def identity(self) -> Any:
         return self.source.identity()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Column
 from stoker.dataset.config import with_view
+from stoker.dataset.linked_reads import load_beside_rows
 from stoker.dataset.node import Node, View
 from stoker.dataset.ops.follow import with_followers
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.errors import OptionError, printable
 from stoker.features.bad_rows import is_data_error, is_sample_error, try_each
-from stoker.features.base import Context, Feature, Kind, Raw
+from stoker.features.base import Context, Feature, Kind, Raw, reads_on_demand
+from stoker.features.file_places import Places, places_of, with_files
 from stoker.features.follow.overrides import override
 from stoker.features.image.views import MappedViews, ViewLists, as_column
 from stoker.order.keys import Keys, salted
@@ -159,7 +162,30 @@ class Map(View):
         if len(table.slots):
             check_fields(self.overrides, table.columns)
         table.keep(request.fields)
+        if self._places:
+            self._read_files(table, request)
         return table
+
+    @cached_property
+    def _places(self) -> Mapping[str, Places]:
+        """Where the function's results may hold paths, because they are decoded as media."""
+        found = {name: places_of(None, feature) for name, feature in self.overrides.items()}
+        return {name: places for name, places in found.items() if places}
+
+    def _read_files(self, table: Table, request: Request) -> None:
+        errors: dict[int, Exception] = {}
+        with request.runtime.timed("read"):
+            for name, column in table.columns.items():
+                if places := self._places.get(name):
+                    load = partial(
+                        load_beside_rows,
+                        self.child,
+                        self.forward(request),
+                        on_demand=reads_on_demand(self.overrides[name]),
+                    )
+                    context = self._context(request, table, name, errors)
+                    table.columns[name] = with_files(places, column, table.slots, context, load)
+        table.drop(errors)
 
     def _call(self, inputs: dict[str, Any], keys: Keys) -> dict[str, Any]:
         """Calls the function on a row or a batch, and merges its result into the input."""

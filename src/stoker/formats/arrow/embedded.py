@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from stoker import columns
-from stoker.columns import Blobs, Column, Nullable, Ragged
-from stoker.features.arrays import Array
+from stoker.columns import Blobs, Column
 from stoker.features.base import Context, Feature, Raw
 from stoker.features.nested import Sequence, Struct
 from stoker.features.wrapper import Wrapper
-from stoker.storage.references import UNRESTRICTED, PathResolver
+from stoker.storage.files import Store
+from stoker.storage.local import LOCAL
+from stoker.storage.references import PathResolver
 
-# `Dataset.config()` prints the resolver under this key.
-_RESOLVER_METADATA = {"config_name": "home"}
+
+@dataclass(frozen=True)
+class Home:
+    """Where the paths of a table lead, as `Dataset.config()` prints it. "" allows any path."""
+
+    store: Store = LOCAL
+    roots: tuple[str, ...] = ("",)
+
+    @classmethod
+    def of(cls, resolver: PathResolver) -> Home:
+        roots = (*resolver.first, *resolver.last[:1])
+        is_local = not roots or roots[0].startswith("/") or resolver.remote_store is None
+        if is_local:
+            return cls(LOCAL, tuple(root for root in roots if root.startswith("/")))
+        return cls(resolver.remote_store or LOCAL, roots)
 
 
 @dataclass(frozen=True)
@@ -29,21 +39,19 @@ class FileStruct(Struct):
     the file's content.
     """
 
-    resolver: PathResolver = field(
-        default=UNRESTRICTED, kw_only=True, compare=False, repr=False, metadata=_RESOLVER_METADATA
-    )
+    home: Home = field(default=Home(), kw_only=True, compare=False, repr=False)
 
     def override(self, new: Any) -> Feature:
         keeps_struct = isinstance(new, Raw | Struct | Mapping) or not isinstance(new, Feature)
-        return super().override(new) if keeps_struct else _Content(new, self.resolver)
+        return super().override(new) if keeps_struct else _Content(new, self.home)
 
 
 @dataclass(frozen=True, repr=False)
 class _Content(Wrapper):
-    """Applies `feature` to the content of each file in a `FileStruct` column."""
+    """Applies `feature` to a `FileStruct` column, for which the leaf then reads the files."""
 
     feature: Feature
-    resolver: PathResolver = field(compare=False, metadata=_RESOLVER_METADATA)
+    home: Home = field(compare=False)
 
     def __repr__(self) -> str:
         return repr(self.feature)
@@ -53,20 +61,20 @@ class _Content(Wrapper):
         return self.feature
 
     def decode(self, column: Column, context: Context) -> Column:
-        return self.feature.decode(_file_contents(column, context, self.resolver), context)
+        return self.feature.decode(column, context)
 
     def override(self, new: Any) -> Feature:
         return replace(self, feature=self.feature.override(new))
 
     def encoded_images(self, column: Column) -> Iterator[Blobs]:
-        return self.feature.encoded_images(_valid_values(column["bytes"])[0])
+        return self.feature.encoded_images(column)
 
 
 def with_resolver(feature: Feature, resolver: PathResolver) -> Feature:
-    """Returns the feature with `resolver` set on every `FileStruct` in it."""
+    """Returns the feature with the resolver's folders noted in every `FileStruct` in it."""
     match feature:
         case FileStruct():
-            return replace(feature, resolver=resolver)
+            return replace(feature, home=Home.of(resolver))
         case Sequence():
             return replace(feature, feature=with_resolver(feature.feature, resolver))
         case Struct():
@@ -75,55 +83,6 @@ def with_resolver(feature: Feature, resolver: PathResolver) -> Feature:
     return feature
 
 
-def load_file_contents(
-    feature: Feature, column: Column, context: Context, resolver: PathResolver
-) -> Column:
-    """Replaces each declared file in the column, at any depth, with the file's content."""
-    match column, feature:
-        case Nullable(), _:
-            valid_context = context.subset(np.flatnonzero(column.valid))
-            return Nullable(
-                load_file_contents(feature, column.values, valid_context, resolver), column.valid
-            )
-        case Ragged(), Sequence():
-            items = load_file_contents(
-                feature.feature, column.values, context.items(column.offsets), resolver
-            )
-            return Ragged(items, column.offsets)
-        case dict(), Struct():
-            return {
-                name: load_file_contents(feature[name], inner, context.field(name), resolver)
-                for name, inner in column.items()
-            }
-        case dict(), _ if not isinstance(feature, Array):
-            return _file_contents(column, context, resolver)
+def load_file_contents(feature: Any, column: Any, context: Any, resolver: Any) -> Any:
+
     return column
-
-
-def _valid_values(column: Column) -> tuple[Blobs, Any]:
-    """Returns the values that are not null, and a mask of their rows."""
-    if isinstance(column, Nullable):
-        return Blobs.of(column.values), column.valid
-    return Blobs.of(column), np.ones(len(column), bool)
-
-
-def _file_contents(column: dict[str, Column], context: Context, resolver: PathResolver) -> Blobs:
-    """Returns each row's embedded bytes or, if it has none, the content of the file at its path."""
-    embedded, has_bytes = _valid_values(column["bytes"])
-    if has_bytes.all():
-        return embedded
-    linked_rows = np.flatnonzero(~has_bytes)
-    stored_paths = columns.split(columns.take(column["path"], linked_rows))
-    paths = [os.fsdecode(path or "") for path in stored_paths]
-    linked_contents, was_read = resolver.read_files(paths, context.runtime)
-    for i in np.flatnonzero(~was_read).tolist():
-        row, path = int(linked_rows[i]), paths[i]
-        if path:
-            context.reject(row, f"it has no bytes, and {resolver.explain(path)}")
-        else:
-            context.reject(row, "it has neither bytes nor a path. Leave it out")
-    # Bad rows point to an empty value at the end.
-    positions = np.full(len(has_bytes), len(embedded) + len(linked_contents))
-    positions[has_bytes] = np.arange(len(embedded))
-    positions[linked_rows[was_read]] = len(embedded) + np.arange(len(linked_contents))
-    return columns.take(columns.concat([embedded, linked_contents, Blobs.of([b""])]), positions)

@@ -9,150 +9,29 @@ import os
 import pickle
 import resource
 import socket
-import time
 import traceback
-from collections.abc import Awaitable, Iterable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import lru_cache
-from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
 from stoker.errors import StokerError, StorageError
 from stoker.storage.remote import requests
-from stoker.storage.remote.chunk_cache import CacheUnavailableError, ChunkCache, ChunkWriter
-from stoker.storage.remote.clients import Clients
-from stoker.storage.remote.protocol import (
-    CHUNK,
-    HEADER,
-    AccessDenied,
-    CacheConfig,
-    RemoteObject,
-    chunk_name,
-    frame,
+from stoker.storage.remote.caching import (
+    Span,
+    cache_chunks,
+    gather,
+    limited,
+    prefetch_chunks,
+    read_slots,
 )
-
-T = TypeVar("T")
-# An object, with the start and the end of a range of its chunks or bytes.
-Span = tuple[RemoteObject, int, int]
-
-_MAX_REQUESTS = 64
-_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.003, 0.1
-# The limits are separate, so that a read which a caller waits for never queues behind prefetching.
-_read_slots, _prefetch_slots = asyncio.Semaphore(_MAX_REQUESTS), asyncio.Semaphore(_MAX_REQUESTS)
-_chunk_cache = lru_cache(16)(ChunkCache)
+from stoker.storage.remote.clients import Clients
+from stoker.storage.remote.first_request import fetch_unlisted
+from stoker.storage.remote.protocol import HEADER, AccessDenied, RemoteObject, frame
 
 
 @lru_cache(64)
 def _clients(options: bytes) -> Clients:
     return Clients(pickle.loads(options))
-
-
-async def _gather(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but cancels the other calls when one fails."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def _limited(slots: asyncio.Semaphore, function: Any, *arguments: Any) -> Any:
-    """Awaits `function(*arguments)` while it holds one of the slots."""
-    async with slots:
-        return await function(*arguments)
-
-
-def _chunk_size(target: RemoteObject, chunk: int) -> int:
-    return min(CHUNK, target.size - chunk * CHUNK)
-
-
-async def _download_missing(
-    clients: Clients, cache: ChunkCache, target: RemoteObject, chunks: range
-) -> str:
-    """Downloads the chunks that are neither cached nor being downloaded.
-
-    Returns the name of a chunk that another task or process is downloading, or an empty string.
-    """
-    writers: dict[int, ChunkWriter] = {}
-    busy_chunk = ""
-    try:
-        with suppress(CacheUnavailableError):
-            for chunk in chunks:
-                name, size = chunk_name(target, chunk), _chunk_size(target, chunk)
-                if cache.touch(name, size):
-                    continue
-                if writer := cache.start_writing(name, size):
-                    writers[chunk] = writer
-                else:
-                    busy_chunk = name
-        # Within a run of consecutive chunks, the number minus the position is constant.
-        runs = groupby(enumerate(writers), lambda pair: pair[1] - pair[0])
-        await _gather(
-            _download(clients, cache, target, {chunk: writers[chunk] for _, chunk in run})
-            for _, run in runs
-        )
-    except CacheUnavailableError:
-        return ""
-    finally:
-        for writer in writers.values():
-            writer.abort()
-    return busy_chunk
-
-
-async def _download(
-    clients: Clients, cache: ChunkCache, target: RemoteObject, writers: dict[int, ChunkWriter]
-) -> None:
-    """Downloads consecutive chunks in one request."""
-    position, stop = min(writers) * CHUNK, min((max(writers) + 1) * CHUNK, target.size)
-    async with aclosing(requests.stream(clients, target, position, stop)) as pieces:
-        async for piece in pieces:
-            remaining = memoryview(piece)
-            while remaining:
-                chunk, offset = divmod(position, CHUNK)
-                part, remaining = remaining[: CHUNK - offset], remaining[CHUNK - offset :]
-                position += len(part)
-                with cache.convert_write_errors():
-                    writers[chunk].write(part)
-                    if offset + len(part) == _chunk_size(target, chunk):
-                        writers[chunk].finish()
-
-
-async def cache_chunks(clients: Clients, config: CacheConfig, spans: list[Span]) -> str | None:
-    """Downloads ranges of chunks into the cache, as far as it has room.
-
-    Returns the reason if a write to the cache has failed.
-    """
-    cache = _chunk_cache(config)
-
-    async def cache_span(target: RemoteObject, first: int, stop: int) -> None:
-        # Another process that is writing a chunk may be suspended, so the wait is limited.
-        deadline = time.monotonic() + 2 * clients.settings.timeout
-        chunks, pause = range(first, stop), _MIN_POLL_SECONDS
-        while busy_chunk := await _limited(
-            _read_slots, _download_missing, clients, cache, target, chunks
-        ):
-            if (writer := cache.writers.get(busy_chunk)) and not writer.ended.is_set():
-                await writer.ended.wait()
-            elif time.monotonic() < deadline:
-                await asyncio.sleep(pause := min(1.5 * pause, _MAX_POLL_SECONDS))
-            else:
-                return
-
-    await _gather(cache_span(*span) for span in spans)
-    write_error, cache.write_error = cache.write_error, None
-    return write_error
-
-
-async def prefetch_chunks(clients: Clients, config: CacheConfig, spans: list[Span]) -> None:
-    """Like `cache_chunks`, but ignores errors, waits for no other writer, and sends no reply."""
-
-    async def cache_span(target: RemoteObject, first: int, stop: int) -> None:
-        with suppress(Exception):  # The read that needs these bytes will report the error.
-            cache, chunks = _chunk_cache(config), range(first, stop)
-            await _limited(_prefetch_slots, _download_missing, clients, cache, target, chunks)
-
-    await _gather(cache_span(*span) for span in spans)
 
 
 async def read_uncached(clients: Clients, spans: list[Span]) -> list[bytes]:
@@ -161,13 +40,13 @@ async def read_uncached(clients: Clients, spans: list[Span]) -> list[bytes]:
     async def read_span(target: RemoteObject, start: int, stop: int) -> bytes:
         return b"".join([piece async for piece in requests.stream(clients, target, start, stop)])
 
-    return await _gather(_limited(_read_slots, read_span, *span) for span in spans)
+    return await gather(limited(read_slots, read_span, *span) for span in spans)
 
 
 async def stat(
     clients: Clients, objects: list[tuple[str, str]]
 ) -> list[RemoteObject | AccessDenied | None]:
-    return await _gather(_limited(_read_slots, requests.stat, clients, *urls) for urls in objects)
+    return await gather(limited(read_slots, requests.stat, clients, *urls) for urls in objects)
 
 
 async def set_environment(clients: Clients, variables: dict[str, str]) -> None:
@@ -184,6 +63,7 @@ _CALLS: dict[str, Any] = {
     for call in (
         cache_chunks,
         prefetch_chunks,
+        fetch_unlisted,
         read_uncached,
         stat,
         set_environment,

@@ -66,6 +66,17 @@ class Lister:
         listed = _without_folder_markers(self._list_prefixes([start]))
         return [target.url for target in listed if target.url.startswith(start)]
 
+    def look_up(self, urls: Sequence[str], addresses: Sequence[str]) -> list[RemoteObject | None]:
+        """Returns the object at each exact URL, or None if it is missing or may not be read."""
+        found: dict[str, RemoteObject | AccessDenied | None] = {}
+        pairs = sorted({*zip(urls, addresses, strict=True)})
+        for (scheme, _), group in groupby(pairs, lambda pair: _scheme_and_bucket(pair[0])):
+            names, places = zip(*group, strict=True)
+            is_web = scheme.startswith("http")
+            targets = self._stat(names, places) if is_web else self._look_up(names)
+            found.update(zip(places, targets, strict=True))
+        return [t if isinstance(t := found[place], RemoteObject) else None for place in addresses]
+
     def put(self, url: str, path: Path) -> None:
         self._call("put", url, str(path))
 

@@ -5,6 +5,10 @@ import pickle
 import struct
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from stoker import _native
+from stoker.columns import Ints
 from stoker.errors import StorageError
 
 # Objects are cached in pieces of this size, and neighbouring pieces are fetched in one request.
@@ -13,6 +17,9 @@ CHUNKS_PER_REQUEST = 16
 # The name holds the version of the chunks' format, which rust/core/src/chunks.rs describes.
 CHUNK_FOLDER = "chunks-v2"
 OLD_CHUNK_FOLDERS = ("chunks-v1",)
+# The note on an unlisted object is stored as a chunk. It holds the object's size, its stamp and the
+# time of the request. Its name ends in minus this format's version, in place of a chunk number.
+NOTE, NOTE_CHUNK = struct.Struct("<qqq"), -1
 # Each message starts with its length.
 HEADER = struct.Struct("<Q")
 
@@ -24,6 +31,14 @@ class RemoteObject(NamedTuple):
     size: int
     stamp: int
     address: str  # The URL to request, which may hold credentials or a pinned commit.
+
+
+class Unlisted(NamedTuple):
+    """An object whose size and version are not known yet."""
+
+    url: str
+    address: str
+    note: bytes  # The name of its note in the cache, before that is written in hexadecimal.
 
 
 class AccessDenied(StorageError):
@@ -57,6 +72,15 @@ def stamp_of(*parts: str) -> int:
 
 def chunk_name(target: RemoteObject, chunk: int) -> str:
     return struct.pack(">qqq", target.stamp, target.size, chunk).hex()
+
+
+def read_notes(folder: str, names: Ints) -> Ints:
+    """Returns the sizes, stamps and times in some notes. All three are 0 for a missing note."""
+    count = len(names)
+    notes, sizes = np.zeros((count, 3), "<i8"), np.full(count, NOTE.size)
+    stored, out = (folder, names.tobytes().hex(), sizes), notes.reshape(-1).view(np.uint8)
+    _native.read_chunks(stored, np.arange(count), np.zeros(count, np.int64), sizes, out)
+    return notes.T.copy()
 
 
 def frame(message: Any) -> bytes:

@@ -52,6 +52,11 @@ def _split_into_chunks(extents: Extents) -> tuple[Ints, Ints, Ints, Ints]:
     return numbers[range_of_piece], chunks, offsets, stops - offsets
 
 
+def public_url(url: str) -> str:
+    """Removes the query, which may be a signature, from a web address that a table holds."""
+    return url.partition("?")[0] if url.startswith("http") else url
+
+
 @dataclass(frozen=True, eq=False)
 class RemoteStore:
     """The `Store` for URLs. The fetcher downloads chunks, and this reads them from the cache."""
@@ -68,7 +73,11 @@ class RemoteStore:
     def target(self, files: Files, number: int) -> RemoteObject:
         url = files.path(number)
         size, stamp = int(files.sizes[number]), int(files.stamps[number])
-        return RemoteObject(url, size, stamp, self._address(url) or url)
+        return RemoteObject(public_url(url), size, stamp, self.address(url))
+
+    def address(self, url: str) -> str:
+        """Returns the URL to request, which may hold credentials or a pinned commit."""
+        return self._address(url) or url
 
     def _address(self, url: str) -> str | None:
         if url in self.addresses:

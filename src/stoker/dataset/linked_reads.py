@@ -1,0 +1,79 @@
+"""Finds the files that the rows of any node name, through the sources beneath it."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker import columns
+from stoker.columns import Blobs, Column, Ints
+from stoker.dataset.linked import LinkedFiles, LinkedRead
+from stoker.dataset.node import Node, tree
+from stoker.dataset.ops.leaf import Leaf
+from stoker.dataset.request import Request
+from stoker.dataset.scan import scan_keys
+from stoker.features.base import Context
+from stoker.storage.files import digest
+
+# Files are looked up for this many rows at a time, because each look-up may list a bucket.
+_ROWS_PER_LOOK_UP = 1 << 20
+
+
+def linked_reads(node: Node, request: Request) -> list[LinkedRead]:
+    """Returns the rows that a request reads from each source."""
+    reads: list[LinkedRead] = []
+    deque(node.planned_reads(replace(request, linked=reads)), maxlen=0)
+    return reads
+
+
+def linked_version(node: Node, fields: list[str]) -> str:
+    """Returns a hash of the versions of the files that these fields are computed from.
+
+    It is empty if no row names a file.
+    """
+    if not any(isinstance(leaf, Leaf) and leaf.linked.path_fields for leaf in tree(node)):
+        return ""
+    versions = ""
+    for start in range(0, len(node), _ROWS_PER_LOOK_UP):
+        rows = np.arange(start, min(start + _ROWS_PER_LOOK_UP, len(node)))
+        reads = linked_reads(node, Request(rows, scan_keys(rows), fields))
+        versions += "".join(read.version_digest() for read in reads)
+    return versions and digest(versions.encode())
+
+
+def load_beside_rows(
+    node: Node,
+    request: Request,
+    paths: Blobs,
+    slots: Ints,
+    context: Context,
+    may_be_content: bool,
+    *,
+    on_demand: bool,
+) -> Column:
+    """Reads paths as if the sources of the request's rows held them, each in its own slot."""
+
+    def first_read(chosen: Ints) -> LinkedRead:
+        rows, keys = request.rows[chosen], request.keys[chosen]
+        return linked_reads(node, replace(request, rows=rows, keys=keys, for_message=True))[0]
+
+    if not len(slots):
+        return paths
+    linked, rows, _ = first_read(slots)
+    if len(rows) == len(slots):
+        return linked.load(paths, rows, context, may_be_content, on_demand=on_demand)
+    by_source: dict[LinkedFiles, list[tuple[int, int]]] = {}
+    for index in range(len(slots)):
+        linked, rows, _ = first_read(slots[index : index + 1])
+        by_source.setdefault(linked, []).append((index, rows[0]))
+    files: list[Any] = [b""] * len(slots)
+    for linked, pairs in by_source.items():
+        indices, rows = np.array(pairs).T
+        own_paths, own_context = columns.take(paths, indices), context.subset(indices)
+        loaded = linked.load(own_paths, rows, own_context, may_be_content, on_demand=on_demand)
+        for index, file in zip(indices.tolist(), loaded, strict=True):
+            files[index] = file
+    return files
