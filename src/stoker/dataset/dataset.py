@@ -14,8 +14,12 @@ from stoker.columns import Ints
 from stoker.dataset.config import CONFIG_VERSION, fields_to_json_data, to_json_data
 from stoker.dataset.features import Features, features_of
 from stoker.dataset.node import Node
+from stoker.dataset.ops import segments
+from stoker.dataset.ops.balance import balance, has_balance
 from stoker.dataset.ops.blend.node import check_fully_drawn
 from stoker.dataset.ops.bucket import bucket, preserve_bucketing
+from stoker.dataset.ops.join.build import join
+from stoker.dataset.ops.join.pairs import Duplicates, Missing
 from stoker.dataset.ops.mapping import Map
 from stoker.dataset.ops.mixup import Mixup, MixupOptions, has_mixup
 from stoker.dataset.ops.pack.flat import check_rows_are_documents, flat_pack
@@ -24,6 +28,7 @@ from stoker.dataset.ops.pack.options import Columns, Method, Overlong, PackOptio
 from stoker.dataset.ops.pack.plan import counted_pack
 from stoker.dataset.ops.pack.samples import sample_pack
 from stoker.dataset.ops.pack.text import text_pack
+from stoker.dataset.ops.split import split
 from stoker.dataset.ops.stack import stack
 from stoker.dataset.ops.tokenize import tokenize
 from stoker.dataset.ops.views import Rename, Select, SelectColumns, as_range
@@ -185,7 +190,7 @@ class Dataset:
             >>> stoker.open({"x": [10, 20, 30]}).select([2, 0])["x"]
             array([30, 10])
         """
-        check_fully_drawn(self._node, "select")
+        _check_rows_can_be_fixed(self._node, "select")
         return self._select(rows)
 
     def _select(self, rows: slice | Iterable[int], filtered: bool = False) -> Dataset:
@@ -240,7 +245,8 @@ class Dataset:
 
         Each override is a feature such as `stoker.Image(size=224)`, a function of the stored value,
         or a dict of overrides for the parts of a nested field. A function receives text as UTF-8
-        bytes. `stoker.Raw()` leaves a field as it is stored.
+        bytes. `stoker.Raw()` leaves a field as it is stored. An option that names another field, as
+        in `Audio(start="offset")`, uses the name that the field has at this point.
 
         Args:
             fields: A dict from field names to overrides, for names that are not valid keywords.
@@ -260,7 +266,7 @@ class Dataset:
         """
         if not isinstance(fields, Mapping | None):
             raise OptionError(f"Name the field, as in decode(image={fields!r}).")
-        return self._with_node(self._node.with_overrides({**(fields or {}), **named}))
+        return self._with_node(segments.with_overrides(self._node, {**(fields or {}), **named}))
 
     def filter(
         self,
@@ -291,7 +297,7 @@ class Dataset:
             array([2, 4])
         """
         _check_function("filter", fn)
-        check_fully_drawn(self._node, "filter")
+        _check_rows_can_be_fixed(self._node, "filter")
         data = self if columns is None else self.select_columns(columns)
         masks = []
         with progress("Filtering", len(self), " rows") as bar:
@@ -307,6 +313,138 @@ class Dataset:
                     raise OptionError("A batched filter must return one boolean per row.")
                 bar.update(len(table.slots))
         return self._select(np.concatenate(masks) if masks else [], filtered=True)
+
+    def join(
+        self,
+        other: Dataset,
+        on: str | Sequence[str],
+        *,
+        other_on: str | Sequence[str] | None = None,
+        missing: Missing = "error",
+        duplicates: Duplicates = "error",
+        many_to_one: bool = False,
+        replace: bool = False,
+        suffix: str | None = None,
+    ) -> Dataset:
+        """Adds to each row the fields of the row of another dataset that has the same key.
+
+        Only the keys are read now, and the pairs are cached until either dataset's files change.
+        The rows keep this dataset's order and shuffle, so call it on the one with the media.
+
+        Args:
+            other: The dataset to look rows up in. Those that match no key are ignored.
+            on: The field of text or integers that holds the key, an entry such as "json.uid", or a
+                list of those. If one side has integers, the other's "007" matches 7.
+            other_on: The key's name in `other`, if it differs.
+            missing: What to do with a row whose key is null or is not in `other`: "error", "drop",
+                or "null" to keep it with nulls in the new fields.
+            duplicates: What to do if several rows of `other` have a row's key: "error", "first",
+                "last", or "all" to repeat the row for each.
+            many_to_one: Whether several rows of this dataset may match the same key.
+            replace: Whether fields of `other` replace those with the same names.
+            suffix: Text to add to the names of such fields, so that both are kept.
+
+        Returns:
+            A dataset with the fields of both.
+
+        Raises:
+            KeyError: If a key's field does not exist.
+            DataError: If a key is missing or repeated, and no option allows that.
+            ValueError: If an option is invalid, or both have a field and no option says what to do.
+
+        Example:
+            >>> pets = stoker.open({"id": [7, 3], "name": ["Tom", "Rex"]})
+            >>> ages = stoker.open({"id": [3, 5, 7], "age": [2, 9, 4]})
+            >>> pets.join(ages, on="id")[:]
+            {'id': array([7, 3]), 'name': ['Tom', 'Rex'], 'age': array([4, 2])}
+        """
+        if not isinstance(other, Dataset):
+            raise OptionError(f"join takes a dataset from stoker.open, not {type(other).__name__}.")
+        for node in (self._node, other._node):
+            _check_rows_can_be_fixed(node, "join")
+        options = on, other_on, missing, duplicates, many_to_one, replace, suffix
+        return self._with_node(join(self._node, other._node, *options))
+
+    def split(
+        self,
+        size: float | Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: str | Sequence[str] | None = None,
+        group: str | Sequence[str] | None = None,
+    ) -> tuple[Dataset, ...]:
+        """Holds out random rows, such as a validation set.
+
+        The same rows, options and seed give the same parts on every machine.
+
+        Args:
+            size: The share of the rows to hold out, such as 0.1, or their number. A list holds out
+                several parts.
+            seed: A whole number that chooses the rows.
+            stratify: A field of classes, or a list of fields. Every part gets each class in the
+                proportion that it has in the whole.
+            group: A field, or a list of fields. Rows with the same value stay in one part, so the
+                sizes and proportions are approximate.
+
+        Returns:
+            The remaining rows, and then each part that was held out. Rows keep their order.
+
+        Raises:
+            KeyError: If a field does not exist.
+            DataError: If a row has no value in `group`.
+            ValueError: If an option is invalid, a part would be empty, or the dataset is balanced
+                or is a blend that reads only part of a source in an epoch.
+
+        Example:
+            >>> data = stoker.open({"label": [0] * 15 + [1] * 5})
+            >>> train, validation = data.split(0.2, stratify="label")
+            >>> len(train), validation["label"]
+            (16, array([0, 0, 0, 1]))
+        """
+        _check_rows_can_be_fixed(self._node, "split")
+        return tuple(map(self._with_node, split(self._node, size, seed, stratify, group)))
+
+    def balance(
+        self,
+        column: str | Sequence[str],
+        *,
+        power: float = 0.0,
+        weights: Mapping[Any, float] | None = None,
+        length: int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> Dataset:
+        """Draws every class equally often, by repeating the rows of small ones.
+
+        With `shuffle=True`, a class that is larger than its share goes on in the next epoch, so all
+        its rows are used. The labels are read once, and cached until the files change. In a
+        loader's batches, `source_ids` holds the rows' numbers in this dataset.
+
+        Args:
+            column: The field of classes, or a list of fields whose combinations are the classes.
+            power: A class's share is its size to this power. 0 makes the classes equal, 1 keeps
+                their proportions, and 0.5 lies between.
+            weights: A dict from labels to numbers that multiply their shares. Other classes have a
+                weight of 1, and 0 leaves a class out.
+            length: The number of rows in an epoch. The default is the number in this dataset.
+            on_error: "raise" refuses rows whose label is null or bad, and "skip" leaves them out.
+
+        Returns:
+            A dataset of the drawn rows.
+
+        Raises:
+            KeyError: If a field does not exist.
+            DataError: If a row has no label, unless `on_error` is "skip".
+            ValueError: If an option is invalid, or the dataset is already balanced.
+
+        Example:
+            >>> data = stoker.open({"label": [0] * 9 + [1]})
+            >>> np.bincount(data.balance("label")["label"])
+            array([5, 5])
+        """
+        if has_balance(self._node):
+            raise OptionError("The dataset is already balanced. Pass balance a list of fields.")
+        check_fully_drawn(self._node, "balance")
+        return self._with_node(balance(self._node, column, power, weights, length, on_error))
 
     def map(self, fn: Callable[..., Any], batched: bool = False, random: bool = False) -> Dataset:
         """Applies a function to each row as it is read.
@@ -559,6 +697,11 @@ class Dataset:
         """
         if has_mixup(self._node):
             raise OptionError("mixup works on the batches of a loader, so pack cannot follow it.")
+        if has_balance(self._node):
+            raise OptionError(
+                "pack plans its rows once, so it cannot follow balance. Pack each class, and mix "
+                "the packs with stoker.blend."
+            )
         options = PackOptions.checked(
             self._node,
             column,
@@ -688,6 +831,16 @@ class Dataset:
 def _check_function(method: str, fn: object) -> None:
     if not callable(fn):
         raise OptionError(f"{method} takes a function of a dict of fields, not {fn!r}.")
+
+
+def _check_rows_can_be_fixed(node: Node, operation: str) -> None:
+    """Raises if the unshuffled rows are only some of those that a loader would read."""
+    if has_balance(node):
+        raise OptionError(
+            f"{operation} would fix the rows of one balanced epoch, which repeats some rows and "
+            f"leaves others out. Call {operation} before balance."
+        )
+    check_fully_drawn(node, operation)
 
 
 def _packs_in(node: Node) -> list[Pack]:

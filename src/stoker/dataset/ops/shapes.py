@@ -15,8 +15,10 @@ import numpy as np
 from stoker.columns import Ints
 from stoker.dataset.cached_index import FieldSelection
 from stoker.dataset.node import Node, View, features_used
+from stoker.dataset.ops.balance import Balance
 from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.exclude import Exclude
+from stoker.dataset.ops.join.node import Join
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.ops.lengths import Lengths, lengths_of
 from stoker.dataset.ops.mapping import Map, has_random_map
@@ -105,8 +107,23 @@ class _BlendShapes:
         return labels
 
 
+@dataclass(frozen=True, eq=False)
+class _BalancedShapes:
+    """The shapes of the rows that a `Balance` draws."""
+
+    balance: Balance
+    whole: Shapes
+
+    @property
+    def digest(self) -> Any:
+        return self.whole.digest
+
+    def at(self, rows: Ints, shuffle: Shuffle | None) -> Keys:
+        return self.whole.at(self.balance.child_rows(rows, shuffle), None)
+
+
 # `at` gives equal numbers for rows that can share a batch, and `digest` is JSON data for a state.
-Shapes: TypeAlias = _SourceShapes | _BlendShapes
+Shapes: TypeAlias = _SourceShapes | _BlendShapes | _BalancedShapes
 
 
 def shapes_of(node: Node) -> Shapes | None:
@@ -118,6 +135,11 @@ def shapes_of(node: Node) -> Shapes | None:
 def _find(node: Node, names: Sequence[str] | None, selections: list[View]) -> Shapes | None:
     """Goes down to the nodes that decode these fields, so that no later `map` has to run."""
     below = None
+    if isinstance(node, Balance):  # No selection can lie over it.
+        drawn = _find(node.child, names, [])
+        return drawn and _BalancedShapes(node, drawn)
+    if isinstance(node, Join):
+        return _find_in_join(node, names, selections)
     if isinstance(node, View):
         inner = [*selections, node] if isinstance(node, Select | Exclude) else selections
         below = _find(node.child, node.child_fields(names), inner)
@@ -138,6 +160,17 @@ def _find(node: Node, names: Sequence[str] | None, selections: list[View]) -> Sh
         ]
         return _BlendShapes(node, sources, selections) if any(sources) else None
     return below
+
+
+def _find_in_join(node: Join, names: Sequence[str] | None, selections: list[View]) -> Shapes | None:
+    left, right = node.children
+    found = [_find(left, node.child_fields(names), selections)]
+    if len(right) and any(map(_aspect_images, features_used(right, node.right_fields(names)))):
+        # A row with no match has null pictures, which fit any batch.
+        rows = np.maximum(node.right_rows(np.arange(len(node))), 0)
+        found.append(_find(right, node.right_fields(names), [*selections, Select(right, rows)]))
+    shapes = [side for side in found if side]
+    return _SourceShapes(shapes) if shapes else None
 
 
 def _aspect_images(feature: Feature) -> list[tuple[Feature, AspectSizes]]:

@@ -105,12 +105,22 @@ class Select(View):
         places = np.argsort(rows, kind="stable")
         return Select(node, rows[places]), places
 
+    def in_block_order(self) -> tuple[Blocks, Ints | range] | None:
+        """Returns the blocks beneath the rows, and this node's row at each place in them."""
+        ascending, places = self._sorted or (self, range(len(self)))
+        return None if ascending.blocks is None else (ascending.blocks, places)
+
     def rows_at(self, positions: Ints, shuffle: Shuffle | None) -> Ints:
         if shuffle and shuffle.lanes and self._sorted:
             # A shuffle discards the order of the selection, so it can keep the blocks beneath it.
             ascending, places = self._sorted
             return _take(places, ascending.rows_at(positions, shuffle))
         return Node.rows_at(self, positions, shuffle)
+
+
+def unshuffled(node: Node) -> Node:
+    """Returns a node whose rows are those of `node[i]`, whatever the shuffle."""
+    return Select(node, range(len(node))) if node.uses_shuffle or node.blended else node
 
 
 def _is_ascending(rows: Ints | range) -> bool:

@@ -1,0 +1,1 @@
+"""`Dataset.join`: matching keys, and the node that reads both datasets."""
