@@ -157,9 +157,7 @@ class KeyFields:
     def value(self, row: int) -> str:
         """Returns a row's key as a message shows it."""
         table = self.read(row)
-        values = [
-            next(iter(columns.split(_values(table, path)[0])), None) for path in self.paths
-        ]
+        values = [next(iter(columns.split(_values(table, path)[0])), None) for path in self.paths]
         shown = [f"{v.item() if isinstance(v, np.generic) else v!r:.200}" for v in values]
         return shown[0] if len(shown) == 1 else f"({', '.join(shown)})"
 

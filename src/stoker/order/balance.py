@@ -45,6 +45,8 @@ def spread_repeats(rows: Ints, key: int) -> Ints:
     is_repeat = np.append(False, rows[1:] == rows[:-1])
     firsts, repeats = rows[~is_repeat], np.flatnonzero(is_repeat)
     anchors = rows.copy()
-    places = permute(np.arange(len(repeats)), len(repeats), key) * (len(firsts) / max(len(repeats), 1))
+    places = permute(np.arange(len(repeats)), len(repeats), key) * (
+        len(firsts) / max(len(repeats), 1)
+    )
     anchors[repeats] = firsts[places.astype(np.int64)]
     return anchors

@@ -62,7 +62,9 @@ class Balance(View):
     length: int
     settings: Mapping[str, Any]
     _draws: Recent[int, _Draws] = field(default_factory=lambda: Recent(4))
-    _listed: Recent[Shuffle, tuple[Ints, Blocks] | tuple[()]] = field(default_factory=lambda: Recent(2))
+    _listed: Recent[Shuffle, tuple[Ints, Blocks] | tuple[()]] = field(
+        default_factory=lambda: Recent(2)
+    )
 
     def __len__(self) -> int:
         return self.length

@@ -15,7 +15,8 @@ from stoker.columns import Ints, runs
 from stoker.dataset.class_index import Classes
 from stoker.dataset.config import with_view
 from stoker.dataset.keys import KeyFields
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, View
+from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.bucket import preserve_bucketing
 from stoker.dataset.ops.views import Select, as_range
 from stoker.errors import OptionError, check_count
@@ -46,6 +47,8 @@ def split(
 ) -> list[Node]:
     """Returns the rows that remain, and then each part that is held out."""
     counts = _counts(size, len(node))
+    if group is None:
+        _check_no_repeats(node)
     key = key_of("split", seed := check_count("seed", seed, 0))
     labels = None if stratify is None else KeyFields.of(node, stratify, "stratify")
     groups = None if group is None else KeyFields.of(node, group, "group")
@@ -64,6 +67,25 @@ def split(
         )
         for n in range(len(counts) + 1)
     ]
+
+
+def _check_no_repeats(node: Node) -> None:
+    """Raises if a view repeats rows, whose copies would then be in several parts."""
+    if isinstance(node, Blend):
+        drawn = node.drawn(len(node), None)
+        pairs = zip(node.names, node.sources, strict=True)
+        cause = "blend" if any(drawn[name] > len(source) for name, source in pairs) else None
+    elif isinstance(node, Select) and not isinstance(node.rows, range):
+        cause = "select or join" if not np.diff(np.sort(node.rows, kind="stable")).all() else None
+    else:
+        cause = None
+    if cause:
+        raise OptionError(
+            f"An earlier {cause} repeats some rows, whose copies would leak from one part into "
+            f"another. Call split before {cause}, or pass group= with a field that identifies them."
+        )
+    for child in [node.child] if isinstance(node, View) else node.children:
+        _check_no_repeats(child)
 
 
 def _counts(size: Any, total: int) -> list[int]:

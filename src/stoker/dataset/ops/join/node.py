@@ -101,7 +101,9 @@ class Join(View):
         }
         matched = np.flatnonzero(rows >= 0)
         keys = salted(request.keys[table.slots[matched]], "join")
-        added = right.fetch(replace(request, rows=rows[matched], keys=keys, fields=fields, shuffle=None))
+        added = right.fetch(
+            replace(request, rows=rows[matched], keys=keys, fields=fields, shuffle=None)
+        )
         errors |= {int(matched[slot]): error for slot, error in added.errors.items()}
         valid = np.delete(rows >= 0, list(errors)) if errors else rows >= 0
         table.drop(errors)

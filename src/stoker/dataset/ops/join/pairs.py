@@ -55,7 +55,9 @@ class Sides:
         return [*self.left.selection.file_lists(), *self.right.selection.file_lists()]
 
     def path_digest(self) -> str:
-        parts = [(s.selection.path_digest(), s.paths, s.class_names) for s in (self.left, self.right)]
+        parts = [
+            (s.selection.path_digest(), s.paths, s.class_names) for s in (self.left, self.right)
+        ]
         return digest(json.dumps(parts).encode())
 
     def version_digest(self) -> str:
@@ -175,7 +177,9 @@ def _build(
             left_repeats.add(first_left[numbers[rows - start]], rows)
         if duplicates == "error":
             starts, counts = matches.repeats_of(numbers)
-            right_repeats.add(matches.first[numbers[counts > 0]], matches.repeats[starts[counts > 0]])
+            right_repeats.add(
+                matches.first[numbers[counts > 0]], matches.repeats[starts[counts > 0]]
+            )
         indices, rows = matches.pairs(numbers, duplicates)
         rows[np.searchsorted(indices, list(errors))] = BAD
         unmatched.add(start + indices[rows == NULL])
