@@ -12,6 +12,9 @@ use stoker_text::{Dialect, survey};
 
 use crate::support::{PyBlobs, without_gil};
 
+/// A loop over fewer rows than this takes less time than handing the GIL to another thread.
+const MIN_ROWS_WITHOUT_GIL: usize = 4096;
+
 pub type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
 /// A `stoker.formats.text.dialect.Dialect`, which has checked its values, as an argument.
@@ -97,6 +100,48 @@ fn split_rows<'py>(
     let (kept_crs, quotes) = (rows.kept_crs, rows.quotes);
     let counts = [quotes.fields, quotes.escaped, quotes.inner, quotes.broken];
     Ok((rows_to_python(py, rows), kept_crs, counts))
+}
+
+/// Returns the rows' lengths as uint32, and the indices of their `rows::jumps`.
+#[pyfunction]
+fn row_jumps<'py>(
+    py: Python<'py>,
+    starts: PyReadonlyArray1<'py, i64>,
+    lengths: PyReadonlyArray1<'py, i64>,
+    lines: PyReadonlyArray1<'py, i64>,
+) -> PyResult<(Array<'py, u32>, Array<'py, i64>)> {
+    let (starts, lengths, lines) = (starts.as_slice()?, lengths.as_slice()?, lines.as_slice()?);
+    let work = || {
+        let narrow: Vec<u32> = lengths.iter().map(|&length| length as u32).collect();
+        (narrow, rows::jumps(starts, lengths, lines))
+    };
+    let (narrow, jumps) = match starts.len() < MIN_ROWS_WITHOUT_GIL {
+        true => work(),
+        false => without_gil(py, work)?,
+    };
+    Ok((
+        PyArray1::from_vec(py, narrow),
+        PyArray1::from_vec(py, jumps),
+    ))
+}
+
+/// Fills `out` with the start of each row, given the starts of the `row_jumps`.
+#[pyfunction]
+fn fill_row_starts<'py>(
+    py: Python<'py>,
+    lengths: PyReadonlyArray1<'py, u32>,
+    jumps: PyReadonlyArray1<'py, i64>,
+    jump_starts: PyReadonlyArray1<'py, i64>,
+    mut out: PyReadwriteArray1<'py, i64>,
+) -> PyResult<()> {
+    let (lengths, jumps) = (lengths.as_slice()?, jumps.as_slice()?);
+    let (jump_starts, out) = (jump_starts.as_slice()?, out.as_slice_mut()?);
+    let mut work = || rows::fill_starts(lengths, jumps, jump_starts, out);
+    let filled = match lengths.len() < MIN_ROWS_WITHOUT_GIL {
+        true => work(),
+        false => without_gil(py, work)?,
+    };
+    filled.ok_or_else(|| PyValueError::new_err("the jumps do not match the rows"))
 }
 
 /// Splits a row into fields. Returns `None` if its quotes are malformed.
@@ -280,6 +325,8 @@ fn parse_csv<'py>(
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(split_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(row_jumps, module)?)?;
+    module.add_function(wrap_pyfunction!(fill_row_starts, module)?)?;
     module.add_function(wrap_pyfunction!(split_fields, module)?)?;
     module.add_function(wrap_pyfunction!(survey_csv, module)?)?;
     module.add_function(wrap_pyfunction!(joined_rows, module)?)?;

@@ -95,6 +95,17 @@ impl JsonShape {
         })
     }
 
+    /// Returns what has been seen, for `merge`.
+    fn state<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<u8>> {
+        PyArray1::from_vec(py, self.0.to_bytes())
+    }
+
+    /// Updates the type with the `state` of later rows.
+    fn merge(&mut self, state: PyReadonlyArray1<'_, u8>) -> PyResult<()> {
+        let merged = self.0.merge(state.as_slice()?);
+        merged.ok_or_else(|| PyValueError::new_err("the state is malformed"))
+    }
+
     /// Returns the type of the rows, the number that are objects, and the number that are other
     /// values. A key that is not UTF-8 raises `UnicodeDecodeError`.
     fn result<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, usize, usize)> {

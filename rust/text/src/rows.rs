@@ -118,6 +118,41 @@ pub fn split(data: &[u8], dialect: &Dialect, last: bool) -> Result<Rows, TooLong
     Ok(rows)
 }
 
+/// Returns the first row, and those that do not directly follow the row before them, on the next
+/// line. The starts and the lines of the others follow from the lengths.
+pub fn jumps(starts: &[i64], lengths: &[i64], lines: &[i64]) -> Vec<i64> {
+    let (mut jumps, mut expected) = (Vec::new(), (-1, -1));
+    for (row, ((&start, &length), &line)) in starts.iter().zip(lengths).zip(lines).enumerate() {
+        if (start, line) != expected {
+            jumps.push(row as i64);
+        }
+        expected = (start.wrapping_add(length), line.wrapping_add(1));
+    }
+    jumps
+}
+
+/// Computes the start of each row from those of its `jumps`. Returns `None` if they do not fit.
+pub fn fill_starts(
+    lengths: &[u32],
+    jumps: &[i64],
+    jump_starts: &[i64],
+    starts: &mut [i64],
+) -> Option<()> {
+    let stops = jumps.iter().skip(1).copied().chain([lengths.len() as i64]);
+    for ((&first, stop), &(mut at)) in jumps.iter().zip(stops).zip(jump_starts) {
+        let rows = first as usize..stop as usize;
+        for (start, &length) in starts
+            .get_mut(rows.clone())?
+            .iter_mut()
+            .zip(lengths.get(rows)?)
+        {
+            *start = at;
+            at = at.wrapping_add(length.into());
+        }
+    }
+    Some(())
+}
+
 /// Decides where a row ends when it has a lone CR at `first`. Returns `None` if that needs more
 /// text.
 ///

@@ -21,7 +21,7 @@ from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.ledger import RELEASERS, pin
 from stoker.storage.mapped import map_open
-from stoker.storage.parallel import scan_files
+from stoker.storage.scans import Result, scan_shards
 from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 1
@@ -43,7 +43,9 @@ class ArrayRecords(Records):
     needs_whole_files = True
 
     def __init__(self, files: Files, infer: bool) -> None:
-        index = open_index("array-record", _INDEX_VERSION, files, _build, {"infer": infer})
+        index = open_index(
+            "array-record", _INDEX_VERSION, files, _build, {"infer": infer}, by_shard=True
+        )
         self.files, self.starts, self.meta = files, index["files"], index.meta
 
     def read(self, rows: Ints, reading: Reading) -> Blobs:
@@ -119,21 +121,21 @@ RELEASERS.add(_readers.drop_idle)
 os.register_at_fork(after_in_child=_readers.reset)
 
 
+def _scan(files: Files, number: int, infer: bool) -> Result:
+    survey = Survey("example")
+    with _readers.borrow(files, number) as reader:
+        count = reader.num_records()
+        for start in range(0, count if infer else 0, _SURVEY_ROWS):
+            records = reader.read(start, min(start + _SURVEY_ROWS, count))
+            survey.add(Blobs.of(records), files.label(number))
+    return {"count": count, "survey": survey.to_json()}
+
+
 def _build(files: Files, writer: IndexWriter, infer: bool) -> dict[str, Any]:
     """Writes the first row number of each file to the index, and returns a survey of the keys."""
-
-    def scan(number: int) -> tuple[int, Survey]:
-        survey = Survey("example")
-        with _readers.borrow(files, number) as reader:
-            count = reader.num_records()
-            for start in range(0, count if infer else 0, _SURVEY_ROWS):
-                records = reader.read(start, min(start + _SURVEY_ROWS, count))
-                survey.add(Blobs.of(records), files.label(number))
-        return count, survey
-
     counts, total = [], Survey("example")
-    for number, (count, survey) in enumerate(scan_files(files, scan)):
-        counts.append(count)
-        total.merge(survey, files.label(number))
+    for number, result in enumerate(scan_shards(files, writer, _scan, infer)):
+        counts.append(result["count"])
+        total.merge(result["survey"], files.label(number))
     writer.append("files", offsets_of(counts))
     return total.to_json()

@@ -6,9 +6,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,11 +18,11 @@ from stoker.features.records.messages import Message
 from stoker.features.records.survey import Survey
 from stoker.formats.base import Reading, locate_rows, record_blocks
 from stoker.order.lanes import Blocks
+from stoker.runtime import check_stopped
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import Index, IndexWriter
-from stoker.storage.parallel import scan_files
+from stoker.storage.scans import Result, scan_shards
 
-T = TypeVar("T")
 Framing: TypeAlias = Literal["tfrecord", "recordio"]
 
 _SHORT_READ = 4 << 10
@@ -108,51 +107,58 @@ def _damage_error(framing: Framing, file: str, record: int, offset: int, problem
 
 
 def index_frames(
-    framing: Framing,
-    files: Files,
-    writer: IndexWriter,
-    inspect: Callable[[int, Iterator[Blobs]], T],
-    whole: bool,
-) -> Iterator[T]:
-    """Writes the index for `FramedRecords`, and yields `inspect(number, chunks)` for each file."""
+    files: Files, writer: IndexWriter, scan: Callable[..., Result], *arguments: Any
+) -> Iterator[Result]:
+    """Writes the index for `FramedRecords`, and yields each file's result.
 
-    def scan(number: int) -> tuple[Ints, T]:
-        sizes = [np.empty(0, np.int64)]
-
-        def chunks() -> Iterator[Blobs]:
-            for frames in iter_frames(framing, files, number, whole):
-                sizes.append(frames.lengths)
-                yield frames
-
-        result = inspect(number, unread_chunks := chunks())
-        deque(unread_chunks, 0)  # Scans whatever `inspect` did not consume.
-        return np.concatenate(sizes), result
-
+    `scan` is a function for `scan_shards`, whose result has the `sizes` of the file's frames.
+    """
     count = file_offset = 0
     for name in ("files", "offsets"):
         writer.append(name, np.zeros(1, np.int64))
-    for number, (sizes, result) in enumerate(scan_files(files, scan)):
-        writer.append("offsets", file_offset + np.cumsum(sizes))
+    for number, result in enumerate(scan_shards(files, writer, scan, *arguments)):
+        writer.append("offsets", file_offset + np.cumsum(result["sizes"]))
         file_offset += files.size(number)
-        writer.append("files", np.array([count := count + len(sizes)], np.int64))
+        writer.append("files", np.array([count := count + len(result["sizes"])], np.int64))
         yield result
+
+
+def scan_frames(
+    files: Files,
+    number: int,
+    framing: Framing,
+    inspect: Callable[[Blobs], object] = len,
+    whole: bool = False,
+) -> Result:
+    """Returns the `sizes` of a file's frames, and calls `inspect` on each chunk of them."""
+    sizes = [np.empty(0, np.int64)]
+    for frames in iter_frames(framing, files, number, whole):
+        check_stopped()
+        sizes.append(frames.lengths)
+        inspect(frames)
+    return {"sizes": np.concatenate(sizes)}
 
 
 def index_messages(
     framing: Framing, message: Message, files: Files, writer: IndexWriter, check_crc: bool = True
 ) -> dict[str, Any]:
     """Writes the index, and returns a survey of the keys in all the valid records."""
-
-    def inspect(number: int, chunks: Iterator[Blobs]) -> Survey:
-        survey = Survey(message)
-        for frames in chunks:
-            survey.add(_valid_payloads(framing, frames, check_crc), files.label(number))
-        return survey
-
     total = Survey(message)
-    for number, survey in enumerate(index_frames(framing, files, writer, inspect, whole=True)):
-        total.merge(survey, files.label(number))
+    results = index_frames(files, writer, _scan_messages, framing, message, check_crc)
+    for number, result in enumerate(results):
+        total.merge(result["survey"], files.label(number))
     return total.to_json()
+
+
+def _scan_messages(
+    files: Files, number: int, framing: Framing, message: Message, check_crc: bool
+) -> Result:
+    survey = Survey(message)
+
+    def inspect(frames: Blobs) -> None:
+        survey.add(_valid_payloads(framing, frames, check_crc), files.label(number))
+
+    return scan_frames(files, number, framing, inspect, whole=True) | {"survey": survey.to_json()}
 
 
 def _valid_payloads(framing: Framing, frames: Blobs, check_crc: bool) -> Blobs:

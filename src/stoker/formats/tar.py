@@ -28,7 +28,7 @@ from stoker.runtime import check_stopped
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
-from stoker.storage.parallel import scan_files
+from stoker.storage.scans import scan_shards
 
 KEY = "__key__"
 _INDEX_VERSION = 2
@@ -95,6 +95,7 @@ class TarSource(RecordSource):
             _build,
             {"allow_missing_end": allow_missing_end, "last_dot": last_dot},
             partial_reads=True,
+            by_shard=True,
         )
         extensions = self.index.meta["fields"]
         self._extensions_of = _extensions_by_field(extensions, merge or {})
@@ -210,7 +211,7 @@ def _build(
 
     for name in totals:
         writer.append(name, np.zeros(1, np.int64))
-    scans = scan_files(files, lambda shard: _scan(files, shard, allow_missing_end, last_dot))
+    scans = scan_shards(files, writer, _scan, allow_missing_end, last_dot)
     for shard, scan in enumerate(scans):
         numbers = [fields.setdefault(name, len(fields)) for name in scan["fields"]]
         if len(fields) > _MAX_FIELDS:

@@ -12,7 +12,14 @@ from stoker.errors import DataError, OptionError
 from stoker.features.records import survey
 from stoker.features.records.example import as_feature, as_stored, infer_features, layouts_of
 from stoker.formats.base import Source
-from stoker.formats.frames import FramedRecords, Records, index_frames, index_messages, split_frames
+from stoker.formats.frames import (
+    FramedRecords,
+    Records,
+    index_frames,
+    index_messages,
+    scan_frames,
+    split_frames,
+)
 from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.storage.compression import expand, plain_name
 from stoker.storage.files import Files
@@ -48,7 +55,7 @@ def open_tfrecords(
     """Indexes TFRecord files. With `infer`, the index also holds a survey of their keys."""
     files = expand(files, _compression(files) if compression == "infer" else compression)
     options = {"infer": infer, "check_crc": infer and check_crc}
-    index = open_index("tfrecord", _INDEX_VERSION, files, _build, options)
+    index = open_index("tfrecord", _INDEX_VERSION, files, _build, options, by_shard=True)
     return FramedRecords("tfrecord", files, index, check_crc)
 
 
@@ -91,5 +98,5 @@ def _compression(files: Files) -> str:
 def _build(files: Files, writer: IndexWriter, infer: bool, check_crc: bool) -> dict[str, Any]:
     if infer:
         return index_messages("tfrecord", "example", files, writer, check_crc)
-    deque(index_frames("tfrecord", files, writer, lambda *_: None, whole=False), 0)
+    deque(index_frames(files, writer, scan_frames, "tfrecord"), 0)
     return {}

@@ -111,15 +111,19 @@ def _is_cache_error(error: OSError, entry: Path) -> bool:
 
 
 @contextmanager
-def lock_entry(path: Path) -> Iterator[None]:
+def lock_entry(path: Path, if_busy: Callable[[], object] = bool) -> Iterator[None]:
     """Locks a cache entry against other processes.
 
-    Once the lock is held, check whether another process has created the entry meanwhile.
+    Once the lock is held, check whether another process has created the entry meanwhile. If another
+    process holds it, `if_busy` is called once before waiting.
     """
     from filelock import FileLock, Timeout
 
     def acquire() -> Any:
         lock = FileLock(f"{path}.lock")
+        with suppress(Timeout):
+            return lock.acquire(0)
+        if_busy()
         while True:
             with suppress(Timeout):
                 return lock.acquire(WAKE_SECONDS, _LOCK_POLL_SECONDS)
@@ -172,6 +176,10 @@ def _rename_if_unchanged(file: BinaryIO, name: Path, target: Path) -> bool:
             name.replace(target)
             return True
     return False
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def progress(description: str, total: int | None, unit: str = "B") -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from stoker.errors import OptionError, check_choice
 from stoker.storage.expanded import ExpandedFiles
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.scans import Result, scan_shards
 
 SUFFIXES = {
     ".gz": "gzip",
@@ -52,11 +54,16 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
 def expand_measured(files: Files) -> Files:
     """Like `expand`, for a format that needs the plain sizes before it has an index of its own."""
     if (plain := expand(files)) is not files:
-        open_index("sizes", 1, plain, _build_nothing)
+        open_index("sizes", 1, plain, _build_sizes, by_shard=True)
     return plain
 
 
-def _build_nothing(files: Files, writer: IndexWriter) -> dict[str, Any]:
+def _scan_nothing(files: Files, number: int) -> Result:
+    return {}
+
+
+def _build_sizes(files: Files, writer: IndexWriter) -> dict[str, Any]:
+    deque(scan_shards(files, writer, _scan_nothing), 0)
     return {}  # Every index of expanded files holds their measurements.
 
 

@@ -16,9 +16,9 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Bytes, Ints
+from stoker.columns import Bytes, Ints, offsets_of
 from stoker.runtime import INLINE, Runtime, stopping_pool
-from stoker.storage.cache import cache_limit
+from stoker.storage.cache import cache_limit, usable_cores
 from stoker.storage.files import Extents, Files, digest, digested_extents, digested_files
 from stoker.storage.mixed import is_local
 from stoker.storage.samples import (
@@ -37,13 +37,16 @@ _MEASUREMENTS_VERSION = 1
 _REMOTE_THREADS, _MAX_THREADS = 16, 32
 # Files that are expanded ahead of a scan take at most this fraction of the cache.
 _AHEAD_FRACTION = 0.25
+# The samples of a file are stored for later indexes if they take at most this fraction of it, or
+# this many bytes. Other files are quick to expand again, because the samples' total is limited.
+_MAX_SAMPLED_FRACTION, _SMALL_SAMPLE_BYTES = 1 / 16, 4 << 10
 
 _Read: TypeAlias = Callable[[Extents], Bytes]
 
 
 def scan_threads(remote: bool) -> int:
     """Returns the number of files to work on at once in a pass over all of them."""
-    return min(max(os.cpu_count() or 1, _REMOTE_THREADS * remote), _MAX_THREADS)
+    return min(max(usable_cores(), _REMOTE_THREADS * remote), _MAX_THREADS)
 
 
 class _Samples:
@@ -77,14 +80,23 @@ class _Samples:
                 for start, length in zip(part.starts.tolist(), part.lengths.tolist(), strict=True)
             }
 
+    def keep(self, number: int, ranges: dict[tuple[int, int], bytes]) -> None:
+        """Takes the samples of a file that this process has not expanded."""
+        with self._lock:
+            self._ranges.setdefault(number, ranges)
+
     def read(self, extents: Extents) -> Bytes | None:
         """Returns the bytes of the ranges, or None if any of them was not kept."""
         pieces = []
         for number, start, length in zip(*(array.tolist() for array in extents), strict=True):
             if number in self._whole:
                 pieces.append(self._whole[number][start : start + length])
-            elif (piece := self._ranges.get(number, {}).get((start, length))) is not None:
-                pieces.append(piece)
+                continue
+            # Samples shrink as a dataset gains files, so a range may lie inside one that was kept.
+            for (kept_start, kept_length), kept in self._ranges.get(number, {}).items():
+                if kept_start <= start and start + length <= kept_start + kept_length:
+                    pieces.append(kept[start - kept_start : start - kept_start + length])
+                    break
             else:
                 return None
         return np.frombuffer(b"".join(pieces), np.uint8)
@@ -244,6 +256,35 @@ class ExpandedFiles(Files):
                     next_number += 1
                 yield number
 
+    def measure(self, number: int, copy: BinaryIO, file_count: int) -> dict[str, Any]:
+        """Returns what `adopt` needs to know of one open file, in a list of `file_count` files."""
+        sizes = self.sizes[number : number + 1]
+        sampled = sampled_extents(sizes, *sampling_of(file_count, TOTAL_BYTES + 1, TOTAL_BYTES))
+        _, starts, lengths = np.concatenate([sampled, digested_extents(sizes * 0, sizes)], axis=1)
+        if lengths.sum() > max(sizes[0] * _MAX_SAMPLED_FRACTION, _SMALL_SAMPLE_BYTES):
+            starts, lengths = starts[:0], lengths[:0]
+        ranges = [*zip(starts.tolist(), lengths.tolist(), strict=True)]
+        samples = b"".join(os.pread(copy.fileno(), length, start) for start, length in ranges)
+        return {
+            "size": int(sizes[0]),
+            "checksum": int(self.copies.checksums[number]),
+            "ranges": ranges,
+            "samples": np.frombuffer(samples, np.uint8),
+        }
+
+    def adopt(
+        self, number: int, size: int, checksum: int, ranges: list[list[int]], samples: Bytes
+    ) -> None:
+        """Takes a result of `measure`, so that the file need not be expanded here."""
+        if self.sizes[number] == UNKNOWN:
+            self.copies.checksums[number], self.sizes[number] = checksum, size
+            offsets = offsets_of([length for _, length in ranges])[:-1].tolist()
+            kept = {
+                (start, length): samples[offset : offset + length].tobytes()
+                for (start, length), offset in zip(ranges, offsets, strict=True)
+            }
+            self.store.samples.keep(number, kept)
+
     def measurements(self) -> Bytes:
         """Returns the plain sizes and the checksums as little-endian i64, and then the hashes."""
         if (self.sizes == UNKNOWN).any():
@@ -253,6 +294,7 @@ class ExpandedFiles(Files):
             hashes = [hash_samples(self, *sampling) for sampling in self._samplings()]
             self._hashes[:] = self.content_digest(), *hashes
             self.store.samples.clear()
+        self.copies.bytes_read = 0  # The reads of indexing say nothing about the user's order.
         checksums = self.copies.checksums * (not self.is_declared)
         numbers = np.concatenate([self.sizes, checksums]).astype("<i8")
         return np.frombuffer(numbers.tobytes() + " ".join(self._hashes).encode(), np.uint8)

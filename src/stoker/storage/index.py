@@ -12,12 +12,14 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -25,19 +27,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.columns import Ints
-from stoker.errors import StorageError
+from stoker.errors import StokerError, StorageError
 from stoker.storage.cache import atomic_write, cache_root, lock_entry
+from stoker.storage.claims import Claims, State
 from stoker.storage.expanded import MEASUREMENTS, ExpandedFiles
 from stoker.storage.files import Files, SharedIndexes, digest
 from stoker.storage.freshness import CONTENT_HASHES, LocalFiles
-from stoker.storage.index_file import LAYOUT, DamagedIndexError, IndexFile, RemoteIndex
+from stoker.storage.index_file import (
+    LAYOUT,
+    DamagedIndexError,
+    HelpEnded,
+    HelperWriter,
+    IndexFile,
+    RemoteIndex,
+)
 from stoker.storage.index_file import IndexWriter as IndexWriter
 from stoker.storage.mapped import map_file, map_open
+from stoker.storage.part_folders import shared_folder
+from stoker.storage.part_store import FOLDER
+from stoker.storage.scans import is_worth_sharing
+from stoker.storage.signatures import signature_of
 
 log = logging.getLogger("stoker")
 
 # A remote index above this size is read in place, if its reader allows that.
 _MAX_DOWNLOAD_BYTES = 1 << 30
+# An index that took longer than this to build is flushed to the disk. If a crash of the machine
+# damages another one, its checksums show that.
+_SYNC_SECONDS = 10
 
 
 class DerivedData(Protocol):
@@ -68,6 +85,7 @@ class _IndexSpec:
     build: Build
     options: dict[str, Any]
     partial_reads: bool = False
+    by_shard: bool = False
 
 
 class Index:
@@ -138,17 +156,20 @@ def open_index(
     options: dict[str, Any] | None = None,
     partial_reads: bool = False,
     accept: Callable[[IndexFile], bool] = bool,
+    by_shard: bool = False,
 ) -> Index:
     """Finds the index of these files and JSON options, or builds it.
 
-    If several processes need the same index, one builds it while the others wait. `partial_reads`
-    says that the caller reads long arrays only through `Index.take`, so a huge remote index need
-    not be downloaded. A stored index for which `accept` returns false is built again, and is
-    replaced in the `index_dir` too.
+    If several processes need the same index, one builds it while the others wait. `by_shard` says
+    that `build` reads the files through `scans.scan_shards` or `scan_pieces`. The others then take
+    a share of that work, on other machines too if there is an `index_dir`.
+
+    `partial_reads` says that the caller reads long arrays only through `Index.take`, so a huge
+    remote index need not be downloaded. A stored index for which `accept` returns false is built
+    again, and is replaced in the `index_dir` too.
     """
-    entry = _CacheEntry(
-        spec := _IndexSpec(kind, version, files, build, options or {}, partial_reads)
-    )
+    spec = _IndexSpec(kind, version, files, build, options or {}, partial_reads, by_shard)
+    entry = _CacheEntry(spec)
 
     def is_valid(file: IndexFile) -> bool:
         file.whole(CONTENT_HASHES)  # This raises if the hashes are damaged.
@@ -218,7 +239,8 @@ class _CacheEntry:
         self._spec, files = spec, spec.files
         options = json.dumps(spec.options, sort_keys=True)
         name = digest(files.path_digest().encode(), options.encode())
-        self.path = cache_root() / "indexes" / f"{spec.kind}-v{spec.version}-{name}"
+        self._kind = f"{spec.kind}-v{spec.version}"
+        self.path = cache_root() / "indexes" / f"{self._kind}-{name}"
         # This changes when a data file does. The footer stores it as "stamp".
         self.data_digest = files.version_digest()
         lists = [files] if isinstance(files, Files) else files.file_lists()
@@ -229,26 +251,72 @@ class _CacheEntry:
         return f"{self.path.name}-{self.data_digest}" + (f"-{layout}" if layout > 1 else "")
 
     def find_or_build(self, is_valid: Callable[[IndexFile], bool]) -> IndexFile:
-        index_store, name = self._spec.files.index_store, self.shared_name(LAYOUT)
-        if_usable, overwrite = partial(self._if_usable, is_valid), False
+        if_usable = partial(self._if_usable, is_valid)
         if not (file := if_usable(self.load(self.path))):
-            with lock_entry(self.path):
+            # The file that was just found unusable does not count as another process's result.
+            help_once = cache(partial(self._help, signature_of(self.path)))
+            with lock_entry(self.path, if_busy=help_once):
                 if not (file := if_usable(self.load(self.path))):
-                    location = None if index_store is None else index_store.find(name)
-                    if file := if_usable(shared := self.load(location)):
-                        if isinstance(location, Path) or isinstance(file, RemoteIndex):
-                            # Remove the unusable local entry, or every open would try it first.
-                            self.path.unlink(missing_ok=True)
-                        return file
-                    file = self._build()
-                    # Other machines may be reading the shared entry, so it is kept if it is equal.
-                    overwrite = location is not None and not _have_same_content(shared, file)
+                    return self._take_shared_or_build(if_usable, help_once)
+        self._publish(overwrite=False)
+        return file
+
+    def _take_shared_or_build(
+        self, if_usable: Callable[[IndexFile | None], IndexFile | None], help: Callable[[], None]
+    ) -> IndexFile:
+        """Of the machines that need a large index at once, one builds it and the others help."""
+        index_store, name = self._spec.files.index_store, self.shared_name(LAYOUT)
+        with ExitStack() as stack:
+            claims = None
+            while True:
+                location = None if index_store is None else index_store.find(name)
+                if file := if_usable(shared := self.load(location)):
+                    if isinstance(location, Path) or isinstance(file, RemoteIndex):
+                        # Remove the unusable local entry, or every open would try it first.
+                        self.path.unlink(missing_ok=True)
+                    return file
+                if not claims and (files := self._shareable_files()):
+                    folder = shared_folder(files, FOLDER)
+                    claims = folder and stack.enter_context(Claims(folder))
+                if not claims or claims.claim(f"{name}.claim") is not State.BUSY:
+                    break
+                help()
+                claims.wait(f"{name}.claim")
+            file = self._build()
+            # Other machines may be reading the shared entry, so it is kept if it is equal.
+            self._publish(overwrite=location is not None and not _have_same_content(shared, file))
+            return file
+
+    def _publish(self, overwrite: bool) -> None:
+        index_store = self._spec.files.index_store
         if index_store is not None and self.path.exists():  # The cache may have been cleared.
             try:
-                index_store.publish(name, self.path, overwrite)
+                index_store.publish(self.shared_name(LAYOUT), self.path, overwrite)
             except StorageError as error:
                 log.warning("The index is kept on this machine only. %s", error)
-        return file
+
+    def _shareable_files(self) -> Files | None:
+        """Returns the files if processes should divide the scan of them."""
+        files = self._spec.files
+        is_shared = self._spec.by_shard and isinstance(files, Files) and is_worth_sharing(files)
+        return files if is_shared and isinstance(files, Files) else None
+
+    def _help(self, old_signature: int) -> None:
+        """Scans a share of the files, for the process that builds the index."""
+        if (files := self._shareable_files()) is None:
+            return
+
+        def is_finished() -> bool:
+            store, name = files.index_store, self.shared_name(LAYOUT)
+            return signature_of(self.path) not in (0, old_signature) or bool(
+                store and store.find(name) is not None
+            )
+
+        # An error is left to the process that builds, which meets the errors in order.
+        with suppress(HelpEnded, StokerError), ExitStack() as cleanup:
+            if not is_finished():
+                writer = HelperWriter(self._kind, cleanup, is_finished)
+                self._spec.build(files, writer, **self._spec.options)
 
     def _if_usable(
         self, is_valid: Callable[[IndexFile], bool], file: IndexFile | None
@@ -283,17 +351,18 @@ class _CacheEntry:
         # Signatures and hashes are taken first, so that a change during the build is detected.
         signatures, hashes = self.sources.signatures, self.sources.hashes
         self.sources.check_later_reads_against(signatures, hashes)
-        with ExitStack() as cleanup:
-            writer = IndexWriter(self.path.parent, cleanup)
+        start = time.monotonic()
+        with atomic_write(self.path, sync=False) as file, ExitStack() as cleanup:
+            writer = IndexWriter(self._kind, file, self.path.parent, cleanup)
             meta = spec.build(files, writer, **spec.options)
             writer.append(CONTENT_HASHES, hashes)
             if isinstance(files, ExpandedFiles):
                 writer.append(MEASUREMENTS, files.measurements())
             description = {"kind": spec.kind, "source": files.label(0), "files": len(files)}
-            footer = {**description, "stamp": self.data_digest, "meta": meta}
-            with atomic_write(self.path) as file:
-                writer.finish(file, footer, signatures)
-                return IndexFile(self.path, map_open(file), just_written=True)
+            writer.finish({**description, "stamp": self.data_digest, "meta": meta}, signatures)
+            if time.monotonic() > start + _SYNC_SECONDS:
+                os.fsync(file.fileno())
+            return IndexFile(self.path, map_open(file), just_written=True)
 
 
 def _have_same_content(old: IndexFile | None, new: IndexFile) -> bool:

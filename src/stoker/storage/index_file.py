@@ -13,21 +13,26 @@ Layout 1 has no checksums and no signatures. Only `index.find_index` accepts it.
 
 from __future__ import annotations
 
+import io
 import json
+import os
 import shutil
 import struct
 import tempfile
 import zlib
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from stoker import _native
+from stoker import _native, memory
 from stoker.columns import Bytes, Ints
+from stoker.runtime import stopping_pool
 from stoker.storage.cache import in_folder
+from stoker.storage.expanded import scan_threads
 from stoker.storage.files import Files, digest
 
 LAYOUT = 2
@@ -36,6 +41,7 @@ _TRAILER = struct.Struct("<QI7sB")
 _MAX_FOOTER_BYTES = 1 << 30
 _BLOCK_BYTES = _native.CHECKSUM_BLOCK
 _BLOCKS_PER_STEP = 1024
+_MAX_HELD_BYTES = 256 << 10  # An array that is being written stays in memory up to this size.
 
 
 class DamagedIndexError(ValueError):
@@ -43,40 +49,89 @@ class DamagedIndexError(ValueError):
 
 
 class IndexWriter:
-    """Collects arrays in temporary files, so a build holds only one piece in memory."""
+    """Writes an index to `file`, so that a build holds only a little of it in memory.
 
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self._folder, self._cleanup = folder, cleanup
-        self._temp_files: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
+    Arrays wait in temporary files in `folder`, and are copied at the end.
+    """
+
+    def __init__(self, kind: str, file: BinaryIO, folder: Path, cleanup: ExitStack) -> None:
+        self.kind = kind  # The kind of index, with its version.
+        self.cleanup = cleanup  # This is closed when the build ends.
+        self._file, self._folder = file, folder
+        self._arrays: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
+
+    def start_with(self, name: str, dtype: DTypeLike) -> None:
+        """Makes one array the first in the file, so that it need not be copied. Call it once."""
+        self._arrays[name] = self._file, np.dtype(dtype)
 
     def append(self, name: str, values: NDArray[Any]) -> None:
         """Adds to the flat array `name`, whose dtype is that of its first piece."""
-        if name not in self._temp_files:
+        if name not in self._arrays:
+            self._arrays[name] = io.BytesIO(), values.dtype
+        target, dtype = self._arrays[name]
+        values = np.ascontiguousarray(values.astype(dtype, casting="safe", copy=False))
+        if isinstance(target, io.BytesIO) and target.tell() + values.nbytes > _MAX_HELD_BYTES:
             file = in_folder(self._folder, lambda: tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
-            self._temp_files[name] = self._cleanup.enter_context(file), values.dtype
-        temp_file, dtype = self._temp_files[name]
-        temp_file.write(np.ascontiguousarray(values.astype(dtype, casting="safe", copy=False)).data)
+            self.cleanup.enter_context(file).write(target.getvalue())
+            target, _ = self._arrays[name] = file, dtype
+        target.write(values.data)
 
-    def finish(self, file: BinaryIO, footer: dict[str, Any], signatures: Ints) -> None:
-        """Writes the arrays, their checksums, the signatures and the footer to `file`."""
-        arrays = {}
-        for name, (temp_file, dtype) in sorted(self._temp_files.items()):
-            file.write(bytes(-file.tell() % 64))
-            arrays[name] = dtype.str, temp_file.tell() // dtype.itemsize, file.tell()
-            temp_file.seek(0)
-            shutil.copyfileobj(temp_file, file, 1 << 20)
-            temp_file.close()
+    def finish(self, footer: dict[str, Any], signatures: Ints) -> None:
+        """Writes the other arrays, the checksums, the signatures and the footer."""
+        file, arrays = self._file, {}
+        for name in sorted(
+            self._arrays, key=lambda name: (self._arrays[name][0] is not file, name)
+        ):
+            source, dtype = self._arrays[name]
+            count, offset = source.tell() // dtype.itemsize, 0
+            if source is not file:
+                file.write(bytes(-file.tell() % 64))
+                offset = file.tell()
+                source.seek(0)
+                shutil.copyfileobj(source, file, 1 << 20)
+                source.close()
+            arrays[name] = dtype.str, count, offset
         file.write(bytes(-file.tell() % 64))
-        arrays_end, checksums = file.tell(), bytearray()
-        file.seek(0)
-        while data := file.read(_BLOCKS_PER_STEP * _BLOCK_BYTES):
-            checksums += _checksums(np.frombuffer(data, np.uint8)).tobytes()
+        file.flush()
+        arrays_end = file.tell()
+        checksums = _file_checksums(file.fileno(), arrays_end)
         file.writelines([checksums, signatures.tobytes()])
-        checksum = digest(json.dumps([footer["stamp"], arrays]).encode(), bytes(checksums))
+        checksum = digest(json.dumps([footer["stamp"], arrays]).encode(), checksums)
         layout = {"arrays": arrays, "end": arrays_end, "signatures": len(signatures)}
         text = json.dumps({**footer, **layout, "checksum": checksum}).encode()
         file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC, LAYOUT))
         file.flush()
+
+
+class HelperWriter(IndexWriter):
+    """The writer of a process that only helps to scan the files of another one's index."""
+
+    def __init__(self, kind: str, cleanup: ExitStack, is_finished: Callable[[], bool]) -> None:
+        self.kind, self.cleanup, self.is_finished = kind, cleanup, is_finished
+
+    def start_with(self, name: str, dtype: DTypeLike) -> None:
+        pass
+
+    def append(self, name: str, values: NDArray[Any]) -> None:
+        pass
+
+
+class HelpEnded(BaseException):
+    """Ends a build with a `HelperWriter`, when there is nothing left to help with."""
+
+
+def _file_checksums(descriptor: int, size: int) -> bytes:
+    step = _BLOCKS_PER_STEP * _BLOCK_BYTES
+
+    def checksums_at(start: int) -> bytes:
+        data = memory.empty((min(step, size - start),), np.uint8)
+        os.preadv(descriptor, [data.data], start)
+        return _checksums(data).tobytes()
+
+    if size <= step:
+        return checksums_at(0)
+    with stopping_pool(min(scan_threads(False), 8), "stoker-checksums") as pool:
+        return b"".join(pool.map(checksums_at, range(0, size, step)))
 
 
 class IndexFile:

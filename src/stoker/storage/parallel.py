@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
 
-from stoker.runtime import stopping_pool, wait_interruptibly
+from stoker.runtime import WAKE_SECONDS, check_stopped, stopping_pool
 from stoker.storage.cache import cache_limit, progress
 from stoker.storage.expanded import ExpandedFiles, scan_threads
 from stoker.storage.files import Extents, Files
@@ -21,6 +21,14 @@ T = TypeVar("T")
 _HEAD_BYTES = 32 << 20
 _WINDOW_BYTES = 256 << 20
 _MAX_FILES_AHEAD = 256
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits for a result. Ctrl-C ends the wait, and so does cancelling this thread's work."""
+    while not future.done():
+        check_stopped()
+        wait([future], WAKE_SECONDS)
+    return future.result()
 
 
 def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
@@ -37,7 +45,7 @@ def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
         for number in range(len(files)):
             for ahead in range(number + len(pending), min(number + 2 * threads, len(files))):
                 pending.append(pool.submit(work, ahead))
-            yield wait_interruptibly(pending.popleft()).result()
+            yield result_of(pending.popleft())
 
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:

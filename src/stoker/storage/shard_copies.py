@@ -64,7 +64,7 @@ class ShardCopies:
         self._mark_seconds = min(cache_limit() / _MARK_BYTES_PER_SECOND, _MAX_MARK_SECONDS)
         self._ratio, self._first_lock = 0.0, threading.Lock()
         self._may_be_mapped = self._has_warned = False
-        self._expansions, self._bytes_read = np.zeros_like(sizes), 0
+        self._expansions, self.bytes_read = np.zeros_like(sizes), 0
 
     def _copy(self, number: int) -> CachedCopy:
         files, path = self.originals, self.originals.path(number)
@@ -77,6 +77,10 @@ class ShardCopies:
         if (size := int(self.sizes[number])) != UNKNOWN:
             return size
         return int(self.originals.sizes[number] * self._ratio * 1.05)
+
+    def cautious_estimate(self, number: int) -> int:
+        """Like `estimate`, but high while no file has been measured."""
+        return self.estimate(number) or int(self.originals.sizes[number]) * _CAUTIOUS_RATIO
 
     def open(self, number: int) -> BinaryIO:
         """Opens a file's copy, which is written if need be. It is not evicted while it is open."""
@@ -119,7 +123,7 @@ class ShardCopies:
             or self._expansions[number] < _WASTEFUL_EXPANSIONS
         ):
             return
-        if self._expansions @ self.sizes > _WASTEFUL_FACTOR * self._bytes_read:
+        if self._expansions @ self.sizes > _WASTEFUL_FACTOR * self.bytes_read:
             self._has_warned = True
             log.warning(
                 "%s and the other compressed files are expanded again and again, because their "
@@ -186,7 +190,7 @@ class ShardCopies:
 
     def read(self, extents: Extents, runtime: Runtime) -> Bytes:
         """Returns the bytes of ranges of the copies, concatenated."""
-        self._bytes_read += int(extents.lengths.sum())
+        self.bytes_read += int(extents.lengths.sum())
         if self._signatures[extents.numbers].all():
             with suppress(_CopyChangedError):
                 out = read_in_pieces(extents, runtime, self._read_into)

@@ -42,7 +42,7 @@ EQUIVALENT_FILES = {
 @pytest.mark.parametrize("chunk", [1, 1000])
 @pytest.mark.parametrize("text", EQUIVALENT_FILES.values(), ids=EQUIVALENT_FILES)
 def test_nested_values_and_optional_fields(opened, monkeypatch, text, chunk):
-    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(text_rows, "CHUNK_BYTES", chunk)
     assert values_of(opened("a.json", text)) == VALUES
 
 

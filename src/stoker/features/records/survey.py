@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from stoker import _native
@@ -63,8 +63,10 @@ class Survey:
         )
         self._merge_stats(summary[0], fields, file)
 
-    def merge(self, later: Survey, file: str) -> None:
-        self._merge_stats(later._records, later._stats.values(), file)
+    def merge(self, later: dict[str, Any], file: str) -> None:
+        """Adds the `to_json` of later records."""
+        fields = (KeyStats(**stats | {"kinds": {**stats["kinds"]}}) for stats in later["fields"])
+        self._merge_stats(later["records"], fields, file)
 
     def _merge_stats(self, records: int, fields: Iterable[KeyStats], file: str) -> None:
         self._records += records
@@ -76,7 +78,7 @@ class Survey:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the statistics, sorted by key because writers use any order."""
-        fields = [asdict(stats) for _, stats in sorted(self._stats.items())]
+        fields = [{**vars(stats)} for _, stats in sorted(self._stats.items())]
         return {"records": self._records, "fields": fields}
 
 

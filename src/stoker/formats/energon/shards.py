@@ -17,7 +17,7 @@ from stoker.formats.energon.layout import Folder, Split
 from stoker.formats.tar import KEY, TarSource
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
-from stoker.storage.parallel import scan_files
+from stoker.storage.scans import Result, scan_shards
 
 # Decides whether to read a part, given its extension in lower case.
 PartFilter: TypeAlias = Callable[[str], bool]
@@ -77,7 +77,7 @@ class IndexedShards(Shards):
         for shard, size in enumerate(indexes.sizes.tolist()):
             # The file holds an 8-byte offset for each sample, and one for the end.
             _check_count(indexes.label(shard), max(size // 8 - 1, 0), counts[shard])
-        self._index = open_index("energon", _INDEX_VERSION, indexes, _build)
+        self._index = open_index("energon", _INDEX_VERSION, indexes, _build, by_shard=True)
         for shard in np.flatnonzero(self._index["ends"] > files.sizes).tolist():
             raise DataError(
                 f"{files.label(shard)} is shorter than its .idx file says. Copy the shard again."
@@ -139,11 +139,16 @@ def _check_count(label: str, actual: int, stated: int) -> None:
         raise DataError(f"{label} has {actual:,} samples, but .nv-meta says {stated:,}. {_REMEDY}.")
 
 
+def _scan(indexes: Files, number: int) -> Result:
+    data = indexes.read_bytes(number)
+    offsets = np.frombuffer(data.ljust(8, b"\0"), "<i8", max(len(data) // 8, 1))
+    if len(data) % 8 or offsets[0] < 0 or (offsets[1:] <= offsets[:-1]).any():
+        raise DataError(f"{indexes.label(number)} is damaged. {_REMEDY}.")
+    return {"offsets": offsets}
+
+
 def _build(indexes: Files, writer: IndexWriter) -> dict[str, Any]:
-    for number, data in enumerate(scan_files(indexes, indexes.read_bytes)):
-        offsets = np.frombuffer(data.ljust(8, b"\0"), "<i8", max(len(data) // 8, 1))
-        if len(data) % 8 or offsets[0] < 0 or (offsets[1:] <= offsets[:-1]).any():
-            raise DataError(f"{indexes.label(number)} is damaged. {_REMEDY}.")
-        writer.append("offsets", offsets)
-        writer.append("ends", offsets[-1:])
+    for result in scan_shards(indexes, writer, _scan):
+        writer.append("offsets", result["offsets"])
+        writer.append("ends", result["offsets"][-1:])
     return {}

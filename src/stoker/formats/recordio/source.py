@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,7 @@ from stoker.formats.frames import (
     index_messages,
     iter_frames,
     payloads,
+    scan_frames,
 )
 from stoker.formats.messages import MessageSource, PayloadSource
 from stoker.formats.recordio import sagemaker
@@ -29,6 +30,7 @@ from stoker.formats.recordio.keys import Keys, find_idx_files
 from stoker.storage.compression import expand
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.scans import Result
 
 _INDEX_VERSION = 1
 
@@ -48,7 +50,9 @@ def open_recordio(
     if not len(record_files):
         raise OptionError(f"{files.label(0)} is only an index. Open the .rec file that it is for.")
     expanded = expand(record_files, compression)
-    index = open_index("recordio", _INDEX_VERSION, expanded, _build, {"payload": payload})
+    index = open_index(
+        "recordio", _INDEX_VERSION, expanded, _build, {"payload": payload}, by_shard=True
+    )
     if payload == "auto":
         payload = "image" if "vectors" in index.meta else "protobuf"
     records = FramedRecords("recordio", expanded, index)
@@ -103,14 +107,19 @@ def _holds_protobuf(files: Files) -> bool:
     return False
 
 
-def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
-    def has_vectors(number: int, chunks: Iterator[Blobs]) -> bool:
-        flag_bytes = np.arange(8, 12)  # The header's `flag` follows the 8 bytes of framing.
-        return any(
-            chunk.data[chunk.starts[chunk.lengths >= 12, None] + flag_bytes].any()
-            for chunk in chunks
-        )
+def _scan_images(files: Files, number: int) -> Result:
+    """Also finds out whether any record has several labels."""
+    flag_bytes = np.arange(8, 12)  # The header's `flag` follows the 8 bytes of framing.
+    flags = []
 
+    def inspect(chunk: Blobs) -> None:
+        flags.append(chunk.data[chunk.starts[chunk.lengths >= 12, None] + flag_bytes].any())
+
+    return scan_frames(files, number, "recordio", inspect) | {"vectors": any(flags)}
+
+
+def _build(files: Files, writer: IndexWriter, payload: str) -> dict[str, Any]:
     if payload == "protobuf" or (payload == "auto" and _holds_protobuf(files)):
         return index_messages("recordio", "sagemaker", files, writer)
-    return {"vectors": any([*index_frames("recordio", files, writer, has_vectors, whole=False)])}
+    has_vectors = [result["vectors"] for result in index_frames(files, writer, _scan_images)]
+    return {"vectors": any(has_vectors)}

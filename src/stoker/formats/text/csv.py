@@ -9,8 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.errors import DataError, OptionError, check_choice, check_count
-from stoker.formats.text.csv_index import Layout, open_csv_index
+from stoker.formats.text.csv_index import open_csv_index
 from stoker.formats.text.csv_source import CsvSource
+from stoker.formats.text.csv_start import Layout
 from stoker.formats.text.dialect import MAX_LINE_LENGTH, MISSING, Dialect
 from stoker.formats.text.header import deduplicated
 from stoker.formats.text.inference import Survey

@@ -14,12 +14,13 @@ import numpy as np
 from stoker.columns import Blobs, Column, Ints, Nullable, concat, groups, take
 from stoker.errors import FieldError, OptionError, check_count, unknown_message
 from stoker.features.base import Feature
+from stoker.features.text import Text
 from stoker.features.values import Value
 from stoker.formats.base import Matrix, Reading, locate_rows
 from stoker.formats.text import cells
 from stoker.formats.text.cells import CellError, Cells, Target
 from stoker.formats.text.column_types import dtype_name, feature_for, infer_target, target_for
-from stoker.formats.text.csv_index import cell_start
+from stoker.formats.text.csv_scan import cell_start
 from stoker.formats.text.diagnostics import type_warning
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.indexed import RowSource
@@ -103,6 +104,12 @@ class CsvSource(RowSource):
             self._targets[name] = target
         for warning in warnings:
             log.warning("%s", warning)
+
+    def with_text(self, field: str, column: str) -> CsvSource:
+        source = copy.copy(self)
+        source._targets = {**self._targets, field: Target("string", self._targets[column].columns)}
+        source.features = {**self.features, field: Text()}
+        return source
 
     def with_matrix(self, field: str, matrix: Matrix) -> CsvSource | None:
         targets = [self._targets[name] for name in matrix.columns]

@@ -1,9 +1,4 @@
-"""JSON Lines and other JSON files.
-
-The index is the same as for other text files. If any file is a table in a single object, the index
-also has the array `text`, which holds every row as JSON. The row offsets then refer to that array
-instead of the files.
-"""
+"""Reads the rows of JSON Lines and other JSON files as columns."""
 
 from __future__ import annotations
 
@@ -11,7 +6,6 @@ import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,28 +23,26 @@ from stoker.columns import (
     take,
     with_nulls,
 )
-from stoker.errors import DataError, OptionError, check_choice
+from stoker.errors import OptionError, check_choice
 from stoker.features import nested
 from stoker.features.base import Feature
 from stoker.features.text import Json, Text
 from stoker.features.values import Value
 from stoker.formats.base import Reading, locate_rows
-from stoker.formats.text.dialect import MAX_LINE_LENGTH, Dialect
-from stoker.formats.text.indexed import RowSource, index_rows
-from stoker.formats.text.json_layout import find_layouts
-from stoker.formats.text.json_rows import TABLES, chunks_in
-from stoker.formats.text.rows import Chunk, Read
+from stoker.formats.text.dialect import MAX_LINE_LENGTH
+from stoker.formats.text.indexed import RowSource
+from stoker.formats.text.json_index import explain, open_json_index
+from stoker.formats.text.json_rows import TABLES
 from stoker.runtime import INLINE, Runtime
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
-from stoker.storage.index import Index, IndexWriter, open_index
+from stoker.storage.index import Index
 
 # An inferred JSON type: the name of a scalar type, a list of one type, or a dict of types.
 Type: TypeAlias = Any
 
 log = logging.getLogger("stoker")
 
-_INDEX_VERSION = 4
 _PIECE_BYTES = 2 << 20
 _VALUE_FIELD = "value"  # The field name for rows that are not objects.
 _LINES_SUFFIX = re.compile(
@@ -73,7 +65,7 @@ def open_jsonl(
     lines = bool(_LINES_SUFFIX.search(files.name(0)))
     options = {"max_line_length": max_line_length, "field": field, "orient": orient, "lines": lines}
     files = expand(files, compression, encoding)
-    return JsonSource(files, open_index("jsonl", _INDEX_VERSION, files, _build, options))
+    return JsonSource(files, open_json_index(files, **options))
 
 
 class JsonSource(RowSource):
@@ -135,7 +127,7 @@ class JsonSource(RowSource):
         def parse_piece(start: int, stop: int) -> None:
             (valid, values), errors = _native.parse_json(take(text, slice(start, stop)), json_type)
             for row, offset, reason in errors:
-                reading.reject(start + row, _explain(text[start + row], offset, reason))
+                reading.reject(start + row, explain(text[start + row], offset, reason))
             if not self._rows_are_objects:
                 pieces[start] = dict.fromkeys(fields, _column((valid, values), json_type))
                 return
@@ -185,67 +177,3 @@ def _column(parsed: tuple[Any, Any], json_type: Type) -> Column:
     elif isinstance(values, tuple):
         values = Blobs.packed(*values)
     return with_nulls(values, valid)
-
-
-def _explain(row: bytes, offset: int, reason: str) -> str:
-    excerpt = row[max(offset - 20, 0) : offset + 20].decode(errors="replace").strip()
-    return (
-        f"bad JSON at column {offset + 1}, near {excerpt!r}: {reason}. Each row must be one value"
-    )
-
-
-def _build(
-    files: Files,
-    writer: IndexWriter,
-    max_line_length: int,
-    field: str | None,
-    orient: str,
-    lines: bool,
-) -> dict[str, Any]:
-    dialect = Dialect.of_lines(True, max_line_length)
-    layouts = find_layouts(files, field, orient, lines)
-    copied = any(layout.form in TABLES for layout in layouts)
-    label, count, size = "", 0, 0
-
-    def chunks_of(number: int, read: Read) -> Iterator[Chunk]:
-        nonlocal label, count, size
-        label = files.label(number)
-        for chunk in chunks_in(layouts[number], read, dialect, label, count):
-            count += len(chunk.rows)
-            if copied:
-                writer.append("text", chunk.rows.data)
-                chunk, size = replace(chunk, offset=size), size + len(chunk.rows.data)
-            yield chunk
-
-    shape, bad_count, first_bad = _native.JsonShape(), 0, None
-    for first_row, chunk in index_rows(files, writer, chunks_of):
-        errors = shape.add(chunk.rows)
-        if errors and not bad_count:
-            row, offset, reason = errors[0]
-            first_bad = first_row + row, _explain(chunk.rows[row], offset, reason)
-            location = f"{label}, line {chunk.lines[row]}"
-        bad_count += len(errors)
-    try:
-        json_type, object_count, other_count = shape.result()
-    except UnicodeDecodeError:
-        raise DataError(f"{files.label(0)} has keys that are not UTF-8. Pass encoding=.") from None
-    if first_bad and bad_count > object_count + other_count:
-        raise DataError(
-            f"{location}: {first_bad[1]}. Most rows are like this. Check that the file is "
-            "JSON and is complete."
-        )
-    if not object_count + other_count:
-        raise DataError(f"{files.label(0)} is empty: it has no JSON values.")
-    if object_count and not isinstance(json_type, dict):
-        raise DataError(
-            f"The objects in {files.label(0)} have no keys, or exceed the limit of 16,384 "
-            "different ones. Put such a mapping under one key."
-        )
-    return {
-        "type": json_type,
-        "bad": bad_count,
-        "first_bad": first_bad,
-        "copied": copied,
-        "items": any(layout.form not in ("lines", "values") for layout in layouts),
-        "nested": any(layout.stop is not None for layout in layouts),
-    }

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from stoker.errors import DataError, check_choice
 from stoker.formats.text.dialect import Dialect
-from stoker.formats.text.rows import Chunk, Read, read_rows, without_line_ends
+from stoker.formats.text.rows import Chunk, without_line_ends
 
 KEPT_CRS = "a carriage return inside a line does not start a new row"
 
-_HEAD_BYTES = 1 << 20
 _SAMPLED_BYTES = 1 << 14
 _LINE_END = re.compile(rb"\r+\n?|\n")
 _LONE_CR = re.compile(rb"\r[^\r\n]")
@@ -49,54 +47,47 @@ def _without_cr_ends(dialect: Dialect) -> Dialect:
     return replace(dialect, cr_ends_lines=False)
 
 
-def read_file_rows(
-    read: Read, dialect: Dialect, label: str, newline: str | None
-) -> Iterator[Chunk]:
-    """Yields the rows of a file, split at the line ends that the file uses."""
-    head = more = read(_HEAD_BYTES)
-    while (
-        more
-        and b"\n" not in head
-        and b"\r" not in head[:-1]
-        and len(head) <= dialect.max_line_length
-    ):
-        head += (more := read(len(head)))
-    # With several columns, the number of fields shows whether each CR ends a row.
-    has_columns, head_stream = dialect.width > 1, io.BytesIO(head)
-    dialect = with_line_ends(dialect, head, newline)
-    chunks = read_rows(lambda size: head_stream.read(size) or read(size), dialect, label)
-    if newline is not None or has_columns:
-        return chunks
-    return _refuse_lfs(chunks, label) if dialect.cr_ends_lines else _refuse_many_crs(chunks, label)
+@dataclass
+class LineEnds:
+    """Finds a mix of line ends that makes a file's rows ambiguous. It holds numbers of lines."""
 
+    # In a file that uses CR, only the last line may end in LF.
+    first_lf: int | None = None
+    # In a file that uses LF, few lines may contain a CR.
+    first_cr: int | None = None
+    crs: int = 0
+    rows: int = 0
 
-def _refuse_lfs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
-    """Raises `DataError` if a line other than the last ends in LF, in a file that uses CR."""
-    first_lf_line = 0
-    for chunk in chunks:
-        rows = chunk.rows
-        lf_lines = chunk.lines[rows.data[rows.starts + rows.lengths - 1] == ord("\n")]
-        first_lf_line = first_lf_line or (int(lf_lines[0]) if len(lf_lines) else 0)
-        if first_lf_line and np.any(chunk.lines > first_lf_line):
+    def watch(self, chunks: Iterator[Chunk], cr_ends_lines: bool, label: str) -> Iterator[Chunk]:
+        """Passes the chunks on. Raises `DataError` at a line below one that must be the last."""
+        for chunk in chunks:
+            rows = chunk.rows
+            if cr_ends_lines:
+                lf_lines = chunk.lines[rows.data[rows.starts + rows.lengths - 1] == ord("\n")]
+                self.first_lf = self.first_lf or (int(lf_lines[0]) if len(lf_lines) else None)
+                if self.first_lf and np.any(chunk.lines > self.first_lf):
+                    raise _mixed_line_ends_error(
+                        f"{label}, line {self.first_lf} ends in LF, below lines that end in CR"
+                    )
+            elif chunk.kept_crs and not self.crs:
+                texts = zip(chunk.lines.tolist(), without_line_ends(rows), strict=True)
+                self.first_cr = next(line for line, text in texts if b"\r" in text)
+            self.crs, self.rows = self.crs + chunk.kept_crs, self.rows + len(rows)
+            yield chunk
+
+    def add(self, later: LineEnds, shift: int) -> None:
+        """Merges in a later piece, whose lines are numbered `shift` too low."""
+        self.first_lf = self.first_lf or (later.first_lf and later.first_lf + shift)
+        self.first_cr = self.first_cr or (later.first_cr and later.first_cr + shift)
+        self.crs, self.rows = self.crs + later.crs, self.rows + later.rows
+
+    def check_file(self, label: str) -> None:
+        """Raises `DataError` if so many lines contain a CR that some probably end in one."""
+        if self.crs > 2 and 2 * self.crs > self.rows:
             raise _mixed_line_ends_error(
-                f"{label}, line {first_lf_line} ends in LF, below lines that end in CR"
+                f"{label}, line {self.first_cr} holds the first of {self.crs:,} CRs among lines "
+                "that end in LF"
             )
-        yield chunk
-
-
-def _refuse_many_crs(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
-    """Raises `DataError` if so many lines contain a CR that part of the file probably uses CR."""
-    cr_count, row_count, line = 0, 0, 0
-    for chunk in chunks:
-        if chunk.kept_crs and not cr_count:
-            texts = zip(chunk.lines.tolist(), without_line_ends(chunk.rows), strict=True)
-            line = next(line for line, text in texts if b"\r" in text)
-        cr_count, row_count = cr_count + chunk.kept_crs, row_count + len(chunk.rows)
-        yield chunk
-    if cr_count > 2 and 2 * cr_count > row_count:
-        raise _mixed_line_ends_error(
-            f"{label}, line {line} holds the first of {cr_count:,} CRs among lines that end in LF"
-        )
 
 
 def _mixed_line_ends_error(finding: str) -> DataError:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stoker.columns import Column, Ints
 from stoker.features.text import Text
 from stoker.formats.base import Reading
 from stoker.formats.text.dialect import MAX_LINE_LENGTH, Dialect
-from stoker.formats.text.indexed import RowSource, index_rows
-from stoker.formats.text.line_ends import KEPT_CRS, check_newline, read_file_rows
-from stoker.formats.text.rows import Chunk, Read, without_line_ends
+from stoker.formats.text.indexed import RowList, RowScan, RowSource, index_rows
+from stoker.formats.text.line_ends import KEPT_CRS, LineEnds, check_newline
+from stoker.formats.text.pieces import PieceReader, pieces_of
+from stoker.formats.text.rows import without_line_ends
 from stoker.storage.compression import expand
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.scans import Result
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 
 
 def open_lines(
@@ -35,7 +37,8 @@ def open_lines(
         "max_line_length": max_line_length,
         "newline": newline,
     }
-    return LineSource(files, open_index("text", _INDEX_VERSION, files, _build, options))
+    index = open_index("text", _INDEX_VERSION, files, _build, options, by_shard=True)
+    return LineSource(files, index)
 
 
 class LineSource(RowSource):
@@ -47,13 +50,22 @@ class LineSource(RowSource):
         return {name: without_line_ends(self.read_rows(rows, reading.runtime)) for name in fields}
 
 
+class _LineScan(RowScan):
+    def settings(self) -> Any:
+        return self.dialect, self.newline
+
+    def inspect(self, reader: PieceReader, line_ends: LineEnds, rows: RowList) -> Result:
+        kept_crs = 0
+        for chunk in self.chunks(reader, line_ends):
+            rows.add(chunk)
+            kept_crs += chunk.kept_crs
+        return {"kept_crs": kept_crs}
+
+
 def _build(
     files: Files, writer: IndexWriter, newline: str | None, **options: Any
 ) -> dict[str, Any]:
-    dialect = Dialect.of_lines(**options)
-
-    def chunks_of(number: int, read: Read) -> Iterator[Chunk]:
-        return read_file_rows(read, dialect, files.label(number), newline)
-
-    kept_crs = sum(chunk.kept_crs for _, chunk in index_rows(files, writer, chunks_of))
+    scan = _LineScan(Dialect.of_lines(**options), newline)
+    pieces = [piece for number in range(len(files)) for piece in pieces_of(files, number)]
+    kept_crs = sum(s.result["kept_crs"] for _, s in index_rows(files, writer, scan, pieces))
     return {"corrections": [KEPT_CRS] if kept_crs else []}

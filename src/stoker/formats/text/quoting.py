@@ -66,6 +66,15 @@ class QuoteStats:
                 self.joined_values |= bool(value_counts.any())
                 self.first_joined = first_row + row if self.joined == 1 else self.first_joined
 
+    def merge(self, later: QuoteStats, first_row: int) -> None:
+        """Merges in the statistics of later rows, the first of which is row `first_row`."""
+        self.quotes = Quotes(*map(sum, zip(self.quotes, later.quotes, strict=True)))
+        if later.joined and not self.joined:
+            self.first_joined = first_row + later.first_joined
+        self.multiline += later.multiline
+        self.joined += later.joined
+        self.joined_values |= later.joined_values
+
     def stray_row(self) -> int:
         """Returns the first row that a stray quote seems to have merged with others, or -1.
 

@@ -15,7 +15,7 @@ from stoker.errors import DataError
 from stoker.formats.text.dialect import Dialect
 
 # Small enough to stay in the processor's cache between splitting and parsing.
-_CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 _NOT_UTF8 = {
     codecs.BOM_UTF32_LE: 'UTF-32 text. Pass encoding="utf-32"',
     codecs.BOM_UTF32_BE: 'UTF-32 text. Pass encoding="utf-32"',
@@ -91,7 +91,7 @@ def read_rows(
     """
     remainder, offset, line, is_last = b"", 0, 1, False
     while not is_last:
-        more = read(max(_CHUNK_BYTES, len(remainder)))
+        more = read(max(CHUNK_BYTES, len(remainder)))
         is_last, data = not more, remainder + more
         if not offset:
             if len(data) < 4 and not is_last:
@@ -100,29 +100,46 @@ def read_rows(
             check_start(data, label)
             offset = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
             data = data[offset:]
-        buffer = np.frombuffer(data, np.uint8)
-        try:
-            if split:
-                complete, kept_crs, quotes = split(buffer, is_last), 0, [0]
-            else:
-                parts, kept_crs, quotes = _native.split_rows(buffer, dialect, is_last)
-                complete = Split(*parts)
-        except DataError:
-            raise
-        except ValueError as error:
-            raise _too_long_error(label, line + error.args[0], dialect) from None
-        if len(complete.starts) or complete.empty_rows:
-            rows = Blobs(buffer, complete.starts, complete.lengths)
-            yield Chunk(
-                rows, offset, complete.lines + line, complete.empty_rows, kept_crs, Quotes(*quotes)
-            )
-        remainder, offset, line = (
-            data[complete.used :],
-            offset + complete.used,
-            line + complete.line_count,
+        chunk, used, line_count = split_chunk(
+            np.frombuffer(data, np.uint8), dialect, label, offset, line, is_last, split
         )
-        if len(remainder) > dialect.max_line_length + 1:
-            raise _too_long_error(label, line, dialect)
+        if chunk:
+            yield chunk
+        remainder, offset, line = data[used:], offset + used, line + line_count
+        check_remainder(len(remainder), dialect, label, line)
+
+
+def split_chunk(
+    buffer: Bytes,
+    dialect: Dialect,
+    label: str,
+    offset: int,
+    line: int,
+    is_last: bool,
+    split: Callable[[Bytes, bool], Split] | None = None,
+) -> tuple[Chunk | None, int, int]:
+    """Returns the complete rows in a buffer if there are any, and the bytes and lines they take."""
+    try:
+        if split:
+            complete, kept_crs, quotes = split(buffer, is_last), 0, [0]
+        else:
+            parts, kept_crs, quotes = _native.split_rows(buffer, dialect, is_last)
+            complete = Split(*parts)
+    except DataError:
+        raise
+    except ValueError as error:
+        raise _too_long_error(label, line + error.args[0], dialect) from None
+    chunk = None
+    if len(complete.starts) or complete.empty_rows:
+        rows, lines = Blobs(buffer, complete.starts, complete.lengths), complete.lines + line
+        chunk = Chunk(rows, offset, lines, complete.empty_rows, kept_crs, Quotes(*quotes))
+    return chunk, complete.used, complete.line_count
+
+
+def check_remainder(size: int, dialect: Dialect, label: str, line: int) -> None:
+    """Raises if the incomplete row at the end of a buffer is already too long."""
+    if size > dialect.max_line_length + 1:
+        raise _too_long_error(label, line, dialect)
 
 
 def _too_long_error(label: str, line: int, dialect: Dialect) -> RowTooLongError:
