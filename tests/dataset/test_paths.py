@@ -14,6 +14,7 @@ import records
 from arrow_tables import write_arrow
 from hypothesis import given
 from hypothesis import strategies as st
+from pictures import jpeg
 from recordings import sound_file, video_file
 
 import stoker
@@ -308,7 +309,7 @@ def test_cached_sizes_notice_a_changed_file(shades, cache, monkeypatch):
 @pytest.mark.parametrize("form", ["text", "struct"])
 def test_the_seek_index_covers_the_files_as_they_are_now(form, tmp_path, cache):
     for number in range(2):
-        put(tmp_path / f"{number}.jpg", picture(number, (400, 400)))
+        put(tmp_path / f"{number}.jpg", jpeg(400, 150, seed=number, noise=60, quality=95))
     paths = ["0.jpg", "1.jpg"]
     kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
     column = paths if form == "text" else pa.array([{"path": path} for path in paths], kind)
@@ -322,7 +323,7 @@ def test_the_seek_index_covers_the_files_as_they_are_now(form, tmp_path, cache):
         return set(stoker.open(tmp_path / "a.parquet")._node.seek().keys.tolist())
 
     old = indexed()
-    put(tmp_path / "1.jpg", picture(5, (400, 400)))
+    put(tmp_path / "1.jpg", jpeg(400, 150, seed=5, noise=60, quality=95))
     assert (len(old), len(indexed() & old), len(indexed())) == (2, 1, 2)
 
 

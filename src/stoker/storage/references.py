@@ -97,7 +97,8 @@ class PathResolver:
             )
         if not isinstance(remote := remote_store_of(store), RemoteStore):
             return self
-        known = self.remote_store or remote
+        if (known := self.remote_store) is None or known is remote:
+            return replace(self, remote_store=remote)
         merged = RemoteStore(known.options, roots={**known.roots, **remote.roots})
         return replace(self, remote_store=merged)
 

@@ -16,6 +16,7 @@ from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.ops.follow import with_followers
 from stoker.dataset.request import PlannedRead, Request, Table
 from stoker.dataset.seek_lookup import LazySeekIndex
+from stoker.dataset.segment_downloads import plan_downloads
 from stoker.errors import StorageError
 from stoker.features.base import Feature
 from stoker.features.follow.overrides import override_fields
@@ -95,6 +96,13 @@ class Leaf(Node):
         fields = self._fields(request.fields)
         if request.linked is not None:
             request.linked.append(LinkedRead(self.linked, request.rows, fields))
+        if request.downloads is not None:
+            in_parts = [
+                name
+                for name in fields
+                if name in self.source.excerpt_fields or self.field_features[name].reads_on_demand
+            ]
+            plan_downloads(self, request, in_parts)
         yield PlannedRead(self.source, request.rows, fields)
 
     def identity(self) -> Any:

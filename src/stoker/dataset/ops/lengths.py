@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stoker.columns import Ints, Nullable
 from stoker.dataset.cached_index import FieldSelection, cached_index
 from stoker.dataset.node import Node, View, bad_sample, tree, unwrap_views
+from stoker.dataset.ops.balance import BalancedLengths, without_balance
 from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.ops.mapping import Map
@@ -102,7 +103,7 @@ class BlendLengths:
         return ended
 
 
-Lengths: TypeAlias = IndexedLengths | StoredLengths | BlendLengths
+Lengths: TypeAlias = IndexedLengths | StoredLengths | BlendLengths | BalancedLengths
 
 
 def fields_to_measure(
@@ -126,6 +127,9 @@ def lengths_of(fields: FieldSelection, measure: Measure, end_token: float | None
 
     Lengths that are cached only because the user gave a key are verified on a sample of rows.
     """
+    if (found := without_balance(fields.node)) is not None:
+        balance, whole = found
+        return BalancedLengths(balance, lengths_of(replace(fields, node=whole), measure, end_token))
     if not fields.node.blended:
         if len(fields.node) >= _ENDLESS:
             raise OptionError("Packs of raw text in a blend have no end, and cannot be measured.")
