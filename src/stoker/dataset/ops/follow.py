@@ -14,11 +14,13 @@ from stoker.dataset.request import Request, Table, check_fields
 from stoker.features.base import Context, Feature, decode
 from stoker.features.follow import paths, undeclared
 from stoker.features.follow.apply import Rows, edits_for
-from stoker.features.follow.links import Links, as_stored
+from stoker.features.follow.links import Links, as_stored, check_mapped
 
 
 def with_followers(node: Node) -> Node:
     """Returns a node that holds features, under a `Follow` if any of them follows a picture."""
+    if node.opaque:
+        check_mapped(node.features)
     return Follow(node) if Links.of(node.features, node.opaque).links else node
 
 

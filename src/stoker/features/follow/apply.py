@@ -101,6 +101,7 @@ def _follow(link: Link, transform: Transform, has_picture: Flags, rows: Rows) ->
             columns.take(values, np.flatnonzero(has_picture[valid])),
             valid & has_picture,
         )
+    _check_stated_sizes(link, transform, valid & (paths.counts(column) != 0), rows)
     valid_context = context.subset(np.flatnonzero(valid))
     moved, keep = link.follower.apply(values, transform.subset(valid), valid_context)
     moved = columns.with_nulls(moved, valid)
@@ -115,6 +116,26 @@ def _follow(link: Link, transform: Transform, has_picture: Flags, rows: Rows) ->
     return Followed(
         moved, None if keep is None else Ragged(keep.values, columns.offsets_of(counts))
     )
+
+
+def _check_stated_sizes(link: Link, transform: Transform, selected: Flags, rows: Rows) -> None:
+    """Rejects the rows whose annotations were made on a picture of another size."""
+    if (declared := link.follower.declared) is None or not declared.size_fields:
+        return
+    stated = np.column_stack([rows.encoded[name] for name in declared.size_fields])
+    actual = transform.extents(declared.frame)
+    is_turned = (stated == actual[:, ::-1]).all(axis=1)
+    is_turned &= transform.is_on_side(np.arange(len(transform)))
+    differs = (stated != actual).any(axis=1) & (stated > 0).all(axis=1)
+    for row in np.flatnonzero(selected & differs & ~(is_turned & declared.frame_is_given)).tolist():
+        remedy = ". Restore the picture, or scale the annotations to it"
+        if is_turned[row]:
+            remedy = link.follower.frame_hint(transform, row) + ", and otherwise frame='upright'"
+        rows.context_of(link.path[0]).reject(
+            row,
+            "the annotations are for a picture that is {} wide and {} high, but it is {} wide and "
+            "{} high{}".format(*stated[row], *actual[row], remedy),
+        )
 
 
 def _kept(group: Group, results: Mapping[Path, Followed], rows: Rows) -> Ragged:

@@ -27,6 +27,23 @@ class Followed(NamedTuple):
     keep: Ragged | None = None  # For boxes, whether each is still in the picture.
 
 
+@dataclass(frozen=True)
+class Declared(Feature):
+    """The stored items of a format that states how they are stored, as COCO and YOLO do.
+
+    A follower takes these facts from here, and its own options say only what it gives.
+    """
+
+    frame: Frame
+    normalized: bool
+    box_format: Any = None
+    count: int | None = None
+    flip_pairs: tuple[tuple[int, ...], ...] | None = None  # None if the format does not say.
+    # The fields that state the picture's width and height, which are 0 where it is not stated.
+    size_fields: tuple[str, ...] = ()
+    frame_is_given: bool = False  # Whether the user chose the frame, so that no size disputes it.
+
+
 @dataclass(frozen=True, repr=False)
 class Follower(Feature):
     """A feature whose values are moved in the same way as the picture in the field `follow`.
@@ -55,13 +72,39 @@ class Follower(Feature):
     def kind(self) -> Kind:
         return "exact"
 
+    @property
+    def declared(self) -> Declared | None:
+        """What the source's format states about the stored values, if it does."""
+        item = self.stored.feature if isinstance(self.stored, Sequence) else None
+        return item if isinstance(item, Declared) else None
+
     def with_attributes(self, **attributes: Any) -> Self:
         """Like `dataclasses.replace`, but also keeps and sets attributes that are not options."""
         return with_attributes(self, attributes)
 
     def reading(self, stored: Feature) -> Self:
         """Returns this feature for a field that had the feature `stored`."""
-        return self.with_attributes(stored=stored)
+        follower = self.with_attributes(stored=stored)
+        if (declared := follower.declared) is None:
+            return follower
+        if self.frame == "upright" != declared.frame:
+            raise OptionError("Pass frame= to stoker.open, which sets it for all the annotations.")
+        return follower.with_attributes(frame=declared.frame).stored_as(declared)
+
+    def stored_as(self, declared: Declared) -> Self:
+        """Returns a feature that gives what this one gives, from values that are stored so."""
+        return self.for_objects()
+
+    def frame_hint(self, transform: Transform, row: int) -> str:
+        """Returns a sentence that suggests the other frame, if this picture is turned."""
+        if (orientation := transform.orientation[row]) == 1:
+            return ""
+        other = "upright" if self.frame == "stored" else "stored"
+        return (
+            f". The picture has the EXIF orientation {orientation}. If the annotations were made "
+            f"on the {other} picture, pass frame={other!r} to "
+            + ("stoker.open" if self.declared else "all of them")
+        )
 
     def for_objects(self) -> Self:
         """Returns this feature for a field that has one value for each object."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from stoker.columns import Column, Ints, Ragged
 from stoker.errors import DataError, OptionError, check_choice
 from stoker.features.base import Context
 from stoker.features.follow import arrays, polygons
-from stoker.features.follow.base import Followed, Follower
+from stoker.features.follow.base import Declared, Followed, Follower
 from stoker.features.follow.transform import Transform, move
 from stoker.transforms.plan import Floats
 
@@ -44,6 +44,9 @@ class Boxes(Follower):
     A row is a bad sample if a box is not four finite numbers, has a negative size, lies wholly
     outside the original picture or seems to be normalised when it should be in pixels, or if the
     number of labels is not the number of boxes.
+
+    COCO and YOLO datasets know how their boxes are stored. For them, `format` and `normalized`
+    describe the results, and `stoker.open` takes `frame`.
 
     Args:
         follow: The field of the picture, which a `stoker.Image` decodes.
@@ -108,6 +111,15 @@ class Boxes(Follower):
     def keeps_lists(self) -> bool:
         return not self.in_list
 
+    def stored_as(self, declared: Declared) -> Self:
+        format, normalized = self.output
+        return self.with_attributes(
+            format=declared.box_format,
+            normalized=declared.normalized,
+            output_format=None if format == declared.box_format else format,
+            output_normalized=None if normalized == declared.normalized else normalized,
+        )
+
     def apply(self, column: Column, transform: Transform, context: Context) -> Followed:
         empty = np.empty((0, 4))
         stored = arrays.parse_rows(column, _parse, empty, context)
@@ -134,7 +146,7 @@ class Boxes(Follower):
             def describe(box: int) -> str:
                 row, (width, height) = int(rows[box]), extents[box]
                 values = ", ".join(f"{value:g}" for value in numbers[box])
-                hint = transform.frame_hint(row, self.frame) if suggest_frame else ""
+                hint = self.frame_hint(transform, row) if suggest_frame else ""
                 place = box - np.searchsorted(rows, row)
                 return f"box {place}, [{values}], {problem.format(width, height)}{hint}"
 
@@ -150,12 +162,12 @@ class Boxes(Follower):
         else:
             is_tiny = (np.abs(numbers) <= 1).all(axis=1) & (high - low < 1).any(axis=1)
             is_tiny &= extents.max(axis=1) >= LARGE_PICTURE
-            reject(has_area & is_tiny, "lies within the first pixel. Pass normalized=True")
+            remedy = "The file must hold pixels" if self.declared else "Pass normalized=True"
+            reject(has_area & is_tiny, f"lies within the first pixel. {remedy}")
         reject(fits_other_frame(high, extents, transform.is_on_side(rows)), OTHER_FRAME, True)
         low, high = low.clip(0, extents), high.clip(0, extents)
-        problem = (
-            "lies outside the picture, which is {} wide and {} high. Check format and normalized"
-        )
+        problem = "lies outside the picture, which is {} wide and {} high"
+        problem += "" if self.declared else ". Check format and normalized"
         reject(has_area & (high <= low).any(axis=1), problem, suggest_frame=True)
         return np.stack([low, high], axis=1)
 

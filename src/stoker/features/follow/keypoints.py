@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -15,7 +15,7 @@ from stoker.columns import Column, Ints, Ragged
 from stoker.errors import DataError, OptionError, check_choice, check_count
 from stoker.features.base import Context
 from stoker.features.follow import arrays
-from stoker.features.follow.base import Followed, Follower
+from stoker.features.follow.base import Declared, Followed, Follower
 from stoker.features.follow.boxes import (
     LARGE_PICTURE,
     MAX_COORDINATE,
@@ -79,6 +79,9 @@ class Keypoints(Follower):
     output_normalized: bool | None = None
     pixel_indices: bool = False
 
+    # Whether nobody has said which points change places in a mirror image.
+    lacks_pairs = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("format", self.format, [None, "xy", "xyv"])
@@ -116,7 +119,25 @@ class Keypoints(Follower):
     def for_sequence(self) -> Self:
         return self if self.count is None else self.for_objects()
 
+    def stored_as(self, declared: Declared) -> Self:
+        same_output = self.gives_fractions == declared.normalized
+        keypoints = replace(
+            self,
+            format="xyv",
+            flip_pairs=self.flip_pairs or declared.flip_pairs or (),
+            count=self.count or declared.count,
+            instances=True,
+            normalized=declared.normalized,
+            output_normalized=None if same_output else self.gives_fractions,
+        )
+        return keypoints.with_attributes(stored=self.stored)
+
     def apply(self, column: Column, transform: Transform, context: Context) -> Followed:
+        if self.lacks_pairs and (transform.image.flip or transform.image.vflip):
+            raise OptionError(
+                "The picture is flipped, but the dataset does not say which keypoints are left and "
+                "right. Pass flip_pairs= to stoker.open, such as [(1, 2)], or [] if there are none."
+            )
         stored = arrays.parse_rows(column, self._parse, self._empty, context)
         if self.flip_pairs:
             for row in np.flatnonzero(transform.mirrored(self.frame)).tolist():
@@ -171,7 +192,7 @@ class Keypoints(Follower):
             xy *= extents
 
         def describe(point: int) -> str:
-            hint = transform.frame_hint(int(rows[point]), self.frame)
+            hint = self.frame_hint(transform, int(rows[point]))
             return f"the point {points[point].tolist()} {OTHER_FRAME}{hint}"
 
         is_misplaced = fits_other_frame(xy, extents, transform.is_on_side(rows))

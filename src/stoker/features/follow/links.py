@@ -96,7 +96,10 @@ class Links:
     @property
     def fields(self) -> list[str]:
         """The top-level fields that must be read."""
-        return list(dict.fromkeys([*(link.picture[0] for link in self.links), *self.edited_fields]))
+        pictures = (link.picture[0] for link in self.links)
+        declared = filter(None, (link.follower.declared for link in self.links))
+        sizes = (name for entry in declared for name in entry.size_fields)
+        return list(dict.fromkeys([*pictures, *sizes, *self.edited_fields]))
 
     def decoded(self, features: Mapping[str, Feature]) -> dict[str, Feature]:
         """Returns the features that describe and batch the results."""
@@ -108,6 +111,21 @@ class Links:
                 root = _with_result(root, path, followers.get(path))
         assert isinstance(root, Struct)
         return dict(root.fields)
+
+
+def check_mapped(features: Mapping[str, Feature]) -> None:
+    """Refuses to move a picture after `map`, if its annotations were decoded before."""
+    mapped = [feature for feature in features.values() if hasattr(feature, "origin")]
+    for follower in (part for part in walk_features(mapped) if isinstance(part, Follower)):
+        image = unwrapped(features.get(follower.follow))
+        if isinstance(image, Views) or (
+            isinstance(image, Image)
+            and any([image.size, image.resize, image.crop, image.flip, image.vflip, image.augment])
+        ):
+            raise OptionError(
+                f"{follower!r} was decoded before map, so it cannot follow {image!r}. Decode the "
+                "picture before map, or leave the annotations out with select_columns before map."
+            )
 
 
 def dotted(path: Path) -> str:
@@ -195,6 +213,10 @@ def _picture(root: Struct, follower: Follower) -> tuple[Path, Image | None]:
             "was decoded before map, so its geometry is lost. Decode the annotations before map "
             "too, or keep the picture as stoker.Raw() until after map"
         )
+    elif follower.declared:
+        # The user did not ask for these annotations, so they must not stand in the way of the
+        # picture. Reading them fails if its geometry is unknown.
+        return path, Image() if holds_bytes(inner) or isinstance(inner, PillowImage) else None
     elif is_mapped or holds_bytes(inner) or isinstance(inner, PillowImage):
         return path, None
     elif isinstance(inner, Views):

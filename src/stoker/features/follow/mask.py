@@ -9,16 +9,18 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.columns import Column
+from stoker.columns import Column, Ragged, take
 from stoker.errors import DataError
 from stoker.features import nested
 from stoker.features.base import Context, Feature, Kind
-from stoker.features.follow import arrays, ids
+from stoker.features.follow import arrays, ids, outlines
 from stoker.features.follow.base import FileBytes, Followed, Follower, holds_bytes
 from stoker.features.follow.transform import Transform, turn
 from stoker.features.image import Image
 from stoker.features.image.options import check_dtype
 from stoker.features.image.specs import PillowImage, SpecImage
+from stoker.features.media import decode_each
+from stoker.features.text import Text
 from stoker.features.values import checked_scalar
 from stoker.features.wrapper import unwrapped
 
@@ -128,7 +130,7 @@ class Mask(Follower):
     def reading(self, stored: Feature) -> Self:
         item = stored.feature if isinstance(stored, nested.Sequence) else stored
         inner = unwrapped(item)
-        is_picture = isinstance(inner, Image | SpecImage | PillowImage)
+        is_picture = isinstance(inner, Image | SpecImage | PillowImage | Text)
         is_struct = isinstance(inner, nested.Struct) and holds_bytes(inner)
         is_list_of_files = item is not stored and (is_picture or holds_bytes(inner))
         if is_picture or is_struct:
@@ -142,6 +144,8 @@ class Mask(Follower):
         return mask
 
     def apply(self, column: Column, transform: Transform, context: Context) -> Followed:
+        if self.declared:
+            return Followed(self._from_outlines(column, transform, context))
         values, sizes, dtype = arrays.row_values(column), transform.plan.sizes, self._dtype()
         is_one_array = not self.instances and bool((sizes == sizes[:1]).all())
         size = sizes[0].tolist() if len(sizes) else transform.image.geometry.size or (0, 0)
@@ -168,6 +172,17 @@ class Mask(Follower):
         for row in sorted(reasons):
             context.reject(row, reasons[row])
         return Followed(out)
+
+    def _from_outlines(self, lists: Ragged, transform: Transform, context: Context) -> list[Any]:
+        declared, dtype = self.declared, self._dtype()
+        assert declared is not None
+
+        def draw(row: int) -> NDArray[Any]:
+            texts = take(lists.values, slice(*lists.offsets[row : row + 2]))
+            return outlines.masks(texts, declared, transform, row, dtype, self.padding)
+
+        drawn = decode_each(len(lists), draw, context)
+        return [np.empty((0, 0, 0), dtype) if masks is None else masks for masks in drawn]
 
     def _read(
         self, values: list[Any], start: int, stop: int, image: Image
@@ -199,7 +214,7 @@ class Mask(Follower):
             raise DataError(
                 f"the mask is {array.shape[1]} wide and {array.shape[0]} high, but its picture is "
                 f"{width} wide and {height} high"
-                + (transform.frame_hint(row, frame) if fits_other_frame else "")
+                + (self.frame_hint(transform, row) if fits_other_frame else "")
             )
         array = ids.of_pixels(array, self.colors)
         ids.check_fit(array, self._dtype())

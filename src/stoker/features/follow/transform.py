@@ -65,16 +65,6 @@ class Transform:
         """Returns whether the EXIF orientation swaps the edges of each of these pictures."""
         return _TURNS[self.orientation[rows], 0]
 
-    def frame_hint(self, row: int, frame: str) -> str:
-        """Returns a sentence that suggests the other frame, if this picture is turned."""
-        if self.orientation[row] == 1:
-            return ""
-        other = "upright" if frame == "stored" else "stored"
-        return (
-            f". The picture has the EXIF orientation {self.orientation[row]}. If the annotations "
-            f"were made on the {other} picture, pass frame={other!r} to all of them"
-        )
-
     def mirrored(self, frame: str) -> NDArray[np.bool_]:
         """Returns whether each output is a mirror image of the picture in this frame."""
         mirrors = self.plan.flips.astype(np.int64) + self.plan.vflips
