@@ -1,0 +1,1 @@
+"""Datasets with annotations in COCO's JSON."""

@@ -1,0 +1,1 @@
+"""Datasets with a YOLO label file for each picture."""
