@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import stoker
+from stoker.cli.guess import put
 from stoker.errors import OptionError
 from stoker.features.base import Feature
 from stoker.features.follow.boxes import FORMATS
@@ -60,11 +61,7 @@ class AnnotationArgs:
         overrides: dict[str, Any] = {follow: stoker.Image()} if is_undeclared else {}
         overrides |= overrides_of({**features, **overrides})
         for name, follower in self._followers(follow).items():
-            *parents, last = resolve(stoker.Struct(features), name, "the annotations")
-            inner = overrides
-            for parent in parents:
-                inner = inner.setdefault(parent, {})
-            inner[last] = follower
+            put(overrides, resolve(stoker.Struct(features), name, "the annotations"), follower)
         return overrides
 
     def _only_picture(self, features: Mapping[str, Feature]) -> str:

@@ -1,6 +1,5 @@
 """The `stoker inspect` command, which describes a dataset and prints Python that loads it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -9,11 +8,12 @@ from typing import Any
 import click
 
 import stoker
+from stoker.cli.code import example_code
 from stoker.cli.mixing import measure_mixing, mixing_lines
-from stoker.cli.source import SourceArgs, report, with_source_args
+from stoker.cli.source import Opened, SourceArgs, report, with_source_args
 from stoker.dataset.node import describe_error
 from stoker.dataset.scan import scan
-from stoker.errors import SplitError, printable
+from stoker.errors import DataError, OptionError, SplitError, printable
 from stoker.features.base import Feature
 from stoker.preview.cells import summary
 
@@ -26,12 +26,17 @@ def inspect(source: SourceArgs, as_json: bool) -> None:
     """Show the format, splits, rows, shuffle and fields, and the Python that loads them."""
     splits = {}
     try:
-        data = source.open()
+        opened = source.load()
     except SplitError as error:
-        opened = {name: replace(source, split=name).open() for name in error.splits}
-        splits = {name: len(data) for name, data in opened.items()}
-        source = replace(source, split="train" if "train" in splits else error.splits[0])
-        data = opened[source.split or ""]
+        splits = {name: _count_rows(replace(source, split=name)) for name in error.splits}
+        best = max(
+            splits, key=lambda n: (splits[n] is not None, n == "train", "train" in n.lower())
+        )
+        source = replace(source, split=best)
+        opened = source.load()
+    data = opened.data
+    if opened.outside:
+        opened = _with_outside_files(source, opened)
     info = {
         "format": data.config()["source"].get("format"),
         "splits": splits,
@@ -39,9 +44,28 @@ def inspect(source: SourceArgs, as_json: bool) -> None:
         "rows": len(data),
         "shuffle": measure_mixing(data._node),
         "fields": _describe_fields(data),
-        "python": _example_code(source, data),
+        "python": example_code(source, opened),
     }
     report(as_json, info, _format_report(info))
+
+
+def _count_rows(source: SourceArgs) -> int | None:
+    """Returns None for a split that cannot be opened, as when its files were never downloaded."""
+    try:
+        return len(stoker.open(source.paths, **source.open_options))
+    except (OptionError, DataError) as error:
+        click.echo(printable(f"stoker: The split {source.split} cannot be read: {error}"), err=True)
+        return None
+
+
+def _with_outside_files(source: SourceArgs, opened: Opened) -> Opened:
+    """Opens the data with the folders that hold its files allowed, to print the code for that."""
+    given = opened.options.get("media_root", [])
+    roots = [*(given if isinstance(given, list) else [given]), *dict.fromkeys(opened.outside)]
+    option = f"media_root={roots[0] if len(roots) == 1 else roots!r}"
+    allowed = replace(source, options=(*source.options, option)).load()
+    note = "The table names files outside its folder. Keep media_root only if you trust it."
+    return allowed._replace(notes=[*allowed.notes, note])
 
 
 def _describe_fields(data: stoker.Dataset) -> list[dict[str, str]]:
@@ -75,45 +99,6 @@ def _leaves(path: str, value: Any, feature: Feature) -> Iterator[tuple[str, Feat
         yield path, feature, value
 
 
-def _example_code(source: SourceArgs, data: stoker.Dataset) -> str:
-    if source.script:
-        return ""
-    paths = source.paths[0] if len(source.paths) == 1 else list(source.paths)
-    # Storage options can hold secrets, and this text gets pasted into reports.
-    option_code = {
-        key: "..." if key == "storage_options" else repr(setting)
-        for key, setting in source.open_options.items()
-    }
-    arguments = ", ".join(
-        [repr(paths), *(f"{name}={value}" for name, value in option_code.items())]
-    )
-    lines = ["import stoker", "", f"data = stoker.open({arguments})"]
-    if source.columns:
-        lines.append(f"data = data.select_columns({source.columns.split(',')!r})")
-    features = data._node.features
-    if requested := source.overrides(features):
-        lines.append(f"data = data.decode({_override_code(requested)})")
-    elif suggested := replace(source, size=224, crop="random", flip=0.5).overrides(features):
-        videos = {
-            field: replace(video, frames=16)
-            for field, video in suggested.items()
-            if isinstance(video, stoker.Video) and not video.frames
-        }
-        lines.append(f"data = data.decode({_override_code(suggested | videos)})")
-    is_token_file = data.config()["source"].get("format") in ("megatron", "tokens", "npy")
-    if is_token_file and "input_ids" in features:
-        lines.append('data = data.pack("input_ids", 2048 + 1, overlap=1)')
-    lines.append('loader = stoker.Loader(data.with_format("torch"), batch_size=32, shuffle=True)')
-    return "\n".join(lines)
-
-
-def _override_code(override: Any) -> str:
-    if isinstance(override, dict):
-        entries = (f"{name!r}: {_override_code(item)}" for name, item in override.items())
-        return "{" + ", ".join(entries) + "}"
-    return re.sub(r"(^|[=[ ])(?=[A-Z]\w+\()", r"\1stoker.", repr(override))
-
-
 def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
@@ -121,9 +106,10 @@ def _one_line(text: str) -> str:
 def _format_report(info: dict[str, Any]) -> str:
     lines = [f"Format  {info['format']}"] if info["format"] else []
     if info["splits"]:
-        lines.append(
-            "Splits  " + ", ".join(f"{split} ({rows:,})" for split, rows in info["splits"].items())
-        )
+        counts = {
+            name: "unreadable" if n is None else f"{n:,}" for name, n in info["splits"].items()
+        }
+        lines.append("Splits  " + ", ".join(f"{name} ({count})" for name, count in counts.items()))
     lines += [
         f"Rows    {info['rows']:,}" + (f" in {info['split']}" if info["split"] else ""),
         *mixing_lines(info["shuffle"]),

@@ -12,12 +12,13 @@ import runpy
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 import stoker
 from stoker.cli.annotations import ANNOTATION_ARGUMENTS, AnnotationArgs
+from stoker.cli.guess import Guess, guess
 from stoker.errors import OptionError, SourceNotFoundError, printable, unknown_message
 from stoker.features.base import Feature
 
@@ -46,9 +47,27 @@ _ARGUMENTS = [
     click.option("--fit", type=click.Choice(["stretch", "pad"]), help="How an image fills --size."),
     click.option("--frames", type=click.IntRange(1), help="Frames to take from each video."),
     click.option("--views", type=click.IntRange(1, 64), help="Crops to make of each image."),
+    click.option("--guess/--no-guess", default=True, help="Find the files that a table names."),
     *ANNOTATION_ARGUMENTS,
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
 ]
+
+
+class Opened(NamedTuple):
+    """A dataset, with the arguments of `stoker.open` and of `decode` that gave it."""
+
+    data: stoker.Dataset
+    options: dict[str, Any]
+    overrides: dict[str, Any]
+    notes: list[str]
+    outside: list[str]  # The folders that the user would have to allow with `media_root`.
+    is_guessed: bool
+
+
+def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the overrides of one call of `decode` that does what two calls would."""
+    both = (n for n in old if isinstance(old[n], dict) and isinstance(new.get(n), dict))
+    return {**old, **new, **{name: merged(old[name], new[name]) for name in both}}
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,7 @@ class SourceArgs:
     fit: str | None
     frames: int | None
     views: int | None
+    guess: bool
     annotated: AnnotationArgs
 
     @property
@@ -83,22 +103,38 @@ class SourceArgs:
         )
 
     def open(self) -> stoker.Dataset:
+        """Opens the data, and says on standard error what was assumed about it."""
+        opened = self.load()
+        for note in opened.notes:
+            click.echo(printable(f"stoker: {note}"), err=True)
+        if opened.is_guessed:
+            note = "Reading the files that the rows name. `stoker inspect` shows how."
+            click.echo(f"stoker: {note}", err=True)
+        return opened.data
+
+    def load(self) -> Opened:
         if self.script and self.open_options:
             raise OptionError("A script opens its own data. Leave out --format, --split and -O.")
         if self.paths[0].endswith(".py") and self.format is None:
             raise OptionError(f"Name a dataset that the script makes, as in {self.paths[0]}:train.")
-        script = self.script
-        data = (
-            _from_script(*script.groups())
-            if script
-            else stoker.open(self.paths, **self.open_options)
-        )
+        options, script = self.open_options, self.script
+        data = _from_script(*script.groups()) if script else stoker.open(self.paths, **options)
+        found = guess(data, options) if self.guess and not script else Guess()
+        if "format" in found.options:
+            options |= found.options
+            found = guess(data := stoker.open(self.paths, **options), options)
+        if found.options:
+            data = stoker.open(self.paths, **(options := options | found.options))
+        data = data.decode(found.overrides) if found.overrides else data
         if self.columns:
             data = data.select_columns(self.columns.split(","))
         overrides = self.overrides(data._node.features)
         if not overrides and (flags := self._geometry_flags()):
             raise OptionError(f"--{next(iter(flags))} applies to no field of this dataset.")
-        return data.decode(overrides) if overrides else data
+        data = data.decode(overrides) if overrides else data
+        is_guessed = bool(found.options or found.overrides)
+        overrides = merged(found.overrides, overrides)
+        return Opened(data, options, overrides, found.notes, found.outside, is_guessed)
 
     def _geometry_flags(self) -> dict[str, Any]:
         names = "size", "resize", "crop", "flip", "fit", "frames", "views"
