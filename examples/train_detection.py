@@ -1,10 +1,11 @@
-"""Trains an FCOS detector with large-scale jitter on a Hugging Face table, with exact resume.
+"""Trains an FCOS detector with large-scale jitter on COCO, YOLO or a table, with exact resume.
 
-    python examples/train_detection.py 'train-*.parquet' --checkpoint fcos.pt
+    python examples/train_detection.py coco --split train2017 --checkpoint fcos.pt
+    python examples/train_detection.py data.yaml --split train --checkpoint fcos.pt
     torchrun --nproc-per-node 8 examples/train_detection.py 'train-*.parquet' --checkpoint fcos.pt
 
-A row has an `image`, and `objects` with the lists `bbox` and `category`. Stop the script at any
-time and run it again, on any number of GPUs: it resumes from the checkpoint.
+A table's row has an `image`, and `objects` with the lists `bbox` and `category`. Stop the script at
+any time and run it again, on any number of GPUs: it resumes from the checkpoint.
 """
 
 import argparse
@@ -24,8 +25,8 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("source")
 parser.add_argument("--split", help="such as train, if the source holds several")
 parser.add_argument("--checkpoint", type=Path, required=True)
-parser.add_argument("--box-format", default="xywh", help="how the table stores its boxes")
-parser.add_argument("--classes", type=int, default=91)
+parser.add_argument("--box-format", default="xywh", help="how a table stores its boxes")
+parser.add_argument("--classes", type=int, help="the number of classes, if they have no names")
 parser.add_argument("--size", type=int, default=640)
 parser.add_argument("--batch-size", type=int, default=16)
 parser.add_argument("--epochs", type=int, default=100)
@@ -51,7 +52,12 @@ image = stoker.Image(
     dtype="float32",
 )
 boxes = stoker.Boxes("image", options.box_format, labels="category", output_format="xyxy")
-data = stoker.open(options.source, split=options.split).select_columns(["image", "objects"])
+data = stoker.open(options.source, split=options.split)
+if data.config()["source"]["format"] in ("coco", "yolo"):
+    data = stoker.open(options.source, split=options.split, masks=False)
+category = data.features["objects"].child("category").feature
+classes = options.classes or getattr(category, "num_classes", 0) or parser.error("pass --classes")
+data = data.select_columns(["image", "objects"])
 data = data.decode(image=image, objects={"bbox": boxes}).with_format("torch")
 loader = stoker.Loader(
     data, options.batch_size, shuffle=True, last="drop", on_error="replace", device=device
@@ -66,7 +72,7 @@ backbone = resnet_fpn_backbone(
     returned_layers=[2, 3, 4],
     extra_blocks=LastLevelP6P7(256, 256),
 )
-model = FCOS(backbone, options.classes, min_size=options.size, max_size=options.size).to(device)
+model = FCOS(backbone, classes, min_size=options.size, max_size=options.size).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, weight_decay=0.05)
 stateful, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
 if options.checkpoint.exists():
@@ -75,6 +81,12 @@ if options.checkpoint.exists():
     for name, component in stateful.items():
         component.load_state_dict(saved[name])
 network = torch.nn.parallel.DistributedDataParallel(model) if distributed else model
+
+
+def target(objects):
+    """Returns the boxes and labels of one picture, without COCO's crowds."""
+    keep = objects["iscrowd"] == 0 if "iscrowd" in objects else slice(None)
+    return {"boxes": objects["bbox"][keep], "labels": objects["category"][keep]}
 
 
 def save() -> None:
@@ -90,7 +102,7 @@ def save() -> None:
 while loader.epoch < options.epochs and step != options.stop_at:
     epoch = loader.epoch
     for batch in loader:
-        targets = [{"boxes": row["bbox"], "labels": row["category"]} for row in batch["objects"]]
+        targets = [target(objects) for objects in batch["objects"]]
         loss = sum(network(list(batch["image"]), targets).values())
         optimizer.zero_grad()
         loss.backward()

@@ -1,14 +1,17 @@
 import pytest
 from annotated import write_scenes
+from detection_files import coco_files, write_files
 from test_examples import run
 
 
 @pytest.mark.peer
-def test_a_resumed_detector_has_the_weights_of_an_uninterrupted_one(tmp_path):
+@pytest.mark.parametrize("source", [["shapes.parquet"], ["coco", "--split", "train"]])
+def test_a_resumed_detector_has_the_weights_of_an_uninterrupted_one(tmp_path, source):
     import torch
 
     write_scenes(tmp_path, 8, (96, 80))
-    common = [tmp_path / "shapes.parquet", "--size", 64, "--batch-size", 4, "--epochs", 2]
+    write_files(tmp_path / "coco", coco_files(8))
+    common = [tmp_path / source[0], *source[1:], "--size", 64, "--batch-size", 4, "--epochs", 2]
     for name, extra_flags in (("whole", []), ("resumed", ["--stop-at", 3]), ("resumed", [])):
         checkpoint = tmp_path / f"{name}.pt"
         result = run("train_detection.py", *common, "--checkpoint", checkpoint, *extra_flags)
