@@ -18,5 +18,6 @@ pub mod ranges;
 pub mod released_blend;
 pub mod row_file;
 pub mod samples;
+pub mod streams;
 pub mod tar;
 pub mod zip;

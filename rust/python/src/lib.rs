@@ -24,6 +24,7 @@ mod policy;
 mod ranges;
 mod records;
 mod row_file;
+mod streams;
 mod strings;
 mod support;
 mod tar;
@@ -50,6 +51,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ranges::register(module)?;
     records::register(module)?;
     row_file::register(module)?;
+    streams::register(module)?;
     strings::register(module)?;
     tar::register(module)?;
     video::register(module)?;

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,7 +56,7 @@ class Encoder(ABC):
         ends = offsets_of(list(map(len, texts)))
         cuts = np.flatnonzero(np.diff(ends[:-1] // self.piece_characters)) + 1
         bounds = [0, *cuts.tolist(), len(texts)]
-        pieces: list[Any] = [None] * (len(bounds) - 1)
+        pieces: dict[int, Ragged] = {}
         reasons: dict[int, str] = {}
 
         def encode_range(start: int, stop: int) -> Ragged:
@@ -73,11 +72,10 @@ class Encoder(ABC):
             return ragged_ids([[]])
 
         def encode_pieces(start: int, stop: int) -> None:
-            for piece in range(start, stop):
-                pieces[piece] = encode_range(bounds[piece], bounds[piece + 1])
+            pieces[start] = encode_range(bounds[start], bounds[stop])
 
-        runtime.spread(len(pieces), encode_pieces)
-        return concat(pieces), reasons
+        runtime.spread(len(bounds) - 1, encode_pieces)
+        return concat([pieces[start] for start in sorted(pieces)]), reasons
 
     def add_special(self, ids: Ragged, fill_prefix: int | None = None) -> Ragged:
         """Adds `prefix` and `suffix` to each row. `fill_prefix` replaces the prefix's ids."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from stoker import _native
 from stoker.storage.blocks import memory_limit
 
 T = TypeVar("T")
@@ -25,6 +26,15 @@ class Kept(Generic[T]):
     unused: int  # How much of it has not gone into a pack yet, in any unit.
     nbytes: int
 
+    def size(self) -> tuple[int, int]:
+        """Returns the bytes and the number of its chunks, as `_native.Streams.size` does."""
+        return (0, 0) if self.value is None else (self.nbytes, 1)
+
+    def shrink(self, nbytes: int, count: int) -> None:
+        """Drops the tokens, unless `count` chunks are to stay. They cannot be dropped in part."""
+        if not count:
+            self.value = None
+
 
 class TokenPool:
     """Drops tokens when they are used up, and the least recently used ones when it is full."""
@@ -34,32 +44,46 @@ class TokenPool:
 
     def clear(self) -> None:
         """Resets the pool and its lock. No other thread may be using it."""
-        self._lock, self._entries, self.nbytes = threading.Lock(), OrderedDict[Kept[Any], None](), 0
+        # Each entry's `size` when it was last seen.
+        self._sizes = OrderedDict[Kept[Any] | _native.Streams, tuple[int, int]]()
+        self._lock, self.nbytes, self._count = threading.Lock(), 0, 0
 
-    def add(self, entries: Iterable[Kept[Any]]) -> None:
+    def add(self, entries: Iterable[Kept[Any] | _native.Streams]) -> None:
+        """Adds entries, or takes note of their new sizes. They become the most recently used."""
         limit = memory_limit() // _MEMORY_DIVISOR
         with self._lock:
             for entry in entries:
-                self._entries[entry] = None
-                self.nbytes += entry.nbytes
-            while self.nbytes > limit and len(self._entries) > 1:
-                self._remove(next(iter(self._entries)))
+                self._measure(entry, is_used=True)
+            for entry in list(self._sizes) if self.nbytes > limit else ():
+                # The newest tokens stay, so that a long document is not tokenised for each pack.
+                is_newest = len(self._sizes) == 1
+                entry.shrink(max(self._sizes[entry][0] - (self.nbytes - limit), 0), int(is_newest))
+                self._measure(entry)
+                if self.nbytes <= limit:
+                    break
 
     def use(self, amounts: Iterable[tuple[Kept[Any], int]]) -> None:
         """Takes note of how much of some entries has gone into packs."""
         with self._lock:
             for entry, amount in amounts:
                 entry.unused -= amount
-                if entry in self._entries:
-                    (self._entries.move_to_end if entry.unused > 0 else self._remove)(entry)
+                if entry in self._sizes:
+                    if entry.unused <= 0:
+                        entry.shrink(0, 0)
+                    self._measure(entry, is_used=True)
 
-    def _remove(self, entry: Kept[Any]) -> None:
-        del self._entries[entry]
-        entry.value, self.nbytes = None, self.nbytes - entry.nbytes
+    def _measure(self, entry: Kept[Any] | _native.Streams, is_used: bool = False) -> None:
+        old_bytes, old_count = self._sizes.get(entry, (0, 0))
+        nbytes, count = self._sizes[entry] = entry.size()
+        self.nbytes, self._count = self.nbytes + nbytes - old_bytes, self._count + count - old_count
+        if not count:
+            del self._sizes[entry]
+        elif is_used:
+            self._sizes.move_to_end(entry)
 
     def fair_bytes(self) -> int:
-        """Returns the size that each entry could have if they filled the pool equally."""
-        return memory_limit() // _MEMORY_DIVISOR // (len(self._entries) + 1)
+        """Returns the size that each chunk of tokens could have if they filled the pool equally."""
+        return memory_limit() // _MEMORY_DIVISOR // (self._count + 1)
 
 
 POOL = TokenPool()
