@@ -84,9 +84,11 @@ fn parse_end(tail: &[u8], at: usize, size: u64) -> Result<Directory, Error> {
     };
     let [disk, count, length, offset] = fields.map(|(to, bytes)| number(tail, at + to, bytes));
     if disk != 0 {
-        return Err("it is the last part of a split zip archive. Join the parts with \
+        return Err(
+            "it is the last part of a split zip archive. Join the parts with \
                     `zip -s 0`, or extract it"
-            .into());
+                .into(),
+        );
     }
     let located = || {
         let start = size

@@ -1,4 +1,6 @@
-//! Converts byte strings to text and to integers.
+//! Converts byte strings to text and to integers, searches them and groups them.
+
+use std::collections::HashMap;
 
 use numpy::PyArray1;
 use pyo3::exceptions::PyUnicodeDecodeError;
@@ -59,7 +61,34 @@ fn to_integers<'py>(
     Ok((numbers, invalid_indices))
 }
 
+/// Returns the offset of the last `byte` in each value, or -1 if there is none.
+#[pyfunction]
+fn last_offsets<'py>(
+    py: Python<'py>,
+    values: PyBlobs<'py>,
+    byte: u8,
+) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    let last = |value: &[u8]| value.iter().rposition(|&other| other == byte);
+    let offsets = values.slices()?.into_iter().map(last);
+    let offsets = offsets.map(|offset| offset.map_or(-1, |offset| offset as i64));
+    Ok(PyArray1::from_iter(py, offsets))
+}
+
+/// Returns, for each value, the index of the first value that equals it.
+#[pyfunction]
+fn first_equal<'py>(py: Python<'py>, values: PyBlobs<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    let values = values.slices()?;
+    let indices = without_gil(py, || {
+        let mut first = HashMap::new();
+        let first_of = |(index, value)| *first.entry(value).or_insert(index as i64);
+        values.iter().enumerate().map(first_of).collect()
+    })?;
+    Ok(PyArray1::from_vec(py, indices))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(last_offsets, module)?)?;
+    module.add_function(wrap_pyfunction!(first_equal, module)?)?;
     module.add_function(wrap_pyfunction!(to_strings, module)?)?;
     module.add_function(wrap_pyfunction!(is_utf8, module)?)?;
     module.add_function(wrap_pyfunction!(to_integers, module)?)

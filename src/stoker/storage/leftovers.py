@@ -1,10 +1,16 @@
 """Recognises files that other programs leave among data, such as `_SUCCESS` and `Thumbs.db`."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.columns import Blobs, Ints
 from stoker.errors import OptionError, SourceNotFoundError
 from stoker.storage.files import Files, is_hidden
+from stoker.storage.names import distinct, split_at_last
 
 # Not every name with an underscore is a leftover: some cameras call their photos _DSC0001.JPG.
 _LEFTOVER_FOLDER = re.compile(r"/(_temporary|_spark_metadata|__MACOSX|__pycache__|@eaDir)(?=/)")
@@ -17,6 +23,8 @@ _LEFTOVER_FILE = re.compile(
 )
 # What `map`, `filter` and `shuffle` of Hugging Face Datasets store beside a dataset's own files.
 _MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+# Each name that those two patterns match starts with one of these, or ends in "$".
+_BEGINNINGS = (".", "~", "_", "rea", "lic", "thu", "des", "dat", "cac")
 
 
 def outside_leftover_folders(
@@ -41,6 +49,17 @@ def outside_leftover_folders(
         )
 
 
+def in_leftover_folders(names: Blobs) -> NDArray[np.bool_]:
+    """Returns a mask of the relative paths that lie inside a leftover folder."""
+    folders, folder_of_name = distinct(split_at_last(names, "/")[0])
+    is_leftover = [bool(_LEFTOVER_FOLDER.search(f"/{folder}/")) for folder in folders]
+    return np.array(is_leftover, bool)[folder_of_name]
+
+
+def is_leftover_file(basename: str) -> bool:
+    return bool(_LEFTOVER_FILE.fullmatch(basename))
+
+
 def is_ignored(name: str) -> bool:
     """Whether a relative path is hidden, is a leftover folder, or lies inside one."""
     return is_hidden(name) or bool(_LEFTOVER_FOLDER.search(f"/{name}/"))
@@ -50,19 +69,30 @@ def without_leftovers(files: Files) -> Files:
     """Returns the files that can be data. A single file that the user named is always kept."""
     if len(files) == 1 and not files.searched:
         return files
-    kept: list[int] = []
-    map_results: list[int] = []
-    for number, name in enumerate(files.each_name()):
-        basename = name.rpartition("/")[2]
-        # In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for.
-        if not (_LEFTOVER_FILE.fullmatch(basename) or (files.is_folder and is_hidden(name))):
-            has_cache_prefix = files.searched and basename.startswith("cache-")
-            is_map_result = has_cache_prefix and _MAP_RESULT.fullmatch(basename)
-            (map_results if is_map_result else kept).append(number)
+    parents, basenames = split_at_last(files.names, "/")
+    is_kept, map_results = np.ones(len(files), bool), []
+    # In a list or a pattern, a hidden folder such as ~/.cache is one that the user asked for.
+    if files.is_folder:
+        folders, folder_of_file = distinct(parents)
+        is_kept = ~np.array([*map(is_hidden, folders)], bool)[folder_of_file]
+    for number in _possible_leftovers(basenames).tolist():
+        basename = os.fsdecode(basenames[number])
+        if is_map_result := files.searched and _MAP_RESULT.fullmatch(basename):
+            map_results.append(number)
+        is_kept[number] &= not (is_map_result or is_leftover_file(basename))
     # If a pattern matches only cached `map` results, the user must have meant those.
-    if not (kept := kept or ([] if files.is_folder else map_results)):
+    kept = np.flatnonzero(is_kept) if is_kept.any() or files.is_folder else map_results
+    if not len(kept):
         raise OptionError(
             f"{files.root} holds only files that are not data, such as {files.name(0)}. Name a "
             "file to open it anyway."
         )
     return files if len(kept) == len(files) else files.take(kept)
+
+
+def _possible_leftovers(basenames: Blobs) -> Ints:
+    """Returns the few names that are worth testing, judged by their first bytes and last byte."""
+    data, starts, lengths = basenames.data, basenames.starts, basenames.lengths
+    beginnings, beginning_of_name = distinct(Blobs(data, starts, np.minimum(lengths, 3)))
+    is_possible = np.array([text.lower().startswith(_BEGINNINGS) for text in beginnings], bool)
+    return np.flatnonzero(is_possible[beginning_of_name] | (data[starts + lengths - 1] == ord("$")))

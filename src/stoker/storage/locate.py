@@ -19,6 +19,14 @@ from braceexpand import UnbalancedBracesError, braceexpand
 
 from stoker.columns import Blobs, offsets_of
 from stoker.errors import OptionError, SourceNotFoundError, StorageError
+from stoker.storage.archives.members import (
+    all_members,
+    numbers_under,
+    only_archives,
+    select_members,
+    split_at_archive,
+)
+from stoker.storage.archives.store import ZipStore
 from stoker.storage.files import Files, Store, is_hidden
 from stoker.storage.leftovers import is_ignored, outside_leftover_folders
 from stoker.storage.local import LOCAL, walk
@@ -37,11 +45,43 @@ def locate(sources: Sequence[str], storage_options: Mapping[str, Any] | None = N
     If the source is a single folder, its hidden files are included, because they can identify a
     format. Otherwise, hidden files are included only if they are named explicitly. The leftover
     folders of other tools are included only if they are named.
+
+    If all the files are zip archives, their members are listed in their place. A path may also run
+    through an archive, as in `a.zip/images/*.jpg`.
     """
     if not sources or not all(sources):
         raise OptionError(
             "The source is empty. Pass a file, a folder, a pattern or a list of them."
         )
+    try:
+        files = _locate_files(sources, storage_options)
+    except SourceNotFoundError:
+        parts = [split_at_archive(absolute(source)) for source in sources]
+        if not all(parts):
+            raise
+        return _locate_members([*filter(None, parts)], storage_options)
+    return files if (archives := only_archives(files)) is None else all_members(archives)
+
+
+def _locate_members(
+    parts: Sequence[tuple[str, str]], storage_options: Mapping[str, Any] | None
+) -> Files:
+    """Lists what these pairs of a pattern for archives and a pattern inside them name."""
+    outer = [*dict.fromkeys(pattern for pattern, _ in parts)]
+    found = {pattern: _locate_files([pattern], storage_options) for pattern in outer}
+    archives = found[outer[0]] if len(outer) == 1 else _locate_files(outer, storage_options)
+    if any(files.is_folder for files in found.values()):
+        raise SourceNotFoundError(f"No file matches {without_secrets('/'.join(parts[0]))}.")
+    patterns = [
+        (found[pattern].path(number), name)
+        for pattern, inner in parts
+        for number in range(len(found[pattern]))
+        for name in expand_braces(inner)
+    ]
+    return select_members(all_members(archives), patterns)
+
+
+def _locate_files(sources: Sequence[str], storage_options: Mapping[str, Any] | None) -> Files:
     paths = [*map(absolute, sources)]
     folder = os.path.join(paths[0], "") if len(paths) == 1 and os.path.isdir(paths[0]) else None
     try:
@@ -102,7 +142,11 @@ def _locate_urls(paths: Sequence[str], storage_options: Mapping[str, Any] | None
 def find_sibling(files: Files, name: str) -> Files | None:
     """Looks up a file that was not listed, by its name relative to the root of `files`."""
     path, store = files.root + name, remote_store_of(files.store)
-    if not is_url(path):
+    if isinstance(store, ZipStore):
+        members = store.members
+        (number,) = store.find(Blobs.of([os.fsencode(path)])).tolist()
+        listed = [(path, members.size(number), int(members.stamps[number]))] if number >= 0 else []
+    elif not is_url(path):
         listed = [*_list_local(path)] if os.path.isfile(path) else []
         store = LOCAL
     else:
@@ -113,14 +157,17 @@ def find_sibling(files: Files, name: str) -> Files | None:
 def list_folders(files: Files, folders: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
     """Yields each folder with its contents, using the same storage options as `files`.
 
-    A local folder gives its own entries, and a remote one the paths of all objects below it. A
-    folder that is missing or cannot be listed gives an empty list.
+    A local folder gives its own entries. One that is remote or in an archive gives the paths of all
+    files below it. A folder that is missing or cannot be listed gives an empty list.
     """
     store, lister = remote_store_of(files.store), None
     for folder in folders:
         names = []
         with suppress(StorageError if is_url(folder) else OSError):
-            if not is_url(folder):
+            if isinstance(store, ZipStore):
+                inside = store.members.take(numbers_under(store.members, folder))
+                names = [(inside.root + name).removeprefix(folder) for name in inside.each_name()]
+            elif not is_url(folder):
                 names = os.listdir(folder)
             elif isinstance(store, RemoteStore) and not folder.startswith("http"):
                 lister = lister or Lister(pickle.loads(store.options))
@@ -143,7 +190,7 @@ def nonempty_subfolders(
         return False
 
     def is_nonempty_subfolder(folder: str, name: str) -> bool:
-        if is_url(folder):
+        if is_url(folder) or isinstance(files.store, ZipStore):
             return "/" in name and wanted(name)
         return not wanted(name) and has_wanted_file(folder + name)
 

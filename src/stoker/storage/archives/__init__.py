@@ -1,0 +1,1 @@
+"""Zip archives, which are read in place as if they were folders."""
