@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 # These count as images in a folder, but are not decoded by default in a tar file, because they are
 # rare or need a Pillow plug-in.
 _RARE_IMAGE_SUFFIXES = ("heic", "heif", "jxl", "pcx", "dib", "jpx", "jpf")
+# The options of `stoker.open` for a table that names files.
+PATH_OPTIONS = frozenset({"files", "media_root"})
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Format:
     detector: str | None = None
     # Unless the format is named, the detector is called only if a name contains one of these.
     hints: Sequence[bytes] = ()
+    # The options that `Dataset.config()` lists only if they were passed.
+    config_if_set: Sequence[str] = ()
 
     def load(self) -> Callable[..., Any]:
         """Returns the opener, and imports it if necessary."""
@@ -52,6 +56,11 @@ class Format:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         """Returns the parameters of the opener."""
         return inspect.signature(self.load()).parameters
+
+    def accepts(self, options: Iterable[str]) -> bool:
+        """Whether the opener has all these options. Those for paths are valid for every format."""
+        own = {*options} - PATH_OPTIONS
+        return not own or own <= self.parameters().keys()
 
     def matches_markers(self, files: Files) -> bool:
         """Whether marker files, or the suffix of a single file, identify this format."""
@@ -63,7 +72,7 @@ class Format:
             for folder in self._marker_folders(files, names[0])
         )
 
-    def detect(self, listed: Files, is_named: bool) -> Files | None:
+    def detect(self, listed: Files, is_named: bool, options: Iterable[str]) -> Files | None:
         """Returns the files that the format's detector recognises, if any."""
         if self.detector is None:
             return None
@@ -72,6 +81,8 @@ class Format:
             return None
         try:
             detector = pkgutil.resolve_name(self.detector)
+            if not (is_named or self.accepts(options)):
+                return None
         except (ImportError, AttributeError):  # TEMPORARY
             return None
         found: Files | None = detector(listed, is_named)
@@ -85,8 +96,13 @@ class Format:
             yield from (name.removesuffix(marker) for name in names if name.endswith(f"/{marker}"))
 
 
+def _media_format(opener: str, suffixes: Sequence[str]) -> Format:
+    options = "side_files", "parallel", "metadata", "include_paths"
+    return Format(f"stoker.formats.folder:{opener}", suffixes, media=True, config_if_set=options)
+
+
 FORMATS: dict[str, Format] = {
-    "webdataset": Format("stoker.formats.tar:open_tar", ["tar"]),
+    "webdataset": Format("stoker.formats.tar:open_tar", ["tar"], config_if_set=["classes"]),
     "energon": Format(
         "stoker.formats.energon.opener:open_energon",
         markers=[[".nv-meta/.info.json"], [".nv-meta/.info.yaml"]],
@@ -127,11 +143,13 @@ FORMATS: dict[str, Format] = {
     "npy": Format("stoker.formats.tokens.arrays:open_npy", ["npy"], fallback=True),
     "mds": Format("stoker.formats.mds.source:open_mds", ["mds"], fallback=True),
     "coco": Format(
-        "stoker.formats.coco:open_coco", detector="stoker.formats.coco:detect", hints=[b".json"]
+        "stoker.formats.coco.source:open_coco",
+        detector="stoker.formats.coco.layout:detect",
+        hints=[b".json"],
     ),
     "yolo": Format(
-        "stoker.formats.yolo:open_yolo",
-        detector="stoker.formats.yolo:detect",
+        "stoker.formats.yolo.source:open_yolo",
+        detector="stoker.formats.yolo.layout:detect",
         hints=[b".txt", b".yaml", b".yml"],
     ),
     "lhotse": Format(
@@ -140,11 +158,9 @@ FORMATS: dict[str, Format] = {
         hints=[b".json"],
     ),
     "list": Format("stoker.formats.file_list:open_list"),
-    "images": Format(
-        "stoker.formats.folder:open_images", extensions.IMAGE + _RARE_IMAGE_SUFFIXES, media=True
-    ),
-    "audio": Format("stoker.formats.folder:open_audio", extensions.AUDIO, media=True),
-    "videos": Format("stoker.formats.folder:open_videos", extensions.VIDEO, media=True),
+    "images": _media_format("open_images", extensions.IMAGE + _RARE_IMAGE_SUFFIXES),
+    "audio": _media_format("open_audio", extensions.AUDIO),
+    "videos": _media_format("open_videos", extensions.VIDEO),
 }
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Container
 
 import numpy as np
 
-from stoker.columns import Ints
+from stoker.columns import Ints, groups
 from stoker.errors import OptionError
 from stoker.formats import registry
 from stoker.formats.layout.left_out import are_settings, check_other_tables, check_same_series
@@ -18,6 +19,7 @@ from stoker.formats.layout.signatures import format_by_content
 from stoker.formats.layout.token_files import TokenFiles, find_token_files
 from stoker.formats.layout.unsupported import check_unsupported
 from stoker.storage.files import Files
+from stoker.storage.names import distinct, split_at_last
 
 log = logging.getLogger("stoker")
 
@@ -42,6 +44,26 @@ def _dominates(size_ratio: float, count: int, metadata_count: int) -> bool:
     return size_ratio > 10 and count > metadata_count
 
 
+def _by_suffix(files: Files, known: Container[str]) -> dict[str, Ints]:
+    """Groups the files by suffix. Unknown suffixes that differ only in digits form one group."""
+    stems, endings = split_at_last(files.names, ".")
+    texts, ending_of_file = distinct(endings)
+    places: dict[str, int] = {}
+    # Most names end in a known suffix, and only the others are examined one by one.
+    known_places = [
+        places.setdefault(text.lower(), len(places)) if text.lower() in known else -1
+        for text in texts
+    ]
+    place_of_file = np.array(known_places, np.int64)[ending_of_file]
+    for number in np.flatnonzero((place_of_file < 0) | (stems.lengths == 0)).tolist():
+        suffix = registry.suffix_of(files.name(number))
+        suffix = suffix if suffix in known else _DIGITS.sub("0", suffix)
+        place_of_file[number] = places.setdefault(suffix, len(places))
+    suffixes = [*places]
+    in_order = sorted(groups(place_of_file), key=lambda group: group[1][0])
+    return {suffixes[place]: numbers for place, numbers in in_order}
+
+
 class FileFormats:
     """The detected format of each file.
 
@@ -61,14 +83,7 @@ class FileFormats:
             if not format.fallback
         }
         format_of_suffix |= dict.fromkeys(formats[named].suffixes, named) if named else {}
-        files_by_suffix = defaultdict(list)
-        for number, name in enumerate(files.each_name()):
-            _, dot, suffix = name.rpartition(".")
-            if not dot or (suffix := suffix.lower()) not in format_of_suffix:
-                suffix = registry.suffix_of(name)
-            files_by_suffix[
-                suffix if suffix in format_of_suffix else _DIGITS.sub("0", suffix)
-            ].append(number)
+        files_by_suffix = _by_suffix(files, format_of_suffix)
         # A Git LFS pointer counts with the size of the file that it stands for.
         self.sizes = files.sizes.astype(float)
         for number, size in (
@@ -82,7 +97,7 @@ class FileFormats:
             if suffix in format_of_suffix:
                 self.formats[numbers] = format_of_suffix[suffix]
             else:
-                self.unknown[suffix] = np.array(numbers)
+                self.unknown[suffix] = numbers
         self._detect_by_content()
 
     def _detect_by_content(self) -> None:
@@ -97,6 +112,13 @@ class FileFormats:
                 sample = sample_evenly(numbers[self.files.sizes[numbers] > 0], _MAX_SAMPLES)
                 if format := format_by_content(self.files, sample):
                     self.formats[self.unknown.pop(suffix)] = format
+
+    def numbers_of(self, name: str) -> Ints:
+        return np.flatnonzero(self.formats == name)
+
+    def largest(self, media: bool | None = None) -> str:
+        """Returns the format with the most bytes, among media or the others if `media` is given."""
+        return self._largest_format(np.arange(len(self.files)), media)
 
     def choose(self, on_card: Ints | None, has_dtype: bool) -> tuple[str, Ints, Ints]:
         """Chooses the named format, or else the format with the most bytes.
@@ -136,9 +158,13 @@ class FileFormats:
                 *(files.root, name, len(others), files.name(others[0])),
             )
 
-    def _largest_format(self, numbers: Ints) -> str:
+    def _largest_format(self, numbers: Ints, media: bool | None = None) -> str:
         formats, sizes = self.formats[numbers], self.sizes[numbers]
-        present = filter(None, dict.fromkeys(formats.tolist()))
+        present = [
+            name
+            for name in filter(None, dict.fromkeys(formats.tolist()))
+            if media in (None, registry.FORMATS[name].media)
+        ]
         return max(present, key=lambda name: sizes[formats == name].sum(), default="")
 
     def _token_files(self, name: str, considered: Ints, has_dtype: bool) -> TokenFiles | None:
@@ -180,6 +206,13 @@ class FileFormats:
         unknown_to_known = self.sizes[unknown].sum() / max(self.sizes[known].sum(), 1)
         if len(unknown) and (not name or name in ("json", "recordio") or unknown_to_known > 1):
             check_unsupported(self.listed)
+        is_data = not name or _dominates(unknown_to_known, len(unknown), len(known))
+        if is_data and registry.suffix_of(files.name(unknown[0])) == "zip":
+            raise OptionError(
+                f"{files.root} holds zip archives, such as {files.name(unknown[0])}, among other "
+                "files. Open the archives alone, as with the pattern *.zip, or open a table and "
+                "pass media_root= with the archive of the files that it names."
+            )
         if not name:
             check_pointers(files)
             raise OptionError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,7 +17,9 @@ import numpy as np
 from stoker.columns import Ints, groups
 from stoker.errors import OptionError, SplitError, unknown_message
 from stoker.formats.layout.sampling import sample_evenly
+from stoker.storage.archives.store import ZipStore
 from stoker.storage.files import Files, common_prefix
+from stoker.storage.names import distinct, split_at_last
 
 SPLIT_WORDS = (
     *("train", "training", "trainval", "val", "valid", "validation", "dev"),
@@ -33,6 +35,7 @@ WRAPPER_FOLDER = re.compile(
 # Matches a shard as the Hugging Face Hub names it. The first group is the split's name.
 _HUB_SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\.")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
+_NUMBERS = re.compile(r"\d+")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _MAX_SAMPLES = 1000
 
@@ -64,10 +67,16 @@ class Folders:
     """
 
     def __init__(self, files: Files) -> None:
-        seen: dict[bytes, int] = {}
-        paths = (name.rpartition(b"/")[0] for name in files.names)
-        self.folder_of_file = np.fromiter((seen.setdefault(p, len(seen)) for p in paths), np.int64)
-        self.parts = {path: path.split("/") if path else [] for path in map(os.fsdecode, seen)}
+        paths, self.folder_of_file = distinct(split_at_last(files.names, "/")[0])
+        self.parts = {path: path.split("/") if path else [] for path in paths}
+        if isinstance(files.store, ZipStore) and len(files.store.archives) > 1:
+            self.parts = _without_archives(self.parts)
+
+    def renamed(self, rename: Mapping[str, list[str]]) -> Folders:
+        """Returns a copy in which some folders have other components."""
+        folders = copy.copy(self)
+        folders.parts = {path: rename.get(path, parts) for path, parts in self.parts.items()}
+        return folders
 
     def truncate(self, depth: int) -> Folders:
         """Returns a copy in which folders deeper than `depth` are merged into their ancestors."""
@@ -104,12 +113,38 @@ class Folders:
         }
 
 
-def relevant_folders(files: Files, min_depth: int) -> Folders:
-    """Returns the folders of `files`, down to the depth that can hold a split or a class.
+def _without_archives(parts: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Gives the folders inside several zip archives the components that extraction would.
+
+    An archive stands for a folder with its stem, unless it holds a folder of that name. The
+    numbered parts of a series, such as train-1.zip and train-2.zip, share one folder.
+    """
+    archives = {name for names in parts.values() for name in names if _is_archive(name)}
+    series = Counter(_NUMBERS.sub("", name) for name in archives)
+
+    def components(names: list[str]) -> Iterator[str]:
+        for name, following in zip_longest(names, names[1:]):
+            if not _is_archive(name):
+                yield name
+                continue
+            stem = name[: -len(".zip")]
+            if series[_NUMBERS.sub("", name)] > 1:
+                stem = word[0] if (word := SPLIT_WORD.search(stem)) else ""
+            if stem and stem != following:
+                yield stem
+
+    return {path: [*components(names)] for path, names in parts.items()}
+
+
+def _is_archive(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def relevant_folders(files: Files, folders: Folders, min_depth: int) -> Folders:
+    """Returns the `folders` of `files`, down to the depth that can hold a split or a class.
 
     Many datasets have a folder for each sample further down. Examining those would waste time.
     """
-    folders = Folders(files)
     if not files.is_folder or len(folders.parts) < _MAX_SAMPLES:
         return folders
     levels = [{*names} - {None} for names in zip_longest(*folders.parts.values())]

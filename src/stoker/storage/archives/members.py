@@ -72,6 +72,18 @@ def select_members(members: Files, patterns: Sequence[tuple[str, str]]) -> Files
     return replace(chosen, is_folder=False, searched=bool((exact < 0).any()))
 
 
+def top_folder(files: Files) -> Files:
+    """Returns the same files, rooted in the one folder that holds them all, if there is one."""
+    top, slash, _ = files.name(len(files) - 1).partition("/")
+    others = np.setdiff1d(
+        np.arange(len(files)), starting_with(files.names, os.fsencode(top + slash)), True
+    )
+    if not slash or not all(is_hidden(files.name(number)) for number in others):
+        return files
+    inside = files.take(np.delete(np.arange(len(files)), others)) if len(others) else files
+    return files if is_hidden(top) else _rooted(inside, f"{files.root}{top}/")
+
+
 def numbers_under(members: Files, folder: str) -> Ints:
     """Returns the members whose full path starts with `folder`."""
     if not folder.startswith(members.root):

@@ -259,8 +259,14 @@ def stored_extents(files: Files, extents: Extents) -> tuple[Files, Extents]:
     return files, extents
 
 
-def deflated_members(files: Files) -> Any:
+def deflated_members(files: Files, numbers: Ints | slice = slice(None)) -> Any:
     """Returns a mask of the files that are deflated members of an archive."""
     if isinstance(files.store, ZipStore):
-        return files.store.column("is_deflated", files)
-    return np.zeros(len(files), bool)
+        return files.store.column("is_deflated", files, numbers)
+    return np.zeros(len(files.sizes[numbers]), bool)
+
+
+def is_on_disk(files: Files) -> bool:
+    """Whether each file, or its expanded copy, is a local file that can be mapped."""
+    in_archive = isinstance(files.originals.store, ZipStore)
+    return not (files.remote or (in_archive and (files.expanded is None or not files.expanded.all())))

@@ -1,0 +1,312 @@
+"""Pairs the files of parallel folders, such as images/ and masks/, by their stems.
+
+Class folders often number their files alike too, so equal stems alone prove nothing. One of the
+folders must also have a name that says that it holds the samples themselves. A folder's role is its
+name without any split word, so train_images/ and test_images/ both have the role "images".
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stoker.columns import Ints, groups
+from stoker.errors import DataError, OptionError, unknown_message
+from stoker.features import extensions
+from stoker.formats.layout.splits import SPLIT_WORD, SPLIT_WORDS, Folders
+from stoker.storage.files import Files
+
+log = logging.getLogger("stoker")
+
+# Files with these suffixes become fields by default. Others may be large, as camera raw files are.
+TEXT_SUFFIXES = ("txt", "text", "caption", "transcript", "lab", "srt", "vtt", "xml")
+SIDE_SUFFIXES = (*TEXT_SUFFIXES, "json", "cls")
+_MASK_WORDS = (
+    r"masks?|labels?|annotations?|anns?|seg(s|maps?)?|segmentations?(class|object|classaug)?"
+    r"|trimaps?|gts?|gtfine|gtcoarse|ground[-_ ]?truths?|1st_manual"
+)
+MASK_ROLE = re.compile(_MASK_WORDS)
+_SIDE_ROLE = re.compile(rf"{_MASK_WORDS}|depths?|normals|targets?|captions?|transcripts?|txt")
+_IMAGE_WORDS = r"images?|imgs?|jpegimages|pngimages|leftimg8bit"
+# Any folder beside one of these may be parallel to it.
+_MAIN_ROLES = {
+    "images": re.compile(_IMAGE_WORDS),
+    "audio": re.compile(r"audios?|wavs?\d*"),
+    "videos": re.compile(r"videos?"),
+}
+# These could be classes or splits, so the other folder's name must be a `_SIDE_ROLE`.
+_POSSIBLE_MAIN_ROLE = re.compile(r"|inputs?|rgb|frames|photos|clips|data")
+_SEPARATORS = "_-. "
+_LAST_WORD = re.compile(r"(.+)[-_. ]([^\W\d_][^-_. ]*)", re.DOTALL)
+_MAX_FIELDS = 16
+
+_Path: TypeAlias = tuple[str, ...]
+
+
+class Side(NamedTuple):
+    """The files of one field."""
+
+    suffix: str
+    numbers: Ints  # The file of each row, or -1.
+    role: str = ""
+
+
+class Pairing(NamedTuple):
+    rows: Ints
+    sides: dict[str, Side]
+    folder_names: dict[str, list[str]]  # The components of each main folder, without its role.
+
+
+class _Folder(NamedTuple):
+    path: str
+    shared: _Path  # The path without the role, which parallel folders have in common.
+    rest: int  # The number of components below the role's folder.
+    numbers: Ints
+
+
+def find_parallel(
+    files: Files, media: Ints, format: str, detect: bool, option: Any
+) -> Pairing | None:
+    """Pairs the folders that `option` lists, or with `detect` those that seem to be parallel."""
+    is_list = isinstance(option, list | tuple) and all(isinstance(name, str) for name in option)
+    if not (isinstance(option, bool) or (is_list and len({*option}) > 1)):
+        raise OptionError(
+            f'parallel is True, False or a list of folders such as ["noisy", "clean"], not {option!r}.'
+        )
+    if not (detect or is_list) or format not in _MAIN_ROLES:
+        return None
+    given = [name.strip("/").lower() for name in option] if is_list else []
+    is_media = np.zeros(len(files), bool)
+    is_media[media] = True
+    main, by_role = _roles(files, is_media, format, given)
+    if unknown := [name for name in given if name not in by_role]:
+        names = {name for parts in Folders(files).parts.values() for name in parts}
+        raise OptionError(f"In {files.root}: {unknown_message('folder', unknown[0], sorted(names))}")
+    if len(by_role) < 2 or main not in by_role:
+        return None
+    main_folders = [f._replace(numbers=f.numbers[is_media[f.numbers]]) for f in by_role.pop(main)]
+    matcher = _Matcher(files, main_folders, [main, *by_role])
+    sides, is_row = dict[str, Side](), is_media.copy()
+    for role, folders in by_role.items():
+        is_certain = bool(given or _SIDE_ROLE.fullmatch(role))
+        if not (is_certain or _may_be_parallel(role, main, format, len(by_role))):
+            continue
+        wanted = [
+            folder._replace(numbers=_readable(files, folder.numbers, is_media, is_certain))
+            for folder in folders
+        ]
+        numbers = np.concatenate([folder.numbers for folder in wanted])
+        fields = matcher.match(role, wanted)
+        paired = np.concatenate([numbers[:0], *(side.numbers for side in fields.values())])
+        unpaired = np.setdiff1d(numbers, paired)
+        is_paired = fields and 2 * (len(numbers) - len(unpaired)) >= min(len(numbers), matcher.count)
+        if is_paired and len(fields) <= _MAX_FIELDS:
+            sides |= fields
+            if len(lost := unpaired[is_media[unpaired]]):
+                log.warning(
+                    "Leaving out %d file(s) that have no counterpart in %s/, such as %s.",
+                    *(len(lost), main, files.label(lost[0])),
+                )
+            is_row[numbers] = False
+        elif given or (
+            is_certain and is_media[numbers].any() and _MAIN_ROLES[format].fullmatch(main)
+        ):
+            raise _unpaired_error(files, main, role, unpaired if len(unpaired) else numbers)
+    if not sides:
+        return None
+    if given:
+        is_row[:] = False
+        is_row[np.concatenate([folder.numbers for folder in main_folders])] = True
+    rows = np.flatnonzero(is_row)
+    return Pairing(
+        rows,
+        {name: side._replace(numbers=side.numbers[rows]) for name, side in sides.items()},
+        {folder.path: [*folder.shared] for folder in main_folders},
+    )
+
+
+def _unpaired_error(files: Files, main: str, role: str, numbers: Ints) -> OptionError:
+    example = f", such as {files.name(numbers[0])}," if len(numbers) else ""
+    return OptionError(
+        f"In {files.root}, the files of {role}/{example} cannot be paired with those of {main}/ by "
+        "their names. Give each pair one stem, or list the pairs in a table and open it with "
+        "files=. If the folders are classes, pass parallel=False."
+    )
+
+
+def _may_be_parallel(role: str, main: str, format: str, role_count: int) -> bool:
+    """Whether a folder with an unknown name may be parallel, and not a class or a further part."""
+    is_part = role.rstrip(f"0123456789{_SEPARATORS}") in ("", main)
+    return bool(_MAIN_ROLES[format].fullmatch(main)) and not is_part and role_count <= 4
+
+
+def _readable(files: Files, numbers: Ints, is_media: Any, is_certain: bool) -> Ints:
+    """Returns the files that can become a field."""
+    suffixes = {*SIDE_SUFFIXES}
+    if is_certain:
+        suffixes |= {"npy", "npz", *extensions.IMAGE, *extensions.AUDIO, *extensions.VIDEO}
+    is_readable = [
+        is_media[number] or files.name(number).rpartition(".")[2].lower() in suffixes
+        for number in numbers.tolist()
+    ]
+    return numbers[np.array(is_readable, bool)]
+
+
+def _role(name: str, given: Sequence[str]) -> tuple[str, _Path]:
+    """Returns the role of a folder's name, and the split that the name gives, if any."""
+    if name.lower() in given or not (word := SPLIT_WORD.search(name)):
+        return name.lower(), ()
+    before, after = name[: word.start()], name[word.end() :]
+    return (before.rstrip(_SEPARATORS) + after).strip(_SEPARATORS).lower(), (word[0],)
+
+
+def _roles(
+    files: Files, is_media: Any, format: str, given: Sequence[str]
+) -> tuple[str, dict[str, list[_Folder]]]:
+    """Returns the role that holds the rows, and the folders of that role and of those beside it."""
+    folders = Folders(files)
+    roles = {name: _role(name, given) for name in {n for p in folders.parts.values() for n in p}}
+    all_roles = {role for role, _ in roles.values()}
+    has_side_role = any(map(_SIDE_ROLE.fullmatch, all_roles))
+    mains = {*given[:1]} or {
+        role
+        for role in all_roles
+        if _MAIN_ROLES[format].fullmatch(role)
+        or (has_side_role and _POSSIBLE_MAIN_ROLE.fullmatch(role))
+    }
+    if not mains or len(all_roles) < 2:
+        return "", {}
+    children: dict[_Path, set[str]] = defaultdict(set)
+    for parts in folders.parts.values():
+        for depth, name in enumerate(parts):
+            children[(*parts[:depth],)].add(roles[name][0])
+    parents = {path for path, names in children.items() if len(names) > 1 and names & mains}
+    # Beside a split's own folder, as with train/ and train_masks/, the other must be a side role.
+    parents = {
+        path
+        for path in parents
+        if given
+        or any(map(_MAIN_ROLES[format].fullmatch, children[path]))
+        or any(map(_SIDE_ROLE.fullmatch, children[path]))
+    }
+    # A test split often lacks the other folders.
+    parents |= {
+        path
+        for path, names in children.items()
+        if names <= mains - {""} and any(len(path) == len(other) for other in [*parents][:64])
+    }
+    by_role, media_counts = defaultdict(list), Counter[str]()
+    paths = [*folders.parts]
+    for place, numbers in groups(folders.folder_of_file) if parents else ():
+        parts = folders.parts[paths[place]]
+        depths = (depth for depth in reversed(range(len(parts))) if (*parts[:depth],) in parents)
+        if (depth := next(depths, None)) is None:
+            continue
+        (role, split), rest = roles[parts[depth]], parts[depth + 1 :]
+        # An archive often unpacks into images/images/.
+        rest = rest[1:] if rest[:1] == parts[depth : depth + 1] else rest
+        if not given or role in given:
+            shared = (*parts[:depth], *split, *rest)
+            by_role[role].append(_Folder(paths[place], shared, len(rest), numbers))
+            media_counts[role] += int(is_media[numbers].sum())
+
+    def rank(role: str) -> tuple[bool, bool, int]:
+        return media_counts[role] > 0, bool(_MAIN_ROLES[format].fullmatch(role)), media_counts[role]
+
+    main = max(sorted(mains), key=rank)
+    return (main, by_role) if media_counts[main] else ("", by_role if given else {})
+
+
+class _Matcher:
+    """Finds the row of a file in a parallel folder.
+
+    The stems must be equal, apart from a word for the role at either end, as in "img_7" and
+    "7_mask". Further words at the end, as in "7_gtFine_color", tell several fields apart.
+    """
+
+    def __init__(self, files: Files, folders: Sequence[_Folder], roles: Sequence[str]) -> None:
+        self._files, self.count = files, sum(len(folder.numbers) for folder in folders)
+        names = (f"{re.escape(role.removesuffix('s'))}s?" for role in roles if role)
+        words = "|".join([*names, _IMAGE_WORDS, _SIDE_ROLE.pattern, *SPLIT_WORDS])
+        self._affix = re.compile(
+            rf"^(?:{words})(?![a-z])[-_. ]?(?=.)|(?<=.)[-_. ]?(?<![a-z])(?:{words})$", re.IGNORECASE
+        )
+        self._rows: dict[_Path, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for folder in folders:
+            for number, stem, _ in self._stems(folder):
+                self._rows[folder.shared][stem].append(number)
+        self._by_core: dict[_Path, dict[str, list[int]]] = {}
+
+    def _stems(self, folder: _Folder) -> Iterator[tuple[int, str, str]]:
+        for number, name in zip(
+            folder.numbers.tolist(), self._files.take(folder.numbers).each_name(), strict=True
+        ):
+            stem, _, suffix = name.rpartition("/")[2].rpartition(".")
+            yield number, stem or suffix, suffix.lower()
+
+    def _cores(self, shared: _Path) -> Mapping[str, list[int]]:
+        """Returns a folder's rows by their stems without role words, where those are unique."""
+        if shared not in self._by_core:
+            cores = [(self._affix.sub("", stem), rows) for stem, rows in self._rows[shared].items()]
+            counts = Counter(core for core, _ in cores)
+            self._by_core[shared] = {core: rows for core, rows in cores if counts[core] == 1}
+        return self._by_core[shared]
+
+    def _find(self, shared: _Path, stem: str) -> tuple[list[int], str]:
+        """Returns the rows that a stem belongs to, and the words that follow theirs."""
+        ending = ""
+        while not (
+            rows := self._rows[shared].get(stem)
+            or self._cores(shared).get(stem)
+            or self._cores(shared).get(self._affix.sub("", stem))
+        ):
+            if not (match := _LAST_WORD.fullmatch(stem)):
+                return [], ""
+            stem, ending = match[1], f"_{match[2]}{ending}"
+        return rows, ending
+
+    def match(self, role: str, folders: Sequence[_Folder]) -> dict[str, Side]:
+        """Returns the fields of a role. Their `numbers` have an item for each of all the files."""
+        sides: dict[tuple[str, str, str], Side] = {}
+        for folder in folders:
+            shared, name = folder.shared, role
+            # In annotations/trimaps/, the role is one level further down.
+            if shared not in self._rows and folder.rest:
+                depth = len(shared) - folder.rest
+                name, shared = shared[depth].lower(), shared[:depth] + shared[depth + 1 :]
+            for number, stem, suffix in self._stems(folder) if shared in self._rows else ():
+                rows, ending = self._find(shared, stem)
+                if not rows:
+                    continue
+                if (key := (name, ending, _kind(suffix))) not in sides:
+                    if len(sides) > _MAX_FIELDS:
+                        break
+                    sides[key] = Side(suffix, np.full(len(self._files), -1), name)
+                for row in rows:
+                    if (other := sides[key].numbers[row]) >= 0:
+                        raise DataError(
+                            f"{self._files.label(row)} has two counterparts, "
+                            f"{self._files.name(other)} and {self._files.name(number)}. Remove one."
+                        )
+                    sides[key].numbers[row] = number
+        return {_field_name(key, sides): side for key, side in sides.items()}
+
+
+def _kind(suffix: str) -> str:
+    """Returns a name that is the same for the suffixes that can share a field."""
+    kinds = {"image": extensions.IMAGE, "audio": extensions.AUDIO, "video": extensions.VIDEO}
+    return next((kind for kind, suffixes in kinds.items() if suffix in suffixes), suffix)
+
+
+def _field_name(key: tuple[str, str, str], keys: Mapping[tuple[str, str, str], Side]) -> str:
+    """Returns the role in the singular, and whatever else tells the field from the others."""
+    role, ending, kind = key
+    endings = {other[1] for other in keys if other[0] == role}
+    kinds = {other[2] for other in keys if other[:2] == key[:2]}
+    singular = re.sub(r"(?<=[^siu])s$", "", role)
+    return singular + ending * (len(endings) > 1) + f"_{kind}" * (len(kinds) > 1)
