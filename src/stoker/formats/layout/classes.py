@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from operator import gt
 
 import numpy as np
 
-from stoker.columns import Ints
+from stoker.columns import Blobs, Ints
 from stoker.errors import OptionError, unknown_message
 from stoker.formats import registry
 from stoker.formats.layout.plan import Layout
@@ -18,10 +19,13 @@ from stoker.formats.layout.splits import (
     SPLIT_WORD,
     SPLIT_WORDS,
     WRAPPER_FOLDER,
+    Folders,
     Splits,
     common_folders,
+    find_splits,
 )
-from stoker.storage.files import is_hidden
+from stoker.storage.files import Files, is_hidden
+from stoker.storage.local import LOCAL
 from stoker.storage.locate import list_folders, nonempty_subfolders
 
 
@@ -89,6 +93,21 @@ def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
         and labels != [naive_numbers.get(name, -1) for name in naive_classes]
     )
     return Classes(tuple(names), np.array(labels, np.int64)[folder_of_file], renumbered)
+
+
+def class_of_each(folders: Sequence[str]) -> list[str]:
+    """Returns the class of each folder in an archive, or "". Folders around them all are ignored."""
+    parts = [[name for name in path.split("/") if name not in ("", ".")] for path in folders]
+    depth = len(common_folders([names for names in parts if names]))
+    depth -= all(len(names) <= depth for names in parts)
+    paths = ["/".join(names[max(depth, 0) :]) for names in parts]
+    zeros = np.zeros(len(paths), np.int64)
+    files = Files(LOCAL, b"", Blobs.of(os.fsencode(f"{path}/") for path in paths), zeros, zeros)
+    found = Folders(files)
+    within_splits = _paths_within_splits(found.parts, find_splits(files, found, media=True))
+    _drop_wrappers(within_splits)
+    rests = {path: rest for group in within_splits.values() for path, rest in group.items()}
+    return [(rests[path] or [""])[0] for path in paths]
 
 
 def _paths_within_splits(

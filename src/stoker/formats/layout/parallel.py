@@ -130,6 +130,11 @@ def find_parallel(
     )
 
 
+def is_main_role(name: str) -> bool:
+    """Whether a folder's name, such as images, says that it holds the samples and is no class."""
+    return any(pattern.fullmatch(_role(name, ())[0]) for pattern in _MAIN_ROLES.values())
+
+
 def _unpaired_error(files: Files, main: str, role: str, numbers: Ints) -> OptionError:
     example = f", such as {files.name(numbers[0])}," if len(numbers) else ""
     return OptionError(
