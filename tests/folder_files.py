@@ -21,7 +21,13 @@ def levels(column):
 
 
 def _content(value):
-    return png(value) if isinstance(value, int) else value.encode() if isinstance(value, str) else value
+    return (
+        png(value)
+        if isinstance(value, int)
+        else value.encode()
+        if isinstance(value, str)
+        else value
+    )
 
 
 def write_folder(root, files):
@@ -37,7 +43,9 @@ def write_zip(path, files, method=zipfile.ZIP_DEFLATED):
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:
         for number, (name, value) in enumerate(files.items()):
-            archive.writestr(name, _content(value), 8 * (number % 2) if method == "mixed" else method)
+            archive.writestr(
+                name, _content(value), 8 * (number % 2) if method == "mixed" else method
+            )
     return path
 
 

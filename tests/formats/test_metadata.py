@@ -35,9 +35,14 @@ def plain(value):
 def test_the_rows_are_those_of_hugging_face(tmp_path, suffix):
     import datasets
 
-    files = {f"{split}/a/{n}.png": n + add for split, add in [("train", 0), ("test", 9)] for n in range(4)}
+    files = {
+        f"{split}/a/{n}.png": n + add
+        for split, add in [("train", 0), ("test", 9)]
+        for n in range(4)
+    }
     rows = [
-        {"file_name": f"a/{n}.png", "n": n, "edited_file_name": f"./a/{3 - n}.png"} for n in (2, 0, 3)
+        {"file_name": f"a/{n}.png", "n": n, "edited_file_name": f"./a/{3 - n}.png"}
+        for n in (2, 0, 3)
     ]
     if suffix != "csv":
         for row in rows:
@@ -101,7 +106,9 @@ def test_ambiguous_tables_are_refused(tmp_path):
     with pytest.raises(ValueError, match="several formats"):
         stoker.open(write_folder(tmp_path / "a", described(2) | {"metadata.jsonl": "{}"}))
     with pytest.raises(ValueError, match="becomes 'image'"):
-        stoker.open(write_folder(tmp_path / "b", {"0.png": 0, "metadata.csv": "file_name,image\n0.png,1"}))
+        stoker.open(
+            write_folder(tmp_path / "b", {"0.png": 0, "metadata.csv": "file_name,image\n0.png,1"})
+        )
 
 
 def test_with_files_a_folder_opens_its_table(tmp_path, caplog):

@@ -41,7 +41,9 @@ def patch_entry(path, offset, layout, value):
 @pytest.mark.parametrize("method", METHODS)
 def test_an_archive_gives_the_rows_of_its_folder(tmp_path, method):
     files = captioned(12) | {"a/deep/0.png": 50, "a-b/0.png": 51, "a/é.png": 52, "a/empty.txt": ""}
-    expected = comparable(stoker.open(write_folder(tmp_path / "pets", files), include_paths=True)[:])
+    expected = comparable(
+        stoker.open(write_folder(tmp_path / "pets", files), include_paths=True)[:]
+    )
     members = {f"pets/{name}": value for name, value in reversed(files.items())}
     members |= {"pets/a/": b"", "__MACOSX/pets/a/._00.png": b"x", ".DS_Store": b"x"}
     data = stoker.open(write_zip(tmp_path / "pets.ZIP", members, method), include_paths=True)
@@ -193,7 +195,9 @@ def test_names_as_other_writers_store_them(tmp_path):
         archive.writestr(info, png(6))
     patch(patch(path, b"cafX", "café".encode("cp437")), b"naYY", "naï".encode())
     data = stoker.open(path, include_paths=True)
-    assert data["path"] == [f"{name}.png" for name in ("a/0", "a/1", "a/2", "a/café", "a/naïve", "b/猫")]
+    assert data["path"] == [
+        f"{name}.png" for name in ("a/0", "a/1", "a/2", "a/café", "a/naïve", "b/猫")
+    ]
     assert levels(data["image"]) == [5, 1, 2, 3, 4, 6]
 
 
@@ -219,7 +223,9 @@ def test_archives_that_cannot_be_read_are_refused(tmp_path, damage, message):
 @pytest.mark.parametrize("method", METHODS[:2])
 @pytest.mark.parametrize(("offset", "value"), [(16, 1), (42, None)])
 def test_a_damaged_member_is_one_bad_sample(tmp_path, method, offset, value):
-    path = write_zip(tmp_path / "a.zip", {f"{n}.png": png(n) + bytes(200) for n in range(40)}, method)
+    path = write_zip(
+        tmp_path / "a.zip", {f"{n}.png": png(n) + bytes(200) for n in range(40)}, method
+    )
     if value is None:
         data = path.read_bytes()
         at = data.rindex(b"PK\x03\x04")
@@ -234,13 +240,17 @@ def test_a_damaged_member_is_one_bad_sample(tmp_path, method, offset, value):
 
 
 def test_a_damaged_table_is_refused(tmp_path):
-    path = patch_entry(write_zip(tmp_path / "a.zip", {"t.csv": "x,y\n" + "1,2\n" * 99}), 16, "<I", 1)
+    path = patch_entry(
+        write_zip(tmp_path / "a.zip", {"t.csv": "x,y\n" + "1,2\n" * 99}), 16, "<I", 1
+    )
     with pytest.raises(stoker.DataError, match=r"t\.csv.*damaged"):
         stoker.open(path)
 
 
 def test_a_bomb_is_not_expanded_in_memory(tmp_path):
-    path = write_zip(tmp_path / "a.zip", {"0.png": 0, "1.png": np.random.default_rng(0).bytes(1 << 20)})
+    path = write_zip(
+        tmp_path / "a.zip", {"0.png": 0, "1.png": np.random.default_rng(0).bytes(1 << 20)}
+    )
     data = stoker.open(patch_entry(path, 24, "<I", 1 << 29))
     with pytest.raises(stoker.DataError, match="more than 100 times its size"):
         data[1]

@@ -40,7 +40,7 @@ _IGNORING = Reading(lambda *_, **__: None, INLINE)
 
 
 def open_metadata(
-    layout: Layout, resolver: PathResolver | None, field: str, feature: Feature, include_paths: bool
+    layout: Layout, resolver: PathResolver, field: str, feature: Feature, include_paths: bool
 ) -> Source | None:
     """Opens the tables of the layout's split, or returns None if it has none that names files."""
     assert layout.attached is not None
@@ -65,7 +65,9 @@ def _tables_of_split(layout: Layout, tables: Files) -> tuple[Files, bool]:
     """Returns the tables above the split's files, and whether one is above other files too."""
     is_chosen = np.zeros(len(layout.data), bool)
     is_chosen[layout.chosen] = True
-    above = [_with_ancestors(layout.data.take(np.flatnonzero(mask))) for mask in (is_chosen, ~is_chosen)]
+    above = [
+        _with_ancestors(layout.data.take(np.flatnonzero(mask))) for mask in (is_chosen, ~is_chosen)
+    ]
     folders = [posixpath.dirname(name) for name in tables.each_name()]
     kept = [n for n, folder in enumerate(folders) if folder in above[0] or is_chosen.all()]
     return tables.take(kept), any(folders[number] in above[1] for number in kept)
@@ -76,7 +78,7 @@ def _with_ancestors(files: Files) -> set[str]:
     return {"/".join(names[:depth]) for names in parts for depth in range(len(names) + 1)}
 
 
-def _open_tables(tables: Files, resolver: PathResolver | None) -> Source:
+def _open_tables(tables: Files, resolver: PathResolver) -> Source:
     by_suffix = {registry.suffix_of(name): name for name in tables.each_name()}
     if len(by_suffix) > 1:
         raise OptionError(
@@ -103,7 +105,9 @@ class MetadataSource(SourceWrapper):
         self.features = self._with_media(table.features, sample)
         self._columns = dict(zip(self.features, table.features, strict=True))
         self.path_fields = [
-            name for name, column in self._columns.items() if self.features[name] != table.features[column]
+            name
+            for name, column in self._columns.items()
+            if self.features[name] != table.features[column]
         ]
         single = [name for name in self.path_fields if _FILE_COLUMN.fullmatch(self._columns[name])]
         single = [name for name in single if not isinstance(self.features[name], nested.Sequence)]
@@ -149,7 +153,9 @@ class MetadataSource(SourceWrapper):
         return list(dict.fromkeys(self._columns.get(name, name) for name in named))
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        stored = self.inner.read(rows, self.inner_fields(fields), Reading(reading.reject, reading.runtime))
+        stored = self.inner.read(
+            rows, self.inner_fields(fields), Reading(reading.reject, reading.runtime)
+        )
         result = {}
         for name in fields:
             (column,) = self.inner_fields([name])
@@ -158,7 +164,9 @@ class MetadataSource(SourceWrapper):
                 valid = np.array([path is not None for path in paths], bool)
                 result[name] = with_nulls(Blobs.of(filter(None, paths)), valid)
             elif name in self.path_fields:
-                result[name] = _renamed(stored[column], self.inner.features[column], self.features[name])
+                result[name] = _renamed(
+                    stored[column], self.inner.features[column], self.features[name]
+                )
             else:
                 result[name] = stored[column]
         return result

@@ -88,7 +88,9 @@ def _transcripts(attached: Attachments, rows: Ints) -> FileField | None:
         return None
     stems = [name.rpartition(b".")[0] for name in files.take(rows).names]
     folders = {stem.rpartition(b"/")[0] for stem in stems}
-    wanted = [n for n in attached.transcripts.tolist() if files.names[n].rpartition(b"/")[0] in folders]
+    wanted = [
+        n for n in attached.transcripts.tolist() if files.names[n].rpartition(b"/")[0] in folders
+    ]
     lines: dict[bytes, tuple[int, int, int]] = {}
     for number, text in zip(wanted, files.read_whole(np.array(wanted, np.int64)), strict=True):
         folder = b"".join(files.names[number].rpartition(b"/")[:2])

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.columns import Blobs, Column, Ints, offsets_of, runs, take, with_nulls
+from stoker.columns import Blobs, Column, Ints, offsets_of, runs, take, unread_files, with_nulls
 from stoker.errors import (
     DataError,
     FieldError,
@@ -20,17 +21,19 @@ from stoker.errors import (
     unknown_message,
 )
 from stoker.features.base import Feature
-from stoker.features.extensions import Decoders, image_feature
+from stoker.features.extensions import AUDIO, IMAGE, VIDEO, Decoders, image_feature
+from stoker.features.labels import ClassLabel
 from stoker.features.text import Name
 from stoker.formats.base import Reading, RecordSource, locate_rows
+from stoker.formats.tar_classes import TarClasses, find_tar_classes
 from stoker.formats.tar_names import NameSurvey
 from stoker.runtime import check_stopped
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
-from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.index import Index, IndexWriter, open_index
 from stoker.storage.scans import scan_shards
 
-KEY = "__key__"
+KEY, LABEL = "__key__", "label"
 _INDEX_VERSION = 2
 _BLOCK_BYTES = 512
 _MAX_FIELDS = 4096
@@ -47,6 +50,7 @@ def open_tar(
     allow_pickle: bool = False,
     allow_missing_end: bool = False,
     compression: str | None = "infer",
+    classes: Sequence[str] | None = None,
 ) -> TarSource:
     if not isinstance(merge, Mapping | None):
         raise OptionError(f'merge is a dict such as {{"image": ["jpg", "png"]}}, not {merge!r}.')
@@ -64,6 +68,7 @@ def open_tar(
             "Left out %d tar member(s) that belong to no sample, such as %r in %s.",
             *(meta["skipped"], name, files.label(shard)),
         )
+    source.add_classes(classes, {"last_dot": naming == "last_dot"})
     return source
 
 
@@ -78,6 +83,7 @@ class TarSource(RecordSource):
     """
 
     files: Files
+    _classes: TarClasses | None = None
 
     def __init__(
         self,
@@ -106,6 +112,22 @@ class TarSource(RecordSource):
                 raise OptionError(f"merge joins members of different kinds in {name!r}.")
             self.features[name] = features[0]
 
+    def add_classes(self, given: Sequence[str] | None, options: dict[str, Any]) -> None:
+        """Adds a `label` field if each sample is one media file, in a folder for its class."""
+        is_media = {*self.index.meta["fields"]} <= {*IMAGE, *AUDIO, *VIDEO}
+        if LABEL not in self.features and (
+            given is not None or (is_media and self.index.length("field") == len(self))
+        ):
+            keys = partial(_keys, self.index)
+            self._classes = find_tar_classes(self.files, self.file_starts, keys, options, given)
+        if self._classes:
+            self.features[LABEL] = ClassLabel(self._classes.names)
+        elif given is not None:
+            raise OptionError(
+                f"classes= numbers folders, but {self.files.label(0)} has no class folders, or "
+                f"has a field {LABEL!r} already."
+            )
+
     def __len__(self) -> int:
         return int(self.index["shards"][-1])
 
@@ -114,7 +136,7 @@ class TarSource(RecordSource):
         return self.index["shards"]
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents:
-        return self._members(rows, [name for name in fields if name != KEY])[0]
+        return self._members(rows, [name for name in fields if name in self._extensions_of])[0]
 
     def byte_offsets(self, rows: Ints) -> Ints:
         first_members = self.index.take("members", rows)
@@ -139,7 +161,9 @@ class TarSource(RecordSource):
         return Extents(shards, starts, index.take("size", members)), valid
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        stored = [name for name in fields if name != KEY]
+        # A part of a compressed shard cannot be read by itself.
+        on_demand = reading.on_demand if self.files.expanded is None else frozenset()
+        stored = [name for name in fields if name in self._extensions_of and name not in on_demand]
         extents, valid = self._members(rows, stored)
         values = self.files.read(*extents, reading.runtime)
         bounds = offsets_of(valid.sum(axis=1))
@@ -147,17 +171,29 @@ class TarSource(RecordSource):
             name: with_nulls(take(values, slice(bounds[i], bounds[i + 1])), valid[i])
             for i, name in enumerate(stored)
         }
-        return {name: self.keys(rows) if name == KEY else columns[name] for name in fields}
+        for name in fields:
+            if name == KEY:
+                columns[name] = self.keys(rows)
+            elif name == LABEL and self._classes:
+                columns[name] = self._classes.read(rows)
+            elif name not in columns:
+                extents, valid = self._members(rows, [name])
+                columns[name] = with_nulls(unread_files(self.files, *extents), valid[0])
+        return {name: columns[name] for name in fields}
 
     def keys(self, rows: Ints) -> Blobs:
-        starts = self.index.take("key_ends", rows)
-        lengths = self.index.take("key_ends", rows + 1) - starts
-        return Blobs.packed(self.index.take("keys", runs(starts, lengths)), offsets_of(lengths))
+        return _keys(self.index, rows)
 
     def describe(self, row: int) -> str:
         rows = np.array([row])
         shard = int(locate_rows(self.index["shards"], rows)[0][0])
         return f"{self.files.label(shard)}, key {self.keys(rows)[0].decode(errors='replace')!r}"
+
+
+def _keys(index: Index, rows: Ints) -> Blobs:
+    starts = index.take("key_ends", rows)
+    lengths = index.take("key_ends", rows + 1) - starts
+    return Blobs.packed(index.take("keys", runs(starts, lengths)), offsets_of(lengths))
 
 
 def _extensions_by_field(

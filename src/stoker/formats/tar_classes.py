@@ -61,7 +61,9 @@ def find_tar_classes(
         return None
     names = found if given is None else [*given]
     if unknown := sorted({*found} - {*names}):
-        raise OptionError(f"In {files.label(0)}: {unknown_message('class folder', unknown[0], names)}")
+        raise OptionError(
+            f"In {files.label(0)}: {unknown_message('class folder', unknown[0], names)}"
+        )
     numbers = {name: number for number, name in enumerate(names)}
     return TarClasses(tuple(names), np.array([numbers.get(name, -1) for name in classes]), index)
 

@@ -59,7 +59,9 @@ def find_attachments(
         if len(found.tables):
             return found
     parallel = options.get("parallel", True)
-    if pairing := find_parallel(files, media, format, parallel is True and not has_classes, parallel):
+    if pairing := find_parallel(
+        files, media, format, parallel is True and not has_classes, parallel
+    ):
         found.rows, found.sides, found.folder_names = pairing
         if len(found.rows) < len(media):
             found.corrections.append(
@@ -92,7 +94,9 @@ def _ending_in(files: Files, numbers: Ints, ending: bytes) -> Ints:
 def _metadata_tables(files: Files, others: Ints) -> Ints:
     """Returns the tables that Hugging Face reads beside media, if they have a column of files."""
     basenames = split_at_last(take(files.names, others), "/")[1]
-    stems, stem_of_file = distinct(Blobs(basenames.data, basenames.starts, basenames.lengths.clip(0, 9)))
+    stems, stem_of_file = distinct(
+        Blobs(basenames.data, basenames.starts, basenames.lengths.clip(0, 9))
+    )
     is_named = np.array([stem.lower() == "metadata." for stem in stems], bool)[stem_of_file]
     numbers = [
         number

@@ -11,6 +11,7 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ import numpy as np
 from stoker.columns import Ints, groups
 from stoker.errors import DataError, OptionError, unknown_message
 from stoker.features import extensions
-from stoker.formats.layout.splits import SPLIT_WORD, SPLIT_WORDS, Folders
+from stoker.formats.layout.splits import SPLIT_WORD, SPLIT_WORDS, Folders, common_folders
 from stoker.storage.files import Files
 
 log = logging.getLogger("stoker")
@@ -86,7 +87,9 @@ def find_parallel(
     main, by_role = _roles(files, is_media, format, given)
     if unknown := [name for name in given if name not in by_role]:
         names = {name for parts in Folders(files).parts.values() for name in parts}
-        raise OptionError(f"In {files.root}: {unknown_message('folder', unknown[0], sorted(names))}")
+        raise OptionError(
+            f"In {files.root}: {unknown_message('folder', unknown[0], sorted(names))}"
+        )
     if len(by_role) < 2 or main not in by_role:
         return None
     main_folders = [f._replace(numbers=f.numbers[is_media[f.numbers]]) for f in by_role.pop(main)]
@@ -104,7 +107,9 @@ def find_parallel(
         fields = matcher.match(role, wanted)
         paired = np.concatenate([numbers[:0], *(side.numbers for side in fields.values())])
         unpaired = np.setdiff1d(numbers, paired)
-        is_paired = fields and 2 * (len(numbers) - len(unpaired)) >= min(len(numbers), matcher.count)
+        is_paired = fields and 2 * (len(numbers) - len(unpaired)) >= min(
+            len(numbers), matcher.count
+        )
         if is_paired and len(fields) <= _MAX_FIELDS:
             sides |= fields
             if len(lost := unpaired[is_media[unpaired]]):
@@ -123,10 +128,13 @@ def find_parallel(
         is_row[:] = False
         is_row[np.concatenate([folder.numbers for folder in main_folders])] = True
     rows = np.flatnonzero(is_row)
+    # The folders above the roles, such as VOCdevkit/VOC2012/, are not classes.
+    above = common_folders([f.shared[: len(f.shared) - f.rest] for f in main_folders])
+    depth = len([*takewhile(lambda name: not SPLIT_WORD.search(name), above)])
     return Pairing(
         rows,
         {name: side._replace(numbers=side.numbers[rows]) for name, side in sides.items()},
-        {folder.path: [*folder.shared] for folder in main_folders},
+        {folder.path: [*folder.shared[depth:]] for folder in main_folders},
     )
 
 

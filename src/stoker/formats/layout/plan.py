@@ -94,7 +94,9 @@ def find_layout(
 
     attached = find_attachments(files, numbers, name, options)
     if released in registry.FORMATS and not registry.FORMATS[released].media and len(described):
-        attached.corrections.append(f"its {name} are the rows, and not the files that describe them")
+        attached.corrections.append(
+            f"its {name} are the rows, and not the files that describe them"
+        )
     detected.leave_out(name, numbers, np.setdiff1d(others, attached.used), split)
     return _select(name, files.take(attached.rows), listed, split, card, attached.rows, attached)
 

@@ -152,7 +152,10 @@ class ZipStore:
         data_starts = self._known_starts[members]
         if len(unknown := np.flatnonzero(data_starts == 0)):
             members = members[unknown]
-            starts, lengths = index["header"][members], np.full(len(members), _LOCAL_HEADER.itemsize)
+            starts, lengths = (
+                index["header"][members],
+                np.full(len(members), _LOCAL_HEADER.itemsize),
+            )
             data = self._read_archives(Extents(index["archive"][members], starts, lengths), runtime)
             headers = data.view(_LOCAL_HEADER)
             starts += lengths + headers["name"] + headers["extra"]
@@ -215,7 +218,9 @@ class ZipStore:
             raise
         places = {number: place for place, number in enumerate(small.tolist())}
         others, pieces = iter(range(len(small), len(values))), []
-        for number, start, length, part in zip(*(a.tolist() for a in (*extents, is_part)), strict=True):
+        for number, start, length, part in zip(
+            *(a.tolist() for a in (*extents, is_part)), strict=True
+        ):
             if not part:
                 pieces.append(values.view(next(others)))
             elif number in places:
@@ -269,4 +274,6 @@ def deflated_members(files: Files, numbers: Ints | slice = slice(None)) -> Any:
 def is_on_disk(files: Files) -> bool:
     """Whether each file, or its expanded copy, is a local file that can be mapped."""
     in_archive = isinstance(files.originals.store, ZipStore)
-    return not (files.remote or (in_archive and (files.expanded is None or not files.expanded.all())))
+    return not (
+        files.remote or (in_archive and (files.expanded is None or not files.expanded.all()))
+    )
