@@ -25,7 +25,8 @@ CENTRAL = b"PK\x01\x02"
 
 
 def patch(path, old, new):
-    assert old in (data := path.read_bytes())
+    data = path.read_bytes()
+    assert old in data
     path.write_bytes(data.replace(old, new))
     return path
 

@@ -25,7 +25,7 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.names import starting_with
 from stoker.storage.references import PathResolver
 
-# `find_layout` has already applied `side_files`, `parallel` and `metadata` when an opener is called.
+# The options `side_files`, `parallel` and `metadata` take effect in `find_layout`.
 
 
 def open_images(

@@ -76,16 +76,11 @@ class Format:
         """Returns the files that the format's detector recognises, if any."""
         if self.detector is None:
             return None
-        names = listed.names.data.tobytes().lower()
-        if not (is_named or any(hint in names for hint in self.hints)):
-            return None
-        try:
-            detector = pkgutil.resolve_name(self.detector)
-            if not (is_named or self.accepts(options)):
+        if not is_named:
+            names = listed.names.data.tobytes().lower()
+            if not any(hint in names for hint in self.hints) or not self.accepts(options):
                 return None
-        except (ImportError, AttributeError):  # TEMPORARY
-            return None
-        found: Files | None = detector(listed, is_named)
+        found: Files | None = pkgutil.resolve_name(self.detector)(listed, is_named)
         return found
 
     def _marker_folders(self, files: Files, marker: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The labels of tar files that were made from class folders, such as `cat/0.jpg` and `dog/1.jpg`."""
+"""The labels of tar files made from class folders, such as `cat/0.jpg` and `dog/1.jpg`."""
 
 from __future__ import annotations
 

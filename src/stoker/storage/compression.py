@@ -8,8 +8,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stoker.columns import Ints
 from stoker.errors import OptionError, check_choice
+from stoker.storage.archives.store import deflated_members
+from stoker.storage.decompression import MEMBER
 from stoker.storage.expanded import ExpandedFiles
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter, open_index
@@ -48,6 +52,8 @@ def expand(files: Files, compression: str | None = "infer", encoding: str = "utf
         SUFFIXES.get(os.path.splitext(name)[1].lower()) if compression == "infer" else compression
         for name in files.each_name()
     ]
+    for number in np.flatnonzero(deflated_members(files)).tolist():
+        file_codecs[number] = file_codecs[number] or MEMBER
     return ExpandedFiles.of(files, file_codecs, charset) if charset or any(file_codecs) else files
 
 

@@ -25,6 +25,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+# The codec of a deflated member of a zip archive, whose stream is expanded already.
+MEMBER = "member"
 _READ_BYTES = 1 << 20
 # A file may expand to `MAX_RATIO` times its size. The files that are opened together may exceed
 # that by `MAX_EXCESS` bytes in total.
@@ -75,6 +77,8 @@ def decompress(stream: BinaryIO, codec: str) -> BinaryIO:
 
     Concatenated members are read one after another, and a truncated member raises an error.
     """
+    if codec == MEMBER:
+        return stream
     if codec == "xz":
         return lzma.open(stream)  # type: ignore[return-value]
     if codec == "zstd":

@@ -96,7 +96,7 @@ def find_classes(layout: Layout, given: Sequence[str] | None) -> Classes:
 
 
 def class_of_each(folders: Sequence[str]) -> list[str]:
-    """Returns the class of each folder in an archive, or "". Folders around them all are ignored."""
+    """Returns the class of each folder in an archive, or "". A top folder is no class."""
     parts = [[name for name in path.split("/") if name not in ("", ".")] for path in folders]
     depth = len(common_folders([names for names in parts if names]))
     depth -= all(len(names) <= depth for names in parts)

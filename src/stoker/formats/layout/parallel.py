@@ -77,7 +77,8 @@ def find_parallel(
     is_list = isinstance(option, list | tuple) and all(isinstance(name, str) for name in option)
     if not (isinstance(option, bool) or (is_list and len({*option}) > 1)):
         raise OptionError(
-            f'parallel is True, False or a list of folders such as ["noisy", "clean"], not {option!r}.'
+            f'parallel is True, False or a list of folders such as ["noisy", "clean"], '
+            f"not {option!r}."
         )
     if not (detect or is_list) or format not in _MAIN_ROLES:
         return None

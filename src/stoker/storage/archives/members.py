@@ -48,7 +48,8 @@ def all_members(archives: Files) -> Files:
 
 def select_members(members: Files, patterns: Sequence[tuple[str, str]]) -> Files:
     """Returns the members that match, in order, each pair of an archive's path and a pattern."""
-    assert isinstance(store := members.store, ZipStore)
+    store = members.store
+    assert isinstance(store, ZipStore)
     paths = [f"{archive}/{pattern}".rstrip("/") for archive, pattern in patterns]
     exact = store.find(Blobs.of(map(os.fsencode, paths)))
     matches = []

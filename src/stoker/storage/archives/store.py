@@ -203,7 +203,7 @@ class ZipStore:
         self, files: Files, extents: Extents, is_part: Any, runtime: Runtime | None
     ) -> Bytes:
         """Reads ranges of which those marked by `is_part` are parts of deflated members."""
-        numbers, starts, lengths = extents
+        numbers = extents.numbers
         distinct = np.unique(numbers[is_part])
         small = distinct[files.sizes[distinct] <= _SMALL_BYTES]
         # One read gives the whole of each small member, and then the ranges that need no more work.
