@@ -92,7 +92,7 @@ class _Matches:
     """The right rows of each key. The last entry of each array is that of the null key."""
 
     def __init__(self, keys: KeyFields, chunks: Iterable[_Numbered], count: int) -> None:
-        self.dtype = np.int32 if len(keys) <= _MAX_KEYS else np.int64
+        self.dtype = _row_dtype(keys)
         self.first = np.full(count + 1, NULL, self.dtype)
         self.bad, self.first_error = 0, ""
         repeats = [np.empty((2, 0), self.dtype)]
@@ -124,6 +124,10 @@ class _Matches:
             indices, rows = indices.repeat(counts + 1), rows.repeat(counts + 1)
             rows[runs(offsets_of(counts + 1)[:-1] + 1, counts)] = self.repeats[runs(starts, counts)]
         return indices, rows
+
+
+def _row_dtype(keys: KeyFields) -> type[np.signedinteger[Any]]:
+    return np.int32 if len(keys) <= _MAX_KEYS else np.int64
 
 
 def _repeats(first: NDArray[Any], start: int, numbers: NDArray[np.int32]) -> Ints:
@@ -162,7 +166,7 @@ def _build(
     left_chunks, right_chunks = _numbered(sides)
     count = min(len(left), len(right))
     matches = _Matches(right, right_chunks, count)
-    first_left = np.full(0 if many_to_one else count, NULL, np.int64)
+    first_left = np.full(0 if many_to_one else count, NULL, _row_dtype(left))
     unmatched, left_repeats, right_repeats = _Examples(), _Examples(), _Examples()
     total, bad, hasher = 0, 0, hashlib.blake2b(digest_size=16)
     keeps_rows = missing != "drop" and duplicates != "all"
@@ -206,8 +210,8 @@ def _build(
     hint = _hint(right, unreadable if matches.bad else "")
     if unmatched.count and missing == "error":
         raise DataError(
-            f"{unmatched.count:,} of {len(left):,} rows have a key in {left.label} that is null, or "
-            f"is not in the other dataset:{unmatched.lines(left)}\n{hint} "
+            f"{unmatched.count:,} of {len(left):,} rows have a key in {left.label} that is null, "
+            f"or is not in the other dataset:{unmatched.lines(left)}\n{hint} "
             'Pass missing="drop" to leave those rows out, or missing="null" to keep them.'
         )
     warning = None
