@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,8 @@ import numpy as np
 from stoker import columns
 from stoker.columns import Column, Nullable
 from stoker.dataset.node import Node, View
-from stoker.dataset.request import Request, Table, check_fields
+from stoker.dataset.request import PlannedRead, Request, Table, check_fields
+from stoker.dataset.segment_downloads import plan_downloads
 from stoker.errors import OptionError
 from stoker.features.base import Feature, decode, to_rows
 from stoker.features.segments import Bounds, Deferred, Excerpt
@@ -71,6 +72,10 @@ class Segments(View):
             return request
         times = [time for name in self._requested(request) for time in self._times(name)]
         return replace(request, fields=list(dict.fromkeys([*request.fields, *times])))
+
+    def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
+        plan_downloads(self, request, self._requested(request))
+        return super().planned_reads(request)
 
     def _times(self, name: str) -> list[str]:
         return _bounds(self.timed[name]).fields
