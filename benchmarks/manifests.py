@@ -8,6 +8,7 @@ import tempfile
 import time
 import zipfile
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks import image_peers as peers
@@ -17,7 +18,7 @@ from benchmarks.harness import Contender, Workload
 
 def prepare(work):
     """Writes the tar shards and the folder of `images`, with a manifest and a zip of the folder."""
-    images.write(work, [path.read_bytes() for path in images.photos()] * 10)
+    images.write(work, list(islice(cycle(path.read_bytes() for path in images.photos()), 2000)))
     paths = sorted((work / "folder").glob("*/*.jpg"))
     rows = (f"{path.relative_to(work)},{path.parent.name},{int(path.stem)}\n" for path in paths)
     (work / "train.csv").write_text("path,folder,label\n" + "".join(rows))
