@@ -2,12 +2,11 @@
 
 import json
 import struct
-import sys
 
 import numpy as np
-import pytest
 
 MAGIC = struct.pack("<I", 0xCED7230A)
+from support import optional
 
 
 def _crc_of_byte(value):
@@ -41,11 +40,8 @@ def write_tfrecord(path, records):
 
 
 def write_array_record(path, records, options="group_size:1"):
-    if sys.version_info >= (3, 15):
-        pytest.importorskip("array_record", reason="it has no wheel for this Python")
-    from array_record.python.array_record_module import ArrayRecordWriter
-
-    writer = ArrayRecordWriter(str(path), options)
+    module = optional("array_record.python.array_record_module")
+    writer = module.ArrayRecordWriter(str(path), options)
     for record in records:
         writer.write(example(record))
     writer.close()

@@ -1,10 +1,12 @@
 """Helpers that write test data and compare a loader's output."""
 
 import functools
+import importlib
 import io
 import os
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import textwrap
 import zlib
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
 
 import stoker
 from stoker.extend import Source
@@ -146,6 +149,13 @@ def comparable(value):
     if hasattr(value, "dtype"):
         return str(value.dtype), tuple(value.shape), value.tolist()
     return value
+
+
+def optional(name):
+    """Imports a library. On a Python for which it may have no build, its absence skips the test."""
+    if sys.version_info >= (3, 15) or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return pytest.importorskip(name, reason="it has no build for this Python")
+    return importlib.import_module(name)
 
 
 def run_python(code, *arguments, python=sys.executable, **options):

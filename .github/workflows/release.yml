@@ -1,5 +1,6 @@
 # Builds the wheels and the source archive for a version tag, runs the main job on each wheel, and
-# attaches them to a draft release. One abi3 wheel serves Python 3.11 and newer.
+# attaches them to a draft release. One abi3 wheel serves Python 3.11 and newer, and free-threaded
+# Python has its own.
 name: Release
 
 on:
@@ -16,15 +17,16 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel]
+        python: ["3.11", "3.14t"]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - uses: PyO3/maturin-action@v1
         with:
-          args: --release --locked --out dist
+          args: --release --locked --out dist --interpreter ${{ matrix.python }}
           manylinux: "2_28"
       - name: Run the main job from the wheel
         run: |
@@ -32,7 +34,7 @@ jobs:
           python examples/feed_images.py --epochs 1
       - uses: actions/upload-artifact@v4
         with:
-          name: wheel-${{ matrix.runner }}
+          name: wheel-${{ matrix.runner }}-${{ matrix.python }}
           path: dist
 
   source:

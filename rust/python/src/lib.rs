@@ -31,7 +31,8 @@ mod tar;
 mod video;
 mod zip;
 
-#[pymodule]
+// No binding relies on the GIL: statics are atomic or thread-local, and shared objects have locks.
+#[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     augment::register(module)?;
     blend::register(module)?;

@@ -7,7 +7,6 @@ import threading
 from collections import Counter
 
 import numpy as np
-import polars as pl
 import psutil
 import pyarrow as pa
 import pyarrow.dataset
@@ -20,7 +19,7 @@ from stoker.formats.arrow import parquet
 from stoker.order import lanes
 from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 
-from support import comparable, ranks
+from support import comparable, optional, ranks
 
 
 def numbered(start, stop, width=8):
@@ -199,6 +198,7 @@ def test_dictionaries_that_change_along_a_stream(deltas, tmp_path):
 
 
 def test_files_from_other_writers(tmp_path):
+    pl = optional("polars")
     values = {"s": ["a" * 30, None, "b"], "n": [[1], [], [2, 3]], "c": ["u", "v", "u"]}
     frame = pl.DataFrame(values, schema_overrides={"c": pl.Categorical})
     frame.write_ipc(tmp_path / "a.ipc")

@@ -7,7 +7,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -18,7 +17,7 @@ from hypothesis import strategies as st
 
 import stoker
 
-from support import comparable
+from support import comparable, optional
 
 CONTAINERS = ["memory", "parquet", "stream", "file", "zstd"]
 
@@ -190,10 +189,17 @@ def test_tables_in_memory():
         rows,
         arrays,
         *frames,
-        pl.DataFrame(plain_dict),
         pa.record_batch(plain_dict),
     ):
         assert python(pickle.loads(pickle.dumps(stoker.open(table)))[:]) == expected
+
+
+def test_frames_of_polars():
+    pl = optional("polars")
+    values = {"x": [1, 2], "y": [0.5, 1.5], "s": ["a", None]}
+    assert python(pickle.loads(pickle.dumps(stoker.open(pl.DataFrame(values))))[:]) == values
+    with pytest.raises(stoker.StokerError, match="no random access"):
+        stoker.open(pl.LazyFrame(values))
 
 
 def test_arrays_of_any_shape_in_a_dict():
@@ -212,7 +218,6 @@ def test_arrays_of_any_shape_in_a_dict():
         ({"a": [1, "x"]}, "column 'a'"),
         ({"train": "train.csv"}, "one value a row"),
         (pa.table([[1], [2]], ["a", "a"]), "2 columns named 'a'"),
-        (pl.LazyFrame({"a": [1]}), "no random access"),
     ],
 )
 def test_tables_that_are_refused(table, message):

@@ -13,6 +13,7 @@ from stoker.columns import Ints, Ragged, offsets_of
 from stoker.dataset.cached_index import FieldSelection
 from stoker.dataset.node import View, bad_sample
 from stoker.dataset.ops.blend.schema import Member
+from stoker.dataset.ops.join.node import Join
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.ops.pack.tokens import token_lists
 from stoker.dataset.ops.tokenize import Tokenize
@@ -61,6 +62,9 @@ class Documents:
         while isinstance(node, View):
             views.append(node)
             node = node.child
+        # Token counts are kept by stored row, which such a join pairs with several texts.
+        if any(isinstance(view, Join) and view.repeats_rows for view in views):
+            return None
         names = fields.names
         for view in views if isinstance(node, Leaf) else ():
             if isinstance(view, Tokenize) and all(view.outputs.get(n) == _IDS for n in names):

@@ -1,0 +1,65 @@
+"""Many threads share Stoker's caches and pools. This matters most on free-threaded Python."""
+
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import stoker
+
+from support import comparable, run_python, write_shards
+
+
+def crops(folder):
+    image = stoker.Image(size=12, crop="random", augment=[stoker.augment.RandAugment()])
+    return stoker.open(write_shards(folder, count=64)).decode(jpg=image)
+
+
+def blended_packs(folder):
+    random = np.random.default_rng(0)
+    for name in "abc":
+        lists = [random.integers(99, size=size) for size in random.integers(1, 50, 200)]
+        pq.write_table(pa.table({"ids": lists}), folder / f"{name}.parquet", row_group_size=10)
+    return stoker.blend([stoker.open(folder / f"{name}.parquet").pack("ids", 64) for name in "abc"])
+
+
+def text(folder):
+    (folder / "a.jsonl").write_text("".join(f'{{"text": "é{"x" * n}"}}\n' for n in range(400)))
+    return stoker.open(folder / "a.jsonl")
+
+
+@pytest.mark.parametrize("make", [crops, blended_packs, text])
+def test_loaders_that_run_at_once_give_the_batches_of_one_thread(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_MEMORY_SIZE", "20kB")
+    data = make(tmp_path)
+
+    def epochs(threads):
+        loader = stoker.Loader(data, 4, shuffle=True, threads=threads)
+        return comparable([*loader, *loader])
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(epochs, [8] * 4))
+    finally:
+        sys.setswitchinterval(interval)
+    assert results == [epochs(1)] * 4
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")
+def test_loading_leaves_the_gil_switched_off(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHON_GIL", raising=False)
+    pq.write_table(pa.table({"x": [1, 2]}), tmp_path / "a.parquet")
+    code = """
+import sys, stoker
+for path in sys.argv[1:]:
+    assert len(list(stoker.Loader(stoker.open(path), 1))) > 1
+assert not sys._is_gil_enabled()
+"""
+    (tmp_path / "shards").mkdir()
+    run_python(code, tmp_path / "a.parquet", write_shards(tmp_path / "shards"))
