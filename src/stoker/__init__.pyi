@@ -5,7 +5,7 @@ from .dataset.features import Features
 from .dataset.opening import open
 from .dataset.ops.blend.build import blend, phases
 from .errors import DataError, StateError, StokerError, StorageError
-from .features.audio import Audio
+from .features.audio import Audio, LogMel
 from .features.base import Raw
 from .features.custom import Decoder
 from .features.follow import Boxes, Keypoints, Mask
@@ -37,6 +37,7 @@ __all__ = [
     "Image",
     "Keypoints",
     "Loader",
+    "LogMel",
     "Mask",
     "NativeSize",
     "RandomCrop",

@@ -1,8 +1,8 @@
-"""Operations for the `augment` option of `stoker.Image` and `stoker.Video`.
+"""Operations for the `augment` option of `stoker.Image`, `stoker.Video` and `stoker.Audio`.
 
-They run in order, after the crop, resize and flip and before normalisation, in the native call
-that decodes the picture. In a `Loader`, their draws depend only on the seed, the epoch and the
-sample's position.
+`Speed`, `Gain` and `SpecAugment` are for audio. The others are for pictures, and run in order,
+after the crop, resize and flip and before normalisation, in the native call that decodes the
+picture. In a `Loader`, all draws depend only on the seed, the epoch and the sample's position.
 
 Example:
     >>> from stoker import augment
@@ -13,6 +13,7 @@ Example:
 
 from stoker.transforms.augment.choices import Function, OneOf
 from stoker.transforms.augment.colours import ColorJitter, Erase, GaussianBlur, Grayscale, Solarize
+from stoker.transforms.augment.sound import Gain, SpecAugment, Speed
 from stoker.transforms.augment.warps import Affine, RandAugment, TrivialAugment
 
 __all__ = [
@@ -20,10 +21,13 @@ __all__ = [
     "ColorJitter",
     "Erase",
     "Function",
+    "Gain",
     "GaussianBlur",
     "Grayscale",
     "OneOf",
     "RandAugment",
     "Solarize",
+    "SpecAugment",
+    "Speed",
     "TrivialAugment",
 ]

@@ -45,7 +45,7 @@ def assert_clips_are_slices(file, count=5, duration=0.11, rate=None):
     expected, rate = reference_audio(file, rate)
     full_track = decode(stoker.Audio(rate), file)
     assert full_track.dtype == np.float32 and 0 <= full_track.shape[1] - expected.shape[1] <= 1
-    assert np.array_equal(full_track[:, : expected.shape[1]], expected)
+    np.testing.assert_allclose(full_track[:, : expected.shape[1]], expected, 0, tolerance)
     total, length = full_track.shape[1], round(duration * rate)
     padded = np.pad(full_track, [(0, 0), (0, length)])
     for random in (False, True):

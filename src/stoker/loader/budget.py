@@ -31,7 +31,8 @@ class Budget:
 
     Args:
         column: The field that gives a row's size. That is the length of a list or of text, the
-            number of pixels in a picture, or the value of a number such as a duration.
+            number of pixels in a picture, the seconds of audio, or the value of a number such as a
+            duration. A number is the quickest to measure, since no other field is read.
         limit: The most that one batch may hold on one rank, counting padding.
         window: The number of rows that are sorted together. By default they fill about 128
             batches, and are at least 2,048.

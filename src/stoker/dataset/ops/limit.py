@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from stoker.dataset.node import Node, View, bad_sample, tree
 from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.blend.schema import Member
 from stoker.dataset.ops.lengths import Lengths, fields_to_measure, lengths_of
-from stoker.dataset.ops.mapping import Map, has_random_map
+from stoker.dataset.ops.mapping import Map, Mapped, has_random_map
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.tokens import sizes
 from stoker.dataset.ops.stack import Stack
@@ -21,6 +22,8 @@ from stoker.dataset.ops.views import Rename, SelectColumns
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import probe, probed_features
 from stoker.errors import OptionError
+from stoker.features.audio import Audio
+from stoker.features.audio.measure import Microseconds
 from stoker.features.image import Image
 from stoker.features.image.measure import OutputPixels
 from stoker.features.wrapper import unwrapped
@@ -32,7 +35,7 @@ _MAX_SIZE = 1 << 62
 
 @dataclass(frozen=True, eq=False)
 class _Sizes(View):
-    """Replaces a field of numbers with their millionths, or one of pictures with their pixels."""
+    """Replaces numbers with their millionths, audio with microseconds and pictures with pixels."""
 
     column: str
 
@@ -41,18 +44,32 @@ class _Sizes(View):
 
     def fetch(self, request: Request) -> Table:
         source = self.child.child if isinstance(self.child, Member) else self.child
-        image = unwrapped(source.features.get(self.column))
-        if isinstance(image, Image) and image.geometry.sizing:
+        feature = unwrapped(source.features.get(self.column))
+        if isinstance(feature, Audio):
+            table = source.fetch(request)
+            if self.column not in table.encoded:
+                raise _unmeasured_audio_error(self.column)
+            measure = Microseconds.of(feature)
+            table.features[self.column] = table.features[self.column].override(measure)
+            return table
+        if isinstance(feature, Image) and feature.geometry.sizing:
             table = source.fetch(request)
             if self.column in table.encoded:  # The headers are enough to tell the output's size.
                 table.features[self.column] = table.features[self.column].override(
-                    OutputPixels(image)
+                    OutputPixels(feature)
                 )
                 return table
         else:
             table = self.child.fetch_decoded(request)
         table.columns[self.column] = _in_whole_units(table, self.column, request.channels_first)
         return table
+
+
+def _unmeasured_audio_error(column: str) -> OptionError:
+    return OptionError(
+        f"The audio in {column!r} cannot be measured here without decoding it. Give the Budget a "
+        "field that holds each row's duration."
+    )
 
 
 def _in_whole_units(table: Table, name: str, channels_first: bool) -> Column:
@@ -131,7 +148,15 @@ class Limit(View):
 
 def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     """Measures a field of the rows, or finds its sizes in the cache."""
-    measured = _before_random_maps(node)
+    measured = _before_maps(node, has_random_map)
+    feature = origin = probed_features(node).get(column)
+    while isinstance(origin, Mapped):
+        origin = origin.origin
+    is_audio = isinstance(unwrapped(origin), Audio)
+    if is_audio and origin is not feature:  # Arrays do not tell their rate, so measure the files.
+        measured = _before_maps(node, lambda top: any(isinstance(step, Map) for step in tree(top)))
+        if probed_features(measured).get(column) != origin:
+            raise _unmeasured_audio_error(column)
     fields = fields_to_measure(measured, [column], key, "Budget")
     check_fields([column], probed_features(node))
     if column not in (features := probed_features(measured)):
@@ -142,24 +167,24 @@ def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     if any(isinstance(step, Pack) and len(step) >= _MAX_SIZE for step in tree(node)):
         raise OptionError("Packs all have the same size, so pass a batch size and not a Budget.")
     values = probe(SelectColumns(measured, [column])).columns[column]
-    is_number = _is_number(features[column], values)
+    is_number = is_audio or _is_number(features[column], values)
     if is_number or features[column].kind == "pixels":
         fields = replace(fields, node=_Sizes(measured, column))
     units = _NUMBER_UNITS if is_number else 1
     whole_limit = min(max(math.floor(round(limit * units, 3)), 1), _MAX_SIZE)
     lengths = lengths_of(fields, "sizes")
-    return Limit(node, column, lengths, whole_limit, units, measured is not node)
+    return Limit(node, column, lengths, whole_limit, units, measured is not node and not is_audio)
 
 
-def _before_random_maps(node: Node) -> Node:
-    """Returns the same rows without the random maps, and without the views that build on them."""
-    if not has_random_map(node):
+def _before_maps(node: Node, has_map: Callable[[Node], bool]) -> Node:
+    """Returns the same rows without some maps, and without the views that build on them."""
+    if not has_map(node):
         return node
     if isinstance(node, Blend):
-        return replace(node, sources=tuple(map(_before_random_maps, node.sources)))
+        return replace(node, sources=tuple(_before_maps(part, has_map) for part in node.sources))
     if not isinstance(node, View):
         return node
-    child = _before_random_maps(node.child)
+    child = _before_maps(node.child, has_map)
     if isinstance(node, Map | SelectColumns | Stack):
         return child
     if isinstance(node, Rename):

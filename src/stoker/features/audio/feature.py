@@ -1,24 +1,29 @@
-"""`stoker.Audio`: its options, and the choice of clips."""
+"""`stoker.Audio`: its options, and the steps from a track to a value."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.columns import Blobs, Column
+from stoker.columns import Blobs, Column, Nullable
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media, segments
-from stoker.features.audio import opening
+from stoker.features.audio import opening, padding
+from stoker.features.audio.clips import clip_starts
 from stoker.features.audio.resample import MAX_MIXED_CHANNELS, MAX_RATE, ResampledTrack
+from stoker.features.audio.spectrogram import LogMel, kernel_of, write_levels
 from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature
 from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
 from stoker.features.media import Allocate, BatchBuffer
 from stoker.features.values import Exact
-from stoker.order.keys import mix, uniform
+from stoker.transforms.augment.sound import SoundOperation, SoundPolicy, SpecAugment, Speed
 
 _IF_SET = {"config_if_set": True}
 
@@ -30,6 +35,9 @@ class Audio(Feature):
     It needs the `media` extra. A clip equals the same slice of the whole decoded track, although
     most formats decode little more than the clip itself. Applied to a video file, it gives the
     video's audio. An empty, truncated or damaged file is a bad sample.
+
+    The steps are: the segment, channels, speed, resampling, gain, the spectrogram, SpecAugment and
+    padding.
 
     Args:
         sample_rate: Resamples to this rate. None keeps each file's own.
@@ -52,6 +60,14 @@ class Audio(Feature):
             Only the bytes that the segment needs are read. None, or a null, means the beginning.
         duration: The segment's length, in the same forms. None, or a null, means up to the end.
         end: Where the segment ends, in place of `duration`.
+        spectrogram: A `stoker.LogMel`, which replaces the axis of samples with (bands, frames). With
+            `mono`, the axis of channels is left out. It needs `sample_rate`.
+        augment: `Speed`, `Gain` and `SpecAugment` operations from `stoker.augment`. They draw from
+            the loader's seed, and each runs at its own step, whatever its place in the list.
+        pad: Whether each value is a dict of the "values" and their "lengths", in samples or frames.
+            In a batch, zeros pad the values to the longest row. `return_info` adds to this dict.
+        pad_to: As `pad`, but pads every row to this many seconds. A longer row is a bad sample.
+            Whisper's spectrogram is padded with that of silence, as its models expect.
 
     Raises:
         OptionError: An option is invalid, or two options conflict.
@@ -82,6 +98,10 @@ class Audio(Feature):
     start: segments.Bound = field(default=None, metadata=_IF_SET)
     duration: segments.Bound = field(default=None, metadata=_IF_SET)
     end: segments.Bound = field(default=None, metadata=_IF_SET)
+    spectrogram: LogMel | None = field(default=None, metadata=_IF_SET)
+    augment: Sequence[SoundOperation] | SoundOperation | None = field(default=(), metadata=_IF_SET)
+    pad: bool = field(default=False, metadata=_IF_SET)
+    pad_to: float | None = field(default=None, metadata=_IF_SET)
 
     def __post_init__(self) -> None:
         if self.sample_rate is not None and check_count("sample_rate", self.sample_rate) > MAX_RATE:
@@ -99,13 +119,62 @@ class Audio(Feature):
         media.check_positive("max_duration", self.max_duration)
         check_count("max_bytes", self.max_bytes)
         self.bounds.check()
+        object.__setattr__(self, "augment", self.policy.operations)
+        self._check_padding()
+        self._check_spectrogram()
+
+    def _check_padding(self) -> None:
+        if not isinstance(self.pad, bool | np.bool_):
+            raise OptionError(f"pad is True or False, not {self.pad!r}. For seconds, use pad_to.")
+        if self.pad_to is not None:
+            media.check_positive("pad_to", self.pad_to)
+            if self.sample_rate is None:
+                raise OptionError("pad_to gives rows one length only at one rate. Add sample_rate.")
+            if self.pad_to > self.max_duration:
+                raise OptionError(
+                    f"pad_to is in seconds, and {self.pad_to:,} exceeds max_duration."
+                )
+        if self.pads and self.clips:
+            raise OptionError("Clips already have one length, so leave out pad and pad_to.")
+
+    def _check_spectrogram(self) -> None:
+        if self.spectrogram is None:
+            if self.policy.count(SpecAugment):
+                raise OptionError(
+                    "SpecAugment needs a spectrogram. Add spectrogram=stoker.LogMel()."
+                )
+            return
+        if not isinstance(self.spectrogram, LogMel):
+            raise OptionError(f"spectrogram is a stoker.LogMel(...), not {self.spectrogram!r}.")
+        if self.sample_rate is None:
+            raise OptionError("A spectrogram needs sample_rate, such as 16000 for Whisper.")
+        kernel_of(self.spectrogram, self.sample_rate)
+        fixed = self.clip_duration if self.clips else self.pad_to
+        if fixed and not self._has_frames(round(fixed * self.sample_rate)):
+            raise OptionError(f"{fixed:g} s are too short for one frame of the spectrogram.")
+
+    def check_for_video(self) -> None:
+        """Raises `OptionError` unless the options suit the audio that goes with a video's frames."""
+        if self.pads or self.policy.count(Speed):
+            raise OptionError(
+                "A video's audio keeps the times of its frames, so it takes no pad, pad_to or Speed."
+            )
 
     def __repr__(self) -> str:
         return media.short_repr(self)
 
     @property
     def is_random(self) -> bool:
-        return self.random
+        return self.random or self.policy.is_random
+
+    @cached_property
+    def policy(self) -> SoundPolicy:
+        return SoundPolicy.of(self.augment)
+
+    @property
+    def pads(self) -> bool:
+        """Whether values are dicts of "values" and "lengths"."""
+        return bool(self.pad or self.pad_to)
 
     @property
     def bounds(self) -> segments.Bounds:
@@ -116,13 +185,17 @@ class Audio(Feature):
     def reads_on_demand(self) -> bool:
         return self.bounds.is_set
 
+    @property
+    def reads_whole_tracks(self) -> bool:
+        return self.clips is None
+
     def decode(self, column: Column, context: Context) -> Column:
-        if self.bounds.is_set:
+        if opening.has_segments(column, self):
             return self.decode_tracks(*opening.segment_opener(column, self), context)
         files = Blobs.of(column)
 
         def open_track(index: int) -> Track:
-            track = self.open(files.view(index).data, read_all=self.clips is None)
+            track = self.open(files.view(index).data, read_all=self.reads_whole_tracks)
             if track is None:
                 raise DataError("it has no sound. Leave it out")
             return track
@@ -133,8 +206,8 @@ class Audio(Feature):
         self, count: int, open_track: Callable[[int], Track], context: Context
     ) -> Column:
         """Decodes a column of `count` rows, where `open_track(index)` returns a row's track."""
-        keys = context.keys() if self.random else np.zeros(count, np.uint64)
-        buffer = BatchBuffer(count, context, same_shape=self.clips is not None)
+        keys = context.keys() if self.is_random else np.zeros(count, np.uint64)
+        buffer = BatchBuffer(count, context, same_shape=bool(self.clips or self.pad_to))
 
         def decode_row(index: int) -> dict[str, Any]:
             with ffmpeg_errors():
@@ -142,14 +215,30 @@ class Audio(Feature):
                     open_track(index), int(keys[index]), allocate=buffer.allocator(index)
                 )
 
-        values = media.to_columns(media.decode_each(count, decode_row, context), self.info_keys)
+        names = [*(self.info_keys if self.return_info else ["audio"]), "lengths"]
+        values = media.to_columns(media.decode_each(count, decode_row, context), names)
         values["audio"] = buffer.column(values["audio"])
+        if self.pads:
+            return {"values": values.pop("audio"), "lengths": values.pop("lengths"), **values}
+        del values["lengths"]
         return values if self.return_info else values["audio"]
+
+    def batch(self, column: Column) -> Any:
+        return padding.batch(column, self._null_shape) if self.pads else super().batch(column)
+
+    def batch_with_nulls(self, column: Nullable) -> Any:
+        return self.batch(column) if self.pads else super().batch_with_nulls(column)
+
+    @property
+    def _null_shape(self) -> tuple[int, ...]:
+        rate = self.sample_rate or 0
+        samples = round((self.pad_to or 0) * rate)
+        return self._shape(self.channels or 1, samples)
 
     def child(self, name: str) -> Feature:
         # Times and rates keep their dtype: float32 is too coarse for a time in a long track, and
         # float16 cannot hold 44,100.
-        return Feature() if name == "audio" else Exact()
+        return Feature() if name in ("audio", "values") else Exact()
 
     @property
     def info_keys(self) -> list[str]:
@@ -172,47 +261,94 @@ class Audio(Feature):
             track, self.sample_rate or track.output_rate, self.mono, self.channels
         )
         rate, duration = resampled.rate, track.length / track.rate
-        window_start, window_length = 0, resampled.length
+        first, length = 0, resampled.length
         if track.segment is not None:
-            window_start, window_length = track.segment.samples(rate, resampled.length)
-            duration = window_length / rate
+            first, length = track.segment.samples(rate, length)
+            duration = length / rate
         check_duration(duration, self.max_duration)
         if window is not None:
-            window_start, window_length = (
-                round((window[0] - track.start) * rate),
-                round(window[1] * rate),
+            first, length = round((window[0] - track.start) * rate), round(window[1] * rate)
+        if (speed := self.policy.speed(key)) != 1:
+            changed = replace(resampled, speed=speed)
+            speed = changed.played_rate / track.rate
+            changed_length = max(round(length / speed), 1)
+            # A speed must not decide whether a row is bad.
+            if self.clips or not (self._misfit(length) or self._misfit(changed_length)):
+                resampled, first, length = changed, round(first / speed), changed_length
+            else:
+                speed = 1
+        starts, clip_length = [first], length
+        if self.clips:
+            clip_length = max(round(self.clip_duration * rate), 1)
+            draw = key if self.random else None
+            starts = [first + start for start in clip_starts(length, clip_length, self.clips, draw)]
+        # A clip that is longer than its segment ends in silence.
+        heard = clip_length if track.segment is None else min(clip_length, length)
+        out, lengths = self._render(resampled, starts, clip_length, heard, key, allocate)
+        times = np.array(starts) * speed / rate + (0 if window is None else track.start)
+        return {
+            "audio": out,
+            "lengths": lengths,
+            "sample_rate": rate,
+            "duration": duration,
+            "starts": times,
+        }
+
+    def _render(
+        self,
+        resampled: ResampledTrack,
+        starts: list[int],
+        length: int,
+        heard: int,
+        key: int,
+        allocate: Allocate,
+    ) -> tuple[NDArray[np.float32], int]:
+        """Returns the value for clips of `length` samples, and its length without padding."""
+        if reason := self._misfit(length):
+            raise DataError(reason)
+        track, rate, channels = resampled.track, resampled.rate, resampled.channels
+        padded = round(self.pad_to * rate) if self.pad_to else length
+        shape = self._shape(channels, padded)
+        stored = track.channels * min(length * resampled.played_rate // rate, track.length)
+        # A float32 takes 4 bytes, as stored, after resampling and in the spectrogram.
+        largest = max(len(starts) * stored, len(starts) * channels * length, math.prod(shape))
+        check_bytes(4 * largest, self.max_bytes)
+        out = allocate(shape, np.float32)
+        if self.spectrogram:
+            samples = np.empty((len(starts), channels, length), np.float32)
+        else:
+            samples = out.reshape(len(starts), channels, padded)
+        resampled.write(starts, samples[..., :heard])
+        samples[..., heard:] = 0
+        if (gain := self.policy.gain(key)) != 1:
+            samples[..., :heard] *= np.float32(gain)
+        if not self.spectrogram:
+            return out, length
+        kernel = kernel_of(self.spectrogram, rate)
+        write_levels(kernel, samples, padded, out)
+        frames, _ = kernel.frames(length, padded)
+        self.policy.mask(out[..., :frames], key)
+        return out, frames
+
+    def _shape(self, channels: int, samples: int) -> tuple[int, ...]:
+        """Returns the shape of a value whose clips have this many samples."""
+        clips = (self.clips,) if self.clips else ()
+        if not self.spectrogram:
+            return *clips, channels, samples
+        _, frames = kernel_of(self.spectrogram, self.sample_rate).frames(samples, samples)
+        return *clips, *(() if self.mono else (channels,)), self.spectrogram.bands, frames
+
+    def _has_frames(self, samples: int) -> bool:
+        return bool(math.prod(self._shape(1, samples)))
+
+    def _misfit(self, samples: int) -> str | None:
+        """Returns the reason why so many samples cannot be a value, if there is one."""
+        rate = self.sample_rate or 1
+        if self.pad_to and samples > round(self.pad_to * rate):
+            return (
+                f"it lasts {samples / rate:,.6g} s, more than pad_to={self.pad_to:g}. Cut it into "
+                'segments, or leave such rows out with filter or on_error="skip"'
             )
-        clip_length = (
-            window_length if self.clips is None else max(round(self.clip_duration * rate), 1)
-        )
-        shape = (self.clips or 1, resampled.channels, clip_length)
-        stored_samples = (
-            shape[0] * track.channels * min(clip_length * track.rate // rate, track.length)
-        )
-        # A float32 sample takes 4 bytes, both before and after resampling.
-        check_bytes(4 * max(shape[0] * shape[1] * clip_length, stored_samples), self.max_bytes)
-        starts = [window_start + start for start in self._starts(window_length, clip_length, key)]
-        out = allocate(shape if self.clips else shape[1:], np.float32)
-        resampled.write(starts, out.reshape(shape))
-        if track.segment is not None:
-            out[..., window_length:] = 0
-        start_times = np.array(starts) / rate + (0 if window is None else track.start)
-        return {"audio": out, "sample_rate": rate, "duration": duration, "starts": start_times}
-
-    def _starts(self, window_length: int, clip_length: int, key: int) -> list[int]:
-        """Returns the first sample of each clip, counted from the start of the window."""
-        if not self.random:
-            return _even_starts(window_length, clip_length, self.clips or 1)
-        uniforms = uniform(mix(key, np.arange(self.clips or 1)))
-        return (
-            np.sort(uniforms * (max(window_length - clip_length, 0) + 1)).astype(np.int64).tolist()
-        )
-
-
-def _even_starts(window_length: int, clip_length: int, count: int) -> list[int]:
-    """Returns the starts of `count` equal parts. If the clips are longer, they overlap evenly."""
-    clips_fit = count * clip_length <= window_length or count == 1
-    step = (
-        window_length // count if clips_fit else max(window_length - clip_length, 0) // (count - 1)
-    )
-    return [step * number for number in range(count)]
+        if self.spectrogram and not self._has_frames(samples):
+            return f"its {samples} samples are too few for a frame of the spectrogram. Leave it out"
+        return None

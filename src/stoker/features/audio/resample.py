@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker import _native
 from stoker.errors import DataError
 from stoker.features.audio.tracks import Samples, Span, Track, write_floats
 from stoker.features.containers import pyav
 
 MAX_RATE = 1 << 20
 MAX_MIXED_CHANNELS = 8
-# FFmpeg's filter reads 16 samples on each side, at the lower of the two rates. This is twice that.
-_FILTER_MARGIN = 32
+
+# Building the filters for a pair of rates takes up to a few milliseconds.
+_resampler = lru_cache(64)(_native.Resampler)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ResampledTrack:
     target_rate: int | None
     mono: bool
     target_channels: int | None = None
+    speed: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 < self.track.rate <= MAX_RATE:
@@ -47,8 +50,13 @@ class ResampledTrack:
         return 1 if self.mono else self.target_channels or self.track.channels
 
     @property
+    def played_rate(self) -> int:
+        """The stored samples that are played in a second."""
+        return max(round(self.track.rate * self.speed), 1)
+
+    @property
     def length(self) -> int:
-        return -(-self.track.length * self.rate // self.track.rate)
+        return -(-self.track.length * self.rate // self.played_rate)
 
     def write(self, starts: Sequence[int], out: NDArray[np.float32]) -> None:
         """Fills `out` (clips, channels, samples) from `starts`, with silence outside the track."""
@@ -65,59 +73,52 @@ class ResampledTrack:
             for first, target in zip(first_samples, targets, strict=True)
         ]
         chunks = self.track.read(spans) if spans else []
-        for first, target, span, samples in zip(first_samples, targets, spans, chunks, strict=True):
-            if self.rate == self.track.rate and self.channels == len(samples):
-                write_floats(samples, target)
+        for first, target, samples in zip(first_samples, targets, chunks, strict=True):
+            if self.rate == self.played_rate:
+                write_floats(
+                    samples if self.channels == len(samples) else self._mix(samples), target
+                )
                 continue
-            margin = first - span[0] * self.rate // self.track.rate
-            converted = self._convert(samples)[:, margin : margin + target.shape[1]]
-            target[:, : converted.shape[1]] = converted
-            target[:, converted.shape[1] :] = 0
+            resampler = _resampler(self.played_rate, self.rate)
+            for channel, row in zip(self._mix(samples), target, strict=True):
+                resampler.write(channel, self.track.length, first, row)
 
     def _source_span(self, start: int, stop: int) -> Span:
-        """Returns the span of stored samples that is needed for the output samples `start:stop`.
-
-        It begins at a time that falls on a sample at both rates, which keeps the filter's phase.
-        """
-        stored_rate, rate = self.track.rate, self.rate
-        if stored_rate == rate:
+        """Returns the span of stored samples that is needed for the output samples `start:stop`."""
+        if self.rate == self.played_rate:
             return start, stop
-        period = stored_rate // math.gcd(stored_rate, rate)
-        margin = _FILTER_MARGIN * -(-stored_rate // rate)
-        first = max(start * stored_rate // rate - margin, 0) // period * period
-        return first, min(stop * stored_rate // rate + margin + 1, self.track.length)
+        return _resampler(self.played_rate, self.rate).span(start, stop, self.track.length)
 
-    def _convert(self, samples: Samples) -> NDArray[np.float32]:
-        """Converts samples to float32, with the output's channels and rate."""
-        floats = np.empty(samples.shape, np.float32)
-        write_floats(samples, floats)
-        if self.mono and len(floats) > 1:
-            floats = floats.mean(axis=0, keepdims=True)
-        if self.rate == self.track.rate and self.channels == len(floats):
+    def _mix(self, samples: Samples) -> NDArray[np.float32]:
+        """Converts samples to float32, with the output's channels, each of which is contiguous."""
+        floats = samples
+        if not (
+            samples.dtype == np.float32 and samples[0].flags.c_contiguous and samples.flags.aligned
+        ):
+            floats = np.empty(samples.shape, np.float32)
+            write_floats(samples, floats)
+        if self.channels == len(floats):
             return floats
-        av, channels = pyav(), len(floats)
-        layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
-        output_options = f"sample_rates={self.rate}:sample_fmts=flt"
-        # Mixing needs speaker positions, so assume the default layouts.
-        if self.channels != channels:
-            layout, output_options = (
-                f"{channels}c",
-                f"{output_options}:channel_layouts={self.channels}c",
-            )
-        frame = av.AudioFrame.from_ndarray(floats.T.reshape(1, -1), "flt", layout)
-        frame.sample_rate = self.track.rate
-        # `av.AudioResampler` is avoided: its threads, one per core, live until garbage collection.
-        graph = av.filter.Graph()
-        graph.threads = 1
-        source = graph.add(
-            "abuffer", f"sample_rate={self.track.rate}:sample_fmt=flt:channel_layout={layout}"
-        )
-        converter = graph.add("aformat", output_options)
-        graph.link_nodes(source, converter, graph.add("abuffersink")).configure()
-        graph.push(frame)
-        graph.push(None)
-        parts = []
-        with suppress(av.EOFError):
-            while True:
-                parts.append(graph.pull().to_ndarray())
-        return np.hstack([np.empty((1, 0), np.float32), *parts]).reshape(-1, self.channels).T
+        if self.mono:
+            return floats.mean(axis=0, keepdims=True)
+        return _mix_as_ffmpeg(floats, self.channels, self.track.rate)
+
+
+def _mix_as_ffmpeg(floats: NDArray[np.float32], channels: int, rate: int) -> NDArray[np.float32]:
+    """Mixes to a number of channels. That needs speaker positions, so it assumes the usual ones."""
+    av, layout = pyav(), f"{len(floats)}c"
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(floats.T).reshape(1, -1), "flt", layout)
+    frame.sample_rate = rate
+    # `av.AudioResampler` is avoided: its threads, one per core, live until garbage collection.
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add("abuffer", f"sample_rate={rate}:sample_fmt=flt:channel_layout={layout}")
+    converter = graph.add("aformat", f"sample_fmts=flt:channel_layouts={channels}c")
+    graph.link_nodes(source, converter, graph.add("abuffersink")).configure()
+    graph.push(frame)
+    graph.push(None)
+    parts = []
+    with suppress(av.EOFError):
+        while True:
+            parts.append(graph.pull().to_ndarray())
+    return np.ascontiguousarray(np.hstack(parts).reshape(-1, channels).T)

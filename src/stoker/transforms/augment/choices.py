@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from stoker.errors import OptionError
 from stoker.transforms.augment.base import Defaults, Operation
 from stoker.transforms.augment.checks import as_numbers
+from stoker.transforms.augment.sound import SoundOperation
 
 # An item of a list of operations. A list inside a list runs its items in order.
 Item: TypeAlias = Operation | Callable[..., Any] | Sequence["Item"]
@@ -120,6 +121,12 @@ class OneOf(Operation):
 
 def check_operations(items: Sequence[Item]) -> tuple[Any, ...]:
     """Returns a list as a tuple of operations and of such tuples, with each function wrapped."""
+    for item in items:
+        if isinstance(item, SoundOperation):
+            raise OptionError(
+                f"{item._name} is for audio, not pictures. Put it directly in the augment list of "
+                "a stoker.Audio."
+            )
     return tuple(
         check_operations(item)
         if isinstance(item, list | tuple)
