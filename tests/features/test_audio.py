@@ -42,6 +42,7 @@ def recording(kind):
 
 def assert_clips_are_slices(file, count=5, duration=0.11, rate=None):
     """Checks evenly spaced clips, random clips and the last samples against a sequential decode."""
+    tolerance = 1e-6 if rate else 0  # FFmpeg's resampler adds its products in another order.
     expected, rate = reference_audio(file, rate)
     full_track = decode(stoker.Audio(rate), file)
     assert full_track.dtype == np.float32 and 0 <= full_track.shape[1] - expected.shape[1] <= 1

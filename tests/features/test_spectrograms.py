@@ -1,31 +1,17 @@
 """`stoker.LogMel` and resampling, against NumPy in float64, FFmpeg and transformers."""
 
 import hashlib
-import io
 
 import numpy as np
 import pytest
-import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 from recordings import dataset, decode, reference_audio
+from voices import voice, wav
 
 import stoker
 from stoker import LogMel
-
-
-def wav(samples, rate=16000):
-    file = io.BytesIO()
-    soundfile.write(file, np.transpose(samples), rate, "FLOAT", format="WAV")
-    return file.getvalue()
-
-
-def voice(length, seed=0):
-    """Returns a rising tone in noise, whose level swells and fades by 60 dB."""
-    time, noise = np.arange(length) / 16000, np.random.default_rng(seed).normal(0, 0.02, length)
-    level = 10 ** (1.5 * np.cos(9 * time) - 1.5)
-    return (level * (0.5 * np.sin(2000 * time + 5000 * time**2) + noise) + 0.01).astype(np.float32)
 
 
 def levels_of(samples, mel, rate=16000, **options):
@@ -137,11 +123,11 @@ def test_each_clip_and_channel_has_its_own_spectrogram():
 
 @pytest.mark.parametrize(
     ("samples", "reason"),
-    [(voice(159), "too few"), *((np.append(voice(900), x), "NaN") for x in (np.nan, np.inf, 1e30))],
+    [(voice(159), "too few"), *((np.insert(voice(900), 500, x), "NaN") for x in (np.nan, np.inf, 1e30))],
 )
 def test_audio_without_a_spectrogram_is_a_bad_sample(samples, reason):
     with pytest.raises(stoker.DataError, match=reason):
-        levels_of(np.append(samples, voice(400)) if reason == "NaN" else samples, LogMel())
+        levels_of(samples, LogMel())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from recordings import dataset, decode, reference_audio
-from test_spectrograms import voice, wav
+from voices import voice, wav
 
 import stoker
 from stoker import Audio, LogMel, augment
