@@ -22,7 +22,7 @@ def table(audio, files=FILES):
 def drawn(audio, file, count):
     """Returns the values that one file gives at many positions."""
     data = dataset(audio, *[file] * count)
-    return list(next(iter(stoker.Loader(data, count, threads=0)))["x"])
+    return list(next(iter(stoker.Loader(data, count)))["x"])
 
 
 def assert_padded(batch, rows, width=None):
@@ -84,7 +84,7 @@ def test_a_speed_reads_the_samples_at_another_rate(factor):
     samples = voice(8000)
     expected = reference_audio(wav(samples, round(16000 * factor)), 8000)[0]
     whole = decode(Audio(8000, augment=augment.Speed(factor)), wav(samples))
-    assert whole.shape == (1, np.ceil(4000 / factor))
+    assert whole.shape == (1, round(4000 / factor))
     np.testing.assert_allclose(whole[:, : expected.shape[1]], expected, atol=2e-6)
     audio = Audio(8000, start=0.198, duration=0.099, augment=augment.Speed(factor))
     first, count = round(1584 / factor), round(792 / factor)
@@ -147,12 +147,12 @@ def test_augmented_batches_repeat_on_any_threads_and_after_a_resume():
     assert audio.is_random and pickle.loads(pickle.dumps(audio)) == audio
 
     def loader(threads):
-        return stoker.Loader(table(audio), stoker.Budget("seconds", 1), True, threads=threads)
+        return stoker.Loader(table(audio), stoker.Budget("seconds", 1), shuffle=True, threads=threads)
 
     def epoch(batches):
         return [batch["x"]["values"].tobytes() for batch in batches]
 
-    first, stopped, resumed = loader(0), loader(3), loader(2)
+    first, stopped, resumed = loader(1), loader(3), loader(2)
     expected = epoch(first)
     assert epoch([next(iter(stopped))]) == expected[:1]
     resumed.load_state_dict(stopped.state_dict())
@@ -166,7 +166,7 @@ def test_a_budget_of_seconds(column, monkeypatch):
     if column == "mapped x":
         data = data.map(lambda row: {"words": 1})
     with monkeypatch.context() as patch:
-        if column != "mapped x":  # The fields of a map are found from a row.
+        if column != "mapped x":  # The fields of a map are found from one row.
             patch.setattr(Audio, "decode_track", None)
         loader = stoker.Loader(data, stoker.Budget(column.split()[-1], 0.8))
         assert len(loader) == 3

@@ -166,8 +166,9 @@ def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
         )
     if any(isinstance(step, Pack) and len(step) >= _MAX_SIZE for step in tree(node)):
         raise OptionError("Packs all have the same size, so pass a batch size and not a Budget.")
-    values = probe(SelectColumns(measured, [column])).columns[column]
-    is_number = is_audio or _is_number(features[column], values)
+    is_number = is_audio or _is_number(
+        features[column], probe(SelectColumns(measured, [column])).columns[column]
+    )
     if is_number or features[column].kind == "pixels":
         fields = replace(fields, node=_Sizes(measured, column))
     units = _NUMBER_UNITS if is_number else 1
