@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import zipfile
 
 import numpy as np
 import PIL.Image
@@ -264,6 +265,31 @@ def test_media_root_comes_first_and_can_replace_old_folders(shades, tmp_path):
     for bad in [tmp_path / "lost", 3, "", "https://", "ftp://127.0.0.1/a", {"a": 3}]:
         with pytest.raises(ValueError, match=r"media_root|URL"):
             read(shades, "1.png", media_root=bad)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_files_in_a_zip_archive(compression, tmp_path):
+    table = "x,sound\n" + "".join(f"{level}.png,a.wav\n" for level in range(4))
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", compression) as archive:
+        for level in range(3):
+            archive.writestr(f"top/{level}.png", shade(level))
+        archive.writestr("top/a.wav", sound_file())
+        archive.writestr("top/t.csv", table)
+        damaged = archive.getinfo("top/1.png")
+    content = bytearray((tmp_path / "a.zip").read_bytes())
+    content[damaged.header_offset + 50] ^= 1
+    put(tmp_path / "a.zip", content)
+    segment = stoker.Audio(start=1, duration=0.1)
+    expected = stoker.open({"sound": [sound_file()]}).decode(sound=segment)[0]["sound"]
+    for data in (
+        stoker.open(put(tmp_path / "t.csv", table), media_root=tmp_path / "a.zip"),
+        stoker.open(tmp_path / "t.csv", files={"x": "a.zip/top/{x}", "sound": "a.zip/top/{sound}"}),
+        stoker.open(tmp_path / "a.zip" / "top" / "t.csv"),
+    ):
+        data = pickle.loads(pickle.dumps(data.decode(x=stoker.Image(), sound=segment)))
+        (batch,) = stoker.Loader(data, 4, on_error="skip")
+        assert levels(batch["x"]) == [0, 2]
+        assert comparable(batch["sound"][1]) == comparable(expected)
 
 
 def test_an_opened_folder_is_allowed_but_not_what_listed_tables_share(shades):

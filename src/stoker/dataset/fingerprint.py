@@ -13,6 +13,7 @@ import numpy as np
 from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.errors import StorageError
+from stoker.storage.archives.store import ZipStore
 from stoker.storage.expanded import ExpandedFiles
 from stoker.storage.files import Files, digest
 from stoker.storage.index import IndexWriter, open_index
@@ -34,7 +35,7 @@ def fingerprint(node: Node, total_bytes: int = TOTAL_BYTES) -> str:
     sources are local, a second hash that covers all their files is appended.
     """
     leaves = (leaf for leaf in tree(node) if isinstance(leaf, Leaf))
-    sources = [_hashed_files(leaf.source.files) for leaf in leaves if leaf.source.files]
+    sources = [_hashed_files(files) for leaf in leaves if (files := leaf.source.hashed_files())]
     sample_digest = _digest_of([_sample_files(files) for files in sources], total_bytes)
     large_sources = [files for files in sources if len(files) > _MAX_FILES]
     if not large_sources or any(files.store.remote for files in large_sources):
@@ -71,6 +72,9 @@ def _digest_of(sources: Sequence[Files], total_bytes: int) -> str:
 
 def _cached_hash(files: Files, share: int, pieces: int) -> str:
     """Hashes the files, reading up to `share` bytes of each in `pieces` byte ranges."""
+    if isinstance(files.store, ZipStore):  # Sampling would inflate or download the whole archive.
+        checksums = files.store.column("crc", files)
+        return digest(files.sizes.astype("<i8").tobytes(), checksums.astype("<i8").tobytes())
     if isinstance(files, ExpandedFiles) and (known := files.known_hash(share, pieces)):
         return known
     if files.store.remote or len(files) > _CACHED_FILES or files.sizes.sum() > _CACHED_BYTES:

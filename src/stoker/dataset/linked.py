@@ -93,9 +93,10 @@ class LinkedFiles:
         """Returns the files at paths that these rows hold, and rejects those that name none."""
         need = Need.HEADER if on_demand else Need.CONTENT
         found = self.resolver.find(paths, self.folders(rows), context.runtime, need, may_be_content)
+        files = found.unread(context.runtime) if on_demand else found.read(context.runtime)
         for index, reason in found.problems.items():
             context.reject(index, reason)
-        return found.unread() if on_demand else found.read(context.runtime)
+        return files
 
     def read(self, columns: dict[str, Column], rows: Ints, reading: Reading) -> None:
         """Replaces the paths in columns that the source has read with their files."""

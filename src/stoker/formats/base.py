@@ -180,6 +180,10 @@ class Source(ABC):
         """
         return [len(self), None if self.files is None else self.files.content_digest()]
 
+    def hashed_files(self) -> Files | None:
+        """Returns the files whose content a saved state vouches for."""
+        return self.files
+
     def corrections(self) -> Sequence[str]:
         """Lists the reasons why release 0.1.0 read different rows from the same files.
 

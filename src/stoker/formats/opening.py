@@ -50,7 +50,7 @@ def open_files(
 
     `options` may hold `files` and `media_root`. `media` is the resolver for the latter.
     """
-    layout = find_layout(files, name, split, "dtype" in options)
+    layout = find_layout(files, name, split, options)
     files, format = layout.files, registry.FORMATS[layout.format]
     resolver = PathResolver.of(files, media).beside(layout.listed, layout.listed.is_folder)
     # An opener receives these if it has parameters of the same names. `explicit` holds the names of
@@ -89,7 +89,7 @@ def open_files(
     defaults = {
         key: value.default
         for key, value in format_options.items()
-        if value.default is not value.empty
+        if value.default is not value.empty and key not in format.config_if_set
     }
     if layout.format in _ARROW_FORMATS:
         defaults["media_root"] = None

@@ -9,7 +9,7 @@ from typing import Any, Self
 from stoker.columns import Column, Ints
 from stoker.formats.base import ListLengths, ListViews, Matrix, Reading, Source
 from stoker.order.lanes import Blocks
-from stoker.storage.files import Extents
+from stoker.storage.files import Extents, Files
 
 
 class SourceWrapper(Source):
@@ -82,6 +82,9 @@ class SourceWrapper(Source):
 
     def identity(self) -> Any:
         return self.inner.identity()
+
+    def hashed_files(self) -> Files | None:
+        return self.inner.hashed_files()
 
     def corrections(self) -> Sequence[str]:
         return self.inner.corrections()

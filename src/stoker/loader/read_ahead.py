@@ -24,6 +24,7 @@ from stoker.loader.expand_ahead import ShardExpander
 from stoker.loader.state import Cursor
 from stoker.order.keys import permute
 from stoker.runtime import INLINE, Stopped, check_stopped, join_threads, set_stop_check
+from stoker.storage.archives.store import stored_extents
 from stoker.storage.cache import cache_limit
 from stoker.storage.files import Extents, Files
 from stoker.storage.remote.connection import end_fetcher
@@ -171,7 +172,7 @@ class Planner:
         if files.expanded is not None:
             is_plain = ~files.expanded[extents.numbers]
             extents = Extents(*(array[is_plain] for array in extents))
-        return self._prefetch.request(files.originals, extents)
+        return self._prefetch.request(*stored_extents(files.originals, extents))
 
     def _download_linked(self, read: LinkedRead) -> int:
         """Downloads the remote files that rows name, and returns how much of the window they take.

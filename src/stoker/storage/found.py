@@ -9,8 +9,9 @@ import numpy as np
 
 from stoker import columns
 from stoker.columns import Blobs, Ints, UnreadFile
-from stoker.runtime import Runtime
-from stoker.storage.files import Files, digest
+from stoker.runtime import INLINE, Runtime
+from stoker.storage.archives.store import deflated_members, read_intact
+from stoker.storage.files import Extents, Files, digest
 
 
 class Part(NamedTuple):
@@ -48,21 +49,44 @@ class Found:
         return versions
 
     def read(self, runtime: Runtime) -> Blobs:
-        """Returns the content of each file, which is empty where there is none."""
-        pieces = [files.read_whole(numbers, runtime) for files, numbers, _ in self.parts]
+        """Returns the content of each file, which is empty where there is none.
+
+        A damaged member of an archive is added to `problems`.
+        """
+        pieces = [self._read_part(part, runtime) for part in self.parts]
         positions = [part.positions for part in self.parts]
         if len(self.contents) or not pieces:
             pieces.append(columns.take(self.paths, self.contents))
             positions.append(self.contents)
         return _placed(columns.concat(pieces), np.concatenate(positions), len(self.paths))
 
-    def unread(self) -> list[UnreadFile | bytes]:
-        """Like `read`, but returns files that are read on demand."""
+    def _read_part(self, part: Part, runtime: Runtime) -> Blobs:
+        files, numbers, positions = part
+        extents = Extents(numbers, np.zeros_like(numbers), files.sizes[numbers])
+        values, problems = read_intact(files, extents, runtime)
+        for index, reason in problems.items():
+            self.problems[int(positions[index])] = f"{files.label(int(numbers[index]))}: {reason}"
+        return values
+
+    def unread(self, runtime: Runtime = INLINE) -> list[UnreadFile | bytes]:
+        """Like `read`, but returns files that are read on demand, unless they are deflated."""
         values: list[UnreadFile | bytes] = [b""] * len(self.paths)
         for files, numbers, positions in self.parts:
             unread = columns.unread_files(files, numbers, numbers * 0, files.sizes[numbers])
             for position, file in zip(positions.tolist(), unread, strict=True):
                 values[position] = file
+            if (is_deflated := deflated_members(files, numbers)).any():
+                # Many rows may name one recording, which is inflated only once.
+                distinct, repeats = np.unique(numbers[is_deflated], return_inverse=True)
+                extents = Extents(distinct, np.zeros_like(distinct), files.sizes[distinct])
+                blobs, problems = read_intact(files, extents, runtime)
+                contents = list(blobs)
+                for position, index in zip(positions[is_deflated].tolist(), repeats, strict=True):
+                    values[position] = contents[index]
+                    if index in problems:
+                        self.problems[position] = (
+                            f"{files.label(distinct[index])}: {problems[index]}"
+                        )
         for position in self.contents.tolist():
             values[position] = self.paths[position]
         return values

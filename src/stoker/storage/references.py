@@ -14,13 +14,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from stoker import _native
 from stoker.columns import Blobs, Ints, offsets_of, take
 from stoker.runtime import INLINE, Runtime
+from stoker.storage.archives.store import ZipStore
 from stoker.storage.files import Files, Store
 from stoker.storage.found import Found, Part
 from stoker.storage.local import LOCAL, stat_files
@@ -43,17 +44,6 @@ class _Refusal(IntEnum):
     BAD_URL = 4
 
 
-@runtime_checkable
-class Archive(Protocol):
-    """The store of the members of archives, which have paths such as /data/a.zip/images/1.jpg."""
-
-    @property
-    def members(self) -> Files: ...
-
-    def find(self, paths: Blobs) -> Ints:
-        """Returns the number in `members` of each full path, or -1."""
-
-
 @dataclass(frozen=True, eq=False)
 class PathResolver:
     """Where a table's paths lead. Each folder is an absolute path or a URL, and ends in "/".
@@ -67,7 +57,7 @@ class PathResolver:
     allowed: tuple[str, ...] = ()
     # A path that starts with the first of a pair is looked for under the second.
     moved: tuple[tuple[str, str], ...] = ()
-    archives: tuple[Archive, ...] = ()
+    archives: tuple[ZipStore, ...] = ()
     remote_store: RemoteStore | None = field(default=None, repr=False)
     # What an earlier program found out about a remote file is checked again after this time.
     opened_at: int = field(default_factory=time.time_ns, repr=False)
@@ -91,7 +81,7 @@ class PathResolver:
 
     def reaching(self, store: Store) -> PathResolver:
         """Returns a resolver that can read from this store too. It allows no further path."""
-        if isinstance(store, Archive):
+        if isinstance(store, ZipStore):
             return (
                 self if store in self.archives else replace(self, archives=(*self.archives, store))
             )
@@ -109,7 +99,7 @@ class PathResolver:
     @property
     def remote(self) -> bool:
         """Whether a path can name a file that has to be downloaded."""
-        return self.remote_store is not None or any(part.members.remote for part in self.archives)
+        return self.remote_store is not None or any(part.remote for part in self.archives)
 
     @cached_property
     def _rules(self) -> Any:
