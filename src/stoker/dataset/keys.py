@@ -137,11 +137,11 @@ class KeyFields:
     ) -> Blobs:
         path = self.paths[field]
         values, slots = _values(table, path)
-        if isinstance(table.features[path[0]], ClassLabel) and isinstance(values, np.ndarray):
-            has_label = values >= 0 if values.ndim == 1 else slice(None)
-            values, slots = values[has_label], slots[has_label]
+        is_label = isinstance(table.features[path[0]], ClassLabel)
+        if is_label := is_label and isinstance(values, np.ndarray) and values.ndim == 1:
+            values, slots = values[values >= 0], slots[values >= 0]
         try:
-            texts = columns.take(names, values) if names else as_texts(values, floats)
+            texts = columns.take(names, values) if names and is_label else as_texts(values, floats)
         except ValueError as error:
             raise OptionError(f"{self.option} cannot use {self.names[field]!r}: {error}") from None
         if len(slots) == count:
@@ -245,7 +245,7 @@ def _text(value: Any, floats: bool) -> bytes:
         return _text(value.item(), floats)
     hint = ' Name an entry, as in "json.id".' if isinstance(value, dict) else ""
     if getattr(value, "ndim", 0) > 1:
-        hint = " If the field holds paths, decode it afterwards."
+        hint = " If the field holds paths, call decode afterwards."
     raise ValueError(
         f"it must hold one text or number in each row, not {type(value).__name__}.{hint}"
     )

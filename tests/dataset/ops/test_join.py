@@ -248,7 +248,7 @@ def test_annotations_follow_a_picture_on_the_other_side():
     }
     second = {
         "mask": stoker.Mask(follow="image"),
-        "boxes": stoker.Boxes(follow="image", format="xyxy", labels="classes"),
+        "boxes": stoker.Boxes(follow="image", format="xyxy", labels="classes", unrelated="points"),
     }
     whole = table(id=range(6), **fields)
     left = whole.select_columns(["id", "image", "points"])

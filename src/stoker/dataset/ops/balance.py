@@ -163,7 +163,9 @@ def balance(
     keys = KeyFields.of(node, column, "balance")
     _check_weights(weights, keys)
     classes = Classes(keys)
-    if on_error == "raise" or len(classes.sizes) == 1:
+    if len(classes.sizes) == 1:
+        classes.check_no_nulls("Check the name.")
+    if on_error == "raise":
         classes.check_no_nulls('Pass on_error="skip" to leave them out.')
     shares = powers(np.append(0, classes.sizes[1:]), float(power))
     if weights:
@@ -222,7 +224,7 @@ class BalancedLengths:
     """The lengths of a balanced dataset's rows, looked up in those of the rows that it draws."""
 
     balance: Balance
-    whole: Any  # The `Lengths` of the child.
+    whole: Any  # The child's `Lengths`, whose module imports this one.
 
     @property
     def metas(self) -> list[dict[str, Any]]:

@@ -53,6 +53,8 @@ def split(
     labels = None if stratify is None else KeyFields.of(node, stratify, "stratify")
     groups = None if group is None else KeyFields.of(node, group, "group")
     classes = None if labels is None else Classes(labels)
+    if classes is not None and len(classes.sizes) == 1:
+        classes.check_no_nulls("Check the name.")
     if groups is None:
         held_out = _hold_out_rows(len(node), classes, counts, key)
     else:

@@ -136,7 +136,9 @@ class Join(View):
 
     def cache_key(self) -> Any:
         right = FieldSelection(self.right, sorted(self.right_names), None)
-        return self.index.meta["digest"], right.path_digest(), right.version_digest()
+        keys = [self.keys.node.features.get(path[0]) for path in self.keys.paths]
+        pairs = self.index.meta["digest"], self.settings, keys
+        return *pairs, right.path_digest(), right.version_digest()
 
     def config(self) -> dict[str, Any]:
         config = with_view(self.child.config(), "join", **self.settings)

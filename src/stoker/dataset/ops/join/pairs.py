@@ -227,5 +227,5 @@ def _build(
 def _hint(right: KeyFields, unreadable: str) -> str:
     """Shows a right key, because keys most often differ in a folder, a suffix or the case."""
     if not len(right):
-        return "That has no rows."
+        return "The other dataset has no rows."
     return f"Its first key in {right.label} is {right.value(0)}. {unreadable}".strip()
