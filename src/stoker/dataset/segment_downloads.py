@@ -15,6 +15,8 @@ from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.features import segments
 from stoker.features.audio import Audio, opening
+from stoker.features.audio.cuts import stored_excerpts
+from stoker.features.segments import Excerpt
 from stoker.features.video import Video
 
 _PROBED_ROWS = 4
@@ -32,17 +34,17 @@ def plan_downloads(node: Node, request: Request, names: Iterable[str]) -> None:
 
 
 def _download(node: Node, request: Request, name: str, feature: Audio | Video) -> int:
-    def download(request: Request) -> int:
+    def excerpts(request: Request) -> list[Excerpt]:
         column = node.fetch(request).columns[name]
         column = column.values if isinstance(column, Nullable) else column
         if not isinstance(column, list):
-            return 0
-        rows = segments.excerpts(column, feature.bounds)
-        if isinstance(feature, Audio):
-            return opening.download(rows, feature)
-        return segments.download(rows, feature.fetch_segment)
+            return []
+        return stored_excerpts(segments.excerpts(column, feature.bounds))
 
-    # A few rows show whether the source gives remote files. Other rows may be costly to fetch.
+    # A few rows show whether the source gives remote files. If not, rows may be costly to fetch.
     probe = replace(request, rows=request.rows[:_PROBED_ROWS], keys=request.keys[:_PROBED_ROWS])
-    size = download(probe)
-    return size if not size or len(request.rows) <= _PROBED_ROWS else download(request)
+    if not any(row.is_remote for row in excerpts(probe)):
+        return 0
+    if isinstance(feature, Audio):
+        return segments.download(excerpts(request), partial(opening.fetch, options=feature))
+    return segments.download(excerpts(request), feature.fetch_segment)

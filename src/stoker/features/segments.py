@@ -50,6 +50,14 @@ class Bounds(NamedTuple):
         """The names of the fields that hold times."""
         return [bound for bound in self if isinstance(bound, str)]
 
+    def refuse_fields(self) -> None:
+        """Raises `OptionError` if there are names of fields, for a feature that is nested."""
+        if self.fields:
+            raise OptionError(
+                f"{self.fields[0]!r} can name a field only if the recording is a field of its own, "
+                "not part of a list or a dict. Give the times as numbers, or restructure the rows."
+            )
+
     def check(self) -> None:
         """Raises `OptionError` if no file could have such a segment."""
         if self.duration is not None and self.end is not None:
@@ -157,16 +165,16 @@ class Excerpt(NamedTuple):
     def segment(self) -> Segment:
         return Segment.of(*self.times)
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.file, UnreadFile) and self.file.files.remote
+
 
 def excerpts(column: Column, bounds: Bounds) -> list[Excerpt]:
     """Returns the file and the times of each row."""
     if isinstance(column, list) and all(isinstance(value, Excerpt) for value in column):
         return column
-    if bounds.fields:
-        raise OptionError(
-            f"{bounds.fields[0]!r} can name a field only if the recording is a field of its own, "
-            "not part of a list or a dict. Give the times as numbers, or restructure the rows."
-        )
+    bounds.refuse_fields()
     return [Excerpt(file, bounds) for file in files_of(column)]
 
 
@@ -197,7 +205,7 @@ def download(rows: Sequence[Excerpt], fetch: Callable[[Data, Segment], object]) 
             return data.bytes_read if isinstance(data, LazyBytes) else 0
         return 0
 
-    remote = [row for row in rows if isinstance(row.file, UnreadFile) and row.file.files.remote]
+    remote = [row for row in rows if row.is_remote]
     wanted = [row for row in remote if key_of(row) not in _recent_downloads]
     if len(_recent_downloads) > _MAX_RECENT_DOWNLOADS:
         _recent_downloads.clear()

@@ -15,13 +15,15 @@ from stoker.dataset.node import Node, View
 from stoker.dataset.request import PlannedRead, Request, Table, check_fields
 from stoker.dataset.segment_downloads import plan_downloads
 from stoker.errors import OptionError
-from stoker.features.base import Feature, decode, to_rows
+from stoker.features.base import Feature, decode, to_rows, walk_features
 from stoker.features.segments import Bounds, Deferred, Excerpt
 
 
 def with_overrides(node: Node, overrides: Mapping[str, Any]) -> Node:
     """Works like `Node.with_overrides`, and also accepts features that name fields of times."""
     timed = {name: new for name, new in overrides.items() if _bounds(new).fields}
+    for feature in walk_features([new for name, new in overrides.items() if name not in timed]):
+        _bounds(feature).refuse_fields()
     if not timed:
         return node.with_overrides(overrides)
     for name, feature in timed.items():
@@ -94,7 +96,7 @@ class Segments(View):
             if len(table.slots):
                 check_fields([name, *self._times(name)], table.columns)
                 times = [
-                    _numbers(to_rows(table.features[bound], decoded(bound)))
+                    [*map(_number, to_rows(table.features[bound], decoded(bound)))]
                     if isinstance(bound, str)
                     else [bound] * len(table.slots)
                     for bound in _bounds(self.timed[name])
@@ -107,12 +109,8 @@ class Segments(View):
         return table
 
 
-def _numbers(values: list[Any]) -> list[Any]:
-    """Converts stored times to values that `float` reads as the seconds that were meant."""
-    return [_number(value) for value in values]
-
-
 def _number(value: Any) -> Any:
+    """Converts a stored time to a value that `Segment.of` reads as the seconds that were meant."""
     if isinstance(value, np.timedelta64):
         return value / np.timedelta64(1, "s")
     if isinstance(value, np.generic) and value.dtype.kind in "Mb":

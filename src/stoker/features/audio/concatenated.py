@@ -37,6 +37,7 @@ def _split_mp3(data: Data) -> Sequence[Data]:
     header = mp3.read_xing(data, offset)
     if not mp3.frame_size(data, offset) or (header and offset + header.size == len(data)):
         return [data]
+    data = data[:]
     files: list[list[memoryview]] = []
     while len(frame_offsets := mp3.frame_offsets(data, offset)) > 1:
         # To save time, search for further Xing headers only if the file or this run of frames began

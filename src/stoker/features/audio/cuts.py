@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.errors import DataError
 from stoker.features.audio.tracks import Samples, Span, Track, write_floats
-from stoker.features.segments import Described, Segment, sample_count
+from stoker.features.segments import Described, Excerpt, Segment, sample_count
 
 
 class CutFile(NamedTuple):
@@ -31,11 +31,17 @@ class Cut(Described):
     speed: float = 1.0
     gain: float = 1.0
 
-    @property
-    def stored_times(self) -> tuple[float, float | None]:
-        """The start and the duration in the files."""
-        start, duration = self.segment
-        return start * self.speed, duration and duration * self.speed
+
+def stored_excerpts(rows: Sequence[Excerpt]) -> list[Excerpt]:
+    """Replaces each cut with its files, and the times in them."""
+    stored = []
+    for row in rows:
+        if isinstance(cut := row.file, Cut):
+            times = tuple(seconds and seconds * cut.speed for seconds in cut.segment)
+            stored += [Excerpt(part.file, times) for part in cut.files]
+        else:
+            stored.append(row)
+    return stored
 
 
 class CutTrack(Track):

@@ -10,7 +10,7 @@ from stoker.columns import Column
 from stoker.errors import DataError, OptionError
 from stoker.features import segments
 from stoker.features.audio import ffmpeg
-from stoker.features.audio.cuts import Cut, CutTrack
+from stoker.features.audio.cuts import Cut, CutTrack, stored_excerpts
 from stoker.features.audio.flac import FlacTrack
 from stoker.features.audio.full_decode import Limits
 from stoker.features.audio.packets import IndexedTrack
@@ -84,7 +84,7 @@ def segment_opener(column: Column, options: Options) -> tuple[int, Callable[[int
     rows = segments.excerpts(column, options.bounds)
     if options.bounds.is_set and any(isinstance(row.file, Cut) for row in rows):
         raise OptionError("A cut has its own times. Leave out start, duration and end.")
-    download(rows, options)
+    segments.download(stored_excerpts(rows), partial(fetch, options=options))
     return len(rows), lambda index: _open_segment(rows[index], options)
 
 
@@ -101,13 +101,6 @@ def _open_segment(row: Excerpt, options: Options) -> Track:
     segment.check(track.length / max(track.rate, 1))
     track.segment = segment
     return track
-
-
-def download(rows: Sequence[Excerpt], options: Options) -> int:
-    """Downloads the segments of remote files into the cache. See `segments.download`."""
-    cuts = [row.file for row in rows if isinstance(row.file, Cut)]
-    parts = [Excerpt(part.file, cut.stored_times) for cut in cuts for part in cut.files]
-    return segments.download([*rows, *parts], partial(fetch, options=options))
 
 
 def fetch(data: Data, segment: Segment, options: Options, use_timestamps: bool = False) -> None:

@@ -15,15 +15,16 @@ from stoker.features import media, segments
 from stoker.features.audio import Audio, opening
 from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature, Kind
-from stoker.features.containers import check_bytes, ffmpeg_errors
+from stoker.features.containers import check_bytes, ffmpeg_errors, open_container, select_stream
 from stoker.features.image import Image
 from stoker.features.media import Allocate, BatchBuffer
-from stoker.features.on_demand import Data, data_of, reporting
+from stoker.features.on_demand import Data, LazyBytes, data_of, reporting
 from stoker.features.segments import Bound, Bounds, Segment
-from stoker.features.video import selection, window
+from stoker.features.video import selection
 from stoker.features.video.convert import FrameOptions
 from stoker.features.video.lazy import LazyVideo
 from stoker.features.video.reader import FrameReader
+from stoker.features.video.window import read_window
 from stoker.order.keys import Keys, key_of, salted, uniform
 from stoker.transforms.geometry import Crop, Fit, Geometry, Interpolation, Size
 from stoker.transforms.plan import COLUMNS, Plan
@@ -210,9 +211,14 @@ class Video(Feature):
 
     def fetch_segment(self, data: Data, segment: Segment) -> None:
         """Reads the bytes of a segment, without decoding them."""
-        window.fetch(data, self.stream, segment)
-        if self.audio_feature:
-            opening.fetch(data, segment, self.audio_feature, use_timestamps=True)
+        if not isinstance(data, LazyBytes):
+            return
+        with open_container(data, probe=False) as container:
+            stream = select_stream(container, "video", self.stream)
+            if stream is not None and read_window(container, stream, segment) is None:
+                data.read_through()
+            elif self.audio_feature and container.streams.audio:
+                opening.fetch(data, segment, self.audio_feature, use_timestamps=True)
 
     @property
     def is_random(self) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.features.containers import is_mp4, open_container, select_stream
-from stoker.features.on_demand import Data, LazyBytes
+from stoker.features.containers import is_mp4
 from stoker.features.segments import Segment
 from stoker.features.video.selection import TOLERANCE
 
@@ -52,15 +51,6 @@ def read_window(container: Any, stream: Any, segment: Segment) -> Window | None:
             rest, reaches_end = _until(packets, stop)
             return Window([first, *rest], origin, reaches_end)
     return None
-
-
-def fetch(data: Data, stream_index: int | None, segment: Segment) -> None:
-    """Reads the bytes that a segment's frames need, without decoding them."""
-    if isinstance(data, LazyBytes):
-        with open_container(data, probe=False) as container:
-            stream = select_stream(container, "video", stream_index)
-            if stream is not None and read_window(container, stream, segment) is None:
-                data.read_through()
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
