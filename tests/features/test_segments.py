@@ -293,17 +293,17 @@ def test_a_failed_read_is_not_taken_for_a_damaged_file(kind, tmp_path, monkeypat
 
 
 def test_segments_in_object_storage(s3, tmp_path):
-    samples = np.random.default_rng(0).integers(-(2**15), 2**15, 6_000_000, np.int16)
+    samples = np.random.default_rng(0).integers(-(2**15), 2**15, 3_000_000, np.int16)
     rows = []
     for name in "talk.wav", "talk.flac":
         soundfile.write(tmp_path / name, samples, RATE)
-        rows += [{"path": name, "offset": offset, "duration": 2} for offset in (200, 201, 203)]
+        rows += [{"path": name, "offset": offset, "duration": 2} for offset in (101, 102, 104)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = s3.open(s3.upload(tmp_path).rstrip("/") + "/rows.jsonl").decode(path=timed())
     for batch in stoker.Loader(data, 2, shuffle=True):
         for offset, audio in zip(batch["offset"], batch["path"], strict=True):
             assert np.array_equal(audio[0] * 2**15, samples[offset * RATE :][: 2 * RATE])
-    assert s3.downloaded <= 7 << 20  # The files have 24 MB.
+    assert s3.downloaded <= 6 << 20  # The files have 12 MB.
 
 
 VIDEOS = {

@@ -120,7 +120,16 @@ class FlacTrack(Track):
         return [self._read(*span) for span in spans]
 
     def fetch(self, span: Span) -> None:
+        # If the estimate is good, the search then needs no further request.
+        start = self._hint(span[0]) or self._estimate(span[0] - self._block_size)
+        size = (self._estimate(span[1] + self._block_size) - self._estimate(span[0])) * _END_MARGIN
+        self._data[max(start - 2 * _SCAN_BYTES, 0) : start + int(size) + 4 * _SCAN_BYTES]
         self._frames_of(*span)
+
+    def _estimate(self, sample: int) -> int:
+        """Returns the offset that a sample would have at a constant bit rate."""
+        first = self._metadata.first_offset
+        return first + sample * (len(self._data) - first) // self.length
 
     def _read(self, start: int, stop: int) -> Samples:
         frames = np.frombuffer(self._frames_of(start, stop), np.uint8)
@@ -174,10 +183,10 @@ class FlacTrack(Track):
         return low
 
     def _hint(self, sample: int) -> int:
-        """Returns an offset shortly before a sample's frame, by the seek table, or else -1."""
+        """Returns an offset shortly before a sample's frame, by the seek table, or else 0."""
         samples, offsets = self._metadata.seek_points
         if not len(samples) or sample > samples[-1]:
-            return -1
+            return 0
         offset = np.interp(sample - self._block_size, samples, offsets)
         return self._metadata.first_offset + int(offset)
 
