@@ -5,8 +5,9 @@ import struct
 
 import numpy as np
 
-MAGIC = struct.pack("<I", 0xCED7230A)
 from support import optional
+
+MAGIC = struct.pack("<I", 0xCED7230A)
 
 
 def _crc_of_byte(value):
