@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from stoker import columns
-from stoker.columns import Column
+from stoker.columns import Column, Nullable
 from stoker.dataset.config import with_view
 from stoker.dataset.linked_reads import load_beside_rows
 from stoker.dataset.node import Node, View
 from stoker.dataset.ops.follow import with_followers
 from stoker.dataset.request import Request, Table, check_fields
 from stoker.errors import OptionError, printable
+from stoker.features.audio import padding
 from stoker.features.bad_rows import is_data_error, is_sample_error, try_each
 from stoker.features.base import Context, Feature, Kind, Raw, reads_on_demand
 from stoker.features.file_places import Places, places_of, with_files
 from stoker.features.follow.overrides import override
 from stoker.features.image.views import MappedViews, ViewLists, as_column
+from stoker.features.wrapper import unwrapped
 from stoker.order.keys import Keys, salted
 from stoker.tensors.base import Formatter, format_fields
 from stoker.tensors.casts import as_array
@@ -45,6 +47,21 @@ class Mapped(Feature):
     @property
     def keeps_lists(self) -> bool:
         return self.origin.keeps_lists
+
+    @property
+    def pads(self) -> bool:
+        """Whether the field held padded audio, which stays padded while it keeps its form."""
+        return getattr(unwrapped(self.origin), "pads", False)
+
+    def batch(self, column: Column) -> Any:
+        if self.pads and padding.holds_rows(column):
+            return self.origin.batch(column)
+        return super().batch(column)
+
+    def batch_with_nulls(self, column: Nullable) -> Any:
+        if self.pads and padding.holds_rows(column):
+            return self.origin.batch_with_nulls(column)
+        return super().batch_with_nulls(column)
 
     def child(self, name: str) -> Feature:
         return Mapped(self.origin.child(name), self.channels_first)
