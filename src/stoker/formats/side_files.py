@@ -15,8 +15,9 @@ from stoker.features.base import Feature
 from stoker.features.image import Image
 from stoker.features.text import Text
 from stoker.formats.layout.attachments import Attachments
-from stoker.formats.layout.parallel import MASK_ROLE, TEXT_SUFFIXES, Side
+from stoker.formats.layout.parallel import TEXT_SUFFIXES, Side
 from stoker.formats.layout.plan import Layout
+from stoker.formats.layout.roles import MASK_ROLE
 from stoker.formats.layout.sampling import read_heads, sample_evenly
 from stoker.storage.files import Files
 

@@ -13,9 +13,9 @@ from stoker.columns import Blobs, Column, Ints, with_nulls
 from stoker.errors import OptionError, unknown_message
 from stoker.formats.base import locate_rows
 from stoker.formats.layout.classes import class_of_each
-from stoker.formats.layout.parallel import is_main_role
+from stoker.formats.layout.roles import is_main_role
 from stoker.storage.files import Files
-from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.index import Index, IndexWriter, open_index
 from stoker.storage.names import distinct, split_at_last
 
 _INDEX_VERSION = 1
@@ -31,7 +31,7 @@ class TarClasses(NamedTuple):
 
     names: tuple[str, ...]
     labels: Ints
-    index: Any
+    index: Index
 
     def read(self, rows: Ints) -> Column:
         labels = self.labels[self.index.take("folder", rows)]

@@ -1,9 +1,4 @@
-"""Pairs the files of parallel folders, such as images/ and masks/, by their stems.
-
-Class folders often number their files alike too, so equal stems alone prove nothing. One of the
-folders must also have a name that says that it holds the samples themselves. A folder's role is its
-name without any split word, so train_images/ and test_images/ both have the role "images".
-"""
+"""Pairs the files of parallel folders, such as images/ and masks/, by their stems."""
 
 from __future__ import annotations
 
@@ -12,13 +7,23 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.columns import Ints, groups
+from stoker.columns import Ints
 from stoker.errors import DataError, OptionError, unknown_message
 from stoker.features import extensions
+from stoker.formats.layout.roles import (
+    IMAGE_WORDS,
+    MAIN_ROLES,
+    SIDE_ROLE,
+    Parts,
+    RoleFolder,
+    find_roles,
+    may_be_parallel,
+)
 from stoker.formats.layout.splits import SPLIT_WORD, SPLIT_WORDS, Folders, common_folders
 from stoker.storage.files import Files
 
@@ -27,26 +32,8 @@ log = logging.getLogger("stoker")
 # Files with these suffixes become fields by default. Others may be large, as camera raw files are.
 TEXT_SUFFIXES = ("txt", "text", "caption", "transcript", "lab", "srt", "vtt", "xml")
 SIDE_SUFFIXES = (*TEXT_SUFFIXES, "json", "cls")
-_MASK_WORDS = (
-    r"masks?|labels?|annotations?|anns?|seg(s|maps?)?|segmentations?(class|object|classaug)?"
-    r"|trimaps?|gts?|gtfine|gtcoarse|ground[-_ ]?truths?|1st_manual"
-)
-MASK_ROLE = re.compile(_MASK_WORDS)
-_SIDE_ROLE = re.compile(rf"{_MASK_WORDS}|depths?|normals|targets?|captions?|transcripts?|txt")
-_IMAGE_WORDS = r"images?|imgs?|jpegimages|pngimages|leftimg8bit"
-# Any folder beside one of these may be parallel to it.
-_MAIN_ROLES = {
-    "images": re.compile(_IMAGE_WORDS),
-    "audio": re.compile(r"audios?|wavs?\d*"),
-    "videos": re.compile(r"videos?"),
-}
-# These could be classes or splits, so the other folder's name must be a `_SIDE_ROLE`.
-_POSSIBLE_MAIN_ROLE = re.compile(r"|inputs?|rgb|frames|photos|clips|data")
-_SEPARATORS = "_-. "
 _LAST_WORD = re.compile(r"(.+)[-_. ]([^\W\d_][^-_. ]*)", re.DOTALL)
 _MAX_FIELDS = 16
-
-_Path: TypeAlias = tuple[str, ...]
 
 
 class Side(NamedTuple):
@@ -63,13 +50,6 @@ class Pairing(NamedTuple):
     folder_names: dict[str, list[str]]  # The components of each main folder, without its role.
 
 
-class _Folder(NamedTuple):
-    path: str
-    shared: _Path  # The path without the role, which parallel folders have in common.
-    rest: int  # The number of components below the role's folder.
-    numbers: Ints
-
-
 def find_parallel(
     files: Files, media: Ints, format: str, detect: bool, option: Any
 ) -> Pairing | None:
@@ -80,12 +60,12 @@ def find_parallel(
             f'parallel is True, False or a list of folders such as ["noisy", "clean"], '
             f"not {option!r}."
         )
-    if not (detect or is_list) or format not in _MAIN_ROLES:
+    if not (detect or is_list) or format not in MAIN_ROLES:
         return None
     given = [name.strip("/").lower() for name in option] if is_list else []
     is_media = np.zeros(len(files), bool)
     is_media[media] = True
-    main, by_role = _roles(files, is_media, format, given)
+    main, by_role = find_roles(files, is_media, format, given)
     if unknown := [name for name in given if name not in by_role]:
         names = {name for parts in Folders(files).parts.values() for name in parts}
         raise OptionError(
@@ -97,8 +77,8 @@ def find_parallel(
     matcher = _Matcher(files, main_folders, [main, *by_role])
     sides, is_row = dict[str, Side](), is_media.copy()
     for role, folders in by_role.items():
-        is_certain = bool(given or _SIDE_ROLE.fullmatch(role))
-        if not (is_certain or _may_be_parallel(role, main, format, len(by_role))):
+        is_certain = bool(given or SIDE_ROLE.fullmatch(role))
+        if not (is_certain or may_be_parallel(role, main, format, len(by_role))):
             continue
         wanted = [
             folder._replace(numbers=_readable(files, folder.numbers, is_media, is_certain))
@@ -120,7 +100,7 @@ def find_parallel(
                 )
             is_row[numbers] = False
         elif given or (
-            is_certain and is_media[numbers].any() and _MAIN_ROLES[format].fullmatch(main)
+            is_certain and is_media[numbers].any() and MAIN_ROLES[format].fullmatch(main)
         ):
             raise _unpaired_error(files, main, role, unpaired if len(unpaired) else numbers)
     if not sides:
@@ -139,11 +119,6 @@ def find_parallel(
     )
 
 
-def is_main_role(name: str) -> bool:
-    """Whether a folder's name, such as images, says that it holds the samples and is no class."""
-    return any(pattern.fullmatch(_role(name, ())[0]) for pattern in _MAIN_ROLES.values())
-
-
 def _unpaired_error(files: Files, main: str, role: str, numbers: Ints) -> OptionError:
     example = f", such as {files.name(numbers[0])}," if len(numbers) else ""
     return OptionError(
@@ -153,13 +128,7 @@ def _unpaired_error(files: Files, main: str, role: str, numbers: Ints) -> Option
     )
 
 
-def _may_be_parallel(role: str, main: str, format: str, role_count: int) -> bool:
-    """Whether a folder with an unknown name may be parallel, and not a class or a further part."""
-    is_part = role.rstrip(f"0123456789{_SEPARATORS}") in ("", main)
-    return bool(_MAIN_ROLES[format].fullmatch(main)) and not is_part and role_count <= 4
-
-
-def _readable(files: Files, numbers: Ints, is_media: Any, is_certain: bool) -> Ints:
+def _readable(files: Files, numbers: Ints, is_media: NDArray[np.bool_], is_certain: bool) -> Ints:
     """Returns the files that can become a field."""
     suffixes = {*SIDE_SUFFIXES}
     if is_certain:
@@ -171,71 +140,6 @@ def _readable(files: Files, numbers: Ints, is_media: Any, is_certain: bool) -> I
     return numbers[np.array(is_readable, bool)]
 
 
-def _role(name: str, given: Sequence[str]) -> tuple[str, _Path]:
-    """Returns the role of a folder's name, and the split that the name gives, if any."""
-    if name.lower() in given or not (word := SPLIT_WORD.search(name)):
-        return name.lower(), ()
-    before, after = name[: word.start()], name[word.end() :]
-    return (before.rstrip(_SEPARATORS) + after).strip(_SEPARATORS).lower(), (word[0],)
-
-
-def _roles(
-    files: Files, is_media: Any, format: str, given: Sequence[str]
-) -> tuple[str, dict[str, list[_Folder]]]:
-    """Returns the role that holds the rows, and the folders of that role and of those beside it."""
-    folders = Folders(files)
-    roles = {name: _role(name, given) for name in {n for p in folders.parts.values() for n in p}}
-    all_roles = {role for role, _ in roles.values()}
-    has_side_role = any(map(_SIDE_ROLE.fullmatch, all_roles))
-    mains = {*given[:1]} or {
-        role
-        for role in all_roles
-        if _MAIN_ROLES[format].fullmatch(role)
-        or (has_side_role and _POSSIBLE_MAIN_ROLE.fullmatch(role))
-    }
-    if not mains or len(all_roles) < 2:
-        return "", {}
-    children: dict[_Path, set[str]] = defaultdict(set)
-    for parts in folders.parts.values():
-        for depth, name in enumerate(parts):
-            children[(*parts[:depth],)].add(roles[name][0])
-    parents = {path for path, names in children.items() if len(names) > 1 and names & mains}
-    # Beside a split's own folder, as with train/ and train_masks/, the other must be a side role.
-    parents = {
-        path
-        for path in parents
-        if given
-        or any(map(_MAIN_ROLES[format].fullmatch, children[path]))
-        or any(map(_SIDE_ROLE.fullmatch, children[path]))
-    }
-    # A test split often lacks the other folders.
-    parents |= {
-        path
-        for path, names in children.items()
-        if names <= mains - {""} and any(len(path) == len(other) for other in [*parents][:64])
-    }
-    by_role, media_counts = defaultdict(list), Counter[str]()
-    paths = [*folders.parts]
-    for place, numbers in groups(folders.folder_of_file) if parents else ():
-        parts = folders.parts[paths[place]]
-        depths = (depth for depth in reversed(range(len(parts))) if (*parts[:depth],) in parents)
-        if (depth := next(depths, None)) is None:
-            continue
-        (role, split), rest = roles[parts[depth]], parts[depth + 1 :]
-        # An archive often unpacks into images/images/.
-        rest = rest[1:] if rest[:1] == parts[depth : depth + 1] else rest
-        if not given or role in given:
-            shared = (*parts[:depth], *split, *rest)
-            by_role[role].append(_Folder(paths[place], shared, len(rest), numbers))
-            media_counts[role] += int(is_media[numbers].sum())
-
-    def rank(role: str) -> tuple[bool, bool, int]:
-        return media_counts[role] > 0, bool(_MAIN_ROLES[format].fullmatch(role)), media_counts[role]
-
-    main = max(sorted(mains), key=rank)
-    return (main, by_role) if media_counts[main] else ("", by_role if given else {})
-
-
 class _Matcher:
     """Finds the row of a file in a parallel folder.
 
@@ -243,27 +147,27 @@ class _Matcher:
     "7_mask". Further words at the end, as in "7_gtFine_color", tell several fields apart.
     """
 
-    def __init__(self, files: Files, folders: Sequence[_Folder], roles: Sequence[str]) -> None:
+    def __init__(self, files: Files, folders: Sequence[RoleFolder], roles: Sequence[str]) -> None:
         self._files, self.count = files, sum(len(folder.numbers) for folder in folders)
         names = (f"{re.escape(role.removesuffix('s'))}s?" for role in roles if role)
-        words = "|".join([*names, _IMAGE_WORDS, _SIDE_ROLE.pattern, *SPLIT_WORDS])
+        words = "|".join([*names, IMAGE_WORDS, SIDE_ROLE.pattern, *SPLIT_WORDS])
         self._affix = re.compile(
             rf"^(?:{words})(?![a-z])[-_. ]?(?=.)|(?<=.)[-_. ]?(?<![a-z])(?:{words})$", re.IGNORECASE
         )
-        self._rows: dict[_Path, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self._rows: dict[Parts, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for folder in folders:
             for number, stem, _ in self._stems(folder):
                 self._rows[folder.shared][stem].append(number)
-        self._by_core: dict[_Path, dict[str, list[int]]] = {}
+        self._by_core: dict[Parts, dict[str, list[int]]] = {}
 
-    def _stems(self, folder: _Folder) -> Iterator[tuple[int, str, str]]:
+    def _stems(self, folder: RoleFolder) -> Iterator[tuple[int, str, str]]:
         for number, name in zip(
             folder.numbers.tolist(), self._files.take(folder.numbers).each_name(), strict=True
         ):
             stem, _, suffix = name.rpartition("/")[2].rpartition(".")
             yield number, stem or suffix, suffix.lower()
 
-    def _cores(self, shared: _Path) -> Mapping[str, list[int]]:
+    def _cores(self, shared: Parts) -> Mapping[str, list[int]]:
         """Returns a folder's rows by their stems without role words, where those are unique."""
         if shared not in self._by_core:
             cores = [(self._affix.sub("", stem), rows) for stem, rows in self._rows[shared].items()]
@@ -271,7 +175,7 @@ class _Matcher:
             self._by_core[shared] = {core: rows for core, rows in cores if counts[core] == 1}
         return self._by_core[shared]
 
-    def _find(self, shared: _Path, stem: str) -> tuple[list[int], str]:
+    def _find(self, shared: Parts, stem: str) -> tuple[list[int], str]:
         """Returns the rows that a stem belongs to, and the words that follow theirs."""
         ending = ""
         while not (
@@ -284,7 +188,7 @@ class _Matcher:
             stem, ending = match[1], f"_{match[2]}{ending}"
         return rows, ending
 
-    def match(self, role: str, folders: Sequence[_Folder]) -> dict[str, Side]:
+    def match(self, role: str, folders: Sequence[RoleFolder]) -> dict[str, Side]:
         """Returns the fields of a role. Their `numbers` have an item for each of all the files."""
         sides: dict[tuple[str, str, str], Side] = {}
         for folder in folders:

@@ -60,8 +60,6 @@ def find_layout(
 
     The user's `options` rule out some formats, and say which files belong to a picture or a sound.
     """
-    if isinstance(options, bool):  # TEMPORARY
-        options = {"dtype": None} if options else {}
     if named is not None:
         check_choice("format", named, registry.FORMATS)
     formats = {key: value for key, value in registry.FORMATS.items() if named in (None, key)}
