@@ -62,7 +62,10 @@ class Follow(View):
             table.features.setdefault(name, Feature())
         with request.runtime.timed("decode"):
             self._decode(request, table, links)
-        table.features = links.decoded(table.features)
+        if self.opaque:
+            table.features = links.decoded(table.features)
+        else:
+            table.features |= {name: self.features[name] for name in links.edited_fields}
         table.keep(request.fields)
         return table
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker import _native
+from stoker import _native, memory
 from stoker.columns import Blobs, take
 from stoker.errors import DataError
 from stoker.features.follow.base import Declared
@@ -33,7 +33,7 @@ def masks(
             "smaller size, or pass masks=False to stoker.open"
         )
     orientation = int(transform.orientation[row]) if declared.frame == "stored" else 1
-    out, moved = np.empty(shape, np.uint8), np.empty(shape[1:], np.uint8)
+    out, moved = memory.empty(shape, np.uint8), np.empty(shape[1:], np.uint8)
     for first in range(0, len(texts), _BITS):
         group, canvas = slice(first, first + _BITS), np.zeros((height, width), np.uint8)
         if bad := _native.draw_outlines(take(texts, group), declared.normalized, canvas):

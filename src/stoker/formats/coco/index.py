@@ -3,7 +3,7 @@
 Besides the arrays of `formats/annotated.py`, it has:
 
 - for each picture, `image_id`, `width`, `height`, and the texts `file_name` and `image_key`,
-  which is the id as text;
+  which is the id as JSON;
 - for each annotation, `id`, `category_id`, `area`, `iscrowd` and the text `caption`;
 - `order`, which lists the annotations picture by picture, and `order_ends`.
 """
@@ -92,8 +92,7 @@ class _Builder:
         ids = self._ids.of(texts["id"])
         self._pieces["images"].append(ids)
         self._writer.append("image_id", ids)
-        keys = Blobs.of(text.strip(b'"') for text in texts["id"])
-        self._texts["image_key"].append(keys.data, keys.lengths)
+        self._texts["image_key"].append(texts["id"].data, texts["id"].lengths)
         names, lengths, _ = document.strings(texts["file_name"])
         if not lengths.any():  # LVIS has only URLs, which end in COCO's folder and file.
             urls, lengths, _ = document.strings(texts["coco_url"])

@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs
+from stoker.columns import Blobs, take
 from stoker.errors import DataError, OptionError, unknown_message
+from stoker.formats.annotated_files import choose_split, with_suffixes
 from stoker.formats.layout.splits import SPLIT_WORD
-from stoker.formats.named_splits import choose_split
-from stoker.formats.registry import FORMATS, suffix_of
-from stoker.storage.compression import expand, plain_name
+from stoker.formats.registry import FORMATS
+from stoker.storage.compression import SUFFIXES, expand, plain_name
 from stoker.storage.files import Files
 from stoker.storage.leftovers import is_ignored
 
 _HEAD_BYTES = 1 << 20
-# With more JSON files than this in a folder, each is probably a row or belongs to one picture.
+# With more JSON files than this in a folder, only those with COCO's usual names are looked at.
 _MAX_FILES = 64
 _MAX_DEPTH = 3
-_BESIDE_ANNOTATIONS = {"json", "zip", "txt", "md", "py", ""}
+_TABLES = "parquet", "arrow", "tar", "tfrecord", "tfrecords", "record", "rec", "csv", "jsonl"
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _LIST = re.compile(rb'[\s,:]*(?:"(images|annotations)"\s*:\s*)?\[\s*\{')
 _KEYS = {b"images": rb'"(?:file_name|coco_url)"\s*:', b"annotations": rb'"image_id"\s*:'}
-_KIND = re.compile(r"(instances|captions|person_keypoints|stuff|panoptic|image_info)_(.+)")
+_KINDS = "instances|captions|person_keypoints|stuff|panoptic|image_info"
+_KIND = re.compile(rf"({_KINDS})_(.+)")
+_USUAL_NAME = re.compile(rf"(?:{_KINDS})_|coco\.json".encode())
 
 
 class Document(NamedTuple):
@@ -56,11 +57,15 @@ def _starts_as_coco(files: Files, number: int) -> bool:
 
 
 def _json_files(files: Files) -> Iterator[Document]:
-    if files.searched and not re.search(rb"(?i)\.json", files.names.data.data):
-        return
-    for number, name in enumerate(files.names):
-        if files.searched and b".json" not in name[-12:].lower():
-            continue
+    numbers = np.arange(len(files))
+    if files.searched:
+        numbers = with_suffixes(files, ["json", *(suffix[1:] for suffix in SUFFIXES)])
+    if files.searched and len(numbers) > _MAX_FILES:
+        names = b"\0".join(take(files.names, numbers))
+        ends = np.cumsum(files.names.lengths[numbers] + 1)
+        matches = [match.start() for match in _USUAL_NAME.finditer(names)]
+        numbers = numbers[np.unique(np.searchsorted(ends, matches, "right"))][: 16 * _MAX_FILES]
+    for number in numbers.tolist():
         folder, slash, base = (path := files.name(number)).rpartition("/")
         is_near = path.count("/") <= _MAX_DEPTH and not is_ignored(path)
         if not files.searched or (is_near and plain_name(base).endswith(".json")):
@@ -72,12 +77,8 @@ def _json_files(files: Files) -> Iterator[Document]:
 
 def find_documents(files: Files) -> list[Document]:
     """Returns the files that the user named, or else those that look like annotations."""
-    found = list(_json_files(files))
-    if not files.searched:
-        return found
-    if len(found) > _MAX_FILES:
-        found = [one for one in found if one.kind or one.stem.endswith(".coco")]
-    return [one for one in found[: 16 * _MAX_FILES] if _starts_as_coco(files, one.number)]
+    found = _json_files(files)
+    return [one for one in found if not files.searched or _starts_as_coco(files, one.number)]
 
 
 def detect(listed: Files, is_named: bool) -> Files | None:
@@ -90,14 +91,14 @@ def _is_coco(files: Files) -> bool:
     if not files.is_folder and (len(files) > _MAX_FILES or not is_all_json):
         return False
     try:
-        found = [one for one in find_documents(files) if _starts_as_coco(files, one.number)]
+        found = [one for one in _json_files(files) if _starts_as_coco(files, one.number)]
     except DataError:
         return False  # The opener of JSON reports a damaged file.
     if not found or (not files.is_folder and len(found) < len(files)):
         return False
     # Beside tables or shards, and without pictures, the annotations are not the data.
-    suffixes = {suffix_of(name) for name in islice(files.each_name(), 10_000)}
-    if suffixes.isdisjoint(FORMATS["images"].suffixes) and not suffixes <= _BESIDE_ANNOTATIONS:
+    has_pictures = len(with_suffixes(files, FORMATS["images"].suffixes))
+    if not has_pictures and len(with_suffixes(files, _TABLES)):
         return False
     from stoker.formats.coco.index import index_of
 

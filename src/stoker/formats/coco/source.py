@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -202,7 +204,8 @@ class CocoSource(Source):
             elif name in ("image", "file_name"):
                 result[name] = read_texts(index, "file_name", rows)
             elif name == "image_id" and self._text_ids:
-                result[name] = read_texts(index, "image_key", rows)
+                keys = read_texts(index, "image_key", rows)
+                result[name] = Blobs.of(map(_id_text, keys))
             else:
                 result[name] = index.take(name, rows)
         return result
@@ -240,6 +243,12 @@ def _read_captions(index: Index, lists: Ragged, reject: Reject) -> Ragged:
     for row, place in first_flaws(flaws == 3, lists.offsets):
         reject(row, f"{_name(index, lists.values[place])} {FLAWS[3]}", "captions")
     return Ragged(read_texts(index, "caption", lists.values), lists.offsets)
+
+
+def _id_text(key: bytes) -> bytes:
+    with suppress(ValueError):
+        key = str(json.loads(key)).encode(errors="replace")
+    return key
 
 
 def _name(index: Index, number: int) -> str:

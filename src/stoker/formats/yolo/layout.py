@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
 from stoker.errors import DataError, OptionError
-from stoker.formats.layout.sampling import sample_evenly
+from stoker.formats.annotated_files import with_suffixes
+from stoker.formats.layout.sampling import read_heads, sample_evenly
 from stoker.formats.layout.splits import SPLIT_WORD, Folders, find_splits
 from stoker.formats.registry import FORMATS, suffix_of
 from stoker.formats.yolo.settings import Settings, is_settings, read_lines
@@ -31,10 +33,37 @@ def detect(listed: Files, is_named: bool) -> Files | None:
     if not listed.is_folder:
         is_yaml = len(listed) == 1 and listed.name(0).lower().endswith((".yaml", ".yml"))
         return listed if is_yaml and is_settings(listed, 0) else None
-    if not re.search(rb"(?i)\.(jpe?g|png|bmp|webp|tiff?)", listed.names.data.data):
+    if not len(with_suffixes(listed, FORMATS["images"].suffixes)):
         return None
-    tree = Tree(listed)
-    return listed if tree.pictures and (tree.settings_files() or tree.has_labels()) else None
+    return listed if settings_files(listed) or _has_labels(listed) else None
+
+
+def _nearest(files: Files, numbers: Sequence[int]) -> list[int]:
+    """Returns those of the files that are nearest to the root."""
+    depths = [files.names[number].count(b"/") for number in numbers]
+    least = min(depths, default=0)
+    return [number for number, depth in zip(numbers, depths, strict=True) if depth == least]
+
+
+def settings_files(files: Files) -> list[int]:
+    """Returns the YAML files that describe a dataset, in a folder or directly below it."""
+    names = ((n, files.name(n)) for n in with_suffixes(files, ("yaml", "yml")).tolist())
+    near = (number for number, name in names if name.count("/") <= 1 and not is_ignored(name))
+    return _nearest(files, [n for n in islice(near, 4 * _SAMPLES) if is_settings(files, n)])
+
+
+def _has_labels(files: Files) -> bool:
+    """Whether most text files hold boxes, as captions do not, and some belong to pictures."""
+    numbers = with_suffixes(files, ["txt"])
+    numbers = sample_evenly(numbers[files.sizes[numbers] > 2], _SAMPLES)
+    names = [files.name(number).rpartition("/")[2] for number in numbers.tolist()]
+    is_list = [_CLASS_LIST.fullmatch(name) or SPLIT_WORD.fullmatch(name[:-4]) for name in names]
+    numbers = numbers[np.array([not match for match in is_list], bool)]
+    matches = [*map(_LABEL_LINE.match, read_heads(files, numbers, 256))]
+    if 2 * sum(bool(match and b"." in match[0]) for match in matches) <= len(matches):
+        return False
+    tree = Tree(files)
+    return any(tree.label_of(picture) >= 0 for picture in tree.pictures)
 
 
 class Tree:
@@ -63,20 +92,10 @@ class Tree:
                 folders.add(folder := folder.rpartition("/")[0])
         return folders
 
-    def _nearest(self, names: list[str]) -> list[int]:
-        """Returns the numbers of those files that are nearest to the root."""
-        depth = min((name.count("/") for name in names), default=0)
-        return [self.numbers[name] for name in names if name.count("/") == depth]
-
-    def settings_files(self) -> list[int]:
-        names = [n for n in self.numbers if n[-5:].lower().endswith((".yaml", ".yml"))]
-        near = [name for name in names if name.count("/") <= 1][: 4 * _SAMPLES]
-        return self._nearest([n for n in near if is_settings(self.files, self.numbers[n])])
-
     def class_list(self) -> int | None:
         """Returns the number of the file that lists the classes, such as `classes.txt`."""
         names = [name for name in self.numbers if _CLASS_LIST.fullmatch(name.rpartition("/")[2])]
-        first, *others = self._nearest(names) or [None]
+        first, *others = _nearest(self.files, [self.numbers[n] for n in names]) or [None]
         for other in others:
             assert first is not None and other is not None
             if read_lines(self.files, first) != read_lines(self.files, other):
@@ -97,14 +116,6 @@ class Tree:
                 if (number := self._texts.get(stem[:at] + folder + stem[at + 6 :])) is not None:
                     return number
         return self._texts.get(stem, -1)
-
-    def has_labels(self) -> bool:
-        """Whether the text files of some pictures hold boxes, as captions do not."""
-        numbers = np.array([*map(self.label_of, self.pictures)])
-        numbers = numbers[(numbers >= 0) & (self.files.sizes[numbers] > 2)]
-        heads = [self.files.read_head(n, 256) for n in sample_evenly(numbers, _SAMPLES).tolist()]
-        matches = (_LABEL_LINE.match(head) for head in heads)
-        return 2 * sum(bool(match and b"." in match[0]) for match in matches) > len(heads)
 
     def split_lists(self) -> dict[str, list[str]]:
         """Returns the list file of each split, for a dataset with files such as `train.txt`."""

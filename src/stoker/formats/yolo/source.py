@@ -20,9 +20,9 @@ from stoker.features.text import Name
 from stoker.features.values import Value
 from stoker.formats.annotated import FlipPairs, Geometry, check_options, first_flaws
 from stoker.formats.base import Locate, Reading, Source
-from stoker.formats.named_splits import choose_split
+from stoker.formats.annotated_files import choose_split
 from stoker.formats.yolo import labels
-from stoker.formats.yolo.layout import Tree
+from stoker.formats.yolo.layout import Tree, settings_files
 from stoker.formats.yolo.settings import Settings, check_shape, read_lines, read_settings
 from stoker.storage.files import Extents, Files
 from stoker.storage.references import PathResolver
@@ -80,8 +80,7 @@ def _find_settings(
             raise OptionError("Open a YOLO dataset by its folder or by its YAML file.")
         settings = read_settings(files, 0)
         return Tree(locate(media_root or files.root)), settings, ""
-    tree = Tree(files)
-    found = tree.settings_files()
+    found = settings_files(files)
     usual = [n for n in found if posixpath.basename(files.name(n)).startswith("data.")]
     if len(found := usual or found) > 1:
         names = " and ".join(map(files.label, found[:2]))
@@ -89,7 +88,7 @@ def _find_settings(
     settings = read_settings(files, found[0]) if found else Settings()
     if media_root:
         return Tree(locate(media_root)), settings, ""
-    return tree, settings, posixpath.dirname(files.name(found[0])) if found else ""
+    return Tree(files), settings, posixpath.dirname(files.name(found[0])) if found else ""
 
 
 class YoloSource(Source):

@@ -1,9 +1,20 @@
-"""Chooses among the splits that a format names itself."""
+"""What COCO and YOLO share in choosing their files from a listing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import numpy as np
+
+from stoker.columns import Ints
 from stoker.errors import OptionError, SplitError, unknown_message
+from stoker.storage.files import Files
+from stoker.storage.names import distinct, split_at_last
+
+
+def with_suffixes(files: Files, wanted: Collection[str]) -> Ints:
+    """Returns the numbers of the files whose last suffix is one of these, in any letter case."""
+    suffixes, places = distinct(split_at_last(files.names, ".")[1])
+    return np.flatnonzero(np.array([text.lower() in wanted for text in suffixes], bool)[places])
 
 
 def choose_split(names: Sequence[str], split: str | None, root: str) -> str:
