@@ -33,7 +33,7 @@ def one_picture(folder, text, settings="names: [a, b]", picture=None, **options)
 def test_objects_follow_the_picture(tmp_path, task):
     data = stoker.open(write_files(tmp_path, yolo_files(task=task)), split="train")
     assert data.features["objects"]["category"].feature.names == tuple(CLASSES)
-    assert_boxes(data)
+    assert_boxes(data.decode(objects=stoker.Raw()))
     image = stoker.Image(size=128, fit="pad", flip=1, interpolation="nearest")
     for row in data.decode(image=image):
         objects = row["objects"]

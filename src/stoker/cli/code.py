@@ -63,7 +63,7 @@ def _suggested(source: SourceArgs, features: Mapping[str, Feature]) -> dict[str,
         if isinstance(video, stoker.Video) and not video.frames:
             overrides[name] = replace(video, frames=16)
     for path, audio in _plain_audio(stoker.Struct(features), ()):
-        put(overrides, path, replace(audio, sample_rate=16000, mono=True))
+        put(overrides, path, replace(audio, sample_rate=16000, mono=True, pad=True))
     return overrides
 
 

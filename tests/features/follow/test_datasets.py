@@ -327,8 +327,9 @@ def test_executors_give_the_same_bytes_and_resume_exactly():
         (lambda data: data.rename_columns({"image": "x"}).decode(followers()), "'image'"),
         (lambda data: data.map(dict).decode(followers()), "decoded before map"),
         (lambda data: data.decode(image=stoker.Raw())[1], "not decoded as a picture"),
+        (lambda data: data.map(dict).decode(image=IMAGE), "decoded before map"),
         (
-            lambda data: data.decode(image=stoker.Raw()).map(dict).decode(image=IMAGE)[1],
+            lambda data: data.decode(image=stoker.Raw()).map(dict).decode(image=stoker.Image())[1],
             "no map between",
         ),
     ],

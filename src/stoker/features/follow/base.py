@@ -43,6 +43,10 @@ class Declared(Feature):
     size_fields: tuple[str, ...] = ()
     frame_is_given: bool = False  # Whether the user chose the frame, so that no size disputes it.
 
+    def override(self, new: Any) -> Feature:
+        # The values are raw already, and a later follower needs these facts.
+        return self if new == Raw() else super().override(new)
+
 
 @dataclass(frozen=True, repr=False)
 class Follower(Feature):

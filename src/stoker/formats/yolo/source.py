@@ -19,8 +19,8 @@ from stoker.features.labels import ClassLabel
 from stoker.features.text import Name
 from stoker.features.values import Value
 from stoker.formats.annotated import FlipPairs, Geometry, check_options, first_flaws
-from stoker.formats.base import Locate, Reading, Source
 from stoker.formats.annotated_files import choose_split
+from stoker.formats.base import Locate, Reading, Source
 from stoker.formats.yolo import labels
 from stoker.formats.yolo.layout import Tree, settings_files
 from stoker.formats.yolo.settings import Settings, check_shape, read_lines, read_settings
