@@ -13,9 +13,9 @@ def test_the_least_recently_used_value_is_evicted_first(monkeypatch):
     cache = BlockCache()
     for key in "abcad":
         assert cache.get(key, lambda key=key: (key.upper(), 10)) == key.upper()
-    assert cache.find("abcd") == ["A", None, "C", "D"]
+    assert [*filter(cache.lacks, "abcd")] == ["b"]
     cache.get("huge", lambda: ("H", 99))
-    assert (cache.find(["d", "huge"]), cache.nbytes) == ([None, "H"], 99)
+    assert ([*filter(cache.lacks, ["d", "huge"])], cache.nbytes) == (["d"], 99)
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -1,5 +1,8 @@
 //! Copies items from many buffers into one.
 
+pub mod distinct;
+pub mod lists;
+
 /// Run `i` is `counts[i]` items of part number `which[i]`, starting at item `starts[i]`.
 #[derive(Clone, Copy)]
 pub struct Runs<'a> {

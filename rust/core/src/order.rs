@@ -1,5 +1,7 @@
 //! Stateless keyed permutations. Saved loader states depend on these exact results.
 
+pub mod lanes;
+
 /// 2^64 divided by the golden ratio, as in SplitMix64.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 const ROUNDS: u64 = 8;
@@ -16,6 +18,15 @@ fn scramble(mut x: u64) -> u64 {
 /// Derives a new key from a key and a number. Similar inputs give unrelated results.
 pub fn mix(key: u64, value: u64) -> u64 {
     scramble(key ^ scramble(value.wrapping_add(1).wrapping_mul(GOLDEN)))
+}
+
+/// Like [`permute`], but returns `None` unless `index` is in `0..length`.
+pub fn permute_signed(index: i64, length: i64, key: u64) -> Option<i64> {
+    let permuted = || match length {
+        1 => 0,
+        _ => permute(index as u64, length as u64, key) as i64,
+    };
+    (0..length).contains(&index).then(permuted)
 }
 
 /// Maps `index` through the permutation of `0..length` that `key` selects. `index` must be less

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+pub mod fill;
+
 /// Assigns each sequence to a pack of `length` items by best-fit decreasing, and returns the pack
 /// numbers. Returns `None` if a sequence is empty or longer than a pack.
 ///
@@ -78,20 +80,6 @@ pub fn copy_runs(
         let number = which.map_or(Some(0), |which| usize::try_from(*which.get(run)?).ok())?;
         out.get_mut(bytes(destination, size)?)?
             .copy_from_slice(sources.get(number)?.get(bytes(start, size)?)?);
-    }
-    Some(())
-}
-
-/// Sets `sizes[i]` items of `out`, starting at `destinations[i]`, to `values[i]`.
-pub fn fill_runs(
-    values: &[i64],
-    sizes: &[i64],
-    destinations: &[i64],
-    out: &mut [i32],
-) -> Option<()> {
-    for ((&value, &size), &destination) in values.iter().zip(sizes).zip(destinations) {
-        out.get_mut(span(destination, size)?)?
-            .fill(i32::try_from(value).ok()?);
     }
     Some(())
 }

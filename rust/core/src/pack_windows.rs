@@ -2,46 +2,40 @@
 
 use crate::order::mix;
 
+pub mod epoch;
+
 /// Two packs offer each other the subsets of at most this many of their pieces.
 const OFFERED_PIECES: usize = 5;
 
-/// The parts of a window's entries that lie in some ranges, one range after another.
-#[derive(Default)]
-pub struct Cuts {
-    /// The number of entries in each range.
-    pub counts: Vec<i64>,
-    /// For each of those: where the range starts in it, how much it has there, and its values.
-    pub pieces: Vec<i64>,
-}
-
-impl Cuts {
-    /// Appends the entries of `window` that overlap `start..stop`.
-    ///
-    /// An entry is `width` numbers. The first is its offset, and it ends at the next entry's
-    /// offset. The last entry only marks the end.
-    pub fn add(&mut self, window: &[i64], width: usize, start: i64, stop: i64) {
-        let (offset, entries) = (|entry: usize| window[entry * width], window.len() / width);
-        let (mut low, mut high) = (0, entries);
-        while high - low > 1 {
-            let middle = (low + high) / 2;
-            if offset(middle) <= start {
-                low = middle;
-            } else {
-                high = middle;
-            }
+/// Yields the entries of a window that overlap `start..stop`: where the range starts in each, how
+/// much it has there, and the entry's values.
+///
+/// An entry is `width` numbers. The first is its offset, and it ends at the next entry's offset.
+/// The last entry only marks the end.
+pub fn overlapping(
+    window: &[i64],
+    width: usize,
+    start: i64,
+    stop: i64,
+) -> impl Iterator<Item = (i64, i64, &[i64])> {
+    let offset = move |entry: usize| window[entry * width];
+    let entries = window.len() / width;
+    let (mut low, mut high) = (0, entries);
+    while high - low > 1 {
+        let middle = (low + high) / 2;
+        if offset(middle) <= start {
+            low = middle;
+        } else {
+            high = middle;
         }
-        let mut count = 0;
-        for entry in (low..entries.saturating_sub(1)).take_while(|&entry| offset(entry) < stop) {
-            let (first, last) = (offset(entry).max(start), offset(entry + 1).min(stop));
-            if first < last {
-                self.pieces.extend([first - offset(entry), last - first]);
-                self.pieces
-                    .extend(&window[entry * width + 1..(entry + 1) * width]);
-                count += 1;
-            }
-        }
-        self.counts.push(count);
     }
+    (low..entries.saturating_sub(1))
+        .take_while(move |&entry| offset(entry) < stop)
+        .filter_map(move |entry| {
+            let (first, last) = (offset(entry).max(start), offset(entry + 1).min(stop));
+            let values = &window[entry * width + 1..(entry + 1) * width];
+            (first < last).then_some((first - offset(entry), last - first, values))
+        })
 }
 
 struct Random {

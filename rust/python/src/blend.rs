@@ -1,13 +1,17 @@
 //! The draws of a blend.
 
+use std::num::NonZeroU64;
+
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::blend::Blend;
+use stoker_core::gather::distinct::Distinct;
 use stoker_core::released_blend;
 
+use crate::gather::{Held, NewInts, sized};
+
 type Ints<'py> = PyReadonlyArray1<'py, i64>;
-type NewInts<'py> = Bound<'py, PyArray1<i64>>;
 
 fn outside() -> PyErr {
     PyValueError::new_err("a slot is outside its blend")
@@ -49,8 +53,36 @@ fn blend_draws<'py>(
     let (offsets, _) = checked_offsets(&offsets, lanes)?;
     let blend = Blend::new(&offsets, lanes.into(), key);
     let draw = |slot| blend.draw(slot, first_period);
-    let draws: Vec<_> = unsigned(&slots)?.into_iter().map(draw).collect();
+    let slots = unsigned(&slots)?;
+    // A draw takes a step for each halving of the sources.
+    let steps = slots.len() * offsets.len().ilog2() as usize;
+    let draws: Vec<_> = sized(py, steps, || slots.into_iter().map(draw).collect())?;
     Ok(to_arrays(py, &draws))
+}
+
+/// Divides draws into passes. Draw `i` is `firsts[c] + draws[i]` of the source `c = choices[i]`, which
+/// has `sizes[c]` rows. Returns the distinct pairs of a source and a pass, each draw's place among
+/// those, and its position in the pass.
+#[pyfunction]
+fn split_passes<'py>(
+    py: Python<'py>,
+    choices: Held<i64>,
+    draws: Held<i64>,
+    firsts: Held<i64>,
+    sizes: Held<i64>,
+) -> PyResult<(Vec<(usize, usize)>, NewInts<'py>, NewInts<'py>)> {
+    let mut passes = Distinct::default();
+    let split = |(&choice, &draw): (&i64, &i64)| {
+        let choice = choice as usize;
+        let draw = *firsts.get(choice)? as u64 + draw as u64;
+        let size = NonZeroU64::new(*sizes.get(choice)? as u64)?;
+        let place = passes.number((choice, (draw / size) as usize));
+        Some((place, draw % size))
+    };
+    let work = || choices.iter().zip(draws.iter()).map(split).collect();
+    let split: Option<Vec<_>> = sized(py, choices.len() / 8, work)?;
+    let (which, positions) = to_arrays(py, &split.ok_or_else(outside)?);
+    Ok((passes.keys, which, positions))
 }
 
 /// See `Blend::counts`.
@@ -91,5 +123,6 @@ fn released_blend_draws<'py>(
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(blend_draws, module)?)?;
     module.add_function(wrap_pyfunction!(blend_counts, module)?)?;
+    module.add_function(wrap_pyfunction!(split_passes, module)?)?;
     module.add_function(wrap_pyfunction!(released_blend_draws, module)?)
 }

@@ -1,10 +1,12 @@
 //! Sequence packing.
 
-use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
+use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1, PyReadwriteArray2};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::pack;
+use stoker_core::pack::fill::{Pieces, Tokens};
 
+use crate::gather::Held;
 use crate::support::without_gil;
 
 type Ints<'py> = PyReadonlyArray1<'py, i64>;
@@ -69,18 +71,64 @@ fn copy_runs<'py>(
     })
 }
 
+/// A `ListViews` of one field, the bytes of its pad, separator and first token, and its output.
+type Field<'py> = (
+    (
+        Vec<Held<u8>>,
+        Bound<'py, PyAny>,
+        Held<i64>,
+        Held<i64>,
+        Bound<'py, PyAny>,
+    ),
+    (Vec<u8>, Option<Vec<u8>>, Option<Vec<u8>>),
+    PyReadwriteArray1<'py, u8>,
+);
+
+/// Writes the packs of a `Layout`, with their padding. Each added field is optional.
 #[pyfunction]
-fn fill_runs<'py>(
+fn write_packs<'py>(
     py: Python<'py>,
-    values: Ints<'py>,
-    sizes: Ints<'py>,
-    destinations: Ints<'py>,
-    mut out: PyReadwriteArray1<'py, i32>,
+    layout: [Held<i64>; 7],
+    length: i64,
+    mut fields: Vec<Field<'py>>,
+    mut position_ids: Option<PyReadwriteArray2<'py, i32>>,
+    mut segment_ids: Option<PyReadwriteArray2<'py, i32>>,
+    mut mask: Option<PyReadwriteArray2<'py, bool>>,
 ) -> PyResult<()> {
-    let (values, out) = (values.as_slice()?, out.as_slice_mut()?);
-    let (sizes, destinations) = (sizes.as_slice()?, destinations.as_slice()?);
-    run_write(py, total_bytes(sizes, size_of::<i32>()), || {
-        pack::fill_runs(values, sizes, destinations, out)
+    let [packs, segments, targets, sizes, _, starts, lengths] = &layout;
+    let pieces = Pieces {
+        packs,
+        segments,
+        targets,
+        sizes,
+        starts,
+        lengths,
+        length,
+    };
+    let mut slices = Vec::new();
+    for ((buffers, _, which, starts, _), tokens, out) in &mut fields {
+        let buffers: Vec<&[u8]> = buffers.iter().map(|buffer| &**buffer).collect();
+        slices.push((buffers, &**which, &**starts, &*tokens, out.as_slice_mut()?));
+    }
+    let positions = position_ids.as_mut().map(|out| out.as_slice_mut());
+    let segments = segment_ids.as_mut().map(|out| out.as_slice_mut());
+    let (positions, segments) = (positions.transpose()?, segments.transpose()?);
+    let mask = mask.as_mut().map(|out| out.as_slice_mut()).transpose()?;
+    run_write(py, total_bytes(sizes, 16), || {
+        for (buffers, which, starts, (pad, separator, first), out) in slices {
+            let tokens = Tokens {
+                buffers: &buffers,
+                which,
+                starts,
+                pad,
+                separator: separator.as_deref(),
+                first: first.as_deref(),
+            };
+            pieces.write_tokens(&tokens, out)?;
+        }
+        positions.map_or(Some(()), |out| pieces.write_positions(out))?;
+        segments.map_or(Some(()), |out| pieces.write_segments(out))?;
+        mask.map_or(Some(()), |out| pieces.write_mask(out))
     })
 }
 
@@ -95,5 +143,5 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(best_fit, module)?)?;
     module.add_function(wrap_pyfunction!(place_pieces, module)?)?;
     module.add_function(wrap_pyfunction!(copy_runs, module)?)?;
-    module.add_function(wrap_pyfunction!(fill_runs, module)?)
+    module.add_function(wrap_pyfunction!(write_packs, module)?)
 }

@@ -4,11 +4,13 @@ use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stoker_core::order;
+use stoker_core::order::lanes::Lanes;
 
+use crate::gather::{Held, NewInts, sized};
 use crate::support::without_gil;
 
 /// Below this many values, releasing the GIL costs more than the arithmetic.
-const RELEASE_GIL_VALUES: usize = 2048;
+const RELEASE_GIL_VALUES: usize = 512;
 
 /// An argument that is an array, or a scalar that is broadcast to every element.
 #[derive(FromPyObject)]
@@ -40,10 +42,7 @@ fn permute<'py>(
     let indices = indices.as_slice()?;
     let (lengths, keys) = (lengths.values(indices.len())?, keys.values(indices.len())?);
     let work = || -> Option<Vec<i64>> {
-        let permute_index = |((&index, length), key)| {
-            let inside = (0..length).contains(&index);
-            inside.then(|| order::permute(index as u64, length as u64, key) as i64)
-        };
+        let permute_index = |((&index, length), key)| order::permute_signed(index, length, key);
         indices
             .iter()
             .zip(lengths)
@@ -56,9 +55,67 @@ fn permute<'py>(
     } else {
         without_gil(py, work)?
     };
-    let permuted =
-        permuted.ok_or_else(|| PyValueError::new_err("an index is outside its permutation"))?;
-    Ok(PyArray1::from_vec(py, permuted))
+    Ok(PyArray1::from_vec(py, permuted.ok_or_else(outside)?))
+}
+
+fn outside() -> PyErr {
+    PyValueError::new_err("an index is outside its permutation")
+}
+
+enum Kind {
+    Permutation(i64, u64),
+    Lanes(Lanes<Held<i64>>),
+}
+
+/// The row at each position of one shuffled epoch.
+#[pyclass(frozen)]
+struct RowOrder(Kind);
+
+#[pymethods]
+impl RowOrder {
+    #[staticmethod]
+    fn of_permutation(length: i64, key: u64) -> Self {
+        Self(Kind::Permutation(length, key))
+    }
+
+    #[staticmethod]
+    fn of_lanes(arrays: [Held<i64>; 5], window: i64, key: u64) -> Self {
+        let [block_starts, order, starts, places, long_before] = arrays;
+        Self(Kind::Lanes(Lanes {
+            block_starts,
+            order,
+            starts,
+            places,
+            long_before,
+            window,
+            key,
+        }))
+    }
+}
+
+/// Returns the row at `positions[i]` of `orders[which[i]]`. Without an order, it is the position.
+#[pyfunction]
+fn rows_at<'py>(
+    py: Python<'py>,
+    orders: Vec<Option<Py<RowOrder>>>,
+    which: Option<Held<i64>>,
+    positions: Held<i64>,
+) -> PyResult<NewInts<'py>> {
+    let row = |(index, &position): (usize, &i64)| {
+        let number = which.as_ref().map_or(Some(&0), |which| which.get(index))?;
+        match orders
+            .get(*number as usize)?
+            .as_ref()
+            .map(|order| &order.get().0)
+        {
+            None => Some(position),
+            Some(Kind::Permutation(length, key)) => order::permute_signed(position, *length, *key),
+            Some(Kind::Lanes(lanes)) => lanes.row(position),
+        }
+    };
+    let work = || positions.iter().enumerate().map(row).collect();
+    let rows: Option<_> = sized(py, positions.len(), work)?;
+    Ok(PyArray1::from_vec(py, rows.ok_or_else(outside)?))
 }
 
 #[pyfunction]
@@ -76,6 +133,8 @@ fn mix<'py>(
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<RowOrder>()?;
+    module.add_function(wrap_pyfunction!(rows_at, module)?)?;
     module.add_function(wrap_pyfunction!(permute, module)?)?;
     module.add_function(wrap_pyfunction!(mix, module)?)
 }

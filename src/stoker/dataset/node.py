@@ -14,13 +14,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from stoker import _native
 from stoker.columns import Ints
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table
 from stoker.errors import DataError, OptionError
 from stoker.features import base as features
 from stoker.features.base import Context, Feature
-from stoker.order.keys import Keys, permute, salted
-from stoker.order.lanes import Blocks, lane_rows
+from stoker.order.keys import Keys, salted
+from stoker.order.lanes import Blocks, lane_order
 from stoker.storage.files import digest
 
 
@@ -137,9 +138,8 @@ class Node(ABC):
         """Returns the row at each of these positions in an epoch."""
         if shuffle is None:
             return positions
-        if shuffle.lanes and self.blocks is not None:
-            return lane_rows(positions, self.blocks, shuffle.lanes, shuffle.key)
-        return permute(positions, len(self), shuffle.key)
+        positions = np.ascontiguousarray(positions, np.int64)
+        return _native.rows_at([row_order(self, shuffle)], None, positions)
 
     def describe(self, row: int, shuffle: Shuffle | None = None, limit: int = 3) -> str:
         """Names up to `limit` of the records that a row comes from."""
@@ -267,6 +267,13 @@ class View(Node):
         return self.child.rows_at(positions, shuffle)
 
 
+def row_order(node: Node, shuffle: Shuffle) -> _native.RowOrder:
+    """Returns the order in which `Node.rows_at` puts a node's rows."""
+    if shuffle.lanes and node.blocks is not None:
+        return lane_order(node.blocks, shuffle.lanes, shuffle.key)
+    return _native.RowOrder.of_permutation(len(node), shuffle.key)
+
+
 def tree(node: Node) -> Iterator[Node]:
     """Yields a node and all its descendants, parents first."""
     yield node
@@ -289,7 +296,7 @@ def features_used(node: Node, names: Sequence[str] | None = None) -> Iterator[Fe
     yield from features.walk_features(
         [known[name] for name in known if names is None or name in names]
     )
-    if isinstance(node, View):
+    if isinstance(node, View) and len(node.children) == 1:
         yield from features_used(node.child, node.child_fields(names))
         return
     for child in node.children:

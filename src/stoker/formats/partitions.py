@@ -16,8 +16,6 @@ from stoker.features.base import Feature
 from stoker.features.text import Text
 from stoker.features.values import Value
 from stoker.formats.base import (
-    ListLengths,
-    ListViews,
     Matrix,
     Reading,
     RecordSource,
@@ -25,8 +23,8 @@ from stoker.formats.base import (
     locate_rows,
 )
 from stoker.formats.messages import PayloadSource
-from stoker.order.lanes import Blocks
-from stoker.storage.files import Extents, Files
+from stoker.formats.wrapping import SourceWrapper
+from stoker.storage.files import Files
 
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -74,13 +72,14 @@ def with_partitions(source: Source, root: str) -> Source:
     return Partitioned(source, np.array(starts), partitions)
 
 
-class Partitioned(Source):
+class Partitioned(SourceWrapper):
     """Wraps a source, and adds fields that have one value for each of its files."""
 
     def __init__(
         self, inner: Source, starts: Ints, values: Mapping[str, tuple[str, list[Any]]]
     ) -> None:
-        self.inner, self.files, self._starts = inner, inner.files, starts
+        super().__init__(inner)
+        self._starts = starts
         self._columns: dict[str, Column] = {}
         self._valid = {}  # For each partition column, a mask of the files that have a value.
         # For each matrix that includes partition columns, this holds the positions at which to
@@ -97,15 +96,15 @@ class Partitioned(Source):
                 features[name], self._columns[name] = Value("int64"), numbers
         self.features = features
 
-    def __len__(self) -> int:
-        return len(self.inner)
+    def is_added(self, field: str) -> bool:
+        return field in self._columns or field in self._inserts
 
-    def _stored_fields(self, fields: Sequence[str]) -> list[str]:
+    def inner_fields(self, fields: Sequence[str]) -> list[str]:
         """Returns the fields that are stored in the files, and not in folder names."""
         return [name for name in fields if name not in self._columns]
 
     def read(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        stored = self._stored_fields(fields)
+        stored = self.inner_fields(fields)
         columns = self.inner.read(rows, stored, reading) if stored or not fields else {}
         file_numbers = locate_rows(self._starts, rows)[0]
         for name in fields:
@@ -118,7 +117,7 @@ class Partitioned(Source):
         return {name: columns[name] for name in fields}
 
     def with_matrix(self, field: str, matrix: Matrix) -> Source | None:
-        stored = self._stored_fields(matrix.columns)
+        stored = self.inner_fields(matrix.columns)
         partitions = [
             (index, name) for index, name in enumerate(matrix.columns) if name in self._columns
         ]
@@ -143,43 +142,3 @@ class Partitioned(Source):
             source._inserts = {**self._inserts, field: (positions, values)}
             source.features = {**self.features, field: Value(matrix.dtype, (len(matrix.columns),))}
         return source
-
-    def with_json_objects(self, fields: Sequence[str]) -> Source:
-        source = copy.copy(self)
-        source.inner = self.inner.with_json_objects(self._stored_fields(fields))
-        source.features = {**self.features, **source.inner.features}
-        return source
-
-    def read_views(
-        self, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[ListViews] | None:
-        all_stored = not any(name in self._columns or name in self._inserts for name in fields)
-        return self.inner.read_views(rows, fields, reading) if all_stored else None
-
-    def list_lengths(self, field: str) -> ListLengths | None:
-        return None if field in self._columns else self.inner.list_lengths(field)
-
-    def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
-        stored = self._stored_fields(fields)
-        return self.inner.extents(rows, stored) if stored or not fields else None
-
-    def blocks(self, fields: Sequence[str]) -> Blocks | None:
-        return self.inner.blocks(self._stored_fields(fields))
-
-    def shard_starts(self) -> Ints | None:
-        return self.inner.shard_starts()
-
-    def byte_offsets(self, rows: Ints) -> Ints | None:
-        return self.inner.byte_offsets(rows)
-
-    def describe(self, row: int) -> str:
-        return self.inner.describe(row)
-
-    def identity(self) -> Any:
-        return self.inner.identity()
-
-    def corrections(self) -> Sequence[str]:
-        return self.inner.corrections()
-
-    def settings(self) -> Mapping[str, Any]:
-        return self.inner.settings()

@@ -16,7 +16,8 @@ import numpy as np
 from stoker import _native
 from stoker.columns import Ints, groups, offsets_of
 from stoker.dataset.node import Node, View, tree
-from stoker.dataset.ops.blend.node import Blend, Name, Route, blend_of
+from stoker.dataset.ops.blend.draws import Draws, Name, Route
+from stoker.dataset.ops.blend.node import Blend, blend_of
 from stoker.dataset.ops.bucket import Bucket, SelectedLengths, bucket, preserve_bucketing
 from stoker.dataset.ops.exclude import Exclude
 from stoker.dataset.ops.leaf import Leaf
@@ -151,6 +152,9 @@ class _Blend(Blend):
         rows = (shuffle.epoch if shuffle else 0) * len(self) + position
         shares = zip(self.names, self.shares, strict=True)
         return {name: rows * share // len(self) for name, share in shares}
+
+    def draws(self, rows: Ints, shuffle: Shuffle | None) -> Draws:
+        return Draws.of(self.routes(rows, shuffle), len(rows))
 
     def routes(self, rows: Ints, shuffle: Shuffle | None) -> Iterator[Route]:
         key, lanes = (shuffle.key, shuffle.lanes) if shuffle else (0, 0)

@@ -9,11 +9,11 @@ Saved states depend on these exact results, so they must not change.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -92,19 +92,11 @@ class Phase(NamedTuple):
     length: int
 
 
-class Draws(NamedTuple):
-    """The draws that some slots take from one member."""
-
-    member: int
-    indices: Ints  # Which of the given slots they are.
-    first: int  # Add this to `numbers`. It can exceed 64 bits in a late epoch.
-    numbers: Ints
-
-
 class Schedule:
     """The draws of some phases, for one seed and number of lanes.
 
     `sources` gives the source of each member. Members with the same source share its draws.
+    A choice is a place in `members`, which lists those of every phase.
     """
 
     def __init__(
@@ -114,40 +106,44 @@ class Schedule:
         self._starts = list(accumulate((phase.length for phase in phases), initial=0))
         self._periods = [Period.of(phase.weights, phase.are_rows, lanes) for phase in phases]
         self._keys = [key_of("blend", str(seed), start) for start in self._starts]
-        self._weighted_sources = {
-            sources[member] for phase in phases if not phase.are_rows for member in phase.members
-        }
+        self.members = [member for phase in phases for member in phase.members]
+        self._first_choices = offsets_of([len(phase.members) for phase in phases])
+        self._choice_sources = np.array([sources[member] for member in self.members])
+        self._is_weighted = np.zeros(max(sources) + 1, bool)
+        for phase in (phase for phase in phases if not phase.are_rows):
+            self._is_weighted[[sources[member] for member in phase.members]] = True
 
-    def draws(self, slots: Ints, epoch: int) -> Iterator[Draws]:
-        """Groups slots of an epoch by member. Slots past its end belong to the following epochs."""
+    def firsts(self, epoch: int) -> list[int]:
+        """Returns for each choice what to add to the numbers that `draws` gives for an epoch."""
+        if len(self._phases) > 1:
+            return [0] * len(self.members)
+        periods = epoch * self._starts[-1] // self._periods[0].slots
+        return [periods * draws for draws in np.diff(self._periods[0].offsets).tolist()]
+
+    def draws(self, slots: Ints, epoch: int) -> tuple[Ints, Ints]:
+        """Returns each slot's choice and draw. Slots past the epoch belong to the next ones."""
         if len(self._phases) == 1:
             period = self._periods[0]
             periods, first_slot = divmod(epoch * self._starts[-1], period.slots)
-            choices, numbers = period.draws(slots + first_slot, periods, self._keys[0])
-            for choice, indices in groups(choices):
-                first = periods * int(period.offsets[choice + 1] - period.offsets[choice])
-                yield Draws(self._phases[0].members[choice], indices, first, numbers[indices])
-            return
+            return period.draws(slots + first_slot, periods, self._keys[0])
         epochs, slots = np.divmod(slots, self._starts[-1])
-        for number, in_phase in groups(np.searchsorted(self._starts, slots, "right") - 1):
-            phase_slots = slots[in_phase] - self._starts[number]
-            choices, numbers = self._periods[number].draws(phase_slots, 0, self._keys[number])
-            for choice, chosen in groups(choices):
-                member, indices = self._phases[number].members[choice], in_phase[chosen]
-                source, own_epochs = self._sources[member], epochs[indices] + epoch
-                yield Draws(
-                    member, indices, 0, self._continue(source, number, numbers[chosen], own_epochs)
-                )
+        choices, draws = np.empty((2, len(slots)), np.int64)
+        for number, at in groups(np.searchsorted(self._starts, slots, "right") - 1):
+            phase_slots = slots[at] - self._starts[number]
+            own, numbers = self._periods[number].draws(phase_slots, 0, self._keys[number])
+            choices[at] = own = own + self._first_choices[number]
+            sources = self._choice_sources[own]
+            draws[at] = self._continue(sources, number, numbers, epochs[at] + epoch)
+        return choices, draws
 
-    def _continue(self, source: int, number: int, draws: Ints, epochs: Ints) -> Ints:
-        """Converts a source's draws within a phase to its draws since the first epoch began."""
-        earlier = self._turns_before[:, source]
+    def _continue(self, sources: Ints, number: int, draws: Ints, epochs: Ints) -> Ints:
+        """Converts draws within a phase to their sources' draws since the first epoch began."""
+        earlier, totals = self._turns_before, self._draws_before
         turns, lanes = np.divmod(draws, self._lanes)
-        lanes = (lanes + self._first_lane(number, earlier[number])) % self._lanes
-        draws = (turns + earlier[number, lanes]) * self._lanes + lanes
-        if source in self._weighted_sources:
-            return draws + epochs * earlier[-1, lanes] * self._lanes
-        return draws + epochs * int(earlier[-1].sum())
+        lanes = (lanes + self._first_lane(number, totals[number, sources])) % self._lanes
+        draws = (turns + earlier[number, sources, lanes]) * self._lanes + lanes
+        by_lane = earlier[-1, sources, lanes] * self._lanes
+        return draws + epochs * np.where(self._is_weighted[sources], by_lane, totals[-1, sources])
 
     def drawn(self, epoch: int, position: int) -> list[int]:
         """Counts each source's draws before a position, from the start of the first epoch."""
@@ -157,13 +153,13 @@ class Schedule:
         turns = self._turns(number, position - self._starts[number]) + self._turns_before[number]
         return (turns + epoch * self._turns_before[-1]).sum(axis=1).tolist()
 
-    def _first_lane(self, number: int, earlier_turns: Ints) -> int:
-        """Returns the lane at which a source begins a phase, given its turns in the earlier ones.
+    def _first_lane(self, number: int, earlier_draws: Any) -> Any:
+        """Returns the lane at which a source begins a phase, given its draws in the earlier ones.
 
         A phase of exact rows begins after the source's last draw, so that a pass has each row once.
         Any other begins at the lane of its first slot, which keeps each lane on the same rank.
         """
-        first = int(earlier_turns.sum()) if self._phases[number].are_rows else self._starts[number]
+        first = earlier_draws if self._phases[number].are_rows else self._starts[number]
         return first % self._lanes
 
     def _turns(self, number: int, slots: int) -> Ints:
@@ -181,6 +177,10 @@ class Schedule:
         for number, phase in enumerate(self._phases):
             for source, turns in enumerate(self._turns(number, phase.length)):
                 earlier = totals[number, source]
-                first_lane = self._first_lane(number, earlier)
+                first_lane = self._first_lane(number, int(earlier.sum()))
                 totals[number + 1, source] = earlier + np.roll(turns, first_lane)
         return totals
+
+    @cached_property
+    def _draws_before(self) -> Ints:
+        return self._turns_before.sum(axis=2)

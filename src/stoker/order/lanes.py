@@ -20,8 +20,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from cachetools import LRUCache
 
+from stoker import _native
 from stoker.columns import Ints, offsets_of, runs
-from stoker.order.keys import key_of, mix, permute
+from stoker.order.keys import key_of, permute
 
 MAX_LANES = 1 << 22
 # The disk space that one rank's open blocks may take, unless the user sets the cache's size.
@@ -223,33 +224,19 @@ def _long_lanes_before(lanes: int, long_lanes: int) -> Ints:
     return offsets_of(np.bincount(_places(lanes)[:long_lanes], minlength=lanes))
 
 
+def lane_order(blocks: Blocks, lanes: int, key: int) -> _native.RowOrder:
+    """Returns the order of a shuffled epoch. `rust/core/src/order/lanes.rs` has its arithmetic."""
+    order, starts = shuffled_blocks(blocks, key)
+    # The lanes whose number is under the remainder have one more row than the others.
+    long_before = _long_lanes_before(lanes, int(starts[-1]) % lanes)
+    arrays = np.ascontiguousarray(blocks.starts, np.int64), order, starts, _places(lanes)
+    return _native.RowOrder.of_lanes((*arrays, long_before), blocks.window_rows, key)
+
+
 def lane_rows(positions: Ints, blocks: Blocks, lanes: int, key: int) -> Ints:
     """Returns the row at each of these positions in the shuffled epoch."""
-    order, starts = shuffled_blocks(blocks, key)
-    # The first `remainder` lanes have one more row than the others.
-    lane_length, remainder = divmod(int(starts[-1]), lanes)
-    turn, lane = np.divmod(positions, lanes)
-    place = lane_places(lane, lanes)
-    lane_start = place * lane_length + _long_lanes_before(lanes, remainder)[place]
-    lane_stop = lane_start + lane_length + (lane < remainder)
-    # Every other lane runs backwards, so two lanes use a block that they share at the same time.
-    backwards = (place & 1).astype(bool)
-    index = np.where(backwards, lane_stop - 1 - turn, lane_start + turn)
-    block = np.searchsorted(starts, index, "right") - 1
-    # Rows are permuted within the part of their block that lies in their lane.
-    block_start = starts[block]
-    start, stop = np.maximum(block_start, lane_start), np.minimum(starts[block + 1], lane_stop)
-    offsets = np.where(backwards, stop - 1 - index, index - start)
-    sizes, keys = stop - start, mix(key, start)
-    if window := blocks.window_rows:
-        first = offsets - offsets % window
-        offsets = first + permute(
-            offsets - first, np.minimum(sizes - first, window), mix(keys, first)
-        )
-        offsets = (offsets + (keys >> np.uint64(2)).astype(np.int64)) % sizes
-    else:
-        offsets = permute(offsets, sizes, keys)
-    return blocks.starts[order[block]] + start + offsets - block_start
+    positions = np.ascontiguousarray(positions, np.int64)
+    return _native.rows_at([lane_order(blocks, lanes, key)], None, positions)
 
 
 def rank_remainder(rank: int, world_size: int, lanes: int) -> int | None:

@@ -8,11 +8,13 @@ Saved states depend on these exact results, so they must not change.
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from stoker import _native
 from stoker.columns import Ints, offsets_of, runs
 from stoker.order.keys import key_of, mix, permute
 from stoker.order.lanes import lane_places
@@ -28,6 +30,8 @@ _LANE_TOKENS, _LANE_ROWS = 1 << 18, 4096
 _MIN_CHUNKS, _MAX_CHUNKS = 1 << 12, 1 << 18
 # With fewer lanes than this, each takes more of its block into a window.
 _MANY_LANES = 256
+# This many windows are kept for each group of lanes.
+_OPEN_WINDOWS = 3
 
 
 class LaneGroups(NamedTuple):
@@ -64,13 +68,13 @@ class LaneGroups(NamedTuple):
         return turns * len(self.lanes) + self.lanes[group * self.size + members]
 
 
-def permute_in_spans(indices: Ints, counts: Ints | int, span: int, keys: Ints, key: int) -> Ints:
-    """Permutes each run of `span` indices under `counts`. Each of `keys` has its own order."""
+def permute_in_spans(indices: Ints, count: int, span: int, key: int) -> Ints:
+    """Permutes each run of `span` indices under `count`."""
     if span == 1:
         return indices
     firsts = indices - indices % span
-    sizes = np.minimum(counts - firsts, span)
-    return firsts + permute(indices - firsts, sizes, mix(key, keys + firsts))
+    sizes = np.minimum(count - firsts, span)
+    return firsts + permute(indices - firsts, sizes, mix(key, firsts))
 
 
 def sample_count(rows: int) -> int:
@@ -80,6 +84,8 @@ def sample_count(rows: int) -> int:
 
 def sample_rows(number: int, rows: int) -> Ints:
     """Returns the rows of one of the fixed random samples that together make up a corpus."""
+    if rows <= WINDOW_ROWS:
+        return np.arange(rows)
     run_rows = 1 if rows <= _MAX_SINGLE_ROWS else _RUN_ROWS
     run_count, count = -(-rows // run_rows), sample_count(rows)
     indices = np.arange(number * run_count // count, (number + 1) * run_count // count)
@@ -90,11 +96,9 @@ def sample_rows(number: int, rows: int) -> Ints:
 class SampleWindows:
     """An epoch of concatenated packs without lanes, whose windows are the samples of the corpus."""
 
-    open_windows = 3
-
     def __init__(self, sample_tokens: Ints, rows: int, packs: int, stride: int, key: int) -> None:
         count = len(sample_tokens)
-        self._rows, self._key = rows, key
+        self._rows, self._key, self._packs, self._stride = rows, key, packs, stride
         self._samples = permute(np.arange(count), count, key_of(key, "windows"))
         self.offsets = offsets_of(sample_tokens[self._samples])
         self._first_packs = np.minimum(-(-self.offsets // stride), packs)
@@ -103,12 +107,13 @@ class SampleWindows:
         """Returns a window's rows, before they are shuffled."""
         return sample_rows(int(self._samples[window]), self._rows)
 
-    def packs_at(self, positions: Ints) -> Ints:
-        """Returns which pack of the concatenated windows is at each position."""
-        windows = self._first_packs.searchsorted(positions, "right") - 1
-        firsts = self._first_packs[windows]
-        counts = self._first_packs[windows + 1] - firsts
-        return firsts + permute(positions - firsts, counts, mix(self._key, windows))
+    def order(self, length: int, window: Callable[[int], Ints]) -> _native.PackOrder:
+        """Returns the order of packs of `length` tokens. `window(n)` makes window n."""
+        sizes = self._packs, length, self._stride
+        windows = window, _OPEN_WINDOWS
+        return _native.PackOrder.of_samples(
+            sizes, self.offsets, self._first_packs, self._key, windows
+        )
 
 
 def lane_rows_per_window(rows: int, tokens: int, window_rows: int) -> int:
@@ -153,12 +158,12 @@ class LaneWindows:
     ) -> None:
         """With `in_sequence`, a group reads its packs in the order in which they are cut."""
         self._key, self._groups, self._chunk_starts = key, LaneGroups.of(lanes), chunks.starts
-        size, self.open_windows = self._groups.size, 3 * self._groups.total
-        self._full_turns, long_lanes = divmod(packs, lanes)
+        self._packs, self._stride, size = packs, stride, self._groups.size
+        full_turns, long_lanes = divmod(packs, lanes)
         is_long = self._groups.lanes < long_lanes
         long_before = offsets_of(is_long)
-        packs_before = np.arange(lanes + 1) * self._full_turns + long_before
-        self._first_packs = packs_before[::size]
+        packs_before = np.arange(lanes + 1) * full_turns + long_before
+        self._first_packs = packs_before[::size].copy()
         self._long_before = long_before[:-1] - long_before[:-1:size].repeat(size)
 
         order = _shuffled_chunks(chunks, key)
@@ -188,17 +193,12 @@ class LaneWindows:
         starts = self._chunk_starts[chunks]
         return runs(starts, self._chunk_starts[chunks + 1] - starts)
 
-    def packs_at(self, positions: Ints) -> Ints:
-        """Returns which pack of the concatenated windows is at each position."""
-        size, places, _ = self._groups
-        turns, lanes = np.divmod(positions, len(places))
-        groups, members = np.divmod(places := places[lanes], size)
-        # Only some lanes of a group have the last turn.
-        members = np.where(turns < self._full_turns, members, self._long_before[places])
-        firsts, stops = self._first_packs[groups], self._first_packs[groups + 1]
-        indices = turns * size + members
-        indices = permute_in_spans(indices, stops - firsts, self._span, firsts, self._key)
-        return np.where(groups & 1, stops - 1 - indices, firsts + indices)
+    def order(self, length: int, window: Callable[[int], Ints]) -> _native.PackOrder:
+        """See `SampleWindows.order`."""
+        groups, sizes = self._groups, (self._packs, length, self._stride)
+        lanes = groups.size, groups.places, self._first_packs, self._long_before, self._span
+        windows = window, _OPEN_WINDOWS * groups.total
+        return _native.PackOrder.of_lanes(sizes, self.offsets, lanes, self._key, windows)
 
 
 def _shuffled_chunks(chunks: Chunks, key: int) -> Ints:

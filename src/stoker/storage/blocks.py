@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from stoker import _native
 from stoker.runtime import WAKE_SECONDS, check_stopped, wait_interruptibly
 from stoker.storage.cache import parse_size
 
@@ -35,7 +36,14 @@ def memory_limit() -> int:
 class _Entry:
     value: Any
     nbytes: int
-    idle_from: int  # The number of lookups after which the value is idle.
+    number: int  # It tells the entry from an earlier one with the same key.
+    use: tuple[int, bool]  # The count of lookups at the last `get`, and whether it was sequential.
+
+    @property
+    def last_use(self) -> tuple[int, bool]:
+        """Like `use`, but includes the reads of a block that native code has made."""
+        is_block = isinstance(self.value, _native.Block)
+        return max(self.use, self.value.last_use) if is_block else self.use
 
 
 class BlockCache:
@@ -51,9 +59,11 @@ class BlockCache:
         """Resets the cache and its lock. No other thread may be using it."""
         self._lock = threading.Lock()
         self._decoded = threading.Condition(self._lock)
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: dict[Hashable, _Entry] = {}
+        # A heap of each entry's last known use, its number and its key.
+        self._by_use: list[tuple[int, int, Hashable]] = []
         self._loading: dict[Hashable, Future[Any]] = {}
-        self.nbytes = self._reserved_bytes = self._decoding_bytes = self._lookups = 0
+        self.nbytes = self._reserved_bytes = self._decoding_bytes = 0
 
     def evict_all(self) -> None:
         """Drops every value. Unlike `clear`, this may be called while other threads work."""
@@ -65,22 +75,6 @@ class BlockCache:
         with self._lock:
             if entry := self._entries.pop(key, None):
                 self.nbytes -= entry.nbytes
-
-    def find(self, keys: Iterable[Hashable], sequential: bool = True) -> list[Any]:
-        """Returns the value of each key, or None for a key that is not cached."""
-        entries, values = self._entries, []
-        with self._lock:
-            idle_from = self._idle_from(sequential)
-            for key in keys:
-                if entry := entries.get(key):
-                    entries.move_to_end(key)
-                    entry.idle_from = idle_from
-                values.append(entry and entry.value)
-            self._lookups += len(values)
-        return values
-
-    def _idle_from(self, sequential: bool) -> int:
-        return 0 if sequential else self._lookups + _IDLE_LOOKUPS
 
     def lacks(self, key: Hashable) -> bool:
         """Whether the key is neither cached nor being loaded."""
@@ -102,9 +96,9 @@ class BlockCache:
         this_load: Future[Any] = Future()
         while True:
             with self._lock:
-                if key in self._entries:
-                    self._entries.move_to_end(key)
-                    return self._entries[key].value
+                if entry := self._entries.get(key):
+                    entry.use = _native.count_lookup(), sequential
+                    return entry.value
                 active_load = self._loading.setdefault(key, this_load)
             if active_load is this_load:
                 break
@@ -119,13 +113,20 @@ class BlockCache:
             value, nbytes = load()
             with self._lock:
                 self._make_room(nbytes, "any")
-                self._entries[key] = _Entry(value, nbytes, self._idle_from(sequential))
-                self.nbytes += nbytes
+                self._add(key, value, nbytes, sequential)
             return value
         finally:
             with self._lock:
                 self._loading.pop(key, None)
             this_load.set_result(value)
+
+    def _add(self, key: Hashable, value: Any, nbytes: int, sequential: bool) -> None:
+        if len(self._by_use) > 2 * len(self._entries):  # Most have been discarded.
+            self._by_use = sorted((e.use[0], e.number, k) for k, e in self._entries.items())
+        now = _native.count_lookup()
+        self._entries[key] = _Entry(value, nbytes, now, (now, sequential))
+        heapq.heappush(self._by_use, (now, now, key))
+        self.nbytes += nbytes
 
     def _make_room(self, nbytes: int, evict: Evict) -> bool:
         """Evicts the oldest values until there is room, and returns whether there is."""
@@ -133,9 +134,19 @@ class BlockCache:
         if evict != "any":
             room -= memory_limit() // _SPARE_DIVISOR
         while entries and self.nbytes > room and evict != "none":
-            if evict == "idle" and next(iter(entries.values())).idle_from > self._lookups:
+            known_use, number, key = self._by_use[0]
+            if (entry := entries.get(key)) is None or entry.number != number:
+                heapq.heappop(self._by_use)
+                continue
+            used, sequential = entry.last_use
+            if known_use < used:
+                heapq.heapreplace(self._by_use, (used, number, key))
+            elif (
+                evict == "idle" and not sequential and _native.count_lookup() < used + _IDLE_LOOKUPS
+            ):
                 break
-            self.nbytes -= entries.popitem(last=False)[1].nbytes
+            else:
+                self.nbytes -= entries.pop(key).nbytes
         return self.nbytes <= room
 
     @contextmanager

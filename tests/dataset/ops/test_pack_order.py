@@ -11,7 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
+from stoker import _native
 from stoker.dataset.ops.pack import best_fit, blended
+from stoker.dataset.ops.pack.layout import Layout
+from stoker.dataset.ops.pack.windows import window_of
 from stoker.errors import OptionError
 from stoker.order import pack_windows
 
@@ -265,5 +268,9 @@ def test_blocks_that_are_read_forwards_have_a_frozen_order():
     starts = np.arange(0, 60_001, 60)
     chunks = pack_windows.Chunks(np.full(50, 20), starts, np.arange(1000) % 7 + 900, 120, True)
     order = pack_windows.LaneWindows(chunks, 9030, 100, 16, 1, in_sequence=True)
-    values = np.concatenate([order.packs_at(np.arange(9030)), order.offsets, order.rows(9)])
+    # Each window is one entry, so a pack's first piece gives its place in the joined windows.
+    epoch = order.order(100, lambda n: window_of(order.offsets[n : n + 2], np.array([n]), 0))
+    layout = Layout(*_native.lay_out_packs([epoch], None, *[np.arange(9030)] * 2))
+    packs = (order.offsets[layout.rows] + layout.starts)[layout.segments == 1] // 100
+    values = np.concatenate([packs, order.offsets, order.rows(9)])
     assert zlib.crc32(values.astype("<i8").tobytes()) == 2698689149

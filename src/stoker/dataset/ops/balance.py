@@ -19,13 +19,13 @@ from stoker.dataset.config import with_view
 from stoker.dataset.keys import KeyFields, as_texts
 from stoker.dataset.node import Node, View, tree
 from stoker.dataset.ops.leaf import Leaf
-from stoker.dataset.ops.pack.windows import Recent
 from stoker.dataset.ops.views import Select, unshuffled
 from stoker.dataset.request import Request, Shuffle, Table
 from stoker.errors import OptionError, check_choice, check_count, unknown_message
 from stoker.order.balance import MAX_LENGTH, class_bounds, drawn_before, powers, spread_repeats
 from stoker.order.keys import key_of, mix, permute
 from stoker.order.lanes import Blocks, lane_rows
+from stoker.order.recent import Recent
 from stoker.storage.files import digest
 
 _CHUNK_ROWS = 1 << 20

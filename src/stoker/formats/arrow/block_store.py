@@ -22,8 +22,9 @@ from stoker import _native
 from stoker.columns import Bytes, Column, Ints, groups
 from stoker.errors import DataError, StokerError
 from stoker.formats.arrow import row_files
-from stoker.formats.arrow.chunks import Chunk, RowRuns, gather, interleave
-from stoker.formats.arrow.source import ON_DISK, Block, distinct, is_sequential
+from stoker.formats.arrow.chunks import Chunk, RowRuns, gather, has_objects, interleave
+from stoker.formats.arrow.source import ArrowBlocks, distinct, part_of
+from stoker.formats.resident import Missing
 from stoker.runtime import INLINE, Runtime
 from stoker.storage.blocks import BLOCK_CACHE, Evict, memory_limit
 from stoker.storage.cache import cache_limit, cache_root
@@ -76,98 +77,87 @@ class BlockDecoder(Protocol):
     token: str
     starts: Ints
     first_blocks: Ints
+    schema: Any
 
     def block_sizes(self, numbers: Ints, fields: Sequence[str]) -> Ints: ...
     def byte_ranges(self, numbers: Ints, fields: Sequence[str]) -> tuple[Ints, Ints]: ...
     def decode_parts(self, number: int, fields: Sequence[str]) -> Generator[Part]: ...
-    def null_chunks(self, fields: Sequence[str]) -> list[Chunk]: ...
+    def mapped_paths(self, file: int) -> list[bytes]: ...
 
 
-class BlockStore:
+class BlockStore(ArrowBlocks):
     """The blocks of some fields of one source, in one process.
 
     The records of use only guide where a block is kept, so threads update them without a lock.
     """
 
-    def __init__(self, source: BlockDecoder, fields: Sequence[str], can_write: bool) -> None:
-        self._source, self._fields, self.can_write = source, fields, can_write
-        self._key, count = repr((source.token, *fields)), len(source.starts) - 1
-        self._folder, self._rows_read = f"{cache_root()}/{DECODED_FOLDER}", 0
-        # For each block: the rows read since it was loaded, and `_rows_read` at its last use.
-        self._served, self._last_used = np.zeros((2, count), np.int64)
-        self._marked = np.zeros(count)  # When each block's file was last marked as used.
+    def __init__(self, source: BlockDecoder, fields: Sequence[str]) -> None:
+        super().__init__(source.schema, source.starts, fields)
+        self._source, self._fields = source, fields
+        self.can_write = not any(has_objects(field.type) for field in self._schema_fields)
+        self._key = repr((source.token, *fields))
+        self._folder = f"{cache_root()}/{DECODED_FOLDER}"
+        self._marked = np.zeros(len(source.starts) - 1)  # When each file was last marked as used.
         # The blocks that are removed after use, and whether each is on the disk.
         self._temporary: dict[int, bool] = {}
 
     def lacks(self, number: int) -> bool:
         return BLOCK_CACHE.lacks((self._key, number))
 
-    def fetch(self, numbers: Ints, which: Ints, rows: Ints, runtime: Runtime) -> list[Block]:
-        """Returns the blocks with these numbers. Row `i` lies in block `numbers[which[i]]`."""
-        sequential, block_numbers = is_sequential(numbers, rows), numbers.tolist()
-        fetched = BLOCK_CACHE.find([(self._key, number) for number in block_numbers], sequential)
-        missing = [position for position, block in enumerate(fetched) if block is None]
+    def load(self, block: Missing, wait: bool) -> _native.Block | None:
+        paths = self._source.mapped_paths(int(self._files_of(block.number)))
+        load = partial(self._load, block, paths)
+        return BLOCK_CACHE.get((self._key, block.number), load, wait, block.sequential)
 
-        def get(number: int, wait: bool) -> Block:
-            load = partial(self._load, number, sequential, len(rows))
-            return BLOCK_CACHE.get((self._key, number), load, wait, sequential)
+    def load_after(self, block: Missing) -> None:
+        start = block.number + 1
+        sizes = self._sizes[start : start + _MAX_PREFETCH_BLOCKS]
+        # These are the next blocks that need decoding, up to a quarter of the memory.
+        numbers = start + np.flatnonzero((sizes > 0) & (np.cumsum(sizes) <= memory_limit() // 4))
+        if (number := next(filter(self.lacks, numbers.tolist()), None)) is not None:
+            with suppress(StokerError, MemoryError):  # The read that needs it reports the error.
+                self.load(block._replace(number=number), wait=False)
 
-        def load_missing(start: int, stop: int) -> None:
-            for position in missing[start:stop]:
-                fetched[position] = get(block_numbers[position], False)
+    def memory_needed(self, blocks: Sequence[Missing]) -> int:
+        # Outside a sequential pass, the blocks that do not fit in memory go to the disk.
+        if len(blocks) == 1 or (self.can_write and not blocks[0].sequential):
+            return 0
+        return int(self._sizes[sorted(block.number for block in blocks)[:-1]].sum())
 
-        if missing:
-            # Threads often need the same blocks. A thread first decodes those that no other is
-            # decoding, and waits for the rest only after that.
-            runtime.spread(len(missing), load_missing)
-            pending = [position for position in missing if fetched[position] is None]
-            if pending and sequential:
-                # In a sequential pass, decode a later block instead of waiting idly.
-                number = next(filter(self.lacks, self._upcoming(block_numbers[-1])), None)
-                if number is not None:
-                    # The read that needs this block will report the error.
-                    with suppress(StokerError, MemoryError):
-                        get(number, False)
-            for position in pending:
-                fetched[position] = get(block_numbers[position], True)
-        self._rows_read += len(rows)
-        np.add.at(self._served, numbers, np.bincount(which))
-        self._last_used[numbers] = self._rows_read
-        return fetched
+    def memory_groups(self, numbers: Ints) -> Ints:
+        sizes = self._sizes[numbers]
+        return (np.cumsum(sizes) - sizes) // max(memory_limit() // 2, 1)
 
-    def _upcoming(self, number: int) -> list[int]:
-        """Returns the next blocks that need decoding, up to a quarter of the memory."""
-        numbers = np.arange(number + 1, min(number + 1 + _MAX_PREFETCH_BLOCKS, len(self._served)))
-        sizes = self._source.block_sizes(numbers, self._fields)
-        return numbers[(sizes > 0) & (np.cumsum(sizes) <= memory_limit() // 4)].tolist()
-
-    def _load(self, number: int, sequential: bool, request_rows: int) -> tuple[Block, int]:
+    def _load(self, block: Missing, paths: list[bytes]) -> tuple[_native.Block, int]:
         """Returns a block for the cache, and the bytes of memory that it takes."""
         self._remove_finished()
-        unfinished = 0 < self._served[number] < self._row_count(number)
-        idle_rows = self._rows_read - self._last_used[number]
+        _, number, sequential, request_rows = block
+        (served,), (idle_rows,) = self.table.uses(np.array([number]))
+        unfinished = 0 < served < self._row_count(number)
         evict: Evict = "any" if sequential else "idle"
         if unfinished and not (sequential and idle_rows > _IDLE_REQUESTS * request_rows):
             evict = "none"  # The block was evicted while it was open, so memory is short.
-        else:
-            self._served[number] = 0
-        self._last_used[number] = self._rows_read
+        self.table.set_use(number, served if evict == "none" else 0)
         size, max_size = self._size(number), memory_limit() // 2
+        on_disk = _native.Block([]), _BUFFER_OVERHEAD
         skips_memory = self.can_write and size > max_size
         if skips_memory or (self.can_write and evict != "any" and self._total_bytes > max_size):
             if os.path.exists(self._path(number)):
-                return ON_DISK, _BUFFER_OVERHEAD
+                return on_disk
             skips_memory = skips_memory or self._original_range(number) is not None
         try:
             with self._decoding(number) as parts:
-                if not skips_memory:
-                    return self._keep(number, parts, evict)
-                self._write(number, parts)
-                return ON_DISK, _BUFFER_OVERHEAD
+                if skips_memory:
+                    self._write(number, parts)
+                    return on_disk
+                if (kept := self._keep(number, parts, evict)) is None:
+                    return on_disk
         except DamagedBlockError as error:
-            first_row = int(self._source.starts[number])
-            nulls = self._source.null_chunks(self._fields)
-            return Block([nulls], [first_row], str(error)), _BUFFER_OVERHEAD * len(nulls)
+            damaged = _native.Block([(0, self.null_chunks, [])], error=str(error))
+            return damaged, _BUFFER_OVERHEAD * len(self._fields)
+        starts = accumulate((part.rows for part in kept), initial=0)
+        in_memory = _native.Block([*map(part_of, starts, (part.chunks for part in kept))], paths)
+        return in_memory, sum(part.nbytes for part in kept)
 
     @contextmanager
     def _decoding(self, number: int) -> Iterator[Iterator[Part]]:
@@ -179,7 +169,7 @@ class BlockStore:
         ):
             yield parts
 
-    def _keep(self, number: int, parts: Iterator[Part], evict: Evict) -> tuple[Block, int]:
+    def _keep(self, number: int, parts: Iterator[Part], evict: Evict) -> Sequence[Part] | None:
         """Collects a block in memory while there is room, and otherwise writes it to the disk."""
         kept: deque[Part] = deque()
         size, nbytes = self._size(number), 0
@@ -192,13 +182,11 @@ class BlockStore:
                 fits = part.is_mapped or reserve(nbytes) or not self.can_write
             if not fits:
                 self._write(number, chain((kept.popleft() for _ in range(len(kept))), parts))
-                return ON_DISK, _BUFFER_OVERHEAD
+                return None
         multiple = 1 if evict == "any" else _MAX_KEPT_MULTIPLE
         if size and self._total_bytes > multiple * memory_limit():
             self._temporary[number] = False
-        first_row = int(self._source.starts[number])
-        *starts, _ = accumulate((part.rows for part in kept), initial=first_row)
-        return Block([part.chunks for part in kept], starts), nbytes
+        return kept
 
     def _write(self, number: int, parts: Iterator[Part]) -> None:
         """Writes a block's file, unless another process has written it."""
@@ -233,8 +221,8 @@ class BlockStore:
         if not self._temporary:
             return
         numbers = np.array([*self._temporary], np.int64)
-        finished = self._served[numbers] >= self._row_count(numbers)
-        idle_rows = self._rows_read - self._last_used[numbers]
+        served, idle_rows = self.table.uses(numbers)
+        finished = served >= self._row_count(numbers)
         for number in numbers[finished & (idle_rows > _IDLE_ROWS)].tolist():
             BLOCK_CACHE.discard((self._key, number))
             if self._temporary.pop(number, False):
@@ -242,8 +230,7 @@ class BlockStore:
         for number in numbers[idle_rows > _ABANDONED_ROWS].tolist():
             self._temporary.pop(number, None)
 
-    def read(self, rows: Ints, runtime: Runtime) -> list[Column]:
-        """Reads rows of blocks that `fetch` has returned as `ON_DISK`."""
+    def read_from_disk(self, rows: Ints, runtime: Runtime) -> list[Column]:
         if (columns := self._read_files(rows, runtime)) is not None:
             return columns
         # A file is damaged or was evicted. The blocks are read one at a time, which works even if
@@ -298,10 +285,10 @@ class BlockStore:
         if len(requests):
             file_numbers = self._files_of(numbers)[which[requests]]
             referenced = source.files.read(file_numbers, starts, lengths, runtime).data
-        return row_files.unpack_rows(records, referenced, self._templates)
+        return row_files.unpack_rows(records, referenced, self.no_rows)
 
     def _size(self, number: int) -> int:
-        return int(self._source.block_sizes(np.array([number]), self._fields)[0])
+        return int(self._sizes[number])
 
     def _row_count(self, numbers: Any) -> Any:
         return self._source.starts[numbers + 1] - self._source.starts[numbers]
@@ -326,14 +313,13 @@ class BlockStore:
         return cache_limit() / _MARK_BYTES_PER_SECOND
 
     @cached_property
-    def _total_bytes(self) -> int:
-        return int(self._source.block_sizes(np.arange(len(self._served)), self._fields).sum())
+    def _sizes(self) -> Ints:
+        return self._source.block_sizes(np.arange(len(self._marked)), self._fields)
 
     @cached_property
-    def _templates(self) -> list[Column]:
-        no_rows = RowRuns(*np.zeros((2, 0), np.int64))
-        return [gather([chunk], no_rows) for chunk in self._source.null_chunks(self._fields)]
+    def _total_bytes(self) -> int:
+        return int(self._sizes.sum())
 
     @cached_property
     def _buffer_count(self) -> int:
-        return row_files.count_buffers(self._templates)
+        return row_files.count_buffers(self.no_rows)

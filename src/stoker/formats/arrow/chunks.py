@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from stoker import _native, columns, memory
 from stoker.columns import Blobs, Bytes, Column, Ints, Ragged, nullable, offsets_of, runs
 from stoker.formats.arrow.extensions import number_dtype
-from stoker.formats.base import ListViews
 
 types = pa.types
 _EMPTY: Bytes = np.empty(0, np.uint8)
@@ -294,16 +293,6 @@ def chunk_like(model: Chunk, column: Column) -> Chunk | None:
             parts = {name: chunk_like(model.inner[name], part) for name, part in column.items()}
             return Chunk("struct", inner=parts) if all(parts.values()) else None
     return None
-
-
-def list_views(chunks: Sequence[Chunk], row_runs: RowRuns) -> ListViews | None:
-    """Returns the rows without copying, or None unless they are lists of numbers with no nulls."""
-    if chunks[0].form != "lists" or (first := chunks[0].inner[0]).form != "values":
-        return None
-    buffers = [c.inner[0].data for c in chunks if c.valid is None and c.inner[0].valid is None]
-    if len(buffers) < len(chunks):
-        return None
-    return ListViews(buffers, first.dtype, row_runs.which, *_spans(chunks, row_runs))
 
 
 def _spans(chunks: Sequence[Chunk], row_runs: RowRuns) -> tuple[Ints, Ints]:

@@ -7,31 +7,31 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.columns import Bytes, Column, Ints, offsets_of
+from stoker.columns import Bytes, Ints, offsets_of
 from stoker.errors import DataError, StokerError, StorageError
 from stoker.features.bad_rows import is_data_error
 from stoker.features.nested import class_names
 from stoker.formats.arrow.block_store import BlockStore, DamagedBlockError, Part
-from stoker.formats.arrow.chunks import chunk_of, has_objects
+from stoker.formats.arrow.chunks import chunk_of
 from stoker.formats.arrow.embedded import with_resolver
 from stoker.formats.arrow.schema import check_names, features_of
-from stoker.formats.arrow.source import ArrowSource, Block, is_sequential
+from stoker.formats.arrow.source import ArrowSource
 from stoker.formats.arrow.unify import cast_column, unify_schemas
-from stoker.formats.base import Reading, locate_rows
+from stoker.formats.base import locate_rows
 from stoker.formats.partitions import partition_columns
 from stoker.order.lanes import Blocks
 from stoker.runtime import check_stopped
-from stoker.storage.blocks import memory_limit
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter
-from stoker.storage.parallel import scan_files
 from stoker.storage.references import PathResolver
+from stoker.storage.scans import Piece, Result, scan_pieces
 
 log = logging.getLogger("stoker")
 
@@ -80,13 +80,12 @@ class FileSource(ArrowSource):
             name: with_resolver(feature, resolver) for name, feature in features.items()
         }
         self.token = index.token
-        self._stores: dict[tuple[str, ...], BlockStore] = {}
         if warning := index.meta["warning"]:
             log.warning("%s", warning)
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling a schema would lose the metadata of extension types inside lists.
-        return {**vars(self), "schema": self.schema.serialize(), "_stores": {}}
+        return {**vars(self), "schema": self.schema.serialize()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, schema=pa.ipc.read_schema(state["schema"]))
@@ -131,37 +130,24 @@ class FileSource(ArrowSource):
     def blocks_to_download(self, rows: Ints, fields: Sequence[str]) -> tuple[Ints, Ints]:
         """Returns the blocks of these rows that are not decoded yet, and the file of each."""
         numbers = np.unique(locate_rows(self.starts, rows)[0]).tolist()
-        missing = np.array([*filter(self._store(fields).lacks, numbers)], np.int64)
+        missing = np.array(
+            [*filter(cast(BlockStore, self.resident(fields)).lacks, numbers)], np.int64
+        )
         return missing, locate_rows(self.first_blocks, missing)[0]
 
     def describe(self, row: int) -> str:
         file, position = locate_rows(self.starts[self.first_blocks], np.array([row]))
         return f"{self.files.label(int(file[0]))}, row {position[0]}"
 
-    def _store(self, fields: Sequence[str]) -> BlockStore:
-        if (store := self._stores.get(key := tuple(fields))) is None:
-            can_write = not any(has_objects(self.schema.field(name).type) for name in key)
-            store = self._stores.setdefault(key, BlockStore(self, key, can_write))
-        return store
+    def open_blocks(self, fields: Sequence[str]) -> BlockStore:
+        return BlockStore(self, fields)
 
-    def fetch(
-        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[Block]:
-        return self._store(fields).fetch(numbers, which, rows, reading.runtime)
+    def mapped_paths(self, file: int) -> list[bytes]:
+        """Returns the paths to watch for a file's blocks, and raises if it has changed.
 
-    def read_from_disk(self, rows: Ints, fields: Sequence[str], reading: Reading) -> list[Column]:
-        return self._store(fields).read(rows, reading.runtime)
-
-    def memory_groups(self, numbers: Ints, rows: Ints, fields: Sequence[str]) -> Ints | None:
-        # Outside a sequential pass, the blocks that do not fit in memory go to the disk.
-        if len(numbers) == 1 or (
-            self._store(fields).can_write and not is_sequential(numbers, rows)
-        ):
-            return None
-        block_sizes, limit = self.block_sizes(numbers, fields), max(memory_limit() // 2, 1)
-        if block_sizes[:-1].sum() < limit:
-            return None
-        return (np.cumsum(block_sizes) - block_sizes) // limit
+        With a path that does not exist, this method is called for every request.
+        """
+        return []
 
     def decode_parts(self, number: int, fields: Sequence[str]) -> Generator[Part]:
         """Decodes and validates a block. Raises `DamagedBlockError` if that is not possible."""
@@ -233,20 +219,38 @@ def convert_arrow_errors(files: Files, number: int, indexing: bool = False) -> I
         ) from error
 
 
+def _scan_file(files: Files, piece: Piece, scan: Callable[..., Scan], options: Any) -> Result:
+    """Returns a file's `Scan` in a form that can be stored."""
+    with convert_arrow_errors(files, piece.number, indexing=True):
+        found = scan(files, piece.number, *options)
+    check_names(found.schema, files.label(piece.number))
+    schema = np.frombuffer(found.schema.serialize(), np.uint8)
+    result = {"schema": schema, "rows": found.rows, "sizes": found.sizes, "extras": found.extras}
+    return result | found.by_column
+
+
+def _restored(results: Iterator[Result]) -> Iterator[Scan]:
+    serialized, schema = b"", None
+    for result in map(dict, results):
+        if (current := result.pop("schema").tobytes()) != serialized:
+            serialized, schema = current, pa.ipc.read_schema(pa.py_buffer(current))
+        yield Scan(schema, result.pop("rows"), result.pop("sizes"), result.pop("extras"), result)
+
+
 def build_index(
-    files: Files, writer: IndexWriter, scan: Callable[[Files, int], Scan]
+    files: Files,
+    writer: IndexWriter,
+    scan: Callable[..., Scan],
+    *options: Any,
+    only_metadata: bool = False,
 ) -> dict[str, Any]:
-    """Scans every file, and writes the arrays that `FileSource` describes."""
-
-    def scan_one(number: int) -> Scan:
-        with convert_arrow_errors(files, number, indexing=True):
-            file_scan = scan(files, number)
-        check_names(file_scan.schema, files.label(number))
-        return file_scan
-
+    """Writes the arrays that `FileSource` describes, from `scan(files, number, *options)`."""
+    scan_file = partial(_scan_file, scan=scan, options=options)
+    pieces = [*map(Piece, range(len(files)))]
+    results = scan_pieces(files, writer, scan_file, options, pieces, only_metadata)
     schema, warning, file_columns = None, None, []
     classes: dict[str, tuple[str, ...]] = {}
-    for number, file_scan in enumerate(scan_files(files, scan_one)):
+    for number, file_scan in enumerate(_restored(results)):
         if schema is not None and (differing := set(schema.names) ^ set(file_scan.schema.names)):
             warning = warning or (
                 f"{files.label(number)} and the files before it differ in the columns "

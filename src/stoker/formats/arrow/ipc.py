@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,16 +16,16 @@ import pyarrow as pa
 
 from stoker.columns import Bytes, Ints
 from stoker.formats.arrow.files import FileSource, Scan, build_index
-from stoker.formats.arrow.source import Block
 from stoker.formats.arrow.steps import split_batch
-from stoker.formats.base import Reading, locate_rows, with_whole_shards
+from stoker.formats.base import locate_rows, with_whole_shards
 from stoker.order.lanes import Blocks
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
+from stoker.storage.local import LocalStore
 from stoker.storage.mapped import map_open
 from stoker.storage.reader import open_ranged
-from stoker.storage.references import MediaRoot, PathResolver
+from stoker.storage.references import PathResolver
 from stoker.storage.signatures import signature_of
 
 _INDEX_VERSION = 2
@@ -43,9 +44,9 @@ _maps: weakref.WeakValueDictionary[Any, Bytes] = weakref.WeakValueDictionary()
 
 
 def open_arrow(
-    files: Files, *, compression: str | None = "infer", media_root: MediaRoot = None
+    files: Files, *, resolver: PathResolver, compression: str | None = "infer"
 ) -> IpcSource:
-    return IpcSource(expand(files, compression), PathResolver.of(files, media_root))
+    return IpcSource(expand(files, compression), resolver)
 
 
 class IpcSource(FileSource):
@@ -55,18 +56,19 @@ class IpcSource(FileSource):
         self, files: Files, resolver: PathResolver, declared: Mapping[str, Any] | None = None
     ) -> None:
         super().__init__(
-            files, open_index("arrow", _INDEX_VERSION, files, _build), resolver, declared
+            files,
+            open_index("arrow", _INDEX_VERSION, files, _build, by_shard=True),
+            resolver,
+            declared,
         )
 
-    def fetch(
-        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[Block]:
-        if not self.files.store.remote:
-            # Reading a mapped page past the end of a truncated file would crash the process.
-            # `local_path` raises an error if the file has changed.
-            for file in set(np.searchsorted(self.first_blocks, numbers, "right").tolist()):
-                self.files.local_path(file - 1)
-        return super().fetch(numbers, which, rows, fields, reading)
+    def mapped_paths(self, file: int) -> list[bytes]:
+        if self.files.store.remote:
+            return []
+        # Reading a mapped page past the end of a truncated file would crash the process.
+        # `local_path` raises an error if the file has changed.
+        path = self.files.local_path(file)
+        return [os.fsencode(path) if isinstance(self.files.store, LocalStore) else b""]
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         blocks = super().blocks(fields)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker import columns
+from stoker import _native, columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
 from stoker.errors import OptionError
 from stoker.formats.arrow.chunks import chunk_of
@@ -26,8 +26,9 @@ from stoker.formats.arrow.extensions import (
 )
 from stoker.formats.arrow.saved import choose_splits
 from stoker.formats.arrow.schema import check_names, features_of
-from stoker.formats.arrow.source import ArrowSource, Block
-from stoker.formats.base import ListViews, Reading
+from stoker.formats.arrow.source import ArrowBlocks, ArrowSource, part_of
+from stoker.formats.base import Reading
+from stoker.formats.resident import Missing
 from stoker.runtime import INLINE
 from stoker.storage.files import digest
 
@@ -186,7 +187,6 @@ class TableSource(ArrowSource):
         self.features = features_of(self.schema, declared)
         self._batches = table.to_batches()
         self.starts = offsets_of([len(batch) for batch in self._batches])
-        self._blocks: dict[tuple[str, ...], dict[int, Block]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         table = self._arguments[0]
@@ -200,32 +200,28 @@ class TableSource(ArrowSource):
     def __len__(self) -> int:
         return super().__len__() if self._indices is None else len(self._indices)
 
-    def _table_rows(self, rows: Ints) -> Ints:
-        return rows if self._indices is None else self._indices[rows]
-
-    def stored(self, rows: Ints, fields: Sequence[str], reading: Reading) -> dict[str, Column]:
-        return super().stored(self._table_rows(rows), fields, reading)
-
-    def read_views(
-        self, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[ListViews] | None:
-        return super().read_views(self._table_rows(rows), fields, reading)
-
-    def fetch(
-        self, numbers: Ints, which: Ints, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[Block]:
-        cached = self._blocks.setdefault(tuple(fields), {})
-        for number in set(numbers.tolist()).difference(cached):
-            batch = self._batches[number]
-            chunks = [chunk_of(batch[name], self.schema.field(name)) for name in fields]
-            cached[number] = Block([chunks], [int(self.starts[number])])
-        return [cached[number] for number in numbers.tolist()]
+    def open_blocks(self, fields: Sequence[str]) -> ArrowBlocks:
+        return _Batches(self, fields)
 
     def identity(self) -> Any:
         rows = np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS)).astype(np.int64)
         sampled = self.stored(rows, self.schema.names, Reading(lambda *_, **__: None, INLINE))
         index_bytes = b"" if self._indices is None else self._indices.astype("<i8").tobytes()
         return [len(self), digest(index_bytes, *_column_bytes(sampled))]
+
+
+class _Batches(ArrowBlocks):
+    """Each record batch of a table is a block, which is kept once it has been used."""
+
+    def __init__(self, source: TableSource, fields: Sequence[str]) -> None:
+        super().__init__(source.schema, source.starts, fields)
+        self._batches, self.row_numbers = source._batches, source._indices
+        self._blocks: dict[int, _native.Block] = {}
+
+    def load(self, block: Missing, wait: bool) -> _native.Block:
+        batch = self._batches[block.number]
+        chunks = [chunk_of(batch[field.name], field) for field in self._schema_fields]
+        return self._blocks.setdefault(block.number, _native.Block([part_of(0, chunks)]))
 
 
 def _from_stream(stream: Any) -> TableSource:

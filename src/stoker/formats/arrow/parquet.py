@@ -25,7 +25,7 @@ from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
 from stoker.storage.reader import open_ranged
-from stoker.storage.references import MediaRoot, PathResolver
+from stoker.storage.references import PathResolver
 
 _INDEX_VERSION = 6
 # Release 0.1.0 split a row group into pieces if `_decoded_size` put it above this size. Its states
@@ -44,9 +44,9 @@ _FOOTER_READ_BYTES = 64 << 10  # The size of pyarrow's first read at the end of 
 _FOOTER_EXPANSION = 8  # A parsed footer takes about this many times its stored size.
 
 
-def open_parquet(files: Files, *, int96: str = "us", media_root: MediaRoot = None) -> ParquetSource:
+def open_parquet(files: Files, *, resolver: PathResolver, int96: str = "us") -> ParquetSource:
     check_choice("int96", int96, ["us", "ns"])
-    return ParquetSource(files, int96, PathResolver.of(files, media_root))
+    return ParquetSource(files, int96, resolver)
 
 
 class ParquetSource(FileSource):
@@ -56,7 +56,9 @@ class ParquetSource(FileSource):
     """
 
     def __init__(self, files: Files, int96: str, resolver: PathResolver) -> None:
-        index = open_index("parquet", _INDEX_VERSION, files, _build, {"int96": int96})
+        index = open_index(
+            "parquet", _INDEX_VERSION, files, _build, {"int96": int96}, by_shard=True
+        )
         super().__init__(files, index, resolver)
         self.int96 = int96
 
@@ -200,29 +202,30 @@ def _released_piece_rows(rows: Ints, group_bytes: Ints) -> Ints:
     return np.where(group_bytes > _MAX_GROUP_BYTES, -(-rows // counts), rows)
 
 
-def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
-    def scan(files: Files, number: int) -> Scan:
-        with _open(files, number) as stream:
-            reader = _reader(stream, int96)
-            schema, footer = reader.schema_arrow, reader.metadata
-            check_footer(stream, int(files.sizes[number]), footer)
-        groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-        sizes = np.zeros((len(groups), len(schema)), np.int64)
-        starts, stops = sizes + files.sizes[number], sizes.copy()
-        leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
-        for leaf, (column, type) in enumerate(leaves):
-            width = getattr(numpy_dtype(type), "itemsize", None)
-            for group_number, group in enumerate(groups):
-                chunk, cell = group.column(leaf), (group_number, column)
-                sizes[cell] += _decoded_size(chunk, width)
-                start = chunk.dictionary_page_offset or chunk.data_page_offset
-                starts[cell] = min(starts[cell], start)
-                stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
-        rows = np.array([group.num_rows for group in groups], np.int64)
-        kept = np.flatnonzero(rows)  # An empty row group is not a block.
-        piece_rows = _released_piece_rows(rows, sizes.sum(axis=1))
-        extras = {"group": kept.tolist(), "piece_rows": piece_rows[kept].tolist()}
-        ranges = {"start": starts[kept], "stop": stops[kept]}
-        return Scan(schema, rows[kept].tolist(), sizes[kept], extras, ranges)
+def _scan(files: Files, number: int, int96: str) -> Scan:
+    with _open(files, number) as stream:
+        reader = _reader(stream, int96)
+        schema, footer = reader.schema_arrow, reader.metadata
+        check_footer(stream, int(files.sizes[number]), footer)
+    groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
+    sizes = np.zeros((len(groups), len(schema)), np.int64)
+    starts, stops = sizes + files.sizes[number], sizes.copy()
+    leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
+    for leaf, (column, type) in enumerate(leaves):
+        width = getattr(numpy_dtype(type), "itemsize", None)
+        for group_number, group in enumerate(groups):
+            chunk, cell = group.column(leaf), (group_number, column)
+            sizes[cell] += _decoded_size(chunk, width)
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            starts[cell] = min(starts[cell], start)
+            stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
+    rows = np.array([group.num_rows for group in groups], np.int64)
+    kept = np.flatnonzero(rows)  # An empty row group is not a block.
+    piece_rows = _released_piece_rows(rows, sizes.sum(axis=1))
+    extras = {"group": kept.tolist(), "piece_rows": piece_rows[kept].tolist()}
+    ranges = {"start": starts[kept], "stop": stops[kept]}
+    return Scan(schema, rows[kept].tolist(), sizes[kept], extras, ranges)
 
-    return build_index(files, writer, scan)
+
+def _build(files: Files, writer: IndexWriter, int96: str) -> dict[str, Any]:
+    return build_index(files, writer, _scan, int96, only_metadata=True)

@@ -151,6 +151,8 @@ class _Unsupported(Feature):
     kind_name: str
     reason: str
 
+    reads_files = True
+
     def decode(self, column: Column, context: Context) -> Column:
         raise OptionError(
             f"The table declares a column of {self.kind_name} in a way that Stoker does not "

@@ -11,9 +11,9 @@ from stoker.columns import Column, Ints, Ragged, offsets_of
 from stoker.errors import OptionError, check_count
 from stoker.features import nested
 from stoker.features.values import Value
-from stoker.formats.base import ListLengths, ListViews, Reading, RecordSource, locate_rows
+from stoker.formats.base import ListLengths, Reading, RecordSource, locate_rows
 from stoker.formats.tokens.headers import Arrays, find_arrays
-from stoker.formats.tokens.items import mapped, read_items
+from stoker.formats.tokens.items import MappedTokens, file_map, read_items
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files, digest
 
@@ -27,7 +27,7 @@ def open_tokens(files: Files, *, dtype: Any = None, length: int | None = None) -
     )
 
 
-class FlatTokens(RecordSource):
+class FlatTokens(RecordSource, MappedTokens):
     """Cuts each file into rows of `length` tokens. A file's last row can be shorter.
 
     With a `stride`, the files are instead joined and covered with windows of `length` tokens that
@@ -103,17 +103,20 @@ class FlatTokens(RecordSource):
         tokens = read_items(self.files, extents, self.arrays.dtype, reading.runtime)
         return {"input_ids": Ragged(tokens, offsets_of(extents.lengths // tokens.itemsize))}
 
-    def read_views(
-        self, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[ListViews] | None:
-        numbers, starts, lengths = self.spans(rows)
-        header_items, misaligned = np.divmod(self.arrays.offsets[numbers], self.dtype.itemsize)
-        if misaligned.any() or not self.arrays.dtype.isnative:
-            return None
-        if (maps := mapped(self.files, numbers)) is None:
-            return None
-        views = ListViews(maps[0], self.dtype, maps[1], header_items + starts, lengths)
-        return [views] * len(fields)
+    def mapped_files(self) -> Sequence[Files]:
+        is_aligned = not (self.arrays.offsets % self.dtype.itemsize).any()
+        return [self.files] if is_aligned and self.arrays.dtype.isnative else []
+
+    def lists_in(self, number: int) -> tuple[Any, ...]:
+        header = self.arrays.offsets[number] // self.dtype.itemsize
+        sizes = (
+            header,
+            self.arrays.counts[number],
+            self._origins[number],
+            self._stride,
+            self._length,
+        )
+        return file_map(self.files, number), [*map(int, sizes)]
 
     def list_lengths(self, field: str) -> ListLengths | None:
         return self

@@ -18,7 +18,7 @@ from stoker.errors import DataError, OptionError
 from stoker.formats.layout.sampling import read_heads
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter, open_index
-from stoker.storage.parallel import iterate_with_prefetch
+from stoker.storage.scans import Result, scan_shards
 
 _INDEX_VERSION = 1
 # The header of llm.c is 256 int32 values: the magic number, the version and the number of tokens.
@@ -43,7 +43,8 @@ class Arrays(NamedTuple):
 def find_arrays(files: Files, dtype: Any) -> Arrays:
     """Reads the files' headers. `dtype` is the user's option, for files that have none."""
     given = None if dtype is None else as_stored_dtype(dtype).str
-    index = open_index("arrays", _INDEX_VERSION, files, _build, {"given": given})
+    by_shard = files.expanded is not None
+    index = open_index("arrays", _INDEX_VERSION, files, _build, {"given": given}, by_shard=by_shard)
     stored, shape = npy.descr_to_dtype(literal_eval(index.meta["dtype"])), (*index.meta["shape"],)
     return Arrays(files, stored, shape, index["offsets"], index["counts"], index)
 
@@ -77,7 +78,8 @@ class _Header(NamedTuple):
 
 
 def _build(files: Files, writer: IndexWriter, given: str | None) -> dict[str, Any]:
-    headers = [_checked_header(files, n, head, given) for n, head in enumerate(_heads(files))]
+    heads = enumerate(_heads(files, writer))
+    headers = [_checked_header(files, n, head, given) for n, head in heads]
     counts = np.array([header.shape[0] for header in headers], np.int64)
     shape = headers[first := int(np.argmax(counts > 0))].shape
     for number in np.flatnonzero(counts).tolist():
@@ -93,10 +95,14 @@ def _build(files: Files, writer: IndexWriter, given: str | None) -> dict[str, An
     return {"dtype": repr(npy.dtype_to_descr(dtype)), "shape": shape[1:]}
 
 
-def _heads(files: Files) -> Iterator[bytes]:
+def _scan_head(files: Files, number: int) -> Result:
+    return {"head": np.frombuffer(files.read_head(number, _HEAD_BYTES), np.uint8)}
+
+
+def _heads(files: Files, writer: IndexWriter) -> Iterator[bytes]:
     """Yields the first bytes of each file."""
     if files.expanded is not None:
-        yield from (files.read_head(n, _HEAD_BYTES) for n in iterate_with_prefetch(files))
+        yield from (result["head"].tobytes() for result in scan_shards(files, writer, _scan_head))
         return
     for start in range(0, len(files), _FILES_PER_READ):
         numbers = np.arange(start, min(start + _FILES_PER_READ, len(files)))

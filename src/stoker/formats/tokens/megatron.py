@@ -17,12 +17,12 @@ from stoker.columns import Column, Ints, Ragged, offsets_of, runs
 from stoker.errors import DataError, OptionError, check_choice
 from stoker.features import nested
 from stoker.features.values import Value
-from stoker.formats.base import ListLengths, ListViews, Reading, RecordSource, locate_rows
+from stoker.formats.base import ListLengths, Reading, RecordSource, locate_rows
 from stoker.formats.layout.plan import Layout
 from stoker.formats.layout.sampling import read_heads
 from stoker.formats.layout.token_files import MEGATRON_MAGIC, megatron_pairs
 from stoker.formats.tokens.headers import as_stored_dtype, common_dtype
-from stoker.formats.tokens.items import Lookup, mapped, read_items
+from stoker.formats.tokens.items import Lookup, MappedTokens, file_map, read_items
 from stoker.storage.compression import expand_measured
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
@@ -62,7 +62,7 @@ class _Spans(NamedTuple):
     damaged: Ints  # The positions of the damaged rows.
 
 
-class MegatronSource(RecordSource):
+class MegatronSource(RecordSource, MappedTokens):
     """One row for each document, and for each sequence that belongs to no document."""
 
     def __init__(self, files: Files, indexes: Files, by_document: bool) -> None:
@@ -164,15 +164,13 @@ class MegatronSource(RecordSource):
         values = modes.astype(np.int8).repeat(lengths * valid.repeat(counts))
         return Ragged(values, offsets_of(spans.lengths * valid))
 
-    def read_views(
-        self, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[ListViews] | None:
-        if {*fields} != {"input_ids"} or self.files.remote:
-            return None
-        spans = self._spans(rows)
-        if len(spans.damaged) or (maps := mapped(self.files, spans.numbers)) is None:
-            return None
-        return [ListViews(maps[0], self.dtype, maps[1], spans.starts, spans.lengths)] * len(fields)
+    def mapped_files(self) -> Sequence[Files]:
+        return [self.files, self._indexes]
+
+    def lists_in(self, number: int) -> tuple[Any, ...]:
+        arrays = self._counts, self._documents, self._grouped, self.files.sizes
+        sizes = [*(int(array[number]) for array in arrays), self.dtype.itemsize]
+        return file_map(self.files, number), file_map(self._indexes, number)[_HEADER.size :], sizes
 
     def list_lengths(self, field: str) -> ListLengths | None:
         return self if field == "input_ids" else None

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from stoker.dataset.dataset import Dataset
 from stoker.dataset.node import Node
 from stoker.dataset.ops.blend.classes import with_common_classes
-from stoker.dataset.ops.blend.node import Blend, Name, Proportions, as_number
+from stoker.dataset.ops.blend.draws import Name, as_number
+from stoker.dataset.ops.blend.node import Blend, Proportions
 from stoker.dataset.ops.blend.schema import SourceField
 from stoker.errors import OptionError, check_count
 from stoker.order.blend import Phase, whole_weights

@@ -2,50 +2,30 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.columns import Ints, groups
+from stoker.columns import Ints
 from stoker.dataset.config import to_json_data
 from stoker.dataset.merge import merge
 from stoker.dataset.node import Node, View, tree
+from stoker.dataset.ops.blend.draws import Draws, Name, Route, Router, pass_shuffle
 from stoker.dataset.ops.blend.fused import FusedPacks
 from stoker.dataset.ops.blend.schema import Member, Schema, merge_features
+from stoker.dataset.ops.blend.shared import SharedReads
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table, check_fields
 from stoker.errors import OptionError
 from stoker.features.base import Feature
-from stoker.order.blend import Draws, Phase, Schedule, shares
-from stoker.order.keys import key_of
+from stoker.order.blend import Phase, Schedule, shares
 from stoker.order.lanes import Blocks
-
-# A source of a blend that was given as a list is named by its number.
-Name: TypeAlias = str | int
+from stoker.order.recent import Recent
 
 _MAX_BLOCKS = 1 << 18
-
-
-class Route(NamedTuple):
-    """The part of a request to a blend that one source serves."""
-
-    source: int
-    indices: Ints  # The positions in the blend's request.
-    rows: Ints  # The source's row for each of those positions.
-    shuffle: Shuffle | None
-
-    def request(self, parent: Request) -> Request:
-        """Returns this route's part of the request to the blend."""
-        return replace(parent, rows=self.rows, keys=parent.keys[self.indices], shuffle=self.shuffle)
-
-
-def as_number(name: Name) -> Name:
-    """Converts a name such as "0" to a number. A state does not tell the two apart."""
-    return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,17}", str(name)) else name
 
 
 class Proportions(NamedTuple):
@@ -59,12 +39,6 @@ class Proportions(NamedTuple):
         if self.amounts and self.are_repetitions:
             return [int(times * size) for times, size in zip(self.amounts, sizes, strict=True)]
         return shares(self.amounts or sizes, self.length or sum(sizes))
-
-
-@lru_cache(4096)
-def _shuffle_of(seed: int, name: Name, number: int, lanes: int) -> Shuffle:
-    """Returns the shuffle of one pass over a source. It is cached because every batch needs it."""
-    return Shuffle.of(key_of("source", seed, as_number(name)), number, lanes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,53 +127,47 @@ class Blend(Node):
 
     def pass_shuffle(self, source: int, number: int, shuffle: Shuffle) -> Shuffle:
         """Returns the shuffle of one pass over a source."""
-        return _shuffle_of(shuffle.seed, self.names[source], number, shuffle.lanes)
+        return pass_shuffle(self.names[source], number, shuffle)
+
+    @cached_property
+    def _routers(self) -> Recent[Shuffle | None, Router]:
+        return Recent(8)
+
+    def _router(self, shuffle: Shuffle | None) -> Router:
+        return Router(self.sources, self.names, self._schedule(shuffle), shuffle)
+
+    def draws(self, rows: Ints, shuffle: Shuffle | None) -> Draws:
+        """Finds what fills some rows of the blend. Rows past `len` continue the sequence."""
+        return self._routers.get(shuffle, self._router).draws(rows)
 
     def routes(self, rows: Ints, shuffle: Shuffle | None) -> Iterator[Route]:
-        """Divides rows of the blend among the sources. Rows past `len` continue the sequence."""
-        for draws in self._schedule(shuffle).draws(rows, shuffle.epoch if shuffle else 0):
-            yield from self._passes(draws, shuffle)
-
-    def _passes(self, draws: Draws, shuffle: Shuffle | None) -> Iterator[Route]:
-        """Finds the rows for one source's draws. Each pass over the source has its own shuffle."""
-        source, indices, first, numbers = draws
-        node = self.sources[source]
-        first_pass, first = divmod(first, size := len(node))
-        passes, positions = np.divmod(numbers + first, size)
-        if shuffle is None:
-            yield Route(source, indices, node.rows_at(positions, None), None)
-            return
-        rows = np.empty_like(numbers)
-        is_single_pass = passes.min() == passes.max()
-        for number, in_pass in (
-            [(int(passes[0]), slice(None))] if is_single_pass else groups(passes)
-        ):
-            pass_shuffle = self.pass_shuffle(source, first_pass + number, shuffle)
-            rows[in_pass] = node.rows_at(positions[in_pass], pass_shuffle)
-            if node.uses_shuffle:
-                yield Route(source, indices[in_pass], rows[in_pass], pass_shuffle)
-        if not node.uses_shuffle:
-            yield Route(source, indices, rows, None)
+        """Divides rows of the blend among the sources."""
+        return self.draws(rows, shuffle).routes()
 
     @cached_property
     def _fused_packs(self) -> FusedPacks | None:
         return FusedPacks.of(self.sources)
 
+    @cached_property
+    def _reads(self) -> Recent[tuple[str, ...] | None, SharedReads]:
+        return Recent(8)
+
+    @cached_property
+    def _number_array(self) -> Ints:
+        return np.array(self.numbers)
+
     def fetch(self, request: Request) -> Table:
-        # An empty request still needs one route, to give the table its columns.
-        empty_route = Route(0, request.rows, request.rows, None)
-        routes = list(self.routes(request.rows, request.shuffle)) or [empty_route]
-        origins = np.empty((2, len(request.rows)), np.int64)
-        for source, indices, rows, _ in routes:
-            origins[0, indices], origins[1, indices] = self.numbers[source], rows
+        draws = self.draws(request.rows, request.shuffle)
+        origins = np.array([self._number_array[draws.sources], draws.rows])
         if (fused := self._fused_packs) is not None:
-            table = fused.fetch(request, routes, origins[0])
+            table = fused.fetch(request, draws, origins[0])
+        elif not len(request.rows):
+            table = self.aligned_source(0).fetch(replace(request, shuffle=None))
         else:
-            parts = [
-                (self.aligned_source(route.source).fetch(route.request(request)), route.indices)
-                for route in routes
-            ]
-            table = merge(parts, request.runtime)
+            fields = None if request.fields is None else tuple(request.fields)
+            reads = self._reads.get(fields, partial(SharedReads, self.sources, self._schema))
+            parts = reads.fetch(request, draws)
+            table = parts[0][0] if len(parts) == 1 else merge(parts, request.runtime)
         table.origins = origins
         return table
 

@@ -83,6 +83,11 @@ def _widest_dtype(dtypes: Sequence[str | None]) -> str | None:
     return None
 
 
+def has_new_numbers(features: Mapping[str, Feature]) -> bool:
+    """Whether decoding these features renumbers any classes."""
+    return any(isinstance(f, ClassLabel) and f.new_numbers for f in walk_features(features))
+
+
 def _convert_column(column: Column, feature: Feature, common: Feature) -> Column:
     """Converts a column that was decoded with `feature` to the form that `common` describes."""
     if isinstance(column, Nullable):
@@ -148,6 +153,10 @@ class Member(View):
         check_fields(request.fields, self.features)
         source_features = self.schema.source_features[self.number]
         return replace(request, fields=[name for name in request.fields if name in source_features])
+
+    def fetch_stored(self, request: Request) -> Table:
+        """Returns the source's own table, which is neither decoded nor converted."""
+        return self.child.fetch(self.forward(request))
 
     def fetch(self, request: Request) -> Table:
         table = self.child.fetch_decoded(self.forward(request))

@@ -21,11 +21,12 @@ from stoker.columns import Ints, offsets_of, runs
 from stoker.dataset.ops.pack.index import RowSizes
 from stoker.dataset.ops.pack.layout import Layout, Plan
 from stoker.dataset.ops.pack.options import PackOptions
-from stoker.dataset.ops.pack.windows import Recent, cut, window_of, window_of_packs
+from stoker.dataset.ops.pack.windows import cut, window_of, window_of_packs
 from stoker.dataset.request import Shuffle
 from stoker.order import packs as planning
 from stoker.order.keys import key_of, permute
 from stoker.order.pack_windows import LaneGroups, permute_in_spans
+from stoker.order.recent import Recent
 
 # A window has this many rows, divided among the groups of lanes, but at least `_GROUP_ROWS`.
 _WINDOW_ROWS, _GROUP_ROWS = 1 << 17, 1 << 14
@@ -71,7 +72,7 @@ class BlendPlan:
         stream = self._streams.get(stream_shuffle(shuffle), self._stream)
         if not shuffle.lanes:  # Otherwise the packs of a long document would share a batch.
             span = min(stream.packs, _SHUFFLED_PACKS)
-            packs = permute_in_spans(packs, len(self), span, packs * 0, shuffle.key)
+            packs = permute_in_spans(packs, len(self), span, shuffle.key)
         groups, indices = stream.groups.locate(packs + shuffle.epoch * len(self))
         rounds, indices = np.divmod(indices, stream.packs)
         numbers, length = rounds * stream.groups.total + groups, self.options.length

@@ -8,24 +8,26 @@ from typing import TypeAlias
 
 import numpy as np
 
+from stoker import _native
 from stoker.columns import Ints, offsets_of, runs
 from stoker.dataset.ops.pack.index import RowSizes
-from stoker.dataset.ops.pack.layout import Layout
-from stoker.dataset.ops.pack.windows import Recent, cut, cut_across, window_of
+from stoker.dataset.ops.pack.layout import Layout, OrderedPlan
+from stoker.dataset.ops.pack.windows import cut, window_of
 from stoker.dataset.request import Shuffle
 from stoker.order import pack_windows
-from stoker.order.keys import key_of, permute
+from stoker.order.keys import key_of
 from stoker.order.lanes import Blocks
 from stoker.order.pack_windows import Chunks, LaneWindows, SampleWindows
+from stoker.order.recent import Recent
 from stoker.storage.index import Index, MemoryIndex
 
-_Order: TypeAlias = SampleWindows | LaneWindows
+_Windows: TypeAlias = SampleWindows | LaneWindows
 # The offsets in "cuts" of a pack's first row, its start in that row, and its last possible row.
 _CUT_FIELDS = np.arange(3)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
-class ConcatPlan:
+class ConcatPlan(OrderedPlan):
     """With a shuffle, a pack's number is its position in the epoch."""
 
     index: Index | MemoryIndex
@@ -34,44 +36,35 @@ class ConcatPlan:
     rows: int
     blocks: Blocks | None  # Those of the rows.
     in_sequence: bool  # See `LaneWindows`.
-    _epochs: Recent[Shuffle, tuple[_Order, Recent[int, Ints]]] = field(
-        default_factory=lambda: Recent(2)
-    )
+    _epochs: Recent[Shuffle, _native.PackOrder] = field(default_factory=lambda: Recent(2))
 
     def __len__(self) -> int:
         return int(self.index.meta["packs"])
 
-    def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
-        counts, (starts, sizes, rows) = (
-            self._unshuffled(packs) if shuffle is None else self._shuffled(packs, shuffle)
-        )
-        lengths = self.sizes.lengths.at(rows, None)
-        return Layout.of(slots, counts, self.sizes.length, (rows, starts, sizes, lengths))
-
-    def _unshuffled(self, packs: Ints) -> tuple[Ints, Ints]:
+    def unshuffled(self, packs: Ints, slots: Ints) -> Layout:
         firsts, starts, lasts = self.index.take("cuts", 2 * packs + _CUT_FIELDS)
         rows = runs(firsts, counts := lasts + 1 - firsts)
-        offsets = offsets_of(self.sizes.at(rows))
+        uncut, lengths = self.sizes.uncut(rows)
+        offsets = offsets_of(self.sizes.limited(uncut))
         bounds = offsets[offsets_of(counts)]
-        starts, window = bounds[:-1] + starts, window_of(offsets, rows)
+        starts, window = bounds[:-1] + starts, window_of(offsets, rows, lengths)
         stops = np.minimum(starts + self.sizes.length, bounds[1:])
-        return cut(lambda _: window, 1, np.zeros_like(packs), starts, stops)
+        counts, pieces = cut(lambda _: window, 2, np.zeros_like(packs), starts, stops)
+        starts, sizes, rows, lengths = pieces
+        return Layout.of(slots, counts, self.sizes.length, (rows, starts, sizes, lengths))
 
-    def _shuffled(self, positions: Ints, shuffle: Shuffle) -> tuple[Ints, Ints]:
-        order, windows = self._epochs.get(shuffle, self._epoch)
-        starts = order.packs_at(positions) * (self.sizes.length - self.overlap)
-        window = partial(windows.get, make=partial(self._window, order, shuffle.key))
-        return cut_across(window, order.offsets, starts, starts + self.sizes.length)
+    def order(self, shuffle: Shuffle | None) -> _native.PackOrder | None:
+        return shuffle and self._epochs.get(shuffle, self._epoch)
 
-    def _epoch(self, shuffle: Shuffle) -> tuple[_Order, Recent[int, Ints]]:
+    def _epoch(self, shuffle: Shuffle) -> _native.PackOrder:
         stride, key = self.sizes.length - self.overlap, shuffle.key
-        order: _Order
+        windows: _Windows
         if shuffle.lanes and self.blocks is not None:
             chunks = self._chunks(self.blocks)
-            order = LaneWindows(chunks, len(self), stride, shuffle.lanes, key, self.in_sequence)
+            windows = LaneWindows(chunks, len(self), stride, shuffle.lanes, key, self.in_sequence)
         else:
-            order = SampleWindows(self.index["samples"], self.rows, len(self), stride, key)
-        return order, Recent(order.open_windows)
+            windows = SampleWindows(self.index["samples"], self.rows, len(self), stride, key)
+        return windows.order(self.sizes.length, partial(_window, self.sizes, windows, key))
 
     @cached_property
     def lane_rows(self) -> int:
@@ -84,8 +77,9 @@ class ConcatPlan:
         starts = pack_windows.chunk_starts(blocks.starts, counts)
         return Chunks(counts, starts, self.index["chunks"], self.lane_rows, blocks.window_rows > 0)
 
-    def _window(self, order: _Order, key: int, number: int) -> Ints:
-        rows = order.rows(number)
-        sizes = self.sizes.at(rows)
-        indices = permute(np.arange(len(rows)), len(rows), key_of(key, "window", number))
-        return window_of(order.offsets[number] + offsets_of(sizes[indices]), rows[indices])
+
+def _window(sizes: RowSizes, windows: _Windows, key: int, number: int) -> Ints:
+    rows = windows.rows(number)
+    uncut, lengths = sizes.uncut(rows)
+    offset, key = windows.offsets[number], key_of(key, "window", number)
+    return _native.shuffled_window(rows, sizes.limited(uncut), lengths, offset, key)

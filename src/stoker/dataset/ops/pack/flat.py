@@ -7,16 +7,16 @@ document instead, and pack k starts at token `k * (length - overlap)` of the joi
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from stoker.columns import Ints, runs
+from stoker import _native
 from stoker.dataset.node import Node, View, unwrap_views
 from stoker.dataset.ops.leaf import Leaf
-from stoker.dataset.ops.pack.layout import Layout
+from stoker.dataset.ops.pack.layout import OrderedPlan
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.options import PackOptions
 from stoker.dataset.ops.views import Rename, Select
@@ -26,6 +26,7 @@ from stoker.formats.base import locate_rows
 from stoker.formats.partitions import Partitioned
 from stoker.formats.tokens.flat import DEFAULT_LENGTH, FlatTokens
 from stoker.order.lanes import Blocks
+from stoker.order.recent import Recent
 
 
 def flat_pack(node: Node, options: PackOptions) -> Pack | None:
@@ -86,33 +87,29 @@ def _stream_of(leaf: Leaf) -> FlatTokens | None:
 
 
 @dataclass(frozen=True, eq=False)
-class WindowPlan:
+class WindowPlan(OrderedPlan):
     """Each pack is one window. It has a piece for each file that the window touches."""
 
     windows: FlatTokens
     length: int
     stride: int
+    _orders: Recent[None, _native.PackOrder] = field(default_factory=lambda: Recent(1))
 
     def __len__(self) -> int:
         beyond_first = int(self.windows.token_starts[-1]) - self.length
         return 1 + max(-(-beyond_first // self.stride), 0)
 
-    @cached_property
-    def _files(self) -> tuple[Ints, Ints]:
-        """The numbers of the files that have tokens, and the first token of each."""
-        numbers = np.flatnonzero(np.diff(self.windows.token_starts))
-        return numbers, self.windows.token_starts[numbers]
+    def order(self, shuffle: Shuffle | None) -> _native.PackOrder:
+        return self._orders.get(None, self._order)
 
-    def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
-        windows, (numbers, file_starts), starts = self.windows, self._files, packs * self.stride
-        first = np.searchsorted(file_starts, starts, "right") - 1
-        counts = np.searchsorted(file_starts, starts + self.length) - first
-        numbers, starts = numbers[runs(first, counts)], starts.repeat(counts)
-        rows = windows.file_starts[numbers] + starts // self.stride - windows.first_windows[numbers]
-        stops = np.minimum(starts + self.length, windows.token_starts[numbers + 1])
-        sizes = stops - np.maximum(starts, windows.token_starts[numbers])
-        pieces = rows, np.zeros_like(rows), sizes, windows.at(rows)
-        return Layout.of(slots, counts, self.length, pieces)
+    def _order(self, _: None) -> _native.PackOrder:
+        windows = self.windows
+        numbers = np.flatnonzero(np.diff(windows.token_starts))  # The files that have tokens.
+        starts = windows.token_starts[np.append(numbers, -1)]
+        ends = starts[:-1] + windows.arrays.counts[numbers]
+        rows = windows.file_starts[numbers] - windows.first_windows[numbers]
+        sizes = len(self), self.length, self.stride
+        return _native.PackOrder.of_files(sizes, (starts, ends, rows))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -48,3 +49,23 @@ class Plan(Protocol):
 
     def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
         """Looks up the packs with these numbers, which go to these slots of the output."""
+
+
+class OrderedPlan(ABC):
+    """A plan whose epochs native code can lay out, together with those of other plans."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def order(self, shuffle: Shuffle | None) -> _native.PackOrder | None:
+        """Returns the order of an epoch, or None if its packs are those of `unshuffled`."""
+
+    def unshuffled(self, packs: Ints, slots: Ints) -> Layout:
+        raise NotImplementedError
+
+    def layout(self, packs: Ints, slots: Ints, shuffle: Shuffle | None) -> Layout:
+        if (order := self.order(shuffle)) is None:
+            return self.unshuffled(packs, slots)
+        packs, slots = np.ascontiguousarray(packs, np.int64), np.ascontiguousarray(slots, np.int64)
+        return Layout(*_native.lay_out_packs([order], None, packs, slots))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.columns import Bytes, Ints, offsets_of
+from stoker.columns import Bytes, Ints
 from stoker.dataset.config import with_view
 from stoker.dataset.node import Node, bad_sample
 from stoker.dataset.ops.pack.layout import Layout, Plan
@@ -24,13 +24,20 @@ from stoker.dataset.ops.pack.options import (
     PackOptions,
     holds_labels,
 )
-from stoker.dataset.ops.pack.tokens import read_token_views, stale_lengths_error, token_lists
+from stoker.dataset.ops.pack.tokens import (
+    read_token_views,
+    stale_lengths_error,
+    stored_tokens,
+    token_lists,
+)
+from stoker.dataset.ops.resident import StoredFields, StoredGroup
 from stoker.dataset.request import PlannedRead, Request, Shuffle, Table, check_fields
 from stoker.dataset.scan import scan_keys
 from stoker.features.base import Feature
 from stoker.features.nested import override_fields
 from stoker.formats.base import ListViews
 from stoker.order.lanes import Blocks
+from stoker.order.recent import Recent
 from stoker.runtime import Runtime
 
 
@@ -44,7 +51,7 @@ class Pack(Node):
     plan: Plan
     field_features: Mapping[str, Feature]
 
-    # Whether `fetch_together` gives all the fields.
+    # Whether `fill` gives all the fields.
     fusable: ClassVar[bool] = True
 
     @property
@@ -80,36 +87,29 @@ class Pack(Node):
         )
 
     def fetch(self, request: Request) -> Table:
-        slots = np.arange(len(request.rows))
-        return self.fetch_together(request, [(self, request.rows, slots, request.shuffle)])
-
-    def fetch_together(
-        self, request: Request, parts: Iterable[tuple[Pack, Ints, Ints, Shuffle | None]]
-    ) -> Table:
-        """Fetches packs from several nodes into one table, without a separate merge step.
-
-        Each part is a node, the numbers of its packs, their slots in the request, and their
-        shuffle. The nodes must have the same `field_types` and features for the requested fields.
-        """
         names = list(self.field_features) if request.fields is None else request.fields
         check_fields(names, self.field_features)
-        columns = self.allocate(len(request.rows), names, request.runtime)
-        errors: dict[int, Exception] = {}
-        layouts = []
-        for node, numbers, slots, shuffle in parts:
-            packed = [name for name in node.packed if name in columns]
-            lists, layout, bad_packs = node.read_packs(request, numbers, slots, shuffle, packed)
-            errors |= bad_packs
-            layouts.append((node, layout, slots))
-            with request.runtime.timed("decode"):
-                node.write_tokens(packed, lists, layout, columns)
-        with request.runtime.timed("decode"):
-            self.write_added_fields(len(request.rows), layouts, columns)
-        features = {name: self.field_features[name] for name in names}
         slots = np.arange(len(request.rows))
-        table = Table({name: columns[name] for name in names}, features, slots, {}, set(names))
+        columns = self.allocate(len(slots), names, request.runtime)
+        errors = self.fill(request, request.rows, slots, request.shuffle, columns)
+        features = {name: self.field_features[name] for name in names}
+        table = Table(columns, features, slots, {}, set(names))
         table.drop(errors)
         return table
+
+    def fill(
+        self,
+        request: Request,
+        packs: Ints,
+        slots: Ints,
+        shuffle: Shuffle | None,
+        columns: dict[str, NDArray[Any]],
+    ) -> dict[int, Exception]:
+        """Writes some packs into these slots of the columns, and returns the bad slots' errors."""
+        names = [name for name in self.packed if name in columns]
+        lists, layout, errors = self.read_packs(request, packs, slots, shuffle, names)
+        self.write(names, lists, layout, columns, request.runtime)
+        return errors
 
     @cached_property
     def field_types(self) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -119,22 +119,26 @@ class Pack(Node):
         }
         return types | {name: (dtype, (self.length,)) for name, dtype in ADDED_FIELDS.items()}
 
+    @cached_property
+    def _row_types(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...], int]]:
+        return {
+            name: (np.dtype(dtype), shape, math.prod(shape) * np.dtype(dtype).itemsize)
+            for name, (dtype, shape) in self.field_types.items()
+        }
+
     def allocate(
         self, count: int, names: Sequence[str], runtime: Runtime
     ) -> dict[str, NDArray[Any]]:
         """Allocates the output arrays in one buffer, so that it is large enough to be recycled."""
-        types = {name: self.field_types[name] for name in names}
-        sizes = [
-            count * math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in types.values()
-        ]
-        # Each array starts at a multiple of 64 bytes.
-        starts = offsets_of([size + -size % 64 for size in sizes]).tolist()
-        buffer = runtime.empty((starts[-1],), np.uint8)
+        arrays, end = {}, 0
+        for name in names:
+            dtype, shape, row_bytes = self._row_types[name]
+            arrays[name] = (count, *shape), dtype, end
+            end += -(-count * row_bytes // 64) * 64  # Each array starts at a multiple of 64 bytes.
+        buffer = runtime.empty((end,), np.uint8)
         return {
-            name: buffer[start : start + size].view(dtype).reshape(count, *shape)
-            for (name, (dtype, shape)), start, size in zip(
-                types.items(), starts, sizes, strict=False
-            )
+            name: np.ndarray(shape, dtype, buffer, start)
+            for name, (shape, dtype, start) in arrays.items()
         }
 
     def read_packs(
@@ -156,25 +160,21 @@ class Pack(Node):
         Returns, for each field, the tokens of each good piece's row in the packed dtype. Then come
         the layout of the good pieces, and the errors of the bad packs by slot.
         """
-        if (lists := self._read_views(request, layout, names)) is not None:
+        group = self._stored_groups.get(tuple(names), self._stored_group)
+        if group and (lists := read_token_views(group, None, layout, request.runtime)):
             return lists, layout, {}
         return self._read_decoded(request, layout, names)
 
-    def _read_views(
-        self, request: Request, layout: Layout, names: list[str]
-    ) -> list[ListViews] | None:
-        """Returns zero-copy views of each piece's row, or None if the rows have to be decoded."""
-        # Reading views uses no random numbers, so the keys do not matter.
-        child_request = Request(
-            layout.rows, layout.rows.view(np.uint64), names, runtime=request.runtime
-        )
-        lists = read_token_views(self.child, child_request)
-        if lists is None:
-            return None
-        for name, tokens in zip(names, lists, strict=True):
-            if tokens.dtype != self.packed[name].dtype or (tokens.lengths != layout.lengths).any():
-                return None
-        return lists
+    def stored(self, names: Sequence[str]) -> StoredFields | None:
+        """Returns where the tokens of these fields are stored, if they need no decoding."""
+        return stored_tokens(self.child, {name: self.packed[name].dtype for name in names})
+
+    @cached_property
+    def _stored_groups(self) -> Recent[tuple[str, ...], StoredGroup | None]:
+        return Recent(8)
+
+    def _stored_group(self, names: Sequence[str]) -> StoredGroup | None:
+        return (stored := self.stored(names)) and StoredGroup([stored])
 
     def _read_decoded(
         self, request: Request, layout: Layout, names: list[str]
@@ -221,53 +221,36 @@ class Pack(Node):
             )
         return _as_bytes(values)
 
-    def write_tokens(
+    @cached_property
+    def special_tokens(self) -> dict[str, tuple[bytes, bytes | None, bytes | None]]:
+        """The bytes of each field's padding, its separator, and the first token of a segment."""
+        tokens = {}
+        for name, (dtype, shape, pad, separator) in self.packed.items():
+            # A segment's first token must not be predicted from the segment before it.
+            first = IGNORED_LABEL if holds_labels(name, dtype, shape) else None
+            padding, *others = (
+                None if value is None else np.full(shape, value, dtype).tobytes()
+                for value in (pad, separator, first)
+            )
+            tokens[name] = padding or b"", others[0], others[1]
+        return tokens
+
+    def write(
         self,
         names: list[str],
         lists: list[ListViews],
         layout: Layout,
         columns: dict[str, NDArray[Any]],
+        runtime: Runtime,
     ) -> None:
-        """Copies the pieces' tokens into the columns."""
-        for name, tokens in zip(names, lists, strict=True) if len(layout.rows) else ():
-            self._copy_tokens(name, tokens, layout, columns[name])
-            if holds_labels(name, *self.packed[name][:2]):
-                # A segment's first token must not be predicted from the segment before it.
-                columns[name].reshape(-1)[layout.targets[layout.sizes > 0]] = IGNORED_LABEL
-
-    def _copy_tokens(self, name: str, tokens: ListViews, layout: Layout, out: NDArray[Any]) -> None:
-        """Copies one field's tokens and separators into `out`."""
-        _, shape, _, separator = self.packed[name]
-        sizes = layout.sizes
-        if separator is not None:  # A piece that extends past its row ends with the separator.
-            sizes = np.minimum(sizes, layout.lengths - layout.starts)
-            flat = out.reshape(len(out) * self.length, *shape)
-            flat[(layout.targets + sizes)[sizes < layout.sizes]] = separator
-        runs = tokens.starts + layout.starts, sizes, layout.targets
-        token_bytes = out.itemsize * math.prod(shape)
-        _native.copy_runs(tokens.buffers, tokens.which, runs, token_bytes, _as_bytes(out))
-
-    def write_added_fields(
-        self, count: int, layouts: list[tuple[Pack, Layout, Ints]], columns: dict[str, NDArray[Any]]
-    ) -> None:
-        """Writes the added fields, and pads the packs that are not full."""
-        layout_arrays = zip(*(layout[:4] for _, layout, _ in layouts), strict=True)
-        packs, segments, targets, sizes = map(np.concatenate, layout_arrays)
-        if "position_ids" in columns:
-            positions = np.arange(self.length, dtype=np.int32)
-            _copy_prefixes(positions, sizes, targets, columns["position_ids"])
-        if "segment_ids" in columns:
-            _native.fill_runs(segments, sizes, targets, columns["segment_ids"].reshape(-1))
-        if "mask" in columns:
-            columns["mask"].fill(True)
-        pad_sizes = self.length - np.bincount(packs, sizes, count).astype(np.int64)
-        for node, _, slots in layouts if pad_sizes.any() else ():
-            if len(padded_slots := slots[pad_sizes[slots] > 0]):
-                sizes = pad_sizes[padded_slots]
-                for name, out in columns.items():
-                    pad = node.packed[name].pad if name in node.packed else 0
-                    padding = np.full((sizes.max(), *out.shape[2:]), pad, out.dtype)
-                    _copy_prefixes(padding, sizes, (padded_slots + 1) * self.length - sizes, out)
+        """Writes the pieces' tokens, the added fields and the padding into the columns."""
+        if len(layout.rows):
+            fields = [
+                (tokens, self.special_tokens[name], _as_bytes(columns[name]))
+                for name, tokens in zip(names, lists, strict=True)
+            ]
+            with runtime.timed("decode"):
+                _native.write_packs(layout, self.length, fields, *map(columns.get, ADDED_FIELDS))
 
     def planned_reads(self, request: Request) -> Iterator[PlannedRead]:
         rows = self.plan.layout(request.rows, request.rows, request.shuffle).rows
@@ -292,9 +275,3 @@ class Pack(Node):
 
 def _as_bytes(array: NDArray[Any]) -> Bytes:
     return array.reshape(-1).view(np.uint8)
-
-
-def _copy_prefixes(tokens: NDArray[Any], sizes: Ints, targets: Ints, out: NDArray[Any]) -> None:
-    """For each i, copies the first `sizes[i]` tokens to position `targets[i]` of `out`."""
-    runs = np.zeros_like(sizes), sizes, targets
-    _native.copy_runs([_as_bytes(tokens)], None, runs, tokens[:1].nbytes, _as_bytes(out))

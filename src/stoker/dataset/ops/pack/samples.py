@@ -154,8 +154,7 @@ class SamplePack(CountedPack):
         # Tokens are copied from `lists`, so a piece needs no row, and starts at 0.
         lengths = lists[0].lengths if lists else sizes
         layout = Layout.of(slots, counts, self.length, (sizes * 0, sizes * 0, sizes, lengths))
-        self.write_tokens(names, lists, layout, output)
-        self.write_added_fields(len(slots), [(self, layout, slots)], output)
+        self.write(names, lists, layout, output, request.runtime)
 
     def _views(self, name: str, segments: list[Ragged], samples: Ints) -> ListViews:
         """Returns one field's tokens for each segment of the first sample, then of the next."""

@@ -1,7 +1,7 @@
 """Converts columns to lists of tokens for `pack`, and to sizes for `bucket`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,29 +10,39 @@ from numpy.typing import NDArray
 
 from stoker import columns
 from stoker.columns import Blobs, Column, Ints, Nullable, Ragged, offsets_of
-from stoker.dataset.node import Node, unwrap_views
-from stoker.dataset.ops.leaf import Leaf
-from stoker.dataset.request import Request, Table
+from stoker.dataset.node import Node
+from stoker.dataset.ops.pack.layout import Layout
+from stoker.dataset.ops.resident import StoredFields, StoredGroup
+from stoker.dataset.request import Table
 from stoker.errors import OptionError
 from stoker.features import nested
-from stoker.formats.base import ListViews, Reading
+from stoker.formats.base import ListViews
+from stoker.runtime import Runtime
 from stoker.tensors.casts import to_builtin_dtype
 
 
-def read_token_views(node: Node, request: Request) -> list[ListViews] | None:
-    """Returns zero-copy views of the requested fields, or None if they have to be decoded."""
-    views, node = unwrap_views(node)
-    for view in views:
-        request = view.forward(request)
-    if not (isinstance(node, Leaf) and request.fields and len(request.rows)):
+def stored_tokens(node: Node, dtypes: Mapping[str, str]) -> StoredFields | None:
+    """Returns where fields are stored, or None unless they are stored as lists of these dtypes."""
+    if (stored := StoredFields.of(node, list(dtypes))) is None:
         return None
-    for name in request.fields:
-        feature = node.source.features[name]
-        if node.field_features[name] != feature or not isinstance(feature, nested.Sequence):
+    found = zip(stored.names, stored.resident.item_dtypes, dtypes.values(), strict=True)
+    for name, stored_dtype, dtype in found:
+        feature = stored.leaf.source.features[name]
+        if stored.leaf.field_features[name] != feature or not isinstance(feature, nested.Sequence):
             return None
-    reading = Reading(lambda *_, **__: None, request.runtime)
-    with request.runtime.timed("read"):
-        return node.source.read_views(request.rows, request.fields, reading)
+        if stored_dtype is None or stored_dtype != dtype:
+            return None
+    return stored
+
+
+def read_token_views(
+    group: StoredGroup, nodes: Ints | None, layout: Layout, runtime: Runtime
+) -> list[ListViews] | None:
+    """Returns zero-copy views of each piece's row, or None if the rows have to be decoded."""
+    with runtime.timed("read"):
+        lists = group.together.lists(nodes, group.rows(nodes, layout.rows), runtime)
+    measured = layout.lengths.tobytes()
+    return lists if all(tokens.lengths.tobytes() == measured for tokens in lists or ()) else None
 
 
 def token_lists(table: Table, names: Sequence[str]) -> tuple[dict[str, Ragged], dict[int, Any]]:
