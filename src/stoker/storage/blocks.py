@@ -76,6 +76,19 @@ class BlockCache:
             if entry := self._entries.pop(key, None):
                 self.nbytes -= entry.nbytes
 
+    def drop_passed(self, since: int, keep_bytes: int) -> int:
+        """Drops values that a sequential pass used last, and not since an earlier call.
+
+        A pass that will not be repeated calls this after each read, with the result of the last
+        call, or 0. Nothing is dropped while the cache holds at most `keep_bytes`.
+        """
+        with self._lock:
+            for key, entry in [*self._entries.items()] if self.nbytes > keep_bytes else ():
+                used, sequential = entry.last_use
+                if sequential and used < since:
+                    self.nbytes -= self._entries.pop(key).nbytes
+            return _native.count_lookup()
+
     def lacks(self, key: Hashable) -> bool:
         """Whether the key is neither cached nor being loaded."""
         with self._lock:

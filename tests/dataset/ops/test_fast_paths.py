@@ -140,6 +140,6 @@ def test_packs_and_merged_columns_use_the_runtimes_memory(monkeypatch):
 
     monkeypatch.setattr(Runtime, "empty", empty)
     packed = documents([3, 4]).pack("tokens", 4)["tokens"]
-    merged = stoker.blend([numbers(3), numbers(4).map(dict)])["x"]
+    merged = stoker.blend([numbers(3), numbers(4).decode(x=stoker.Value("int32"))])["x"]
     for column in (packed, merged):
         assert any(np.shares_memory(column, array) for array in allocated)

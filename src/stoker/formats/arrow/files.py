@@ -28,6 +28,7 @@ from stoker.formats.base import locate_rows
 from stoker.formats.partitions import partition_columns
 from stoker.order.lanes import Blocks
 from stoker.runtime import check_stopped
+from stoker.storage.archives.store import is_on_disk
 from stoker.storage.files import Files
 from stoker.storage.index import Index, IndexWriter
 from stoker.storage.references import PathResolver
@@ -212,7 +213,7 @@ def convert_arrow_errors(files: Files, number: int, indexing: bool = False) -> I
         unsupported = isinstance(error, pa.ArrowNotImplementedError) and not indexing
         if unsupported or not is_data_error(error):
             raise StorageError(f"{label} cannot be read: {error}.").in_file(label) from error
-        if not files.store.remote:
+        if is_on_disk(files):
             files.local_path(number)  # Raises if the cause is a change to the file.
         raise DataError(
             f"{label} is damaged, or of another format: {str(error).rstrip('. ')}. Copy it again."

@@ -19,6 +19,7 @@ from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.steps import split_batch
 from stoker.formats.base import locate_rows, with_whole_shards
 from stoker.order.lanes import Blocks
+from stoker.storage.archives.store import is_on_disk
 from stoker.storage.compression import expand
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
@@ -63,7 +64,7 @@ class IpcSource(FileSource):
         )
 
     def mapped_paths(self, file: int) -> list[bytes]:
-        if self.files.store.remote:
+        if not is_on_disk(self.files):
             return []
         # Reading a mapped page past the end of a truncated file would crash the process.
         # `local_path` raises an error if the file has changed.
@@ -113,7 +114,7 @@ class IpcSource(FileSource):
         needed_blocks = [*base + np.flatnonzero(self.index["dictionaries"][base:number]), number]
         starts = np.append(0, self.index["start"][needed_blocks])
         stops = np.append(self.index["start"][first_block], self.index["stop"][needed_blocks])
-        if self.files.store.remote:
+        if not is_on_disk(self.files):
             downloaded = self.files.read(np.full(len(starts), file), starts, stops - starts)
             pieces, mapped = [downloaded.view(i) for i in range(len(downloaded))], None
         else:
@@ -166,7 +167,7 @@ def _memory_map(files: Files, number: int) -> Bytes:
 def _open(
     files: Files, number: int, open_remote: Callable[[Files, int], BinaryIO] = Files.open
 ) -> Iterator[tuple[Any, Bytes | None]]:
-    if files.store.remote:
+    if not is_on_disk(files):
         with open_remote(files, number) as stream:
             yield stream, None
     else:

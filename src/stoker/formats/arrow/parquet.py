@@ -21,6 +21,7 @@ from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.steps import merge_batches, safe_step_rows
 from stoker.formats.base import locate_rows
 from stoker.order.lanes import Blocks
+from stoker.storage.archives.store import is_on_disk
 from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 from stoker.storage.files import Extents, Files
 from stoker.storage.index import IndexWriter, open_index
@@ -153,7 +154,7 @@ class ParquetSource(FileSource):
 
 def _open(files: Files, number: int) -> Any:
     # pyarrow's native file reads without holding the GIL.
-    return open_ranged(files, number) if files.store.remote else pa.OSFile(files.local_path(number))
+    return pa.OSFile(files.local_path(number)) if is_on_disk(files) else open_ranged(files, number)
 
 
 def _reader(stream: Any, unit: str, footer: Any = None, buffer: int = 0) -> Any:

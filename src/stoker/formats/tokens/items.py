@@ -19,6 +19,7 @@ from stoker.columns import Bytes, Ints
 from stoker.formats.resident import HasResident, Missing, Resident
 from stoker.order.recent import Recent
 from stoker.runtime import INLINE, Runtime
+from stoker.storage.archives.store import is_on_disk
 from stoker.storage.files import Extents, Files
 from stoker.storage.local import LocalStore, convert_read_errors
 from stoker.storage.mapped import map_file
@@ -36,7 +37,7 @@ def mapped(files: Files, numbers: Ints) -> tuple[list[Bytes], Ints] | None:
 
     The result is the distinct maps, and the position among them of each of `numbers`.
     """
-    if files.remote or files.expanded is not None:
+    if not is_on_disk(files) or files.expanded is not None:
         return None
     if len(files) == 1:
         distinct, which = [0], np.zeros(len(numbers), np.int64)

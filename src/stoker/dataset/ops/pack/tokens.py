@@ -126,6 +126,8 @@ def sizes(column: Column, name: str) -> Ints:
     match column:
         case Nullable():
             return _zero_for_nulls(sizes(column.values, name), column)
+        case {"values": _, "lengths": lengths}:  # Padded audio.
+            return np.asarray(lengths, np.int64)
         case Blobs():
             return column.lengths
         case Ragged():
@@ -144,6 +146,8 @@ def _sizes_of_numbers(numbers: Any) -> Ints:
 
 
 def _size(value: Any, name: str) -> int:
+    if isinstance(value, dict) and {"values", "lengths"} <= value.keys():
+        return int(value["lengths"])
     if isinstance(value, int | float) or getattr(value, "shape", None) == ():
         return int(_sizes_of_numbers(to_builtin_dtype(value)))
     if hasattr(value, "shape"):
