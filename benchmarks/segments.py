@@ -35,7 +35,18 @@ CODINGS = {
 
 def prepare(suffix, seconds, folder):
     source, count = (VIDEO, 4) if suffix == "mp4" else (SOUND, 32)
-    command = ["ffmpeg", "-y", "-v", "error", "-stream_loop", "-1", "-i", source, "-t", str(seconds)]
+    command = [
+        "ffmpeg",
+        "-y",
+        "-v",
+        "error",
+        "-stream_loop",
+        "-1",
+        "-i",
+        source,
+        "-t",
+        str(seconds),
+    ]
     subprocess.run([*command, *CODINGS[suffix].split(), folder / f"talk.{suffix}"], check=True)
     offsets = np.random.default_rng(0).uniform(0, seconds - SEGMENT_SECONDS, count).round(2)
     rows = (json.dumps({"path": f"talk.{suffix}", "offset": offset}) for offset in offsets.tolist())
@@ -67,7 +78,9 @@ def main():
     parser.add_argument("--minutes", type=int, default=2, help="the short recording's length")
     parser.add_argument("--work", type=Path, default=ROOT / "target" / "benchmarks")
     options = parser.parse_args()
-    print(f"format  {options.minutes} min  {10 * options.minutes} min  ratio  first of the long one")
+    print(
+        f"format  {options.minutes} min  {10 * options.minutes} min  ratio  first of the long one"
+    )
     ratios = []
     for suffix in options.formats:
         first, (short, long) = measure(suffix, options.minutes, options.work)

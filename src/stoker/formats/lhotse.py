@@ -50,7 +50,9 @@ def detect(listed: Files, is_named: bool) -> Files | None:
     numbers = np.arange(len(listed))
     if listed.is_folder:
         names = listed.names.data.tobytes().lower()
-        numbers = np.flatnonzero([*map(_is_cuts_name, listed.each_name())] if b"cut" in names else [])
+        numbers = np.flatnonzero(
+            [*map(_is_cuts_name, listed.each_name())] if b"cut" in names else []
+        )
     peeked = sample_evenly(numbers, _MAX_PEEKS)
     if len(peeked) and all(_MANIFEST_NAME.search(listed.name(number)) for number in peeked):
         if is_named or all(map(_holds_cuts, read_heads(listed, peeked, _HEAD_BYTES))):
@@ -133,9 +135,9 @@ class CutSource(SourceWrapper):
         paths = Blobs.of(file.file for cut in cuts for file in cut.files)
         assert self.resolver is not None
         found = self.resolver.find(paths, folders, reading.runtime, Need.HEADER)
+        files = iter(found.unread(reading.runtime))
         for position, reason in found.problems.items():
             reading.reject(int(owners[position]), reason, "audio")
-        files = iter(found.unread())
         return [
             replace(cut, files=tuple(file._replace(file=next(files)) for file in cut.files))
             for cut in cuts
@@ -164,7 +166,9 @@ def _summary(cut: dict[str, Any], name: str) -> bytes | None:
 def _cut(manifest: dict[str, Any]) -> Cut:
     """Returns the audio that a cut describes, with paths for files, or raises `DataError`."""
     if (kind := manifest.get("type")) not in ("MonoCut", "MultiCut", "Cut"):
-        raise DataError(f"it is a {kind!r:.40}, and only MonoCut and MultiCut are read. {_SAVE_AUDIO}")
+        raise DataError(
+            f"it is a {kind!r:.40}, and only MonoCut and MultiCut are read. {_SAVE_AUDIO}"
+        )
     if not (recording := manifest.get("recording")):
         raise DataError("it has no recording. Leave it out, or leave out the audio")
     try:
@@ -209,11 +213,17 @@ def _files(sources: list[dict[str, Any]], channel: int | list[int]) -> tuple[Cut
         if not chosen:
             continue
         if source["type"] == "command":
-            raise DataError(f"its audio comes from a shell command, which is never run. {_SAVE_AUDIO}")
+            raise DataError(
+                f"its audio comes from a shell command, which is never run. {_SAVE_AUDIO}"
+            )
         if source["type"] not in ("file", "url"):
-            raise DataError(f"its source is {source['type']!r:.40}, not a file or a URL. {_SAVE_AUDIO}")
+            raise DataError(
+                f"its source is {source['type']!r:.40}, not a file or a URL. {_SAVE_AUDIO}"
+            )
         path = source["source"].encode(errors="surrogateescape")
         files.append(CutFile(path, len(source["channels"]), chosen))
     if not files or sum(len(file.chosen) for file in files) != len(wanted):
-        raise DataError(f"its recording does not have channel {channel!r:.40} once. Correct the cut")
+        raise DataError(
+            f"its recording does not have channel {channel!r:.40} once. Correct the cut"
+        )
     return tuple(files)

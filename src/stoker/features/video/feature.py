@@ -162,6 +162,8 @@ class Video(Feature):
             raise OptionError("lazy=True gives the whole video. Take a segment with its clip().")
         if isinstance(self.audio, Audio) and self.audio.reads_on_demand:
             raise OptionError("The audio follows the frames. Give start and duration to the Video.")
+        if self.audio_feature:
+            self.audio_feature.check_for_video()
         if self.stream is not None:
             check_count("stream", self.stream, 0)
         check_count("max_bytes", self.max_bytes)
@@ -222,7 +224,8 @@ class Video(Feature):
 
     @property
     def is_random(self) -> bool:
-        return self.frame_feature.is_random or self.clip == "random"
+        has_random_audio = self.audio_feature is not None and self.audio_feature.is_random
+        return self.frame_feature.is_random or self.clip == "random" or has_random_audio
 
     def decode(self, column: Column, context: Context) -> Column:
         rows = segments.excerpts(column, self.bounds)
