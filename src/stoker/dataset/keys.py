@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import decimal
 import uuid
@@ -27,6 +28,7 @@ from stoker.features.follow import paths
 from stoker.features.follow.overrides import first_name
 from stoker.features.labels import ClassLabel
 from stoker.features.text import Name, Text
+from stoker.formats.base import Source
 from stoker.storage.cache import cache_root, convert_write_errors, progress
 
 # The bytes of keys that a table keeps in memory. The rest go into a temporary file.
@@ -95,7 +97,7 @@ class KeyFields:
     def selection(self) -> FieldSelection:
         """What an index of the keys depends on. That excludes how other fields are decoded."""
         fields = list(dict.fromkeys(path[0] for path in self.paths))
-        return FieldSelection(_with_other_fields_as_stored(self.node, fields), fields, None)
+        return FieldSelection(_for_keys(self.node, fields), fields, None)
 
     @cached_property
     def class_names(self) -> list[list[str]]:
@@ -162,12 +164,22 @@ class KeyFields:
         return shown[0] if len(shown) == 1 else f"({', '.join(shown)})"
 
 
-def _with_other_fields_as_stored(node: Node, names: Sequence[str] | None) -> Node:
+class _KeyLeaf(Leaf):
+    """A leaf whose identity needs no sample of its files, since an index checks their versions."""
+
+    def identity(self) -> Any:
+        samples_files = type(self.source).identity is Source.identity
+        return len(self) if samples_files else self.source.identity()
+
+
+def _for_keys(node: Node, names: Sequence[str] | None) -> Node:
+    """Returns the same rows, with the fields other than `names` as they are stored."""
     if isinstance(node, Leaf) and names is not None:
         decoded = {name: node.features[name] for name in names}
-        return replace(node, field_features={**node.source.features, **decoded})
+        parts = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return replace(_KeyLeaf(**parts), field_features={**node.source.features, **decoded})
     if isinstance(node, View) and node.preserves_values:
-        child = _with_other_fields_as_stored(node.child, node.child_fields(names))
+        child = _for_keys(node.child, node.child_fields(names))
         return replace(node, child=child)
     return node
 

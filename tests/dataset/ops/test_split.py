@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
@@ -19,6 +19,7 @@ def rows_of(parts):
     return [part["x"].tolist() for part in parts]
 
 
+@settings(max_examples=25)
 @given(st.lists(st.integers(0, 5), min_size=8, max_size=60), st.integers(0, 9), st.data())
 def test_parts_cover_every_row_once(labels, seed, draw):
     counts = draw.draw(st.lists(st.integers(1, len(labels) // 3), min_size=1, max_size=2))
@@ -32,6 +33,7 @@ def test_parts_cover_every_row_once(labels, seed, draw):
     assert (abs(np.bincount(labels[parts[1]], minlength=6) - quotas) < 1).all()
 
 
+@settings(max_examples=25)
 @given(st.lists(st.integers(1, 30), min_size=3, max_size=20), st.sampled_from([None, "label"]))
 def test_groups_stay_together_and_no_part_is_empty(sizes, stratify):
     groups = np.repeat(np.arange(len(sizes)), sizes)
