@@ -205,5 +205,5 @@ def test_bad_rows_are_left_out_and_change_no_other(both, sizes, on_error, last):
 
 
 def test_a_bad_row_raises_by_default_and_names_its_file(both):
-    with pytest.raises(stoker.DataError, match=r"\.(png|tar|flac|jsonl)"):
+    with pytest.raises(stoker.DataError, match=r"\.(png|tar|flac|json)"):
         list(stoker.Loader(both[1], 4))
