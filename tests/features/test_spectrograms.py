@@ -13,6 +13,9 @@ from voices import voice, wav
 import stoker
 from stoker import LogMel
 
+# Their outputs lie at over 1,024 positions between two samples, so filters are interpolated.
+UNUSUAL_RATES = [(16000, 16001), (44101, 8000), (12345, 16000), (19301, 16000)]
+
 
 def levels_of(samples, mel, rate=16000, **options):
     return decode(stoker.Audio(rate, mono=True, spectrogram=mel, **options), wav(samples, rate))
@@ -123,7 +126,10 @@ def test_each_clip_and_channel_has_its_own_spectrogram():
 
 @pytest.mark.parametrize(
     ("samples", "reason"),
-    [(voice(159), "too few"), *((np.insert(voice(900), 500, x), "NaN") for x in (np.nan, np.inf, 1e30))],
+    [
+        (voice(159), "too few"),
+        *((np.insert(voice(900), 500, x), "NaN") for x in (np.nan, np.inf, 1e30)),
+    ],
 )
 def test_audio_without_a_spectrogram_is_a_bad_sample(samples, reason):
     with pytest.raises(stoker.DataError, match=reason):
@@ -149,7 +155,7 @@ def test_impossible_options_are_refused(rate, options, message):
 
 @pytest.mark.parametrize(
     ("stored", "rate"),
-    [(48000, 16000), (44100, 16000), (8000, 44100), (16000, 16001), (44101, 8000), (96000, 1000)],
+    [(48000, 16000), (44100, 16000), (8000, 44100), (96000, 1000), *UNUSUAL_RATES],
 )
 def test_resampling_is_ffmpegs(stored, rate):
     file = wav(np.random.default_rng(0).uniform(-1, 1, (2, 9001)), stored)
@@ -171,7 +177,7 @@ def test_the_bytes_are_the_same_on_every_machine():
     for style in ("whisper", "kaldi", "nemo", "librosa"):
         audio = stoker.Audio(16000, spectrogram=LogMel(style=style))
         digest.update(decode(audio, wav(samples, 44100)).tobytes())
-    assert digest.hexdigest()[:16] == "GOLDEN"
+    assert digest.hexdigest()[:16] == "61864aaaef61aa84"
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_a_speed_reads_the_samples_at_another_rate(factor):
     expected = reference_audio(wav(samples, round(16000 * factor)), 8000)[0]
     whole = decode(Audio(8000, augment=augment.Speed(factor)), wav(samples))
     assert whole.shape == (1, round(4000 / factor))
-    np.testing.assert_allclose(whole[:, : expected.shape[1]], expected, atol=2e-6)
+    np.testing.assert_allclose(whole, expected[:, : whole.shape[1]], atol=2e-6)
     audio = Audio(8000, start=0.198, duration=0.099, augment=augment.Speed(factor))
     first, count = round(1584 / factor), round(792 / factor)
     assert np.array_equal(decode(audio, wav(samples)), whole[:, first : first + count])
@@ -147,7 +147,9 @@ def test_augmented_batches_repeat_on_any_threads_and_after_a_resume():
     assert audio.is_random and pickle.loads(pickle.dumps(audio)) == audio
 
     def loader(threads):
-        return stoker.Loader(table(audio), stoker.Budget("seconds", 1), shuffle=True, threads=threads)
+        return stoker.Loader(
+            table(audio), stoker.Budget("seconds", 1), shuffle=True, threads=threads
+        )
 
     def epoch(batches):
         return [batch["x"]["values"].tobytes() for batch in batches]

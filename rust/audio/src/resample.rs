@@ -55,9 +55,11 @@ impl Resampler {
                 filter[tap / LANES].0[tap % LANES] = (weight(tap, phase) / total) as f32;
             }
         }
-        // FFmpeg makes the extra filter by rotating the first, which it pads to a multiple of 8.
+        // As in FFmpeg, the extra filter is the first one moved by a sample. Its last weight wraps
+        // around to the start if the taps are a multiple of 8, and is otherwise a further tap.
         if !taps.is_multiple_of(8) {
-            filters[phases as usize * width].0[0] = 0.0;
+            let extra = &mut filters[phases as usize * width..];
+            extra[taps / LANES].0[taps % LANES] = std::mem::take(&mut extra[0].0[0]);
         }
         Self {
             inputs,
