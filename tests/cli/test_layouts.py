@@ -71,6 +71,7 @@ PICTURE_LAYOUTS = {
         {"a.csv": lines("{id},c{n}", "id,kind\n")} | named("c{n}/img_{id:04}.png"),
     ),
     "list": ("a.txt", {"a.txt": lines("p/{id}.png {n}")} | named("p/{id}.png")),
+    "list named as CSV": ("a.csv", {"a.csv": lines("p/{id}.png {n}")} | named("p/{id}.png")),
     "side files": ("p", named("p/{n}.png") | named("p/{n}.txt", ["a cat"] * 4)),
     "metadata": (
         "p",
@@ -108,6 +109,16 @@ def test_detection(tmp_path, files):
     assert batch["image"].shape == (4, 640, 640, 3) and "split='train" in code
     assert batch["objects"][0]["keypoints"].shape[1:] == (2, 3)
     assert_commands_work("d", "--split", "val", "--size", 64, "--flip", 1)
+
+
+def test_pictures_in_colour_and_unknown_boxes_are_not_moved_apart(tmp_path):
+    colour = encode(np.full((20, 30, 3), (1, 2, 3), np.uint8), "PNG")
+    files = {"a.csv": lines("0.png,gt.png", "image,gt\n"), "0.png": MASK, "gt.png": colour}
+    write_files(tmp_path, files | {"b.json": [{"image": "0.png", "bbox": [1, 2, 3, 4]}]})
+    batch, code = first_batch("a.csv")
+    assert batch["gt"].shape == (4, 224, 224, 3) and "random" not in code
+    batch, code = first_batch("b.json")
+    assert batch["image"].shape == (1, 20, 30, 3) and "--boxes" in code
 
 
 def test_speech(tmp_path):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import stoker
-from stoker.cli.guess import MASK_NAME, put
+from stoker.cli.guess import MASK_NAME, is_mask, put
 from stoker.cli.source import Opened, SourceArgs, merged
 from stoker.features.base import Feature, walk_features
-from stoker.features.follow.base import Follower
+from stoker.features.follow.base import Follower, has_followers
 
 # Text in quotes, which stays as it is, or else the name of a class that is called.
 _TEXT_OR_CLASS = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])([A-Z]\w+\()""")
+_TABLE = re.compile(r"(?i)(?!metadata\.).+\.(csv|tsv|jsonl|parquet)")
+_ANNOTATION = re.compile(r"(?i)b?box(es)?|keypoints|landmarks")
 
 
 def example_code(source: SourceArgs, opened: Opened) -> str:
@@ -26,11 +29,14 @@ def example_code(source: SourceArgs, opened: Opened) -> str:
         f"{name}={'...' if name == 'storage_options' else repr(value)}"
         for name, value in opened.options.items()
     ]
-    lines = ["import stoker", "", *(f"# {note}" for note in opened.notes)]
-    lines.append(f"data = stoker.open({', '.join(arguments)})")
     features, overrides = opened.data._node.features, opened.overrides
-    if not source.overrides(features):
-        overrides = merged(overrides, _suggested(source, features))
+    notes = [*opened.notes, *_tables_beside(opened.data)]
+    if unmoved := [*_unmoved(features)]:
+        notes.append(f"To crop the picture with {unmoved[0]!r}, pass --boxes or --keypoints.")
+    elif not source.overrides(features):
+        overrides = merged(overrides, _suggested(source, opened.data))
+    lines = ["import stoker", "", *(f"# {note}" for note in notes)]
+    lines.append(f"data = stoker.open({', '.join(arguments)})")
     if overrides:
         lines.append(f"data = data.decode({_override_code(overrides)})")
     if source.columns:
@@ -42,14 +48,34 @@ def example_code(source: SourceArgs, opened: Opened) -> str:
     return "\n".join(lines)
 
 
-def _suggested(source: SourceArgs, features: Mapping[str, Feature]) -> dict[str, Any]:
+def _tables_beside(data: stoker.Dataset) -> Iterator[str]:
+    """Yields a note if a folder of media has a table that is not read, as on Kaggle."""
+    origin = data.config()["source"]
+    if origin.get("format") in ("images", "audio", "videos") and os.path.isdir(origin["paths"][0]):
+        names = [name for name in os.listdir(origin["paths"][0]) if _TABLE.fullmatch(name)]
+        if names:
+            name = min(names, key=lambda name: ("train" not in name.lower(), name))
+            yield f"If {name!r} lists these files with their labels, inspect that table instead."
+
+
+def _unmoved(features: Mapping[str, Feature]) -> Iterator[str]:
+    """Yields the fields beside a picture that seem to be annotations, and do not follow it."""
+    parts = [*walk_features(features)]
+    if any(isinstance(part, stoker.Image) for part in parts):
+        entries = [features, *(part.fields for part in parts if isinstance(part, stoker.Struct))]
+        for fields in entries:
+            yield from (n for n in fields if _ANNOTATION.fullmatch(n) and not has_followers(fields))
+
+
+def _suggested(source: SourceArgs, data: stoker.Dataset) -> dict[str, Any]:
     """Returns overrides that give each medium one shape, and that keep annotations in place."""
+    features = data._node.features
     pictures = [name for name, feature in features.items() if isinstance(feature, stoker.Image)]
     masks = [name for name in pictures if MASK_NAME.search(name)]
     overrides: dict[str, Any] = {}
     if masks and len(pictures) == len(masks) + 1:
         (picture,) = (name for name in pictures if name not in masks)
-        overrides, pictures = dict.fromkeys(masks, stoker.Mask(picture)), [picture]
+        overrides = {name: stoker.Mask(picture) for name in masks if is_mask(data, name, picture)}
     features = {**features, **overrides}
     if followers := [part for part in walk_features(features) if isinstance(part, Follower)]:
         may_flip = not any(getattr(follower, "lacks_pairs", False) for follower in followers)

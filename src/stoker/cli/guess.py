@@ -18,7 +18,8 @@ from stoker.columns import Blobs
 from stoker.dataset.node import tree
 from stoker.dataset.ops.leaf import Leaf
 from stoker.dataset.request import Request
-from stoker.dataset.scan import scan_keys
+from stoker.dataset.scan import probe, scan_keys
+from stoker.errors import DataError
 from stoker.features.base import Feature, walk_features
 from stoker.formats.layout.splits import SPLIT_WORD
 from stoker.storage.locate import is_url
@@ -46,7 +47,36 @@ class Guess:
     notes: list[str] = field(default_factory=list)
 
 
-def guess(data: stoker.Dataset, options: Mapping[str, Any]) -> Guess:
+def open_with_guess(paths: Sequence[str], options: dict[str, Any]) -> tuple[stoker.Dataset, Guess]:
+    """Opens data with the files that its rows name. Also returns what was added to `options`."""
+    try:
+        found = _guess(data := stoker.open(paths, **options), options)
+    except DataError as error:
+        # A first line that names a file is not a header.
+        if "header=None" not in str(error) or "header" in options:
+            raise
+        found = _guess(data := stoker.open(paths, **options, header=None), options)
+        if not (found.options or found.overrides):
+            raise
+        found.options |= {} if "format" in found.options else {"header": None}
+    if "format" in (as_list := found.options):
+        found = _guess(data := stoker.open(paths, **options | as_list), options | as_list)
+        found.options = as_list | found.options
+    if found.options:
+        data = stoker.open(paths, **options | found.options)
+    for name, feature in found.overrides.items():
+        if isinstance(feature, stoker.Mask) and not is_mask(data, name, feature.follow):
+            found.overrides[name] = stoker.Image()
+    return data.decode(found.overrides) if found.overrides else data, found
+
+
+def is_mask(data: stoker.Dataset, name: str, picture: str) -> bool:
+    """Whether a field decodes as the ids of a picture's pixels, which a colour photo does not."""
+    masks = data.decode({picture: stoker.Image(), name: stoker.Mask(picture)})
+    return len(data) > 0 and not probe(masks.select_columns([name])._node).errors
+
+
+def _guess(data: stoker.Dataset, options: Mapping[str, Any]) -> Guess:
     """Returns what to add to the `options` with which the data was opened."""
     leaves = [node for node in tree(data._node) if isinstance(node, Leaf)]
     is_table = data.config()["source"].get("format") in _TABLES if len(leaves) == 1 else False

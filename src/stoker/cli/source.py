@@ -18,7 +18,7 @@ import click
 
 import stoker
 from stoker.cli.annotations import ANNOTATION_ARGUMENTS, AnnotationArgs
-from stoker.cli.guess import Guess, guess
+from stoker.cli.guess import Guess, open_with_guess
 from stoker.errors import OptionError, SourceNotFoundError, printable, unknown_message
 from stoker.features.base import Feature
 
@@ -117,15 +117,13 @@ class SourceArgs:
             raise OptionError("A script opens its own data. Leave out --format, --split and -O.")
         if self.paths[0].endswith(".py") and self.format is None:
             raise OptionError(f"Name a dataset that the script makes, as in {self.paths[0]}:train.")
-        options, script = self.open_options, self.script
-        data = _from_script(*script.groups()) if script else stoker.open(self.paths, **options)
-        found = guess(data, options) if self.guess and not script else Guess()
-        if "format" in found.options:
-            options |= found.options
-            found = guess(data := stoker.open(self.paths, **options), options)
-        if found.options:
-            data = stoker.open(self.paths, **(options := options | found.options))
-        data = data.decode(found.overrides) if found.overrides else data
+        options, found = self.open_options, Guess()
+        if script := self.script:
+            data = _from_script(*script.groups())
+        elif self.guess:
+            data, found = open_with_guess(self.paths, options)
+        else:
+            data = stoker.open(self.paths, **options)
         if self.columns:
             data = data.select_columns(self.columns.split(","))
         overrides = self.overrides(data._node.features)
@@ -134,7 +132,9 @@ class SourceArgs:
         data = data.decode(overrides) if overrides else data
         is_guessed = bool(found.options or found.overrides)
         overrides = merged(found.overrides, overrides)
-        return Opened(data, options, overrides, found.notes, found.outside, is_guessed)
+        return Opened(
+            data, options | found.options, overrides, found.notes, found.outside, is_guessed
+        )
 
     def _geometry_flags(self) -> dict[str, Any]:
         names = "size", "resize", "crop", "flip", "fit", "frames", "views"
