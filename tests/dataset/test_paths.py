@@ -189,6 +189,15 @@ def test_views_blends_and_maps_keep_each_tables_folder(tmp_path):
         both.map(lambda row: {"x": "../b/x.png"}).decode(x=image)[0]
 
 
+def test_a_mapped_path_of_a_join_is_confined_to_its_tables(shades, tmp_path):
+    put(tmp_path / "7.png", shade(7))
+    table = put(shades / "a.csv", f"n,x\n0,images/1.png\n1,{tmp_path}/7.png\n")
+    for left in ({"n": [0, 1]}, put(tmp_path / "left" / "a.csv", "n,y\n0,0\n1,0\n")):
+        data = stoker.open(left).join(stoker.open(table), on="n").map(lambda row: row)
+        (batch,) = stoker.Loader(data.decode(x=stoker.Image()), 2, on_error="skip")
+        assert levels(batch["x"]) == [1]
+
+
 def test_a_mask_whose_path_comes_from_map(shades):
     data = stoker.open(put(shades / "a.csv", "n,m\n2,3\n"))
     data = data.map(lambda row: {name: shades / f"images/{row[name]}.png" for name in "nm"})
@@ -236,7 +245,7 @@ def test_a_name_that_is_not_utf_8(shades):
         data[1]
 
 
-def test_paths_outside_the_folder_need_media_root(shades, tmp_path):
+def test_paths_outside_the_folder_need_media_root(shades, tmp_path, monkeypatch):
     secret = put(tmp_path / "data-private" / "7.png", shade(7))
     (shades / "linked").symlink_to(secret.parent / "inner")
     (secret.parent / "inner").mkdir()
@@ -250,6 +259,8 @@ def test_paths_outside_the_folder_need_media_root(shades, tmp_path):
     message = read(shades, "http://me:word@127.0.0.1:1/7.png?sig=sesame", media_root="/")
     assert "'http://127.0.0.1:1/7.png' lies outside" in message
     assert "names no file" in read(shades, "images")
+    monkeypatch.chdir(tmp_path)
+    assert 'media_root="."' in read(shades, "data/images/1.png")
     assert "is empty" in read(shades, "")
 
 

@@ -55,6 +55,19 @@ class LinkedFiles:
         return frozenset(name for name, part in self.features.items() if reads_on_demand(part))
 
     @cached_property
+    def unread_fields(self) -> frozenset[str]:
+        """The fields whose files the source itself leaves unread, as tars and folders do."""
+        return frozenset(
+            name
+            for name in self.on_demand.difference(self.places)
+            if isinstance(self._empty_column(name), list)
+        )
+
+    def _empty_column(self, name: str) -> Column:
+        reading = Reading(_ignore, INLINE, self.on_demand)
+        return self.source.read(np.empty(0, np.int64), [name], reading)[name]
+
+    @cached_property
     def path_fields(self) -> frozenset[str]:
         """The fields whose paths can be read cheaply, without the bytes of embedded files."""
         return frozenset(name for name in self.places if not self._is_embedded(name))
@@ -62,10 +75,8 @@ class LinkedFiles:
     def _is_embedded(self, name: str) -> bool:
         """Whether the field can hold the bytes of files, and is too large to hold only paths."""
         source = self.source
-        if not has_bytes(self.places[name]):
-            empty = source.read(np.empty(0, np.int64), [name], Reading(_ignore, INLINE))[name]
-            if not has_file_structs(empty):
-                return False
+        if not (has_bytes(self.places[name]) or has_file_structs(self._empty_column(name))):
+            return False
         if source.files is None:
             return True
         blocks = source.blocks([name])

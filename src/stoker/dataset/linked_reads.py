@@ -54,26 +54,41 @@ def load_beside_rows(
     *,
     on_demand: bool,
 ) -> Column:
-    """Reads paths as if the sources of the request's rows held them, each in its own slot."""
+    """Reads paths as if the sources of the request's rows held them, each in its own slot.
 
-    def first_read(chosen: Ints) -> LinkedRead:
+    A row of a join has several sources, which are tried in turn.
+    """
+
+    def reads_of(chosen: Ints) -> list[LinkedRead]:
         rows, keys = request.rows[chosen], request.keys[chosen]
-        return linked_reads(node, replace(request, rows=rows, keys=keys, for_message=True))[0]
+        reads = linked_reads(node, replace(request, rows=rows, keys=keys, for_message=True))
+        reads = [read for read in reads if len(read.rows)]
+        # A table in memory may name any file, and must not lend that right to another table.
+        return [read for read in reads if read.linked.source.files is not None] or reads
 
     if not len(slots):
         return paths
-    linked, rows, _ = first_read(slots)
-    if len(rows) == len(slots):
+    reads = reads_of(slots)
+    if len(reads) == 1 and len(reads[0].rows) == len(slots):
+        linked, rows, _ = reads[0]
         return linked.load(paths, rows, context, may_be_content, on_demand=on_demand)
-    by_source: dict[LinkedFiles, list[tuple[int, int]]] = {}
-    for index in range(len(slots)):
-        linked, rows, _ = first_read(slots[index : index + 1])
-        by_source.setdefault(linked, []).append((index, rows[0]))
+    untried = {index: reads_of(slots[index : index + 1]) for index in range(len(slots))}
     files: list[Any] = [b""] * len(slots)
-    for linked, pairs in by_source.items():
-        indices, rows = np.array(pairs).T
-        own_paths, own_context = columns.take(paths, indices), context.subset(indices)
-        loaded = linked.load(own_paths, rows, own_context, may_be_content, on_demand=on_demand)
-        for index, file in zip(indices.tolist(), loaded, strict=True):
-            files[index] = file
+    reasons: dict[int, str] = {}
+    while untried:
+        by_source: dict[LinkedFiles, list[tuple[int, int]]] = {}
+        for index, reads in untried.items():
+            linked, rows, _ = reads.pop(0)
+            by_source.setdefault(linked, []).append((index, rows[0]))
+            reasons.pop(index, None)
+        for linked, pairs in by_source.items():
+            indices, rows = np.array(pairs).T
+            own_context = replace(context, reject=reasons.__setitem__).subset(indices)
+            own_paths = columns.take(paths, indices)
+            loaded = linked.load(own_paths, rows, own_context, may_be_content, on_demand=on_demand)
+            for index, file in zip(indices.tolist(), loaded, strict=True):
+                files[index] = file
+        untried = {index: untried[index] for index in reasons if untried.get(index)}
+    for index, reason in reasons.items():
+        context.reject(index, reason)
     return files

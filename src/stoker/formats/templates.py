@@ -51,7 +51,7 @@ class Template:
         if not isinstance(text, str | os.PathLike):
             raise OptionError(f'files= takes templates such as "images/{{id}}.jpg", not {text!r}.')
         try:
-            parts = list(string.Formatter().parse(text := os.fsdecode(text)))
+            parts = list(string.Formatter().parse(text := os.path.expanduser(os.fsdecode(text))))
         except ValueError as error:
             raise OptionError(f"The template {text!r} is not valid: {error}.") from None
         slots, literal = [], b""

@@ -153,10 +153,8 @@ class Planner:
 
     def _start_downloads(self, reads: list[PlannedRead], linked: Sequence[LinkedRead]) -> int:
         """Starts the downloads for some reads, and returns how much of the window they take up."""
-        # Only parts of these fields' files are read. A field of paths is still needed in full.
-        in_parts = {
-            id(entry.source): entry.on_demand - entry.places.keys() for entry, _, _ in linked
-        }
+        # The segments of these fields are downloaded through `Request.downloads`.
+        in_parts = {id(entry.source): entry.unread_fields for entry, _, _ in linked}
         total = 0
         for source, rows, fields in reads:
             if (files := source.files) is None or not files.remote:

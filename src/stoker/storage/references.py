@@ -177,6 +177,8 @@ class PathResolver:
         missing = f"{shown} names no file: there is no {' and no '.join(map(_shown, tried))}"
         if _PATH_AND_LABEL.search(_shown(path)):
             return f'{missing}. If each line is a path and a label, pass format="list"'
+        if not os.path.isabs(path) and os.path.isfile(path):
+            return f'{missing}. It is relative to the working folder, so pass media_root="."'
         return f"{missing}. Restore it, or pass media_root= with the folder that holds such files"
 
 
