@@ -46,7 +46,7 @@ def test_the_rows_are_those_of_hugging_face(tmp_path, suffix):
     ]
     if suffix != "csv":
         for row in rows:
-            row["file_names"] = ["a/1.png"] * row["n"]
+            row["file_names"] = ["a/1.png"] * (row["n"] + 1)
             row["turns"] = [{"text": "hello", "photo_file_name": row["file_name"]}]
     files |= {f"{split}/metadata.{suffix}": table(suffix, rows) for split in ("train", "test")}
     root = write_folder(tmp_path / "data", files)
@@ -68,7 +68,7 @@ def test_each_sub_folder_can_have_a_table(tmp_path, caplog):
 
 def test_one_table_can_list_several_splits(tmp_path):
     files = {"train/0.png": 0, "train/1.png": 1, "test/0.png": 2}
-    files["metadata.csv"] = "file_name,n\ntrain/1.png,1\n.\\test\\0.png,2\ntrain/0.png,0\n"
+    files["metadata.csv"] = "File Name,n\ntrain/1.png,1\n.\\test\\0.png,2\ntrain/0.png,0\n"
     write_folder(tmp_path, files)
     for split, expected in {"train": [1, 0], "test": [2], "all": [1, 2, 0]}.items():
         data = stoker.open(tmp_path, split=split)

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from folder_files import captioned, levels, png, segmented, write_folder
+from folder_files import captioned, described, levels, png, segmented, write_folder
 from recordings import sound_file
 
 import stoker
@@ -71,10 +71,20 @@ def test_side_files_do_not_change_the_order_or_the_state(tmp_path):
     assert [batch.ids.tolist() for batch in joined] == [batch.ids.tolist() for batch in batches]
 
 
+@pytest.mark.parametrize(
+    ("files", "reason"), [(segmented, "fields and not classes"), (described, "its metadata table")]
+)
+def test_a_released_state_for_other_rows_is_refused_with_the_reason(tmp_path, files, reason):
+    loader = stoker.Loader(stoker.open(write_folder(tmp_path, files(4))), 2)
+    order = {"format": 1, "algorithm": 1, "seed": 0, "shuffle": False, "lanes": 0, "epoch": 0}
+    with pytest.raises(stoker.StateError, match=reason):
+        loader.load_state_dict(order | {"position": 2, "rows": 8, "identity": "0" * 32})
+
+
 def test_librispeech_transcripts(tmp_path):
     sound = sound_file()
     files = {f"dev-clean/{name}.wav": sound for name in ("19/8/19-8-0", "19/8/19-8-1", "7/2/7-2-0")}
-    files["dev-clean/19/8/19-8.trans.txt"] = "\ufeff19-8-1 SECOND ONE \r\n\r\n19-8-0\tFIRST\r\n"
+    files["dev-clean/19/8/19-8.trans.txt"] = "\ufeff19-8-1 SECOND ONE \r\r19-8-0\tFIRST\r\n"
     data = stoker.open(write_folder(tmp_path, files))
     assert data["transcript"] == ["FIRST", "SECOND ONE", None]
     assert data.features["label"].names == ("19", "7")

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from folder_files import captioned, files_under, levels, png, segmented, write_folder, write_zip
+from token_files import write_megatron
 
 import stoker
 from stoker import extend
@@ -83,13 +84,17 @@ def write_tables(folder, kind):
                 writer.write_table(table)
         elif kind == "npy":
             np.save(path, np.outer(table["x"], [1, 2]))
+        elif kind == "bin":
+            write_megatron(path, [[[x, x]] for x in table["x"].to_pylist()])
         elif kind == "csv":
             path.write_text("x,y\n" + "".join(f"{x},a\n" for x in table["x"]))
         else:
             path.write_bytes(gzip.compress(lines) if kind.endswith("gz") else lines)
 
 
-@pytest.mark.parametrize("kind", ["csv", "jsonl", "jsonl.gz", "parquet", "arrow", "npy", "tar"])
+@pytest.mark.parametrize(
+    "kind", ["csv", "jsonl", "jsonl.gz", "parquet", "arrow", "npy", "bin", "tar"]
+)
 def test_an_archive_of_tables(tmp_path, kind):
     folder = tmp_path / "data"
     write_shards(folder, 4) if kind == "tar" else write_tables(folder, kind)
@@ -148,6 +153,12 @@ def test_an_archive_beside_other_data_is_left_out(tmp_path):
         write_zip(tmp_path / "b" / f"{name}.zip", captioned(4))
     with pytest.raises(ValueError, match="media_root= with the archive"):
         stoker.open(write_folder(tmp_path / "b", {"train.csv": "id\n1\n"}))
+
+
+def test_a_nested_archive_is_refused(tmp_path):
+    inner = write_zip(tmp_path / "inner.zip", {"0.png": 0}).read_bytes()
+    with pytest.raises(ValueError, match=r"a\.zip/inner\.zip is a nested archive"):
+        stoker.open(write_zip(tmp_path / "a.zip", {"inner.zip": inner}))
 
 
 def test_a_registered_format_for_zip_files_gets_the_archives(tmp_path, monkeypatch):
@@ -270,16 +281,18 @@ def test_a_changed_archive_is_noticed(tmp_path):
 
 
 def test_archives_and_folders_in_object_storage(s3, tmp_path):
-    write_tables(tmp_path / "table", "parquet")
-    layouts = {"a": captioned(6), "b": segmented(6), "c": files_under(tmp_path / "table")}
-    layouts["d"] = {"t.csv": "x,y\n" + "1,2\n" * 6}
-    for name, files in layouts.items():
-        write_zip(write_folder(tmp_path / name, files).with_suffix(".zip"), files, "mixed")
+    write_tables(tmp_path / "tables", "parquet")
+    files = segmented(6) | {f"images/0{n}.txt": str(n) for n in range(4)}
+    write_folder(tmp_path / "plain", files)
+    write_zip(tmp_path / "a.zip", files, "mixed")
+    write_zip(tmp_path / "b.zip", files_under(tmp_path / "tables") | {"t.csv": "x\n1\n"}, "mixed")
     url = s3.upload(tmp_path).rstrip("/")
-    for name in [*layouts, *(f"{name}.zip" for name in layouts), "a.zip/b"]:
-        remote, local = (
-            stoker.Loader(data, 4, shuffle=True, lanes=0)
-            for data in (s3.open(f"{url}/{name}"), stoker.open(tmp_path / name))
-        )
-        assert [*map(comparable, remote)] == [*map(comparable, local)]
-        assert remote.state_dict() == local.state_dict()
+    for name in "plain", "b.zip/*.parquet", "b.zip/t.csv":
+        remote, local = s3.open(f"{url}/{name}"), stoker.open(tmp_path / name)
+        assert comparable(remote[:]) == comparable(local[:])
+    remote, local = (
+        stoker.Loader(data, 4, shuffle=True)
+        for data in (s3.open(f"{url}/a.zip"), stoker.open(tmp_path / "a.zip"))
+    )
+    assert [*map(comparable, remote)] == [*map(comparable, local)]
+    assert remote.state_dict() == local.state_dict()

@@ -33,7 +33,7 @@ from stoker.storage.references import PathResolver
 
 log = logging.getLogger("stoker")
 
-_FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s?)", re.DOTALL)
+_FILE_COLUMN = re.compile(r"(?:(.+)[_ ])?file[_ ]name(s?)", re.DOTALL | re.IGNORECASE)
 _SAMPLED_ROWS, _ROWS_PER_READ = 64, 1 << 14
 # Rows that cannot be read are reported when the dataset reads them.
 _IGNORING = Reading(lambda *_, **__: None, INLINE)
@@ -47,7 +47,14 @@ def open_metadata(
     tables, is_shared = _tables_of_split(layout, layout.attached.files.take(layout.attached.tables))
     if not len(tables):
         return None
-    table = _open_tables(tables, resolver)
+    try:
+        table = _open_tables(tables, resolver)
+    except DataError as error:
+        error.add_note(
+            f"To pass options, open the table itself with files={{{field!r}: '{{file_name}}'}}. "
+            "To ignore it, pass metadata=False."
+        )
+        raise
     source = MetadataSource(table, tables, field, feature, include_paths)
     if not source.path_fields:
         return None
@@ -124,7 +131,7 @@ class MetadataSource(SourceWrapper):
         for column, feature in features.items():
             name, values = column, _innermost(sample[column])
             if (match := _FILE_COLUMN.fullmatch(column)) and _item(feature) == Text():
-                name = match[1] or self._field + match[2]
+                name = match[1] or self._field + match[2].lower()
                 feature = _with_item(feature, self._feature_of(values))
             elif isinstance(item := _item(feature), nested.Struct) and isinstance(values, dict):
                 fields = self._with_media(item.fields, values)

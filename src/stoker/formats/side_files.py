@@ -22,7 +22,7 @@ from stoker.formats.layout.sampling import read_heads, sample_evenly
 from stoker.storage.files import Files
 
 # A line of a transcript file: the stem of a recording, and then its text.
-_TRANSCRIPT = re.compile(rb"^(?:\xef\xbb\xbf)?(\S+)[ \t]*([^\r\n]*)", re.MULTILINE)
+_TRANSCRIPT = re.compile(rb"(?:\xef\xbb\xbf)?(\S+)[ \t]*([^\r\n]*)")
 # The start of a GIF, or of a PNG that is grey or has a palette. Their pixels are ids.
 _MASK_FILE = re.compile(rb"GIF8|\x89PNG.{21}[\0\3]", re.DOTALL)
 _MAX_SAMPLES = 8

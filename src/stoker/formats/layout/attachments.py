@@ -109,7 +109,7 @@ def _metadata_tables(files: Files, others: Ints) -> Ints:
         start = size - length if files.name(number).lower().endswith("parquet") else 0
         sample = files.store.peek(files, *np.array([[number], [start], [length]])).tobytes()
         # Without its NULs, the name is also found in UTF-16 text.
-        if b"file_name" in sample.replace(b"\0", b""):
+        if re.search(rb"(?i)file[_ ]name", sample.replace(b"\0", b"")):
             return np.array(numbers)
     return _no_files()
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from stoker.storage.archives.store import ZipStore
 from stoker.storage.files import Files
 from stoker.storage.locate import collect, find_sibling
 from stoker.storage.mixed import remote_store_of, store_for
@@ -47,5 +48,7 @@ class Companions:
         """Returns these entries as files that are stored like the listed ones."""
         listed = self._listed
         files = collect(listed.store, entries, listed.root)
-        store = store_for(files, remote_store_of(listed.store))
+        store = listed.store
+        if not isinstance(store, ZipStore):
+            store = store_for(files, remote_store_of(store))
         return replace(files, store=store, is_folder=False, index_store=listed.index_store)

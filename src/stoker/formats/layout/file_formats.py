@@ -18,6 +18,7 @@ from stoker.formats.layout.sampling import sample_evenly
 from stoker.formats.layout.signatures import format_by_content
 from stoker.formats.layout.token_files import TokenFiles, find_token_files
 from stoker.formats.layout.unsupported import check_unsupported
+from stoker.storage.archives.store import ZipStore
 from stoker.storage.files import Files
 from stoker.storage.names import distinct, split_at_last
 
@@ -208,6 +209,11 @@ class FileFormats:
             check_unsupported(self.listed)
         is_data = not name or _dominates(unknown_to_known, len(unknown), len(known))
         if is_data and registry.suffix_of(files.name(unknown[0])) == "zip":
+            if isinstance(files.store, ZipStore):
+                raise OptionError(
+                    f"{files.label(unknown[0])} is a nested archive, which is not read. Extract "
+                    "the outer archive, and open the inner ones."
+                )
             raise OptionError(
                 f"{files.root} holds zip archives, such as {files.name(unknown[0])}, among other "
                 "files. Open the archives alone, as with the pattern *.zip, or open a table and "
