@@ -29,10 +29,13 @@ from stoker.features.follow.overrides import first_name
 from stoker.features.labels import ClassLabel
 from stoker.features.text import Name, Text
 from stoker.formats.base import Source
+from stoker.storage.blocks import BLOCK_CACHE
 from stoker.storage.cache import cache_root, convert_write_errors, progress
 
 # The bytes of keys that a table keeps in memory. The rest go into a temporary file.
 _MEMORY_BYTES = 192 << 20
+# Keys are read once, so past this size their decoded blocks are not kept.
+_KEPT_BLOCK_BYTES = 32 << 20
 
 
 class Chunk(NamedTuple):
@@ -122,7 +125,7 @@ class KeyFields:
         node, fields = self.selection.node, self.selection.names
         is_text = all(type(node.features.get(name)) in (Text, Name) for name in fields)
         names = [Blobs.of(self.class_names[n]) if flag else None for n, flag in enumerate(by_name)]
-        start = 0
+        start = last_read = 0
         with progress("Reading keys", len(node), " rows") as bar:
             for table in scan(node, fields=fields, decode=not is_text):
                 count = len(table.slots) + len(table.errors)
@@ -130,6 +133,7 @@ class KeyFields:
                     self._texts(table, n, count, names[n] if names else None, floats)
                     for n in range(len(self.paths))
                 ]
+                last_read = BLOCK_CACHE.drop_passed(last_read, _KEPT_BLOCK_BYTES)
                 yield Chunk(start, texts, table.errors)
                 start += count
                 bar.update(count)

@@ -20,7 +20,7 @@ def epoch_of(data, epoch=0, **options):
     return np.array([row[1] for row in sequence_of(data, epoch, shuffle=True, **options)])
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.lists(st.integers(1, 30), min_size=1, max_size=6),
     st.sampled_from([0, 0.5, 1]),

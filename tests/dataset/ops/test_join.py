@@ -178,8 +178,7 @@ def test_filtering_by_scores_fetches_no_media(tmp_path, s3, cache):
     s3.log.clear()
     best = shards.join(scores, "__key__").filter(lambda row: row["score"] < 3, ["score"])
     assert len(best) == 3 and not s3.downloads
-    (batch,) = stoker.Loader(best, 3)
-    assert batch["bin"] == stoker.open(tmp_path / "shards")[-3:]["bin"] and s3.downloads
+    assert best["bin"] == stoker.open(tmp_path / "shards")[-3:]["bin"] and s3.downloads
 
 
 def test_the_left_side_keeps_its_order_in_lanes(tmp_path):

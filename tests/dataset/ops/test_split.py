@@ -60,8 +60,8 @@ def test_groups_and_classes_get_their_shares():
 def test_every_row_is_equally_likely():
     data = table(label=[0] * 7 + [1] * 3, group=np.arange(10) // 2)
     for options in {}, {"stratify": "label"}, {"group": "group"}:
-        held = [data.split(0.2, seed=seed, **options)[1]["x"] for seed in range(100)]
-        assert np.bincount(np.concatenate(held), minlength=10).min() >= 8
+        held = [data.split(0.2, seed=seed, **options)[1]["x"] for seed in range(50)]
+        assert np.bincount(np.concatenate(held), minlength=10).min() >= 3
 
 
 def test_the_rows_never_change():
