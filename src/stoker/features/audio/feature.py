@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stoker.columns import Blobs, Column, Nullable
 from stoker.errors import DataError, OptionError, check_count
 from stoker.features import media, segments
 from stoker.features.audio import opening, padding
 from stoker.features.audio.clips import clip_starts
+from stoker.features.audio.output import Output
 from stoker.features.audio.resample import MAX_MIXED_CHANNELS, MAX_RATE, ResampledTrack
-from stoker.features.audio.spectrogram import LogMel, kernel_of, write_levels
+from stoker.features.audio.spectrogram import LogMel
 from stoker.features.audio.tracks import Track
 from stoker.features.base import Context, Feature
-from stoker.features.containers import check_bytes, check_duration, ffmpeg_errors
+from stoker.features.containers import check_duration, ffmpeg_errors
 from stoker.features.media import Allocate, BatchBuffer
 from stoker.features.values import Exact
-from stoker.transforms.augment.sound import SoundOperation, SoundPolicy, SpecAugment, Speed
+from stoker.transforms.augment.sound import SoundOperation, SoundPolicy, Speed
 
 _IF_SET = {"config_if_set": True}
 
@@ -60,8 +59,8 @@ class Audio(Feature):
             Only the bytes that the segment needs are read. None, or a null, means the beginning.
         duration: The segment's length, in the same forms. None, or a null, means up to the end.
         end: Where the segment ends, in place of `duration`.
-        spectrogram: A `stoker.LogMel`, which replaces the axis of samples with (bands, frames). With
-            `mono`, the axis of channels is left out. It needs `sample_rate`.
+        spectrogram: A `stoker.LogMel`, which replaces the axis of samples with (bands, frames).
+            With `mono`, the axis of channels is left out. It needs `sample_rate`.
         augment: `Speed`, `Gain` and `SpecAugment` operations from `stoker.augment`. They draw from
             the loader's seed, and each runs at its own step, whatever its place in the list.
         pad: Whether each value is a dict of the "values" and their "lengths", in samples or frames.
@@ -121,7 +120,7 @@ class Audio(Feature):
         self.bounds.check()
         object.__setattr__(self, "augment", self.policy.operations)
         self._check_padding()
-        self._check_spectrogram()
+        _ = self.output  # Creating it checks its options.
 
     def _check_padding(self) -> None:
         if not isinstance(self.pad, bool | np.bool_):
@@ -137,27 +136,11 @@ class Audio(Feature):
         if self.pads and self.clips:
             raise OptionError("Clips already have one length, so leave out pad and pad_to.")
 
-    def _check_spectrogram(self) -> None:
-        if self.spectrogram is None:
-            if self.policy.count(SpecAugment):
-                raise OptionError(
-                    "SpecAugment needs a spectrogram. Add spectrogram=stoker.LogMel()."
-                )
-            return
-        if not isinstance(self.spectrogram, LogMel):
-            raise OptionError(f"spectrogram is a stoker.LogMel(...), not {self.spectrogram!r}.")
-        if self.sample_rate is None:
-            raise OptionError("A spectrogram needs sample_rate, such as 16000 for Whisper.")
-        kernel_of(self.spectrogram, self.sample_rate)
-        fixed = self.clip_duration if self.clips else self.pad_to
-        if fixed and not self._has_frames(round(fixed * self.sample_rate)):
-            raise OptionError(f"{fixed:g} s are too short for one frame of the spectrogram.")
-
     def check_for_video(self) -> None:
-        """Raises `OptionError` unless the options suit the audio that goes with a video's frames."""
+        """Raises `OptionError` unless the options suit the audio of a `stoker.Video`."""
         if self.pads or self.policy.count(Speed):
             raise OptionError(
-                "A video's audio keeps the times of its frames, so it takes no pad, pad_to or Speed."
+                "A video's audio keeps the times of its frames. Leave out pad, pad_to and Speed."
             )
 
     def __repr__(self) -> str:
@@ -170,6 +153,10 @@ class Audio(Feature):
     @cached_property
     def policy(self) -> SoundPolicy:
         return SoundPolicy.of(self.augment)
+
+    @cached_property
+    def output(self) -> Output:
+        return Output(**{option.name: getattr(self, option.name) for option in fields(Output)})
 
     @property
     def pads(self) -> bool:
@@ -233,7 +220,7 @@ class Audio(Feature):
     def _null_shape(self) -> tuple[int, ...]:
         rate = self.sample_rate or 0
         samples = round((self.pad_to or 0) * rate)
-        return self._shape(self.channels or 1, samples)
+        return self.output.shape(self.channels or 1, samples)
 
     def child(self, name: str) -> Feature:
         # Times and rates keep their dtype: float32 is too coarse for a time in a long track, and
@@ -256,7 +243,7 @@ class Audio(Feature):
         window: tuple[float, float] | None = None,
         allocate: Allocate = np.empty,
     ) -> dict[str, Any]:
-        """Decodes one value from a whole track, or from a `window` (start, duration) in seconds."""
+        """Decodes a value from a track, its segment or a `window` (start, duration) in seconds."""
         resampled = ResampledTrack(
             track, self.sample_rate or track.output_rate, self.mono, self.channels
         )
@@ -273,7 +260,7 @@ class Audio(Feature):
             speed = changed.played_rate / track.rate
             changed_length = max(round(length / speed), 1)
             # A speed must not decide whether a row is bad.
-            if self.clips or not (self._misfit(length) or self._misfit(changed_length)):
+            if self.clips or not (self.output.misfit(length) or self.output.misfit(changed_length)):
                 resampled, first, length = changed, round(first / speed), changed_length
             else:
                 speed = 1
@@ -284,7 +271,7 @@ class Audio(Feature):
             starts = [first + start for start in clip_starts(length, clip_length, self.clips, draw)]
         # A clip that is longer than its segment ends in silence.
         heard = clip_length if track.segment is None else min(clip_length, length)
-        out, lengths = self._render(resampled, starts, clip_length, heard, key, allocate)
+        out, lengths = self.output.render(resampled, starts, clip_length, heard, key, allocate)
         times = np.array(starts) * speed / rate + (0 if window is None else track.start)
         return {
             "audio": out,
@@ -293,62 +280,3 @@ class Audio(Feature):
             "duration": duration,
             "starts": times,
         }
-
-    def _render(
-        self,
-        resampled: ResampledTrack,
-        starts: list[int],
-        length: int,
-        heard: int,
-        key: int,
-        allocate: Allocate,
-    ) -> tuple[NDArray[np.float32], int]:
-        """Returns the value for clips of `length` samples, and its length without padding."""
-        if reason := self._misfit(length):
-            raise DataError(reason)
-        track, rate, channels = resampled.track, resampled.rate, resampled.channels
-        padded = round(self.pad_to * rate) if self.pad_to else length
-        shape = self._shape(channels, padded)
-        stored = track.channels * min(length * resampled.played_rate // rate, track.length)
-        # A float32 takes 4 bytes, as stored, after resampling and in the spectrogram.
-        largest = max(len(starts) * stored, len(starts) * channels * length, math.prod(shape))
-        check_bytes(4 * largest, self.max_bytes)
-        out = allocate(shape, np.float32)
-        if self.spectrogram:
-            samples = np.empty((len(starts), channels, length), np.float32)
-        else:
-            samples = out.reshape(len(starts), channels, padded)
-        resampled.write(starts, samples[..., :heard])
-        samples[..., heard:] = 0
-        if (gain := self.policy.gain(key)) != 1:
-            samples[..., :heard] *= np.float32(gain)
-        if not self.spectrogram:
-            return out, length
-        kernel = kernel_of(self.spectrogram, rate)
-        write_levels(kernel, samples, padded, out)
-        frames, _ = kernel.frames(length, padded)
-        self.policy.mask(out[..., :frames], key)
-        return out, frames
-
-    def _shape(self, channels: int, samples: int) -> tuple[int, ...]:
-        """Returns the shape of a value whose clips have this many samples."""
-        clips = (self.clips,) if self.clips else ()
-        if not self.spectrogram:
-            return *clips, channels, samples
-        _, frames = kernel_of(self.spectrogram, self.sample_rate).frames(samples, samples)
-        return *clips, *(() if self.mono else (channels,)), self.spectrogram.bands, frames
-
-    def _has_frames(self, samples: int) -> bool:
-        return bool(math.prod(self._shape(1, samples)))
-
-    def _misfit(self, samples: int) -> str | None:
-        """Returns the reason why so many samples cannot be a value, if there is one."""
-        rate = self.sample_rate or 1
-        if self.pad_to and samples > round(self.pad_to * rate):
-            return (
-                f"it lasts {samples / rate:,.6g} s, more than pad_to={self.pad_to:g}. Cut it into "
-                'segments, or leave such rows out with filter or on_error="skip"'
-            )
-        if self.spectrogram and not self._has_frames(samples):
-            return f"its {samples} samples are too few for a frame of the spectrogram. Leave it out"
-        return None

@@ -19,7 +19,7 @@ MAX_RATE = 1 << 20
 MAX_MIXED_CHANNELS = 8
 
 # Building the filters for a pair of rates takes up to a few milliseconds.
-_resampler = lru_cache(64)(_native.Resampler)
+_resampler = lru_cache(32)(_native.Resampler)
 
 
 @dataclass(frozen=True)

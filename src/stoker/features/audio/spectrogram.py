@@ -30,8 +30,10 @@ class LogMel:
         bands: The number of mel bands. Whisper has 80, and 128 from large-v3 on.
         style: Whose conventions to follow for framing, filters and the logarithm: "whisper",
             "kaldi" (its fbank), "nemo" or "librosa" (in decibels).
-        frame_length: The samples in a frame. The default is 25 ms, or 2,048 for "librosa".
-        hop: The samples from one frame to the next. The default is 10 ms, or 512 for "librosa".
+        frame_length: The samples in a frame. The default is 25 ms, or for "librosa" `fft_size`
+            or 2,048.
+        hop: The samples from one frame to the next. The default is 10 ms, or a quarter of a
+            frame for "librosa".
         fft_size: The samples in a transform: an even number with no prime factor above 7. The
             default is the smallest that holds a frame, or for "kaldi" and "nemo" a power of two.
         window: "hann", "hamming" or "povey". The default is "hann", or "povey" for "kaldi".
@@ -94,9 +96,9 @@ class LogMel:
 def kernel_of(options: LogMel, rate: int) -> _native.LogMel:
     """Returns the kernel for audio at this rate, or raises `OptionError` if they do not fit."""
     style = options.style
-    length, hop = (2048, 512) if style == "librosa" else (max(rate // 40, 2), max(rate // 100, 1))
+    length, hop = max(rate // 40, 2), max(rate // 100, 1)
     if style == "librosa":  # Its frames are as long as its transforms, and four hops long.
-        length = options.fft_size or length
+        length = options.fft_size or 2048
         hop = max((options.frame_length or length) // 4, 1)
     length = int(options.frame_length or length)
     size = 1 << (length - 1).bit_length() if style in ("kaldi", "nemo") else _next_fft_size(length)
