@@ -162,6 +162,17 @@ def test_llava_with_one_picture_several_or_none(shades):
         data.decode(image=stoker.Image())[2]
 
 
+def test_a_feature_of_the_user_can_ask_for_files(shades):
+    class Size(stoker.extend.Feature):
+        reads_files = True
+
+        def decode(self, column, context):
+            return column.lengths
+
+    data = stoker.open({"x": ["images/1.png"]}, media_root=shades)
+    assert data.decode(x=Size())[0]["x"] == len(shade(1))
+
+
 def test_text_that_is_a_file_is_not_a_path(shades):
     data = stoker.open(
         jsonl(shades / "a.jsonl", [{"x": "P2\n1 1\n255\n9\n"}, {"x": "images/4.png"}])
@@ -198,11 +209,13 @@ def test_a_mapped_path_of_a_join_is_confined_to_its_tables(shades, tmp_path):
         assert levels(batch["x"]) == [1]
 
 
-def test_a_mask_whose_path_comes_from_map(shades):
+def test_a_mask_whose_path_comes_from_map_or_is_bytes(shades):
     data = stoker.open(put(shades / "a.csv", "n,m\n2,3\n"))
     data = data.map(lambda row: {name: shades / f"images/{row[name]}.png" for name in "nm"})
     row = data.decode(n=stoker.Image(), m=stoker.Mask(follow="n"))[0]
     assert (levels(row["n"]), row["m"].tolist()) == (2, [[3] * 8] * 6)
+    data = stoker.open({"n": [shade(2)], "m": [b"images/3.png"]}, media_root=shades)
+    assert data.decode(n=stoker.Image(), m=stoker.Mask(follow="n"))[0]["m"].max() == 3
 
 
 def read(folder, path, **options):

@@ -15,7 +15,6 @@ from stoker.features.file_places import (
     Places,
     has_bytes,
     has_file_structs,
-    holds_media,
     places_of,
     with_files,
 )
@@ -40,8 +39,6 @@ class LinkedFiles:
     @cached_property
     def places(self) -> Mapping[str, Places]:
         stored, declared = self.source.features, self.source.path_fields
-        if hasattr(getattr(self.source, "inner", self.source), "schema"):  # TEMPORARY
-            declared = [*declared, *(name for name in stored if holds_media(stored[name]))]
         found = {
             name: places_of(stored[name], feature, name in declared)
             for name, feature in self.features.items()

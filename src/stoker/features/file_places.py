@@ -56,8 +56,6 @@ Load: TypeAlias = Callable[[Blobs, Ints, Context, bool], Column]
 def reads_files(feature: Feature) -> bool:
     """Whether the feature decodes the content of files. Any class can set `reads_files`."""
     inner = unwrapped(feature)
-    if hasattr(inner, "kind_name"):  # TEMPORARY
-        return True
     return isinstance(inner, _FILE_FEATURES) or getattr(inner, "reads_files", False)
 
 
@@ -68,8 +66,8 @@ def places_of(stored: Feature | None, feature: Feature, is_declared: bool = Fals
     one of its source's `path_fields`.
     """
     if (follower := follower_of(feature)) is not None:
-        if stored is None and isinstance(follower, Mask):
-            return Holds.OBJECTS
+        if isinstance(follower, Mask) and not is_declared and isinstance(stored, Raw | None):
+            return Holds.BYTES if stored else Holds.OBJECTS
         feature = follower.stored
     as_lists = isinstance(feature, Sequence)
     while isinstance(stored, Sequence):

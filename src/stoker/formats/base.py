@@ -233,15 +233,6 @@ class Source(ABC):
         """Returns a source with an extra field for the text that `column` is parsed from."""
         return None
 
-    def read_views(
-        self, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[ListViews] | None:
-        """Returns a zero-copy view of each field.
-
-        The result is None unless every field holds plain lists of numbers and no row is bad.
-        """
-        return None
-
     def list_lengths(self, field: str) -> ListLengths | None:
         """Returns the lengths of a field's lists, or None if only reading the lists gives them."""
         return None

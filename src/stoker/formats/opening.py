@@ -55,10 +55,13 @@ def open_files(
     resolver = PathResolver.of(files, media).beside(layout.listed, layout.listed.is_folder)
     # An opener receives these if it has parameters of the same names. `explicit` holds the names of
     # the options that the caller passed.
-    context = {"split": split, "locate": locate, "layout": layout, "explicit": frozenset(options)}
-    context["resolver"] = resolver
-    if layout.format in _ARROW_FORMATS:
-        context["media_root"] = resolver
+    context = {
+        "split": split,
+        "locate": locate,
+        "layout": layout,
+        "explicit": frozenset(options),
+        "resolver": resolver,
+    }
     parameters = format.parameters()
     format_options = {key: value for key, value in [*parameters.items()][1:] if key not in context}
     for option in options:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from stoker.columns import Column, Ints
-from stoker.formats.base import ListLengths, ListViews, Matrix, Reading, Source
+from stoker.formats.base import ListLengths, Matrix, Reading, Source
 from stoker.order.lanes import Blocks
 from stoker.storage.files import Extents, Files
 
@@ -54,12 +54,6 @@ class SourceWrapper(Source):
     def with_json_objects(self, fields: Sequence[str]) -> Source:
         passed = [name for name in fields if not self.is_added(name)]
         return self._over(self.inner.with_json_objects(passed), passed)
-
-    def read_views(
-        self, rows: Ints, fields: Sequence[str], reading: Reading
-    ) -> list[ListViews] | None:
-        is_added = any(map(self.is_added, fields))
-        return None if is_added else self.inner.read_views(rows, fields, reading)
 
     def list_lengths(self, field: str) -> ListLengths | None:
         return None if self.is_added(field) else self.inner.list_lengths(field)

@@ -29,8 +29,6 @@ from stoker.storage.mixed import remote_store_of
 from stoker.storage.remote.store import RemoteStore
 from stoker.storage.remote.unlisted import Need, look_up
 
-MediaRoot = Any
-
 # The login and the query of a URL, which may be credentials.
 _SECRETS = re.compile(r"(?<=://)[^/]*@|(?<=\w)\?\S*=\S*")
 _PATH_AND_LABEL = re.compile(r"\.\w{2,4}\s+\S")
@@ -65,8 +63,6 @@ class PathResolver:
     @classmethod
     def of(cls, files: Files | None, media: PathResolver | None = None) -> PathResolver:
         """Returns the resolver for tables in `files`. `media` is what the user has allowed."""
-        if media is not None and media.last:
-            return media
         if files is None:
             return media or unrestricted()
         files = files.originals
@@ -82,9 +78,7 @@ class PathResolver:
     def reaching(self, store: Store) -> PathResolver:
         """Returns a resolver that can read from this store too. It allows no further path."""
         if isinstance(store, ZipStore):
-            return (
-                self if store in self.archives else replace(self, archives=(*self.archives, store))
-            )
+            return replace(self, archives=(*dict.fromkeys([*self.archives, store]),))
         if not isinstance(remote := remote_store_of(store), RemoteStore):
             return self
         if (known := self.remote_store) is None or known is remote:
@@ -200,7 +194,7 @@ def folders_of(files: Files) -> Blobs:
 
 def unrestricted() -> PathResolver:
     """Returns the resolver for tables in memory, which are trusted as the caller built them."""
-    return PathResolver(last=(os.path.join(os.getcwd(), ""),), allowed=("/",))
-
-
-UNRESTRICTED = None
+    try:
+        return PathResolver(last=(os.path.join(os.getcwd(), ""),), allowed=("/",))
+    except FileNotFoundError:  # The working folder has been deleted.
+        return PathResolver(allowed=("/",))

@@ -81,8 +81,3 @@ def with_resolver(feature: Feature, resolver: PathResolver) -> Feature:
             parts = {name: with_resolver(part, resolver) for name, part in feature.fields.items()}
             return replace(feature, fields=parts)
     return feature
-
-
-def load_file_contents(feature: Any, column: Any, context: Any, resolver: Any) -> Any:
-
-    return column

@@ -10,14 +10,12 @@ from typing import Any
 from stoker.errors import DataError, SourceNotFoundError, SplitError, check_choice
 from stoker.formats.arrow.ipc import IpcSource
 from stoker.storage.files import Files
-from stoker.storage.references import MediaRoot, PathResolver
+from stoker.storage.references import PathResolver
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
 
-def open_saved(
-    files: Files, *, split: str | None = None, media_root: MediaRoot = None
-) -> IpcSource:
+def open_saved(files: Files, *, resolver: PathResolver, split: str | None = None) -> IpcSource:
     folders = [""]
     if files.find(_SPLITS) is not None:
         with _json_file(files, _SPLITS) as dataset_dict:
@@ -39,7 +37,7 @@ def open_saved(
     with _json_file(files, folders[0] + _INFO) as info:
         declared = dict(info.get("features") or {})
     data_files = files.take(numbers[name] for name in data_names)
-    return IpcSource(data_files, PathResolver.of(files, media_root), declared or None)
+    return IpcSource(data_files, resolver, declared or None)
 
 
 def choose_splits(names: Collection[str], split: str | None, label: str) -> list[str]:
