@@ -91,7 +91,7 @@ WORKLOADS = [
         "Images",
         prepare,
         {
-            "stoker_nvjpeg": Contender(partial(stoker_loader, decoder="nvjpeg"), "stoker"),
+            "stoker_gpu": Contender(partial(stoker_loader, decoder="gpu"), "stoker"),
             "stoker": Contender(stoker_loader, "stoker"),
             "stoker_seek": Contender(partial(stoker_loader, seek=True), "reference"),
             "stoker_two_threads": Contender(partial(stoker_loader, threads=2), "reference"),

@@ -101,7 +101,7 @@ def dali_batches(work, cores):
 CONTENDERS = {
     "model_alone": model_alone,
     "stoker": stoker_batches,
-    "stoker_nvjpeg": partial(stoker_batches, decoder="nvjpeg"),
+    "stoker_gpu": partial(stoker_batches, decoder="gpu"),
     "stoker_seek": partial(stoker_batches, seek=True),
     "dali": dali_batches,
     "torchvision": torchvision_batches,
@@ -194,10 +194,7 @@ def main():
         return
     if max(options.cores) > harness.CORES:
         parser.error(f"this process may use only {harness.CORES} cores")
-    if not (ready := work / "prepared").exists():
-        work.mkdir(parents=True, exist_ok=True)
-        gpu.prepare(work)
-        ready.touch()
+    harness.prepared(work, gpu.prepare)
     results = []
     for cores in options.cores:
         child = subprocess.run(

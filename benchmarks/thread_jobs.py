@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import images, language, recipes
+from benchmarks import images, language, recipes, source_jobs
 from benchmarks.image_peers import MEAN, STD
 
 LENGTH = 2048
@@ -106,12 +106,16 @@ def tokenized(work):
 
 
 JOBS = {
-    "crops": Job("imagenet", images.prepare, crops, 50),
-    "deit": Job("imagenet", images.prepare, deit, 50),
-    "dino": Job("imagenet", images.prepare, dino, 25),
+    "crops": Job("imagenet", images.prepare, crops, 64),
+    "deit": Job("imagenet", images.prepare, deit, 64),
+    "dino": Job("imagenet", images.prepare, dino, 32),
     "jsonl": Job("jsonl", write_jsonl, jsonl, 256),
     "packs": Job("token-sources", write_tokens, packs, 64),
     "best-fit": Job("token-sources", write_tokens, partial(packs, method="best_fit"), 64),
     "blend-of-30": Job("token-sources", write_tokens, blended_packs, 64),
     "tokenize": Job("language", language.write_corpus, tokenized, 8),
+}
+JOBS |= {
+    name: Job("sources", source_jobs.write_files, dataset, 64)
+    for name, dataset in source_jobs.DATASETS.items()
 }

@@ -128,7 +128,7 @@ def test_nvjpeg_runs_on_the_trainers_gpu_in_any_format(fake_cuda, data, monkeypa
     def decode(*arguments):
         raise MemoryError(f"on GPU {torch.cuda.current_device()}")
 
-    monkeypatch.setattr("stoker.features.image.nvjpeg.decode", decode)
+    monkeypatch.setattr("stoker.features.image.gpu.decode", decode)
     monkeypatch.setattr(jax, "local_devices", lambda: [Mock(platform="gpu", local_hardware_id=5)])
     data = data.decode(jpg=stoker.Image(size=8, decoder="nvjpeg")).with_format(format)
     with pytest.raises(MemoryError, match=f"on GPU {gpu}"):

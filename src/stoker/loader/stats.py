@@ -38,7 +38,7 @@ _ADVICE = {
 _PICTURE_ADVICE = {
     "decode": (
         " Let stoker.Image or stoker.Video resize the pictures, and for JPEGs call "
-        "build_index(jpeg=True) once or use decoder='nvjpeg'."
+        "build_index(jpeg=True) once or use decoder='gpu'."
     ),
     "transfer": " For pictures, pass normalize_on_device=True.",
 }

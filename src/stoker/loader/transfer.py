@@ -13,6 +13,7 @@ from stoker import memory
 from stoker.dataset.node import Node, features_used
 from stoker.errors import OptionError, require
 from stoker.features.image import Image, Views, device_normalize
+from stoker.features.wrapper import unwrapped
 from stoker.loader.builder import RawBatch
 from stoker.loader.ranks import distributed_jax
 from stoker.tensors.base import Formatter
@@ -55,9 +56,7 @@ class DeviceTransfer:
     def select_device(self) -> None:
         """Picks the GPU. This runs on the trainer's thread, since "cuda" means its current GPU."""
         is_torch = self._formatter.library == "torch"
-        if self._decodes_on_gpu:
-            torch = require("torch", "nvjpeg")
-        elif is_torch:
+        if self._decodes_on_gpu or is_torch:
             torch = require("torch", "torch")
         # In any format, a user's function may use torch on the trainer's GPU.
         elif not hasattr(torch := sys.modules.get("torch"), "cuda"):
@@ -125,23 +124,22 @@ def _jax_gpu(formatter: Formatter) -> int | None:
 
 def check_gpu_decoding(node: Node, executor: str) -> bool:
     """Returns whether any field is decoded on the GPU, and raises if the executor cannot do so."""
-    uses_gpu = any(
-        isinstance(item, Image) and item.decoder == "nvjpeg" for item in features_used(node)
-    )
-    if uses_gpu and executor != "threads":
+    decoders = [f.decoder for f in features_used(node) if isinstance(f, Image) and f.decodes_on_gpu]
+    if decoders and executor != "threads":
         raise OptionError(
-            f"decoder='nvjpeg' needs this rank's GPU, which the workers of executor={executor!r} "
-            "do not have. Use executor='threads', or decoder='auto'."
+            f"decoder={decoders[0]!r} needs this rank's GPU, which the workers of "
+            f"executor={executor!r} do not have. Use executor='threads', or decoder='auto'."
         )
-    return uses_gpu
+    return bool(decoders)
 
 
 def defer_normalization(node: Node) -> tuple[Node, dict[str, Image | Views]]:
     """Returns the node with its float images changed to uint8, and their original features."""
     float_images = {
-        name: feature
+        name: image
         for name, feature in node.features.items()
-        if isinstance(feature, Image | Views) and device_normalize.is_float(feature)
+        if isinstance(image := unwrapped(feature), Image | Views)
+        and device_normalize.is_float(image)
     }
     if node.opaque or not float_images or not _image_features_match(node):
         raise OptionError(
@@ -159,5 +157,5 @@ def _image_features_match(node: Node) -> bool:
         and (len(node.children) == 1 or child.features.get(name, feature) == feature)
         for child in node.children
         for name, feature in node.features.items()
-        if isinstance(feature, Image | Views)
+        if isinstance(unwrapped(feature), Image | Views)
     )

@@ -109,6 +109,11 @@ pub(super) struct Segments<'a> {
 }
 
 impl<'a> Header<'a> {
+    /// Whether the three components are red, green and blue instead of YCbCr.
+    pub fn stores_rgb(&self) -> bool {
+        self.channels() == 3 && !self.is_ycbcr
+    }
+
     /// Returns `None` if the file is unsupported or its header is malformed.
     pub fn parse(file: &'a [u8]) -> Option<Self> {
         let (segments, mut header, scan_header) = Segments::read_start(file)?;

@@ -14,8 +14,9 @@ use super::{PyOutput, PySteps, jobs, next_target, plan_mismatch, with_decoders};
 use crate::support::{PyBlobs, without_gil};
 
 /// Returns a row for each file: its upright height and width, its number of channels, the
-/// orientation to apply, whether it can be decoded natively to `channels`, and whether it is a
-/// baseline JPEG. The row is all zeros for a file whose header is not read natively.
+/// orientation to apply, whether it can be decoded natively to `channels`, whether it is a baseline
+/// JPEG, and whether it is one that stores RGB. The row is all zeros for a file whose header is not
+/// read natively.
 #[pyfunction]
 #[pyo3(signature = (files, orient, channels = 3))]
 fn image_headers<'py>(
@@ -34,6 +35,7 @@ fn image_headers<'py>(
             orientation.into(),
             file.supports(channels).into(),
             matches!(file.header, Header::Baseline(_)).into(),
+            matches!(&file.header, Header::Baseline(header) if header.stores_rgb()).into(),
         ];
         // EXIF orientations 5 to 8 swap the height and the width.
         if orientation >= 5 {
@@ -41,7 +43,7 @@ fn image_headers<'py>(
         }
         row.map(|number| number as i64)
     };
-    let row = |bytes: &&[u8]| File::parse(bytes).map_or([0; 6], describe);
+    let row = |bytes: &&[u8]| File::parse(bytes).map_or([0; 7], describe);
     let rows = without_gil(py, || files.iter().map(row).collect::<Vec<_>>())?;
     Ok(Array2::from(rows).into_pyarray(py))
 }

@@ -44,6 +44,7 @@ class Headers(NamedTuple):
 
     native: NDArray[np.bool_]  # Whether a native decoder gives the pixels that the mode asks for.
     baseline: NDArray[np.bool_]  # Whether the file is a baseline JPEG.
+    stores_rgb: NDArray[np.bool_]  # Whether it is a baseline JPEG whose colours are not YCbCr.
     sizes: Ints  # Upright (height, width).
     orientation: Ints  # The EXIF orientation that is to be applied.
     channels: Ints
@@ -51,8 +52,10 @@ class Headers(NamedTuple):
 
 def read_headers(files: Blobs, options: DecodeOptions) -> Headers:
     table = _native.image_headers(files, options.orient, options.channels)
-    native, baseline = table[:, 4] > 0, table[:, 5] > 0
-    return Headers(native, baseline, np.maximum(table[:, :2], 1), table[:, 3], table[:, 2])
+    native, baseline, stores_rgb = table[:, 4:].T > 0
+    return Headers(
+        native, baseline, stores_rgb, np.maximum(table[:, :2], 1), table[:, 3], table[:, 2]
+    )
 
 
 def decode(
@@ -97,7 +100,7 @@ class _BatchDecoder:
     def __init__(self, files: Blobs, views: ViewGroups, context: Context) -> None:
         self.files, self.options = files, views[0][0]
         self.indexes = [index for find_index in context.seek if (index := find_index())]
-        native, _, sizes, _, channels = read_headers(files, self.options)
+        native, _, _, sizes, _, channels = read_headers(files, self.options)
         native &= not self.options.pillow_only
         self.reasons = {
             row: reason

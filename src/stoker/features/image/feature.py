@@ -22,7 +22,8 @@ from stoker.transforms.geometry import Crop, Fit, Geometry, Interpolation, Size
 from stoker.transforms.plan import Plan
 
 MAX_PIXELS = 1 << 28
-DECODERS = ("auto", "pillow", "nvjpeg")
+GPU_DECODERS = ("nvjpeg", "rocjpeg", "gpu")
+DECODERS = ("auto", "pillow", *GPU_DECODERS)
 DTYPES = ("uint8", "uint16", "float16", "float32")
 _IF_SET = {"config_if_set": True}
 
@@ -52,7 +53,7 @@ class Image(Feature):
         std: The floats are then divided by this. It is one number, or one for each channel.
         decoder: "auto" uses native decoders for JPEG, PNG and WebP, and Pillow for other files.
             "pillow" uses Pillow for all files. "nvjpeg" decodes JPEG on an NVIDIA GPU, and needs
-            the `nvjpeg` extra.
+            the `nvjpeg` extra. "rocjpeg" does so on an AMD GPU, and "gpu" on whichever is present.
         orient: Whether to apply the EXIF or XMP orientation. Crops refer to the upright image.
         dct_scaling: Whether a JPEG crop that is at least four times the output size on both axes
             may be decoded at a half, a quarter or an eighth of its size, which is faster.
@@ -153,6 +154,10 @@ class Image(Feature):
         return CHANNELS[self.mode]
 
     @property
+    def decodes_on_gpu(self) -> bool:
+        return self.decoder in GPU_DECODERS
+
+    @property
     def kind(self) -> Kind:
         return "pixels"
 
@@ -167,10 +172,11 @@ class Image(Feature):
     def decode(self, column: Column, context: Context) -> Column:
         files = Blobs.of(column)
         keys = context.keys() if self.is_random else None
-        if self.decoder == "nvjpeg":
-            from stoker.features.image import nvjpeg
+        if self.decodes_on_gpu:
+            from stoker.features.image import gpu
 
-            return self.column_of(*nvjpeg.decode(files, self.options, keys, context), context)
+            decoded = gpu.decode(self.decoder, files, self.options, keys, context)
+            return self.column_of(*decoded, context)
         return self.column_of(*cpu.decode(files, self.options, keys, context), context)
 
     def draws(self, files: Blobs, keys: Keys | None) -> Draws:
@@ -225,8 +231,10 @@ class Image(Feature):
                 "augment works on 8-bit colours, so it cannot keep a file's own channels or 16 "
                 "bits. Choose a mode, such as 'RGB', and a dtype other than 'uint16'."
             )
-        if self.decoder == "nvjpeg":
-            raise OptionError("augment runs on the CPU. Use decoder='auto' in place of 'nvjpeg'.")
+        if self.decodes_on_gpu:
+            raise OptionError(
+                f"augment runs on the CPU. Use decoder='auto' in place of {self.decoder!r}."
+            )
 
     def _resolve_dtype(self) -> str | None:
         normalised = self.mean is not None or self.std is not None

@@ -74,7 +74,7 @@ class Views(ViewLists):
 
     Raises:
         OptionError: `images` is not a list of one or more `Image`s, they differ in an option that
-            they must share, or their decoder is "nvjpeg".
+            they must share, or their decoder runs on a GPU.
 
     Example:
         >>> large = stoker.Image(size=224, crop=stoker.RandomCrop(area=(0.4, 1)), flip=0.5)
@@ -100,8 +100,10 @@ class Views(ViewLists):
                     f"The Images of Views share one decode, so give them all the same {option}, "
                     f"not {' and '.join(map(repr, values))}."
                 )
-        if images[0].decoder == "nvjpeg":
-            raise OptionError("Views decodes on the CPU. Use decoder='auto' in place of 'nvjpeg'.")
+        if images[0].decodes_on_gpu:
+            raise OptionError(
+                f"Views decodes on the CPU. Use decoder='auto' in place of {images[0].decoder!r}."
+            )
 
     def __repr__(self) -> str:
         runs = ((image, len(run)) for image, run in self._runs)
