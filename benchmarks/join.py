@@ -83,7 +83,9 @@ STEPS = {
 
 
 def run_step(folder, name):
-    import stoker
+    import pyarrow.parquet  # noqa: F401  Imports are not timed.
+
+    import stoker.dataset.opening
 
     start, cpu = time.perf_counter(), time.process_time()
     result = STEPS[name](*(stoker.open(f"{folder}/{side}.parquet") for side in ("left", "right")))
