@@ -94,7 +94,7 @@ class BlockStore(ArrowBlocks):
     def __init__(self, source: BlockDecoder, fields: Sequence[str]) -> None:
         super().__init__(source.schema, source.starts, fields)
         self._source, self._fields = source, fields
-        self.can_write = not any(has_objects(field.type) for field in self._schema_fields)
+        self.can_write = not any(has_objects(field.type) for field in self.schema_fields)
         self._key = repr((source.token, *fields))
         self._folder = f"{cache_root()}/{DECODED_FOLDER}"
         self._marked = np.zeros(len(source.starts) - 1)  # When each file was last marked as used.

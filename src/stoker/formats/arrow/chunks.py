@@ -17,6 +17,9 @@ from stoker.formats.arrow.extensions import number_dtype
 types = pa.types
 _EMPTY: Bytes = np.empty(0, np.uint8)
 _BOOL, _BYTE = np.dtype(bool), np.dtype(np.uint8)
+_CODES = "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"
+# The dtype of each type of number, by the type's `id`.
+_NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _CODES)}
 
 
 @dataclass(slots=True, eq=False)
@@ -100,9 +103,8 @@ def has_objects(type: Any) -> bool:
 
 def numpy_dtype(type: Any) -> np.dtype[Any] | None:
     """Returns the dtype that holds an Arrow type's values without loss, or None."""
-    if types.is_integer(type) or types.is_floating(type):
-        kind = "f" if types.is_floating(type) else "i" if types.is_signed_integer(type) else "u"
-        return np.dtype(f"{kind}{type.byte_width}")
+    if (dtype := _NUMBERS.get(type.id)) is not None:
+        return dtype
     if types.is_boolean(type):
         return _BOOL
     if types.is_date(type):
@@ -119,6 +121,9 @@ def chunk_of(array: Any, field: Any = None) -> Chunk:
 
     `field` is the array's field, whose metadata describes any extension type.
     """
+    dtype = _NUMBERS.get(array.type.id)
+    if dtype is not None and not array.null_count and not (field is not None and field.metadata):
+        return _chunk("values", _items(array, dtype, len(array)))  # Wide tables have thousands.
     if field is None and isinstance(array.type, pa.BaseExtensionType):
         field = pa.field("", array.type)
     array = _simplified(array)

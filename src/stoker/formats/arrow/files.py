@@ -27,6 +27,7 @@ from stoker.formats.arrow.unify import cast_column, unify_schemas
 from stoker.formats.base import locate_rows
 from stoker.formats.partitions import partition_columns
 from stoker.order.lanes import Blocks
+from stoker.order.recent import Recent
 from stoker.runtime import check_stopped
 from stoker.storage.archives.store import is_on_disk
 from stoker.storage.files import Files
@@ -81,6 +82,7 @@ class FileSource(ArrowSource):
             name: with_resolver(feature, resolver) for name, feature in features.items()
         }
         self.token = index.token
+        self._sizes: Recent[tuple[str, ...], Ints] = Recent(8)
         if warning := index.meta["warning"]:
             log.warning("%s", warning)
 
@@ -109,9 +111,12 @@ class FileSource(ArrowSource):
 
     def block_sizes(self, numbers: Ints, fields: Sequence[str]) -> Ints:
         """Estimates the bytes of memory that each of these blocks takes."""
-        total = np.zeros_like(numbers)
+        return self._sizes.get(tuple(fields), self._all_block_sizes)[numbers]
+
+    def _all_block_sizes(self, fields: Sequence[str]) -> Ints:
+        total = np.zeros(len(self.starts) - 1, np.int64)
         for name in fields:
-            total += self.index["rows" if name in self.partitions else f"size:{name}"][numbers]
+            total += self.index["rows" if name in self.partitions else f"size:{name}"]
         return total
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
@@ -154,7 +159,8 @@ class FileSource(ArrowSource):
         """Decodes and validates a block. Raises `DamagedBlockError` if that is not possible."""
         file = int(np.searchsorted(self.first_blocks, number, "right")) - 1
         rows, decoded = int(self.index["rows"][number]), 0
-        schema_fields = [*map(self.schema.field, fields)]
+        schema_fields = self.resident(fields).schema_fields
+        schema = pa.schema(schema_fields)
         try:
             with convert_arrow_errors(self.files, file):
                 for batch, mapped in self.decode(number, file, fields):
@@ -164,9 +170,11 @@ class FileSource(ArrowSource):
                     if (decoded := decoded + count) > rows:
                         raise ValueError(f"it has more than {rows} rows")
                     if count:
-                        arrays = [
-                            self._column(batch, field, file, count) for field in schema_fields
-                        ]
+                        arrays = (
+                            batch.columns
+                            if batch.schema.equals(schema)
+                            else [self._column(batch, one, file, count) for one in schema_fields]
+                        )
                         yield Part.of([*map(chunk_of, arrays, schema_fields)], count, mapped)
                 if decoded != rows:
                     raise ValueError(f"it has {decoded} rows instead of {rows}")

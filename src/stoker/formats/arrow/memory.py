@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -100,6 +101,8 @@ def _column(name: str, values: Any) -> tuple[Any, Any]:
     """Converts one column to an Arrow field and array."""
     if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
         raise OptionError(f"The column {name!r} must hold one value a row, not {values!r}.")
+    if getattr(values, "ndim", 1) == 1 and isinstance(next(iter(values), None), os.PathLike):
+        values = [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]
     if isinstance(values, list) and values and hasattr(values[0], "shape"):
         values = columns.collate([_numpy(value) for value in values])
     values = _numpy(values)
@@ -220,7 +223,7 @@ class _Batches(ArrowBlocks):
 
     def load(self, block: Missing, wait: bool) -> _native.Block:
         batch = self._batches[block.number]
-        chunks = [chunk_of(batch[field.name], field) for field in self._schema_fields]
+        chunks = [chunk_of(batch[field.name], field) for field in self.schema_fields]
         return self._blocks.setdefault(block.number, _native.Block([part_of(0, chunks)]))
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stoker.columns import Bytes, Ints, runs
+from stoker.columns import Bytes, Ints, offsets_of, runs
 from stoker.errors import check_choice
 from stoker.formats.arrow import int96
 from stoker.formats.arrow.chunks import numpy_dtype
@@ -21,6 +21,7 @@ from stoker.formats.arrow.files import FileSource, Scan, build_index
 from stoker.formats.arrow.steps import merge_batches, safe_step_rows
 from stoker.formats.base import locate_rows
 from stoker.order.lanes import Blocks
+from stoker.order.recent import Recent
 from stoker.storage.archives.store import is_on_disk
 from stoker.storage.blocks import BLOCK_CACHE, memory_limit
 from stoker.storage.files import Extents, Files
@@ -62,6 +63,7 @@ class ParquetSource(FileSource):
         )
         super().__init__(files, index, resolver)
         self.int96 = int96
+        self._columns: Recent[tuple[Any, ...], _Columns] = Recent(8)
 
     def blocks(self, fields: Sequence[str]) -> Blocks | None:
         blocks = super().blocks(fields)
@@ -126,17 +128,18 @@ class ParquetSource(FileSource):
 
             footer = BLOCK_CACHE.get((self.token, "footer", file), read_footer)
             reader = _reader(stream, self.int96, footer, buffer_size)
-            leaf_ranges = _leaf_ranges(reader.schema_arrow)
-            leaves = {leaf: name for name in fields for leaf in leaf_ranges.get(name, ())}
+            schema = reader.schema_arrow
+            key = schema.serialize().to_pybytes(), *fields
+            chosen = self._columns.get(key, lambda _: _Columns.of(schema, fields))
+            leaves = chosen.names
             group_metadata = footer.row_group(group)
             chunks = [*map(group_metadata.column, leaves or range(group_metadata.num_columns))]
             size = int(self.files.sizes[file])
             check_pages(stream, size, chunks)
-            types = [leaf for type in reader.schema_arrow.types for leaf in _leaves(type)]
-            safe_rows = safe_step_rows(stream, size, footer, group, {n: types[n] for n in leaves})
+            safe_rows = safe_step_rows(stream, size, footer, group, chosen.others, chosen.row_bytes)
             step_rows = min(rows, safe_rows)
             int96_leaves = [
-                leaf for leaf in leaves if footer.schema.column(leaf).physical_type == "INT96"
+                leaf for leaf in chosen.times if footer.schema.column(leaf).physical_type == "INT96"
             ]
             for leaf in int96_leaves:
                 readers = [_reader(stream, unit, footer, buffer_size) for unit in ("us", "ns")]
@@ -179,10 +182,30 @@ def _leaves(type: Any) -> list[Any]:
     return parts or [type]
 
 
-def _leaf_ranges(schema: Any) -> dict[str, range]:
-    """Returns the range of leaf columns that each field has."""
-    bounds = accumulate((len(_leaves(type)) for type in schema.types), initial=0)
-    return {name: range(*pair) for name, pair in zip(schema.names, pairwise(bounds), strict=True)}
+class _Columns(NamedTuple):
+    """The leaf columns of some fields, by number. It is the same for all files of one schema."""
+
+    names: dict[int, str]  # The field of each.
+    times: list[int]  # Those of timestamps.
+    row_bytes: int  # The size of those that hold one number for each row.
+    others: dict[int, Any]  # The types of the others.
+
+    @classmethod
+    def of(cls, schema: Any, fields: Sequence[str]) -> _Columns:
+        numbers = count()
+        by_field = {
+            field.name: [*zip(_leaves(field.type), numbers, strict=False)] for field in schema
+        }
+        names, times, row_bytes, others = {}, [], 0, {}
+        for name in filter(by_field.__contains__, fields):
+            dtype = numpy_dtype(schema.field(name).type)
+            row_bytes += 0 if dtype is None else dtype.itemsize
+            for type, leaf in by_field[name]:
+                names[leaf] = name
+                times += [leaf] * pa.types.is_timestamp(getattr(type, "value_type", type))
+                if dtype is None:
+                    others[leaf] = type
+        return cls(names, times, row_bytes, others)
 
 
 def _decoded_size(chunk: Any, width: int | None) -> int:
@@ -209,17 +232,24 @@ def _scan(files: Files, number: int, int96: str) -> Scan:
         schema, footer = reader.schema_arrow, reader.metadata
         check_footer(stream, int(files.sizes[number]), footer)
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-    sizes = np.zeros((len(groups), len(schema)), np.int64)
-    starts, stops = sizes + files.sizes[number], sizes.copy()
-    leaves = [(i, leaf) for i, type in enumerate(schema.types) for leaf in _leaves(type)]
-    for leaf, (column, type) in enumerate(leaves):
-        width = getattr(numpy_dtype(type), "itemsize", None)
-        for group_number, group in enumerate(groups):
-            chunk, cell = group.column(leaf), (group_number, column)
-            sizes[cell] += _decoded_size(chunk, width)
-            start = chunk.dictionary_page_offset or chunk.data_page_offset
-            starts[cell] = min(starts[cell], start)
-            stops[cell] = max(stops[cell], start + chunk.total_compressed_size)
+    by_field = [*map(_leaves, schema.types)]
+    widths = [getattr(numpy_dtype(type), "itemsize", None) for type in chain(*by_field)]
+    # For each column chunk: its decoded size, its offset and its stored size.
+    cells = np.zeros((len(groups), len(widths), 3), np.int64)
+    for row, group in zip(cells, groups, strict=True) if widths else ():
+        row[:] = [
+            (
+                _decoded_size(chunk, width),
+                chunk.dictionary_page_offset or chunk.data_page_offset,
+                chunk.total_compressed_size,
+            )
+            for chunk, width in zip(map(group.column, range(len(widths))), widths, strict=True)
+        ]
+    sizes, starts, lengths = cells.transpose(2, 0, 1)
+    firsts = offsets_of([*map(len, by_field)])[:-1]
+    sizes = np.add.reduceat(sizes, firsts, axis=1)
+    stops = np.maximum.reduceat(starts + lengths, firsts, axis=1).clip(0)
+    starts = np.minimum.reduceat(starts, firsts, axis=1).clip(max=files.sizes[number])
     rows = np.array([group.num_rows for group in groups], np.int64)
     kept = np.flatnonzero(rows)  # An empty row group is not a block.
     piece_rows = _released_piece_rows(rows, sizes.sum(axis=1))

@@ -32,12 +32,12 @@ class ArrowBlocks(Resident):
 
     def __init__(self, schema: Any, starts: Ints, fields: Sequence[str]) -> None:
         self.table = _native.BlockTable(starts)
-        self._schema_fields = [*map(schema.field, fields)]
+        self.schema_fields = [*map(schema.field, fields)]
 
     @cached_property
     def null_chunks(self) -> list[Chunk]:
         """A chunk with one null row for each field."""
-        return [chunk_of(pa.nulls(1, field.type), field) for field in self._schema_fields]
+        return [chunk_of(pa.nulls(1, field.type), field) for field in self.schema_fields]
 
     @cached_property
     def no_rows(self) -> list[Column]:
@@ -50,7 +50,7 @@ class ArrowBlocks(Resident):
 
     @cached_property
     def kind(self) -> Hashable:
-        schema = pa.schema(field.with_name("") for field in self._schema_fields)
+        schema = pa.schema(field.with_name("") for field in self.schema_fields)
         return schema.serialize().to_pybytes()
 
     def memory_groups(self, numbers: Ints) -> Ints:

@@ -107,11 +107,12 @@ class _ColumnChunk:
 
 
 def safe_step_rows(
-    stream: Any, file_size: int, footer: Any, group: int, leaves: Mapping[int, Any]
+    stream: Any, file_size: int, footer: Any, group: int, leaves: Mapping[int, Any], row_bytes: int
 ) -> int:
     """Returns how many rows of a Parquet row group can be decoded at once within the memory limit.
 
-    `leaves` maps the number of each column that is read to its Arrow type.
+    `leaves` maps the number of each column that is read to its Arrow type. It may leave out columns
+    of single numbers, which take `row_bytes` together.
     """
     metadata, schema = footer.row_group(group), footer.schema
     columns = [
@@ -121,9 +122,9 @@ def safe_step_rows(
     rows, group_limit = metadata.num_rows, memory_limit() // _GROUP_DIVISOR
     share = group_limit // (2 * len(columns) + 1)
     totals = [column.total_bytes(share) for column in columns]
-    if sum(totals) <= group_limit:
+    if sum(totals) + rows * row_bytes <= group_limit:
         return rows
-    budget, row_bytes, limits = memory_limit() // _STEP_DIVISOR, 1, [rows]
+    budget, row_bytes, limits = memory_limit() // _STEP_DIVISOR, row_bytes + 1, [rows]
     for column, total in zip(columns, totals, strict=True):
         if total <= share:
             continue
