@@ -93,16 +93,16 @@ def blended_packs(work):
     return stoker.blend([packs(work, pattern=p.name) for p in sorted(work.glob("*.parquet"))])
 
 
-def tokenized(work):
+def tokenized(work, backend="auto", length=30_000):
     import stoker
 
     sources = {
         name: stoker.open(work / "large" / name)
-        .tokenize(language.MODEL)
+        .tokenize(language.MODEL, backend=backend)
         .pack("input_ids", LENGTH, separator=language.END_OF_TEXT)
         for name in language.WEIGHTS
     }
-    return stoker.blend(sources, language.WEIGHTS, length=10_000)
+    return stoker.blend(sources, language.WEIGHTS, length=length)
 
 
 JOBS = {
@@ -114,6 +114,9 @@ JOBS = {
     "best-fit": Job("token-sources", write_tokens, partial(packs, method="best_fit"), 64),
     "blend-of-30": Job("token-sources", write_tokens, blended_packs, 64),
     "tokenize": Job("language", language.write_corpus, tokenized, 8),
+    "tokenize-plain": Job(
+        "language", language.write_corpus, partial(tokenized, backend="tokenizers", length=1500), 8
+    ),
 }
 JOBS |= {
     name: Job("sources", source_jobs.write_files, dataset, 64)

@@ -16,7 +16,7 @@ from stoker.loader.state import Cursor
 from stoker.runtime import wait_interruptibly
 
 # Each task has a fixed overhead in Python, so small batches are grouped up to these limits.
-_TASK_SECONDS = 0.1
+_TASK_SECONDS = 0.2
 _TASK_BYTES = 16 << 20
 _MAX_STEPS_PER_TASK = 256
 # On top of `prefetch`, there is one task for each worker after the first, up to this many bytes in
