@@ -1,6 +1,8 @@
 """The `stoker index` command, which does ahead of training the work that the cache keeps."""
 
+import logging
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import click
@@ -14,6 +16,9 @@ from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.tokenize import Tokenize
 from stoker.errors import OptionError, SplitError
 from stoker.storage.cache import cache_root
+from stoker.storage.cluster import on_ray
+
+log = logging.getLogger("stoker")
 
 
 @click.command()
@@ -21,20 +26,34 @@ from stoker.storage.cache import cache_root
 @click.option("--jpeg", is_flag=True, help="Also build the JPEG seek index, which speeds up crops.")
 @click.option("--tokenizer", metavar="NAME", help="Also count tokens: a model or tokenizer.json.")
 @click.option("--text", metavar="FIELD", default="text", help="The text or chats to tokenize.")
-def index(source: SourceArgs, as_json: bool, jpeg: bool, tokenizer: str | None, text: str) -> None:
+@click.option(
+    "--executor",
+    type=click.Choice(["threads", "ray"]),
+    default="threads",
+    help="Work on this machine's cores, or on a running Ray cluster.",
+)
+def index(
+    source: SourceArgs, as_json: bool, jpeg: bool, tokenizer: str | None, text: str, executor: str
+) -> None:
     """Build the index ahead of training. Without --split, every split is indexed.
 
     For a dataset in a script, the tokens of every source that it tokenizes are counted too.
     """
     start = time.perf_counter()
-    try:
-        datasets = [source.open()]
-    except SplitError as error:
-        datasets = [replace(source, split=name).open() for name in error.splits]
-    rows = sum(len(data.build_index(jpeg=jpeg)) for data in datasets)
-    if tokenizer is not None:
-        datasets = [data.tokenize(tokenizer, text) for data in datasets]
-    tokens = _count_tokens(datasets)
+    with on_ray() if executor == "ray" else nullcontext() as cluster:
+        try:
+            datasets = [source.open()]
+        except SplitError as error:
+            datasets = [replace(source, split=name).open() for name in error.splits]
+        if cluster and cluster.nodes > 1 and not all(map(_has_index_dir, datasets)):
+            log.warning(
+                "Without an index_dir, the results stay on this machine, and each node that counts "
+                "tokens or reads JPEG files builds its own index first. Pass -O index_dir=FOLDER."
+            )
+        rows = sum(len(data.build_index(jpeg=jpeg)) for data in datasets)
+        if tokenizer is not None:
+            datasets = [data.tokenize(tokenizer, text) for data in datasets]
+        tokens = _count_tokens(datasets)
     seconds = time.perf_counter() - start
     summary = f"{rows:,} rows are indexed, after {seconds:.1f} s."
     if tokens:
@@ -43,6 +62,10 @@ def index(source: SourceArgs, as_json: bool, jpeg: bool, tokenizer: str | None, 
         summary += f" {tokens['bad']:,} documents are bad; `stoker check` lists them."
     result = {"rows": rows, **tokens, "seconds": seconds, "cache": str(cache_root())}
     report(as_json, result, summary)
+
+
+def _has_index_dir(data: stoker.Dataset) -> bool:
+    return all(files.index_store for files in FieldSelection(data._node, [], None).file_lists())
 
 
 def _count_tokens(datasets: list[stoker.Dataset]) -> dict[str, int]:
@@ -56,11 +79,9 @@ def _count_tokens(datasets: list[stoker.Dataset]) -> dict[str, int]:
                 "The tokens of a map function or of a table in memory cannot be kept without a "
                 "name for their version. Pass key= to pack in the script."
             )
-        counts = TokenCounts.of(fields) if len(fields.node) else None
-        for chunk in counts.scan("Counting tokens") if counts else ():
-            totals["documents"] += len(chunk.rows)
-            totals["tokens"] += int(chunk.lengths.sum())
-            totals["bad"] += len(chunk.errors)
+        if counts := TokenCounts.of(fields) if len(fields.node) else None:
+            for name, total in zip(totals, counts.totals().tolist(), strict=True):
+                totals[name] += total
     return totals
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,18 +15,25 @@ from stoker.dataset.cached_index import FieldSelection
 from stoker.dataset.linked_reads import linked_version
 from stoker.dataset.node import Node, tree
 from stoker.dataset.ops.leaf import Leaf
+from stoker.dataset.ops.views import Select
 from stoker.dataset.scan import scan
 from stoker.dataset.seek_lookup import INDEX_KIND, index_options
 from stoker.errors import OptionError
 from stoker.features.base import Feature, encoded_images
 from stoker.features.image.seek import LENGTH_BITS, VERSION, SeekIndex
 from stoker.runtime import stopping_pool
-from stoker.storage.cache import progress
+from stoker.storage.cache import progress, usable_cores
+from stoker.storage.cluster import current_cluster
 from stoker.storage.index import Index, IndexWriter, MemoryIndex, open_index
 from stoker.storage.index_file import IndexFile
 
 # The files are read sequentially, and a few threads are enough to keep up with the reads.
 _MAX_THREADS = 8
+# A task on a cluster reads about this many bytes, and at most this many rows, which may name files.
+_TASK_BYTES, _MAX_TASK_ROWS = 256 << 20, 4096
+
+# A number of rows, and the keys, lengths and words of the records of each chunk of their images.
+_Records: TypeAlias = tuple[int, list[tuple[Any, Any, Any]]]
 
 
 def build_seek_indexes(node: Node) -> None:
@@ -77,24 +84,16 @@ def _build(
     empty = np.empty(0, np.uint64)
     keys, lengths = [empty], [empty]
     writer.append("words", empty)
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
     with (
-        stopping_pool(threads, "stoker-seek") as pool,
         progress("JPEG seek index", rows, "row") as bar,
+        closing(_all_records(leaf, fields)) as found,
     ):
-        for table in scan(leaf, fields=list(fields), decode=False):
-            images = (
-                column
-                for name in fields
-                for column in encoded_images(fields[name], table.columns[name])
-            )
-            for chunk_keys, chunk_lengths, words in pool.map(
-                _native.seek_records, _chunks(images, threads)
-            ):
+        for row_count, records in found:
+            for chunk_keys, chunk_lengths, words in records:
                 keys.append(chunk_keys)
                 lengths.append(chunk_lengths)
                 writer.append("words", words)
-            bar.update(len(table.slots) + len(table.errors))
+            bar.update(row_count)
     sizes = np.concatenate(lengths)
     unique_keys, first_indices = np.unique(np.concatenate(keys), return_index=True)
     writer.append("keys", unique_keys)
@@ -102,6 +101,35 @@ def _build(
     # A place holds a record's start in "words" in its high bits, and its length in the low bits.
     writer.append("places", starts << np.uint64(LENGTH_BITS) | sizes[first_indices])
     return {"fields": list(fields)} | ({"linked": linked} if linked else {})
+
+
+def _all_records(leaf: Leaf, fields: Mapping[str, Feature]) -> Generator[_Records]:
+    """Yields the records of a source in order. They are made on the cluster if there is one."""
+    cluster, files, count = current_cluster(), leaf.source.files, len(leaf)
+    if cluster is None or files is None:
+        yield from _records(leaf, fields, min(usable_cores(), _MAX_THREADS))
+        return
+    rows_that_fit = _TASK_BYTES * count // (int(files.sizes.sum()) + 1)
+    step = min(rows_that_fit, count // cluster.slots, _MAX_TASK_ROWS - 1) + 1
+    tasks = (range(start, min(start + step, count)) for start in range(0, count, step))
+    for records in cluster.map(_records_of_rows, (leaf, fields), tasks):
+        yield from records
+
+
+def _records_of_rows(source: tuple[Leaf, Mapping[str, Feature]], rows: range) -> list[_Records]:
+    return [*_records(Select(source[0], rows), source[1], 1)]
+
+
+def _records(node: Node, fields: Mapping[str, Feature], threads: int) -> Iterator[_Records]:
+    with stopping_pool(threads, "stoker-seek") as pool:
+        for table in scan(node, fields=list(fields), decode=False):
+            images = (
+                column
+                for name in fields
+                for column in encoded_images(fields[name], table.columns[name])
+            )
+            records = [*pool.map(_native.seek_records, _chunks(images, threads))]
+            yield len(table.slots) + len(table.errors), records
 
 
 def _chunks(columns: Iterable[Blobs], count: int) -> Iterator[Blobs]:

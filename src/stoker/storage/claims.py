@@ -65,9 +65,7 @@ class Claims:
         self._closed.set()
         self._renewer.join()
         for name in [*self._held]:
-            with suppress(OSError, Stopped):
-                if (entry := self._folder.find(name)) and is_claim(entry):
-                    self._folder.remove(name)
+            self.release(name)
 
     def claim(self, name: str) -> State:
         """Tries to claim an entry. If the folder cannot be written, everyone may do the work."""
@@ -96,6 +94,16 @@ class Claims:
         with self._held.get(name) or threading.Lock():
             self._folder.write(name, data)
             self._held.pop(name, None)
+
+    def release(self, name: str) -> None:
+        """Gives up a claim."""
+        with self._held.get(name) or threading.Lock(), suppress(OSError, Stopped):
+            if (
+                self._held.pop(name, None)
+                and (entry := self._folder.find(name))
+                and is_claim(entry)
+            ):
+                self._folder.remove(name)
 
     def observe(self, entries: Iterable[Entry]) -> None:
         """Starts to time the claims in a listing, so that those of one process lapse together."""

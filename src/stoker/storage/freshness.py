@@ -25,12 +25,17 @@ from stoker.storage.signatures import detector_of
 CONTENT_HASHES = "samples of the files"
 
 
+def may_have_signatures(files: Files) -> bool:
+    """Whether some of the files may be local. Members of an archive have only their stamps."""
+    return files.prefix[:1] in (b"", b"/") and not hasattr(type(files.store), "members")
+
+
 class LocalFiles:
     """The local files that an index describes. Their state is read once, on first use."""
 
     def __init__(self, lists: Sequence[Files], index_path: Path, version: str) -> None:
         stored_lists = (files.originals for files in lists)
-        local_lists = (files for files in stored_lists if files.prefix[:1] in (b"", b"/"))
+        local_lists = filter(may_have_signatures, stored_lists)
         self._parts = [(files, detector_of(files)) for files in local_lists]
         self._index_path, self._version = index_path, version
         self._record_path = Path(f"{index_path}.seen")

@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 from stoker import _native
 from stoker.storage.expanded import ExpandedFiles
 from stoker.storage.files import Files, digest
+from stoker.storage.freshness import may_have_signatures
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -58,7 +59,7 @@ def keys_of(files: Files, paths: Sequence[bytes], pieces: Iterable[Piece]) -> li
     stored = files.originals
     versions = np.zeros((len(files), 4), np.int64)
     versions[:, 0], versions[:, 1] = stored.sizes, stored.stamps
-    if stored.prefix[:1] in (b"", b"/"):
+    if may_have_signatures(stored):
         # A local file can change while its size and modification time do not. The inode number is
         # left out, because machines that share a file system may disagree on it.
         versions[:, 2] = _native.file_signatures(stored.prefix, stored.names)[1]

@@ -24,7 +24,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from cachetools import LRUCache
@@ -32,12 +32,15 @@ from numpy.typing import NDArray
 
 from stoker.columns import Ints, groups, offsets_of, runs
 from stoker.dataset.cached_index import FieldSelection
+from stoker.dataset.linked_reads import linked_version
 from stoker.dataset.ops.pack.documents import BAD, Documents, Tokens
+from stoker.dataset.ops.pack.shared_counts import count_on_cluster, count_with_others
 from stoker.dataset.ops.pack.tokens import stale_lengths_error
 from stoker.errors import StorageError
 from stoker.formats.base import locate_rows
 from stoker.runtime import INLINE, WAKE_SECONDS, check_stopped, stopping_pool, wait_interruptibly
-from stoker.storage.cache import cache_root, convert_write_errors, progress
+from stoker.storage.cache import cache_root, convert_write_errors, progress, usable_cores
+from stoker.storage.cluster import current_cluster
 from stoker.storage.files import digest
 from stoker.storage.signatures import hash_of
 
@@ -75,7 +78,7 @@ class Counted(NamedTuple):
 class TokenCounts:
     """The counts of one dataset's documents. It is thread-safe."""
 
-    def __init__(self, documents: Documents) -> None:
+    def __init__(self, documents: Documents, settings: str | None = None) -> None:
         self.documents, fields = documents, documents.fields
         parts = documents.part_starts
         page_counts = -(-np.diff(parts) // _PAGE_ROWS)
@@ -85,7 +88,9 @@ class TokenCounts:
         self._stored = fields.cacheable and bool(documents.leaf.source.files)
         self._folder, self._index_store = cache_root() / "indexes", fields.index_store
         # Memory addresses differ between runs, so they are removed from the `repr`.
-        self._settings = re.sub(r" at 0x[0-9a-f]+", "", repr(documents.settings()))
+        self.settings = settings or re.sub(r" at 0x[0-9a-f]+", "", repr(documents.settings()))
+        if self._stored and settings is None:
+            self.settings += linked_version(fields.node, list(fields.names))
         self._lock, self._is_saving = threading.Lock(), False
         self._pages: dict[int, Counts] | LRUCache[int, Counts] = {}
         if self._stored:
@@ -95,6 +100,14 @@ class TokenCounts:
         self._unsaved_rows, self._saved_at, self._save_seconds = 0, time.monotonic(), 0.0
         self._rows_seen = self._tokens_seen = 0
         self._has_warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenCounts, (self.documents, self.settings)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other machines see the counts that are saved."""
+        return self._stored and self._index_store is not None
 
     @classmethod
     def of(cls, fields: FieldSelection) -> TokenCounts | None:
@@ -125,6 +138,14 @@ class TokenCounts:
             counts[:, indices] = self._page(number).take(places[indices], axis=1)
         return counts
 
+    def lacks_any(self, rows: Ints) -> bool:
+        """Whether some of these rows have no count, after reading their pages again."""
+        numbers = locate_rows(self._page_starts, self.documents.source_rows(rows))[0]
+        with self._lock:
+            for number in np.unique(numbers).tolist():
+                self._pages.pop(number, None)
+        return bool((self.find(rows)[0] == UNKNOWN).any())
+
     def check(self, rows: Ints, lengths: Ints) -> None:
         """Raises if a saved count differs from the length that a row has now."""
         saved = self.find(rows)[0]
@@ -138,9 +159,11 @@ class TokenCounts:
 
     def add(self, rows: Ints, tokens: Tokens) -> None:
         """Takes note of the counts of tokenised rows, which `save` stores."""
-        counts = np.array([tokens.lengths, tokens.last_tokens], np.int32)
+        self.put(rows, np.array([tokens.lengths, tokens.last_tokens], np.int32))
+
+    def put(self, rows: Ints, counts: Counts) -> None:
         with self._lock:
-            self.observe(tokens.lengths)
+            self.observe(counts[0])
             self._unsaved.append((rows, counts))
             # Each entry takes about as much memory as 16 rows.
             self._unsaved_rows += len(rows) + 16
@@ -152,10 +175,10 @@ class TokenCounts:
         if self._unsaved_rows > _MAX_UNSAVED_ROWS or time.monotonic() > self._saved_at + wait:
             self.save()
 
-    def complete(self, rows: Ints) -> tuple[Counts, dict[int, Exception]]:
-        """Returns the counts of these rows, and tokenises on all cores those that lack one.
+    def complete(self, rows: Ints, threads: int = 0) -> tuple[Counts, dict[int, Exception]]:
+        """Returns the counts of these rows, and tokenises those that lack one.
 
-        The errors are those of the rows that were tokenised, by index.
+        That takes all cores by default. The errors, by index, are those of the tokenised rows.
         """
         counts, errors = self.find(rows), {}
         is_missing = counts[0] == UNKNOWN
@@ -170,7 +193,7 @@ class TokenCounts:
             counts[:, indices] = tokens.lengths, tokens.last_tokens
             errors.update({int(indices[index]): error for index, error in tokens.errors.items()})
 
-        threads, running = _usable_cores(), deque[Future[None]]()
+        threads, running = threads or usable_cores(), deque[Future[None]]()
         offsets, start = offsets_of(self.documents.estimate_bytes(rows[missing])), 0
         with stopping_pool(threads, "stoker-count") as pool:
             while start < len(missing) or running:
@@ -190,11 +213,25 @@ class TokenCounts:
             self._page(number)[:, places[indices]] = counts[:, indices]
         return counts, errors
 
+    def totals(self) -> Ints:
+        """Counts all the rows, and returns the numbers of documents, tokens and bad documents."""
+        if cluster := current_cluster():
+            return count_on_cluster(self, cluster)
+        chunks = self.scan("Counting tokens")
+        return np.sum([(len(c.rows), c.lengths.sum(), len(c.errors)) for c in chunks], axis=0)
+
     def scan(
         self, description: str = "Counting tokens (`stoker index` can do this ahead)"
     ) -> Iterator[Counted]:
         """Yields the counts of all the rows in order, and saves those that were missing."""
         documents, total = self.documents, len(self.documents)
+        if cluster := current_cluster():
+            count_on_cluster(self, cluster)
+        elif self.is_shared:
+            count_with_others(self, description)
+        if self.is_shared:
+            with self._lock:
+                self._pages.clear()  # Other processes may have filled their gaps.
         # If a `select` has scattered the rows, they are counted in the order of their files first.
         orders = [None] if documents.stored_order is None else [documents.stored_order, None]
         try:
@@ -342,7 +379,7 @@ class TokenCounts:
             content = hash_of(label, limit) if os.path.isabs(label) else 0
             rows = int(shards[shard + 1] - shards[shard])
             facts = [label, size, int(files.stamps[shard]), content, rows]
-        return digest(json.dumps([self._settings, facts]).encode())
+        return digest(json.dumps([self.settings, facts]).encode())
 
 
 def _merged(first: Counts, second: Counts) -> Counts:
@@ -361,10 +398,6 @@ def _write(path: Path, page: Counts) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 # The caches with counts that are not saved yet, as an ordered set.
