@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.harness import CORES, ROOT
 
-SHARDS, SHARD_BYTES = 64, 8 << 20
+SHARDS, SHARD_BYTES = 64, 16 << 20
 
 
 def words(random, count):

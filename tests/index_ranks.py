@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 import stoker
 from stoker.dataset.ops.pack import shared_counts
-from stoker.formats.text import rows
+from stoker.formats.text import pieces
 from stoker.storage import claims, scan_tasks, scans
 
 # These make small files behave like large ones.
 SMALL = [
     (scans, "MIN_STORED_WEIGHT", 0),
     (scans, "_MIN_PART_WEIGHT", 1),
-    (rows, "CHUNK_BYTES", 256),
+    (pieces, "_CHUNK_BYTES", 450),
     (shared_counts, "_CLAIMED_BYTES", 1),
 ]
 

@@ -260,8 +260,8 @@ class TestOnRay:
     def test_large_files_are_divided(self, folder, cache, scanned, monkeypatch):
         monkeypatch.setattr(scans, "_MIN_PART_WEIGHT", 1)
         rows = "".join(f'{n},"{word}\nand more, {n}"\n' for n, word in enumerate(WORDS))
-        (folder / "a.csv").write_text("n,text\n" + rows * 1600)
-        assert index(folder)["rows"] == 300 * 1600 and len(part_files(cache)) == 3
+        (folder / "a.csv").write_text("n,text\n" + rows * 3200)
+        assert index(folder)["rows"] == 300 * 3200 and len(part_files(cache)) == 3
         from_ray = index_of(stoker.open(folder))
         assert not scanned
         shutil.rmtree(cache)

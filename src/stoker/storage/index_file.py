@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import shutil
 import struct
 import tempfile
@@ -23,16 +22,14 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stoker import _native, memory
+from stoker import _native
 from stoker.columns import Bytes, Ints
-from stoker.runtime import stopping_pool
 from stoker.storage.cache import in_folder
-from stoker.storage.expanded import scan_threads
 from stoker.storage.files import Files, digest
 
 LAYOUT = 2
@@ -57,12 +54,12 @@ class IndexWriter:
     def __init__(self, kind: str, file: BinaryIO, folder: Path, cleanup: ExitStack) -> None:
         self.kind = kind  # The kind of index, with its version.
         self.cleanup = cleanup  # This is closed when the build ends.
-        self._file, self._folder = file, folder
-        self._arrays: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
+        self._file, self._body, self._folder = file, _ChecksummedFile(file), folder
+        self._arrays: dict[str, tuple[Any, np.dtype[Any]]] = {}
 
     def start_with(self, name: str, dtype: DTypeLike) -> None:
         """Makes one array the first in the file, so that it need not be copied. Call it once."""
-        self._arrays[name] = self._file, np.dtype(dtype)
+        self._arrays[name] = self._body, np.dtype(dtype)
 
     def append(self, name: str, values: NDArray[Any]) -> None:
         """Adds to the flat array `name`, whose dtype is that of its first piece."""
@@ -74,11 +71,11 @@ class IndexWriter:
             file = in_folder(self._folder, lambda: tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
             self.cleanup.enter_context(file).write(target.getvalue())
             target, _ = self._arrays[name] = file, dtype
-        target.write(values.data)
+        target.write(values.reshape(-1).view(np.uint8).data)
 
     def finish(self, footer: dict[str, Any], signatures: Ints) -> None:
         """Writes the other arrays, the checksums, the signatures and the footer."""
-        file, arrays = self._file, {}
+        file, arrays = self._body, {}
         for name in sorted(
             self._arrays, key=lambda name: (self._arrays[name][0] is not file, name)
         ):
@@ -92,15 +89,13 @@ class IndexWriter:
                 source.close()
             arrays[name] = dtype.str, count, offset
         file.write(bytes(-file.tell() % 64))
-        file.flush()
-        arrays_end = file.tell()
-        checksums = _file_checksums(file.fileno(), arrays_end)
-        file.writelines([checksums, signatures.tobytes()])
+        arrays_end, checksums = file.tell(), file.checksums()
+        self._file.writelines([checksums, signatures.tobytes()])
         checksum = digest(json.dumps([footer["stamp"], arrays]).encode(), checksums)
         layout = {"arrays": arrays, "end": arrays_end, "signatures": len(signatures)}
         text = json.dumps({**footer, **layout, "checksum": checksum}).encode()
-        file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC, LAYOUT))
-        file.flush()
+        self._file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC, LAYOUT))
+        self._file.flush()
 
 
 class HelperWriter(IndexWriter):
@@ -120,18 +115,32 @@ class HelpEnded(BaseException):
     """Ends a build with a `HelperWriter`, when there is nothing left to help with."""
 
 
-def _file_checksums(descriptor: int, size: int) -> bytes:
-    step = _BLOCKS_PER_STEP * _BLOCK_BYTES
+class _ChecksummedFile:
+    """Writes to a file, and computes the checksum of each block while its bytes are at hand."""
 
-    def checksums_at(start: int) -> bytes:
-        data = memory.empty((min(step, size - start),), np.uint8)
-        os.preadv(descriptor, [data.data], start)
-        return _checksums(data).tobytes()
+    def __init__(self, file: BinaryIO) -> None:
+        self.tell, self._file = file.tell, file
+        self._checksums, self._last_block = bytearray(), b""
 
-    if size <= step:
-        return checksums_at(0)
-    with stopping_pool(min(scan_threads(False), 8), "stoker-checksums") as pool:
-        return b"".join(pool.map(checksums_at, range(0, size, step)))
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        rest = np.frombuffer(data, np.uint8)
+        if self._last_block:
+            needed = _BLOCK_BYTES - len(self._last_block)
+            self._last_block, rest = self._last_block + rest[:needed].tobytes(), rest[needed:]
+            if len(self._last_block) < _BLOCK_BYTES:
+                return
+            self._checksums += self._last_checksum()
+        whole = len(rest) - len(rest) % _BLOCK_BYTES
+        if whole:
+            self._checksums += _checksums(rest[:whole]).tobytes()
+        self._last_block = rest[whole:].tobytes()
+
+    def checksums(self) -> bytes:
+        return bytes(self._checksums) + self._last_checksum()
+
+    def _last_checksum(self) -> bytes:
+        return _checksums(np.frombuffer(self._last_block, np.uint8)).tobytes()
 
 
 class IndexFile:

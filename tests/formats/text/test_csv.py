@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker.errors import DataError, FieldError, OptionError
+from stoker.formats.text import pieces
 from stoker.formats.text import rows as text_rows
 
 from support import values_of
@@ -250,7 +251,8 @@ def test_a_quote_that_joins_rows_is_refused(opened, text, line, joined, separate
     ['"No," he said.', 'A 5" disk.', '"Never closed', 'He said "yes".', '"Long' + "x" * 99],
 )
 def test_invalid_csv_quoting_makes_all_quotes_text(opened, monkeypatch, delimiter, unusual):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", 256)
+    monkeypatch.setattr(pieces, "_CHUNK_BYTES", 256)
     texts = ['"Speech."', *["plain"] * 200, unusual, *["plain"] * 200]
     text = f"n{delimiter}text\n" + "".join(
         f"{n}{delimiter}{text}\n" for n, text in enumerate(texts)
@@ -301,7 +303,8 @@ def test_each_file_has_its_own_line_ends_title_and_totals(tmp_path):
 
 @pytest.mark.parametrize("chunk", [1, 9, 1000])
 def test_the_footer_is_found_with_any_chunk_size(opened, monkeypatch, chunk):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(pieces, "_CHUNK_BYTES", chunk)
     text = "k,n\na,1\nsum,2\nb,4\nTotal,7\n\n,\n"
     assert opened("a.csv", text)["n"].tolist() == [1, 2, 4]
     for count in range(6):
@@ -429,7 +432,8 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, end, ch
         lines.append(text.getvalue().count("\n") + 1)
     (path := tmp_path_factory.mktemp("csv") / "a.csv").write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_rows, "CHUNK_BYTES", chunk)
+        patch.setattr(text_rows, "_CHUNK_BYTES", chunk)
+        patch.setattr(pieces, "_CHUNK_BYTES", chunk)
         data = stoker.open(path, default_type=str)
     assert [(row["a"], row["b"]) for row in data] == rows
     described = [data._node.describe(row) for row in range(len(rows))]

@@ -31,7 +31,7 @@ def write_documents(folder, **documents):
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("document", WRAPPED.values(), ids=WRAPPED)
 def test_rows_inside_one_object(opened, monkeypatch, document, indent):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", 7)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", 7)
     monkeypatch.setattr(json_layout, "_HEAD_BYTES", 40)
     text = "\ufeff\n" + json.dumps(document, indent=indent).replace("\n", "\r\n") + "\n"
     data = opened("a.json", text)
@@ -142,7 +142,7 @@ def test_shards_in_several_layouts(tmp_path):
 
 @pytest.mark.parametrize(("indent", "between"), [(2, "\n"), (None, ""), (None, ",\n"), (0, ", ")])
 def test_objects_that_follow_one_another(opened, monkeypatch, indent, between):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", 5)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", 5)
     text = between.join(json.dumps(row, indent=indent) for row in ROWS)
     assert values_of(opened("a.json", text)) == VALUES
     with pytest.raises(DataError, match="brackets"):

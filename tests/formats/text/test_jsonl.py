@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker.errors import DataError
+from stoker.formats.text import pieces
 from stoker.formats.text import rows as text_rows
 
 from support import values_of
@@ -42,7 +43,8 @@ EQUIVALENT_FILES = {
 @pytest.mark.parametrize("chunk", [1, 1000])
 @pytest.mark.parametrize("text", EQUIVALENT_FILES.values(), ids=EQUIVALENT_FILES)
 def test_nested_values_and_optional_fields(opened, monkeypatch, text, chunk):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(text_rows, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(pieces, "_CHUNK_BYTES", chunk)
     assert values_of(opened("a.json", text)) == VALUES
 
 

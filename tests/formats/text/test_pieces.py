@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
-from stoker.formats.text import indexed, pieces, rows
+from stoker.formats.text import indexed, pieces
 
 from support import comparable
 
@@ -24,11 +24,10 @@ def outcome(path, piece_chunks, chunk=16, lead=24, **options):
     messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
-    sizes = {"_MIN_PIECE_CHUNKS": piece_chunks, "_MAX_PIECE_CHUNKS": piece_chunks}
+    sizes = {"_CHUNK_BYTES": chunk, "_MIN_PIECE_CHUNKS": piece_chunks, "_MAX_PIECE_CHUNKS": piece_chunks}
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, STOKER_CACHE=cache),
-        mock.patch.object(rows, "CHUNK_BYTES", chunk),
         mock.patch.multiple(pieces, **sizes, _LEAD_BYTES=lead, _QUOTED_LEAD_BYTES=lead),
         mock.patch.object(logging.getLogger("stoker"), "handlers", [handler]),
     ):

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.columns import Bytes
-from stoker.formats.text import rows
 from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.rows import Chunk, check_remainder, check_start, split_chunk
 from stoker.runtime import check_stopped
@@ -26,8 +25,10 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.remote.store import Prefetch
 from stoker.storage.scans import Piece
 
+# Each chunk costs some time with the GIL, which limits the number of threads that are of use.
+_CHUNK_BYTES = 4 << 20
 # A file has this many pieces, within the limits for the number of chunks in each.
-_PIECES, _MIN_PIECE_CHUNKS, _MAX_PIECE_CHUNKS = 64, 4, 64
+_PIECES, _MIN_PIECE_CHUNKS, _MAX_PIECE_CHUNKS = 64, 2, 16
 # A guess starts this many bytes ahead of its piece, and further if no row ends there.
 _LEAD_BYTES, _QUOTED_LEAD_BYTES = 8 << 10, 128 << 10
 _HEAD_BYTES = 1 << 20
@@ -48,8 +49,8 @@ class Place(NamedTuple):
 def pieces_of(files: Files, number: int, detail: Any = None) -> list[Piece]:
     """Returns a file's pieces, which depend only on its size. A compressed file is one piece."""
     size = 0 if files.expanded is not None and files.expanded[number] else int(files.sizes[number])
-    chunks = min(max(size // _PIECES // rows.CHUNK_BYTES, _MIN_PIECE_CHUNKS), _MAX_PIECE_CHUNKS)
-    step = chunks * rows.CHUNK_BYTES
+    chunks = min(max(size // _PIECES // _CHUNK_BYTES, _MIN_PIECE_CHUNKS), _MAX_PIECE_CHUNKS)
+    step = chunks * _CHUNK_BYTES
     bounds = [0, *range(step, size - step + 1, step), None]
     return [Piece(number, start or 0, stop, detail) for start, stop in pairwise(bounds)]
 
@@ -76,8 +77,8 @@ class PieceReader:
         """Returns the start of the file, up to its first line end at least."""
         size = _HEAD_BYTES
         while True:
-            self._head = self._read(0, min(size, self.size))
-            head = self._head.tobytes()
+            self._head = self._read(0, min(max(size, _CHUNK_BYTES), self.size))
+            head = self._head[:size].tobytes()
             if size >= self.size or size > max_line_length or b"\n" in head or b"\r" in head[:-1]:
                 return head
             size *= 2
@@ -102,7 +103,7 @@ class PieceReader:
 
     def chunks(self, dialect: Dialect) -> Iterator[Chunk]:
         """Yields the rows. Chunks end at the same offsets however the file is divided."""
-        position, step = self.piece.start, rows.CHUNK_BYTES
+        position, step = self.piece.start, _CHUNK_BYTES
         stop = self.size if self.piece.stop is None else self.piece.stop
         ahead = min(_MAX_PREFETCHED_BYTES, cache_limit() // 128) if self.files.remote else 0
         if self.place.offset is None:

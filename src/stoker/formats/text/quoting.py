@@ -12,7 +12,7 @@ from stoker.formats.text.dialect import Dialect
 from stoker.formats.text.inference import CellClass, Survey
 from stoker.formats.text.rows import Chunk, Quotes
 
-# At most this many rows in each chunk have their lines surveyed separately.
+# At most this many rows in each MiB of a chunk have their lines surveyed separately.
 _MAX_SURVEYED_ROWS = 16
 
 
@@ -50,7 +50,7 @@ class QuoteStats:
             survey.counts[:, CellClass.INTEGER : CellClass.TEXT].sum(1)
             > survey.counts[:, CellClass.TEXT]
         )
-        for row in candidates[:_MAX_SURVEYED_ROWS].tolist():
+        for row in candidates[: _MAX_SURVEYED_ROWS * max(len(chunk.rows.data) >> 20, 1)].tolist():
             later_lines = (
                 chunk.rows[row].replace((dialect.quote or "").encode(), b"").splitlines()[1:]
             )

@@ -15,7 +15,7 @@ from stoker.errors import DataError
 from stoker.formats.text.dialect import Dialect
 
 # Small enough to stay in the processor's cache between splitting and parsing.
-CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _NOT_UTF8 = {
     codecs.BOM_UTF32_LE: 'UTF-32 text. Pass encoding="utf-32"',
     codecs.BOM_UTF32_BE: 'UTF-32 text. Pass encoding="utf-32"',
@@ -91,7 +91,7 @@ def read_rows(
     """
     remainder, offset, line, is_last = b"", 0, 1, False
     while not is_last:
-        more = read(max(CHUNK_BYTES, len(remainder)))
+        more = read(max(_CHUNK_BYTES, len(remainder)))
         is_last, data = not more, remainder + more
         if not offset:
             if len(data) < 4 and not is_last:
