@@ -99,7 +99,9 @@ def main():
             rounds = [[seconds(s, source) for s in servers] for _ in range(options.rounds + 1)][1:]
             rate = large.stat().st_size / 1e6 / statistics.median(one for one, *_ in rounds)
             ratios = np.median([[one / other for other in others] for one, *others in rounds], 0)
-            print(f"| {suffix}, {title} | {rate:,.0f} |", *(f"{r:.2f} |" for r in ratios), flush=True)
+            print(
+                f"| {suffix}, {title} | {rate:,.0f} |", *(f"{r:.2f} |" for r in ratios), flush=True
+            )
     for server in servers:
         server.communicate()
 

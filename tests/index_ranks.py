@@ -49,7 +49,9 @@ def _run(pipe, cache, is_own_machine, source, options, tokenizer):
 
     if tokenizer:
         shared_counts._count = pausing(shared_counts._count)
-        packs = stoker.open(source, **options).tokenize(tokenizer).pack("input_ids", 32, separator=0)
+        packs = (
+            stoker.open(source, **options).tokenize(tokenizer).pack("input_ids", 32, separator=0)
+        )
         pipe.send((len(packs), done))
     else:
         scan_tasks.Scanner._scan_piece = pausing(scan_tasks.Scanner._scan_piece)

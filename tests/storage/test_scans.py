@@ -284,7 +284,9 @@ class TestOnRay:
         monkeypatch.setattr("stoker.dataset.ops.pack.documents.Documents.tokenize", None)
         flags = [f"-O{name}={value}" for name, value in options.items()]
         assert index(folder, "--tokenizer", tokenizer, *flags)["tokens"] == sum(map(len, WORDS))
-        packs = stoker.open(folder, **options).tokenize(tokenizer).pack("input_ids", 32, separator=0)
+        packs = (
+            stoker.open(folder, **options).tokenize(tokenizer).pack("input_ids", 32, separator=0)
+        )
         assert len(packs) == -(-sum(len(word) + 1 for word in WORDS) // 32)
 
     def test_the_seek_index_is_that_of_one_process(self, folder, cache, monkeypatch):

@@ -37,6 +37,17 @@ fuzz_target!(|data: &[u8]| {
     let rows: Vec<&[u8]> = data.split(|&byte| byte == b'\n').collect();
     let mut inference = TypeInference::default();
     let is_malformed: Vec<bool> = rows.iter().map(|row| inference.add(row).is_err()).collect();
+    // Merging what was seen in two halves gives the same type, and any bytes are safe to merge.
+    let mut merged = TypeInference::default();
+    for half in rows.chunks(rows.len().div_ceil(2)) {
+        let mut part = TypeInference::default();
+        for row in half {
+            let _ = part.add(row);
+        }
+        assert!(merged.merge(&part.to_bytes()).is_some());
+    }
+    assert!(merged.row_type() == inference.row_type());
+    let _ = TypeInference::default().merge(data);
     let (column, errors) = columns::parse(&rows, &inference.row_type());
     check(&column, rows.len());
     let errors: Vec<usize> = errors.into_iter().map(|(row, _)| row).collect();

@@ -141,6 +141,17 @@ impl Fields {
         &self.text[self.bounds[index] + 1..self.bounds[index + 1]]
     }
 
+    /// Returns the 16 bytes that end with a field, the field's length without its minus sign, and
+    /// whether it has that sign.
+    #[inline(always)]
+    pub fn unsigned_window(&self, index: usize) -> Option<(&[u8; 16], usize, bool)> {
+        let &[before, end] = self.bounds.get(index..)?.first_chunk()?;
+        let negative = *self.text.get(before + 1)? == b'-';
+        // An empty field is followed by its delimiter, which may be a minus sign.
+        let length = (end - before - 1).wrapping_sub(negative.into());
+        Some((self.text.get(..end)?.last_chunk()?, length, negative))
+    }
+
     /// Parses a field as a short, plain decimal. Also returns its text without the minus sign.
     #[inline(always)]
     pub fn decimal(&self, index: usize, point: u8) -> Option<(Decimal, &[u8])> {

@@ -3,6 +3,7 @@
 //! JSON.
 
 pub mod fields;
+pub mod floats;
 pub mod json;
 pub mod number;
 pub mod rows;

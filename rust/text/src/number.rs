@@ -10,7 +10,7 @@ use crate::simd::Digits;
 /// A float64 represents every integer up to this value exactly.
 pub const MAX_EXACT_INTEGER: u64 = 1 << 53;
 
-static POWERS_OF_TEN: [f64; 16] = [
+pub(crate) static POWERS_OF_TEN: [f64; 16] = [
     1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
 ];
 

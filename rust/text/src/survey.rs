@@ -120,10 +120,11 @@ pub fn survey(rows: &[&[u8]], dialect: &Dialect, width: usize) -> Vec<ColumnStat
             continue;
         }
         for (index, column) in columns.iter_mut().enumerate() {
+            // A float64 holds any 15 digits exactly, so their value is not needed.
             let (class, seen) = match fields.decimal(index, dialect.decimal) {
                 Some((decimal, unsigned))
                     if fast_decimals
-                        && decimal.magnitude.digits <= MAX_EXACT_INTEGER
+                        && unsigned.len() - usize::from(decimal.magnitude.has_point) <= 15
                         && !has_leading_zero(unsigned) =>
                 {
                     (

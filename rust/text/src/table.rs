@@ -2,6 +2,7 @@
 
 use crate::Dialect;
 use crate::fields::{Fields, QuoteError};
+use crate::floats;
 use crate::number::{self, Decimal, FormattedNumber, long_float};
 use crate::time::{self, DateOrder};
 
@@ -184,14 +185,25 @@ impl Parser<'_> {
         let (kind, notation) = (output.kind, &output.notation);
         let first = self.row * output.columns.len();
         let slots = &mut output.values.as_chunks_mut::<SIZE>().0[first..];
-        for (index, (slot, &column)) in slots.iter_mut().zip(output.columns).enumerate() {
-            let decimal = fields.decimal(column, point).filter(|_| fast_decimals);
-            let bits = decimal.and_then(|(decimal, _)| fast_path(decimal));
-            let bits = bits.or_else(|| self.parse_cell(fields.get(column), column, kind, notation));
-            if bits.is_none() {
-                output.buffers.nulls.push((first + index) as i64);
+        let (columns, mut index) = (output.columns, 0);
+        let has_runs = fast_decimals && matches!(kind, Kind::Float32 | Kind::Float64);
+        while index < columns.len() {
+            let mut stop = columns.len();
+            if has_runs {
+                index += floats::parse_run(fields, &columns[index..], point, &mut slots[index..]);
+                stop = stop.min(index + 4);
             }
-            slot.copy_from_slice(&bits.unwrap_or(0).to_le_bytes()[..SIZE]);
+            for (slot, &column) in slots[index..stop].iter_mut().zip(&columns[index..stop]) {
+                let decimal = fields.decimal(column, point).filter(|_| fast_decimals);
+                let bits = decimal.and_then(|(decimal, _)| fast_path(decimal));
+                let bits =
+                    bits.or_else(|| self.parse_cell(fields.get(column), column, kind, notation));
+                if bits.is_none() {
+                    output.buffers.nulls.push((first + index) as i64);
+                }
+                slot.copy_from_slice(&bits.unwrap_or(0).to_le_bytes()[..SIZE]);
+                index += 1;
+            }
         }
     }
 

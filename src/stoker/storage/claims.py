@@ -46,10 +46,13 @@ def is_claim(entry: Entry) -> bool:
 
 
 class Claims:
-    """One process's claims in a folder. Leaving its `with` block gives up the unfinished ones."""
+    """One process's claims in a folder. Leaving its `with` block gives up the unfinished ones.
 
-    def __init__(self, folder: PartFolder) -> None:
-        self._folder, self._closed = folder, threading.Event()
+    If the folder cannot be written, `fallback` takes its place.
+    """
+
+    def __init__(self, folder: PartFolder, fallback: PartFolder | None = None) -> None:
+        self.folder, self._fallback, self._closed = folder, fallback or folder, threading.Event()
         # Each claim has a lock, so that a renewal cannot replace the finished entry.
         self._held: dict[str, threading.Lock] = {}
         # The stamp of each claim of another process, and when it was first seen.
@@ -68,42 +71,42 @@ class Claims:
             self.release(name)
 
     def claim(self, name: str) -> State:
-        """Tries to claim an entry. If the folder cannot be written, everyone may do the work."""
-        with suppress(OSError):
-            if (entry := self._folder.find(name)) and not self._has_lapsed(entry):
+        """Tries to claim an entry. If no folder can be written, everyone may do the work."""
+        folder = self.folder
+        try:
+            if (entry := folder.find(name)) and not self._has_lapsed(entry):
                 return State.BUSY if is_claim(entry) else State.DONE
-            if not self._folder.write(name, _new_record(), replace=entry is not None):
+            if not folder.write(name, _new_record(), replace=entry is not None):
                 return State.BUSY
-            self._held[name] = threading.Lock()
+        except OSError:
+            self.folder = self._fallback
+            return State.MINE if folder is self._fallback else self.claim(name)
+        self._held[name] = threading.Lock()
         return State.MINE
 
     def wait(self, name: str) -> None:
         """Waits until no living process holds a claim."""
         start = time.monotonic()
         with suppress(OSError):
-            while (entry := self._folder.find(name)) and is_claim(entry):
-                if self._has_lapsed(entry):
-                    return
-                time.sleep(
-                    min(_MIN_POLL_SECONDS + (time.monotonic() - start) / 10, _MAX_POLL_SECONDS)
-                )
+            while True:
+                waited = time.monotonic() - start
+                time.sleep(min(_MIN_POLL_SECONDS + waited / 10, _MAX_POLL_SECONDS))
                 check_stopped()
+                entry = self.folder.find(name)
+                if entry is None or not is_claim(entry) or self._has_lapsed(entry):
+                    return
 
     def finish(self, name: str, data: bytes) -> None:
         """Writes the entry, in place of its claim."""
         with self._held.get(name) or threading.Lock():
-            self._folder.write(name, data)
+            self.folder.write(name, data)
             self._held.pop(name, None)
 
     def release(self, name: str) -> None:
         """Gives up a claim."""
         with self._held.get(name) or threading.Lock(), suppress(OSError, Stopped):
-            if (
-                self._held.pop(name, None)
-                and (entry := self._folder.find(name))
-                and is_claim(entry)
-            ):
-                self._folder.remove(name)
+            if self._held.pop(name, None) and (entry := self.folder.find(name)) and is_claim(entry):
+                self.folder.remove(name)
 
     def observe(self, entries: Iterable[Entry]) -> None:
         """Starts to time the claims in a listing, so that those of one process lapse together."""
@@ -126,7 +129,7 @@ class Claims:
         stamp, pid = self._holders.get(entry.name, (None, 0))
         if stamp != entry.stamp:
             try:
-                machine, pid, _ = _RECORD.unpack(self._folder.read(entry, entry.size))
+                machine, pid, _ = _RECORD.unpack(self.folder.read(entry, entry.size))
             except (OSError, struct.error):
                 return False  # It was replaced at this moment.
             pid *= machine == _machine()
@@ -140,8 +143,8 @@ class Claims:
                 with lock, suppress(OSError, Stopped):
                     if name not in self._held:
                         continue
-                    if (entry := self._folder.find(name)) is None or is_claim(entry):
-                        self._folder.write(name, _new_record())
+                    if (entry := self.folder.find(name)) is None or is_claim(entry):
+                        self.folder.write(name, _new_record())
 
 
 def _new_record() -> bytes:

@@ -19,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -275,7 +275,7 @@ class _CacheEntry:
                         # Remove the unusable local entry, or every open would try it first.
                         self.path.unlink(missing_ok=True)
                     return file
-                if not claims and (files := self._shareable_files()):
+                if not claims and (files := self._shareable_files):
                     folder = shared_folder(files, FOLDER)
                     claims = folder and stack.enter_context(Claims(folder))
                 if not claims or claims.claim(f"{name}.claim") is not State.BUSY:
@@ -295,15 +295,17 @@ class _CacheEntry:
             except StorageError as error:
                 log.warning("The index is kept on this machine only. %s", error)
 
+    @cached_property
     def _shareable_files(self) -> Files | None:
-        """Returns the files if processes should divide the scan of them."""
+        """The files, if processes should divide the scan of them."""
         files = self._spec.files
-        is_shared = self._spec.by_shard and isinstance(files, Files) and is_worth_sharing(files)
-        return files if is_shared and isinstance(files, Files) else None
+        if self._spec.by_shard and isinstance(files, Files) and is_worth_sharing(files):
+            return files
+        return None
 
     def _help(self, old_signature: int) -> None:
         """Scans a share of the files, for the process that builds the index."""
-        if (files := self._shareable_files()) is None:
+        if (files := self._shareable_files) is None:
             return
 
         def is_finished() -> bool:

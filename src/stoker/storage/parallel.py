@@ -1,26 +1,17 @@
 """Processes many files at once, and returns the results in order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing
 from typing import TypeVar
 
-import numpy as np
-
 from stoker.runtime import WAKE_SECONDS, check_stopped, stopping_pool
-from stoker.storage.cache import cache_limit, progress
-from stoker.storage.expanded import ExpandedFiles, scan_threads
-from stoker.storage.files import Extents, Files
+from stoker.storage.cache import progress
+from stoker.storage.expanded import scan_threads
+from stoker.storage.files import Files
 from stoker.storage.local import convert_read_errors
-from stoker.storage.remote.store import Prefetch
 
 T = TypeVar("T")
-
-# `iterate_with_prefetch` fetches this much of each file, up to `_WINDOW_BYTES` in total.
-_HEAD_BYTES = 32 << 20
-_WINDOW_BYTES = 256 << 20
-_MAX_FILES_AHEAD = 256
 
 
 def result_of(future: Future[T]) -> T:
@@ -49,7 +40,7 @@ def map_in_order(files: Files, work: Callable[[int], T]) -> Iterator[T]:
 
 
 def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
-    """Like `map_in_order`, with a progress bar. This is for building an index."""
+    """Like `map_in_order`, with a progress bar. Unlike `scans.scan_shards`, it stores nothing."""
 
     def scan_one(number: int) -> T:
         with convert_read_errors(files, number):
@@ -60,24 +51,3 @@ def scan_files(files: Files, scan: Callable[[int], T]) -> Iterator[T]:
         for number, result in enumerate(map_in_order(files, scan_one)):
             yield result
             bar.update(int(stored_sizes[number]))
-
-
-def iterate_with_prefetch(files: Files) -> Generator[int]:
-    """Yields the files' numbers for a sequential scan, and downloads or expands the next ones.
-
-    Only the start of each file is prefetched, because an open file prefetches its own remainder.
-    """
-    if isinstance(files, ExpandedFiles):
-        yield from files.expand_in_turn()
-        return
-    if not files.remote:
-        yield from range(len(files))
-        return
-    head_sizes = np.minimum(files.sizes, _HEAD_BYTES)
-    ends, window, start = (np.cumsum(head_sizes), min(_WINDOW_BYTES, cache_limit() // 4), 0)
-    with closing(Prefetch()) as prefetch:
-        for number in range(len(files)):
-            stop = int(np.searchsorted(ends, ends[number] + window, "right"))
-            numbers = np.arange(start, start := min(stop, number + _MAX_FILES_AHEAD))
-            prefetch.request(files, Extents(numbers, np.zeros_like(numbers), head_sizes[numbers]))
-            yield number

@@ -37,8 +37,7 @@ class PartStore:
     def __init__(self, files: Files, name: str) -> None:
         name = f"{FOLDER}/{name}"
         self._local = LocalFolder(cache_root() / "indexes" / name)
-        self._folder = shared_folder(files, name) or self._local
-        self.claims = Claims(self._folder)
+        self.claims = Claims(shared_folder(files, name) or self._local, self._local)
         self._listing: dict[str, Entry] = {}
         self._next_listing = 0.0
 
@@ -46,7 +45,7 @@ class PartStore:
         """Returns the parts and the claims in the folder for new parts, as of a moment ago."""
         if (start := time.monotonic()) >= self._next_listing:
             self._next_listing = float("inf")  # Other threads use the old listing meanwhile.
-            self._listing = {entry.name: entry for entry in _entries(self._folder)}
+            self._listing = {entry.name: entry for entry in _entries(self.claims.folder)}
             self.claims.observe(self._listing.values())
             self._next_listing = start + _LISTING_RATIO * (time.monotonic() - start)
         return self._listing
@@ -58,8 +57,8 @@ class PartStore:
 
         `groups` has the keys that are wanted, under the names that their parts would have.
         """
-        listings = {self._folder: [*self.listing().values()]}
-        if self._folder is not self._local:
+        listings = {self.claims.folder: [*self.listing().values()]}
+        if self.claims.folder is not self._local:
             listings[self._local] = _entries(self._local)
         stored = {
             entry.name: Stored(folder, entry)
@@ -99,8 +98,8 @@ class PartStore:
     def load_new(self, name: str) -> list[Result] | None:
         """Loads a part that another process has just stored."""
         with suppress(OSError):
-            if entry := self._folder.find(name):
-                return load(Stored(self._folder, entry))
+            if entry := self.claims.folder.find(name):
+                return load(Stored(self.claims.folder, entry))
         return None
 
     def save(self, name: str, keys: Sequence[bytes], frame: bytes) -> None:

@@ -25,8 +25,8 @@ from stoker.storage.parts import Piece, Result
 Scan: TypeAlias = Callable[[Files, Piece], Result]
 
 # A weight is the number of bytes that could be scanned in the same time. Opening a file, reading
-# only a footer and expanding a byte weigh this much.
-_LOCAL_FILE_WEIGHT, _REMOTE_FILE_WEIGHT, _FOOTER_WEIGHT = 128 << 10, 2 << 20, 1 << 20
+# only its metadata and expanding a byte weigh this much.
+_LOCAL_FILE_WEIGHT, _REMOTE_FILE_WEIGHT, _METADATA_WEIGHT = 128 << 10, 2 << 20, 1 << 20
 _COMPRESSED_BYTE_WEIGHT = 8
 _TASK_WEIGHT = 2 << 20
 # The expanded files that are being scanned take at most this fraction of the cache.
@@ -49,14 +49,13 @@ def stored_bytes(files: Files, pieces: Sequence[Piece]) -> Ints:
     return np.fromiter(lengths, np.int64, len(pieces))
 
 
-def weights_of(files: Files, numbers: Ints, lengths: Ints | None) -> Ints:
-    """Estimates the cost of scanning `lengths` bytes of these files, or else a footer of each."""
-    opening = _REMOTE_FILE_WEIGHT if files.originals.remote else _LOCAL_FILE_WEIGHT
-    if lengths is None:
-        return np.full(len(numbers), opening + _FOOTER_WEIGHT)
-    if files.expanded is not None:
+def weights_of(files: Files, numbers: Ints, lengths: Ints, only_metadata: bool = False) -> Ints:
+    """Estimates the cost of scanning pieces of these lengths in these files."""
+    if only_metadata:
+        lengths = np.minimum(lengths, _METADATA_WEIGHT)
+    elif files.expanded is not None:
         lengths = np.where(files.expanded[numbers], _COMPRESSED_BYTE_WEIGHT * lengths, lengths)
-    return opening + lengths
+    return lengths + (_REMOTE_FILE_WEIGHT if files.originals.remote else _LOCAL_FILE_WEIGHT)
 
 
 def divide(weights: Ints, size: int = _TASK_WEIGHT) -> list[slice]:

@@ -112,7 +112,7 @@ class _Job:
         self._scanner, self._pieces = Scanner(files, scan, not only_metadata, len(files)), pieces
         self._sizes = stored_bytes(files, pieces)
         numbers = np.fromiter((piece.number for piece in pieces), np.int64, len(pieces))
-        self._weights = weights_of(files, numbers, None if only_metadata else self._sizes)
+        self._weights = weights_of(files, numbers, self._sizes, only_metadata)
         total = int(self._weights.sum())
         part_weight = min(max(total // _PARTS, _MIN_PART_WEIGHT), _MAX_PART_WEIGHT)
         spans = (range(len(pieces))[run] for run in divide(self._weights, part_weight))

@@ -24,7 +24,11 @@ def outcome(path, piece_chunks, chunk=16, lead=24, **options):
     messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
-    sizes = {"_CHUNK_BYTES": chunk, "_MIN_PIECE_CHUNKS": piece_chunks, "_MAX_PIECE_CHUNKS": piece_chunks}
+    sizes = {
+        "_CHUNK_BYTES": chunk,
+        "_MIN_PIECE_CHUNKS": piece_chunks,
+        "_MAX_PIECE_CHUNKS": piece_chunks,
+    }
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, STOKER_CACHE=cache),

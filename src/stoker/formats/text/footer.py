@@ -30,6 +30,8 @@ def without_last(chunks: Iterable[Chunk], count: int) -> Iterator[Chunk]:
             yield pending.pop(0)
     if pending:
         yield pending[0].select(slice(max(sum(len(chunk.rows) for chunk in pending) - count, 0)))
+    # The counts that a chunk holds must not depend on where the chunks end.
+    yield from (chunk.select(slice(0)) for chunk in pending[1:])
 
 
 def without_totals(
