@@ -139,6 +139,13 @@ def test_splits_zip_and_object_storage(official, expected, tmp_path, s3):
         for name, content in coco_files().items():
             archive.writestr(f"coco/{name}", content)
     assert comparable(list(stoker.open(tmp_path / "a.zip", split="train"))) == expected
+    files = coco_files()
+    for name in ("annotations", "train2017"):  # As COCO is downloaded.
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+            for member in (member for member in files if member.startswith(name)):
+                archive.writestr(member, files[member])
+    options = {"split": "train", "media_root": tmp_path / "train2017.zip"}
+    assert comparable(list(stoker.open(tmp_path / "annotations.zip", **options))) == expected
     remote = s3.open(s3.upload(official), split="train")
     assert comparable(list(pickle.loads(pickle.dumps(remote)))) == expected
 
@@ -260,7 +267,7 @@ def test_nothing_moves_without_its_annotations(official, tmp_path):
     document = coco_document(ROWS)
     for category in document["categories"]:
         category["keypoints"] = ["1", "2"]
-    with pytest.raises(ValueError, match="flip_pairs= to stoker.open"):
+    with pytest.raises(ValueError, match="Pass flip_pairs="):
         open_document(tmp_path, document).decode(image=stoker.Image(flip=0.5))[0]
     flipped = stoker.open(tmp_path / "a.json", flip_pairs=[(0, 1)], masks=False)
     reference = data.decode(image=stoker.Image(flip=1))[0]["objects"]

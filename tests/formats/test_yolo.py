@@ -114,6 +114,8 @@ def test_untidy_lines_and_changed_files(tmp_path):
     assert objects["bbox"].tolist() == [[0.5] * 4, [0.25, 0.5, 0.5, 1]]
     assert objects["mask"].sum(axis=(1, 2)).tolist() == [0, 400]
     assert stoker.open(tmp_path).features["objects"]["category"].feature.names == ("no", "010")
+    write_files(tmp_path, {"data.yaml": "train: images\rnames: [c, d]".encode("utf-16")})
+    assert stoker.open(tmp_path).features["objects"]["category"].feature.names == ("c", "d")
     assert one_picture(tmp_path, "")[0]["objects"]["bbox"].shape == (0, 4)
 
 

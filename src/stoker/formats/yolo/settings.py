@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,8 +15,8 @@ from stoker.storage.files import Files
 MAX_BYTES = 4 << 20
 _MAX_CLASSES = 1 << 20
 _MAX_POINTS = 1 << 12
-_CLASS_KEY = re.compile(rb"(?m)(?:^|^\xef\xbb\xbf|[{,] *)[\"']?(?:names|nc)[\"']? *:")
-_SPLIT_KEY = re.compile(rb"(?m)(?:^|^\xef\xbb\xbf|[{,] *)[\"']?(?:train|val|valid|test)[\"']? *:")
+_KEY = r"""(?:^|[\r\n]|[{,] *)["']?(?:%s)["']? *:"""
+_CLASS_KEY, _SPLIT_KEY = re.compile(_KEY % "names|nc"), re.compile(_KEY % "train|val|valid|test")
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ def is_settings(files: Files, number: int) -> bool:
     """Whether a YAML file names classes and splits at its top level."""
     if files.sizes[number] > MAX_BYTES:
         return False
-    text = files.read_bytes(number)
-    return bool(_CLASS_KEY.search(text) and _SPLIT_KEY.search(text)) and b"__class__" not in text
+    text = _read_text(files, number)
+    return bool(_CLASS_KEY.search(text) and _SPLIT_KEY.search(text)) and "__class__" not in text
 
 
 def read_settings(files: Files, number: int) -> Settings:
@@ -97,5 +98,11 @@ def check_shape(shape: Any, label: str | None = None) -> tuple[int, int]:
 
 def read_lines(files: Files, number: int) -> list[str]:
     """Returns the lines of a list of classes or pictures, without blank ones at the end."""
-    text = files.read_bytes(number).decode("utf-8-sig", "surrogateescape")
-    return [line.strip() for line in text.rstrip().splitlines()]
+    return [line.strip() for line in _read_text(files, number).rstrip().splitlines()]
+
+
+def _read_text(files: Files, number: int) -> str:
+    data = files.read_bytes(number)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    return data.decode("utf-8-sig", "surrogateescape")
