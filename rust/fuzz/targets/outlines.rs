@@ -17,7 +17,10 @@ fuzz_target!(|data: &[u8]| {
 
     let mut labels = Labels::default();
     labels.add_file(text);
-    assert_eq!(labels.lengths.iter().sum::<i64>(), labels.numbers.len() as i64);
+    assert_eq!(
+        labels.lengths.iter().sum::<i64>(),
+        labels.numbers.len() as i64
+    );
     for (start, length) in labels.rest_starts.iter().zip(&labels.rest_lengths) {
         assert!(start + length <= text.len() as i64);
     }
