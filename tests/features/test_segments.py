@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,7 @@ from recordings import melody, reference_audio, reference_frames, sound_file, vi
 
 import stoker
 from stoker.columns import UnreadFile
+from stoker.dataset.request import Request
 from stoker.features import on_demand
 
 RATE, SECONDS = 16000, 8
@@ -285,10 +287,8 @@ def test_a_failed_read_is_not_taken_for_a_damaged_file(kind, tmp_path, monkeypat
 
         with monkeypatch.context() as patch:
             patch.setattr(UnreadFile, "read", failing)
-            try:
+            with suppress(stoker.StorageError):
                 assert len(next(iter(stoker.Loader(data, 1, on_error="skip")))["path"]) == 1
-            except stoker.StorageError:
-                pass
         assert np.array_equal(data[0]["path"], samples[:, 4 * rate : 5 * rate])
 
 
@@ -300,10 +300,15 @@ def test_segments_in_object_storage(s3, tmp_path):
         rows += [{"path": name, "offset": offset, "duration": 2} for offset in (101, 102, 104)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = s3.open(s3.upload(tmp_path).rstrip("/") + "/rows.jsonl").decode(path=timed())
+    # This is what a loader does ahead of its batches.
+    ahead = Request(np.arange(6), np.zeros(6, np.uint64), downloads=[])
+    assert list(data._node.planned_reads(ahead))
+    assert sum(download() for download in ahead.downloads)
+    downloaded = s3.downloaded
     for batch in stoker.Loader(data, 2, shuffle=True):
         for offset, audio in zip(batch["offset"], batch["path"], strict=True):
             assert np.array_equal(audio[0] * 2**15, samples[offset * RATE :][: 2 * RATE])
-    assert s3.downloaded <= 6 << 20  # The files have 12 MB.
+    assert s3.downloaded == downloaded <= 6 << 20  # The files have 12 MB.
 
 
 VIDEOS = {
@@ -319,7 +324,7 @@ VIDEOS = {
 
 @cache
 def video(kind):
-    file = video_file(count=120, size=(32, 48), **VIDEOS[kind])
+    file = video_file(count=120, **VIDEOS[kind])  # x265 corrupts its heap on smaller frames.
     return file, *reference_frames(file)
 
 

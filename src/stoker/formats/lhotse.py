@@ -54,9 +54,9 @@ def detect(listed: Files, is_named: bool) -> Files | None:
             [*map(_is_cuts_name, listed.each_name())] if b"cut" in names else []
         )
     peeked = sample_evenly(numbers, _MAX_PEEKS)
-    if len(peeked) and all(_MANIFEST_NAME.search(listed.name(number)) for number in peeked):
-        if is_named or all(map(_holds_cuts, read_heads(listed, peeked, _HEAD_BYTES))):
-            return listed.take(numbers)
+    is_json = len(peeked) and all(_MANIFEST_NAME.search(listed.name(number)) for number in peeked)
+    if is_json and (is_named or all(map(_holds_cuts, read_heads(listed, peeked, _HEAD_BYTES)))):
+        return listed.take(numbers)
     if is_named:
         raise DataError(f"{listed.root} has no file such as cuts.jsonl.gz. Name the manifest.")
     return None

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class _Runs(NamedTuple):
         runs = zip(offsets.tolist(), np.diff(edges).tolist(), strict=True)
         payload = memoryview(b"".join(data[offset : offset + size] for offset, size in runs))
         cuts = (bounds - bounds[0]).tolist()
-        return [payload[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        return [payload[start:end] for start, end in pairwise(cuts)]
 
 
 class _Mp4Table(NamedTuple):
