@@ -55,7 +55,8 @@ def prepare(suffix, seconds, folder):
 
 def milliseconds(data, rows):
     start = time.process_time()
-    data[rows]
+    for row in rows:  # A large batch would add the cost of new memory to both recordings.
+        data[row]
     return (time.process_time() - start) * 1000 / len(rows)
 
 
