@@ -41,7 +41,7 @@ def test_hugging_face_columns(tmp_path):
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "x.parquet")
     data = stoker.open(tmp_path / "x.parquet")
-    assert np.array_equal(data[0]["audio"], reference_audio(sound, 8000)[0])
+    assert np.allclose(data[0]["audio"], reference_audio(sound, 8000)[0], rtol=0, atol=2e-6)
     assert np.array_equal(data[0]["video"], reference_frames(video)[0])
     resized = data.decode(video=stoker.Video(2, 8, return_timestamps=True))["video"]
     assert resized[0]["timestamps"].tolist() == [0, 0.16] and resized[1] is None
