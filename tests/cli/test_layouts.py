@@ -5,6 +5,7 @@ import json
 import zipfile
 
 import numpy as np
+import PIL.Image
 import pytest
 from click.testing import CliRunner
 from detection_files import coco_files, write_files, yolo_files
@@ -137,6 +138,17 @@ def test_speech(tmp_path):
         values = first_batch(source)[0][name]["values"].reshape(4, -1)
         assert np.array_equal(values, [whole[1600 * n :][:8000] for n in range(4)])
         assert_commands_work(source)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_spectrogram_is_drawn_with_its_low_bands_at_the_bottom(tmp_path, pad):
+    tone = np.sin(np.arange(8000, dtype=np.float32) / 10)[None] / 2
+    audio = f"stoker.Audio(16000, mono=True, spectrogram=stoker.LogMel(80), pad={pad})"
+    script = f"import stoker\ndata = stoker.open('a.wav').decode(audio={audio})"
+    write_files(tmp_path, {"a.wav": sound_file(samples=tone), "job.py": script})
+    run("preview", "job.py:data", "-o", "x.png")
+    column = np.asarray(PIL.Image.open("x.png"))[14:142, 100, 0]
+    assert column.argmax() > 105 and np.median(column) < 50
 
 
 def test_clips_named_after_their_times_are_not_cut_again(tmp_path):

@@ -64,14 +64,15 @@ def _annotated(cell: Cell, found: list[overlays.Annotation]) -> Cell:
     return replace(cell, thumbnail=overlays.draw(cell.thumbnail, cell.size, own))
 
 
-def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> Iterator[Cell]:
-    is_audio = is_audio or (feature.kind != "pixels" and find_feature(feature, Audio) is not None)
+def _cells(name: str, value: Any, feature: Feature, audio: Audio | None = None) -> Iterator[Cell]:
+    audio = audio or (None if feature.kind == "pixels" else find_feature(feature, Audio))
     value = _to_numpy(value)
     if isinstance(feature, ViewLists) and (views := _view_tiles(value, feature)):
         yield Cell(name, _views_summary(value), _in_rows(views))
     elif isinstance(value, dict) and feature.kind != "objects":
         for key, item in value.items():
-            yield from _cells(f"{name}.{key}", item, feature.child(key), key == "audio")
+            inner = {"values": audio, "audio": audio or Audio()}.get(key)
+            yield from _cells(f"{name}.{key}", item, feature.child(key), inner)
     elif (
         isinstance(value, list)
         and value
@@ -90,8 +91,9 @@ def _cells(name: str, value: Any, feature: Feature, is_audio: bool = False) -> I
         size = (frames[0].shape[1], frames[0].shape[0]) if len(frames) == 1 else None
         tiles = [_to_tile(frame, image, side) for frame in frames]
         yield Cell(name, summary(value), _montage(tiles), size)
-    elif is_audio and isinstance(value, np.ndarray) and value.ndim and value.size:
-        yield Cell(name, summary(value), _waveform(value))
+    elif audio and isinstance(value, np.ndarray) and value.ndim and value.size:
+        is_spectrogram = audio.spectrogram and value.ndim > 1
+        yield Cell(name, summary(value), (_spectrogram if is_spectrogram else _waveform)(value))
     else:
         yield Cell(name, _text(value, find_feature(feature, ClassLabel)))
 
@@ -223,6 +225,14 @@ def _to_pillow(array: NDArray[Any], feature: Image | None) -> PIL.Image.Image:
         )
     array = array.astype(np.uint8)
     return PIL.Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array).convert("RGBA")
+
+
+def _spectrogram(values: NDArray[Any]) -> PIL.Image.Image:
+    """Draws the first channel or clip in grey, with its lowest band at the bottom."""
+    levels = np.nan_to_num(values.reshape(-1, *values.shape[-2:])[0, ::-1].astype(np.float32))
+    levels = (levels - levels.min()) * 255 / (np.ptp(levels) or 1)
+    tile = PIL.Image.fromarray(levels.astype(np.uint8))
+    return tile.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE // 2)).convert("RGB")
 
 
 def _waveform(samples: NDArray[Any]) -> PIL.Image.Image:
