@@ -99,12 +99,15 @@ nav:
       - guides/language.md
       - guides/speech.md
       - guides/tables.md
+      - guides/manifests.md
       - guides/object-storage.md
       - guides/many-gpus.md
       - guides/migrating.md
       - guides/extending.md
   - Formats:
       - formats/shards.md
+      - formats/folders.md
+      - formats/detection.md
       - formats/tables.md
       - formats/text.md
       - formats/json.md
@@ -119,10 +122,13 @@ nav:
       - reference/augmentation.md
       - reference/annotations.md
       - reference/media.md
+      - reference/spectrograms.md
       - reference/tensors.md
+      - reference/joining.md
       - reference/blending.md
       - reference/packing.md
       - reference/tokenizing.md
+      - reference/indexing.md
       - reference/remote.md
       - reference/distributed.md
       - reference/transformers.md
