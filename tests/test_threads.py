@@ -2,7 +2,10 @@
 
 import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+import weakref
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,7 @@ import pytest
 
 import stoker
 
-from support import comparable, run_python, write_shards
+from support import comparable, numbers, run_python, write_shards
 
 
 def crops(folder):
@@ -49,6 +52,39 @@ def test_loaders_that_run_at_once_give_the_batches_of_one_thread(make, tmp_path,
     finally:
         sys.setswitchinterval(interval)
     assert results == [epochs(1)] * 4
+
+
+def test_idle_threads_keep_no_batch_alive():
+    data = numbers(8).map(lambda batch: {"y": batch["x"] + 1}, batched=True)
+    batches = iter(stoker.Loader(data, 2, threads=4, prefetch=0))
+    first = weakref.ref(owner_of(next(batches)["y"]))
+    next(batches)
+    for _ in range(1000):
+        if first() is not None:
+            time.sleep(0.01)
+    assert first() is None
+
+
+def owner_of(array):
+    return array if array.base is None else array.base
+
+
+def test_closing_a_loader_ends_the_wait_of_another_thread():
+    started, closed = threading.Event(), threading.Event()
+
+    def stall(row):
+        started.set()
+        closed.wait()
+        return row
+
+    loader = stoker.Loader(numbers(8).map(stall), 1, threads=1)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(list, loader)
+        started.wait()
+        loader.close()
+        closed.set()
+        with pytest.raises(CancelledError):
+            waiting.result()
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")

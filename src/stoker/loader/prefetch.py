@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 
 from stoker.dataset.ops.pack.counts import save_token_counts
 from stoker.loader.builder import BatchBuilder, RawBatch, Task
@@ -66,6 +66,8 @@ class Prefetcher:
         if not self._ready:
             self._submit_up_to(max(self._max_in_flight, 1))
             result = wait_interruptibly(self._in_flight[0]).result()
+            if self._closed:  # Another thread or a signal handler has closed the loader.
+                raise CancelledError
             self._in_flight.popleft()
             self._ready.extend(result.batches)
             self._tune(result)

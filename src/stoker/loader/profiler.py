@@ -14,6 +14,7 @@ from stoker.runtime import Stage
 # One event of the trace: its name, the thread's ID, the start time and the end time.
 Span: TypeAlias = tuple[str, int, float, float]
 
+_STAGES: tuple[Stage, ...] = get_args(Stage)
 _MAX_SPANS = 20_000
 _MIN_SPAN_SECONDS = 1e-4
 
@@ -22,10 +23,16 @@ class Profiler:
     """Sums each thread's time by stage. Time in an inner block counts for that block alone."""
 
     def __init__(self) -> None:
-        self.seconds: dict[Stage, float] = dict.fromkeys(get_args(Stage), 0.0)
         self.spans: deque[Span] = deque(maxlen=_MAX_SPANS)
         self._local = threading.local()
-        self._lock = threading.Lock()
+        # A thread borrows one of these totals to add to it. A lock could be left held by a fork, or
+        # deadlock when the garbage collector ends a loop.
+        self._totals: list[dict[Stage, float]] = []
+        self._free_totals: deque[dict[Stage, float]] = deque()
+
+    @property
+    def seconds(self) -> dict[Stage, float]:
+        return {stage: sum((part[stage] for part in self._totals), 0.0) for stage in _STAGES}
 
     @property
     def stage(self) -> Stage | None:
@@ -36,9 +43,13 @@ class Profiler:
 
     def add(self, seconds: Mapping[Stage, float]) -> None:
         """Adds the times that a profiler in another process measured."""
-        with self._lock:
-            for stage, spent in seconds.items():
-                self.seconds[stage] += spent
+        try:
+            totals = self._free_totals.pop()
+        except IndexError:
+            self._totals.append(totals := dict.fromkeys(_STAGES, 0.0))
+        for stage, spent in seconds.items():
+            totals[stage] += spent
+        self._free_totals.append(totals)
 
     def record_span(self, name: str, start: float) -> float:
         """Adds a span from `start` until now to the trace, and returns its duration."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sysconfig
 import threading
 import time
 import weakref
@@ -27,6 +28,9 @@ _PIECES_PER_THREAD = 4
 # Each piece has a fixed overhead in Python, so pieces that no other thread would take are joined.
 # They stay shorter than this, so that a cancelled batch stops soon.
 _MAX_PIECE_SECONDS = 0.2
+# Free-threaded Python frees an object on the thread that made it, when that thread next runs. An
+# idle thread therefore wakes at this interval, or each would keep the last batches that it built.
+_IDLE_SECONDS = 0.05 if sysconfig.get_config_var("Py_GIL_DISABLED") else None
 
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
@@ -65,6 +69,9 @@ class ThreadPool(Runtime):
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._changed:
+            if self._closed:  # Another thread or a signal handler has closed the loader.
+                future.cancel()
+                return future
             self._tasks.append((task, future))
             self._changed.notify()
         while len(self._threads) < self._size:
@@ -156,7 +163,8 @@ class ThreadPool(Runtime):
         """
         with self._changed:
             self._idle_threads += 1
-            self._changed.wait_for(lambda: self._closed or self._jobs or self._tasks)
+            while not (self._closed or self._jobs or self._tasks):
+                self._changed.wait(_IDLE_SECONDS)
             self._idle_threads -= 1
             if self._closed:
                 return False

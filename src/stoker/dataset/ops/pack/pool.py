@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # Tokens may take this fraction of the limit for decoded blocks, in addition to those blocks.
 _MEMORY_DIVISOR = 4
+# A full pool frees this fraction of its limit at once, because evicting looks at all that it holds.
+_SPARE_DIVISOR = 16
 
 
 @dataclass(eq=False)
@@ -54,7 +56,10 @@ class TokenPool:
         with self._lock:
             for entry in entries:
                 self._measure(entry, is_used=True)
-            for entry in list(self._sizes) if self.nbytes > limit else ():
+            if self.nbytes <= limit:
+                return
+            limit -= limit // _SPARE_DIVISOR
+            for entry in list(self._sizes):
                 # The newest tokens stay, so that a long document is not tokenised for each pack.
                 is_newest = len(self._sizes) == 1
                 entry.shrink(max(self._sizes[entry][0] - (self.nbytes - limit), 0), int(is_newest))
