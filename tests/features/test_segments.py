@@ -165,6 +165,7 @@ def test_a_replaced_recording_is_indexed_again(tmp_path):
         (None, 1, 0, 16000),
         (7.5, None, 120000, 128000),
         ("00:00:01.5", "0:02", 24000, 32000),
+        ("00:00:01,500", "00:00:02,000", 24000, 32000),
         ("", "0.5", 0, 8000),
         (-1e-9, 1, 0, 16000),
         (7, 8.4, 112000, 128000),
@@ -222,12 +223,33 @@ def test_impossible_options_are_refused(feature, options):
 def test_names_that_cannot_hold_times_are_refused():
     file = recording("wav")[0]
     data = stoker.open({"x": [file], "offset": [1], "list": [[file]]})
-    with pytest.raises(KeyError, match="duration"):
+    with pytest.raises(KeyError, match="state no duration, leave that option out"):
         data.decode(x=timed())
     with pytest.raises(ValueError, match="holds the recordings"):
         data.decode(x=stoker.Audio(start="x"))
     with pytest.raises(ValueError, match="field of its own"):
         data.decode(list=stoker.Audio(start="offset"))[0]
+
+
+def test_an_end_that_is_a_number_cuts_only_longer_recordings(tmp_path):
+    file, samples, _ = recording("wav")
+    data = manifest(tmp_path, file, [{"at": 1}, {"at": 7}, {"at": 9}])
+    assert np.array_equal(data.decode(path=stoker.Audio(duration=30))[0]["path"], samples)
+    (batch,) = stoker.Loader(data.decode(path=stoker.Audio(start="at", end=30)), 3, on_error="skip")
+    assert [audio.shape[1] for audio in batch["path"]] == [7 * RATE, RATE]
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_times_may_be_entries_of_a_dict(as_json):
+    file, samples, _ = recording("wav")
+    times = [{"from": 1, "to": 1.5}, {"from": None, "to": 2}]
+    data = stoker.open({"x": [file] * 2, "j": [*map(json.dumps, times)] if as_json else times})
+    data = data.decode(j=json.loads) if as_json else data
+    first, second = data.decode(x=stoker.Audio(start="j.from", end="j.to")).select_columns(["x"])
+    assert np.array_equal(first["x"], samples[:, 16000:24000])
+    assert np.array_equal(second["x"], samples[:, :32000])
+    with pytest.raises(stoker.DataError, match=r"field 'j'.*entry 'form'"):
+        data.decode(x=stoker.Audio(start="j.form"))[0]
 
 
 def test_clips_lie_within_the_segment_and_are_padded_with_silence(tmp_path):
@@ -340,7 +362,7 @@ def test_a_video_segment_has_the_frames_that_appear_in_it(kind, tmp_path):
         assert np.array_equal(value["path"]["video"], frames[chosen]), row
         assert np.allclose(value["path"]["timestamps"], times[chosen])
     with pytest.raises(stoker.DataError, match="past the end"):
-        manifest(tmp_path, file, [{}]).decode(path=stoker.Video(start=4, end=6))[0]
+        manifest(tmp_path, file, [{"a": 4, "b": 6}]).decode(path=feature)[0]
 
 
 def test_video_options_apply_within_the_segment(tmp_path, reads):

@@ -50,6 +50,11 @@ class Bounds(NamedTuple):
         """The names of the fields that hold times."""
         return [bound for bound in self if isinstance(bound, str)]
 
+    def excerpt(self, file: Any, times: tuple[Any, ...] | None = None) -> Excerpt:
+        """Returns a file's excerpt. `times` has a row's values in place of names of fields."""
+        is_slice = not (isinstance(self.duration, str) or isinstance(self.end, str))
+        return Excerpt(file, self if times is None else times, is_slice)
+
     def refuse_fields(self) -> None:
         """Raises `OptionError` if there are names of fields, for a feature that is nested."""
         if self.fields:
@@ -120,18 +125,25 @@ class Segment(NamedTuple):
         return first, min(max(sample_count(self.duration, rate), 1), length - first)
 
 
+class _Slice(Segment):
+    """A segment whose end is the same for all rows, and so says nothing about one recording."""
+
+    def check(self, length: float) -> None:
+        Segment(self.start).check(length)
+
+
 def sample_count(seconds: float, rate: float) -> int:
     """Converts seconds to samples. Halves are rounded up, whatever the error of the product."""
     return math.floor(round(seconds * rate, 8) + 0.5)
 
 
 def _seconds(option: str, value: Any) -> float | None:
-    """Converts a number, or text such as "1.5" or "01:02:03.5". A null, NaN or "" gives None."""
+    """Converts a number, or text such as "1.5" or "01:02:03,5". A null, NaN or "" gives None."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     try:
         if isinstance(value, str) and ":" in value and "-" not in value:
-            parts = reversed(value.split(":", 2))
+            parts = reversed(value.replace(",", ".").split(":", 2))
             seconds = sum(float(part) * 60.0**power for power, part in enumerate(parts))
         else:
             seconds = float(value)
@@ -156,14 +168,15 @@ class Opened(Described):
 
 
 class Excerpt(NamedTuple):
-    """A file with its row's `Bounds`, in which the names of fields are replaced by their values."""
+    """A file with the start, the duration and the end that its row states."""
 
     file: Any
     times: tuple[Any, ...]
+    is_slice: bool = False  # Whether the recording may end anywhere in the segment.
 
     @property
     def segment(self) -> Segment:
-        return Segment.of(*self.times)
+        return (_Slice if self.is_slice else Segment).of(*self.times)
 
     @property
     def is_remote(self) -> bool:
@@ -175,7 +188,7 @@ def excerpts(column: Column, bounds: Bounds) -> list[Excerpt]:
     if isinstance(column, list) and all(isinstance(value, Excerpt) for value in column):
         return column
     bounds.refuse_fields()
-    return [Excerpt(file, bounds) for file in files_of(column)]
+    return [bounds.excerpt(file) for file in files_of(column)]
 
 
 def files_of(column: Column) -> list[Any]:

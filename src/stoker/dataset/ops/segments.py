@@ -14,9 +14,11 @@ from stoker.columns import Column, Nullable
 from stoker.dataset.node import Node, View
 from stoker.dataset.request import PlannedRead, Request, Table, check_fields
 from stoker.dataset.segment_downloads import plan_downloads
-from stoker.errors import OptionError
+from stoker.errors import FieldError, OptionError, unknown_message
 from stoker.features.base import Feature, decode, to_rows, walk_features
-from stoker.features.segments import Bounds, Deferred, Excerpt
+from stoker.features.follow import paths
+from stoker.features.follow.overrides import first_name
+from stoker.features.segments import Bound, Bounds, Deferred
 
 
 def with_overrides(node: Node, overrides: Mapping[str, Any]) -> Node:
@@ -27,10 +29,15 @@ def with_overrides(node: Node, overrides: Mapping[str, Any]) -> Node:
     if not timed:
         return node.with_overrides(overrides)
     for name, feature in timed.items():
-        if name in _bounds(feature).fields:
-            raise OptionError(f"{name!r} holds the recordings, so it cannot also hold their times.")
-        if not node.opaque:
-            check_fields(_bounds(feature).fields, node.features)
+        for option, bound in _bounds(feature)._asdict().items():
+            field = first_name(bound, node.features) if isinstance(bound, str) else ""
+            if field == name:
+                raise OptionError(f"{name!r} holds the recordings, so it cannot hold their times.")
+            if field is None and not node.opaque:
+                raise FieldError(
+                    f"In {option}: {unknown_message('field', bound, node.features)} "
+                    f"If the rows state no {option}, leave that option out."
+                )
     deferred = {name: Deferred(feature) for name, feature in timed.items()}
     return Segments(node.with_overrides({**overrides, **deferred}), timed)
 
@@ -80,7 +87,12 @@ class Segments(View):
         return super().planned_reads(request)
 
     def _times(self, name: str) -> list[str]:
-        return _bounds(self.timed[name]).fields
+        return [self._path(bound)[0] for bound in _bounds(self.timed[name]).fields]
+
+    def _path(self, bound: str) -> paths.Path:
+        """Returns the field that a name starts with, and then any entries of its dicts."""
+        field = first_name(bound, self.features) or bound
+        return field, *bound.removeprefix(field).split(".")[1:]
 
     def fetch(self, request: Request) -> Table:
         table = super().fetch(request)
@@ -92,16 +104,20 @@ class Segments(View):
                 return column
             return decode(table.features[name], column, self._context(request, table, name, errors))
 
+        def times(bound: Bound) -> list[Any]:
+            if not isinstance(bound, str):
+                return [bound] * len(table.slots)
+            field, *entries = self._path(bound)
+            values = to_rows(table.features[field], decoded(field))
+            context = self._context(request, table, field, errors)
+            return [*map(_number, columns.split(paths.get(values, tuple(entries), context)))]
+
         for name in self._requested(request):
             if len(table.slots):
                 check_fields([name, *self._times(name)], table.columns)
-                times = [
-                    [*map(_number, to_rows(table.features[bound], decoded(bound)))]
-                    if isinstance(bound, str)
-                    else [bound] * len(table.slots)
-                    for bound in _bounds(self.timed[name])
-                ]
-                table.columns[name] = _paired(decoded(name), list(zip(*times, strict=True)))
+                bounds = _bounds(self.timed[name])
+                rows = list(zip(*map(times, bounds), strict=True))
+                table.columns[name] = _paired(decoded(name), bounds, rows)
             table.features[name] = self.timed[name]
             table.encoded.add(name)
         table.drop(errors)
@@ -120,10 +136,10 @@ def _number(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _paired(files: Column, times: list[tuple[Any, ...]]) -> Column:
+def _paired(files: Column, bounds: Bounds, times: list[tuple[Any, ...]]) -> Column:
     if isinstance(files, Nullable):
         present = columns.take(times, np.flatnonzero(files.valid))
-        return Nullable(_paired(files.values, present), files.valid)
+        return Nullable(_paired(files.values, bounds, present), files.valid)
     if not isinstance(files, list):
         return files  # The feature explains that lists and dicts of files cannot name fields.
-    return [Excerpt(*pair) for pair in zip(files, times, strict=True)]
+    return [bounds.excerpt(*pair) for pair in zip(files, times, strict=True)]
