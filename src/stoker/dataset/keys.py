@@ -20,10 +20,12 @@ from stoker.columns import Blobs, Column, Ints
 from stoker.dataset.cached_index import FieldSelection
 from stoker.dataset.node import Node, View
 from stoker.dataset.ops.leaf import Leaf
+from stoker.dataset.ops.mapping import has_random_map
 from stoker.dataset.request import Request, Table
-from stoker.dataset.scan import probed_features, scan, scan_keys
+from stoker.dataset.scan import evenly_spaced_rows, probed_features, scan, scan_keys
 from stoker.errors import FieldError, OptionError, unknown_message
-from stoker.features.base import Context
+from stoker.features.base import Context, Feature
+from stoker.features.file_places import places_of
 from stoker.features.follow import paths
 from stoker.features.follow.overrides import first_name
 from stoker.features.labels import ClassLabel
@@ -36,6 +38,8 @@ from stoker.storage.cache import cache_root, convert_write_errors, progress
 _MEMORY_BYTES = 192 << 20
 # Keys are read once, so past this size their decoded blocks are not kept.
 _KEPT_BLOCK_BYTES = 32 << 20
+# After a random map, the keys of this many rows are read twice.
+_CHECKED_ROWS = 32
 
 
 class Chunk(NamedTuple):
@@ -82,7 +86,27 @@ class KeyFields:
             if (field := first_name(name, known)) is None:
                 raise FieldError(f"In {option}: {unknown_message('field', name, known)}")
             found.append((field, *name.removeprefix(field).split(".")[1:]))
-        return cls(node, found, option)
+        keys = cls(node, found, option)
+        if len(node) and has_random_map(node):
+            keys._check_not_random()
+        return keys
+
+    def _check_not_random(self) -> None:
+        """Raises if a loader, which has its own draws, would see other keys than an index."""
+        rows = evenly_spaced_rows(len(self), _CHECKED_ROWS)
+        first, second = (
+            self.node.fetch_decoded(Request(rows, scan_keys(rows + shift), self.selection.names))
+            for shift in (0, len(self))
+        )
+        if not (len(first.slots) and len(second.slots)):
+            return
+        for field in range(len(self.paths)):
+            texts = (self._texts(table, field, len(rows), None, True) for table in (first, second))
+            if any(one and other and one != other for one, other in zip(*texts, strict=True)):
+                raise OptionError(
+                    f"{self.option} cannot use {self.names[field]!r}, because a random map changes "
+                    "it. Call map(random=True) afterwards."
+                )
 
     def __len__(self) -> int:
         return len(self.node)
@@ -149,7 +173,11 @@ class KeyFields:
         try:
             texts = columns.take(names, values) if names and is_label else as_texts(values, floats)
         except ValueError as error:
-            raise OptionError(f"{self.option} cannot use {self.names[field]!r}: {error}") from None
+            is_media = places_of(None, self.node.features.get(path[0], Feature()))
+            reason = "it is decoded as media. If it holds paths, call decode afterwards."
+            raise OptionError(
+                f"{self.option} cannot use {self.names[field]!r}: {reason if is_media else error}"
+            ) from None
         if len(slots) == count:
             return texts
         starts, lengths = np.zeros((2, count), np.int64)
@@ -260,8 +288,6 @@ def _text(value: Any, floats: bool) -> bytes:
     if getattr(value, "shape", None) == () and not isinstance(value, np.generic):
         return _text(value.item(), floats)
     hint = ' Name an entry, as in "json.id".' if isinstance(value, dict) else ""
-    if getattr(value, "ndim", 0) > 1:
-        hint = " If the field holds paths, call decode afterwards."
     raise ValueError(
         f"it must hold one text or number in each row, not {type(value).__name__}.{hint}"
     )

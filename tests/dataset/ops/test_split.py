@@ -4,6 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from voices import wav
 
 import stoker
 
@@ -96,6 +97,9 @@ def test_blends_are_split_by_their_unshuffled_rows():
         stoker.blend([first, second], length=9).split(0.3)
     with pytest.raises(ValueError, match="repeats some rows"):
         stoker.blend([first, second], repetitions=[2, 1]).split(0.3)
+    for options in {}, {"source_field": "source"}:
+        with pytest.raises(ValueError, match="repeats some rows"):
+            stoker.blend([first, second, second], **options).split(0.3)
 
 
 @pytest.mark.parametrize("size", [0, 1.0, -1, 10, True, "0.1", [], [0.8, 0.2], float("nan")])
@@ -112,3 +116,23 @@ def test_unusable_fields():
         data.split(1, group="one")
     with pytest.raises(ValueError, match="stratify cannot use 'tags'"):
         data.split(1, stratify="tags")
+
+
+def test_keys_must_be_values_that_a_loader_would_also_give():
+    data = table(path=["a.wav"] * 40).map(lambda row, rng: {"y": rng.integers(9)}, random=True)
+    assert len(data.split(4, group="x")[1]) == 4
+    for call in (
+        lambda: data.split(4, group="y"),
+        lambda: data.balance("y"),
+        lambda: data.join(table(z=range(9)), on="y", other_on="x", many_to_one=True, replace=True),
+    ):
+        with pytest.raises(ValueError, match="'y', because a random map changes it"):
+            call()
+
+
+def test_paths_that_are_decoded_are_no_keys(tmp_path):
+    (tmp_path / "a.wav").write_bytes(wav(np.zeros(9)))
+    (tmp_path / "rows.csv").write_text("path,x\na.wav,1\na.wav,2\n")
+    data = stoker.open(tmp_path / "rows.csv").decode(path=stoker.Audio(8000, pad=True))
+    with pytest.raises(ValueError, match="call decode afterwards"):
+        data.split(1, group="path")

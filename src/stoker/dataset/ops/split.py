@@ -17,6 +17,7 @@ from stoker.dataset.config import with_view
 from stoker.dataset.keys import KeyFields
 from stoker.dataset.node import Node, View
 from stoker.dataset.ops.blend.node import Blend
+from stoker.dataset.ops.blend.schema import SourceField
 from stoker.dataset.ops.bucket import preserve_bucketing
 from stoker.dataset.ops.views import Select, as_range
 from stoker.errors import OptionError, check_count
@@ -76,7 +77,9 @@ def _check_no_repeats(node: Node) -> None:
     if isinstance(node, Blend):
         drawn = node.drawn(len(node), None)
         pairs = zip(node.names, node.sources, strict=True)
-        cause = "blend" if any(drawn[name] > len(source) for name, source in pairs) else None
+        repeats = any(drawn[name] > len(source) for name, source in pairs)
+        distinct = {part.child if isinstance(part, SourceField) else part for part in node.sources}
+        cause = "blend" if repeats or len(distinct) < len(node.sources) else None
     elif isinstance(node, Select) and not isinstance(node.rows, range):
         cause = "select or join" if not np.diff(np.sort(node.rows, kind="stable")).all() else None
     else:
