@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -29,7 +28,7 @@ class Recent(Generic[Key, Value]):
         return Recent, (self._capacity,)
 
     def _clear(self) -> None:
-        self._values: OrderedDict[Key, Value] = OrderedDict()
+        self._values: dict[Key, Value] = {}
         self._locks: dict[Key, threading.Lock] = {}
 
     def get(self, key: Key, make: Callable[[Key], Value]) -> Value:
@@ -45,9 +44,8 @@ class Recent(Generic[Key, Value]):
                 value = self._values[key] = make(key)
             finally:
                 self._locks.pop(key, None)
-        if len(self._values) > self._capacity:
-            with suppress(KeyError):
-                self._values.popitem(last=False)
+        for oldest in list(self._values)[: -self._capacity or None]:
+            self._values.pop(oldest, None)
         return value
 
 

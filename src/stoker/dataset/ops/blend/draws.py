@@ -168,8 +168,8 @@ class Router:
 
 def _keeps_positions(node: Node) -> bool:
     """Whether a node is read in order, because the shuffle decides what its rows hold."""
-    return (isinstance(node, Pack) or (not isinstance(node, View) and node.blended)) and (
-        node.uses_shuffle
+    return (
+        node.uses_shuffle if isinstance(node, Pack) else node.blended and not isinstance(node, View)
     )
 
 

@@ -38,7 +38,7 @@ class _StoredPacks:
 
     def _order_of(self, one: Pass) -> _native.PackOrder | None:
         plan = self._packs[one.source].plan
-        is_own = one.source in self._sources and isinstance(plan, OrderedPlan)
+        is_own = one.source in self._sources
         return plan.order(one.shuffle) if is_own and isinstance(plan, OrderedPlan) else None
 
     def write(
@@ -126,8 +126,8 @@ class FusedPacks:
         names = [[name for name in pack.packed if name in fields] for pack in self.packs]
         stored = [pack.stored(own) for pack, own in zip(self.packs, names, strict=True)]
         partition = Partition(
-            fields and (*own, *(pack.special_tokens[name] for name in own))
-            for pack, own, fields in zip(self.packs, names, stored, strict=True)
+            found and (*own, *(pack.special_tokens[name] for name in own))
+            for pack, own, found in zip(self.packs, names, stored, strict=True)
         )
         writers: list[_StoredPacks | None] = []
         for group in partition.groups:

@@ -110,15 +110,13 @@ class Blend(Node):
         return positions
 
     @cached_property
-    def _schedules(self) -> dict[tuple[int, int | None], Schedule]:
-        return {}
+    def _schedules(self) -> Recent[tuple[int, int | None], Schedule]:
+        return Recent(8)
 
     def _schedule(self, shuffle: Shuffle | None) -> Schedule:
         # Sources are mixed even without a shuffle. Otherwise a rank might see only one source.
         key = (shuffle.lanes, shuffle.seed) if shuffle else (0, None)
-        if key not in self._schedules:
-            self._schedules[key] = Schedule(self.phases, self.numbers, *key)
-        return self._schedules[key]
+        return self._schedules.get(key, lambda key: Schedule(self.phases, self.numbers, *key))
 
     def drawn(self, position: int, shuffle: Shuffle | None) -> dict[Name, int]:
         """Counts the rows that each source has given before a position of the shuffle's epoch."""
