@@ -107,6 +107,13 @@ def test_the_files_of_finished_blocks_are_removed(tmp_path, decodes, cache, monk
     assert decodes.total() == 20
 
 
+def test_finished_blocks_make_room_for_open_ones(tmp_path, decodes, cache, monkeypatch):
+    monkeypatch.setattr(block_store, "_IDLE_ROWS", 10)
+    data = stoker.open(write_tokens(tmp_path / "a.parquet", 1000, 25))  # Twice the memory.
+    assert sum(len(b.ids) for b in stoker.Loader(data, 10, shuffle=True, lanes=2, prefetch=0))
+    assert decodes.total() == 40 and not entries(cache)
+
+
 @pytest.mark.parametrize("codec", ["snappy", "none", "zstd", "lz4"])
 def test_large_values_are_read_from_the_original_file(codec, tmp_path, decodes, cache, monkeypatch):
     monkeypatch.setenv("STOKER_MEMORY_SIZE", "4MB")

@@ -100,6 +100,8 @@ class BlockStore(ArrowBlocks):
         self._marked = np.zeros(len(source.starts) - 1)  # When each file was last marked as used.
         # The blocks that are removed after use, and whether each is on the disk.
         self._temporary: dict[int, bool] = {}
+        # The blocks that stay in memory for the next epoch, unless an open block needs the room.
+        self._lasting: dict[int, None] = {}
 
     def lacks(self, number: int) -> bool:
         return BLOCK_CACHE.lacks((self._key, number))
@@ -174,6 +176,8 @@ class BlockStore(ArrowBlocks):
         kept: deque[Part] = deque()
         size, nbytes = self._size(number), 0
         with BLOCK_CACHE.reserving(evict) as reserve:
+            if size and not reserve(size):
+                self._evict_finished()
             fits = not size or reserve(size) or not self.can_write
             # The size is an estimate, which can be far too low.
             while fits and (part := next(parts, None)):
@@ -186,6 +190,8 @@ class BlockStore(ArrowBlocks):
         multiple = 1 if evict == "any" else _MAX_KEPT_MULTIPLE
         if size and self._total_bytes > multiple * memory_limit():
             self._temporary[number] = False
+        elif size:
+            self._lasting[number] = None
         return kept
 
     def _write(self, number: int, parts: Iterator[Part]) -> None:
@@ -215,6 +221,14 @@ class BlockStore(ArrowBlocks):
         if has_large_rows and 0.8 * size <= length <= min(2 * size, memory_limit() // 4):
             return int(starts[0]), length
         return None
+
+    def _evict_finished(self) -> None:
+        """Gives up the blocks whose rows were all read. The cache would find them idle later."""
+        numbers = np.array([*self._lasting], np.int64)
+        served, idle_rows = self.table.uses(numbers)
+        for number in numbers[(served >= self._row_count(numbers)) & (idle_rows > _IDLE_ROWS)]:
+            BLOCK_CACHE.discard((self._key, int(number)))
+            self._lasting.pop(int(number), None)
 
     def _remove_finished(self) -> None:
         """Removes the blocks whose rows were all read. Most files then never reach the disk."""
