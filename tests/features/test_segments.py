@@ -385,6 +385,8 @@ def test_a_video_segment_has_its_own_sound(format, codec, tmp_path):
     rate = whole["sample_rate"]
     assert np.array_equal(part["video"], whole["video"][50:75])
     assert np.array_equal(part["audio"], whole["audio"][:, 2 * rate : 3 * rate])
+    long = data.decode(path=stoker.Video(4, fps=2, audio=True, start=2, end=3))[0]["path"]
+    assert np.array_equal(long["audio"], np.pad(part["audio"], ((0, 0), (0, rate))))
 
 
 def test_a_video_segment_reads_a_small_part_of_its_file(tmp_path, reads):

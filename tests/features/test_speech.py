@@ -76,7 +76,13 @@ def test_a_row_longer_than_pad_to_is_bad():
 
 def test_different_channels_cannot_be_padded_together():
     with pytest.raises(ValueError, match="mono=True"):
-        dataset(Audio(pad=True), FILES[0], wav(np.zeros((2, 9))))[:]
+        dataset(Audio(16000, pad=True), FILES[0], wav(np.zeros((2, 9))))[:]
+
+
+def test_a_map_that_shortens_the_values_must_set_the_lengths():
+    data = table(Audio(16000, pad=True))
+    with pytest.raises(ValueError, match='must also set "lengths"'):
+        data.map(lambda row: {"x": row["x"] | {"values": row["x"]["values"][:, :9]}})[:2]
 
 
 @pytest.mark.parametrize("factor", [0.9, 1.1])
@@ -176,9 +182,32 @@ def test_a_budget_of_seconds(column, monkeypatch):
 
 
 def test_a_budget_of_audio_counts_its_segment_and_its_slowest_speed():
-    audio = Audio(duration="part", augment=augment.Speed((0.5, 1)), pad=True)
+    audio = Audio(16000, duration="part", augment=augment.Speed((0.5, 1)), pad=True)
     data = stoker.open({"x": [FILES[2]] * 12, "part": [0.1] * 12}).decode(x=audio)
     assert [len(batch.ids) for batch in stoker.Loader(data, stoker.Budget("x", 0.8))] == [4, 4, 4]
+
+
+def test_a_budget_of_audio_uses_the_times_that_a_map_gives():
+    audio, files = Audio(16000, duration="part", pad=True), stoker.open({"x": [FILES[2]] * 8})
+    data = files.map(lambda row: {"part": 0.2}).decode(x=audio).map(lambda row: {})
+    assert [len(batch.ids) for batch in stoker.Loader(data, stoker.Budget("x", 0.8))] == [4, 4]
+    data = files.map(lambda row, rng: {"part": rng.random()}, random=True).decode(x=audio)
+    with pytest.raises(ValueError, match="holds each row's duration"):
+        stoker.Loader(data, stoker.Budget("x", 0.8))
+
+
+def test_a_budget_measures_seconds_that_a_map_sees_as_tensors():
+    data = table(Audio(16000, pad=True)).with_format("torch").map(lambda row: {})
+    assert [len(batch.ids) for batch in stoker.Loader(data, stoker.Budget("seconds", 0.8))] == [
+        1,
+        2,
+        3,
+    ]
+
+
+def test_a_budget_warns_of_unknown_durations(caplog):
+    stoker.Loader(stoker.open({"s": [1.0, None, np.nan, -1.0, 0.0]}), stoker.Budget("s", 2))
+    assert "counts 3 row(s) as empty" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -193,6 +222,7 @@ def test_a_budget_of_audio_counts_its_segment_and_its_slowest_speed():
         (lambda: Audio(augment=[augment.Speed(), augment.Speed()]), "one Speed"),
         (lambda: Audio(pad=30), "pad_to"),
         (lambda: Audio(pad_to=30), "sample_rate"),
+        (lambda: Audio(pad=True), "sample_rate"),
         (lambda: Audio(16000, pad_to=480_000), "in seconds"),
         (lambda: Audio(clips=2, pad=True), "one length"),
         (lambda: Audio(16000, spectrogram=LogMel), "stoker.LogMel"),

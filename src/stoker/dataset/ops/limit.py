@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import Column, Ints, Nullable, split
+from stoker.columns import Column, Ints, Nullable, nullable, split
 from stoker.dataset.node import Node, View, bad_sample, tree
 from stoker.dataset.ops.blend.node import Blend
 from stoker.dataset.ops.blend.schema import Member
@@ -17,6 +18,7 @@ from stoker.dataset.ops.lengths import Lengths, fields_to_measure, lengths_of
 from stoker.dataset.ops.mapping import Map, Mapped, has_random_map
 from stoker.dataset.ops.pack.node import Pack
 from stoker.dataset.ops.pack.tokens import sizes
+from stoker.dataset.ops.segments import Segments
 from stoker.dataset.ops.stack import Stack
 from stoker.dataset.ops.views import Rename, SelectColumns
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
@@ -27,6 +29,8 @@ from stoker.features.audio.measure import Microseconds
 from stoker.features.image import Image
 from stoker.features.image.measure import OutputPixels
 from stoker.features.wrapper import unwrapped
+
+log = logging.getLogger("stoker")
 
 # Numbers are measured in millionths. Even if the first is whole, others may be fractions.
 _NUMBER_UNITS = 10**6
@@ -76,14 +80,18 @@ def _in_whole_units(table: Table, name: str, channels_first: bool) -> Column:
     column = table.columns[name]
     values = column.values if isinstance(column, Nullable) else column
     if table.features[name].kind == "pixels":
-        whole = np.array([_pixels(image, channels_first) for image in split(values)], np.int64)
+        whole: Column = np.array(
+            [_pixels(image, channels_first) for image in split(values)], np.int64
+        )
     else:
+        numbers = np.asarray(values)
         # A float32 can lie just above the decimal that it stands for, such as the limit itself.
-        is_float32 = getattr(values, "dtype", None) == np.float32
-        scale = _NUMBER_UNITS * (1 - 2**-24 if is_float32 else 1)
-        units = np.nan_to_num(np.asarray(values, np.float64) * scale)
-        whole = np.ceil(np.clip(units, 0, _MAX_SIZE).round(3)).astype(np.int64)
-    return Nullable(whole, column.valid) if isinstance(column, Nullable) else whole
+        scale = _NUMBER_UNITS * (1 - 2**-24 if numbers.dtype == np.float32 else 1)
+        units = numbers.astype(np.float64) * scale
+        is_known = units >= 0
+        whole = np.ceil(np.minimum(units[is_known], _MAX_SIZE).round(3)).astype(np.int64)
+        whole = whole if is_known.all() else Nullable(whole, is_known)
+    return nullable(whole, column.valid) if isinstance(column, Nullable) else whole
 
 
 def _pixels(image: Any, channels_first: bool) -> int:
@@ -149,14 +157,12 @@ class Limit(View):
 def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     """Measures a field of the rows, or finds its sizes in the cache."""
     measured = _before_maps(node, has_random_map)
-    feature = origin = probed_features(node).get(column)
-    while isinstance(origin, Mapped):
-        origin = origin.origin
+    origin = _origin(feature := probed_features(node).get(column))
     is_audio = isinstance(unwrapped(origin), Audio)
     if is_audio and origin is not feature:  # Arrays do not tell their rate, so measure the files.
-        measured = _before_maps(node, lambda top: any(isinstance(step, Map) for step in tree(top)))
-        if probed_features(measured).get(column) != origin:
-            raise _unmeasured_audio_error(column)
+        measured = _before_maps(measured, _has_mapped_audio)
+    if is_audio and measured is not node and probed_features(measured).get(column) != origin:
+        raise _unmeasured_audio_error(column)
     fields = fields_to_measure(measured, [column], key, "Budget")
     check_fields([column], probed_features(node))
     if column not in (features := probed_features(measured)):
@@ -174,7 +180,23 @@ def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     units = _NUMBER_UNITS if is_number else 1
     whole_limit = min(max(math.floor(round(limit * units, 3)), 1), _MAX_SIZE)
     lengths = lengths_of(fields, "sizes")
+    if is_number and not is_audio and (nulls := sum(meta["nulls"] for meta in lengths.metas)):
+        log.warning(
+            "Budget counts %d row(s) as empty, because their %r is null, NaN or negative. Their "
+            "batches may exceed the limit. Fill it in, or name the field that it measures.",
+            *(nulls, column),
+        )
     return Limit(node, column, lengths, whole_limit, units, measured is not node and not is_audio)
+
+
+def _origin(feature: Any) -> Any:
+    """Returns the feature that a field had before any map."""
+    return _origin(feature.origin) if isinstance(feature, Mapped) else feature
+
+
+def _has_mapped_audio(node: Node) -> bool:
+    mapped = (feature for feature in node.features.values() if isinstance(feature, Mapped))
+    return any(isinstance(unwrapped(_origin(feature)), Audio) for feature in mapped)
 
 
 def _before_maps(node: Node, has_map: Callable[[Node], bool]) -> Node:
@@ -186,7 +208,7 @@ def _before_maps(node: Node, has_map: Callable[[Node], bool]) -> Node:
     if not isinstance(node, View):
         return node
     child = _before_maps(node.child, has_map)
-    if isinstance(node, Map | SelectColumns | Stack):
+    if isinstance(node, Map | Segments | SelectColumns | Stack):
         return child
     if isinstance(node, Rename):
         known = probed_features(child)
@@ -199,4 +221,4 @@ def _is_number(feature: Any, values: Any) -> bool:
     if isinstance(values, Nullable) and not values.valid.any():
         return str(getattr(feature, "dtype", "")).startswith(("float", "int", "uint"))
     first = next(iter(split(values.values if isinstance(values, Nullable) else values)), None)
-    return isinstance(first, int | float | np.number)
+    return isinstance(first, int | float) or getattr(first, "shape", None) == ()

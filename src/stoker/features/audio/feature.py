@@ -58,6 +58,7 @@ class Audio(Feature):
         start: Where the segment to decode starts: seconds, or the name of a field that holds them.
             Only the bytes that the segment needs are read. None, or a null, means the beginning.
         duration: The segment's length, in the same forms. None, or a null, means up to the end.
+            With a number, a shorter recording gives what it has.
         end: Where the segment ends, in place of `duration`.
         spectrogram: A `stoker.LogMel`, which replaces the axis of samples with (bands, frames).
             With `mono`, the axis of channels is left out. It needs `sample_rate`.
@@ -65,6 +66,7 @@ class Audio(Feature):
             the loader's seed, and each runs at its own step, whatever its place in the list.
         pad: Whether each value is a dict of the "values" and their "lengths", in samples or frames.
             In a batch, zeros pad the values to the longest row. `return_info` adds to this dict.
+            It needs `sample_rate`.
         pad_to: As `pad`, but pads every row to this many seconds. A longer row is a bad sample.
             Whisper's spectrogram is padded with that of silence, as its models expect.
 
@@ -127,14 +129,17 @@ class Audio(Feature):
             raise OptionError(f"pad is True or False, not {self.pad!r}. For seconds, use pad_to.")
         if self.pad_to is not None:
             media.check_positive("pad_to", self.pad_to)
-            if self.sample_rate is None:
-                raise OptionError("pad_to gives rows one length only at one rate. Add sample_rate.")
             if self.pad_to > self.max_duration:
                 raise OptionError(
                     f"pad_to is in seconds, and {self.pad_to:,} exceeds max_duration."
                 )
         if self.pads and self.clips:
             raise OptionError("Clips already have one length, so leave out pad and pad_to.")
+        if self.pads and self.sample_rate is None:
+            raise OptionError(
+                "Padded rows share one array, so they need one rate. Add sample_rate, which costs "
+                "nothing for files that already have it."
+            )
 
     def check_for_video(self) -> None:
         """Raises `OptionError` unless the options suit the audio of a `stoker.Video`."""
@@ -218,8 +223,7 @@ class Audio(Feature):
 
     @property
     def _null_shape(self) -> tuple[int, ...]:
-        rate = self.sample_rate or 0
-        samples = round((self.pad_to or 0) * rate)
+        samples = round((self.pad_to or 0) * (self.sample_rate or 0))
         return self.output.shape(self.channels or 1, samples)
 
     def child(self, name: str) -> Feature:
@@ -242,8 +246,12 @@ class Audio(Feature):
         key: int = 0,
         window: tuple[float, float] | None = None,
         allocate: Allocate = np.empty,
+        end: float | None = None,
     ) -> dict[str, Any]:
-        """Decodes a value from a track, its segment or a `window` (start, duration) in seconds."""
+        """Decodes a value from a track, its segment or a `window` (start, duration) in seconds.
+
+        The window is silent from the time `end`, at which a video's segment ends.
+        """
         resampled = ResampledTrack(
             track, self.sample_rate or track.output_rate, self.mono, self.channels
         )
@@ -255,6 +263,8 @@ class Audio(Feature):
         check_duration(duration, self.max_duration)
         if window is not None:
             first, length = round((window[0] - track.start) * rate), round(window[1] * rate)
+            if end is not None:
+                resampled = replace(resampled, end=first + round((end - window[0]) * rate))
         if (speed := self.policy.speed(key)) != 1:
             changed = replace(resampled, speed=speed)
             speed = changed.played_rate / track.rate
@@ -269,9 +279,9 @@ class Audio(Feature):
             clip_length = max(round(self.clip_duration * rate), 1)
             draw = key if self.random else None
             starts = [first + start for start in clip_starts(length, clip_length, self.clips, draw)]
-        # A clip that is longer than its segment ends in silence.
-        heard = clip_length if track.segment is None else min(clip_length, length)
-        out, lengths = self.output.render(resampled, starts, clip_length, heard, key, allocate)
+            if track.segment is not None:
+                resampled = replace(resampled, end=first + length)
+        out, lengths = self.output.render(resampled, starts, clip_length, key, allocate)
         times = np.array(starts) * speed / rate + (0 if window is None else track.start)
         return {
             "audio": out,

@@ -50,14 +50,10 @@ class Output:
         resampled: ResampledTrack,
         starts: list[int],
         length: int,
-        heard: int,
         key: int,
         allocate: Allocate,
     ) -> tuple[NDArray[np.float32], int]:
-        """Returns the value for clips of `length` samples, and its length without padding.
-
-        Only the first `heard` samples of each clip come from the track, and the rest are silent.
-        """
+        """Returns the value for clips of `length` samples, and its length without padding."""
         if reason := self.misfit(length):
             raise DataError(reason)
         track, rate, channels = resampled.track, resampled.rate, resampled.channels
@@ -72,10 +68,10 @@ class Output:
             samples = np.empty((len(starts), channels, length), np.float32)
         else:
             samples = out.reshape(len(starts), channels, padded)
-        resampled.write(starts, samples[..., :heard])
-        samples[..., heard:] = 0
+        resampled.write(starts, samples[..., :length])
+        samples[..., length:] = 0
         if (gain := self.policy.gain(key)) != 1:
-            samples[..., :heard] *= np.float32(gain)
+            samples[..., :length] *= np.float32(gain)
         if not self.spectrogram:
             return out, length
         kernel = kernel_of(self.spectrogram, rate)

@@ -32,6 +32,12 @@ def batch(column: Column, empty_shape: tuple[int, ...]) -> dict[str, Any]:
     if isinstance(parts, list):
         names = parts[0] if parts else ["values", "lengths"]
         parts = {name: [_to_numpy(row.get(name)) for row in parts] for name in names}
+        for row, length in zip(parts["values"], parts["lengths"], strict=True):
+            if length > max(row.shape):
+                raise OptionError(
+                    f'map gave audio "values" of the shape {row.shape}, but "lengths" is {length}. '
+                    'A function that changes the length must also set "lengths".'
+                )
     values = parts["values"]
     if not (isinstance(values, np.ndarray) and len(values)):
         values = _stack(values, empty_shape)

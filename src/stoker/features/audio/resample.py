@@ -31,6 +31,7 @@ class ResampledTrack:
     mono: bool
     target_channels: int | None = None
     speed: float = 1.0
+    end: int | None = None  # The output sample from which clips are silent, as a segment has ended.
 
     def __post_init__(self) -> None:
         if not 0 < self.track.rate <= MAX_RATE:
@@ -61,8 +62,9 @@ class ResampledTrack:
     def write(self, starts: Sequence[int], out: NDArray[np.float32]) -> None:
         """Fills `out` (clips, channels, samples) from `starts`, with silence outside the track."""
         targets, first_samples = [], []
+        end = self.length if self.end is None else min(self.end, self.length)
         for start, clip in zip(starts, out, strict=True):
-            first, stop = max(start, 0), min(start + out.shape[2], self.length)
+            first, stop = max(start, 0), min(start + out.shape[2], end)
             if stop - first < out.shape[2]:
                 clip[:] = 0
             if first < stop:

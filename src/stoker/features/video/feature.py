@@ -314,19 +314,20 @@ class Video(Feature):
         read_all = is_whole and audio.clips is None
         if (track := opening.open_track(data, audio, read_all, use_timestamps=True)) is None:
             return value | dict.fromkeys(self._audio_keys)
+        end = None if segment is None else reader.end
         if self.clips:
-            return value | _audio_of_clips(audio, track, chosen, options.key)
+            return value | _audio_of_clips(audio, track, chosen, options.key, end)
         interval = chosen.starts[0], chosen.duration
-        return value | audio.decode_track(track, key_of("audio", options.key), interval)
+        return value | audio.decode_track(track, key_of("audio", options.key), interval, end=end)
 
 
 def _audio_of_clips(
-    audio: Audio, track: Track, clips: selection.Selection, key: int
+    audio: Audio, track: Track, clips: selection.Selection, key: int, end: float | None
 ) -> dict[str, Any]:
     """Decodes the audio of each clip of a video, and stacks the results."""
     values = []
     for number, start in enumerate(clips.starts):
         interval = start, clips.duration
-        values.append(audio.decode_track(track, key_of("audio", key, number), interval))
+        values.append(audio.decode_track(track, key_of("audio", key, number), interval, end=end))
         check_bytes(len(clips.starts) * values[0]["audio"].nbytes, audio.max_bytes)
     return values[0] | {name: np.stack([v[name] for v in values]) for name in ("audio", "starts")}
