@@ -229,8 +229,7 @@ def read(folder, path, **options):
 
 def test_paths_as_people_write_them(shades, tmp_path):
     (tmp_path / "alias").symlink_to(shades)
-    put(tmp_path / "elsewhere" / "1.png", shade(1))
-    (shades / "linked").symlink_to(tmp_path / "elsewhere")
+    (shades / "linked").symlink_to(shades / "images")
     put(shades / "back\\slash.png", shade(1))
     put(shades / "é 100%#?.png", shade(1))
     for path in [
@@ -256,6 +255,20 @@ def test_a_name_that_is_not_utf_8(shades):
     assert levels(data[0]["path"]) == 5
     with pytest.raises(stoker.DataError, match=r"line 2.*th\\+xe9\.png"):
         data[1]
+
+
+def test_a_mapped_path_that_joined_tables_disagree_on(tmp_path):
+    for name, level in ("a", 1), ("b", 2):
+        put(tmp_path / name / "both.png", shade(level))
+        put(tmp_path / name / f"{name}.png", shade(level))
+        paths = [f"{name}.png", "both.png"]
+        jsonl(tmp_path / name / "t.jsonl", [{"k": k, name: path} for k, path in enumerate(paths)])
+    joined = stoker.open(tmp_path / "a/t.jsonl").join(stoker.open(tmp_path / "b/t.jsonl"), on="k")
+    images = {"a": stoker.Image(), "b": stoker.Image()}
+    assert levels(joined.decode(**images).map(dict)[1]) == {"k": 1, "a": 1, "b": 2}
+    assert levels(joined.map(dict).decode(**images)[0]) == {"k": 0, "a": 1, "b": 2}
+    with pytest.raises(stoker.DataError, match=r"both\.png.*different files.*before map"):
+        joined.map(dict).decode(**images)[1]
 
 
 def test_paths_outside_the_folder_need_media_root(shades, tmp_path, monkeypatch):

@@ -115,3 +115,26 @@ def test_with_files_a_folder_opens_its_table(tmp_path, caplog):
     files = {"train.csv": "id\n1\n0\n", "pictures/0.png": 0, "pictures/1.png": 1}
     data = stoker.open(write_folder(tmp_path, files), files={"image": "pictures/{id}.png"})
     assert levels(data["image"]) == [1, 0] and not caplog.text
+
+
+def test_a_missing_file_is_not_replaced_by_one_in_the_opened_folder(tmp_path):
+    files = {"a/metadata.csv": "file_name\n0.png\n1.png\n", "a/1.png": 1, "0.png": 9}
+    data = stoker.open(write_folder(tmp_path, files))
+    assert plain(data[1]) == {"image": 1}
+    with pytest.raises(stoker.DataError, match="names no file"):
+        data[0]
+
+
+@pytest.mark.parametrize("column", ["file_name", "original_file_name"])
+def test_a_table_that_names_none_of_the_files_is_ignored(tmp_path, caplog, column):
+    files = {"metadata.csv": f"{column},n\n0.png,1\n1.png,2\n", "cat/0.png": 1, "dog/1.png": 2}
+    rows = [*map(plain, stoker.open(write_folder(tmp_path, files)))]
+    assert rows == [{"image": 1, "label": 0}, {"image": 2, "label": 1}]
+    assert "Ignoring" in caplog.text
+
+
+def test_rows_of_no_split_get_a_warning(tmp_path, caplog):
+    names = f"file_name\n{tmp_path}/train/0.png\ntest/0.png\ntrian/1.png\n"
+    write_folder(tmp_path, {"metadata.csv": names, "train/0.png": 1, "test/0.png": 2})
+    assert levels(stoker.open(tmp_path, split="train")["image"]) == [1]
+    assert "1 row(s) whose files are in no split" in caplog.text and "line 4" in caplog.text

@@ -1,6 +1,11 @@
 //! The paths that tables hold.
 
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use numpy::PyArray1;
 use pyo3::prelude::*;
@@ -71,6 +76,35 @@ fn stat_files<'py>(py: Python<'py>, paths: PyBlobs<'py>) -> PyResult<(Ints<'py>,
     ))
 }
 
+/// Returns the bytes and offsets of each local path with its symbolic links resolved. A path that
+/// cannot be resolved gives an empty one.
+#[pyfunction]
+fn real_paths<'py>(py: Python<'py>, paths: PyBlobs<'py>) -> PyResult<(Bytes<'py>, Ints<'py>)> {
+    let paths = paths.slices()?;
+    let (mut data, mut offsets) = (Vec::new(), vec![0]);
+    without_gil(py, || {
+        // Resolving a folder takes a system call for each of its parts, so it is done once.
+        let mut folders = HashMap::new();
+        let mut resolve = |path: &Path| {
+            if path.is_symlink() {
+                return fs::canonicalize(path).ok();
+            }
+            let folder = (folders.entry(path.parent()?.to_owned()))
+                .or_insert_with_key(|folder| fs::canonicalize(folder).ok());
+            Some(folder.as_ref()?.join(path.file_name()?))
+        };
+        for path in &paths {
+            let real = resolve(Path::new(OsStr::from_bytes(path))).unwrap_or_default();
+            data.extend(real.as_os_str().as_bytes());
+            offsets.push(data.len() as i64);
+        }
+    })?;
+    Ok((
+        PyArray1::from_vec(py, data),
+        PyArray1::from_vec(py, offsets),
+    ))
+}
+
 /// Returns a 64-bit hash of each path.
 #[pyfunction]
 fn hash_paths<'py>(py: Python<'py>, paths: PyBlobs<'py>, seed: i64) -> PyResult<Ints<'py>> {
@@ -105,6 +139,7 @@ fn split_words<'py>(
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(path_candidates, module)?)?;
     module.add_function(wrap_pyfunction!(stat_files, module)?)?;
+    module.add_function(wrap_pyfunction!(real_paths, module)?)?;
     module.add_function(wrap_pyfunction!(hash_paths, module)?)?;
     module.add_function(wrap_pyfunction!(split_words, module)?)
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from dataclasses import replace
 from typing import Any
@@ -56,7 +57,7 @@ def load_beside_rows(
 ) -> Column:
     """Reads paths as if the sources of the request's rows held them, each in its own slot.
 
-    A row of a join has several sources, which are tried in turn.
+    A row of a join has several sources. All are tried, and they must not give different files.
     """
 
     def reads_of(chosen: Ints) -> list[LinkedRead]:
@@ -72,9 +73,10 @@ def load_beside_rows(
     if len(reads) == 1 and len(reads[0].rows) == len(slots):
         linked, rows, _ = reads[0]
         return linked.load(paths, rows, context, may_be_content, on_demand=on_demand)
-    untried = {index: reads_of(slots[index : index + 1]) for index in range(len(slots))}
+    untried = {index: _distinct(reads_of(slots[index : index + 1])) for index in range(len(slots))}
     files: list[Any] = [b""] * len(slots)
     reasons: dict[int, str] = {}
+    found, ambiguous = set[int](), set[int]()
     while untried:
         by_source: dict[LinkedFiles, list[tuple[int, int]]] = {}
         for index, reads in untried.items():
@@ -87,8 +89,34 @@ def load_beside_rows(
             own_paths = columns.take(paths, indices)
             loaded = linked.load(own_paths, rows, own_context, may_be_content, on_demand=on_demand)
             for index, file in zip(indices.tolist(), loaded, strict=True):
+                if index in reasons:
+                    continue
+                if index in found and _identity(file) != _identity(files[index]):
+                    ambiguous.add(index)
                 files[index] = file
-        untried = {index: untried[index] for index in reasons if untried.get(index)}
-    for index, reason in reasons.items():
-        context.reject(index, reason)
+                found.add(index)
+        untried = {index: reads for index, reads in untried.items() if reads}
+    for index in sorted(reasons.keys() - found):
+        context.reject(index, reasons[index])
+    for index in sorted(ambiguous):
+        context.reject(
+            index,
+            f"its path {os.fsdecode(paths[index])!r} names different files beside the tables that "
+            "were joined. Decode the field before map, or return a full path",
+        )
     return files
+
+
+def _distinct(reads: list[LinkedRead]) -> list[LinkedRead]:
+    """Keeps one of the sources of a row that look for files in the same places."""
+
+    def places(read: LinkedRead) -> Any:
+        resolver, own = read.linked.resolver, read.linked.folders(read.rows[:1])
+        folders = resolver.first, resolver.last, resolver.allowed, resolver.guessed
+        return folders, resolver.moved, own and own[0]
+
+    return [*{places(read): read for read in reads}.values()]
+
+
+def _identity(file: Any) -> Any:
+    return file.version if isinstance(file, columns.UnreadFile) else bytes(file)

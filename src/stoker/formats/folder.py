@@ -19,7 +19,7 @@ from stoker.features.video import Video
 from stoker.formats.base import Reading, Source
 from stoker.formats.layout.classes import find_classes
 from stoker.formats.layout.plan import Layout
-from stoker.formats.side_files import side_fields
+from stoker.formats.side_files import check_links, side_fields
 from stoker.storage.archives.store import deflated_members, read_intact
 from stoker.storage.files import Extents, Files
 from stoker.storage.names import starting_with
@@ -84,7 +84,9 @@ def _open(
 
         if (source := open_metadata(layout, resolver, field, feature, include_paths)) is not None:
             return source
-    return FolderSource(layout, field, feature, classes, include_paths)
+    folder = FolderSource(layout, field, feature, classes, include_paths)
+    check_links(folder.files, folder.sides, resolver.within(layout.listed.root))
+    return folder
 
 
 class FolderSource(Source):
@@ -113,8 +115,8 @@ class FolderSource(Source):
             self.features["label"] = ClassLabel(self._classes.names)
         if include_paths:
             self.features["path"] = Name()
-        self.files, self._sides = side_fields(layout, self.features)
-        self.features |= {name: side.feature for name, side in self._sides.items()}
+        self.files, self.sides = side_fields(layout, self.features)
+        self.features |= {name: side.feature for name, side in self.sides.items()}
         self._corrections = [*layout.attached.corrections] if layout.attached else []
         is_renamed = layout.attached and layout.attached.folder_names and self._classes.names
         if self._classes.renumbered or is_renamed:
@@ -129,7 +131,7 @@ class FolderSource(Source):
         return {name: self._read(rows, name, reading) for name in fields}
 
     def _read(self, rows: Ints, name: str, reading: Reading) -> Column:
-        if name != self._field and name not in self._sides:
+        if name != self._field and name not in self.sides:
             if name == "path":
                 return take(self._paths, rows)
             labels = self._classes.labels[rows]
@@ -140,12 +142,12 @@ class FolderSource(Source):
         values, problems = read_intact(self.files, extents, reading.runtime)
         for index, reason in problems.items():
             reading.reject(int(np.flatnonzero(valid)[index]), reason, name)
-        is_text = name in self._sides and self._sides[name].is_text
+        is_text = name in self.sides and self.sides[name].is_text
         return with_nulls(_trimmed(values) if is_text else values, valid)
 
     def _extents(self, rows: Ints, name: str) -> tuple[Extents, Any]:
         """Returns the bytes of a field, and a mask of the rows that have it."""
-        side = self._sides.get(name)
+        side = self.sides.get(name)
         numbers = rows if side is None else side.numbers[rows]
         valid = numbers >= 0
         numbers = numbers[valid]
@@ -154,7 +156,7 @@ class FolderSource(Source):
         return Extents(numbers, *side.spans[:, rows[valid]]), valid
 
     def extents(self, rows: Ints, fields: Sequence[str]) -> Extents | None:
-        stored = [name for name in fields if name == self._field or name in self._sides]
+        stored = [name for name in fields if name == self._field or name in self.sides]
         parts = [self._extents(rows, name)[0] for name in stored]
         return Extents(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
 

@@ -25,10 +25,11 @@ from stoker.features.text import Name, Text
 from stoker.formats import registry
 from stoker.formats.base import Reading, Source, locate_rows
 from stoker.formats.layout.plan import Layout
+from stoker.formats.layout.sampling import sample_evenly
 from stoker.formats.wrapping import SourceWrapper
 from stoker.runtime import INLINE
 from stoker.storage.files import Extents, Files, digest
-from stoker.storage.names import distinct, split_at_last
+from stoker.storage.names import distinct, look_up, split_at_last
 from stoker.storage.references import PathResolver
 
 log = logging.getLogger("stoker")
@@ -58,7 +59,14 @@ def open_metadata(
     source = MetadataSource(table, tables, field, feature, include_paths)
     if not source.path_fields:
         return None
-    source.resolver = resolver
+    if not (resolver.first or resolver.moved or _names_a_file(source, layout.attached.files)):
+        log.warning(
+            "Ignoring %s, whose file names lead to no file. They start from the table's folder.",
+            tables.label(0),
+        )
+        return None
+    # A name is not tried in the opened folder, where it could be that of another file.
+    source.resolver = replace(resolver, last=(), allowed=(*resolver.allowed, *resolver.last))
     result: Source = _rows_of_split(source, layout) if is_shared else source
     if len(result) < len(layout.files) and source.has_one_file_per_row:
         log.warning(
@@ -66,6 +74,15 @@ def open_metadata(
             *(len(layout.files) - len(result), tables.label(0)),
         )
     return result
+
+
+def _names_a_file(source: MetadataSource, files: Files) -> bool:
+    """Whether one of some rows, which are spread over the table, names one of the files."""
+    paths = [*filter(None, source.paths(sample_evenly(np.arange(len(source)), _SAMPLED_ROWS)))]
+    # A path that leaves the folder gets an error that says how to allow it.
+    if not paths or any(path.startswith((b"/", b"../")) or b":/" in path for path in paths):
+        return True
+    return bool((look_up(Blobs.of(paths), files.names) >= 0).any())
 
 
 def _tables_of_split(layout: Layout, tables: Files) -> tuple[Files, bool]:
@@ -107,7 +124,7 @@ class MetadataSource(SourceWrapper):
     ) -> None:
         super().__init__(table)
         self._names, self._field, self._feature = tables.names, field, feature
-        self._label = tables.label(0)
+        self._label, self._root = tables.label(0), tables.prefix
         sample = table.read(np.arange(min(len(table), _SAMPLED_ROWS)), [*table.features], _IGNORING)
         self.features = self._with_media(table.features, sample)
         self._columns = dict(zip(self.features, table.features, strict=True))
@@ -188,10 +205,11 @@ class MetadataSource(SourceWrapper):
         tables = rows * 0 if starts is None else locate_rows(starts, rows)[0]
         folders = (posixpath.dirname(self._names[table]) for table in tables.tolist())
         names = (next(_file_names(value), None) for value in split(column))
-        return [
+        paths = (
             name and posixpath.normpath(posixpath.join(folder, name.strip().replace(b"\\", b"/")))
-            for folder, name in zip(folders, (name or None for name in names), strict=True)
-        ]
+            for folder, name in zip(folders, names, strict=True)
+        )
+        return [path.removeprefix(self._root) if path else None for path in paths]
 
     def corrections(self) -> Sequence[str]:
         return ["its rows are those of its metadata table"]
@@ -237,14 +255,23 @@ def _rows_of_split(source: MetadataSource, layout: Layout) -> _SomeRows:
     """Selects the rows of a table that lists several splits, by where their files are."""
     chosen = {name.lower() for name in layout.data.take(layout.chosen).names}
     others = {name.lower() for name in layout.data.names} - chosen
-    folders = {*map(posixpath.dirname, chosen)} - {*map(posixpath.dirname, others)}
-    # A missing file belongs to the split of its folder, where it is a bad sample.
-    is_kept = [
-        path is not None and (path.lower() in chosen or posixpath.dirname(path.lower()) in folders)
-        for start in range(0, len(source), _ROWS_PER_READ)
-        for path in source.paths(np.arange(start, min(start + _ROWS_PER_READ, len(source))))
-    ]
-    return _SomeRows(source, np.flatnonzero(is_kept))
+    other_folders = {*map(posixpath.dirname, others)}
+    folders = {*map(posixpath.dirname, chosen)} - other_folders
+    kept, lost = [], []
+    for start in range(0, len(source), _ROWS_PER_READ):
+        paths = source.paths(np.arange(start, min(start + _ROWS_PER_READ, len(source))))
+        for row, path in enumerate(((path or b"").lower() for path in paths), start):
+            # A missing file belongs to the split of its folder, where it is a bad sample.
+            if path in chosen or (path and posixpath.dirname(path) in folders):
+                kept.append(row)
+            elif path not in others and posixpath.dirname(path) not in other_folders:
+                lost.append(row)
+    if lost:
+        log.warning(
+            "Leaving out %d row(s) whose files are in no split, such as %s.",
+            *(len(lost), source.describe(lost[0])),
+        )
+    return _SomeRows(source, np.array(kept, np.int64))
 
 
 class _SomeRows(Source):

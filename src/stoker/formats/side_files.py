@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.columns import Ints
-from stoker.errors import DataError
+from stoker.errors import DataError, OptionError
 from stoker.features import extensions
 from stoker.features.base import Feature
 from stoker.features.image import Image
@@ -20,12 +21,15 @@ from stoker.formats.layout.plan import Layout
 from stoker.formats.layout.roles import MASK_ROLE
 from stoker.formats.layout.sampling import read_heads, sample_evenly
 from stoker.storage.files import Files
+from stoker.storage.links import describe_link
+from stoker.storage.references import PathResolver
 
 # A line of a transcript file: the stem of a recording, and then its text.
 _TRANSCRIPT = re.compile(rb"(?:\xef\xbb\xbf)?(\S+)[ \t]*([^\r\n]*)")
 # The start of a GIF, or of a PNG that is grey or has a palette. Their pixels are ids.
 _MASK_FILE = re.compile(rb"GIF8|\x89PNG.{21}[\0\3]", re.DOTALL)
 _MAX_SAMPLES = 8
+_MEDIA_SUFFIXES = {*extensions.IMAGE, *extensions.AUDIO, *extensions.VIDEO}
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,37 @@ def side_fields(layout: Layout, taken: Mapping[str, Feature]) -> tuple[Files, di
     places[numbers] = np.arange(len(numbers))
     fields = {name: replace(field, numbers=places[field.numbers]) for name, field in fields.items()}
     return attached.files.take(numbers), fields
+
+
+def check_links(files: Files, fields: Mapping[str, FileField], resolver: PathResolver) -> None:
+    """Refuses a side file that is a link out of the dataset, unless it goes with its sample.
+
+    A subset is often made of links to another dataset's samples, and to the files beside those.
+    """
+    for field in fields.values():
+        rows = np.flatnonzero(field.numbers >= 0)
+        escapes = resolver.escapes(files, field.numbers[rows])
+        samples = resolver.escapes(files, rows) if escapes else {}
+        for place, real in escapes.items():
+            row, sample = int(rows[place]), samples.get(place, b"")
+            number = int(field.numbers[row])
+            if not _goes_with(real, sample, files.names[number], files.names[row]):
+                raise OptionError(
+                    f"{files.label(number)} {describe_link(real)}. If you trust the link, pass "
+                    "media_root= with the folder that it leads to. To ignore it, pass "
+                    "side_files=False and parallel=False."
+                )
+
+
+def _goes_with(real: bytes, real_sample: bytes, name: bytes, sample_name: bytes) -> bool:
+    """Whether a side file belongs to its sample at the far ends of their links too."""
+    stem, _, suffix = real_sample.rpartition(b".")
+    if os.fsdecode(suffix).lower() not in _MEDIA_SUFFIXES:
+        return False
+    if real.rpartition(b".")[0] == stem:
+        return True
+    step = os.path.relpath(b"/" + name, os.path.dirname(b"/" + sample_name))
+    return real == os.path.normpath(os.path.join(os.path.dirname(real_sample), step))
 
 
 def _feature(files: Files, side: Side, main: tuple[str, Feature]) -> Feature:

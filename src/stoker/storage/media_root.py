@@ -52,7 +52,9 @@ def allowing(
             folders = [name]
         else:
             resolver, folders = _reaching(resolver, name, storage_options)
-        resolver = replace(resolver, allowed=(*resolver.allowed, *folders[:1]))
+        # A folder inside the dataset is allowed already, and could be a link that came with it.
+        if name == start or ".." in start.split("/"):
+            resolver = replace(resolver, allowed=(*resolver.allowed, *folders[:1]))
     return resolver
 
 

@@ -1,8 +1,8 @@
 """Finds the files that the paths in a table name.
 
 Paths are confined to known folders, so that an untrusted table cannot read private files or call
-other servers. Symbolic links in those folders are followed, because the Hugging Face cache consists
-of them. rust/core/src/paths.rs has the rules for the text of a path.
+other servers. rust/core/src/paths.rs has the rules for the text of a path, and links.py has those
+for symbolic links.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 
 from stoker import _native
-from stoker.columns import Blobs, Ints, offsets_of, take
+from stoker.columns import Blobs, Ints, offsets_of, runs, take
 from stoker.runtime import INLINE, Runtime
 from stoker.storage.archives.store import ZipStore
 from stoker.storage.files import Files, Store
 from stoker.storage.found import Found, Part
+from stoker.storage.links import describe_link, link_targets, real_folder, real_paths
 from stoker.storage.local import LOCAL, stat_files
 from stoker.storage.mixed import remote_store_of
 from stoker.storage.remote.store import RemoteStore
@@ -53,6 +54,9 @@ class PathResolver:
     first: tuple[str, ...] = ()
     last: tuple[str, ...] = ()
     allowed: tuple[str, ...] = ()
+    # Further allowed folders, each as its parent and its name. The user has named neither, so the
+    # name may not be a link to somewhere else.
+    guessed: tuple[tuple[str, str], ...] = ()
     # A path that starts with the first of a pair is looked for under the second.
     moved: tuple[tuple[str, str], ...] = ()
     archives: tuple[ZipStore, ...] = ()
@@ -97,9 +101,35 @@ class PathResolver:
 
     @cached_property
     def _rules(self) -> Any:
-        folders = (self.first, self.last, self.allowed)
+        folders = (self.first, self.last, (*self.allowed, *map("".join, self.guessed)))
         moved = [(os.fsencode(old), os.fsencode(new)) for old, new in self.moved]
         return *([*map(os.fsencode, names)] for names in folders), moved
+
+    def _link_targets(self, own: bytes) -> tuple[bytes, ...]:
+        guessed = (real_folder(parent) + os.fsencode(name) for parent, name in self.guessed)
+        return *link_targets([*self.first, own, *self.last, *self.allowed]), *guessed
+
+    @cached_property
+    def _known_link_targets(self) -> dict[bytes, tuple[bytes, ...]]:
+        return {}
+
+    def escapes(self, files: Files, numbers: Ints, own: Blobs | None = None) -> dict[int, bytes]:
+        """Finds those of some files that a link puts outside the allowed folders.
+
+        Returns their real paths by their places in `numbers`. `own` allows a folder for each.
+        """
+        if files.store != LOCAL or "/" in (*self.first, *self.allowed):
+            return {}
+        paths = take(files.names, numbers)
+        paths = Blobs.of(map(files.prefix.__add__, paths)) if files.prefix else paths
+        real = real_paths(paths)
+        if np.array_equal(real.lengths, paths.lengths) and np.array_equal(
+            real.data, paths.data[runs(paths.starts, paths.lengths)]
+        ):
+            return {}
+        folders, known = [*(own or [b""] * len(paths))], self._known_link_targets
+        known.update({name: self._link_targets(name) for name in {*folders} if name not in known})
+        return {n: path for n, path in enumerate(real) if not path.startswith(known[folders[n]])}
 
     def find(
         self,
@@ -117,18 +147,27 @@ class PathResolver:
         folders = Blobs.of([]) if folders is None else folders
         data, offsets, counts = _native.path_candidates(paths, folders, self._rules)
         candidates, firsts = Blobs.packed(data, offsets), offsets_of(np.maximum(counts, 0))
-        parts, is_pending = [], np.ones(len(paths), bool)
+        parts, is_pending, problems = [], np.ones(len(paths), bool), {}
         for rank in range(counts.max(initial=0)):
             if not len(pending := np.flatnonzero(is_pending & (counts > rank))):
                 break
             for part in self._look_up(take(candidates, firsts[pending] + rank), runtime, need):
-                if len(positions := pending[part.positions]):
-                    parts.append(part._replace(positions=positions))
-                    is_pending[positions] = False
+                files, numbers, positions = part._replace(positions=pending[part.positions])
+                is_pending[positions] = False
+                own_folders = take(folders, positions) if len(folders) else None
+                if escapes := self.escapes(files, numbers, own_folders):
+                    for place, real in escapes.items():
+                        index = int(positions[place])
+                        problems[index] = (
+                            f"its path {_shown(paths[index])!r} {describe_link(real)}. If you "
+                            "trust the link, pass media_root= with the folder that it leads to"
+                        )
+                    numbers, positions = np.delete([numbers, positions], [*escapes], axis=1)
+                if len(positions):
+                    parts.append(Part(files, numbers, positions))
         if not is_pending.any():
-            return Found(paths, parts)
+            return Found(paths, parts, problems)
         is_content = (counts == -_Refusal.NOT_A_PATH) & may_be_content
-        problems = {}
         for index in np.flatnonzero(is_pending & ~is_content).tolist():
             tried = take(candidates, slice(firsts[index], firsts[index + 1]))
             own = os.fsdecode(folders[index]) if len(folders) else ""
@@ -173,6 +212,9 @@ class PathResolver:
             return f'{missing}. If each line is a path and a label, pass format="list"'
         if not os.path.isabs(path) and os.path.isfile(path):
             return f'{missing}. It is relative to the working folder, so pass media_root="."'
+        if b"." not in path.rpartition(b"/")[2]:
+            template = 'files={"image": "images/{id}.jpg"}'
+            return f"{missing}. If it is an ID, pass a template such as {template}"
         return f"{missing}. Restore it, or pass media_root= with the folder that holds such files"
 
 

@@ -100,14 +100,17 @@ def _find_pictures(
     parent, _, last = own.removesuffix("/").rpartition("/")
     if "annotation" in last.lower():
         # Only these folders are allowed, and not all of the parent, which the user did not name.
-        for folder in (f"{parent}/{folder}" for folder in folders):
-            candidates.append((folder, replace(resolver, allowed=(*resolver.allowed, folder))))
+        for folder in folders:
+            guessed = (*resolver.guessed, (f"{parent}/", folder))
+            candidates.append((f"{parent}/{folder}", replace(resolver, guessed=guessed)))
         if document.folder:
             candidates.append((f"{parent}/", resolver))
     best, fewest_missing = ("", resolver), len(names)
     for folder, trial in candidates:
         paths = Blobs.of(os.fsencode(folder) + name for name in names)
-        found = trial.find(paths, Blobs.of([os.fsencode(own)] * len(names)))
+        # A folder behind a forbidden link is chosen too, so that the error names the link.
+        lenient = replace(trial, allowed=(*trial.allowed, "/"))
+        found = lenient.find(paths, Blobs.of([os.fsencode(own)] * len(names)))
         if len(found.problems) < fewest_missing:
             best, fewest_missing = (folder, trial), len(found.problems)
         if not fewest_missing:

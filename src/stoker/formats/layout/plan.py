@@ -122,7 +122,14 @@ def _discount_descriptions(detected: FileFormats, options: Mapping[str, Any]) ->
     numbers = np.empty(0, np.int64)
     if not (media and table):
         return numbers
-    if registry.PATH_OPTIONS & options.keys() or (
+    # With `media_root` alone, the tables and captions that belong to the media stay fields.
+    names_media = "files" in options or (
+        "media_root" in options
+        and not len(
+            find_attachments(detected.files, detected.numbers_of(media), media, options).used
+        )
+    )
+    if names_media or (
         not registry.FORMATS[media].accepts(options) and registry.FORMATS[table].accepts(options)
     ):
         kinds = [name for name, format in registry.FORMATS.items() if format.media]

@@ -25,6 +25,7 @@ from stoker.formats.yolo import labels
 from stoker.formats.yolo.layout import Tree, settings_files
 from stoker.formats.yolo.settings import Settings, check_shape, read_lines, read_settings
 from stoker.storage.files import Extents, Files
+from stoker.storage.links import describe_link
 from stoker.storage.references import PathResolver
 
 log = logging.getLogger("stoker")
@@ -47,6 +48,7 @@ def open_yolo(
     if classes is not None:
         settings = replace(settings, names=tuple(classes))
     elif not settings.names and (number := tree.class_list()) is not None:
+        _check_links(tree.files.take([number]), resolver)
         settings = replace(settings, names=tuple(read_lines(tree.files, number)))
     if kpt_shape is not None:
         settings = replace(settings, kpt_shape=check_shape(kpt_shape))
@@ -67,7 +69,18 @@ def open_yolo(
         count=settings.kpt_shape and settings.kpt_shape[0],
     )
     pairs = settings.flip_pairs if flip_pairs is None else flip_pairs
-    return YoloSource(tree, names, settings, Geometry.of(declared, bool(masks), pairs), masks)
+    geometry = Geometry.of(declared, bool(masks), pairs)
+    source = YoloSource(tree, names, settings, geometry, masks)
+    _check_links(source.files, resolver)
+    return source
+
+
+def _check_links(files: Files, resolver: PathResolver) -> None:
+    for number, real in resolver.within(files.root).escapes(files, np.arange(len(files))).items():
+        raise OptionError(
+            f"{files.label(number)} {describe_link(real)}. If you trust the link, pass "
+            f"media_root=[{files.root!r}, ...] with the folder that it leads to."
+        )
 
 
 def _find_settings(
