@@ -365,6 +365,14 @@ def test_a_video_segment_has_the_frames_that_appear_in_it(kind, tmp_path):
         manifest(tmp_path, file, [{"a": 4, "b": 6}]).decode(path=feature)[0]
 
 
+def test_max_duration_limits_the_segment_of_a_file_that_is_decoded_whole(tmp_path):
+    for feature, file in (stoker.Audio, recording("mp2")[0]), (stoker.Video, video("avi")[0]):
+        data = manifest(tmp_path, file, [{}], feature.__name__)
+        assert data.decode(path=feature(start=3, duration=0.5, max_duration=1))[0]["path"].size
+        with pytest.raises(stoker.DataError, match="max_duration"):
+            data.decode(path=feature(start=1, max_duration=1))[0]
+
+
 def test_video_options_apply_within_the_segment(tmp_path, reads):
     file, frames, _ = video("mp4")
     data = manifest(tmp_path, file, [{}])

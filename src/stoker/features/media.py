@@ -35,6 +35,11 @@ def check_positive(option: str, value: Any) -> None:
         raise OptionError(f"{option} must be a number above 0, not {value!r}.")
 
 
+def file_duration_limit(max_duration: float, for_segment: bool) -> float:
+    """Returns the limit for a whole file. With a segment, the option limits only the segment."""
+    return max(max_duration, MAX_DURATION) if for_segment else max_duration
+
+
 def decode_each(count: int, decode: Callable[[int], Any], context: Context) -> list[Any]:
     """Calls `decode(index)` on the loader's threads. A `DataError` rejects that row."""
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from stoker.columns import Column
 from stoker.errors import DataError, OptionError
-from stoker.features import segments
+from stoker.features import media, segments
 from stoker.features.audio import ffmpeg
 from stoker.features.audio.cuts import Cut, CutTrack, stored_excerpts
 from stoker.features.audio.flac import FlacTrack
@@ -36,9 +36,14 @@ class Options(Protocol):
 
 
 def open_track(
-    data: Data, options: Options, read_all: bool = False, use_timestamps: bool = False
+    data: Data,
+    options: Options,
+    read_all: bool = False,
+    use_timestamps: bool = False,
+    for_segment: bool = False,
 ) -> Track | None:
     """Opens the audio track, if there is one. See `ffmpeg.open_track` for the arguments."""
+    max_duration = media.file_duration_limit(options.max_duration, for_segment)
     with reporting(data):
         track = _open_without_decoding(data, options, use_timestamps) or ffmpeg.open_track(
             data,
@@ -46,7 +51,7 @@ def open_track(
             read_all=read_all,
             exact=options.exact,
             use_timestamps=use_timestamps,
-            limits=Limits(options.max_duration, options.max_bytes),
+            limits=Limits(max_duration, options.max_bytes),
         )
     return _Reporting(track, data) if track and isinstance(data, LazyBytes) else track
 
@@ -90,7 +95,10 @@ def segment_opener(column: Column, options: Options) -> tuple[int, Callable[[int
 
 def _open_segment(row: Excerpt, options: Options) -> Track:
     def open_file(file: Any) -> Track:
-        track = file.track if isinstance(file, Opened) else open_track(data_of(file), options)
+        if isinstance(file, Opened):
+            track = file.track
+        else:
+            track = open_track(data_of(file), options, for_segment=True)
         if track is None:
             raise DataError("it has no sound. Leave it out")
         return track

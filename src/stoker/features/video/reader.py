@@ -25,6 +25,7 @@ from stoker.features.containers import (
     select_stream,
     truncated_error,
 )
+from stoker.features.media import file_duration_limit
 from stoker.features.on_demand import Data
 from stoker.features.segments import Segment
 from stoker.features.video import parameter_sets, selection
@@ -70,7 +71,7 @@ class FrameReader:
             self._open(probe=False)
             self._indexed = self._index([p for p in self._container.demux(self._stream) if p.size])
             if not self._indexed:
-                self._index_by_decoding(max_duration)
+                self._index_by_decoding(file_duration_limit(max_duration, segment is not None))
             if segment is not None:
                 self._keep(segment, float(self.times[0]), reaches_end=True)
         check_duration(self.end - self.times[0], max_duration)
