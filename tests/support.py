@@ -183,7 +183,9 @@ def in_own_process(test):
         code = """
             import runpy, sys, support
             support.extend_shutdown_timeout()
-            runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__()
+            # Free-threaded Python 3.14 collects a running function's globals unless it has a name.
+            test = runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__
+            test()
         """
         run_python(code, test.__code__.co_filename, test.__name__, cwd=Path(__file__).parent)
 

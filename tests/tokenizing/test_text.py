@@ -2,6 +2,8 @@ import json
 import pickle
 import random
 import shutil
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +19,7 @@ from stoker.tokenizing.json_encoder import json_encoder
 from stoker.tokenizing.pretrained import read_folder
 from stoker.tokenizing.tokenizer import load_tokenizer
 
-from support import run_python
+from support import optional, run_python
 
 
 def awkward_texts():
@@ -44,6 +46,7 @@ def words():
 
 @pytest.mark.parametrize(("kind", "complete"), [*((kind, True) for kind in KINDS), ("gpt2", False)])
 def test_the_fast_backend_gives_the_reference_ids(kind, complete):
+    optional("fastokens")
     tokenizer, texts = byte_level(kind, complete), awkward_texts()
     tokenizer.add_tokens([AddedToken("<mask>", lstrip=True), AddedToken("word", single_word=True)])
     data = stoker.open({"text": texts}).tokenize(tokenizer)
@@ -58,6 +61,7 @@ def test_other_kinds_use_the_reference_library():
         data = stoker.open({"text": SCRIPTS}).tokenize(tokenizer, backend=backend)
         assert data._node.tokenizer.encoder.backend == "tokenizers"
         assert ids_of(data) == reference_ids(tokenizer, SCRIPTS)
+    optional("fastokens")
     with pytest.raises(ValueError, match="fastokens cannot run this tokenizer"):
         load_tokenizer(words(), "fastokens")
 
@@ -92,7 +96,21 @@ def test_special_tokens_can_be_split():
     assert data._node.tokenizer.digest != whole
 
 
+@pytest.mark.parametrize("is_free_threaded", [False, True])
+def test_missing_fastokens_is_reported_only_where_it_has_a_wheel(
+    is_free_threaded, monkeypatch, caplog
+):
+    monkeypatch.setitem(sys.modules, "fastokens", None)
+    monkeypatch.setattr(fast, "sysconfig", Mock(get_config_var=lambda _: is_free_threaded))
+    json_encoder.cache_clear()
+    data = stoker.open({"text": SCRIPTS}).tokenize(byte_level())
+    json_encoder.cache_clear()
+    assert ids_of(data) == reference_ids(byte_level(), SCRIPTS)
+    assert ("fastokens cannot be used" in caplog.text) != is_free_threaded
+
+
 def test_a_mismatch_at_run_time_is_never_skipped(monkeypatch):
+    optional("fastokens")
     json_encoder.cache_clear()
     data = stoker.open({"text": ["red fox"]}).tokenize(byte_level())
     monkeypatch.setattr(fast.FastTokenizer, "_reference_ids", lambda self, text: [])

@@ -70,7 +70,7 @@ class PlannedSampler(ABC):
             shuffle = order.shuffle_of(cursor.epoch)
             first_group = self.node.first_position(shuffle) if shuffle else 0
             plan = self._new_plan(order.budget, shuffle, first_group)
-            for key in list(self._plans)[:-1]:
+            for key in list(self._plans.copy())[:-1]:  # Other threads may change the original.
                 self._plans.pop(key, None)
             self._plans[order, cursor.epoch] = plan
         return plan

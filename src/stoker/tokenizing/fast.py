@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import sysconfig
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -63,6 +65,11 @@ def is_plain_byte_level(spec: Mapping[str, Any]) -> bool:
         and spec.get("normalizer") in (None, {"type": "NFC"})
         and pre_tokenizer_kind(spec.get("pre_tokenizer")) is not None
     )
+
+
+def expects_fastokens() -> bool:
+    """Whether to try `fastokens`. Free-threaded Python has no wheel of it, so may do without."""
+    return not sysconfig.get_config_var("Py_GIL_DISABLED") or find_spec("fastokens") is not None
 
 
 def load_fastokens(serialized: str, spec: Mapping[str, Any]) -> Any:

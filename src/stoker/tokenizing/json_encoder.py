@@ -27,7 +27,12 @@ from stoker.tokenizing.encoder import (
     overlapping_bytes,
     ragged_ids,
 )
-from stoker.tokenizing.fast import FastTokenizer, is_plain_byte_level, load_fastokens
+from stoker.tokenizing.fast import (
+    FastTokenizer,
+    expects_fastokens,
+    is_plain_byte_level,
+    load_fastokens,
+)
 
 Backend: TypeAlias = Literal["auto", "tokenizers", "fastokens"]
 
@@ -60,7 +65,8 @@ class JsonEncoder(Encoder):
                 "Set its model's dropout to None."
             )
         self._normalizes = spec.get("normalizer") is not None
-        wants_fast = backend == "fastokens" or (backend == "auto" and self._is_byte_level)
+        suits_fast = self._is_byte_level and expects_fastokens()
+        wants_fast = backend == "fastokens" or (backend == "auto" and suits_fast)
         with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:  # fastokens loads without the GIL.
             loading = pool.submit(load_fastokens, serialized, spec) if wants_fast else None
             with _invalid_file():

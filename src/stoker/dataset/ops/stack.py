@@ -209,11 +209,12 @@ class Stack(View):
         shape: Any = getattr(feature, "shape", (None,))
         if None not in shape:
             return prod(shape)
-        if self.matrix.fill is not None and name not in self._scanned_widths:
+        widths = self._scanned_widths  # Threads that race for this may each get their own.
+        if self.matrix.fill is not None and name not in widths:
             rows = (row for table in scan(self.child, fields=[name]) for row in table.rows())
             first_value = next((row[name] for row in rows if row[name] is not None), 0)
-            self._scanned_widths[name] = np.size(first_value)
-        return self._scanned_widths.get(name, 1)
+            widths[name] = np.size(first_value)
+        return widths.get(name, 1)
 
     def _as_matrix(
         self, name: str, feature: Feature, column: Column
