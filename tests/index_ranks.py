@@ -10,6 +10,10 @@ from stoker.dataset.ops.pack import shared_counts
 from stoker.formats.text import pieces
 from stoker.storage import claims, scan_tasks, scans
 
+_PRELOADED = [
+    *("pytest", "filelock", "tqdm.auto", "platformdirs"),
+    *("stoker.dataset.opening", "stoker.formats.text.csv", "stoker.loader.loader"),
+]
 # These make small files behave like large ones.
 SMALL = [
     (scans, "MIN_STORED_WEIGHT", 0),
@@ -33,7 +37,7 @@ def _run(pipe, cache, is_own_machine, source, options, tokenizer):
     scans.scan_threads = lambda remote: 1
     if is_own_machine:
         claims._machine = lambda: os.getpid().to_bytes(16)
-        claims._RENEW_SECONDS, claims._LEASE_SECONDS = 0.1, 0.5
+        claims._RENEW_SECONDS, claims._LEASE_SECONDS = 0.25, 0.75
     done, lock = [], threading.Lock()
 
     def pausing(work):
@@ -66,7 +70,7 @@ def paused_ranks(caches, source, tokenizer=None, **options):
     result and the pieces of work that it did.
     """
     context, ranks = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload([__name__, "stoker.dataset.opening", "stoker.loader.loader"])
+    context.set_forkserver_preload(_PRELOADED)
     try:
         for cache in caches:
             ours, theirs = context.Pipe()

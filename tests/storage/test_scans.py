@@ -19,6 +19,7 @@ import stoker
 from stoker.cli.main import main
 from stoker.storage import expanded, parts, scan_tasks, scans, shard_copies
 
+from ray_cluster import ray_cluster
 from support import comparable, write_tar
 
 WRITERS = {suffix: write for suffix, (_, write) in FORMATS.items()} | {
@@ -237,15 +238,15 @@ def test_the_ray_executor_needs_a_cluster(folder, monkeypatch):
     assert "set RAY_ADDRESS" in index(folder)
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster():
+        yield
+
+
 @pytest.mark.peer
+@pytest.mark.usefixtures("cluster")
 class TestOnRay:
-    @pytest.fixture(scope="class", autouse=True)
-    def cluster(self):
-        from ray_cluster import ray_cluster
-
-        with ray_cluster():
-            yield
-
     @pytest.mark.parametrize("suffix", ["csv", "jsonl.gz", "tar", "tfrecord", "parquet"])
     def test_the_index_is_that_of_one_process(self, folder, cache, small, scanned, suffix):
         for number in range(4):

@@ -66,12 +66,12 @@ class IndexWriter:
         if name not in self._arrays:
             self._arrays[name] = io.BytesIO(), values.dtype
         target, dtype = self._arrays[name]
-        values = np.ascontiguousarray(values.astype(dtype, casting="safe", copy=False))
+        values = values.astype(dtype, casting="safe", copy=False)
         if isinstance(target, io.BytesIO) and target.tell() + values.nbytes > _MAX_HELD_BYTES:
             file = in_folder(self._folder, lambda: tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
             self.cleanup.enter_context(file).write(target.getvalue())
             target, _ = self._arrays[name] = file, dtype
-        target.write(values.reshape(-1).view(np.uint8).data)
+        target.write(np.ascontiguousarray(values).data)
 
     def finish(self, footer: dict[str, Any], signatures: Ints) -> None:
         """Writes the other arrays, the checksums, the signatures and the footer."""
@@ -123,13 +123,12 @@ class _ChecksummedFile:
         self._checksums, self._last_block = bytearray(), b""
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        if self._file.write(data) < (needed := _BLOCK_BYTES - len(self._last_block)):
+            self._last_block += data
+            return
         rest = np.frombuffer(data, np.uint8)
         if self._last_block:
-            needed = _BLOCK_BYTES - len(self._last_block)
             self._last_block, rest = self._last_block + rest[:needed].tobytes(), rest[needed:]
-            if len(self._last_block) < _BLOCK_BYTES:
-                return
             self._checksums += self._last_checksum()
         whole = len(rest) - len(rest) % _BLOCK_BYTES
         if whole:

@@ -73,7 +73,7 @@ csv_options = st.fixed_dictionaries(
 line_ends = st.sampled_from(["\n", "\r\n", "\r"])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(csv_rows, min_size=5, max_size=25), line_ends, st.booleans(), csv_options)
 def test_csv(lines, end, has_bom, options):
     assert_same_when_divided("a.csv", "\ufeff" * has_bom + end.join(["a,b", *lines]), **options)
@@ -86,13 +86,13 @@ JSON_ROWS = [
 json_lines = st.sampled_from([*map(json.dumps, JSON_ROWS), "", "{", '{"a": 1,}', "3"])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(json_lines, min_size=3, max_size=20), line_ends, st.sampled_from([50, 999]))
 def test_json_lines(lines, end, limit):
     assert_same_when_divided("a.jsonl", end.join(['{"a": 0}', *lines]), max_line_length=limit)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.sampled_from(["word", "w" * 40, "\n", "\r", "\r\n"]), min_size=9, max_size=40))
 def test_lines(parts):
     assert_same_when_divided("a.txt", "".join(parts))

@@ -13,6 +13,7 @@ from stoker.errors import DataError
 from stoker.formats.text.json_document import DocumentInspector, are_samples
 from stoker.formats.text.json_object import JsonObject
 from stoker.formats.text.json_rows import Layout
+from stoker.formats.text.pieces import read_start
 from stoker.storage.files import Files
 from stoker.storage.index import IndexWriter
 from stoker.storage.mapped import map_open
@@ -126,7 +127,7 @@ def _scan_start(files: Files, piece: Piece, lines: bool) -> Result:
     """
     # Each read of a compressed file starts a decoder, and maybe a download, so only one is made.
     is_long = files.expanded is not None and not lines
-    long_head = files.read_head(number := piece.number, _HEAD_BYTES if is_long else _START_BYTES)
+    long_head = read_start(files, number := piece.number, _HEAD_BYTES if is_long else _START_BYTES)
     head = long_head[:_START_BYTES]
     start = _match_end(_START, head)
     if (first_byte := head[start : start + 1]) != b"{":

@@ -22,6 +22,7 @@ from stoker.formats.text.rows import Chunk, check_remainder, check_start, split_
 from stoker.runtime import check_stopped
 from stoker.storage.cache import cache_limit
 from stoker.storage.files import Extents, Files
+from stoker.storage.local import LOCAL
 from stoker.storage.remote.store import Prefetch
 from stoker.storage.scans import Piece
 
@@ -31,7 +32,7 @@ _CHUNK_BYTES = 4 << 20
 _PIECES, _MIN_PIECE_CHUNKS, _MAX_PIECE_CHUNKS = 64, 2, 16
 # A guess starts this many bytes ahead of its piece, and further if no row ends there.
 _LEAD_BYTES, _QUOTED_LEAD_BYTES = 8 << 10, 128 << 10
-_HEAD_BYTES = 1 << 20
+_HEAD_BYTES, _SMALL_BYTES = 1 << 20, 64 << 10
 _MAX_PREFETCHED_BYTES = 16 << 20
 
 
@@ -53,6 +54,14 @@ def pieces_of(files: Files, number: int, detail: Any = None) -> list[Piece]:
     step = chunks * _CHUNK_BYTES
     bounds = [0, *range(step, size - step + 1, step), None]
     return [Piece(number, start or 0, stop, detail) for start, stop in pairwise(bounds)]
+
+
+def read_start(files: Files, number: int, size: int) -> bytes:
+    """Like `Files.read_head`. It takes half the time for a few bytes of a local file."""
+    if files.store is not LOCAL:
+        return files.read_head(number, size)
+    with files.open(number) as file:
+        return file.read(size)
 
 
 class PieceReader:
@@ -86,6 +95,8 @@ class PieceReader:
     def _read(self, start: int, stop: int) -> Bytes:
         if stop <= len(self._head):
             return self._head[start:stop]
+        if not start and stop <= _SMALL_BYTES:
+            return np.frombuffer(read_start(self.files, self.piece.number, stop), np.uint8)
         return self.files.read(*self._extents(start, stop)).data
 
     def _extents(self, start: int, stop: int) -> Extents:
