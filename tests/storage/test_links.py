@@ -7,6 +7,7 @@ import pytest
 from folder_files import levels, write_folder
 
 import stoker
+from stoker.cli.guess import open_with_guess
 
 COCO = json.dumps(
     {
@@ -85,3 +86,12 @@ def test_a_list_of_classes_cannot_be_a_private_file(tmp_path):
     link(write_folder(tmp_path, files) / "data/classes.txt", tmp_path / "key")
     with pytest.raises(ValueError, match=r"classes\.txt leads through a symbolic link"):
         stoker.open(tmp_path / "data")
+
+
+@pytest.mark.parametrize("path", ["0.png", "images/0.png", "/old/0.png"])
+def test_commands_do_not_allow_a_link_for_the_user(tmp_path, path):
+    write_folder(tmp_path, {"private/0.png": 7, "data/t.csv": f"image,n\n{path},1\n"})
+    link(tmp_path / "data/images", tmp_path / "private")
+    _, guess = open_with_guess([str(tmp_path / "data/t.csv")], {})
+    assert not guess.options and not guess.overrides
+    assert guess.outside == [str(tmp_path / "private")] * path.startswith("images")

@@ -187,6 +187,9 @@ class _Guesser:
         if is_url(values[0]):
             note = f"{name!r} holds URLs. To read them, pass media_root= with their common start."
         elif not self._files.remote and (existing := [*filter(os.path.isfile, full_paths)]):
+            # A file that seems to be inside is behind a link, whose target the user must see.
+            inside = os.path.join(self._folder, "")
+            existing = [os.path.realpath(p) if p.startswith(inside) else p for p in existing]
             self._result.outside.append(os.path.commonpath([*map(os.path.dirname, existing)]))
             note = f"The files of {name!r} lie outside the table's folder, and need media_root=."
         else:

@@ -32,14 +32,18 @@ def kind_of(path: str) -> str | None:
 
 
 def _walk(root: str) -> Iterator[str]:
-    """Yields the names under a folder, those nearest to it first."""
+    """Yields the names under a folder, those nearest to it first.
+
+    Links to folders are not followed, since a folder that is found can become `media_root`.
+    """
     folders = deque([""])
     while folders:
         folder = folders.popleft()
         with suppress(OSError), os.scandir(root + folder) as entries:
             for entry in entries:
                 yield folder + entry.name
-                if entry.is_dir() and not is_ignored(entry.name) and folder.count("/") < _MAX_DEPTH:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                if is_folder and not is_ignored(entry.name) and folder.count("/") < _MAX_DEPTH:
                     folders.append(f"{folder}{entry.name}/")
 
 
