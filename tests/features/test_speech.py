@@ -205,6 +205,15 @@ def test_a_budget_measures_seconds_that_a_map_sees_as_tensors():
     ]
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_budget_runs_a_map_on_all_the_audio_only_if_it_changes_the_seconds(factor):
+    data, calls = stoker.open({"x": [FILES[1]] * 40, "s": [0.1] * 40}).decode(x=Audio()), []
+    data = data.map(lambda row: calls.append(1) or {"s": row["s"] * factor})
+    loader = stoker.Loader(data, stoker.Budget("s", 1))
+    assert (len(calls) > 40) == (factor == 2)
+    assert [len(batch.ids) for batch in loader] == [10 // factor] * 4 * factor
+
+
 def test_a_budget_warns_of_unknown_durations(caplog):
     stoker.Loader(stoker.open({"s": [1.0, None, np.nan, -1.0, 0.0]}), stoker.Budget("s", 2))
     assert "counts 3 row(s) as empty" in caplog.text

@@ -22,7 +22,7 @@ from stoker.dataset.ops.segments import Segments
 from stoker.dataset.ops.stack import Stack
 from stoker.dataset.ops.views import Rename, SelectColumns
 from stoker.dataset.request import Request, Shuffle, Table, check_fields
-from stoker.dataset.scan import probe, probed_features
+from stoker.dataset.scan import evenly_spaced_rows, probe, probed_features, scan_keys
 from stoker.errors import OptionError
 from stoker.features.audio import Audio
 from stoker.features.audio.measure import Microseconds
@@ -35,6 +35,8 @@ log = logging.getLogger("stoker")
 # Numbers are measured in millionths. Even if the first is whole, others may be fractions.
 _NUMBER_UNITS = 10**6
 _MAX_SIZE = 1 << 62
+# Whether a map changes a number is judged from this many rows.
+_CHECKED_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +113,7 @@ class Limit(View):
     lengths: Lengths
     limit: int  # In the same units as `lengths`.
     units: int  # How many of those make one of the user's.
-    checks_growth: bool  # Whether a random map runs after the point at which rows were measured.
+    checks_growth: bool  # Whether a map runs after the point at which rows were measured.
 
     def config(self) -> dict[str, Any]:
         return self.child.config()
@@ -145,8 +147,8 @@ class Limit(View):
         lengths, room = sizes(column, self.column), self.limit // len(request.rows)
         return {
             index: f"map has raised its size to {self._text(lengths[index])}, and its batch has "
-            f"room for {self._text(room)}. A Budget measures rows before a random map, so give it "
-            "a field that holds the most that each row can grow to"
+            f"room for {self._text(room)}. The Budget measured the rows before that map, so give "
+            "it a field that holds the most that each row can grow to"
             for index in np.flatnonzero(lengths > room).tolist()
         }
 
@@ -157,10 +159,15 @@ class Limit(View):
 def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     """Measures a field of the rows, or finds its sizes in the cache."""
     measured = _before_maps(node, has_random_map)
-    origin = _origin(feature := probed_features(node).get(column))
+    feature = origin = probed_features(node).get(column)
+    while isinstance(origin, Mapped):
+        origin = origin.origin
     is_audio = isinstance(unwrapped(origin), Audio)
     if is_audio and origin is not feature:  # Arrays do not tell their rate, so measure the files.
         measured = _before_maps(measured, _has_mapped_audio)
+    elif key is None and _has_mapped_audio(measured):  # Running the map would decode all the audio.
+        earlier = _before_maps(measured, _has_mapped_audio)
+        measured = earlier if _has_same_numbers(earlier, measured, column) else measured
     if is_audio and measured is not node and probed_features(measured).get(column) != origin:
         raise _unmeasured_audio_error(column)
     fields = fields_to_measure(measured, [column], key, "Budget")
@@ -189,14 +196,25 @@ def with_limit(node: Node, column: str, limit: float, key: str | None) -> Limit:
     return Limit(node, column, lengths, whole_limit, units, measured is not node and not is_audio)
 
 
-def _origin(feature: Any) -> Any:
-    """Returns the feature that a field had before any map."""
-    return _origin(feature.origin) if isinstance(feature, Mapped) else feature
-
-
 def _has_mapped_audio(node: Node) -> bool:
-    mapped = (feature for feature in node.features.values() if isinstance(feature, Mapped))
-    return any(isinstance(unwrapped(_origin(feature)), Audio) for feature in mapped)
+    inputs = (step.child.features for step in tree(node) if isinstance(step, Map))
+    return any(isinstance(unwrapped(each), Audio) for known in inputs for each in known.values())
+
+
+def _has_same_numbers(earlier: Node, later: Node, column: str) -> bool:
+    """Whether a field holds numbers that are the same in both nodes, in a sample of the rows."""
+    if not (len(later) and all(column in probed_features(node) for node in (earlier, later))):
+        return False
+    rows, found = evenly_spaced_rows(len(later), _CHECKED_ROWS), []
+    for node in (earlier, later):
+        table = node.fetch_decoded(Request(rows, scan_keys(rows), [column]))
+        if not (len(table.slots) and _is_number(table.features[column], table.columns[column])):
+            return False
+        found.append(numbers := np.full(len(rows), np.nan))
+        numbers[table.slots] = sizes(_in_whole_units(table, column, False), column)
+    is_good = ~np.isnan(found[1])
+    # A format may have converted the numbers to float32.
+    return np.allclose(found[0][is_good], found[1][is_good], rtol=1e-6, atol=1)
 
 
 def _before_maps(node: Node, has_map: Callable[[Node], bool]) -> Node:
