@@ -35,7 +35,7 @@ LAZY_VIDEO = "stoker.features.video.lazy.LazyVideo"
 # every other class, each member without an underscore is public.
 PARTLY_PUBLIC = {"Audio", "ClassLabel", "Image", "Tensor", "Video", "Views"}
 PARTLY_PUBLIC |= {"AspectSizes", "FixedCrop", "NativeSize", "RandomCrop", "ScaleJitter"}
-PARTLY_PUBLIC |= {"Boxes", "Keypoints", "Mask"}
+PARTLY_PUBLIC |= {"Boxes", "Keypoints", "LogMel", "Mask"}
 PARTLY_PUBLIC = {f"stoker.{name}" for name in PARTLY_PUBLIC} | {
     f"stoker.extend.{name}"
     for name in ("Blobs", "Blocks", "Context", "Extents", "Feature", "Files", "Ragged", "Source")

@@ -28,7 +28,7 @@ _MAX_BUSY_MULTIPLE = 8
 # Going by time alone would empty the pool at every pause in training.
 _STALE_SECONDS, _STALE_RELEASES = 0.1, 32
 # Each of a loader's threads has batches and their inputs in use, which raises those limits.
-_THREAD_BYTES, _THREAD_RELEASES = 32 << 20, 32
+_THREAD_BYTES, _THREAD_RELEASES = 64 << 20, 32
 
 
 class _IdleBuffer(NamedTuple):

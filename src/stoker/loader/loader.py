@@ -38,6 +38,7 @@ from stoker.loader.steps import (
     roll_over,
     uneven_reason,
 )
+from stoker.loader.task_size import TaskSize
 from stoker.loader.transfer import DeviceTransfer, check_gpu_decoding, defer_normalization
 from stoker.order.lanes import MAX_LANES
 from stoker.runtime import INLINE
@@ -194,7 +195,7 @@ class Loader:
             self.close()
         self._sampler, self._builder = sampler, replace(self._builder, node=node, sampler=sampler)
         self._cursor = roll_over(sampler, cursor)
-        self._num_workers = self._threads or default_threads()
+        self._num_workers, self._task_size = self._threads or default_threads(), TaskSize(node)
         self._executor = self._executor_class(
             self._builder, self._transfer, self._num_workers, self._profiler
         )
@@ -393,9 +394,8 @@ class Loader:
 
     def _start_prefetcher(self, cursor: Cursor, prefetch: int) -> Prefetcher:
         self._transfer.select_device()
-        prefetcher = Prefetcher(
-            self._executor.start(), self._builder, cursor, prefetch, self._num_workers
-        )
+        session, workers = self._executor.start(), self._num_workers
+        prefetcher = Prefetcher(session, self._builder, cursor, prefetch, workers, self._task_size)
         self._prefetchers.add(prefetcher)
         return prefetcher
 

@@ -13,11 +13,9 @@ from stoker.loader.executors.base import Session, TaskResult
 from stoker.loader.read_ahead import ReadAhead
 from stoker.loader.shapes import ShapeSampler
 from stoker.loader.state import Cursor
+from stoker.loader.task_size import TaskSize
 from stoker.runtime import wait_interruptibly
 
-# Each task has a fixed overhead in Python, so small batches are grouped up to these limits.
-_TASK_SECONDS = 0.2
-_TASK_BYTES = 16 << 20
 _MAX_STEPS_PER_TASK = 256
 # On top of `prefetch`, there is one task for each worker after the first, up to this many bytes in
 # all, or for each worker if that is more.
@@ -41,9 +39,10 @@ class Prefetcher:
         cursor: Cursor,
         prefetch: int,
         num_workers: int,
+        task_size: TaskSize,
     ) -> None:
         self._session, self._sampler = session, builder.sampler
-        self._prefetch, self._num_workers = prefetch, num_workers
+        self._prefetch, self._num_workers, self._task_size = prefetch, num_workers, task_size
         # Batches of different shapes cannot be slices of one array.
         sliceable = builder.node.sliceable and not isinstance(builder.sampler, ShapeSampler)
         self._max_steps = _MAX_STEPS_PER_TASK if prefetch and sliceable else 1
@@ -80,9 +79,7 @@ class Prefetcher:
 
     def _tune(self, result: TaskResult) -> None:
         """Sets the size and the number of later tasks from what this one cost."""
-        # A task grows at most fourfold at a time. The small addends prevent division by zero.
-        growth = min(_TASK_SECONDS / (result.seconds + 1e-9), _TASK_BYTES / (result.nbytes + 1), 4)
-        self._steps_per_task = min(max(int(len(result.batches) * growth), 1), self._max_steps)
+        self._steps_per_task = min(self._task_size.steps_after(result), self._max_steps)
         if self._prefetch:
             extra_bytes = max(_EXTRA_TASKS_BYTES, _WORKER_BYTES * self._num_workers)
             extra_tasks = min(self._num_workers - 1, extra_bytes // (result.nbytes + 1))

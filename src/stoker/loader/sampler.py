@@ -6,7 +6,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from stoker.columns import Ints, offsets_of
+from stoker.columns import Ints
 from stoker.loader.state import Cursor
 from stoker.order.lanes import lane_places, rank_remainder
 
@@ -88,13 +88,14 @@ class FixedBatchSampler:
 
     def _by_remainder(self, start: int, count: int, remainder: int) -> tuple[Ints, Ints]:
         first = start + (remainder - start) % self.world_size
-        sizes = np.full(count, self.batch_size)
+        offsets = np.arange(0, (count + 1) * self.batch_size, self.batch_size)
         if self.last == "short":
             # This rank's rows from the last step onwards. The negations round the division up.
             rows_left = -((first + (count - 1) * self.stride - self.rows) // self.world_size)
-            sizes[-1] = min(max(rows_left, 1), self.batch_size)
-        offsets = offsets_of(sizes)
-        return first + np.arange(offsets[-1]) * self.world_size, offsets
+            offsets[-1] = (count - 1) * self.batch_size + min(max(rows_left, 1), self.batch_size)
+        return np.arange(
+            first, first + int(offsets[-1]) * self.world_size, self.world_size
+        ), offsets
 
     def _by_place(self, first: int, count: int, lanes: int, first_lane: int) -> Ints:
         """Returns this rank's part of the `count` positions from `first`, in ascending order."""

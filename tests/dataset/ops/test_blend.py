@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import stoker
 from stoker.errors import FieldError, OptionError
 from stoker.extend import Ragged, Source
-from stoker.loader import prefetch
 
 from documents import documents
 from support import comparable, numbers, ranks, write_shards, write_tar
@@ -205,7 +204,7 @@ def test_numbers_are_widened_only_where_that_is_exact():
     ],
 )
 def test_batches_of_different_sources_do_not_depend_on_prefetch(monkeypatch, other, layout):
-    monkeypatch.setattr(prefetch, "_TASK_SECONDS", 1e9)
+    monkeypatch.setattr("stoker.loader.task_size._TASK_SECONDS", 1e9)
     first = stoker.open({"x": [[1], [2, 3]] * 20}).decode(x=stoker.Sequence(**layout))
     data = stoker.blend([first, stoker.open(other)])
     assert comparable([*stoker.Loader(data, 1)]) == comparable(

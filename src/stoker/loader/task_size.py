@@ -1,0 +1,34 @@
+"""Chooses how many steps go into one task, from what earlier tasks cost."""
+
+from stoker.dataset.node import Node, tree
+from stoker.loader.executors.base import TaskResult
+
+# Each task has a fixed overhead in Python, so small batches are grouped up to these limits.
+_TASK_SECONDS, _TASK_BYTES = 0.2, 16 << 20
+# A task may be larger while it is this short, because the overhead would dominate it.
+_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES = 0.02, 48 << 20
+# Each source adds its own overhead, and so this much to both limits of time.
+_SOURCE_SECONDS = 0.002
+_MAX_GROWTH = 4
+
+
+class TaskSize:
+    """A loader keeps this from loop to loop, so that its tasks need to grow only once."""
+
+    def __init__(self, node: Node) -> None:
+        self._extra_seconds = _SOURCE_SECONDS * sum(not part.children for part in tree(node))
+        self._most_steps = 0  # In any task so far.
+
+    def steps_after(self, result: TaskResult) -> int:
+        """Returns the number of steps for the tasks that follow this one."""
+        steps = len(result.batches)
+        self._most_steps = max(self._most_steps, steps)
+
+        def fitting(seconds: float, nbytes: int) -> float:
+            # The small addends prevent division by zero.
+            by_time = (seconds + self._extra_seconds) / (result.seconds + 1e-9)
+            return steps * min(by_time, nbytes / (result.nbytes + 1))
+
+        usual = fitting(_TASK_SECONDS, _TASK_BYTES)
+        short = fitting(_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES)
+        return max(int(min(max(usual, short), max(_MAX_GROWTH * steps, self._most_steps))), 1)
