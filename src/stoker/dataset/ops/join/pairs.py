@@ -228,4 +228,5 @@ def _hint(right: KeyFields, unreadable: str) -> str:
     """Shows a right key, because keys most often differ in a folder, a suffix or the case."""
     if not len(right):
         return "The other dataset has no rows."
-    return f"Its first key in {right.label} is {right.value(0)}. {unreadable}".strip()
+    example = f"The other dataset's first key in {right.label} is {right.value(0)}."
+    return f"{example} {unreadable}".strip()
