@@ -211,3 +211,20 @@ def test_other_folders_in_tars_are_not_classes(tmp_path, shards):
     for number, names in enumerate(shards):
         write_tar(tmp_path / f"{number}.tar", dict.fromkeys(names, b"1"))
     assert "label" not in stoker.open(tmp_path).features
+
+
+def test_captions_in_utf_16(tmp_path):
+    texts = ["é\r\n".encode("utf-16"), "é\n".encode(), "\ufeffé".encode("utf-16-be"), b"\xff\xfea"]
+    files = {f"{n}.png": n for n in range(4)} | {f"{n}.txt": text for n, text in enumerate(texts)}
+    data = stoker.open(write_folder(tmp_path, files))
+    assert data[:3]["txt"] == ["é"] * 3
+    with pytest.raises(stoker.DataError, match=r"3\.png, field 'txt'"):
+        data[3]
+
+
+def test_a_folder_that_could_be_a_class_is_paired_with_a_warning(tmp_path, caplog):
+    write_folder(tmp_path, {"image/0.png": 1, "table/0.png": 2})
+    assert "table" in stoker.open(tmp_path, parallel=["image", "table"]).features
+    assert not caplog.text
+    assert "table" in stoker.open(tmp_path).features
+    assert "parallel=False" in caplog.text

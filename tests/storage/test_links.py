@@ -95,3 +95,10 @@ def test_commands_do_not_allow_a_link_for_the_user(tmp_path, path):
     _, guess = open_with_guess([str(tmp_path / "data/t.csv")], {})
     assert not guess.options and not guess.overrides
     assert guess.outside == [str(tmp_path / "private")] * path.startswith("images")
+
+
+def test_the_name_of_a_coco_file_cannot_choose_any_folder_beside_it(tmp_path):
+    write_folder(tmp_path, {"annotations/private.json": COCO, "private/0.png": 7})
+    with pytest.raises(stoker.DataError, match=r"lies outside.*media_root"):
+        stoker.open(tmp_path / "annotations/private.json")[0]
+    assert levels(stoker.open(tmp_path)["image"]) == [7]

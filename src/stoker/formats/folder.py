@@ -25,6 +25,8 @@ from stoker.storage.files import Extents, Files
 from stoker.storage.names import starting_with
 from stoker.storage.references import PathResolver
 
+_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+
 # The options `side_files`, `parallel` and `metadata` take effect in `find_layout`.
 
 
@@ -173,8 +175,20 @@ class FolderSource(Source):
         return self._corrections
 
 
+def _as_utf8(text: bytes) -> bytes:
+    try:
+        return text.decode("utf-16").encode() if text.startswith(_UTF16_MARKS) else text
+    except UnicodeDecodeError:
+        return text  # Its feature rejects it.
+
+
 def _trimmed(texts: Blobs) -> Blobs:
-    """Removes the byte order mark and the final line break that editors add to a text file."""
+    """Removes the byte order mark and the final line break that editors add to a text file.
+
+    UTF-16, which Windows writes with such a mark, becomes UTF-8.
+    """
+    if any(len(starting_with(texts, mark)) for mark in _UTF16_MARKS):
+        texts = Blobs.of(map(_as_utf8, texts))
     data, starts, lengths = texts.data, texts.starts.copy(), texts.lengths.copy()
     marked = starting_with(texts, codecs.BOM_UTF8)
     starts[marked] += len(codecs.BOM_UTF8)

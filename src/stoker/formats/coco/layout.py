@@ -18,6 +18,7 @@ from stoker.storage.compression import SUFFIXES, expand, plain_name
 from stoker.storage.files import Files
 from stoker.storage.leftovers import is_ignored
 
+PLAIN_FOLDERS = "images/", "data/", "JPEGImages/"
 _HEAD_BYTES = 1 << 20
 # With more JSON files than this in a folder, only those with COCO's usual names are looked at.
 _MAX_FILES = 64
@@ -139,4 +140,4 @@ def picture_folders(document: Document) -> list[str]:
     names = dict.fromkeys([split_name(document), *SPLIT_WORD.findall(split_name(document))])
     patterns = "{}/", "images/{}/", "{}/images/", "{}_images/"
     named = [pattern.format(name) for name in names if name.strip(".") for pattern in patterns]
-    return [*named, "images/", "data/", "JPEGImages/"]
+    return [*named, *PLAIN_FOLDERS]

@@ -34,6 +34,7 @@ from stoker.formats.base import Reading, Reject, Source, locate_rows
 from stoker.formats.coco import categories, layout
 from stoker.formats.coco.document import FIRST_WHOLE_ID
 from stoker.formats.coco.index import FLAWS, check, index_of
+from stoker.formats.layout.splits import SPLIT_WORD
 from stoker.storage.files import Files
 from stoker.storage.index import Index
 from stoker.storage.references import PathResolver
@@ -101,7 +102,9 @@ def _find_pictures(
     if "annotation" in last.lower():
         # Only these folders are allowed, and not all of the parent, which the user did not name.
         for folder in folders:
-            guessed = (*resolver.guessed, (f"{parent}/", folder))
+            # The file's name came with the data, so it can choose only the folder of a split.
+            is_usual = folder in layout.PLAIN_FOLDERS or SPLIT_WORD.search(folder)
+            guessed = (*resolver.guessed, *([(f"{parent}/", folder)] if is_usual else []))
             candidates.append((f"{parent}/{folder}", replace(resolver, guessed=guessed)))
         if document.folder:
             candidates.append((f"{parent}/", resolver))

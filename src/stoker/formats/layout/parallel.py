@@ -93,6 +93,12 @@ def find_parallel(
         )
         if is_paired and len(fields) <= _MAX_FIELDS:
             sides |= fields
+            if not is_certain and is_media[numbers].any():
+                log.warning(
+                    "In %s, %s/ is read as a field of the files in %s/, because their names match. "
+                    "If the folders are classes, pass parallel=False.",
+                    *(files.root, role, main),
+                )
             if len(lost := unpaired[is_media[unpaired]]):
                 log.warning(
                     "Leaving out %d file(s) that have no counterpart in %s/, such as %s.",
