@@ -22,6 +22,8 @@ from stoker.extend import Source
 from stoker.order.lanes import Blocks
 
 TF_PYTHON = os.environ.get("STOKER_TF_PYTHON", Path(__file__).parents[1] / ".venv-tf/bin/python")
+# Whether some libraries of the tests may have no build for this Python.
+MAY_LACK_BUILDS = sys.version_info >= (3, 15) or bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 def write_tar(path, members, format=tarfile.PAX_FORMAT, mode="w"):
@@ -153,7 +155,7 @@ def comparable(value):
 
 def optional(name):
     """Imports a library. On a Python for which it may have no build, its absence skips the test."""
-    if sys.version_info >= (3, 15) or sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if MAY_LACK_BUILDS:
         return pytest.importorskip(name, reason="it has no build for this Python")
     return importlib.import_module(name)
 

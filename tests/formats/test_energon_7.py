@@ -7,6 +7,7 @@ from recordings import video_file
 import stoker
 
 from servers.s3 import KEY, SECRET
+from support import optional
 
 SHARDS = {"0.tar": captioned(range(3))}
 SCALARS = """
@@ -90,6 +91,7 @@ def test_an_unsupported_decoder_entry_is_refused(tmp_path, decoder, message):
 @pytest.fixture
 def profiles(tmp_path, s3, monkeypatch):
     """A folder and a bucket that both hold the dataset `coco` and a metadataset beside it."""
+    optional("multistorageclient")
     prepare(tmp_path / "disk/coco", SHARDS)
     metadataset(tmp_path / "disk/relative.yaml", train={"path": "coco"})
     metadataset(tmp_path / "disk/local.yaml", train={"path": "msc://disk/coco"})

@@ -15,7 +15,7 @@ from records import example, write_array_record, write_tfds
 import stoker
 from stoker import ClassLabel, Features, Raw, Sequence, Struct, Tensor, Text, Value
 
-from support import TF_PYTHON, comparable, picture
+from support import TF_PYTHON, comparable, optional, picture
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tfds"
 PREFIX = "tensorflow_datasets.core.features."
@@ -52,6 +52,13 @@ def expected(prepared):
     )
 
 
+@pytest.fixture(params=["tfrecord", "array_record"])
+def container(request):
+    if request.param == "array_record":
+        optional("array_record")
+    return request.param
+
+
 @pytest.fixture
 def train():
     return stoker.open(FIXTURES / "tfrecord", split="train")
@@ -80,7 +87,6 @@ def assert_same(ours, theirs, path=""):
 
 
 class TestAgainstTensorFlow:
-    @pytest.mark.parametrize("container", ["tfrecord", "array_record"])
     def test_every_kind(self, prepared, expected, container):
         data = pickle.loads(pickle.dumps(stoker.open(prepared / container, split="train")))
         assert_same(list(data), expected["decoded"])
@@ -97,7 +103,6 @@ class TestAgainstTensorFlow:
         parsed = expected["parsed"]
         assert_same([features.decode_example(record) for record in parsed], expected["decoded"])
 
-    @pytest.mark.parametrize("container", ["tfrecord", "array_record"])
     def test_splits(self, prepared, expected, container):
         for split, ids in expected["splits"].items():
             assert stoker.open(prepared / container, split=split)["id"].tolist() == ids, split

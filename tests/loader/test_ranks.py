@@ -148,7 +148,8 @@ def test_dataloader_workers_split_their_ranks_share():
                 return (batch.ids[batch.valid].tolist() for batch in self.make())
 
         def rows(make):
-            workers = torch.utils.data.DataLoader(Batches(make), None, num_workers=2)
+            options = {"num_workers": 2, "multiprocessing_context": "fork"}
+            workers = torch.utils.data.DataLoader(Batches(make), None, **options)
             return sorted(row for batch in workers for row in batch)
 
         os.environ.update(RANK="1", WORLD_SIZE="3")

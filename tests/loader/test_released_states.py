@@ -1,7 +1,6 @@
 """States as released versions saved them. Add cases here; never change one."""
 
 import json
-import sys
 import tarfile
 from importlib.util import find_spec
 
@@ -13,7 +12,7 @@ import stoker
 from stoker.loader.released import in_released_order
 from stoker.order.keys import key_of, permute
 
-from support import numbers, write_tar
+from support import MAY_LACK_BUILDS, numbers, write_tar
 
 CASES = [
     (
@@ -84,7 +83,7 @@ def test_states_of_every_format_and_view_go_on_in_the_same_order(tmp_path, path)
         archive.extractall(tmp_path, filter="data")
     cases = json.loads((tmp_path / "cases.json").read_text())
     assert cases
-    if sys.version_info >= (3, 15) and not find_spec("array_record"):  # It has no wheel there.
+    if MAY_LACK_BUILDS and not find_spec("array_record"):
         cases = [case for case in cases if case["name"] != "array_record"]
     for case in cases:
         loader = released.loader_of(tmp_path, case["name"])

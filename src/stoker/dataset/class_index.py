@@ -76,7 +76,7 @@ def _build(
         found = table.numbers(chunk, add=True) + 1
         numbers[chunk.start : chunk.start + len(found)] = found
         # The highest number so far rises at the first row of each class.
-        highest = np.maximum.accumulate(np.append(count, found))
+        highest = np.maximum.accumulate(np.append(np.int64(count), found))
         labels, count = take(chunk.fields[0], np.flatnonzero(np.diff(highest))), int(highest[-1])
         writer.append("labels", labels.data[runs(labels.starts, labels.lengths)])
         writer.append("label_lengths", labels.lengths)

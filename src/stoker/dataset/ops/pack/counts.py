@@ -132,11 +132,21 @@ class TokenCounts:
         """Returns the saved counts of these rows of the dataset."""
         numbers, places = locate_rows(self._page_starts, self.documents.source_rows(rows))
         if len(rows) and (numbers == numbers[0]).all():
-            return self._page(int(numbers[0])).take(places, axis=1)
+            return self._take(int(numbers[0]), places)
         counts = np.empty((2, len(rows)), np.int32)
         for number, indices in groups(numbers):
-            counts[:, indices] = self._page(number).take(places[indices], axis=1)
+            counts[:, indices] = self._take(number, places[indices])
         return counts
+
+    def _take(self, number: int, places: Ints) -> Counts:
+        page = self._page(number)
+        with self._lock:  # Otherwise a row could have its length but not yet its last token.
+            return page.take(places, axis=1)
+
+    def _put(self, number: int, places: Ints, counts: Counts) -> None:
+        page = self._page(number)
+        with self._lock:
+            page[:, places] = counts
 
     def lacks_any(self, rows: Ints) -> bool:
         """Whether some of these rows have no count, after reading their pages again."""
@@ -210,7 +220,7 @@ class TokenCounts:
         # The next pass over a small corpus may need these counts before they are saved.
         numbers, places = locate_rows(self._page_starts, self.documents.source_rows(rows))
         for number, indices in groups(numbers):
-            self._page(number)[:, places[indices]] = counts[:, indices]
+            self._put(number, places[indices], counts[:, indices])
         return counts, errors
 
     def totals(self) -> Ints:
@@ -305,7 +315,7 @@ class TokenCounts:
 
     def _save_page(self, number: int, places: Ints, counts: Counts) -> None:
         if not self._stored:
-            self._page(number)[:, places] = counts
+            self._put(number, places, counts)
             return
         path = self._path(number)
         local, shared = self._read_local(path, number), self._read_shared(path.name, number)
