@@ -12,6 +12,7 @@ use stoker_core::released_blend;
 use crate::gather::{Held, NewInts, sized};
 
 type Ints<'py> = PyReadonlyArray1<'py, i64>;
+type Passes = Vec<(usize, usize)>;
 
 fn outside() -> PyErr {
     PyValueError::new_err("a slot is outside its blend")
@@ -70,7 +71,7 @@ fn split_passes<'py>(
     draws: Held<i64>,
     firsts: Held<i64>,
     sizes: Held<i64>,
-) -> PyResult<(Vec<(usize, usize)>, NewInts<'py>, NewInts<'py>)> {
+) -> PyResult<(Passes, NewInts<'py>, NewInts<'py>)> {
     let mut passes = Distinct::default();
     let split = |(&choice, &draw): (&i64, &i64)| {
         let choice = choice as usize;
