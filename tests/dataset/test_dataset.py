@@ -161,7 +161,7 @@ def test_inside_torchs_dataloader_each_worker_and_epoch_gets_new_random_numbers(
         data = stoker.open(sys.argv[1]).decode(jpg=stoker.Image(size=8, crop="random"))
         data = data.map(lambda _, rng: {"noise": rng.random()}, random=True).with_format("torch")
         data[0]
-        loader = torch.utils.data.DataLoader(data, 6, num_workers=2)
+        loader = torch.utils.data.DataLoader(data, 6, num_workers=2, multiprocessing_context="fork")
         batches = [*loader, *loader]
         assert batches[0]["jpg"].shape == (6, 3, 8, 8)
         assert batches[1]["cls"].tolist() == [6, 7, 8, 9, 10, 11]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -106,13 +107,14 @@ def _convert_column(column: Column, feature: Feature, common: Feature) -> Column
 
 def _widen(column: NDArray[Any], dtype: str | None) -> NDArray[Any]:
     """Casts to a wider dtype, and raises if a time overflows in the finer unit."""
-    cast = column.astype(dtype or column.dtype, copy=False)
-    if cast.dtype.kind in "Mm" and not np.array_equal(cast.astype(column.dtype), column, True):
-        raise OptionError(
-            f"The sources of a blend count time in different units, and {dtype} cannot hold every "
-            "value. Decode the field with a stoker.Value of one unit."
-        )
-    return cast
+    with suppress(OverflowError):  # Newer NumPy raises this, and older NumPy wraps around.
+        cast = column.astype(dtype or column.dtype, copy=False)
+        if cast.dtype.kind not in "Mm" or np.array_equal(cast.astype(column.dtype), column, True):
+            return cast
+    raise OptionError(
+        f"The sources of a blend count time in different units, and {dtype} cannot hold every "
+        "value. Decode the field with a stoker.Value of one unit."
+    )
 
 
 @dataclass(frozen=True, eq=False)
