@@ -157,7 +157,7 @@ def test_a_bug_in_a_library_is_not_reported_as_a_failed_connection(fetcher_with,
     fetcher_with(f"""
         import aiohttp, obstore.store
         def fail(*arguments, **options):
-            raise TypeError("hush")
+            raise TypeError("HUSH".lower())  # A traceback may quote this line.
         {broken} = fail
     """)
     with Mock(Google, {"a.txt": b"a"}) as server:
