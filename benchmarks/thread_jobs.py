@@ -80,17 +80,14 @@ def write_tokens(work):
         pq.write_table(pa.table({"tokens": lists}), work / f"{source:02}.parquet", 1000)
 
 
-def packs(work, method="concat", pattern="*.parquet"):
+def packs(work, method="concat", as_sources=False):
+    """Packs the files as one source or as 30. An epoch is eight passes, to keep 64 threads busy."""
     import stoker
 
-    return stoker.open(work / pattern).pack("tokens", LENGTH, method=method, overlong="split")
-
-
-def blended_packs(work):
-    """The same files as `packs`, each as a source of its own."""
-    import stoker
-
-    return stoker.blend([packs(work, pattern=p.name) for p in sorted(work.glob("*.parquet"))])
+    paths = sorted(work.glob("*.parquet")) if as_sources else [work / "*.parquet"]
+    options = {"method": method, "overlong": "split"}
+    sources = [stoker.open(path).pack("tokens", LENGTH, **options) for path in paths]
+    return stoker.blend(sources, repetitions=[8] * len(sources))
 
 
 def tokenized(work, backend="auto", length=30_000):
@@ -112,7 +109,7 @@ JOBS = {
     "jsonl": Job("jsonl", write_jsonl, jsonl, 256),
     "packs": Job("token-sources", write_tokens, packs, 64),
     "best-fit": Job("token-sources", write_tokens, partial(packs, method="best_fit"), 64),
-    "blend-of-30": Job("token-sources", write_tokens, blended_packs, 64),
+    "blend-of-30": Job("token-sources", write_tokens, partial(packs, as_sources=True), 64),
     "tokenize": Job("language", language.write_corpus, tokenized, 8),
     "tokenize-plain": Job(
         "language", language.write_corpus, partial(tokenized, backend="tokenizers", length=1500), 8

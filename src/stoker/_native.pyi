@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -275,3 +275,71 @@ class LogMel:
     def write(
         self, samples: NDArray[np.float32], padded: int, out: NDArray[np.float32]
     ) -> bool: ...
+
+# The orders of rows and packs, and blocks in memory
+_Windows: TypeAlias = tuple[Callable[[int], Ints], int]
+_Sizes: TypeAlias = tuple[int, int, int]
+_Load: TypeAlias = Callable[[list[tuple[Any, ...]]], list[Any] | None]
+
+class RowOrder:
+    @staticmethod
+    def of_permutation(length: int, key: int) -> RowOrder: ...
+    @staticmethod
+    def of_lanes(arrays: Sequence[Ints], window: int, key: int) -> RowOrder: ...
+
+class PackOrder:
+    @staticmethod
+    def of_samples(
+        sizes: _Sizes, offsets: Ints, first_packs: Ints, key: int, windows: _Windows
+    ) -> PackOrder: ...
+    @staticmethod
+    def of_lanes(
+        sizes: _Sizes,
+        offsets: Ints,
+        lanes: tuple[int, Ints, Ints, Ints, int],
+        key: int,
+        windows: _Windows,
+    ) -> PackOrder: ...
+    @staticmethod
+    def of_fitted(sizes: _Sizes, lanes: tuple[int, Ints, int], windows: _Windows) -> PackOrder: ...
+    @staticmethod
+    def of_files(sizes: _Sizes, files: tuple[Ints, Ints, Ints]) -> PackOrder: ...
+
+class Block:
+    def __init__(
+        self,
+        parts: Sequence[tuple[Any, ...]],
+        paths: Sequence[bytes] = ...,
+        error: str | None = None,
+    ) -> None: ...
+    @property
+    def last_use(self) -> tuple[int, bool]: ...
+
+class BlockTable:
+    def __init__(self, starts: Ints) -> None: ...
+    def uses(self, numbers: Ints) -> list[Ints]: ...
+    def set_use(self, number: int, served: int) -> None: ...
+
+def rows_at(orders: Sequence[RowOrder | None], which: Ints | None, positions: Ints) -> Ints: ...
+def split_passes(
+    choices: Ints, draws: Ints, firsts: Ints, sizes: Ints
+) -> tuple[list[tuple[int, int]], Ints, Ints]: ...
+def shuffled_window(rows: Ints, sizes: Ints, lengths: Ints, offset: int, key: int) -> Ints: ...
+def lay_out_packs(
+    orders: Sequence[PackOrder | None], which: Ints | None, positions: Ints, slots: Ints
+) -> list[Ints]: ...
+def write_packs(
+    layout: Sequence[Ints],
+    length: int,
+    fields: Sequence[tuple[Any, tuple[bytes, bytes | None, bytes | None], Bytes]],
+    position_ids: NDArray[Any] | None,
+    segment_ids: NDArray[Any] | None,
+    mask: NDArray[Any] | None,
+) -> None: ...
+def count_lookup() -> int: ...
+def find_rows(
+    tables: Sequence[BlockTable], sources: Ints | None, rows: Ints, load: _Load
+) -> tuple[list[Any], list[Ints], list[tuple[int, str]]] | None: ...
+def find_lists(
+    tables: Sequence[BlockTable], sources: Ints | None, rows: Ints, load: _Load, fields: int
+) -> tuple[list[tuple[list[Bytes], Ints, Ints]], Ints, Ints] | None: ...

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from recordings import melody, sound_file, video_file
+
 from support import picture
 
 

@@ -58,7 +58,9 @@ class Nearby:
         root = self._tables.root
         if (members := getattr(self._tables.store, "members", None)) is not None:
             paths = map(members.path, range(len(members)))
-            names = (path.removeprefix(root) for path in paths if path.startswith(root))
+            names: Iterator[str] = (
+                path.removeprefix(root) for path in paths if path.startswith(root)
+            )
         else:
             names = _walk(root) if root.startswith("/") and root != "/" else iter(())
         return sorted(n for n in islice(names, _MAX_ENTRIES) if kind_of(n) and not is_ignored(n))

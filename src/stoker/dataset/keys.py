@@ -271,7 +271,7 @@ def _text(value: Any, floats: bool) -> bytes:
         case float() | np.floating():
             if value != value:
                 return b""
-            if abs(value) < _exact_limit(type(value)) and value % 1 == 0:
+            if abs(float(value)) < _exact_limit(type(value)) and value % 1 == 0:
                 return b"%d" % int(value)
             if floats:
                 return str(value).encode()

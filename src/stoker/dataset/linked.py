@@ -159,4 +159,4 @@ def _ignore(index: int, reason: str, field: str | None = None) -> None:
 
 def _context(reject: Reject, name: str, runtime: Runtime) -> Context:
     """Returns a context for finding files, which takes no random keys."""
-    return Context(partial(reject, field=name), partial(np.empty, 0, np.uint64), runtime=runtime)
+    return Context(partial(reject, field=name), lambda: np.empty(0, np.uint64), runtime=runtime)

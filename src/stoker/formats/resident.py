@@ -72,7 +72,7 @@ class Resident(ABC):
     ) -> list[Column] | None:
         """Does the work of `Together.columns` for sources of this kind."""
         lists = together.lists(sources, rows, reading.runtime)
-        return lists and [*map(_copied, lists)]
+        return None if lists is None else [*map(_copied, lists)]
 
 
 class HasResident(ABC):

@@ -31,10 +31,10 @@ class TarClasses(NamedTuple):
 
     names: tuple[str, ...]
     labels: Ints
-    index: Index
+    folders: Index
 
     def read(self, rows: Ints) -> Column:
-        labels = self.labels[self.index.take("folder", rows)]
+        labels = self.labels[self.folders.take("folder", rows)]
         return with_nulls(labels[labels >= 0], labels >= 0)
 
 

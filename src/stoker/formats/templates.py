@@ -198,7 +198,7 @@ class Templated(SourceWrapper):
                 result[name] = stored[name]
                 continue
             reject = partial(reading.reject, field=name)
-            context = Context(reject, partial(np.zeros, len(rows), np.uint64))
+            context = Context(reject, lambda: np.zeros(len(rows), np.uint64))
             values = [
                 _texts(self.inner.features[slot.field], stored[slot.field], slot, context)
                 for slot in template.slots

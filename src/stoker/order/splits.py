@@ -60,7 +60,7 @@ def choose_groups(sizes: Ints, strata: Ints, weights: Ints, count: int, key: int
 def _by_priority(strata: Ints, weights: Ints, share: float, key: int) -> Ints:
     """Sorts the groups by how far their stratum is from its quota when their turn comes."""
     totals = np.bincount(strata, weights)
-    quotas: NDArray[np.float64] = totals[strata] * share
+    quotas: NDArray[np.floating] = totals[strata] * share
     ranks = permute(np.arange(len(strata)), len(strata), key_of(key, "groups"))
     order = np.lexsort((ranks, weights > 2 * quotas, strata))
     strata, weights, quotas = strata[order], weights[order], quotas[order]

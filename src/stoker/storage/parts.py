@@ -80,7 +80,7 @@ def _hash(data: bytes, size: int) -> bytes:
 
 
 def name_of(paths: Sequence[bytes], keys: Sequence[bytes]) -> str:
-    prefix = os.path.commonprefix(paths)  # noqa: RUF071
+    prefix = os.path.commonprefix(paths) or b""  # noqa: RUF071
     return f"{len(prefix)}-{_hash(prefix, 8).hex()}-{len(keys)}-{digest(b''.join(keys))}"
 
 
@@ -123,7 +123,7 @@ def encode(results: Iterable[Result]) -> bytes:
         descriptions.append((values, layouts))
     text = json.dumps(descriptions, separators=(",", ":")).encode()
     parameter = zstd.CompressionParameter
-    options = {parameter.compression_level: 1, parameter.checksum_flag: 1}
+    options: dict[int, int] = {parameter.compression_level: 1, parameter.checksum_flag: 1}
     return zstd.compress(b"".join([len(text).to_bytes(8, "little"), text, *arrays]), None, options)
 
 

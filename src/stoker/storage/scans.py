@@ -203,7 +203,7 @@ class _Job:
         ):
             while upcoming or window:
                 while upcoming and (not window or load - size_of(window[0][0]) < 2 * slots):
-                    window.append((group := upcoming.popleft(), started := Future()))
+                    window.append((group := upcoming.popleft(), started := Future[Any]()))
                     load += size_of(group)
                     stored = (self._places[i][0] for i in group.pieces if i in self._places)
                     for part in {*stored} - loads.keys():

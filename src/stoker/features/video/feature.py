@@ -262,8 +262,8 @@ class Video(Feature):
         )
         values["video"] = buffer.column(values["video"])
         if self.return_crop:
-            rows = [value["plan"].table[0] if value else np.zeros(COLUMNS) for value in decoded]
-            values |= self.geometry.report(Plan(np.reshape(rows, (-1, COLUMNS))))
+            plans = [value["plan"].table[0] if value else np.zeros(COLUMNS) for value in decoded]
+            values |= self.geometry.report(Plan(np.reshape(plans, (-1, COLUMNS))))
         return values if len(values) > 1 else values["video"]
 
     def clip_positions(self, keys: Keys) -> Sequence[selection.Positions]:

@@ -107,7 +107,7 @@ def find_roles(
     for place, numbers in groups(folders.folder_of_file) if parents else ():
         parts = folders.parts[paths[place]]
         depths = (depth for depth in reversed(range(len(parts))) if (*parts[:depth],) in parents)
-        if (depth := next(depths, None)) is None:
+        if (depth := next(depths, -1)) < 0:
             continue
         (role, split), rest = roles[parts[depth]], parts[depth + 1 :]
         # An archive often unpacks into images/images/.

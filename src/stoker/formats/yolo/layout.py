@@ -95,7 +95,9 @@ class Tree:
     def class_list(self) -> int | None:
         """Returns the number of the file that lists the classes, such as `classes.txt`."""
         names = [name for name in self.numbers if _CLASS_LIST.fullmatch(name.rpartition("/")[2])]
-        first, *others = _nearest(self.files, [self.numbers[n] for n in names]) or [None]
+        if not names:
+            return None
+        first, *others = _nearest(self.files, [self.numbers[n] for n in names])
         for other in others:
             assert first is not None and other is not None
             if read_lines(self.files, first) != read_lines(self.files, other):

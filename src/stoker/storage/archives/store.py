@@ -245,7 +245,7 @@ def read_intact(files: Files, extents: Extents, runtime: Runtime) -> tuple[Blobs
     kept, problems = np.arange(len(extents.numbers)), dict[int, str]()
     while True:
         try:
-            values = files.read(*(array[kept] for array in extents), runtime)
+            values = files.read(*Extents(*(array[kept] for array in extents)), runtime)
             break
         except MemberError as error:
             problems |= {int(kept[index]): reason for index, reason in error.problems.items()}

@@ -170,7 +170,8 @@ def _equal_features(sources: Sequence[Mapping[str, Feature] | None]) -> Iterator
         uncompared = [
             getattr(feature, field.name)
             for feature in walk_features(features)
-            for field in (dataclasses.fields(feature) if dataclasses.is_dataclass(feature) else ())
+            if dataclasses.is_dataclass(feature)
+            for field in dataclasses.fields(feature)
             if not field.compare
         ]
         similar = seen.setdefault(repr(features), [])

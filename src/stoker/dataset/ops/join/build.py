@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from stoker.dataset.keys import KeyFields
 from stoker.dataset.node import Node
@@ -77,7 +78,7 @@ def join(
         keys = dataclasses.replace(keys, node=left)
     if replace and clashes and not left.opaque:
         left = SelectColumns(left, [name for name in left_names if name not in clashes])
-    settings = {"on": keys.names, "other_on": right_keys.names, **rules}
+    settings: dict[str, Any] = {"on": keys.names, "other_on": right_keys.names, **rules}
     settings |= {"replace": bool(replace), "suffix": suffix}
     return Join(left, added, frozenset(right_names), index, keys, settings)
 

@@ -152,7 +152,7 @@ class Join(View):
         followers, others = dict(self.followers), {}
         for name, new in overrides.items():
             feature = override(self.features.get(name, Feature()), new) if is_shared else None
-            if has_followers(feature):
+            if feature is not None and has_followers(feature):
                 followers[name] = feature
             else:
                 others[name] = new
