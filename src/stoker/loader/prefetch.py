@@ -17,9 +17,6 @@ from stoker.loader.task_size import TaskSize
 from stoker.runtime import wait_interruptibly
 
 _MAX_STEPS_PER_TASK = 256
-# On top of `prefetch`, there is one task for each worker after the first, up to this many bytes in
-# all, or for each worker if that is more.
-_EXTRA_TASKS_BYTES, _WORKER_BYTES = 256 << 20, 16 << 20
 
 _open_prefetchers: set[int] = set()
 
@@ -79,14 +76,13 @@ class Prefetcher:
 
     def _tune(self, result: TaskResult) -> None:
         """Sets the size and the number of later tasks from what this one cost."""
-        self._steps_per_task = min(self._task_size.steps_after(result), self._max_steps)
-        if self._prefetch:
-            extra_bytes = max(_EXTRA_TASKS_BYTES, _WORKER_BYTES * self._num_workers)
-            extra_tasks = min(self._num_workers - 1, extra_bytes // (result.nbytes + 1))
-            self._max_in_flight = self._prefetch + extra_tasks
+        self._steps_per_task, extra = self._task_size.after(
+            result, self._max_steps, self._num_workers
+        )
+        self._max_in_flight = self._prefetch and self._prefetch + extra
 
     def _submit_up_to(self, limit: int) -> None:
-        steps, workers = self._steps_per_task, self._num_workers
+        steps, workers = self._steps_per_task, min(self._num_workers, max(limit, 1))
         while len(self._in_flight) < limit and (
             left := self._sampler.count(cursor := self._next, steps * workers)
         ):
