@@ -120,11 +120,13 @@ class FlacTrack(Track):
         return [self._read(*span) for span in spans]
 
     def fetch(self, span: Span) -> None:
-        # If the estimate is good, the search then needs no further request.
-        start = self._hint(span[0]) or self._estimate(span[0] - self._block_size)
-        size = (self._estimate(span[1] + self._block_size) - self._estimate(span[0])) * _END_MARGIN
-        self._data[max(start - 2 * _SCAN_BYTES, 0) : start + int(size) + 4 * _SCAN_BYTES]
         self._frames_of(*span)
+
+    def _read_around(self, start: int, stop: int) -> None:
+        """Reads where these samples should be. If that is right, the search needs no more reads."""
+        offset = self._hint(start) or self._estimate(start - self._block_size)
+        size = (self._estimate(stop + self._block_size) - self._estimate(start)) * _END_MARGIN
+        self._data[max(offset - 2 * _SCAN_BYTES, 0) : offset + int(size) + 4 * _SCAN_BYTES]
 
     def _estimate(self, sample: int) -> int:
         """Returns the offset that a sample would have at a constant bit rate."""
@@ -142,6 +144,8 @@ class FlacTrack(Track):
     def _frames_of(self, start: int, stop: int) -> memoryview:
         """Returns bytes that begin with the frame of sample `start`, and reach `stop` at least."""
         data, metadata = self._data, self._metadata
+        if isinstance(data, LazyBytes):
+            self._read_around(start, stop)
         if (first := self._find_frame(start, self._beginning)) is None:
             raise _damaged_error(start)
         if not isinstance(data, LazyBytes):
@@ -150,7 +154,8 @@ class FlacTrack(Track):
         while True:
             samples = (stop - frame.start) * _END_MARGIN + frame.stop - frame.start
             guess = frame.offset + 1 + int(samples * bytes_per_sample)
-            data[first.offset : guess + _SCAN_BYTES]  # One read serves the search and the result.
+            # One read serves the search and the result.
+            data[first.offset : guess + _SCAN_BYTES + _MAX_HEADER_BYTES]
             following = self._next_frame(guess, len(data), frame, self.length, False)
             if following is None or following.start >= stop:
                 return data[first.offset : following.offset if following else len(data)]
@@ -184,10 +189,10 @@ class FlacTrack(Track):
 
     def _hint(self, sample: int) -> int:
         """Returns an offset shortly before a sample's frame, by the seek table, or else 0."""
-        samples, offsets = self._metadata.seek_points
-        if not len(samples) or sample > samples[-1]:
+        points = self._metadata.seek_points
+        if not points.size or sample > points[0, -1]:
             return 0
-        offset = np.interp(sample - self._block_size, samples, offsets)
+        offset = np.interp(sample - self._block_size, *points)
         return self._metadata.first_offset + int(offset)
 
     def _next_frame(
