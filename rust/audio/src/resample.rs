@@ -101,7 +101,20 @@ impl Resampler {
         let filter = |phase: u64| &self.filters[phase as usize * width..][..width];
         let mut edge = Vec::new();
         let mut sums = [f32x16::splat(simd, 0.0); LANES];
-        for outputs in out.chunks_mut(LANES) {
+        let mut done = 0;
+        while done < out.len() {
+            if let Some(inputs) = samples.get(first as usize..) {
+                // The most common conversions divide the rate by two or three.
+                let count = match (self.inputs, self.outputs, width) {
+                    (2, 1, 5) => decimate::<S, 2, 5>(simd, filter(0), inputs, &mut out[done..]),
+                    (3, 1, 7) => decimate::<S, 3, 7>(simd, filter(0), inputs, &mut out[done..]),
+                    _ => 0,
+                };
+                (done, first) = (done + count, first + (count * step as usize) as isize);
+            }
+            let used = LANES.min(out.len() - done);
+            let outputs = &mut out[done..done + used];
+            done += used;
             for sum in &mut sums[..outputs.len()] {
                 let inputs = match samples.get(first as usize..) {
                     Some(inputs) if inputs.len() >= width * LANES => inputs,
@@ -124,6 +137,41 @@ impl Resampler {
     }
 }
 
+/// Writes an output for every `STEP` inputs, as far as whole blocks fit, and returns their number.
+///
+/// Outputs that are `LANES` apart need the same vectors of inputs, which are loaded only once.
+#[inline(always)]
+fn decimate<S: Simd, const STEP: usize, const WIDTH: usize>(
+    simd: S,
+    filter: &[Weights],
+    inputs: &[f32],
+    out: &mut [f32],
+) -> usize {
+    const VECTORS: usize = 4;
+    let (filter, mut done) = (&filter[..WIDTH], 0);
+    let mut sums = [[f32x16::splat(simd, 0.0); LANES]; VECTORS];
+    for block in out.as_chunks_mut::<{ VECTORS * LANES }>().0 {
+        let Some(inputs) = inputs[done * STEP..].get(..(VECTORS * STEP + WIDTH) * LANES) else {
+            break;
+        };
+        for lane in 0..LANES {
+            let inputs = &inputs[lane * STEP..][..((VECTORS - 1) * STEP + WIDTH) * LANES];
+            let from = |vector: usize| &inputs[vector * STEP * LANES..];
+            [sums[0][lane], sums[1][lane], sums[2][lane], sums[3][lane]] = [
+                dot(simd, filter, from(0)),
+                dot(simd, filter, from(1)),
+                dot(simd, filter, from(2)),
+                dot(simd, filter, from(3)),
+            ];
+        }
+        for (outputs, sums) in block.chunks_exact_mut(LANES).zip(&sums) {
+            totals(*sums).store_slice(outputs);
+        }
+        done += block.len();
+    }
+    done
+}
+
 #[inline(always)]
 fn dot<S: Simd>(simd: S, filter: &[Weights], inputs: &[f32]) -> f32x16<S> {
     let mut sum = f32x16::splat(simd, 0.0);
@@ -136,13 +184,19 @@ fn dot<S: Simd>(simd: S, filter: &[Weights], inputs: &[f32]) -> f32x16<S> {
 /// Adds up the lanes of each vector. Every round adds neighbouring lanes, which halves the vectors.
 #[inline(always)]
 fn totals<S: Simd>(mut sums: [f32x16<S>; LANES]) -> f32x16<S> {
-    for count in [8, 4, 2, 1] {
-        for index in 0..count {
-            let (low, high) = (sums[2 * index], sums[2 * index + 1]);
-            sums[index] = low.unzip_low(high) + low.unzip_high(high);
-        }
-    }
+    halve::<S, 8>(&mut sums);
+    halve::<S, 4>(&mut sums);
+    halve::<S, 2>(&mut sums);
+    halve::<S, 1>(&mut sums);
     sums[0]
+}
+
+#[inline(always)]
+fn halve<S: Simd, const COUNT: usize>(sums: &mut [f32x16<S>; LANES]) {
+    for index in 0..COUNT {
+        let (low, high) = (sums[2 * index], sums[2 * index + 1]);
+        sums[index] = low.unzip_low(high) + low.unzip_high(high);
+    }
 }
 
 /// Returns `count` samples from `first`, of a track that is mirrored at its ends. As in FFmpeg, the
