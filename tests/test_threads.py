@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import stoker
+from stoker.features.base import walk_features
 
 from support import comparable, numbers, run_python, write_shards
 
@@ -52,6 +53,13 @@ def test_loaders_that_run_at_once_give_the_batches_of_one_thread(make, tmp_path,
     finally:
         sys.setswitchinterval(interval)
     assert results == [epochs(1)] * 4
+
+
+def test_a_feature_can_cache_a_property_while_it_is_walked():
+    feature = stoker.Sequence(stoker.Text())
+    for number, _ in enumerate(walk_features(feature)):
+        vars(feature)[f"cached_{number}"] = None
+    assert number == 1
 
 
 def test_idle_threads_keep_no_batch_alive():

@@ -310,7 +310,7 @@ def walk_features(value: Any) -> Iterator[Feature]:
     """Yields every feature in a feature or a collection of features, at any depth."""
     if isinstance(value, Feature):
         yield value
-        value = vars(value)
+        value = vars(value).copy()  # Another thread may add a cached property meanwhile.
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from walk_features(part)

@@ -82,7 +82,7 @@ class Sequence(Feature):
         default = Sequence(self.feature)
         shown = [
             f"{name}={value!r}"
-            for name, value in vars(self).items()
+            for name, value in vars(self).copy().items()
             if value != getattr(default, name)
         ]
         return f"Sequence({', '.join([repr(self.feature), *shown])})"

@@ -95,7 +95,8 @@ def with_renamed_references(
         if isinstance(value, Mapping):
             return {name: visit(part, field, True) for name, part in value.items()}
         if not isinstance(value, Follower):
-            parts = {name: visit(part, field, is_nested) for name, part in vars(value).items()}
+            attributes = vars(value).copy()  # Another thread may add a cached property meanwhile.
+            parts = {name: visit(part, field, is_nested) for name, part in attributes.items()}
             return with_attributes(value, parts)
         changes: dict[str, Any] = {"follow": renamed(value.follow)}
         for option in ("labels", "unrelated") if isinstance(value, Boxes) else ():
