@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import records
 import token_files
+from detection_files import coco_files, write_files, yolo_files
 from prepared import CAPTIONS, captioned, prepare
 from recordings import sound_file, video_file
 
@@ -99,6 +100,12 @@ WRITERS = {
         ),
     ),
 }
+# The rows of these name other files. Lhotse's cuts are tested on S3 in test_lhotse.py.
+NAMING = {
+    "coco": (coco_files, "", {"split": "train"}),
+    "yolo": (yolo_files, "", {"split": "train"}),
+    "list": (lambda: {"a.txt": "b.jpg 1\nc.jpg 2\n"}, "/a.txt", {"format": "list"}),
+}
 READ_WHOLE = ("csv, compressed", "array_record")
 
 
@@ -110,7 +117,14 @@ def epoch(data, **options):
 
 def test_no_format_is_left_out():
     built_in = {name for name, format in FORMATS.items() if isinstance(format.opener, str)}
-    assert built_in <= WRITERS.keys()
+    assert built_in <= {*WRITERS, *NAMING, "lhotse"}
+
+
+@pytest.mark.parametrize("name", NAMING)
+def test_a_format_that_names_files_gives_the_same_from_s3(s3, tmp_path, name):
+    files, path, options = NAMING[name]
+    data = s3.open(s3.upload(write_files(tmp_path, files())) + path, **options)
+    assert epoch(data, lanes=0) == epoch(stoker.open(f"{tmp_path}{path}", **options), lanes=0)
 
 
 @pytest.mark.parametrize("name", WRITERS)
