@@ -38,7 +38,7 @@ def deit(work):
 
     operations = [augment.RandAugment(count=2, magnitude=9, std=0.5), augment.Erase(p=0.25)]
     options = {"interpolation": "bicubic", "mean": MEAN, "std": STD, "augment": operations}
-    data = repeated(stoker.open(work / "folder"), 2)
+    data = repeated(stoker.open(work / "folder"), 4)
     data = data.decode(image=stoker.Image(size=224, crop="random", flip=0.5, **options))
     return data.mixup("image", "label", alpha=0.8, cutmix=1.0, smoothing=0.1, num_classes=1000)
 
@@ -46,7 +46,7 @@ def deit(work):
 def dino(work):
     import stoker
 
-    return stoker.open(work / "folder").decode(image=recipes.dino_views())
+    return repeated(stoker.open(work / "folder"), 2).decode(image=recipes.dino_views())
 
 
 def write_jsonl(work):
@@ -104,8 +104,8 @@ def tokenized(work, backend="auto", length=30_000):
 
 JOBS = {
     "crops": Job("imagenet", images.prepare, crops, 64),
-    "deit": Job("imagenet", images.prepare, deit, 64),
-    "dino": Job("imagenet", images.prepare, dino, 32),
+    "deit": Job("imagenet", images.prepare, deit, 128),
+    "dino": Job("imagenet", images.prepare, dino, 64),
     "jsonl": Job("jsonl", write_jsonl, jsonl, 256),
     "packs": Job("token-sources", write_tokens, packs, 64),
     "best-fit": Job("token-sources", write_tokens, partial(packs, method="best_fit"), 64),

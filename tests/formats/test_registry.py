@@ -1,6 +1,7 @@
 """A user's own format, written with nothing but `stoker.extend`."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -94,16 +95,19 @@ def test_large_blocks_are_shuffled_in_lanes(folder, monkeypatch):
 
 def test_remote_read_ahead_uses_the_extents(folder, s3, monkeypatch):
     data = s3.open(s3.upload(folder))
-    planned, extents = set(), Counters.extents
+    planned, extents = threading.Event(), Counters.extents
 
     def recording(self, rows, fields):
-        planned.update(rows.tolist())
+        planned.set()
         return extents(self, rows, fields)
 
+    def read(self, rows, fields, reading):
+        assert planned.wait(60)
+        return {"value": rows.copy()}
+
     monkeypatch.setattr(Counters, "extents", recording)
-    monkeypatch.setattr(Counters, "read", lambda _, rows, *__: {"value": rows.copy()})
+    monkeypatch.setattr(Counters, "read", read)
     assert sorted(shuffled(data)) == list(range(200))
-    assert planned
 
 
 def test_markers_take_precedence_over_suffixes(tmp_path):

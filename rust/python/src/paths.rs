@@ -15,6 +15,7 @@ use crate::support::{PyBlobs, without_gil};
 
 type Ints<'py> = Bound<'py, PyArray1<i64>>;
 type Bytes<'py> = Bound<'py, PyArray1<u8>>;
+type Moves = Vec<(Vec<u8>, Vec<u8>)>;
 type Folders = Vec<Vec<u8>>;
 
 /// Returns the full paths that each path may stand for: their bytes, their offsets, and the number
@@ -24,7 +25,7 @@ fn path_candidates<'py>(
     py: Python<'py>,
     paths: PyBlobs<'py>,
     own: PyBlobs<'py>,
-    rules: (Folders, Folders, Folders, Vec<(Vec<u8>, Vec<u8>)>),
+    rules: (Folders, Folders, Folders, Moves),
 ) -> PyResult<(Bytes<'py>, Ints<'py>, Ints<'py>)> {
     let (first, last, allowed, moved) = rules;
     let rules = Rules {

@@ -19,7 +19,7 @@ fn list_zip<'py>(
     prefix: &[u8],
 ) -> PyResult<Bound<'py, PyDict>> {
     let read = |start: u64, length: u64| -> PyResult<PyReadonlyArray1<'py, u8>> {
-        Ok(read.call1((start, length))?.extract()?)
+        read.call1((start, length))?.extract()
     };
     let tail_bytes = size.min(zip::TAIL_BYTES as u64);
     let tail = read(size - tail_bytes, tail_bytes)?;

@@ -76,6 +76,9 @@ class Value(Feature):
         return as_dtype(self.dtype)
 
     def decode(self, column: Column, context: Context) -> Column:
+        is_array = type(column) is np.ndarray
+        if is_array and column.dtype == self._dtype and column.shape[1:] == self.shape:
+            return column
         if isinstance(column, list) and column and isinstance(column[0], bytes | str):
             column = Blobs.of(column)
         if isinstance(column, Blobs) and self.dtype is not None:

@@ -1,12 +1,14 @@
 """Chooses the size and the number of a loader's tasks, from what earlier ones cost."""
 
+import math
+
 from stoker.dataset.node import Node, tree
 from stoker.loader.executors.base import TaskResult
 
-# Each task has a fixed overhead in Python, so small batches are grouped up to these limits.
-_TASK_SECONDS, _TASK_BYTES = 0.2, 16 << 20
+# Each task has a fixed overhead in Python, so batches are grouped until they reach these limits.
+_TASK_SECONDS, _TASK_BYTES = 0.2, 10 << 20
 # A task may be larger while it is this short, because the overhead would dominate it.
-_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES = 0.02, 48 << 20
+_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES = 0.02, 64 << 20
 # Each source adds its own overhead, and so this much to both limits of time.
 _SOURCE_SECONDS = 0.002
 _MAX_GROWTH = 4
@@ -32,7 +34,7 @@ class TaskSize:
             by_time = (seconds + self._extra_seconds) / (result.seconds + 1e-9)
             return steps * min(by_time, nbytes / (result.nbytes + 1))
 
-        usual = fitting(_TASK_SECONDS, _TASK_BYTES)
+        usual = math.ceil(fitting(_TASK_SECONDS, _TASK_BYTES))
         short = fitting(_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES)
         growth_limit = max(_MAX_GROWTH * steps, self._most_steps)
         later_steps = max(int(min(max(usual, short), growth_limit, max_steps)), 1)

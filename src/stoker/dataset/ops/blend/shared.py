@@ -171,7 +171,7 @@ def _equal_features(sources: Sequence[Mapping[str, Feature] | None]) -> Iterator
             getattr(feature, field.name)
             for feature in walk_features(features)
             if dataclasses.is_dataclass(feature)
-            for field in dataclasses.fields(feature)
+            for field in dataclasses.fields(feature)  # type: ignore[arg-type]
             if not field.compare
         ]
         similar = seen.setdefault(repr(features), [])
