@@ -18,9 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import CORES, ROOT
+from benchmarks.harness import CORES, ROOT, prepared
 
-SHARDS, SHARD_BYTES = 64, 16 << 20
+SHARDS, SHARD_BYTES = 64, 8 << 20
 
 
 def words(random, count):
@@ -58,7 +58,6 @@ def prepare(folder):
             for number in range(SHARDS):
                 large.write(shard)
                 (folder / suffix / f"{number:03}.{suffix}").write_bytes(header.encode() + shard)
-    (folder / "prepared").touch()
 
 
 def serve(cores):
@@ -79,8 +78,7 @@ def main():
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "target/benchmarks/text")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    if not (options.folder / "prepared").exists():
-        prepare(options.folder)
+    prepared(options.folder, prepare)
     counts = sorted({min(count, CORES) for count in (1, 2, 8, 32)})
     code = "import sys; from benchmarks.text_index import serve; serve(int(sys.argv[1]))"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}

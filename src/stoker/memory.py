@@ -20,7 +20,7 @@ _MIN_POOLED_BYTES, _MAX_POOLED_BYTES = 1 << 17, 1 << 28
 # such a buffer takes six times as long as copying them to an aligned one.
 _ALIGNMENT = 64
 # Idle buffers may total this many bytes, or this multiple of the largest one if that is more.
-_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE = 256 << 20, 3
+_MAX_IDLE_BYTES, _MAX_IDLE_MULTIPLE = 192 << 20, 3
 # A batch of several large arrays, such as views, is released at once. So the multiple grows up to
 # this one, with the number of buffers that are still in use.
 _MAX_BUSY_MULTIPLE = 8

@@ -8,7 +8,7 @@ from stoker.loader.executors.base import TaskResult
 # Each task has a fixed overhead in Python, so batches are grouped until they reach these limits.
 _TASK_SECONDS, _TASK_BYTES = 0.2, 10 << 20
 # A task may be larger while it is this short, because the overhead would dominate it.
-_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES = 0.02, 64 << 20
+_SHORT_TASK_SECONDS, _SHORT_TASK_BYTES = 0.02, 32 << 20
 # Each source adds its own overhead, and so this much to both limits of time.
 _SOURCE_SECONDS = 0.002
 _MAX_GROWTH = 4
