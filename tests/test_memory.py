@@ -50,12 +50,12 @@ def test_a_buffer_that_stays_idle_is_freed(monkeypatch, empty_pool):
 
 def test_a_batch_of_several_large_arrays_is_reused_whole(monkeypatch, empty_pool):
     monkeypatch.setattr(memory, "_MAX_IDLE_BYTES", 0)
-    monkeypatch.setattr(memory, "_MAX_BUSY_MULTIPLE", 5)
+    monkeypatch.setattr(memory, "_in_use", {})
     batches = [[memory.empty((1 << 20,), np.uint8) for _ in range(5)] for _ in range(3)]
     batches.pop()
     assert len(idle_sizes()) == 5
     batches.clear()
-    assert len(idle_sizes()) <= 5
+    assert len(idle_sizes()) == memory._MAX_IDLE_MULTIPLE
 
 
 def test_the_pool_grows_with_the_threads_of_a_loader(empty_pool):
