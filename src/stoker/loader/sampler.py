@@ -93,9 +93,8 @@ class FixedBatchSampler:
             # This rank's rows from the last step onwards. The negations round the division up.
             rows_left = -((first + (count - 1) * self.stride - self.rows) // self.world_size)
             offsets[-1] = (count - 1) * self.batch_size + min(max(rows_left, 1), self.batch_size)
-        return np.arange(
-            first, first + int(offsets[-1]) * self.world_size, self.world_size
-        ), offsets
+        stop = first + int(offsets[-1]) * self.world_size
+        return np.arange(first, stop, self.world_size), offsets
 
     def _by_place(self, first: int, count: int, lanes: int, first_lane: int) -> Ints:
         """Returns this rank's part of the `count` positions from `first`, in ascending order."""

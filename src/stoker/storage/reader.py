@@ -8,12 +8,11 @@ import numpy as np
 from stoker.storage.files import Files
 
 
-class RangeReader(io.RawIOBase):
-    """An unbuffered stream in which every read is one call of `Files.read`."""
+class SeekableReader(io.RawIOBase):
+    """A stream of a known size. A subclass's `readinto` reads at `_position`, and advances it."""
 
-    def __init__(self, files: Files, number: int) -> None:
-        self._files, self._number, self._size = files, np.array([number]), int(files.sizes[number])
-        self._position = 0
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -24,6 +23,14 @@ class RangeReader(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = max((0, self._position, self._size)[whence] + offset, 0)
         return self._position
+
+
+class RangeReader(SeekableReader):
+    """An unbuffered stream in which every read is one call of `Files.read`."""
+
+    def __init__(self, files: Files, number: int) -> None:
+        super().__init__(int(files.sizes[number]))
+        self._files, self._number = files, np.array([number])
 
     def readall(self) -> bytes:
         return self.read(max(self._size - self._position, 0)) or b""

@@ -1,17 +1,17 @@
 """One member of a zip archive as a seekable stream."""
 
-import io
 import zlib
 from typing import Any, BinaryIO
 
 from stoker.errors import DataError
 from stoker.runtime import check_stopped
+from stoker.storage.reader import SeekableReader
 
 DAMAGED = "it is damaged in its zip archive. Copy or download the archive again"
 _STEP_BYTES = 256 << 10
 
 
-class MemberReader(io.RawIOBase):
+class MemberReader(SeekableReader):
     """Reads the member that is stored in the `span` of an open archive, and has `size` bytes.
 
     The checksum is verified if all the bytes are read in order. Seeking backwards in a deflated
@@ -21,24 +21,15 @@ class MemberReader(io.RawIOBase):
     def __init__(
         self, archive: BinaryIO, span: range, size: int, crc: int, is_deflated: bool, label: str
     ) -> None:
-        self._archive, self._span, self._size, self._crc = archive, span, size, crc
-        self._is_deflated, self._label, self._position = is_deflated, label, 0
+        super().__init__(size)
+        self._archive, self._span, self._crc = archive, span, crc
+        self._is_deflated, self._label = is_deflated, label
         self._restart()
 
     def _restart(self) -> None:
         self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         # The stored bytes that have been inflated, and the plain ones that have been checked.
         self._consumed = self._checked = self._running_crc = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max((0, self._position, self._size)[whence] + offset, 0)
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
